@@ -1,0 +1,46 @@
+"""Files on the client's side, made ready to send: the engine may be on another machine."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..schema.errors import InvalidInputError, NotFoundError
+
+StrPath = str | os.PathLike[str]
+
+
+def open_file(path: StrPath) -> BinaryIO:
+    try:
+        return Path(path).expanduser().open("rb")
+    except FileNotFoundError:
+        raise NotFoundError(f"There is no file at {path}. Check the path.") from None
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {path}: {error.strerror}. Give a file that you can open.") from None
+
+
+def read_adapter(folder: StrPath) -> tuple[dict[str, Any], Path]:
+    """The configuration of a PEFT adapter, and the path of its weights."""
+    root = Path(folder).expanduser()
+    config_file, weights = root / "adapter_config.json", root / "adapter_model.safetensors"
+    if not config_file.is_file():
+        raise NotFoundError(f"There is no adapter_config.json in {root}. Give the folder that PEFT saved.")
+    if not weights.is_file():
+        raise InvalidInputError(
+            f"There is no adapter_model.safetensors in {root}. Other formats can run code when loaded and are "
+            "refused: save the adapter again with safe_serialization=True."
+        )
+    with open_file(config_file) as file:
+        try:
+            config = json.load(file)
+        except ValueError:
+            config = None
+    if not isinstance(config, dict):
+        raise InvalidInputError(f"{config_file} is not a JSON object. Save the adapter again.")
+    return config, weights
+
+
+def absolute_model(model: str) -> str:
+    """A folder that exists here as an absolute path, since the engine has another working directory."""
+    path = os.path.expanduser(model.strip())  # noqa: PTH111 - pathlib raises for an unknown ~user
+    return str(Path(path).resolve()) if path and os.path.isdir(path) else model  # noqa: PTH112 - never raises

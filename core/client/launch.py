@@ -1,0 +1,99 @@
+"""Finding the engine of a home, and starting one."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from ..schema.errors import UnavailableError
+from ..schema.home import Home
+
+START_SECONDS = 60
+
+
+class Address(NamedTuple):
+    url: str
+    token: str
+    pid: int
+
+
+def _client_lock(home: Home) -> FileLock:
+    # Probing takes the engine's lock for an instant, which another client must not mistake for an engine.
+    return FileLock(home.root / "client.lock")
+
+
+def _lock_is_held(home: Home) -> bool:
+    try:
+        with FileLock(home.engine_lock, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _read_address(home: Home) -> Address | None:
+    try:
+        fields = json.loads(home.engine_file.read_text(encoding="utf-8"))
+        return Address(fields["url"], fields["token"], fields["pid"])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def is_running(home: Home) -> bool:
+    with _client_lock(home):
+        return _lock_is_held(home)
+
+
+def find_engine(home: Home, *, start: bool, transient: bool = False) -> Address:
+    with _client_lock(home):
+        deadline = time.monotonic() + START_SECONDS
+        # A held lock with no address is an engine on its way up or down.
+        while _lock_is_held(home):
+            if address := _read_address(home):
+                return address
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"An engine holds {home.engine_lock} but does not answer. End that process.")
+            time.sleep(0.05)
+        if not start:
+            raise UnavailableError(f"No engine is running for {home.root}. Start one with `greenroom serve`.")
+        return _start(home, transient)
+
+
+def _start(home: Home, transient: bool) -> Address:
+    home.engine_file.unlink(missing_ok=True)
+    home.logs.mkdir(exist_ok=True)
+    output = home.logs / "console.log"
+    if output.exists():
+        # It may hold the last words of a crash.
+        output.replace(home.logs / "console.previous.log")
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+    with output.open("wb") as sink:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "greenroom.core.cli", "serve", *(["--transient"] if transient else [])],
+            env={**os.environ, "GREENROOM_HOME": str(home.root)},
+            cwd=home.root,
+            stdin=subprocess.DEVNULL,
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,
+            creationflags=flags,
+        )
+    # Reaps the engine if it ends while this process lives.
+    threading.Thread(target=process.wait, name="engine-reaper", daemon=True).start()
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline:
+        ended = process.poll() is not None
+        if address := _read_address(home):
+            return address
+        if ended:
+            said = output.read_text(encoding="utf-8", errors="replace").strip().splitlines() or ["it gave no reason."]
+            raise UnavailableError(f"The engine could not start: {said[-1].removeprefix('Error: ')}")
+        time.sleep(0.03)
+    process.kill()
+    raise UnavailableError(f"The engine did not start within {START_SECONDS} s. See {output}.")

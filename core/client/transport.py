@@ -1,0 +1,144 @@
+"""HTTP to the engine: errors as exceptions, and server-sent events."""
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import httpx
+
+from ..schema.errors import GreenroomError, UnavailableError, error_from_json
+from ..schema.events import Delta, Progress
+
+OnProgress = Callable[[Progress], None]
+OnDelta = Callable[[Delta], None]
+
+
+class Cancel:
+    """Pass one to a long call, then call `cancel()` from any thread to end it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._action: Callable[[], None] | None = None
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            action, self._action = self._action, None
+        if action:
+            # Work that has just ended, or whose engine has, needs no stopping.
+            with contextlib.suppress(GreenroomError, OSError):
+                action()
+
+    def _arm(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            self._action = action
+        if self.cancelled:
+            self.cancel()
+
+
+class Transport:
+    def __init__(self, url: str, token: str, *, transient: bool) -> None:
+        headers = {"Authorization": f"Bearer {token}"}
+        if transient:
+            headers["Greenroom-Transient"] = "1"
+        self._url = url
+        self._http = httpx.Client(
+            base_url=url,
+            headers=headers,
+            # A load or a benchmark may rightly take hours.
+            timeout=httpx.Timeout(None, connect=10),
+            # No idle connections: the engine closes them, which would race with the next request.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            # The token must not travel through a proxy named in the environment.
+            trust_env=False,
+            # Plain HTTP has no certificate to check, and loading the trust store is slow.
+            verify=url.startswith("https:"),
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextlib.contextmanager
+    def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, f"/api{path}", **options) as response:
+                if response.is_error:
+                    response.read()
+                    raise self._error_in(response)
+                yield response
+        except httpx.TransportError as error:
+            raise UnavailableError(
+                f"Lost contact with the engine at {self._url} ({error or type(error).__name__}). "
+                "Try again; logs/engine.log in Greenroom's home says why it stopped."
+            ) from None
+
+    def _error_in(self, response: httpx.Response) -> GreenroomError:
+        try:
+            return error_from_json(response.json()["error"])
+        except (ValueError, KeyError, TypeError):
+            return UnavailableError(f"{self._url} answered {response.status_code}, and not as Greenroom's engine does.")
+
+    def call(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
+        with self._open(method, path, **_encode(body), **options) as response:
+            return json.loads(response.read() or "null")
+
+    def operate(
+        self,
+        path: str,
+        body: Any,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+        on_delta: OnDelta | None = None,
+    ) -> Any:
+        """A long request: relay what it reports, and return its result."""
+        with self._open("POST", path, **_encode(body, accept="text/event-stream")) as response:
+            if cancel:
+                operation = response.headers["Greenroom-Operation"]
+                cancel._arm(lambda: self.call("POST", f"/operations/{operation}/stop"))
+            for name, data in _frames(response):
+                if name == "result":
+                    return data
+                if name == "error":
+                    raise error_from_json(data)
+                if name == "progress" and on_progress:
+                    on_progress(Progress.model_validate(data))
+                elif name == "delta" and on_delta:
+                    on_delta(Delta.model_validate(data))
+        raise UnavailableError("The engine stopped before it had answered. Try again.")
+
+    def listen(self, path: str, cancel: Cancel | None) -> Iterator[Any]:
+        """Each frame of an endless stream, until the engine closes it or `cancel` is used."""
+        try:
+            with self._open("GET", path) as response:
+                if cancel:
+                    connection = response.extensions["network_stream"].get_extra_info("socket")
+                    # Closing a socket would not wake the thread that is reading it.
+                    cancel._arm(lambda: connection.shutdown(socket.SHUT_RDWR))
+                for _, data in _frames(response):
+                    yield data
+        except UnavailableError:
+            if not (cancel and cancel.cancelled):
+                raise
+
+
+def _encode(body: Any, accept: str = "application/json") -> dict[str, Any]:
+    if body is None:
+        return {}
+    # Escaped to ASCII, so that text which is not valid Unicode reaches the engine and gets its message.
+    return {"content": json.dumps(body), "headers": {"Content-Type": "application/json", "Accept": accept}}
+
+
+def _frames(response: httpx.Response) -> Iterator[tuple[str, Any]]:
+    # Split as bytes: text-mode line splitting also breaks at U+2028 and its kin inside a reply.
+    pending, name = b"", ""
+    for chunk in response.iter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"event: "):
+                name = line[7:].decode()
+            elif line.startswith(b"data: "):
+                yield name, json.loads(line[6:])

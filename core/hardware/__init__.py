@@ -1,0 +1,1 @@
+"""Readings from the GPUs and the system."""

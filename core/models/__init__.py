@@ -1,0 +1,1 @@
+"""Finding, sizing, loading and evicting models."""

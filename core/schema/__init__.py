@@ -1,0 +1,1 @@
+"""Types shared by the engine and its clients."""

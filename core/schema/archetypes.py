@@ -1,0 +1,145 @@
+"""Archetypes, their versions, and what decides which version is live."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from .base import Input, Record
+from .data import ColumnMap
+from .models import Quantization
+from .names import Name, VersionName
+
+TRAITS = ("greed", "fear", "patience", "confidence", "ethics")
+Traits = dict[str, Annotated[float, Field(ge=0, le=1)]]
+ContextLength = Annotated[int, Field(ge=16)]
+
+
+class Rubric(Input):
+    """What a good reply from this archetype looks like."""
+
+    goal: str = ""
+    bands: list[str] = Field(default=[], description="Score bands, best first.")
+    metrics: list[str] = Field(default=[], description="What to weigh, most important first.")
+
+
+class Persona(Input):
+    """An archetype apart from the model that plays it."""
+
+    name: Name
+    description: str = ""
+    system_prompt: str | None = Field(default=None, description="Left out: one naming the archetype. Empty: none.")
+    traits: Traits = {}
+    rubric: Rubric = Field(default_factory=lambda: Rubric())
+    priority_metrics: list[str] = []
+
+
+class AdapterUpload(Input):
+    config: dict[str, Any] = Field(description="The contents of adapter_config.json.")
+    weights: str = Field(description="The upload id of adapter_model.safetensors.")
+
+
+class NewArchetype(Persona):
+    base: str | None = Field(default=None, description="A Hub id, a tier, or a folder on the engine's machine.")
+    quantization: Quantization | None = None
+    context_length: ContextLength | None = Field(default=None, description="Left out: the model's own.")
+    adapter: AdapterUpload | None = None
+
+
+class ArchetypeChanges(Input):
+    """Fields left out stay as they are; a `context_length` of null returns to the model's own."""
+
+    description: str | None = None
+    system_prompt: str | None = None
+    traits: Traits | None = None
+    rubric: Rubric | None = None
+    priority_metrics: list[str] | None = None
+    base: str | None = None
+    quantization: Quantization | None = None
+    context_length: ContextLength | None = None
+
+
+class Benchmark(Record):
+    archetype: str
+    version: str
+    metric: str
+    score: float
+    n: int
+    interval: tuple[float, float] = Field(description="The 95% Wilson interval.")
+    dataset: str
+    dataset_name: str
+    map: dict[str, str]
+    skipped: int = 0
+    warnings: list[str] = []
+    time: float
+
+
+class BenchmarkRequest(Input):
+    target: str
+    dataset: str | None = Field(default=None, description="Left out: the data of this archetype's last benchmark.")
+    map: ColumnMap = {}
+    metric: Literal["exact"] = "exact"
+
+
+class Version(Record):
+    """An immutable adapter, with what it needs to answer as it did in training."""
+
+    archetype: str
+    version: str
+    model_id: str
+    sha256: str = Field(description="Of the adapter's weights.")
+    config_sha256: str
+    bytes: int
+    base: str
+    # An imported adapter does not say how it was trained: these are None, and the archetype's own apply.
+    revision: str | None = None
+    quantization: Quantization | None = None
+    template: str | None = None
+    system_prompt: str | None = None
+    run: int | None = None
+    created_at: float
+    live: bool = False
+    benchmark: Benchmark | None = Field(default=None, description="The latest; None means not benchmarked.")
+
+
+class Archetype(Record):
+    name: str
+    description: str = ""
+    system_prompt: str
+    traits: dict[str, float] = {}
+    rubric: Rubric = Field(default_factory=lambda: Rubric())
+    priority_metrics: list[str] = []
+    base: str
+    quantization: Quantization
+    context_length: int | None = None
+    color: int = Field(default=0, description="An index for a palette, fixed at creation.")
+    created_at: float
+    live_version: str = "base"
+    best_version: str | None = Field(default=None, description="The top score on the latest benchmark's data.")
+    versions: list[Version] = []
+    notes: list[str] = Field(default=[], description="Where the live version differs from the fields above.")
+
+
+class Pack(Record):
+    """Ready-made archetypes that ship with Greenroom."""
+
+    name: str
+    description: str
+    archetypes: list[Persona]
+
+
+class DeployRequest(Input):
+    version: VersionName
+    strategy: Literal["immediate"] = "immediate"
+    force: bool = False
+
+
+class RollbackRequest(Input):
+    to: VersionName | None = None
+
+
+class Deployment(Record):
+    archetype: str
+    version: str
+    previous: str
+    deployed: bool
+    reason: str

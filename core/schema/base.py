@@ -1,0 +1,39 @@
+"""The two kinds of model: what the engine reports, and what users ask for."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from .errors import InvalidInputError, describe_problems, did_you_mean
+
+
+class Record(BaseModel):
+    """Reported by the engine. Unknown keys are ignored, so an older client reads a newer engine."""
+
+    # Deferred, so that a command pays only for the types that it uses.
+    model_config = ConfigDict(defer_build=True, protected_namespaces=())
+
+
+class Input(Record):
+    """Written by a user. An unknown key is a mistake, never ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for key in values:
+                if key not in cls.model_fields:
+                    hint = did_you_mean(str(key), cls.model_fields) or f" Known keys: {', '.join(cls.model_fields)}."
+                    raise InvalidInputError(f"Unknown key '{key}'.{hint}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate, raising `InvalidInputError` in place of pydantic's error."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InvalidInputError(describe_problems(error.errors())) from None

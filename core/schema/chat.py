@@ -1,0 +1,60 @@
+"""Requests, replies and saved conversations."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from .base import Input, Record
+
+
+class Message(Input):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class ChatRequest(Input):
+    target: str
+    messages: list[Message] = Field(min_length=1)
+    conversation: int | None = Field(default=None, description="Continue this saved conversation and add to it.")
+    temperature: float | None = Field(default=None, ge=0, le=5, description="0 is greedy. Left out: the setting.")
+    max_tokens: int | None = Field(default=None, ge=1, description="Left out: the setting.")
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0, description="0 keeps every token.")
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+
+
+class Reply(Record):
+    archetype: str
+    text: str = ""
+    reasoning: str = Field(default="", description="What the model wrote inside a leading <think> block.")
+    version: str | None = None
+    model: str | None = Field(default=None, description="The base model.")
+    backend: str = "local"
+    adapter_sha256: str | None = None
+    tokens: int = 0
+    prompt_tokens: int = 0
+    latency_ms: float = 0
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
+    finish_reason: Literal["stop", "length", "cancelled", "error"] = "stop"
+    fallback: str | None = Field(default=None, description="Why something other than the version asked for answered.")
+    error: str | None = Field(default=None, description="Set only in a batch; a single request raises.")
+
+
+class Turn(Record):
+    role: Literal["system", "user", "assistant"]
+    content: str
+    time: float
+    reply: Reply | None = None
+
+
+class ConversationTitle(Input):
+    title: str = Field(default="", max_length=200, description="Empty: taken from the first message.")
+
+
+class Conversation(Record):
+    id: int
+    title: str
+    target: str | None = Field(description="Who was last spoken to.")
+    updated_at: float
+    turns: list[Turn] = Field(default=[], description="Empty in a listing.")

@@ -1,0 +1,90 @@
+"""One error root with a few kinds. A message names the cause and the fix."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+
+class GreenroomError(Exception):
+    """Anything that Greenroom refuses or fails to do."""
+
+    code: ClassVar[str] = "failed"
+    http_status: ClassVar[int] = 500
+
+    def to_json(self) -> dict[str, str]:
+        return {"code": self.code, "message": str(self)}
+
+
+class InvalidInputError(GreenroomError):
+    code = "invalid_input"
+    http_status = 400
+
+
+class UnauthorizedError(GreenroomError):
+    code = "unauthorized"
+    http_status = 401
+
+
+class NotFoundError(GreenroomError):
+    code = "not_found"
+    http_status = 404
+
+
+class ConflictError(GreenroomError):
+    """The request is sound, but the present state forbids it."""
+
+    code = "conflict"
+    http_status = 409
+
+
+class DamagedError(GreenroomError):
+    """Stored files are incomplete or altered."""
+
+    code = "damaged"
+    http_status = 409
+
+
+class CancelledError(GreenroomError):
+    code = "cancelled"
+    http_status = 409
+
+
+class UnavailableError(GreenroomError):
+    """The engine, the model hub or a device cannot be reached."""
+
+    code = "unavailable"
+    http_status = 503
+
+
+class DoesNotFitError(GreenroomError):
+    code = "does_not_fit"
+    http_status = 507
+
+
+def error_from_json(body: Mapping[str, str]) -> GreenroomError:
+    kinds = {kind.code: kind for kind in GreenroomError.__subclasses__()}
+    return kinds.get(body["code"], GreenroomError)(body["message"])
+
+
+def explain(error: BaseException) -> GreenroomError:
+    """Any failure as one that can be shown to a user."""
+    if isinstance(error, GreenroomError):
+        return error
+    return GreenroomError(f"{type(error).__name__}: {error}. The details are in logs/engine.log in Greenroom's home.")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the nearest known word; empty if none is near."""
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def describe_problems(problems: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's list of validation errors as one line."""
+    lines = []
+    for problem in problems:
+        place = ".".join(str(part) for part in problem["loc"] if part != "body")
+        given = problem.get("input")
+        shown = f" (got {given!r:.60})" if isinstance(given, str | int | float) else ""
+        lines.append(f"{place}: {problem['msg']}{shown}" if place else problem["msg"])
+    return "; ".join(lines)

@@ -1,0 +1,72 @@
+"""What travels on the event stream, and the progress of one long request."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from .base import Record
+from .status import Activity, Status
+from .training import LogLine, Metric, Run
+
+
+class StatusEvent(Record):
+    """Opens every stream, then comes once a second and whenever something is loaded or unloaded."""
+
+    type: Literal["status"] = "status"
+    status: Status
+
+
+class ActivityEvent(Record):
+    type: Literal["activity"] = "activity"
+    activity: Activity
+
+
+class RunEvent(Record):
+    type: Literal["run"] = "run"
+    run: Run
+
+
+class MetricEvent(Record):
+    """A step's figures. One for a step already seen replaces it and every later step."""
+
+    type: Literal["metric"] = "metric"
+    run: int
+    metric: Metric
+
+
+class LogEvent(Record):
+    type: Literal["log"] = "log"
+    run: int
+    line: LogLine
+
+
+class ChangedEvent(Record):
+    """A listing is out of date and should be fetched again."""
+
+    type: Literal["changed"] = "changed"
+    topic: str = Field(description="archetypes, conversations, datasets, models or settings.")
+
+
+class StoppingEvent(Record):
+    """The engine is stopping on purpose. A stream that ends without this one ended in a crash."""
+
+    type: Literal["stopping"] = "stopping"
+
+
+Event = Annotated[
+    StatusEvent | ActivityEvent | RunEvent | MetricEvent | LogEvent | ChangedEvent | StoppingEvent,
+    Field(discriminator="type"),
+]
+
+
+class Progress(Record):
+    message: str
+    done: int | None = None
+    total: int | None = None
+
+
+class Delta(Record):
+    """The next piece of a streamed reply."""
+
+    text: str = ""
+    reasoning: str = ""

@@ -1,0 +1,20 @@
+"""How long work inside the engine reports to, and is stopped by, whoever asked for it."""
+
+import threading
+from collections.abc import Callable
+
+from .errors import CancelledError
+from .events import Delta, Progress
+
+
+class Task:
+    def __init__(self, listener: Callable[[Progress | Delta], None] = lambda _: None) -> None:
+        self.stop = threading.Event()
+        self.tell = listener
+
+    def report(self, message: str, done: int | None = None, total: int | None = None) -> None:
+        self.tell(Progress(message=message, done=done, total=total))
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise CancelledError("Cancelled.")

@@ -1,0 +1,1 @@
+"""What lasts across restarts: the database and the files beside it."""
