@@ -1,0 +1,35 @@
+"""`python -m greenroom.gui` opens the window."""
+
+import signal
+import sys
+
+from PySide6.QtGui import QIcon
+from PySide6.QtWidgets import QApplication
+
+from greenroom.core.client import GreenroomError
+from greenroom.core.schema.home import Home
+from greenroom.core.schema.release import VERSION
+
+from .theme import LOGO
+from .window import Window
+
+
+def main() -> int:
+    try:
+        home = Home.find()
+    except GreenroomError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    # Qt's loop would hold back Python's own handler, and Ctrl+C in the terminal would seem to do nothing.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    app = QApplication(sys.argv)
+    app.setApplicationName("Greenroom")
+    app.setApplicationVersion(VERSION)
+    app.setWindowIcon(QIcon(str(LOGO)))
+    window = Window(home)
+    window.show()
+    return app.exec()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

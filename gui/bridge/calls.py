@@ -1,0 +1,182 @@
+"""Every request goes one way: a background call, a success callback, and an error shown by default."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import TypeVar
+
+from PySide6.QtCore import QObject, Qt, Signal
+
+from greenroom.core.client import Cancel, CancelledError, Client, GreenroomError, Progress
+from greenroom.core.schema.home import Home
+
+from ..observe import Source, Value
+from .link import Link, LinkThread
+
+T = TypeVar("T")
+OnError = Callable[[str], object]
+CLOSE_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class Job(Source):
+    """A long call: how far it is, and the way to stop it."""
+
+    def __init__(self, bridge: "Bridge", message: str) -> None:
+        super().__init__()
+        self._bridge = bridge
+        self.cancel = Cancel()
+        self.progress = Progress(message=message)
+        self.running = True
+        self.stopping = False
+        self._origin = (time.monotonic(), 0)
+
+    def report(self, progress: Progress) -> None:
+        """For a client's `on_progress`: safe on any thread."""
+        self._bridge.post(partial(self._advance, progress))
+
+    def _advance(self, progress: Progress) -> None:
+        if progress.total != self.progress.total:
+            self._origin = (time.monotonic(), progress.done or 0)
+        self.progress = progress
+        self.changed.emit()
+
+    @property
+    def seconds_left(self) -> float | None:
+        began, start = self._origin
+        done, total = self.progress.done or 0, self.progress.total
+        return (time.monotonic() - began) * (total - done) / (done - start) if total and done > start else None
+
+    def stop(self) -> None:
+        if self.running and not self.stopping:
+            self.stopping = True
+            self.changed.emit()
+            # Cancelling is itself a request to the engine.
+            self._bridge.call(lambda _: self.cancel.cancel(), failed=log.debug)
+
+
+class Bridge(QObject):
+    """Callbacks and signals all arrive on the window's thread, and none after `close`."""
+
+    heard = Signal(object)
+    """An event from the engine."""
+    errored = Signal(str)
+    """A failure that its caller has no better place for."""
+    _posted = Signal(object)
+
+    def __init__(self, home: Home) -> None:
+        super().__init__()
+        self.link = Value(Link("starting"))
+        self._closed = False
+        self._threads: set[threading.Thread] = set()
+        self._jobs: set[Job] = set()
+        self._latest: dict[Hashable, threading.Thread] = {}
+        self._posted.connect(self._deliver, Qt.ConnectionType.QueuedConnection)
+        self._stream = LinkThread(
+            home,
+            on_link=lambda link: self.post(partial(self.link.set, link)),
+            on_event=lambda event: self.post(partial(self.heard.emit, event)),
+        )
+        self._stream.start()
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Run `action` on the window's thread."""
+        if not self._closed:
+            self._posted.emit(action)
+
+    def _deliver(self, action: Callable[[], object]) -> None:
+        if not self._closed:
+            action()
+
+    def start_engine(self) -> None:
+        self.link.set(Link("starting"))
+        self._stream.start_engine()
+
+    def call(
+        self,
+        work: Callable[[Client], T],
+        done: Callable[[T], object] | None = None,
+        failed: OnError | None = None,
+        *,
+        key: Hashable | None = None,
+        always: Callable[[], object] | None = None,
+    ) -> None:
+        """Run `work`, which must touch no widget, in the background.
+
+        Of calls with one `key` only the newest is answered, and a cancelled call is neither done nor failed.
+        `always` comes first, however it ended.
+        """
+        client = self.link.value.client
+
+        def finish(outcome: Callable[[], object] | None) -> None:
+            # Joined here so that the callbacks, and the widgets that they hold, are let go on this thread.
+            thread.join()
+            self._threads.discard(thread)
+            if always:
+                always()
+            if key is not None:
+                if self._latest.get(key) is not thread:
+                    return
+                del self._latest[key]
+            if outcome:
+                outcome()
+
+        def run() -> None:
+            outcome: Callable[[], object] | None
+            try:
+                if client is None:
+                    raise GreenroomError("The engine is not running. Try again once it is.")
+                result = work(client)
+                outcome = partial(done, result) if done else None
+            except CancelledError:
+                outcome = None
+            except GreenroomError as error:
+                outcome = partial(failed or self.errored.emit, str(error))
+            except Exception as error:
+                log.exception("A call to the engine failed")
+                outcome = partial(failed or self.errored.emit, f"{type(error).__name__}: {error}")
+            self.post(partial(finish, outcome))
+
+        thread = threading.Thread(target=run, name="window-call", daemon=True)
+        self._threads.add(thread)
+        if key is not None:
+            self._latest[key] = thread
+        thread.start()
+
+    def forget(self, key: Hashable) -> None:
+        """Leave the call with this key unanswered."""
+        self._latest.pop(key, None)
+
+    def start(
+        self,
+        message: str,
+        work: Callable[[Client, Job], T],
+        done: Callable[[T], object] | None = None,
+        failed: OnError | None = None,
+    ) -> Job:
+        """As `call`, for work that reports progress and can be stopped."""
+        job = Job(self, message)
+        self._jobs.add(job)
+
+        def end() -> None:
+            self._jobs.discard(job)
+            job.running = False
+            job.changed.emit()
+
+        self.call(lambda client: work(client, job), done, failed, always=end)
+        return job
+
+    def close(self) -> None:
+        """Stop this window's own requests and end its stream. The engine decides whether to stop too."""
+        self._closed = True
+        for job in self._jobs:
+            job.stop()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        # The stream last, since the client closes with it.
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        self._stream.end()
+        self._stream.join(CLOSE_SECONDS)

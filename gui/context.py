@@ -1,0 +1,18 @@
+"""What every page is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PySide6.QtCore import QSettings
+
+from .bridge.calls import Bridge
+from .bridge.store import Store
+
+
+@dataclass(frozen=True)
+class Context:
+    bridge: Bridge
+    store: Store
+    preferences: QSettings
+    go: Callable[[str, object], None]
+    """Show the page of that name, and hand it a subject to open (or None)."""

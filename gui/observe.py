@@ -1,0 +1,54 @@
+"""Values that say when they change, and widgets that redraw from them only while in view."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from PySide6.QtCore import QEvent, QObject, QTimer, Signal
+from PySide6.QtWidgets import QWidget
+
+T = TypeVar("T")
+
+
+class Source(QObject):
+    changed = Signal()
+
+
+class Value(Source, Generic[T]):
+    def __init__(self, value: T) -> None:
+        super().__init__()
+        self.value = value
+
+    def set(self, value: T) -> None:
+        self.value = value
+        self.changed.emit()
+
+
+class _Watcher(QObject):
+    def __init__(self, widget: QWidget, draw: Callable[[], object], pause_ms: int) -> None:
+        super().__init__(widget)
+        self._widget, self._draw, self._stale = widget, draw, True
+        self._timer = QTimer(self, singleShot=True, interval=pause_ms)
+        self._timer.timeout.connect(self._catch_up)
+        widget.installEventFilter(self)
+
+    def invalidate(self) -> None:
+        self._stale = True
+        if self._widget.isVisible() and not self._widget.window().isMinimized() and not self._timer.isActive():
+            self._timer.start()
+
+    def _catch_up(self) -> None:
+        if self._stale:
+            self._stale = False
+            self._draw()
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.Show:
+            self._catch_up()
+        return False
+
+
+def watch(widget: QWidget, draw: Callable[[], object], *sources: Source, pause_ms: int = 0) -> None:
+    """Call `draw` when `widget` is shown and after `sources` change. Changes within `pause_ms` share one call."""
+    watcher = _Watcher(widget, draw, pause_ms)
+    for source in sources:
+        source.changed.connect(watcher.invalidate)

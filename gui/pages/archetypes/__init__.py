@@ -1,0 +1,1 @@
+"""The cast: creating and editing archetypes."""

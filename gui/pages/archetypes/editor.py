@@ -1,0 +1,140 @@
+"""The form that creates an archetype or edits one."""
+
+from typing import Any
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QFileDialog, QWidget
+
+from greenroom.core.client import Archetype, NewArchetype
+
+from ...context import Context
+from ...theme import GAP, PAD
+from ...widgets.basics import Button, Label, line_edit, shortcut, text_edit
+from ...widgets.form import FieldInput, Fold, captioned
+from ...widgets.layout import card, column, frame, row, scrolling
+from ...widgets.model_picker import ModelPicker
+from ...widgets.notices import Notice
+from .character import CharacterFields
+
+
+class Editor(QWidget):
+    saved = Signal(str)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self.archetype: Archetype | None = None
+        self._pristine: dict[str, Any] = {}
+        self._saving = False
+        self._name = FieldInput(NewArchetype, "name", "Name", unset="such as support-triage")
+        self._description = line_edit("Description", "What it is for")
+        self._prompt = text_edit("System prompt", lines=5)
+        self._model, self._character = ModelPicker(context), CharacterFields()
+        self._length = FieldInput(NewArchetype, "context_length", "Context length", unset="The model’s own")
+        self._length.edited.connect(lambda: self._model.context_length.set(self._length.value))
+        self._adapter = line_edit("Adapter folder", "Optional: a PEFT LoRA that becomes the first version")
+        browse = Button("Browse…", self._browse, icon="folder-open")
+        self._name_row = frame(captioned("Name", self._name))
+        self._adapter_row = frame(captioned("Adapter folder", row((self._adapter, 1), browse)))
+        self._save, self._revert = Button("Save", self._submit, kind="primary"), Button("Revert", self._reset)
+        self._state, self.notice = Label(kind="small"), Notice()
+        for field in (self._name, self._model, self._character, self._length):
+            field.edited.connect(self._enable)
+        self._description.textEdited.connect(self._enable)
+        self._prompt.textChanged.connect(self._enable)
+
+        about = (captioned("Description", self._description), captioned("System prompt", self._prompt))
+        more = column(self._character, captioned("Context length (tokens)", self._length), gap=PAD)
+        cards = (
+            card(self._name_row, *about, gap=PAD),
+            card(self._model, self._adapter_row, gap=PAD),
+            card(Fold("Traits, rubric and context length", more)),
+        )
+        form = scrolling(column(*cards, None, gap=12))
+        self.setLayout(column((form, 1), self.notice, row(self._state, None, self._revert, self._save), gap=GAP + 4))
+        shortcut(self, "Ctrl+S", self._save.click)
+        self.edit(None)
+
+    def edit(self, archetype: Archetype | None) -> None:
+        """Fill in the form; with None, for a new archetype."""
+        self.archetype = archetype
+        for part in (self._name_row, self._adapter_row):
+            part.setVisible(archetype is None)
+        self._revert.setVisible(archetype is not None)
+        self._save.relabel("Save" if archetype else "Create")
+        self._name.set(None)
+        self._adapter.clear()
+        self._description.setText(archetype.description if archetype else "")
+        self._description.setCursorPosition(0)
+        self._prompt.setPlaceholderText("None" if archetype else "Left empty: a line that names the archetype")
+        self._prompt.setPlainText(archetype.system_prompt if archetype else "")
+        self._length.set(archetype.context_length if archetype else None)
+        self._model.context_length.set(self._length.value)
+        self._character.set(archetype)
+        if archetype:
+            self._model.set(archetype.base, archetype.quantization)
+        else:
+            self._model.set_default()
+            self._name.editor.setFocus()
+        self._pristine = self._values()
+        self.notice.hide()
+        self._enable()
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._changes() or self._name.value)
+
+    def _values(self) -> dict[str, Any]:
+        return {
+            "description": self._description.text().strip(),
+            "system_prompt": self._prompt.toPlainText(),
+            "base": self._model.model,
+            "quantization": self._model.quantization,
+            "context_length": self._length.value,
+            **self._character.values,
+        }
+
+    def _changes(self) -> dict[str, Any]:
+        """Only these are sent, so that an edit made elsewhere to another field is kept."""
+        return {name: value for name, value in self._values().items() if value != self._pristine.get(name)}
+
+    def _enable(self) -> None:
+        wanted = self._changes() if self.archetype else self._name.value
+        self._save.setEnabled(bool(wanted and self._length.valid and self._model.model) and not self._saving)
+        self._revert.setEnabled(self.dirty)
+        self._state.setText("Unsaved changes" if self.archetype and self.dirty else "")
+
+    def _reset(self) -> None:
+        self.edit(self._context.store.archetype(self.archetype.name) if self.archetype else None)
+
+    def _browse(self) -> None:
+        if folder := QFileDialog.getExistingDirectory(self, "Choose a PEFT adapter's folder"):
+            self._adapter.setText(folder)
+
+    def _submit(self) -> None:
+        existing = self.archetype
+        name, adapter = existing.name if existing else self._name.value, self._adapter.text().strip() or None
+        fields = (
+            self._changes() if existing else {**self._values(), "system_prompt": self._prompt.toPlainText() or None}
+        )
+        self._set_saving(True)
+        self._context.bridge.call(
+            lambda client: (
+                client.edit_archetype(name, **fields)
+                if existing
+                else client.add_archetype(name, adapter=adapter, **fields)
+            ),
+            self._kept,
+            self.notice.error,
+            always=lambda: self._set_saving(False),
+        )
+
+    def _set_saving(self, saving: bool) -> None:
+        self._saving = saving
+        self._enable()
+
+    def _kept(self, archetype: Archetype) -> None:
+        self._context.store.keep_archetypes([archetype])
+        self.edit(archetype)
+        self._state.setText("Saved")
+        self.saved.emit(archetype.name)

@@ -1,0 +1,119 @@
+"""The Archetypes page."""
+
+from functools import partial
+
+from PySide6.QtWidgets import QStackedWidget, QTabWidget
+
+from greenroom.core.client import Archetype
+from greenroom.core.schema.names import Target
+from greenroom.core.schema.units import plural
+
+from ...context import Context
+from ...observe import Value, watch
+from ...theme import MARGIN
+from ...widgets.basics import Button, Glyph, Label, Line, shortcut
+from ...widgets.layout import centered, column, frame, row
+from ...widgets.notices import Empty, Notice, ask
+from ...widgets.roster import Entry, Roster
+from ...widgets.versions import VersionsPanel
+from ...wording import joined, model_name
+from ..page import Page
+from .editor import Editor
+from .packs import PackDialog
+
+NEW = ""
+"""The subject that opens the form for a new archetype."""
+_PURPOSE = "An archetype is a named specialist: a system prompt, a base model, and the versions that you train."
+
+
+def _entry(archetype: Archetype) -> Entry:
+    return Entry(archetype.name, joined(archetype.live_version, model_name(archetype.base)), archetype.color)
+
+
+class ArchetypesPage(Page):
+    """Opens a name, `NEW`, or a `Target` for its versions."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._name = Value[str | None](None)
+        self.roster = Roster("Archetypes", _entry, lambda archetype: archetype.name, "Your cast is listed here.")
+        self.roster.picked.connect(self._pick)
+        self._packs = PackDialog(context, self)
+        self._packs.added.connect(self.open)
+        create = partial(self.open, NEW)
+        new = Button("New", create, icon="plus", tip="Create an archetype (Ctrl+N)")
+        packs = Button("Packs…", self._packs.open, icon="package", tip="Add ready-made archetypes")
+
+        self._dot, self._title, self._live = Glyph(side=20), Line(kind="title"), Label(kind="badge", tone="accent")
+        chat = Button("Chat", lambda: context.go("Chat", self._name.value), icon="chat-circle-text")
+        train = Button("Train", lambda: context.go("Training", self._name.value), icon="graduation-cap")
+        remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove archetype")
+        self._actions = frame(row(chat, train, remove))
+        self._notes = Notice(dismissable=False)
+        self.editor, self.versions = Editor(context), VersionsPanel(context, self._name)
+        self.editor.saved.connect(self._name.set)
+        self._tabs = QTabWidget(tabBarAutoHide=True)
+        self._tabs.tabBar().setAccessibleName("Archetype sections")
+        for title, content in (("Profile", self.editor), ("Versions", self.versions)):
+            self._tabs.addTab(frame(column(content, margin=(0, 12, 0, 0))), title)
+        heading = row(self._dot, self._title, self._live, None, self._actions)
+        self._detail = frame(centered(column(heading, self._notes, (self._tabs, 1), margin=MARGIN), 1040))
+
+        offers = (Button("Add from a pack…", self._packs.open, kind="primary"), Button("Create an archetype", create))
+        self._empty = Empty("users-three", "Build your cast", _PURPOSE, *offers)
+        self._stack = QStackedWidget()
+        self._stack.addWidget(self._empty)
+        self._stack.addWidget(self._detail)
+        self.setLayout(row(self.roster.pane("Archetypes", new, packs), (self._stack, 1), gap=0))
+        shortcut(self, "Ctrl+N", create)
+        watch(self, self._draw, self._name, context.store.archetypes)
+
+    def open(self, subject: object) -> None:
+        name = subject.name if isinstance(subject, Target) else str(subject)
+
+        def turn() -> None:
+            if name != self._name.value:
+                self._name.set(name)
+                self._stack.setCurrentWidget(self._detail)
+                self.editor.edit(self.context.store.archetype(name))
+            if name == NEW or isinstance(subject, Target):
+                self._tabs.setCurrentIndex(0 if name == NEW else 1)
+
+        if name != self._name.value and self.editor.dirty:
+            self.roster.select(self._name.value)
+            detail = f"Your changes to {self._name.value or 'the new archetype'} have not been saved."
+            ask(self, "Discard your changes?", detail, {"Discard": turn}, refuse="Keep editing")
+        else:
+            turn()
+
+    def _pick(self) -> None:
+        if archetype := self.roster.selected:
+            self.open(archetype.name)
+
+    def _draw(self) -> None:
+        store = self.context.store
+        archetype = store.archetype(self._name.value)
+        if archetype is None and self._name.value != NEW:
+            # Nothing is chosen yet, or what was chosen has been removed.
+            archetype = next(iter(store.archetypes.value), None)
+            if archetype or self._name.value:
+                self._name.set(archetype.name if archetype else None)
+                self.editor.edit(archetype)
+        elif archetype != self.editor.archetype and not self.editor.dirty:
+            self.editor.edit(archetype)
+        self.roster.set_rows(store.archetypes.value)
+        self.roster.select(self._name.value)
+        self._stack.setCurrentWidget(self._empty if self._name.value is None else self._detail)
+        self._title.setText(archetype.name if archetype else "New archetype")
+        self._dot.set("dot", archetype.color if archetype else "faint")
+        self._live.say(f"{archetype.live_version} is live" if archetype else None)
+        self._notes.say("\n".join(archetype.notes) if archetype else None, "warning")
+        self._actions.setVisible(archetype is not None)
+        self._tabs.tabBar().setVisible(archetype is not None)
+
+    def _ask_remove(self) -> None:
+        if archetype := self.context.store.archetype(self._name.value):
+            versions = f"Its {plural(len(archetype.versions), 'version')} will go to the trash in Greenroom’s home."
+            remove = partial(self.context.bridge.call, lambda client: client.remove_archetype(archetype.name))
+            detail = versions if archetype.versions else "It has no trained versions."
+            ask(self, f"Remove {archetype.name}?", detail, {"Remove": remove})

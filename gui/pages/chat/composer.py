@@ -1,0 +1,93 @@
+"""The message box, with its sampling controls."""
+
+from typing import Any
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QKeyEvent
+from PySide6.QtWidgets import QFrame, QPlainTextEdit
+
+from greenroom.core.client import ChatRequest
+
+from ...bridge.store import Store
+from ...observe import watch
+from ...widgets.basics import Button, Line
+from ...widgets.form import FieldInput, captioned
+from ...widgets.layout import column, frame, row
+
+_SAMPLING = {
+    "temperature": "Temperature",
+    "max_tokens": "Max tokens",
+    "top_p": "Top p",
+    "top_k": "Top k",
+    "seed": "Seed",
+}
+
+
+class _Box(QPlainTextEdit):
+    entered = Signal()
+
+    def __init__(self) -> None:
+        super().__init__(tabChangesFocus=True)
+        self.setProperty("kind", "bare")
+        self.setAccessibleName("Message")
+        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        self._fit()
+
+    def _fit(self) -> None:
+        # A plain document's height is counted in lines.
+        lines = min(max(int(self.document().size().height()), 2), 8)
+        self.setFixedHeight(lines * self.fontMetrics().lineSpacing() + 12)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            super().keyPressEvent(event)
+        elif event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
+            self.insertPlainText("\n")
+        else:
+            self.entered.emit()
+
+
+class Composer(QFrame):
+    submitted = Signal()
+    stopped = Signal()
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.setProperty("kind", "card")
+        self._store = store
+        self.box = _Box()
+        self.box.entered.connect(self.submit)
+        self._fields = {name: FieldInput(ChatRequest, name, title, unset="Random") for name, title in _SAMPLING.items()}
+        inputs = ((column(captioned(field.title, field), None), 1) for field in self._fields.values())
+        self._sampling = frame(row(*inputs, margin=(4, 4, 0, 4)))
+        self._toggle = Button("Sampling", icon="sliders-horizontal", kind="quiet")
+        self._toggle.setCheckable(True)
+        self._toggle.toggled.connect(self._sampling.setVisible)
+        self._send = Button("Send", self.submit, icon="paper-plane-right-fill", kind="primary")
+        self._stop = Button("Stop", self.stopped.emit, icon="stop-fill", tip="Stop this reply (Esc)")
+        hint = Line("Enter sends · Shift+Enter starts a new line", "small")
+        hint.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        buttons = row(self._toggle, (hint, 1), self._send, self._stop, gap=12)
+        self.setLayout(column(self.box, self._sampling, buttons, gap=4, margin=10))
+        self._sampling.hide()
+        self.set_busy(False)
+        watch(self, self._show_defaults, store.settings)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: field.value for name, field in self._fields.items()}
+
+    def set_busy(self, busy: bool) -> None:
+        self._send.setVisible(not busy)
+        self._stop.setVisible(busy)
+
+    def submit(self) -> None:
+        if not all(field.valid for field in self._fields.values()):
+            self._toggle.setChecked(True)
+        elif self.box.toPlainText().strip() and self._stop.isHidden():
+            self.submitted.emit()
+
+    def _show_defaults(self) -> None:
+        for name, field in self._fields.items():
+            if setting := self._store.setting(name):
+                field.set_placeholder(setting.value)

@@ -1,0 +1,82 @@
+"""The Dashboard."""
+
+from PySide6.QtWidgets import QStackedWidget
+
+from greenroom.core.client import Activity
+
+from ...context import Context
+from ...observe import watch
+from ...theme import MARGIN, PAD
+from ...widgets.basics import Label
+from ...widgets.layout import column, frame, grid, row, scrolling
+from ...widgets.notices import Empty
+from ...widgets.table import Column, Table
+from ...wording import moment
+from ..page import Page
+from .device import DeviceCard
+from .history import HistoryCard
+from .loaded import LoadedCard
+
+_KINDS = {
+    "load": ("arrow-circle-up", "accent"),
+    "unload": ("eject", "muted"),
+    "evict": ("eject", "warning"),
+    "download": ("download-simple", "cache"),
+    "archetype": ("users-three", "muted"),
+    "run": ("graduation-cap", "job"),
+    "benchmark": ("target", "adapter"),
+    "deploy": ("rocket-launch", "accent"),
+    "warning": ("warning", "warning"),
+}
+_ACTIVITY: list[Column[Activity]] = [
+    Column("Time", lambda a: moment(a.time), figure=lambda a: a.time, tone=lambda _: "muted"),
+    Column("What happened", lambda a: a.message, icon=lambda a: _KINDS.get(a.kind, ("info", "muted")), wide=True),
+]
+CARD_WIDTH = 400
+
+
+class DashboardPage(Page):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        store = context.store
+        self.devices: dict[str, DeviceCard] = {}
+        self.history, self.loaded = HistoryCard(store), LoadedCard(context)
+        empty = "Loads, evictions, runs and deployments are listed here, each with its reason."
+        self.activity = Table("Activity", _ACTIVITY, lambda a: (a.time, a.message), empty)
+        self.activity.setHeaderHidden(True)
+        self.activity.setMinimumHeight(84)
+        activity = frame(column(Label("Activity", "heading"), self.activity, margin=(PAD, PAD, PAD, 8)), "card")
+        self._top = grid(12)
+        self._top.addWidget(self.history, 0, 0)
+        self._waiting = Empty("gauge", "No readings", "The gauges come alive when the engine is running.")
+        self._board = scrolling(column((self._top, 5), (self.loaded, 4), (activity, 3), gap=12, margin=MARGIN))
+        self._stack = QStackedWidget()
+        self._stack.addWidget(self._waiting)
+        self._stack.addWidget(self._board)
+        self.setLayout(row(self._stack))
+        watch(self, self._draw, store.status)
+        watch(self, lambda: self.activity.set_rows(store.activity.value), store.activity)
+
+    def _draw(self) -> None:
+        status = self.context.store.status.value
+        if status:
+            if [device.id for device in status.devices] != list(self.devices):
+                self._arrange([device.id for device in status.devices])
+            for device in status.devices:
+                self.devices[device.id].set(device)
+        self._stack.setCurrentWidget(self._board if status else self._waiting)
+
+    def _arrange(self, ids: list[str]) -> None:
+        """A lone device has the history beside it; several go two to a row, above it."""
+        for old in self.devices.values():
+            self._top.removeWidget(old)
+            old.deleteLater()
+        self._top.removeWidget(self.history)
+        self.devices = {name: DeviceCard() for name in ids}
+        for place, card in enumerate(self.devices.values()):
+            self._top.addWidget(card, *divmod(place, 2))
+        lines, beside = divmod(len(ids), 2)
+        self._top.addWidget(self.history, lines, beside, 1, 2 - beside)
+        self._top.setColumnMinimumWidth(0, CARD_WIDTH)
+        self._top.setColumnStretch(0, 1)
+        self._top.setColumnStretch(1, 2 if len(ids) == 1 else 1)

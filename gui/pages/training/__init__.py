@@ -1,0 +1,1 @@
+"""Starting training runs and watching them."""

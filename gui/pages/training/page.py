@@ -1,0 +1,73 @@
+"""The Training page."""
+
+from pathlib import Path
+
+from PySide6.QtWidgets import QStackedWidget
+
+from greenroom.core.client import Run
+
+from ...context import Context
+from ...observe import Value, watch
+from ...widgets.basics import Button, shortcut
+from ...widgets.layout import frame, row
+from ...widgets.roster import Entry, Roster
+from ...wording import joined, moment, run_progress
+from ..page import NeedsCast, Page
+from .form import RunForm
+from .monitor import TONES, RunMonitor
+
+_PURPOSE = "Teach an archetype from a file of examples. Each run makes a version that you can chat with and benchmark."
+
+
+class TrainingPage(Page):
+    """Opens a run's number; or the form, for an archetype's name, a file's `Path` or a `Run` to repeat."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._shown = Value[int | None](None)
+        self.roster = Roster("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
+        self.roster.picked.connect(self._pick)
+        self.form, self.monitor = RunForm(context), RunMonitor(context, self._shown)
+        self.form.started.connect(self._started)
+        self._stack = QStackedWidget()
+        self._stack.addWidget(self.form)
+        self._stack.addWidget(self.monitor)
+        new = Button("New run", lambda: self._turn_to(None), icon="plus", tip="Set up a run (Ctrl+N)")
+        content = frame(row(self.roster.pane("Training", new), (self._stack, 1), gap=0))
+        self.setLayout(row(NeedsCast(context, content, "graduation-cap", "No one to train yet", _PURPOSE)))
+        shortcut(content, "Ctrl+N", new.click)
+        watch(self, self._draw, self._shown, context.store.runs, context.store.archetypes)
+        if active := context.store.active_runs():
+            self._turn_to(active[-1].run)
+
+    def open(self, subject: object) -> None:
+        self._turn_to(subject if isinstance(subject, int) else None)
+        match subject:
+            case str():
+                self.form.who.choose(subject)
+            case Path():
+                self.form.data.add_file(subject)
+            case Run():
+                self.form.repeat(subject)
+
+    def _entry(self, run: Run) -> Entry:
+        detail = run_progress(run) if run.active else joined(run.status, run.version, moment(run.created_at))
+        tone = "muted" if run.status == "completed" else TONES.get(run.status, "muted")
+        return Entry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
+
+    def _turn_to(self, run: int | None) -> None:
+        if run is not None:
+            self.context.store.follow(run)
+        self._shown.set(run)
+        self._stack.setCurrentWidget(self.form if run is None else self.monitor)
+
+    def _pick(self) -> None:
+        if run := self.roster.selected:
+            self._turn_to(run.run)
+
+    def _started(self, run: Run) -> None:
+        self._turn_to(run.run)
+
+    def _draw(self) -> None:
+        self.roster.set_rows(self.context.store.runs.value)
+        self.roster.select(self._shown.value)

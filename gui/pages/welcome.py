@@ -1,0 +1,110 @@
+"""The first run: a starter cast on a model of the user's choice."""
+
+from PySide6.QtCore import QSize
+from PySide6.QtGui import QIcon
+from PySide6.QtWidgets import QButtonGroup, QLabel, QRadioButton
+
+from greenroom.core.client import Archetype, Catalogue, Pack
+from greenroom.core.schema.models import Quantization
+
+from ..context import Context
+from ..observe import watch
+from ..theme import GAP, LOGO, MARGIN, PAD, TIGHT
+from ..widgets.basics import Button, Glyph, Label
+from ..widgets.layout import card, centered, clear, column, frame, row, scrolling
+from ..widgets.model_picker import availability
+from ..widgets.notices import Notice
+from ..wording import QUANTIZATIONS, joined, model_name
+from .page import Page
+
+STARTER_PACK = "everyday"
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PITCH = (
+    "Greenroom keeps a cast of specialised language models, called archetypes, on this machine. "
+    "Chat with them, train them on your own data, and see whether a new version beats the live one."
+)
+
+
+class WelcomePage(Page):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        logo = QLabel()
+        logo.setPixmap(QIcon(str(LOGO)).pixmap(QSize(52, 52), self.devicePixelRatio()))
+        self._cast, self._models = row(gap=GAP), row(gap=GAP)
+        self._group = QButtonGroup(self)
+        self._offers: list[tuple[str, Quantization]] = []
+        self._add = Button("Add the cast and chat", self._add_cast, icon="chat-circle-text", kind="primary")
+        self._notice = Notice()
+        later = Label(
+            "The model is downloaded when you send the first message. You can change it at any time.", "small"
+        )
+        later.setWordWrap(True)
+        body = column(
+            row(logo, None),
+            column(Label("Welcome to Greenroom", "title"), Label(_PITCH, tone="muted", wrap=True)),
+            column(Label("A starter cast", "heading"), self._cast),
+            column(Label("The model that plays them", "heading"), self._models, later),
+            self._notice,
+            row(self._add, Button("Create my own", lambda: context.go("Archetypes", "")), None),
+            gap=MARGIN + TIGHT,
+        )
+        self.setLayout(column(scrolling(column(None, centered(body, 720), None, margin=MARGIN))))
+        watch(self, self._draw, context.store.packs, context.store.catalogue)
+
+    def _pack(self) -> Pack | None:
+        return next((pack for pack in self.context.store.packs.value if pack.name == STARTER_PACK), None)
+
+    def _draw(self) -> None:
+        pack, catalogue = self._pack(), self.context.store.catalogue.value
+        self._add.setEnabled(bool(pack and catalogue))
+        if not (pack and catalogue):
+            return
+        clear(self._cast)
+        for place, persona in enumerate(pack.archetypes):
+            name = row(Glyph("dot", place), (Label(persona.name, "strong"), 1), gap=TIGHT)
+            self._cast.addWidget(card(name, Label(persona.description, "small", wrap=True), None, gap=TIGHT), 1)
+        self._draw_models(catalogue)
+
+    def _draw_models(self, catalogue: Catalogue) -> None:
+        advice, chosen = catalogue.suggestion, max(self._group.checkedId(), 0)
+        quick = "Tiny and quick on any machine. Enough to try everything, though not to converse well."
+        offers = {
+            STARTER_MODEL: ("Quick start", catalogue.default_quantization, quick),
+            advice.model: ("Suggested for this machine", advice.quantization, advice.reason),
+        }
+        listed = {model.model: model for model in catalogue.models}
+        for button in self._group.buttons():
+            self._group.removeButton(button)
+        clear(self._models)
+        self._offers = []
+        for place, (model, (title, quantization, reason)) in enumerate(offers.items()):
+            option = QRadioButton(title)
+            self._group.addButton(option, place)
+            option.setChecked(place == min(chosen, len(offers) - 1))
+            facts = joined(QUANTIZATIONS[quantization], availability(listed[model]) if model in listed else None)
+            lines = (Label(model_name(model)), Label(facts, "small", "accent"), Label(reason, "small", wrap=True))
+            words = column(*lines, gap=TIGHT, margin=(24, 0, 0, 0))
+            self._models.addWidget(frame(column(option, words, None, gap=TIGHT, margin=PAD), "card"), 1)
+            self._offers.append((model, quantization))
+
+    def _add_cast(self) -> None:
+        pack, store = self._pack(), self.context.store
+        base, quantization = self._offers[self._group.checkedId()]
+        personas = pack.archetypes if pack else []
+        new = [
+            {**persona.model_dump(), "base": base, "quantization": quantization}
+            for persona in personas
+            if not store.archetype(persona.name)
+        ]
+
+        def added(archetypes: list[Archetype]) -> None:
+            store.keep_archetypes(archetypes)
+            self.context.go("Chat", personas[0].name)
+
+        self._add.setEnabled(False)
+        self.context.bridge.call(
+            lambda client: client.add_archetypes(new) if new else [],
+            added,
+            self._notice.error,
+            always=lambda: self._add.setEnabled(True),
+        )

@@ -1,0 +1,121 @@
+"""The design tokens, and the style sheet, palette, fonts and icons made from them."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import Any, cast
+
+import qtawesome
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPainter, QPalette, QPixmap
+from PySide6.QtWidgets import QApplication
+
+import greenroom.resources
+
+from .observe import Source
+
+_RESOURCES = Path(greenroom.resources.__file__).parent
+LOGO = _RESOURCES / "icons" / "greenroom.svg"
+MODES = ("system", "light", "dark")
+
+# Spacing, in device-independent pixels.
+TIGHT, GAP, PAD, MARGIN = 4, 8, 14, 18
+
+_Role = QPalette.ColorRole
+_PALETTE = {
+    "window": (_Role.Window, _Role.AlternateBase),
+    "card": (_Role.Base, _Role.Button, _Role.ToolTipBase),
+    "text": (_Role.WindowText, _Role.Text, _Role.ButtonText, _Role.ToolTipText),
+    "faint": (_Role.PlaceholderText,),
+    "outline": (_Role.Mid, _Role.Dark),
+    "accent": (_Role.Highlight, _Role.Link, _Role.Accent),
+    "on_accent": (_Role.HighlightedText,),
+}
+
+
+class Theme(Source):
+    def __init__(self) -> None:
+        super().__init__()
+        self._tokens: dict[str, Any] = tomllib.loads(_read("tokens.toml"))
+        self._app = cast(QApplication, QApplication.instance())
+        self.mode = "system"
+        self.scheme = ""
+        self._app.setStyle("Fusion")
+        font = self._app.font()
+        font.setFamilies([*filter(QFontDatabase.hasFamily, self._tokens["fonts"]), font.family()])
+        font.setPixelSize(self._tokens["size"]["body"])
+        self._app.setFont(font)
+        self._app.styleHints().colorSchemeChanged.connect(self._apply)
+        self._apply()
+
+    def choose(self, mode: str) -> None:
+        self.mode = mode if mode in MODES else "system"
+        self._apply()
+
+    def _apply(self) -> None:
+        system = "dark" if self._app.styleHints().colorScheme() == Qt.ColorScheme.Dark else "light"
+        scheme = system if self.mode == "system" else self.mode
+        if scheme == self.scheme:
+            return
+        self.scheme = scheme
+        palette = QPalette(self.color("card"), self.color("window"))
+        for token, roles in _PALETTE.items():
+            for role in roles:
+                palette.setColor(role, self.color(token))
+        self._app.setPalette(palette)
+        names = {**self._tokens["size"], **self._tokens[scheme], "scheme": scheme}
+        self._app.setStyleSheet(Template(_read("window.qss")).substitute(names, icons=LOGO.parent.as_posix()))
+        self.changed.emit()
+
+    def color(self, token: str | int) -> QColor:
+        """A named colour or, for a number, that of an archetype or a plot's line."""
+        colors = self._tokens[self.scheme]
+        return QColor(colors[token] if isinstance(token, str) else colors["series"][token % len(colors["series"])])
+
+    def font(self, size: str = "body", *, strong: bool = False, figures: bool = False) -> QFont:
+        """`figures` gives every digit one width, so that numbers line up and do not jitter."""
+        font = self._app.font()
+        font.setPixelSize(self._tokens["size"][size])
+        if strong:
+            font.setWeight(QFont.Weight.DemiBold)
+        if figures:
+            font.setFeature(QFont.Tag("tnum"), 1)
+        return font
+
+    def code_font(self) -> QFont:
+        font = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont)
+        font.setPixelSize(self._tokens["size"]["small"])
+        return font
+
+    def icon(self, name: str, token: str | int = "muted") -> QIcon:
+        """A Phosphor icon, or 'dot'."""
+        color = self.color(token)
+        if name == "dot":
+            return _dot(color.name())
+        return cast(QIcon, qtawesome.icon(f"ph.{name}", color=color.name(), color_disabled=self.color("faint").name()))
+
+
+def _read(name: str) -> str:
+    return (_RESOURCES / "styles" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _dot(color: str) -> QIcon:
+    pixmap = QPixmap(64, 64)
+    pixmap.fill(Qt.GlobalColor.transparent)
+    with QPainter(pixmap) as painter:
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+        painter.setPen(Qt.PenStyle.NoPen)
+        painter.setBrush(QColor(color))
+        painter.drawEllipse(14, 14, 36, 36)
+    icon = QIcon(pixmap)
+    # Or Qt would tint it in a selected row.
+    icon.addPixmap(pixmap, QIcon.Mode.Selected)
+    return icon
+
+
+@cache
+def theme() -> Theme:
+    """The application has one style sheet, so it has one theme."""
+    return Theme()

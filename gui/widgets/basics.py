@@ -1,0 +1,168 @@
+"""Labels, buttons and inputs that follow the theme, carry accessible names, and never read text as markup."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from PySide6.QtCore import QSignalBlocker, QSize, Qt
+from PySide6.QtGui import QKeySequence, QPainter, QPaintEvent, QShortcut, QWheelEvent
+from PySide6.QtWidgets import (
+    QComboBox,
+    QLabel,
+    QLineEdit,
+    QPlainTextEdit,
+    QPushButton,
+    QSizePolicy,
+    QStyledItemDelegate,
+    QWidget,
+)
+
+from ..theme import theme
+from ..wording import tooltip
+
+
+def set_tone(widget: QWidget, tone: str) -> None:
+    """Colour by meaning: muted, accent, warning, danger, or '' for none."""
+    if (widget.property("tone") or "") != tone:
+        widget.setProperty("tone", tone)
+        widget.style().unpolish(widget)
+        widget.style().polish(widget)
+
+
+def shortcut(widget: QWidget, keys: str, action: Callable[[], object]) -> None:
+    """Works anywhere in the window, while `widget` is in view."""
+    QShortcut(QKeySequence(keys), widget).activated.connect(action)
+
+
+class Label(QLabel):
+    def __init__(self, text: str = "", kind: str = "", tone: str = "", *, wrap: bool = False) -> None:
+        super().__init__()
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setProperty("kind", kind)
+        self.setProperty("tone", tone)
+        self.setText(text)
+        if wrap:
+            self.setWordWrap(True)
+            self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+            # Or one long word would widen the window.
+            self.setMinimumWidth(1)
+        if kind == "badge":
+            self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
+        if kind == "figure":
+            self.setFont(theme().font(figures=True))
+
+    def say(self, text: str | None, tone: str | None = None) -> None:
+        """Show `text`, and take no room without any."""
+        self.setText(text or "")
+        if tone is not None:
+            set_tone(self, tone)
+        self.setVisible(bool(text))
+
+
+class Line(Label):
+    """One line that gives way when room is short."""
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(0, super().minimumSizeHint().height())
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        shown = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideRight, self.width() + 1)
+        self.setToolTip("" if shown == self.text() else tooltip(self.text()))
+        with QPainter(self) as painter:
+            painter.drawText(self.rect(), self.alignment() | Qt.TextFlag.TextSingleLine, shown)
+
+
+class Glyph(QWidget):
+    def __init__(self, name: str = "dot", token: str | int = "muted", side: int = 16) -> None:
+        super().__init__()
+        self._look = (name, token)
+        self.setFixedSize(side, side)
+
+    def set(self, name: str, token: str | int) -> None:
+        if self._look != (name, token):
+            self._look = (name, token)
+            self.update()
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            theme().icon(*self._look).paint(painter, self.rect())
+
+
+class Button(QPushButton):
+    def __init__(
+        self, text: str, action: Callable[[], object] | None = None, *, icon: str = "", kind: str = "", tip: str = ""
+    ) -> None:
+        super().__init__()
+        self.setProperty("kind", kind)
+        self.setAutoDefault(False)
+        # The focus ring is for the keyboard; a click leaves the cursor where it was.
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self.setToolTip(tooltip(tip))
+        self._tip = tip
+        self.relabel(text, icon)
+        if action:
+            self.clicked.connect(lambda: action())
+        theme().changed.connect(self._tint)
+
+    def relabel(self, text: str, icon: str = "") -> None:
+        self._icon = icon
+        # Qt leaves too little room after an icon, and takes & for a shortcut.
+        self.setText((" " if icon and text else "") + text.replace("&", "&&"))
+        self.setAccessibleName(text or self._tip)
+        self._tint()
+
+    def _tint(self) -> None:
+        if self._icon:
+            self.setIcon(theme().icon(self._icon, "on_accent" if self.property("kind") == "primary" else "muted"))
+
+
+class Choice(QComboBox):
+    """Picks a value by its label. `activated` means that the user picked."""
+
+    def __init__(self, name: str, options: Iterable[tuple[str, Any]] = ()) -> None:
+        super().__init__()
+        self.setAccessibleName(name)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+        self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+        self.setMinimumContentsLength(6)
+        self.setMaxVisibleItems(16)
+        # The default delegate ignores the style sheet.
+        self.setItemDelegate(QStyledItemDelegate(self))
+        self._options: list[tuple[str, Any]] = []
+        self.offer(options)
+
+    def offer(self, options: Iterable[tuple[str, Any]]) -> None:
+        """Replace the options, keeping the choice if it is still among them."""
+        options, chosen = list(options), self.value
+        if options != self._options:
+            self._options = options
+            with QSignalBlocker(self):
+                self.clear()
+                self.addItems([label for label, _ in options])
+                self.choose(chosen)
+
+    @property
+    def value(self) -> Any:
+        return self._options[self.currentIndex()][1] if self.currentIndex() >= 0 else None
+
+    def choose(self, value: Any) -> bool:
+        values = [option for _, option in self._options]
+        if value in values:
+            self.setCurrentIndex(values.index(value))
+        return value in values
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        # Scrolling a form must not change what is in it.
+        event.ignore()
+
+
+def line_edit(name: str, placeholder: str = "") -> QLineEdit:
+    edit = QLineEdit(placeholderText=placeholder)
+    edit.setAccessibleName(name)
+    return edit
+
+
+def text_edit(name: str, placeholder: str = "", *, lines: int = 3) -> QPlainTextEdit:
+    edit = QPlainTextEdit(placeholderText=placeholder, tabChangesFocus=True)
+    edit.setAccessibleName(name)
+    edit.setFixedHeight(lines * edit.fontMetrics().lineSpacing() + 18)
+    return edit

@@ -1,0 +1,145 @@
+"""Forms: captioned inputs, a section that folds away, and inputs generated from a schema's fields."""
+
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import ValidationError
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QCheckBox, QLayout, QLineEdit, QVBoxLayout, QWidget
+
+from greenroom.core.client import GreenroomError
+from greenroom.core.schema.base import Input
+
+from ..theme import TIGHT
+from .basics import Button, Choice, Label, line_edit, set_tone
+from .layout import column, frame, row
+
+
+def captioned(caption: str, *inputs: QWidget | QLayout) -> QVBoxLayout:
+    return column(Label(caption, "small"), *inputs, gap=TIGHT)
+
+
+class Fold(QWidget):
+    def __init__(self, title: str, content: QLayout) -> None:
+        super().__init__()
+        self._title, self._body = title, frame(content)
+        self._button = Button(title, lambda: self.unfold(self._body.isHidden()), kind="fold")
+        self.setLayout(column(row(self._button, None), self._body))
+        self.unfold(False)
+
+    def unfold(self, unfolded: bool = True) -> None:
+        self._body.setVisible(unfolded)
+        self._button.relabel(self._title, "caret-down" if unfolded else "caret-right")
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The types that a field allows, with unions and constraints peeled off."""
+    if get_origin(annotation) is Annotated:
+        return _members(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [member for part in get_args(annotation) for member in _members(part)]
+    return [annotation]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(value)
+    return "" if value is None else str(value).removesuffix(".0" if isinstance(value, float) else "")
+
+
+class FieldInput(QWidget):
+    """The input for one field of a schema, validated by it in place. Left empty, it means the default."""
+
+    edited = Signal()
+    """After every change by the user."""
+    committed = Signal()
+    """When the user has finished a change."""
+
+    def __init__(self, schema: type[Input], name: str, title: str = "", *, unset: str = "Automatic") -> None:
+        super().__init__()
+        field = schema.model_fields[name]
+        self._schema, self.name = schema, name
+        self.title, self.description = title or field.title or name, field.description or ""
+        self._default = None if field.is_required() else field.get_default(call_default_factory=True)
+        members = _members(field.annotation)
+        self._listed = any(get_origin(member) is list for member in members)
+        options = [(str(value), value) for m in members if get_origin(m) is Literal for value in get_args(m)]
+        self.editor: QCheckBox | Choice | QLineEdit
+        if members == [bool]:
+            self.editor = QCheckBox()
+            self.editor.setAccessibleName(self.title)
+            self.editor.clicked.connect(self._chosen)
+        elif options or bool in members:
+            none = [(unset, None)] if NoneType in members else []
+            self.editor = Choice(self.title, [*none, *(options or [("On", True), ("Off", False)])])
+            self.editor.activated.connect(self._chosen)
+        else:
+            self.editor = line_edit(self.title, _as_text(self._default) or unset)
+            self.editor.textEdited.connect(self._typed)
+            self.editor.editingFinished.connect(self.committed)
+        self.editor.setAccessibleDescription(self.description)
+        self._problem = Label(kind="small", tone="danger", wrap=True)
+        self.setLayout(column(self.editor, self._problem, gap=TIGHT))
+        self.set(self._default)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.editor, QCheckBox):
+            self.editor.setChecked(bool(value))
+        elif isinstance(self.editor, Choice):
+            self.editor.choose(value)
+        else:
+            self.editor.setText("" if value == self._default else _as_text(value))
+        self.complain("")
+
+    def set_placeholder(self, value: Any) -> None:
+        if isinstance(self.editor, QLineEdit):
+            self.editor.setPlaceholderText(_as_text(value))
+
+    @property
+    def typing(self) -> bool:
+        return isinstance(self.editor, QLineEdit) and self.editor.hasFocus() and self.editor.isModified()
+
+    @property
+    def problem(self) -> str:
+        return self._problem.text()
+
+    @property
+    def value(self) -> Any:
+        """What was entered; the default while that is not valid."""
+        return self._read()[0]
+
+    @property
+    def valid(self) -> bool:
+        return not self._read()[1]
+
+    def complain(self, problem: str) -> None:
+        self._problem.say(problem)
+        set_tone(self.editor, "danger" if problem else "")
+
+    def _read(self) -> tuple[Any, str]:
+        if isinstance(self.editor, QCheckBox):
+            return self.editor.isChecked(), ""
+        if isinstance(self.editor, Choice):
+            return self.editor.value, ""
+        text = self.editor.text().strip()
+        if text in ("", _as_text(self._default)):
+            return self._default, ""
+        entered = [part.strip() for part in text.split(",") if part.strip()] if self._listed else text
+        try:
+            # By assignment, so that the schema's other required fields are not asked for.
+            self._schema.model_rebuild()
+            checked = self._schema.model_construct()
+            self._schema.__pydantic_validator__.validate_assignment(checked, self.name, entered)
+        except ValidationError as error:
+            return self._default, f"{error.errors()[0]['msg'].split(', unable')[0].replace('Input should', 'Must')}."
+        except GreenroomError as error:
+            return self._default, str(error)
+        return getattr(checked, self.name), ""
+
+    def _typed(self) -> None:
+        self.complain(self._read()[1])
+        self.edited.emit()
+
+    def _chosen(self) -> None:
+        self.edited.emit()
+        self.committed.emit()

@@ -1,0 +1,77 @@
+"""Rows, columns and the frames that hold them."""
+
+from typing import TypeVar
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QBoxLayout, QFrame, QGridLayout, QHBoxLayout, QLayout, QScrollArea, QVBoxLayout, QWidget
+
+from ..theme import GAP, PAD
+
+Box = TypeVar("Box", bound=QBoxLayout)
+Item = QWidget | QLayout | tuple[QWidget | QLayout, int] | None
+"""A widget or a layout, perhaps with its share of the spare room; None is a spring."""
+Margin = int | tuple[int, int, int, int]
+
+READING_WIDTH = 860
+
+
+def _fill(box: Box, items: tuple[Item, ...], gap: int, margin: Margin) -> Box:
+    box.setSpacing(gap)
+    box.setContentsMargins(*((margin,) * 4 if isinstance(margin, int) else margin))
+    for item in items:
+        part, stretch = item if isinstance(item, tuple) else (item, 0)
+        if part is None:
+            box.addStretch(1)
+        elif isinstance(part, QWidget):
+            box.addWidget(part, stretch)
+        else:
+            box.addLayout(part, stretch)
+    return box
+
+
+def row(*items: Item, gap: int = GAP, margin: Margin = 0) -> QHBoxLayout:
+    return _fill(QHBoxLayout(), items, gap, margin)
+
+
+def column(*items: Item, gap: int = GAP, margin: Margin = 0) -> QVBoxLayout:
+    return _fill(QVBoxLayout(), items, gap, margin)
+
+
+def grid(gap: int = GAP) -> QGridLayout:
+    layout = QGridLayout()
+    layout.setSpacing(gap)
+    layout.setContentsMargins(0, 0, 0, 0)
+    return layout
+
+
+def frame(layout: QLayout, kind: str = "plain") -> QFrame:
+    widget = QFrame()
+    widget.setProperty("kind", kind)
+    widget.setLayout(layout)
+    return widget
+
+
+def card(*items: Item, gap: int = GAP) -> QFrame:
+    return frame(column(*items, gap=gap, margin=PAD), "card")
+
+
+def centered(layout: QLayout, width: int = READING_WIDTH) -> QHBoxLayout:
+    """Keeps lines short on a wide screen."""
+    inner = frame(layout)
+    inner.setMaximumWidth(width)
+    return row(None, (inner, 1000), None, gap=0)
+
+
+def scrolling(layout: QLayout) -> QScrollArea:
+    area = QScrollArea(widgetResizable=True)
+    area.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+    area.setWidget(frame(layout))
+    return area
+
+
+def clear(layout: QLayout, keep: int = 0) -> None:
+    """Delete the widgets after the first `keep`."""
+    while item := layout.takeAt(keep):
+        if widget := item.widget():
+            widget.hide()
+            widget.deleteLater()

@@ -1,0 +1,147 @@
+"""Picks a base model and its quantization, says whether it fits, and downloads it."""
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QFileDialog, QWidget
+
+from greenroom.core.client import CatalogueModel, Fit
+from greenroom.core.schema.models import Quantization
+from greenroom.core.schema.units import format_bytes
+
+from ..context import Context
+from ..observe import Value, watch
+from ..wording import QUANTIZATIONS, fit_verdict, joined, model_name
+from .basics import Button, Choice, Label, line_edit
+from .form import captioned
+from .layout import column, frame, row
+from .notices import JobRow, Notice
+
+
+def availability(model: CatalogueModel) -> str:
+    return "downloaded" if model.downloaded else f"{format_bytes(model.download_bytes)} download"
+
+
+class ModelPicker(QWidget):
+    edited = Signal()
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self.context_length = Value[int | None](None)
+        self._chosen = Value("")
+        self._models = Choice("Base model")
+        self._models.activated.connect(self._pick)
+        self._other = line_edit("Hub id or folder", "A Hub id such as Qwen/Qwen3-0.6B, or a folder")
+        self._other.textEdited.connect(self.edited)
+        # Not at every key: each estimate for an unknown id asks the Hub.
+        self._other.editingFinished.connect(self._settle)
+        self._other_row = frame(row((self._other, 1), Button("Browse…", self._browse, icon="folder-open")))
+        self._quantization = Choice("Quantization", ((label, value) for value, label in QUANTIZATIONS.items()))
+        self._quantization.setFixedWidth(140)
+        self._quantization.activated.connect(self._pick)
+        self._about, self._advice = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
+        self._download = Button("Download", self._start_download, icon="download-simple")
+        self._job, self._fit = JobRow(), Notice(dismissable=False)
+        choices = row(
+            (captioned("Base model", row((self._models, 1), self._download)), 1),
+            captioned("Quantization", self._quantization),
+        )
+        self.setLayout(column(choices, self._other_row, self._about, self._advice, self._job, self._fit))
+        store = context.store
+        store.catalogue.changed.connect(self._offer)
+        self._offer()
+        watch(self, self._describe, self._chosen, store.catalogue)
+        watch(self, self._estimate, self._chosen, self.context_length, store.catalogue, pause_ms=200)
+
+    @property
+    def model(self) -> str:
+        return str(self._models.value or self._other.text().strip())
+
+    @property
+    def quantization(self) -> Quantization:
+        quantization: Quantization = self._quantization.value
+        return quantization
+
+    def set(self, model: str, quantization: Quantization) -> None:
+        listed = self._models.choose(model)
+        if not listed:
+            self._models.choose("")
+        self._other.setText("" if listed else model)
+        self._quantization.choose(quantization)
+        self._chosen.set(model)
+
+    def set_default(self) -> None:
+        if catalogue := self._context.store.catalogue.value:
+            self.set(catalogue.default_model, catalogue.default_quantization)
+
+    def _offer(self) -> None:
+        catalogue = self._context.store.catalogue.value
+        options = []
+        for model in catalogue.models if catalogue else []:
+            suggested = "suggested" if catalogue and model.model == catalogue.suggestion.model else None
+            label = joined(model_name(model.model), model.tier or "starter", availability(model), suggested)
+            options.append((label, model.model))
+        self._models.offer([*options, ("Another Hub id or a folder…", "")])
+        # What was set before the catalogue arrived may turn out to be in it.
+        self._models.choose(self.model)
+
+    def _pick(self) -> None:
+        self._chosen.set(self.model)
+        self.edited.emit()
+
+    def _settle(self) -> None:
+        if self.model != self._chosen.value:
+            self._chosen.set(self.model)
+
+    def _browse(self) -> None:
+        if folder := QFileDialog.getExistingDirectory(self, "Choose a model's folder"):
+            self._other.setText(folder)
+            self._pick()
+
+    def _describe(self) -> None:
+        catalogue = self._context.store.catalogue.value
+        listed = next((item for item in catalogue.models if item.model == self.model), None) if catalogue else None
+        self._other_row.setVisible(not self._models.value)
+        # Of other names, only a Hub id has the form owner/name.
+        self._download.setVisible(not listed.downloaded if listed else len(self.model.strip(".~").split("/")) == 2)
+        self._download.setEnabled(not self._job.busy)
+        gated = "gated: accept its licence on the Hub first" if listed and listed.gated else None
+        self._about.say(
+            joined(listed.description, f"{listed.max_context:,} tokens of context", gated) if listed else None
+        )
+        if catalogue:
+            advice = catalogue.suggestion
+            name = f"{model_name(advice.model)}, {QUANTIZATIONS[advice.quantization].lower()}"
+            self._advice.setText(f"Suggested for this machine: {name}. {advice.reason}")
+
+    def _estimate(self) -> None:
+        model, quantization, bridge = self.model, self.quantization, self._context.bridge
+        tokens = self.context_length.value
+        if not model:
+            bridge.forget(self)
+            self._fit.hide()
+            return
+        self._fit.say("Estimating the memory it needs…")
+        bridge.call(
+            lambda client: client.estimate(model, quantization=quantization, context_length=tokens),
+            self._estimated,
+            self._fit.error,
+            key=self,
+        )
+
+    def _estimated(self, fit: Fit) -> None:
+        verdict, tone = fit_verdict(fit)
+        parts = (
+            f"Its weights take {format_bytes(fit.weight_bytes)}, and a conversation {format_bytes(fit.working_bytes)}."
+        )
+        self._fit.say(f"{verdict}\n{parts}", tone)
+
+    def _start_download(self) -> None:
+        model = self.model
+        started = self._context.bridge.start(
+            f"Downloading {model}",
+            lambda client, job: client.download(model, on_progress=job.report, cancel=job.cancel),
+            failed=self._fit.error,
+        )
+        self._job.follow(started)
+        started.changed.connect(self._describe)
+        self._describe()

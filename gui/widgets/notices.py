@@ -1,0 +1,137 @@
+"""Telling the user: a message in place, an empty page, a question, and long work under way."""
+
+from collections.abc import Callable, Mapping
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QGuiApplication
+from PySide6.QtWidgets import QFrame, QMessageBox, QProgressBar, QSizePolicy, QWidget
+
+from ..bridge.calls import Job
+from ..theme import GAP, MARGIN, TIGHT
+from ..wording import joined, time_left
+from .basics import Button, Glyph, Label, Line, set_tone
+from .layout import centered, column, row
+
+Action = Callable[[], object]
+_ICONS = {"muted": "info", "accent": "check-circle", "warning": "warning", "danger": "warning-circle"}
+
+
+class Notice(QFrame):
+    """Hidden until it has something to say."""
+
+    def __init__(self, *, dismissable: bool = True) -> None:
+        super().__init__()
+        self.setProperty("kind", "notice")
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Maximum)
+        self._glyph, self._label = Glyph(), Label(wrap=True)
+        self._label.setMinimumHeight(26)
+        self._action: Action | None = None
+        self._button = Button("", lambda: self._action and self._action())
+        self._copy = Button("", self._copy_text, icon="copy", kind="quiet", tip="Copy this message")
+        self.dismiss = Button("", self.hide, icon="x", kind="quiet", tip="Dismiss")
+        self.setLayout(row(self._glyph, (self._label, 1), self._button, self._copy, self.dismiss, margin=(10, 5, 6, 5)))
+        self.dismiss.setVisible(dismissable)
+        self.hide()
+
+    @property
+    def text(self) -> str:
+        return "" if self.isHidden() else self._label.text()
+
+    def say(self, text: str | None, tone: str = "muted", offer: tuple[str, Action] | None = None) -> None:
+        self._label.setText(text or "")
+        self._glyph.set(_ICONS[tone], tone)
+        set_tone(self, tone)
+        label, self._action = offer or ("", None)
+        self._button.relabel(label)
+        self._button.setVisible(offer is not None)
+        self._copy.setVisible(tone == "danger")
+        self.setVisible(bool(text))
+
+    def error(self, text: str) -> None:
+        self.say(text, "danger")
+
+    def _copy_text(self) -> None:
+        QGuiApplication.clipboard().setText(self.text)
+
+
+class Empty(QWidget):
+    """Says what a page is for and offers the next step."""
+
+    def __init__(self, icon: str, title: str, text: str, *buttons: Button) -> None:
+        super().__init__()
+        self.title, self.text = Label(title, "title", wrap=True), Label(text, tone="muted", wrap=True)
+        for label in (self.title, self.text):
+            label.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        glyph = row(None, Glyph(icon, "accent", 44), None)
+        offers = row(None, *buttons, None, margin=(0, GAP, 0, 0))
+        words = centered(column(self.title, self.text), 460)
+        self.setLayout(column(None, glyph, words, offers, None, margin=MARGIN))
+
+
+def ask(parent: QWidget, question: str, detail: str, answers: Mapping[str, Action], refuse: str = "Cancel") -> None:
+    """Put a question without blocking. Return and Escape both refuse."""
+    box = QMessageBox(parent)
+    box.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    box.setWindowTitle("Greenroom")
+    box.setTextFormat(Qt.TextFormat.PlainText)
+    # One text, since not every platform applies the format to the informative one.
+    box.setText(f"{question}\n\n{detail}")
+    for label, action in answers.items():
+        button = box.addButton(label, QMessageBox.ButtonRole.AcceptRole)
+        button.clicked.connect(lambda _=False, action=action: action())
+    box.setDefaultButton(box.addButton(refuse, QMessageBox.ButtonRole.RejectRole))
+    box.open()
+
+
+class Bar(QProgressBar):
+    def __init__(self, name: str) -> None:
+        super().__init__(textVisible=False)
+        self.setAccessibleName(name)
+
+    def set(self, done: float | None, total: float | None) -> None:
+        """Without a total it shows only that work goes on."""
+        # In thousandths, since byte counts overflow Qt's integers.
+        self.setRange(0, 1000 if total else 0)
+        self.setValue(min(round(1000 * (done or 0) / total), 1000) if total else 0)
+
+
+class ProgressRow(QWidget):
+    def __init__(self, cancel: Action) -> None:
+        super().__init__()
+        self.label, self.figures, self.bar = Line(), Label(kind="small"), Bar("Progress")
+        self.cancel = Button("Cancel", cancel)
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
+        self.setLayout(row((column(row((self.label, 1), self.figures), self.bar, gap=TIGHT), 1), self.cancel, gap=12))
+
+
+class JobRow(ProgressRow):
+    """Shows a job for as long as it runs."""
+
+    def __init__(self) -> None:
+        super().__init__(self._stop)
+        self._job: Job | None = None
+        self.hide()
+
+    @property
+    def busy(self) -> bool:
+        return self._job is not None and self._job.running
+
+    def follow(self, job: Job) -> None:
+        if job is not self._job:
+            self._job = job
+            job.changed.connect(self._draw)
+        self._draw()
+
+    def _stop(self) -> None:
+        if self._job:
+            self._job.stop()
+
+    def _draw(self) -> None:
+        self.setVisible(self.busy)
+        if job := self._job:
+            progress = job.progress
+            self.label.setText("Stopping…" if job.stopping else progress.message)
+            share = f"{(progress.done or 0) / progress.total:.0%}" if progress.total else None
+            self.figures.setText(joined(share, time_left(job.seconds_left)))
+            self.bar.set(progress.done, progress.total)
+            self.cancel.setEnabled(not job.stopping)

@@ -1,0 +1,107 @@
+"""A pyqtgraph line plot in the theme's colours."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import nan
+from typing import Any
+
+import pyqtgraph
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QWidget
+
+from ..theme import theme
+from .layout import column
+
+Format = Callable[[float], str]
+# Smoothing the edges of a longer line costs more than a frame.
+SMOOTH_POINTS = 2000
+
+
+@dataclass(frozen=True)
+class Series:
+    x: Sequence[float]
+    y: Sequence[float | None]
+    """None leaves a gap."""
+    color: str | int
+    filled: bool = False
+    marked: bool = False
+
+
+class Plot(QWidget):
+    """The owner redraws it when the theme changes. Without `x_format` the lower axis is left out."""
+
+    def __init__(self, name: str, y_format: Format, x_format: Format | None = None) -> None:
+        super().__init__()
+        self.setAccessibleName(name)
+        self.series: Sequence[Series] = ()
+        view = pyqtgraph.PlotWidget(background=None, enableMenu=False)
+        view.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        # So that the wheel scrolls the page.
+        view.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
+        view.sizeHint = self.minimumSize
+        view.setMinimumSize(1, 1)
+        self._item = view.getPlotItem()
+        self._item.hideButtons()
+        self._item.disableAutoRange()
+        self._item.setContentsMargins(0, 7, 14, 0 if x_format else 7)
+        self._item.showAxis("bottom", x_format is not None)
+        self._item.getAxis("left").setWidth(52)
+        self._item.getAxis("left").setGrid(255)
+        self._formats = {"left": y_format, "bottom": x_format or str}
+        self._curves: list[Any] = []
+        self._ticks: object = None
+        self.setLayout(column(view))
+
+    def draw(self, series: Sequence[Series], x_ticks: Sequence[float], y_ticks: Sequence[float]) -> None:
+        """Each axis runs from its first tick to its last."""
+        self.series = series
+        self._draw_axes(x_ticks, y_ticks)
+        while len(self._curves) > len(series):
+            self._item.removeItem(self._curves.pop())
+        while len(self._curves) < len(series):
+            self._curves.append(self._item.plot())
+            self._curves[-1].setDownsampling(auto=True, method="peak")
+        for curve, line in zip(self._curves, series, strict=True):
+            color, wash = theme().color(line.color), theme().color(line.color)
+            wash.setAlpha(34)
+            smooth = len(line.x) <= SMOOTH_POINTS
+            curve.setData(
+                list(line.x),
+                [nan if value is None else value for value in line.y],
+                connect="finite",
+                antialias=smooth,
+                pen=pyqtgraph.mkPen(color, width=1.5 if smooth else 1),
+                fillLevel=0 if line.filled and smooth else None,
+                fillBrush=wash,
+                symbol="o" if line.marked else None,
+                symbolSize=6,
+                symbolPen=None,
+                symbolBrush=color,
+            )
+
+    def _draw_axes(self, x_ticks: Sequence[float], y_ticks: Sequence[float]) -> None:
+        look = theme()
+        if self._ticks == (x_ticks, y_ticks, look.scheme):
+            return
+        self._ticks = (x_ticks, y_ticks, look.scheme)
+        for side, ticks in (("left", y_ticks), ("bottom", x_ticks)):
+            axis = self._item.getAxis(side)
+            axis.setPen(pyqtgraph.mkPen(None))
+            axis.setTickPen(look.color("border"))
+            axis.setTextPen(look.color("muted"))
+            axis.setStyle(tickFont=look.font("small"), tickLength=0, hideOverlappingLabels=False, tickAlpha=255)
+            axis.setTicks([[(tick, self._formats[side](tick)) for tick in ticks]])
+            axis.setZValue(-1000)
+        self._item.setXRange(x_ticks[0], x_ticks[-1], padding=0.004)
+        self._item.setYRange(y_ticks[0], y_ticks[-1], padding=0.02)
+
+
+def round_ticks(top: float, most: int = 4, least_step: float = 1e-12) -> list[float]:
+    """From 0 to at least `top`, in no more than `most` round steps."""
+    power = least_step
+    while True:
+        for step in (power, 2 * power, 5 * power):
+            if step * most >= top * 0.999999:
+                count = next(count for count in range(1, most + 1) if step * count >= top * 0.999999)
+                return [step * place for place in range(count + 1)]
+        power *= 10

@@ -1,0 +1,162 @@
+"""The main window: the sidebar, the pages, and what is said when the engine comes and goes."""
+
+from collections.abc import Callable
+from functools import partial
+
+from PySide6.QtCore import QByteArray, QSettings, QSize, Qt
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QIcon
+from PySide6.QtWidgets import QFrame, QLabel, QMainWindow, QStackedWidget
+
+from greenroom.core.client import Client, Run
+from greenroom.core.schema.home import Home
+
+from .bridge.calls import Bridge
+from .bridge.store import Store
+from .context import Context
+from .pages.archetypes.page import ArchetypesPage
+from .pages.chat.page import ChatPage
+from .pages.dashboard.page import DashboardPage
+from .pages.page import Page
+from .pages.settings import SettingsPage
+from .pages.training.page import TrainingPage
+from .pages.welcome import WelcomePage
+from .status_bar import StatusBar
+from .theme import GAP, LOGO, MARGIN, theme
+from .widgets.basics import Button, Label, shortcut
+from .widgets.data_picker import dropped_file
+from .widgets.layout import column, frame, row
+from .widgets.notices import Action, Notice, ask
+from .wording import run_progress
+
+# Name -> the page, and its icon if it has a place in the sidebar.
+PAGES: dict[str, tuple[Callable[[Context], Page], str | None]] = {
+    "Dashboard": (DashboardPage, "gauge"),
+    "Chat": (ChatPage, "chat-circle-text"),
+    "Archetypes": (ArchetypesPage, "users-three"),
+    "Training": (TrainingPage, "graduation-cap"),
+    "Settings": (SettingsPage, "gear-six"),
+    "Welcome": (WelcomePage, None),
+}
+
+
+class Window(QMainWindow):
+    def __init__(self, home: Home) -> None:
+        super().__init__()
+        preferences = QSettings(str(home.root / "window.ini"), QSettings.Format.IniFormat)
+        theme().choose(str(preferences.value("theme", "system")))
+        bridge = Bridge(home)
+        self.context = Context(bridge, Store(bridge), preferences, self.go)
+        self.current = ""
+        self._pages: dict[str, Page] = {}
+        self._links: dict[str, Button] = {}
+        self._leaving = False
+        self._stack = QStackedWidget()
+        self.banner, self.errors = Notice(), Notice()
+        notices = column(self.banner, self.errors, margin=(MARGIN, GAP, MARGIN, 0))
+        self.setCentralWidget(frame(row(self._sidebar(), (column(notices, (self._stack, 1), gap=0), 1), gap=0)))
+        self.setStatusBar(StatusBar(self.context))
+        self.setWindowTitle("Greenroom")
+        self.setAcceptDrops(True)
+        self.setMinimumSize(1100, 700)
+        geometry = preferences.value("geometry")
+        if not (isinstance(geometry, QByteArray) and self.restoreGeometry(geometry)):
+            self.resize(QSize(1320, 840).boundedTo(self.screen().availableSize()))
+        shortcut(self, "Ctrl+Q", self.close)
+        bridge.errored.connect(self.errors.error)
+        bridge.link.changed.connect(self._tell_link)
+        self.context.store.archetypes.changed.connect(self._greet, Qt.ConnectionType.SingleShotConnection)
+        self.go("Dashboard")
+
+    def _sidebar(self) -> QFrame:
+        logo = QLabel()
+        logo.setPixmap(QIcon(str(LOGO)).pixmap(QSize(24, 24), self.devicePixelRatio()))
+        links = column(row(logo, (Label("Greenroom", "heading"), 1), margin=(8, 8, 0, 16)), gap=2, margin=10)
+        for name, (_, icon) in PAGES.items():
+            if icon:
+                keys = f"Ctrl+{len(self._links) + 1}"
+                link = self._links[name] = Button(name, partial(self.go, name), icon=icon, kind="nav", tip=keys)
+                link.setCheckable(True)
+                link.setIconSize(QSize(18, 18))
+                links.addWidget(link)
+                shortcut(self, keys, link.click)
+        # The last link, Settings, sits at the foot.
+        links.insertStretch(links.count() - 1)
+        sidebar = frame(links, "sidebar")
+        sidebar.setFixedWidth(168)
+        return sidebar
+
+    def page(self, name: str) -> Page:
+        """Built on first use, so that the window appears sooner."""
+        if name not in self._pages:
+            self._pages[name] = PAGES[name][0](self.context)
+            self._stack.addWidget(self._pages[name])
+        return self._pages[name]
+
+    def go(self, name: str, subject: object = None) -> None:
+        self.current = name
+        # Or Qt would hand the focus of the page that is leaving to whatever comes next, ring and all.
+        self._stack.setFocus()
+        self._stack.setCurrentWidget(self.page(name))
+        for title, link in self._links.items():
+            link.setChecked(title == name)
+        if subject is not None:
+            self.page(name).open(subject)
+
+    def _greet(self) -> None:
+        if self.current == "Dashboard" and not self.context.store.archetypes.value:
+            self.go("Welcome")
+
+    def _tell_link(self) -> None:
+        bridge = self.context.bridge
+        link = bridge.link.value
+        # Calls that the engine's going cut short are explained by the banner.
+        self.errors.hide()
+        # Without an engine the banner holds the only way to start one.
+        self.banner.dismiss.setVisible(link.client is not None)
+        match link.state:
+            case "stopped":
+                self.banner.say("The engine was stopped.", "warning", ("Start", bridge.start_engine))
+            case "restarting":
+                self.banner.say("The engine stopped unexpectedly, and is being started again.", "warning")
+            case "failed":
+                text = f"The engine keeps stopping, so it has not been started again.\n{link.cause}"
+                self.banner.say(text, "danger", ("Start again", bridge.start_engine))
+            case _:
+                self.banner.say("\n".join(link.warnings), "warning")
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        event.setAccepted(dropped_file(event) is not None)
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        if path := dropped_file(event):
+            self.go("Training", path)
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        runs = self.context.store.active_runs()
+        if runs and not self._leaving:
+            event.ignore()
+            self._ask_about(runs)
+            return
+        self.context.preferences.setValue("geometry", self.saveGeometry())
+        self.context.preferences.sync()
+        self.context.bridge.close()
+
+    def _ask_about(self, runs: list[Run]) -> None:
+        def halt(method: Callable[[Client, int], Run]) -> None:
+            # Newest first, so that none in the queue starts when the one at work ends.
+            numbers = [run.run for run in self.context.store.active_runs()]
+            self.context.bridge.call(lambda client: [method(client, n) for n in numbers], lambda _: self.leave())
+
+        listed = "\n".join(f"Run {run.run} of {run.archetype}: {run_progress(run)}" for run in runs)
+        answers: dict[str, Action] = {
+            "Let it go on": self.leave,
+            "Pause it": partial(halt, Client.pause_run),
+            "Cancel it": partial(halt, Client.cancel_run),
+        }
+        detail = f"{listed}\n\nIt can go on without the window, and will be here when you come back."
+        ask(self, "Training is under way.", detail, answers, refuse="Stay")
+
+    def leave(self) -> None:
+        """Close without asking."""
+        self._leaving = True
+        self.close()

@@ -1,0 +1,77 @@
+"""Records as short phrases. A reading that is not available is a dash."""
+
+import html
+import time
+from pathlib import PurePath
+
+from greenroom.core.client import Benchmark, Device, Fit, Run
+from greenroom.core.schema.units import format_bytes, format_duration
+
+DASH = "–"
+QUANTIZATIONS = {"4bit": "4-bit", "8bit": "8-bit", "none": "Full precision"}
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(part for part in parts if part)
+
+
+def number(value: float | None, pattern: str) -> str:
+    return DASH if value is None else pattern.format(value)
+
+
+def size(count: float | None) -> str:
+    return DASH if count is None else format_bytes(count)
+
+
+def moment(when: float) -> str:
+    """The time of day if it was today, else the date too."""
+    then = time.localtime(when)
+    return time.strftime("%H:%M" if then[:3] == time.localtime()[:3] else "%d %b %H:%M", then)
+
+
+def clock(when: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(when))
+
+
+def ago(seconds: float) -> str:
+    return "now" if seconds < 5 else f"{format_duration(seconds)} ago"
+
+
+def time_left(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{format_duration(seconds)} left"
+
+
+def model_name(model: str) -> str:
+    """A Hub id or a folder without what leads up to it."""
+    return PurePath(model).name or model
+
+
+def device_label(device: Device) -> str:
+    return "RAM" if device.kind == "cpu" else f"GPU {device.id.rpartition(':')[2]}"
+
+
+def run_progress(run: Run) -> str:
+    steps = f"step {run.step:,}/{run.total_steps:,}" if run.total_steps else None
+    if run.status != "training":
+        return joined(run.status, steps if run.step else None)
+    return joined(steps, None if run.loss is None else f"loss {run.loss:.3g}", time_left(run.eta_seconds))
+
+
+def score(benchmark: Benchmark) -> str:
+    low, high = benchmark.interval
+    return f"{benchmark.score:.1%} ({low:.0%}–{high:.0%})"
+
+
+def fit_verdict(fit: Fit) -> tuple[str, str]:
+    """What a memory estimate means, and the tone to say it in."""
+    if not fit.fits:
+        return fit.reason, "danger"
+    needs = f"needs {format_bytes(fit.needed_bytes)}, and {format_bytes(fit.free_bytes)} is free"
+    if fit.evicts:
+        return f"Fits after evicting {', '.join(fit.evicts)}: it {needs}.", "warning"
+    return f"Fits in memory: it {needs}. Nothing would be evicted.", "accent"
+
+
+def tooltip(text: str) -> str:
+    """Tooltips have no plain mode: they guess. This is rich text that shows `text` as it is."""
+    return f"<qt>{html.escape(text)}</qt>".replace("\n", "<br>") if text else ""
