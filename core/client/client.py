@@ -129,7 +129,7 @@ class Client:
         return self._one(Catalogue, "GET", "/models")
 
     def estimate(
-        self, model: str, *, quantization: Quantization | None = None, context_length: int = 2048, batch: int = 1
+        self, model: str, *, quantization: Quantization | None = None, context_length: int | None = None, batch: int = 1
     ) -> Fit:
         body = {"quantization": quantization, "context_length": context_length, "batch": batch}
         return self._one(Fit, "POST", "/models/estimate", {"model": absolute_model(model), **body})

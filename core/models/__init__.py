@@ -1,1 +1,5 @@
 """Finding, sizing, loading and evicting models."""
+
+from .runtime import quieten_hub
+
+quieten_hub()

@@ -1,11 +1,13 @@
 """The two kinds of model: what the engine reports, and what users ask for."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from .errors import InvalidInputError, describe_problems, did_you_mean
+
+RowId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Record(BaseModel):
@@ -18,7 +20,8 @@ class Record(BaseModel):
 class Input(Record):
     """Written by a user. An unknown key is a mistake, never ignored."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    # The length limit also makes pydantic refuse lone surrogates, which could not be stored.
+    model_config = ConfigDict(allow_inf_nan=False, str_max_length=50_000_000)
 
     @model_validator(mode="before")
     @classmethod

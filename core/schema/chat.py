@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from .base import Input, Record
+from .base import Input, Record, RowId
 
 
 class Message(Input):
@@ -12,15 +12,18 @@ class Message(Input):
     content: str
 
 
-class ChatRequest(Input):
-    target: str
-    messages: list[Message] = Field(min_length=1)
-    conversation: int | None = Field(default=None, description="Continue this saved conversation and add to it.")
+class Sampling(Input):
     temperature: float | None = Field(default=None, ge=0, le=5, description="0 is greedy. Left out: the setting.")
     max_tokens: int | None = Field(default=None, ge=1, description="Left out: the setting.")
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, description="0 keeps every token.")
     seed: int | None = Field(default=None, ge=0, lt=2**63)
+
+
+class ChatRequest(Sampling):
+    target: str
+    messages: list[Message] = Field(min_length=1)
+    conversation: RowId | None = Field(default=None, description="Continue this saved conversation and add to it.")
 
 
 class Reply(Record):

@@ -22,7 +22,7 @@ ColumnMap = Annotated[dict[str, str], AfterValidator(_known_roles)]
 
 
 class Upload(Record):
-    id: str = Field(description="The SHA-256 of the bytes.")
+    id: str = Field(description="Good for one use, until the engine stops.")
     bytes: int
 
 

@@ -42,7 +42,7 @@ class ModelRequest(Input):
 
 class EstimateRequest(ModelRequest):
     quantization: Quantization | None = None
-    context_length: int = Field(default=2048, ge=1)
+    context_length: int | None = Field(default=None, ge=1, description="Left out: 2,048 tokens, or all that it has.")
     batch: int = Field(default=1, ge=1)
 
 

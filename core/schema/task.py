@@ -15,6 +15,12 @@ class Task:
     def report(self, message: str, done: int | None = None, total: int | None = None) -> None:
         self.tell(Progress(message=message, done=done, total=total))
 
+    def quiet(self) -> "Task":
+        """For a part of this work: stopped with it, but reporting nothing."""
+        part = Task()
+        part.stop = self.stop
+        return part
+
     def check(self) -> None:
         if self.stop.is_set():
             raise CancelledError("Cancelled.")

@@ -1,0 +1,54 @@
+"""The routes as one application, with every failure in one shape."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from ..engine import Engine
+from ..schema.base import Record
+from ..schema.errors import GreenroomError, InvalidInputError, NotFoundError, describe_problems, explain
+from ..schema.release import VERSION
+from .archetype_routes import archetype_routes
+from .chat_routes import chat_routes
+from .data_routes import data_routes
+from .guard import Guard, error_response
+from .lifetime import Lifetime
+from .model_routes import model_routes
+from .run_routes import run_routes
+from .streams import Operations
+from .system_routes import system_routes
+
+
+async def _report(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return error_response(InvalidInputError(describe_problems(error.errors())))
+    if isinstance(error, HTTPException):
+        kind = NotFoundError if error.status_code == 404 else InvalidInputError
+        message = f"{request.method} {request.url.path}: {error.detail}. /openapi.json describes the routes."
+        return error_response(kind(message), error.status_code)
+    return error_response(explain(error))
+
+
+def _build_types(kind: type[Record]) -> None:
+    """Clients build each type at first use, for a quick start. The engine needs them all, from many threads."""
+    kind.model_rebuild()
+    for subclass in kind.__subclasses__():
+        _build_types(subclass)
+
+
+def build_app(engine: Engine, token: str, operations: Operations, lifetime: Lifetime) -> ASGIApp:
+    _build_types(Record)
+    app = FastAPI(title="Greenroom", version=VERSION, docs_url=None, redoc_url=None)
+    for routes in (
+        system_routes(engine, operations, lifetime),
+        model_routes(engine, operations),
+        archetype_routes(engine, operations),
+        chat_routes(engine, operations),
+        data_routes(engine),
+        run_routes(engine, operations),
+    ):
+        app.include_router(routes, prefix="/api")
+    for kind in (GreenroomError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _report)
+    return Guard(app, token, lifetime)

@@ -1,0 +1,69 @@
+"""Archetypes and their releases."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from ..engine import Engine
+from ..pipeline.benchmark import run_benchmark
+from ..pipeline.cast import packs
+from ..schema.archetypes import (
+    Archetype,
+    ArchetypeChanges,
+    Benchmark,
+    BenchmarkRequest,
+    Deployment,
+    DeployRequest,
+    NewArchetype,
+    Pack,
+    RollbackRequest,
+)
+from ..schema.names import Name
+from .streams import Operations
+
+
+def archetype_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes = APIRouter(tags=["archetypes"])
+
+    @routes.get("/archetypes")
+    def list_archetypes() -> list[Archetype]:
+        return engine.store.archetypes.all()
+
+    @routes.post("/archetypes")
+    def add_archetype(body: NewArchetype) -> Archetype:
+        return engine.cast.add(body)
+
+    @routes.post("/archetypes/import")
+    def add_archetypes(body: list[NewArchetype]) -> list[Archetype]:
+        return engine.cast.add_all(body)
+
+    @routes.get("/archetypes/{name}")
+    def show_archetype(name: Name) -> Archetype:
+        return engine.store.archetypes.get(name)
+
+    @routes.patch("/archetypes/{name}")
+    def edit_archetype(name: Name, body: ArchetypeChanges) -> Archetype:
+        return engine.cast.edit(name, body)
+
+    @routes.delete("/archetypes/{name}")
+    def remove_archetype(name: Name) -> None:
+        engine.cast.remove(name)
+
+    @routes.post("/archetypes/{name}/deploy")
+    def deploy(name: Name, body: DeployRequest) -> Deployment:
+        return engine.releases.deploy(name, body)
+
+    @routes.post("/archetypes/{name}/rollback")
+    def rollback(name: Name, body: RollbackRequest) -> Deployment:
+        return engine.releases.rollback(name, body.to)
+
+    @routes.get("/packs")
+    def list_packs() -> list[Pack]:
+        return packs()
+
+    @routes.post("/benchmarks", response_model=Benchmark)
+    async def benchmark(body: BenchmarkRequest, request: Request) -> Response:
+        work = partial(run_benchmark, engine.store, engine.library, engine.router, body)
+        return await operations.respond(request, work)
+
+    return routes

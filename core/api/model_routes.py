@@ -1,0 +1,41 @@
+"""The catalogue, downloads, and what is in memory."""
+
+from fastapi import APIRouter, Request, Response
+
+from ..engine import Engine
+from ..models import advice
+from ..schema.models import Catalogue, Download, EstimateRequest, Fit, ModelRequest
+from ..schema.names import Target
+from ..schema.status import LoadedArchetype, LoadRequest, Unloaded, UnloadRequest
+from .streams import Operations
+
+
+def model_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes = APIRouter(tags=["models"])
+
+    @routes.get("/models")
+    def catalogue() -> Catalogue:
+        return advice.list_catalogue(engine.bases, engine.pool, engine.settings())
+
+    @routes.post("/models/estimate")
+    def estimate(body: EstimateRequest) -> Fit:
+        return advice.estimate(engine.bases, engine.pool, engine.settings(), body)
+
+    @routes.post("/models/download", response_model=Download)
+    async def download(body: ModelRequest, request: Request) -> Response:
+        return await operations.respond(request, lambda task: engine.bases.download(body.model, task))
+
+    @routes.post("/models/download/cancel")
+    def cancel_download(body: ModelRequest) -> None:
+        engine.hub.cancel(engine.bases.identify(body.model))
+
+    @routes.post("/load", response_model=LoadedArchetype)
+    async def load(body: LoadRequest, request: Request) -> Response:
+        target = Target.parse(body.target)
+        return await operations.respond(request, lambda task: engine.residency.load(target, body.pin, task))
+
+    @routes.post("/unload")
+    def unload(body: UnloadRequest) -> Unloaded:
+        return engine.residency.unload(None if body.target is None else Target.parse(body.target))
+
+    return routes

@@ -1,0 +1,46 @@
+"""Training runs."""
+
+from fastapi import APIRouter, Request, Response
+
+from ..engine import Engine
+from ..schema.base import RowId
+from ..schema.training import Run, RunDetail, TrainingPlan, TrainRequest
+from .streams import Operations
+
+
+def run_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes = APIRouter(tags=["training"])
+
+    @routes.get("/runs")
+    def list_runs() -> list[Run]:
+        return engine.store.runs.all()
+
+    @routes.post("/runs")
+    def train(body: TrainRequest) -> Run:
+        return engine.jobs.submit(body)
+
+    @routes.post("/runs/plan")
+    def plan(body: TrainRequest) -> TrainingPlan:
+        return engine.jobs.plan(body)
+
+    @routes.get("/runs/{run}")
+    def show_run(run: RowId) -> RunDetail:
+        return engine.store.runs.detail(run)
+
+    @routes.post("/runs/{run}/wait", response_model=Run)
+    async def wait_for_run(run: RowId, request: Request) -> Response:
+        return await operations.respond(request, lambda task: engine.jobs.wait(run, task))
+
+    @routes.post("/runs/{run}/pause")
+    def pause_run(run: RowId) -> Run:
+        return engine.jobs.pause(run)
+
+    @routes.post("/runs/{run}/resume")
+    def resume_run(run: RowId) -> Run:
+        return engine.jobs.resume(run)
+
+    @routes.post("/runs/{run}/cancel")
+    def cancel_run(run: RowId) -> Run:
+        return engine.jobs.cancel(run)
+
+    return routes

@@ -1,0 +1,119 @@
+"""The engine's process: its lock, its log, and its way up and down."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from logging.handlers import RotatingFileHandler
+
+import uvicorn
+from filelock import FileLock, Timeout
+
+from ..engine import Engine
+from ..models.runtime import poisons_cuda
+from ..pipeline.doctor import unused_variables
+from ..schema.errors import ConflictError
+from ..schema.events import StoppingEvent
+from ..schema.home import Home, write_private
+from ..schema.release import VERSION
+from ..schema.units import MB
+from .address import claim_address
+from .app import build_app
+from .lifetime import Lifetime
+from .streams import Operations
+
+log = logging.getLogger(__name__)
+CRASH_EXIT = 70
+# A client that probes the lock holds it for an instant.
+LOCK_SECONDS = 1
+
+
+def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on_ready: Callable[[str], None]) -> None:
+    """Run until stopped. A `transient` engine also stops when nothing needs it."""
+    lock = FileLock(home.engine_lock)
+    try:
+        lock.acquire(timeout=LOCK_SECONDS)
+    except Timeout:
+        raise ConflictError(f"An engine is already running for {home.root}. Stop it with `greenroom stop`.") from None
+    try:
+        home.engine_file.unlink(missing_ok=True)
+        _log_to_file(home)
+        engine = Engine(home, _exit_if_poisoned)
+        try:
+            settings = engine.settings()
+            logging.getLogger().setLevel(settings.log_level.upper())
+            listener, url, token = claim_address(home, host or settings.host, settings.port if port is None else port)
+            log.info("Greenroom %s is at %s, with %s", VERSION, url, settings.model_dump_json())
+            if unused := unused_variables():
+                engine.store.feed.note("warning", unused)
+
+            def announce() -> None:
+                write_private(home.engine_file, json.dumps({"url": url, "token": token, "pid": os.getpid()}))
+                on_ready(url)
+
+            _run(engine, listener, token, transient, announce)
+        finally:
+            engine.close()
+            log.info("Stopped.")
+    finally:
+        home.engine_file.unlink(missing_ok=True)
+        lock.release()
+
+
+def _log_to_file(home: Home) -> None:
+    home.logs.mkdir(exist_ok=True)
+    handler = RotatingFileHandler(
+        home.logs / "engine.log", maxBytes=5 * MB, backupCount=3, encoding="utf-8", errors="backslashreplace"
+    )
+    logging.basicConfig(handlers=[handler], level="INFO", format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.captureWarnings(True)
+    # These log every request, with signed download links in them.
+    for name in ("httpx", "httpx2", "httpcore", "httpcore2", "filelock"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _exit_if_poisoned(error: BaseException) -> None:
+    """The window or the next command starts a fresh engine, which marks the runs as interrupted."""
+    if poisons_cuda(error):
+        log.critical("CUDA cannot recover in this process, so the engine exits: %s", error)
+        logging.shutdown()
+        os._exit(CRASH_EXIT)
+
+
+def _run(engine: Engine, listener: socket.socket, token: str, transient: bool, announce: Callable[[], None]) -> None:
+    operations = Operations(_exit_if_poisoned)
+    lifetime = Lifetime(lambda: bool(engine.store.runs.active()))
+    app = build_app(engine, token, operations, lifetime)
+    server = uvicorn.Server(
+        uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=3)
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(lifetime, "stopping", True))
+
+    async def watch() -> None:
+        while not lifetime.stopping and (not transient or lifetime.is_needed()):
+            await asyncio.sleep(0.2)
+        # From here a new client waits for the lock, then starts another engine.
+        engine.store.home.engine_file.unlink(missing_ok=True)
+        # Before the streams close, so that whoever waits on a run learns what became of it.
+        await asyncio.to_thread(engine.jobs.close)
+        await asyncio.sleep(0.05)
+        operations.stop_all()
+        engine.store.feed.publish(StoppingEvent())
+        server.should_exit = True
+
+    async def main() -> None:
+        watcher = asyncio.create_task(watch())
+        announce()
+        await server.serve([listener])
+        watcher.cancel()
+
+    # Off the main thread, uvicorn leaves the signals to us.
+    thread = threading.Thread(target=asyncio.run, args=(main(),), name="http")
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.5)

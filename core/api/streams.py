@@ -1,0 +1,123 @@
+"""Server-sent events: the engine's event stream, and long requests that report as they go."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic_core import to_jsonable_python
+
+from ..engine import Engine
+from ..schema.errors import GreenroomError, explain
+from ..schema.events import Delta, Event, StatusEvent, StoppingEvent
+from ..schema.task import Task
+from .guard import error_response
+
+log = logging.getLogger(__name__)
+EVENT_STREAM = "text/event-stream"
+BACKLOG = 5000
+
+
+def _frame(name: str, data: Any) -> str:
+    return f"event: {name}\ndata: {json.dumps(to_jsonable_python(data))}\n\n"
+
+
+def _from_any_thread(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
+    loop = asyncio.get_running_loop()
+
+    def put(item: Any) -> None:
+        # The loop has closed if the engine is stopping.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(queue.put_nowait, item)
+
+    return put
+
+
+def event_stream(engine: Engine) -> StreamingResponse:
+    async def frames() -> AsyncIterator[str]:
+        queue: asyncio.Queue[Event] = asyncio.Queue()
+        put, behind = _from_any_thread(queue), threading.Event()
+
+        def listen(event: Event) -> None:
+            # A stalled reader costs the engine nothing more; it is cut off when it reads again.
+            if queue.qsize() > BACKLOG:
+                behind.set()
+            elif not behind.is_set():
+                put(event)
+
+        with engine.store.feed.listening(listen):
+            event: Event = StatusEvent(status=await asyncio.to_thread(engine.monitor.status))
+            while not behind.is_set():
+                yield _frame(event.type, event)
+                if isinstance(event, StoppingEvent):
+                    return
+                event = await queue.get()
+
+    return StreamingResponse(frames(), media_type=EVENT_STREAM, headers={"Cache-Control": "no-store"})
+
+
+class Operations:
+    """Long requests, each on a thread of its own. Hanging up stops one."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._tasks: dict[str, Task] = {}
+
+    def stop(self, operation: str) -> None:
+        if task := self._tasks.get(operation):
+            task.stop.set()
+
+    def stop_all(self) -> None:
+        for operation in list(self._tasks):
+            self.stop(operation)
+
+    async def respond(self, request: Request, work: Callable[[Task], Any]) -> Response:
+        """With `Accept: text/event-stream`: `progress` and `delta` frames, then `result` or `error`. Else JSON."""
+        queue: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
+        put, operation = _from_any_thread(queue), secrets.token_hex(8)
+        streaming = EVENT_STREAM in request.headers.get("accept", "")
+        task = self._tasks[operation] = (
+            Task(lambda news: put(("delta" if isinstance(news, Delta) else "progress", news))) if streaming else Task()
+        )
+
+        def run() -> None:
+            try:
+                outcome = ("result", work(task))
+            except Exception as error:
+                if not isinstance(error, GreenroomError):
+                    log.exception("%s failed", request.url.path)
+                    self._on_error(error)
+                # A copy without the traceback, whose frames could keep a model in memory.
+                failure = explain(error)
+                outcome = ("error", type(failure)(str(failure)))
+            del self._tasks[operation]
+            put(outcome)
+
+        threading.Thread(target=run, name=f"request {request.url.path}", daemon=True).start()
+        if streaming:
+            headers = {"Greenroom-Operation": operation, "Cache-Control": "no-store"}
+            return StreamingResponse(_relay(queue, task), media_type=EVENT_STREAM, headers=headers)
+        await request.body()
+        hang_up = asyncio.create_task(request.receive())
+        hang_up.add_done_callback(lambda _: task.stop.set())
+        try:
+            name, data = await queue.get()
+        finally:
+            hang_up.cancel()
+        return error_response(data) if name == "error" else JSONResponse(to_jsonable_python(data))
+
+
+async def _relay(queue: asyncio.Queue[tuple[str, Any]], task: Task) -> AsyncIterator[str]:
+    try:
+        name = ""
+        while name not in ("result", "error"):
+            name, data = await queue.get()
+            yield _frame(name, data.to_json() if name == "error" else data)
+    finally:
+        task.stop.set()

@@ -1,0 +1,168 @@
+"""Commands that make and change archetypes."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..client import Archetype, Client, Version
+from ..schema.errors import InvalidInputError, NotFoundError, did_you_mean
+from ..schema.names import clean_name
+from ..schema.units import format_bytes
+from . import output
+from .common import BaseOption, NameArgument, QuantizationOption, connect, group, pairs, read_toml, toml_value
+
+archetype = group("Make, show and change archetypes.")
+PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="An empty one sends no system message.")]
+DescriptionOption = Annotated[str | None, typer.Option(metavar="TEXT")]
+ContextOption = Annotated[int | None, typer.Option(min=0, help="In tokens; 0 is the model's own.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="traits, rubric or priority_metrics, as a TOML value."),
+]
+
+
+def _given(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
+    fields = {key: value for key, value in options.items() if value is not None}
+    if fields.get("context_length") == 0:
+        fields["context_length"] = None
+    return {key: toml_value(value) for key, value in pairs(extra, "--set").items()} | fields
+
+
+@archetype.command()
+def add(
+    name: NameArgument,
+    base: BaseOption = None,
+    quantization: QuantizationOption = None,
+    system_prompt: PromptOption = None,
+    adapter: Annotated[Path | None, typer.Option(metavar="PEFT_DIR", help="Becomes the live first version.")] = None,
+    description: DescriptionOption = None,
+    context_length: ContextOption = None,
+    extra: SetOption = None,
+) -> None:
+    """Make an archetype."""
+    fields = _given(
+        extra,
+        base=base,
+        quantization=quantization,
+        system_prompt=system_prompt,
+        description=description,
+        context_length=context_length,
+    )
+    made = connect().add_archetype(name, adapter=adapter, **fields)
+    output.result(made, f"Added {made.name} on {made.base} ({made.quantization}).")
+
+
+@archetype.command()
+def edit(
+    name: NameArgument,
+    base: BaseOption = None,
+    quantization: QuantizationOption = None,
+    system_prompt: PromptOption = None,
+    description: DescriptionOption = None,
+    context_length: ContextOption = None,
+    extra: SetOption = None,
+) -> None:
+    """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
+    changes = _given(
+        extra,
+        base=base,
+        quantization=quantization,
+        system_prompt=system_prompt,
+        description=description,
+        context_length=context_length,
+    )
+    if not changes:
+        raise typer.BadParameter("Give something to change, such as --system-prompt.")
+    changed = connect().edit_archetype(name, **changes)
+    output.warn(changed.notes)
+    output.result(changed, f"Changed {changed.name}.")
+
+
+@archetype.command("list")
+def list_archetypes() -> None:
+    """List the cast."""
+    cast = connect().archetypes()
+    rows = ([a.name, a.live_version, a.base, a.quantization, a.description] for a in cast)
+    empty = "There are no archetypes yet. Try `greenroom archetype import everyday`."
+    output.result(cast, output.table(["Name", "Live", "Base", "Bits", "Description"], rows) if cast else empty)
+
+
+@archetype.command()
+def show(name: NameArgument) -> None:
+    """Show an archetype and its versions."""
+    found = connect().archetype(name)
+    output.result(found, lambda: _describe(found))
+
+
+def _describe(found: Archetype) -> str:
+    def row(version: Version) -> list[object]:
+        scored = version.benchmark
+        score = f"{scored.score:.1%} on {scored.dataset_name}" if scored else "not benchmarked"
+        marks = ["live"] * version.live + ["best"] * (version.version == found.best_version)
+        origin = f"run {version.run}" if version.run else "imported"
+        return [version.version, origin, format_bytes(version.bytes), score, ", ".join(marks)]
+
+    fields = {
+        "Name": found.name,
+        "Description": found.description,
+        "Base": f"{found.base} ({found.quantization})",
+        "Context": found.context_length,
+        "System prompt": found.system_prompt,
+        "Traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
+        "Goal": found.rubric.goal,
+        "Live": found.live_version,
+    }
+    lines = [f"{label}: {value}" for label, value in fields.items() if value] + found.notes
+    if found.versions:
+        lines += ["", output.table(["Version", "From", "Size", "Score", ""], map(row, found.versions))]
+    return "\n".join(lines)
+
+
+@archetype.command("import")
+def import_archetypes(
+    source: Annotated[str, typer.Argument(metavar="PACK_OR_FILE", help="everyday, market, or a TOML file.")],
+    only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Just this one. Repeat it.")] = None,
+    base: BaseOption = None,
+    quantization: QuantizationOption = None,
+) -> None:
+    """Add the archetypes of a bundled pack or a file: all of them, or none."""
+    client = connect()
+    items = _read_archetypes(client, source)
+    named = {clean_name(str(item.get("name", ""))): item for item in items}
+    if only:
+        for name in set(map(clean_name, only)) - named.keys():
+            raise NotFoundError(f"{source} has no archetype '{name}'. It has: {', '.join(named)}.")
+        items = [named[clean_name(name)] for name in only]
+    made = client.add_archetypes([item | _given(base=base, quantization=quantization) for item in items])
+    output.result(made, f"Added {', '.join(item.name for item in made)}.")
+
+
+def _read_archetypes(client: Client, source: str) -> list[dict[str, Any]]:
+    packs = {pack.name: pack for pack in client.packs()}
+    if source in packs:
+        return [persona.model_dump() for persona in packs[source].archetypes]
+    if not Path(source).expanduser().exists():
+        raise NotFoundError(
+            f"{source} is neither a file nor a pack.{did_you_mean(source, packs)} Packs: {', '.join(packs)}."
+        )
+    document = read_toml(Path(source))
+    items = document.get("archetypes", [document])
+    if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
+        raise InvalidInputError(f"{source} should hold one archetype's keys, or an [[archetypes]] table for each.")
+    return items
+
+
+@archetype.command()
+def remove(
+    name: NameArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
+) -> None:
+    """Remove an archetype. Its versions move to the home's trash folder."""
+    client = connect()
+    found = client.archetype(name)
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Remove {found.name} and its versions?", abort=True, err=True)
+    client.remove_archetype(found.name)
+    trashed = " Its versions are in the home's trash folder." if found.versions else ""
+    output.result({"removed": found.name}, f"Removed {found.name}.{trashed}")

@@ -1,0 +1,75 @@
+"""What commands print: one JSON value or text on stdout, and everything else on stderr."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from ..schema.events import Progress
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PLAIN_PROGRESS_SECONDS = 10
+
+as_json = False
+
+
+def printable(text: str) -> str:
+    """A model's or a file's text must not drive the terminal."""
+    return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def result(value: Any, text: str | Callable[[], str]) -> None:
+    if as_json:
+        print(json.dumps(to_jsonable_python(value)))
+    elif shown := (text if isinstance(text, str) else text()):
+        print(printable(shown))
+
+
+def remark(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    remark(*(f"Warning: {warning}" for warning in warnings))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *(["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[Progress], None]]:
+    """A bar on a terminal, and an occasional line elsewhere."""
+    if not sys.stderr.isatty():
+        yield _progress_lines()
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn())
+    with bars.Progress(*columns, bars.TaskProgressColumn(), console=Console(stderr=True), transient=True) as bar:
+        line = bar.add_task("", total=None, visible=False)
+        yield lambda news: bar.update(
+            line, description=printable(news.message), completed=news.done, total=news.total, visible=True
+        )
+
+
+def _progress_lines() -> Callable[[Progress], None]:
+    last_topic, last_time = "", 0.0
+
+    def show(news: Progress) -> None:
+        nonlocal last_topic, last_time
+        topic = news.message.partition(" · ")[0]
+        if topic != last_topic or time.monotonic() - last_time >= _PLAIN_PROGRESS_SECONDS:
+            last_topic, last_time = topic, time.monotonic()
+            remark(f"{news.message} ({news.done / news.total:.0%})" if news.done and news.total else news.message)
+
+    return show

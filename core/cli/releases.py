@@ -1,0 +1,57 @@
+"""Commands that score versions and choose the live one."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from . import output
+from .common import MapOption, NameArgument, TargetArgument, connect, group, pairs
+
+commands = group()
+
+
+@commands.command()
+def benchmark(
+    target: TargetArgument,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out rows; by default the last used.")] = None,
+    columns: MapOption = None,
+    metric: Annotated[Literal["exact"], typer.Option(help="exact is greedy, trimmed and case-sensitive.")] = "exact",
+) -> None:
+    """Score a version on held-out rows."""
+    client = connect()
+    with output.progress() as show:
+        scored = client.benchmark(target, data, map=pairs(columns, "--map"), metric=metric, on_progress=show)
+    output.warn(scored.warnings)
+    low, high = scored.interval
+    output.result(
+        scored,
+        f"{scored.archetype}@{scored.version}: {scored.score:.1%} exact match on {scored.n:,} rows "
+        f"(95% interval {low:.1%} to {high:.1%}).",
+    )
+
+
+@commands.command()
+def deploy(
+    target: Annotated[str, typer.Argument(metavar="NAME@VERSION")],
+    strategy: Literal["immediate"] = "immediate",
+    force: Annotated[bool, typer.Option("--force", help="Even if it scored below the live version.")] = False,
+) -> None:
+    """Make a version live."""
+    if "@" not in target:
+        raise typer.BadParameter(f"Name the version too, as in {target}@v1.0.1.")
+    done = connect().deploy(target, strategy=strategy, force=force)
+    state = "is live" if done.deployed else "was not deployed"
+    refusal = {} if done.deployed else {"error": {"code": "refused", "message": done.reason}}
+    output.result(done.model_dump() | refusal, f"{done.archetype}@{done.version} {state}. {done.reason}")
+    raise typer.Exit(0 if done.deployed else 1)
+
+
+@commands.command()
+def rollback(
+    name: NameArgument,
+    to: Annotated[str | None, typer.Option(metavar="VERSION", help="By default, the one live before.")] = None,
+) -> None:
+    """Make an earlier version live again."""
+    done = connect().rollback(name, to=to)
+    output.result(done, f"{done.archetype}@{done.version} is live. {done.reason}")

@@ -1,0 +1,54 @@
+"""Builds the engine's parts and wires them together."""
+
+import os
+import time
+from collections.abc import Callable
+
+from .data.library import Library
+from .hardware.probe import Probe, torch_has_cuda
+from .models.bases import Bases
+from .models.devices import Devices
+from .models.hub import Hub
+from .models.loader import Loader
+from .models.pool import Pool
+from .pipeline.cast import Cast
+from .pipeline.releases import Releases
+from .schema.home import Home
+from .schema.settings import Settings
+from .serving.chat import Chat
+from .serving.monitor import Monitor
+from .serving.residency import Residency
+from .serving.router import Router
+from .store.store import Store
+from .training.job import Workshop
+from .training.queue import JobQueue
+
+
+class Engine:
+    def __init__(self, home: Home, on_error: Callable[[BaseException], None] = lambda _: None) -> None:
+        """`on_error` hears of every unexpected failure in a worker thread."""
+        self.store = store = Store(home, os.environ)
+        probe = Probe(lambda: self.settings().device != "cpu", torch_has_cuda())
+        devices = Devices(probe.read, self.settings, time.time)
+        self.library = Library(store)
+        self.hub = Hub(store.feed)
+        self.bases = Bases(self.hub, self.settings)
+        self.pool = Pool(devices, Loader(), self.settings, store.feed.note, time.time)
+        self.router = Router(store, self.bases, self.pool, on_error)
+        self.pool.on_unload = self.router.drop
+        self.chat = Chat(store, self.router)
+        self.residency = Residency(store, self.bases, self.pool, self.router)
+        self.cast = Cast(store, self.bases, self.pool, self.residency)
+        self.releases = Releases(store, self.residency)
+        workshop = Workshop(store, self.library, self.bases, self.pool, self.releases.welcome, self.residency)
+        self.jobs = JobQueue(workshop, on_error)
+        self.monitor = Monitor(store.feed, self.hub, self.pool, self.router)
+
+    def settings(self) -> Settings:
+        return self.store.settings.current
+
+    def close(self) -> None:
+        self.jobs.close()
+        self.monitor.close()
+        self.router.close()
+        self.store.database.close()

@@ -1,0 +1,59 @@
+"""Whether a PEFT adapter belongs to a base, told from shapes and names before anything is loaded."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..schema.errors import InvalidInputError
+
+PREFIX = "base_model.model."
+LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_([AB])\.weight")
+
+# PEFT rewrites the base's weights when it loads one of these.
+_REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def check_adapter(
+    config: Mapping[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    model: str,
+    model_shapes: Mapping[str, tuple[int, ...]],
+) -> None:
+    if config.get("peft_type") != "LORA" or not any(".lora_" in name for name in shapes):
+        raise InvalidInputError("This is not a LoRA adapter, which is the only kind that Greenroom serves.")
+    if str(config.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
+        raise InvalidInputError(
+            f"This adapter ({config['init_lora_weights']}) works only on altered base weights. "
+            "Save it with PEFT's path_initial_model_for_weight_conversion, which makes it a plain LoRA."
+        )
+    for name, shape in shapes.items():
+        if problem := _misfit(name, shape, shapes, model_shapes):
+            origin = config.get("base_model_name_or_path") or "another model"
+            raise InvalidInputError(
+                f"This adapter does not fit {model}: {problem}. It was made for {origin}; give that as the base."
+            )
+
+
+def _misfit(
+    name: str,
+    shape: tuple[int, ...],
+    shapes: Mapping[str, tuple[int, ...]],
+    model_shapes: Mapping[str, tuple[int, ...]],
+) -> str | None:
+    match = LORA_KEY.fullmatch(name)
+    if not match:
+        whole = model_shapes.get(name.removeprefix(PREFIX).replace(".base_layer", ""), shape)
+        return None if whole == shape else f"its {name.removeprefix(PREFIX)} is {shape}, and the model's is {whole}"
+    layer = match[1]
+    down, up = (shapes.get(f"{PREFIX}{layer}.lora_{half}.weight", ()) for half in "AB")
+    if len(down) != 2 or len(up) != 2 or down[0] != up[1]:
+        return f"its two matrices for {layer} do not pair up"
+    expected = model_shapes.get(f"{layer}.weight")
+    if expected is None:
+        # Adapters on fused experts name a module that holds several parameters.
+        holder = layer.replace(".base_layer", "") + "."
+        return None if any(other.startswith(holder) for other in model_shapes) else f"the model has no {layer}"
+    # GPT-2's layers store their weights transposed.
+    if (up[0], down[1]) not in (expected, expected[::-1]):
+        return f"its {layer} is {up[0]} × {down[1]}, and the model's is {' × '.join(map(str, expected))}"
+    return None

@@ -1,0 +1,88 @@
+"""Adapters in memory: plain LoRA as bare matrices that can be stacked, anything else as a PEFT tree."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file
+
+from ..schema.errors import DamagedError
+from ..schema.task import Task
+from ..store.versions import CONFIG, WEIGHTS
+from .adapter_check import LORA_KEY
+from .folder import read_json, tensor_shapes
+from .loading import Weights, exclusive
+from .sharing import borrow, storage_bytes
+
+# Any other option that is set may change the arithmetic, including ones that a later PEFT adds.
+_PLAIN_OPTIONS = frozenset(
+    (
+        "alpha_pattern", "auto_mapping", "base_model_name_or_path", "eva_config", "exclude_modules", "fan_in_fan_out",
+        "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout",
+        "megatron_core", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
+        "target_modules", "task_type", "use_rslora",
+    )
+)  # fmt: skip
+
+
+@dataclass(eq=False)
+class Adapter:
+    bytes: int
+    layers: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    """A layer's name -> ([in, rank], [rank, out]), the scale folded into the second."""
+    tree: Any = None
+    note: str | None = None
+
+
+def _why_not_stackable(config: dict[str, Any], names: list[str]) -> str | None:
+    for option, value in config.items():
+        if value and value != "none" and option not in _PLAIN_OPTIONS:
+            return f"it uses {option}"
+    # An expert sees only the tokens routed to it, so its rows are not the batch's rows.
+    odd = next((name for name in names if not LORA_KEY.fullmatch(name) or ".experts" in name), None)
+    return odd and f"it holds {odd}"
+
+
+def expected_bytes(weights: Weights, folder: Path) -> int:
+    shapes = tensor_shapes(folder / WEIGHTS)
+    count = sum(map(math.prod, shapes.values()))
+    if _why_not_stackable(read_json(folder / CONFIG), list(shapes)):
+        return 4 * count + weights.unpacked_bytes
+    return weights.dtype.itemsize * count
+
+
+def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
+    config, tensors = read_json(folder / CONFIG), load_file(folder / WEIGHTS)
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise DamagedError(f"The adapter in {folder} holds NaN or infinite weights. Use another version.")
+    if reason := _why_not_stackable(config, list(tensors)):
+        with exclusive(weights.device, task):
+            tree = PeftModel.from_pretrained(borrow(weights.model), folder, torch_device=str(weights.device)).eval()
+        adapter = Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=f"It decodes alone, as {reason}.")
+    else:
+        layers = _matrices(config, tensors, weights)
+        adapter = Adapter(sum(down.nbytes + up.nbytes for down, up in layers.values()), layers)
+    if weights.device.type == "cuda":
+        # Generation runs on another stream.
+        torch.cuda.current_stream(weights.device).synchronize()
+    return adapter
+
+
+def _matrices(
+    config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights
+) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    def place(matrix: torch.Tensor) -> torch.Tensor:
+        return matrix.T.to(weights.device, weights.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    layers = {}
+    alphas = config.get("alpha_pattern") or {}
+    for name, down in tensors.items():
+        if (match := LORA_KEY.fullmatch(name)) and match[2] == "A":
+            alpha = alphas.get(get_pattern_key(alphas.keys(), match[1]), config.get("lora_alpha", 8))
+            scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
+            layers[match[1]] = (place(down), place(tensors[name.replace(".lora_A.", ".lora_B.")].float() * scale))
+    return layers

@@ -1,0 +1,200 @@
+"""From the name that a user gave to a base that is ready to load."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..data.rendering import Renderer
+from ..schema.archetypes import Archetype
+from ..schema.errors import DamagedError, InvalidInputError, NotFoundError, did_you_mean
+from ..schema.models import Download, Quantization
+from ..schema.settings import Settings
+from ..schema.task import Task
+from . import catalogue, runtime
+from .folder import ModelFolder, open_folder, read_json
+from .hub import Hub
+from .sizing import Shape
+
+_HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
+_YARN_FAMILIES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+
+
+class BaseSpec(NamedTuple):
+    """What an archetype or a version asks for."""
+
+    model: str
+    quantization: Quantization
+    revision: str | None = None
+    context_length: int | None = None
+
+    @classmethod
+    def of(cls, archetype: Archetype) -> "BaseSpec":
+        return cls(archetype.base, archetype.quantization, None, archetype.context_length)
+
+
+class Yarn(NamedTuple):
+    factor: float
+    original: int
+
+
+class BaseKey(NamedTuple):
+    """Archetypes with equal keys share one copy of the weights."""
+
+    model: str
+    revision: str
+    quantization: Quantization
+    yarn: Yarn | None = None
+
+    @property
+    def label(self) -> str:
+        name = Path(self.model).name
+        return name if self.quantization == "none" else f"{name} ({self.quantization[0]}-bit)"
+
+
+@dataclass(frozen=True)
+class Base:
+    key: BaseKey
+    folder: ModelFolder
+    context: int
+    trusted: bool
+    notes: tuple[str, ...] = ()
+
+
+def is_folder(model: str) -> bool:
+    """For a name that `Bases.identify` has returned."""
+    return Path(model).is_absolute()
+
+
+class Bases:
+    def __init__(self, hub: Hub, settings: Callable[[], Settings]) -> None:
+        self.hub = hub
+        self._settings = settings
+
+    def identify(self, text: str | None) -> str:
+        """A Hub id or an absolute folder, from either of those, a tier, or nothing for the default."""
+        settings = self._settings()
+        name = (text or settings.base_model or settings.model_tier).strip()
+        known = {model.lower(): model for model in catalogue.entries()} | catalogue.tiers()
+        if name.lower() in known:
+            return known[name.lower()]
+        if _HUB_ID.fullmatch(name):
+            return name
+        path = os.path.expanduser(name)  # noqa: PTH111 - pathlib raises for an unknown ~user
+        if is_folder(path) and os.path.isdir(path):  # noqa: PTH112 - pathlib raises for an overlong name
+            return str(Path(path).resolve())
+        raise NotFoundError(
+            f"{name[:200]!r} is neither a folder on the engine's machine nor a Hub id such as "
+            f"{next(iter(catalogue.entries()))}.{did_you_mean(name, known.values())}"
+        )
+
+    def _is_trusted(self, model: str) -> bool:
+        return model in (name.rstrip("/\\") for name in self._settings().trusted_models)
+
+    def _on_disk(self, spec: BaseSpec) -> ModelFolder | None:
+        if not is_folder(spec.model):
+            return self.hub.cached(spec.model, spec.revision, with_code=self._is_trusted(spec.model))
+        if not Path(spec.model).is_dir():
+            raise NotFoundError(f"The model folder {spec.model} is gone. Put it back, or choose another base.")
+        folder = open_folder(Path(spec.model))
+        if spec.revision and spec.revision != folder.fingerprint:
+            raise DamagedError(
+                f"The weights in {spec.model} have changed since this was trained. Restore them, or train again."
+            )
+        return folder
+
+    def config_folder(self, spec: BaseSpec) -> Path:
+        folder = self._on_disk(spec)
+        return folder.path if folder else self.hub.config_folder(spec.model, spec.revision)
+
+    def shape(self, spec: BaseSpec) -> Shape:
+        """Downloads no weights. Raises if the model cannot be had, or cannot run the context asked for."""
+        entry = catalogue.entries().get(spec.model)
+        if folder := self._on_disk(spec):
+            shape, config = folder.shape, folder.config
+        elif entry and not entry.gated:
+            shape, config = entry.shape, {}
+        else:
+            config = read_json(self.config_folder(spec) / "config.json")
+            shape = Shape.from_config(config)
+        _yarn_for(spec, shape, config)
+        return shape
+
+    def find(self, spec: BaseSpec) -> Base | None:
+        """The base, if its files are here."""
+        folder = self._on_disk(spec)
+        if folder is None:
+            return None
+        notes = []
+        quantization = _stored_quantization(folder.config) or spec.quantization
+        if quantization != spec.quantization:
+            notes.append("This checkpoint is already quantized, so it loads as it is stored.")
+        if yarn := _yarn_for(spec, folder.shape, folder.config):
+            notes.append(f"YaRN stretches its {yarn.original:,}-token context {yarn.factor:g} times.")
+        revision = folder.fingerprint if is_folder(spec.model) else folder.path.name
+        key = BaseKey(spec.model, revision, quantization, yarn)
+        return Base(key, folder, spec.context_length or folder.shape.context, self._is_trusted(spec.model), (*notes,))
+
+    def fetch(self, spec: BaseSpec, task: Task) -> Base:
+        while (base := self.find(spec)) is None:
+            folder = self.hub.fetch(spec.model, spec.revision, task, with_code=self._is_trusted(spec.model))
+            if "auto_map" in folder.config and self._on_disk(spec) is None:
+                raise InvalidInputError(f"{spec.model} keeps its code in another repository, which is not supported.")
+        return base
+
+    def download(self, model: str, task: Task) -> Download:
+        base = self.fetch(BaseSpec(self.identify(model), "none"), task)
+        size = sum(file.stat().st_size for file in base.folder.path.iterdir() if file.is_file())
+        return Download(model=base.key.model, done_bytes=size, total_bytes=size)
+
+    def renderer(self, base: Base, template: str | None = None) -> Renderer:
+        """Apart from the weights, so that a bad prompt is refused before anything is loaded or evicted."""
+        return _renderer(base.key.model, base.folder.path, base.key.revision, base.trusted, template)
+
+    def layer_shapes(self, spec: BaseSpec) -> dict[str, tuple[int, ...]]:
+        """The shape of each of the model's parameters, from its configuration alone."""
+        folder = self.config_folder(spec)
+        with runtime.importing():
+            from .loading import parameter_shapes
+        return parameter_shapes(spec.model, folder, self._is_trusted(spec.model))
+
+
+@functools.lru_cache(maxsize=256)
+def _renderer(model: str, folder: Path, revision: str, trusted: bool, template: str | None) -> Renderer:
+    with runtime.importing():
+        return Renderer(_tokenizer(model, folder, revision, trusted), template)
+
+
+@functools.lru_cache(maxsize=8)
+def _tokenizer(model: str, folder: Path, _revision: str, trusted: bool) -> Any:
+    from .loading import load_tokenizer
+
+    return load_tokenizer(model, folder, trusted)
+
+
+def _stored_quantization(config: dict[str, Any]) -> Quantization | None:
+    stored = config.get("quantization_config")
+    if not stored:
+        return None
+    return "4bit" if stored.get("load_in_4bit") else "8bit" if stored.get("load_in_8bit") else "none"
+
+
+def _yarn_for(spec: BaseSpec, shape: Shape, config: dict[str, Any]) -> Yarn | None:
+    """YaRN costs a little quality on short texts, so it is on only when the context asked for needs it."""
+    if not spec.context_length or spec.context_length <= shape.context:
+        return None
+    entry = catalogue.entries().get(spec.model)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    stretchable = config.get("model_type") in _YARN_FAMILIES and rope.get("rope_type", "default") == "default"
+    original = entry.yarn_from if entry else shape.context if stretchable and "type" not in rope else None
+    limit = original * catalogue.YARN_FACTOR if original else shape.context
+    if original is None or spec.context_length > limit:
+        raise InvalidInputError(
+            f"{spec.model} can run at most {limit:,} tokens, not {spec.context_length:,}. "
+            "Lower the context length, or choose a model with a longer one."
+        )
+    return Yarn(float(math.ceil(spec.context_length / original)), original)

@@ -1,0 +1,69 @@
+"""The packed layout of 4-bit weights on processors with AVX-512 BF16.
+
+It decodes several times faster, but no gradient passes through it, and nothing says so: the loss looks right.
+bitsandbytes switches a layer to it in place at the first evaluation. So that switch is turned off everywhere; the
+base is packed here, once, for serving; and a trainer is only ever given an unpacked copy.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from bitsandbytes import functional, matmul_4bit
+from bitsandbytes.nn import Linear4bit
+
+_ROWS_IN_A_BLOCK = 32
+_TOLERANCE = 0.02
+
+
+def arrange(model: Any, device: torch.device, dtype: torch.dtype) -> tuple[int, list[str]]:
+    """Pack what can be packed. Returns the bytes that an unpacked copy takes, and what was decided."""
+    layers = [module for module in model.modules() if isinstance(module, Linear4bit)]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = False
+    if device.type != "cpu" or dtype != torch.bfloat16 or not functional.has_avx512bf16():
+        return 0, []
+    layers = [layer for layer in layers if _has_packable_shape(layer)]
+    if not layers:
+        return 0, []
+    one_of_each_shape = {tuple(layer.weight.quant_state.shape): layer for layer in layers}
+    if not all(map(_packs_faithfully, one_of_each_shape.values())):
+        return 0, ["The packed 4-bit kernel disagreed with the plain one here, so the slower, plain one is used."]
+    for layer in layers:
+        layer.plain_state = layer.weight.quant_state
+        layer.weight.data, layer.weight.quant_state = _pack(layer)
+        layer.quant_state = layer.weight.quant_state
+    note = "4-bit weights are packed for this processor; a training job unpacks a copy of its own."
+    return sum(layer.weight.nbytes for layer in layers), [note]
+
+
+def _has_packable_shape(layer: Any) -> bool:
+    state = layer.weight.quant_state
+    return bool(state.shape[0] % _ROWS_IN_A_BLOCK == 0 and state.shape[1] % state.blocksize == 0)
+
+
+def _pack(layer: Any) -> tuple[torch.Tensor, Any]:
+    packed, state = functional._convert_weight_packed_for_cpu(layer.weight.data, copy.copy(layer.weight.quant_state))
+    return packed, state
+
+
+def _unpack(packed: torch.Tensor, state: Any) -> torch.Tensor:
+    codes: torch.Tensor = functional._convert_weight_packed_for_cpu_inverse(packed, copy.copy(state))[0]
+    return codes
+
+
+def _packs_faithfully(layer: Any) -> bool:
+    inputs = torch.randn(3, layer.in_features, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16)
+    packed, state = _pack(layer)
+    plain = matmul_4bit(inputs, layer.weight.data, layer.weight.quant_state).float()
+    error = (matmul_4bit(inputs, packed, state).float() - plain).norm()
+    return bool(error <= _TOLERANCE * plain.norm()) and torch.equal(_unpack(packed, state), layer.weight.data)
+
+
+def unpack_tree(tree: Any) -> None:
+    """Give a borrowed tree the plain layout, bit for bit as it was before packing."""
+    for layer in tree.modules():
+        if hasattr(layer, "plain_state"):
+            layer.weight.data = _unpack(layer.weight.data, layer.weight.quant_state)
+            layer.weight.quant_state = layer.quant_state = layer.plain_state
+            del layer.plain_state

@@ -1,0 +1,78 @@
+"""The devices with a ledger each, and the choice among them."""
+
+import time
+from collections.abc import Callable
+
+from ..hardware.reading import Reading
+from ..schema.errors import DoesNotFitError
+from ..schema.settings import Settings
+from ..schema.status import Device, Owner
+from ..schema.units import GB
+from . import runtime
+from .ledger import Capacity, Holding, Ledger
+
+DEFAULT_SHARE = 0.9
+"""The rest is for the CUDA context, activations and the desktop."""
+SETTLE_SECONDS = 5
+
+
+class Devices:
+    def __init__(
+        self, read: Callable[[], list[Reading]], settings: Callable[[], Settings], clock: Callable[[], float]
+    ) -> None:
+        self.read = read
+        self._settings = settings
+        self._clock = clock
+        self.ledgers: dict[str, Ledger] = {}
+
+    def budget(self, reading: Reading) -> int:
+        if not reading.usable or reading.total_bytes is None:
+            return 0
+        cap = self._settings().available_vram_gb
+        return int(min(reading.total_bytes, cap * GB) if cap else reading.total_bytes * DEFAULT_SHARE)
+
+    def _capacity(self, device: str) -> Capacity:
+        reading = next((reading for reading in self.read() if reading.id == device), None)
+        if reading is None:
+            return Capacity(0, 0)
+        free = (reading.free_bytes or 0) + runtime.cached_bytes(device)
+        return Capacity(self.budget(reading), free, self._settings().max_loaded_bases)
+
+    def ledger(self, reading: Reading) -> Ledger:
+        if reading.id not in self.ledgers:
+            self.ledgers[reading.id] = Ledger(reading.name, lambda: self._capacity(reading.id), self._clock)
+        return self.ledgers[reading.id]
+
+    def roomiest_first(self) -> list[Reading]:
+        usable = (reading for reading in self.read() if reading.usable)
+        return sorted(usable, key=lambda reading: -self.ledger(reading).free())
+
+    def place(self, what: str, needed: Callable[[str], int]) -> tuple[str, list[Holding]]:
+        """The device where a new base evicts the fewest bytes, and those victims. Changes nothing."""
+        plans, refusals = [], []
+        for reading in self.roomiest_first():
+            try:
+                plans.append((reading.id, self.ledger(reading).plan(what, needed(reading.id), new_base=True)))
+            except DoesNotFitError as refusal:
+                refusals.append(refusal)
+        if not plans:
+            raise refusals[0]
+        return min(plans, key=lambda plan: sum(victim.bytes for victim in plan[1]))
+
+    def gpu_free(self) -> int | None:
+        gpus = [reading.free_bytes or 0 for reading in self.read() if reading.kind == "gpu" and reading.usable]
+        return sum(gpus) if gpus else None
+
+    def await_gpu_free(self, target: int) -> None:
+        """The driver reports freed memory late, and the next reservation would be refused meanwhile."""
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while (self.gpu_free() or 0) < target and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def describe(self, reading: Reading) -> Device:
+        owners: dict[Owner, int] = {"base": 0, "adapter": 0, "cache": 0, "job": 0}
+        for holding in self.ledger(reading).holdings:
+            owners[holding.owner] += holding.bytes
+        if reading.used_bytes is not None:
+            owners["other"] = max(0, reading.used_bytes - sum(owners.values()))
+        return Device(**vars(reading), used_bytes=reading.used_bytes, budget_bytes=self.budget(reading), owners=owners)

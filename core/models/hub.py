@@ -1,0 +1,187 @@
+"""Models on the Hugging Face Hub, kept in its usual cache. A whole cached model needs no network."""
+
+import contextlib
+import errno
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from ..schema.errors import (
+    CancelledError,
+    DamagedError,
+    GreenroomError,
+    InvalidInputError,
+    NotFoundError,
+    UnavailableError,
+    did_you_mean,
+)
+from ..schema.models import Download
+from ..schema.task import Task
+from ..schema.units import format_bytes
+from ..store.feed import Feed
+from . import catalogue
+from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
+
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+
+
+class Hub:
+    def __init__(self, feed: Feed, endpoint: str | None = None, cache: Path | None = None) -> None:
+        self._feed = feed
+        self._endpoint = endpoint
+        self._cache = cache
+        self._changed = threading.Condition()
+        self._active: dict[str, tuple[Download, threading.Event]] = {}
+
+    def downloads(self) -> list[Download]:
+        with self._changed:
+            return [download.model_copy() for download, _ in self._active.values()]
+
+    def cancel(self, model: str) -> None:
+        with self._changed:
+            if model not in self._active:
+                raise NotFoundError(f"{model} is not being downloaded.")
+            self._active[model][1].set()
+
+    def _snapshot(self, model: str, revision: str | None) -> Path | None:
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", self._cache, revision)
+        return Path(config).parent if isinstance(config, str) else None
+
+    def cached(self, model: str, revision: str | None = None, *, with_code: bool = False) -> ModelFolder | None:
+        """The model, if all of it is here."""
+        snapshot = self._snapshot(model, revision)
+        try:
+            folder = open_folder(snapshot) if snapshot else None
+        except (DamagedError, InvalidInputError):
+            return None
+        if folder and with_code and "auto_map" in folder.config and not any(folder.path.glob("*.py")):
+            return None
+        return folder
+
+    def config_folder(self, model: str, revision: str | None = None) -> Path:
+        """A folder with the model's config.json. Proves that the model exists and can be had, without its weights."""
+        if folder := self.cached(model, revision):
+            return folder.path
+        with self._explained(model, revision):
+            snapshot, _ = self._list(model, revision)
+        return snapshot
+
+    def _get(self, model: str, name: str, revision: str | None, **options: Any) -> Path:
+        return Path(
+            huggingface_hub.hf_hub_download(
+                model, name, revision=revision, cache_dir=self._cache, endpoint=self._endpoint, **options
+            )
+        )
+
+    def _list(self, model: str, revision: str | None) -> tuple[Path, dict[str, int]]:
+        snapshot = self._get(model, "config.json", revision).parent
+        tree = huggingface_hub.HfApi(self._endpoint).list_repo_tree(model, revision=snapshot.name)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, huggingface_hub.RepoFile)}
+        if WEIGHTS not in sizes and INDEX not in sizes:
+            raise no_safetensors(model)
+        return snapshot, sizes
+
+    def fetch(self, model: str, revision: str | None, task: Task, *, with_code: bool = False) -> ModelFolder:
+        """Download what is missing. Callers who want the same model share one download."""
+        download, cancelled = Download(model=model, done_bytes=0, total_bytes=0), threading.Event()
+        with self._changed:
+            while other := self._active.get(model):
+                task.check()
+                task.report(f"Downloading {model}", other[0].done_bytes, other[0].total_bytes or None)
+                self._changed.wait(0.25)
+                if other[1].is_set():
+                    raise _cancelled(model)
+            if folder := self.cached(model, revision, with_code=with_code):
+                return folder
+            self._active[model] = (download, cancelled)
+
+        def advance(count: int) -> None:
+            download.done_bytes += count
+            if cancelled.is_set() or task.stop.is_set():
+                raise _cancelled(model)
+            task.report(f"Downloading {model}", download.done_bytes, download.total_bytes or None)
+
+        try:
+            with self._explained(model, revision):
+                folder = self._download(download, revision, with_code, advance)
+        finally:
+            with self._changed:
+                del self._active[model]
+                self._changed.notify_all()
+        self._feed.note("download", f"Downloaded {model} ({format_bytes(download.total_bytes)}).")
+        self._feed.changed("models")
+        return folder
+
+    def _download(
+        self, download: Download, revision: str | None, with_code: bool, advance: Callable[[int], None]
+    ) -> ModelFolder:
+        model = download.model
+        advance(0)
+        snapshot, sizes = self._list(model, revision)
+        if WEIGHTS not in sizes:
+            self._get(model, INDEX, snapshot.name)
+        endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
+        # Weights last, so that a model with whole weights has everything else.
+        names = [name for name in sizes if name.endswith(endings)]
+        names += [WEIGHTS] if WEIGHTS in sizes else weight_files(snapshot)
+        download.total_bytes = sum(sizes.get(name, 0) for name in names)
+        for name in names:
+            done, path = download.done_bytes + sizes.get(name, 0), snapshot / name
+            cut_short = path.exists() and path.stat().st_size != sizes.get(name)
+            self._get(model, name, snapshot.name, force_download=cut_short, tqdm_class=_progress_bar(advance))
+            advance(done - download.done_bytes)
+        return open_folder(snapshot)
+
+    @contextlib.contextmanager
+    def _explained(self, model: str, revision: str | None) -> Iterator[None]:
+        try:
+            yield
+        except DamagedFileError as error:
+            raise DamagedError(f"The Hub's copy of {model} has no usable {error.path.name}. Choose another.") from None
+        except GreenroomError:
+            raise
+        except hub_errors.GatedRepoError:
+            raise InvalidInputError(
+                f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then run `hf auth login` "
+                "or start the engine with HF_TOKEN set."
+            ) from None
+        except hub_errors.RevisionNotFoundError:
+            raise NotFoundError(f"The Hub no longer has revision {revision} of {model}. Train again.") from None
+        except Exception as error:
+            raise self._failure(model, revision, error) from error
+
+    def _failure(self, model: str, revision: str | None, error: Exception) -> GreenroomError:
+        causes = [cause for cause in (error, error.__cause__) if isinstance(cause, hub_errors.HfHubHTTPError)]
+        if causes and causes[0].response.status_code in (401, 403, 404):
+            return NotFoundError(
+                f"The Hub has no transformers model '{model}' that you can read."
+                f"{did_you_mean(model, catalogue.entries())} Check the id; for a private model, run `hf auth login`."
+            )
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            return GreenroomError(f"Cannot store {model}: {error}. Free some space, or move the cache with HF_HOME.")
+        state = "is only partly downloaded" if self._snapshot(model, revision) else "is not downloaded"
+        return UnavailableError(
+            f"{model} {state}, and the Hub cannot be reached ({type(error.__cause__ or error).__name__}). "
+            "Connect to the network and try again; downloaded models work without it."
+        )
+
+
+def _cancelled(model: str) -> CancelledError:
+    return CancelledError(f"The download of {model} was cancelled. Its finished files are kept for next time.")
+
+
+def _progress_bar(advance: Callable[[int], None]) -> type:
+    """As much of tqdm as the Hub's client uses. An error raised by `advance` ends the transfer."""
+
+    class Bar(contextlib.nullcontext[Any]):
+        def __init__(self, **_: Any) -> None:
+            super().__init__(self)
+
+        def update(self, count: int) -> None:
+            advance(count)
+
+    return Bar

@@ -1,0 +1,138 @@
+"""Who holds a device's memory, and who must go to make room. Bookkeeping only; the caller locks and frees."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..schema.errors import DoesNotFitError
+from ..schema.status import Owner
+from ..schema.units import format_bytes, plural
+
+
+class Capacity(NamedTuple):
+    budget: int
+    driver_free: int
+    """What the device has left, after other programs too."""
+    max_bases: int | None = None
+
+
+@dataclass(eq=False)
+class Holding:
+    """A base, or something that sits on one and goes when it goes."""
+
+    owner: Owner
+    label: str
+    bytes: int
+    parent: "Holding | None" = None
+    leases: int = 0
+    pinned: bool = False
+    last_used: float = 0.0
+
+
+class Ledger:
+    def __init__(self, name: str, capacity: Callable[[], Capacity], clock: Callable[[], float]) -> None:
+        self.name = name
+        self._capacity = capacity
+        self._clock = clock
+        self.holdings: list[Holding] = []
+
+    def used(self) -> int:
+        return sum(holding.bytes for holding in self.holdings)
+
+    def free(self) -> int:
+        capacity = self._capacity()
+        return min(capacity.budget - self.used(), capacity.driver_free)
+
+    def family(self, holding: Holding) -> list[Holding]:
+        """What sits on a holding, then the holding."""
+        return [*(other for other in self.holdings if other.parent is holding), holding]
+
+    def is_protected(self, holding: Holding) -> bool:
+        return holding.leases > 0 or any(member.pinned for member in self.family(holding))
+
+    def plan(self, what: str, needed: int, *, new_base: bool = False, keep: Holding | None = None) -> list[Holding]:
+        """Who must go for `needed` bytes to be free, least recently used first. Changes nothing."""
+        # A base is used whenever anything on it is, so on a tie its adapters come first.
+        idle = sorted(
+            (holding for holding in self.holdings if holding is not keep and not self.is_protected(holding)),
+            key=lambda holding: (holding.last_used, holding.parent is None),
+        )
+        victims: dict[Holding, None] = {}
+        limit = self._capacity().max_bases
+        if new_base and limit:
+            excess = sum(holding.parent is None for holding in self.holdings) + 1 - limit
+            idle_bases = [holding for holding in idle if holding.parent is None]
+            if excess > len(idle_bases):
+                raise DoesNotFitError(
+                    f"{what} cannot be loaded: max_loaded_bases allows {plural(limit, 'base')} on {self.name}."
+                    f"{self._held()} Raise that setting, or unload one. Nothing was evicted."
+                )
+            for base in idle_bases[: max(excess, 0)]:
+                victims.update(dict.fromkeys(self.family(base)))
+        free = self.free()
+        for holding in idle:
+            if free + sum(victim.bytes for victim in victims) >= needed:
+                break
+            if holding.bytes:
+                victims.update(dict.fromkeys(self.family(holding)))
+        if (room := free + sum(victim.bytes for victim in victims)) < needed:
+            raise DoesNotFitError(self._refusal(what, needed, max(room, 0)))
+        return list(victims)
+
+    def _held(self) -> str:
+        held = [holding.label for holding in self.holdings if holding.parent is None and self.is_protected(holding)]
+        return f" In use or pinned: {', '.join(held)}." if held else ""
+
+    def _refusal(self, what: str, needed: int, room: int) -> str:
+        budget, driver_free, _ = self._capacity()
+        others = " Other programs hold part of that." if driver_free < budget - self.used() else ""
+        return (
+            f"{what} does not fit: it needs {format_bytes(needed)}, and at most {format_bytes(room)} of the "
+            f"{format_bytes(budget)} budget on {self.name} can be had.{others}{self._held()} "
+            "Choose a smaller model, fewer bits, a shorter length or a smaller batch. Nothing was evicted."
+        )
+
+    def admit(self, holding: Holding, headroom: int = 0) -> list[Holding]:
+        """Enter a holding with one lease, leaving `headroom` free. Returns the victims, now off the ledger."""
+        victims = self._evict(holding.label, holding.bytes + headroom, holding.parent is None, holding.parent)
+        self.holdings.append(holding)
+        self.lease(holding)
+        return victims
+
+    def resize(self, holding: Holding, size: int) -> list[Holding]:
+        """For a leased holding. Shrinking always succeeds."""
+        victims = self._evict(holding.label, size - holding.bytes, False, None) if size > holding.bytes else []
+        holding.bytes = size
+        return victims
+
+    def _evict(self, what: str, needed: int, new_base: bool, keep: Holding | None) -> list[Holding]:
+        victims = self.plan(what, needed, new_base=new_base, keep=keep) if needed else []
+        self.holdings = [holding for holding in self.holdings if holding not in victims]
+        return victims
+
+    def lease(self, holding: Holding) -> None:
+        self._count(holding, +1)
+
+    def release(self, holding: Holding) -> None:
+        """Idle time starts here, at the end of a use."""
+        self._count(holding, -1)
+
+    def _count(self, holding: Holding, change: int) -> None:
+        now = self._clock()
+        for member in (holding, holding.parent):
+            if member:
+                member.leases += change
+                member.last_used = now
+
+    def remove(self, holding: Holding) -> list[Holding]:
+        """Take an unleased holding off the ledger, with what sits on it."""
+        family = self.family(holding)
+        self.holdings = [other for other in self.holdings if other not in family]
+        return family
+
+    def expire(self, timeout: float) -> list[Holding]:
+        """Remove and return whatever has been idle for `timeout` seconds."""
+        cutoff = self._clock() - timeout
+        stale = [holding for holding in self.holdings if holding.last_used <= cutoff and not self.is_protected(holding)]
+        self.holdings = [holding for holding in self.holdings if holding not in stale]
+        return stale

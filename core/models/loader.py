@@ -1,0 +1,32 @@
+"""The pool's hands. Light to import: torch arrives with the first load."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..schema.task import Task
+from . import runtime
+from .bases import Base
+
+if TYPE_CHECKING:
+    from .adapters import Adapter
+    from .loading import Weights
+
+
+class Loader:
+    def load_base(self, base: Base, device: str, dtype: str, task: Task) -> "Weights":
+        with runtime.importing():
+            from .loading import load_weights
+        return load_weights(base, device, dtype, task)
+
+    def adapter_bytes(self, weights: "Weights", folder: Path) -> int:
+        from .adapters import expected_bytes
+
+        return expected_bytes(weights, folder)
+
+    def load_adapter(self, weights: "Weights", folder: Path, task: Task) -> "Adapter":
+        from .adapters import load_adapter
+
+        return load_adapter(weights, folder, task)
+
+    def release_memory(self) -> None:
+        runtime.release_memory()

@@ -1,0 +1,169 @@
+"""Real weights onto a real device."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
+
+from ..hardware.system import CPU, has_fast_bf16
+from ..schema.errors import DamagedError, DoesNotFitError, InvalidInputError, UnavailableError
+from ..schema.task import Task
+from . import cpu_layout, runtime
+from .bases import Base
+from .sharing import storage_bytes
+
+
+@dataclass(eq=False)
+class Weights:
+    """A loaded base. `model` is never run or changed: its users each borrow a tree of their own."""
+
+    model: Any
+    device: torch.device
+    dtype: torch.dtype
+    bytes: int
+    unpacked_bytes: int
+    """What a trainer's or PEFT's own layout of the weights adds; 0 where they share this one."""
+    notes: list[str]
+
+
+@contextlib.contextmanager
+def _explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, KeyError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise InvalidInputError(
+                f"{model} needs to run code of its own. If you trust its author, add it to the trusted_models setting."
+            ) from None
+        first_line = str(error).strip().partition("\n")[0]
+        raise InvalidInputError(f"transformers cannot load {model}: {first_line} Choose another base.") from error
+
+
+def _config(model: str, folder: Path, trusted: bool) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
+    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not causal or config.is_encoder_decoder or not getattr(config, "is_decoder", True):
+        raise InvalidInputError(f"{model} is a {config.model_type} model, which cannot chat. Choose a causal one.")
+    return config
+
+
+def load_tokenizer(model: str, folder: Path, trusted: bool) -> Any:
+    with _explained(model):
+        _config(model, folder, trusted)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
+
+
+def parameter_shapes(model: str, folder: Path, trusted: bool) -> dict[str, tuple[int, ...]]:
+    with runtime.GLOBALS.turn(), _explained(model), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(_config(model, folder, trusted), trust_remote_code=trusted)
+    return {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters(remove_duplicate=False)}
+
+
+def torch_device(device: str) -> torch.device:
+    """CUDA and NVML number GPUs differently, so they are matched by UUID."""
+    if device == CPU:
+        return torch.device("cpu")
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        if str(torch.cuda.get_device_properties(index).uuid) == device.removeprefix("GPU-"):
+            runtime.cuda_indices[device] = index
+            return torch.device("cuda", index)
+    raise UnavailableError(
+        f"PyTorch cannot use {device}. Update the NVIDIA driver, or run `greenroom settings set device cpu`."
+    )
+
+
+def choose_dtype(setting: str, device: torch.device) -> tuple[torch.dtype, str]:
+    if setting != "auto":
+        return getattr(torch, setting), f"Runs in {setting}, as the dtype setting asks."
+    if device.type == "cuda":
+        if torch.cuda.get_device_capability(device)[0] >= 8:
+            return torch.bfloat16, "Runs in bfloat16, which this GPU supports."
+        return torch.float16, "Runs in float16, as this GPU has no bfloat16."
+    if has_fast_bf16():
+        return torch.bfloat16, "Runs in bfloat16, which this processor supports."
+    return torch.float32, "Runs in float32, as this processor has no bfloat16 instructions."
+
+
+def _options(base: Base, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    config = _config(base.key.model, base.folder.path, base.trusted)
+    if yarn := base.key.yarn:
+        stretch = {"rope_type": "yarn", "factor": yarn.factor, "original_max_position_embeddings": yarn.original}
+        config.rope_parameters = {**config.rope_parameters, **stretch}
+        config.max_position_embeddings = int(yarn.original * yarn.factor)
+    options = {"config": config, "dtype": dtype, "device_map": {"": device}}
+    if base.folder.config.get("quantization_config") or base.key.quantization == "none":
+        return options
+    if base.key.quantization == "8bit":
+        return {**options, "quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        # Quantized scales save a tenth on a GPU; on a processor, undoing them slows every product.
+        bnb_4bit_use_double_quant=device.type == "cuda",
+    )
+    return {**options, "quantization_config": nf4}
+
+
+def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> Weights:
+    device = torch_device(device_id)
+    dtype, reason = choose_dtype(dtype_setting, device)
+    try:
+        with exclusive(device, task), _explained(base.key.model):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                base.folder.path,
+                use_safetensors=True,
+                trust_remote_code=base.trusted,
+                local_files_only=True,
+                output_loading_info=True,
+                **_options(base, device, dtype),
+            )
+    except (RuntimeError, MemoryError) as error:
+        if not runtime.is_out_of_memory(error):
+            raise
+        raise DoesNotFitError(
+            f"The device ran out of memory while loading {base.key.label}. Close other programs, or use fewer bits."
+        ) from None
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill these with random numbers and carry on.
+        raise DamagedError(f"{base.key.model} has no weights for {missing[0]}. Fetch the model again.")
+    model.eval().requires_grad_(False)
+    _settle(model, device, dtype)
+    unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype)
+    return Weights(model, device, dtype, storage_bytes(model), unpacked_bytes, [*base.notes, reason, *layout])
+
+
+@contextlib.contextmanager
+def exclusive(device: torch.device, task: Task) -> Iterator[None]:
+    """Between two micro-batches of any running job, and leaving its random numbers as they were."""
+    with runtime.GLOBALS.turn(task), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        yield
+
+
+def _settle(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Do now what the libraries would do at first use, when other trees already share the tensors."""
+    for module in model.modules():
+        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
+            module.init_8bit_state()
+        if hasattr(module, "compute_dtype"):
+            # A ready-quantized checkpoint names a precision that this device may lack.
+            module.compute_dtype = dtype
+    if device.type == "cuda":
+        # Generation runs on another stream.
+        torch.cuda.synchronize(device)
+        return
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if tensor.is_floating_point():
+            # These are still mapped from the file, which would stay open and could change under us.
+            tensor.data = tensor.data.clone()

@@ -1,0 +1,300 @@
+"""Loads and evicts as the ledgers decide. Use is a lease: what is leased or pinned is never evicted."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from ..schema.errors import DoesNotFitError
+from ..schema.models import Fit, Quantization
+from ..schema.settings import Settings
+from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
+from ..schema.task import Task
+from ..schema.units import format_bytes, format_duration
+from .bases import Base, BaseKey
+from .devices import Devices
+from .ledger import Holding
+from .loader import Loader
+from .residents import Resident, Role, Stage
+from .runtime import Turns
+from .sizing import Shape, float_bytes
+
+Seat = tuple[BaseKey, tuple[str, str | None]]
+Working = Callable[[int], int]
+"""Given the size of a float, the bytes that the caller will go on to reserve."""
+
+
+class Reservation(Protocol):
+    def __call__(self, size: int) -> None:
+        """Set the size, evicting what must go, or raise `DoesNotFitError` and change nothing."""
+
+
+class Pool:
+    def __init__(
+        self,
+        devices: Devices,
+        loader: Loader,
+        settings: Callable[[], Settings],
+        note: Callable[[str, str], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self.devices = devices
+        self.on_unload: Callable[[Stage], None] = lambda _: None
+        """Called before a base's memory is freed, for whoever else refers to it."""
+        self._loader = loader
+        self._settings = settings
+        self._note = note
+        self._clock = clock
+        # `_lock` guards the books and is held briefly; `_loading` lets one slow load run at a time.
+        self._lock = threading.RLock()
+        self._loading = Turns()
+        self._stages: dict[BaseKey, Stage] = {}
+        self._residents: dict[Seat, Resident] = {}
+        self._measured: dict[tuple[BaseKey, int], int] = {}
+        self._ids = itertools.count(1)
+
+    # Looking
+
+    def describe(self) -> tuple[list[Device], list[LoadedBase], list[LoadedArchetype]]:
+        readings = self.devices.read()
+        with self._lock:
+            return (
+                [self.devices.describe(reading) for reading in readings],
+                [stage.describe() for stage in self._stages.values()],
+                [resident.describe() for resident in self._residents.values()],
+            )
+
+    def residents(self, archetype: str) -> list[Resident]:
+        with self._lock:
+            return [resident for resident in self._residents.values() if resident.role.archetype == archetype]
+
+    def _width(self, device: str) -> int:
+        return float_bytes(self._settings().dtype, device)
+
+    def _weight_bytes(self, key: BaseKey | None, shape: Shape, quantization: Quantization, device: str) -> int:
+        width = self._width(device)
+        return (key and self._measured.get((key, width))) or shape.weight_bytes(quantization, width)
+
+    def fit(self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working) -> Fit:
+        """What a lease would need and evict. `key` is None for a base that is not downloaded."""
+
+        def needed(device: str) -> int:
+            return working(self._width(device)) + (0 if stage else self._weight_bytes(key, shape, quantization, device))
+
+        with self._lock:
+            stage = self._stages.get(key) if key else None
+            device, victims, refusal = stage.device if stage else self.devices.roomiest_first()[0].id, [], None
+            try:
+                if stage:
+                    victims = stage.ledger.plan(what, needed(device), keep=stage.holding)
+                else:
+                    device, victims = self.devices.place(what, needed)
+            except DoesNotFitError as error:
+                refusal = str(error).removesuffix(" Nothing was evicted.")
+            ledger = self.devices.ledgers[device]
+            evicts = [victim.label for victim in victims if victim.parent not in victims]
+            cost = (
+                f" after evicting {', '.join(evicts)}" if evicts else f", which has {format_bytes(ledger.free())} free"
+            )
+            return Fit(
+                fits=refusal is None,
+                device=device,
+                weight_bytes=self._weight_bytes(key, shape, quantization, device),
+                working_bytes=working(self._width(device)),
+                needed_bytes=needed(device),
+                free_bytes=max(0, ledger.free()),
+                evicts=evicts,
+                reason=refusal or f"Needs {format_bytes(needed(device))}, and fits in {ledger.name}{cost}.",
+            )
+
+    # Leasing
+
+    @contextlib.contextmanager
+    def lease_base(self, base: Base, working: Working, task: Task, purpose: str) -> Iterator[Stage]:
+        stage = self._lease_loaded(base.key)
+        if stage is None:
+            task.report(f"Loading {base.key.label}")
+            with self._loading.turn(task):
+                stage = self._lease_loaded(base.key) or self._load_base(base, working, task, purpose)
+        try:
+            task.check()
+            yield stage
+        finally:
+            with self._lock:
+                stage.ledger.release(stage.holding)
+
+    def _lease_loaded(self, key: BaseKey) -> Stage | None:
+        with self._lock:
+            stage = self._stages.get(key)
+            if stage is None or stage.loaded is None:
+                return None
+            stage.ledger.lease(stage.holding)
+            return stage
+
+    def _load_base(self, base: Base, working: Working, task: Task, purpose: str) -> Stage:
+        key = base.key
+
+        def weights(device: str) -> int:
+            return self._weight_bytes(key, base.folder.shape, key.quantization, device)
+
+        with self._lock:
+            device, _ = self.devices.place(key.label, lambda device: weights(device) + working(self._width(device)))
+            ledger, holding = self.devices.ledgers[device], Holding("base", key.label, weights(device))
+            gone = self._strike(ledger.admit(holding, headroom=working(self._width(device))))
+            stage = self._stages[key] = Stage(f"base-{next(self._ids)}", key, device, ledger, holding)
+        started = self._clock()
+        try:
+            self._evict(gone, f"to make room for {key.label}, for {purpose}")
+            loaded = self._loader.load_base(base, device, self._settings().dtype, task)
+        except BaseException:
+            with self._lock:
+                ledger.remove(holding)
+                del self._stages[key]
+            self._loader.release_memory()
+            raise
+        self._loader.release_memory()
+        with self._lock:
+            stage.loaded = loaded
+            holding.bytes = self._measured[key, self._width(device)] = loaded.bytes
+        took = format_duration(self._clock() - started)
+        self._note("load", f"Loaded {key.label} for {purpose}: {format_bytes(loaded.bytes)} in {took}.")
+        return stage
+
+    @contextlib.contextmanager
+    def lease(self, base: Base, role: Role, working: Working, task: Task) -> Iterator[Resident]:
+        """Load what is missing and keep it until the block ends."""
+        key = (base.key, role.identity)
+        resident = self._lease_resident(key)
+        if resident is None:
+            role.verify()
+            adapter_bytes = sum(file.stat().st_size for file in role.folder.iterdir()) if role.folder else 0
+            with self.lease_base(base, lambda width: working(width) + adapter_bytes, task, role.archetype) as stage:
+                resident = self._seat(stage, role, task)
+        try:
+            yield resident
+        finally:
+            with self._lock:
+                resident.stage.ledger.release(resident.holding)
+            if resident.retired:
+                self.retire(resident)
+
+    def _lease_resident(self, key: Seat) -> Resident | None:
+        with self._lock:
+            if resident := self._residents.get(key):
+                resident.stage.ledger.lease(resident.holding)
+            return resident
+
+    def _seat(self, stage: Stage, role: Role, task: Task) -> Resident:
+        key = (stage.key, role.identity)
+        with stage.seating.turn(task):
+            if resident := self._lease_resident(key):
+                return resident
+            size = self._loader.adapter_bytes(stage.weights, role.folder) if role.folder else 0
+            resident = Resident(role, stage, Holding("adapter", role.label, size, stage.holding))
+            self._admit(stage, resident.holding)
+            try:
+                if role.folder:
+                    resident.adapter = self._loader.load_adapter(stage.weights, role.folder, task)
+            except BaseException:
+                self._withdraw(stage, resident.holding)
+                raise
+            with self._lock:
+                resident.holding.bytes = resident.adapter.bytes if resident.adapter else 0
+                self._residents[key] = resident
+        aside = f" {resident.adapter.note}" if resident.adapter and resident.adapter.note else ""
+        self._note("load", f"Loaded {role.label} on {stage.key.label}.{aside}")
+        return resident
+
+    @contextlib.contextmanager
+    def reserve(self, stage: Stage, owner: Owner, label: str, size: int = 0) -> Iterator[Reservation]:
+        """Working memory on a leased base."""
+        holding = Holding(owner, label, size, stage.holding)
+
+        def resize(size: int) -> None:
+            with self._lock:
+                gone = self._strike(stage.ledger.resize(holding, size))
+            self._evict(gone, f"to make room for {label}")
+
+        self._admit(stage, holding)
+        try:
+            yield resize
+        finally:
+            self._withdraw(stage, holding)
+
+    def _admit(self, stage: Stage, holding: Holding) -> None:
+        with self._lock:
+            gone = self._strike(stage.ledger.admit(holding))
+        self._evict(gone, f"to make room for {holding.label}")
+
+    def _withdraw(self, stage: Stage, holding: Holding) -> None:
+        with self._lock:
+            stage.ledger.release(holding)
+            stage.ledger.remove(holding)
+
+    # Unloading
+
+    def _strike(self, holdings: list[Holding]) -> list[Stage | Resident]:
+        """Under the lock: forget what has just left a ledger. It is freed afterwards, outside the lock."""
+        if not holdings:
+            return []
+        residents = [self._residents.pop(key) for key, r in list(self._residents.items()) if r.holding in holdings]
+        return [*residents, *(self._stages.pop(key) for key, s in list(self._stages.items()) if s.holding in holdings)]
+
+    def _evict(self, gone: list[Stage | Resident], why: str) -> None:
+        self._free(gone, "evict", lambda what, idle: f"Evicted {what}, idle {idle}, {why}.")
+
+    def _free(self, gone: list[Stage | Resident], kind: str, sentence: Callable[[str, str], str]) -> None:
+        if not gone:
+            return
+        gpu_free = self.devices.gpu_free()
+        for item in gone:
+            if isinstance(item, Stage):
+                self.on_unload(item)
+                item.loaded = None
+            else:
+                item.adapter = None
+        bases = [item for item in gone if isinstance(item, Stage)]
+        # An adapter's tensors go by themselves; a collection would stall every reply in progress.
+        if bases:
+            self._loader.release_memory()
+            if gpu_free is not None:
+                self.devices.await_gpu_free(gpu_free + sum(base.holding.bytes for base in bases) // 2)
+        for item in gone:
+            if isinstance(item, Stage) or item.stage not in bases:
+                riders = [other.role.label for other in gone if isinstance(other, Resident) and other.stage is item]
+                what = item.holding.label + (f" with {', '.join(riders)}" if riders else "")
+                self._note(kind, sentence(what, format_duration(max(0, self._clock() - item.holding.last_used))))
+
+    def unload(self, archetype: str | None = None, version: str | None = None) -> Unloaded:
+        """Unload what matches and is idle, pinned or not. A base goes with the last thing on it."""
+        with self._lock:
+            chosen = [
+                resident
+                for resident in self._residents.values()
+                if archetype in (None, resident.role.archetype) and version in (None, resident.role.version)
+            ]
+            busy = [resident.role.label for resident in chosen if resident.holding.leases]
+            removed = [h for r in chosen if not r.holding.leases for h in r.stage.ledger.remove(r.holding)]
+            for stage in self._stages.values() if archetype is None else {resident.stage for resident in chosen}:
+                if stage.holding.leases:
+                    busy += [stage.key.label] if archetype is None else []
+                elif stage.ledger.family(stage.holding) == [stage.holding]:
+                    removed += stage.ledger.remove(stage.holding)
+            gone = self._strike(removed)
+        self._free(gone, "unload", lambda what, _: f"Unloaded {what}, as asked.")
+        labels = [holding.label for holding in removed]
+        return Unloaded(unloaded=labels, busy=busy, freed_bytes=sum(holding.bytes for holding in removed))
+
+    def retire(self, resident: Resident) -> None:
+        """Drop a version that has been replaced, once its requests have ended. Its base stays."""
+        with self._lock:
+            resident.retired, resident.holding.pinned = True, False
+            gone = [] if resident.holding.leases else self._strike(resident.stage.ledger.remove(resident.holding))
+        self._free(gone, "unload", lambda what, _: f"Unloaded {what}, which has been replaced.")
+
+    def expire(self) -> None:
+        if timeout := self._settings().idle_timeout_seconds:
+            with self._lock:
+                gone = self._strike([h for ledger in self.devices.ledgers.values() for h in ledger.expire(timeout)])
+            self._evict(gone, f"past the idle time-out of {format_duration(timeout)}")

@@ -1,0 +1,34 @@
+"""A small trial of the 4-bit arithmetic on a real device."""
+
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
+
+from ..schema.errors import GreenroomError
+from ..schema.task import Task
+from . import cpu_layout
+from .loading import choose_dtype, exclusive, torch_device
+from .sharing import borrow
+
+_SIZE = 256
+_TOLERANCE = 0.03
+
+
+def try_device(device_id: str, dtype_setting: str) -> str:
+    """Serve, then differentiate, one layer as real models are, against its dequantized weights."""
+    device = torch_device(device_id)
+    dtype, reason = choose_dtype(dtype_setting, device)
+    with exclusive(device, Task()):
+        layer = Linear4bit(_SIZE, _SIZE, bias=False, compute_dtype=dtype, quant_type="nf4").to(device).eval()
+        inputs = torch.randn(4, _SIZE, device=device, dtype=dtype)
+    weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+    _, notes = cpu_layout.arrange(layer, device, dtype)
+    served = layer(inputs)
+    borrow(layer)(inputs.requires_grad_()).sum().backward()
+    for what, found, expected in (
+        ("outputs", served, inputs.detach().float() @ weight.T),
+        ("gradients", inputs.grad, weight.sum(dim=0).expand(4, -1)),
+    ):
+        if found is None or not (found.float() - expected).norm() <= _TOLERANCE * expected.norm():
+            raise GreenroomError(f"4-bit {what} are wrong on this device. Use 8-bit or unquantized models.")
+    return " ".join([reason, "4-bit outputs and gradients match their dequantized weights.", *notes])

@@ -1,0 +1,69 @@
+"""Checks of the set-up, run on the user's own hardware."""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from ..hardware.probe import HIDDEN, TURNED_OFF
+from ..models import runtime
+from ..models.pool import Pool
+from ..schema.errors import DamagedError, GreenroomError, UnavailableError
+from ..schema.status import Check, Device
+from ..schema.units import GB, format_bytes, plural
+from ..store.store import Store
+from ..training.job import LIBRARIES
+
+UNUSED_VARIABLES = ("VLLM_BASE_URL", "VLLM_PORT", "GROQ_API_URL", "GROQ_API_KEY", "ATROPOS_API_URL", "TRAINING_MODE")
+
+
+def unused_variables() -> str | None:
+    found = [name for name in UNUSED_VARIABLES if os.environ.get(name)]
+    return f"{', '.join(found)} set but not used: every model runs and trains on this machine." if found else None
+
+
+def examine(store: Store, pool: Pool) -> Iterator[Check]:
+    yield _check("Storage", partial(_storage, store))
+    yield _check("Versions", partial(_versions, store))
+    yield _check("Libraries", lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
+    devices, bases, _ = pool.describe()
+    for device in devices:
+        yield _check(device.name, partial(_device, device, store.settings.current.dtype))
+    for base in bases:
+        yield Check(name=base.model, ok=True, detail=" ".join(base.notes) or "Loading.")
+    if unused := unused_variables():
+        yield Check(name="Environment", ok=True, detail=unused)
+
+
+def _check(name: str, look: Callable[[], str]) -> Check:
+    try:
+        return Check(name=name, ok=True, detail=look())
+    except Exception as error:
+        return Check(name=name, ok=False, detail=str(error) if isinstance(error, GreenroomError) else repr(error))
+
+
+def _storage(store: Store) -> str:
+    if (verdict := store.database.rows("PRAGMA quick_check")[0][0]) != "ok":
+        raise DamagedError(f"The database is damaged ({verdict}). Restore greenroom.db from a backup.")
+    free = shutil.disk_usage(store.home.root).free
+    if free < GB:
+        raise GreenroomError(f"Only {format_bytes(free)} of disk is free for {store.home.root}. Free some space.")
+    return f"The database is sound, and {format_bytes(free)} of disk is free."
+
+
+def _versions(store: Store) -> str:
+    versions = [version for archetype in store.archetypes.all() for version in archetype.versions]
+    for version in versions:
+        store.versions.verify(version)
+    return f"{plural(len(versions), 'version')}, none altered."
+
+
+def _device(device: Device, dtype: str) -> str:
+    if device.problem in (HIDDEN, TURNED_OFF):
+        return device.problem
+    if device.problem:
+        raise UnavailableError(device.problem)
+    with runtime.importing():
+        from ..models.trial import try_device
+    return f"The budget is {format_bytes(device.budget_bytes)}. {try_device(device.id, dtype)}"

@@ -1,0 +1,49 @@
+"""Single requests with their saved conversations, and batches."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from ..schema.chat import ChatRequest, Reply, Turn
+from ..schema.errors import CancelledError, InvalidInputError, explain
+from ..schema.names import Target
+from ..schema.task import Task
+from ..store.store import Store
+from .router import Router
+
+
+class Chat:
+    def __init__(self, store: Store, router: Router) -> None:
+        self._store = store
+        self._router = router
+
+    def send(self, request: ChatRequest, task: Task, *, interactive: bool = True) -> Reply:
+        if not request.messages[-1].content.strip():
+            raise InvalidInputError("The message is empty. Write something to send.")
+        asked = [Turn(role=message.role, content=message.content, time=time.time()) for message in request.messages]
+        earlier = [] if request.conversation is None else self._store.conversations.get(request.conversation).turns
+        messages = [{"role": turn.role, "content": turn.content} for turn in (*earlier, *asked)]
+        reply = self._router.reply(request, messages, task, interactive=interactive)
+        if request.conversation is not None:
+            answer = Turn(role="assistant", content=reply.text, time=time.time(), reply=reply)
+            target = "@".join(filter(None, Target.parse(request.target)))
+            self._store.conversations.extend(request.conversation, target, [*asked, answer])
+        return reply
+
+    def send_all(self, requests: Sequence[ChatRequest], task: Task) -> list[Reply]:
+        """Replies in request order. One that fails carries its error and spoils no other."""
+
+        def attempt(request: ChatRequest) -> Reply:
+            try:
+                return self.send(request, task.quiet(), interactive=False)
+            except CancelledError:
+                return Reply(archetype=request.target, finish_reason="cancelled")
+            except Exception as error:
+                return Reply(archetype=request.target, finish_reason="error", error=str(explain(error)))
+
+        replies = []
+        with ThreadPoolExecutor(self._store.settings.current.max_batch_size, "batch") as threads:
+            for reply in threads.map(attempt, requests):
+                replies.append(reply)
+                task.report("Answering", len(replies), len(requests))
+        return replies

@@ -1,0 +1,58 @@
+"""One request as the batcher sees it: tokens in, tokens out."""
+
+import queue
+import random
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from ..schema.errors import GreenroomError
+
+if TYPE_CHECKING:
+    from ..models.adapters import Adapter
+
+Finish = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(eq=False)
+class Generation:
+    tokens: list[int]
+    """The prompt, then what has been generated."""
+    limit: int
+    """The most tokens in all."""
+    adapter: "Adapter | None" = None
+    stop_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    # Its own, so that a reply depends neither on its neighbours nor on a running job, nor they on it.
+    rng: random.Random = field(default_factory=random.Random)
+    interactive: bool = True
+    stop: threading.Event = field(default_factory=threading.Event)
+    finish: Finish | None = None
+    _out: queue.SimpleQueue[int | GreenroomError | None] = field(default_factory=queue.SimpleQueue)
+
+    def accept(self, token: int) -> Finish | None:
+        """Take the next token. Returns the reason if that was the last."""
+        if token in self.stop_tokens:
+            return "stop"
+        self.tokens.append(token)
+        self._out.put(token)
+        return "length" if len(self.tokens) >= self.limit else None
+
+    def end(self, outcome: Finish | GreenroomError) -> None:
+        # Whoever still holds this request must not keep an evicted adapter alive.
+        self.adapter = None
+        if isinstance(outcome, GreenroomError):
+            self._out.put(outcome)
+        else:
+            self.finish = outcome
+            self._out.put(None)
+
+    def stream(self) -> Iterator[int]:
+        """For the caller's thread."""
+        while (item := self._out.get()) is not None:
+            if isinstance(item, GreenroomError):
+                raise item
+            yield item

@@ -1,0 +1,73 @@
+"""Takes the engine's pulse once a second: readings, history and the idle time-out."""
+
+import logging
+import threading
+import time
+from collections import deque
+
+from ..models.hub import Hub
+from ..models.pool import Pool
+from ..schema.events import ActivityEvent, Event, StatusEvent
+from ..schema.status import Sample, Status
+from ..store.feed import Feed
+from .router import Router
+
+log = logging.getLogger(__name__)
+INTERVAL = 1.0
+HISTORY = 300
+
+
+class Monitor:
+    def __init__(self, feed: Feed, hub: Hub, pool: Pool, router: Router) -> None:
+        self._feed = feed
+        self._hub = hub
+        self._pool = pool
+        self._router = router
+        self._history: deque[Sample] = deque(maxlen=HISTORY)
+        self._speed = 0.0
+        self._wake = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self._thread.join()
+
+    def status(self) -> Status:
+        devices, bases, loaded = self._pool.describe()
+        return Status(
+            time=time.time(),
+            devices=devices,
+            bases=bases,
+            loaded=loaded,
+            downloads=self._hub.downloads(),
+            tokens_per_second=self._speed,
+        )
+
+    def history(self) -> list[Sample]:
+        return list(self._history.copy())
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, ActivityEvent):
+            self._wake.set()
+
+    def _run(self) -> None:
+        then, counted = time.monotonic(), self._router.tokens_generated
+        with self._feed.listening(self._hear):
+            while not self._closed:
+                self._wake.wait(then + INTERVAL - time.monotonic())
+                self._wake.clear()
+                now, count = time.monotonic(), self._router.tokens_generated
+                if beat := now >= then + INTERVAL:
+                    self._speed, then, counted = (count - counted) / (now - then), now, count
+                try:
+                    self._pool.expire()
+                    status = self.status()
+                except Exception:
+                    log.exception("Could not take a reading")
+                    continue
+                if beat:
+                    self._history.append(Sample.of(status))
+                self._feed.publish(StatusEvent(status=status))

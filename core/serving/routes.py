@@ -1,0 +1,64 @@
+"""Which weights answer for a name."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from ..models.bases import BaseSpec
+from ..models.residents import Role
+from ..schema.archetypes import Archetype, Version
+from ..schema.errors import NotFoundError
+from ..schema.names import BASE, Target
+from ..store.store import Store
+
+
+@dataclass(frozen=True)
+class Route:
+    role: Role
+    spec: BaseSpec
+    system_prompt: str
+    template: str | None = None
+    fallback: str | None = None
+
+
+def find_version(archetype: Archetype, name: str) -> Version | None:
+    """None for the base."""
+    known = {BASE: None} | {version.version: version for version in archetype.versions}
+    if name not in known:
+        raise NotFoundError(f"{archetype.name} has no version {name}. It has: {', '.join(known)}.")
+    return known[name]
+
+
+def base_route(archetype: Archetype, fallback: str | None = None) -> Route:
+    spec = BaseSpec.of(archetype)
+    return Route(Role(archetype.name, BASE), spec, archetype.system_prompt, fallback=fallback)
+
+
+def resolve(store: Store, target: Target) -> Route:
+    archetype, settings = store.archetypes.get(target.name), store.settings.current
+    if target.version:
+        return _route(store, archetype, target.version)
+    if not archetype.versions:
+        return base_route(archetype)
+    if not settings.use_rl_model:
+        return base_route(archetype, "use_rl_model is off, so the base answers.")
+    try:
+        return _route(store, archetype, settings.rl_model_version or archetype.live_version)
+    except NotFoundError as error:
+        problem = f"{error} The rl_model_version setting pins that one"
+        if settings.rl_fallback_to_base:
+            return base_route(archetype, f"{problem}, so the base answers.")
+        raise NotFoundError(f"{problem}: unset it, or name a version.") from None
+
+
+def _route(store: Store, archetype: Archetype, name: str) -> Route:
+    version = find_version(archetype, name)
+    if version is None:
+        return base_route(archetype)
+    versions = store.versions
+    context = archetype.context_length if version.base == archetype.base else None
+    return Route(
+        Role(archetype.name, name, versions.folder(version), version.sha256, partial(versions.verify, version)),
+        BaseSpec(version.base, version.quantization or archetype.quantization, version.revision, context),
+        archetype.system_prompt if version.system_prompt is None else version.system_prompt,
+        version.template,
+    )

@@ -1,0 +1,117 @@
+"""Archetypes, with the record of what was live and how it scored."""
+
+import time
+from pathlib import Path
+
+from ..schema.archetypes import Archetype, Benchmark, Version
+from ..schema.errors import NotFoundError, did_you_mean
+from ..schema.names import BASE
+from .database import Database
+from .feed import Feed
+from .versions import VersionStore
+
+_DERIVED = {"live_version", "best_version", "versions", "notes"}
+
+
+class ArchetypeStore:
+    def __init__(self, database: Database, feed: Feed, versions: VersionStore) -> None:
+        self._database = database
+        self._feed = feed
+        self._versions = versions
+
+    def names(self) -> list[str]:
+        return [row[0] for row in self._database.rows("SELECT name FROM archetypes ORDER BY name")]
+
+    def all(self) -> list[Archetype]:
+        with self._database.transaction():
+            return [self.get(name) for name in self.names()]
+
+    def get(self, name: str) -> Archetype:
+        with self._database.transaction():
+            found = self._database.records(Archetype, "SELECT body FROM archetypes WHERE name = ?", name)
+            if not found:
+                hint = did_you_mean(name, self.names()) or f" Make it with `greenroom archetype add {name}`."
+                raise NotFoundError(f"There is no archetype '{name}'.{hint}")
+            archetype = found[0]
+            archetype.versions = self._versions.of(name)
+            archetype.live_version = self.live_history(name)[-1]
+            benchmarks = self.benchmarks(name)
+        latest = {benchmark.version: benchmark for benchmark in benchmarks}
+        for version in archetype.versions:
+            version.benchmark = latest.get(version.version)
+            version.live = version.version == archetype.live_version
+            if version.live:
+                archetype.notes = _differences(archetype, version)
+        if benchmarks:
+            scores = comparable_scores(benchmarks, benchmarks[-1])
+            archetype.best_version = max(scores, key=lambda version: scores[version])
+        return archetype
+
+    def save(self, archetype: Archetype) -> None:
+        self._database.execute(
+            "INSERT INTO archetypes VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body",
+            archetype.name,
+            archetype.model_dump_json(exclude=_DERIVED),
+        )
+        self._feed.changed("archetypes")
+
+    def next_color(self) -> int:
+        used = {row[0] for row in self._database.rows("SELECT json_extract(body, '$.color') FROM archetypes")}
+        return min(set(range(len(used) + 1)) - used)
+
+    def remove(self, name: str) -> Path | None:
+        """Returns where its versions went."""
+        self._database.execute("DELETE FROM archetypes WHERE name = ?", name)
+        self._feed.changed("archetypes")
+        return self._versions.trash(name)
+
+    def live_history(self, name: str) -> list[str]:
+        """What was live, oldest first, less whatever was rolled back: the last is live now."""
+        history = [BASE]
+        for version, action in self._database.rows(
+            "SELECT version, action FROM deployments WHERE archetype = ? ORDER BY id", name
+        ):
+            if action == "rollback":
+                history.pop()
+                while version in history:
+                    if history.pop() == version:
+                        break
+            history.append(version)
+        return history
+
+    def set_live(self, name: str, version: str, action: str, reason: str) -> None:
+        self._database.execute(
+            "INSERT INTO deployments VALUES (NULL, ?, ?, ?, ?, ?)", name, version, action, reason, time.time()
+        )
+        self._feed.note("deploy", f"{name}@{version} is live. {reason}")
+        self._feed.changed("archetypes")
+
+    def benchmarks(self, name: str) -> list[Benchmark]:
+        """Oldest first."""
+        return self._database.records(Benchmark, "SELECT body FROM benchmarks WHERE archetype = ? ORDER BY id", name)
+
+    def add_benchmark(self, benchmark: Benchmark) -> None:
+        self._database.execute(
+            "INSERT INTO benchmarks VALUES (NULL, ?, ?)", benchmark.archetype, benchmark.model_dump_json()
+        )
+        self._feed.changed("archetypes")
+
+
+def comparable_scores(benchmarks: list[Benchmark], like: Benchmark) -> dict[str, float]:
+    """Each version's latest score on the same items as `like`."""
+    items = (like.dataset, like.map, like.metric)
+    return {other.version: other.score for other in benchmarks if (other.dataset, other.map, other.metric) == items}
+
+
+def _differences(archetype: Archetype, live: Version) -> list[str]:
+    pairs = {
+        "base model": (live.base, archetype.base),
+        "quantization": (live.quantization, archetype.quantization),
+        "system prompt": (live.system_prompt, archetype.system_prompt),
+    }
+    return [
+        f"{live.version} keeps the {what} that it was trained with. "
+        f"The archetype's own applies to {archetype.name}@base and to new runs."
+        for what, (recorded, own) in pairs.items()
+        if recorded is not None and recorded != own
+    ]

@@ -1,0 +1,67 @@
+"""Work in progress on disk. Everything is made in the staging folder, then renamed into its place."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..schema.errors import NotFoundError
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def put_in_place(source: Path, target: Path) -> None:
+    """Flush a file or a folder's files to disk, then rename it, so that a crash leaves all of it or none."""
+    for path in (source, *source.rglob("*")):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+
+
+class Staging:
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "staging"
+        self._trash = home / "trash"
+        # Whatever is here was never acknowledged as stored.
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(exist_ok=True)
+
+    def new_upload(self) -> Path:
+        """The file's name is the upload's id."""
+        return self._folder / secrets.token_hex(16)
+
+    @contextlib.contextmanager
+    def take_upload(self, upload: str) -> Iterator[Path]:
+        path = self._folder / upload
+        if not (re.fullmatch(r"[0-9a-f]{32}", upload) and path.is_file()):
+            raise NotFoundError(f"There is no upload {upload[:80]!r}. An upload can be used once: send it again.")
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def folder(self) -> Iterator[Path]:
+        """An empty folder, removed afterwards unless it has been put in place."""
+        path = self._folder / secrets.token_hex(8)
+        path.mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def trash(self, path: Path, label: str) -> Path | None:
+        if not path.exists():
+            return None
+        self._trash.mkdir(exist_ok=True)
+        return path.rename(self._trash / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")

@@ -1,0 +1,79 @@
+"""Runs, with their metrics and logs. Every change is also published."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from ..schema.errors import NotFoundError
+from ..schema.events import LogEvent, MetricEvent, RunEvent
+from ..schema.training import ACTIVE_STATUSES, LogLine, Metric, Run, RunDetail
+from .database import Database
+from .feed import Feed
+
+log = logging.getLogger(__name__)
+
+
+class RunStore:
+    def __init__(self, database: Database, feed: Feed, root: Path) -> None:
+        self._database = database
+        self._feed = feed
+        self._root = root
+
+    def folder(self, run: int) -> Path:
+        return self._root / str(run)
+
+    def add(self, **fields: Any) -> Run:
+        with self._database.transaction():
+            number = self._database.execute("INSERT INTO runs VALUES (NULL, 'queued', '')")
+            return self._save(Run(run=number, status="queued", created_at=time.time(), **fields))
+
+    def update(self, run: int, **changes: Any) -> Run:
+        with self._database.transaction():
+            return self._save(self.get(run).model_copy(update=changes))
+
+    def _save(self, run: Run) -> Run:
+        self._database.execute(
+            "UPDATE runs SET status = ?, body = ? WHERE id = ?", run.status, run.model_dump_json(), run.run
+        )
+        self._feed.publish(RunEvent(run=run))
+        return run
+
+    def get(self, run: int) -> Run:
+        found = self._database.records(Run, "SELECT body FROM runs WHERE id = ?", run)
+        if not found:
+            raise NotFoundError(f"There is no run {run}. `greenroom run list` shows them.")
+        return found[0]
+
+    def all(self) -> list[Run]:
+        return self._database.records(Run, "SELECT body FROM runs ORDER BY id DESC")
+
+    def active(self) -> list[Run]:
+        """Oldest first."""
+        marks = ", ".join("?" * len(ACTIVE_STATUSES))
+        sql = f"SELECT body FROM runs WHERE status IN ({marks}) ORDER BY id"
+        return self._database.records(Run, sql, *ACTIVE_STATUSES)
+
+    def detail(self, run: int) -> RunDetail:
+        with self._database.transaction():
+            return RunDetail(
+                **dict(self.get(run)),
+                metrics=self._database.records(Metric, "SELECT body FROM run_metrics WHERE run = ? ORDER BY step", run),
+                log=self._database.records(LogLine, "SELECT body FROM run_log WHERE run = ? ORDER BY id", run),
+            )
+
+    def add_metric(self, run: int, metric: Metric, **changes: Any) -> None:
+        """Replaces this step and later ones, which a resumed run does again."""
+        with self._database.transaction():
+            self._database.execute("DELETE FROM run_metrics WHERE run = ? AND step >= ?", run, metric.step)
+            self._database.execute(
+                "INSERT INTO run_metrics VALUES (?, ?, ?)", run, metric.step, metric.model_dump_json()
+            )
+            self._feed.publish(MetricEvent(run=run, metric=metric))
+            self.update(run, step=metric.step, loss=metric.loss, **changes)
+
+    def log(self, run: int, text: str) -> None:
+        log.info("Run %d: %s", run, text)
+        line = LogLine(time=time.time(), text=text)
+        self._database.execute("INSERT INTO run_log VALUES (NULL, ?, ?)", run, line.model_dump_json())
+        self._feed.publish(LogEvent(run=run, line=line))

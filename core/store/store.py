@@ -1,0 +1,28 @@
+"""Everything kept in one home."""
+
+from collections.abc import Mapping
+
+from ..schema.home import Home
+from .archetypes import ArchetypeStore
+from .conversations import ConversationStore
+from .database import Database
+from .datasets import DatasetStore
+from .feed import Feed
+from .files import Staging
+from .runs import RunStore
+from .settings import SettingsStore
+from .versions import VersionStore
+
+
+class Store:
+    def __init__(self, home: Home, environment: Mapping[str, str]) -> None:
+        self.home = home
+        self.settings = SettingsStore(home.settings, environment)
+        self.database = Database(home.root / "greenroom.db")
+        self.staging = Staging(home.root)
+        self.feed = Feed(self.database)
+        self.versions = VersionStore(self.database, self.feed, self.staging, home.root / "versions")
+        self.archetypes = ArchetypeStore(self.database, self.feed, self.versions)
+        self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets")
+        self.runs = RunStore(self.database, self.feed, home.root / "runs")
+        self.conversations = ConversationStore(self.database, self.feed)

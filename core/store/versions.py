@@ -1,0 +1,73 @@
+"""Versions: a folder that PEFT can load, never changed once it is in place."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ..schema.archetypes import Version
+from ..schema.errors import DamagedError
+from .database import Database
+from .feed import Feed
+from .files import Staging, put_in_place, sha256_of
+
+WEIGHTS = "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+
+
+class VersionStore:
+    def __init__(self, database: Database, feed: Feed, staging: Staging, root: Path) -> None:
+        self._database = database
+        self._feed = feed
+        self._staging = staging
+        self._root = root
+
+    def of(self, archetype: str) -> list[Version]:
+        """Oldest first."""
+        return self._database.records(Version, "SELECT body FROM versions WHERE archetype = ? ORDER BY id", archetype)
+
+    def folder(self, version: Version) -> Path:
+        return self._root / version.archetype / version.version
+
+    def add(self, archetype: str, staged: Path, id_prefix: str, **provenance: Any) -> Version:
+        """Take over a staged adapter folder as the archetype's next version."""
+        digests = {"sha256": sha256_of(staged / WEIGHTS), "config_sha256": sha256_of(staged / CONFIG)}
+        with self._database.transaction():
+            earlier = self.of(archetype)
+            name = _next_after(earlier[-1].version) if earlier else "v1.0.0"
+            version = Version(
+                archetype=archetype,
+                version=name,
+                model_id=f"{id_prefix}-{archetype}-{name}",
+                bytes=(staged / WEIGHTS).stat().st_size,
+                created_at=time.time(),
+                **digests,
+                **provenance,
+            )
+            body = version.model_dump_json(indent=2, exclude={"live", "benchmark"})
+            (staged / "metadata.json").write_text(body, encoding="utf-8")
+            # A crash between the rename and the commit leaves a folder that no row names.
+            self._staging.trash(self.folder(version), f"{archetype}-{name}")
+            put_in_place(staged, self.folder(version))
+            for file in self.folder(version).iterdir():
+                file.chmod(0o444)
+            self._database.execute("INSERT INTO versions VALUES (NULL, ?, ?, ?)", archetype, name, body)
+            self._feed.changed("archetypes")
+        return version
+
+    def verify(self, version: Version) -> None:
+        for name, digest in ((WEIGHTS, version.sha256), (CONFIG, version.config_sha256)):
+            path = self.folder(version) / name
+            if not path.is_file() or sha256_of(path) != digest:
+                raise DamagedError(
+                    f"{version.archetype}@{version.version} cannot be used: {path} "
+                    f"{'does not match its checksum' if path.is_file() else 'is missing'}. "
+                    f"Restore it, or run `greenroom rollback {version.archetype}`."
+                )
+
+    def trash(self, archetype: str) -> Path | None:
+        return self._staging.trash(self._root / archetype, archetype)
+
+
+def _next_after(version: str) -> str:
+    stem, _, patch = version.rpartition(".")
+    return f"{stem}.{int(patch) + 1}"

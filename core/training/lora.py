@@ -1,0 +1,62 @@
+"""A trainable adapter over a borrowed base."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, get_peft_model
+from transformers import set_seed
+
+from ..models.loading import Weights
+from ..models.sharing import borrow
+from ..schema.errors import InvalidInputError, did_you_mean
+from ..schema.training import Recipe
+from ..store.versions import CONFIG
+
+ALL_LINEAR = "all-linear"
+
+
+def _targets(recipe: Recipe, tree: Any) -> str | list[str]:
+    given = recipe.lora_target_modules
+    if given in (ALL_LINEAR, [ALL_LINEAR]):
+        return ALL_LINEAR
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    head = tree.get_output_embeddings()
+    layers = [
+        path
+        for path, module in tree.named_modules()
+        if module is not head and (hasattr(module, "in_features") or type(module).__name__ == "Conv1D")
+    ]
+    kinds = sorted({path.rpartition(".")[2] for path in layers})
+    # PEFT says nothing of a misspelt name so long as another matches.
+    for name in names:
+        if not any(f".{path}".endswith(f".{name}") for path in layers):
+            raise InvalidInputError(
+                f"lora_target_modules names '{name}', which this model has no trainable layer called."
+                f"{did_you_mean(name, kinds)} It has: {', '.join(kinds)}."
+            )
+    return names
+
+
+def attach_adapter(weights: Weights, recipe: Recipe) -> Any:
+    """Call with `GLOBALS` held: this seeds and draws on the global generator."""
+    tree = borrow(weights.model)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.lora_r,
+        lora_alpha=recipe.lora_alpha,
+        lora_dropout=recipe.lora_dropout,
+        target_modules=_targets(recipe, tree),
+    )
+    set_seed(recipe.seed)
+    return get_peft_model(tree, config)
+
+
+def save_adapter(model: Any, folder: Path, base: str, revision: str | None) -> None:
+    # Left to decide for itself, PEFT asks the Hub whether the vocabulary has changed.
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)
+    config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+    # PEFT records the folder that the base was read from, which means nothing on another machine.
+    config.update(base_model_name_or_path=base, revision=revision)
+    (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")

@@ -1,0 +1,166 @@
+"""Runs wait their turn: one trainer at a time, in a worker thread."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from ..models import advice, runtime
+from ..models.bases import BaseSpec
+from ..schema.errors import CancelledError, ConflictError, DoesNotFitError, explain
+from ..schema.events import Event, RunEvent
+from ..schema.task import Task
+from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
+from ..schema.units import format_duration
+from .job import Job, Workshop
+from .plan import plan_run
+
+log = logging.getLogger(__name__)
+STOP_SECONDS = 30
+
+
+class JobQueue:
+    def __init__(self, workshop: Workshop, on_error: Callable[[BaseException], None]) -> None:
+        self._shop = workshop
+        self._store = workshop.store
+        self._runs = workshop.store.runs
+        self._on_error = on_error
+        self._changed = threading.Condition()
+        self._job: Job | None = None
+        self._closed = False
+        # Queued ones too: a job should not start merely because some command started the engine.
+        for run in self._runs.active():
+            self._finish(run.run, "interrupted")
+        self._thread = threading.Thread(target=self._work, name="trainer", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Gives a running job a while to save a checkpoint."""
+        with self._changed:
+            self._closed = True
+            if self._job:
+                self._job.halt("interrupted")
+            self._changed.notify()
+        self._thread.join(STOP_SECONDS)
+
+    def plan(self, request: TrainRequest) -> TrainingPlan:
+        return plan_run(self._store, self._shop.library, self._shop.bases, self._shop.pool, request)
+
+    def submit(self, request: TrainRequest) -> Run:
+        plan, archetype = self.plan(request), self._store.archetypes.get(request.archetype)
+        if not plan.fit.fits and not self._runs.active():
+            # The job's own size is only a guess until the rows are tokenized; the weights' is not.
+            spec = BaseSpec.of(archetype)
+            if not advice.fit(self._shop.bases, self._shop.pool, archetype.name, spec, lambda _: 0).fits:
+                raise DoesNotFitError(plan.fit.reason)
+        with self._changed:
+            run = self._runs.add(
+                archetype=archetype.name,
+                recipe=request.recipe,
+                dataset=request.dataset,
+                dataset_name=self._store.datasets.get(request.dataset).name,
+                map=plan.data.map,
+                base=archetype.base,
+                quantization=archetype.quantization,
+                context_length=archetype.context_length,
+                system_prompt=archetype.system_prompt,
+                total_steps=plan.total_steps,
+                skipped_rows=len(plan.data.skipped),
+                warnings=plan.warnings,
+            )
+            self._changed.notify()
+        return run
+
+    def pause(self, number: int) -> Run:
+        return self._stop(number, "paused")
+
+    def cancel(self, number: int) -> Run:
+        return self._stop(number, "cancelled")
+
+    def _stop(self, number: int, status: RunStatus) -> Run:
+        with self._changed:
+            run = self._runs.get(number)
+            if not run.active and not (status == "cancelled" and run.status in RESUMABLE_STATUSES):
+                raise ConflictError(f"Run {number} is {run.status}, so it cannot be {status}.")
+            if self._job is None or self._job.run.run != number:
+                return self._finish(number, status)
+            if status == "cancelled":
+                self._job.cancel()
+            else:
+                self._job.halt(status)
+            return run
+
+    def resume(self, number: int) -> Run:
+        with self._changed:
+            run = self._runs.get(number)
+            if run.status not in RESUMABLE_STATUSES:
+                raise ConflictError(f"Run {number} is {run.status}. Only a paused or interrupted run can be resumed.")
+            self._store.archetypes.get(run.archetype)
+            self._changed.notify()
+            return self._runs.update(number, status="queued", finished_at=None)
+
+    def wait(self, number: int, task: Task) -> Run:
+        changed = threading.Event()
+
+        def listen(event: Event) -> None:
+            if isinstance(event, RunEvent) and event.run.run == number:
+                changed.set()
+
+        with self._store.feed.listening(listen):
+            while (run := self._runs.get(number)).active:
+                task.report(_describe(run), run.step, run.total_steps or None)
+                while not changed.wait(0.25):
+                    task.check()
+                task.check()
+                changed.clear()
+        return run
+
+    def _next_job(self) -> Job | None:
+        with self._changed:
+            while not self._closed:
+                if queued := self._runs.active():
+                    run = queued[0]
+                    started = self._runs.update(run.run, status="preparing", started_at=run.started_at or time.time())
+                    self._job = Job(self._shop, started)
+                    return self._job
+                self._changed.wait()
+        return None
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            self._store.feed.note("run", f"Run {job.run.run} started, training {job.run.archetype}.")
+            problem = self._attempt(job)
+            # After the failure has gone out of scope, as its traceback holds the trainer.
+            runtime.release_memory()
+            with self._changed:
+                self._job = None
+                if job.run.status != "completed":
+                    self._finish(job.run.run, "failed" if problem else job.halt_as or "cancelled", problem)
+
+    def _attempt(self, job: Job) -> str | None:
+        """Returns what went wrong, if anything did."""
+        try:
+            job.work()
+        except CancelledError:
+            pass
+        except Exception as error:
+            log.exception("Run %d failed", job.run.run)
+            self._on_error(error)
+            if runtime.is_out_of_memory(error):
+                return "The device ran out of memory. Lower per_device_train_batch_size or max_length, and try again."
+            return str(explain(error))
+        return None
+
+    def _finish(self, number: int, status: RunStatus, error: str | None = None) -> Run:
+        with self._store.database.transaction():
+            hint = f" Resume it with `greenroom run resume {number}`." if status in RESUMABLE_STATUSES else ""
+            sentence = f"Run {number} failed: {error}" if error else f"Run {number} was {status}.{hint}"
+            self._runs.log(number, sentence)
+            self._store.feed.note("run", sentence)
+            return self._runs.update(number, status=status, error=error, eta_seconds=None, finished_at=time.time())
+
+
+def _describe(run: Run) -> str:
+    if run.status != "training" or run.loss is None:
+        return run.status.capitalize()
+    return f"Training · loss {run.loss:.3f} · {format_duration(run.eta_seconds or 0)} left"

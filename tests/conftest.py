@@ -1,0 +1,86 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from greenroom.core.client import Client
+from greenroom.core.hardware.probe import torch_has_cuda
+from greenroom.core.schema.settings import variables_in
+from tests.support.engines import stop_engine, wipe
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A developer's own settings must not reach the engines under test.
+    while found := variables_in(os.environ):
+        for variable in found.values():
+            del os.environ[variable]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch_has_cuda():
+            pytest.skip("needs a CUDA build of torch")
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def never_the_users_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    """The folder of a random two-layer Llama with one token for each byte and a context of 2,048."""
+    from tests.support.models import make_base
+
+    return make_base(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture
+def home(tmp_path, never_the_users_home):
+    """A fresh GREENROOM_HOME. An engine started there is stopped afterwards."""
+    yield tmp_path / "home"
+    stop_engine(tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def shared_home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared-home")
+    yield folder
+    stop_engine(folder)
+
+
+@pytest.fixture
+def client(shared_home, monkeypatch, never_the_users_home):
+    """A client of one long-lived engine, which spares each test the seconds of importing torch."""
+    monkeypatch.setenv("GREENROOM_HOME", str(shared_home))
+    with Client.connect() as client:
+        yield client
+    with Client.connect(shared_home) as client:
+        wipe(client)
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("the stand-in NVML library needs Linux and a C compiler")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("support") / "nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture
+def nvml(nvml_library, tmp_path):
+    """Variables that give a new process two stand-in GPUs. Write a word from nvml.c to the state file to break one."""
+    return {"LD_LIBRARY_PATH": str(nvml_library), "FAKE_NVML_STATE": str(tmp_path / "nvml-state")}

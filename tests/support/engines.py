@@ -1,0 +1,45 @@
+"""Helpers for tests that talk to a real engine process."""
+
+import contextlib
+import time
+
+import psutil
+
+from greenroom.core.client import Client, GreenroomError, launch
+from greenroom.core.schema.home import Home
+from greenroom.core.schema.training import RESUMABLE_STATUSES
+
+
+def eventually(condition, seconds=60):
+    """Poll until the condition is true, and return its value. The limit only ends a test that has already failed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def stop_engine(folder):
+    if launch.is_running(Home.find(folder)):
+        with contextlib.suppress(GreenroomError), Client.connect(folder, start=False) as client:
+            client.stop_engine()
+
+
+def kill_engine(client, folder):
+    psutil.Process(client.info().pid).kill()
+    eventually(lambda: not launch.is_running(Home.find(folder)))
+
+
+def wipe(client):
+    """Leave an engine as new, but for its past runs, datasets and activity."""
+    for run in client.runs():
+        if run.active or run.status in RESUMABLE_STATUSES:
+            with contextlib.suppress(GreenroomError):
+                client.cancel_run(run.run)
+            client.wait_for_run(run.run)
+    for archetype in client.archetypes():
+        client.remove_archetype(archetype.name)
+    for conversation in client.conversations():
+        client.delete_conversation(conversation.id)
+    client.update_settings(**{setting.name: None for setting in client.settings() if setting.source == "settings.toml"})
+    eventually(lambda: not client.unload_all().busy)
