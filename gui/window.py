@@ -21,7 +21,7 @@ from .pages.settings import SettingsPage
 from .pages.training.page import TrainingPage
 from .pages.welcome import WelcomePage
 from .status_bar import StatusBar
-from .theme import GAP, LOGO, MARGIN, theme
+from .theme import LOGO, theme
 from .widgets.basics import Button, Label, shortcut
 from .widgets.data_picker import dropped_file
 from .widgets.layout import column, frame, row
@@ -52,8 +52,10 @@ class Window(QMainWindow):
         self._leaving = False
         self._stack = QStackedWidget()
         self.banner, self.errors = Notice(), Notice()
-        notices = column(self.banner, self.errors, margin=(MARGIN, GAP, MARGIN, 0))
-        self.setCentralWidget(frame(row(self._sidebar(), (column(notices, (self._stack, 1), gap=0), 1), gap=0)))
+        for notice in (self.banner, self.errors):
+            notice.setObjectName("banner")
+        main = column(self.banner, self.errors, (self._stack, 1), gap=0)
+        self.setCentralWidget(frame(row(self._sidebar(), (main, 1), gap=0)))
         self.setStatusBar(StatusBar(self.context))
         self.setWindowTitle("Greenroom")
         self.setAcceptDrops(True)

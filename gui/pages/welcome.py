@@ -36,7 +36,7 @@ class WelcomePage(Page):
         self._add = Button("Add the cast and chat", self._add_cast, icon="chat-circle-text", kind="primary")
         self._notice = Notice()
         later = Label(
-            "The model is downloaded when you send the first message. You can change it at any time.", "small"
+            "A model that is not here yet is downloaded with your first message. You can change it later.", "small"
         )
         later.setWordWrap(True)
         body = column(

@@ -106,7 +106,9 @@ class ModelPicker(QWidget):
         self._download.setEnabled(not self._job.busy)
         gated = "gated: accept its licence on the Hub first" if listed and listed.gated else None
         self._about.say(
-            joined(listed.description, f"{listed.max_context:,} tokens of context", gated) if listed else None
+            joined(listed.description.rstrip("."), f"{listed.max_context:,} tokens of context", gated)
+            if listed
+            else None
         )
         if catalogue:
             advice = catalogue.suggestion

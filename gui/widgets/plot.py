@@ -45,8 +45,11 @@ class Plot(QWidget):
         self._item.disableAutoRange()
         self._item.setContentsMargins(0, 7, 14, 0 if x_format else 7)
         self._item.showAxis("bottom", x_format is not None)
-        self._item.getAxis("left").setWidth(52)
-        self._item.getAxis("left").setGrid(255)
+        self._item.getAxis("left").setWidth(54)
+        self._item.getAxis("bottom").setStyle(tickTextOffset=6)
+        self._item.getAxis("left").setStyle(tickTextOffset=7)
+        # Drawn as a curve: with its own grid, an axis drops the labels at its two ends.
+        self._rules = self._item.plot()
         self._formats = {"left": y_format, "bottom": x_format or str}
         self._curves: list[Any] = []
         self._ticks: object = None
@@ -87,11 +90,11 @@ class Plot(QWidget):
         for side, ticks in (("left", y_ticks), ("bottom", x_ticks)):
             axis = self._item.getAxis(side)
             axis.setPen(pyqtgraph.mkPen(None))
-            axis.setTickPen(look.color("border"))
             axis.setTextPen(look.color("muted"))
-            axis.setStyle(tickFont=look.font("small"), tickLength=0, hideOverlappingLabels=False, tickAlpha=255)
+            axis.setStyle(tickFont=look.font("small"), tickLength=0, hideOverlappingLabels=False)
             axis.setTicks([[(tick, self._formats[side](tick)) for tick in ticks]])
-            axis.setZValue(-1000)
+        across, up = [x_ticks[0], x_ticks[-1]] * len(y_ticks), [tick for tick in y_ticks for _ in range(2)]
+        self._rules.setData(across, up, connect="pairs", pen=look.color("border"))
         self._item.setXRange(x_ticks[0], x_ticks[-1], padding=0.004)
         self._item.setYRange(y_ticks[0], y_ticks[-1], padding=0.02)
 

@@ -66,6 +66,8 @@ class ChatPage(Page):
         shortcut(content, "Ctrl+N", self._begin)
         shortcut(content, "Esc", self._stop)
         shortcut(content, "F2", self._rename.click)
+        # Not left to the next frame, or Enter pressed just as a reply ends would be ignored.
+        self._news.changed.connect(self._gate)
         watch(self, self._draw_cast, store.archetypes)
         watch(self, self._draw_roster, store.conversations, store.archetypes)
         watch(self, self._draw, self._news, pause_ms=FRAME_MS)
@@ -135,11 +137,14 @@ class ChatPage(Page):
         self.roster.set_rows(self.context.store.conversations.value)
         self.roster.select(self.session.id)
 
+    def _gate(self) -> None:
+        self.composer.set_busy(self.session.pending is not None)
+
     def _draw(self) -> None:
         session, box = self.session, self.composer.box
         self._middle.setCurrentWidget(self.transcript if session.id or session.pending else self._intro)
         self.transcript.draw(session)
-        self.composer.set_busy(session.pending is not None)
+        self._gate()
         self.notice.error(session.error)
         self.roster.select(session.id)
         for button in (self._rename, self._delete):

@@ -107,8 +107,8 @@ class DeviceCard(QFrame):
 
     def set(self, device: Device) -> None:
         self.setAccessibleName(f"{device_label(device)}, {device.name}")
-        self._title.setText(device_label(device))
-        self._name.setText(device.name)
+        self._title.setText(device.name if device.kind == "cpu" else device_label(device))
+        self._name.setText("" if device.kind == "cpu" else device.name)
         self._unused.setVisible(not device.usable)
         self.problem.say(device.problem)
         self.gauge.set(device)

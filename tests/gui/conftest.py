@@ -1,0 +1,53 @@
+"""The real window on Qt's off-screen platform."""
+
+import gc
+import os
+import threading
+
+import pytest
+from PySide6.QtCore import QCoreApplication, QEvent
+
+from tests.gui.user import User
+
+os.environ["QT_QPA_PLATFORM"] = "offscreen"
+
+
+@pytest.fixture
+def open_window(qtbot):
+    """Opens a window on GREENROOM_HOME. Name it after the engine's fixture, so that it is closed first."""
+    users = []
+
+    def open_one(connected=True):
+        users.append(User(qtbot))
+        if connected:
+            users[-1].wait_for_engine()
+        return users[-1]
+
+    yield open_one
+    for user in users:
+        user.window.leave()
+        user.window.deleteLater()
+    QCoreApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+    # Here, or Qt objects might be collected on the next test's worker threads.
+    gc.collect()
+    assert [thread.name for thread in threading.enumerate() if thread.name.startswith("window-")] == []
+
+
+@pytest.fixture
+def user(client, open_window):
+    return open_window()
+
+
+@pytest.fixture
+def cast(client, tiny_base):
+    """Two archetypes on the tiny model."""
+    return client.add_archetypes([{"name": name, "base": tiny_base, "quantization": "none"} for name in ("ada", "bob")])
+
+
+@pytest.fixture
+def data_file(tmp_path):
+    """Twelve usable rows, and one with no response."""
+    path = tmp_path / "sums.csv"
+    rows = [f"What is {n} and {n}?,{2 * n}" for n in range(12)]
+    path.write_text("\n".join(["prompt,response", *rows, "No answer,"]), encoding="utf-8")
+    return path

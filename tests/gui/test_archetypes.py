@@ -1,0 +1,92 @@
+"""The Archetypes page and the versions panel."""
+
+from greenroom.core.schema.names import Target
+from greenroom.gui.widgets.data_picker import DataPicker
+from tests.gui.user import cells
+
+
+def test_an_archetype_is_created_edited_and_removed(client, user, tiny_base, tmp_path):
+    page = user.go("Archetypes")
+    user.click("Create an archetype")
+    user.type("Name", "../x")
+    user.sees("cannot be an archetype's name")
+    assert not user.button("Create").isEnabled()
+    user.type("Name", "My_Critic")
+    user.pick("Base model", "Another")
+    user.type("Hub id or folder", str(tiny_base), enter=True)
+    user.sees("Fits in memory")
+    user.type("Adapter folder", str(tmp_path))
+    user.click("Create")
+    user.sees("There is no adapter_config.json")
+    assert client.archetypes() == []
+    user.type("Adapter folder", "")
+    user.click("Create")
+    user.sees("base is live")
+    assert client.archetype("my-critic").base == str(tiny_base)
+
+    user.type("System prompt", "Be harsh.")
+    user.click("Traits, rubric and context length")
+    user.type("Rubric goal", "Find faults")
+    client.edit_archetype("my-critic", description="Edited elsewhere")
+    user.click("Save")
+    user.sees("Saved")
+    saved = client.archetype("my-critic")
+    assert (saved.system_prompt, saved.rubric.goal, saved.description) == (
+        "Be harsh.",
+        "Find faults",
+        "Edited elsewhere",
+    )
+
+    user.click("Remove archetype")
+    user.click("Remove")
+    user.sees("Build your cast")
+    assert client.archetypes() == page.roster.rows == []
+
+
+def test_unsaved_changes_are_not_dropped_without_asking(cast, user):
+    page = user.go("Archetypes")
+    user.type("Description", "Half written")
+    user.select(page.roster, 1)
+    user.click("Keep editing")
+    assert (page.roster.selected.name, user.named("Description").text()) == ("ada", "Half written")
+    user.select(page.roster, 1)
+    user.click("Discard")
+    assert user.wait(lambda: page.editor.archetype.name == "bob")
+
+
+def test_a_pack_adds_the_archetypes_that_are_ticked(client, user):
+    user.go("Archetypes")
+    user.click("Packs…")
+    user.pick("Pack", "everyday")
+    user.click("json-extractor")
+    user.click("Add 2 archetypes")
+    user.sees("base is live")
+    assert {archetype.name for archetype in client.archetypes()} == {"assistant", "support-triage"}
+
+
+def test_a_version_is_benchmarked_deployed_and_rolled_back(client, cast, user, data_file):
+    first, second = (
+        client.wait_for_run(client.train("ada", data_file, max_steps=1, seed=n).run).version for n in (1, 2)
+    )
+    user.window.go("Archetypes", Target("ada"))
+    table = user.named("Versions")
+    user.wait(lambda: len(table.rows) == 3)
+    assert [row[:3] for row in cells(table)[:2]] == [
+        [second, "", "not benchmarked"],
+        [first, "live", "not benchmarked"],
+    ]
+
+    user.select(table, 0)
+    user.click("Deploy")
+    user.sees(f"ada@{second} is live")
+    user.click("Roll back")
+    user.sees(f"ada@{first} is live")
+    assert client.archetype("ada").live_version == first
+
+    user.click("Benchmark…")
+    user.drop(data_file, user.window.page("Archetypes").findChild(DataPicker))
+    user.click("Start benchmark")
+    user.sees(f"ada@{second} scored")
+    result = next(version.benchmark for version in client.archetype("ada").versions if version.version == second)
+    assert result.n == 12
+    user.wait(lambda: cells(table)[0][2].startswith(f"{result.score:.1%}"))

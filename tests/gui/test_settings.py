@@ -1,0 +1,42 @@
+"""The Settings page."""
+
+from greenroom.core.schema.settings import Settings
+from greenroom.gui.theme import theme
+
+
+def test_a_setting_is_checked_saved_and_returned_to_its_default(client, user):
+    def saved():
+        return next((s.value, s.source) for s in client.settings() if s.name == "temperature")
+
+    user.go("Settings")
+    assert all(field.title in user.text() for field in Settings.model_fields.values())
+    user.type("Temperature", "9", enter=True)
+    user.sees("Must be less than or equal to 5")
+    assert saved() == (0.7, "default")
+    user.type("Temperature", "0.2", enter=True)
+    user.sees("Saved.")
+    assert saved() == (0.2, "settings.toml")
+    user.type("Temperature", "", enter=True)
+    user.wait(lambda: saved() == (0.7, "default"))
+    client.update_settings(max_tokens=77)
+    user.wait(lambda: user.named("Reply length (tokens)").text() == "77")
+
+
+def test_the_checks_are_those_of_doctor(client, user):
+    user.go("Settings")
+    user.click("Run checks")
+    assert all(user.sees(check.name) for check in client.doctor())
+
+
+def test_the_theme_is_applied_and_remembered(client, open_window):
+    first = open_window()
+    first.go("Settings")
+    first.pick("Theme", "Dark")
+    assert first.window.grab().toImage().pixelColor(2, 2) == theme().color("sidebar")
+    assert theme().color("sidebar").lightness() < 50
+    first.window.close()
+    theme().choose("light")
+    second = open_window()
+    assert theme().scheme == "dark"
+    second.go("Settings")
+    second.pick("Theme", "System")

@@ -1,0 +1,101 @@
+"""The window as a whole, and its life with the engine."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QAbstractButton, QComboBox, QLabel, QLineEdit, QPlainTextEdit, QScrollArea, QTreeView
+
+from greenroom.core.client import Client
+from greenroom.gui.pages.welcome import STARTER_MODEL
+from greenroom.gui.window import PAGES
+
+
+def engine_of(user):
+    user.wait(lambda: user.bridge.link.value.client)
+    return psutil.Process(user.bridge.link.value.client.info().pid)
+
+
+def test_the_window_imports_no_torch_and_nothing_of_the_engine():
+    listing = "import sys, greenroom.gui.__main__; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" not in modules
+    assert {name.split(".")[2] for name in modules if name.startswith("greenroom.core.")} == {"client", "schema"}
+
+
+def test_an_empty_home_reaches_a_chat_and_a_run_in_a_few_clicks(client, user, tiny_base):
+    user.click("Add the cast and chat")
+    user.sees("Chat with assistant")
+    assert {archetype.base for archetype in client.archetypes()} == {STARTER_MODEL}
+    # From here the tiny model stands in for the starter, which would have to be downloaded.
+    for archetype in client.archetypes():
+        client.edit_archetype(archetype.name, base=tiny_base, quantization="none")
+    client.update_settings(max_tokens=3)
+    user.click("What can you help me with?")
+    user.sees("tokens/s")
+    user.go("Training")
+    user.click("Use the sample")
+    user.click("Start training")
+    user.button("Cancel run")
+    assert client.runs()[0].archetype == "support-triage"
+
+
+def test_every_page_fits_the_smallest_window_names_its_controls_and_takes_no_markup(cast, user):
+    user.window.resize(1100, 700)
+    for name in PAGES:
+        user.window.go(name)
+        page = user.window.page(name)
+        assert user.window.minimumSizeHint().width() <= 1100, name
+        assert user.window.minimumSizeHint().height() <= 700, name
+        for area in page.findChildren(QScrollArea):
+            user.wait(lambda area=area: not area.isVisible() or area.horizontalScrollBar().maximum() == 0)
+        for kind in (QAbstractButton, QComboBox, QLineEdit, QPlainTextEdit, QTreeView):
+            for control in page.findChildren(kind):
+                assert not control.isVisible() or control.accessibleName() or control.text(), (name, control)
+        assert all(label.textFormat() == Qt.TextFormat.PlainText for label in page.findChildren(QLabel) if label.text())
+
+
+def test_a_crashed_engine_is_restarted_until_the_third_time(home, open_window):
+    user = open_window(connected=False)
+    assert user.window.isVisible()
+    assert user.bridge.link.value.state == "starting"
+    for state in ("restarting", "restarting", "failed"):
+        engine_of(user).kill()
+        user.wait(lambda state=state: user.bridge.link.value.state == state)
+        assert user.store.status.value is None
+    user.sees("The engine keeps stopping")
+    user.click("Start again")
+    engine = engine_of(user)
+    user.wait(lambda: not user.window.banner.text)
+    user.window.close()
+    # It was started for the window, so it goes with it.
+    assert user.wait(lambda: not engine.is_running())
+
+
+def test_a_stopped_engine_stays_stopped_and_a_new_one_is_found(home, open_window):
+    user = open_window()
+    with Client.connect() as other:
+        other.stop_engine()
+    user.sees("The engine was stopped.")
+    user.click("Start")
+    engine_of(user)
+    with Client.connect() as other:
+        other.stop_engine()
+    user.sees("The engine was stopped.")
+
+    command = [sys.executable, "-m", "greenroom.core.cli", "archetype", "add", "added-meanwhile"]
+    subprocess.run(command, env={**os.environ, "GREENROOM_MAX_TOKENS": "33"}, check=True)
+    user.wait(lambda: user.store.archetype("added-meanwhile"))
+    user.sees("was started with max_tokens 33")
+    user.go("Settings")
+    user.sees("Set by the environment variable GREENROOM_MAX_TOKENS")
+    assert not user.named("Reply length (tokens)").isEnabled()
+
+
+def test_an_engine_that_cannot_start_shows_why(home, open_window, monkeypatch):
+    monkeypatch.setenv("GREENROOM_MAX_TOKENS", "plenty")
+    user = open_window(connected=False)
+    user.sees("The engine keeps stopping")
+    assert "plenty" in user.window.banner.text

@@ -1,0 +1,94 @@
+"""Works the window as a person would: by what things are called, and only while they are in view."""
+
+from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDragEnterEvent, QDropEvent
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QWidget
+
+from greenroom.core.schema.home import Home
+from greenroom.gui.widgets.basics import Choice
+from greenroom.gui.window import Window
+
+PATIENCE_MS = 30_000
+
+
+class User:
+    def __init__(self, qtbot):
+        self._qtbot = qtbot
+        self.window = Window(Home.find())
+        self.bridge, self.store = self.window.context.bridge, self.window.context.store
+        self.window.show()
+
+    def wait(self, condition):
+        def met():
+            assert condition(), f"The window shows: {self.text()}"
+
+        self._qtbot.waitUntil(met, timeout=PATIENCE_MS)
+        return condition()
+
+    def wait_for_engine(self):
+        feeds = (self.store.archetypes, self.store.catalogue, self.store.settings, self.store.runs, self.store.packs)
+        self.wait(lambda: self.store.status.value and all(feed.known for feed in feeds))
+
+    def _in_reach(self, kind):
+        scope = QApplication.activeModalWidget() or self.window
+        return [widget for widget in scope.findChildren(kind) if widget.isVisible()]
+
+    def named(self, name, kind=QWidget):
+        def names(widget):
+            return widget.accessibleName(), widget.text() if isinstance(widget, QAbstractButton) else None
+
+        return self.wait(lambda: [widget for widget in self._in_reach(kind) if name in names(widget)])[-1]
+
+    def text(self):
+        return "\n".join(label.text() for label in self._in_reach(QLabel))
+
+    def sees(self, phrase):
+        return self.wait(lambda: phrase in self.text())
+
+    def button(self, name):
+        return self.named(name, QAbstractButton)
+
+    def click(self, name):
+        button = self.button(name)
+        self.wait(button.isEnabled)
+        button.click()
+
+    def go(self, page):
+        links = [button for button in self._in_reach(QAbstractButton) if button.property("kind") == "nav"]
+        next(link for link in links if link.accessibleName() == page).click()
+        return self.window.page(page)
+
+    def type(self, name, text, enter=False):
+        edit = self.named(name)
+        edit.selectAll()
+        QTest.keyClick(edit, Qt.Key.Key_Delete)
+        QTest.keyClicks(edit, text)
+        if enter:
+            QTest.keyClick(edit, Qt.Key.Key_Return)
+
+    def pick(self, name, start):
+        choice = self.named(name, Choice)
+        self.wait(lambda: choice.findText(start, Qt.MatchFlag.MatchStartsWith) >= 0)
+        choice.setCurrentIndex(choice.findText(start, Qt.MatchFlag.MatchStartsWith))
+        choice.activated.emit(choice.currentIndex())
+
+    def select(self, table, *rows):
+        """A row, or with two numbers a child of one."""
+        index = table.rootIndex()
+        for row in rows:
+            index = table.model().index(row, 0, index)
+        QTest.mouseClick(table.viewport(), Qt.MouseButton.LeftButton, pos=table.visualRect(index).center())
+
+    def drop(self, path, widget=None):
+        data = QMimeData()
+        data.setUrls([QUrl.fromLocalFile(str(path))])
+        how = (Qt.DropAction.CopyAction, data, Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier)
+        for event in (QDragEnterEvent(QPointF(5, 5), *how), QDropEvent(QPointF(5, 5), *how)):
+            QApplication.sendEvent(widget or self.window, event)
+
+
+def cells(table):
+    """The text of each top row."""
+    model = table.model()
+    return [[model.index(r, c).data() for c in range(model.columnCount())] for r in range(model.rowCount())]
