@@ -104,7 +104,7 @@ class Operations:
             headers = {"Greenroom-Operation": operation, "Cache-Control": "no-store"}
             return StreamingResponse(_relay(queue, task), media_type=EVENT_STREAM, headers=headers)
         await request.body()
-        hang_up = asyncio.create_task(request.receive())
+        hang_up = asyncio.ensure_future(request.receive())
         hang_up.add_done_callback(lambda _: task.stop.set())
         try:
             name, data = await queue.get()

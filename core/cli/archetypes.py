@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..client import Archetype, Client, Version
+from ..client import Archetype, ArchetypeChanges, Client, Version
 from ..schema.errors import InvalidInputError, NotFoundError, did_you_mean
 from ..schema.names import clean_name
 from ..schema.units import format_bytes
@@ -27,7 +27,9 @@ def _given(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
     fields = {key: value for key, value in options.items() if value is not None}
     if fields.get("context_length") == 0:
         fields["context_length"] = None
-    return {key: toml_value(value) for key, value in pairs(extra, "--set").items()} | fields
+    settable = {key: toml_value(value) for key, value in pairs(extra, "--set").items()}
+    ArchetypeChanges.parse(settable)
+    return settable | fields
 
 
 @archetype.command()

@@ -43,7 +43,7 @@ def train(
     recipe |= {key: toml_value(value) for key, value in pairs(keys, "--set").items()}
     recipe |= {"method": method} if method else {}
     mapped = (mapped or {}) | pairs(columns, "--map")
-    # Checked here, so that a key such as `name` cannot be mistaken for one of the client's arguments.
+    # Checked first, so that a typing mistake costs no upload.
     recipe = Recipe.parse(recipe).model_dump()
     client = connect()
     rows = client.add_sample_dataset() if data is None or sample else data

@@ -107,7 +107,7 @@ class Client:
     def settings(self) -> list[Setting]:
         return self._many(Setting, "GET", "/settings")
 
-    def update_settings(self, **changes: Any) -> list[Setting]:
+    def update_settings(self, /, **changes: Any) -> list[Setting]:
         """Save to settings.toml; None returns a setting to its default."""
         return self._many(Setting, "PATCH", "/settings", changes)
 
@@ -169,7 +169,7 @@ class Client:
     def archetype(self, name: str) -> Archetype:
         return self._one(Archetype, "GET", _archetype_path(name))
 
-    def add_archetype(self, name: str, *, adapter: StrPath | None = None, **fields: Any) -> Archetype:
+    def add_archetype(self, name: str, /, *, adapter: StrPath | None = None, **fields: Any) -> Archetype:
         """`fields` are those of `NewArchetype`. A PEFT folder given as `adapter` becomes the live first version."""
         body = {"name": clean_name(name), **_archetype_fields(fields)}
         if adapter is not None:
@@ -181,7 +181,7 @@ class Client:
         """Add all of them or none. Each holds the fields of `NewArchetype`."""
         return self._many(Archetype, "POST", "/archetypes/import", [_archetype_fields(item) for item in archetypes])
 
-    def edit_archetype(self, name: str, **changes: Any) -> Archetype:
+    def edit_archetype(self, name: str, /, **changes: Any) -> Archetype:
         """`changes` are those of `ArchetypeChanges`."""
         return self._one(Archetype, "PATCH", _archetype_path(name), _archetype_fields(changes))
 
@@ -289,12 +289,12 @@ class Client:
         return {**request, "recipe": Recipe.parse(recipe).model_dump(), "dataset": self._dataset_id(data)}
 
     def plan_training(
-        self, name: str, data: Data, *, map: Mapping[str, str] | None = None, **recipe: Any
+        self, name: str, data: Data, /, *, map: Mapping[str, str] | None = None, **recipe: Any
     ) -> TrainingPlan:
         """What `train` would do with the same arguments."""
         return self._one(TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, map, recipe))
 
-    def train(self, name: str, data: Data, *, map: Mapping[str, str] | None = None, **recipe: Any) -> Run:
+    def train(self, name: str, data: Data, /, *, map: Mapping[str, str] | None = None, **recipe: Any) -> Run:
         """Queue a run and return at once. `recipe` holds the keys of `Recipe`."""
         return self._one(Run, "POST", "/runs", self._train_request(name, data, map, recipe))
 
@@ -327,6 +327,6 @@ def _archetype_path(name: str) -> str:
 
 def _archetype_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     plain = {key: value.model_dump() if isinstance(value, Record) else value for key, value in fields.items()}
-    if isinstance(plain.get("base"), str | os.PathLike):
-        plain["base"] = absolute_model(os.fspath(plain["base"]))
+    if isinstance(base := fields.get("base"), str | os.PathLike):
+        plain["base"] = absolute_model(str(base))
     return plain

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..store.feed import Feed
 from . import catalogue
 from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
 
+REACH_SECONDS = 30
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -78,6 +80,9 @@ class Hub:
         )
 
     def _list(self, model: str, revision: str | None) -> tuple[Path, dict[str, int]]:
+        # One try first: without a network, a download retries for half a minute before it says so.
+        url = huggingface_hub.hf_hub_url(model, "config.json", revision=revision, endpoint=self._endpoint)
+        huggingface_hub.get_hf_file_metadata(url, endpoint=self._endpoint, timeout=REACH_SECONDS)
         snapshot = self._get(model, "config.json", revision).parent
         tree = huggingface_hub.HfApi(self._endpoint).list_repo_tree(model, revision=snapshot.name)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, huggingface_hub.RepoFile)}
@@ -100,14 +105,16 @@ class Hub:
             self._active[model] = (download, cancelled)
 
         def advance(count: int) -> None:
-            download.done_bytes += count
             if cancelled.is_set() or task.stop.is_set():
                 raise _cancelled(model)
-            task.report(f"Downloading {model}", download.done_bytes, download.total_bytes or None)
+            if count:
+                download.done_bytes += count
+                task.report(f"Downloading {model}", download.done_bytes, download.total_bytes)
 
         try:
+            task.report(f"Downloading {model}")
             with self._explained(model, revision):
-                folder = self._download(download, revision, with_code, advance)
+                folder = _abandonable(lambda: self._download(download, revision, with_code, advance), advance)
         finally:
             with self._changed:
                 del self._active[model]
@@ -120,7 +127,6 @@ class Hub:
         self, download: Download, revision: str | None, with_code: bool, advance: Callable[[int], None]
     ) -> ModelFolder:
         model = download.model
-        advance(0)
         snapshot, sizes = self._list(model, revision)
         if WEIGHTS not in sizes:
             self._get(model, INDEX, snapshot.name)
@@ -168,6 +174,22 @@ class Hub:
             f"{model} {state}, and the Hub cannot be reached ({type(error.__cause__ or error).__name__}). "
             "Connect to the network and try again; downloaded models work without it."
         )
+
+
+def _abandonable(transfer: Callable[[], ModelFolder], advance: Callable[[int], None]) -> ModelFolder:
+    """A stalled connection must not hold up a cancel. The thread left behind ends at its next byte or time-out."""
+    outcome: Future[ModelFolder] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(transfer())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="download", daemon=True).start()
+    while not wait([outcome], timeout=0.1).done:
+        advance(0)
+    return outcome.result()
 
 
 def _cancelled(model: str) -> CancelledError:

@@ -40,7 +40,7 @@ def run_benchmark(store: Store, library: Library, router: Router, request: Bench
 
     def matches(row: Row) -> bool | None:
         last = max(index for index, message in enumerate(row.messages) if message["role"] == "assistant")
-        expected = row.messages[last]["content"].strip()
+        expected: str = row.messages[last]["content"].strip()
         # A reply much longer than the reference cannot match it, so it need not be finished.
         sampling = Sampling(temperature=0, max_tokens=len(renderer.encode(expected)) + SPARE_TOKENS + thinking)
         try:

@@ -27,13 +27,15 @@ class Releases:
             return self._result(archetype, request.version, True, "It is already live.")
         passed, reason = self._gate(archetype, request.version)
         if not passed and not request.force:
-            return self._result(archetype, request.version, False, f"{reason} Use --force to deploy it all the same.")
+            return self._result(
+                archetype, request.version, False, f"{reason} Only a forced deploy takes a lower score."
+            )
         return self._switch(archetype, request.version, "deploy", reason if passed else f"Forced. {reason}")
 
     def rollback(self, name: str, to: str | None) -> Deployment:
         history = self._archetypes.live_history(self._archetypes.get(name).name)
         if to is None and len(history) < 2:
-            raise ConflictError(f"Nothing was live before {name}@{history[-1]}. Name a version with --to.")
+            raise ConflictError(f"Nothing was live before {name}@{history[-1]}. Name the version to go back to.")
         version = to or history[-2]
         archetype = self._usable(name, version)
         if version == archetype.live_version:

@@ -16,7 +16,7 @@ class TextStream:
         self._window: list[int] = []
         self._decoded = 0
         # Some templates open the block themselves.
-        self._all = _OPEN if self._decode(prompt[-4:]).rstrip().endswith(_OPEN) else ""
+        self._all = _OPEN if self._decode(prompt[-12:]).rstrip().endswith(_OPEN) else ""
         self.text = ""
         self.reasoning = ""
 

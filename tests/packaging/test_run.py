@@ -1,0 +1,48 @@
+"""The set-up script's decisions. pip and apt themselves are recorded, not run."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "packaging" / "run.py"
+
+
+@pytest.fixture
+def script(tmp_path):
+    spec = importlib.util.spec_from_file_location("run", SCRIPT)
+    script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    script.STAMP, script.PINS = tmp_path / "stamp", tmp_path / "pins"
+    script.PINS.write_text("torch==2.13.0\n")
+    script.PYTHON, script.calls = Path(sys.executable), []
+    script.call = lambda *command, **_: script.calls.append(" ".join(map(str, command)))
+    return script
+
+
+def test_it_installs_torch_first_and_again_only_when_the_pins_change(script):
+    script.install()
+    torch, rest = script.calls[-2:]
+    assert torch.endswith("torch==2.13.0")
+    assert "--editable" in rest
+    script.calls.clear()
+    script.install()
+    assert script.calls == []
+    script.PINS.write_text("torch==2.13.0\nrich==15.0.0\n")
+    script.install()
+    assert script.calls
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux needs these libraries")
+def test_missing_qt_libraries_are_installed_by_root_and_named_to_anyone_else(script, monkeypatch):
+    script.QT_LIBRARIES = {"libc.so.6": ("libc6",), "libabsent.so.9": ("libabsent9",)}
+    monkeypatch.setattr("shutil.which", lambda name: name == "apt-get")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    with pytest.raises(SystemExit, match="sudo apt-get install -y libabsent9"):
+        script.provide_qt_libraries()
+    assert script.calls == []
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    script.provide_qt_libraries()
+    assert "libabsent9" in script.calls[-1]
+    assert "libc6" not in script.calls[-1]

@@ -1,0 +1,66 @@
+"""Short ways to drive an engine that runs inside the test's process."""
+
+import contextlib
+import json
+import shutil
+
+from greenroom.core.schema.archetypes import NewArchetype
+from greenroom.core.schema.chat import ChatRequest
+from greenroom.core.schema.names import Target
+from greenroom.core.schema.task import Task
+from greenroom.core.schema.training import TrainRequest
+from greenroom.core.serving.routes import resolve
+
+
+class Stagehand:
+    def __init__(self, engine, base):
+        self.engine = engine
+        self.base = base
+
+    def set(self, **settings):
+        self.engine.store.settings.update(settings)
+
+    def upload(self, path):
+        return shutil.copyfile(path, self.engine.store.staging.new_upload()).name
+
+    def add(self, name, base=None, adapter=None, **fields):
+        if adapter:
+            config = json.loads((adapter / "adapter_config.json").read_text())
+            fields["adapter"] = {"config": config, "weights": self.upload(adapter / "adapter_model.safetensors")}
+        fields = {"system_prompt": "", "quantization": "none", **fields}
+        return self.engine.cast.add(NewArchetype(name=name, base=str(base or self.base), **fields))
+
+    def load(self, target, pin=None):
+        return self.engine.residency.load(Target.parse(target), pin, Task())
+
+    def chat(self, target, text="hello", task=None, **options):
+        options = {"temperature": 0, "max_tokens": 12, **options}
+        request = ChatRequest(target=target, messages=[{"role": "user", "content": text}], **options)
+        return self.engine.chat.send(request, task or Task())
+
+    @contextlib.contextmanager
+    def busy(self, target):
+        """Hold the lease that a request holds. Yields the resident and its base's batcher."""
+        route = resolve(self.engine.store, Target.parse(target))
+        base, _ = self.engine.router.prepare(route, Task())
+        with self.engine.router.seat(route, base, 0, Task()) as seat:
+            yield seat
+
+    def dataset(self, path):
+        return self.engine.library.add(self.upload(path), path.name).id
+
+    def start(self, name, path, **recipe):
+        return self.engine.jobs.submit(TrainRequest(archetype=name, dataset=self.dataset(path), recipe=recipe)).run
+
+    def wait(self, run):
+        self.engine.jobs.wait(run, Task())
+        return self.engine.store.runs.detail(run)
+
+    def train(self, name, path, **recipe):
+        return self.wait(self.start(name, path, **recipe))
+
+    def loaded(self):
+        return sorted(item.archetype for item in self.engine.monitor.status().loaded)
+
+    def activity(self, kind):
+        return [entry.message for entry in reversed(self.engine.store.feed.recent(500)) if entry.kind == kind]
