@@ -40,7 +40,7 @@ class Theme(Source):
         self._tokens: dict[str, Any] = tomllib.loads(_read("tokens.toml"))
         self._app = cast(QApplication, QApplication.instance())
         self.mode = "system"
-        self.scheme = ""
+        self.scheme = self.markdown_css = ""
         self._app.setStyle("Fusion")
         font = self._app.font()
         font.setFamilies([*filter(QFontDatabase.hasFamily, self._tokens["fonts"]), font.family()])
@@ -66,6 +66,7 @@ class Theme(Source):
         self._app.setPalette(palette)
         names = {**self._tokens["size"], **self._tokens[scheme], "scheme": scheme}
         self._app.setStyleSheet(Template(_read("window.qss")).substitute(names, icons=LOGO.parent.as_posix()))
+        self.markdown_css = Template(_read("markdown.css")).substitute(names, code_font=self.code_font().family())
         self.changed.emit()
 
     def color(self, token: str | int) -> QColor:

@@ -1,6 +1,7 @@
 """Records as short phrases. A reading that is not available is a dash."""
 
 import html
+import itertools
 import time
 from pathlib import PurePath
 
@@ -46,15 +47,17 @@ def model_name(model: str) -> str:
     return PurePath(model).name or model
 
 
-def device_label(device: Device) -> str:
-    return "RAM" if device.kind == "cpu" else f"GPU {device.id.rpartition(':')[2]}"
+def device_labels(devices: list[Device]) -> dict[str, str]:
+    """A short name for each id. GPUs are numbered in the driver's order, as nvidia-smi numbers them."""
+    numbers = itertools.count()
+    return {device.id: "RAM" if device.kind == "cpu" else f"GPU {next(numbers)}" for device in devices}
 
 
 def run_progress(run: Run) -> str:
     steps = f"step {run.step:,}/{run.total_steps:,}" if run.total_steps else None
     if run.status != "training":
         return joined(run.status, steps if run.step else None)
-    return joined(steps, None if run.loss is None else f"loss {run.loss:.3g}", time_left(run.eta_seconds))
+    return joined(steps, None if run.loss is None else f"loss {run.loss:.3f}", time_left(run.eta_seconds))
 
 
 def score(benchmark: Benchmark) -> str:

@@ -2,8 +2,18 @@
 
 from typing import TypeVar
 
-from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QBoxLayout, QFrame, QGridLayout, QHBoxLayout, QLayout, QScrollArea, QVBoxLayout, QWidget
+from PySide6.QtCore import QObject, Qt
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QFrame,
+    QGridLayout,
+    QHBoxLayout,
+    QLayout,
+    QScrollArea,
+    QScrollBar,
+    QVBoxLayout,
+    QWidget,
+)
 
 from ..theme import GAP, PAD
 
@@ -69,9 +79,26 @@ def scrolling(layout: QLayout) -> QScrollArea:
     return area
 
 
-def clear(layout: QLayout, keep: int = 0) -> None:
-    """Delete the widgets after the first `keep`."""
-    while item := layout.takeAt(keep):
+class Tail(QObject):
+    """Keeps a view scrolled to its end as it grows, but leaves in peace a reader who has scrolled up."""
+
+    def __init__(self, bar: QScrollBar) -> None:
+        super().__init__(bar)
+        self._bar = bar
+        self.following = True
+        bar.valueChanged.connect(self._scrolled)
+        bar.rangeChanged.connect(self._grown)
+
+    def _scrolled(self, position: int) -> None:
+        self.following = position >= self._bar.maximum()
+
+    def _grown(self) -> None:
+        if self.following:
+            self._bar.setValue(self._bar.maximum())
+
+
+def clear(layout: QLayout) -> None:
+    while item := layout.takeAt(0):
         if widget := item.widget():
             widget.hide()
             widget.deleteLater()

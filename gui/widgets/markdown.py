@@ -1,74 +1,34 @@
-"""Markdown from a model: no raw HTML, no images, no files."""
+"""Text that is as tall as it needs: plain, or Markdown with no raw HTML, no images and no files."""
 
+import html
 import math
-import re
 
-from PySide6.QtCore import Qt, QUrl
-from PySide6.QtGui import (
-    QDesktopServices,
-    QResizeEvent,
-    QTextBlock,
-    QTextCharFormat,
-    QTextCursor,
-    QTextDocument,
-    QTextFormat,
-    QTextTable,
-    QWheelEvent,
-)
-from PySide6.QtWidgets import QTextBrowser
+from markdown_it import MarkdownIt
+from PySide6.QtCore import QSize, Qt, QUrl
+from PySide6.QtGui import QDesktopServices, QResizeEvent, QWheelEvent
+from PySide6.QtWidgets import QSizePolicy, QTextBrowser
 
 from ..observe import watch
 from ..theme import theme
 from ..wording import tooltip
 
-_FEATURES = QTextDocument.MarkdownFeature.MarkdownDialectGitHub | QTextDocument.MarkdownFeature.MarkdownNoHTML
-_FENCED = re.compile(r"(^ *```.*?(?:^ *```|\Z))", re.DOTALL | re.MULTILINE)
-_Property = QTextFormat.Property
+
+def _make_parser() -> MarkdownIt:
+    # Models mean their line breaks, where Markdown would join the lines.
+    parser = MarkdownIt("js-default", {"html": False, "breaks": True})
+    # In a table, since nothing else has padding in Qt's rich text.
+    boxed = '<table class="code" width="100%"><tr><td class="code"><pre>{}</pre></td></tr></table>'
+    for rule in ("fence", "code_block"):
+        parser.add_render_rule(rule, lambda _, tokens, at, *__: boxed.format(html.escape(tokens[at].content.rstrip())))
+    parser.add_render_rule("image", lambda _, tokens, at, *__: html.escape(f"[image: {tokens[at].content}]"))
+    return parser
 
 
-def _keep_line_breaks(text: str) -> str:
-    """Models mean their line breaks, where Markdown would join the lines."""
-    parts = _FENCED.split(text)
-    parts[::2] = [re.sub(r"(?<=\S)\n(?=.)", "  \n", part) for part in parts[::2]]
-    return "".join(parts)
+_PARSER = _make_parser()
 
 
-def _is_code(block: QTextBlock) -> bool:
-    return block.isValid() and block.blockFormat().hasProperty(_Property.BlockCodeLanguage)
-
-
-def _restyle(block: QTextBlock) -> None:
-    look, cursor, shape = theme(), QTextCursor(block), block.blockFormat()
-    if _is_code(block):
-        shape.setBackground(look.color("track"))
-        shape.setNonBreakableLines(False)
-        shape.setTopMargin(0 if _is_code(block.previous()) else 6)
-        shape.setBottomMargin(0 if _is_code(block.next()) else 6)
-    else:
-        shape.setLineHeight(3, shape.LineHeightTypes.LineDistanceHeight.value)
-    cursor.setBlockFormat(shape)
-    pieces = [
-        (block.position() + piece.start, piece.length, QTextCharFormat(piece.format)) for piece in block.textFormats()
-    ]
-    # Backwards, since replacing an image moves what follows it.
-    for start, length, style in reversed(pieces):
-        cursor.setPosition(start)
-        cursor.setPosition(start + length, QTextCursor.MoveMode.KeepAnchor)
-        if style.isImageFormat():
-            cursor.insertText(f"[image: {style.stringProperty(_Property.ImageAltText)}]", QTextCharFormat())
-            continue
-        if style.isAnchor():
-            style.setForeground(look.color("accent"))
-            style.setToolTip(tooltip(style.anchorHref()))
-        if _is_code(block) or style.fontFixedPitch():
-            style.setFont(look.code_font())
-        if shape.headingLevel():
-            style.setProperty(_Property.FontSizeAdjustment, 1 if shape.headingLevel() <= 2 else 0)
-        cursor.setCharFormat(style)
-
-
-class Markdown(QTextBrowser):
-    """As tall as its text."""
+class Prose(QTextBrowser):
+    """Plain text. Unlike a label it can break a word that is longer than a line."""
 
     def __init__(self, name: str) -> None:
         super().__init__(openLinks=False)
@@ -76,8 +36,11 @@ class Markdown(QTextBrowser):
         self.setAccessibleName(name)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.anchorClicked.connect(self._open)
-        watch(self, self._build, theme())
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
+        # Not a stop for Tab: a conversation has hundreds.
+        self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
+        self.setFont(theme().font("heading"))
+        self.document().setDocumentMargin(0)
 
     def set_text(self, text: str) -> None:
         if text != self._source:
@@ -85,33 +48,18 @@ class Markdown(QTextBrowser):
             self._build()
 
     def _build(self) -> None:
-        # Built apart from the view: Qt reads an image's file as soon as it lays the image out.
-        document = QTextDocument(self, undoRedoEnabled=False, documentMargin=0, indentWidth=22)
-        document.setDefaultFont(theme().font("heading"))
-        document.setMarkdown(_keep_line_breaks(self._source), _FEATURES)
-        for number in range(document.blockCount()):
-            _restyle(document.findBlockByNumber(number))
-        for table in document.rootFrame().childFrames():
-            if isinstance(table, QTextTable):
-                shape = table.format()
-                shape.setBorderBrush(theme().color("outline"))
-                shape.setBorderCollapse(True)
-                shape.setCellPadding(5)
-                table.setFormat(shape)
-        old = self.document()
-        ours = old.parent() is self
-        self.setDocument(document)
-        if ours:
-            old.deleteLater()
+        self.setPlainText(self._source)
         self._fit()
 
     def _fit(self) -> None:
         self.document().setTextWidth(self.viewport().width())
-        self.setFixedHeight(math.ceil(self.document().size().height()) + 2)
+        self.setFixedHeight(math.ceil(self.document().size().height()))
 
-    def _open(self, url: QUrl) -> None:
-        if url.scheme() in ("http", "https"):
-            QDesktopServices.openUrl(url)
+    def sizeHint(self) -> QSize:
+        return QSize(self.fontMetrics().size(0, self._source[:2000]).width() + 4, self.height())
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(0, 0)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
@@ -119,3 +67,25 @@ class Markdown(QTextBrowser):
 
     def wheelEvent(self, event: QWheelEvent) -> None:
         event.ignore()
+
+
+class Markdown(Prose):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.document().setIndentWidth(24)
+        self.anchorClicked.connect(self._open)
+        self.highlighted.connect(self._point)
+        watch(self, self._build, theme())
+
+    def _build(self) -> None:
+        self.document().setDefaultStyleSheet(theme().markdown_css)
+        self.setHtml(_PARSER.render(self._source).strip())
+        self._fit()
+
+    def _point(self, url: QUrl) -> None:
+        # A link's words may not be where it leads.
+        self.setToolTip(tooltip(url.toString()))
+
+    def _open(self, url: QUrl) -> None:
+        if url.scheme() in ("http", "https"):
+            QDesktopServices.openUrl(url)

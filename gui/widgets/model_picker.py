@@ -40,12 +40,13 @@ class ModelPicker(QWidget):
         self._quantization.activated.connect(self._pick)
         self._about, self._advice = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
         self._download = Button("Download", self._start_download, icon="download-simple")
-        self._job, self._fit = JobRow(), Notice(dismissable=False)
+        self._job, self._outcome, self._fit = JobRow(), Notice(), Notice(dismissable=False)
+        self._chosen.changed.connect(self._outcome.hide)
         choices = row(
             (captioned("Base model", row((self._models, 1), self._download)), 1),
             captioned("Quantization", self._quantization),
         )
-        self.setLayout(column(choices, self._other_row, self._about, self._advice, self._job, self._fit))
+        self.setLayout(column(choices, self._other_row, self._about, self._advice, self._job, self._outcome, self._fit))
         store = context.store
         store.catalogue.changed.connect(self._offer)
         self._offer()
@@ -139,10 +140,12 @@ class ModelPicker(QWidget):
 
     def _start_download(self) -> None:
         model = self.model
+        self._outcome.hide()
         started = self._context.bridge.start(
             f"Downloading {model}",
             lambda client, job: client.download(model, on_progress=job.report, cancel=job.cancel),
-            failed=self._fit.error,
+            lambda _: self._outcome.say(f"{model} is downloaded.", "accent"),
+            self._outcome.error,
         )
         self._job.follow(started)
         started.changed.connect(self._describe)

@@ -71,6 +71,7 @@ class Empty(QWidget):
 def ask(parent: QWidget, question: str, detail: str, answers: Mapping[str, Action], refuse: str = "Cancel") -> None:
     """Put a question without blocking. Return and Escape both refuse."""
     box = QMessageBox(parent)
+    box.setContentsMargins(0, GAP, MARGIN, GAP)
     box.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     box.setWindowTitle("Greenroom")
     box.setTextFormat(Qt.TextFormat.PlainText)

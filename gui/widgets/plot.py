@@ -91,7 +91,7 @@ class Plot(QWidget):
             axis = self._item.getAxis(side)
             axis.setPen(pyqtgraph.mkPen(None))
             axis.setTextPen(look.color("muted"))
-            axis.setStyle(tickFont=look.font("small"), tickLength=0, hideOverlappingLabels=False)
+            axis.setStyle(tickFont=look.font("small"), tickLength=0, tickAlpha=0, hideOverlappingLabels=False)
             axis.setTicks([[(tick, self._formats[side](tick)) for tick in ticks]])
         across, up = [x_ticks[0], x_ticks[-1]] * len(y_ticks), [tick for tick in y_ticks for _ in range(2)]
         self._rules.setData(across, up, connect="pairs", pen=look.color("border"))

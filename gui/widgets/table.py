@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from PySide6.QtCore import QAbstractItemModel, QModelIndex, QPersistentModelIndex, Qt, Signal
+from PySide6.QtCore import QAbstractItemModel, QModelIndex, QPersistentModelIndex, QSize, Qt, Signal
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QHeaderView, QTreeView
 
@@ -192,6 +192,10 @@ class Table(QTreeView, Generic[T]):
 
     def _shape(self, groups: list[tuple[T, Sequence[T]]]) -> list[list[Hashable]]:
         return [[self._key(record) for record in (parent, *children)] for parent, children in groups]
+
+    def sizeHint(self) -> QSize:
+        # Qt's own would make a page scroll for the sake of empty rows.
+        return self.minimumSize()
 
     def paintEvent(self, event: QPaintEvent) -> None:
         super().paintEvent(event)

@@ -75,7 +75,7 @@ class _BenchmarkDialog(QDialog):
         self.setWindowTitle("Benchmark")
         self.setMinimumSize(640, 290)
         self.title, self.picker = Label(kind="title"), DataPicker(context)
-        about = "Each reply, generated greedily, must match the response exactly. Use rows that were not trained on."
+        about = "Each reply must match its row’s response exactly. Use rows that were not trained on."
         start = Button("Start benchmark", self.accept, icon="play-fill", kind="primary")
         start.setDefault(True)
         start.setEnabled(False)

@@ -64,29 +64,33 @@ def test_a_pack_adds_the_archetypes_that_are_ticked(client, user):
     assert {archetype.name for archetype in client.archetypes()} == {"assistant", "support-triage"}
 
 
-def test_a_version_is_benchmarked_deployed_and_rolled_back(client, cast, user, data_file):
-    first, second = (
-        client.wait_for_run(client.train("ada", data_file, max_steps=1, seed=n).run).version for n in (1, 2)
-    )
+def test_a_worse_version_is_benchmarked_refused_forced_and_rolled_back(client, cast, user, tmp_path):
+    data = tmp_path / "yes.csv"
+    data.write_text("\n".join(["prompt,response", *(f"Is {n} a number?,y" for n in range(8))]), encoding="utf-8")
+    runs = [client.train("ada", data, max_steps=steps, learning_rate=rate) for steps, rate in ((30, 1e-2), (1, 1e-9))]
+    good, poor = (client.wait_for_run(run.run).version for run in runs)
     user.window.go("Archetypes", Target("ada"))
     table = user.named("Versions")
     user.wait(lambda: len(table.rows) == 3)
-    assert [row[:3] for row in cells(table)[:2]] == [
-        [second, "", "not benchmarked"],
-        [first, "live", "not benchmarked"],
-    ]
+    assert [row[:3] for row in cells(table)[:2]] == [[poor, "", "not benchmarked"], [good, "live", "not benchmarked"]]
 
-    user.select(table, 0)
-    user.click("Deploy")
-    user.sees(f"ada@{second} is live")
-    user.click("Roll back")
-    user.sees(f"ada@{first} is live")
-    assert client.archetype("ada").live_version == first
-
+    user.select(table, 1)
     user.click("Benchmark…")
-    user.drop(data_file, user.window.page("Archetypes").findChild(DataPicker))
+    user.drop(data, user.window.page("Archetypes").findChild(DataPicker))
     user.click("Start benchmark")
-    user.sees(f"ada@{second} scored")
-    result = next(version.benchmark for version in client.archetype("ada").versions if version.version == second)
-    assert result.n == 12
-    user.wait(lambda: cells(table)[0][2].startswith(f"{result.score:.1%}"))
+    user.sees(f"ada@{good} scored 100.0% (68%–100%) on 8 rows")
+    user.wait(lambda: cells(table)[1][1:3] == ["live · best", "100.0% (68%–100%)"])
+    user.select(table, 0)
+    user.click("Benchmark…")
+    # The same data is offered again.
+    user.click("Start benchmark")
+    user.sees(f"ada@{poor} scored 0.0%")
+
+    user.click("Deploy")
+    user.sees(f"against 100.0% for {good}")
+    assert client.archetype("ada").live_version == good
+    user.click("Deploy anyway")
+    user.sees(f"ada@{poor} is live")
+    user.click("Roll back")
+    user.sees(f"ada@{good} is live")
+    assert client.archetype("ada").live_version == good

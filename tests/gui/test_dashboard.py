@@ -18,6 +18,7 @@ def test_each_gpu_has_a_card_with_dashes_for_what_it_does_not_report(home, nvml,
     user = open_window()
     page = user.go("Dashboard")
     first, second, *_ = user.wait(lambda: list(page.devices.values()))
+    assert second.accessibleName() == "GPU 1, Stand-in GPU 8G"
     assert readings(first) == ["9.0 GB of 24.0 GB", "63%", "71 °C", "216 / 350 W"]
     assert readings(second) == ["1.0 GB of 8.0 GB", DASH, "40 °C", DASH]
     user.wait(lambda: [line.y[-1] for line in page.history.memory.series[:2]] == [9, 1])

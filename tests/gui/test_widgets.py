@@ -37,7 +37,7 @@ def test_a_widget_out_of_view_is_not_drawn_and_catches_up_once(qtbot):
 def test_markdown_is_rendered_but_html_and_images_are_not(qtbot, tmp_path):
     picture = QImage(40, 400, QImage.Format.Format_RGB32)
     picture.save(str(tmp_path / "private.png"))
-    address = (tmp_path / "private.png").as_uri()
+    address = (tmp_path / "private.png").as_posix()
     view = Markdown("Reply")
     qtbot.addWidget(view)
     view.resize(900, 10)

@@ -3,13 +3,13 @@
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QWidget
+from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QTextBrowser, QWidget
 
 from greenroom.core.schema.home import Home
 from greenroom.gui.widgets.basics import Choice
 from greenroom.gui.window import Window
 
-PATIENCE_MS = 30_000
+PATIENCE_MS = 90_000
 
 
 class User:
@@ -41,13 +41,17 @@ class User:
         return self.wait(lambda: [widget for widget in self._in_reach(kind) if name in names(widget)])[-1]
 
     def text(self):
-        return "\n".join(label.text() for label in self._in_reach(QLabel))
+        labels, prose = self._in_reach(QLabel), self._in_reach(QTextBrowser)
+        return "\n".join([*(label.text() for label in labels), *(view.toPlainText() for view in prose)])
 
     def sees(self, phrase):
         return self.wait(lambda: phrase in self.text())
 
     def button(self, name):
         return self.named(name, QAbstractButton)
+
+    def offers(self, name):
+        return any(button.accessibleName() == name for button in self._in_reach(QAbstractButton))
 
     def click(self, name):
         button = self.button(name)

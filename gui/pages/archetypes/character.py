@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from PySide6.QtCore import Signal
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QWheelEvent
 from PySide6.QtWidgets import QDoubleSpinBox, QWidget
 
 from greenroom.core.client import Archetype, Rubric
@@ -21,12 +22,26 @@ def _lines(text: str) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
+class _Trait(QDoubleSpinBox):
+    def __init__(self, name: str, level: float | None) -> None:
+        super().__init__(minimum=_UNSET, maximum=1, singleStep=0.05)
+        self.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+        self.setSpecialValueText("unset")
+        self.setAccessibleName(name)
+        self.setValue(_UNSET if level is None else level)
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        # The wheel scrolls the form.
+        event.ignore()
+
+
 class CharacterFields(QWidget):
     edited = Signal()
 
     def __init__(self) -> None:
         super().__init__()
-        self._traits: dict[str, QDoubleSpinBox] = {}
+        self._traits: dict[str, _Trait] = {}
         self._grid = grid()
         self._goal = line_edit("Rubric goal", "What a good reply achieves")
         self._goal.textEdited.connect(self.edited)
@@ -46,11 +61,7 @@ class CharacterFields(QWidget):
         clear(self._grid)
         self._traits = {}
         for place, name in enumerate(dict.fromkeys([*TRAITS, *traits])):
-            spin = self._traits[name] = QDoubleSpinBox(minimum=_UNSET, maximum=1, singleStep=0.05)
-            spin.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)
-            spin.setSpecialValueText("unset")
-            spin.setAccessibleName(name)
-            spin.setValue(traits.get(name, _UNSET))
+            spin = self._traits[name] = _Trait(name, traits.get(name))
             spin.valueChanged.connect(self.edited)
             self._grid.addWidget(frame(captioned(f"{name.capitalize()} (0–1)", spin)), *divmod(place, len(TRAITS)))
         self._goal.setText(rubric.goal)

@@ -85,6 +85,7 @@ class Composer(QFrame):
         if not all(field.valid for field in self._fields.values()):
             self._toggle.setChecked(True)
         elif self.box.toPlainText().strip() and self._stop.isHidden():
+            self.box.setFocus()
             self.submitted.emit()
 
     def _show_defaults(self) -> None:

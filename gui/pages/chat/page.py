@@ -66,8 +66,8 @@ class ChatPage(Page):
         shortcut(content, "Ctrl+N", self._begin)
         shortcut(content, "Esc", self._stop)
         shortcut(content, "F2", self._rename.click)
-        # Not left to the next frame, or Enter pressed just as a reply ends would be ignored.
-        self._news.changed.connect(self._gate)
+        # Not left to the next frame, or a key pressed just as a reply ends would act on the old state.
+        self._news.changed.connect(self._sync_composer)
         watch(self, self._draw_cast, store.archetypes)
         watch(self, self._draw_roster, store.conversations, store.archetypes)
         watch(self, self._draw, self._news, pause_ms=FRAME_MS)
@@ -136,22 +136,26 @@ class ChatPage(Page):
     def _draw_roster(self) -> None:
         self.roster.set_rows(self.context.store.conversations.value)
         self.roster.select(self.session.id)
+        # Another client may have added to it.
+        if self._current():
+            self.session.fetch()
 
-    def _gate(self) -> None:
-        self.composer.set_busy(self.session.pending is not None)
+    def _sync_composer(self) -> None:
+        session, box = self.session, self.composer.box
+        self.composer.set_busy(session.pending is not None)
+        if box.toPlainText() != session.draft:
+            box.setPlainText(session.draft)
+            box.moveCursor(QTextCursor.MoveOperation.End)
 
     def _draw(self) -> None:
-        session, box = self.session, self.composer.box
+        session = self.session
         self._middle.setCurrentWidget(self.transcript if session.id or session.pending else self._intro)
         self.transcript.draw(session)
-        self._gate()
+        self._sync_composer()
         self.notice.error(session.error)
         self.roster.select(session.id)
         for button in (self._rename, self._delete):
             button.setEnabled(session.id is not None and not session.pending)
-        if box.toPlainText() != session.draft:
-            box.setPlainText(session.draft)
-            box.moveCursor(QTextCursor.MoveOperation.End)
 
     def _keep_draft(self) -> None:
         self.session.draft = self.composer.box.toPlainText()

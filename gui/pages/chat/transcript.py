@@ -1,6 +1,5 @@
 """The messages of a conversation, with the reply that is streaming in."""
 
-from PySide6.QtCore import QSize
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QWidget
 
@@ -11,8 +10,8 @@ from ...bridge.store import Store
 from ...theme import MARGIN, TIGHT
 from ...widgets.basics import Button, Glyph, Label, Line
 from ...widgets.form import Fold
-from ...widgets.layout import centered, clear, column, frame, row, scrolling
-from ...widgets.markdown import Markdown
+from ...widgets.layout import Tail, centered, clear, column, frame, row, scrolling
+from ...widgets.markdown import Markdown, Prose
 from ...widgets.notices import JobRow
 from ...wording import joined
 from .session import Exchange, Session
@@ -22,19 +21,11 @@ TURNS_AT_ONCE = 40
 _ENDINGS = {"length": "cut off at the length limit", "cancelled": "stopped", "error": "ended by an error"}
 
 
-class _Bubble(Label):
-    def __init__(self, text: str) -> None:
-        super().__init__(text, "bubble", wrap=True)
-        self.setIndent(0)
-
-    def sizeHint(self) -> QSize:
-        # Qt would wrap a short message into a narrow block.
-        width = min(self.fontMetrics().size(0, self.text()).width() + 28, 560)
-        return QSize(width, self.heightForWidth(width))
-
-
 def _said(text: str) -> QWidget:
-    return frame(row(None, _Bubble(text), margin=(60, 0, 0, 0)))
+    words = Prose("Your message")
+    words.set_text(text)
+    words.setMaximumWidth(560)
+    return frame(row(None, frame(column(words, margin=(13, 9, 9, 9)), "bubble"), margin=(60, 0, 0, 0)))
 
 
 def _facts(reply: Reply) -> str:
@@ -100,10 +91,7 @@ class Transcript(QWidget):
         body = column(self._earlier, self._past, self._present, gap=MARGIN)
         area = scrolling(column(centered(body), None, margin=MARGIN))
         self.setLayout(column(area))
-        self._bar = area.verticalScrollBar()
-        self._following = True
-        self._bar.valueChanged.connect(self._scrolled)
-        self._bar.rangeChanged.connect(self._grown)
+        self._tail = Tail(area.verticalScrollBar())
 
     def draw(self, session: Session) -> None:
         if session is not self._session or session.turns is not self._turns:
@@ -117,7 +105,7 @@ class Transcript(QWidget):
                 self._live = (pending, self._reply_view(pending.target.partition("@")[0]))
                 self._present.addWidget(_said(pending.prompt))
                 self._present.addWidget(self._live[1])
-                self._following = True
+                self._tail.following = True
             self._live[1].show_exchange(pending)
 
     def _draw_past(self, session: Session) -> None:
@@ -125,7 +113,7 @@ class Transcript(QWidget):
         if session is not self._session or not kept or session.turns[:kept] != self._turns:
             clear(self._past)
             kept = self._first = max(len(session.turns) - TURNS_AT_ONCE, 0)
-            self._following = True
+            self._tail.following = True
         self._session, self._turns = session, session.turns
         for turn in session.turns[kept:]:
             self._past.addWidget(self._turn_view(turn))
@@ -143,15 +131,7 @@ class Transcript(QWidget):
 
     def _show_earlier(self) -> None:
         end, self._first = self._first, max(self._first - TURNS_AT_ONCE, 0)
-        self._following = False
+        self._tail.following = False
         for place, turn in enumerate(self._turns[self._first : end]):
             self._past.insertWidget(place, self._turn_view(turn))
         self._earlier.setVisible(self._first > 0)
-
-    def _scrolled(self, position: int) -> None:
-        # A reader who scrolls up is left in peace.
-        self._following = position >= self._bar.maximum() - 4
-
-    def _grown(self) -> None:
-        if self._following:
-            self._bar.setValue(self._bar.maximum())

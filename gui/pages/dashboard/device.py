@@ -12,7 +12,7 @@ from greenroom.core.schema.status import Owner
 from ...theme import PAD, TIGHT, theme
 from ...widgets.basics import Glyph, Label, Line
 from ...widgets.layout import column, grid, row
-from ...wording import DASH, device_label, number, size
+from ...wording import DASH, number, size
 
 OWNERS: dict[Owner, str] = {
     "base": "Bases",
@@ -82,8 +82,9 @@ class Gauge(QWidget):
 
 
 class DeviceCard(QFrame):
-    def __init__(self) -> None:
+    def __init__(self, short_name: str) -> None:
         super().__init__()
+        self._short_name = short_name
         self.setProperty("kind", "card")
         self._title, self._name = Label(kind="heading"), Line(tone="muted")
         self._unused = Label("not used", "badge")
@@ -106,8 +107,8 @@ class DeviceCard(QFrame):
         self.setLayout(column(heading, self.problem, (middle, 1), readings, margin=PAD))
 
     def set(self, device: Device) -> None:
-        self.setAccessibleName(f"{device_label(device)}, {device.name}")
-        self._title.setText(device.name if device.kind == "cpu" else device_label(device))
+        self.setAccessibleName(f"{self._short_name}, {device.name}")
+        self._title.setText(device.name if device.kind == "cpu" else self._short_name)
         self._name.setText("" if device.kind == "cpu" else device.name)
         self._unused.setVisible(not device.usable)
         self.problem.say(device.problem)

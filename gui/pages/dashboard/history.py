@@ -10,7 +10,7 @@ from ...theme import PAD, TIGHT, theme
 from ...widgets.basics import Glyph, Label
 from ...widgets.layout import clear, column, grid, row
 from ...widgets.plot import Plot, Series, round_ticks
-from ...wording import device_label
+from ...wording import device_labels
 
 _MINUTES = list(range(-HISTORY_SECONDS, 1, 60))
 
@@ -51,7 +51,7 @@ class HistoryCard(QFrame):
         self.memory.draw(memory, _MINUTES, [0, most or 1])
         self.load.draw(load, _MINUTES, [0, 100])
         self.speed.draw([Series(ages, speeds, "adapter", True)], _MINUTES, round_ticks(max(*speeds, 10), 1))
-        names = [] if alone else [device_label(device) for device in status.devices]
+        names = [] if alone else list(device_labels(status.devices).values())
         if names != self._named:
             self._named = names
             clear(self._legend)

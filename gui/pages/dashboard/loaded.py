@@ -14,7 +14,7 @@ from ...widgets.basics import Button, Label
 from ...widgets.layout import column, row
 from ...widgets.notices import JobRow, Notice, ProgressRow
 from ...widgets.table import Column, Table
-from ...wording import QUANTIZATIONS, ago, device_label, joined, model_name, number
+from ...wording import QUANTIZATIONS, ago, device_labels, joined, model_name, number
 
 Row = LoadedBase | LoadedArchetype
 
@@ -91,7 +91,7 @@ class LoadedCard(QFrame):
 
     def _placement(self, base: LoadedBase) -> str:
         status = self._store.status.value
-        device = next((device_label(d) for d in status.devices if d.id == base.device), None) if status else None
+        device = device_labels(status.devices).get(base.device) if status else None
         return joined(QUANTIZATIONS[base.quantization], device)
 
     def _last_used(self, entry: Row) -> str:
@@ -169,4 +169,9 @@ class LoadedCard(QFrame):
         self.notice.say(f"Still in use, so left loaded: {', '.join(busy)}." if busy else None, "warning")
 
     def _cancel_download(self, model: str) -> None:
-        self._context.bridge.call(lambda client: client.cancel_download(model), failed=self.notice.error)
+        def asked(_: None) -> None:
+            if shown := self._downloads.get(model):
+                shown.cancel.relabel("Cancelling…")
+                shown.cancel.setEnabled(False)
+
+        self._context.bridge.call(lambda client: client.cancel_download(model), asked, self.notice.error)

@@ -11,7 +11,7 @@ from ...widgets.basics import Label
 from ...widgets.layout import column, frame, grid, row, scrolling
 from ...widgets.notices import Empty
 from ...widgets.table import Column, Table
-from ...wording import moment
+from ...wording import device_labels, moment
 from ..page import Page
 from .device import DeviceCard
 from .history import HistoryCard
@@ -29,7 +29,7 @@ _KINDS = {
     "warning": ("warning", "warning"),
 }
 _ACTIVITY: list[Column[Activity]] = [
-    Column("Time", lambda a: moment(a.time), figure=lambda a: a.time, tone=lambda _: "muted"),
+    Column("", lambda a: moment(a.time), figure=lambda a: a.time, tone=lambda _: "muted"),
     Column("What happened", lambda a: a.message, icon=lambda a: _KINDS.get(a.kind, ("info", "muted")), wide=True),
 ]
 CARD_WIDTH = 400
@@ -60,23 +60,24 @@ class DashboardPage(Page):
     def _draw(self) -> None:
         status = self.context.store.status.value
         if status:
-            if [device.id for device in status.devices] != list(self.devices):
-                self._arrange([device.id for device in status.devices])
+            labels = device_labels(status.devices)
+            if list(labels) != list(self.devices):
+                self._arrange(labels)
             for device in status.devices:
                 self.devices[device.id].set(device)
         self._stack.setCurrentWidget(self._board if status else self._waiting)
 
-    def _arrange(self, ids: list[str]) -> None:
-        """A lone device has the history beside it; several go two to a row, above it."""
+    def _arrange(self, labels: dict[str, str]) -> None:
+        """A lone device has the history beside it; several go two to a row, and it takes the next place."""
         for old in self.devices.values():
             self._top.removeWidget(old)
             old.deleteLater()
         self._top.removeWidget(self.history)
-        self.devices = {name: DeviceCard() for name in ids}
+        self.devices = {name: DeviceCard(label) for name, label in labels.items()}
         for place, card in enumerate(self.devices.values()):
             self._top.addWidget(card, *divmod(place, 2))
-        lines, beside = divmod(len(ids), 2)
+        lines, beside = divmod(len(labels), 2)
         self._top.addWidget(self.history, lines, beside, 1, 2 - beside)
         self._top.setColumnMinimumWidth(0, CARD_WIDTH)
         self._top.setColumnStretch(0, 1)
-        self._top.setColumnStretch(1, 2 if len(ids) == 1 else 1)
+        self._top.setColumnStretch(1, 2 if len(labels) == 1 else 1)

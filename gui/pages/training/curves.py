@@ -10,7 +10,7 @@ from ...bridge.store import Store
 from ...observe import watch
 from ...theme import TIGHT, theme
 from ...widgets.basics import Glyph, Label
-from ...widgets.layout import card, column, row
+from ...widgets.layout import Tail, card, column, row
 from ...widgets.plot import Plot, Series, round_ticks
 from ...wording import clock
 
@@ -37,6 +37,7 @@ class Curves(QWidget):
         self.log.setAccessibleName("Log")
         self.log.setFont(theme().code_font())
         self.log.setMinimumHeight(60)
+        self._tail = Tail(self.log.verticalScrollBar())
         loss = card(row(Label("Loss", "heading"), None, *keys, gap=TIGHT), (self.loss, 1))
         rate = card(Label("Learning rate", "heading"), (self.rate, 1))
         log = card(Label("Log", "heading"), (self.log, 1))
@@ -62,7 +63,7 @@ class Curves(QWidget):
         source, written = self._logged
         if source is not detail:
             self.log.clear()
-            written = 0
+            written, self._tail.following = 0, True
         lines = detail.log if detail else []
         if fresh := lines[written:][-LOG_LINES:]:
             self.log.appendPlainText("\n".join(f"{clock(line.time)}  {line.text}" for line in fresh))

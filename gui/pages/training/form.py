@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
@@ -79,8 +78,8 @@ class RunForm(QWidget):
 
     def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
         """`plan_training` or `train`, with what is in the form now."""
-        arguments: dict[str, Any] = {"name": self.who.value, "data": self.data.dataset, "map": self.data.columns}
-        return partial(method, **arguments, **self._recipe.values)
+        name, dataset, columns, recipe = self.who.value, self.data.dataset, self.data.columns, self._recipe.values
+        return lambda client: method(client, name, dataset, map=columns, **recipe)
 
     def _missing(self) -> str | None:
         if not self.who.value:

@@ -29,9 +29,11 @@ class RunMonitor(QWidget):
     def __init__(self, context: Context, shown: Value[int | None]) -> None:
         super().__init__()
         self._context, self._shown = context, shown
+        # A run halts only after its present step, which may be a while after it was asked to.
+        self._halting = Value[dict[int, str]]({})
         self._dot, self._title, self.status = Glyph(side=20), Line(kind="title"), Label(kind="badge")
         self._about = Line(kind="small")
-        self._pause = Button("Pause", partial(self._control, Client.pause_run), icon="pause-fill")
+        self._pause = Button("Pause", partial(self._control, Client.pause_run, "pausing…"), icon="pause-fill")
         self._resume = Button("Resume", partial(self._control, Client.resume_run), icon="play-fill", kind="primary")
         self._cancel = Button("Cancel run", self._ask_cancel, icon="stop-fill")
         self._again = Button("Run again", lambda: context.go("Training", self._run()), icon="arrow-clockwise")
@@ -46,7 +48,13 @@ class RunMonitor(QWidget):
         progress = card(self._figures, self._bar)
         self.setLayout(column(heading, *notices, progress, (self.curves, 1), gap=12, margin=MARGIN))
         shown.changed.connect(self._refusal.hide)
-        watch(self, self._draw, shown, context.store.runs, context.store.detail, context.store.archetypes, pause_ms=50)
+        store = context.store
+        store.runs.changed.connect(self._forget_halted)
+        watch(self, self._draw, shown, self._halting, store.runs, store.detail, store.archetypes, pause_ms=50)
+
+    def _forget_halted(self) -> None:
+        active = {run.run for run in self._context.store.active_runs()}
+        self._halting.value = {run: word for run, word in self._halting.value.items() if run in active}
 
     def _run(self) -> Run | None:
         return self._context.store.run(self._shown.value)
@@ -57,13 +65,14 @@ class RunMonitor(QWidget):
             return
         self._dot.set("dot", store.color(run.archetype))
         self._title.setText(f"Run {run.run} · {run.archetype}")
-        self.status.say(run.status, TONES.get(run.status, "muted"))
+        halting = self._halting.value.get(run.run) if run.active else None
+        self.status.say(halting or run.status, "warning" if halting else TONES.get(run.status, "muted"))
         rows = plural(run.train_rows, "training row") if run.train_rows else None
         skipped = f"{run.skipped_rows:,} skipped" if run.skipped_rows else None
         model = joined(model_name(run.base), QUANTIZATIONS[run.quantization])
         self._about.setText(joined(run.recipe.method.upper(), model, run.dataset_name, rows, skipped))
         resumable = run.status in RESUMABLE_STATUSES
-        self._pause.setVisible(run.active)
+        self._pause.setVisible(run.active and not halting)
         self._resume.setVisible(resumable)
         self._cancel.setVisible(run.active or resumable)
         self._again.setVisible(not (run.active or resumable))
@@ -92,14 +101,18 @@ class RunMonitor(QWidget):
         else:
             self.outcome.error(run.error or "")
 
-    def _control(self, method: Callable[[Client, int], Run]) -> None:
+    def _control(self, method: Callable[[Client, int], Run], halting: str = "") -> None:
         if run := self._run():
             self._refusal.hide()
-            self._context.bridge.call(lambda client: method(client, run.run), failed=self._refusal.error)
+            self._context.bridge.call(
+                lambda client: method(client, run.run),
+                lambda _: self._halting.set({**self._halting.value, run.run: halting}),
+                self._refusal.error,
+            )
 
     def _ask_cancel(self) -> None:
         detail = "It will make no version, and cannot be resumed."
-        answers = {"Cancel the run": partial(self._control, Client.cancel_run)}
+        answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…")}
         ask(self, f"Cancel run {self._shown.value}?", detail, answers, refuse="Keep it")
 
     def _show_versions(self) -> None:

@@ -11,7 +11,7 @@ from ...observe import Value, watch
 from ...widgets.basics import Button, shortcut
 from ...widgets.layout import frame, row
 from ...widgets.roster import Entry, Roster
-from ...wording import joined, moment, run_progress
+from ...wording import joined, moment, time_left
 from ..page import NeedsCast, Page
 from .form import RunForm
 from .monitor import TONES, RunMonitor
@@ -51,7 +51,9 @@ class TrainingPage(Page):
                 self.form.repeat(subject)
 
     def _entry(self, run: Run) -> Entry:
-        detail = run_progress(run) if run.active else joined(run.status, run.version, moment(run.created_at))
+        detail = joined(run.status, run.version, moment(run.created_at))
+        if run.status == "training":
+            detail = joined(f"step {run.step:,}/{run.total_steps:,}", time_left(run.eta_seconds))
         tone = "muted" if run.status == "completed" else TONES.get(run.status, "muted")
         return Entry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
 
