@@ -7,6 +7,7 @@ from typing import Any
 
 import pyqtgraph
 from PySide6.QtCore import Qt
+from PySide6.QtGui import QFontMetrics
 from PySide6.QtWidgets import QWidget
 
 from ..theme import theme
@@ -15,6 +16,8 @@ from .layout import column
 Format = Callable[[float], str]
 # Smoothing the edges of a longer line costs more than a frame.
 SMOOTH_POINTS = 2000
+# Pixels by which a label may pass the end of its axis before pyqtgraph drops it.
+LABEL_OVERHANG = 40
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Plot(QWidget):
         self._item.disableAutoRange()
         self._item.setContentsMargins(0, 7, 14, 0 if x_format else 7)
         self._item.showAxis("bottom", x_format is not None)
-        self._item.getAxis("left").setWidth(54)
+        self._item.getAxis("left").setWidth(QFontMetrics(theme().font("small")).horizontalAdvance("88.8 GB") + 12)
         self._item.getAxis("bottom").setStyle(tickTextOffset=6)
         self._item.getAxis("left").setStyle(tickTextOffset=7)
         # Drawn as a curve: with its own grid, an axis drops the labels at its two ends.
@@ -91,7 +94,7 @@ class Plot(QWidget):
             axis = self._item.getAxis(side)
             axis.setPen(pyqtgraph.mkPen(None))
             axis.setTextPen(look.color("muted"))
-            axis.setStyle(tickFont=look.font("small"), tickLength=0, tickAlpha=0, hideOverlappingLabels=False)
+            axis.setStyle(tickFont=look.font("small"), tickLength=0, tickAlpha=0, hideOverlappingLabels=LABEL_OVERHANG)
             axis.setTicks([[(tick, self._formats[side](tick)) for tick in ticks]])
         across, up = [x_ticks[0], x_ticks[-1]] * len(y_ticks), [tick for tick in y_ticks for _ in range(2)]
         self._rules.setData(across, up, connect="pairs", pen=look.color("border"))

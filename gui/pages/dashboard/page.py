@@ -8,7 +8,7 @@ from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN, PAD
 from ...widgets.basics import Label
-from ...widgets.layout import column, frame, grid, row, scrolling
+from ...widgets.layout import centered, column, frame, grid, row, scrolling
 from ...widgets.notices import Empty
 from ...widgets.table import Column, Table
 from ...wording import device_labels, moment
@@ -33,6 +33,8 @@ _ACTIVITY: list[Column[Activity]] = [
     Column("What happened", lambda a: a.message, icon=lambda a: _KINDS.get(a.kind, ("info", "muted")), wide=True),
 ]
 CARD_WIDTH = 400
+# Beyond these a larger screen would only pull the readings away from their names.
+CARD_HEIGHT, BOARD_WIDTH = 380, 1800
 
 
 class DashboardPage(Page):
@@ -46,10 +48,12 @@ class DashboardPage(Page):
         self.activity.setHeaderHidden(True)
         self.activity.setMinimumHeight(84)
         activity = frame(column(Label("Activity", "heading"), self.activity, margin=(PAD, PAD, PAD, 8)), "card")
+        self.history.setMaximumHeight(CARD_HEIGHT)
         self._top = grid(12)
         self._top.addWidget(self.history, 0, 0)
         self._waiting = Empty("gauge", "No readings", "The gauges come alive when the engine is running.")
-        self._board = scrolling(column((self._top, 5), (self.loaded, 4), (activity, 3), gap=12, margin=MARGIN))
+        board = column((self._top, 5), (self.loaded, 4), (activity, 3), gap=12, margin=MARGIN)
+        self._board = scrolling(centered(board, BOARD_WIDTH))
         self._stack = QStackedWidget()
         self._stack.addWidget(self._waiting)
         self._stack.addWidget(self._board)
@@ -75,6 +79,7 @@ class DashboardPage(Page):
         self._top.removeWidget(self.history)
         self.devices = {name: DeviceCard(label) for name, label in labels.items()}
         for place, card in enumerate(self.devices.values()):
+            card.setMaximumHeight(CARD_HEIGHT)
             self._top.addWidget(card, *divmod(place, 2))
         lines, beside = divmod(len(labels), 2)
         self._top.addWidget(self.history, lines, beside, 1, 2 - beside)
