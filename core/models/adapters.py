@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,10 @@ class Adapter:
     """A layer's name -> ([in, rank], [rank, out]), the scale folded into the second."""
     tree: Any = None
     note: str | None = None
+
+    @cached_property
+    def ranks(self) -> set[int]:
+        return {len(up) for _, up in self.layers.values()}
 
 
 def _why_not_stackable(config: dict[str, Any], names: list[str]) -> str | None:

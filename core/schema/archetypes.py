@@ -115,6 +115,7 @@ class Archetype(Record):
     created_at: float
     live_version: str = "base"
     best_version: str | None = Field(default=None, description="The top score on the latest benchmark's data.")
+    base_benchmark: Benchmark | None = Field(default=None, description="The latest with no adapter.")
     versions: list[Version] = []
     notes: list[str] = Field(default=[], description="Where the live version differs from the fields above.")
 

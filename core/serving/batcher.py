@@ -33,7 +33,7 @@ class Batcher:
     ) -> None:
         tree = borrow(weights.model, for_serving=True)
         self._device = weights.device
-        self._stack = AdapterStack(tree)
+        self._stack = AdapterStack(tree, weights.device)
         with torch.inference_mode():
             self.why_not_batched = switch_to_batching(tree, self._stack, weights)
         self._plain = PlainLane(tree, self._stack, weights.device, token_bytes)

@@ -81,7 +81,7 @@ class BatchedLane(Lane):
     def join(self, generation: Generation) -> torch.Tensor | None:
         self.members.append(generation)
         self._make_room()
-        self._stack.select([generation.adapter])
+        self._stack.select_one(generation.adapter)
         for start in range(0, len(generation.tokens), PROMPT_CHUNK):
             if generation.stop.is_set():
                 return None
@@ -91,7 +91,7 @@ class BatchedLane(Lane):
 
     def step(self) -> torch.Tensor:
         self._make_room()
-        self._stack.select([member.adapter for member in self.members])
+        self._stack.select_rows([member.adapter for member in self.members])
         newest = [member.tokens[-1:] for member in self.members]
         return self._forward(0, newest, [[len(member.tokens) - 1] for member in self.members])
 
@@ -129,7 +129,7 @@ class PlainLane(Lane):
         tree = generation.adapter.tree if generation.adapter else None
         if tree is None:
             tree = self._tree
-            self._stack.select([generation.adapter])
+            self._stack.select_one(generation.adapter)
         # No cache: this is the prompt, or the model keeps none and must read everything again.
         cache = self._caches.get(generation)
         tokens = generation.tokens if cache is None else generation.tokens[-1:]

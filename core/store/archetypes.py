@@ -10,7 +10,7 @@ from .database import Database
 from .feed import Feed
 from .versions import VersionStore
 
-_DERIVED = {"live_version", "best_version", "versions", "notes"}
+_DERIVED = {"live_version", "best_version", "base_benchmark", "versions", "notes"}
 
 
 class ArchetypeStore:
@@ -37,6 +37,7 @@ class ArchetypeStore:
             archetype.live_version = self.live_history(name)[-1]
             benchmarks = self.benchmarks(name)
         latest = {benchmark.version: benchmark for benchmark in benchmarks}
+        archetype.base_benchmark = latest.get(BASE)
         for version in archetype.versions:
             version.benchmark = latest.get(version.version)
             version.live = version.version == archetype.live_version

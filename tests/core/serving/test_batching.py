@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from greenroom.core.schema.errors import DoesNotFitError, GreenroomError
 from greenroom.core.schema.units import GB
 from greenroom.core.serving import batcher as batcher_module
-from greenroom.core.serving import lanes
+from greenroom.core.serving import lanes, products
 from greenroom.core.serving.generation import Generation
 from tests.support.models import make_adapter, make_base
 
@@ -88,6 +88,11 @@ def test_twelve_adapters_on_one_base_each_get_pefts_logits_in_one_batch(hand, tw
     assert min(gap(hand.base, None, generation, rows) for generation in generations) > 0.1
 
 
+def test_many_rows_on_one_adapter_get_its_logits(hand, twelve, seen):
+    generations = generate(hand, add_cast(hand, twelve[:1]) * 10, steps=range(2, 12))
+    assert max(gap(hand.base, twelve[0], generation, seen[0]) for generation in generations) < 1e-4
+
+
 def test_swapping_two_adapters_fails_that_comparison(hand, twelve, seen):
     names = add_cast(hand, twelve)
     names[3], names[7] = names[7], names[3]
@@ -95,7 +100,11 @@ def test_swapping_two_adapters_fails_that_comparison(hand, twelve, seen):
     assert [number for number, found in enumerate(gaps) if found >= 1e-4] == [3, 7]
 
 
-def test_mixed_kinds_of_adapter_join_and_leave_without_disturbing_each_other(hand, tmp_path, seen, monkeypatch):
+@pytest.mark.parametrize("stacked", [products.Gathered, products.SideBySide])
+def test_mixed_kinds_of_adapter_join_and_leave_without_disturbing_each_other(
+    hand, tmp_path, seen, monkeypatch, stacked
+):
+    monkeypatch.setattr(products, "best_for", lambda _: stacked)
     monkeypatch.setattr(lanes, "PROMPT_CHUNK", 16)
     hand.set(max_batch_size=4)
     kinds = [
