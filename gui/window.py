@@ -16,6 +16,7 @@ from .context import Context
 from .pages.archetypes.page import ArchetypesPage
 from .pages.chat.page import ChatPage
 from .pages.dashboard.page import DashboardPage
+from .pages.data.page import DataPage
 from .pages.page import Page
 from .pages.settings import SettingsPage
 from .pages.training.page import TrainingPage
@@ -23,7 +24,7 @@ from .pages.welcome import WelcomePage
 from .status_bar import StatusBar
 from .theme import LOGO, theme
 from .widgets.basics import Button, Label, shortcut
-from .widgets.data_picker import dropped_file
+from .widgets.files import dropped_path, holds_archetypes
 from .widgets.layout import column, frame, row
 from .widgets.notices import Action, Notice, ask
 from .wording import run_progress
@@ -33,6 +34,7 @@ PAGES: dict[str, tuple[Callable[[Context], Page], str | None]] = {
     "Dashboard": (DashboardPage, "gauge"),
     "Chat": (ChatPage, "chat-circle-text"),
     "Archetypes": (ArchetypesPage, "users-three"),
+    "Data": (DataPage, "database"),
     "Training": (TrainingPage, "graduation-cap"),
     "Settings": (SettingsPage, "gear-six"),
     "Welcome": (WelcomePage, None),
@@ -127,11 +129,11 @@ class Window(QMainWindow):
                 self.banner.say("\n".join(link.warnings), "warning")
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(dropped_file(event) is not None)
+        event.setAccepted(dropped_path(event) is not None)
 
     def dropEvent(self, event: QDropEvent) -> None:
-        if path := dropped_file(event):
-            self.go("Training", path)
+        if path := dropped_path(event):
+            self.go("Archetypes" if holds_archetypes(path) else "Data", path)
 
     def closeEvent(self, event: QCloseEvent) -> None:
         runs = self.context.store.active_runs()

@@ -3,13 +3,17 @@
 import html
 import itertools
 import time
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import PurePath
 
-from greenroom.core.client import Benchmark, Device, Fit, Run
-from greenroom.core.schema.units import format_bytes, format_duration
+from greenroom.core.client import Benchmark, Device, Fit, Run, SkippedRow
+from greenroom.core.schema.units import format_bytes, format_duration, plural
 
 DASH = "–"
 QUANTIZATIONS = {"4bit": "4-bit", "8bit": "8-bit", "none": "Full precision"}
+KINDS = {"chat": "Chat", "preference": "Preference pairs", "prompts": "Prompts", "text": "Text", "scored": "Scored"}
+CAUSES_SHOWN = 4
 
 
 def joined(*parts: str | None) -> str:
@@ -73,6 +77,15 @@ def fit_verdict(fit: Fit) -> tuple[str, str]:
     if fit.evicts:
         return f"Fits after evicting {', '.join(fit.evicts)}: it {needs}.", "warning"
     return f"Fits in memory: it {needs}. Nothing would be evicted.", "accent"
+
+
+def skips(listed: Sequence[SkippedRow], total: int) -> list[str]:
+    """A line for each of the commonest reasons."""
+    first = {skipped.reason: skipped.row for skipped in reversed(listed)}
+    common = Counter(skipped.reason for skipped in listed).most_common(CAUSES_SHOWN)
+    lines = [f"{plural(count, 'row')} skipped, from row {first[reason]}: {reason}" for reason, count in common]
+    rest = total - sum(count for _, count in common)
+    return [*lines, f"{plural(rest, 'more row')} skipped."] if rest else lines
 
 
 def tooltip(text: str) -> str:

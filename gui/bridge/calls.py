@@ -150,12 +150,20 @@ class Bridge(QObject):
         """Leave the call with this key unanswered."""
         self._latest.pop(key, None)
 
+    def abandon(self, job: Job | None, key: Hashable) -> None:
+        """Stop a job that was started with this key, and leave it unanswered."""
+        self.forget(key)
+        if job:
+            job.stop()
+
     def start(
         self,
         message: str,
         work: Callable[[Client, Job], T],
         done: Callable[[T], object] | None = None,
         failed: OnError | None = None,
+        *,
+        key: Hashable | None = None,
     ) -> Job:
         """As `call`, for work that reports progress and can be stopped."""
         job = Job(self, message)
@@ -166,7 +174,7 @@ class Bridge(QObject):
             job.running = False
             job.changed.emit()
 
-        self.call(lambda client: work(client, job), done, failed, always=end)
+        self.call(lambda client: work(client, job), done, failed, key=key, always=end)
         return job
 
     def close(self) -> None:

@@ -83,6 +83,8 @@ class Store(QObject):
         self.packs = Feed[list[Pack]](bridge, Client.packs, [])
         self.conversations = Feed[list[Conversation]](bridge, Client.conversations, [])
         self.datasets = Feed[list[Dataset]](bridge, Client.datasets, [])
+        self.maps: dict[str, dict[str, str]] = {}
+        """The column map last used with each dataset, by its id."""
         self.settings = Feed[list[Setting]](bridge, Client.settings, [])
         self.runs = Feed[list[Run]](bridge, Client.runs, [])
         self.detail = Feed[RunDetail | None](bridge, self._fetch_detail, None)

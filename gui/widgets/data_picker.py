@@ -1,107 +1,117 @@
-"""Picks a data file, and which of its columns plays which role."""
+"""Picks a dataset or imports one, and which of its columns plays which role."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Signal
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
-from PySide6.QtWidgets import QFileDialog, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Dataset
-from greenroom.core.schema.data import ROLES
 from greenroom.core.schema.units import format_bytes
 
+from ..bridge.calls import Job
+from ..bridge.reading import MappedData, Reading
 from ..context import Context
 from ..observe import watch
 from ..wording import joined
-from .basics import Button, Choice, Label
+from .basics import Button, Choice
+from .column_mapper import ColumnMapper
+from .files import FileDialogs, dropped_path, holds_archetypes
 from .form import captioned
-from .layout import column, frame, row
-from .notices import Notice
+from .layout import column, row
+from .notices import JobRow, Notice
 
 
-def dropped_file(event: QDropEvent) -> Path | None:
-    urls = event.mimeData().urls()
-    return Path(urls[0].toLocalFile()) if len(urls) == 1 and urls[0].isLocalFile() else None
+class DatasetPicker(QWidget):
+    """`unset` says what it means to pick none."""
 
-
-class DataPicker(QWidget):
     changed = Signal()
 
-    def __init__(self, context: Context, *extra: Button) -> None:
+    def __init__(self, context: Context, title: str, unset: str, *extra: Button) -> None:
         super().__init__()
-        self._context = context
+        self._context, self._unset = context, unset
         self.dataset: Dataset | None = None
-        self._recent = Choice("Data file")
-        self._recent.activated.connect(self._pick_recent)
-        self._roles = {role: Choice(f"{role.capitalize()} column") for role in ROLES}
-        for choice in self._roles.values():
-            choice.activated.connect(self.changed)
-        self._mapping = frame(row(*(captioned(choice.accessibleName(), choice) for choice in self._roles.values())))
-        self._reading, self._notice = Label(kind="small"), Notice()
+        self._import: Job | None = None
+        self._recent = Choice(title)
+        self._recent.activated.connect(lambda: self.choose_id(self._recent.value))
+        self._job, self._notice = JobRow(), Notice()
         browse = Button("Choose a file…", self._browse, icon="folder-open")
-        source = captioned("Data", row((self._recent, 1), browse, *extra))
-        self.setLayout(column(source, self._reading, self._notice, self._mapping))
-        self._reading.hide()
-        self._mapping.hide()
+        self._layout = column(captioned(title, row((self._recent, 1), browse, *extra)), self._job, self._notice)
+        self.setLayout(self._layout)
         self.setAcceptDrops(True)
         watch(self, self._offer, context.store.datasets)
 
     @property
-    def columns(self) -> dict[str, str]:
-        return {role: choice.value for role, choice in self._roles.items() if choice.value is not None}
+    def importing(self) -> bool:
+        return self._job.busy
 
     def add_file(self, path: Path) -> None:
-        self.add(path.name, lambda client: client.add_dataset(path))
+        self.add(path.name, lambda client, job: client.add_dataset(path, on_progress=job.report, cancel=job.cancel))
 
-    def add(self, name: str, work: Callable[[Client], Dataset]) -> None:
+    def add(self, name: str, work: Callable[[Client, Job], Dataset], columns: dict[str, str] | None = None) -> None:
         # The earlier file must not be used by mistake while this one is on its way, or if it is refused.
         self.choose(None)
-        self._reading.say(f"Reading {name}…")
-        self._context.bridge.call(work, self.choose, self._refused, key=self)
-
-    def choose(self, dataset: Dataset | None, columns: dict[str, str] | None = None) -> None:
-        self._context.bridge.forget(self)
-        self.dataset = dataset
-        self._reading.hide()
-        self._notice.hide()
-        self._mapping.setVisible(dataset is not None)
-        if dataset:
-            for role, choice in self._roles.items():
-                choice.offer([("none", None), *((name, name) for name in dataset.columns)])
-                choice.choose((columns or dataset.guess).get(role))
-        self._offer()
+        arrived = partial(self.choose, columns=columns)
+        self._import = self._context.bridge.start(f"Importing {name}", work, arrived, self._notice.error, key=self)
+        self._job.follow(self._import)
+        self._import.changed.connect(self._import_moved)
         self.changed.emit()
 
-    def choose_id(self, dataset: str | None, columns: dict[str, str] | None = None) -> None:
-        self.choose(next((item for item in self._context.store.datasets.value if item.id == dataset), None), columns)
+    def choose(self, dataset: Dataset | None, columns: dict[str, str] | None = None) -> None:
+        self._context.bridge.abandon(self._import, self)
+        self.dataset = dataset
+        self._notice.hide()
+        self._offer()
+        self._chosen(columns)
 
-    def _refused(self, message: str) -> None:
-        self._reading.hide()
-        self._notice.error(message)
+    def choose_id(self, dataset: str | None, columns: dict[str, str] | None = None) -> None:
+        listed = next((item for item in self._context.store.datasets.value if item.id == dataset), None)
+        if dataset and not listed:
+            # Removed or edited since, but kept for the run or benchmark that names it.
+            self.add("the earlier data", lambda client, _: client.dataset(dataset), columns)
+        else:
+            self.choose(listed, columns)
+
+    def _chosen(self, columns: dict[str, str] | None) -> None:
+        self.changed.emit()
+
+    def _import_moved(self) -> None:
+        if not self.importing:
+            self.changed.emit()
 
     def _offer(self) -> None:
         known = {item.id: item for item in (*self._context.store.datasets.value, self.dataset) if item}
-        prompt = "Pick a recent file, or drop one here" if known else "Drop a CSV or JSONL file here"
         options = [(joined(item.name, format_bytes(item.bytes)), item.id) for item in known.values()]
-        self._recent.offer([(prompt, None), *options])
+        self._recent.offer([(self._unset, None), *options])
         self._recent.choose(self.dataset.id if self.dataset else None)
 
-    def _pick_recent(self) -> None:
-        self.choose_id(self._recent.value)
-
     def _browse(self) -> None:
-        preferences = self._context.preferences
-        folder = str(preferences.value("data_folder", str(Path.home())))
-        kinds = "Data (*.csv *.jsonl);;All files (*)"
-        path, _ = QFileDialog.getOpenFileName(self, "Choose a data file", folder, kinds)
-        if path:
-            preferences.setValue("data_folder", str(Path(path).parent))
-            self.add_file(Path(path))
+        if path := FileDialogs(self, self._context.preferences).file():
+            self.add_file(path)
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(dropped_file(event) is not None)
+        path = dropped_path(event)
+        event.setAccepted(path is not None and not holds_archetypes(path))
 
     def dropEvent(self, event: QDropEvent) -> None:
-        if path := dropped_file(event):
+        if path := dropped_path(event):
             self.add_file(path)
+
+
+class DataPicker(DatasetPicker):
+    """With the column map."""
+
+    def __init__(self, context: Context, *extra: Button) -> None:
+        super().__init__(context, "Data", "Pick a dataset, or drop a file or folder here", *extra)
+        self.reading = Reading(context.bridge, context.store)
+        self.reading.changed.connect(self.changed)
+        self._layout.addWidget(ColumnMapper(self.reading))
+
+    @property
+    def ready(self) -> MappedData | None:
+        return self.reading.data if self.reading.confirmed else None
+
+    def _chosen(self, columns: dict[str, str] | None) -> None:
+        self.reading.open(self.dataset, columns)

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from PySide6.QtCore import QObject, Qt
+from PySide6.QtCore import QEvent, QObject, Qt
 from PySide6.QtWidgets import (
     QBoxLayout,
     QFrame,
@@ -77,6 +77,21 @@ def scrolling(layout: QLayout) -> QScrollArea:
     area.setFocusPolicy(Qt.FocusPolicy.NoFocus)
     area.setWidget(frame(layout))
     return area
+
+
+class Bounded(QScrollArea):
+    """As tall as what it holds, up to `most` pixels; beyond that it scrolls."""
+
+    def __init__(self, layout: QLayout, most: int) -> None:
+        super().__init__(widgetResizable=True)
+        self._layout, self._most = layout, most
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.setWidget(frame(layout))
+
+    def event(self, event: QEvent) -> bool:
+        if event.type() in (QEvent.Type.Resize, QEvent.Type.LayoutRequest):
+            self.setFixedHeight(min(max(self._layout.heightForWidth(self.width()), 0), self._most))
+        return super().event(event)
 
 
 class Tail(QObject):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFrame, QMessageBox, QProgressBar, QSizePolicy, QWidget
 
@@ -13,6 +13,7 @@ from .basics import Button, Glyph, Label, Line, set_tone
 from .layout import centered, column, row
 
 Action = Callable[[], object]
+PATIENCE_MS = 400
 _ICONS = {"muted": "info", "accent": "check-circle", "warning": "warning", "danger": "warning-circle"}
 
 
@@ -106,11 +107,13 @@ class ProgressRow(QWidget):
 
 
 class JobRow(ProgressRow):
-    """Shows a job for as long as it runs."""
+    """Shows a job for as long as it runs. Not for the first `patience_ms`, so that quick work moves nothing."""
 
-    def __init__(self) -> None:
-        super().__init__(self._stop)
+    def __init__(self, patience_ms: int = 0) -> None:
+        super().__init__(self.stop)
         self._job: Job | None = None
+        self._patience = QTimer(self, singleShot=True, interval=patience_ms)
+        self._patience.timeout.connect(self._draw)
         self.hide()
 
     @property
@@ -121,14 +124,16 @@ class JobRow(ProgressRow):
         if job is not self._job:
             self._job = job
             job.changed.connect(self._draw)
+            if self._patience.interval():
+                self._patience.start()
         self._draw()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._job:
             self._job.stop()
 
     def _draw(self) -> None:
-        self.setVisible(self.busy)
+        self.setVisible(self.busy and not self._patience.isActive())
         if job := self._job:
             progress = job.progress
             self.label.setText("Stopping…" if job.stopping else progress.message)

@@ -56,11 +56,11 @@ class Roster(Table[T]):
         self._delegate = _Delegate(lambda index: entry(self.record(index)))
         self.setItemDelegate(self._delegate)
 
-    def pane(self, title: str, *buttons: Button) -> QFrame:
+    def pane(self, title: str, *buttons: Button, corner: Button | None = None) -> QFrame:
         """This list under the page's title, its buttons and a filter."""
         search = line_edit(f"Filter {self.accessibleName().lower()}", "Filter")
         search.textChanged.connect(self.set_filter)
-        heading = row(Label(title, "title"), None, margin=(4, 0, 0, 4))
+        heading = row(Label(title, "title"), None, corner, margin=(4, 0, 0, 0 if corner else 4))
         layout = column(heading, row(*buttons), search, (self, 1), margin=(12, MARGIN, 12, 12))
         pane = frame(layout, "pane")
         pane.setFixedWidth(240)

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from PySide6.QtCore import QAbstractItemModel, QModelIndex, QPersistentModelIndex, QSize, Qt, Signal
 from PySide6.QtGui import QPainter, QPaintEvent
-from PySide6.QtWidgets import QHeaderView, QTreeView
+from PySide6.QtWidgets import QHeaderView, QTreeView, QWidget
 
 from ..theme import theme
 from ..wording import tooltip
@@ -31,6 +31,32 @@ class Column(Generic[T]):
 
     def order(self, record: T) -> Any:
         return (self.figure(record) or 0) if self.figure else self.text(record).casefold()
+
+    @property
+    def alignment(self) -> Qt.AlignmentFlag:
+        side = Qt.AlignmentFlag.AlignRight if self.figure else Qt.AlignmentFlag.AlignLeft
+        return Qt.AlignmentFlag.AlignVCenter | side
+
+    def heading(self, role: int) -> Any:
+        if role == _Role.TextAlignmentRole:
+            return self.alignment
+        return self.title if role == _Role.DisplayRole else None
+
+    def cell(self, record: T, role: int) -> Any:
+        match role:
+            case _Role.DisplayRole:
+                return self.text(record)
+            case _Role.ToolTipRole if self.tip or self.wide:
+                return tooltip((self.tip or self.text)(record))
+            case _Role.TextAlignmentRole:
+                return self.alignment
+            case _Role.FontRole if self.figure:
+                return theme().font(figures=True)
+            case _Role.DecorationRole if self.icon and (icon := self.icon(record)):
+                return theme().icon(*icon)
+            case _Role.ForegroundRole if self.tone and (tone := self.tone(record)):
+                return theme().color(tone)
+        return None
 
 
 class _Model(QAbstractItemModel, Generic[T]):
@@ -60,33 +86,18 @@ class _Model(QAbstractItemModel, Generic[T]):
         return len(self.columns)
 
     def headerData(self, section: int, orientation: Qt.Orientation, role: int = _Role.DisplayRole) -> Any:
-        column = self.columns[section]
-        if role == _Role.TextAlignmentRole:
-            return _alignment(column)
-        return column.title if role == _Role.DisplayRole else None
+        return self.columns[section].heading(role)
 
     def data(self, index: Index, role: int = _Role.DisplayRole) -> Any:
-        column, record = self.columns[index.column()], self.record(index)
-        match role:
-            case _Role.DisplayRole:
-                return column.text(record)
-            case _Role.ToolTipRole if column.tip or column.wide:
-                return tooltip((column.tip or column.text)(record))
-            case _Role.TextAlignmentRole:
-                return _alignment(column)
-            case _Role.FontRole if column.figure:
-                return theme().font(figures=True)
-            case _Role.DecorationRole if column.icon and (icon := column.icon(record)):
-                return theme().icon(*icon)
-            case _Role.ForegroundRole if column.tone and (tone := column.tone(record)):
-                return theme().color(tone)
-        return None
+        return self.columns[index.column()].cell(self.record(index), role)
 
 
-def _alignment(column: Column[Any]) -> Qt.AlignmentFlag:
-    return Qt.AlignmentFlag.AlignVCenter | (
-        Qt.AlignmentFlag.AlignRight if column.figure else Qt.AlignmentFlag.AlignLeft
-    )
+def paint_message(viewport: QWidget, text: str) -> None:
+    """In place of rows."""
+    with QPainter(viewport) as painter:
+        painter.setPen(theme().color("muted"))
+        flags = Qt.AlignmentFlag.AlignCenter | Qt.TextFlag.TextWordWrap
+        painter.drawText(viewport.rect().adjusted(12, 0, -12, 0), flags, text)
 
 
 class Table(QTreeView, Generic[T]):
@@ -200,8 +211,4 @@ class Table(QTreeView, Generic[T]):
     def paintEvent(self, event: QPaintEvent) -> None:
         super().paintEvent(event)
         if not self._model.groups:
-            with QPainter(self.viewport()) as painter:
-                painter.setPen(theme().color("muted"))
-                flags = Qt.AlignmentFlag.AlignCenter | Qt.TextFlag.TextWordWrap
-                text = "Nothing matches." if self._groups else self.empty
-                painter.drawText(self.viewport().rect().adjusted(12, 0, -12, 0), flags, text)
+            paint_message(self.viewport(), "Nothing matches." if self._groups else self.empty)

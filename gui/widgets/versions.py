@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from PySide6.QtWidgets import QDialog, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Archetype, Benchmark, Deployment, Version
 from greenroom.core.schema.names import BASE
@@ -11,11 +11,12 @@ from greenroom.core.schema.units import plural
 
 from ..context import Context
 from ..observe import Value, watch
-from ..theme import MARGIN, PAD
-from ..wording import DASH, joined, moment, score, size
+from ..theme import PAD
+from ..wording import joined, moment, score, size
 from .basics import Button, Label
 from .data_picker import DataPicker
-from .layout import card, column, row
+from .dialog import Dialog
+from .layout import card, column, row, scrolling
 from .notices import JobRow, Notice
 from .table import Column, Table
 
@@ -25,11 +26,8 @@ class _Row:
     name: str
     live: bool
     best: bool
-    version: Version | None = None
-
-    @property
-    def benchmark(self) -> Benchmark | None:
-        return self.version.benchmark if self.version else None
+    benchmark: Benchmark | None
+    version: Version | None
 
     @property
     def origin(self) -> str:
@@ -40,7 +38,8 @@ class _Row:
 
 def _rows(archetype: Archetype) -> list[_Row]:
     def make(name: str, version: Version | None = None) -> _Row:
-        return _Row(name, name == archetype.live_version, name == archetype.best_version, version)
+        benchmark = version.benchmark if version else archetype.base_benchmark
+        return _Row(name, name == archetype.live_version, name == archetype.best_version, benchmark, version)
 
     newest_first = sorted(archetype.versions, key=lambda version: -version.created_at)
     return [*(make(version.version, version) for version in newest_first), make(BASE)]
@@ -51,7 +50,7 @@ _COLUMNS: list[Column[_Row]] = [
     Column("State", lambda r: joined("live" if r.live else None, "best" if r.best else None), tone=lambda _: "accent"),
     Column(
         "Score (95% interval)",
-        lambda r: score(r.benchmark) if r.benchmark else "not benchmarked" if r.version else DASH,
+        lambda r: score(r.benchmark) if r.benchmark else "not benchmarked",
         figure=lambda r: r.benchmark.score if r.benchmark else None,
         tone=lambda r: None if r.benchmark else "muted",
     ),
@@ -69,20 +68,15 @@ _COLUMNS: list[Column[_Row]] = [
 ]
 
 
-class _BenchmarkDialog(QDialog):
+class _BenchmarkDialog(Dialog):
     def __init__(self, context: Context, parent: QWidget) -> None:
-        super().__init__(parent)
-        self.setWindowTitle("Benchmark")
-        self.setMinimumSize(640, 290)
-        self.title, self.picker = Label(kind="title"), DataPicker(context)
+        super().__init__(parent, "Benchmark", "Start benchmark", "play-fill")
+        self.setMinimumSize(640, 360)
+        self.picker = DataPicker(context)
+        self.submit.setEnabled(False)
+        self.picker.changed.connect(lambda: self.submit.setEnabled(self.picker.ready is not None))
         about = "Each reply must match its row’s response exactly. Use rows that were not trained on."
-        start = Button("Start benchmark", self.accept, icon="play-fill", kind="primary")
-        start.setDefault(True)
-        start.setEnabled(False)
-        self.picker.changed.connect(lambda: start.setEnabled(self.picker.dataset is not None))
-        buttons = row(None, Button("Cancel", self.reject), start)
-        parts = (self.title, Label(about, tone="muted", wrap=True), self.picker, None, buttons)
-        self.setLayout(column(*parts, gap=PAD, margin=MARGIN))
+        self.fill(Label(about, tone="muted", wrap=True), (scrolling(column(self.picker, None)), 1))
 
 
 class VersionsPanel(QWidget):
@@ -139,7 +133,7 @@ class VersionsPanel(QWidget):
         self._dialog.open()
 
     def _start_benchmark(self) -> None:
-        target, dataset, columns = self._target, self._dialog.picker.dataset, self._dialog.picker.columns
+        target, dataset, columns = self._target, self._dialog.picker.dataset, self._dialog.picker.reading.columns
         self.notice.hide()
         started = self._context.bridge.start(
             f"Benchmarking {target}",

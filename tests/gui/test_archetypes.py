@@ -94,3 +94,17 @@ def test_a_worse_version_is_benchmarked_refused_forced_and_rolled_back(client, c
     user.click("Roll back")
     user.sees(f"ada@{good} is live")
     assert client.archetype("ada").live_version == good
+
+
+def test_a_dropped_npc_file_becomes_an_archetype_and_its_base_shows_its_score(client, cast, user, data_file, tmp_path):
+    npc = tmp_path / "Sage.NPC"
+    npc.write_text("name: sage\nprimary_directive: Be <b>wise</b>.\njinxs: [search]\n", encoding="utf-8")
+    user.drop(npc)
+    user.sees("not imported: jinxs")
+    assert user.named("System prompt").toPlainText() == client.archetype("sage").system_prompt == "Be <b>wise</b>."
+    user.drop(tmp_path / "gone.toml")
+    user.sees("There is no file at")
+
+    client.benchmark("ada@base", data_file)
+    user.window.go("Archetypes", Target("ada"))
+    user.wait(lambda: "12 rows · sums.csv" in cells(user.named("Versions"))[0])

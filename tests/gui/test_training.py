@@ -1,25 +1,31 @@
 """The Training page, and closing the window during a run."""
 
+import json
+
 import pytest
+
+from greenroom.gui.widgets.data_picker import DataPicker
 
 ENDLESS = 100_000
 
 
 def test_a_dropped_file_is_planned_trained_plotted_and_offered_for_chat(client, cast, user, data_file):
-    user.drop(data_file)
-    page = user.window.page("Training")
+    page = user.go("Training")
+    user.drop(data_file, page.findChild(DataPicker))
+    assert user.window.current == "Training"
     user.pick("Archetype", "bob")
     user.type("Steps", "0")
     user.sees("Must be greater than or equal to 1")
     assert not user.button("Start training").isEnabled()
     user.type("Steps", "6")
-    user.sees("1 row skipped, from row 13")
+    user.sees("Row 13.")
     user.sees("Fits in memory")
     assert page.form.figures.labels["Steps"].text() == "6"
     assert not any(run.active for run in client.runs())
 
     user.click("Start training")
     user.sees("and it is live")
+    user.sees("Row 13.")
     run, curves = client.run(client.runs()[0].run), page.monitor.curves
     user.wait(lambda: curves.loss.series[0].y == [metric.loss for metric in run.metrics])
     user.wait(lambda: curves.loss.series[1].y[-1:] == [run.eval_loss])
@@ -30,21 +36,48 @@ def test_a_dropped_file_is_planned_trained_plotted_and_offered_for_chat(client, 
 
 
 def test_bad_data_is_explained_in_place_and_columns_can_be_mapped(cast, user, tmp_path):
-    user.drop(tmp_path / "gone.csv")
+    form = user.go("Training").form
+    user.drop(tmp_path / "gone.csv", form.data)
     user.sees("There is no file at")
     odd = tmp_path / "odd.csv"
     odd.write_text("\n".join(["left,middle,right", *(f"a{n},b{n},c{n}" for n in range(4))]), encoding="utf-8")
-    user.drop(odd)
-    form = user.window.page("Training").form
-    user.wait(lambda: "middle" in form.verdict.text)
+    user.drop(odd, form.data)
+    user.sees("Confirm the columns first.")
     assert not user.button("Start training").isEnabled()
     user.pick("Prompt column", "right")
     user.pick("Response column", "left")
     assert user.wait(lambda: form.plan).data.map == {"prompt": "right", "response": "left"}
 
 
+def test_findings_name_their_rows_and_fixes_and_an_error_stops_the_start(client, cast, user, data_file, tmp_path):
+    held_out = tmp_path / "held out.jsonl"
+    pairs = (("What is 3 and 3?", "6"), ("What is 50 and 50?", "100"))
+    held_out.write_text("\n".join(json.dumps({"prompt": p, "response": r}) for p, r in pairs), encoding="utf-8")
+    form = user.go("Training").form
+    user.drop(data_file, form.data)
+    user.wait(lambda: form.plan)
+    user.click("More options")
+    user.drop(held_out, form.validation)
+    plan = user.wait(lambda: form.validation.dataset and form.plan)
+    assert plan.findings == client.plan_training("ada", data_file, validation=held_out).findings
+    assert len(plan.findings) > 1
+    for finding in plan.findings:
+        user.sees(finding.message)
+        user.sees(finding.fix)
+    user.sees(plan.time_basis)
+    assert user.button("Start training").isEnabled()
+
+    user.type("max_length", "4")
+    user.sees("Error: ")
+    assert not user.button("Start training").isEnabled()
+    user.click("Open on the Data page")
+    user.sees("12 usable")
+
+
 def test_a_run_is_paused_resumed_and_cancelled(client, cast, user, data_file):
     run = client.train("ada", data_file, max_steps=ENDLESS).run
+    # The run keeps its data, so it can be run again.
+    client.remove_dataset(client.dataset(client.run(run).dataset))
     user.wait(lambda: user.store.run(run) and user.store.run(run).step)
     user.wait(lambda: f"/{ENDLESS:,}" in user.window.statusBar().run.text())
     user.window.statusBar().run.click()
@@ -57,6 +90,7 @@ def test_a_run_is_paused_resumed_and_cancelled(client, cast, user, data_file):
     user.click("Run again")
     assert client.run(run).status == "cancelled"
     assert user.named("Steps").text() == str(ENDLESS)
+    user.wait(user.button("Start training").isEnabled)
     steps = [metric.step for metric in user.store.detail.value.metrics]
     assert steps == list(range(1, len(steps) + 1))
 

@@ -1,10 +1,11 @@
 """The Archetypes page."""
 
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtWidgets import QStackedWidget, QTabWidget
 
-from greenroom.core.client import Archetype
+from greenroom.core.client import Archetype, Client, read_archetypes
 from greenroom.core.schema.names import Target
 from greenroom.core.schema.units import plural
 
@@ -12,6 +13,7 @@ from ...context import Context
 from ...observe import Value, watch
 from ...theme import MARGIN
 from ...widgets.basics import Button, Glyph, Label, Line, shortcut
+from ...widgets.files import ARCHETYPE_FILES, FileDialogs
 from ...widgets.layout import centered, column, frame, row
 from ...widgets.notices import Empty, Notice, ask
 from ...widgets.roster import Entry, Roster
@@ -31,7 +33,7 @@ def _entry(archetype: Archetype) -> Entry:
 
 
 class ArchetypesPage(Page):
-    """Opens a name, `NEW`, or a `Target` for its versions."""
+    """Opens a name, `NEW`, a `Target` for its versions, or a file's `Path` to import."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -43,6 +45,9 @@ class ArchetypesPage(Page):
         create = partial(self.open, NEW)
         new = Button("New", create, icon="plus", tip="Create an archetype (Ctrl+N)")
         packs = Button("Packs…", self._packs.open, icon="package", tip="Add ready-made archetypes")
+        load = Button("", self._browse, icon="folder-open", kind="quiet", tip="Import a .npc or .toml file")
+        self.imported = Notice()
+        self.imported.setObjectName("banner")
 
         self._dot, self._title, self._live = Glyph(side=20), Line(kind="title"), Label(kind="badge", tone="accent")
         chat = Button("Chat", lambda: context.go("Chat", self._name.value), icon="chat-circle-text")
@@ -64,11 +69,16 @@ class ArchetypesPage(Page):
         self._stack = QStackedWidget()
         self._stack.addWidget(self._empty)
         self._stack.addWidget(self._detail)
-        self.setLayout(row(self.roster.pane("Archetypes", new, packs), (self._stack, 1), gap=0))
+        main = column(self.imported, (self._stack, 1), gap=0)
+        self.setLayout(row(self.roster.pane("Archetypes", new, packs, corner=load), (main, 1), gap=0))
+        shortcut(self, "Ctrl+O", self._browse)
         shortcut(self, "Ctrl+N", create)
         watch(self, self._draw, self._name, context.store.archetypes)
 
     def open(self, subject: object) -> None:
+        if isinstance(subject, Path):
+            self._import(subject)
+            return
         name = subject.name if isinstance(subject, Target) else str(subject)
 
         def turn() -> None:
@@ -85,6 +95,25 @@ class ArchetypesPage(Page):
             ask(self, "Discard your changes?", detail, {"Discard": turn}, refuse="Keep editing")
         else:
             turn()
+
+    def _browse(self) -> None:
+        if path := FileDialogs(self, self.context.preferences).file("Import archetypes", ARCHETYPE_FILES):
+            self._import(path)
+
+    def _import(self, path: Path) -> None:
+        def add(client: Client) -> tuple[list[Archetype], list[str]]:
+            fields, warnings = read_archetypes(path)
+            return client.add_archetypes(fields), warnings
+
+        def added(result: tuple[list[Archetype], list[str]]) -> None:
+            archetypes, warnings = result
+            self.context.store.keep_archetypes(archetypes)
+            line = f"Imported {', '.join(archetype.name for archetype in archetypes)}."
+            self.imported.say("\n".join([line, *warnings]), "warning" if warnings else "accent")
+            self.open(archetypes[0].name)
+
+        self.imported.hide()
+        self.context.bridge.call(add, added, self.imported.error)
 
     def _pick(self) -> None:
         if archetype := self.roster.selected:

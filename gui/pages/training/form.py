@@ -1,6 +1,5 @@
 """The form for a new run, which shows what the run would do before it starts."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,34 +7,26 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run, TrainingPlan
-from greenroom.core.schema.units import plural
+from greenroom.core.schema.units import format_duration
 
+from ...bridge.reading import Handover
 from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN, PAD
 from ...widgets.archetype_choice import ArchetypeChoice
-from ...widgets.basics import Button, Label, shortcut
-from ...widgets.data_picker import DataPicker
+from ...widgets.basics import Button, Label, Line, shortcut
+from ...widgets.data_picker import DataPicker, DatasetPicker
 from ...widgets.figures import Figures
+from ...widgets.findings import Findings
 from ...widgets.form import captioned
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
-from ...wording import fit_verdict
+from ...wording import fit_verdict, size
 from .recipe import RecipeFields
 
 T = TypeVar("T")
 SAMPLE_ARCHETYPE = "support-triage"
 SETTLE_MS = 300
-CAUSES_SHOWN = 4
-
-
-def _skips(plan: TrainingPlan) -> list[str]:
-    counts = Counter(skipped.reason for skipped in plan.data.skipped)
-    first = {skipped.reason: skipped.row for skipped in reversed(plan.data.skipped)}
-    common = counts.most_common(CAUSES_SHOWN)
-    lines = [f"{plural(count, 'row')} skipped, from row {first[reason]}: {reason}" for reason, count in common]
-    rest = counts.total() - sum(count for _, count in common)
-    return [*lines, f"{plural(rest, 'more row')} skipped for other reasons."] if rest else lines
 
 
 class RunForm(QWidget):
@@ -45,22 +36,27 @@ class RunForm(QWidget):
         super().__init__()
         self._context = context
         self.plan: TrainingPlan | None = None
-        self.who, self._recipe = ArchetypeChoice(context.store), RecipeFields()
+        self.validation = DatasetPicker(context, "Validation data", "None: hold out a share of the training data")
+        self.who, self._recipe = ArchetypeChoice(context.store), RecipeFields(self.validation)
         sample = Button("Use the sample", self._use_sample, tip="Model-written support messages with their queues")
         self.data = DataPicker(context, sample)
-        self.figures = Figures("Training rows", "Validation rows", "Skipped rows", "Steps")
-        self.verdict, self._warnings = Notice(dismissable=False), Notice(dismissable=False)
+        self.figures = Figures("Training rows", "Validation rows", "Skipped rows", "Steps", "Memory", "Time")
+        self._findings = Findings()
+        self._look = Button("Open on the Data page", self._show_data, icon="database", kind="quiet")
+        self.verdict = Notice(dismissable=False)
         self._notes = Label(kind="small", wrap=True)
+        self._blocked = Line(tone="danger")
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
         self._settle.timeout.connect(self._ask_plan)
-        for signal in (self.who.currentIndexChanged, self.data.changed, self._recipe.edited):
+        for signal in (self.who.currentIndexChanged, self.data.changed, self.validation.changed, self._recipe.edited):
             signal.connect(self._edited)
 
         inputs = card(captioned("Archetype", self.who), self.data, self._recipe, gap=PAD)
-        outlook = card(Label("Before you start", "heading"), self.figures, self.verdict, self._warnings, self._notes)
+        heading = row(Label("Before you start", "heading"), None, self._look)
+        outlook = card(heading, self.figures, self.verdict, self._findings, self._notes)
         body = scrolling(column(inputs, outlook, None, gap=12))
-        page = column(Label("New run", "title"), (body, 1), row(None, self._start), gap=12, margin=MARGIN)
+        page = column(Label("New run", "title"), (body, 1), row((self._blocked, 1), self._start), gap=12, margin=MARGIN)
         self.setLayout(centered(page))
         shortcut(self, "Ctrl+Return", self._start.click)
         # Loads and runs, which the activity feed reports, change what fits.
@@ -70,35 +66,57 @@ class RunForm(QWidget):
     def repeat(self, run: Run) -> None:
         self.who.choose(run.archetype)
         self.data.choose_id(run.dataset, run.map)
-        self._recipe.set(run.recipe)
+        self.validation.choose_id(run.validation_dataset)
+        self._recipe.set(dict(run.recipe))
+        if run.validation_dataset:
+            self._recipe.fold.unfold()
+
+    def take(self, handover: Handover) -> None:
+        self.who.choose(handover.archetype)
+        self.data.choose(*handover.data)
+        if handover.max_length:
+            self._recipe.set({"max_length": handover.max_length})
+
+    def _show_data(self) -> None:
+        reading = self.data.reading
+        self._context.go("Data", self.data.ready or reading.dataset)
 
     def _use_sample(self) -> None:
         self.who.choose(SAMPLE_ARCHETYPE)
-        self.data.add("the sample", Client.add_sample_dataset)
+        self.data.add("the sample", lambda client, _: client.add_sample_dataset())
 
     def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
         """`plan_training` or `train`, with what is in the form now."""
-        name, dataset, columns, recipe = self.who.value, self.data.dataset, self.data.columns, self._recipe.values
-        return lambda client: method(client, name, dataset, map=columns, **recipe)
+        name, dataset, columns = self.who.value, self.data.dataset, self.data.reading.columns
+        validation, recipe = self.validation.dataset, self._recipe.values
+        return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe)
 
     def _missing(self) -> str | None:
         if not self.who.value:
             return "Add an archetype to train."
+        if self.data.importing or self.validation.importing:
+            return "Waiting for the import…"
         if not self.data.dataset:
-            return "Choose a file of prompts and responses, or use the sample."
+            return "Choose a file of examples, or use the sample."
+        if self.data.reading.problem:
+            return "Choose other columns, or other data."
+        if not self.data.ready:
+            return "Waiting for the data to be read…" if self.data.reading.confirmed else "Confirm the columns first."
         return f"Correct {', '.join(self._recipe.invalid)} first." if self._recipe.invalid else None
 
     def _edited(self) -> None:
         self._context.bridge.forget(self)
+        self._look.setEnabled(self.data.dataset is not None)
         self._without_plan(self._missing() or "Checking the data and the memory…", "muted")
         self._settle.start()
 
     def _without_plan(self, message: str, tone: str = "danger") -> None:
         self.plan = None
         self._start.setEnabled(False)
-        self.figures.set(None, None, None, None)
+        self.figures.set(*(None for _ in self.figures.labels))
+        self._findings.set([])
+        self._blocked.clear()
         self.verdict.say(message, tone)
-        self._warnings.hide()
         self._notes.hide()
 
     def _ask_plan(self) -> None:
@@ -109,15 +127,18 @@ class RunForm(QWidget):
 
     def _planned(self, plan: TrainingPlan) -> None:
         self.plan = plan
-        counts = (plan.train_rows, plan.validation_rows, len(plan.data.skipped), plan.total_steps)
-        self.figures.set(*(f"{count:,}" for count in counts))
+        counts = (plan.train_rows, plan.validation_rows, plan.data.skipped_rows, plan.total_steps)
+        time = None if plan.seconds is None else f"~{format_duration(plan.seconds)}"
+        self.figures.set(*(f"{count:,}" for count in counts), size(plan.fit.needed_bytes), time)
+        self._findings.set(plan.findings)
         self.verdict.say(*fit_verdict(plan.fit))
-        self._warnings.say("\n".join(dict.fromkeys([*_skips(plan), *plan.data.warnings, *plan.warnings])), "warning")
-        self._notes.say("\n".join(plan.notes))
+        self._notes.say("\n".join(filter(None, [plan.time_basis, *plan.notes])))
         # What a run under way holds will be free by the time a queued one starts.
         queued = bool(self._context.store.active_runs())
         self._start.relabel("Add to the queue" if queued else "Start training", "play-fill")
-        self._start.setEnabled(plan.fit.fits or queued)
+        error = next((finding for finding in plan.findings if finding.severity == "error"), None)
+        self._blocked.setText(error.message if error else "")
+        self._start.setEnabled((plan.fit.fits or queued) and error is None)
 
     def _submit(self) -> None:
         self._start.setEnabled(False)

@@ -15,11 +15,13 @@ from ...observe import Value, watch
 from ...theme import MARGIN
 from ...widgets.basics import Button, Glyph, Label, Line
 from ...widgets.figures import Figures
-from ...widgets.layout import card, column, row
+from ...widgets.findings import Findings
+from ...widgets.layout import Bounded, card, column, row
 from ...widgets.notices import Bar, Notice, ask
 from ...wording import QUANTIZATIONS, joined, model_name, number
 from .curves import Curves
 
+REMARKS_HEIGHT = 120
 TONES = {"completed": "accent", "training": "accent", "failed": "danger", "paused": "warning", "interrupted": "warning"}
 
 
@@ -40,11 +42,12 @@ class RunMonitor(QWidget):
         self._versions = Button("Versions", self._show_versions, icon="target", tip="Benchmark and deploy")
         self._figures = Figures("Step", "Loss", "Validation loss", "Tokens/s", "Time")
         self._bar, self.outcome, self._refusal = Bar("Progress of the run"), Notice(dismissable=False), Notice()
-        self._warnings = Notice(dismissable=False)
+        self._findings = Findings()
+        self._remarks = Bounded(column(self._findings), REMARKS_HEIGHT)
         self.curves = Curves(context.store)
         buttons = (self._pause, self._resume, self._cancel, self._versions, self._again)
         heading = column(row(self._dot, self._title, self.status, None, *buttons), self._about, gap=2)
-        notices = (self._refusal, self.outcome, self._warnings)
+        notices = (self._refusal, self.outcome, self._remarks)
         progress = card(self._figures, self._bar)
         self.setLayout(column(heading, *notices, progress, (self.curves, 1), gap=12, margin=MARGIN))
         shown.changed.connect(self._refusal.hide)
@@ -86,7 +89,8 @@ class RunMonitor(QWidget):
             _timing(run),
         )
         self._bar.set(run.step, None if run.status == "preparing" else run.total_steps or 1)
-        self._warnings.say("\n".join(run.warnings), "warning")
+        self._findings.set(run.findings)
+        self._remarks.setVisible(bool(run.findings))
         self._draw_outcome(run)
 
     def _draw_outcome(self, run: Run) -> None:

@@ -1,11 +1,10 @@
 """The Training page."""
 
-from pathlib import Path
-
 from PySide6.QtWidgets import QStackedWidget
 
 from greenroom.core.client import Run
 
+from ...bridge.reading import Handover
 from ...context import Context
 from ...observe import Value, watch
 from ...widgets.basics import Button, shortcut
@@ -20,7 +19,7 @@ _PURPOSE = "Teach an archetype from a file of examples. Each run makes a version
 
 
 class TrainingPage(Page):
-    """Opens a run's number; or the form, for an archetype's name, a file's `Path` or a `Run` to repeat."""
+    """Opens a run's number; or the form, for an archetype's name, a `Handover` or a `Run` to repeat."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -45,8 +44,8 @@ class TrainingPage(Page):
         match subject:
             case str():
                 self.form.who.choose(subject)
-            case Path():
-                self.form.data.add_file(subject)
+            case Handover():
+                self.form.take(subject)
             case Run():
                 self.form.repeat(subject)
 

@@ -1,5 +1,6 @@
 """The inputs of a recipe: its length up front, and the rest generated from `Recipe` and folded away."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from PySide6.QtCore import Qt, Signal
@@ -18,7 +19,8 @@ _UP_FRONT = {"num_train_epochs": "Epochs", "max_steps": "Steps"}
 class RecipeFields(QWidget):
     edited = Signal()
 
-    def __init__(self) -> None:
+    def __init__(self, folded: QWidget) -> None:
+        """`folded` heads the options that are folded away."""
         super().__init__()
         # There is one method so far, so nothing to choose. The rest keep the keys that recipe files and TRL use.
         names = [name for name in Recipe.model_fields if name != "method"]
@@ -35,8 +37,8 @@ class RecipeFields(QWidget):
         for place in range(front.count()):
             if item := front.itemAt(place):
                 item.setAlignment(Qt.AlignmentFlag.AlignTop)
-        self._fold = Fold("More options", more)
-        self.setLayout(column(front, self._fold))
+        self.fold = Fold("More options", column(folded, more, gap=PAD))
+        self.setLayout(column(front, self.fold))
 
     @property
     def values(self) -> dict[str, Any]:
@@ -46,9 +48,9 @@ class RecipeFields(QWidget):
     def invalid(self) -> list[str]:
         return [field.title for field in self._fields.values() if not field.valid]
 
-    def set(self, recipe: Recipe) -> None:
-        for name, field in self._fields.items():
-            field.set(getattr(recipe, name))
+    def set(self, values: Mapping[str, Any]) -> None:
+        for name in self._fields.keys() & values.keys():
+            self._fields[name].set(values[name])
         self._edited()
 
     def _edited(self) -> None:

@@ -1,0 +1,87 @@
+"""One dataset: what it was recognised as, its rows and their tokens, and what can be done with it."""
+
+from functools import partial
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QSplitter, QWidget
+
+from greenroom.core.schema.units import format_bytes, plural
+
+from ...bridge.reading import Handover, Reading
+from ...context import Context
+from ...observe import watch
+from ...theme import MARGIN
+from ...widgets.basics import Button, Label, Line
+from ...widgets.column_mapper import ColumnMapper
+from ...widgets.layout import column, frame, row, scrolling
+from ...widgets.notices import Notice, ask
+from ...wording import KINDS, joined
+from .export import ExportDialog
+from .lengths import LengthsCard
+from .rows import RowsCard
+from .tokens import TokensCard
+
+
+class DatasetDetail(QWidget):
+    def __init__(self, context: Context, reading: Reading) -> None:
+        super().__init__()
+        self._context, self._reading = context, reading
+        self._drawn: str | None = None
+        self._title, self._kind, self._about = Line(kind="title"), Label(kind="badge"), Line(kind="small")
+        self._export = Button("Export", self._choose_export, icon="export")
+        self._train = Button("Train on this", self._hand_over, icon="graduation-cap", kind="primary")
+        remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove dataset")
+        self.notice, self._warnings = Notice(), Label(kind="small", tone="warning", wrap=True)
+        self._exporter = ExportDialog(context, self)
+        self._exporter.written.connect(self.notice.say)
+        mapper = ColumnMapper(reading)
+        self.rows, self.lengths = RowsCard(context, reading), LengthsCard(context, reading)
+        self.tokens = TokensCard(context.bridge, reading, self.rows.current, self.lengths.measure)
+        self.lengths.setMinimumWidth(260)
+        self._panes = QSplitter(Qt.Orientation.Vertical, childrenCollapsible=False, handleWidth=12)
+        self._panes.addWidget(self.rows)
+        self._panes.addWidget(frame(row((self.tokens, 5), (self.lengths, 3), gap=12)))
+        self._panes.setSizes([5000, 5000])
+        buttons = (self._export, self._train, remove)
+        heading = column(row(self._title, self._kind, None, *buttons), self._about, self._warnings, gap=2)
+        page = column(heading, self.notice, mapper, (self._panes, 1000), None, gap=12, margin=MARGIN)
+        self.setLayout(column(scrolling(page)))
+        watch(self, self._draw, reading)
+
+    def _draw(self) -> None:
+        reading, dataset, report = self._reading, self._reading.dataset, self._reading.report
+        if dataset is None:
+            return
+        if dataset.id != self._drawn:
+            self._drawn = dataset.id
+            self.notice.hide()
+        self._title.setText(dataset.name)
+        self._kind.say(KINDS[report.kind] if report else None)
+        counts = [plural(dataset.records, "record")]
+        if report:
+            counts = [report.dialect, f"{report.rows:,} usable", f"{report.skipped_rows:,} skipped or excluded"]
+        edits = f"{plural(dataset.changed_rows, 'row')} changed, so the columns are fixed" if dataset.original else None
+        self._about.setText(joined(*counts, format_bytes(dataset.bytes), edits))
+        self._warnings.say("\n".join((report or dataset).warnings))
+        for button in (self._export, self._train):
+            button.setEnabled(report is not None and reading.confirmed)
+        self._panes.setVisible(not reading.problem)
+
+    def _hand_over(self) -> None:
+        if data := self._reading.data:
+            self._context.go("Training", Handover(data, self.lengths.who.value, self.lengths.limit))
+
+    def _choose_export(self) -> None:
+        if (data := self._reading.data) and self._reading.report:
+            self._exporter.offer(data, self._reading.report.kind)
+
+    def _ask_remove(self) -> None:
+        if dataset := self._reading.dataset:
+            lost = "Its edits are lost; the original stays." if dataset.original else "Your own file is not touched."
+            remove = partial(
+                self._context.bridge.call,
+                lambda client: client.remove_dataset(dataset),
+                lambda _: self._context.store.datasets.refresh(),
+                self.notice.error,
+            )
+            ask(self, f"Remove {dataset.name}?", f"{lost} Runs that used it can still be repeated.", {"Remove": remove})

@@ -1,0 +1,116 @@
+"""How long the rows are in an archetype's tokens."""
+
+from typing import NamedTuple
+
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Lengths, Recipe
+
+from ...bridge.reading import Reading
+from ...context import Context
+from ...observe import Value, watch
+from ...theme import theme
+from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.basics import Button, Label
+from ...widgets.form import FieldInput
+from ...widgets.histogram import Histogram
+from ...widgets.layout import card, column, frame, row
+from ...wording import joined, model_name, tooltip
+
+SETTLE_MS = 400
+_NO_CAST = "Tokens depend on the model. Add an archetype to see the rows’ lengths, and what is trained on."
+
+
+class Measure(NamedTuple):
+    archetype: str
+    max_length: int
+    setup: object
+    """Whatever else changes the tokens."""
+
+
+def _summary(lengths: Lengths) -> str:
+    sampled = lengths.measured < lengths.rows
+    cut = f"about {lengths.cut / lengths.measured:.1%}" if sampled and lengths.cut else f"{lengths.cut:,}"
+    line = joined(f"Median {lengths.median:,}", f"longest {lengths.longest:,}", f"{cut} cut")
+    return f"{line}\nA sample: {lengths.measured:,} of {lengths.rows:,} rows" if sampled else line
+
+
+class LengthsCard(QWidget):
+    def __init__(self, context: Context, reading: Reading) -> None:
+        super().__init__()
+        self._context, self._reading = context, reading
+        self._asked: object = None
+        self.measure, self.lengths = Value[Measure | None](None), Value[Lengths | None](None)
+        self.who, self._limit = ArchetypeChoice(context.store), FieldInput(Recipe, "max_length", "Maximum length")
+        self._limit.setFixedWidth(60)
+        self._limit.setToolTip(tooltip(f"max_length: {self._limit.description}"))
+        self._choices = frame(row((column(self.who, None), 1), column(self._limit, None)))
+        self.plot, self._summary = Histogram("Rows by length in tokens"), Label(kind="small", wrap=True)
+        self.plot.setMinimumHeight(70)
+        self._create = Button("Create an archetype", lambda: context.go("Archetypes", ""))
+        self._caption = Label("Limit", "small")
+        self._caption.setFixedWidth(self._limit.width())
+        heading = row(Label("Length in tokens", "heading"), None, self._caption)
+        parts = (heading, self._choices, (self.plot, 1000), self._summary, self._create, None)
+        self.setLayout(column(card(*parts, gap=6)))
+        self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
+        self._settle.timeout.connect(self._choose)
+        self._limit.edited.connect(self._settle.start)
+        self.who.currentIndexChanged.connect(self._choose)
+        watch(self, self._choose, context.store.archetypes)
+        watch(self, self._ask, reading, self.measure)
+        watch(self, self._draw, self.lengths, theme())
+
+    @property
+    def limit(self) -> int | None:
+        """None while it is left at the default."""
+        return None if self._limit.value == Recipe().max_length else int(self._limit.value)
+
+    def _choose(self) -> None:
+        found = self._context.store.archetype(self.who.value)
+        self._choices.setVisible(found is not None)
+        self._caption.setVisible(found is not None)
+        self._create.setVisible(found is None)
+        if found:
+            setup = (found.base, found.system_prompt, found.context_length)
+            self.measure.set(Measure(found.name, self._limit.value, setup))
+        else:
+            self.measure.set(None)
+
+    def _ask(self) -> None:
+        data, measure = self._reading.data, self.measure.value
+        if (data, measure) == self._asked:
+            return
+        self._asked = (data, measure)
+        self._context.bridge.forget(self)
+        self._summary.say(_NO_CAST if measure is None else "Measuring…" if data else None, "")
+        if not (data and measure):
+            self.lengths.set(None)
+            return
+        self._context.bridge.call(
+            lambda client: client.data_lengths(
+                data.dataset, measure.archetype, map=data.columns, max_length=measure.max_length
+            ),
+            self._measured,
+            self._failed,
+            key=self,
+        )
+
+    def _measured(self, lengths: Lengths) -> None:
+        self._summary.say(_summary(lengths), "warning" if lengths.cut else "")
+        self.who.setToolTip(tooltip(f"In the tokens of {model_name(lengths.model)}"))
+        self.lengths.set(lengths)
+
+    def _failed(self, message: str) -> None:
+        # So that it is asked again at the next change.
+        self._asked = None
+        self._summary.say(message, "danger")
+        self.lengths.set(None)
+
+    def _draw(self) -> None:
+        lengths = self.lengths.value
+        self.plot.setVisible(lengths is not None)
+        if lengths:
+            color = self._context.store.color(self.who.value)
+            self.plot.draw_bins(lengths.edges, lengths.counts, color, lengths.max_length)

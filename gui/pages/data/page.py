@@ -1,0 +1,83 @@
+"""The Data page."""
+
+from pathlib import Path
+
+from PySide6.QtWidgets import QStackedWidget
+
+from greenroom.core.client import Dataset
+from greenroom.core.schema.units import format_bytes, plural
+
+from ...bridge.reading import MappedData, Reading
+from ...context import Context
+from ...observe import watch
+from ...widgets.basics import Button, shortcut
+from ...widgets.layout import column, row
+from ...widgets.notices import Empty
+from ...widgets.roster import Entry, Roster
+from ...wording import joined
+from ..page import Page
+from .detail import DatasetDetail
+from .importer import Importer
+
+_PURPOSE = (
+    "Drop a file or a folder on the window to see exactly what would be learned from it. "
+    "Greenroom reads CSV, TSV, JSON, JSON Lines, Excel, Parquet, Arrow and plain text."
+)
+
+
+def _entry(dataset: Dataset) -> Entry:
+    extent = f"{dataset.changed_rows:,} changed" if dataset.original else format_bytes(dataset.bytes)
+    detail = joined(plural(dataset.records, "record"), extent)
+    return Entry(dataset.name, detail, "accent" if dataset.original else "faint")
+
+
+class DataPage(Page):
+    """Opens a `Path` to import, a `Dataset`, or `MappedData`."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._last_listed: str | None = None
+        self.reading = Reading(context.bridge, context.store)
+        self.roster = Roster("Datasets", _entry, lambda dataset: dataset.id, "Imported data is listed here.")
+        self.roster.picked.connect(lambda: self.open(self.roster.selected))
+        self.importer = Importer(context)
+        self.importer.imported.connect(self.open)
+        offers = (
+            Button("Choose a file…", self.importer.choose_file, kind="primary"),
+            Button("Choose a folder…", self.importer.choose_folder),
+            Button("From the Hub…", self.importer.hub.open),
+            Button("Use the sample", self.importer.add_sample),
+        )
+        self._empty, self.detail = (
+            Empty("database", "Bring your data", _PURPOSE, *offers),
+            DatasetDetail(context, self.reading),
+        )
+        self._stack = QStackedWidget()
+        self._stack.addWidget(self._empty)
+        self._stack.addWidget(self.detail)
+        pane = self.roster.pane("Data", self.importer.button())
+        self.setLayout(row(pane, (column(self.importer, (self._stack, 1), gap=0), 1), gap=0))
+        shortcut(self, "Ctrl+O", self.importer.choose_file)
+        watch(self, self._draw, self.reading, context.store.datasets)
+
+    def open(self, subject: object) -> None:
+        match subject:
+            case Path():
+                self.importer.add(subject)
+            case Dataset():
+                self.reading.open(subject)
+            case MappedData(dataset, columns):
+                self.reading.open(dataset, columns)
+
+    def _draw(self) -> None:
+        datasets, shown = self.context.store.datasets.value, self.reading.dataset
+        if shown and any(dataset.id == shown.id for dataset in datasets):
+            self._last_listed = shown.id
+        # What is not listed may be on its way there, or be giving its place to an edit; else it was removed.
+        elif (shown.id == self._last_listed and not self.detail.rows.editing) if shown else datasets:
+            self._last_listed = None
+            self.reading.open(next(iter(datasets), None))
+        shown = self.reading.dataset
+        self.roster.set_rows(datasets)
+        self.roster.select(shown.id if shown else None)
+        self._stack.setCurrentWidget(self.detail if shown else self._empty)

@@ -1,0 +1,100 @@
+"""Which column plays which role, and how the reading under that map is going."""
+
+from functools import partial
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.schema.data import ROLES
+
+from ..bridge.calls import Job
+from ..bridge.reading import Reading
+from .basics import Button, Choice, Label
+from .form import captioned
+from .layout import column, frame, grid, row
+from .notices import PATIENCE_MS, JobRow, Notice
+
+ACROSS = 4
+_USUAL = ("prompt", "response")
+_CONFIRM = "The column names do not say what to learn, so these roles are a guess. Confirm them, or choose others."
+_FIXED = "The edits were made under these columns. To map others, choose the original."
+
+
+class ColumnMapper(QWidget):
+    def __init__(self, reading: Reading) -> None:
+        super().__init__()
+        self._reading = reading
+        self._drawn: str | None = None
+        self._followed: Job | None = None
+        self._front: set[str] = set()
+        self._unfolded = False
+        self._choices = {role: Choice(f"{role.capitalize()} column") for role in ROLES}
+        self._cells = {role: frame(captioned(c.accessibleName(), c)) for role, c in self._choices.items()}
+        self._grid = grid()
+        for role, choice in self._choices.items():
+            choice.activated.connect(partial(self._assign, role))
+            self._grid.addWidget(self._cells[role])
+        self._more = Button("", self._toggle, kind="fold")
+        self._more.setFixedHeight(30)
+        roles = row((self._grid, 1), self._more)
+        roles.setAlignment(self._more, Qt.AlignmentFlag.AlignBottom)
+        self._remark, self._job = Label(kind="small", wrap=True), JobRow(PATIENCE_MS)
+        self._request, self.problem = Notice(dismissable=False), Notice(dismissable=False)
+        self.setLayout(column(roles, self._remark, self._request, self.problem, self._job))
+        self.hide()
+        reading.changed.connect(self._draw)
+
+    def _assign(self, role: str, _: int) -> None:
+        before, name = self._reading.columns, self._choices[role].value
+        # A column plays one role, so the role that had it takes the other's.
+        after = {other: before.get(role) if held == name else held for other, held in before.items()} | {role: name}
+        self._reading.remap({other: held for other, held in after.items() if held is not None})
+
+    def _toggle(self) -> None:
+        self._unfolded = not self._unfolded
+        self._front = set()
+        self._draw()
+
+    def _draw(self) -> None:
+        reading, dataset = self._reading, self._reading.dataset
+        self.setVisible(dataset is not None)
+        if dataset is None:
+            return
+        if dataset.id != self._drawn:
+            self._drawn, self._front, self._unfolded = dataset.id, set(), False
+        for role, choice in self._choices.items():
+            choice.offer([("none", None), *((name, name) for name in dataset.columns)])
+            choice.choose(reading.columns.get(role))
+            choice.setEnabled(not dataset.original)
+        # A role that was just emptied stays where it is.
+        self._front |= reading.columns.keys()
+        self._arrange([role for role in ROLES if self._unfolded or role in (self._front or _USUAL)])
+        self._more.relabel(*(("Fewer roles", "caret-up") if self._unfolded else ("More roles", "caret-right")))
+        self._more.setVisible(not dataset.original)
+        self.setToolTip(_FIXED if dataset.original else "")
+        used = reading.report.map if reading.report else {}
+        added = [f"{role} from “{name}”" for role, name in used.items() if role not in reading.columns]
+        self._remark.say(f"To make whole rows, this is read too: {', '.join(added)}." if added else None)
+        confirm = ("Confirm columns", partial(reading.remap, reading.columns))
+        self._request.say(None if reading.confirmed else _CONFIRM, "warning", confirm)
+        self._draw_progress()
+
+    def _draw_progress(self) -> None:
+        reading, job = self._reading, self._reading.job
+        if job and job is not self._followed:
+            self._followed = job
+            self._job.follow(job)
+            job.changed.connect(self._draw_progress)
+        if job and job.stopping and not job.running and not reading.report:
+            self.problem.say("The reading was cancelled.", "muted", ("Read again", reading.read))
+        else:
+            self.problem.error(reading.problem)
+
+    def _arrange(self, shown: list[str]) -> None:
+        for role, cell in self._cells.items():
+            self._grid.removeWidget(cell)
+            if role in shown:
+                self._grid.addWidget(cell, *divmod(shown.index(role), ACROSS))
+            cell.setVisible(role in shown)
+        for place in range(ACROSS):
+            self._grid.setColumnStretch(place, int(place < len(shown)))

@@ -1,0 +1,26 @@
+"""A dialog with a title, a body, a place for a refusal, and one thing to do."""
+
+from PySide6.QtWidgets import QDialog, QWidget
+
+from ..theme import MARGIN, PAD
+from .basics import Button, Line
+from .layout import Item, column, row
+from .notices import Notice
+
+
+class Dialog(QDialog):
+    def __init__(self, parent: QWidget, title: str, verb: str, icon: str = "") -> None:
+        super().__init__(parent)
+        self.setWindowTitle(title)
+        self.setMinimumWidth(480)
+        self.title, self.notice = Line(title, "title"), Notice()
+        self.submit = Button(verb, self.proceed, icon=icon, kind="primary")
+        self.submit.setDefault(True)
+
+    def fill(self, *body: Item) -> None:
+        buttons = row(None, Button("Cancel", self.reject), self.submit)
+        self.setLayout(column(self.title, *body, self.notice, buttons, gap=PAD, margin=MARGIN))
+
+    def proceed(self) -> None:
+        """What the button does."""
+        self.accept()

@@ -1,0 +1,50 @@
+"""Getting a path from the user: by a drop, or by a dialog that opens where the last one ended."""
+
+from pathlib import Path
+
+from PySide6.QtCore import QSettings
+from PySide6.QtGui import QDropEvent
+from PySide6.QtWidgets import QFileDialog, QWidget
+
+from greenroom.core.schema.data import SUFFIXES
+
+DATA_FILES = f"Data ({' '.join(f'*{suffix}' for suffix in (*SUFFIXES, '.gz'))})"
+ARCHETYPE_FILES = "Archetypes (*.npc *.toml)"
+
+
+def dropped_path(event: QDropEvent) -> Path | None:
+    urls = event.mimeData().urls()
+    return Path(urls[0].toLocalFile()) if len(urls) == 1 and urls[0].isLocalFile() else None
+
+
+def holds_archetypes(path: Path) -> bool:
+    return path.suffix.lower() in (".npc", ".toml")
+
+
+class FileDialogs:
+    """Each returns None if the user thought better of it."""
+
+    def __init__(self, parent: QWidget, preferences: QSettings) -> None:
+        self._parent, self._preferences = parent, preferences
+
+    @property
+    def _start(self) -> str:
+        return str(self._preferences.value("data_folder", str(Path.home())))
+
+    def _remember(self, path: str) -> Path | None:
+        if path:
+            self._preferences.setValue("data_folder", str(Path(path).parent))
+        return Path(path) if path else None
+
+    def file(self, title: str = "Choose a data file", kinds: str = DATA_FILES) -> Path | None:
+        chosen, _ = QFileDialog.getOpenFileName(self._parent, title, self._start, f"{kinds};;All files (*)")
+        return self._remember(chosen)
+
+    def folder(self) -> Path | None:
+        chosen = QFileDialog.getExistingDirectory(self._parent, "Choose a folder of data files", self._start)
+        return self._remember(chosen)
+
+    def new_file(self, title: str, name: str) -> Path | None:
+        suggested = Path(self._start, name)
+        chosen, _ = QFileDialog.getSaveFileName(self._parent, title, str(suggested), f"*{suggested.suffix}")
+        return self._remember(chosen)
