@@ -20,8 +20,8 @@ from .serving.monitor import Monitor
 from .serving.residency import Residency
 from .serving.router import Router
 from .store.store import Store
-from .training.job import Workshop
 from .training.queue import JobQueue
+from .training.workshop import Workshop
 
 
 class Engine:
@@ -40,8 +40,8 @@ class Engine:
         self.residency = Residency(store, self.bases, self.pool, self.router)
         self.cast = Cast(store, self.bases, self.pool, self.residency)
         self.releases = Releases(store, self.residency)
-        workshop = Workshop(store, self.library, self.bases, self.pool, self.releases.welcome, self.residency)
-        self.jobs = JobQueue(workshop, on_error)
+        self.workshop = Workshop(store, self.library, self.bases, self.pool, self.residency, self.releases.welcome)
+        self.jobs = JobQueue(self.workshop, on_error)
         self.monitor = Monitor(store.feed, self.hub, self.pool, self.router)
 
     def settings(self) -> Settings:

@@ -30,7 +30,8 @@ def claim_address(home: Home, host: str, port: int | None) -> tuple[socket.socke
         listener = listener or _listen(host, port or 0)
     except OSError as error:
         raise UnavailableError(
-            f"Cannot listen on {host}, port {port or 'any'}: {error.strerror or error}. Choose another host or port."
+            f"Cannot listen on {host}, port {port or 'any'}: {error.strerror or error}. "
+            f"Choose another host or port; saved ones are in {home.settings}."
         ) from None
     port = listener.getsockname()[1]
     write_private(path, json.dumps({"token": token, "port": port}))

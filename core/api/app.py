@@ -45,7 +45,7 @@ def build_app(engine: Engine, token: str, operations: Operations, lifetime: Life
         model_routes(engine, operations),
         archetype_routes(engine, operations),
         chat_routes(engine, operations),
-        data_routes(engine),
+        data_routes(engine, operations),
         run_routes(engine, operations),
     ):
         app.include_router(routes, prefix="/api")

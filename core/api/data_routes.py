@@ -1,20 +1,45 @@
-"""Uploads and datasets."""
+"""Uploads, datasets and exports."""
 
 import asyncio
+import contextlib
+from functools import partial
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse
+from starlette.background import BackgroundTask
 
+from ..data.export import export
 from ..engine import Engine
-from ..schema.data import DataReport, Dataset, InspectRequest, NewDataset, Upload
+from ..schema.data import (
+    DataQuery,
+    DataReport,
+    Dataset,
+    EditRequest,
+    Export,
+    ExportRequest,
+    Lengths,
+    NewDataset,
+    RowDetail,
+    RowPage,
+    RowQuery,
+    RowsQuery,
+    RowTokenQuery,
+    TokenQuery,
+    TokenView,
+    Upload,
+)
+from ..schema.task import Task
+from ..training import preview
+from .streams import Operations
 
 
-def data_routes(engine: Engine) -> APIRouter:
-    routes = APIRouter(tags=["data"])
+def data_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes, library, staging = APIRouter(tags=["data"]), engine.library, engine.store.staging
 
     @routes.post("/uploads")
     async def upload(request: Request) -> Upload:
         """The body is a file's bytes."""
-        path = engine.store.staging.new_upload()
+        path = staging.new_transfer()
         try:
             with path.open("wb") as file:
                 async for chunk in request.stream():
@@ -28,16 +53,60 @@ def data_routes(engine: Engine) -> APIRouter:
     def list_datasets() -> list[Dataset]:
         return engine.store.datasets.all()
 
-    @routes.post("/datasets")
-    def add_dataset(body: NewDataset) -> Dataset:
-        return engine.library.add(body.upload, body.name)
+    @routes.post("/datasets", response_model=Dataset)
+    async def add_dataset(body: NewDataset, request: Request) -> Response:
+        return await operations.respond(request, partial(library.add, body))
 
     @routes.post("/datasets/sample")
     def add_sample_dataset() -> Dataset:
-        return engine.library.add_sample()
+        return library.add_sample()
 
-    @routes.post("/datasets/{dataset}/inspect")
-    def inspect_dataset(dataset: str, body: InspectRequest) -> DataReport:
-        return engine.library.read(dataset, body.map)[1]
+    @routes.get("/datasets/{dataset}")
+    def show_dataset(dataset: str) -> Dataset:
+        return engine.store.datasets.get(dataset)
+
+    @routes.delete("/datasets/{dataset}")
+    def remove_dataset(dataset: str) -> None:
+        engine.store.datasets.remove(dataset)
+
+    # Each of these may have to index the data first, so each is a long request.
+
+    @routes.post("/datasets/{dataset}/inspect", response_model=DataReport)
+    async def inspect_dataset(dataset: str, body: DataQuery, request: Request) -> Response:
+        return await operations.respond(request, lambda task: library.open(dataset, body.map, task).report())
+
+    @routes.post("/datasets/{dataset}/rows", response_model=RowPage)
+    async def list_rows(dataset: str, body: RowsQuery, request: Request) -> Response:
+        return await operations.respond(request, lambda task: library.open(dataset, body.map, task).page(body))
+
+    @routes.post("/datasets/{dataset}/row", response_model=RowDetail)
+    async def show_row(dataset: str, body: RowQuery, request: Request) -> Response:
+        return await operations.respond(request, lambda task: library.open(dataset, body.map, task).detail(body.index))
+
+    @routes.post("/datasets/{dataset}/edit", response_model=Dataset)
+    async def edit_dataset(dataset: str, body: EditRequest, request: Request) -> Response:
+        return await operations.respond(request, partial(library.edit, dataset, body))
+
+    @routes.post("/datasets/{dataset}/lengths", response_model=Lengths)
+    async def measure_rows(dataset: str, body: TokenQuery, request: Request) -> Response:
+        return await operations.respond(request, partial(preview.lengths, engine.workshop, dataset, body))
+
+    @routes.post("/datasets/{dataset}/tokens", response_model=TokenView)
+    async def show_tokens(dataset: str, body: RowTokenQuery, request: Request) -> Response:
+        return await operations.respond(request, partial(preview.tokens, engine.workshop, dataset, body))
+
+    @routes.post("/datasets/{dataset}/export", response_model=Export)
+    async def export_dataset(dataset: str, body: ExportRequest, request: Request) -> Response:
+        def work(task: Task) -> Export:
+            return export(library.open(dataset, body.map, task), body, staging.new_transfer(), task)
+
+        return await operations.respond(request, work)
+
+    @routes.get("/exports/{export_id}")
+    def fetch_export(export_id: str) -> Response:
+        """An export's bytes, once."""
+        held = contextlib.ExitStack()
+        path = held.enter_context(staging.take_transfer(export_id))
+        return FileResponse(path, media_type="application/octet-stream", background=BackgroundTask(held.close))
 
     return routes

@@ -14,7 +14,7 @@ import uvicorn
 from filelock import FileLock, Timeout
 
 from ..engine import Engine
-from ..models.runtime import poisons_cuda
+from ..models.runtime import poisons_cuda, use_one_heap
 from ..pipeline.doctor import unused_variables
 from ..schema.errors import ConflictError
 from ..schema.events import StoppingEvent
@@ -34,6 +34,7 @@ LOCK_SECONDS = 1
 
 def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on_ready: Callable[[str], None]) -> None:
     """Run until stopped. A `transient` engine also stops when nothing needs it."""
+    use_one_heap()
     lock = FileLock(home.engine_lock)
     try:
         lock.acquire(timeout=LOCK_SECONDS)

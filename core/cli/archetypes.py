@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..client import Archetype, ArchetypeChanges, Client, Version
-from ..schema.errors import InvalidInputError, NotFoundError, did_you_mean
+from ..client import Archetype, ArchetypeChanges, Client, Version, read_archetypes
+from ..schema.errors import NotFoundError, did_you_mean
+from ..schema.home import user_path
 from ..schema.names import clean_name
 from ..schema.units import format_bytes
 from . import output
-from .common import BaseOption, NameArgument, QuantizationOption, connect, group, pairs, read_toml, toml_value
+from .common import BaseOption, NameArgument, QuantizationOption, connect, group, pairs, toml_value
 
 archetype = group("Make, show and change archetypes.")
 PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="An empty one sends no system message.")]
@@ -124,7 +125,12 @@ def _describe(found: Archetype) -> str:
 
 @archetype.command("import")
 def import_archetypes(
-    source: Annotated[str, typer.Argument(metavar="PACK_OR_FILE", help="everyday, market, or a TOML file.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="PACK_OR_FILE", help="everyday, market, a .toml or .npc file, or a folder of .npc files."
+        ),
+    ],
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Just this one. Repeat it.")] = None,
     base: BaseOption = None,
     quantization: QuantizationOption = None,
@@ -145,14 +151,12 @@ def _read_archetypes(client: Client, source: str) -> list[dict[str, Any]]:
     packs = {pack.name: pack for pack in client.packs()}
     if source in packs:
         return [persona.model_dump() for persona in packs[source].archetypes]
-    if not Path(source).expanduser().exists():
+    if not user_path(source).exists():
         raise NotFoundError(
             f"{source} is neither a file nor a pack.{did_you_mean(source, packs)} Packs: {', '.join(packs)}."
         )
-    document = read_toml(Path(source))
-    items = document.get("archetypes", [document])
-    if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
-        raise InvalidInputError(f"{source} should hold one archetype's keys, or an [[archetypes]] table for each.")
+    items, warnings = read_archetypes(source)
+    output.warn(warnings)
     return items
 
 

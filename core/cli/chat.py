@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..client import Client, Delta, InvalidInputError, Reply
+from ..client import Client, Delta, InvalidInputError, Reply, UnavailableError
 from . import output
 from .common import TargetArgument, connect, group
 
@@ -48,6 +48,8 @@ def _ask(client: Client, target: str, messages: list[dict[str, str]], options: d
         reply = client.chat(
             target, messages, on_delta=None if output.as_json else show, on_progress=progress, **options
         )
+    if reply.finish_reason == "cancelled":
+        raise UnavailableError("The engine was stopped before the reply had ended. Ask again.")
     if not output.as_json:
         print(flush=True)
         speed = f" · {reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else ""

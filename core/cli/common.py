@@ -1,14 +1,13 @@
 """What several commands share: the connection, and options."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..client import Client
-from ..client.files import open_file
-from ..schema.errors import InvalidInputError
+from ..client import Client, Dataset
 from ..schema.models import Quantization
 from . import output
 
@@ -23,6 +22,11 @@ MapOption = Annotated[
 ]
 
 
+DATA_HELP = "A file, a folder, a Hub dataset's id, or an id from `data list`."
+DataArgument = Annotated[str, typer.Argument(metavar="FILE", help=DATA_HELP)]
+DataOption = Annotated[str | None, typer.Option(metavar="FILE", help=DATA_HELP)]
+
+
 def group(description: str | None = None) -> typer.Typer:
     return typer.Typer(help=description, rich_markup_mode=None)
 
@@ -31,6 +35,15 @@ def connect() -> Client:
     client = Client.connect()
     output.warn(client.mismatches())
     return client
+
+
+def dataset(client: Client, source: str) -> Dataset:
+    """Import `source`, unless it is the id, or the start of the id, of a dataset that the engine has."""
+    if re.fullmatch(r"[0-9a-f]{8,64}", source) and not Path(source).exists():
+        known = (found for found in client.datasets() if found.id.startswith(source))
+        return next(known, None) or client.dataset(source)
+    with output.progress() as show:
+        return client.add_dataset(source, on_progress=show)
 
 
 def pairs(items: list[str] | None, option: str) -> dict[str, str]:
@@ -49,11 +62,3 @@ def toml_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    with open_file(path) as file:
-        try:
-            return tomllib.loads(file.read().decode("utf-8-sig"))
-        except ValueError as error:
-            raise InvalidInputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it.") from None

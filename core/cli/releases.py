@@ -1,12 +1,11 @@
 """Commands that score versions and choose the live one."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from . import output
-from .common import MapOption, NameArgument, TargetArgument, connect, group, pairs
+from .common import DataOption, MapOption, NameArgument, TargetArgument, connect, dataset, group, pairs
 
 commands = group()
 
@@ -14,14 +13,15 @@ commands = group()
 @commands.command()
 def benchmark(
     target: TargetArgument,
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out rows; by default the last used.")] = None,
+    data: DataOption = None,
     columns: MapOption = None,
     metric: Annotated[Literal["exact"], typer.Option(help="exact is greedy, trimmed and case-sensitive.")] = "exact",
 ) -> None:
-    """Score a version on held-out rows."""
+    """Score a version on held-out rows; without --data, the ones last used."""
     client = connect()
+    rows = None if data is None else dataset(client, data)
     with output.progress() as show:
-        scored = client.benchmark(target, data, map=pairs(columns, "--map"), metric=metric, on_progress=show)
+        scored = client.benchmark(target, rows, map=pairs(columns, "--map"), metric=metric, on_progress=show)
     output.warn(scored.warnings)
     low, high = scored.interval
     output.result(

@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..client import Client, Recipe, Run, RunDetail
+from ..client import Client, Finding, Recipe, Run, RunDetail, TrainingPlan
+from ..client.files import read_toml
 from ..schema.errors import ConflictError, InvalidInputError, NotFoundError
 from ..schema.training import ACTIVE_STATUSES, RESUMABLE_STATUSES, RunStatus
 from ..schema.units import format_duration
 from . import output
-from .common import MapOption, connect, group, pairs, read_toml, toml_value
+from .common import DataOption, MapOption, connect, dataset, group, pairs, toml_value
 
 commands = group()
 run = group("List, show, pause, resume and cancel runs.")
@@ -22,7 +23,8 @@ DetachOption = Annotated[bool, typer.Option("--detach", help="Return at once; th
 def train(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
     method: Annotated[str | None, typer.Option(help="sft, the default.")] = None,
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="The rows to learn from.")] = None,
+    data: DataOption = None,
+    validation_data: DataOption = None,
     sample: Annotated[bool, typer.Option("--sample", help="Use the bundled support-triage sample.")] = False,
     columns: MapOption = None,
     keys: Annotated[
@@ -30,14 +32,13 @@ def train(
     ] = None,
     recipe_file: Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="A TOML recipe.")] = None,
     detach: DetachOption = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what the run would do and need.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check: problems, memory and time.")] = False,
 ) -> None:
     """Train a new version of an archetype."""
     recipe = read_toml(recipe_file) if recipe_file else {}
-    archetype, source, mapped = _take(recipe, "archetype", str), _take(recipe, "data", str), _take(recipe, "map", dict)
-    name = name or archetype
-    if data is None and recipe_file and source:
-        data = recipe_file.parent / Path(source).expanduser()
+    archetype, mapped = _take(recipe, "archetype", str), _take(recipe, "map", dict)
+    sources = [_beside(recipe_file, _take(recipe, key, str)) for key in ("data", "validation_data")]
+    name, data, validation_data = name or archetype, data or sources[0], validation_data or sources[1]
     if not name or (data is None and not sample):
         raise typer.BadParameter("Give NAME and --data FILE, or a recipe that has `archetype` and `data`.")
     recipe |= {key: toml_value(value) for key, value in pairs(keys, "--set").items()}
@@ -46,13 +47,31 @@ def train(
     # Checked first, so that a typing mistake costs no upload.
     recipe = Recipe.parse(recipe).model_dump()
     client = connect()
-    rows = client.add_sample_dataset() if data is None or sample else data
+    rows = client.add_sample_dataset() if data is None or sample else dataset(client, data)
+    options = {"map": mapped, "validation": validation_data and dataset(client, validation_data), **recipe}
+    output.remark("Checking the data")
     if dry_run:
-        plan = client.plan_training(name, rows, map=mapped, **recipe)
-        size = f"{plan.train_rows:,} rows to train, {plan.validation_rows:,} to validate, {plan.total_steps:,} steps."
-        output.result(plan, "\n".join([size, *plan.notes, *plan.warnings, plan.fit.reason]))
-    else:
-        _follow(client, client.train(name, rows, map=mapped, **recipe), detach)
+        plan = client.plan_training(name, rows, **options)
+        output.result(plan, lambda: _describe_plan(plan))
+        raise typer.Exit(int(any(finding.severity == "error" for finding in plan.findings)))
+    _follow(client, client.train(name, rows, **options), detach)
+
+
+def _beside(recipe_file: Path | None, source: str | None) -> str | None:
+    """A path in a recipe is relative to the recipe. A Hub id or a dataset's id is left as it is."""
+    return str(path) if recipe_file and source and (path := recipe_file.parent / source).exists() else source
+
+
+def _describe_plan(plan: TrainingPlan) -> str:
+    size = f"{plan.train_rows:,} rows to train on and {plan.validation_rows:,} to validate: {plan.total_steps:,} steps."
+    time = "unknown" if plan.seconds is None else f"about {format_duration(plan.seconds)}"
+    lines = [size, *plan.notes, f"Memory: {plan.fit.reason}", f"Time: {time}. {plan.time_basis}"]
+    return "\n".join([*lines, *map(_describe_finding, plan.findings)])
+
+
+def _describe_finding(finding: Finding) -> str:
+    rows = f" Rows: {', '.join(map(str, finding.rows))}." if finding.rows else ""
+    return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
 
 
 def _take(recipe: dict[str, Any], key: str, kind: type) -> Any:
@@ -64,8 +83,8 @@ def _take(recipe: dict[str, Any], key: str, kind: type) -> Any:
 
 def _follow(client: Client, started: Run, detach: bool) -> None:
     number = started.run
+    output.remark(*map(_describe_finding, started.findings))
     if detach:
-        output.warn(started.warnings)
         output.result(started, f"Run {number} is queued. Follow it with `greenroom run show {number}`.")
         return
     try:
@@ -74,7 +93,7 @@ def _follow(client: Client, started: Run, detach: bool) -> None:
     except KeyboardInterrupt:
         output.remark(f"Run {number} goes on in the engine. End it with `greenroom run cancel {number}`.")
         raise
-    output.warn(ended.warnings)
+    output.remark(*(_describe_finding(finding) for finding in ended.findings if finding not in started.findings))
     if ended.status == "completed":
         made = f"{ended.archetype}@{ended.version}"
         live = client.archetype(ended.archetype).live_version == ended.version

@@ -12,7 +12,20 @@ from ..schema.archetypes import (
     Version,
 )
 from ..schema.chat import ChatRequest, Conversation, Message, Reply, Turn
-from ..schema.data import DataReport, Dataset, SkippedRow
+from ..schema.data import (
+    DataFile,
+    DataReport,
+    Dataset,
+    Export,
+    Lengths,
+    RowDetail,
+    RowPage,
+    RowSummary,
+    SkippedRow,
+    Span,
+    TokenSequence,
+    TokenView,
+)
 from ..schema.errors import (
     CancelledError,
     ConflictError,
@@ -39,7 +52,8 @@ from ..schema.events import (
 from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
 from ..schema.settings import Setting
 from ..schema.status import Activity, Check, Device, EngineInfo, LoadedArchetype, LoadedBase, Sample, Status, Unloaded
-from ..schema.training import LogLine, Metric, Recipe, Run, RunDetail, TrainingPlan
+from ..schema.training import Finding, LogLine, Metric, Recipe, Run, RunDetail, TrainingPlan
+from .archetype_files import read_archetypes
 from .client import Client
 from .transport import Cancel
 
@@ -60,6 +74,7 @@ __all__ = [
     "ConflictError",
     "Conversation",
     "DamagedError",
+    "DataFile",
     "DataReport",
     "Dataset",
     "Delta",
@@ -69,9 +84,12 @@ __all__ = [
     "Download",
     "EngineInfo",
     "Event",
+    "Export",
+    "Finding",
     "Fit",
     "GreenroomError",
     "InvalidInputError",
+    "Lengths",
     "LoadedArchetype",
     "LoadedBase",
     "LogEvent",
@@ -86,6 +104,9 @@ __all__ = [
     "Progress",
     "Recipe",
     "Reply",
+    "RowDetail",
+    "RowPage",
+    "RowSummary",
     "Rubric",
     "Run",
     "RunDetail",
@@ -93,14 +114,18 @@ __all__ = [
     "Sample",
     "Setting",
     "SkippedRow",
+    "Span",
     "Status",
     "StatusEvent",
     "StoppingEvent",
     "Suggestion",
+    "TokenSequence",
+    "TokenView",
     "TrainingPlan",
     "Turn",
     "UnauthorizedError",
     "UnavailableError",
     "Unloaded",
     "Version",
+    "read_archetypes",
 ]

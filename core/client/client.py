@@ -3,15 +3,13 @@
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
 from ..schema.archetypes import Archetype, Benchmark, Deployment, Pack
 from ..schema.base import Record
 from ..schema.chat import ChatRequest, Conversation, Message, Reply
-from ..schema.data import DataReport, Dataset, Upload
 from ..schema.errors import UnavailableError
 from ..schema.events import Event
 from ..schema.home import Home
@@ -22,22 +20,19 @@ from ..schema.settings import Setting, settings_in
 from ..schema.status import Activity, Check, EngineInfo, LoadedArchetype, Sample, Status, Unloaded
 from ..schema.training import Recipe, Run, RunDetail, TrainingPlan
 from . import launch
-from .files import StrPath, absolute_model, open_file, read_adapter
+from .data import Columns, Data, DataCalls
+from .files import StrPath, absolute_model, read_adapter
 from .transport import Cancel, OnDelta, OnProgress, Transport
-
-R = TypeVar("R", bound=Record)
-Data = Dataset | StrPath
-"""A dataset that the engine has, or a file to send it."""
 
 STOP_SECONDS = 60
 
 
-class Client:
+class Client(DataCalls):
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 
     def __init__(self, url: str, token: str, *, transient: bool = False) -> None:
         self.url = url
-        self._transport = Transport(url, token, transient=transient)
+        super().__init__(Transport(url, token, transient=transient))
         self._home: Home | None = None
 
     @classmethod
@@ -61,16 +56,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _one(self, kind: type[R], method: str, path: str, body: Any = None) -> R:
-        return kind.model_validate(self._transport.call(method, path, body))
-
-    def _many(self, kind: type[R], method: str, path: str, body: Any = None) -> list[R]:
-        return [kind.model_validate(item) for item in self._transport.call(method, path, body)]
-
     # The engine
 
     def info(self) -> EngineInfo:
-        return self._one(EngineInfo, "GET", "/info")
+        return self._transport.one(EngineInfo, "GET", "/info")
 
     def mismatches(self) -> list[str]:
         """Where the engine differs from one that this process would have started."""
@@ -83,15 +72,15 @@ class Client:
         return [f"The running engine {difference}. Run `greenroom stop` to start afresh." for difference in found]
 
     def status(self) -> Status:
-        return self._one(Status, "GET", "/status")
+        return self._transport.one(Status, "GET", "/status")
 
     def history(self) -> list[Sample]:
         """The last five minutes, oldest first."""
-        return self._many(Sample, "GET", "/history")
+        return self._transport.many(Sample, "GET", "/history")
 
     def activity(self, limit: int = 200) -> list[Activity]:
         """Newest first."""
-        return self._many(Activity, "GET", f"/activity?limit={limit:d}")
+        return self._transport.many(Activity, "GET", f"/activity?limit={limit:d}")
 
     def events(self, cancel: Cancel | None = None) -> Iterator[Event]:
         """Everything that happens from now on. A reader that falls far behind is cut off, and should fetch afresh."""
@@ -105,14 +94,14 @@ class Client:
                     raise
 
     def settings(self) -> list[Setting]:
-        return self._many(Setting, "GET", "/settings")
+        return self._transport.many(Setting, "GET", "/settings")
 
     def update_settings(self, /, **changes: Any) -> list[Setting]:
         """Save to settings.toml; None returns a setting to its default."""
-        return self._many(Setting, "PATCH", "/settings", changes)
+        return self._transport.many(Setting, "PATCH", "/settings", changes)
 
     def doctor(self) -> list[Check]:
-        return self._many(Check, "POST", "/doctor")
+        return self._transport.many(Check, "POST", "/doctor")
 
     def stop_engine(self) -> None:
         """Stop the engine and, if it was found by `connect`, wait until it has gone. A running job is interrupted."""
@@ -126,13 +115,13 @@ class Client:
     # Models
 
     def catalogue(self) -> Catalogue:
-        return self._one(Catalogue, "GET", "/models")
+        return self._transport.one(Catalogue, "GET", "/models")
 
     def estimate(
         self, model: str, *, quantization: Quantization | None = None, context_length: int | None = None, batch: int = 1
     ) -> Fit:
         body = {"quantization": quantization, "context_length": context_length, "batch": batch}
-        return self._one(Fit, "POST", "/models/estimate", {"model": absolute_model(model), **body})
+        return self._transport.one(Fit, "POST", "/models/estimate", {"model": absolute_model(model), **body})
 
     def download(self, model: str, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Download:
         body = {"model": absolute_model(model)}
@@ -156,18 +145,18 @@ class Client:
 
     def unload(self, target: str) -> Unloaded:
         """A bare name unloads all its versions. A base goes with the last archetype on it."""
-        return self._one(Unloaded, "POST", "/unload", {"target": target})
+        return self._transport.one(Unloaded, "POST", "/unload", {"target": target})
 
     def unload_all(self) -> Unloaded:
-        return self._one(Unloaded, "POST", "/unload", {})
+        return self._transport.one(Unloaded, "POST", "/unload", {})
 
     # Archetypes
 
     def archetypes(self) -> list[Archetype]:
-        return self._many(Archetype, "GET", "/archetypes")
+        return self._transport.many(Archetype, "GET", "/archetypes")
 
     def archetype(self, name: str) -> Archetype:
-        return self._one(Archetype, "GET", _archetype_path(name))
+        return self._transport.one(Archetype, "GET", _archetype_path(name))
 
     def add_archetype(self, name: str, /, *, adapter: StrPath | None = None, **fields: Any) -> Archetype:
         """`fields` are those of `NewArchetype`. A PEFT folder given as `adapter` becomes the live first version."""
@@ -175,29 +164,31 @@ class Client:
         if adapter is not None:
             config, weights = read_adapter(adapter)
             body["adapter"] = {"config": config, "weights": self._upload(weights).id}
-        return self._one(Archetype, "POST", "/archetypes", body)
+        return self._transport.one(Archetype, "POST", "/archetypes", body)
 
     def add_archetypes(self, archetypes: Sequence[Mapping[str, Any]]) -> list[Archetype]:
         """Add all of them or none. Each holds the fields of `NewArchetype`."""
-        return self._many(Archetype, "POST", "/archetypes/import", [_archetype_fields(item) for item in archetypes])
+        return self._transport.many(
+            Archetype, "POST", "/archetypes/import", [_archetype_fields(item) for item in archetypes]
+        )
 
     def edit_archetype(self, name: str, /, **changes: Any) -> Archetype:
         """`changes` are those of `ArchetypeChanges`."""
-        return self._one(Archetype, "PATCH", _archetype_path(name), _archetype_fields(changes))
+        return self._transport.one(Archetype, "PATCH", _archetype_path(name), _archetype_fields(changes))
 
     def remove_archetype(self, name: str) -> None:
         """Its versions move to the home's trash folder."""
         self._transport.call("DELETE", _archetype_path(name))
 
     def packs(self) -> list[Pack]:
-        return self._many(Pack, "GET", "/packs")
+        return self._transport.many(Pack, "GET", "/packs")
 
     def benchmark(
         self,
         target: str,
         data: Data | None = None,
         *,
-        map: Mapping[str, str] | None = None,
+        map: Columns = None,
         metric: str = "exact",
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
@@ -210,10 +201,10 @@ class Client:
         """Make `NAME@VERSION` live. A refusal is a result with `deployed` false, not an error."""
         name, version = Target.parse(target)
         body = {"version": version or "", "strategy": strategy, "force": force}
-        return self._one(Deployment, "POST", f"{_archetype_path(name)}/deploy", body)
+        return self._transport.one(Deployment, "POST", f"{_archetype_path(name)}/deploy", body)
 
     def rollback(self, name: str, *, to: str | None = None) -> Deployment:
-        return self._one(Deployment, "POST", f"{_archetype_path(name)}/rollback", {"to": to})
+        return self._transport.one(Deployment, "POST", f"{_archetype_path(name)}/rollback", {"to": to})
 
     # Chat
 
@@ -241,69 +232,53 @@ class Client:
 
     def conversations(self) -> list[Conversation]:
         """Newest first, without their turns."""
-        return self._many(Conversation, "GET", "/conversations")
+        return self._transport.many(Conversation, "GET", "/conversations")
 
     def conversation(self, conversation: int) -> Conversation:
-        return self._one(Conversation, "GET", f"/conversations/{conversation:d}")
+        return self._transport.one(Conversation, "GET", f"/conversations/{conversation:d}")
 
     def new_conversation(self, title: str = "") -> Conversation:
-        return self._one(Conversation, "POST", "/conversations", {"title": title})
+        return self._transport.one(Conversation, "POST", "/conversations", {"title": title})
 
     def rename_conversation(self, conversation: int, title: str) -> Conversation:
-        return self._one(Conversation, "PATCH", f"/conversations/{conversation:d}", {"title": title})
+        return self._transport.one(Conversation, "PATCH", f"/conversations/{conversation:d}", {"title": title})
 
     def delete_conversation(self, conversation: int) -> None:
         self._transport.call("DELETE", f"/conversations/{conversation:d}")
 
-    # Data
-
-    def _upload(self, path: StrPath) -> Upload:
-        with open_file(path) as file:
-            chunks = iter(lambda: file.read(1 << 20), b"")
-            return Upload.model_validate(self._transport.call("POST", "/uploads", content=chunks))
-
-    def _dataset_id(self, data: Data) -> str:
-        return data.id if isinstance(data, Dataset) else self.add_dataset(data).id
-
-    def datasets(self) -> list[Dataset]:
-        """Newest first."""
-        return self._many(Dataset, "GET", "/datasets")
-
-    def add_dataset(self, path: StrPath) -> Dataset:
-        name = os.fsencode(Path(path).name).decode(errors="replace")
-        return self._one(Dataset, "POST", "/datasets", {"upload": self._upload(path).id, "name": name})
-
-    def add_sample_dataset(self) -> Dataset:
-        """The bundled, model-written sample: support messages with their queues, for `support-triage`."""
-        return self._one(Dataset, "POST", "/datasets/sample")
-
-    def inspect_data(self, data: Data, *, map: Mapping[str, str] | None = None) -> DataReport:
-        return self._one(DataReport, "POST", f"/datasets/{self._dataset_id(data)}/inspect", {"map": dict(map or {})})
-
     # Training
 
     def _train_request(
-        self, name: str, data: Data, columns: Mapping[str, str] | None, recipe: Mapping[str, Any]
+        self, name: str, data: Data, validation: Data | None, columns: Columns, recipe: Mapping[str, Any]
     ) -> dict[str, Any]:
-        request = {"archetype": clean_name(name), "map": dict(columns or {})}
-        return {**request, "recipe": Recipe.parse(recipe).model_dump(), "dataset": self._dataset_id(data)}
+        request = {
+            "archetype": clean_name(name),
+            "map": dict(columns or {}),
+            "recipe": Recipe.parse(recipe).model_dump(),
+        }
+        held_out = None if validation is None else self._dataset_id(validation)
+        return {**request, "dataset": self._dataset_id(data), "validation_dataset": held_out}
 
     def plan_training(
-        self, name: str, data: Data, /, *, map: Mapping[str, str] | None = None, **recipe: Any
+        self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any
     ) -> TrainingPlan:
-        """What `train` would do with the same arguments."""
-        return self._one(TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, map, recipe))
+        """The check before a run: what `train` would do with the same arguments, and what is wrong."""
+        return self._transport.one(
+            TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, validation, map, recipe)
+        )
 
-    def train(self, name: str, data: Data, /, *, map: Mapping[str, str] | None = None, **recipe: Any) -> Run:
-        """Queue a run and return at once. `recipe` holds the keys of `Recipe`."""
-        return self._one(Run, "POST", "/runs", self._train_request(name, data, map, recipe))
+    def train(
+        self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any
+    ) -> Run:
+        """Check and queue a run, without waiting for it. `recipe` holds the keys of `Recipe`."""
+        return self._transport.one(Run, "POST", "/runs", self._train_request(name, data, validation, map, recipe))
 
     def runs(self) -> list[Run]:
         """Newest first."""
-        return self._many(Run, "GET", "/runs")
+        return self._transport.many(Run, "GET", "/runs")
 
     def run(self, run: int) -> RunDetail:
-        return self._one(RunDetail, "GET", f"/runs/{run:d}")
+        return self._transport.one(RunDetail, "GET", f"/runs/{run:d}")
 
     def wait_for_run(self, run: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Run:
         """Block until the run has ended or paused. Cancelling ends the wait, not the run."""
@@ -311,14 +286,14 @@ class Client:
 
     def pause_run(self, run: int) -> Run:
         """Ask for a checkpoint and a halt after the present step; `wait_for_run` returns when it has happened."""
-        return self._one(Run, "POST", f"/runs/{run:d}/pause")
+        return self._transport.one(Run, "POST", f"/runs/{run:d}/pause")
 
     def resume_run(self, run: int) -> Run:
-        return self._one(Run, "POST", f"/runs/{run:d}/resume")
+        return self._transport.one(Run, "POST", f"/runs/{run:d}/resume")
 
     def cancel_run(self, run: int) -> Run:
         """Ask for an end after the present micro-batch; `wait_for_run` returns when it has happened."""
-        return self._one(Run, "POST", f"/runs/{run:d}/cancel")
+        return self._transport.one(Run, "POST", f"/runs/{run:d}/cancel")
 
 
 def _archetype_path(name: str) -> str:

@@ -1,27 +1,47 @@
 """Files on the client's side, made ready to send: the engine may be on another machine."""
 
+import codecs
 import json
 import os
+import tomllib
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..schema.errors import InvalidInputError, NotFoundError
+from ..schema.home import user_path
 
 StrPath = str | os.PathLike[str]
 
 
 def open_file(path: StrPath) -> BinaryIO:
     try:
-        return Path(path).expanduser().open("rb")
+        return user_path(path).open("rb")
     except FileNotFoundError:
         raise NotFoundError(f"There is no file at {path}. Check the path.") from None
     except OSError as error:
         raise InvalidInputError(f"Cannot read {path}: {error.strerror}. Give a file that you can open.") from None
 
 
+def read_text(path: StrPath) -> str:
+    """UTF-8, or UTF-16 as Windows saves it."""
+    with open_file(path) as file:
+        data = file.read()
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeError:
+        raise InvalidInputError(f"{path} is not UTF-8 text. Save it again with that encoding.") from None
+
+
+def read_toml(path: StrPath) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInputError(f"{path} is not valid TOML: {error}. Correct it.") from None
+
+
 def read_adapter(folder: StrPath) -> tuple[dict[str, Any], Path]:
     """The configuration of a PEFT adapter, and the path of its weights."""
-    root = Path(folder).expanduser()
+    root = user_path(folder)
     config_file, weights = root / "adapter_config.json", root / "adapter_model.safetensors"
     if not config_file.is_file():
         raise NotFoundError(f"There is no adapter_config.json in {root}. Give the folder that PEFT saved.")
@@ -42,5 +62,5 @@ def read_adapter(folder: StrPath) -> tuple[dict[str, Any], Path]:
 
 def absolute_model(model: str) -> str:
     """A folder that exists here as an absolute path, since the engine has another working directory."""
-    path = os.path.expanduser(model.strip())  # noqa: PTH111 - pathlib raises for an unknown ~user
-    return str(Path(path).resolve()) if path and os.path.isdir(path) else model  # noqa: PTH112 - never raises
+    path = user_path(model.strip())
+    return str(path.resolve()) if model.strip() and os.path.isdir(path) else model  # noqa: PTH112 - never raises

@@ -5,13 +5,15 @@ import json
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import httpx
 
+from ..schema.base import Record
 from ..schema.errors import GreenroomError, UnavailableError, error_from_json
 from ..schema.events import Delta, Progress
 
+R = TypeVar("R", bound=Record)
 OnProgress = Callable[[Progress], None]
 OnDelta = Callable[[Delta], None]
 
@@ -86,6 +88,16 @@ class Transport:
         with self._open(method, path, **_encode(body), **options) as response:
             return json.loads(response.read() or "null")
 
+    def one(self, kind: type[R], method: str, path: str, body: Any = None) -> R:
+        return kind.model_validate(self.call(method, path, body))
+
+    def many(self, kind: type[R], method: str, path: str, body: Any = None) -> list[R]:
+        return [kind.model_validate(item) for item in self.call(method, path, body)]
+
+    def download(self, path: str, sink: BinaryIO) -> None:
+        with self._open("GET", path) as response:
+            sink.writelines(response.iter_bytes())
+
     def operate(
         self,
         path: str,
@@ -129,7 +141,7 @@ def _encode(body: Any, accept: str = "application/json") -> dict[str, Any]:
     if body is None:
         return {}
     # Escaped to ASCII, so that text which is not valid Unicode reaches the engine and gets its message.
-    return {"content": json.dumps(body), "headers": {"Content-Type": "application/json", "Accept": accept}}
+    return {"content": json.dumps(body, default=str), "headers": {"Content-Type": "application/json", "Accept": accept}}
 
 
 def _frames(response: httpx.Response) -> Iterator[tuple[str, Any]]:

@@ -1,24 +1,31 @@
-"""Conversations as tokens. Chat and training both come through here, so they cannot disagree."""
+"""Rows and conversations as tokens. Chat and training both come through here, so they cannot disagree."""
 
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 from jinja2 import TemplateError
 
+from ..schema.data import Content
 from ..schema.errors import InvalidInputError
-from .dialects import Messages
+from .dialects.messages import Message, Messages, Tools, trained_turns
+from .index import conversation_of, is_text
+from .templates import NO_ABILITIES, Abilities, plain_template
 
 IGNORED = -100
 """The label of a token that is not trained on."""
 
 _MARK = "greenroomreplymark"
+# Llama 3.2's template would write today's date, so tomorrow's prompt would not be the one trained on.
+_FIXED_DATE = "26 Jul 2024"
 
 
 @dataclass(frozen=True)
 class Example:
     input_ids: list[int]
     labels: list[int]
+
+    def part(self, start: int, length: int) -> "Example":
+        return Example(self.input_ids[start : start + length], self.labels[start : start + length])
 
 
 def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:
@@ -28,26 +35,30 @@ def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:
     return [{"role": "system", "content": system_prompt}, *messages]
 
 
-def plain_template() -> str:
-    return (resources.files("greenroom.resources") / "templates" / "plain.jinja").read_text(encoding="utf-8")
-
-
 class Renderer:
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
         self.tokenizer = tokenizer
-        self.template: str = template or (
-            tokenizer.get_chat_template() if tokenizer.chat_template else plain_template()
-        )
+        self.has_own_template = bool(tokenizer.chat_template)
+        self.template: str = template or (tokenizer.get_chat_template() if self.has_own_template else plain_template())
+        self.abilities = Abilities.of(lambda messages, tools: self._apply(messages, tools, False))
         self.end_of_turn: int | None = self._find_end_of_turn()
 
-    def _text(self, messages: Messages, *, awaiting_reply: bool) -> str:
+    def _apply(self, messages: Messages, tools: Tools | None, awaiting_reply: bool) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
-                messages, chat_template=self.template, tokenize=False, add_generation_prompt=awaiting_reply
+                messages,
+                tools=tools,
+                chat_template=self.template,
+                tokenize=False,
+                add_generation_prompt=awaiting_reply,
+                date_string=_FIXED_DATE,
             )
-        except TemplateError as error:
-            raise InvalidInputError(f"The model's chat template refuses this conversation: {error}") from None
+        except (TemplateError, TypeError) as error:
+            raise InvalidInputError(f"The model's chat template refuses this conversation ({error}).") from None
         return text
+
+    def _text(self, messages: Messages, tools: Tools | None, *, awaiting_reply: bool) -> str:
+        return self._apply(*self.abilities.adapt(messages, tools, awaiting_reply=awaiting_reply), awaiting_reply)
 
     def encode(self, text: str) -> list[int]:
         # The template writes its own BOS.
@@ -57,38 +68,71 @@ class Renderer:
     def _find_end_of_turn(self) -> int | None:
         """The first special token after a reply. It is often not the tokenizer's EOS."""
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        after = self.encode(self._text(probe, awaiting_reply=False).rpartition(_MARK)[2])
+        after = self.encode(self._text(probe, None, awaiting_reply=False).rpartition(_MARK)[2])
         added = self.tokenizer.added_tokens_decoder
         special = (token for token in after if token in added and added[token].content.strip())
         return next(special, self.tokenizer.eos_token_id)
 
-    def prompt(self, messages: Messages) -> list[int]:
-        return self.encode(self._text(messages, awaiting_reply=True))
+    def prompt(self, messages: Messages, tools: Tools | None = None) -> list[int]:
+        return self.encode(self._text(messages, tools, awaiting_reply=True))
 
-    def _reply(self, messages: Messages) -> list[int]:
-        """The last message as the model should write it, through its end-of-turn token."""
-        prompt, whole = self._text(messages[:-1], awaiting_reply=True), self._text(messages, awaiting_reply=False)
-        # Some templates prompt with text that they leave out of a finished turn.
-        ids = self.encode(whole[len(prompt) :] if whole.startswith(prompt) else messages[-1]["content"])
+    def _reply(self, prompt: str, messages: Messages, tools: Tools | None) -> list[int]:
+        """The last message as the model should write it after `prompt`, through its end-of-turn token."""
+        whole = self._text(messages, tools, awaiting_reply=False)
+        if not whole.startswith(prompt):
+            whole = prompt + _written_out(prompt, messages[-1])
+        ids = self.encode(whole[len(prompt) :])
         if self.end_of_turn is None:
             return ids
-        if self.end_of_turn not in ids:
-            return [*ids, self.end_of_turn]
-        return ids[: len(ids) - ids[::-1].index(self.end_of_turn)]
+        if self.end_of_turn in ids:
+            return ids[: len(ids) - ids[::-1].index(self.end_of_turn)]
+        return [*ids, self.end_of_turn]
 
-    def examples(self, messages: Messages) -> list[Example]:
+    def examples(self, messages: Messages, tools: Tools | None = None) -> list[Example]:
         """Each reply after exactly the prompt that chat would send for it.
 
         That is one sequence, unless the template rewrites earlier turns, as Qwen3's does to drop their reasoning.
         """
         examples: list[Example] = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            prompt, reply = self.prompt(messages[:index]), self._reply(messages[: index + 1])
+        for place in trained_turns(messages):
+            text = self._text(messages[:place], tools, awaiting_reply=True)
+            prompt, reply = self.encode(text), self._reply(text, messages[: place + 1], tools)
             labels = [IGNORED] * len(prompt)
             if examples and prompt[: len(examples[-1].input_ids)] == examples[-1].input_ids:
                 earlier = examples.pop().labels
                 labels[: len(earlier)] = earlier
             examples.append(Example(prompt + reply, labels + reply))
         return examples
+
+    def row(self, content: Content, system_prompt: str) -> list[Example]:
+        """Whole, however long. A prompt with no reply has nothing labelled."""
+        if is_text(content):
+            return [self._document(content["text"])]
+        messages = conversation_of(content)
+        # Replies inside a pair's prompt were not judged, and an opening greeting answers nothing.
+        given = len(content["prompt"]) if "prompt" in content else 1
+        messages = [
+            turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:given]
+        ] + messages[given:]
+        messages = with_system_prompt(messages, system_prompt)
+        if examples := self.examples(messages, content.get("tools")):
+            return examples
+        prompt = self.prompt(messages, content.get("tools"))
+        return [Example(prompt, [IGNORED] * len(prompt))]
+
+    def _document(self, text: str) -> Example:
+        ids, bos, eos = self.encode(text), self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        if bos is not None and ids[:1] != [bos] and self.tokenizer.encode("")[:1] == [bos]:
+            ids = [bos, *ids]
+        if eos is not None and ids[-1:] != [eos]:
+            ids = [*ids, eos]
+        # Nothing comes before the first token to predict it from.
+        return Example(ids, [IGNORED, *ids[1:]])
+
+
+def _written_out(prompt: str, reply: Message) -> str:
+    """For a template whose prompt is not the start of its finished conversation, such as one that opens <think>."""
+    text: str = NO_ABILITIES.reply(reply, is_target=True)["content"]
+    if not prompt.rstrip().endswith("<think>"):
+        return text
+    return text.removeprefix("<think>").lstrip("\n") if text.startswith("<think>") else f"\n</think>\n\n{text}"

@@ -1,5 +1,3 @@
 """Finding, sizing, loading and evicting models."""
 
-from .runtime import quieten_hub
-
-quieten_hub()
+from .. import data  # noqa: F401 - sets the Hub's variables before anything here imports it

@@ -67,6 +67,9 @@ def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
     if reason := _why_not_stackable(config, list(tensors)):
         with exclusive(weights.device, task):
             tree = PeftModel.from_pretrained(borrow(weights.model), folder, torch_device=str(weights.device)).eval()
+        for layer in tree.modules():
+            if hasattr(layer, "init_8bit_state"):
+                layer.register_forward_pre_hook(_keep_8bit_scales)
         adapter = Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=f"It decodes alone, as {reason}.")
     else:
         layers = _matrices(config, tensors, weights)
@@ -75,6 +78,12 @@ def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
         # Generation runs on another stream.
         torch.cuda.current_stream(weights.device).synchronize()
     return adapter
+
+
+def _keep_8bit_scales(layer: Any, _: Any) -> None:
+    """After DoRA has read an 8-bit weight, the layer would start afresh from it and lose its scales."""
+    if layer.weight.SCB is None:
+        layer.weight.CB = None
 
 
 def _matrices(

@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from ..hardware.system import has_fast_bf16
 from ..schema.errors import DoesNotFitError
 from ..schema.models import Catalogue, CatalogueModel, EstimateRequest, Fit, Quantization
 from ..schema.settings import Settings
@@ -9,7 +10,7 @@ from ..schema.task import Task
 from . import catalogue
 from .bases import Base, Bases, BaseSpec
 from .pool import Pool, Working
-from .sizing import float_bytes
+from .sizing import Shape, float_bytes
 
 USUAL_CONTEXT = 2048
 
@@ -42,6 +43,12 @@ def list_catalogue(bases: Bases, pool: Pool, settings: Settings) -> Catalogue:
 def fit(bases: Bases, pool: Pool, what: str, spec: BaseSpec, working: Working) -> Fit:
     base = bases.find(spec)
     return pool.fit(what, base.key if base else None, bases.shape(spec), spec.quantization, working)
+
+
+def with_unpacking(pool: Pool, shape: Shape, quantization: Quantization, job: Working) -> Working:
+    """A job's memory, with its own copy of the 4-bit layers on a processor that packs them for serving."""
+    packs = quantization == "4bit" and has_fast_bf16() and pool.devices.roomiest_first()[0].kind == "cpu"
+    return lambda width: job(width) + (shape.quantizable // 2 if packs and width == 2 else 0)
 
 
 def estimate(bases: Bases, pool: Pool, settings: Settings, request: EstimateRequest) -> Fit:

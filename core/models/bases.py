@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..data.rendering import Renderer
 from ..schema.archetypes import Archetype
 from ..schema.errors import DamagedError, InvalidInputError, NotFoundError, did_you_mean
+from ..schema.home import user_path
 from ..schema.models import Download, Quantization
 from ..schema.settings import Settings
 from ..schema.task import Task
@@ -84,9 +85,9 @@ class Bases:
             return known[name.lower()]
         if _HUB_ID.fullmatch(name):
             return name
-        path = os.path.expanduser(name)  # noqa: PTH111 - pathlib raises for an unknown ~user
-        if is_folder(path) and os.path.isdir(path):  # noqa: PTH112 - pathlib raises for an overlong name
-            return str(Path(path).resolve())
+        path = user_path(name)
+        if path.is_absolute() and os.path.isdir(path):  # noqa: PTH112 - pathlib raises for an overlong name
+            return str(path.resolve())
         raise NotFoundError(
             f"{name[:200]!r} is neither a folder on the engine's machine nor a Hub id such as "
             f"{next(iter(catalogue.entries()))}.{did_you_mean(name, known.values())}"
@@ -153,7 +154,14 @@ class Bases:
 
     def renderer(self, base: Base, template: str | None = None) -> Renderer:
         """Apart from the weights, so that a bad prompt is refused before anything is loaded or evicted."""
-        return _renderer(base.key.model, base.folder.path, base.key.revision, base.trusted, template)
+        return _renderer(base.key.model, base.folder.path, base.folder.state, base.trusted, template)
+
+    def renderer_alone(self, spec: BaseSpec) -> Renderer:
+        """For looking at data: if the base is not here, only its small files are downloaded."""
+        if base := self.find(spec):
+            return self.renderer(base)
+        folder = self.hub.tokenizer_folder(spec.model)
+        return _renderer(spec.model, folder, None, False, None)
 
     def layer_shapes(self, spec: BaseSpec) -> dict[str, tuple[int, ...]]:
         """The shape of each of the model's parameters, from its configuration alone."""
@@ -164,13 +172,13 @@ class Bases:
 
 
 @functools.lru_cache(maxsize=256)
-def _renderer(model: str, folder: Path, revision: str, trusted: bool, template: str | None) -> Renderer:
+def _renderer(model: str, folder: Path, state: object, trusted: bool, template: str | None) -> Renderer:
     with runtime.importing():
-        return Renderer(_tokenizer(model, folder, revision, trusted), template)
+        return Renderer(_tokenizer(model, folder, state, trusted), template)
 
 
 @functools.lru_cache(maxsize=8)
-def _tokenizer(model: str, folder: Path, _revision: str, trusted: bool) -> Any:
+def _tokenizer(model: str, folder: Path, _state: object, trusted: bool) -> Any:
     from .loading import load_tokenizer
 
     return load_tokenizer(model, folder, trusted)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from ..hardware.reading import Reading
+from ..hardware.system import read_system
 from ..schema.errors import DoesNotFitError
 from ..schema.settings import Settings
 from ..schema.status import Device, Owner
@@ -26,15 +27,16 @@ class Devices:
         self.ledgers: dict[str, Ledger] = {}
 
     def budget(self, reading: Reading) -> int:
-        if not reading.usable or reading.total_bytes is None:
+        """One that the settings have since turned off keeps its budget for what is already on it."""
+        in_use = reading.id in self.ledgers and self.ledgers[reading.id].holdings
+        if not (reading.usable or in_use) or reading.total_bytes is None:
             return 0
         cap = self._settings().available_vram_gb
         return int(min(reading.total_bytes, cap * GB) if cap else reading.total_bytes * DEFAULT_SHARE)
 
     def _capacity(self, device: str) -> Capacity:
-        reading = next((reading for reading in self.read() if reading.id == device), None)
-        if reading is None:
-            return Capacity(0, 0)
+        # Only system RAM can be missing from the readings, once a GPU is in use.
+        reading = next((reading for reading in self.read() if reading.id == device), None) or read_system(None)
         free = (reading.free_bytes or 0) + runtime.cached_bytes(device)
         return Capacity(self.budget(reading), free, self._settings().max_loaded_bases)
 

@@ -32,6 +32,8 @@ class ModelFolder:
     shape: Shape
     fingerprint: str
     """Stands in for a revision: the same for a copy, different after the weights are replaced."""
+    state: object
+    """Differs after any of the files has changed."""
 
 
 def no_safetensors(model: str) -> InvalidInputError:
@@ -77,7 +79,7 @@ def open_folder(path: Path) -> ModelFolder:
 
 
 @functools.lru_cache(maxsize=64)
-def _open(path: Path, _state: object) -> ModelFolder:
+def _open(path: Path, state: object) -> ModelFolder:
     if not (path / "config.json").exists():
         kind = "holds an adapter" if (path / "adapter_config.json").exists() else "has no config.json"
         raise InvalidInputError(f"{path} {kind}, so it is not a base model. Give a folder that transformers saved.")
@@ -88,7 +90,7 @@ def _open(path: Path, _state: object) -> ModelFolder:
     shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
     if not any(any(path.glob(pattern)) for pattern in _TOKENIZERS):
         raise DamagedFileError(path / "tokenizer.json", "is missing")
-    return ModelFolder(path, config, _measure(config, shapes, files), _fingerprint(files))
+    return ModelFolder(path, config, _measure(config, shapes, files), _fingerprint(files), state)
 
 
 def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], files: list[Path]) -> Shape:

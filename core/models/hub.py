@@ -28,6 +28,7 @@ from . import catalogue
 from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
 
 REACH_SECONDS = 30
+_TOKENIZER_PAIR = ("tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -70,6 +71,19 @@ class Hub:
             return folder.path
         with self._explained(model, revision):
             snapshot, _ = self._list(model, revision)
+        return snapshot
+
+    def tokenizer_folder(self, model: str) -> Path:
+        snapshot = self._snapshot(model, None)
+        if snapshot and all((snapshot / name).exists() for name in _TOKENIZER_PAIR):
+            return snapshot
+        with self._explained(model, None):
+            snapshot, sizes = self._list(model, None)
+            # That pair last, so that its presence means the rest is here.
+            for name in sorted(
+                (name for name in sizes if name.endswith(_SMALL_FILES)), key=_TOKENIZER_PAIR.__contains__
+            ):
+                self._get(model, name, snapshot.name)
         return snapshot
 
     def _get(self, model: str, name: str, revision: str | None, **options: Any) -> Path:

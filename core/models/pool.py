@@ -266,8 +266,8 @@ class Pool:
                 what = item.holding.label + (f" with {', '.join(riders)}" if riders else "")
                 self._note(kind, sentence(what, format_duration(max(0, self._clock() - item.holding.last_used))))
 
-    def unload(self, archetype: str | None = None, version: str | None = None) -> Unloaded:
-        """Unload what matches and is idle, pinned or not. A base goes with the last thing on it."""
+    def unload(self, archetype: str | None = None, version: str | None = None, base: BaseKey | None = None) -> Unloaded:
+        """Unload what matches and is idle, pinned or not. Its base, and `base`, go if nothing else is on them."""
         with self._lock:
             chosen = [
                 resident
@@ -276,7 +276,8 @@ class Pool:
             ]
             busy = [resident.role.label for resident in chosen if resident.holding.leases]
             removed = [h for r in chosen if not r.holding.leases for h in r.stage.ledger.remove(r.holding)]
-            for stage in self._stages.values() if archetype is None else {resident.stage for resident in chosen}:
+            keys = {base, *(resident.stage.key for resident in chosen)}
+            for stage in (stage for key, stage in self._stages.items() if archetype is None or key in keys):
                 if stage.holding.leases:
                     busy += [stage.key.label] if archetype is None else []
                 elif stage.ledger.family(stage.holding) == [stage.holding]:

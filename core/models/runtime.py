@@ -7,22 +7,18 @@ import gc
 import importlib
 import logging
 import os
+import shutil
 import sys
+import sysconfig
 import threading
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 
 from ..schema.task import Task
 
+_M_ARENA_MAX = -8
 _import_lock = threading.RLock()
-
-
-def quieten_hub() -> None:
-    """Must come before `huggingface_hub` is imported, which reads these once."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Xet transfers run in native code that a cancel cannot reach.
-    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
 
 
 @contextlib.contextmanager
@@ -39,7 +35,6 @@ def libraries_loaded() -> bool:
 
 @functools.cache
 def _import_libraries() -> None:
-    quieten_hub()
     # So that an index in CUDA_VISIBLE_DEVICES means the same GPU to CUDA as to NVML.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     # The 8-bit path logs a line for every product.
@@ -115,10 +110,27 @@ def release_memory() -> None:
     gc.collect()
     if cuda_indices:
         sys.modules["torch"].cuda.empty_cache()
+    # glibc keeps freed pages unless asked.
+    _glibc("malloc_trim", 0)
+
+
+def use_one_heap() -> None:
+    """Call before any thread starts. glibc gives threads heaps of their own, whose ends `malloc_trim` leaves alone."""
+    _glibc("mallopt", _M_ARENA_MAX, 1)
+
+
+def _glibc(function: str, *arguments: int) -> None:
     if sys.platform == "linux":
-        # glibc keeps freed pages unless asked; musl has no such call.
+        # musl has neither the library nor the calls.
         with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL("libc.so.6").malloc_trim(0)
+            getattr(ctypes.CDLL("libc.so.6"), function)(*arguments)
+
+
+def why_no_triton() -> str | None:
+    """Triton builds a helper in C at its first use, and fails on a machine that cannot."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "there is no C compiler"
+    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python's headers are not installed"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

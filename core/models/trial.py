@@ -1,4 +1,7 @@
-"""A small trial of the 4-bit arithmetic on a real device."""
+"""Small trials of a real device: is its 4-bit arithmetic right, and how fast is it?"""
+
+import functools
+import time
 
 import torch
 from bitsandbytes.functional import dequantize_4bit
@@ -32,3 +35,17 @@ def try_device(device_id: str, dtype_setting: str) -> str:
         if found is None or not (found.float() - expected).norm() <= _TOLERANCE * expected.norm():
             raise GreenroomError(f"4-bit {what} are wrong on this device. Use 8-bit or unquantized models.")
     return " ".join([reason, "4-bit outputs and gradients match their dequantized weights.", *notes])
+
+
+@functools.cache
+def product_speed(device_id: str, dtype_setting: str) -> float:
+    """Floating-point operations a second in a matrix product, at the best of a few tries."""
+    device = torch_device(device_id)
+    size = 4096 if device.type == "cuda" else 512
+    matrix, times = torch.ones(size, size, device=device, dtype=choose_dtype(dtype_setting, device)[0]), []
+    for _ in range(8):
+        started = time.perf_counter()
+        # Reading a value waits for a GPU to finish.
+        float((matrix @ matrix)[0, 0])
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

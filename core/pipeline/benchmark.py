@@ -4,7 +4,10 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ..data.library import Library, Row
+from ..data.conversion import worth_imitating
+from ..data.dialects.messages import trained_turns
+from ..data.index import Sketch, conversation_of
+from ..data.library import Library
 from ..schema.archetypes import Benchmark, BenchmarkRequest
 from ..schema.chat import Sampling
 from ..schema.errors import InvalidInputError
@@ -33,20 +36,31 @@ def run_benchmark(store: Store, library: Library, router: Router, request: Bench
         if not (earlier := store.archetypes.benchmarks(name)):
             raise InvalidInputError(f"{name} has not been benchmarked before, so give a held-out file with --data.")
         dataset, columns = earlier[-1].dataset, columns or earlier[-1].map
-    rows, report = library.read(dataset, columns)
+    table = library.open(dataset, columns, task)
+    if table.kind == "text":
+        raise InvalidInputError(
+            f"{table.dataset.name} is raw text, with no replies to match. Map a prompt and a response."
+        )
+    report, (rows, remark) = table.report(), worth_imitating(table)
     base, renderer = router.prepare(route, task)
     thinking = REASONING_TOKENS if "<think>" in renderer.template else 0
     failures: list[str] = []
 
-    def matches(row: Row) -> bool | None:
-        last = max(index for index, message in enumerate(row.messages) if message["role"] == "assistant")
-        expected: str = row.messages[last]["content"].strip()
+    def matches(row: Sketch) -> bool | None:
+        (content,) = table.contents([row.position])
+        messages = conversation_of(content)
+        last = trained_turns(messages)[-1]
+        expected: str = messages[last]["content"].strip()
         # A reply much longer than the reference cannot match it, so it need not be finished.
         sampling = Sampling(temperature=0, max_tokens=len(renderer.encode(expected)) + SPARE_TOKENS + thinking)
         try:
-            reply = router.generate(route, sampling, row.messages[:last], task.quiet(), interactive=False)
+            if "tool_calls" in messages[last]:
+                raise InvalidInputError("Its last reply is a tool call, and exact match compares text.")
+            reply = router.generate(
+                route, sampling, messages[:last], task.quiet(), interactive=False, tools=content.get("tools")
+            )
         except InvalidInputError as error:
-            failures.append(f"Row {row.number}: {error}")
+            failures.append(f"Row {row.row}: {error}")
             return None
         task.check()
         return reply.text.strip() == expected
@@ -60,8 +74,9 @@ def run_benchmark(store: Store, library: Library, router: Router, request: Bench
     hits, n = results.count(True), len(rows) - len(failures)
     if not n:
         raise InvalidInputError(f"No row could be scored. {failures[0]}")
-    failures = [f"Row {skip.row}: {skip.reason}." for skip in report.skipped] + failures
-    warnings = [f"{plural(len(failures), 'row')} not scored. {failures[0]}"] if failures else []
+    skipped = report.skipped_rows + len(failures)
+    failures = [f"Row {skip.row}: {skip.reason}." for skip in report.skipped[:1]] + failures
+    warnings = [f"{plural(skipped, 'row')} not scored. {failures[0]}"] if skipped else []
     benchmark = Benchmark(
         archetype=name,
         version=route.role.version,
@@ -70,10 +85,10 @@ def run_benchmark(store: Store, library: Library, router: Router, request: Bench
         n=n,
         interval=wilson_interval(hits, n),
         dataset=dataset,
-        dataset_name=store.datasets.get(dataset).name,
+        dataset_name=table.dataset.name,
         map=report.map,
-        skipped=len(failures),
-        warnings=[*warnings, *filter(None, [route.fallback])],
+        skipped=skipped,
+        warnings=[*warnings, *filter(None, [remark, route.fallback])],
         time=time.time(),
     )
     with store.database.transaction():

@@ -39,7 +39,7 @@ class Cast:
         if request.adapter is None:
             return self.add_all([request])[0]
         store, adapter = self._store, request.adapter
-        with store.staging.take_upload(adapter.weights) as weights, store.staging.folder() as staged:
+        with store.staging.take_transfer(adapter.weights) as weights, store.staging.folder() as staged:
             archetype = self._checked(request.model_copy(update={"base": request.base or _origin(adapter)}))
             self._check_adapter(adapter, weights, archetype)
             weights.rename(staged / WEIGHTS)

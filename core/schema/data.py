@@ -1,13 +1,22 @@
-"""Imported files and what can be learned from them."""
+"""Imported data, and what can be learned from it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from .base import Input, Record
+from .base import Input, Record, RowId
 from .errors import InvalidInputError, did_you_mean
+from .names import Name
 
-ROLES = ("system", "prompt", "response", "messages")
+ROLES = ("system", "prompt", "response", "messages", "chosen", "rejected", "reward", "text")
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".md", ".xlsx", ".parquet", ".arrow")
+"""The text formats may also end in .gz."""
+
+Kind = Literal["chat", "preference", "prompts", "text", "scored"]
+RowState = Literal["usable", "edited", "excluded", "skipped"]
+Content = dict[str, Any]
+"""A row in TRL's conversational form. By kind: `{messages}`, `{prompt, chosen, rejected}`, `{prompt, …}`, `{text}` or
+`{messages, reward, group}`. All but `text` hold lists of messages, and may have `tools` beside them."""
 
 
 def _known_roles(columns: dict[str, str]) -> dict[str, str]:
@@ -26,23 +35,43 @@ class Upload(Record):
     bytes: int
 
 
-class NewDataset(Input):
+class UploadedFile(Input):
     upload: str
-    name: str = Field(description="The file's name; its ending gives the format.")
+    name: str = Field(description="Its ending is a hint to the format.")
+
+
+class NewDataset(Input):
+    """Either uploaded files, or a Hub dataset."""
+
+    name: str = Field(description="A label; with no files, the Hub id, as owner/name[:CONFIG][@SPLIT].")
+    files: list[UploadedFile] = []
+    left_out: list[str] = Field(default=[], description="A folder's other files, to be named in the warnings.")
+
+
+class DataFile(Record):
+    name: str
+    sha256: str
+    bytes: int
 
 
 class Dataset(Record):
-    """A file kept by the hash of its contents."""
+    """Data kept by the hash of its contents. It never changes: an edit makes another dataset."""
 
     id: str
     name: str
     bytes: int
+    files: list[DataFile]
+    records: int
     columns: list[str]
     guess: dict[str, str] = Field(description="The map used when none is given; empty if the columns are ambiguous.")
+    hint: dict[str, str] = Field(default={}, description="Where they are: a start for the user to correct.")
+    warnings: list[str] = []
+    original: str | None = Field(default=None, description="The dataset that this is an edit of.")
+    changed_rows: int = 0
     created_at: float
 
 
-class InspectRequest(Input):
+class DataQuery(Input):
     map: ColumnMap = {}
 
 
@@ -52,9 +81,109 @@ class SkippedRow(Record):
 
 
 class DataReport(Record):
-    kind: str
+    kind: Kind
+    dialect: str = Field(description="What the rows were recognised as, in words.")
     rows: int = Field(description="Usable rows.")
-    skipped: list[SkippedRow]
+    skipped: list[SkippedRow] = Field(description="The first 10,000, with excluded rows.")
+    skipped_rows: int
     warnings: list[str]
     map: dict[str, str]
-    preview: list[dict[str, Any]] = Field(description="The first usable rows, in TRL's conversational form.")
+    preview: list[Content] = Field(description="The first usable rows.")
+
+
+class RowsQuery(DataQuery):
+    offset: RowId = 0
+    limit: int = Field(default=200, ge=1, le=1000)
+    search: str = Field(default="", max_length=1000, description="Plain text; case is ignored.")
+    state: RowState | None = Field(default=None, description="Only such rows. Edited rows count as usable too.")
+
+
+class RowSummary(Record):
+    index: int = Field(description="Names the row. It differs from `row` where one record holds several rows.")
+    row: int
+    state: RowState
+    reason: str | None = None
+    prompt: str = Field(default="", description="The start of the last prompt or the text, on one line.")
+    reply: str = Field(default="", description="The same for the last, or the chosen, reply.")
+    reward: float | None = None
+
+
+class RowPage(Record):
+    total: int = Field(description="Rows that match, on all pages.")
+    rows: list[RowSummary]
+
+
+class RowQuery(DataQuery):
+    index: RowId
+
+
+class RowDetail(RowSummary):
+    content: Content | None = Field(description="None for a skipped row.")
+    source: str = Field(default="", description="The start of a skipped row's record.")
+
+
+class EditRequest(DataQuery):
+    replace: dict[RowId, Content] = Field(default={}, description="By index. A skipped row can be mended so.")
+    exclude: list[RowId] = []
+    restore: list[RowId] = Field(default=[], description="An excluded row comes back; an edited one is as imported.")
+
+
+class ExportRequest(DataQuery):
+    kind: Kind | None = Field(default=None, description="Left out: the data's own.")
+    format: Literal["jsonl", "csv"] = "jsonl"
+    max_pairs: int = Field(default=100, ge=1, description="For scored rows exported as preference.")
+
+
+class Export(Record):
+    id: str = Field(description="Fetch it once, from /api/exports/ID.")
+    kind: Kind
+    rows: int
+    skipped: list[SkippedRow]
+    skipped_rows: int
+    warnings: list[str]
+
+
+class TokenQuery(DataQuery):
+    archetype: Name = Field(description="Gives the tokenizer, the template and the system prompt.")
+    max_length: int = Field(default=1024, ge=2)
+
+
+class RowTokenQuery(TokenQuery):
+    index: RowId
+
+
+class Lengths(Record):
+    """Rows by their length in tokens."""
+
+    model: str
+    rows: int
+    measured: int = Field(description="Fewer than `rows` where a seeded sample stands for them.")
+    edges: list[int] = Field(description="Bin i holds lengths from edges[i] up to, but not including, edges[i + 1].")
+    counts: list[int]
+    median: int
+    longest: int = Field(description="Of the measured rows and those with the most text.")
+    max_length: int = Field(description="The one asked for, or the model's context if that is less.")
+    cut: int = Field(description="Measured rows longer than that.")
+
+
+class Span(Record):
+    """One token; or several, where it takes them all to make a character or the cut-off part is long."""
+
+    text: str
+    use: Literal["trained", "masked", "cut"]
+    tokens: int = 1
+
+
+class TokenSequence(Record):
+    title: str
+    tokens: int
+    trained: int
+    cut: int
+    spans: list[Span]
+
+
+class TokenView(Record):
+    """A row as the trainer is given it. A template that rewrites earlier turns makes several sequences of one."""
+
+    model: str
+    sequences: list[TokenSequence]

@@ -10,6 +10,11 @@ from platformdirs import user_data_path
 from .errors import InvalidInputError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. pathlib's own way raises for an unknown user, where a missing file is the better message."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @dataclass(frozen=True)
 class Home:
     root: Path
@@ -18,7 +23,7 @@ class Home:
     def find(cls, path: str | os.PathLike[str] | None = None) -> "Home":
         """The given folder, else `GREENROOM_HOME`, else the platform's; made if missing."""
         chosen = path or os.environ.get("GREENROOM_HOME") or user_data_path("greenroom", appauthor=False)
-        root = Path(chosen).expanduser().resolve()
+        root = user_path(chosen).resolve()
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:

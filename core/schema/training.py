@@ -42,6 +42,10 @@ class Recipe(Input):
     validation_split: float | None = Field(
         default=None, ge=0, lt=1, description="The share of rows held out. Automatic: a tenth, at most 200 rows."
     )
+    drop_duplicates: bool = Field(default=False, description="Keep one of each set of identical rows.")
+    template: Literal["model", "plain"] = Field(
+        default="model", description="The model's chat template, or plain Input: and Output: lines."
+    )
     eval_steps: Count | None = Field(default=None, description="Steps between evaluations. Automatic: four a run.")
     save_steps: Count = Field(default=50, description="Steps between checkpoints.")
     save_total_limit: Count = Field(default=2, description="Checkpoints kept.")
@@ -58,7 +62,21 @@ class TrainRequest(Input):
     archetype: Name
     dataset: str
     map: ColumnMap = {}
+    validation_dataset: str | None = Field(default=None, description="In place of a split; read under the same map.")
     recipe: Recipe = Field(default_factory=lambda: Recipe())
+
+
+class Finding(Record):
+    """Something that the check before a run noticed."""
+
+    code: str
+    severity: Literal["info", "warning", "error"] = Field(description="An error stops the run from starting.")
+    message: str
+    fix: str
+    rows: list[int] = Field(default=[], description="The first rows concerned, by record number.")
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".strip()
 
 
 class TrainingPlan(Record):
@@ -69,8 +87,11 @@ class TrainingPlan(Record):
     validation_rows: int
     total_steps: int
     fit: Fit
+    seconds: float | None = Field(description="The estimated time; None where there is nothing to go by.")
+    time_basis: str
+    findings: list[Finding]
     notes: list[str] = Field(description="Automatic choices with their reasons.")
-    warnings: list[str]
+    warnings: list[str] = Field(description="The findings that are more than information, each with its fix.")
 
 
 class Metric(Record):
@@ -104,6 +125,7 @@ class Run(Record):
     dataset: str
     dataset_name: str
     map: dict[str, str]
+    validation_dataset: str | None = None
     base: str
     revision: str | None = None
     quantization: Quantization
@@ -112,7 +134,9 @@ class Run(Record):
     train_rows: int = 0
     validation_rows: int = 0
     skipped_rows: int = 0
+    findings: list[Finding] = []
     warnings: list[str] = []
+    device: str | None = None
     libraries: dict[str, str] = {}
     created_at: float
     started_at: float | None = None

@@ -1,15 +1,17 @@
 """Single requests with their saved conversations, and batches."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ..schema.chat import ChatRequest, Reply, Turn
-from ..schema.errors import CancelledError, InvalidInputError, explain
+from ..schema.errors import CancelledError, GreenroomError, InvalidInputError, explain
 from ..schema.names import Target
 from ..schema.task import Task
 from ..store.store import Store
 from .router import Router
+from .routes import resolve
 
 
 class Chat:
@@ -41,9 +43,20 @@ class Chat:
             except Exception as error:
                 return Reply(archetype=request.target, finish_reason="error", error=str(explain(error)))
 
-        replies = []
+        # A base at a time, or the batch's own first items could hold the memory that its later ones need.
+        by_base = defaultdict(list)
+        for place, request in enumerate(requests):
+            by_base[self._base_of(request)].append(place)
+        replies: dict[int, Reply] = {}
         with ThreadPoolExecutor(self._store.settings.current.max_batch_size, "batch") as threads:
-            for reply in threads.map(attempt, requests):
-                replies.append(reply)
-                task.report("Answering", len(replies), len(requests))
-        return replies
+            for places in by_base.values():
+                for place, reply in zip(places, threads.map(attempt, (requests[p] for p in places)), strict=True):
+                    replies[place] = reply
+                    task.report("Answering", len(replies), len(requests))
+        return [replies[place] for place in range(len(requests))]
+
+    def _base_of(self, request: ChatRequest) -> tuple[str, str] | None:
+        try:
+            return resolve(self._store, Target.parse(request.target)).spec[:2]
+        except GreenroomError:
+            return None

@@ -73,7 +73,8 @@ class Gathered:
     def bind(self, owners: Sequence[int | None], shared: dict[Any, Any]) -> Product:
         if (key := (self._width, self._rank, self._present)) not in shared:
             shared[key] = self._bags(owners)
-        down, up, absent = shared[key]
+        bags: tuple[Pair, Pair, torch.Tensor | None] = shared[key]
+        down, up, absent = bags
 
         def product(inputs: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
             hidden = torch.embedding_bag(self._down, *down, per_sample_weights=inputs.reshape(-1))[0]

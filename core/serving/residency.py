@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..models.bases import Bases
+from ..models.bases import BaseKey, Bases
 from ..models.pool import Pool
 from ..models.residents import Resident
 from ..schema.errors import ConflictError, GreenroomError
@@ -36,7 +36,8 @@ class Residency:
         if target is None:
             return self._pool.unload()
         find_version(self._store.archetypes.get(target.name), target.version or BASE)
-        result = self._pool.unload(*target)
+        # A finished run leaves the base loaded with no archetype on it.
+        result = self._pool.unload(*target, base=self._key_of(target))
         if result.busy and not result.unloaded:
             raise ConflictError(f"{', '.join(result.busy)} is answering a request. Stop it, or try again when it ends.")
         return result
@@ -48,21 +49,27 @@ class Residency:
         yield
         if old is None or self._answering(name) is old:
             return
-        pinned, route = old.holding.pinned, resolve(self._store, Target(name))
+        pinned = old.holding.pinned
         self._pool.retire(old)
-        base = self._bases.find(route.spec)
         # Another base could take minutes to load; the next request does that.
-        if base and base.key == old.stage.key:
+        if self._key_of(Target(name)) == old.stage.key:
             try:
                 self.load(Target(name), pinned or None, Task())
             except GreenroomError as error:
-                self._store.feed.note("warning", f"Could not load {route.role.label}: {error}")
+                self._store.feed.note("warning", f"Could not load {name}: {error}")
+        elif pinned:
+            self._store.feed.note("warning", f"{name} now needs another base, and is no longer pinned. Pin it again.")
+
+    def _key_of(self, target: Target) -> BaseKey | None:
+        with contextlib.suppress(GreenroomError):
+            if base := self._bases.find(resolve(self._store, target).spec):
+                return base.key
+        return None
 
     def _answering(self, name: str) -> Resident | None:
-        with contextlib.suppress(GreenroomError):
-            route = resolve(self._store, Target(name))
-            base = self._bases.find(route.spec)
-            for resident in self._pool.residents(name):
-                if base and (resident.stage.key, resident.role.version) == (base.key, route.role.version):
-                    return resident
+        if key := self._key_of(Target(name)):
+            version = resolve(self._store, Target(name)).role.version
+            return next(
+                (r for r in self._pool.residents(name) if (r.stage.key, r.role.version) == (key, version)), None
+            )
         return None

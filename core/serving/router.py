@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from ..data.dialects import Messages
+from ..data.dialects.messages import Messages, Tools
 from ..data.rendering import Renderer, with_system_prompt
 from ..models import advice, runtime
 from ..models.bases import Base, Bases
@@ -92,11 +92,20 @@ class Router:
             route = base_route(self._store.archetypes.get(target.name), f"The base answers, because {error}")
             return self.generate(route, request, messages, task, interactive=interactive)
 
-    def generate(self, route: Route, request: Sampling, messages: Messages, task: Task, *, interactive: bool) -> Reply:
+    def generate(
+        self,
+        route: Route,
+        request: Sampling,
+        messages: Messages,
+        task: Task,
+        *,
+        interactive: bool,
+        tools: Tools | None = None,
+    ) -> Reply:
         task.check()
         started, settings = time.perf_counter(), self._store.settings.current
         base, renderer = self.prepare(route, task)
-        prompt = _render(renderer, with_system_prompt(messages, route.system_prompt), base)
+        prompt = _render(renderer, with_system_prompt(messages, route.system_prompt), tools, base)
         limit = min(len(prompt) + (request.max_tokens or settings.max_tokens), base.context)
         text, arrivals = TextStream(renderer.tokenizer, prompt), []
         with self.seat(route, base, limit, task) as (resident, batcher):
@@ -143,9 +152,9 @@ class Router:
         )
 
 
-def _render(renderer: Renderer, messages: Messages, base: Base) -> list[int]:
+def _render(renderer: Renderer, messages: Messages, tools: Tools | None, base: Base) -> list[int]:
     hopeless = sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_IN_A_TOKEN * base.context
-    prompt = [] if hopeless else renderer.prompt(messages)
+    prompt = [] if hopeless else renderer.prompt(messages, tools)
     if hopeless or len(prompt) >= base.context:
         size = "far too long" if hopeless else f"{len(prompt):,} tokens long"
         raise InvalidInputError(

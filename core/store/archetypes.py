@@ -72,7 +72,7 @@ class ArchetypeStore:
         for version, action in self._database.rows(
             "SELECT version, action FROM deployments WHERE archetype = ? ORDER BY id", name
         ):
-            if action == "rollback":
+            if action == "rollback" and len(history) > 1:
                 history.pop()
                 while version in history:
                     if history.pop() == version:

@@ -36,15 +36,15 @@ class Staging:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(exist_ok=True)
 
-    def new_upload(self) -> Path:
-        """The file's name is the upload's id."""
+    def new_transfer(self) -> Path:
+        """For an upload or an export. The file's name is its id."""
         return self._folder / secrets.token_hex(16)
 
     @contextlib.contextmanager
-    def take_upload(self, upload: str) -> Iterator[Path]:
-        path = self._folder / upload
-        if not (re.fullmatch(r"[0-9a-f]{32}", upload) and path.is_file()):
-            raise NotFoundError(f"There is no upload {upload[:80]!r}. An upload can be used once: send it again.")
+    def take_transfer(self, transfer: str) -> Iterator[Path]:
+        path = self._folder / transfer
+        if not (re.fullmatch(r"[0-9a-f]{32}", transfer) and path.is_file()):
+            raise NotFoundError(f"There is no upload or export {transfer[:80]!r}. Each is used once: make it again.")
         try:
             yield path
         finally:

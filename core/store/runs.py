@@ -62,6 +62,10 @@ class RunStore:
                 log=self._database.records(LogLine, "SELECT body FROM run_log WHERE run = ? ORDER BY id", run),
             )
 
+    def latest_metrics(self, run: int, count: int) -> list[Metric]:
+        sql = "SELECT body FROM run_metrics WHERE run = ? ORDER BY step DESC LIMIT ?"
+        return self._database.records(Metric, sql, run, count)
+
     def add_metric(self, run: int, metric: Metric, **changes: Any) -> None:
         """Replaces this step and later ones, which a resumed run does again."""
         with self._database.transaction():

@@ -23,6 +23,6 @@ class Store:
         self.feed = Feed(self.database)
         self.versions = VersionStore(self.database, self.feed, self.staging, home.root / "versions")
         self.archetypes = ArchetypeStore(self.database, self.feed, self.versions)
-        self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets")
+        self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets", home.root / "indexes")
         self.runs = RunStore(self.database, self.feed, home.root / "runs")
         self.conversations = ConversationStore(self.database, self.feed)

@@ -2,45 +2,31 @@
 
 import importlib.metadata
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.library import Library
+from ..data.index import conversation_of
+from ..data.lengths import fit, render
 from ..data.rendering import Example, Renderer
 from ..models import advice, runtime
-from ..models.bases import Base, Bases, BaseSpec, is_folder
-from ..models.pool import Pool, Working
+from ..models.bases import Base, BaseSpec, is_folder
+from ..models.pool import Working
 from ..models.residents import Stage
-from ..schema.archetypes import Version
 from ..schema.errors import InvalidInputError
 from ..schema.events import Delta, Progress
 from ..schema.task import Task
 from ..schema.training import Run, RunStatus
 from ..schema.units import format_bytes, plural
-from ..serving.residency import Residency
-from ..store.store import Store
+from . import checks
 from .checkpoints import Checkpoints, step_of
-from .examples import system_prompt_of, tokenize
-from .plan import Choices, warnings_for
+from .checks import Tally
+from .choices import Choices
 from .progress import Recorder
+from .selection import Side, select
+from .workshop import Workshop
 
 LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes")
-SKIPS_LOGGED = 50
-
-
-@dataclass(frozen=True)
-class Workshop:
-    """What jobs work with."""
-
-    store: Store
-    library: Library
-    bases: Bases
-    pool: Pool
-    on_version: Callable[[Version], None]
-    """Called inside the transaction that stores a new version."""
-    residency: Residency
 
 
 @dataclass(frozen=True)
@@ -63,9 +49,9 @@ class Job:
         self._last_progress = ""
 
     def _log_progress(self, progress: Progress | Delta) -> None:
-        if isinstance(progress, Progress) and progress.message != self._last_progress:
-            self._last_progress = progress.message
-            self._log(f"{progress.message}…")
+        if isinstance(progress, Progress) and (topic := progress.message.partition(" · ")[0]) != self._last_progress:
+            self._last_progress = topic
+            self._log(f"{topic}…")
 
     def _log(self, text: str) -> None:
         self._runs.log(self.run.run, text)
@@ -88,65 +74,73 @@ class Job:
         prepared = self._prepare()
         pool, label = self._shop.pool, f"run {self.run.run}"
         with self._shop.store.staging.folder() as adapter:
-            with pool.lease_base(prepared.base, prepared.working, self.task, label) as stage:
-                weights = stage.weights
-                size = prepared.working(weights.dtype.itemsize)
-                with (
-                    pool.reserve(stage, "job", f"Training {self.run.archetype} ({label})", size),
-                    pool.reserve(stage, "job", f"The unpacked weights for {label}", weights.unpacked_bytes),
-                ):
-                    self._log(f"Reserved {format_bytes(size + weights.unpacked_bytes)}. {' '.join(weights.notes)}")
-                    del weights
+            with pool.lease_base(
+                prepared.base, self._in_all(prepared.base, prepared.working), self.task, label
+            ) as stage:
+                size, copy = prepared.working(stage.weights.dtype.itemsize), stage.weights.unpacked_bytes
+                with pool.reserve(stage, "job", f"Training {self.run.archetype} ({label})", size + copy):
+                    unpacked = f", and {format_bytes(copy)} for unpacked weights" if copy else ""
+                    self._log(f"Reserved {format_bytes(size)}{unpacked}. {' '.join(stage.weights.notes)}")
                     finished = self._train(stage, prepared, adapter)
                     runtime.release_memory()
             if finished:
                 self._publish(prepared, adapter)
 
+    def _in_all(self, base: Base, working: Working) -> Working:
+        return advice.with_unpacking(self._shop.pool, base.folder.shape, base.key.quantization, working)
+
+    def _tokenize(self, side: Side, renderer: Renderer, limit: int) -> tuple[list[Example], Tally]:
+        examples, lengths = [], []
+        for length, whole in render(side.table, side.rows, renderer, self.run.system_prompt, self.task):
+            lengths.append(length)
+            examples += fit(whole, limit, length.is_text)
+        return examples, Tally(lengths, len(lengths), limit)
+
     def _prepare(self) -> _Prepared:
+        """The check before a run again, now on every row."""
         shop, run = self._shop, self.run
         spec = BaseSpec(run.base, run.quantization, run.revision, run.context_length)
         base = advice.obtain(shop.bases, shop.pool, spec, self.task)
         self.task.report("Reading the data")
-        renderer, choices = shop.bases.renderer(base), Choices(run.recipe, [])
-        rows, report = shop.library.read(run.dataset, run.map)
-        max_length = min(run.recipe.max_length, base.context)
-        training, validation = (
-            tokenize(side, renderer, run.system_prompt, max_length, self.task) for side in choices.hold_out(rows)
-        )
-        if not training.examples:
-            first = training.skipped[0]
-            raise InvalidInputError(
-                f"No row can be trained on. Row {first.row} was skipped because {first.reason}. "
-                "Raise max_length, or correct the data."
-            )
-        report.skipped = sorted([*report.skipped, *training.skipped, *validation.skipped], key=lambda skip: skip.row)
-        steps = choices.schedule(base.folder.shape, len(training.examples))
+        renderer, choices = shop.bases.renderer(base, checks.renderer_template(run.recipe)), Choices(run.recipe, [])
+        chosen = select(shop.library, run.dataset, run.map, run.validation_dataset, choices, self.task)
+        limit, table = min(run.recipe.max_length, base.context), chosen.training.table
+        training, trained = self._tokenize(chosen.training, renderer, limit)
+        validation, validated = self._tokenize(chosen.validation, renderer, limit)
+        if not training:
+            raise InvalidInputError(str(list(checks.token_findings(trained, base.context))[-1]))
+        both = Tally([*trained.lengths, *validated.lengths], trained.rows + validated.rows, limit)
+        steps = choices.schedule(base.folder.shape, len(training))
         working = choices.memory(
             base.folder.shape,
-            max(len(example.input_ids) for example in (*training.examples, *validation.examples)),
-            len(training.examples),
-            lambda working: advice.fit(shop.bases, shop.pool, run.archetype, spec, working),
+            both.longest,
+            len(training),
+            lambda working: advice.fit(shop.bases, shop.pool, run.archetype, spec, self._in_all(base, working)),
         )
-        warnings = warnings_for(choices.recipe, report, validation.rows)
-        if cut := training.cut_rows + validation.cut_rows:
-            warnings.append(f"{plural(cut, 'row')} cut at {max_length:,} tokens. Raise max_length to keep their ends.")
-        self._log(f"{plural(training.rows, 'row')} to train on and {validation.rows:,} to validate: {steps:,} steps.")
-        for line in (*choices.notes, *warnings):
+        findings = [
+            *chosen.findings,
+            *checks.token_findings(both, base.context),
+            *checks.model_findings(base, renderer, run.recipe, table.kind == "text"),
+            *checks.recipe_findings(choices.recipe),
+        ]
+        rows, held_out = trained.usable_rows(), validated.usable_rows()
+        self._log(f"{plural(rows, 'row')} to train on and {held_out:,} to validate: {steps:,} steps.")
+        for line in (*choices.notes, *map(str, findings)):
             self._log(line)
-        for skip in report.skipped[1:SKIPS_LOGGED]:
-            self._log(f"Row {skip.row} was skipped because {skip.reason}.")
         self._update(
             recipe=choices.recipe,
             revision=base.key.revision,
             total_steps=steps,
-            train_rows=training.rows,
-            validation_rows=validation.rows,
-            skipped_rows=len(report.skipped),
-            warnings=warnings,
+            train_rows=rows,
+            validation_rows=held_out,
+            skipped_rows=chosen.report.skipped_rows + both.rows - rows - held_out,
+            findings=findings,
+            warnings=checks.warnings_in(findings),
             libraries={name: importlib.metadata.version(name) for name in LIBRARIES},
         )
-        data = (training.examples, validation.examples)
-        return _Prepared(base, renderer, data, working, system_prompt_of(rows, run.system_prompt))
+        return _Prepared(
+            base, renderer, (training, validation), working, _chat_prompt(chosen.training, run.system_prompt)
+        )
 
     def _train(self, stage: Stage, prepared: _Prepared, adapter: Path) -> bool:
         with runtime.importing():
@@ -170,7 +164,7 @@ class Job:
             )
             if newest := checkpoints.newest():
                 self._log(f"Resuming from step {step_of(newest)}.")
-            self._update(status="training", step=step_of(newest) if newest else 0)
+            self._update(status="training", device=stage.device, step=step_of(newest) if newest else 0)
             trainer.train(resume_from_checkpoint=str(newest) if newest else None)
             if trainer.state.global_step < run.total_steps:
                 return False
@@ -198,3 +192,12 @@ class Job:
             state = "It is live, and not benchmarked." if live else "It waits for a deploy."
             self._log(f"Made {run.archetype}@{version.version}. {state}")
             self._update(status="completed", version=version.version, eta_seconds=None, finished_at=time.time())
+
+
+def _chat_prompt(side: Side, default: str) -> str:
+    """The system prompt that chat should send to the finished version: the data's own, if every row has the same."""
+    if side.table.kind == "text":
+        return default
+    firsts = (conversation_of(content)[0] for content in side.table.contents([row.position for row in side.rows]))
+    prompts: set[str] = {first["content"] if first["role"] == "system" else default for first in firsts}
+    return prompts.pop() if len(prompts) == 1 else default

@@ -1,112 +1,91 @@
-"""What a run will do: its automatic choices, its size and whether it fits. Needs neither torch nor the weights."""
+"""The check before a run: what it will do, what it needs, and what is wrong. Loads no weights."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
-from ..data.library import Library, Row
-from ..data.splits import split
+from ..data.lengths import RowLength
+from ..data.rendering import Renderer
 from ..models import advice
-from ..models.bases import Bases, BaseSpec
-from ..models.pool import Pool, Working
-from ..models.sizing import Shape
-from ..schema.data import DataReport
+from ..models.bases import BaseSpec
+from ..models.pool import Working
 from ..schema.models import Fit
-from ..schema.training import Recipe, TrainingPlan, TrainRequest
+from ..schema.task import Task
+from ..schema.training import Finding, TrainingPlan, TrainRequest
 from ..schema.units import plural
-from ..store.store import Store
+from . import checks
+from .checks import Tally
+from .choices import Choices
+from .selection import Side, select
+from .timing import estimate_seconds
+from .workshop import Workshop
 
-MOST_VALIDATION_ROWS = 200
-EVALUATIONS = 4
-_CHARACTERS_IN_A_TOKEN = 3
-_TEMPLATE_TOKENS = 8
-
-
-@dataclass
-class Choices:
-    """A recipe with nothing left automatic, and why."""
-
-    recipe: Recipe
-    notes: list[str]
-
-    def decide(self, key: str, value: object, reason: str) -> None:
-        if getattr(self.recipe, key) is None:
-            self.recipe = self.recipe.model_copy(update={key: value})
-            self.notes.append(reason)
-
-    def hold_out(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
-        automatic = min(0.1, MOST_VALIDATION_ROWS / len(rows))
-        self.decide("validation_split", automatic, f"A tenth of the rows, at most {MOST_VALIDATION_ROWS}, is held out.")
-        share = self.recipe.validation_split or 0
-        return split(rows, min(max(1, round(share * len(rows))), len(rows) - 1) if share else 0, self.recipe.seed)
-
-    def schedule(self, shape: Shape, examples: int) -> int:
-        """Returns the number of steps."""
-        small = shape.parameters < 1e9
-        rate, size = (5e-4, "under") if small else (2e-4, "over")
-        self.decide("learning_rate", rate, f"The learning rate is {rate:g}, for a model {size} a billion parameters.")
-        recipe = self.recipe
-        batches = math.ceil(examples / recipe.per_device_train_batch_size)
-        steps = recipe.max_steps or math.ceil(
-            recipe.num_train_epochs * math.ceil(batches / recipe.gradient_accumulation_steps)
-        )
-        every = max(10, math.ceil(steps / EVALUATIONS))
-        self.decide("eval_steps", every, f"Validation runs every {every} steps, and at the end.")
-        return steps
-
-    def memory(self, shape: Shape, longest: int, examples: int, fit: Callable[[Working], Fit]) -> Working:
-        """Gradient checkpointing costs about a third more time, so it is on only if the job would not fit without."""
-        tokens = min(self.recipe.per_device_train_batch_size, examples) * longest
-
-        def job(checkpointing: bool) -> Working:
-            rank = self.recipe.lora_r
-            return lambda width: shape.job_bytes(rank=rank, tokens=tokens, width=width, checkpointing=checkpointing)
-
-        needed = self.recipe.gradient_checkpointing is None and not fit(job(False)).fits
-        reason = "on, as the job would not fit without it" if needed else "off, as there is memory enough"
-        self.decide("gradient_checkpointing", needed, f"Gradient checkpointing is {reason}.")
-        return job(bool(self.recipe.gradient_checkpointing))
+_BYTES_IN_A_TOKEN = 3
 
 
-def warnings_for(recipe: Recipe, report: DataReport, validation_rows: int) -> list[str]:
-    warnings = list(report.warnings)
-    if report.skipped:
-        first = report.skipped[0]
-        warnings.append(f"{plural(len(report.skipped), 'row')} skipped; row {first.row} because {first.reason}.")
-    if recipe.validation_split and not validation_rows:
-        warnings.append("There are too few different prompts to hold any out, so nothing is validated.")
-    if recipe.per_device_train_batch_size > 64:
-        warnings.append("A batch of over 64 rows is unusual; gradient_accumulation_steps does that in less memory.")
-    if not 1e-8 <= (recipe.learning_rate or 1e-4) <= 1e-3:
-        warnings.append(f"A learning rate of {recipe.learning_rate:g} is outside the usual 1e-8 to 1e-3.")
-    return warnings
+def plan_run(shop: Workshop, request: TrainRequest, task: Task) -> TrainingPlan:
+    archetype = shop.store.archetypes.get(request.archetype)
+    spec, choices = BaseSpec.of(archetype), Choices(request.recipe, [])
+    chosen = select(shop.library, request.dataset, request.map, request.validation_dataset, choices, task)
+    shape, base = shop.bases.shape(spec), shop.bases.find(spec)
+    context = spec.context_length or shape.context
+    limit, findings = min(request.recipe.max_length, context), list(chosen.findings)
+    renderer = shop.bases.renderer(base, checks.renderer_template(request.recipe)) if base else None
 
+    def tally(*sides: Side) -> Tally:
+        return _tally(shop, sides, renderer, archetype.system_prompt, limit, task)
 
-def plan_run(store: Store, library: Library, bases: Bases, pool: Pool, request: TrainRequest) -> TrainingPlan:
-    archetype = store.archetypes.get(request.archetype)
-    spec = BaseSpec.of(archetype)
-    rows, report = library.read(request.dataset, request.map)
-    shape, choices = bases.shape(spec), Choices(request.recipe, [])
-    training, validation = choices.hold_out(rows)
-    steps = choices.schedule(shape, len(training))
+    training, validation = tally(chosen.training), tally(chosen.validation)
+    # Rows of a separate validation file have numbers of their own, so its findings wait for the job.
+    both = tally(*(side for side in (chosen.training, chosen.validation) if side.table is chosen.training.table))
+    if base and renderer:
+        findings += checks.token_findings(both, context)
+        findings += checks.model_findings(base, renderer, request.recipe, chosen.training.table.kind == "text")
+    else:
+        message = f"{spec.model} is not downloaded, so lengths are guessed from the text."
+        findings.append(Finding(code="not_measured", severity="info", message=message, fix="The run checks them."))
+    kept = training.kept() or [limit]
+    sequences = max(1, round(len(kept) * training.scale))
+    steps = choices.schedule(shape, sequences)
+    findings += checks.recipe_findings(choices.recipe)
 
     def fit(working: Working) -> Fit:
-        return advice.fit(bases, pool, f"Training {archetype.name}", spec, working)
+        working = advice.with_unpacking(shop.pool, shape, spec.quantization, working)
+        return advice.fit(shop.bases, shop.pool, f"Training {archetype.name}", spec, working)
 
-    # The tokenizer may not be downloaded yet. The job itself counts real tokens.
-    longest = len(archetype.system_prompt) // _CHARACTERS_IN_A_TOKEN + max(
-        sum(len(message["content"]) // _CHARACTERS_IN_A_TOKEN + _TEMPLATE_TOKENS for message in row.messages)
-        for row in rows
-    )
-    working = choices.memory(shape, min(longest, request.recipe.max_length, shape.context), len(training), fit)
-    if ahead := store.runs.active():
+    verdict, recipe = fit(choices.memory(shape, both.longest, sequences, fit)), choices.recipe
+    in_a_step = min(sequences, recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps)
+    evaluations = math.ceil(steps / (recipe.eval_steps or steps))
+    # An evaluation has no backward pass.
+    tokens = steps * in_a_step * sum(kept) / len(kept) + evaluations * sum(validation.kept()) * validation.scale / 2
+    seconds, basis = None, "The base is not downloaded."
+    if base:
+        seconds, basis = estimate_seconds(shop.store, spec, shape, verdict.device, tokens)
+    if ahead := shop.store.runs.active():
         choices.notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
     return TrainingPlan(
-        data=report,
-        train_rows=len(training),
-        validation_rows=len(validation),
+        data=chosen.report,
+        train_rows=training.usable_rows(),
+        validation_rows=validation.usable_rows(),
         total_steps=steps,
-        fit=fit(working),
+        fit=verdict,
+        seconds=seconds,
+        time_basis=basis,
+        findings=findings,
         notes=choices.notes,
-        warnings=warnings_for(choices.recipe, report, len(validation)),
+        warnings=checks.warnings_in(findings),
     )
+
+
+def _tally(
+    shop: Workshop, sides: tuple[Side, ...], renderer: Renderer | None, system_prompt: str, limit: int, task: Task
+) -> Tally:
+    """For sides of one table."""
+    table, rows = sides[0].table, [row for side in sides for row in side.rows]
+    if renderer is None:
+        sizes = ((row.size + len(system_prompt)) // _BYTES_IN_A_TOKEN for row in rows)
+        return Tally([RowLength(0, ((size, 0),), table.kind == "text") for size in sizes], len(rows), limit)
+    measured = shop.ruler.measure(table, renderer, system_prompt, task)
+    sample, largest = (
+        [found[row.position] for row in rows if row.position in found] for found in (measured.sample, measured.largest)
+    )
+    # A few rows out of very many may all have missed the sample, which then stands for them.
+    return Tally(sample or (list(measured.sample.values()) if rows else []), len(rows), limit, largest)

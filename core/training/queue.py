@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from ..models import advice, runtime
 from ..models.bases import BaseSpec
-from ..schema.errors import CancelledError, ConflictError, DoesNotFitError, explain
+from ..schema.errors import CancelledError, ConflictError, DoesNotFitError, InvalidInputError, explain
 from ..schema.events import Event, RunEvent
 from ..schema.task import Task
 from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
 from ..schema.units import format_duration
-from .job import Job, Workshop
+from .job import Job
 from .plan import plan_run
+from .workshop import Workshop
 
 log = logging.getLogger(__name__)
 STOP_SECONDS = 30
@@ -44,10 +45,13 @@ class JobQueue:
         self._thread.join(STOP_SECONDS)
 
     def plan(self, request: TrainRequest) -> TrainingPlan:
-        return plan_run(self._store, self._shop.library, self._shop.bases, self._shop.pool, request)
+        return plan_run(self._shop, request, Task())
 
     def submit(self, request: TrainRequest) -> Run:
         plan, archetype = self.plan(request), self._store.archetypes.get(request.archetype)
+        for finding in plan.findings:
+            if finding.severity == "error":
+                raise InvalidInputError(str(finding))
         if not plan.fit.fits and not self._runs.active():
             # The job's own size is only a guess until the rows are tokenized; the weights' is not.
             spec = BaseSpec.of(archetype)
@@ -65,7 +69,9 @@ class JobQueue:
                 context_length=archetype.context_length,
                 system_prompt=archetype.system_prompt,
                 total_steps=plan.total_steps,
-                skipped_rows=len(plan.data.skipped),
+                validation_dataset=request.validation_dataset,
+                skipped_rows=plan.data.skipped_rows,
+                findings=plan.findings,
                 warnings=plan.warnings,
             )
             self._changed.notify()

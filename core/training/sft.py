@@ -12,6 +12,7 @@ import torch
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
+from trl.kernels import chunked_logprob
 
 from ..data.rendering import Example
 from ..models import runtime
@@ -144,6 +145,9 @@ def build_trainer(
 ) -> Any:
     """Call with `GLOBALS` held, and hold it while training: building another TRL config would kill this job."""
     training, validation = data
+    if weights.device.type == "cuda" and (reason := runtime.why_no_triton()):
+        chunked_logprob._TRITON_AVAILABLE = False
+        supervision.recorder.log(f"The loss is computed without Triton, which is slower, as {reason}.")
     masters = {parameter: parameter.data for parameter in model.parameters() if parameter.requires_grad}
     trainer = _Trainer(
         model=model,

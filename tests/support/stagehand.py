@@ -6,6 +6,7 @@ import shutil
 
 from greenroom.core.schema.archetypes import NewArchetype
 from greenroom.core.schema.chat import ChatRequest
+from greenroom.core.schema.data import NewDataset
 from greenroom.core.schema.names import Target
 from greenroom.core.schema.task import Task
 from greenroom.core.schema.training import TrainRequest
@@ -21,7 +22,7 @@ class Stagehand:
         self.engine.store.settings.update(settings)
 
     def upload(self, path):
-        return shutil.copyfile(path, self.engine.store.staging.new_upload()).name
+        return shutil.copyfile(path, self.engine.store.staging.new_transfer()).name
 
     def add(self, name, base=None, adapter=None, **fields):
         if adapter:
@@ -47,7 +48,9 @@ class Stagehand:
             yield seat
 
     def dataset(self, path):
-        return self.engine.library.add(self.upload(path), path.name).id
+        return self.engine.library.add(
+            NewDataset(name=path.name, files=[{"upload": self.upload(path), "name": path.name}]), Task()
+        ).id
 
     def start(self, name, path, **recipe):
         return self.engine.jobs.submit(TrainRequest(archetype=name, dataset=self.dataset(path), recipe=recipe)).run

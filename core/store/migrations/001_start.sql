@@ -31,9 +31,12 @@ CREATE TABLE benchmarks (
 );
 CREATE INDEX benchmarks_by_archetype ON benchmarks (archetype);
 
+-- One that was removed or edited again stays, unlisted, while a run or a benchmark names it.
 CREATE TABLE datasets (
     id TEXT PRIMARY KEY,
-    body TEXT NOT NULL
+    listed INTEGER NOT NULL,
+    body TEXT NOT NULL,
+    edits TEXT
 );
 
 -- Runs outlive their archetype, as a record.

@@ -43,7 +43,7 @@ def test_plain_http_gets_json_and_errors_in_one_shape(client, shared_home, tiny_
         failures = [
             web.post("/api/chat", json=body | {"target": "b"}),
             web.post("/api/chat", content="{", headers={"Content-Type": "application/json"}),
-            web.post("/api/datasets", json={"upload": "../greenroom.db", "name": "x.csv"}),
+            web.post("/api/datasets", json={"name": "x", "files": [{"upload": "../greenroom.db", "name": "x"}]}),
             web.get(f"/api/runs/{10**30}"),
             web.get("/api/nothing"),
         ]

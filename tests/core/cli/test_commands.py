@@ -45,8 +45,8 @@ def test_a_recipe_file_detached_then_paused_resumed_and_cancelled(cli, tiny_base
     assert cli("run", "pause")["status"] == "paused"
     assert cli("run", "resume", "--detach")["run"] == started["run"]
     assert cli("run", "cancel")["status"] == "cancelled"
-    failed = cli("train", "--recipe", recipe, "--set", "max_length=2", code=1)
-    assert (failed["status"], "max_length" in failed["error"]["message"]) == ("failed", True)
+    failed = cli("train", "--recipe", recipe, "--set", "lora_target_modules=nothing", code=1)
+    assert (failed["status"], "lora_target_modules" in failed["error"]["message"]) == ("failed", True)
 
 
 def test_a_conversation_reads_lines_from_standard_input(cli, text, tiny_base, monkeypatch):
@@ -95,6 +95,8 @@ def test_importing_editing_and_listing(cli, text, tiny_base, tmp_path):
         ("train a --data ROWS --map reply=response", 1, "not a role"),
         ("train a --data ROWS --map prompt", 2, "needs a name"),
         ("train a", 2, "--data"),
+        ("data inspect ~nobody-here/x.csv", 1, "There is no file at"),
+        ("settings set max_tokens 2026-01-01", 1, "max_tokens"),
         ("run show 99999", 1, "no run 99999"),
         ("deploy a", 2, "Name the version"),
         ("unload", 2, "--all"),

@@ -10,7 +10,7 @@ from greenroom.core.models import catalogue
 from greenroom.core.models.bases import BaseSpec
 from greenroom.core.schema.errors import DamagedError, DoesNotFitError, InvalidInputError, NotFoundError
 from greenroom.core.schema.units import GB
-from tests.support.models import make_base
+from tests.support.models import make_adapter, make_base
 
 
 @pytest.fixture
@@ -120,3 +120,15 @@ def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(hand, copy, rows_csv
     assert base.quantization == "4bit"
     assert "already quantized" in base.notes[0]
     assert hand.train("a", rows_csv, max_steps=2).status == "completed"
+
+
+def test_a_corrected_chat_template_is_used_at_once(hand, copy):
+    hand.add("a", copy)
+    hand.chat("a", "hi")
+    (copy / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    assert hand.chat("a", "hi").prompt_tokens == 2
+
+
+def test_dora_answers_on_an_8bit_base(hand, tmp_path):
+    hand.add("a", adapter=make_adapter(hand.base, tmp_path / "dora", use_dora=True), quantization="8bit")
+    assert hand.chat("a").text == hand.chat("a").text != hand.chat("a@base").text

@@ -7,10 +7,14 @@ import weakref
 import psutil
 import pytest
 
+from greenroom.core.hardware.reading import Reading
 from greenroom.core.models import advice
+from greenroom.core.schema.archetypes import ArchetypeChanges
+from greenroom.core.schema.chat import ChatRequest
 from greenroom.core.schema.errors import ConflictError, DamagedError, DoesNotFitError, InvalidInputError
 from greenroom.core.schema.models import EstimateRequest
 from greenroom.core.schema.names import Target
+from greenroom.core.schema.task import Task
 from greenroom.core.schema.units import GB, MB
 from tests.support.engines import eventually
 from tests.support.models import SMOLLM, make_adapter, make_base
@@ -153,3 +157,35 @@ def test_five_load_and_unload_cycles_leave_memory_flat(client):
     print("MB loaded:", [rss // MB for rss in loaded], "unloaded:", [rss // MB for rss in unloaded])
     assert all(before - after > 0.9 * size for before, after in zip(loaded, unloaded, strict=True))
     assert unloaded[-1] - unloaded[0] < 0.2 * size
+
+
+def test_a_batch_across_bases_takes_them_in_turn(hand, three_bases):
+    hand.set(max_loaded_bases=1)
+    for name, base in three_bases.items():
+        hand.add(name, base)
+    requests = [
+        ChatRequest(target=name, messages=[{"role": "user", "content": "hi"}], max_tokens=4) for name in "abcab"
+    ]
+    assert [(reply.archetype, reply.error) for reply in hand.engine.chat.send_all(requests, Task())] == [
+        (name, None) for name in "abcab"
+    ]
+
+
+def test_unloading_by_name_frees_the_base_that_a_run_left(hand, rows_csv):
+    hand.add("a")
+    hand.train("a", rows_csv, max_steps=1)
+    assert hand.engine.residency.unload(Target("a")).unloaded == ["tiny-llama"]
+
+
+def test_a_pin_that_cannot_follow_an_edit_is_reported(hand):
+    hand.add("a")
+    hand.load("a", pin=True)
+    hand.engine.cast.edit("a", ArchetypeChanges(quantization="8bit"))
+    assert "no longer pinned" in hand.activity("warning")[0]
+
+
+def test_a_base_in_ram_still_answers_once_a_gpu_is_in_use(hand):
+    hand.add("a")
+    hand.load("a")
+    hand.engine.pool.devices.read = lambda: [Reading("GPU-a", "A card", "gpu", GB, GB)]
+    assert hand.chat("a").tokens > 0

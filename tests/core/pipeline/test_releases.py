@@ -49,6 +49,7 @@ def test_rollback_walks_back_and_restores_the_old_reply_and_the_pin(client, two_
     with pytest.raises(ConflictError, match="Nothing was live before"):
         client.rollback("a")
     assert client.rollback("a", to="v1.0.1").previous == "base"
+    assert client.rollback("a").version == "base"
     with pytest.raises(NotFoundError, match="no version v2.0.0"):
         client.deploy("a@v2.0.0")
 

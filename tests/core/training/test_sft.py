@@ -139,7 +139,6 @@ def test_cancel_ends_a_running_job_and_a_waiting_one_without_a_version(hand, row
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ({"max_length": 5}, "its prompt alone fills max_length"),
         ({"lora_target_modules": ["q_proj", "v_prj"]}, "Did you mean 'v_proj'"),
         ({"learning_rate": 1e30, "max_grad_norm": 0}, "Lower the learning rate"),
     ],
@@ -150,16 +149,6 @@ def test_a_failed_run_gives_its_cause_and_the_engine_goes_on(hand, rows_csv, rec
     assert (run.status, run.version) == ("failed", None)
     assert message in run.error
     assert hand.train("a", rows_csv, max_steps=1).version == "v1.0.0"
-
-
-def test_rows_that_are_skipped_or_cut_are_counted(hand, tmp_path):
-    hand.add("a")
-    (tmp_path / "mixed.csv").write_text(f"prompt,response\na,b\nc,\n{'d' * 300},e\nf,{'g' * 300}\n")
-    run = hand.train("a", tmp_path / "mixed.csv", max_steps=1, max_length=128, validation_split=0)
-    assert (run.train_rows, run.skipped_rows) == (2, 2)
-    assert "row 2 because the response is empty" in run.warnings[0]
-    assert "1 row cut at 128 tokens" in run.warnings[1]
-    assert any("Row 3 was skipped because its prompt alone" in line.text for line in run.log)
 
 
 def test_gradient_checkpointing_comes_on_only_when_memory_needs_it(hand, rows_csv, tmp_path, monkeypatch):

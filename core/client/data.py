@@ -1,0 +1,218 @@
+"""The client's calls about data."""
+
+import contextlib
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..schema.data import (
+    SUFFIXES,
+    Content,
+    DataReport,
+    Dataset,
+    Export,
+    Kind,
+    Lengths,
+    RowDetail,
+    RowPage,
+    RowState,
+    TokenView,
+    Upload,
+)
+from ..schema.errors import CancelledError, InvalidInputError
+from ..schema.events import Progress
+from ..schema.home import user_path
+from .files import StrPath, open_file
+from .transport import Cancel, OnProgress, Transport
+
+Data = Dataset | StrPath
+"""A dataset that the engine has; or a file, a folder or a Hub id to import."""
+Columns = Mapping[str, str] | None
+"""Role -> column. None leaves it to the guess."""
+
+HUB_PREFIX = "hf:"
+_HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e).*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+
+
+def _has_data_suffix(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(SUFFIXES)
+
+
+def _hub_id(source: str) -> str | None:
+    """A mistyped path should not be sent to the Hub, so anything that looks like one is taken for one."""
+    if os.path.lexists(source):
+        return None
+    if source.startswith(HUB_PREFIX):
+        return source.removeprefix(HUB_PREFIX)
+    match = _HUB_ID.fullmatch(source)
+    return source if match and not _has_data_suffix(source) and not os.path.lexists(match[1]) else None
+
+
+def _label(path: Path | str) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The data files, and the others. Hidden files and Office's lock files are neither."""
+    found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    found = [path for path in found if not any(part.startswith((".", "~$")) for part in path.parts)]
+    data = [path for path in found if _has_data_suffix(path.name) and not _NOT_DATA.fullmatch(path.name)]
+    if not data:
+        raise InvalidInputError(f"{folder} holds no data file. Greenroom reads: {', '.join(SUFFIXES)}.")
+    return data, sorted(set(found) - set(data))
+
+
+class DataCalls:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def _upload(self, path: StrPath, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Upload:
+        def chunks(file: BinaryIO) -> Iterator[bytes]:
+            sent, size = 0, os.fstat(file.fileno()).st_size
+            while chunk := file.read(1 << 20):
+                if cancel and cancel.cancelled:
+                    raise CancelledError("Cancelled.")
+                if on_progress and sent:
+                    on_progress(Progress(message=f"Copying {_label(Path(path).name)}", done=sent, total=size))
+                sent += len(chunk)
+                yield chunk
+
+        with open_file(path) as file:
+            return Upload.model_validate(self._transport.call("POST", "/uploads", content=chunks(file)))
+
+    def _dataset_id(self, data: Data, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> str:
+        return (
+            data.id if isinstance(data, Dataset) else self.add_dataset(data, on_progress=on_progress, cancel=cancel).id
+        )
+
+    def _ask(
+        self,
+        data: Data,
+        verb: str,
+        columns: Columns,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+        **fields: Any,
+    ) -> Any:
+        path = f"/datasets/{self._dataset_id(data, on_progress, cancel)}/{verb}"
+        return self._transport.operate(path, {"map": dict(columns or {}), **fields}, on_progress, cancel)
+
+    def datasets(self) -> list[Dataset]:
+        """Newest first."""
+        return self._transport.many(Dataset, "GET", "/datasets")
+
+    def dataset(self, dataset: str) -> Dataset:
+        """By id. Also finds one that was removed, while a run or a benchmark still names it."""
+        if not re.fullmatch(r"[0-9a-f]{64}", dataset):
+            raise InvalidInputError(f"{dataset[:80]!r} is not a dataset's id. `greenroom data list` shows them.")
+        return self._transport.one(Dataset, "GET", f"/datasets/{dataset}")
+
+    def add_dataset(
+        self, source: StrPath, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> Dataset:
+        """Import a file, a folder of files, or a Hub dataset given as `[hf:]owner/name[:CONFIG][@SPLIT]`."""
+        body: dict[str, Any] = {"name": _hub_id(os.fspath(source))}
+        if body["name"] is None:
+            path = user_path(source)
+            root, (files, others) = (
+                (path, _folder_files(path)) if path.is_dir() else (path.parent, ([Path(path.name)], []))
+            )
+            uploads = [
+                {"upload": self._upload(root / file, on_progress, cancel).id, "name": _label(file.as_posix())}
+                for file in files
+            ]
+            body = {"name": _label(path.absolute().name), "files": uploads, "left_out": list(map(_label, others))}
+        return Dataset.model_validate(self._transport.operate("/datasets", body, on_progress, cancel))
+
+    def add_sample_dataset(self) -> Dataset:
+        """The bundled, model-written sample: support messages with their queues, for `support-triage`."""
+        return self._transport.one(Dataset, "POST", "/datasets/sample")
+
+    def remove_dataset(self, dataset: Dataset) -> None:
+        """The engine's copy is deleted, unless a run or a benchmark names it."""
+        self._transport.call("DELETE", f"/datasets/{dataset.id}")
+
+    def inspect_data(
+        self, data: Data, *, map: Columns = None, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> DataReport:
+        """The first call under a map reads the data through; this and the calls below are quick afterwards."""
+        return DataReport.model_validate(self._ask(data, "inspect", map, on_progress, cancel))
+
+    def data_rows(
+        self,
+        data: Data,
+        *,
+        map: Columns = None,
+        offset: int = 0,
+        limit: int = 200,
+        search: str = "",
+        state: RowState | None = None,
+    ) -> RowPage:
+        return RowPage.model_validate(
+            self._ask(data, "rows", map, offset=offset, limit=limit, search=search, state=state)
+        )
+
+    def data_row(self, data: Data, index: int, *, map: Columns = None) -> RowDetail:
+        return RowDetail.model_validate(self._ask(data, "row", map, index=index))
+
+    def edit_data(
+        self,
+        data: Data,
+        *,
+        map: Columns = None,
+        replace: Mapping[int, Content] | None = None,
+        exclude: Iterable[int] = (),
+        restore: Iterable[int] = (),
+    ) -> Dataset:
+        """Returns another dataset, whose `guess` is this map; or the original, once every change is undone."""
+        changes = {"replace": dict(replace or {}), "exclude": list(exclude), "restore": list(restore)}
+        return Dataset.model_validate(self._ask(data, "edit", map, None, None, **changes))
+
+    def data_lengths(self, data: Data, archetype: str, *, map: Columns = None, max_length: int = 1024) -> Lengths:
+        """Downloads the archetype's tokenizer if need be, but not its weights."""
+        return Lengths.model_validate(self._ask(data, "lengths", map, archetype=archetype, max_length=max_length))
+
+    def data_tokens(
+        self, data: Data, index: int, archetype: str, *, map: Columns = None, max_length: int = 1024
+    ) -> TokenView:
+        found = self._ask(data, "tokens", map, index=index, archetype=archetype, max_length=max_length)
+        return TokenView.model_validate(found)
+
+    def export_data(
+        self,
+        data: Data,
+        out: StrPath | BinaryIO,
+        *,
+        map: Columns = None,
+        kind: Kind | None = None,
+        format: str | None = None,
+        max_pairs: int = 100,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Export:
+        """Write the usable rows as `jsonl` or `csv`; by default, CSV if `out` is a path that ends so."""
+        is_csv = isinstance(out, str | os.PathLike) and Path(out).suffix.lower() == ".csv"
+        options = {"kind": kind, "format": format or ("csv" if is_csv else "jsonl"), "max_pairs": max_pairs}
+        with _writing(Path(out)) if isinstance(out, str | os.PathLike) else contextlib.nullcontext(out) as sink:
+            made = Export.model_validate(self._ask(data, "export", map, on_progress, cancel, **options))
+            self._transport.download(f"/exports/{made.id}", sink)
+        return made
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
+    """A failed export leaves whatever was there."""
+    beside = user_path(path).absolute().with_name(f".greenroom-{secrets.token_hex(4)}")
+    try:
+        with beside.open("wb") as file:
+            yield file
+        beside.replace(user_path(path))
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            beside.unlink()

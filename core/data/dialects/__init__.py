@@ -1,0 +1,1 @@
+"""Records as rows in TRL's conversational forms, whatever dialect they came in."""

@@ -1,0 +1,163 @@
+"""Conversations in OpenAI's and ShareGPT's spellings, as one form."""
+
+import re
+from typing import Any
+
+from ..readers.records import column_key
+from ..vocabulary import REASONING
+from .values import BadRowError, first_of, is_blank, keyed, structure, text
+
+Message = dict[str, Any]
+Messages = list[Message]
+"""`role` and `content`; a reply may have `tool_calls`, `reasoning_content` and a `weight` of 0."""
+Tools = list[dict[str, Any]]
+
+_CALL = "functioncall"
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai"),
+    "tool": ("tool", "function", "observation", "functionresponse", "toolresponse", "ipython"),
+    _CALL: (_CALL, "toolcall"),
+}
+_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+_ENCODED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
+
+
+def holds_messages(value: Any) -> bool:
+    """As against plain text, or a structure that is itself the reply to be learned."""
+    if isinstance(value, str):
+        if not _ENCODED_MESSAGES.match(value):
+            return False
+        try:
+            value = structure(value, "")
+        except BadRowError:
+            return False
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    fields = keyed(first)
+    return _role(fields) is not None and bool({"content", "value", "toolcalls", "functioncall"} & fields.keys())
+
+
+def _role(fields: dict[str, Any]) -> str | None:
+    return _ROLE_OF.get(column_key(str(first_of(fields, "role", "from"))[:80]))
+
+
+def conversation(value: Any, what: str) -> Messages:
+    if is_blank(value):
+        raise BadRowError(f"{what} is empty")
+    items = structure(value, what)
+    items = [items] if isinstance(items, dict) else items
+    if not items or not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise BadRowError(f"{what} is not a list of messages")
+    messages: Messages = []
+    for number, item in enumerate(items, start=1):
+        fields = keyed(item)
+        message = _message(fields, f"message {number}")
+        # ShareGPT gives each call a turn of its own, where templates want them on the reply that makes them.
+        if _role(fields) == _CALL and messages and messages[-1]["role"] == "assistant":
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            messages.append(message)
+    return messages
+
+
+def _message(fields: dict[str, Any], what: str) -> Message:
+    role, content = _role(fields), first_of(fields, "content", "value", "text", "refusal")
+    if role is None:
+        raise BadRowError(f"{what} has the unknown role {str(first_of(fields, 'role', 'from'))[:40]!r}")
+    calls, reasoning = first_of(fields, "toolcalls", "functioncall"), first_of(fields, *REASONING)
+    if role == _CALL:
+        role, content, calls = "assistant", None, text(content, what)
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        content, thought = _typed_parts(content, what, role)
+        reasoning = reasoning or thought
+    may_be_empty = role in ("system", "tool") or (role == "assistant" and calls)
+    message: Message = {"role": role, "content": "" if may_be_empty and is_blank(content) else text(content, what)}
+    if role == "tool":
+        named = {"name": fields.get("name"), "tool_call_id": fields.get("toolcallid")}
+        message |= {key: str(value) for key, value in named.items() if value}
+    if role == "assistant":
+        if reasoning:
+            message["reasoning_content"] = text(reasoning, what)
+        if calls:
+            message["tool_calls"] = [_tool_call(call, what) for call in _listed(calls, f"the tool call in {what}")]
+        if not _is_trained(fields.get("weight"), what):
+            message["weight"] = 0
+    return message
+
+
+def _typed_parts(parts: list[dict[str, Any]], what: str, role: str) -> tuple[Any, str]:
+    said, thought = [], []
+    for part in parts:
+        kind = str(part["type"])
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            said.append(str(part.get("text") or part.get("value") or part.get("refusal") or ""))
+        elif kind in ("thinking", "reasoning"):
+            thought.append(str(part.get(kind) or part.get("text") or ""))
+        elif role == "tool":
+            # A tool's result may be any JSON, such as a list of things that have a type.
+            return parts, ""
+        else:
+            raise BadRowError(f"{what} has a part of type {kind[:40]!r}, and only text can be learned")
+    return "".join(said), "".join(thought)
+
+
+def _is_trained(weight: Any, what: str) -> bool:
+    if weight not in (None, 0, 1, "0", "1"):
+        raise BadRowError(f"{what} has the weight {str(weight)[:40]}, which must be 0 or 1")
+    return weight not in (0, "0")
+
+
+def _listed(value: Any, what: str) -> list[dict[str, Any]]:
+    found = structure(value, what)
+    items = [structure(item, what) for item in found] if isinstance(found, list) else [found]
+    if not all(isinstance(item, dict) for item in items):
+        raise BadRowError(f"{what} is not a JSON object")
+    return items
+
+
+def _function(item: dict[str, Any], what: str) -> dict[str, Any]:
+    function = structure(item.get("function", item), what)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise BadRowError(f"{what} has no name")
+    return function
+
+
+def _tool_call(call: dict[str, Any], what: str) -> dict[str, Any]:
+    function = _function(call, f"the tool call in {what}")
+    # Templates encode the arguments themselves, so these must be an object and never a string.
+    arguments = structure(first_of(function, "arguments", "parameters") or {}, f"the arguments in {what}")
+    if not isinstance(arguments, dict):
+        raise BadRowError(f"the tool call's arguments in {what} are not an object")
+    identity = {"id": str(call["id"])} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def tools(value: Any) -> Tools:
+    found = []
+    for item in _listed(value, "the list of tools"):
+        function = {key: field for key, field in _function(item, "a tool").items() if key != "type"}
+        if isinstance(function.get("parameters"), str):
+            function["parameters"] = structure(function["parameters"], "a tool's parameters")
+        found.append({"type": "function", "function": function})
+    return found
+
+
+def trained_turns(messages: Messages) -> list[int]:
+    """The places of the replies that are learned. One that opens a conversation has no prompt, so it is not."""
+    return [
+        place
+        for place, message in enumerate(messages)
+        if place and message["role"] == "assistant" and message.get("weight", 1)
+    ]
+
+
+def shared_opening(first: Messages, second: Messages) -> int:
+    """How many messages two conversations have in common before the replies where they part."""
+    limit = min(len(first), len(second)) - 1
+    count = next((place for place in range(limit) if first[place] != second[place]), limit)
+    while count > 0 and not first[count]["role"] == second[count]["role"] == "assistant":
+        count -= 1
+    return count

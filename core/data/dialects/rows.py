@@ -1,0 +1,178 @@
+"""One record as rows, under a map of roles."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+from ...schema.data import Content
+from .. import vocabulary as words
+from ..readers.records import column_key
+from . import trajectories
+from .mapping import is_trajectory, kind_of
+from .messages import Messages, conversation, holds_messages, shared_opening, tools, trained_turns
+from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
+
+_RESERVED = {"prompt", "messages", "chosen", "rejected"}
+"""A prompt file's further columns are kept, but not under the names that tell one kind of row from another."""
+_TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
+
+
+class Dialect:
+    def __init__(self, roles: Mapping[str, str]) -> None:
+        kind = kind_of(roles)
+        assert kind, "a map is resolved before it is used"
+        self.kind = kind
+        self._is_trajectory = is_trajectory(roles)
+        self._columns = {role: column_key(name) for role, name in roles.items()}
+        mapped = set(self._columns.values())
+        # A column that the map gives a role is not also read for what its name suggests.
+        self._companions = set(words.COMPANIONS) - mapped
+        if self._columns.get("prompt") == "instruction":
+            self._companions |= set(words.INSTRUCTION_INPUT) - mapped
+        self._read = mapped | self._companions
+
+    def unused(self, columns: list[str]) -> list[str]:
+        if self._is_trajectory or self.kind == "prompts":
+            return []
+        return [name for name in columns if column_key(name) not in (*self._read, *words.METADATA)]
+
+    def name(self, columns: list[str]) -> str:
+        keys = set(map(column_key, columns))
+        if self._is_trajectory or (self.kind == "scored" and {"messages", "metadata"} <= keys):
+            return "elizaOS trajectories"
+        if self.kind == "scored":
+            return "npcpy traces" if "taskprompt" in keys else "scored replies"
+        if self.kind != "chat":
+            return {"preference": "preference pairs", "prompts": "prompts only", "text": "raw text"}[self.kind]
+        if "messages" in self._columns:
+            return "ShareGPT conversations" if self._columns["messages"] == "conversations" else "OpenAI messages"
+        return "Alpaca instructions" if self._columns["prompt"] == "instruction" else "prompts and responses"
+
+    def rows(self, record: Mapping[str, Any]) -> Iterator[Content | BadRowError]:
+        fields = keyed(record)
+        try:
+            members = trajectories.members_of(fields) if self._is_trajectory else None
+            if members is None:
+                yield self._row(record, fields)
+        except BadRowError as error:
+            yield error
+            return
+        for number, member in enumerate(members or (), start=1):
+            try:
+                yield _finish_scored(trajectories.trajectory_row(member, fields))
+            except BadRowError as error:
+                yield BadRowError(f"in trajectory {number}, {error}") if "trajectories" in fields else error
+
+    def _row(self, record: Mapping[str, Any], fields: dict[str, Any]) -> Content:
+        value = {role: fields.get(key) for role, key in self._columns.items()}
+        extra = {key: fields[key] for key in self._companions & fields.keys() if not is_blank(fields[key])}
+        row: Content
+        if self.kind == "text":
+            row = {"text": text(value["text"], "the text")}
+        elif self.kind == "preference":
+            row = _preference(value, extra)
+        elif self.kind == "prompts":
+            others = {name: cell for name, cell in record.items() if column_key(name) not in self._read | _RESERVED}
+            row = {"prompt": _with_system(_prompt(value, extra), value), **others}
+        else:
+            messages = _prompt(value, extra)
+            if "response" in value:
+                messages += _turns(value["response"], "assistant", "the response")
+                if reasoning := first_of(extra, *words.REASONING):
+                    messages[-1].setdefault("reasoning_content", text(reasoning, ""))
+            row = {"messages": _with_system(messages, value)}
+            _require_reply(row["messages"])
+        if self.kind != "text" and (offered := first_of(extra, "tools", "functions")) and (listed := tools(offered)):
+            row["tools"] = listed
+        if self.kind == "scored":
+            row["reward"] = reward(value["reward"])
+        if (group := first_of(extra, *words.GROUP) or trajectories.scenario_of(extra)) is not None:
+            row["group"] = str(group)
+        return _finish_scored(row) if self.kind == "scored" else row
+
+
+def _turns(value: Any, role: str, what: str) -> Messages:
+    if holds_messages(value):
+        return conversation(value, what)
+    if role == "user" and value and isinstance(value, dict | list):
+        raise BadRowError(f"{what} is neither text nor a list of messages")
+    return [{"role": role, "content": text(value, what)}]
+
+
+def _prompt(value: dict[str, Any], extra: dict[str, Any]) -> Messages:
+    if "messages" in value:
+        return conversation(value["messages"], "its conversation")
+    prompt = value["prompt"]
+    if (addition := first_of(extra, *words.INSTRUCTION_INPUT)) is not None:
+        prompt = "\n\n".join(text(part, "") for part in (prompt, addition) if not is_blank(part))
+    return _history(extra.get("history")) + _turns(prompt, "user", "the prompt")
+
+
+def _history(value: Any) -> Messages:
+    earlier = structure(value, "the history") or []
+    if holds_messages(earlier):
+        return conversation(earlier, "the history")
+    if not isinstance(earlier, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
+        raise BadRowError("the history is not a list of [prompt, response] pairs")
+    return [
+        {"role": role, "content": text(said, "a turn of the history")}
+        for pair in earlier
+        for role, said in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _with_system(messages: Messages, value: dict[str, Any]) -> Messages:
+    """A conversation's own system message wins over the column."""
+    if is_blank(system := value.get("system")) or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": text(system, "")}, *messages]
+
+
+def _require_reply(messages: Messages) -> None:
+    if not trained_turns(messages):
+        silent = any(message.get("weight") == 0 for message in messages)
+        raise BadRowError("all its replies have a weight of 0" if silent else "it has no reply that follows a prompt")
+
+
+def _finish_scored(row: Content) -> Content:
+    """Without a group of their own, answers to the same prompt make one."""
+    _require_reply(row["messages"])
+    if "group" not in row:
+        prompt = row["messages"][: trained_turns(row["messages"])[-1]]
+        row["group"] = hashlib.sha256(unicodedata.normalize("NFC", encode(prompt).decode()).encode()).hexdigest()[:12]
+    return row
+
+
+def _side(value: Any, what: str) -> Messages:
+    """A reply, or a whole conversation, which Anthropic's pairs give as one text."""
+    if isinstance(value, str) and value.lstrip("\n").startswith("Human: ") and "\n\nAssistant: " in value:
+        _, *parts = _TRANSCRIPT_TURN.split(value.lstrip("\n"))
+        return conversation(
+            [{"role": who, "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)], what
+        )
+    return _turns(value, "assistant", what)
+
+
+def _preference(value: dict[str, Any], extra: dict[str, Any]) -> Content:
+    chosen, rejected = (_side(value[side], f"the {side} reply") for side in ("chosen", "rejected"))
+    if chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        if "prompt" not in value and "messages" not in value:
+            raise BadRowError("it has two replies and no prompt; name that column with --map prompt=COLUMN")
+        prompt = _prompt(value, extra)
+    elif shared := shared_opening(chosen, rejected):
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    else:
+        raise BadRowError("its chosen and rejected conversations do not answer the same prompt")
+    _require_reply(prompt + chosen)
+    return {"prompt": _with_system(prompt, value), "chosen": chosen, "rejected": rejected}
+
+
+def encode(content: Any) -> bytes:
+    try:
+        return to_json(content, inf_nan_mode="null", fallback=str)
+    except ValueError:
+        raise BadRowError("it holds bytes or escapes that are not valid text") from None

@@ -1,0 +1,87 @@
+"""elizaOS's trajectory files: `{trajectory, llmCalls}`, and groups of trajectories or of ART lines."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from ...schema.data import Content
+from .messages import Messages, conversation
+from .values import BadRowError, first_of, keyed, reward, structure, text
+
+
+def _object(value: Any, what: str) -> dict[str, Any]:
+    found = structure(value, what)
+    if not isinstance(found, dict):
+        raise BadRowError(f"{what} is not a JSON object")
+    return keyed(found)
+
+
+def _list(value: Any, what: str) -> list[Any]:
+    found = structure(value or [], what)
+    if not isinstance(found, list):
+        raise BadRowError(f"{what} is not a list")
+    return found
+
+
+def members_of(record: dict[str, Any]) -> list[Any]:
+    """The trajectories in a record: several in a group, else one."""
+    if "trajectories" not in record:
+        return [record.get("trajectory", record)]
+    if not (members := _list(record["trajectories"], "its trajectories")):
+        raise BadRowError("its group has no trajectories")
+    return members
+
+
+def trajectory_row(member: Any, record: dict[str, Any]) -> Content:
+    fields = _object(member, "the trajectory")
+    if "trajectory" in fields:
+        fields = fields | _object(fields["trajectory"], "the trajectory")
+    if "messages" in fields:
+        messages = conversation(fields["messages"], "its conversation")
+        opening = conversation(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
+        messages = messages if messages[: len(opening)] == opening else opening + messages
+    else:
+        steps = [_object(step, "a step") for step in _list(first_of(fields, "stepsjson", "steps"), "its steps")]
+        calls = [call for step in steps for call in _list(step.get("llmcalls"), "a step's calls")]
+        messages = _dialogue(calls or _list(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls"))
+    group = first_of(record, "groupid", "scenarioid") or scenario_of(fields) or _window(fields)
+    score = reward(first_of(fields, "aijudgereward", "reward", "totalreward"))
+    return {"messages": messages, "reward": score, **({"group": str(group)} if group else {})}
+
+
+def scenario_of(fields: dict[str, Any]) -> Any:
+    metadata = fields.get("metadata")
+    nested = first_of(keyed(metadata), "scenarioid", "groupid") if isinstance(metadata, dict) else None
+    return first_of(fields, "scenarioid") or nested
+
+
+def _window(fields: dict[str, Any]) -> str | None:
+    """The hour that a trajectory began in, in UTC."""
+    if named := first_of(fields, "windowid"):
+        return str(named)
+    start: Any = fields.get("starttime")
+    try:
+        moment = datetime.fromisoformat(start) if isinstance(start, str) else datetime.fromtimestamp(start / 1000, UTC)
+        return f"{moment.astimezone(UTC) if moment.tzinfo else moment:%Y-%m-%dT%H}:00"
+    except (TypeError, ValueError, OverflowError, OSError):
+        return None
+
+
+def _dialogue(calls: list[Any]) -> Messages:
+    if not calls:
+        raise BadRowError("its trajectory has no model calls")
+    messages: Messages = []
+    system = None
+    for number, call in enumerate((_object(call, "a call") for call in calls), start=1):
+        prompt = text(call.get("userprompt"), f"the prompt of call {number}")
+        own = first_of(call, "systemprompt")
+        if own and not messages:
+            messages.append({"role": "system", "content": text(own, "")})
+        elif own and own != system:
+            # Few templates take a system message midway.
+            prompt = f"{own}\n\n{prompt}"
+        system = own or system
+        reply = {"role": "assistant", "content": text(call.get("response"), f"the response of call {number}")}
+        if reasoning := first_of(call, "reasoning"):
+            reply["reasoning_content"] = text(reasoning, "")
+        messages += [{"role": "user", "content": prompt}, reply]
+    return messages

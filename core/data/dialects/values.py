@@ -1,0 +1,88 @@
+"""Single cells: text, numbers, and JSON that arrives inside a string."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from ..readers.records import MAX_NESTING, column_key, nests_too_deep
+
+_VERDICTS = dict.fromkeys(("true", "yes", "good", "desirable"), 1.0) | dict.fromkeys(
+    ("false", "no", "bad", "undesirable"), 0.0
+)
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
+_ACCOUNTING_MINUS = re.compile(r"\((.+)\)|(.+)-")
+_LONGEST_REPR = 1_000_000
+
+
+class BadRowError(Exception):
+    """The message completes "Row 7 was skipped because…"."""
+
+
+def keyed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {column_key(str(name)): value for name, value in fields.items()}
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
+    for key in keys:
+        if key in fields and not is_blank(fields[key]):
+            return fields[key]
+    return None
+
+
+def text(value: Any, what: str) -> str:
+    """Text stays exactly as it is. A structure becomes JSON, which is how a model would write it."""
+    if is_blank(value):
+        raise BadRowError(f"{what} is empty")
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | bool) else str(value)
+
+
+def structure(value: Any, what: str) -> Any:
+    """Undo however many times a list or an object was encoded as text, in JSON or as Python prints it."""
+    while isinstance(value, str):
+        try:
+            value = _decode(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise BadRowError(f"{what} cannot be read as JSON") from None
+        if isinstance(value, dict | list) and nests_too_deep(value):
+            raise BadRowError(f"{what} nests more than {MAX_NESTING} levels deep")
+    return value
+
+
+def _decode(source: str) -> Any:
+    try:
+        return json.loads(source, strict=False)
+    except ValueError:
+        if len(source) > _LONGEST_REPR or not source.startswith(("[", "{")):
+            raise
+    # Through JSON, which has no sets, tuples or bytes.
+    return json.loads(json.dumps(ast.literal_eval(source)))
+
+
+def reward(value: Any) -> float:
+    """A number, with a point or a decimal comma; or a verdict, as 1 or 0."""
+    if is_blank(value):
+        raise BadRowError("the reward is empty")
+    written = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("\u2212", "-")
+    if negative := _ACCOUNTING_MINUS.fullmatch(written):
+        written = f"-{negative[1] or negative[2]}"
+    if written in _VERDICTS:
+        return _VERDICTS[written]
+    if not _NUMBER.fullmatch(written) or not math.isfinite(number := float(written.replace(",", "."))):
+        raise BadRowError(f"the reward {str(value)[:40]!r} is not a number")
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", written):
+        raise BadRowError(f"the comma in the reward {written} could mark decimals or thousands; write a point or none")
+    return number

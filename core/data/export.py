@@ -1,0 +1,102 @@
+"""Rows written out, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
+
+import csv
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..schema.data import Content, Export, ExportRequest
+from ..schema.task import Task
+from .conversion import convert
+from .dialects.rows import encode
+from .readers.delimited import FORMULA
+from .table import Table
+
+
+def export(table: Table, request: ExportRequest, target: Path, task: Task) -> Export:
+    report, kind = table.report(), request.kind or table.kind
+    remarks: list[str] = []
+    written = 0
+
+    def rows() -> Iterator[Content]:
+        nonlocal written
+        contents, remarks[:] = convert(table, kind, request.max_pairs)
+        for written, content in enumerate(contents, start=1):
+            if written % 2000 == 0:
+                task.check()
+                task.report("Exporting", written, report.rows)
+            yield content
+
+    try:
+        if request.format == "csv":
+            _write_csv(target, rows)
+        else:
+            with target.open("wb") as file:
+                file.writelines(map(_json_line, rows()))
+    except BaseException:
+        target.unlink(missing_ok=True)
+        raise
+    return Export(
+        id=target.name,
+        kind=kind,
+        rows=written,
+        skipped=report.skipped,
+        skipped_rows=report.skipped_rows,
+        warnings=[*report.warnings, *remarks],
+    )
+
+
+def _json_line(content: Content) -> bytes:
+    line = encode(content)
+    if not line.isascii():
+        # Valid in JSON as they are, but many readers take them for line ends.
+        for character in "\x85\u2028\u2029":
+            line = line.replace(character.encode(), f"\\u{ord(character):04x}".encode())
+    return line + b"\n"
+
+
+def _roles(messages: list[dict[str, Any]]) -> tuple[str, ...] | None:
+    """None if a message has more to it than its text."""
+    return tuple(message["role"] for message in messages) if all(len(message) == 2 for message in messages) else None
+
+
+def _flat(content: Content) -> dict[str, Any] | None:
+    """A single exchange as plain columns; None for anything richer."""
+    fields = dict(content)
+    if "messages" in fields or "prompt" in fields:
+        messages = fields.pop("messages", None) or fields.pop("prompt")
+        roles = _roles(messages) or ()
+        if roles[roles[:1] == ("system",) :] != (("user", "assistant") if "messages" in content else ("user",)):
+            return None
+        names = {"system": "system", "user": "prompt", "assistant": "response"}
+        fields = {names[message["role"]]: message["content"] for message in messages} | fields
+    for side in ("chosen", "rejected") if "chosen" in content else ():
+        if _roles(content[side]) != ("assistant",):
+            return None
+        fields[side] = content[side][0]["content"]
+    return fields
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+
+
+def _write_csv(target: Path, rows: Callable[[], Iterable[Content]]) -> None:
+    # A first pass finds the columns: plain ones if every row allows it, else JSON in cells.
+    plain: dict[str, None] | None = {}
+    nested: dict[str, None] = {}
+    for content in rows():
+        nested.update(dict.fromkeys(content))
+        flat = None if plain is None else _flat(content)
+        plain = None if plain is None or flat is None else plain | dict.fromkeys(flat)
+    columns = sorted(plain or nested, key=lambda name: name != "system")
+    # Excel needs the byte-order mark to see UTF-8.
+    with target.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(_cell, columns))
+        for content in rows():
+            fields = (_flat(content) if plain else None) or content
+            writer.writerow(_cell(fields.get(name)) for name in columns)

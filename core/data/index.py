@@ -1,0 +1,111 @@
+"""A dataset's rows under one map, in a SQLite file of their own, so that a million rows need no memory.
+
+An index is derived from the stored files. It can be deleted at any time and is then built again.
+"""
+
+import contextlib
+import hashlib
+import sqlite3
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..schema.data import Content
+from .dialects.messages import Messages, trained_turns
+from .dialects.rows import encode
+
+FORMAT = 1
+"""Part of an index's name. Raise it whenever a reader, a dialect or this layout changes."""
+SOURCE_CHARACTERS = 2000
+_LABEL_CHARACTERS = 60
+
+
+class Sketch(NamedTuple):
+    """What splitting, pairing and checking need to know of a row, without its text."""
+
+    position: int
+    row: int
+    prompt_key: int
+    row_key: int
+    group_key: int | None
+    label: str | None
+    """The reply, if it is short enough to be the name of a class."""
+    size: int
+    reward: float | None
+    identical: bool
+    """A pair whose chosen and rejected replies are the same."""
+
+
+class Entry(NamedTuple):
+    position: int
+    row: int
+    reason: str | None
+    body: str
+    """JSON; or, for a skipped row, the start of its source."""
+    search: str
+    sketch: Sketch | None
+
+
+def is_text(content: Content) -> bool:
+    return "prompt" not in content and "messages" not in content
+
+
+def conversation_of(content: Content) -> Messages:
+    """The messages that supervised training would see: for a pair, the chosen side."""
+    messages: Messages = content.get("messages") or content["prompt"] + content.get("chosen", [])
+    return messages
+
+
+def _key(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
+
+
+def usable_entry(position: int, row: int, content: Content) -> Entry:
+    body, label = encode(content), None
+    if is_text(content):
+        opening = searched = content["text"]
+    else:
+        messages = conversation_of(content)
+        turns = trained_turns(messages)
+        opening = " ".join(message["content"] for message in messages[: turns[0] if turns else None])
+        searched = "\n".join(
+            f"{message['content']}{message.get('reasoning_content', '')}{message.get('tool_calls', '')}"
+            for message in (messages + content["rejected"] if "chosen" in content else messages)
+        )
+        if len(turns) == 1 and 0 < len(reply := messages[turns[0]]["content"].strip()) <= _LABEL_CHARACTERS:
+            label = reply
+    sketch = Sketch(
+        position,
+        row,
+        prompt_key=_key(" ".join(unicodedata.normalize("NFC", opening).casefold().split()).encode()),
+        row_key=_key(body),
+        group_key=_key(content["group"].encode()) if "group" in content else None,
+        label=label,
+        size=len(body),
+        reward=content.get("reward") if "messages" in content else None,
+        identical="chosen" in content and content["chosen"] == content["rejected"],
+    )
+    return Entry(position, row, None, body.decode(), searched.casefold(), sketch)
+
+
+def skipped_entry(position: int, row: int, reason: str, source: str) -> Entry:
+    reason, source = (text.encode(errors="replace").decode() for text in (reason, source[:SOURCE_CHARACTERS]))
+    return Entry(position, row, reason, source, f"{reason}\n{source}".casefold(), None)
+
+
+def write_index(path: Path, entries: Iterable[Entry]) -> None:
+    """Texts and sketches are in separate tables, so that reading every sketch does not read every text."""
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.executescript(
+            f"""PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+            CREATE TABLE entries (position INTEGER PRIMARY KEY, row, reason, body, search);
+            CREATE INDEX skipped ON entries (position) WHERE reason IS NOT NULL;
+            CREATE TABLE sketches (position INTEGER PRIMARY KEY, {", ".join(Sketch._fields[1:])});"""
+        )
+        add_sketch = f"INSERT INTO sketches VALUES ({', '.join('?' * len(Sketch._fields))})"
+        for entry in entries:
+            connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry[:5])
+            if entry.sketch:
+                connection.execute(add_sketch, entry.sketch)
+        connection.commit()

@@ -1,0 +1,127 @@
+"""Rows measured in tokens, and fitted to a length."""
+
+import heapq
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..schema.errors import InvalidInputError
+from ..schema.task import Task
+from .index import Sketch
+from .rendering import IGNORED, Example, Renderer
+from .table import Table
+
+SAMPLE_ROWS = 3000
+SAMPLE_BYTES = 8_000_000
+LARGEST_ROWS = 20
+_REMEMBERED = 8
+
+
+class RowLength(NamedTuple):
+    """Enough of a rendered row to tell what any `max_length` would do to it."""
+
+    row: int
+    sequences: tuple[tuple[int, int], ...] = ()
+    """Each one's length, and the place of its first label."""
+    is_text: bool = False
+    doubled_bos: bool = False
+    refusal: str | None = None
+
+    @property
+    def longest(self) -> int:
+        return max((length for length, _ in self.sequences), default=0)
+
+    def kept(self, max_length: int) -> list[int]:
+        """The lengths of the sequences that `fit` gives."""
+        if self.is_text:
+            return [min(max_length, self.longest - start) for start in _piece_starts(self.longest, max_length)]
+        return [min(length, max_length) for length, first_label in self.sequences if first_label < max_length]
+
+    def is_cut(self, max_length: int) -> bool:
+        return self.longest > max_length and not self.is_text
+
+
+def _piece_starts(length: int, max_length: int) -> range:
+    # Pieces overlap by a token, since the first of each is never predicted.
+    return range(0, length - 1, max_length - 1)
+
+
+def fit(examples: list[Example], max_length: int, is_text: bool) -> list[Example]:
+    """Raw text is divided, so none is lost. A conversation is cut, and dropped if that leaves nothing to learn."""
+    if not is_text or not examples:
+        cut = (example.part(0, max_length) for example in examples)
+        return [example for example in cut if any(label != IGNORED for label in example.labels)]
+    (whole,) = examples
+    pieces = (whole.part(start, max_length) for start in _piece_starts(len(whole.input_ids), max_length))
+    return [Example(piece.input_ids, [IGNORED, *piece.labels[1:]]) for piece in pieces]
+
+
+def render(
+    table: Table, rows: Sequence[Sketch], renderer: Renderer, system_prompt: str, task: Task
+) -> Iterator[tuple[RowLength, list[Example]]]:
+    bos, is_text = renderer.tokenizer.bos_token_id, table.kind == "text"
+    # Where BOS also opens every turn, as in SmolLM2, a second one is normal.
+    opens_turns = renderer.prompt([{"role": "user", "content": "?"}])[2:].count(bos) > 0
+    bos_counts = bos is not None and bos != renderer.tokenizer.eos_token_id
+    for row, content in zip(rows, table.contents([row.position for row in rows]), strict=True):
+        task.check()
+        try:
+            examples = renderer.row(content, system_prompt)
+        except InvalidInputError as error:
+            yield RowLength(row.row, refusal=str(error)), []
+            continue
+        ids = examples[-1].input_ids
+        doubled = bos_counts and (ids[:2] == [bos, bos] or (not opens_turns and not is_text and ids.count(bos) > 1))
+        yield RowLength(row.row, tuple(map(_measure, examples)), is_text, doubled), examples
+
+
+def _measure(example: Example) -> tuple[int, int]:
+    labelled = (place for place, label in enumerate(example.labels) if label != IGNORED)
+    return len(example.input_ids), next(labelled, len(example.input_ids))
+
+
+@dataclass(frozen=True)
+class Measured:
+    """By position."""
+
+    sample: dict[int, RowLength]
+    largest: dict[int, RowLength]
+    """Rows outside the sample with the most text, which set a batch's memory."""
+
+
+class Ruler:
+    """Measures a table, or a seeded sample of a large one. Remembers, as a form asks again at every change."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[tuple[Table, Renderer, str], Measured] = {}
+
+    def measure(self, table: Table, renderer: Renderer, system_prompt: str, task: Task) -> Measured:
+        key = (table, renderer, system_prompt)
+        with self._lock:
+            if key not in self._known:
+                sample, largest = (
+                    {
+                        row.position: length
+                        for row, (length, _) in zip(rows, render(table, rows, *key[1:], task), strict=True)
+                    }
+                    for rows in _choose(table.sketches())
+                )
+                self._known = dict([*self._known.items(), (key, Measured(sample, largest))][-_REMEMBERED:])
+            return self._known[key]
+
+
+def _choose(rows: list[Sketch]) -> tuple[list[Sketch], list[Sketch]]:
+    def within_budget(candidates: list[Sketch]) -> list[Sketch]:
+        kept, size = [], 0
+        for row in candidates:
+            kept.append(row)
+            if (size := size + row.size) > SAMPLE_BYTES:
+                break
+        return sorted(kept)
+
+    sample = within_budget(random.Random(0).sample(rows, min(len(rows), SAMPLE_ROWS)))
+    largest = heapq.nlargest(LARGEST_ROWS, rows, key=lambda row: row.size)
+    return sample, within_budget([row for row in largest if row not in sample])

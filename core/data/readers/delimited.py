@@ -1,0 +1,104 @@
+"""CSV and TSV, as spreadsheets and people save them. Every cell stays text."""
+
+import csv
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from .records import MAX_ROW_CHARACTERS, Record, Unreadable, Warn, lines_of, row_too_long
+from .tables import LOOKAHEAD, Cells, find_header, known_names, table_records, width
+
+DELIMITERS = ",;\t|"
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
+"""A spreadsheet would run such a cell. Exports put an apostrophe before it, and importing one takes that off."""
+
+_SAMPLE_LINES = 2000
+_SAMPLE_CHARACTERS = 2_000_000
+_QUOTED_HEADER = re.compile(r'"\w+"(,"\w+")*\n')
+
+csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
+
+
+class _Lines:
+    """Lines for the csv module, remembering those of the present row so that they can be read again."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._lines = iter(lines)
+        self._again: deque[str] = deque()
+        self.taken: list[str] = []
+        self._size = 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._again.popleft() if self._again else next(self._lines)
+        self._size = len(line) + (self._size if self.taken else 0)
+        if self._size > MAX_ROW_CHARACTERS:
+            raise row_too_long()
+        self.taken.append(line)
+        return line
+
+    def keep_first_only(self) -> str:
+        self._again.extendleft(reversed(self.taken[1:]))
+        return self.taken[0].rstrip("\n")
+
+
+def _rows(lines: Iterable[str], delimiter: str, padded: bool = False) -> Iterator[Cells | Unreadable]:
+    source = _Lines(lines)
+    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=padded)
+    while True:
+        source.taken.clear()
+        try:
+            yield next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            # An open quote swallows the lines after it, which are rows in their own right.
+            line = source.keep_first_only()
+            if delimiter == "\t":
+                # Many programs write TSV with no quoting at all.
+                yield line.split("\t")
+            else:
+                yield Unreadable("it has a quote that is not closed, or not doubled inside a quoted cell", line)
+
+
+def _score(sample: list[str], delimiter: str) -> tuple[int, float, bool]:
+    """Known names in the header, the share of rows that fit it, and whether there are columns at all."""
+    rows = list(itertools.islice(filter(None, _rows(sample, delimiter)), LOOKAHEAD))
+    place = find_header(rows)
+    if place is None or not isinstance(header := rows[place], list):
+        return 0, 0, False
+    fitting = [isinstance(row, list) and width(row) <= width(header) <= len(row) for row in rows[place:]]
+    named, columns = known_names(header), width(header) > 1
+    return named, sum(fitting) / len(rows) if named or columns else 0, columns
+
+
+def names_columns(line: str) -> bool:
+    return any(known_names(line.replace('"', "").split(delimiter)) > 1 for delimiter in DELIMITERS)
+
+
+def read_delimited(file: TextIO, preferred: str, warn: Warn) -> Iterator[Record]:
+    lines, sample, size = lines_of(file), [], 0
+    for line in lines:
+        sample.append(line)
+        size += len(line)
+        if len(sample) >= _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS:
+            break
+    if sample and (declared := re.fullmatch(r'"?sep=([^"\n])"?\s*', sample[0], re.IGNORECASE)):
+        delimiter, sample = declared[1], sample[1:]
+    else:
+        delimiter = max(preferred + DELIMITERS, key=lambda delimiter: _score(sample, delimiter))
+    head = list(itertools.islice(_rows(sample, delimiter), LOOKAHEAD))
+    header = head[find_header(head) or 0] if head else []
+    padded = isinstance(header, list) and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    rows = _rows(itertools.chain(sample, lines), delimiter, padded and delimiter != " ")
+    if file.encoding == "utf-8-sig" and sample and _QUOTED_HEADER.fullmatch(sample[0]):
+        rows = (row if isinstance(row, Unreadable) else list(map(_unguard, row)) for row in rows)
+    return table_records(rows, warn)
+
+
+def _unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell

@@ -1,0 +1,181 @@
+"""JSON and JSON Lines, told apart by their contents and read a record at a time."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from ..vocabulary import KNOWN_COLUMNS
+from .records import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    BadFileError,
+    Record,
+    Unreadable,
+    Warn,
+    column_key,
+    lines_of,
+    nests_too_deep,
+    row_too_long,
+)
+
+_CHUNK = 1 << 18
+# Between records, comment lines and Markdown fences count as space: JSON pasted from a chat has them.
+_SPACE = re.compile(r"(\s*(//|#|```)[^\n]*(\n|$))*+\s*")
+_LAST_COMMA = re.compile(r",\s*\}$")
+_WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances)"\s*:\s*(?=\[\s*\{)')
+_TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep"
+# Not strict: a raw tab inside a string can mean only one thing.
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def _record(value: Any, source: str) -> Record:
+    # Counting brackets is far cheaper than walking the value, and rules most rows out.
+    if isinstance(value, dict | list) and source.count("{") + source.count("[") > MAX_NESTING and nests_too_deep(value):
+        return Unreadable(_TOO_DEEP, source)
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return {"messages": value}
+    return {"text": value} if isinstance(value, str) else Unreadable("it is not a JSON object", source)
+
+
+def _line(line: str) -> Record:
+    try:
+        line = line.strip().removesuffix(",")
+        return _record(_DECODER.decode(line[:-8] + _LAST_COMMA.sub("}", line[-8:])), line)
+    except RecursionError:
+        return Unreadable(_TOO_DEEP, line)
+    except ValueError as error:
+        place = f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        return Unreadable(f"it is not valid JSON ({place})", line)
+
+
+def _holds_data(line: str) -> bool:
+    return not line.isspace() and not line.startswith(("//", "#", "```"))
+
+
+def _is_json_lines(file: TextIO, named_so: bool) -> bool:
+    """Whole records on lines of their own, and no document around them."""
+    starts = (line for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), "") if _holds_data(line))
+    lines = list(itertools.islice(starts, 1))
+    if lines and len(lines[0]) < MAX_ROW_CHARACTERS:
+        lines += itertools.islice(starts, 2)
+    file.seek(0)
+    if not lines:
+        return True
+    first = lines[0].strip()
+    if len(lines) > 1 and not isinstance(_line(first), Unreadable):
+        return True
+    # A damaged first line, as against the opening of a document that spans lines.
+    opens_document = first.startswith("[") or first == "{" or first.endswith(("[", "{", ","))
+    return not opens_document and len(lines) > 1 and (named_so or lines[1].startswith("{"))
+
+
+class _Stream:
+    """Values one after another from a file that may be larger than memory."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.text = file.read(_CHUNK)
+        self.place = 0
+        self._lines_before = 0
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(_CHUNK, len(self.text) - self.place))
+        self._lines_before += self.text.count("\n", 0, self.place)
+        self.text, self.place = self.text[self.place :] + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end."""
+        # Near the end of what has been read, a comment may be only half there.
+        while self._space_end() + 2 >= len(self.text) and self._read_more():
+            if len(self.text) > 2 * MAX_ROW_CHARACTERS:
+                raise row_too_long()
+        self.place = self._space_end()
+        return self.text[self.place : self.place + 1]
+
+    def _space_end(self) -> int:
+        space = _SPACE.match(self.text, self.place)
+        return space.end() if space else self.place
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self.place += found
+        return found
+
+    def invalid(self, problem: str, place: int | None = None) -> BadFileError:
+        line = self._lines_before + self.text.count("\n", 0, self.place if place is None else place) + 1
+        return BadFileError(f"is not valid JSON: {problem}, on line {line:,}. Correct it there.")
+
+    def value(self) -> tuple[Any, str]:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.place)
+            except RecursionError:
+                raise BadFileError(f"nests more than {MAX_NESTING} levels deep, the limit. Flatten it.") from None
+            except json.JSONDecodeError as error:
+                refusal = self.invalid(error.msg.removesuffix(" at"), error.pos)
+                # Only an error at the very end, or in an open string, can be for want of the rest.
+                if error.pos < len(self.text) - 16 and not error.msg.startswith("Unterminated"):
+                    raise refusal from None
+                if len(self.text) - self.place > MAX_ROW_CHARACTERS:
+                    raise row_too_long() from None
+                if not self._read_more():
+                    raise refusal from None
+            except ValueError:
+                raise self.invalid("a number is too long") from None
+            else:
+                source, self.place = self.text[self.place : end], end
+                if len(source) > MAX_ROW_CHARACTERS:
+                    raise row_too_long()
+                return value, source
+
+    def array(self) -> Iterator[Record]:
+        self.take("[")
+        while not self.take("]"):
+            yield _record(*self.value())
+            if not self.take(",") and self.peek() != "]":
+                raise self.invalid("a ',' or ']' is missing" if self.peek() else "the file ends before its list does")
+
+
+def _unwrap(value: Any, source: str, warn: Warn) -> Iterator[Record]:
+    """A lone object is one record, unless it is only a wrapper around a list of them."""
+    if isinstance(record := _record(value, source), dict):
+        lists = [key for key, item in record.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) > 1 and not any(column_key(key) in KNOWN_COLUMNS for key in record):
+            raise BadFileError(f"holds several lists of rows: {', '.join(lists)}. Save the one you want by itself.")
+        if len(lists) == 1 and (column_key(lists[0]) not in KNOWN_COLUMNS or _holds_conversations(record[lists[0]])):
+            warn(f"The rows were read from its list '{lists[0]}'.")
+            yield from (_record(item, "") for item in record[lists[0]])
+            return
+    yield record
+
+
+def _holds_conversations(items: list[Any]) -> bool:
+    return "messages" in items[0] and not {"reward", "trajectoryId"} & items[0].keys()
+
+
+def read_json(file: TextIO, named_json_lines: bool, warn: Warn) -> Iterator[Record]:
+    if _is_json_lines(file, named_json_lines):
+        yield from (_line(line) for line in lines_of(file) if _holds_data(line))
+        return
+    stream = _Stream(file)
+    if wrapper := _WRAPPER.match(stream.text):
+        stream.place = wrapper.end()
+        yield from stream.array()
+        others = "" if stream.peek() == "}" else ", and whatever follows it was passed over"
+        warn(f"The rows were read from its list '{wrapper[1]}'{others}.")
+        return
+    first = True
+    while opening := stream.peek():
+        if opening == "[":
+            yield from stream.array()
+        else:
+            value, source = stream.value()
+            yield from _unwrap(value, source, warn) if first and not stream.peek() else [_record(value, source)]
+        first = False
+        stream.take(",")

@@ -1,0 +1,72 @@
+"""What the readers share: records, column names and limits."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from ...schema.errors import InvalidInputError
+from ...schema.units import GB, MB, format_bytes
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+MAX_COLUMNS = 2000
+MAX_UNPACKED_BYTES = 32 * GB
+# Text packs some 3 to 10 times, and very repetitive text 50. Small files may pack as they like.
+MAX_PACKING_RATIO = 200
+ALWAYS_UNPACKED_BYTES = 256 * MB
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    reason: str
+    """Completes "Row 7 was skipped because…"."""
+    source: str = ""
+
+
+Record = dict[str, Any] | Unreadable
+Warn = Callable[[str], None]
+
+
+class BadFileError(InvalidInputError):
+    """The message follows the file's name."""
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """'Task Prompt', 'task_prompt' and 'taskPrompt' are one column."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
+
+
+def row_too_long() -> BadFileError:
+    return BadFileError(
+        f"has a row of over {MAX_ROW_CHARACTERS:,} characters, the limit. Split it, or look for an unclosed quote."
+    )
+
+
+def lines_of(file: TextIO) -> Iterator[str]:
+    """Never holds more of a line than a row may have."""
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise row_too_long()
+        yield line
+
+
+def check_unpacked(unpacked: int, packed: int, most: int = MAX_UNPACKED_BYTES) -> None:
+    limit = min(most, max(ALWAYS_UNPACKED_BYTES, MAX_PACKING_RATIO * packed))
+    if unpacked > limit:
+        raise BadFileError(
+            f"unpacks to over {format_bytes(limit)}, the limit for such a file of its size. "
+            "If it is sound, import it as unpacked CSV or JSON Lines."
+        )
+
+
+def nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True

@@ -1,0 +1,105 @@
+"""What is wrong with a run's tokens, its model or its recipe, each with its fix."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..data.lengths import RowLength
+from ..data.rendering import Renderer
+from ..data.templates import plain_template
+from ..models import runtime
+from ..models.bases import Base
+from ..schema.training import Finding, Recipe
+from ..schema.units import plural
+from .selection import warning
+
+
+def renderer_template(recipe: Recipe) -> str | None:
+    return plain_template() if recipe.template == "plain" else None
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Measured rows, which stand for `rows` rows in all."""
+
+    lengths: Sequence[RowLength]
+    rows: int
+    max_length: int
+    outliers: Sequence[RowLength] = ()
+    """Measured too, but picked for their size, so they stand only for themselves."""
+
+    @property
+    def scale(self) -> float:
+        return self.rows / len(self.lengths) if self.lengths else 0
+
+    @property
+    def longest(self) -> int:
+        return min(self.max_length, max((row.longest for row in (*self.lengths, *self.outliers)), default=1))
+
+    def usable_rows(self) -> int:
+        return round(self.scale * sum(bool(row.kept(self.max_length)) for row in self.lengths))
+
+    def kept(self) -> list[int]:
+        return [length for row in self.lengths for length in row.kept(self.max_length)]
+
+
+def token_findings(tally: Tally, context: int) -> Iterator[Finding]:
+    limit, everything = tally.max_length, [*tally.lengths, *tally.outliers]
+
+    def count(rows: list[RowLength]) -> str:
+        if tally.scale <= 1:
+            return plural(len(rows), "row")
+        sampled = len(set(rows).difference(tally.outliers))
+        return f"About {plural(max(len(rows), round(sampled * tally.scale)), 'row')}"
+
+    def room_for(rows: list[RowLength]) -> str:
+        needed = max(row.longest for row in rows)
+        if needed <= context:
+            return f"A max_length of {needed:,} would keep them whole."
+        return f"The model's context is {context:,} tokens: shorten them, or choose a model with a longer one."
+
+    def finding(code: str, rows: list[RowLength], message: str, fix: str) -> Finding:
+        return warning(code, f"{count(rows)} {message}", fix, [row.row for row in rows])
+
+    if refused := [row for row in everything if row.refusal]:
+        yield finding("template_refuses", refused, f"left out. {refused[0].refusal}", "Correct or exclude them.")
+    if lost := [row for row in everything if not row.refusal and not row.kept(limit)]:
+        yield finding("all_labels_cut", lost, f"left out, as the prompt alone fills {limit:,} tokens.", room_for(lost))
+    if cut := [row for row in everything if row.is_cut(limit) and row.kept(limit)]:
+        yield finding("cut", cut, f"cut at {limit:,} tokens, losing the end of a reply.", room_for(cut))
+    if doubled := [row for row in everything if row.doubled_bos]:
+        message = "with the start-of-text token (BOS) twice, which chat never sends."
+        yield finding("doubled_bos", doubled, message, "Remove it from the text; the template adds its own.")
+    if tally.lengths and not any(row.kept(limit) for row in everything):
+        fix = room_for(lost) if lost else str(refused[0].refusal)
+        yield Finding(code="nothing_to_learn", severity="error", message="No row is left to learn from.", fix=fix)
+
+
+def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool) -> Iterator[Finding]:
+    if not is_text and not renderer.has_own_template and recipe.template == "model":
+        message = f"{base.key.model} has no chat template, so plain Input: and Output: lines are used, in chat too."
+        yield warning("no_template", message, "An instruction-tuned release of the model would start further on.")
+    token = renderer.tokenizer.eos_token_id if is_text else renderer.end_of_turn
+    if token is None:
+        yield warning("end_of_turn", "The model has no token to end a reply with.", "Choose another base.")
+        return
+    with runtime.importing():
+        from ..models.embeddings import is_untrained
+    if is_untrained(base.folder.path, base.key.revision, token):
+        name = renderer.tokenizer.convert_ids_to_tokens(token)
+        message = (
+            f"The model never learned its end-of-turn token, {name}, and LoRA cannot teach it: replies will run on."
+        )
+        yield warning("end_of_turn", message, "Use the instruction-tuned release, or set template to plain.")
+
+
+def recipe_findings(recipe: Recipe) -> Iterator[Finding]:
+    if recipe.per_device_train_batch_size > 64:
+        fix = "gradient_accumulation_steps does the same in less memory."
+        yield warning("large_batch", "A batch of over 64 rows is unusual.", fix)
+    if recipe.learning_rate and not 1e-8 <= recipe.learning_rate <= 1e-3:
+        message = f"A learning rate of {recipe.learning_rate:g} is outside the usual 1e-8 to 1e-3."
+        yield warning("learning_rate", message, "Leave it out to have one chosen.")
+
+
+def warnings_in(findings: Sequence[Finding]) -> list[str]:
+    return [str(finding) for finding in findings if finding.severity != "info"]

@@ -1,0 +1,119 @@
+"""Which rows a run trains and validates on, and what is wrong with them apart from their tokens."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..data.conversion import worth_imitating
+from ..data.index import Sketch
+from ..data.library import Library
+from ..data.splits import split
+from ..data.table import Table
+from ..schema.data import DataReport
+from ..schema.errors import ConflictError, InvalidInputError
+from ..schema.task import Task
+from ..schema.training import Finding
+from ..schema.units import plural
+from .choices import Choices
+
+ROWS_NAMED = 20
+MOST_CLASSES = 200
+DOMINANT_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Side:
+    table: Table
+    rows: list[Sketch]
+
+
+@dataclass(frozen=True)
+class Selection:
+    training: Side
+    validation: Side
+    report: DataReport
+    findings: list[Finding]
+
+
+def warning(code: str, message: str, fix: str, rows: Sequence[int] = ()) -> Finding:
+    return Finding(code=code, severity="warning", message=message, fix=fix, rows=sorted(set(rows))[:ROWS_NAMED])
+
+
+def select(
+    library: Library, dataset: str, columns: Mapping[str, str], held_out: str | None, choices: Choices, task: Task
+) -> Selection:
+    table = library.open(dataset, columns, task)
+    report, (rows, remark) = table.report(), worth_imitating(table)
+    findings = [*_reading(report, table.dataset.name), *_classes(rows)]
+    if remark:
+        findings.append(warning("converted", remark, "To choose otherwise, exclude rows or map other columns."))
+    if identical := [row.row for row in rows if row.identical]:
+        message = f"Chosen and rejected are identical in {plural(len(identical), 'pair')}, so they show no preference."
+        findings.append(warning("identical_pair", message, "Exclude or correct them on the Data page.", identical))
+    # In reverse, so that the first of each kind is the one that stays.
+    distinct = sorted({row.row_key: row for row in reversed(rows)}.values())
+    if len(distinct) < len(rows):
+        findings.append(_duplicates(rows, distinct, choices.recipe.drop_duplicates))
+        rows = distinct if choices.recipe.drop_duplicates else rows
+    if held_out is None:
+        training, rest = split(rows, choices.hold_out(len(rows)), choices.recipe.seed)
+        validation = Side(table, rest)
+    else:
+        training, validation = rows, _separate(library, held_out, table, rows, findings, task)
+    if not validation.rows and (held_out or choices.recipe.validation_split):
+        message = "No prompt is left that differs from the training ones, so nothing is validated."
+        findings.append(warning("no_validation", message, "Add rows with other prompts."))
+    return Selection(Side(table, training), validation, report, findings)
+
+
+def _reading(report: DataReport, name: str) -> Iterator[Finding]:
+    for remark in report.warnings:
+        yield Finding(code="reading", severity="info", message=remark, fix="")
+    if report.skipped:
+        first = report.skipped[0]
+        yield warning(
+            "skipped_rows",
+            f"{plural(report.skipped_rows, 'row')} of {name} skipped; row {first.row} because {first.reason}.",
+            "The Data page and `greenroom data inspect` list them all.",
+            [skip.row for skip in report.skipped],
+        )
+
+
+def _classes(rows: list[Sketch]) -> Iterator[Finding]:
+    """Short replies from a small set are taken for classes."""
+    counts = Counter(row.label for row in rows)
+    if len(rows) < 10 or len(counts) > min(MOST_CLASSES, len(rows) / 2):
+        return
+    (label, count), *others = counts.most_common(2)
+    # Among many classes, one need not be most of the rows to swamp the rest.
+    swamps = others and count > len(rows) / 3 and count >= 5 * others[0][1]
+    if label is not None and (count >= DOMINANT_SHARE * len(rows) or swamps):
+        message = (
+            f"The reply {label!r} is {count / len(rows):.0%} of the rows, so the model may learn always to give it."
+        )
+        yield warning("dominant_class", message, "Add rows for the other replies, or exclude some of these.")
+
+
+def _duplicates(rows: list[Sketch], distinct: list[Sketch], dropped: bool) -> Finding:
+    repeats = [row.row for row in set(rows).difference(distinct)]
+    found = f"There are repeats of earlier rows: {len(repeats):,}."
+    if dropped:
+        return warning("duplicates", f"{found} They are left out.", "", repeats).model_copy(update={"severity": "info"})
+    return warning("duplicates", f"{found} They count twice.", "Set drop_duplicates to leave them out.", repeats)
+
+
+def _separate(
+    library: Library, dataset: str, like: Table, training: list[Sketch], findings: list[Finding], task: Task
+) -> Side:
+    try:
+        table = library.open(dataset, like.roles, task)
+    except (InvalidInputError, ConflictError):
+        # Its columns have other names, or it was edited under a map of its own.
+        table = library.open(dataset, {}, task)
+    findings += _reading(table.report(), table.dataset.name)
+    rows, seen = worth_imitating(table)[0], {row.prompt_key for row in training}
+    if leaked := [row.row for row in rows if row.prompt_key in seen]:
+        message = f"The training data has the prompts of {plural(len(leaked), 'row')} of {table.dataset.name} too."
+        fix = "They are left out of validation, which they would flatter. Remove them from one of the two."
+        findings.append(warning("overlap", message, fix, leaked))
+    return Side(table, [row for row in rows if row.prompt_key not in seen])

@@ -1,0 +1,65 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.rows import chat
+
+
+def test_convert_writes_utf8_in_any_locale_and_reports_skips_apart(client, tmp_path):
+    path = tmp_path / "mes données.csv"
+    path.write_bytes("Prompt;Response\r\nété;€5\r\nempty;\r\n".encode("cp1252"))
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = [sys.executable, "-m", "greenroom.core.cli", "data", "convert", path]
+    done = subprocess.run(command, env=ascii_only, capture_output=True, check=True)
+    assert [json.loads(done.stdout.decode("utf-8"))] == chat(("été", "€5"))
+    assert b"Row 2 was skipped because the response is empty" in done.stderr
+
+
+def test_inspect_edit_and_export(cli, text, tiny_base, tmp_path):
+    path = tmp_path / "scored.csv"
+    path.write_text("ask,say,points\nq,good,1\nq,bad,0\nq,,1\n")
+    assert "--map prompt=ask --map response=say" in cli("data", "inspect", path, code=1)["error"]["message"]
+    mapped = (path, "--map", "prompt=ask", "--map", "response=say", "--map", "reward=points")
+    report = cli("data", "inspect", *mapped)
+    assert (report["kind"], report["rows"], report["skipped"][0]["row"]) == ("scored", 2, 3)
+    assert json.loads(text("data", "convert", *mapped, "--as", "preference").out)["rejected"][0]["content"] == "bad"
+    assert cli("data", "rows", *mapped, "--search", "BAD")["rows"][0]["index"] == 1
+    edited = cli("data", "edit", *mapped, "--exclude", "1")["id"][:12]
+    assert edited in text("data", "list").out
+    assert cli("data", "convert", edited, "--out", tmp_path / "out.csv")["rows"] == 1
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").startswith('"prompt","response","reward"')
+    cli("archetype", "add", "a", "--base", tiny_base)
+    assert "[[good<|im_end|>]]" in text("data", "tokens", edited, "a", "--index", "0").out
+    assert "1 of 1 rows measured" in text("data", "tokens", edited, "a").out
+    checked = text("train", "a", "--data", edited, "--dry-run").out
+    assert all(part in checked for part in ("Memory:", "Time:", "Rows: 2, 3."))
+    cli("data", "remove", edited)
+    assert edited not in text("data", "list").out
+
+
+def test_npc_files_import_without_their_keys(text, client, tiny_base, tmp_path, shared_home):
+    (tmp_path / "team").mkdir()
+    npc = (
+        "name: Señor Chef\nprimary_directive: |\n  Cook: well.\nmodel: llama3.2\nprovider: ollama\napi_key: sk-hidden\n"
+    )
+    (tmp_path / "team" / "chef.npc").write_text(npc, encoding="utf-16")
+    (tmp_path / "team" / "007.npc").write_text(f"primary_directive: Spy.\nmodel: {tiny_base}\n")
+    printed = text("archetype", "import", tmp_path / "team")
+    spy, chef = client.archetypes()
+    assert (spy.name, spy.base, chef.name, chef.system_prompt) == ("007", str(tiny_base), "senor-chef", "Cook: well.")
+    assert "not imported: api_key" in printed.err
+    assert "llama3.2" in printed.err
+    assert not any(b"sk-hidden" in path.read_bytes() for path in shared_home.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("api_key: [sk-hidden", "not valid YAML"), ("name: x", "primary_directive")]
+)
+def test_a_bad_npc_file_is_explained(cli, tmp_path, content, cause):
+    (tmp_path / "bad.npc").write_text(content)
+    message = cli("archetype", "import", tmp_path / "bad.npc", code=1)["error"]["message"]
+    assert cause in message
+    assert "sk-hidden" not in message

@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from greenroom.core.data.library import Library
+from greenroom.core.schema.data import NewDataset
+from greenroom.core.schema.task import Task
+
+
+@pytest.fixture
+def library(store):
+    return Library(store)
+
+
+@pytest.fixture
+def table(store, library):
+    """Import bytes, text, or records as JSON Lines, and open the result."""
+
+    def open_table(content, name="data.jsonl", **columns):
+        if isinstance(content, list):
+            content = "".join(json.dumps(record) + "\n" for record in content)
+        upload = store.staging.new_transfer()
+        upload.write_bytes(content if isinstance(content, bytes) else content.encode())
+        dataset = library.add(NewDataset(name=name, files=[{"upload": upload.name, "name": name}]), Task())
+        return library.open(dataset.id, columns, Task())
+
+    return open_table
+
+
+@pytest.fixture
+def read(table):
+    """The usable rows, and the skipped ones as {row: reason}."""
+
+    def read(*arguments, **columns):
+        found = table(*arguments, **columns)
+        return list(found.contents(found.positions())), {skip.row: skip.reason for skip in found.report().skipped}
+
+    return read
