@@ -2,10 +2,12 @@
 
     .venv/bin/python -m tests.benchmarks.data_page [--rows N ...]
 
-A timer asks for a frame every 16.7 ms, and each frame moves the scroll bar and paints. A gap is the time from one
+A timer asks for a frame every 17 ms, and each frame moves the scroll bar and paints. A gap is the time from one
 frame to the next on the window's thread, so a smooth view reads 17 ms. "Wheel" moves three rows a frame, "drag" takes
 the bar from end to end, and "jump" goes to a random row and waits for it: "filled" is the median of that wait.
-Each side runs in a process of its own. Without a display, set QT_QPA_PLATFORM=offscreen.
+Until a page of rows comes, as in most frames of a drag, the Data page paints placeholders where the peer paints text.
+"Import" is the wait for the first rows. Each side runs in a process of its own. Without a display, set
+QT_QPA_PLATFORM=offscreen.
 """
 
 import argparse

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 
 from PySide6.QtCore import QSignalBlocker
+from PySide6.QtGui import QTextOption
 from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
 
 from greenroom.core.client import DataReport, RowDetail
@@ -20,6 +21,15 @@ from .content import Passage, as_json, draft, other_fields, passages
 _TEXT, _JSON = range(2)
 LINE_CHARACTERS = 90
 MOST_LINES = 9
+WORD_WRAPPED_CHARACTERS = 20_000
+
+
+def _fill(edit: QPlainTextEdit, text: str) -> None:
+    # Looking for a word's end takes Qt quadratic time: most of a minute for a million characters without a space.
+    long, modes = len(text) > WORD_WRAPPED_CHARACTERS, QTextOption.WrapMode
+    edit.clear()
+    edit.setWordWrapMode(modes.WrapAnywhere if long else modes.WrapAtWordBoundaryOrAnywhere)
+    edit.setPlainText(text)
 
 
 def _typed(edit: QPlainTextEdit) -> str:
@@ -110,14 +120,14 @@ class RowEditor(Dialog):
     def _write(self, tab: int) -> None:
         self.notice.hide()
         if tab == _JSON:
-            self._json.setPlainText(as_json(self._content))
+            _fill(self._json, as_json(self._content))
             return
         clear(self._form)
         self._fields = []
         for passage in passages(self._content):
             lines = sum(len(line) // LINE_CHARACTERS + 1 for line in passage.text.split("\n"))
             edit = text_edit(passage.title, lines=min(lines + 1, MOST_LINES))
-            edit.setPlainText(passage.text)
+            _fill(edit, passage.text)
             self._form.addWidget(frame(captioned(passage.title, edit)))
             self.setTabOrder(self._fields[-1][1] if self._fields else self.tabs, edit)
             self._fields.append((passage, edit, _typed(edit)))

@@ -123,5 +123,7 @@ class RowTable(QTableView):
 
     def paintEvent(self, event: QPaintEvent) -> None:
         super().paintEvent(event)
-        if self.rows.query and not self.rows.total:
+        if self.rows.query is None:
+            paint_message(self.viewport(), "The rows appear here once the data has been read.")
+        elif not self.rows.total:
             paint_message(self.viewport(), "Nothing matches." if self.rows.counted else "Looking…")

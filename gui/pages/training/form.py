@@ -60,7 +60,8 @@ class RunForm(QWidget):
         self.setLayout(centered(page))
         shortcut(self, "Ctrl+Return", self._start.click)
         # Loads and runs, which the activity feed reports, change what fits.
-        watch(self, self._settle.start, context.store.archetypes, context.store.settings, context.store.activity)
+        store = context.store
+        watch(self, self._settle.start, store.archetypes, store.settings, store.activity, store.datasets)
         self._edited()
 
     def repeat(self, run: Run) -> None:

@@ -21,7 +21,7 @@ from ...widgets.notices import Bar, Notice, ask
 from ...wording import QUANTIZATIONS, joined, model_name, number
 from .curves import Curves
 
-REMARKS_HEIGHT = 120
+REMARKS_HEIGHT = 100
 TONES = {"completed": "accent", "training": "accent", "failed": "danger", "paused": "warning", "interrupted": "warning"}
 
 
