@@ -64,6 +64,10 @@ class Table:
         return sorted({*self._unreadable, *self._excluded})
 
     @property
+    def excluded(self) -> int:
+        return len(self._excluded)
+
+    @property
     def usable(self) -> int:
         return self.size - len(self._left_out)
 

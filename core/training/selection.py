@@ -8,7 +8,7 @@ from ..data.conversion import worth_imitating
 from ..data.index import Sketch
 from ..data.library import Library
 from ..data.splits import split
-from ..data.table import Table
+from ..data.table import EXCLUDED, Table
 from ..schema.data import DataReport
 from ..schema.errors import ConflictError, InvalidInputError
 from ..schema.task import Task
@@ -44,7 +44,7 @@ def select(
 ) -> Selection:
     table = library.open(dataset, columns, task)
     report, (rows, remark) = table.report(), worth_imitating(table)
-    findings = [*_reading(report, table.dataset.name), *_classes(rows)]
+    findings = [*_reading(report, table), *_classes(rows)]
     if remark:
         findings.append(warning("converted", remark, "To choose otherwise, exclude rows or map other columns."))
     if identical := [row.row for row in rows if row.identical]:
@@ -66,16 +66,18 @@ def select(
     return Selection(Side(table, training), validation, report, findings)
 
 
-def _reading(report: DataReport, name: str) -> Iterator[Finding]:
+def _reading(report: DataReport, table: Table) -> Iterator[Finding]:
     for remark in report.warnings:
         yield Finding(code="reading", severity="info", message=remark, fix="")
-    if report.skipped:
-        first = report.skipped[0]
+    if table.excluded:
+        yield Finding(code="excluded", severity="info", message=f"{plural(table.excluded, 'row')} excluded.", fix="")
+    if unreadable := [skip for skip in report.skipped if skip.reason != EXCLUDED]:
+        count, first = plural(report.skipped_rows - table.excluded, "row"), unreadable[0]
         yield warning(
             "skipped_rows",
-            f"{plural(report.skipped_rows, 'row')} of {name} skipped; row {first.row} because {first.reason}.",
+            f"{count} of {table.dataset.name} skipped; row {first.row} because {first.reason}.",
             "The Data page and `greenroom data inspect` list them all.",
-            [skip.row for skip in report.skipped],
+            [skip.row for skip in unreadable],
         )
 
 
@@ -110,7 +112,7 @@ def _separate(
     except (InvalidInputError, ConflictError):
         # Its columns have other names, or it was edited under a map of its own.
         table = library.open(dataset, {}, task)
-    findings += _reading(table.report(), table.dataset.name)
+    findings += _reading(table.report(), table)
     rows, seen = worth_imitating(table)[0], {row.prompt_key for row in training}
     if leaked := [row.row for row in rows if row.prompt_key in seen]:
         message = f"The training data has the prompts of {plural(len(leaked), 'row')} of {table.dataset.name} too."

@@ -13,11 +13,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# First, so that the peer runs with torch's own threading and not the engine's.
+import torch
+
 from greenroom.core.client import Client
 from tests.support.models import SMOLLM, make_adapter
 
 # isort: split
-import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 

@@ -35,7 +35,7 @@ def test_inspect_edit_and_export(cli, text, tiny_base, tmp_path):
     assert "[[good<|im_end|>]]" in text("data", "tokens", edited, "a", "--index", "0").out
     assert "1 of 1 rows measured" in text("data", "tokens", edited, "a").out
     checked = text("train", "a", "--data", edited, "--dry-run").out
-    assert all(part in checked for part in ("Memory:", "Time:", "Rows: 2, 3."))
+    assert all(part in checked for part in ("Memory:", "Time:", "1 row excluded", "Rows: 3."))
     cli("data", "remove", edited)
     assert edited not in text("data", "list").out
 
