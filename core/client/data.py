@@ -35,7 +35,7 @@ Columns = Mapping[str, str] | None
 
 HUB_PREFIX = "hf:"
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e).*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
 
 
 def _has_data_suffix(name: str) -> bool:

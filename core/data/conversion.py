@@ -6,7 +6,7 @@ from ..schema.data import Content, Kind
 from ..schema.errors import InvalidInputError
 from .dialects.messages import trained_turns
 from .index import Sketch, conversation_of
-from .pairs import LEAST_GAP, make_pairs
+from .pairs import FAILED, LEAST_GAP, make_pairs
 from .table import Table
 
 
@@ -21,7 +21,10 @@ def worth_imitating(table: Table) -> tuple[list[Sketch], str | None]:
         return rows, "These are preference pairs: the chosen replies are used, and the rejected ones are not."
     if table.kind != "scored":
         return rows, None
-    rewards = [row.reward or 0.0 for row in rows]
+    rewards = {row.reward or 0.0 for row in rows}
+    # A penalty for breaking down would drag the middle below the merely wrong answers.
+    if len(sound := {reward for reward in rewards if reward > FAILED}) > 1:
+        rewards = sound
     middle = (min(rewards) + max(rewards)) / 2 if min(rewards) < max(rewards) else 0.0
     good = [row for row in rows if (row.reward or 0.0) > middle]
     if not good:

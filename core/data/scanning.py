@@ -11,13 +11,14 @@ from ..schema.errors import InvalidInputError
 from ..schema.task import Task
 from .dialects.mapping import Roles, guess, kind_of
 from .dialects.rows import Dialect
-from .dialects.values import BadRowError, is_blank
+from .dialects.values import BadRowError, is_missing
 from .index import SOURCE_CHARACTERS, Entry, skipped_entry, usable_entry
 from .readers.files import read_records
 from .readers.records import MAX_COLUMNS, Record, Unreadable, column_key
 
 _REPORT_EVERY = 2000
 _MOST_LAYOUTS = 1000
+_SCORED_AMONG_PLAIN = "it has a score, and most rows have none; import the scored rows apart"
 
 
 @dataclass
@@ -70,7 +71,7 @@ def survey(source: Source, name: str) -> Survey:
             samples[layout] = dict(record)
         elif layouts[layout] < 100:
             # A column's first value may be missing.
-            samples[layout] |= {key: record[key] for key, value in samples[layout].items() if is_blank(value)}
+            samples[layout] |= {key: record[key] for key, value in samples[layout].items() if is_missing(value)}
         layouts[layout] += 1
     if not columns:
         cause = f"Row 1 was skipped because {first_problem}." if first_problem else "It is empty, or only a header."
@@ -103,8 +104,10 @@ def entries(source: Source, name: str, total: int, roles: Roles, *, guessed: boo
         dialect = by_layout.get(layout := tuple(record), main)
         if guessed and layout not in by_layout and len(by_layout) < _MOST_LAYOUTS:
             own = guess(record)
-            dialect = by_layout[layout] = Dialect(own) if kind_of(own) == main.kind else main
-        for found in dialect.rows(record):
+            # A scored record among plain ones is told apart, or a bad answer would be learned as a good one.
+            is_own = kind_of(own) == main.kind or (kind_of(own), main.kind) == ("scored", "chat")
+            dialect = by_layout[layout] = Dialect(own) if is_own else main
+        for found in dialect.rows(record) if dialect.kind == main.kind else [BadRowError(_SCORED_AMONG_PLAIN)]:
             try:
                 if isinstance(found, BadRowError):
                     raise found

@@ -27,6 +27,7 @@ class Abilities:
     several_calls: bool = False
     text_with_calls: bool = False
     reasoning: bool = False
+    prompts_in_a_row: bool = False
 
     @classmethod
     def of(cls, render: Render) -> "Abilities":
@@ -55,6 +56,7 @@ class Abilities:
             several_calls=keeps(ask, reply(calls=("mark1", "mark2")), marks=2),
             text_with_calls=keeps(ask, reply("mark1", ("mark2",)), marks=2),
             reasoning=keeps(ask, reply(".") | {"reasoning_content": "mark1"}),
+            prompts_in_a_row=keeps(ask, {"role": "user", "content": "mark1"}),
         )
 
     def adapt(self, messages: Messages, tools: Tools | None, *, awaiting_reply: bool) -> tuple[Messages, Tools | None]:
@@ -68,6 +70,8 @@ class Abilities:
                 if place and messages[place - 1]["role"] == "tool":
                     result = f"{adapted.pop()['content']}\n{result}"
                 adapted.append({"role": "user", "content": result})
+            elif message["role"] == "user" and adapted and adapted[-1]["role"] == "user" and not self.prompts_in_a_row:
+                adapted[-1] = {"role": "user", "content": f"{adapted[-1]['content']}\n\n{message['content']}"}
             else:
                 adapted.append(message)
         if tools and not self.tools:

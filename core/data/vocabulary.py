@@ -20,7 +20,23 @@ GROUP = ("group", "groupid", "scenarioid")
 REASONING = ("reasoningcontent", "reasoning", "thinking")
 COMPANIONS = (*GROUP, *REASONING, "tools", "functions", "history", "metadata")
 
-METADATA = ("id", "idx", "index", "uuid", "url", "source", "title", "date", "timestamp", "meta", "metadata", "language")
+METADATA = (
+    "id",
+    "idx",
+    "index",
+    "uuid",
+    "url",
+    "source",
+    "title",
+    "date",
+    "timestamp",
+    "meta",
+    "metadata",
+    "language",
+    "column1",
+    "unnamed0",
+    "indexlevel0",
+)
 
 KNOWN_COLUMNS = frozenset(
     (*MESSAGES, *TRAJECTORY, *SYSTEM, *PROMPT, *RESPONSE, *CHOSEN, *REJECTED, *REWARD, *TEXT, *LIKE_PROMPT,

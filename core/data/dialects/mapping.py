@@ -8,8 +8,8 @@ from ...schema.data import ROLES, Dataset, Kind
 from ...schema.errors import InvalidInputError, did_you_mean
 from .. import vocabulary as words
 from ..readers.records import column_key
-from .messages import holds_messages
-from .values import BadRowError, is_blank, reward
+from .messages import conversation, holds_messages
+from .values import BadRowError, is_blank, is_missing, reward
 
 Roles = dict[str, str]
 """Role -> column, as the file spells it."""
@@ -35,7 +35,14 @@ def is_trajectory(roles: Mapping[str, str]) -> bool:
 def _could_be_reward(key: str, value: Any) -> bool:
     """A `label` or `score` column may as well hold a topic."""
     try:
-        return key == "reward" or is_blank(value) or reward(value) is not None
+        return key == "reward" or is_missing(value) or reward(value) is not None
+    except BadRowError:
+        return False
+
+
+def _awaits_reply(value: Any) -> bool:
+    try:
+        return bool(conversation(value, "")[-1]["role"] == "user")
     except BadRowError:
         return False
 
@@ -69,11 +76,17 @@ def guess(sample: Mapping[str, Any], given: Mapping[str, str] | None = None) -> 
     cast("system", words.SYSTEM)
     if cast("chosen", words.CHOSEN) | cast("rejected", words.REJECTED):
         cast("prompt", words.PROMPT[:1], words.PROMPT, words.MESSAGES, words.LIKE_PROMPT)
+        # Two bare replies beside an unknown column: that may well be their prompt.
+        if "prompt" not in roles and not given and free.keys() - set(words.METADATA):
+            reply = sample.get(roles.get("chosen", ""))
+            ambiguous |= isinstance(reply, str) and not holds_messages(reply) and "Human: " not in reply
     elif "text" not in roles:
         if "prompt" in roles or not cast("messages", words.MESSAGES):
             cast("response", words.RESPONSE)
             cast("prompt", words.PROMPT, words.LIKE_PROMPT)
             cast("response", words.LIKE_RESPONSE)
+        elif _awaits_reply(sample.get(roles["messages"])):
+            cast("response", words.RESPONSE)
         if kind_of(roles) == "chat":
             cast("reward", *([key] for key in words.REWARD if key in free and _could_be_reward(key, sample[free[key]])))
     if not given and kind_of(roles) in ("prompts", None) and "chosen" not in roles:
@@ -95,11 +108,13 @@ def hint(columns: Sequence[str]) -> Roles:
     """For a mapper to start from: a known name if there is one, else the columns in their order."""
     rest = [name for name in columns if column_key(name) not in words.METADATA]
     roles = {}
-    for role, names in (("prompt", words.PROMPT), ("response", words.RESPONSE)):
+    is_pair = any(column_key(name) in words.CHOSEN for name in rest)
+    replies = {"chosen": words.CHOSEN, "rejected": words.REJECTED} if is_pair else {"response": words.RESPONSE}
+    for role, names in {"prompt": words.PROMPT, **replies}.items():
         if known := next((name for name in rest if column_key(name) in names), None):
             roles[role] = known
             rest.remove(known)
-    return roles | dict(zip([role for role in ("prompt", "response") if role not in roles], rest, strict=False))
+    return roles | dict(zip([role for role in ("prompt", *replies) if role not in roles], rest, strict=False))
 
 
 def resolve(dataset: Dataset, given: Mapping[str, str]) -> Roles:
@@ -134,5 +149,5 @@ def _roles_for(roles: Roles) -> set[str]:
     if kind == "preference":
         return {"system", "messages" if "messages" in roles else "prompt", "chosen", "rejected"}
     if kind in ("chat", "scored"):
-        return {"system", "reward", *(["messages"] if "messages" in roles else ["prompt", "response"])}
+        return {"system", "reward", "response", "messages" if "messages" in roles else "prompt"}
     return {"text"} if kind == "text" else {"system", "prompt"}

@@ -32,7 +32,8 @@ def holds_messages(value: Any) -> bool:
         try:
             value = structure(value, "")
         except BadRowError:
-            return False
+            # A broken list of messages is a bad row, and not a text to learn.
+            return str(value).lstrip().startswith("[")
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
@@ -57,7 +58,7 @@ def conversation(value: Any, what: str) -> Messages:
         message = _message(fields, f"message {number}")
         # ShareGPT gives each call a turn of its own, where templates want them on the reply that makes them.
         if _role(fields) == _CALL and messages and messages[-1]["role"] == "assistant":
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
         else:
             messages.append(message)
     return messages
@@ -70,8 +71,10 @@ def _message(fields: dict[str, Any], what: str) -> Message:
     calls, reasoning = first_of(fields, "toolcalls", "functioncall"), first_of(fields, *REASONING)
     if role == _CALL:
         role, content, calls = "assistant", None, text(content, what)
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        content, thought = _typed_parts(content, what, role)
+    if first_of(fields, "images", "audio"):
+        raise BadRowError(f"{what} has images or sound, and only text can be learned")
+    if parts := as_parts(content):
+        content, thought = _typed_parts(parts, what, role)
         reasoning = reasoning or thought
     may_be_empty = role in ("system", "tool") or (role == "assistant" and calls)
     message: Message = {"role": role, "content": "" if may_be_empty and is_blank(content) else text(content, what)}
@@ -81,17 +84,28 @@ def _message(fields: dict[str, Any], what: str) -> Message:
     if role == "assistant":
         if reasoning:
             message["reasoning_content"] = text(reasoning, what)
-        if calls:
-            message["tool_calls"] = [_tool_call(call, what) for call in _listed(calls, f"the tool call in {what}")]
-        if not _is_trained(fields.get("weight"), what):
+        if listed := _listed(calls, f"the tool call in {what}"):
+            message["tool_calls"] = [_tool_call(call, what) for call in listed]
+        if not _is_trained(first_of(fields, "weight", "train", "loss"), what):
             message["weight"] = 0
     return message
+
+
+def as_parts(content: Any) -> list[dict[str, Any]]:
+    """Empty unless the content is typed parts. Bedrock's have no type, and a lone one may have no list."""
+    if isinstance(content, dict):
+        return [content] if content.keys() == {"type", "text"} else []
+    if isinstance(content, list) and all(
+        isinstance(p, dict) and ("type" in p or p.keys() == {"text"}) for p in content
+    ):
+        return content
+    return []
 
 
 def _typed_parts(parts: list[dict[str, Any]], what: str, role: str) -> tuple[Any, str]:
     said, thought = [], []
     for part in parts:
-        kind = str(part["type"])
+        kind = str(part.get("type", "text"))
         if kind in ("text", "input_text", "output_text", "refusal"):
             said.append(str(part.get("text") or part.get("value") or part.get("refusal") or ""))
         elif kind in ("thinking", "reasoning"):
@@ -111,7 +125,8 @@ def _is_trained(weight: Any, what: str) -> bool:
 
 
 def _listed(value: Any, what: str) -> list[dict[str, Any]]:
-    found = structure(value, what)
+    if (found := structure(value, what)) is None:
+        return []
     items = [structure(item, what) for item in found] if isinstance(found, list) else [found]
     if not all(isinstance(item, dict) for item in items):
         raise BadRowError(f"{what} is not a JSON object")
@@ -128,7 +143,9 @@ def _function(item: dict[str, Any], what: str) -> dict[str, Any]:
 def _tool_call(call: dict[str, Any], what: str) -> dict[str, Any]:
     function = _function(call, f"the tool call in {what}")
     # Templates encode the arguments themselves, so these must be an object and never a string.
-    arguments = structure(first_of(function, "arguments", "parameters") or {}, f"the arguments in {what}")
+    arguments = structure(
+        first_of(function, "arguments", "parameters", "args", "input") or {}, f"the arguments in {what}"
+    )
     if not isinstance(arguments, dict):
         raise BadRowError(f"the tool call's arguments in {what} are not an object")
     identity = {"id": str(call["id"])} if call.get("id") else {}

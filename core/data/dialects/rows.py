@@ -1,6 +1,7 @@
 """One record as rows, under a map of roles."""
 
 import hashlib
+import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -13,11 +14,12 @@ from .. import vocabulary as words
 from ..readers.records import column_key
 from . import trajectories
 from .mapping import is_trajectory, kind_of
-from .messages import Messages, conversation, holds_messages, shared_opening, tools, trained_turns
+from .messages import Messages, as_parts, conversation, holds_messages, shared_opening, tools, trained_turns
 from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
 
 _RESERVED = {"prompt", "messages", "chosen", "rejected"}
 """A prompt file's further columns are kept, but not under the names that tell one kind of row from another."""
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
 
 
@@ -71,6 +73,8 @@ class Dialect:
         value = {role: fields.get(key) for role, key in self._columns.items()}
         extra = {key: fields[key] for key in self._companions & fields.keys() if not is_blank(fields[key])}
         row: Content
+        if self.kind != "text" and (media := _MEDIA & fields.keys() - self._read) and first_of(fields, *media):
+            raise BadRowError("it has images or sound, and only text can be learned")
         if self.kind == "text":
             row = {"text": text(value["text"], "the text")}
         elif self.kind == "preference":
@@ -81,9 +85,12 @@ class Dialect:
         else:
             messages = _prompt(value, extra)
             if "response" in value:
+                if "messages" in value or (len(messages) > 1 and holds_messages(value["prompt"])):
+                    # Replies inside a prompt are context, as in TRL; a score is for the response alone.
+                    messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
                 messages += _turns(value["response"], "assistant", "the response")
-                if reasoning := first_of(extra, *words.REASONING):
-                    messages[-1].setdefault("reasoning_content", text(reasoning, ""))
+            if (reasoning := first_of(extra, *words.REASONING)) and messages[-1]["role"] == "assistant":
+                messages[-1].setdefault("reasoning_content", text(reasoning, ""))
             row = {"messages": _with_system(messages, value)}
             _require_reply(row["messages"])
         if self.kind != "text" and (offered := first_of(extra, "tools", "functions")) and (listed := tools(offered)):
@@ -105,7 +112,9 @@ def _turns(value: Any, role: str, what: str) -> Messages:
 
 def _prompt(value: dict[str, Any], extra: dict[str, Any]) -> Messages:
     if "messages" in value:
-        return conversation(value["messages"], "its conversation")
+        messages = conversation(value["messages"], "its conversation")
+        opening = int(messages[0]["role"] == "system")
+        return messages[:opening] + _history(extra.get("history")) + messages[opening:]
     prompt = value["prompt"]
     if (addition := first_of(extra, *words.INSTRUCTION_INPUT)) is not None:
         prompt = "\n\n".join(text(part, "") for part in (prompt, addition) if not is_blank(part))
@@ -113,6 +122,9 @@ def _prompt(value: dict[str, Any], extra: dict[str, Any]) -> Messages:
 
 
 def _history(value: Any) -> Messages:
+    # A column of that name may be a mere note.
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return []
     earlier = structure(value, "the history") or []
     if holds_messages(earlier):
         return conversation(earlier, "the history")
@@ -129,7 +141,8 @@ def _with_system(messages: Messages, value: dict[str, Any]) -> Messages:
     """A conversation's own system message wins over the column."""
     if is_blank(system := value.get("system")) or messages[0]["role"] == "system":
         return messages
-    return [{"role": "system", "content": text(system, "")}, *messages]
+    content = system if as_parts(system) else text(system, "")
+    return [*conversation([{"role": "system", "content": content}], "the system prompt"), *messages]
 
 
 def _require_reply(messages: Messages) -> None:
@@ -142,7 +155,7 @@ def _finish_scored(row: Content) -> Content:
     """Without a group of their own, answers to the same prompt make one."""
     _require_reply(row["messages"])
     if "group" not in row:
-        prompt = row["messages"][: trained_turns(row["messages"])[-1]]
+        prompt = row["messages"][: trained_turns(row["messages"])[0]]
         row["group"] = hashlib.sha256(unicodedata.normalize("NFC", encode(prompt).decode()).encode()).hexdigest()[:12]
     return row
 
@@ -157,14 +170,26 @@ def _side(value: Any, what: str) -> Messages:
     return _turns(value, "assistant", what)
 
 
+def _split_texts(chosen: str, rejected: str) -> tuple[Messages, Messages, Messages]:
+    """Two texts that begin with their prompt, parted at the last space that they share."""
+    end = max(map(os.path.commonprefix([chosen, rejected]).rfind, " \n"))  # noqa: RUF071 - texts, not paths
+    if end <= 0:
+        raise BadRowError("it has two replies and no prompt; map that column to the prompt role")
+    first, second = (_turns(side[end + 1 :], "assistant", "a reply") for side in (chosen, rejected))
+    return _turns(chosen[:end], "user", "the prompt"), first, second
+
+
 def _preference(value: dict[str, Any], extra: dict[str, Any]) -> Content:
     chosen, rejected = (_side(value[side], f"the {side} reply") for side in ("chosen", "rejected"))
     if chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        if "prompt" not in value and "messages" not in value:
-            raise BadRowError("it has two replies and no prompt; name that column with --map prompt=COLUMN")
-        prompt = _prompt(value, extra)
+        if "prompt" in value or "messages" in value:
+            prompt = _prompt(value, extra)
+        else:
+            prompt, chosen, rejected = _split_texts(chosen[0]["content"], rejected[0]["content"])
     elif shared := shared_opening(chosen, rejected):
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if holds_messages(value.get("prompt")) and (own := _prompt(value, {})[0])["role"] == "system":
+            value = value | {"system": own["content"]}
     else:
         raise BadRowError("its chosen and rejected conversations do not answer the same prompt")
     _require_reply(prompt + chosen)

@@ -10,9 +10,11 @@ from typing import Any
 
 from ..readers.records import MAX_NESTING, column_key, nests_too_deep
 
-_VERDICTS = dict.fromkeys(("true", "yes", "good", "desirable"), 1.0) | dict.fromkeys(
-    ("false", "no", "bad", "undesirable"), 0.0
-)
+# With Excel's words for true and false in German, French, Spanish and Italian.
+_GOOD = ("true", "yes", "good", "desirable", "positive", "wahr", "vrai", "verdadero", "vero")
+_BAD = ("false", "no", "bad", "undesirable", "negative", "falsch", "faux", "falso")
+_VERDICTS = dict.fromkeys(_GOOD, 1.0) | dict.fromkeys(_BAD, 0.0)
+_NO_VALUE = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
 _ACCOUNTING_MINUS = re.compile(r"\((.+)\)|(.+)-")
 _LONGEST_REPR = 1_000_000
@@ -30,6 +32,11 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def is_missing(value: Any) -> bool:
+    """For telling what a column holds. As text, these words stay as they are."""
+    return is_blank(value) or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
 
 
 def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
@@ -68,8 +75,8 @@ def _decode(source: str) -> Any:
     except ValueError:
         if len(source) > _LONGEST_REPR or not source.startswith(("[", "{")):
             raise
-    # Through JSON, which has no sets, tuples or bytes.
-    return json.loads(json.dumps(ast.literal_eval(source)))
+    # NumPy prints no commas between items. Then through JSON, which has no sets, tuples or bytes.
+    return json.loads(json.dumps(ast.literal_eval(source.replace("}\n {", "}, {"))))
 
 
 def reward(value: Any) -> float:

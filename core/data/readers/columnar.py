@@ -23,6 +23,8 @@ def _without_nulls(value: Any) -> Any:
 def _batches(path: Path, parquet: bool) -> Iterator[Any]:
     with path.open("rb") as file:
         if not parquet:
+            # The file form is the stream form after eight bytes of its own.
+            file.seek(8 if file.read(6) == b"ARROW1" else 0)
             yield from pyarrow.ipc.open_stream(file)
             return
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from .records import MAX_ROW_CHARACTERS, Record, Unreadable, Warn, lines_of, row_too_long
-from .tables import LOOKAHEAD, Cells, find_header, known_names, table_records, width
+from .tables import DELIMITERS, LOOKAHEAD, Cells, find_header, known_names, table_records, width
 
-DELIMITERS = ",;\t|"
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 """A spreadsheet would run such a cell. Exports put an apostrophe before it, and importing one takes that off."""
 
+_BROKEN_CELL_LINES = 200
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 2_000_000
 _QUOTED_HEADER = re.compile(r'"\w+"(,"\w+")*\n')
@@ -41,6 +41,15 @@ class _Lines:
         self.taken.append(line)
         return line
 
+    def take_broken_cell(self, delimiter: str) -> bool:
+        """Go on to the quote that closes a cell whose inner quotes were not doubled, if there is one nearby."""
+        quotes = sum(line.count('"') for line in self.taken)
+        while quotes % 2 and len(self.taken) < _BROKEN_CELL_LINES and (line := next(self, None)):
+            quotes += line.count('"')
+        # A quote just after a delimiter opens the cell of some later row.
+        last = self.taken[-1].rstrip("\n")
+        return not quotes % 2 and (last.endswith('"') or f'"{delimiter}' in last) and f'{delimiter}"' not in last
+
     def keep_first_only(self) -> str:
         self._again.extendleft(reversed(self.taken[1:]))
         return self.taken[0].rstrip("\n")
@@ -56,6 +65,10 @@ def _rows(lines: Iterable[str], delimiter: str, padded: bool = False) -> Iterato
         except StopIteration:
             return
         except csv.Error:
+            if delimiter != "\t" and source.take_broken_cell(delimiter) and len(source.taken) > 1:
+                reason = f"its {len(source.taken)} lines have a quote that is not doubled inside a quoted cell"
+                yield Unreadable(reason, "".join(source.taken))
+                continue
             # An open quote swallows the lines after it, which are rows in their own right.
             line = source.keep_first_only()
             if delimiter == "\t":
@@ -97,7 +110,17 @@ def read_delimited(file: TextIO, preferred: str, warn: Warn) -> Iterator[Record]
     rows = _rows(itertools.chain(sample, lines), delimiter, padded and delimiter != " ")
     if file.encoding == "utf-8-sig" and sample and _QUOTED_HEADER.fullmatch(sample[0]):
         rows = (row if isinstance(row, Unreadable) else list(map(_unguard, row)) for row in rows)
-    return table_records(rows, warn)
+    return table_records(_noting_merges(rows, warn) if delimiter == "\t" else rows, warn)
+
+
+def _noting_merges(rows: Iterable[Cells | Unreadable], warn: Warn) -> Iterator[Cells | Unreadable]:
+    """In a TSV that uses no quoting, a cell that happens to open with a quote takes in the rows up to the next one."""
+    merged = 0
+    for row in rows:
+        merged += isinstance(row, list) and any("\t" in cell and "\n" in cell for cell in row)
+        yield row
+    if merged:
+        warn(f"Rows with tabs and line ends inside quotes: {merged:,}. If the quotes are plain text, rows were merged.")
 
 
 def _unguard(cell: str) -> str:

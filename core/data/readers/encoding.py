@@ -17,6 +17,7 @@ _MARKS = (
 )
 _ESCAPED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_PUNCTUATION = "\u00a0«»…\u2018’“”–—€".encode("cp1252")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
@@ -60,7 +61,7 @@ def _where_not_utf8(path: Path) -> bytes | None:
 
 def _require_western(sample: bytes) -> None:
     # Western text has an accent here and there; other scripts are such bytes throughout.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample.translate(None, _PUNCTUATION))]
     if sum(length for length in runs if length >= 4) > 0.3 * sum(runs):
         from charset_normalizer import from_bytes
 

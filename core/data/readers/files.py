@@ -54,7 +54,7 @@ def _read(path: Path, suffix: str, warn: Warn) -> Iterator[Record]:
         from .workbook import read_workbook
 
         yield from read_workbook(path, warn)
-    elif (parquet := _starts_with(path, b"PAR1")) or _starts_with(path, b"\xff\xff\xff\xff"):
+    elif (parquet := _starts_with(path, b"PAR1")) or _starts_with(path, b"\xff" * 4) or _starts_with(path, b"ARROW1"):
         from .columnar import read_columnar
 
         yield from read_columnar(path, parquet=parquet)

@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ..vocabulary import KNOWN_COLUMNS
+from ..vocabulary import KNOWN_COLUMNS, MESSAGES
 from .records import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -24,7 +25,7 @@ _CHUNK = 1 << 18
 # Between records, comment lines and Markdown fences count as space: JSON pasted from a chat has them.
 _SPACE = re.compile(r"(\s*(//|#|```)[^\n]*(\n|$))*+\s*")
 _LAST_COMMA = re.compile(r",\s*\}$")
-_WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances)"\s*:\s*(?=\[\s*\{)')
+_WRAPPER = re.compile(r'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,)*\s*"([^"]*)"\s*:\s*(?=\[\s*\{)')
 _TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep"
 # Not strict: a raw tab inside a string can mean only one thing.
 _DECODER = json.JSONDecoder(strict=False)
@@ -36,20 +37,28 @@ def _record(value: Any, source: str) -> Record:
         return Unreadable(_TOO_DEEP, source)
     if isinstance(value, dict):
         return value
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in value)
+    ):
         return {"messages": value}
     return {"text": value} if isinstance(value, str) else Unreadable("it is not a JSON object", source)
 
 
-def _line(line: str) -> Record:
+def _line(line: str) -> list[Record]:
+    """One record, or a list of them."""
+    line = line.strip().removesuffix(",")
     try:
-        line = line.strip().removesuffix(",")
-        return _record(_DECODER.decode(line[:-8] + _LAST_COMMA.sub("}", line[-8:])), line)
+        value = _DECODER.decode(line[:-8] + _LAST_COMMA.sub("}", line[-8:]))
     except RecursionError:
-        return Unreadable(_TOO_DEEP, line)
+        return [Unreadable(_TOO_DEEP, line)]
     except ValueError as error:
         place = f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        return Unreadable(f"it is not valid JSON ({place})", line)
+        return [Unreadable(f"it is not valid JSON ({place})", line)]
+    record = _record(value, line)
+    several = isinstance(record, Unreadable) and isinstance(value, list) and value and isinstance(value[0], dict)
+    return [_record(item, line) for item in value] if several else [record]
 
 
 def _holds_data(line: str) -> bool:
@@ -66,8 +75,10 @@ def _is_json_lines(file: TextIO, named_so: bool) -> bool:
     if not lines:
         return True
     first = lines[0].strip()
-    if len(lines) > 1 and not isinstance(_line(first), Unreadable):
+    if len(lines) > 1 and isinstance(_line(first)[0], dict):
         return True
+    if named_so and len(lines) > 1 and first.startswith('{"') and lines[1].startswith('{"'):
+        return not first.endswith("[")
     # A damaged first line, as against the opening of a document that spans lines.
     opens_document = first.startswith("[") or first == "{" or first.endswith(("[", "{", ","))
     return not opens_document and len(lines) > 1 and (named_so or lines[1].startswith("{"))
@@ -143,28 +154,48 @@ class _Stream:
 
 
 def _unwrap(value: Any, source: str, warn: Warn) -> Iterator[Record]:
-    """A lone object is one record, unless it is only a wrapper around a list of them."""
-    if isinstance(record := _record(value, source), dict):
-        lists = [key for key, item in record.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) > 1 and not any(column_key(key) in KNOWN_COLUMNS for key in record):
-            raise BadFileError(f"holds several lists of rows: {', '.join(lists)}. Save the one you want by itself.")
-        if len(lists) == 1 and (column_key(lists[0]) not in KNOWN_COLUMNS or _holds_conversations(record[lists[0]])):
-            warn(f"The rows were read from its list '{lists[0]}'.")
-            yield from (_record(item, "") for item in record[lists[0]])
-            return
-    yield record
+    """A lone object is one record, unless it is a table by columns or a wrapper around a list of records."""
+    record = _record(value, source)
+    if isinstance(record, Unreadable):
+        yield record
+        return
+    known = {key for key in record if column_key(key) in KNOWN_COLUMNS}
+    lists = [key for key, item in record.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    if by_rows := _transposed(record):
+        yield from by_rows
+    elif len(lists) > 1 and not known:
+        raise BadFileError(f"holds several lists of rows: {', '.join(lists)}. Save the one you want by itself.")
+    elif len(lists) == 1 and (not known or (known == {lists[0]} and _holds_conversations(record[lists[0]]))):
+        warn(f"The rows were read from its list '{lists[0]}'.")
+        yield from (_record(item, "") for item in record[lists[0]])
+    else:
+        yield record
+
+
+def _transposed(record: dict[str, Any]) -> list[Record]:
+    """pandas' default, `{"prompt": {"0": …}}`, and lists of equal length under each column's name."""
+    columns = list(record.values())
+    if columns and all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns):
+        return [{name: column.get(row) for name, column in record.items()} for row in columns[0]]
+    if all(isinstance(column, list) and column and len(column) == len(columns[0]) for column in columns) and any(
+        isinstance(column[0], str) and column_key(name) in KNOWN_COLUMNS for name, column in record.items()
+    ):
+        return [dict(zip(record, row, strict=True)) for row in zip(*columns, strict=True)]
+    return []
 
 
 def _holds_conversations(items: list[Any]) -> bool:
-    return "messages" in items[0] and not {"reward", "trajectoryId"} & items[0].keys()
+    return not items[0].keys().isdisjoint(MESSAGES) and not {"reward", "trajectoryId"} & items[0].keys()
 
 
 def read_json(file: TextIO, named_json_lines: bool, warn: Warn) -> Iterator[Record]:
     if _is_json_lines(file, named_json_lines):
-        yield from (_line(line) for line in lines_of(file) if _holds_data(line))
+        yield from (record for line in lines_of(file) if _holds_data(line) for record in _line(line))
         return
     stream = _Stream(file)
-    if wrapper := _WRAPPER.match(stream.text):
+    # A wrapper too large to be a row is not read whole.
+    wrapper = _WRAPPER.match(stream.text) if os.fstat(file.fileno()).st_size > MAX_ROW_CHARACTERS else None
+    if wrapper and column_key(wrapper[1]) not in KNOWN_COLUMNS:
         stream.place = wrapper.end()
         yield from stream.array()
         others = "" if stream.peek() == "}" else ", and whatever follows it was passed over"

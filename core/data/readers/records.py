@@ -42,7 +42,7 @@ def column_key(name: str) -> str:
 
 def row_too_long() -> BadFileError:
     return BadFileError(
-        f"has a row of over {MAX_ROW_CHARACTERS:,} characters, the limit. Split it, or look for an unclosed quote."
+        f"has a row of over {MAX_ROW_CHARACTERS:,} characters as written. Split it, or look for an open quote."
     )
 
 
@@ -51,7 +51,8 @@ def lines_of(file: TextIO) -> Iterator[str]:
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise row_too_long()
-        yield line
+        # Files joined end to end each bring a byte-order mark.
+        yield line.removeprefix("\ufeff") or "\n"
 
 
 def check_unpacked(unpacked: int, packed: int, most: int = MAX_UNPACKED_BYTES) -> None:

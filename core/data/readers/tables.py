@@ -1,16 +1,20 @@
 """Rows of cells as records: finding the header below any title, for CSV and workbooks alike."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...schema.units import plural
-from ..vocabulary import KNOWN_COLUMNS
+from .. import vocabulary as words
 from .records import MAX_COLUMNS, BadFileError, Record, Unreadable, Warn, column_key
 
 Cells = list[str]
 LOOKAHEAD = 60
 """The header is looked for among this many rows."""
+DELIMITERS = ",;\t|"
+_DATE = re.compile(r"\d{1,4}[-./]\d{1,2}[-./]\d{1,4}")
+_MOST_NOTES = 10
 _LONGEST_NAME = 80
 
 
@@ -22,8 +26,22 @@ def width(cells: Cells) -> int:
     return count
 
 
+def _known(cells: Cells) -> set[str]:
+    # A cell with a delimiter in it is several cells read wrongly, although its key drops punctuation.
+    names = (cell for cell in cells if len(cell) <= _LONGEST_NAME and not any(mark in cell for mark in DELIMITERS))
+    return set(map(column_key, names)) & words.KNOWN_COLUMNS
+
+
 def known_names(cells: Cells) -> int:
-    return len({column_key(cell) for cell in cells if len(cell) <= _LONGEST_NAME} & KNOWN_COLUMNS)
+    return len(_known(cells))
+
+
+def _names_a_pair(cells: Cells) -> bool:
+    asks, answers = (
+        (*words.PROMPT, *words.LIKE_PROMPT, *words.CHOSEN),
+        (*words.RESPONSE, *words.LIKE_RESPONSE, *words.REJECTED),
+    )
+    return not (_known(cells).isdisjoint(asks) or _known(cells).isdisjoint(answers))
 
 
 def _filled(cells: Cells) -> int:
@@ -35,20 +53,27 @@ def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
     cells = {place: row for place, row in enumerate(rows) if isinstance(row, list) and width(row)}
     if not cells:
         return None
-    counts = Counter(map(_filled, cells.values()))
+    counts = Counter(map(width, cells.values()))
     usual = max(counts, key=lambda count: (counts[count], count))
-    # A title is narrower than the table.
-    first = next(place for place, row in cells.items() if _filled(row) >= usual)
-    if usual == 1:
-        wider = (place for place, row in cells.items() if known_names(row) and _filled(row) > 1)
-        first = next(wider, first) if not known_names(cells[first]) else first
-    if known_names(cells[first]) == _filled(cells[first]):
+
+    def spans_table(row: Cells) -> bool:
+        """A title has one cell. A header may lack a name for an index column or a column of notes."""
+        if known_names(row) > 1:
+            return True
+        return width(row) >= usual and (_filled(row) > 1 or usual == 1 or known_names(row) == 1)
+
+    first = next((place for place, row in cells.items() if spans_table(row)), min(cells))
+    if _names_a_pair(cells[first]):
         return first
-    # Notes above the table can be as wide as it is. Then the header shows by its names, or one after a gap.
+    is_dated = any(_DATE.search(cell) for cell in cells[first])
+    # Notes above a table can be as wide as it is. Then the header shows by its names, but so might a row of data.
     for place, row in cells.items():
-        after_gap = place > 0 and place - 1 not in cells and not known_names(cells[first])
-        if known_names(row) > max(known_names(cells[first]), 0 if after_gap or usual == 1 else 1):
-            return place
+        if first < place <= first + _MOST_NOTES:
+            after_gap, unknown = place - 1 not in cells, not known_names(cells[first])
+            if (_names_a_pair(row) and (after_gap or unknown)) or (
+                unknown and after_gap and (known_names(row) or is_dated)
+            ):
+                return place
     return first
 
 

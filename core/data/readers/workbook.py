@@ -6,10 +6,11 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+from python_calamine import CalamineError, CalamineWorkbook, SheetMetadata, SheetTypeEnum, SheetVisibleEnum
 
 from ...schema.units import GB
 from .records import BadFileError, Record, Warn, check_unpacked
@@ -49,7 +50,7 @@ def _text(cell: Any) -> str:
         return str(cell).upper()
     if isinstance(cell, float):
         # Excel shows 15 digits, and keeps whole numbers as floats.
-        return f"{cell:.15g}"
+        return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else format(Decimal(f"{cell:.15g}"), "f")
     return cell.isoformat(" ") if isinstance(cell, datetime.datetime) else str(cell)
 
 
@@ -58,11 +59,13 @@ def _rows(book: CalamineWorkbook, name: str) -> Iterator[Cells]:
     return ([_text(cell) for cell in row] for row in (sheet.iter_rows() if sheet.height else ()))
 
 
-def _promise(book: CalamineWorkbook, name: str) -> tuple[int, bool] | None:
+def _promise(book: CalamineWorkbook, sheet: SheetMetadata) -> tuple[bool, bool, int] | None:
     """How much a sheet looks like the data; None if it is empty."""
-    head = list(itertools.islice((row for row in _rows(book, name) if any(row)), LOOKAHEAD))
+    head = list(itertools.islice((row for row in _rows(book, sheet.name) if any(row)), LOOKAHEAD))
     place = find_header(head)
-    return None if place is None else (min(known_names(head[place]), 2), len(head[place]) > 1 and place + 1 < len(head))
+    return (
+        None if place is None else (sheet.visible == SheetVisibleEnum.Visible, known_names(head[place]) > 1, len(head))
+    )
 
 
 def read_workbook(path: Path, warn: Warn) -> Iterator[Record]:
@@ -70,8 +73,8 @@ def read_workbook(path: Path, warn: Warn) -> Iterator[Record]:
         _check_size(path)
         # From a stream, since the stored file has no ending to tell its format by.
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
-            filled = {name: promise for name in names if (promise := _promise(book, name))}
+            sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+            filled = {sheet.name: promise for sheet in sheets if (promise := _promise(book, sheet))}
             if not filled:
                 return
             chosen = max(filled, key=lambda name: filled[name])

@@ -69,6 +69,21 @@ DIALECTS = {
         PAIR,
     ),
     "prompts": ({"prompt": "q", "topic": "sums"}, {"prompt": [QA[0]], "topic": "sums"}),
+    "args for arguments": (
+        {"messages": [QA[0], assistant("", tool_calls=[{"name": "f", "args": {"x": 1}}])], "tools": "null"},
+        {"messages": USES_TOOL["messages"][:2]},
+    ),
+    "context in the prompt": (
+        {"prompt": [*QA, QA[0]], "completion": [assistant("b")]},
+        {"messages": [QA[0], assistant("a", weight=0), QA[0], assistant("b")]},
+    ),
+    "the reply beside its messages": ({"messages": [QA[0]], "response": "a"}, {"messages": QA}),
+    "messages as numpy prints them": ({"messages": f"[{QA[0]!r}\n {QA[1]!r}]"}, {"messages": QA}),
+    "parts for a system prompt": (
+        {"system": [{"type": "text", "text": "s"}], "messages": [user([{"text": "q"}]), QA[1]]},
+        {"messages": [system("s"), *QA]},
+    ),
+    "plain texts that begin with their prompt": ({"chosen": "q good", "rejected": "q bad"}, PAIR),
     "raw text": ({"text": "Once", "url": "x"}, {"text": "Once"}),
     "a label that is a topic": ({"prompt": "q", "response": "a", "label": "billing"}, {"messages": QA}),
 }
@@ -110,6 +125,12 @@ def test_rewards_as_people_write_them(read):
     assert [row["reward"] for row in rows] == [0.5, -1.25, 0.1, 1, 0, -2]
     assert list(skipped) == [7, 8, 9, 10]
     assert "decimals or thousands" in skipped[7]
+
+
+def test_a_bad_answer_is_never_taken_for_plain_chat(table, read):
+    assert table("prompt,response,score\nq,a,N/A\nq,b,0\n", "a.csv").kind == "scored"
+    rows, skipped = read([{"messages": QA}] * 2 + [{"messages": QA, "label": False}])
+    assert (len(rows), list(skipped)) == (2, [3])
 
 
 def test_npcpy_traces_are_grouped_by_their_prompt(table):

@@ -64,6 +64,10 @@ SAVED = {
     "wrapped-later.json": json.dumps({"version": 1, "train": RECORDS}, indent=1),
     "fenced.json": f"```json\n// rows\n{json.dumps(RECORDS, indent=1)}\n```",
     "commas.jsonl": "# rows\n" + LINES.replace("}\n", ",}\n"),
+    "by-columns.json": json.dumps({key: dict(enumerate(row[key] for row in RECORDS)) for key in RECORDS[0]}),
+    "lists.json": json.dumps({key: [row[key] for row in RECORDS] for key in RECORDS[0]}),
+    "batches.jsonl": f"{json.dumps(RECORDS[:2])}\n{json.dumps(RECORDS[2:])}\n",
+    "joined.jsonl": "".join(f"\ufeff{line}\n" for line in LINES.splitlines()),
     "no-ending": LINES,
     "table.parquet": as_parquet(RECORDS),
     "book.xlsx": workbook(Notes=[["About"]], Rows=[["Export"], [], ["Prompt", "Response"], *PAIRS]),
@@ -139,6 +143,29 @@ def test_bad_lines_keep_their_numbers(read):
     causes = {1: "valid JSON", 3: "not a JSON object", 4: "response is empty", 5: "nests", 6: "valid text", 7: "JSON"}
     assert skipped.keys() == causes.keys()
     assert all(cause in skipped[row] for row, cause in causes.items())
+
+
+def test_a_broken_cell_of_several_lines_is_one_skipped_row(read):
+    rows, skipped = read('prompt,response\ncode,"f()\n print("hi")\n return a, b\n"\nq,a\n', "a.csv")
+    assert (rows, list(skipped)) == (chat(("q", "a")), [1])
+
+
+def test_an_index_column_and_a_row_of_known_words_do_not_move_the_header(read):
+    assert read(",text\n0,a\n1,b\n", "a.csv")[0] == [{"text": "a"}, {"text": "b"}]
+    assert read(",ask,say\n0,a,b\n1,c,d\n", "a.csv", prompt="ask", response="say")[0] == chat(("a", "b"), ("c", "d"))
+    rows, _ = read("text,team\na,b\nquestion,answer\nc,d\n", "a.csv", prompt="text", response="team")
+    assert len(rows) == 3
+
+
+def test_french_punctuation_and_a_dated_title_over_unknown_columns(read):
+    content = "Export;01/02/2026\n\nDemande;Réponse\n«\xa0Été\xa0»…;«\xa0À\xa0»\n".encode("cp1252")
+    assert read(content, "a.csv", prompt="Demande", response="Réponse")[0] == chat(("«\xa0Été\xa0»…", "«\xa0À\xa0»"))
+
+
+def test_a_wrapped_list_may_be_larger_than_a_row(table, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(json_files, "_CHUNK", 100)
+    assert table(json.dumps({"version": 1, "train": RECORDS * 20}), "a.json").usable == 80
 
 
 def test_an_unquoted_tsv_keeps_its_quotes(read):

@@ -29,6 +29,11 @@ CONVERSATIONS = {
         TOOLS,
         [["lookup", '{"city": "Oslo"}'], ["SAY2"]],
     ),
+    "a prompt after a result": (
+        [TURNS[1], assistant("", tool_calls=[call("lookup")]), RESULT, *TURNS[3:]],
+        TOOLS,
+        [["lookup"], ["SAY2"]],
+    ),
     "two tools": (
         [TURNS[1], assistant("SAY1", tool_calls=[call("lookup", n=1), call("lookup", n=2)]), RESULT, RESULT, TURNS[4]],
         TOOLS,
