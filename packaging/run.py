@@ -119,7 +119,7 @@ def check_types() -> int:
                 (view / name).symlink_to(ROOT / name, target_is_directory=True)
             except OSError:
                 shutil.copytree(ROOT / name, view / name)
-        command = [PYTHON, "-m", "mypy", "-p", "greenroom"]
+        command = [str(PYTHON), "-m", "mypy", "-p", "greenroom"]
         source = subprocess.call(command, cwd=ROOT, env={**os.environ, "MYPYPATH": temporary})
     return source or subprocess.call([PYTHON, "-m", "mypy", __file__], cwd=ROOT)
 

@@ -6,10 +6,13 @@ base is packed here, once, for serving; and a trainer is only ever given an unpa
 """
 
 import copy
+import ctypes
+from functools import partial
 from typing import Any
 
 import torch
 from bitsandbytes import functional, matmul_4bit
+from bitsandbytes.cextension import lib
 from bitsandbytes.nn import Linear4bit
 
 _ROWS_IN_A_BLOCK = 32
@@ -52,12 +55,34 @@ def _unpack(packed: torch.Tensor, state: Any) -> torch.Tensor:
     return codes
 
 
+def _packed_product(packed: torch.Tensor, state: Any, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    """bitsandbytes' own kernel, called directly: the layers of Python above it take half as long as it does."""
+    height, width = state.shape
+    if inputs.shape[-1] != width:
+        raise ValueError(f"a layer of width {width} was given {inputs.shape[-1]}")
+    rows = inputs.to(torch.bfloat16).contiguous()
+    output = rows.new_empty(*rows.shape[:-1], height)
+    getattr(lib, f"gemv_4bit_inference_cpu_{state.quant_type}_bf16")(
+        *map(ctypes.c_int64, (rows.numel() // width, height, width)),
+        *(ctypes.c_void_p(tensor.data_ptr()) for tensor in (rows, packed, state.absmax, output)),
+        *map(ctypes.c_int64, (state.blocksize, width, height)),
+    )
+    return (output if bias is None else output.add_(bias)).to(inputs.dtype)
+
+
 def _packs_faithfully(layer: Any) -> bool:
     inputs = torch.randn(3, layer.in_features, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16)
     packed, state = _pack(layer)
     plain = matmul_4bit(inputs, layer.weight.data, layer.weight.quant_state).float()
-    error = (matmul_4bit(inputs, packed, state).float() - plain).norm()
+    error = (_packed_product(packed, state, None, inputs).float() - plain).norm()
     return bool(error <= _TOLERANCE * plain.norm()) and torch.equal(_unpack(packed, state), layer.weight.data)
+
+
+def shorten_calls(tree: Any) -> None:
+    """For a borrowed tree that keeps the packed layout."""
+    for layer in tree.modules():
+        if hasattr(layer, "plain_state"):
+            layer.forward = partial(_packed_product, layer.weight.data, layer.weight.quant_state, layer.bias)
 
 
 def unpack_tree(tree: Any) -> None:

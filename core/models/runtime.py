@@ -38,7 +38,7 @@ def _import_libraries() -> None:
     # So that an index in CUDA_VISIBLE_DEVICES means the same GPU to CUDA as to NVML.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     # OpenMP's threads would spin for milliseconds after each operation, which on a busy machine starves the next.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # The 8-bit path logs a line for every product.
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     # On import, bitsandbytes downloads and runs a kernel from the Hub if it can find this package.

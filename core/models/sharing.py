@@ -9,7 +9,7 @@ import torch
 from bitsandbytes.functional import QuantState
 from bitsandbytes.nn import Int8Params, Params4bit
 
-from .cpu_layout import unpack_tree
+from .cpu_layout import shorten_calls, unpack_tree
 
 
 def borrow(model: Any, *, for_serving: bool = False) -> Any:
@@ -21,7 +21,9 @@ def borrow(model: Any, *, for_serving: bool = False) -> Any:
     # Wrappers of its own, so that `parameter.data = ...` in one tree does not reach the others.
     shared.update({id(parameter): _rewrap(parameter) for parameter in model.parameters()})
     tree = copy.deepcopy(model, shared)
-    if not for_serving:
+    if for_serving:
+        shorten_calls(tree)
+    else:
         unpack_tree(tree)
     return tree
 

@@ -26,7 +26,7 @@ def try_device(device_id: str, dtype_setting: str) -> str:
         inputs = torch.randn(4, _SIZE, device=device, dtype=dtype)
     weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
     _, notes = cpu_layout.arrange(layer, device, dtype)
-    served = layer(inputs)
+    served = borrow(layer, for_serving=True)(inputs)
     borrow(layer)(inputs.requires_grad_()).sum().backward()
     for what, found, expected in (
         ("outputs", served, inputs.detach().float() @ weight.T),

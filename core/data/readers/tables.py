@@ -60,19 +60,19 @@ def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
         """A title has one cell. A header may lack a name for an index column or a column of notes."""
         if known_names(row) > 1:
             return True
+        if not known_names(row) and _filled(row) == 2 and _DATE.fullmatch(row[1].strip()):
+            # Such as "Exported, 2026-01-31".
+            return False
         return width(row) >= usual and (_filled(row) > 1 or usual == 1 or known_names(row) == 1)
 
     first = next((place for place, row in cells.items() if spans_table(row)), min(cells))
     if _names_a_pair(cells[first]):
         return first
-    is_dated = any(_DATE.search(cell) for cell in cells[first])
     # Notes above a table can be as wide as it is. Then the header shows by its names, but so might a row of data.
     for place, row in cells.items():
         if first < place <= first + _MOST_NOTES:
             after_gap, unknown = place - 1 not in cells, not known_names(cells[first])
-            if (_names_a_pair(row) and (after_gap or unknown)) or (
-                unknown and after_gap and (known_names(row) or is_dated)
-            ):
+            if (_names_a_pair(row) and (after_gap or unknown)) or (unknown and after_gap and known_names(row)):
                 return place
     return first
 

@@ -158,7 +158,7 @@ def test_an_index_column_and_a_row_of_known_words_do_not_move_the_header(read):
 
 
 def test_french_punctuation_and_a_dated_title_over_unknown_columns(read):
-    content = "Export;01/02/2026\n\nDemande;Réponse\n«\xa0Été\xa0»…;«\xa0À\xa0»\n".encode("cp1252")
+    content = "Export;01/02/2026\nDemande;Réponse\n«\xa0Été\xa0»…;«\xa0À\xa0»\n".encode("cp1252")
     assert read(content, "a.csv", prompt="Demande", response="Réponse")[0] == chat(("«\xa0Été\xa0»…", "«\xa0À\xa0»"))
 
 

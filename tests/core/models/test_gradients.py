@@ -5,10 +5,13 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, has_avx512bf16
 from bitsandbytes.nn import Linear4bit
 from peft import get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from greenroom.core.models.sharing import borrow
 from greenroom.core.schema.training import Recipe
 from greenroom.core.training.lora import attach_adapter
+from tests.support.models import make_base
 
 TOKENS = torch.randint(256, (4, 24), generator=torch.Generator().manual_seed(0))
 
@@ -83,3 +86,14 @@ def test_the_same_check_fails_if_bitsandbytes_is_left_to_repack(hand):
                 layer.support_avx512bf16_for_cpu = True
         evaluate(model)
         assert distance(gradient(model), before) > 0.5
+
+
+def test_the_serving_layout_gives_the_training_layouts_logits(hand, tmp_path):
+    base = make_base(tmp_path / "biased", "qwen2")
+    tensors = {name: tensor + name.endswith("bias") for name, tensor in load_file(base / "model.safetensors").items()}
+    save_file(tensors, base / "model.safetensors")
+    hand.set(dtype="bfloat16")
+    hand.add("a", base, quantization="4bit")
+    with hand.busy("a") as (resident, _), torch.no_grad():
+        trees = (borrow(resident.stage.weights.model, for_serving=serving) for serving in (True, False))
+        assert distance(*(tree(input_ids=TOKENS).logits.float() for tree in trees)) < 0.05
