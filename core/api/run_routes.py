@@ -3,13 +3,23 @@
 from fastapi import APIRouter, Request, Response
 
 from ..engine import Engine
+from ..rollouts.rewards import list_rewards
 from ..schema.base import RowId
-from ..schema.training import Run, RunDetail, TrainingPlan, TrainRequest
+from ..schema.recipe import Preset, presets
+from ..schema.training import RewardInfo, RolloutPage, RolloutQuery, Run, RunDetail, TrainingPlan, TrainRequest
 from .streams import Operations
 
 
 def run_routes(engine: Engine, operations: Operations) -> APIRouter:
     routes = APIRouter(tags=["training"])
+
+    @routes.get("/presets")
+    def list_presets() -> list[Preset]:
+        return list(presets().values())
+
+    @routes.get("/rewards")
+    def rewards() -> list[RewardInfo]:
+        return list_rewards(engine.store.home.plugins)
 
     @routes.get("/runs")
     def list_runs() -> list[Run]:
@@ -26,6 +36,10 @@ def run_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.get("/runs/{run}")
     def show_run(run: RowId) -> RunDetail:
         return engine.store.runs.detail(run)
+
+    @routes.post("/runs/{run}/rollouts")
+    def rollouts(run: RowId, body: RolloutQuery) -> RolloutPage:
+        return engine.store.runs.rollouts(run, body)
 
     @routes.post("/runs/{run}/wait", response_model=Run)
     async def wait_for_run(run: RowId, request: Request) -> Response:

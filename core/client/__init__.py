@@ -50,11 +50,25 @@ from ..schema.events import (
     StoppingEvent,
 )
 from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
+from ..schema.recipe import Preset, Recipe
 from ..schema.settings import Setting
 from ..schema.status import Activity, Check, Device, EngineInfo, LoadedArchetype, LoadedBase, Sample, Status, Unloaded
-from ..schema.training import Finding, LogLine, Metric, Recipe, Run, RunDetail, TrainingPlan
+from ..schema.training import (
+    Finding,
+    LogLine,
+    Metric,
+    RewardInfo,
+    Rollout,
+    RolloutPage,
+    Run,
+    RunDetail,
+    RunStage,
+    Spread,
+    TrainingPlan,
+)
 from .archetype_files import read_archetypes
 from .client import Client
+from .recipes import differences, recipe_command, recipe_toml
 from .transport import Cancel
 
 __all__ = [
@@ -101,9 +115,13 @@ __all__ = [
     "NotFoundError",
     "Pack",
     "Persona",
+    "Preset",
     "Progress",
     "Recipe",
     "Reply",
+    "RewardInfo",
+    "Rollout",
+    "RolloutPage",
     "RowDetail",
     "RowPage",
     "RowSummary",
@@ -111,10 +129,12 @@ __all__ = [
     "Run",
     "RunDetail",
     "RunEvent",
+    "RunStage",
     "Sample",
     "Setting",
     "SkippedRow",
     "Span",
+    "Spread",
     "Status",
     "StatusEvent",
     "StoppingEvent",
@@ -127,5 +147,8 @@ __all__ = [
     "UnavailableError",
     "Unloaded",
     "Version",
+    "differences",
     "read_archetypes",
+    "recipe_command",
+    "recipe_toml",
 ]

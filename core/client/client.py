@@ -18,16 +18,16 @@ from ..schema.names import Target, clean_name
 from ..schema.release import VERSION
 from ..schema.settings import Setting, settings_in
 from ..schema.status import Activity, Check, EngineInfo, LoadedArchetype, Sample, Status, Unloaded
-from ..schema.training import Recipe, Run, RunDetail, TrainingPlan
 from . import launch
-from .data import Columns, Data, DataCalls
+from .data import Columns, Data
 from .files import StrPath, absolute_model, read_adapter
+from .training import TrainingCalls
 from .transport import Cancel, OnDelta, OnProgress, Transport
 
 STOP_SECONDS = 60
 
 
-class Client(DataCalls):
+class Client(TrainingCalls):
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 
     def __init__(self, url: str, token: str, *, transient: bool = False) -> None:
@@ -245,55 +245,6 @@ class Client(DataCalls):
 
     def delete_conversation(self, conversation: int) -> None:
         self._transport.call("DELETE", f"/conversations/{conversation:d}")
-
-    # Training
-
-    def _train_request(
-        self, name: str, data: Data, validation: Data | None, columns: Columns, recipe: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        request = {
-            "archetype": clean_name(name),
-            "map": dict(columns or {}),
-            "recipe": Recipe.parse(recipe).model_dump(),
-        }
-        held_out = None if validation is None else self._dataset_id(validation)
-        return {**request, "dataset": self._dataset_id(data), "validation_dataset": held_out}
-
-    def plan_training(
-        self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any
-    ) -> TrainingPlan:
-        """The check before a run: what `train` would do with the same arguments, and what is wrong."""
-        return self._transport.one(
-            TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, validation, map, recipe)
-        )
-
-    def train(
-        self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any
-    ) -> Run:
-        """Check and queue a run, without waiting for it. `recipe` holds the keys of `Recipe`."""
-        return self._transport.one(Run, "POST", "/runs", self._train_request(name, data, validation, map, recipe))
-
-    def runs(self) -> list[Run]:
-        """Newest first."""
-        return self._transport.many(Run, "GET", "/runs")
-
-    def run(self, run: int) -> RunDetail:
-        return self._transport.one(RunDetail, "GET", f"/runs/{run:d}")
-
-    def wait_for_run(self, run: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Run:
-        """Block until the run has ended or paused. Cancelling ends the wait, not the run."""
-        return Run.model_validate(self._transport.operate(f"/runs/{run:d}/wait", {}, on_progress, cancel))
-
-    def pause_run(self, run: int) -> Run:
-        """Ask for a checkpoint and a halt after the present step; `wait_for_run` returns when it has happened."""
-        return self._transport.one(Run, "POST", f"/runs/{run:d}/pause")
-
-    def resume_run(self, run: int) -> Run:
-        return self._transport.one(Run, "POST", f"/runs/{run:d}/resume")
-
-    def cancel_run(self, run: int) -> Run:
-        """Ask for an end after the present micro-batch; `wait_for_run` returns when it has happened."""
-        return self._transport.one(Run, "POST", f"/runs/{run:d}/cancel")
 
 
 def _archetype_path(name: str) -> str:

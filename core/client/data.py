@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,9 +24,10 @@ from ..schema.data import (
 from ..schema.errors import CancelledError, InvalidInputError
 from ..schema.events import Progress
 from ..schema.home import user_path
-from .files import StrPath, open_file
+from .files import StrPath, open_file, writing
 from .transport import Cancel, OnProgress, Transport
 
+_ID = re.compile(r"[0-9a-f]{64}")
 Data = Dataset | StrPath
 """A dataset that the engine has; or a file, a folder or a Hub id to import."""
 Columns = Mapping[str, str] | None
@@ -85,9 +85,11 @@ class DataCalls:
             return Upload.model_validate(self._transport.call("POST", "/uploads", content=chunks(file)))
 
     def _dataset_id(self, data: Data, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> str:
-        return (
-            data.id if isinstance(data, Dataset) else self.add_dataset(data, on_progress=on_progress, cancel=cancel).id
-        )
+        if isinstance(data, Dataset):
+            return data.id
+        if isinstance(data, str) and _ID.fullmatch(data) and not Path(data).exists():
+            return data
+        return self.add_dataset(data, on_progress=on_progress, cancel=cancel).id
 
     def _ask(
         self,
@@ -107,7 +109,7 @@ class DataCalls:
 
     def dataset(self, dataset: str) -> Dataset:
         """By id. Also finds one that was removed, while a run or a benchmark still names it."""
-        if not re.fullmatch(r"[0-9a-f]{64}", dataset):
+        if not _ID.fullmatch(dataset):
             raise InvalidInputError(f"{dataset[:80]!r} is not a dataset's id. `greenroom data list` shows them.")
         return self._transport.one(Dataset, "GET", f"/datasets/{dataset}")
 
@@ -197,22 +199,7 @@ class DataCalls:
         """Write the usable rows as `jsonl` or `csv`; by default, CSV if `out` is a path that ends so."""
         is_csv = isinstance(out, str | os.PathLike) and Path(out).suffix.lower() == ".csv"
         options = {"kind": kind, "format": format or ("csv" if is_csv else "jsonl"), "max_pairs": max_pairs}
-        with _writing(Path(out)) if isinstance(out, str | os.PathLike) else contextlib.nullcontext(out) as sink:
+        with writing(Path(out)) if isinstance(out, str | os.PathLike) else contextlib.nullcontext(out) as sink:
             made = Export.model_validate(self._ask(data, "export", map, on_progress, cancel, **options))
             self._transport.download(f"/exports/{made.id}", sink)
         return made
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[BinaryIO]:
-    """A failed export leaves whatever was there."""
-    beside = user_path(path).absolute().with_name(f".greenroom-{secrets.token_hex(4)}")
-    try:
-        with beside.open("wb") as file:
-            yield file
-        beside.replace(user_path(path))
-    except OSError as error:
-        raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            beside.unlink()

@@ -1,9 +1,12 @@
-"""Files on the client's side, made ready to send: the engine may be on another machine."""
+"""Files on the client's side: the engine may be on another machine."""
 
 import codecs
+import contextlib
 import json
 import os
+import secrets
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -64,3 +67,18 @@ def absolute_model(model: str) -> str:
     """A folder that exists here as an absolute path, since the engine has another working directory."""
     path = user_path(model.strip())
     return str(path.resolve()) if model.strip() and os.path.isdir(path) else model  # noqa: PTH112 - never raises
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A failed export leaves whatever was there."""
+    beside = user_path(path).absolute().with_name(f".greenroom-{secrets.token_hex(4)}")
+    try:
+        with beside.open("wb") as file:
+            yield file
+        beside.replace(user_path(path))
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            beside.unlink()

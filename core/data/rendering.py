@@ -1,5 +1,6 @@
 """Rows and conversations as tokens. Chat and training both come through here, so they cannot disagree."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,12 @@ class Example:
 
     def part(self, start: int, length: int) -> "Example":
         return Example(self.input_ids[start : start + length], self.labels[start : start + length])
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two sequences open with alike."""
+    differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
 
 
 def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:

@@ -91,6 +91,15 @@ class Turns:
         self._leave()
         self._join(None)
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For the holder: let go for the length of a wait."""
+        self._leave()
+        try:
+            yield
+        finally:
+            self._join(None)
+
 
 GLOBALS = Turns()
 """Held to load a model, add LoRA layers or train: each uses the default dtype, the global generator or both."""

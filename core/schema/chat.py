@@ -31,6 +31,8 @@ class Reply(Record):
     text: str = ""
     reasoning: str = Field(default="", description="What the model wrote inside a leading <think> block.")
     version: str | None = None
+    run: int | None = Field(default=None, description="For NAME@training: the run whose weights answered.")
+    step: int | None = Field(default=None, description="For NAME@training: the steps that they had taken.")
     model: str | None = Field(default=None, description="The base model.")
     backend: str = "local"
     adapter_sha256: str | None = None

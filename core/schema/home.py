@@ -45,6 +45,10 @@ class Home:
         return self.root / "engine.lock"
 
     @property
+    def plugins(self) -> Path:
+        return self.root / "plugins"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -9,6 +9,8 @@ from .errors import InvalidInputError
 
 BASE = "base"
 """The version that means no adapter."""
+TRAINING = "training"
+"""In place of a version: the newest weights of the running job."""
 
 # Names become folder names, so Windows' device names are out too.
 _NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9-]{0,63}")
@@ -43,6 +45,8 @@ class Target(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Target":
         name, at, version = text.partition("@")
+        if version.strip().lower() == TRAINING:
+            return cls(clean_name(name), TRAINING)
         return cls(clean_name(name), clean_version(version) if at else None)
 
 

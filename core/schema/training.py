@@ -1,4 +1,4 @@
-"""Recipes and runs."""
+"""Runs, and what they report."""
 
 from typing import Annotated, Literal
 
@@ -8,54 +8,13 @@ from .base import Input, Record
 from .data import ColumnMap, DataReport
 from .models import Fit, Quantization
 from .names import Name
+from .recipe import Method, Recipe
 
 RunStatus = Literal[
     "queued", "preparing", "scoring", "training", "saving", "paused", "interrupted", "completed", "failed", "cancelled"
 ]
 ACTIVE_STATUSES: tuple[RunStatus, ...] = ("queued", "preparing", "scoring", "training", "saving")
 RESUMABLE_STATUSES: tuple[RunStatus, ...] = ("paused", "interrupted")
-
-Count = Annotated[int, Field(ge=1)]
-
-
-class Recipe(Input):
-    """How to train. Keys keep TRL's and PEFT's names; None leaves the choice to Greenroom, which logs its reason."""
-
-    method: Literal["sft"] = "sft"
-    max_steps: Count | None = Field(default=None, description="Optimizer steps; overrides the epochs.")
-    num_train_epochs: float = Field(default=3, gt=0, description="Passes over the data.")
-    learning_rate: float | None = Field(
-        default=None, gt=0, description="Automatic: 5e-4 under a billion parameters, else 2e-4."
-    )
-    lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "constant_with_warmup"] = Field(
-        default="linear", description="How the learning rate falls."
-    )
-    warmup_steps: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
-    weight_decay: float = Field(default=0, ge=0, description="AdamW's weight decay.")
-    max_grad_norm: float = Field(default=1, ge=0, description="Gradients are clipped to this norm; 0 is off.")
-    per_device_train_batch_size: Count = Field(default=8, description="Rows in a micro-batch.")
-    gradient_accumulation_steps: Count = Field(default=1, description="Micro-batches in a step.")
-    gradient_checkpointing: bool | None = Field(
-        default=None, description="Slower, in less memory. Automatic: only if memory needs it."
-    )
-    max_length: int = Field(default=1024, ge=2, description="Longer rows are cut to this many tokens.")
-    validation_split: float | None = Field(
-        default=None, ge=0, lt=1, description="The share of rows held out. Automatic: a tenth, at most 200 rows."
-    )
-    drop_duplicates: bool = Field(default=False, description="Keep one of each set of identical rows.")
-    template: Literal["model", "plain"] = Field(
-        default="model", description="The model's chat template, or plain Input: and Output: lines."
-    )
-    eval_steps: Count | None = Field(default=None, description="Steps between evaluations. Automatic: four a run.")
-    save_steps: Count = Field(default=50, description="Steps between checkpoints.")
-    save_total_limit: Count = Field(default=2, description="Checkpoints kept.")
-    seed: int = Field(default=42, ge=0, lt=2**32, description="Seeds the split, the order and the adapter.")
-    lora_r: int = Field(default=16, ge=1, le=1024, description="The adapter's rank.")
-    lora_alpha: float = Field(default=32, gt=0, description="The adapter's output is scaled by alpha / rank.")
-    lora_dropout: float = Field(default=0, ge=0, lt=1, description="Dropout on the adapter's input.")
-    lora_target_modules: str | Annotated[list[str], Field(min_length=1)] = Field(
-        default="all-linear", description="Layer names such as q_proj, or all-linear."
-    )
 
 
 class TrainRequest(Input):
@@ -79,13 +38,24 @@ class Finding(Record):
         return f"{self.message} {self.fix}".strip()
 
 
+class RunStage(Record):
+    method: Method
+    dataset: str
+    dataset_name: str
+    first_step: int = Field(description="A run's steps are counted on through its stages, from 1.")
+    steps: int
+    train_rows: int = Field(description="For DPO, pairs; for GRPO, prompts.")
+    validation_rows: int
+
+
 class TrainingPlan(Record):
-    """What a run would do, worked out before it starts."""
+    """What a run would do, worked out before it starts. The data and the rows are its last stage's."""
 
     data: DataReport
     train_rows: int
     validation_rows: int
     total_steps: int
+    stages: list[RunStage] = []
     fit: Fit
     seconds: float | None = Field(description="The estimated time; None where there is nothing to go by.")
     time_basis: str
@@ -94,15 +64,81 @@ class TrainingPlan(Record):
     warnings: list[str] = Field(description="The findings that are more than information, each with its fix.")
 
 
+class Spread(Record):
+    mean: float
+    std: float
+
+
 class Metric(Record):
+    """One step's figures. Those that its method does not have are None."""
+
     step: int
+    stage: int = Field(default=1, description="Counts from 1.")
     time: float
     loss: float
-    reward: float | None = None
+    reward: float | None = Field(default=None, description="GRPO: the mean of the weighted sum of the rewards.")
     learning_rate: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
+    memory_bytes: int | None = Field(default=None, description="At its peak: torch's on a GPU, else the engine's.")
+    margin: float | None = Field(default=None, description="DPO: chosen minus rejected, in implicit reward.")
+    accuracy: float | None = Field(default=None, description="DPO: the share of pairs with a margin above 0.")
+    eval_margin: float | None = None
+    eval_accuracy: float | None = None
+    reward_std: float | None = None
+    rewards: dict[str, Spread] = Field(default={}, description="GRPO: each reward, before its weight.")
+    eval_reward: float | None = Field(default=None, description="GRPO: of greedy answers to the held-out prompts.")
+    kl: float | None = Field(default=None, description="GRPO: from the starting weights, per token; needs a beta.")
+    completion_length: float | None = Field(default=None, description="GRPO: the mean, in tokens.")
+    cut_off_share: float | None = Field(default=None, description="GRPO: completions that reached the limit.")
+    flat_share: float | None = Field(default=None, description="GRPO: groups whose rewards were all the same.")
+
+    def figures(self) -> dict[str, float]:
+        """Those that it has, flat: a reward's are `rewards/NAME` and `rewards/NAME/std`."""
+        found = self.model_dump(exclude={"step", "stage", "time", "rewards"}, exclude_none=True)
+        for name, spread in self.rewards.items():
+            found |= {f"rewards/{name}": spread.mean, f"rewards/{name}/std": spread.std}
+        return found
+
+
+RolloutKind = Literal["rollout", "validation", "sample"]
+
+
+class Rollout(Record):
+    """What the model wrote during a run: to learn from, to be validated on, or as a sample to read."""
+
+    kind: RolloutKind
+    step: int
+    group: int = Field(description="Answers to one prompt in one step share it.")
+    prompt: str = Field(description="The last message.")
+    completion: str
+    reference: str | None = None
+    tokens: int
+    cut_off: bool
+    reward: float | None = None
+    rewards: dict[str, float | None] = {}
+    advantage: float | None = None
+
+
+class RolloutPage(Record):
+    total: int
+    rollouts: list[Rollout]
+
+
+class RolloutQuery(Input):
+    kind: RolloutKind | None = None
+    step: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    search: str = Field(default="", description="In the prompt or the completion.")
+    order: Literal["newest", "best", "worst"] = "newest"
+    offset: int = Field(default=0, ge=0, lt=2**63)
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class RewardInfo(Record):
+    name: str
+    description: str
+    plugin: str | None = Field(default=None, description="Its file in the home's plugins folder; None if built in.")
 
 
 class LogLine(Record):
@@ -118,11 +154,16 @@ class Run(Record):
     total_steps: int = 0
     loss: float | None = None
     eval_loss: float | None = None
+    reward: float | None = None
+    reward_averages: dict[str, float] = Field(default={}, description="Over the last tenth of the newest GRPO stage.")
     eta_seconds: float | None = None
     version: str | None = None
     error: str | None = None
-    recipe: Recipe
-    dataset: str
+    recipe: Recipe = Field(description="With the automatic choices filled in, once they have been made.")
+    stages: list[RunStage] = []
+    stage: int = Field(default=1, description="The present one, from 1.")
+    fast_path: str | None = Field(default=None, description="Whether it is in use, and if not, why.")
+    dataset: str = Field(description="The data's id, which is a hash of its contents.")
     dataset_name: str
     map: dict[str, str]
     validation_dataset: str | None = None
@@ -134,7 +175,7 @@ class Run(Record):
     train_rows: int = 0
     validation_rows: int = 0
     skipped_rows: int = 0
-    findings: list[Finding] = []
+    findings: list[Finding] = Field(default=[], description="From the check before the run, and from watching it.")
     warnings: list[str] = []
     device: str | None = None
     libraries: dict[str, str] = {}
@@ -145,6 +186,11 @@ class Run(Record):
     @property
     def active(self) -> bool:
         return self.status in ACTIVE_STATUSES
+
+    @property
+    def resumable(self) -> bool:
+        """A failed run is too, for when the cause has been mended."""
+        return self.status in RESUMABLE_STATUSES or self.status == "failed"
 
 
 class RunDetail(Run):

@@ -37,6 +37,11 @@ class RowCache:
                 pair[index] = self._blank(old)
                 pair[index][kept] = old[kept]
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        for pair in self.layers.values():
+            for tensor in pair:
+                tensor[target, :, :length] = tensor[source, :, :length]
+
     def move(self, source: int, target: int) -> None:
         """Overwrite one row with another, and blank that."""
         for pair in self.layers.values():

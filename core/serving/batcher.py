@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -13,6 +14,7 @@ from ..models.loading import Weights
 from ..models.pool import Reservation
 from ..models.sharing import borrow
 from ..schema.errors import DoesNotFitError, GreenroomError, UnavailableError, explain
+from . import attention
 from .generation import Finish, Generation
 from .lanes import BatchedLane, Lane, PlainLane
 from .proof import switch_to_batching
@@ -32,6 +34,8 @@ class Batcher:
         on_error: Callable[[BaseException], None] = lambda _: None,
     ) -> None:
         tree = borrow(weights.model, for_serving=True)
+        self._weights = weights
+        self._token_bytes = token_bytes
         self._device = weights.device
         self._stack = AdapterStack(tree, weights.device)
         with torch.inference_mode():
@@ -41,6 +45,7 @@ class Batcher:
             self._plain if self.why_not_batched else BatchedLane(tree, self._stack, weights.device, token_bytes)
         )
         self._lanes: list[Lane] = list(dict.fromkeys((self._main, self._plain)))
+        self._apart: Lane | None = None
         self._reserve = reserve
         self._reservation = contextlib.ExitStack()
         self._resize: Reservation | None = None
@@ -58,8 +63,22 @@ class Batcher:
         with self._changed:
             if self._closed:
                 raise UnavailableError("The engine is stopping. Try again.")
+            if any(generation.apart for generation in generations) and not (self._apart or self.why_not_batched):
+                self._open_apart()
             self._waiting += generations
             self._changed.notify()
+
+    def _open_apart(self) -> None:
+        """With a tree of its own, so that stepping it and chat in turn restacks no adapter."""
+        tree = borrow(self._weights.model, for_serving=True)
+        tree.config._attn_implementation = attention.NAME
+        self._apart = BatchedLane(tree, AdapterStack(tree, self._device), self._device, self._token_bytes)
+        self._lanes = [*self._lanes, self._apart]
+
+    def _lane_of(self, generation: Generation) -> Lane:
+        if generation.adapter and generation.adapter.tree is not None:
+            return self._plain
+        return self._apart if generation.apart and self._apart else self._main
 
     def close(self) -> None:
         with self._changed:
@@ -95,16 +114,16 @@ class Batcher:
             for stopped in [generation for generation in self._waiting if generation.stop.is_set()]:
                 self._waiting.remove(stopped)
                 stopped.end("cancelled")
-            first = min(self._waiting, key=lambda generation: not generation.interactive, default=None)
-        if first is None:
-            return None
+            line = sorted(self._waiting, key=lambda generation: not generation.interactive)
         size = self._ceiling or self._max_batch()
+        taken = Counter(member.apart for member in self._running())
         # Background work leaves a few rows free, so that a chat never waits behind a benchmark.
-        return first if len(self._running()) < (size if first.interactive else max(1, size - size // 8 - 1)) else None
+        background = max(1, size - size // 8 - 1)
+        return next((g for g in line if taken[g.apart] < (size if g.interactive or g.apart else background)), None)
 
     def _admit(self) -> None:
         while generation := self._next_in_line():
-            lane = self._plain if generation.adapter and generation.adapter.tree is not None else self._main
+            lane = self._lane_of(generation)
             refusal = None
             try:
                 self._account(lane, generation)
@@ -121,6 +140,8 @@ class Batcher:
 
     def _account(self, joining: Lane | None = None, generation: Generation | None = None) -> None:
         """Bring the ledger up to date, counting a newcomer if there is one."""
+        if generation is None and self._apart and not self._apart.members:
+            self._apart.stack.clear()
         if generation is None and not self._running():
             self._stack.clear()
             self._reservation.close()
@@ -176,7 +197,7 @@ class Batcher:
     def _recover(self, lane: Lane, error: Exception, suspects: list[Generation]) -> None:
         members = lane.members
         lane.clear()
-        self._stack.clear()
+        lane.stack.clear()
         if runtime.is_out_of_memory(error) and len(members) > 1:
             log.warning("Out of memory with %d requests; going on with half as many.", len(members))
             self._ceiling, suspects = len(members) // 2, []

@@ -11,7 +11,6 @@ from ..schema.names import Target
 from ..schema.task import Task
 from ..store.store import Store
 from .router import Router
-from .routes import resolve
 
 
 class Chat:
@@ -57,6 +56,6 @@ class Chat:
 
     def _base_of(self, request: ChatRequest) -> tuple[str, str] | None:
         try:
-            return resolve(self._store, Target.parse(request.target)).spec[:2]
+            return self._router.resolve(Target.parse(request.target)).spec[:2]
         except GreenroomError:
             return None

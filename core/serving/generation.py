@@ -29,13 +29,17 @@ class Generation:
     # Its own, so that a reply depends neither on its neighbours nor on a running job, nor they on it.
     rng: random.Random = field(default_factory=random.Random)
     interactive: bool = True
+    apart: bool = False
+    """Batched only with others that are apart, so that not even its rounding depends on who is chatting."""
     stop: threading.Event = field(default_factory=threading.Event)
     finish: Finish | None = None
+    stop_token: int | None = None
     _out: queue.SimpleQueue[int | GreenroomError | None] = field(default_factory=queue.SimpleQueue)
 
     def accept(self, token: int) -> Finish | None:
         """Take the next token. Returns the reason if that was the last."""
         if token in self.stop_tokens:
+            self.stop_token = token
             return "stop"
         self.tokens.append(token)
         self._out.put(token)

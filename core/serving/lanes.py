@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..data.rendering import shared_length
 from .attention import Pass, RowCache
 from .generation import Generation
 from .stack import AdapterStack, stack_bytes
@@ -14,12 +15,13 @@ from .stack import AdapterStack, stack_bytes
 PROMPT_CHUNK = 512
 """A long prompt is read this many tokens at a time, which bounds the activations."""
 _BLOCK = 64
+_WORTH_COPYING = 16
 
 
 class Lane(ABC):
     def __init__(self, tree: Any, stack: AdapterStack, device: torch.device, token_bytes: int) -> None:
         self._tree = tree
-        self._stack = stack
+        self.stack = stack
         self._device = device
         self._token_bytes = token_bytes
         self.members: list[Generation] = []
@@ -53,12 +55,14 @@ class BatchedLane(Lane):
     """Member `i` is row `i` of the cache."""
 
     cache: RowCache
+    _last_prompt: tuple[Generation, int, torch.Tensor] | None
+    """Who joined last, with how many tokens, and the logits after them."""
 
     def footprint(self, members: Sequence[Generation]) -> int:
         if not members:
             return 0
         places = max(len(members), self.cache.rows) * _blocks(max(member.limit for member in members))
-        return places * self._token_bytes + max(self._stack.bytes, stack_bytes(m.adapter for m in members))
+        return places * self._token_bytes + max(self.stack.bytes, stack_bytes(m.adapter for m in members))
 
     def _make_room(self) -> None:
         """The cache grows with the replies, which mostly end well short of their limit."""
@@ -81,17 +85,35 @@ class BatchedLane(Lane):
     def join(self, generation: Generation) -> torch.Tensor | None:
         self.members.append(generation)
         self._make_room()
-        self._stack.select_one(generation.adapter)
-        for start in range(0, len(generation.tokens), PROMPT_CHUNK):
+        known, logits = self._copy_opening(generation)
+        self.stack.select_one(generation.adapter)
+        for start in range(known, len(generation.tokens), PROMPT_CHUNK):
             if generation.stop.is_set():
                 return None
             chunk = generation.tokens[start : start + PROMPT_CHUNK]
             logits = self._forward(len(self.members) - 1, [chunk], [range(start, start + len(chunk))])
+        self._last_prompt = None if logits is None else (generation, len(generation.tokens), logits)
         return logits
+
+    def _copy_opening(self, newcomer: Generation) -> tuple[int, torch.Tensor | None]:
+        """Take what another row has read already. Returns how many tokens, and the logits if that was all of them."""
+        tokens, row = newcomer.tokens, len(self.members) - 1
+        alike = [member for member in self.members[:row] if member.adapter is newcomer.adapter]
+        if self._last_prompt:
+            twin, length, logits = self._last_prompt
+            if twin in alike and twin.tokens[:length] == tokens:
+                self.cache.copy(self.members.index(twin), row, length)
+                return length, logits
+        # A row's newest token has not been read yet.
+        lengths = {member: shared_length(member.tokens[:-1], tokens[:-1]) for member in alike}
+        if not lengths or lengths[source := max(lengths, key=lengths.__getitem__)] < _WORTH_COPYING:
+            return 0, None
+        self.cache.copy(self.members.index(source), row, lengths[source])
+        return lengths[source], None
 
     def step(self) -> torch.Tensor:
         self._make_room()
-        self._stack.select_rows([member.adapter for member in self.members])
+        self.stack.select_rows([member.adapter for member in self.members])
         newest = [member.tokens[-1:] for member in self.members]
         return self._forward(0, newest, [[len(member.tokens) - 1] for member in self.members])
 
@@ -108,7 +130,7 @@ class BatchedLane(Lane):
             self.cache.reshape(len(self.members), min(longest, self.cache.length))
 
     def clear(self) -> None:
-        self.members, self.cache = [], RowCache()
+        self.members, self.cache, self._last_prompt = [], RowCache(), None
 
 
 class PlainLane(Lane):
@@ -129,7 +151,7 @@ class PlainLane(Lane):
         tree = generation.adapter.tree if generation.adapter else None
         if tree is None:
             tree = self._tree
-            self._stack.select_one(generation.adapter)
+            self.stack.select_one(generation.adapter)
         # No cache: this is the prompt, or the model keeps none and must read everything again.
         cache = self._caches.get(generation)
         tokens = generation.tokens if cache is None else generation.tokens[-1:]

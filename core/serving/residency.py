@@ -23,7 +23,7 @@ class Residency:
         self._router = router
 
     def load(self, target: Target, pin: bool | None, task: Task) -> LoadedArchetype:
-        route = resolve(self._store, target)
+        route = self._router.resolve(target)
         base, _ = self._router.prepare(route, task)
         with self._router.seat(route, base, 0, task) as (resident, _):
             resident.retired = False

@@ -13,11 +13,12 @@ from ..models.bases import Base, Bases
 from ..models.pool import Pool
 from ..models.residents import Resident, Stage
 from ..schema.chat import ChatRequest, Reply, Sampling
-from ..schema.errors import DamagedError, InvalidInputError
-from ..schema.names import Target
+from ..schema.errors import ConflictError, DamagedError, InvalidInputError, NotFoundError
+from ..schema.names import TRAINING, Target
 from ..schema.task import Task
 from ..store.store import Store
 from .generation import Generation
+from .priority import RightOfWay
 from .routes import Route, base_route, resolve
 from .text import TextStream
 
@@ -36,6 +37,22 @@ class Router:
         self._on_error = on_error
         self._batchers: dict[Stage, Batcher] = {}
         self.tokens_generated = 0
+        self.in_training: dict[str, Route] = {}
+        """What answers for NAME@training. The job keeps it up to date."""
+        self.right_of_way = RightOfWay()
+
+    def resolve(self, target: Target) -> Route:
+        if target.version != TRAINING:
+            return resolve(self._store, target)
+        if route := self.in_training.get(target.name):
+            return route
+        self._store.archetypes.get(target.name)
+        run = next((run for run in self._store.runs.all() if run.archetype == target.name), None)
+        if run and run.active:
+            raise ConflictError(f"Run {run.run} of {target.name} is {run.status}. Ask again when it is training.")
+        made = f"{target.name}@{run.version}" if run and run.version else target.name
+        state = f" Run {run.run} is {run.status}." if run else ""
+        raise NotFoundError(f"{target.name} is not training.{state} Start or resume a run, or talk to {made}.")
 
     def drop(self, stage: Stage) -> None:
         if batcher := self._batchers.pop(stage, None):
@@ -45,7 +62,7 @@ class Router:
         for stage in list(self._batchers):
             self.drop(stage)
 
-    def _batcher(self, stage: Stage, base: Base) -> "Batcher":
+    def batcher(self, stage: Stage, base: Base) -> "Batcher":
         if stage not in self._batchers:
             with runtime.importing():
                 from .batcher import Batcher
@@ -78,12 +95,14 @@ class Router:
         """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it."""
         shape = base.folder.shape
         with self._pool.lease(base, route.role, lambda width: shape.cache_bytes(tokens, width), task) as resident:
-            yield resident, self._batcher(resident.stage, base)
+            # Its weights are the job's, so it has nothing to keep loaded.
+            resident.retired |= route.snapshot is not None
+            yield resident, self.batcher(resident.stage, base)
 
     def reply(self, request: ChatRequest, messages: Messages, task: Task, *, interactive: bool = True) -> Reply:
         """Answer `messages` with the request's target and sampling."""
         target = Target.parse(request.target)
-        route = resolve(self._store, target)
+        route = self.resolve(target)
         try:
             return self.generate(route, request, messages, task, interactive=interactive)
         except DamagedError as error:
@@ -108,12 +127,14 @@ class Router:
         prompt = _render(renderer, with_system_prompt(messages, route.system_prompt), tools, base)
         limit = min(len(prompt) + (request.max_tokens or settings.max_tokens), base.context)
         text, arrivals = TextStream(renderer.tokenizer, prompt), []
-        with self.seat(route, base, limit, task) as (resident, batcher):
+        # After the seat, since loading waits for the trainer.
+        claim = self.right_of_way.claim() if interactive else contextlib.nullcontext(lambda: None)
+        with self.seat(route, base, limit, task) as (resident, batcher), claim as release:
             generation = Generation(
                 tokens=list(prompt),
                 limit=limit,
-                adapter=resident.adapter,
-                stop_tokens=_stop_tokens(renderer, resident.stage),
+                adapter=route.snapshot.adapter if route.snapshot else resident.adapter,
+                stop_tokens=stop_tokens(renderer, resident.stage),
                 temperature=settings.temperature if request.temperature is None else request.temperature,
                 top_p=request.top_p,
                 top_k=request.top_k,
@@ -124,6 +145,7 @@ class Router:
             batcher.submit(generation)
             for token in generation.stream():
                 arrivals.append(time.perf_counter())
+                release()
                 self.tokens_generated += 1
                 if delta := text.add(token):
                     task.tell(delta)
@@ -140,6 +162,8 @@ class Router:
             text=text.text,
             reasoning=text.reasoning,
             version=route.role.version,
+            run=route.snapshot.run if route.snapshot else None,
+            step=route.snapshot.step if route.snapshot else None,
             model=base.key.model,
             adapter_sha256=route.role.sha256,
             tokens=len(arrivals),
@@ -164,7 +188,7 @@ def _render(renderer: Renderer, messages: Messages, tools: Tools | None, base: B
     return prompt
 
 
-def _stop_tokens(renderer: Renderer, stage: Stage) -> frozenset[int]:
+def stop_tokens(renderer: Renderer, stage: Stage) -> frozenset[int]:
     declared = stage.weights.model.generation_config.eos_token_id
     tokens = [renderer.end_of_turn, renderer.tokenizer.eos_token_id]
     tokens += declared if isinstance(declared, list) else [declared]

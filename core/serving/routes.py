@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..models.bases import BaseSpec
 from ..models.residents import Role
@@ -9,6 +10,17 @@ from ..schema.archetypes import Archetype, Version
 from ..schema.errors import NotFoundError
 from ..schema.names import BASE, Target
 from ..store.store import Store
+
+if TYPE_CHECKING:
+    from ..models.adapters import Adapter
+
+
+class Snapshot(NamedTuple):
+    """A running job's weights after a step. They never change, so a reply ends on the ones it began on."""
+
+    run: int
+    step: int
+    adapter: "Adapter"
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,7 @@ class Route:
     system_prompt: str
     template: str | None = None
     fallback: str | None = None
+    snapshot: Snapshot | None = None
 
 
 def find_version(archetype: Archetype, name: str) -> Version | None:

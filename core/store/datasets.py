@@ -16,6 +16,7 @@ from .files import put_in_place, sha256_of
 _NAMED_ELSEWHERE = """
     SELECT json_extract(body, '$.dataset') FROM runs
     UNION SELECT json_extract(body, '$.validation_dataset') FROM runs
+    UNION SELECT atom FROM runs, json_tree(body, '$.recipe.stages') WHERE key IN ('data', 'validation_data')
     UNION SELECT json_extract(body, '$.dataset') FROM benchmarks
 """
 

@@ -2,16 +2,18 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..schema.errors import NotFoundError
 from ..schema.events import LogEvent, MetricEvent, RunEvent
-from ..schema.training import ACTIVE_STATUSES, LogLine, Metric, Run, RunDetail
+from ..schema.training import ACTIVE_STATUSES, LogLine, Metric, Rollout, RolloutPage, RolloutQuery, Run, RunDetail
 from .database import Database
 from .feed import Feed
 
 log = logging.getLogger(__name__)
+_ORDERS = {"newest": "step DESC, id", "best": "reward DESC NULLS LAST, id", "worst": "reward NULLS LAST, id"}
 
 
 class RunStore:
@@ -74,7 +76,41 @@ class RunStore:
                 "INSERT INTO run_metrics VALUES (?, ?, ?)", run, metric.step, metric.model_dump_json()
             )
             self._feed.publish(MetricEvent(run=run, metric=metric))
-            self.update(run, step=metric.step, loss=metric.loss, **changes)
+            self.update(run, step=metric.step, loss=metric.loss, reward=metric.reward, **changes)
+
+    def rewind(self, run: int, step: int) -> None:
+        """Forget the steps after this one, which a resumed run does again."""
+        with self._database.transaction():
+            for table in ("run_metrics", "run_rollouts"):
+                self._database.execute(f"DELETE FROM {table} WHERE run = ? AND step > ?", run, step)
+            self.update(run, step=step)
+
+    def add_rollouts(self, run: int, rollouts: Sequence[Rollout]) -> None:
+        """Of one kind and step, replacing any from an earlier try."""
+        with self._database.transaction():
+            for first in rollouts[:1]:
+                sql = "DELETE FROM run_rollouts WHERE run = ? AND step = ? AND kind = ?"
+                self._database.execute(sql, run, first.step, first.kind)
+            for one in rollouts:
+                sql = "INSERT INTO run_rollouts VALUES (NULL, ?, ?, ?, ?, ?)"
+                self._database.execute(sql, run, one.step, one.kind, one.reward, one.model_dump_json())
+
+    def rollouts(self, run: int, query: RolloutQuery) -> RolloutPage:
+        self.get(run)
+        text = "json_extract(body, '$.prompt') || char(10) || json_extract(body, '$.completion')"
+        tests = {
+            "run = ?": run,
+            "kind = ?": query.kind,
+            "step = ?": query.step,
+            f"instr(lower({text}), lower(?))": query.search or None,
+        }
+        given = {test: value for test, value in tests.items() if value is not None}
+        source, values = f"FROM run_rollouts WHERE {' AND '.join(given)}", list(given.values())
+        page = f"SELECT body {source} ORDER BY {_ORDERS[query.order]} LIMIT ? OFFSET ?"
+        return RolloutPage(
+            total=self._database.rows(f"SELECT count(*) {source}", *values)[0][0],
+            rollouts=self._database.records(Rollout, page, *values, query.limit, query.offset),
+        )
 
     def log(self, run: int, text: str) -> None:
         log.info("Run %d: %s", run, text)

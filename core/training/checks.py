@@ -93,7 +93,7 @@ def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool
 
 
 def recipe_findings(recipe: Recipe) -> Iterator[Finding]:
-    if recipe.per_device_train_batch_size > 64:
+    if recipe.batch > 64:
         fix = "gradient_accumulation_steps does the same in less memory."
         yield warning("large_batch", "A batch of over 64 rows is unusual.", fix)
     if recipe.learning_rate and not 1e-8 <= recipe.learning_rate <= 1e-3:

@@ -38,7 +38,7 @@ class Choices:
         rate, size = (5e-4, "under") if small else (2e-4, "over")
         self.decide("learning_rate", rate, f"The learning rate is {rate:g}, for a model {size} a billion parameters.")
         recipe = self.recipe
-        batches = math.ceil(examples / recipe.per_device_train_batch_size)
+        batches = math.ceil(examples / recipe.batch)
         steps = recipe.max_steps or math.ceil(
             recipe.num_train_epochs * math.ceil(batches / recipe.gradient_accumulation_steps)
         )
@@ -48,7 +48,7 @@ class Choices:
 
     def memory(self, shape: Shape, longest: int, examples: int, fit: Callable[[Working], Fit]) -> Working:
         """Gradient checkpointing costs about a third more time, so it is on only if the job would not fit without."""
-        tokens = min(self.recipe.per_device_train_batch_size, examples) * longest
+        tokens = min(self.recipe.batch, examples) * longest
 
         def job(checkpointing: bool) -> Working:
             rank = self.recipe.lora_r

@@ -52,7 +52,7 @@ def plan_run(shop: Workshop, request: TrainRequest, task: Task) -> TrainingPlan:
         return advice.fit(shop.bases, shop.pool, f"Training {archetype.name}", spec, working)
 
     verdict, recipe = fit(choices.memory(shape, both.longest, sequences, fit)), choices.recipe
-    in_a_step = min(sequences, recipe.per_device_train_batch_size * recipe.gradient_accumulation_steps)
+    in_a_step = min(sequences, recipe.batch * recipe.gradient_accumulation_steps)
     evaluations = math.ceil(steps / (recipe.eval_steps or steps))
     # An evaluation has no backward pass.
     tokens = steps * in_a_step * sum(kept) / len(kept) + evaluations * sum(validation.kept()) * validation.scale / 2

@@ -24,7 +24,7 @@ from .progress import Recorder, require_finite
 
 _SAME_IN_TRL = {
     "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "eval_steps", "save_steps",
-    "per_device_train_batch_size", "gradient_accumulation_steps", "seed",
+    "gradient_accumulation_steps", "seed",
 }  # fmt: skip
 
 
@@ -109,7 +109,8 @@ def _config(weights: Weights, recipe: Recipe, steps: int, validate: bool, scratc
         output_dir=str(scratch),
         **recipe.model_dump(include=_SAME_IN_TRL),
         max_steps=steps,
-        per_device_eval_batch_size=recipe.per_device_train_batch_size,
+        per_device_train_batch_size=recipe.batch,
+        per_device_eval_batch_size=recipe.batch,
         eval_strategy="steps" if validate else "no",
         activation_checkpointing=bool(recipe.gradient_checkpointing),
         use_cpu=weights.device.type == "cpu",

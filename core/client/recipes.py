@@ -1,0 +1,55 @@
+"""A run's recipe as a command or a file, and how runs differ."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import tomlkit
+
+from ..schema.recipe import AUTOMATIC
+from ..schema.training import Run
+
+
+def _keys(run: Run) -> dict[str, Any]:
+    """Those that are not at their defaults, in a form that TOML can hold."""
+    keys = run.recipe.model_dump(mode="json", exclude_defaults=True, exclude={"method"})
+    if stages := keys.pop("stages", None):
+        keys["stages"] = [{k: AUTOMATIC if v is None else v for k, v in stage.items()} for stage in stages]
+    return keys
+
+
+def _inline(value: Any) -> str:
+    holder = tomlkit.array()
+    holder.append(value)
+    return holder.as_string()[1:-1]
+
+
+def recipe_command(run: Run) -> str:
+    """For a POSIX shell. The data is named by its id, so the file need not be where it was."""
+    words = ["greenroom", "train", run.archetype, "--method", run.recipe.method, "--data", run.dataset]
+    words += ["--validation-data", run.validation_dataset] if run.validation_dataset else []
+    for role, column in run.map.items():
+        words += ["--map", f"{role}={column}"]
+    for key, value in _keys(run).items():
+        words += ["--set", f"{key}={_inline(value)}"]
+    return shlex.join(words)
+
+
+def recipe_toml(run: Run) -> str:
+    """For `greenroom train --recipe`."""
+    head = {"archetype": run.archetype, "data": run.dataset, "validation_data": run.validation_dataset}
+    given = {key: value for key, value in head.items() if value}
+    return tomlkit.dumps(given | {"method": run.recipe.method} | _keys(run) | {"map": run.map})
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Each setting that is not the same in all of the runs, with its value in each."""
+
+    def settings(run: Run) -> dict[str, Any]:
+        facts = run.model_dump(include={"archetype", "base", "revision", "quantization", "system_prompt", "map"})
+        data = {"data": f"{run.dataset_name} ({run.dataset[:8]})", "validation_data": run.validation_dataset}
+        return facts | data | run.recipe.model_dump() | run.libraries
+
+    each = [settings(run) for run in runs]
+    values = {key: [one.get(key) for one in each] for found in each for key in found}
+    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}

@@ -1,0 +1,66 @@
+"""Users' functions, from the .py files in the home's plugins folder."""
+
+import ast
+import hashlib
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..schema.errors import InvalidInputError
+
+
+class Found(NamedTuple):
+    name: str
+    file: Path
+    description: str
+
+
+def scan(folder: Path, prefix: str) -> tuple[list[Found], list[str]]:
+    """The top-level functions with this prefix, and what is wrong with any file. Runs none of the code."""
+    found, problems = [], []
+    for file in sorted(folder.glob("[!.]*.py")):
+        try:
+            body = ast.parse(file.read_bytes(), file.name).body
+        except (OSError, SyntaxError, ValueError) as error:
+            problems.append(f"plugins/{file.name} cannot be read: {error}.")
+            continue
+        functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+        found += [
+            Found(name, file, (ast.get_docstring(node) or "").partition("\n")[0])
+            for name, node in functions.items()
+            if name.startswith(prefix)
+        ]
+    return found, problems
+
+
+def describe_failure(error: BaseException, file: Path) -> str:
+    """With the place in the user's own file."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+    return f"{type(error).__name__}: {error} (plugins/{file.name}{f', line {lines[-1]}' if lines else ''})"
+
+
+class Plugin:
+    """A file, run afresh each time, so that a correction needs no restart."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        source = file.read_bytes()
+        self.sha256 = hashlib.sha256(source).hexdigest()
+        self._module = types.ModuleType(f"greenroom_plugin_{file.stem}")
+        self._module.__file__ = str(file)
+        # Dataclasses and pickling look a module up by its name.
+        sys.modules[self._module.__name__] = self._module
+        # Last, so that a plug-in can import its neighbours and never hides a library.
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+        try:
+            exec(compile(source, str(file), "exec", dont_inherit=True), vars(self._module))
+        except (Exception, SystemExit) as error:
+            raise InvalidInputError(f"A plug-in failed to load: {describe_failure(error, file)}. Correct it.") from None
+
+    def function(self, name: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(self._module, name)
+        return function

@@ -1,0 +1,118 @@
+"""A recipe's rewards, built in or plugged in, behind one call with TRL's arguments."""
+
+import asyncio
+import inspect
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..schema.errors import GreenroomError, InvalidInputError, did_you_mean
+from ..schema.recipe import Recipe
+from ..schema.training import RewardInfo
+from .builtin import BUILT_IN, Answer
+from .plugins import Found, Plugin, describe_failure, scan
+
+log = logging.getLogger(__name__)
+PREFIX = "reward_"
+Scores = list[float | None]
+
+
+def list_rewards(folder: Path) -> list[RewardInfo]:
+    return [
+        *(RewardInfo(name=name, description=score.__doc__ or "") for name, score in BUILT_IN.items()),
+        *(RewardInfo(name=f.name, description=f.description, plugin=f.file.name) for f in scan(folder, PREFIX)[0]),
+    ]
+
+
+def _find(name: str, folder: Path) -> Found:
+    found, problems = scan(folder, PREFIX)
+    same = [one for one in found if one.name == name]
+    if len(same) > 1:
+        raise InvalidInputError(f"{name} is in both {same[0].file.name} and {same[1].file.name}. Rename one.")
+    if not same:
+        known = [*BUILT_IN, *(one.name for one in found)]
+        missing = f"There is no reward {name[:80]!r}.{did_you_mean(name, known)} There are: {', '.join(known)}."
+        how = f"A plug-in is a function named {PREFIX}… in a .py file in {folder}."
+        raise InvalidInputError(" ".join([missing, *problems, how]))
+    return same[0]
+
+
+class Rewards:
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        if not recipe.rewards:
+            known = ", ".join(reward.name for reward in list_rewards(folder))
+            raise InvalidInputError(f"GRPO needs a reward to learn from. Set rewards to one or more of: {known}.")
+        self._recipe = recipe
+        self.names = recipe.rewards
+        self._weights = recipe.reward_weights or [1.0] * len(self.names)
+        self._files = {name: _find(name, folder).file for name in self.names if name not in BUILT_IN}
+        self.plugins = {file: Plugin(file) for file in self._files.values()}
+
+    def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
+        """For each built-in reward, the rows that it cannot score. Raises for a bad pattern or schema."""
+        answers = [Answer("", 0, reference) for reference in references]
+        return {
+            name: sum(BUILT_IN[name](answer, self._recipe) is None for answer in answers)
+            for name in self.names
+            if name in BUILT_IN
+        }
+
+    def score(self, arguments: Mapping[str, Any]) -> dict[str, Scores]:
+        """`arguments` has `prompts`, `completions`, `completion_ids`, `response` and the data's other columns."""
+        answers = [
+            Answer(completion[-1]["content"].strip(), len(ids), reference)
+            for completion, ids, reference in zip(
+                arguments["completions"], arguments["completion_ids"], arguments["response"], strict=True
+            )
+        ]
+        return {
+            name: [BUILT_IN[name](answer, self._recipe) for answer in answers]
+            if name in BUILT_IN
+            else _checked(name, self._call(name, arguments), len(answers))
+            for name in self.names
+        }
+
+    def totals(self, scores: Mapping[str, Scores]) -> Scores:
+        """As TRL adds them: a reward with no opinion counts for nothing."""
+        rows = zip(*(scores[name] for name in self.names), strict=True)
+        weighted = ([w * s for w, s in zip(self._weights, row, strict=True) if s is not None] for row in rows)
+        return [sum(row) if row else None for row in weighted]
+
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        file = self._files[name]
+        try:
+            function = self.plugins[file].function(name)
+            result = function(**_accepted(function, arguments))
+            return asyncio.run(result) if inspect.iscoroutine(result) else result
+        except (Exception, SystemExit) as error:
+            log.exception("The reward %s failed", name)
+            raise GreenroomError(f"The reward {name} raised {describe_failure(error, file)}. Correct it.") from None
+
+
+def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A function with no `**kwargs` is given just what it names."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {key: value for key, value in arguments.items() if key in parameters}
+
+
+def _checked(name: str, result: Any, count: int) -> Scores:
+    fix = "It must return a list with a finite number, or None, for each completion."
+    try:
+        scores = [None if score is None else _number(score) for score in result]
+    except (TypeError, ValueError, OverflowError):
+        raise GreenroomError(f"The reward {name} returned {result!r:.80}. {fix}") from None
+    if len(scores) != count:
+        raise GreenroomError(f"The reward {name} returned {len(scores)} scores for {count} completions. {fix}")
+    if bad := [score for score in scores if score is not None and not math.isfinite(score)]:
+        raise GreenroomError(f"The reward {name} returned {bad[0]}. {fix}")
+    return scores
+
+
+def _number(score: Any) -> float:
+    if isinstance(score, str):
+        raise TypeError
+    return float(score)

@@ -1,0 +1,222 @@
+"""Recipes: how to train."""
+
+import functools
+import tomllib
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from .base import Input, Record
+from .data import ColumnMap
+from .errors import InvalidInputError, did_you_mean
+from .names import BASE, clean_version
+
+Method = Literal["sft", "dpo", "grpo"]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+
+AUTOMATIC = "auto"
+"""TOML has no null, so this stands for it."""
+LIVE = "live"
+METHOD_KEYS: dict[str, tuple[Method, ...]] = {
+    "beta": ("dpo", "grpo"),
+    "max_pairs": ("dpo",),
+    **dict.fromkeys(("num_generations", "max_completion_length", "temperature"), ("grpo",)),
+    **dict.fromkeys(("rewards", "reward_weights", "reward_pattern", "reward_schema", "reward_length"), ("grpo",)),
+}
+"""Keys that only some methods read."""
+DATA_KEYS = ("data", "validation_data")
+_WHOLE_RUN_KEYS = ("start_from", "template", "lora_r", "lora_alpha", "lora_target_modules", "stages", "preset")
+
+
+class Recipe(Input):
+    """Keys keep TRL's and PEFT's names; None leaves the choice to Greenroom, which logs its reason.
+
+    The key `preset` names a set of keys to start from.
+    """
+
+    method: Method = Field(default="sft", description="Imitate replies, learn from pairs, or learn from rewards.")
+    start_from: str | None = Field(default=None, description="A version to continue, or live. Automatic: the base.")
+    max_steps: Count | None = Field(default=None, description="Optimizer steps; overrides the epochs.")
+    num_train_epochs: float = Field(default=3, gt=0, le=10**6, description="Passes over the data.")
+    learning_rate: float | None = Field(
+        default=None, gt=0, description="Automatic: by method and model size."
+    )
+    lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "constant_with_warmup"] = Field(
+        default="linear", description="How the learning rate falls."
+    )
+    warmup_steps: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
+    weight_decay: float = Field(default=0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(default=1, ge=0, description="Gradients are clipped to this norm; 0 is off.")
+    optim: Literal["adamw_torch_fused", "paged_adamw_32bit", "paged_adamw_8bit"] | None = Field(
+        default=None, description="The paged ones need a GPU. Automatic: fused, or paged where its memory is short."
+    )
+    per_device_train_batch_size: Count | None = Field(
+        default=None, description="Rows, pairs or completions in a micro-batch. Automatic: 8, 4, or two groups."
+    )
+    gradient_accumulation_steps: Count = Field(default=1, description="Micro-batches in a step.")
+    gradient_checkpointing: bool | None = Field(
+        default=None, description="Slower, in less memory. Automatic: only if memory needs it."
+    )
+    fast_path: bool = Field(default=True, description="Off: TRL's own forward pass, which is several times slower.")
+    max_length: int = Field(default=1024, ge=2, description="Longer rows are cut to this many tokens.")
+    validation_split: float | None = Field(
+        default=None, ge=0, lt=1, description="The share held out. Automatic: a tenth, at most 200 rows (GRPO: 32)."
+    )
+    drop_duplicates: bool = Field(default=False, description="Keep one of each set of identical rows.")
+    template: Literal["model", "plain"] = Field(
+        default="model", description="The model's chat template, or plain Input: and Output: lines."
+    )
+    eval_steps: Count | None = Field(
+        default=None, description="Steps between evaluations and samples. Automatic: four a run."
+    )
+    num_samples: int = Field(default=2, ge=0, le=64, description="Prompts answered at each evaluation, to read.")
+    save_steps: Count = Field(default=50, description="Steps between checkpoints.")
+    save_total_limit: Count = Field(default=2, description="Checkpoints kept.")
+    seed: int = Field(default=42, ge=0, lt=2**32, description="Seeds the split, the order, the adapter and rollouts.")
+    lora_r: int = Field(default=16, ge=1, le=1024, description="The adapter's rank.")
+    lora_alpha: float = Field(default=32, gt=0, description="The adapter's output is scaled by alpha / rank.")
+    lora_dropout: float = Field(default=0, ge=0, lt=1, description="Dropout on the adapter's input.")
+    lora_target_modules: str | Annotated[list[str], Field(min_length=1)] = Field(
+        default="all-linear", description="Layer names such as q_proj, or all-linear."
+    )
+    beta: float | None = Field(
+        default=None, ge=0, description="The pull towards the starting weights. Automatic: 0.1 (DPO), 0.01 (GRPO)."
+    )
+    max_pairs: Count = Field(default=100, description="The most pairs made from scored rows.")
+    num_generations: int = Field(default=8, ge=2, le=1024, description="Completions of each prompt: a group.")
+    max_completion_length: Count = Field(default=256, description="The most tokens in a completion.")
+    temperature: float = Field(default=1, ge=0.01, le=5, description="For sampling completions.")
+    rewards: list[str] = Field(default=[], description="Built-in rewards and plug-ins, by name.")
+    reward_weights: list[float] | None = Field(default=None, description="One for each reward. Automatic: all 1.")
+    reward_pattern: str | None = Field(default=None, description="For regex. Automatic: each row's response.")
+    reward_schema: str | dict[str, Any] | None = Field(
+        default=None, description="For json_schema. Automatic: each row's response, else any JSON."
+    )
+    reward_length: Count | None = Field(default=None, description="For length: the tokens wanted. Automatic: few.")
+    stages: list[dict[str, Any]] = Field(
+        default=[], max_length=16, description="Each holds the keys that differ for it, and may have its own data."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        optional = {key for key, field in cls.model_fields.items() if field.default is None} - {"reward_pattern"}
+        return {k: None if k in optional and v == AUTOMATIC else v for k, v in with_preset(values).items()}
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("rewards", "reward_weights", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        """A shell eats the quotes of `["a", "b"]`."""
+        if isinstance(value, str):
+            return [item.strip() for item in value.strip().strip("[]").split(",") if item.strip()]
+        return [value] if isinstance(value, int | float) else value
+
+    @field_validator("start_from")
+    @classmethod
+    def _a_version(cls, value: str | None) -> str | None:
+        if value is None or value.strip().lower() == LIVE:
+            return value and LIVE
+        return None if (version := clean_version(value)) == BASE else version
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.stages:
+            self.in_stages()
+        elif self.method == "dpo" and self.beta == 0:
+            raise InvalidInputError("With a beta of 0, DPO's loss never changes. Use one above 0, such as 0.1.")
+        elif self.method == "grpo":
+            self._check_groups()
+        return self
+
+    def _check_groups(self) -> None:
+        if len(set(self.rewards)) < len(self.rewards):
+            raise InvalidInputError("rewards names one twice. Name it once, and give it a weight in reward_weights.")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise InvalidInputError(
+                f"reward_weights has {len(self.reward_weights)} and rewards has {len(self.rewards)}. "
+                "Give one weight for each reward."
+            )
+        in_a_step = (self.per_device_train_batch_size or 0) * self.gradient_accumulation_steps
+        if in_a_step % self.num_generations:
+            raise InvalidInputError(
+                f"A step of {in_a_step} completions (per_device_train_batch_size × gradient_accumulation_steps) does "
+                f"not hold whole groups of {self.num_generations} (num_generations). Make it a multiple of that."
+            )
+
+    @property
+    def batch(self) -> int:
+        """The micro-batch, whether given or automatic."""
+        usual = {"sft": 8, "dpo": 4, "grpo": 2 * self.num_generations}
+        return self.per_device_train_batch_size or usual[self.method]
+
+    def in_stages(self) -> list["Stage"]:
+        """In order, each with the keys that it inherits. A recipe with no stages is one."""
+        if not self.stages:
+            return [Stage(recipe=self)]
+        shared, stages = self.model_dump(exclude={"stages"}), []
+        for number, keys in enumerate(self.stages, start=1):
+            own = dict(keys)
+            data = {key: own.pop(key) for key in (*DATA_KEYS, "map") if key in own}
+            try:
+                if fixed := next((key for key in _WHOLE_RUN_KEYS if key in own), None):
+                    raise InvalidInputError(f"{fixed} holds for the whole run. Set it outside the stages.")
+                stages.append(Stage.parse({"recipe": Recipe.parse(shared | own), **data}))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"Stage {number}: {error}") from None
+        return stages
+
+    def settled(self, recipes: Sequence["Recipe"]) -> "Recipe":
+        """The same recipe with each stage's keys replaced by these."""
+        if not self.stages:
+            return recipes[0]
+        shared = recipes[-1].model_dump()
+        stages = [
+            {key: value for key, value in recipe.model_dump().items() if value != shared[key] or key == "method"}
+            | stage.model_dump(exclude={"recipe"}, exclude_none=True)
+            for recipe, stage in zip(recipes, self.in_stages(), strict=True)
+        ]
+        return recipes[-1].model_copy(update={"stages": stages})
+
+
+class Stage(Input):
+    """A part of a run. Without data of its own, it reads the run's."""
+
+    recipe: Recipe
+    data: str | None = Field(default=None, description="A dataset's id.")
+    validation_data: str | None = None
+    map: ColumnMap | None = None
+
+
+class Preset(Record):
+    name: str
+    description: str
+    keys: dict[str, Any] = Field(description="What it sets; the rest keep their defaults.")
+
+
+@functools.cache
+def presets() -> dict[str, Preset]:
+    found = {}
+    for file in sorted((resources.files("greenroom.resources") / "recipes").iterdir(), key=lambda file: file.name):
+        keys, name = tomllib.loads(file.read_text(encoding="utf-8")), file.name.removesuffix(".toml")
+        found[name] = Preset(name=name, description=keys.pop("description"), keys=keys)
+    return found
+
+
+def with_preset(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys that are given win over those of the preset that they name."""
+    keys = dict(values)
+    if (name := keys.pop("preset", None)) is None:
+        return keys
+    if not isinstance(name, str) or name not in presets():
+        hint = did_you_mean(str(name), presets())
+        raise InvalidInputError(f"There is no preset {name!r:.80}.{hint} There are: {', '.join(presets())}.")
+    return presets()[name].model_copy(deep=True).keys | keys
