@@ -13,6 +13,7 @@ from greenroom.core.schema.home import Home
 from .bridge.calls import Bridge
 from .bridge.store import Store
 from .context import Context
+from .notifier import Notifier
 from .pages.archetypes.page import ArchetypesPage
 from .pages.chat.page import ChatPage
 from .pages.dashboard.page import DashboardPage
@@ -54,9 +55,11 @@ class Window(QMainWindow):
         self._leaving = False
         self._stack = QStackedWidget()
         self.banner, self.errors = Notice(), Notice()
-        for notice in (self.banner, self.errors):
+        self.notifier = Notifier(self, self.context, self._watching)
+        banners = (self.banner, self.errors, self.notifier.notice)
+        for notice in banners:
             notice.setObjectName("banner")
-        main = column(self.banner, self.errors, (self._stack, 1), gap=0)
+        main = column(*banners, (self._stack, 1), gap=0)
         self.setCentralWidget(frame(row(self._sidebar(), (main, 1), gap=0)))
         self.setStatusBar(StatusBar(self.context))
         self.setWindowTitle("Greenroom")
@@ -105,6 +108,10 @@ class Window(QMainWindow):
             link.setChecked(title == name)
         if subject is not None:
             self.page(name).open(subject)
+
+    def _watching(self, run: int) -> bool:
+        page = self._stack.currentWidget()
+        return isinstance(page, TrainingPage) and page.shown.value == run
 
     def _greet(self) -> None:
         if self.current == "Dashboard" and not self.context.store.archetypes.value:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from greenroom.core.client import Benchmark, Device, Fit, Run, SkippedRow
+from greenroom.core.client import Benchmark, Device, Fit, Run, RunStage, SkippedRow
 from greenroom.core.schema.units import format_bytes, format_duration, plural
 
 DASH = "–"
@@ -22,6 +22,16 @@ def joined(*parts: str | None) -> str:
 
 def number(value: float | None, pattern: str) -> str:
     return DASH if value is None else pattern.format(value)
+
+
+def figure(value: float | None, digits: int = 4) -> str:
+    """For a reading of any size. Small ones are written as learning rates are: 2.5e-4."""
+    if value is None:
+        return DASH
+    if value and not 1e-3 <= abs(value) < 1e7:
+        mantissa, exponent = f"{value:.{min(digits, 3) - 1}e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value + 0:.{digits}g}"
 
 
 def size(count: float | None) -> str:
@@ -62,6 +72,11 @@ def run_progress(run: Run) -> str:
     if run.status != "training":
         return joined(run.status, steps if run.step else None)
     return joined(steps, None if run.loss is None else f"loss {run.loss:.3f}", time_left(run.eta_seconds))
+
+
+def stage_summary(number: int, stage: RunStage) -> str:
+    rows = plural(stage.train_rows, {"sft": "row", "dpo": "pair", "grpo": "prompt"}[stage.method])
+    return f"Stage {number}: {stage.method.upper()}, {plural(stage.steps, 'step')} on {rows} of {stage.dataset_name}."
 
 
 def score(benchmark: Benchmark) -> str:

@@ -1,6 +1,6 @@
 """What the window knows of the engine. Widgets draw from here and keep no data of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,12 +17,11 @@ from greenroom.core.client import (
     Dataset,
     Event,
     LogEvent,
-    LogLine,
-    Metric,
     MetricEvent,
     Pack,
+    Preset,
+    RewardInfo,
     Run,
-    RunDetail,
     RunEvent,
     Sample,
     Setting,
@@ -30,8 +29,9 @@ from greenroom.core.client import (
     StatusEvent,
 )
 
-from ..observe import Value
+from ..observe import Source, Value
 from .calls import Bridge
+from .trace import Trace
 
 T = TypeVar("T")
 HISTORY_SECONDS = 300
@@ -74,7 +74,7 @@ class Store(QObject):
     def __init__(self, bridge: Bridge) -> None:
         super().__init__()
         self._bridge = bridge
-        self._followed: int | None = None
+        self._followed: dict[int, Feed[Trace | None]] = {}
         self.status = Value[Status | None](None)
         self.history = Feed[list[Sample]](bridge, Client.history, [])
         self.activity = Feed[list[Activity]](bridge, Client.activity, [])
@@ -87,8 +87,10 @@ class Store(QObject):
         """The column map last used with each dataset, by its id."""
         self.settings = Feed[list[Setting]](bridge, Client.settings, [])
         self.runs = Feed[list[Run]](bridge, Client.runs, [])
-        self.detail = Feed[RunDetail | None](bridge, self._fetch_detail, None)
-        """The metrics and log of the run being followed. Its other fields are fresher in `runs`."""
+        self.traces = Source()
+        """Changes with the `trace` of any run being followed."""
+        self.presets = Feed[list[Preset]](bridge, Client.presets, [])
+        self.rewards = Feed[list[RewardInfo]](bridge, Client.rewards, [])
         self._topics: dict[str, list[Feed[Any]]] = {
             "archetypes": [self.archetypes],
             "conversations": [self.conversations],
@@ -117,25 +119,48 @@ class Store(QObject):
     def setting(self, name: str) -> Setting | None:
         return next((setting for setting in self.settings.value if setting.name == name), None)
 
-    def follow(self, run: int) -> None:
-        if run != self._followed:
-            self._followed = run
-            self.detail.set(None)
-            self.detail.refresh()
+    def training_run(self, archetype: str | None) -> Run | None:
+        """The run that `NAME@training` would talk to."""
+        return next((r for r in self.active_runs() if r.archetype == archetype and r.status == "training"), None)
+
+    def trace(self, run: int | None) -> Trace | None:
+        """None unless the run is followed and has arrived."""
+        return self._followed[run].value if run in self._followed else None
+
+    def follow(self, runs: Iterable[int]) -> None:
+        """Keep the traces of these runs up to date, and let go of any other."""
+        before, self._followed = self._followed, {}
+        for run in runs:
+            self._followed[run] = before.pop(run, None) or self._trace_feed(run)
+        for feed in before.values():
+            self._bridge.forget(feed)
+        self.traces.changed.emit()
 
     def keep_archetypes(self, fresh: list[Archetype]) -> None:
         """Take in a call's result at once, so that the next step need not wait for the listing."""
         self.archetypes.amend(lambda known: list({item.name: item for item in (*known, *fresh)}.values()))
 
-    def _fetch_detail(self, client: Client) -> RunDetail | None:
-        return None if self._followed is None else client.run(self._followed)
+    def _trace_feed(self, run: int) -> Feed[Trace | None]:
+        feed = Feed[Trace | None](self._bridge, lambda client: Trace(client.run(run)), None)
+        feed.changed.connect(self.traces.changed)
+        feed.refresh()
+        return feed
+
+    def _amend_trace(self, run: int, change: Callable[[Trace], None]) -> None:
+        def changed(trace: Trace | None) -> Trace | None:
+            if trace:
+                change(trace)
+            return trace
+
+        if run in self._followed:
+            self._followed[run].amend(changed)
 
     def _link_changed(self) -> None:
         if self._bridge.link.value.client is None:
             # Old readings must not pass for live ones.
             self.status.set(None)
             return
-        for feed in vars(self).values():
+        for feed in (*vars(self).values(), *self._followed.values()):
             if isinstance(feed, Feed):
                 feed.refresh()
 
@@ -148,10 +173,11 @@ class Store(QObject):
                 self.activity.amend(lambda known: known if activity in known else [activity, *known][:ACTIVITY_ROWS])
             case RunEvent(run=run):
                 self.runs.amend(partial(_with_run, run))
-            case MetricEvent() if event.run == self._followed:
-                self.detail.amend(partial(_with_metric, event.metric))
-            case LogEvent() if event.run == self._followed:
-                self.detail.amend(partial(_with_line, event.line))
+                self._amend_trace(run.run, partial(Trace.rewind, step=run.step))
+            case MetricEvent():
+                self._amend_trace(event.run, partial(Trace.add, metric=event.metric))
+            case LogEvent():
+                self._amend_trace(event.run, partial(Trace.note, line=event.line))
             case ChangedEvent(topic=topic):
                 for feed in self._topics.get(topic, []):
                     feed.refresh()
@@ -163,18 +189,3 @@ def _with_sample(sample: Sample, history: list[Sample]) -> list[Sample]:
 
 def _with_run(run: Run, runs: list[Run]) -> list[Run]:
     return sorted([run, *(old for old in runs if old.run != run.run)], key=lambda item: -item.run)
-
-
-def _with_metric(metric: Metric, detail: RunDetail | None) -> RunDetail | None:
-    if detail:
-        # In place: a run may have a hundred thousand steps.
-        while detail.metrics and detail.metrics[-1].step >= metric.step:
-            detail.metrics.pop()
-        detail.metrics.append(metric)
-    return detail
-
-
-def _with_line(line: LogLine, detail: RunDetail | None) -> RunDetail | None:
-    if detail and (not detail.log or line.time > detail.log[-1].time or line not in detail.log):
-        detail.log.append(line)
-    return detail

@@ -6,6 +6,7 @@ from typing import Any
 from PySide6.QtCore import QSignalBlocker, QSize, Qt
 from PySide6.QtGui import QKeySequence, QPainter, QPaintEvent, QShortcut, QWheelEvent
 from PySide6.QtWidgets import (
+    QCheckBox,
     QComboBox,
     QLabel,
     QLineEdit,
@@ -153,6 +154,12 @@ class Choice(QComboBox):
     def wheelEvent(self, event: QWheelEvent) -> None:
         # Scrolling a form must not change what is in it.
         event.ignore()
+
+
+def check_box(name: str) -> QCheckBox:
+    box = QCheckBox(name.replace("&", "&&"))
+    box.setAccessibleName(name)
+    return box
 
 
 def line_edit(name: str, placeholder: str = "") -> QLineEdit:

@@ -103,8 +103,14 @@ class DatasetPicker(QWidget):
 class DataPicker(DatasetPicker):
     """With the column map."""
 
-    def __init__(self, context: Context, *extra: Button) -> None:
-        super().__init__(context, "Data", "Pick a dataset, or drop a file or folder here", *extra)
+    def __init__(
+        self,
+        context: Context,
+        *extra: Button,
+        title: str = "Data",
+        unset: str = "Pick a dataset, or drop a file or folder here",
+    ) -> None:
+        super().__init__(context, title, unset, *extra)
         self.reading = Reading(context.bridge, context.store)
         self.reading.changed.connect(self.changed)
         self._layout.addWidget(ColumnMapper(self.reading))
@@ -112,6 +118,17 @@ class DataPicker(DatasetPicker):
     @property
     def ready(self) -> MappedData | None:
         return self.reading.data if self.reading.confirmed else None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the data that was picked is not ready."""
+        if self.importing:
+            return "Waiting for the import…"
+        if self.ready or not self.dataset:
+            return None
+        if self.reading.problem:
+            return "Choose other columns, or other data."
+        return "Waiting for the data to be read…" if self.reading.confirmed else "Confirm the columns first."
 
     def _chosen(self, columns: dict[str, str] | None) -> None:
         self.reading.open(self.dataset, columns)

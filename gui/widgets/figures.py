@@ -11,8 +11,14 @@ class Figures(QWidget):
     def __init__(self, *captions: str) -> None:
         super().__init__()
         self.labels = {caption: Label(DASH, "figure") for caption in captions}
-        cells = ((column(Line(caption, "small"), label, gap=2), 1) for caption, label in self.labels.items())
-        self.setLayout(row(*cells))
+        self._captions = [Line(caption, "small") for caption in captions]
+        pairs = zip(self._captions, self.labels.values(), strict=True)
+        self.setLayout(row(*((column(*pair, gap=2), 1) for pair in pairs)))
+
+    def recaption(self, *captions: str) -> None:
+        self.labels = dict(zip(captions, self.labels.values(), strict=True))
+        for line, caption in zip(self._captions, captions, strict=True):
+            line.setText(caption)
 
     def set(self, *values: str | None) -> None:
         for label, value in zip(self.labels.values(), values, strict=True):

@@ -40,8 +40,8 @@ class FileDialogs:
         chosen, _ = QFileDialog.getOpenFileName(self._parent, title, self._start, f"{kinds};;All files (*)")
         return self._remember(chosen)
 
-    def folder(self) -> Path | None:
-        chosen = QFileDialog.getExistingDirectory(self._parent, "Choose a folder of data files", self._start)
+    def folder(self, title: str = "Choose a folder of data files") -> Path | None:
+        chosen = QFileDialog.getExistingDirectory(self._parent, title, self._start)
         return self._remember(chosen)
 
     def new_file(self, title: str, name: str) -> Path | None:

@@ -14,10 +14,12 @@ ROWS_NAMED = 12
 _LOOKS = {"error": ("Error", "danger"), "warning": ("Warning", "warning"), "info": ("Note", "muted")}
 
 
-def _told(finding: Finding) -> str:
+def told(finding: Finding) -> tuple[str, str]:
+    """The words for a notice, and its tone."""
     rows = ", ".join(map(str, finding.rows[:ROWS_NAMED])) + (", …" if len(finding.rows) > ROWS_NAMED else ".")
     place = f" {'Row' if len(finding.rows) == 1 else 'Rows'} {rows}" if finding.rows else ""
-    return f"{_LOOKS[finding.severity][0]}: {finding.message}{place}\n{finding.fix}".strip()
+    word, tone = _LOOKS[finding.severity]
+    return f"{word}: {finding.message}{place}\n{finding.fix}".strip(), tone
 
 
 class Findings(QWidget):
@@ -36,5 +38,5 @@ class Findings(QWidget):
             for finding in ordered:
                 notice = Notice(dismissable=False)
                 self._list.addWidget(notice)
-                notice.say(_told(finding), _LOOKS[finding.severity][1])
+                notice.say(*told(finding))
         self.setVisible(bool(ordered))

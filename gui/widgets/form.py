@@ -1,17 +1,18 @@
 """Forms: captioned inputs, a section that folds away, and inputs generated from a schema's fields."""
 
+import json
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ValidationError
 from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QCheckBox, QLayout, QLineEdit, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QCheckBox, QHBoxLayout, QLayout, QLineEdit, QVBoxLayout, QWidget
 
 from greenroom.core.client import GreenroomError
 from greenroom.core.schema.base import Input
 
-from ..theme import TIGHT
-from .basics import Button, Choice, Label, line_edit, set_tone
+from ..theme import PAD, TIGHT
+from .basics import Button, Choice, Label, Line, line_edit, set_tone
 from .layout import column, frame, row
 
 
@@ -19,12 +20,18 @@ def captioned(caption: str, *inputs: QWidget | QLayout) -> QVBoxLayout:
     return column(Label(caption, "small"), *inputs, gap=TIGHT)
 
 
+def side_by_side(*fields: "FieldInput") -> QHBoxLayout:
+    """Each under its title, and level with the others whichever has a complaint."""
+    return row(*((column(captioned(field.title, field), None, gap=0), 1) for field in fields), gap=PAD)
+
+
 class Fold(QWidget):
     def __init__(self, title: str, content: QLayout) -> None:
         super().__init__()
         self._title, self._body = title, frame(content)
         self._button = Button(title, lambda: self.unfold(self._body.isHidden()), kind="fold")
-        self.setLayout(column(row(self._button, None), self._body))
+        self.summary = Line(kind="small")
+        self.setLayout(column(row(self._button, (self.summary, 1)), self._body))
         self.unfold(False)
 
     def unfold(self, unfolded: bool = True) -> None:
@@ -44,6 +51,8 @@ def _members(annotation: Any) -> list[Any]:
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(value)
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value).removesuffix(".0" if isinstance(value, float) else "")
 
 
@@ -94,6 +103,12 @@ class FieldInput(QWidget):
     def set_placeholder(self, value: Any) -> None:
         if isinstance(self.editor, QLineEdit):
             self.editor.setPlaceholderText(_as_text(value))
+
+    @property
+    def entered(self) -> str:
+        """The value as text, if it is not the default."""
+        value = self.value
+        return "" if value == self._default else _as_text(value)
 
     @property
     def typing(self) -> bool:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import nan
+from math import ceil, floor, log10, nan
 from typing import Any
 
+import numpy
 import pyqtgraph
-from PySide6.QtCore import Qt
+from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QFontMetrics
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QGraphicsPathItem, QWidget
 
 from ..theme import theme
 from .layout import column
 
 Format = Callable[[float], str]
+Span = tuple[float, float]
 # Smoothing the edges of a longer line costs more than a frame.
 SMOOTH_POINTS = 2000
 # Pixels by which a label may pass the end of its axis before pyqtgraph drops it.
@@ -28,6 +30,16 @@ class Series:
     color: str | int
     filled: bool = False
     marked: bool = False
+    faint: bool = False
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Band:
+    x: Sequence[float]
+    low: Sequence[float]
+    high: Sequence[float]
+    color: str | int
 
 
 class Plot(QWidget):
@@ -55,28 +67,53 @@ class Plot(QWidget):
         self._rules = self._item.plot()
         self._formats = {"left": y_format, "bottom": x_format or str}
         self._curves: list[Any] = []
+        self._bands: list[QGraphicsPathItem] = []
         self._ticks: object = None
         self.setLayout(column(view))
 
-    def draw(self, series: Sequence[Series], x_ticks: Sequence[float], y_ticks: Sequence[float]) -> None:
-        """Each axis runs from its first tick to its last."""
+    @property
+    def area(self) -> QRectF:
+        """Where the lines are, in this widget's pixels."""
+        return QRectF(self._item.vb.sceneBoundingRect())
+
+    def to_pixels(self, x: float, y: float = 0) -> QPointF:
+        return QPointF(self._item.vb.mapViewToScene(QPointF(x, y)))
+
+    def x_at(self, pixel: float) -> float:
+        return float(self._item.vb.mapSceneToView(QPointF(pixel, 0)).x())
+
+    def draw(
+        self,
+        series: Sequence[Series],
+        x_ticks: Sequence[float],
+        y_ticks: Sequence[float],
+        *,
+        bands: Sequence[Band] = (),
+        across: Span | None = None,
+    ) -> None:
+        """Each axis runs from its first tick to its last, unless `across` gives the ends of the lower one."""
         self.series = series
-        self._draw_axes(x_ticks, y_ticks)
+        self._draw_axes(x_ticks, y_ticks, across or (x_ticks[0], x_ticks[-1]))
+        self._draw_bands(bands)
         while len(self._curves) > len(series):
             self._item.removeItem(self._curves.pop())
         while len(self._curves) < len(series):
             self._curves.append(self._item.plot())
             self._curves[-1].setDownsampling(auto=True, method="peak")
+            # Qt is many times slower at a jagged path than at its pieces.
+            self._curves[-1].curve.setSegmentedLineMode("on")
         for curve, line in zip(self._curves, series, strict=True):
             color, wash = theme().color(line.color), theme().color(line.color)
             wash.setAlpha(34)
+            color.setAlpha(70 if line.faint else 255)
             smooth = len(line.x) <= SMOOTH_POINTS
+            style = Qt.PenStyle.DashLine if line.dashed else Qt.PenStyle.SolidLine
             curve.setData(
                 list(line.x),
                 [nan if value is None else value for value in line.y],
                 connect="finite",
                 antialias=smooth,
-                pen=pyqtgraph.mkPen(color, width=1.5 if smooth else 1),
+                pen=pyqtgraph.mkPen(color, width=1.5 if smooth and not line.faint else 1, style=style),
                 fillLevel=0 if line.filled and smooth else None,
                 fillBrush=wash,
                 symbol="o" if line.marked else None,
@@ -85,20 +122,35 @@ class Plot(QWidget):
                 symbolBrush=color,
             )
 
-    def _draw_axes(self, x_ticks: Sequence[float], y_ticks: Sequence[float]) -> None:
+    def _draw_bands(self, bands: Sequence[Band]) -> None:
+        while len(self._bands) > len(bands):
+            self._item.removeItem(self._bands.pop())
+        while len(self._bands) < len(bands):
+            self._bands.append(QGraphicsPathItem())
+            self._bands[-1].setPen(Qt.PenStyle.NoPen)
+            self._bands[-1].setZValue(-1)
+            self._item.addItem(self._bands[-1])
+        for shape, band in zip(self._bands, bands, strict=True):
+            wash = theme().color(band.color)
+            wash.setAlpha(40)
+            shape.setBrush(wash)
+            outline = numpy.array([*band.x, *band.x[::-1]]), numpy.array([*band.high, *band.low[::-1]])
+            shape.setPath(pyqtgraph.arrayToQPath(*outline))
+
+    def _draw_axes(self, x_ticks: Sequence[float], y_ticks: Sequence[float], across: Span) -> None:
         look = theme()
-        if self._ticks == (x_ticks, y_ticks, look.scheme):
+        if self._ticks == (x_ticks, y_ticks, across, look.scheme):
             return
-        self._ticks = (x_ticks, y_ticks, look.scheme)
+        self._ticks = (x_ticks, y_ticks, across, look.scheme)
         for side, ticks in (("left", y_ticks), ("bottom", x_ticks)):
             axis = self._item.getAxis(side)
             axis.setPen(pyqtgraph.mkPen(None))
             axis.setTextPen(look.color("muted"))
             axis.setStyle(tickFont=look.font("small"), tickLength=0, tickAlpha=0, hideOverlappingLabels=LABEL_OVERHANG)
             axis.setTicks([[(tick, self._formats[side](tick)) for tick in ticks]])
-        across, up = [x_ticks[0], x_ticks[-1]] * len(y_ticks), [tick for tick in y_ticks for _ in range(2)]
-        self._rules.setData(across, up, connect="pairs", pen=look.color("border"))
-        self._item.setXRange(x_ticks[0], x_ticks[-1], padding=0.004)
+        up = [tick for tick in y_ticks for _ in range(2)]
+        self._rules.setData([*across] * len(y_ticks), up, connect="pairs", pen=look.color("border"))
+        self._item.setXRange(*across, padding=0.004)
         self._item.setYRange(y_ticks[0], y_ticks[-1], padding=0.02)
 
 
@@ -110,4 +162,18 @@ def round_ticks(top: float, most: int = 4, least_step: float = 1e-12) -> list[fl
             if step * most >= top * 0.999999:
                 count = next(count for count in range(1, most + 1) if step * count >= top * 0.999999)
                 return [step * place for place in range(count + 1)]
+        power *= 10
+
+
+def ticks_around(low: float, high: float, most: int = 4, least_step: float = 0) -> list[float]:
+    """From at most `low` to at least `high`, in no more than `most` round steps, which must be 2 or more."""
+    if high - low <= 1e-9 * abs(high):
+        # A flat line: up from zero, where it means something.
+        low, high = (min(low, 0), max(high, 0)) if high else (0, 1)
+    power = max(10.0 ** floor(log10((high - low) / most)), least_step)
+    while True:
+        for step in (power, 2 * power, 5 * power):
+            first, last = floor(low / step + 1e-9), ceil(high / step - 1e-9)
+            if last - first <= most:
+                return [step * place for place in range(first, last + 1)]
         power *= 10

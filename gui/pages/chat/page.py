@@ -5,8 +5,8 @@ from functools import partial
 from PySide6.QtGui import QShowEvent, QTextCursor
 from PySide6.QtWidgets import QInputDialog, QLineEdit, QStackedWidget
 
-from greenroom.core.client import Conversation
-from greenroom.core.schema.names import BASE
+from greenroom.core.client import Conversation, Run
+from greenroom.core.schema.names import BASE, TRAINING
 
 from ...context import Context
 from ...observe import Source, watch
@@ -27,13 +27,14 @@ FRAME_MS = 33
 
 
 class ChatPage(Page):
-    """Opens a target, `NAME` or `NAME@VERSION`, in a new conversation."""
+    """Opens a target, `NAME`, `NAME@VERSION` or `NAME@training`, in a new conversation."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         store = context.store
         self._news = Source()
         self._sessions: list[Session] = []
+        self._offered_run: int | None = None
         self.session = self._new_session()
 
         self.roster = Roster("Conversations", self._entry, lambda c: c.id, "Conversations are saved here.")
@@ -41,12 +42,14 @@ class ChatPage(Page):
         new = Button("New chat", self._begin, icon="plus", tip="Start a new conversation (Ctrl+N)")
         self._who, self._version = ArchetypeChoice(store), Choice("Version")
         self._who.setFixedWidth(190)
-        self._version.setFixedWidth(140)
+        self._version.setFixedWidth(160)
         self._who.activated.connect(lambda: self._aim(self._who.value))
         self._base = Line(kind="small")
         self._rename = Button("", self._ask_title, icon="pencil-simple", kind="quiet", tip="Rename conversation")
         self._delete = Button("", self._ask_delete, icon="trash", kind="quiet", tip="Delete conversation")
         self.transcript, self.composer, self.notice = Transcript(store), Composer(store), Notice(dismissable=False)
+        self.remark = Notice()
+        self._version.activated.connect(self.remark.hide)
         self.composer.submitted.connect(self._send)
         self.composer.stopped.connect(self._stop)
         self.composer.box.textChanged.connect(self._keep_draft)
@@ -57,7 +60,7 @@ class ChatPage(Page):
         self._middle.addWidget(self.transcript)
 
         tools = (self._who, self._version, (self._base, 1), self._rename, self._delete)
-        bottom = centered(column(self.notice, self.composer))
+        bottom = centered(column(self.remark, self.notice, self.composer))
         bottom.setContentsMargins(MARGIN, 0, MARGIN, MARGIN)
         main = column(row(*tools, margin=(MARGIN, MARGIN, MARGIN, 4)), (self._middle, 1), bottom, gap=0)
         content = frame(row(self.roster.pane("Chat", new), (main, 1), gap=0))
@@ -68,7 +71,7 @@ class ChatPage(Page):
         shortcut(content, "F2", self._rename.click)
         # Not left to the next frame, or a key pressed just as a reply ends would act on the old state.
         self._news.changed.connect(self._sync_composer)
-        watch(self, self._draw_cast, store.archetypes)
+        watch(self, self._draw_cast, store.archetypes, store.runs)
         watch(self, self._draw_roster, store.conversations, store.archetypes)
         watch(self, self._draw, self._news, pause_ms=FRAME_MS)
 
@@ -114,8 +117,36 @@ class ChatPage(Page):
     def _aim(self, target: str) -> None:
         name, _, version = target.partition("@")
         self._who.choose(name)
+        self._version.choose("")
+        self.remark.hide()
         self._draw_cast()
-        self._version.choose(version)
+        if not self._version.choose(version) and version == TRAINING:
+            self.remark.say(f"{name} is not training now, so its live version answers.")
+
+    def _run_on_offer(self) -> Run | None:
+        store = self.context.store
+        offered = store.run(self._offered_run)
+        # Between two stages, and while it saves, a run is not training but has not ended.
+        if offered and offered.active and offered.archetype == self._who.value:
+            return offered
+        return store.training_run(self._who.value)
+
+    def _offer_versions(self, live: str, versions: list[str]) -> None:
+        followed = self.context.store.run(self._offered_run) if self._version.value == TRAINING else None
+        if followed and followed.version and followed.version not in versions:
+            # A run's end is heard before the listing that has its version.
+            versions = [followed.version, *versions]
+        run = self._run_on_offer()
+        self._offered_run = run.run if run else None
+        training = [(f"training (run {run.run})", TRAINING)] if run else []
+        self._version.offer([(f"live ({live})", ""), *training, *((name, name) for name in versions)])
+        if followed and not followed.active:
+            self._version.choose(followed.version or "")
+            ending = {"paused": "is paused", "failed": "failed"}.get(followed.status, f"was {followed.status}")
+            if followed.version:
+                self.remark.say(f"Run {followed.run} has ended and made {followed.version}, which answers from here.")
+            else:
+                self.remark.say(f"Run {followed.run} {ending}, so the live version answers from here.", "warning")
 
     def _draw_cast(self) -> None:
         archetype = self.context.store.archetype(self._who.value)
@@ -127,7 +158,7 @@ class ChatPage(Page):
             self._intro.text.setText("Add an archetype on the Archetypes page.")
             return
         versions = [*(version.version for version in reversed(archetype.versions)), BASE]
-        self._version.offer([(f"live ({archetype.live_version})", ""), *((name, name) for name in versions)])
+        self._offer_versions(archetype.live_version, versions)
         self._base.setText(joined(model_name(archetype.base), QUANTIZATIONS[archetype.quantization]))
         self._intro.title.setText(f"Chat with {archetype.name}")
         self._intro.text.setText(archetype.description or "Write a message below, or try one of these.")
@@ -161,6 +192,7 @@ class ChatPage(Page):
         self.session.draft = self.composer.box.toPlainText()
 
     def _send(self) -> None:
+        self.remark.hide()
         self.session.send(self.target, self.session.draft.strip(), self.composer.options)
         self._draw()
 

@@ -28,6 +28,10 @@ def _said(text: str) -> QWidget:
     return frame(row(None, frame(column(words, margin=(13, 9, 9, 9)), "bubble"), margin=(60, 0, 0, 0)))
 
 
+def _weights(reply: Reply) -> str | None:
+    return reply.version if reply.step is None else f"run {reply.run} · step {reply.step:,}"
+
+
 def _facts(reply: Reply) -> str:
     speed = None if reply.tokens_per_second is None else f"{reply.tokens_per_second:.1f} tokens/s"
     backend = None if reply.backend == "local" else reply.backend
@@ -61,7 +65,7 @@ class ReplyView(QWidget):
     def show_turn(self, turn: Turn) -> None:
         self._write(turn.content, turn.reply.reasoning if turn.reply else "")
         if turn.reply:
-            self.version.say(turn.reply.version)
+            self.version.say(_weights(turn.reply))
             self.facts.setText(_facts(turn.reply))
             self._fallback.say(turn.reply.fallback)
 

@@ -1,76 +1,166 @@
-"""The plots and the log of the run being followed."""
+"""The plots of the run that is shown, and of any laid over it."""
 
-import math
+import numpy
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QFrame, QSlider, QWidget
 
-from PySide6.QtWidgets import QPlainTextEdit, QWidget
+from greenroom.core.client import Run
 
-from greenroom.core.client import RunDetail
+from ...bridge.trace import Trace
+from ...context import Context
+from ...observe import Value, watch
+from ...theme import GAP, PAD, TIGHT, theme
+from ...widgets.basics import Button, Glyph, Label, Line
+from ...widgets.chart import Chart, Lens
+from ...widgets.curve import Curve
+from ...widgets.layout import column, frame, grid, row, scrolling
+from ...widgets.plot import ticks_around
+from ...wording import tooltip
+from .comparison import Comparison, Legend, RunChoice
+from .quantities import Quantity, quantities
 
-from ...bridge.store import Store
-from ...observe import watch
-from ...theme import TIGHT, theme
-from ...widgets.basics import Glyph, Label
-from ...widgets.layout import Tail, card, column, row
-from ...widgets.plot import Plot, Series, round_ticks
-from ...wording import clock
-
-REDRAW_MS = 250
-LOG_LINES = 5000
+REDRAW_MS = 400
+PLOT_WIDTH, PLOT_HEIGHT = 350, 176
+SMOOTHING_NOTCHES, USUAL_SMOOTHING = 20, 8
+# At its most, the average is over the run's steps to this power: 32 of 100, and 5,623 of 100,000.
+SMOOTHING_POWER = 0.75
 
 
-def _top(*series: Series) -> float:
-    return max((y for line in series for y in line.y if y is not None and math.isfinite(y)), default=0) or 1
+class _Card(QFrame):
+    def __init__(self, quantity: Quantity, lens: Lens) -> None:
+        super().__init__()
+        self.setProperty("kind", "card")
+        self.setMinimumHeight(PLOT_HEIGHT)
+        self._quantity = quantity
+        self.chart = Chart(quantity.title, quantity.scale, lens)
+        self._dot, self._latest, self._checked = Glyph(), Label(kind="small"), Label(kind="small")
+        self._validation = frame(row(Glyph("dot", "text"), self._checked, gap=0))
+        self._key = frame(row(row(self._dot, self._latest, gap=0), self._validation))
+        title = frame(row(Line(quantity.title, "strong")))
+        title.setToolTip(tooltip(quantity.meaning))
+        heading = row((title, 1), self._key, margin=(PAD - TIGHT, 0, GAP, 0))
+        self.setLayout(column(heading, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
+
+    def show_latest(self, trace: Trace | None, color: str | int) -> None:
+        """With no trace, as when runs are compared, it shows none."""
+        self._key.setVisible(trace is not None)
+        if trace:
+            words = self._quantity.scale.words
+            latest, checked = trace.latest(self._quantity.name), trace.latest(self._quantity.validation)
+            self._dot.set("dot", color)
+            self._latest.setText("" if latest is None else words(latest))
+            self._checked.setText("" if checked is None else f"validation {words(checked)}")
+            self._validation.setVisible(checked is not None)
 
 
 class Curves(QWidget):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, context: Context, comparison: Comparison) -> None:
         super().__init__()
-        self._store = store
-        self._logged: tuple[RunDetail | None, int] = (None, 0)
-        self.loss = Plot("Loss", "{:g}".format, "{:,.0f}".format)
-        self.rate = Plot("Learning rate", lambda y: f"{y:.2g}" if y >= 0.01 or not y else _power(y), "{:,.0f}".format)
-        self.loss.setMinimumHeight(130)
-        self._key = Glyph()
-        keys = (self._key, Label("training", "small"), Glyph("dot", "text"), Label("validation", "small"))
-        self.log = QPlainTextEdit(readOnly=True, maximumBlockCount=LOG_LINES)
-        self.log.setProperty("kind", "bare")
-        self.log.setAccessibleName("Log")
-        self.log.setFont(theme().code_font())
-        self.log.setMinimumHeight(60)
-        self._tail = Tail(self.log.verticalScrollBar())
-        loss = card(row(Label("Loss", "heading"), None, *keys, gap=TIGHT), (self.loss, 1))
-        rate = card(Label("Learning rate", "heading"), (self.rate, 1))
-        log = card(Label("Log", "heading"), (self.log, 1))
-        self.setLayout(column((row((loss, 3), (rate, 2), gap=12), 3), (log, 2), gap=12))
-        watch(self, self._draw, store.detail, theme(), pause_ms=REDRAW_MS)
+        self._context, self._comparison = context, comparison
+        self.lens = Lens()
+        self._cards: dict[str, _Card] = {}
+        self._shown: list[_Card] = []
+        self._across = 0
+        saved = str(context.preferences.value("smoothing", USUAL_SMOOTHING))
+        self._slider = QSlider(Qt.Orientation.Horizontal, maximum=SMOOTHING_NOTCHES, pageStep=4)
+        self._slider.setValue(int(saved) if saved.isdecimal() and len(saved) < 3 else USUAL_SMOOTHING)
+        self._slider.setAccessibleName("Smoothing")
+        self._slider.setFixedWidth(100)
+        self._smoothing = Value(self._slider.value())
+        self._slider.valueChanged.connect(self._smooth)
+        self._window = Label(kind="small")
+        self._hint = Line("Drag across a plot to zoom", "small")
+        self._hint.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        self._reset = Button("Reset zoom", self.lens.reset, icon="arrows-out-simple", tip="Or double-click a plot")
+        smoothing = (Label("Smoothing", "small"), self._slider, self._window)
+        tools = row(*smoothing, (self._hint, 1), self._reset, RunChoice(context.store, comparison))
+        self._empty = Label(tone="muted")
+        self._empty.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        self._grid = grid(10)
+        plots = scrolling(column((self._grid, 1), (self._empty, 1), gap=0))
+        self.setLayout(column(tools, Legend(comparison), (plots, 1)))
+        comparison.changed.connect(self._turned)
+        watch(self, self._draw, context.store.traces, context.store.archetypes, pause_ms=REDRAW_MS)
+        watch(self, self._draw, comparison, self.lens.zoom, self._smoothing, theme(), pause_ms=15)
+
+    @property
+    def charts(self) -> dict[str, Chart]:
+        """Those that are shown, by title."""
+        return {card.chart.accessibleName(): card.chart for card in self._shown}
+
+    def _smooth(self, notch: int) -> None:
+        self._context.preferences.setValue("smoothing", notch)
+        self._smoothing.set(notch)
+
+    def _turned(self) -> None:
+        if not self._comparison.others:
+            self.lens.reset()
 
     def _draw(self) -> None:
-        detail = self._store.detail.value
-        run, metrics = self._store.run(detail.run) if detail else None, detail.metrics if detail else []
-        color = self._store.color(run.archetype if run else None)
-        steps = [metric.step for metric in metrics]
-        checked = [metric for metric in metrics if metric.eval_loss is not None]
-        training = Series(steps, [metric.loss for metric in metrics], color)
-        validation = Series([m.step for m in checked], [m.eval_loss for m in checked], "text", marked=True)
-        rates = Series(steps, [metric.learning_rate for metric in metrics], color, filled=True)
-        across = round_ticks(max(run.total_steps if run else 0, *steps[-1:], 1), 5, least_step=1)
-        self.loss.draw([training, validation], across, round_ticks(_top(training, validation), 5))
-        self.rate.draw([rates], across, round_ticks(_top(rates), 5))
-        self._key.set("dot", color)
-        self._draw_log(detail)
+        comparison, store = self._comparison, self._context.store
+        runs = comparison.runs
+        traced = [(run, t, comparison.color(at)) for at, run in enumerate(runs) if (t := store.trace(run.run))]
+        last = max((trace.step for _, trace, _ in traced), default=0)
+        # While a run goes on, the axis grows in round leaps and not at every step.
+        goal = max((run.total_steps for run in runs if run.active), default=0)
+        self.lens.whole = (0, max(last, min(goal, ticks_around(0, last, 5, least_step=1)[-1]), 1))
+        if self.lens.across[0] > last:
+            self.lens.reset()
+        window = round(max(last, 1) ** (SMOOTHING_POWER * self._smoothing.value / SMOOTHING_NOTCHES))
+        self._window.setText(f"{window:,} steps" if window > 1 else "off")
+        self._reset.setVisible(self.lens.zoom.value is not None)
+        self._hint.setText("Drag across a plot to zoom" if last and self.lens.zoom.value is None else "")
 
-    def _draw_log(self, detail: RunDetail | None) -> None:
-        source, written = self._logged
-        if source is not detail:
-            self.log.clear()
-            written, self._tail.following = 0, True
-        lines = detail.log if detail else []
-        if fresh := lines[written:][-LOG_LINES:]:
-            self.log.appendPlainText("\n".join(f"{clock(line.time)}  {line.text}" for line in fresh))
-        self._logged = (detail, len(lines))
+        alone = len(runs) == 1
+        marks = _stage_marks(*traced[0][:2]) if traced else {}
+        shown = []
+        for quantity in quantities(dict.fromkeys(name for _, trace, _ in traced for name in trace.names)):
+            if quantity.name not in self._cards:
+                self._cards[quantity.name] = _Card(quantity, self.lens)
+            card = self._cards[quantity.name]
+            each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in traced)
+            card.chart.show_curves([curve for curves in each for curve in curves], marks)
+            card.show_latest(traced[0][1] if alone else None, traced[0][2])
+            shown.append(card)
+        self._arrange(shown)
+        waiting = "The plots begin with the first step." if runs and runs[0].active else "This run took no steps."
+        self._empty.say(None if shown else waiting if traced else "Fetching the figures…")
+
+    def _arrange(self, cards: list[_Card]) -> None:
+        across = max(min(self.width() // PLOT_WIDTH, len(cards), 4), 2)
+        if (cards, across) == (self._shown, self._across):
+            return
+        for card in self._shown:
+            self._grid.removeWidget(card)
+            card.hide()
+        self._shown, self._across = cards, across
+        # The first plot matters most, and takes the cells that would be left over.
+        spare = -len(cards) % across
+        for place, card in enumerate(cards):
+            self._grid.addWidget(card, *divmod(place + spare if place else 0, across), 1, 1 if place else 1 + spare)
+            card.show()
+        for place in range(self._grid.columnCount()):
+            self._grid.setColumnStretch(place, int(place < across))
+        for place in range(self._grid.rowCount()):
+            self._grid.setRowStretch(place, int(place * across < len(cards)))
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._arrange(self._shown)
 
 
-def _power(value: float) -> str:
-    """As learning rates are written: 2.5e-4."""
-    digits, exponent = f"{value:.1e}".split("e")
-    return f"{digits.removesuffix('.0')}e{int(exponent)}"
+def _stage_marks(run: Run, trace: Trace) -> dict[int, str]:
+    methods = {number: stage.method.upper() for number, stage in enumerate(run.stages, start=1)}
+    return {first: methods.get(stage, f"Stage {stage}") for stage, first in trace.stage_starts.items() if stage > 1}
+
+
+def _curves(quantity: Quantity, trace: Trace, color: str | int, window: int, among_others: Run | None) -> list[Curve]:
+    breaks = list(trace.stage_starts.values())[1:]
+    name = f"Run {among_others.run}" if among_others else "Training" if quantity.validation else quantity.title
+    steps, values = trace.column(quantity.name)
+    spread_steps, spreads = trace.column(quantity.spread)
+    spread = numpy.interp(steps, spread_steps, spreads) if len(spreads) else None
+    training = Curve(name, steps, values, color, window if quantity.smoothed else 1, breaks, spread)
+    name, color = (f"{name} validation", color) if among_others else ("Validation", "text")
+    validation = Curve(name, *trace.column(quantity.validation), color, breaks=breaks, marked=True)
+    return [curve for curve in (training, validation) if len(curve.steps)]

@@ -12,16 +12,15 @@ from greenroom.core.schema.units import format_duration
 from ...bridge.reading import Handover
 from ...context import Context
 from ...observe import watch
-from ...theme import MARGIN, PAD
+from ...theme import MARGIN
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Label, Line, shortcut
 from ...widgets.data_picker import DataPicker, DatasetPicker
 from ...widgets.figures import Figures
 from ...widgets.findings import Findings
-from ...widgets.form import captioned
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
-from ...wording import fit_verdict, size
+from ...wording import fit_verdict, size, stage_summary
 from .recipe import RecipeFields
 
 T = TypeVar("T")
@@ -37,9 +36,10 @@ class RunForm(QWidget):
         self._context = context
         self.plan: TrainingPlan | None = None
         self.validation = DatasetPicker(context, "Validation data", "None: hold out a share of the training data")
-        self.who, self._recipe = ArchetypeChoice(context.store), RecipeFields(self.validation)
+        self.who = ArchetypeChoice(context.store)
         sample = Button("Use the sample", self._use_sample, tip="Model-written support messages with their queues")
         self.data = DataPicker(context, sample)
+        self.recipe = RecipeFields(context, self.who, self.data, self.validation)
         self.figures = Figures("Training rows", "Validation rows", "Skipped rows", "Steps", "Memory", "Time")
         self._findings = Findings()
         self._look = Button("Open on the Data page", self._show_data, icon="database", kind="quiet")
@@ -49,14 +49,15 @@ class RunForm(QWidget):
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
         self._settle.timeout.connect(self._ask_plan)
-        for signal in (self.who.currentIndexChanged, self.data.changed, self.validation.changed, self._recipe.edited):
+        for signal in (self.data.changed, self.validation.changed, self.recipe.edited):
             signal.connect(self._edited)
 
-        inputs = card(captioned("Archetype", self.who), self.data, self._recipe, gap=PAD)
         heading = row(Label("Before you start", "heading"), None, self._look)
         outlook = card(heading, self.figures, self.verdict, self._findings, self._notes)
-        body = scrolling(column(inputs, outlook, None, gap=12))
-        page = column(Label("New run", "title"), (body, 1), row((self._blocked, 1), self._start), gap=12, margin=MARGIN)
+        body = scrolling(column(card(self.recipe), outlook, None, gap=12))
+        page = column(
+            Label("New run", "title"), (body, 1), row((self._blocked, 1000), None, self._start), gap=12, margin=MARGIN
+        )
         self.setLayout(centered(page))
         shortcut(self, "Ctrl+Return", self._start.click)
         # Loads and runs, which the activity feed reports, change what fits.
@@ -68,15 +69,15 @@ class RunForm(QWidget):
         self.who.choose(run.archetype)
         self.data.choose_id(run.dataset, run.map)
         self.validation.choose_id(run.validation_dataset)
-        self._recipe.set(dict(run.recipe))
+        self.recipe.set(run.recipe)
         if run.validation_dataset:
-            self._recipe.fold.unfold()
+            self.recipe.options.unfold()
 
     def take(self, handover: Handover) -> None:
         self.who.choose(handover.archetype)
         self.data.choose(*handover.data)
         if handover.max_length:
-            self._recipe.set({"max_length": handover.max_length})
+            self.recipe.options.set({"max_length": handover.max_length})
 
     def _show_data(self) -> None:
         reading = self.data.reading
@@ -89,7 +90,7 @@ class RunForm(QWidget):
     def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
         """`plan_training` or `train`, with what is in the form now."""
         name, dataset, columns = self.who.value, self.data.dataset, self.data.reading.columns
-        validation, recipe = self.validation.dataset, self._recipe.values
+        validation, recipe = self.validation.dataset, self.recipe.values
         return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe)
 
     def _missing(self) -> str | None:
@@ -99,11 +100,7 @@ class RunForm(QWidget):
             return "Waiting for the import…"
         if not self.data.dataset:
             return "Choose a file of examples, or use the sample."
-        if self.data.reading.problem:
-            return "Choose other columns, or other data."
-        if not self.data.ready:
-            return "Waiting for the data to be read…" if self.data.reading.confirmed else "Confirm the columns first."
-        return f"Correct {', '.join(self._recipe.invalid)} first." if self._recipe.invalid else None
+        return self.data.obstacle or self.recipe.obstacle
 
     def _edited(self) -> None:
         self._context.bridge.forget(self)
@@ -116,7 +113,8 @@ class RunForm(QWidget):
         self._start.setEnabled(False)
         self.figures.set(*(None for _ in self.figures.labels))
         self._findings.set([])
-        self._blocked.clear()
+        # The verdict may be out of sight, far down a long form.
+        self._blocked.say(message, tone)
         self.verdict.say(message, tone)
         self._notes.hide()
 
@@ -133,12 +131,13 @@ class RunForm(QWidget):
         self.figures.set(*(f"{count:,}" for count in counts), size(plan.fit.needed_bytes), time)
         self._findings.set(plan.findings)
         self.verdict.say(*fit_verdict(plan.fit))
-        self._notes.say("\n".join(filter(None, [plan.time_basis, *plan.notes])))
+        stages = [stage_summary(*numbered) for numbered in enumerate(plan.stages, start=1) if len(plan.stages) > 1]
+        self._notes.say("\n".join(filter(None, [*stages, plan.time_basis, *plan.notes])))
         # What a run under way holds will be free by the time a queued one starts.
         queued = bool(self._context.store.active_runs())
         self._start.relabel("Add to the queue" if queued else "Start training", "play-fill")
         error = next((finding for finding in plan.findings if finding.severity == "error"), None)
-        self._blocked.setText(error.message if error else "")
+        self._blocked.say(error.message if error else "", "danger")
         self._start.setEnabled((plan.fit.fits or queued) and error is None)
 
     def _submit(self) -> None:

@@ -1,28 +1,37 @@
-"""One run: where it stands, its controls, and what to do next."""
+"""One run: where it stands, what to do next, and the tabs that look into it."""
 
-from collections.abc import Callable
 from functools import partial
 
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QTabWidget, QWidget
 
-from greenroom.core.client import Client, Run
-from greenroom.core.schema.names import Target
-from greenroom.core.schema.training import RESUMABLE_STATUSES
+from greenroom.core.client import Run
+from greenroom.core.schema.recipe import Method
 from greenroom.core.schema.units import format_duration, plural
 
 from ...context import Context
 from ...observe import Value, watch
-from ...theme import MARGIN
-from ...widgets.basics import Button, Glyph, Label, Line
+from ...theme import GAP, MARGIN, PAD
+from ...widgets.basics import Glyph, Label, Line
 from ...widgets.figures import Figures
-from ...widgets.findings import Findings
-from ...widgets.layout import Bounded, card, column, row
-from ...widgets.notices import Bar, Notice, ask
-from ...wording import QUANTIZATIONS, joined, model_name, number
+from ...widgets.findings import told
+from ...widgets.layout import Bounded, card, column, frame, row
+from ...widgets.notices import Bar, Notice
+from ...wording import QUANTIZATIONS, figure, joined, model_name, number
+from .actions import RunActions
+from .comparison import Comparison, Differences
 from .curves import Curves
+from .details import RunDetails
+from .log import RunLog
+from .rollouts import RolloutBrowser
 
-REMARKS_HEIGHT = 100
+REMARKS_HEIGHT = 150
 TONES = {"completed": "accent", "training": "accent", "failed": "danger", "paused": "warning", "interrupted": "warning"}
+# The two figures that say most about each method: caption, name and pattern.
+_HEADLINES: dict[Method, tuple[tuple[str, str, str], ...]] = {
+    "sft": (("Loss", "loss", "{:.3f}"), ("Validation loss", "eval_loss", "{:.3f}")),
+    "dpo": (("Loss", "loss", "{:.3f}"), ("Validation accuracy", "eval_accuracy", "{:.0%}")),
+    "grpo": (("Reward", "reward", "{:.3f}"), ("Validation reward", "eval_reward", "{:.3f}")),
+}
 
 
 class RunMonitor(QWidget):
@@ -30,68 +39,81 @@ class RunMonitor(QWidget):
 
     def __init__(self, context: Context, shown: Value[int | None]) -> None:
         super().__init__()
-        self._context, self._shown = context, shown
-        # A run halts only after its present step, which may be a while after it was asked to.
-        self._halting = Value[dict[int, str]]({})
+        self._context, self._shown, store = context, shown, context.store
+        self._comparison = Comparison(store, shown)
+        self._actions = RunActions(context, shown)
         self._dot, self._title, self.status = Glyph(side=20), Line(kind="title"), Label(kind="badge")
-        self._about = Line(kind="small")
-        self._pause = Button("Pause", partial(self._control, Client.pause_run, "pausing…"), icon="pause-fill")
-        self._resume = Button("Resume", partial(self._control, Client.resume_run), icon="play-fill", kind="primary")
-        self._cancel = Button("Cancel run", self._ask_cancel, icon="stop-fill")
-        self._again = Button("Run again", lambda: context.go("Training", self._run()), icon="arrow-clockwise")
-        self._versions = Button("Versions", self._show_versions, icon="target", tip="Benchmark and deploy")
-        self._figures = Figures("Step", "Loss", "Validation loss", "Tokens/s", "Time")
-        self._bar, self.outcome, self._refusal = Bar("Progress of the run"), Notice(dismissable=False), Notice()
-        self._findings = Findings()
-        self._remarks = Bounded(column(self._findings), REMARKS_HEIGHT)
-        self.curves = Curves(context.store)
-        buttons = (self._pause, self._resume, self._cancel, self._versions, self._again)
-        heading = column(row(self._dot, self._title, self.status, None, *buttons), self._about, gap=2)
-        notices = (self._refusal, self.outcome, self._remarks)
-        progress = card(self._figures, self._bar)
-        self.setLayout(column(heading, *notices, progress, (self.curves, 1), gap=12, margin=MARGIN))
-        shown.changed.connect(self._refusal.hide)
-        store = context.store
-        store.runs.changed.connect(self._forget_halted)
-        watch(self, self._draw, shown, self._halting, store.runs, store.detail, store.archetypes, pause_ms=50)
+        self._about, self._path, self._averages = Line(kind="small"), Line(kind="small"), Line()
+        self.figures = Figures("Step", "Loss", "Validation loss", "Tokens/s", "Time")
+        self._bar = Bar("Progress of the run")
+        self.outcome, self.warning = Notice(dismissable=False), Notice()
+        self._dismissed: set[tuple[int, str]] = set()
+        self.warning.dismiss.clicked.connect(self._dismiss_warnings)
+        self._remarks = Bounded(column(self.outcome, self.warning, gap=6), REMARKS_HEIGHT)
 
-    def _forget_halted(self) -> None:
-        active = {run.run for run in self._context.store.active_runs()}
-        self._halting.value = {run: word for run, word in self._halting.value.items() if run in active}
-
-    def _run(self) -> Run | None:
-        return self._context.store.run(self._shown.value)
+        self.curves, self.browser = Curves(context, self._comparison), RolloutBrowser(context, shown)
+        self.differences, self.log = Differences(store, self._comparison), RunLog(store, shown)
+        pages = {
+            "Plots": self.curves,
+            "Samples": self.browser,
+            "Details": RunDetails(store, shown),
+            "Log": card(self.log),
+            "Differences": self.differences,
+        }
+        self.tabs = QTabWidget()
+        self.tabs.tabBar().setAccessibleName("Run sections")
+        self._places = {
+            title: self.tabs.addTab(frame(column(page, margin=(0, GAP, 0, 0))), title) for title, page in pages.items()
+        }
+        heading = column(row(self._dot, self._title, self.status, None, self._actions), self._about, gap=2)
+        progress = frame(
+            column(self.figures, self._bar, self._averages, self._path, gap=6, margin=(PAD, 10) * 2), "card"
+        )
+        parts = (heading, self._actions.notice, self._remarks, progress, (self.tabs, 1))
+        self.setLayout(column(*parts, margin=(MARGIN, MARGIN, MARGIN, 12)))
+        sources = (shown, self._comparison, self._actions.halting, store.runs, store.traces, store.archetypes)
+        watch(self, self._draw, *sources, pause_ms=50)
 
     def _draw(self) -> None:
-        run, store = self._run(), self._context.store
-        if run is None:
+        store = self._context.store
+        if not (run := store.run(self._shown.value)):
             return
         self._dot.set("dot", store.color(run.archetype))
         self._title.setText(f"Run {run.run} · {run.archetype}")
-        halting = self._halting.value.get(run.run) if run.active else None
+        halting = self._actions.halting.value.get(run.run)
         self.status.say(halting or run.status, "warning" if halting else TONES.get(run.status, "muted"))
+        methods = [stage.method for stage in run.stages] or [run.recipe.method]
         rows = plural(run.train_rows, "training row") if run.train_rows else None
         skipped = f"{run.skipped_rows:,} skipped" if run.skipped_rows else None
         model = joined(model_name(run.base), QUANTIZATIONS[run.quantization])
-        self._about.setText(joined(run.recipe.method.upper(), model, run.dataset_name, rows, skipped))
-        resumable = run.status in RESUMABLE_STATUSES
-        self._pause.setVisible(run.active and not halting)
-        self._resume.setVisible(resumable)
-        self._cancel.setVisible(run.active or resumable)
-        self._again.setVisible(not (run.active or resumable))
-        self._versions.setVisible(bool(run.version and store.archetype(run.archetype)))
-        metrics = store.detail.value.metrics if store.detail.value else []
-        self._figures.set(
+        origin = run.recipe.start_from and f"from {run.recipe.start_from}"
+        self._about.setText(joined(" → ".join(methods).upper(), model, origin, run.dataset_name, rows, skipped))
+        self._actions.suit(run)
+        self._draw_progress(run, methods)
+        self._draw_outcome(run)
+        self._draw_warning(run)
+        self._remarks.setVisible(bool(self.outcome.text or self.warning.text))
+        self.tabs.setTabText(self._places["Samples"], "Rollouts" if "grpo" in methods else "Samples")
+        if self.tabs.isTabVisible(self._places["Differences"]) != bool(self._comparison.others):
+            self.tabs.setTabVisible(self._places["Differences"], bool(self._comparison.others))
+
+    def _draw_progress(self, run: Run, methods: list[Method]) -> None:
+        trace, stage = self._context.store.trace(run.run), min(run.stage, len(methods))
+        # An earlier stage's loss is another method's.
+        since = run.stages[stage - 1].first_step if run.stages else 0
+        readings = (*_HEADLINES[methods[stage - 1]], ("Tokens/s", "tokens_per_second", "{:,.0f}"))
+        step = f"Step, in stage {stage} of {len(methods)}" if len(methods) > 1 and not run.version else "Step"
+        self.figures.recaption(step, *(caption for caption, _, _ in readings), "Time")
+        self.figures.set(
             f"{run.step:,} / {run.total_steps:,}" if run.total_steps else None,
-            number(run.loss, "{:.3f}"),
-            number(run.eval_loss, "{:.3f}"),
-            number(metrics[-1].tokens_per_second if metrics else None, "{:,.0f}"),
+            *(number(trace.latest(name, since) if trace else None, pattern) for _, name, pattern in readings),
             _timing(run),
         )
-        self._bar.set(run.step, None if run.status == "preparing" else run.total_steps or 1)
-        self._findings.set(run.findings)
-        self._remarks.setVisible(bool(run.findings))
-        self._draw_outcome(run)
+        self._bar.set(run.step, None if run.status in ("preparing", "scoring") else run.total_steps or 1)
+        self._bar.setVisible(run.status != "completed")
+        averages = joined(*(f"{name} {figure(value, 3)}" for name, value in run.reward_averages.items()))
+        self._averages.say(averages and f"{'Final' if run.version else 'Latest'} averages: {averages}")
+        self._path.say(run.fast_path)
 
     def _draw_outcome(self, run: Run) -> None:
         archetype = self._context.store.archetype(run.archetype)
@@ -105,23 +127,18 @@ class RunMonitor(QWidget):
         else:
             self.outcome.error(run.error or "")
 
-    def _control(self, method: Callable[[Client, int], Run], halting: str = "") -> None:
-        if run := self._run():
-            self._refusal.hide()
-            self._context.bridge.call(
-                lambda client: method(client, run.run),
-                lambda _: self._halting.set({**self._halting.value, run.run: halting}),
-                self._refusal.error,
-            )
+    def _draw_warning(self, run: Run) -> None:
+        """Only the newest, so that the plots keep their room. Details has them all."""
+        grave = [finding for finding in run.findings if finding.severity != "info"]
+        fresh = [finding for finding in grave if (run.run, finding.code) not in self._dismissed]
+        rest = (f"{len(grave) - 1} more", partial(self.tabs.setCurrentIndex, self._places["Details"]))
+        text, tone = told(fresh[-1]) if fresh else ("", "warning")
+        self.warning.say(text, tone, rest if len(grave) > 1 else None)
 
-    def _ask_cancel(self) -> None:
-        detail = "It will make no version, and cannot be resumed."
-        answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…")}
-        ask(self, f"Cancel run {self._shown.value}?", detail, answers, refuse="Keep it")
-
-    def _show_versions(self) -> None:
-        if run := self._run():
-            self._context.go("Archetypes", Target(run.archetype, run.version))
+    def _dismiss_warnings(self) -> None:
+        if run := self._context.store.run(self._shown.value):
+            self._dismissed |= {(run.run, finding.code) for finding in run.findings}
+            self._draw()
 
 
 def _timing(run: Run) -> str | None:

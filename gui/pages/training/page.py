@@ -23,10 +23,10 @@ class TrainingPage(Page):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._shown = Value[int | None](None)
+        self.shown = Value[int | None](None)
         self.roster = Roster("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
         self.roster.picked.connect(self._pick)
-        self.form, self.monitor = RunForm(context), RunMonitor(context, self._shown)
+        self.form, self.monitor = RunForm(context), RunMonitor(context, self.shown)
         self.form.started.connect(self._started)
         self._stack = QStackedWidget()
         self._stack.addWidget(self.form)
@@ -35,7 +35,7 @@ class TrainingPage(Page):
         content = frame(row(self.roster.pane("Training", new), (self._stack, 1), gap=0))
         self.setLayout(row(NeedsCast(context, content, "graduation-cap", "No one to train yet", _PURPOSE)))
         shortcut(content, "Ctrl+N", new.click)
-        watch(self, self._draw, self._shown, context.store.runs, context.store.archetypes)
+        watch(self, self._draw, self.shown, context.store.runs, context.store.archetypes)
         if active := context.store.active_runs():
             self._turn_to(active[-1].run)
 
@@ -57,9 +57,8 @@ class TrainingPage(Page):
         return Entry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
 
     def _turn_to(self, run: int | None) -> None:
-        if run is not None:
-            self.context.store.follow(run)
-        self._shown.set(run)
+        if run != self.shown.value:
+            self.shown.set(run)
         self._stack.setCurrentWidget(self.form if run is None else self.monitor)
 
     def _pick(self) -> None:
@@ -71,4 +70,4 @@ class TrainingPage(Page):
 
     def _draw(self) -> None:
         self.roster.set_rows(self.context.store.runs.value)
-        self.roster.select(self._shown.value)
+        self.roster.select(self.shown.value)

@@ -1,60 +1,148 @@
-"""The inputs of a recipe: its length up front, and the rest generated from `Recipe` and folded away."""
+"""The inputs of a recipe. Only the keys that its method reads are shown, and sent."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QWidget
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QButtonGroup, QWidget
 
 from greenroom.core.client import Recipe
+from greenroom.core.schema.names import BASE
+from greenroom.core.schema.recipe import LIVE, METHOD_KEYS, Method
 
-from ...theme import PAD
-from ...widgets.basics import Label
-from ...widgets.form import FieldInput, Fold, captioned
-from ...widgets.layout import column, frame, grid, row
+from ...context import Context
+from ...theme import PAD, TIGHT
+from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.basics import Button, Choice, Label
+from ...widgets.form import captioned
+from ...widgets.layout import column, row
+from . import rewards, schedule
+from .options import Options
+from .stages import Stages
 
-_UP_FRONT = {"num_train_epochs": "Epochs", "max_steps": "Steps"}
+_METHODS: dict[Method, str] = {
+    "sft": "Learns to imitate example replies.",
+    "dpo": "Learns from chosen and rejected replies, or from scored ones.",
+    "grpo": "Answers each prompt several times, and learns from the answers that the rewards favour.",
+}
+_FROM_VERSION = ("lora_r", "lora_alpha", "lora_target_modules", "template")
 
 
 class RecipeFields(QWidget):
     edited = Signal()
 
-    def __init__(self, folded: QWidget) -> None:
-        """`folded` heads the options that are folded away."""
+    def __init__(self, context: Context, who: ArchetypeChoice, data: QWidget, validation: QWidget) -> None:
+        """It also places the run's other inputs, each where it belongs among its own."""
         super().__init__()
-        # There is one method so far, so nothing to choose. The rest keep the keys that recipe files and TRL use.
-        names = [name for name in Recipe.model_fields if name != "method"]
-        self._fields = {name: FieldInput(Recipe, name, _UP_FRONT.get(name, name)) for name in names}
-        self._fields["max_steps"].set_placeholder("From the epochs")
-        more = grid(PAD)
-        for place, field in enumerate(field for name, field in self._fields.items() if name not in _UP_FRONT):
-            cell = column(Label(field.title), field, Label(field.description, "small", wrap=True), None, gap=4)
-            more.addWidget(frame(cell), *divmod(place, 2))
-            more.setColumnStretch(place % 2, 1)
-        for field in self._fields.values():
-            field.edited.connect(self._edited)
-        front = row(*((captioned(title, self._fields[name]), 1) for name, title in _UP_FRONT.items()), gap=PAD)
-        for place in range(front.count()):
-            if item := front.itemAt(place):
-                item.setAlignment(Qt.AlignmentFlag.AlignTop)
-        self.fold = Fold("More options", column(folded, more, gap=PAD))
-        self.setLayout(column(front, self.fold))
+        self._store, self._who = context.store, who
+        self.method: Method = "sft"
+        self._buttons = {m: Button(m.upper(), partial(self._pick, m), kind="option", tip=_METHODS[m]) for m in _METHODS}
+        group = QButtonGroup(self)
+        for button in self._buttons.values():
+            button.setCheckable(True)
+            group.addButton(button)
+        self._start, self._preset = Choice("Continue from"), Choice("Preset")
+        self._about, self._inherited = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
+        self._schedule, self._rewards = schedule.Schedule(), rewards.RewardList(context.store)
+        self.stages = Stages(context)
+        self.options = Options(("method", "start_from", "stages", *schedule.TITLES, *rewards.KEYS), validation)
+
+        whose = row((captioned("Archetype", who), 1), (captioned("Continue from", self._start), 1), gap=PAD)
+        methods = captioned("Method", row(*self._buttons.values(), gap=TIGHT))
+        how = row((methods, 1), (captioned("Preset", self._preset), 1), gap=PAD)
+        heads = (column(whose, self._inherited, gap=TIGHT), column(how, self._about, gap=TIGHT))
+        self.setLayout(column(*heads, data, self._rewards, self._schedule, self.stages, self.options, gap=PAD))
+
+        for part in (self._schedule, self._rewards, self.options):
+            part.edited.connect(self.edited)
+        self.stages.edited.connect(self._arrange)
+        self._start.activated.connect(self._arrange)
+        self._preset.activated.connect(self._apply_preset)
+        who.currentIndexChanged.connect(self._change_archetype)
+        self._store.archetypes.changed.connect(self._keep_start)
+        self._store.presets.changed.connect(self._offer_presets)
+        self._offer_presets()
+        self._offer_versions(None)
 
     @property
     def values(self) -> dict[str, Any]:
-        return {name: field.value for name, field in self._fields.items()}
+        keys = {"method": self.method, "start_from": self._start.value, "stages": self.stages.value}
+        keys |= self._schedule.values | {field.name: field.value for field in self.options.fields}
+        return keys | self._rewards.values if "grpo" in self._methods else keys
 
     @property
-    def invalid(self) -> list[str]:
-        return [field.title for field in self._fields.values() if not field.valid]
+    def obstacle(self) -> str | None:
+        """What must be done before the recipe can be checked."""
+        rewarded = "grpo" in self._methods
+        fields = (*(self._rewards.fields if rewarded else ()), *self._schedule.fields, *self.options.fields)
+        if invalid := [*(field.title for field in fields if not field.valid), *self.stages.invalid]:
+            return f"Correct {', '.join(invalid)} first."
+        if rewarded and not any(keys.get("rewards") for keys in (self._rewards.values, *self.stages.value)):
+            return "Tick at least one reward for GRPO to learn from."
+        return self.stages.obstacle
 
-    def set(self, values: Mapping[str, Any]) -> None:
-        for name in self._fields.keys() & values.keys():
-            self._fields[name].set(values[name])
-        self._edited()
+    @property
+    def _methods(self) -> set[str]:
+        return {self.method, *(str(stage.get("method", self.method)).lower() for stage in self.stages.value)}
 
-    def _edited(self) -> None:
-        epochs = self._fields["num_train_epochs"]
-        # Steps override the epochs.
-        epochs.setEnabled(self._fields["max_steps"].value is None or not epochs.valid)
+    def set(self, recipe: Recipe) -> None:
+        self._preset.choose(None)
+        self._rewards.set(dict(recipe))
+        archetype = self._store.archetype(self._who.value)
+        start = archetype.live_version if archetype and recipe.start_from == LIVE else recipe.start_from
+        self._fill(recipe)
+        self._offer_versions(None if start == BASE else start)
+
+    def _fill(self, recipe: Recipe) -> None:
+        self.method = recipe.method
+        self._schedule.set(dict(recipe))
+        self.options.set(dict(recipe))
+        self.stages.set(recipe)
+        self._arrange()
+
+    def _pick(self, method: Method) -> None:
+        if method != self.method and self._preset.value:
+            # One method's rates and lengths would harm another.
+            self._preset.choose(None)
+            self._fill(Recipe(method=method))
+        self.method = method
+        self.stages.lead_to(method)
+        self._arrange()
+
+    def _apply_preset(self) -> None:
+        preset = self._preset.value
+        recipe = Recipe.parse(preset.keys) if preset else Recipe(method=self.method)
+        if recipe.rewards:
+            self._rewards.set(dict(recipe))
+        self._fill(recipe)
+
+    def _offer_presets(self) -> None:
+        self._preset.offer([("Defaults", None), *((preset.name, preset) for preset in self._store.presets.value)])
+
+    def _change_archetype(self) -> None:
+        self._offer_versions(None)
+
+    def _keep_start(self) -> None:
+        self._offer_versions(self._start.value)
+
+    def _offer_versions(self, chosen: str | None) -> None:
+        archetype = self._store.archetype(self._who.value)
+        versions = reversed(archetype.versions) if archetype else ()
+        titles = {v.version: f"{v.version} (live)" if v.live else v.version for v in versions}
+        if chosen:
+            # One that has gone stays chosen, so that the check says so and the base is not trained by mistake.
+            titles.setdefault(chosen, chosen)
+        self._start.offer([("The base model", None), *((title, version) for version, title in titles.items())])
+        self._start.choose(chosen)
+        self._arrange()
+
+    def _arrange(self) -> None:
+        methods, start, preset = self._methods, self._start.value, self._preset.value
+        self._buttons[self.method].setChecked(True)
+        self._about.setText(preset.description if preset else _METHODS[self.method])
+        self._inherited.say(start and f"The adapter's rank, alpha, layers and template are those of {start}.")
+        self._rewards.setVisible("grpo" in methods)
+        self.stages.setVisible(self.stages.applies)
+        unread = [key for key, readers in METHOD_KEYS.items() if methods.isdisjoint(readers)]
+        self.options.leave_out([*unread, *(_FROM_VERSION if start else ())])
         self.edited.emit()

@@ -1,0 +1,136 @@
+"""What can be done with a run: the buttons that suit its state, and a menu of the rest."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from PySide6.QtGui import QGuiApplication
+from PySide6.QtWidgets import QMenu, QWidget
+
+from greenroom.core.client import Client, Run, recipe_command, recipe_toml
+from greenroom.core.client.files import writing
+from greenroom.core.schema.names import TRAINING, Target
+from greenroom.core.schema.training import RESUMABLE_STATUSES
+from greenroom.core.schema.units import plural
+
+from ...context import Context
+from ...observe import Value
+from ...widgets.basics import Button
+from ...widgets.files import FileDialogs
+from ...widgets.layout import row
+from ...widgets.notices import Notice, ask
+
+
+class RunActions(QWidget):
+    """How each went is said in `notice`, which the owner places."""
+
+    def __init__(self, context: Context, shown: Value[int | None]) -> None:
+        super().__init__()
+        self._context, self._shown = context, shown
+        self._dialogs = FileDialogs(self, context.preferences)
+        self.notice = Notice()
+        self.halting = Value[dict[int, str]]({})
+        """Run -> the word for it, from when it is asked to halt until it has."""
+        on = self._on_run
+        self._chat = Button("Chat with it", on(self._chat_live), icon="chat-circle-text", tip="Its newest weights")
+        self._pause = Button("Pause", on(partial(self._control, Client.pause_run, "pausing…")), icon="pause-fill")
+        resume = on(partial(self._control, Client.resume_run, ""))
+        self._resume = Button("Resume", resume, icon="play-fill", kind="primary", tip="From its last checkpoint")
+        self._cancel = Button("Cancel run", on(self._ask_cancel), icon="stop-fill")
+        self._again = Button("Run again", on(self._repeat), icon="arrow-clockwise", tip="The same data and recipe")
+        self._versions = Button("Versions", on(self._show_versions), icon="target", tip="Benchmark and deploy")
+        menu = QMenu(self)
+        menu.addAction("Change and run again…", on(partial(context.go, "Training")))
+        menu.addAction("Copy as command", on(self._copy_command))
+        menu.addAction("Save the recipe…", on(self._save_recipe))
+        menu.addSeparator()
+        self._exports = (
+            menu.addAction("Export as CSV…", on(self._export_csv)),
+            menu.addAction("Export for TensorBoard…", on(self._export_events)),
+        )
+        more = Button("", icon="dots-three-bold", tip="More actions")
+        more.setMenu(menu)
+        self.setLayout(row(self._chat, self._pause, self._resume, self._cancel, self._versions, self._again, more))
+        shown.changed.connect(self.notice.hide)
+        context.store.runs.changed.connect(self._forget_halted)
+
+    def suit(self, run: Run) -> None:
+        halting, waiting = bool(self.halting.value.get(run.run)), run.status in RESUMABLE_STATUSES
+        self._chat.setVisible(run.status == "training" and not halting)
+        self._pause.setVisible(run.active and not halting)
+        self._resume.setVisible(run.resumable)
+        self._cancel.setVisible(run.active or waiting)
+        self._again.setVisible(not (run.active or waiting))
+        self._versions.setVisible(bool(run.version and self._context.store.archetype(run.archetype)))
+        for action in self._exports:
+            action.setEnabled(run.step > 0)
+
+    def _on_run(self, action: Callable[[Run], object]) -> Callable[[], None]:
+        def act() -> None:
+            if run := self._context.store.run(self._shown.value):
+                self.notice.hide()
+                action(run)
+
+        return act
+
+    def _forget_halted(self) -> None:
+        active = {run.run for run in self._context.store.active_runs()}
+        self.halting.value = {run: word for run, word in self.halting.value.items() if run in active}
+
+    def _control(self, method: Callable[[Client, int], Run], halting: str, run: Run) -> None:
+        def asked(_: Run) -> None:
+            self.halting.value[run.run] = halting
+            # It may have halted already.
+            self._forget_halted()
+            self.halting.changed.emit()
+
+        self._context.bridge.call(lambda client: method(client, run.run), asked, self.notice.error)
+
+    def _ask_cancel(self, run: Run) -> None:
+        answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…", run)}
+        ask(self, f"Cancel run {run.run}?", "It will make no version, and cannot be resumed.", answers, "Keep it")
+
+    def _repeat(self, run: Run) -> None:
+        self._again.setEnabled(False)
+        self._context.bridge.call(
+            lambda client: client.train_again(run.run),
+            lambda new: self._context.go("Training", new.run),
+            self.notice.error,
+            always=lambda: self._again.setEnabled(True),
+        )
+
+    def _chat_live(self, run: Run) -> None:
+        self._context.go("Chat", f"{run.archetype}@{TRAINING}")
+
+    def _show_versions(self, run: Run) -> None:
+        self._context.go("Archetypes", Target(run.archetype, run.version))
+
+    def _copy_command(self, run: Run) -> None:
+        QGuiApplication.clipboard().setText(recipe_command(run))
+        self.notice.say("The command is on the clipboard.", "accent")
+
+    def _save_recipe(self, run: Run) -> None:
+        def save(path: Path, _: Client) -> str:
+            with writing(path) as file:
+                file.write(recipe_toml(run).encode())
+            return f"Saved the recipe as {path}. `greenroom train --recipe` runs it."
+
+        if path := self._dialogs.new_file("Save the recipe", f"{run.archetype}-run-{run.run}.toml"):
+            self._write(partial(save, path))
+
+    def _export_csv(self, run: Run) -> None:
+        if path := self._dialogs.new_file("Export the figures", f"{run.archetype}-run-{run.run}.csv"):
+            self._export(run, path, "csv")
+
+    def _export_events(self, run: Run) -> None:
+        if folder := self._dialogs.folder("Choose TensorBoard's log folder"):
+            # TensorBoard takes each folder under it for one run.
+            self._export(run, folder / f"{run.archetype}-run-{run.run}", "tensorboard")
+
+    def _export(self, run: Run, path: Path, kind: Literal["csv", "tensorboard"]) -> None:
+        self._write(lambda c: f"Wrote {plural(c.export_metrics(run.run, path, format=kind), 'step')} to {path}.")
+
+    def _write(self, work: Callable[[Client], str]) -> None:
+        self.notice.say("Writing…")
+        self._context.bridge.call(work, lambda told: self.notice.say(told, "accent"), self.notice.error)

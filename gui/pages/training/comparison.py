@@ -1,0 +1,138 @@
+"""The runs laid over the one that is shown, and the table of how their settings differ."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Run, differences
+
+from ...bridge.store import Store
+from ...observe import Source, Value, watch
+from ...theme import PAD, TIGHT
+from ...widgets.basics import Button, Choice, Glyph, Label
+from ...widgets.layout import clear, column, frame, row
+from ...widgets.table import Column, Table
+from ...wording import DASH, joined
+
+MOST_OVERLAID = 5
+Setting = tuple[str, list[Any]]
+
+
+class Comparison(Source):
+    """Has the store follow its runs."""
+
+    def __init__(self, store: Store, shown: Value[int | None]) -> None:
+        super().__init__()
+        self._store, self._shown = store, shown
+        self.others: list[int] = []
+        shown.changed.connect(self._turned)
+
+    @property
+    def runs(self) -> list[Run]:
+        """The one shown comes first."""
+        return [run for number in (self._shown.value, *self.others) if (run := self._store.run(number))]
+
+    def color(self, place: int) -> str | int:
+        """The first has its archetype's. The rest cannot, since they are mostly of the same archetype."""
+        runs = self.runs
+        own = self._store.color(runs[0].archetype if runs else None)
+        return own + place if isinstance(own, int) else place
+
+    def add(self, run: int) -> None:
+        self._overlay([*self.others, run])
+
+    def remove(self, run: int) -> None:
+        self._overlay([other for other in self.others if other != run])
+
+    def _turned(self) -> None:
+        self._overlay([])
+
+    def _overlay(self, others: list[int]) -> None:
+        self.others = others
+        if self._shown.value is not None:
+            self._store.follow([self._shown.value, *others])
+        self.changed.emit()
+
+
+class RunChoice(Choice):
+    """Adds a run to the comparison."""
+
+    def __init__(self, store: Store, comparison: Comparison) -> None:
+        super().__init__("Compare with")
+        self._store, self._comparison = store, comparison
+        self.setFixedWidth(150)
+        self.view().setMinimumWidth(340)
+        self.activated.connect(self._add)
+        watch(self, self._draw, store.runs, comparison)
+
+    def _draw(self) -> None:
+        taken = [run.run for run in self._comparison.runs]
+        runs = [run for run in self._store.runs.value if run.step and run.run not in taken]
+        titles = [(joined(f"Run {r.run}", r.archetype, r.recipe.method.upper(), r.dataset_name), r.run) for r in runs]
+        self.offer([("Compare with…", None), *titles])
+        self.setEnabled(bool(runs) and len(self._comparison.others) < MOST_OVERLAID)
+
+    def _add(self) -> None:
+        if (run := self.value) is not None:
+            self.choose(None)
+            self._comparison.add(run)
+
+
+class Legend(QWidget):
+    """Hidden while there is only one run."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__()
+        self._comparison = comparison
+        self._keys = row(gap=12)
+        self.setLayout(row(self._keys, None))
+        self.hide()
+        comparison.changed.connect(self._draw)
+
+    def _draw(self) -> None:
+        comparison = self._comparison
+        clear(self._keys)
+        for place, run in enumerate(comparison.runs):
+            key = row(Glyph("dot", comparison.color(place)), Label(f"Run {run.run}"), gap=TIGHT)
+            if place:
+                remove = partial(comparison.remove, run.run)
+                key.addWidget(Button("", remove, icon="x", kind="quiet", tip=f"Stop comparing with run {run.run}"))
+            self._keys.addWidget(frame(key))
+        self.setVisible(bool(comparison.others))
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, str):
+        return " ".join(value.split())
+    return DASH if value in (None, [], {}) else json.dumps(value, ensure_ascii=False)
+
+
+def _cell(place: int, setting: Setting) -> str:
+    return _written(setting[1][place])
+
+
+class Differences(QWidget):
+    def __init__(self, store: Store, comparison: Comparison) -> None:
+        super().__init__()
+        self._comparison = comparison
+        self._numbers: Sequence[int] = ()
+        self.table: Table[Setting] | None = None
+        self._holder = column(margin=PAD // 2)
+        self.setLayout(column(frame(self._holder, "card")))
+        watch(self, self._draw, comparison, store.runs, pause_ms=100)
+
+    def _draw(self) -> None:
+        runs = self._comparison.runs
+        if self.table is None or self._numbers != [run.run for run in runs]:
+            self._numbers = [run.run for run in runs]
+            each = (Column[Setting](f"Run {n}", partial(_cell, at), wide=True) for at, n in enumerate(self._numbers))
+            columns = [Column[Setting]("Setting", lambda setting: setting[0]), *each]
+            self.table = Table("Differences", columns, lambda setting: setting[0], "Their settings are the same.")
+            clear(self._holder)
+            self._holder.addWidget(self.table)
+        self.table.set_rows(list(differences(runs).items()))

@@ -1,0 +1,53 @@
+"""All that was noticed about a run, and what it was made from."""
+
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import recipe_toml
+
+from ...bridge.store import Store
+from ...observe import Value, watch
+from ...theme import GAP, PAD, theme
+from ...widgets.basics import Label
+from ...widgets.findings import Findings
+from ...widgets.layout import card, column, grid, scrolling
+from ...widgets.markdown import Prose
+from ...wording import QUANTIZATIONS, joined, stage_summary
+
+_FACTS = ("Fast path", "Stages", "Continued from", "Base", "Data", "Device", "Libraries")
+
+
+class RunDetails(QWidget):
+    def __init__(self, store: Store, shown: Value[int | None]) -> None:
+        super().__init__()
+        self._store, self._shown = store, shown
+        self._findings, self._recipe = Findings(), Prose("Recipe")
+        self._recipe.setFont(theme().code_font())
+        self._facts = [(Label(name, tone="muted"), Label(wrap=True)) for name in _FACTS]
+        facts = grid(GAP)
+        facts.setHorizontalSpacing(PAD)
+        facts.setColumnStretch(1, 1)
+        for place, (name, value) in enumerate(self._facts):
+            facts.addLayout(column(name, None, gap=0), place, 0)
+            facts.addWidget(value, place, 1)
+        recipe = card(Label("Recipe", "heading"), self._recipe)
+        self.setLayout(column(scrolling(column(self._findings, card(facts), recipe, None, gap=10))))
+        watch(self, self._draw, shown, store.runs, pause_ms=100)
+
+    def _draw(self) -> None:
+        if not (run := self._store.run(self._shown.value)):
+            return
+        self._findings.set(run.findings)
+        columns = ", ".join(f"{role} from “{name}”" for role, name in run.map.items())
+        values = (
+            run.fast_path,
+            "\n".join(stage_summary(number, stage) for number, stage in enumerate(run.stages, start=1)),
+            run.recipe.start_from,
+            joined(run.base, run.revision and f"revision {run.revision[:12]}", QUANTIZATIONS[run.quantization]),
+            joined(run.dataset_name, run.dataset[:12], columns),
+            run.device,
+            joined(*(f"{name} {version}" for name, version in run.libraries.items())),
+        )
+        for (name, label), value in zip(self._facts, values, strict=True):
+            label.say(value)
+            name.setVisible(bool(value))
+        self._recipe.set_text(recipe_toml(run).strip())

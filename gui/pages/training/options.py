@@ -1,0 +1,61 @@
+"""The recipe's less used keys, generated from `Recipe` and folded away."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Recipe
+from greenroom.core.schema.recipe import METHOD_KEYS
+
+from ...theme import PAD, TIGHT
+from ...widgets.basics import Label
+from ...widgets.form import FieldInput, Fold
+from ...widgets.layout import column, frame, grid
+from ...wording import joined
+
+
+class Options(Fold):
+    edited = Signal()
+
+    def __init__(self, elsewhere: Collection[str], first: QWidget) -> None:
+        """Holds `first`, then every key that has no input `elsewhere`, under the name that recipe files use."""
+        self._grid = grid(PAD)
+        super().__init__("More options", column(first, self._grid, gap=PAD))
+        # A method's own keys lead.
+        keys = sorted((key for key in Recipe.model_fields if key not in elsewhere), key=lambda k: k not in METHOD_KEYS)
+        self._fields = {key: FieldInput(Recipe, key, key) for key in keys}
+        self._cells: dict[str, QWidget] = {}
+        self.fields: list[FieldInput] = []
+        """Those in use."""
+        for key, field in self._fields.items():
+            about = Label(field.description, "small", wrap=True)
+            self._cells[key] = frame(column(Label(key), field, about, None, gap=TIGHT))
+            self._grid.addWidget(self._cells[key], 0, 0)
+            field.edited.connect(self._edited)
+        for place in range(2):
+            self._grid.setColumnStretch(place, 1)
+
+    def leave_out(self, unused: Collection[str]) -> None:
+        fields = [field for key, field in self._fields.items() if key not in unused]
+        if fields != self.fields:
+            self.fields = fields
+            for key, cell in self._cells.items():
+                self._grid.removeWidget(cell)
+                cell.setVisible(key not in unused)
+            for place, field in enumerate(fields):
+                self._grid.addWidget(self._cells[field.name], *divmod(place, 2))
+            self._summarize()
+
+    def set(self, values: Mapping[str, Any]) -> None:
+        for key in self._fields.keys() & values.keys():
+            self._fields[key].set(values[key])
+        self._edited()
+
+    def _summarize(self) -> None:
+        self.summary.setText(joined(*(f"{field.name} {field.entered}" for field in self.fields if field.entered)))
+
+    def _edited(self) -> None:
+        self._summarize()
+        self.edited.emit()

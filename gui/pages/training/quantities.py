@@ -1,0 +1,58 @@
+"""Which of a run's figures are plotted, in what order, and how each is written."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from greenroom.core.schema.units import GB
+
+from ...widgets.chart import Scale
+
+_FROM_ZERO = Scale(includes=(0,))
+_SHARE = Scale("{:.0%}".format, (0, 1), unit=0.5)
+_MEMORY = Scale(lambda count: f"{count / GB:.3g} GB", (0,), GB)
+_REWARD = "rewards/"
+
+
+class Quantity(NamedTuple):
+    """Figures go by their names in `Metric.figures`."""
+
+    name: str
+    title: str
+    meaning: str
+    scale: Scale = Scale()
+    validation: str = ""
+    spread: str = ""
+    smoothed: bool = True
+
+
+_TOTAL = Quantity(
+    "reward",
+    "Reward",
+    "The weighted sum of the rewards. The band is one standard deviation.",
+    validation="eval_reward",
+    spread="reward_std",
+)
+_REST = (
+    Quantity("accuracy", "Accuracy", "Pairs whose margin is above 0.", _SHARE, "eval_accuracy"),
+    Quantity("margin", "Margin", "Chosen minus rejected, in implicit reward.", validation="eval_margin"),
+    Quantity("kl", "KL", "How far the model has moved from its starting weights, per token.", _FROM_ZERO),
+    Quantity("completion_length", "Completion length", "The mean, in tokens.", _FROM_ZERO),
+    Quantity("cut_off_share", "Cut off", "Completions that reached max_completion_length.", _SHARE),
+    Quantity("flat_share", "Groups with no variance", "Their completions scored alike, so they teach nothing.", _SHARE),
+    Quantity("loss", "Loss", "What the optimizer lowers. GRPO's stays near 0.", validation="eval_loss"),
+    Quantity("learning_rate", "Learning rate", "As scheduled for each step.", _FROM_ZERO, smoothed=False),
+    Quantity("grad_norm", "Gradient norm", "Before clipping.", _FROM_ZERO),
+    Quantity("tokens_per_second", "Tokens/s", "The speed of each step.", _FROM_ZERO),
+    Quantity("memory_bytes", "Memory", "The peak: torch's on a GPU, else the engine's.", _MEMORY, smoothed=False),
+)
+
+
+def quantities(names: Collection[str]) -> list[Quantity]:
+    """Those that there are figures for."""
+    meaning = "Before its weight. The band is one standard deviation."
+    rewards = [
+        Quantity(name, f"Reward: {name.removeprefix(_REWARD)}", meaning, spread=f"{name}/std")
+        for name in names
+        if name.startswith(_REWARD) and name.count("/") == 1
+    ]
+    return [quantity for quantity in (_TOTAL, *rewards, *_REST) if quantity.name in names]

@@ -1,0 +1,189 @@
+"""The browser of what the model wrote during a run."""
+
+from typing import NamedTuple
+
+from PySide6.QtCore import QTimer
+from PySide6.QtGui import QHideEvent, QShowEvent
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Rollout
+from greenroom.core.schema.training import RolloutQuery
+from greenroom.core.schema.units import plural
+
+from ...context import Context
+from ...observe import Value
+from ...theme import PAD, TIGHT, theme
+from ...widgets.basics import Button, Choice, Label, Line, line_edit, shortcut
+from ...widgets.form import FieldInput, captioned
+from ...widgets.layout import column, frame, row, scrolling
+from ...widgets.markdown import Prose
+from ...widgets.notices import Notice
+from ...widgets.table import Column, Table
+from ...wording import figure, joined
+from .rollout_feed import PAGE_ROWS, RolloutFeed
+
+POLL_MS = 1000
+TYPING_MS = 250
+CELL_CHARACTERS = 200
+_KINDS = (("All kinds", None), ("Rollouts", "rollout"), ("Validation", "validation"), ("Samples", "sample"))
+_ORDERS = (("Newest", "newest"), ("Best", "best"), ("Worst", "worst"))
+
+
+class Row(NamedTuple):
+    place: int
+    rollout: Rollout
+
+
+def _cell(text: str) -> str:
+    return " ".join(text[:CELL_CHARACTERS].split())
+
+
+_COLUMNS = (
+    Column[Row]("Step", lambda r: f"{r.rollout.step:,}", figure=lambda r: r.rollout.step),
+    Column[Row]("Prompt", lambda r: _cell(r.rollout.prompt), wide=True),
+    Column[Row]("Completion", lambda r: _cell(r.rollout.completion), wide=True),
+    Column[Row]("Reward", lambda r: figure(r.rollout.reward, 3), figure=lambda r: r.rollout.reward),
+)
+
+
+class RolloutView(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._facts, self._rewards = Label(kind="small", wrap=True), Label(wrap=True)
+        self._texts = [Prose(name) for name in ("Prompt", "Completion", "Reference")]
+        for text in self._texts:
+            text.setFont(theme().font())
+        self._parts = [frame(captioned(text.accessibleName(), text)) for text in self._texts]
+        self._scores = frame(captioned("Rewards", self._rewards))
+        body = column(self._facts, *self._parts, self._scores, None, gap=10, margin=(PAD, 10, TIGHT, 10))
+        self.setLayout(column(frame(column(scrolling(body), margin=1), "card")))
+
+    def show_rollout(self, rollout: Rollout) -> None:
+        facts = (f"step {rollout.step:,}", plural(rollout.tokens, "token"), "cut off" if rollout.cut_off else None)
+        self._facts.setText(joined(rollout.kind.capitalize(), *facts))
+        texts = (rollout.prompt, rollout.completion, rollout.reference)
+        for part, view, text in zip(self._parts, self._texts, texts, strict=True):
+            part.setVisible(text is not None)
+            view.set_text(text or "")
+        totals = {"Weighted sum": rollout.reward, "Advantage in its group": rollout.advantage}
+        scores = [*rollout.rewards.items(), *((name, value) for name, value in totals.items() if value is not None)]
+        self._rewards.setText("\n".join(f"{name}: {figure(value, 3)}" for name, value in scores))
+        self._scores.setVisible(bool(scores))
+
+
+class RolloutBrowser(QWidget):
+    def __init__(self, context: Context, shown: Value[int | None]) -> None:
+        super().__init__()
+        self._store, self._shown = context.store, shown
+        self.feed = RolloutFeed(context.bridge, self._reading)
+        self._listed: list[Rollout] | None = None
+        self._stale = False
+        self._kind, self._order = Choice("Kind", _KINDS), Choice("Order", _ORDERS)
+        self._step, self._search = FieldInput(RolloutQuery, "step", "At step", unset="Any step"), line_edit("Search")
+        self._search.setPlaceholderText("Search prompts and completions")
+        for widget, width in ((self._kind, 116), (self._order, 100), (self._step, 110)):
+            widget.setFixedWidth(width)
+        self.table = Table("Completions", _COLUMNS, lambda r: (r.place, r.rollout.kind, r.rollout.step))
+        # Sorting one page of many would mislead; Order sorts them all.
+        self.table.header().setSectionsClickable(False)
+        self.view, self._problem, self._count = RolloutView(), Notice(dismissable=False), Line(kind="small")
+        self._fresh = Button("", self._ask, kind="quiet", tip="The list holds still while you read it")
+        self._back = Button("", lambda: self._turn(-1), icon="caret-left", kind="quiet", tip="Previous page")
+        self._next = Button("", lambda: self._turn(1), icon="caret-right", kind="quiet", tip="Next page")
+        pager = row((self._count, 1), self._fresh, self._back, self._next, gap=TIGHT, margin=(9, 0, 0, 0))
+        listing = frame(column((self.table, 1), pager, gap=2, margin=6), "card")
+        filters = [column(part, None, gap=0) for part in (self._search, self._step, self._kind, self._order)]
+        tools = row((filters[0], 1), *filters[1:])
+        self.setLayout(column(tools, self._problem, (row((listing, 3), (self.view, 2), gap=10), 1)))
+
+        self._typed = QTimer(self, singleShot=True, interval=TYPING_MS)
+        self._clock = QTimer(self, interval=POLL_MS)
+        self._clock.timeout.connect(self._poll)
+        for signal in (self._typed.timeout, self._kind.activated, self._order.activated):
+            signal.connect(self._ask)
+        self._search.textEdited.connect(self._wait_for_typing)
+        self._step.edited.connect(self._wait_for_typing)
+        self.table.picked.connect(self._draw_view)
+        self.feed.changed.connect(self._draw)
+        self._store.traces.changed.connect(self._moved_on)
+        shown.changed.connect(self._turned)
+        shortcut(self, "Ctrl+F", self._search.setFocus)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._clock.start()
+        if self.feed.run == self._shown.value:
+            self._poll()
+        else:
+            self._ask()
+
+    def hideEvent(self, event: QHideEvent) -> None:
+        self._clock.stop()
+
+    def _reading(self) -> bool:
+        return self.table.selected is not None or self.table.verticalScrollBar().value() > 0
+
+    def _moved_on(self) -> None:
+        self._stale = True
+
+    def _wait_for_typing(self) -> None:
+        self._typed.start()
+
+    def _poll(self) -> None:
+        if self._stale and self.feed.ready and not self.window().isMinimized():
+            self._stale = False
+            self.feed.poll()
+
+    def _turned(self) -> None:
+        if self._shown.value not in (None, self.feed.run):
+            self._search.clear()
+            self._step.set(None)
+            self._kind.choose(None)
+            self._order.choose("newest")
+            if self.isVisible():
+                self._ask()
+
+    def _ask(self) -> None:
+        if self._step.valid:
+            self.table.select(None)
+            self.table.scrollToTop()
+            narrowed = {"kind": self._kind.value, "step": self._step.value, "search": self._search.text().strip()}
+            self.feed.ask(self._shown.value, {**narrowed, "order": self._order.value})
+
+    def _turn(self, by: int) -> None:
+        self.table.select(None)
+        self.table.scrollToTop()
+        self.feed.turn_to(self.feed.page + by)
+
+    def _draw(self) -> None:
+        feed, run = self.feed, self._store.run(self.feed.run)
+        rewarded = bool(run and any(stage.recipe.method == "grpo" for stage in run.recipe.in_stages()))
+        self._kind.setVisible(rewarded)
+        self._order.setVisible(rewarded)
+        self.table.setColumnHidden(len(_COLUMNS) - 1, not rewarded)
+        self.table.empty = self._why_empty(bool(run and run.active))
+        first = feed.page * PAGE_ROWS
+        if feed.rollouts is not self._listed:
+            self._listed = feed.rollouts
+            self.table.set_rows([Row(place, rollout) for place, rollout in enumerate(feed.rollouts or [], first)])
+        last = first + len(feed.rollouts or [])
+        self._count.setText(f"{first + 1:,}–{last:,} of {feed.total:,}" if feed.rollouts else "")
+        self._back.setEnabled(feed.page > 0)
+        self._next.setEnabled(last < feed.total)
+        self._fresh.relabel(f"Show {feed.unseen:,} new", "arrow-clockwise")
+        self._fresh.setVisible(feed.unseen > 0)
+        self._problem.say(feed.error, "danger", ("Try again", self._ask))
+        self._draw_view()
+
+    def _why_empty(self, active: bool) -> str:
+        query = self.feed.query
+        if self.feed.rollouts is None:
+            return ""
+        if query["kind"] or query["search"] or query["step"] is not None:
+            return "Nothing matches."
+        return "The model answers a few prompts at each evaluation." if active else "This run kept no samples."
+
+    def _draw_view(self) -> None:
+        chosen = self.table.selected or next(iter(self.table.rows), None)
+        self.view.setVisible(chosen is not None)
+        if chosen:
+            self.view.show_rollout(chosen.rollout)
