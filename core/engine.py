@@ -40,7 +40,9 @@ class Engine:
         self.residency = Residency(store, self.bases, self.pool, self.router)
         self.cast = Cast(store, self.bases, self.pool, self.residency)
         self.releases = Releases(store, self.residency)
-        self.workshop = Workshop(store, self.library, self.bases, self.pool, self.residency, self.releases.welcome)
+        self.workshop = Workshop(
+            store, self.library, self.bases, self.pool, self.residency, self.router, self.releases.welcome
+        )
         self.jobs = JobQueue(self.workshop, on_error)
         self.monitor = Monitor(store.feed, self.hub, self.pool, self.router)
 

@@ -55,7 +55,9 @@ def _ask(client: Client, target: str, messages: list[dict[str, str]], options: d
         speed = f" · {reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else ""
         cut = " · cut at the token limit" if reply.finish_reason == "length" else ""
         step = "" if reply.step is None else f" · run {reply.run}, step {reply.step}"
-        output.remark(f"[{reply.archetype}@{reply.version}{step} · {reply.backend} · {reply.tokens} tokens{speed}{cut}]")
+        output.remark(
+            f"[{reply.archetype}@{reply.version}{step} · {reply.backend} · {reply.tokens} tokens{speed}{cut}]"
+        )
     output.warn(filter(None, [reply.fallback]))
     return reply
 

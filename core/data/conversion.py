@@ -41,7 +41,7 @@ def _with_tools(content: Content, **fields: object) -> Content:
     return {**fields, **({"tools": content["tools"]} if "tools" in content else {})}
 
 
-def _as_prompt(content: Content) -> Content:
+def as_prompt(content: Content) -> Content:
     """The last reply stays, as the reference for a reward."""
     messages = conversation_of(content)
     last = trained_turns(messages)[-1] if "chosen" not in content else len(content["prompt"])
@@ -64,7 +64,7 @@ def convert(table: Table, kind: Kind, max_pairs: int) -> tuple[Iterable[Content]
         rows, remark = worth_imitating(table)
         contents = table.contents([row.position for row in rows])
         if kind == "prompts":
-            return map(_as_prompt, contents), [remark] if remark else []
+            return map(as_prompt, contents), [remark] if remark else []
         return (_with_tools(row, messages=conversation_of(row)) for row in contents), [remark] if remark else []
     raise InvalidInputError(
         f"{table.dataset.name} is {table.kind} data, which cannot be made into {kind}. Scored rows can become "

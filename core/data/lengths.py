@@ -74,10 +74,11 @@ def render(
             continue
         ids = examples[-1].input_ids
         doubled = bos_counts and (ids[:2] == [bos, bos] or (not opens_turns and not is_text and ids.count(bos) > 1))
-        yield RowLength(row.row, tuple(map(_measure, examples)), is_text, doubled), examples
+        yield RowLength(row.row, tuple(map(measure, examples)), is_text, doubled), examples
 
 
-def _measure(example: Example) -> tuple[int, int]:
+def measure(example: Example) -> tuple[int, int]:
+    """Its length, and the place of its first label."""
     labelled = (place for place, label in enumerate(example.labels) if label != IGNORED)
     return len(example.input_ids), next(labelled, len(example.input_ids))
 

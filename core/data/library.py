@@ -92,6 +92,14 @@ class Library:
             raise ConflictError(
                 f"The edits to {dataset.name} were made under another map. Use the original with this one."
             )
+        return self._table(dataset, roles, edits, task)
+
+    def as_prompts(self, table: Table, task: Task) -> Table:
+        """The same records, unedited, read as prompts alone, which keeps every other column."""
+        original = self._datasets.get(table.dataset.original or table.dataset.id)
+        return self._table(original, {"prompt": table.roles.get("prompt") or table.roles["messages"]}, None, task)
+
+    def _table(self, dataset: Dataset, roles: Roles, edits: Edits | None, task: Task) -> Table:
         original = self._datasets.get(dataset.original) if dataset.original else dataset
         path = self._datasets.index_path(original, _digest(index.FORMAT, roles, [file.name for file in original.files]))
         with self._lock:

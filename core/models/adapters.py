@@ -43,7 +43,7 @@ class Adapter:
         return {len(up) for _, up in self.layers.values()}
 
 
-def _why_not_stackable(config: dict[str, Any], names: list[str]) -> str | None:
+def why_not_stackable(config: dict[str, Any], names: list[str]) -> str | None:
     for option, value in config.items():
         if value and value != "none" and option not in _PLAIN_OPTIONS:
             return f"it uses {option}"
@@ -55,7 +55,7 @@ def _why_not_stackable(config: dict[str, Any], names: list[str]) -> str | None:
 def expected_bytes(weights: Weights, folder: Path) -> int:
     shapes = tensor_shapes(folder / WEIGHTS)
     count = sum(map(math.prod, shapes.values()))
-    if _why_not_stackable(read_json(folder / CONFIG), list(shapes)):
+    if why_not_stackable(read_json(folder / CONFIG), list(shapes)):
         return 4 * count + weights.unpacked_bytes
     return weights.dtype.itemsize * count
 
@@ -64,16 +64,24 @@ def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
     config, tensors = read_json(folder / CONFIG), load_file(folder / WEIGHTS)
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise DamagedError(f"The adapter in {folder} holds NaN or infinite weights. Use another version.")
-    if reason := _why_not_stackable(config, list(tensors)):
+    if reason := why_not_stackable(config, list(tensors)):
         with exclusive(weights.device, task):
             tree = PeftModel.from_pretrained(borrow(weights.model), folder, torch_device=str(weights.device)).eval()
         for layer in tree.modules():
             if hasattr(layer, "init_8bit_state"):
                 layer.register_forward_pre_hook(_keep_8bit_scales)
-        adapter = Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=f"It decodes alone, as {reason}.")
-    else:
-        layers = _matrices(config, tensors, weights)
-        adapter = Adapter(sum(down.nbytes + up.nbytes for down, up in layers.values()), layers)
+        note = f"It decodes alone, as {reason}."
+        return _ready(Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=note), weights)
+    return stackable(config, tensors, weights)
+
+
+def stackable(config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights) -> Adapter:
+    """A copy of plain LoRA matrices, given under PEFT's names."""
+    layers = _matrices(config, tensors, weights)
+    return _ready(Adapter(sum(down.nbytes + up.nbytes for down, up in layers.values()), layers), weights)
+
+
+def _ready(adapter: Adapter, weights: Weights) -> Adapter:
     if weights.device.type == "cuda":
         # Generation runs on another stream.
         torch.cuda.current_stream(weights.device).synchronize()

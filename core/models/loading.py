@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
 )
+from transformers.utils.logging import set_tqdm_hook
 
 from ..hardware.system import CPU, has_fast_bf16
 from ..schema.errors import DamagedError, DoesNotFitError, InvalidInputError, UnavailableError
@@ -120,7 +121,7 @@ def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> 
     device = torch_device(device_id)
     dtype, reason = choose_dtype(dtype_setting, device)
     try:
-        with exclusive(device, task), _explained(base.key.model):
+        with exclusive(device, task), _stoppable(task), _explained(base.key.model):
             model, report = AutoModelForCausalLM.from_pretrained(
                 base.folder.path,
                 use_safetensors=True,
@@ -142,6 +143,25 @@ def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> 
     _settle(model, device, dtype)
     unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype)
     return Weights(model, device, dtype, storage_bytes(model), unpacked_bytes, [*base.notes, reason, *layout])
+
+
+@contextlib.contextmanager
+def _stoppable(task: Task) -> Iterator[None]:
+    """Transformers' progress bar is the only way in between two tensors."""
+
+    def checked(tensors: Iterable[Any]) -> Iterator[Any]:
+        for tensor in tensors:
+            task.check()
+            yield tensor
+
+    def hook(factory: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return checked(arguments[0]) if options.get("desc") == "Loading weights" else factory(*arguments, **options)
+
+    previous = set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 @contextlib.contextmanager

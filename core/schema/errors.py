@@ -1,5 +1,6 @@
 """One error root with a few kinds. A message names the cause and the fix."""
 
+import errno
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, ClassVar
@@ -66,10 +67,22 @@ def error_from_json(body: Mapping[str, str]) -> GreenroomError:
     return kinds.get(body["code"], GreenroomError)(body["message"])
 
 
+def is_full_disk(error: BaseException | None) -> bool:
+    """In the words of the system, safetensors, SQLite and torch, of which only the first raises an OSError."""
+    signs = ("No space left on device", "not enough space on the disk", "disk is full", "file write failed")
+    while error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in str(error) for sign in signs):
+            return True
+        error = error.__context__
+    return False
+
+
 def explain(error: BaseException) -> GreenroomError:
     """Any failure as one that can be shown to a user."""
     if isinstance(error, GreenroomError):
         return error
+    if is_full_disk(error):
+        return GreenroomError("The disk that holds Greenroom's home is full. Free some space, and try again.")
     return GreenroomError(f"{type(error).__name__}: {error}. The details are in logs/engine.log in Greenroom's home.")
 
 

@@ -40,9 +40,7 @@ class Recipe(Input):
     start_from: str | None = Field(default=None, description="A version to continue, or live. Automatic: the base.")
     max_steps: Count | None = Field(default=None, description="Optimizer steps; overrides the epochs.")
     num_train_epochs: float = Field(default=3, gt=0, le=10**6, description="Passes over the data.")
-    learning_rate: float | None = Field(
-        default=None, gt=0, description="Automatic: by method and model size."
-    )
+    learning_rate: float | None = Field(default=None, gt=0, description="Automatic: by method and model size.")
     lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "constant_with_warmup"] = Field(
         default="linear", description="How the learning rate falls."
     )

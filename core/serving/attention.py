@@ -18,7 +18,7 @@ class RowCache:
         self.rows = 0
         self.length = 0
         self.layers: dict[Any, list[torch.Tensor]] = {}
-        self.windows: set[int | None] = set()
+        self.windows: dict[Any, int | None] = {}
 
     def _blank(self, like: torch.Tensor) -> torch.Tensor:
         return like.new_zeros(self.rows, like.shape[1], self.length, like.shape[3])
@@ -65,7 +65,6 @@ class Pass:
 
     def _visible(self, window: int | None) -> tuple[slice, torch.Tensor | None]:
         if window not in self._masks:
-            self.cache.windows.add(window)
             start = max(0, self._earliest - window + 1) if window else 0
             mask = None
             if self._earliest + 1 < self._end:
@@ -80,6 +79,7 @@ class Pass:
         keys, values = self.cache.of(layer, key, value)
         keys[self._row_numbers, :, self.positions] = key.transpose(1, 2)
         values[self._row_numbers, :, self.positions] = value.transpose(1, 2)
+        self.cache.windows[layer] = window
         span, mask = self._visible(window)
         keys, values = keys[self._rows, :, span], values[self._rows, :, span]
         rows, heads, tokens, size = query.shape
@@ -92,12 +92,16 @@ class Pass:
         return output.reshape(rows, heads, tokens, -1).transpose(1, 2).contiguous()
 
 
-def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: Any = None, **options: Any
-) -> tuple[torch.Tensor, None]:
+def refuse_unsupported(options: dict[str, Any]) -> None:
     for option in _UNSUPPORTED:
         if options.get(option) is not None:
             raise ValueError(f"its attention uses {option}")
+
+
+def _attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: Any = None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    refuse_unsupported(options)
     current: Pass = options["greenroom_pass"]
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     return current.attend(module, query, key, value, scale, options.get("sliding_window")), None

@@ -34,6 +34,7 @@ class Generation:
     stop: threading.Event = field(default_factory=threading.Event)
     finish: Finish | None = None
     stop_token: int | None = None
+    _ended: threading.Event = field(default_factory=threading.Event)
     _out: queue.SimpleQueue[int | GreenroomError | None] = field(default_factory=queue.SimpleQueue)
 
     def accept(self, token: int) -> Finish | None:
@@ -53,6 +54,10 @@ class Generation:
         else:
             self.finish = outcome
             self._out.put(None)
+        self._ended.set()
+
+    def wait(self) -> None:
+        self._ended.wait()
 
     def stream(self) -> Iterator[int]:
         """For the caller's thread."""

@@ -15,14 +15,32 @@ _PROMPT_LENGTHS = (9, 4)
 _STEPS = 2
 
 
-def switch_to_batching(tree: Any, stack: AdapterStack, weights: Weights) -> str | None:
-    """Give the tree our attention, or leave it as it was and return the reason."""
+def why_not_by_design(tree: Any) -> str | None:
+    """What keeps a model from attention of our own, in serving or in training."""
     config = tree.config.get_text_config()
     if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(kinds))} layers"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
-        return "its position encoding depends on the longest request in a batch"
-    plain = tree.config._attn_implementation
+        return "its position encoding depends on the longest sequence in a batch"
+    return None
+
+
+def why_not_by_layers(tree: Any, windows: list[int | None]) -> str | None:
+    """After a trial, given the window of each layer that came to our attention function."""
+    config = tree.config.get_text_config()
+    if len(windows) != config.num_hidden_layers:
+        return "not all of its layers use transformers' attention interface"
+    # A trial is shorter than any window, so the numbers alone would not show one being ignored.
+    layer_types = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
+    return "its layers do not pass on their sliding window" if slides and not any(windows) else None
+
+
+def switch_to_batching(tree: Any, stack: AdapterStack, weights: Weights) -> str | None:
+    """Give the tree our attention, or leave it as it was and return the reason."""
+    if reason := why_not_by_design(tree):
+        return reason
+    config, plain = tree.config.get_text_config(), tree.config._attn_implementation
     numbers = torch.Generator().manual_seed(0)
     texts = [torch.randint(config.vocab_size, (n + _STEPS,), generator=numbers) for n in _PROMPT_LENGTHS]
     expected = torch.stack(
@@ -49,14 +67,8 @@ def _compare(
         for member, text in zip(lane.members, texts, strict=True):
             member.tokens.append(int(text[len(member.tokens)]))
         logits = lane.step().float()
-    config = tree.config.get_text_config()
-    if len(lane.cache.layers) != config.num_hidden_layers:
-        return "not all of its layers use transformers' attention interface"
-    # The prompts here are shorter than any window, so the numbers alone would not show one being ignored.
-    layer_types = getattr(config, "layer_types", None)
-    slides = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
-    if slides and lane.cache.windows == {None}:
-        return "its layers do not pass on their sliding window"
+    if reason := why_not_by_layers(tree, list(lane.cache.windows.values())):
+        return reason
     exact = weights.dtype == torch.float32 and not getattr(tree, "is_loaded_in_8bit", False)
     error = float((logits - expected).norm() / expected.norm())
     return None if error <= (1e-3 if exact else 0.15) else f"the batched path's logits were off by {error:.1%}"

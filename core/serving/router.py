@@ -37,15 +37,15 @@ class Router:
         self._on_error = on_error
         self._batchers: dict[Stage, Batcher] = {}
         self.tokens_generated = 0
-        self.in_training: dict[str, Route] = {}
-        """What answers for NAME@training. The job keeps it up to date."""
+        self.in_training: dict[str, Callable[[], Route]] = {}
+        """How to get what answers for NAME@training, while its job runs."""
         self.right_of_way = RightOfWay()
 
     def resolve(self, target: Target) -> Route:
         if target.version != TRAINING:
             return resolve(self._store, target)
-        if route := self.in_training.get(target.name):
-            return route
+        if newest := self.in_training.get(target.name):
+            return newest()
         self._store.archetypes.get(target.name)
         run = next((run for run in self._store.runs.all() if run.archetype == target.name), None)
         if run and run.active:

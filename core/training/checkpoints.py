@@ -1,11 +1,28 @@
-"""A run's checkpoints. Each is renamed into place when whole, so any that is here can be resumed from."""
+"""A stage's checkpoints. Each is renamed into place when whole, and checked against its hashes before use."""
 
+import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
-from ..store.files import put_in_place
+from ..store.files import put_in_place, sha256_of
 
 PREFIX = "checkpoint-"
+_MANIFEST = "sha256.json"
+
+
+def seal(staged: Path, target: Path) -> None:
+    digests = {file.name: sha256_of(file) for file in staged.iterdir() if file.is_file()}
+    (staged / _MANIFEST).write_text(json.dumps(digests, indent=2), encoding="utf-8")
+    put_in_place(staged, target)
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        digests = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        return bool(digests) and all(sha256_of(folder / name) == digest for name, digest in digests.items())
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 class Checkpoints:
@@ -14,13 +31,19 @@ class Checkpoints:
         self._kept = kept
 
     def _oldest_first(self) -> list[Path]:
-        return sorted(self._folder.glob(f"{PREFIX}[0-9]*"), key=step_of)
+        found = self._folder.glob(f"{PREFIX}*")
+        return sorted((path for path in found if path.name.removeprefix(PREFIX).isdecimal()), key=step_of)
 
-    def newest(self) -> Path | None:
-        return next(reversed(self._oldest_first()), None)
+    def newest(self, set_aside: Callable[[Path], None]) -> Path | None:
+        """The newest whole one. Damaged ones after it are handed over, as their steps will be saved again."""
+        for checkpoint in reversed(self._oldest_first()):
+            if is_whole(checkpoint):
+                return checkpoint
+            set_aside(checkpoint)
+        return None
 
     def add(self, staged: Path) -> None:
-        put_in_place(staged, self._folder / staged.name)
+        seal(staged, self._folder / staged.name)
         for old in self._oldest_first()[: -self._kept]:
             # Renamed first, so that a crash cannot leave half of one under a checkpoint's name.
             shutil.rmtree(old.rename(staged.with_name(f"old-{old.name}")))

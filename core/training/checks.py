@@ -3,14 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..data.conversion import as_prompt
 from ..data.lengths import RowLength
 from ..data.rendering import Renderer
 from ..data.templates import plain_template
 from ..models import runtime
 from ..models.bases import Base
-from ..schema.training import Finding, Recipe
+from ..rollouts.rewards import Rewards
+from ..schema.recipe import METHOD_KEYS, Recipe
+from ..schema.training import Finding
 from ..schema.units import plural
-from .selection import warning
+from .selection import Side, warning
+
+_REFERENCES_TRIED = 2000
 
 
 def renderer_template(recipe: Recipe) -> str | None:
@@ -42,7 +47,7 @@ class Tally:
         return [length for row in self.lengths for length in row.kept(self.max_length)]
 
 
-def token_findings(tally: Tally, context: int) -> Iterator[Finding]:
+def token_findings(tally: Tally, context: int, training: Tally) -> Iterator[Finding]:
     limit, everything = tally.max_length, [*tally.lengths, *tally.outliers]
 
     def count(rows: list[RowLength]) -> str:
@@ -69,8 +74,10 @@ def token_findings(tally: Tally, context: int) -> Iterator[Finding]:
     if doubled := [row for row in everything if row.doubled_bos]:
         message = "with the start-of-text token (BOS) twice, which chat never sends."
         yield finding("doubled_bos", doubled, message, "Remove it from the text; the template adds its own.")
-    if tally.lengths and not any(row.kept(limit) for row in everything):
-        fix = room_for(lost) if lost else str(refused[0].refusal)
+    # A sample of the training rows says nothing of the others; all of them, or of both sides, does.
+    judged = training.lengths if training.scale == 1 else everything
+    if judged and not any(row.kept(limit) for row in judged):
+        fix = room_for(lost) if lost else str(judged[0].refusal)
         yield Finding(code="nothing_to_learn", severity="error", message="No row is left to learn from.", fix=fix)
 
 
@@ -93,12 +100,35 @@ def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool
 
 
 def recipe_findings(recipe: Recipe) -> Iterator[Finding]:
-    if recipe.batch > 64:
+    if recipe.batch > 64 and recipe.method != "grpo":
         fix = "gradient_accumulation_steps does the same in less memory."
         yield warning("large_batch", "A batch of over 64 rows is unusual.", fix)
     if recipe.learning_rate and not 1e-8 <= recipe.learning_rate <= 1e-3:
         message = f"A learning rate of {recipe.learning_rate:g} is outside the usual 1e-8 to 1e-3."
         yield warning("learning_rate", message, "Leave it out to have one chosen.")
+
+
+def unused_keys(recipe: Recipe) -> Iterator[Finding]:
+    stages = [stage.recipe for stage in recipe.in_stages()]
+    for key, methods in METHOD_KEYS.items():
+        is_set = any(getattr(stage, key) != Recipe.model_fields[key].default for stage in stages)
+        if is_set and not any(stage.method in methods for stage in stages):
+            message = f"{key} is set, but only {' and '.join(map(str.upper, methods))} would use it."
+            yield warning("unused_key", message, "Leave it out, or choose that method.")
+
+
+def reward_findings(rewards: Rewards, side: Side) -> Iterator[Finding]:
+    contents = side.some(_REFERENCES_TRIED).contents()
+    found = [(row if side.table.kind == "prompts" else as_prompt(row)).get("response") for row in contents]
+    for name, count in rewards.unjudged(None if cell is None else str(cell) for cell in found).items():
+        needs = "a number in the response" if name == "last_number" else "a response"
+        if count == len(found):
+            message = f"The reward {name} needs {needs} to compare with, and no row has one."
+            fix = "Map the column of answers to the response role, or choose another reward."
+            yield Finding(code="no_reference", severity="error", message=message, fix=fix)
+        elif count:
+            message = f"The reward {name} needs {needs}, which {count / len(found):.1%} of the rows lack."
+            yield warning("no_reference", message, "It gives those no score. Correct or exclude them.")
 
 
 def warnings_in(findings: Sequence[Finding]) -> list[str]:

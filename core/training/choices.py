@@ -4,13 +4,26 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..hardware.system import CPU
 from ..models.pool import Working
 from ..models.sizing import Shape
+from ..schema.errors import InvalidInputError
 from ..schema.models import Fit
-from ..schema.training import Recipe
+from ..schema.recipe import Recipe
+from .footprint import Footprint
 
-MOST_VALIDATION_ROWS = 200
+# GRPO's validation writes an answer to each.
+MOST_VALIDATION_ROWS = {"sft": 200, "dpo": 200, "grpo": 32}
 EVALUATIONS = 4
+_RATES = {"sft": (5e-4, 2e-4), "dpo": (1e-4, 2e-5), "grpo": (2e-4, 2e-5)}
+"""Under and over a billion parameters."""
+_BETAS = {"dpo": 0.1, "grpo": 0.01}
+
+
+def rows_in_a_step(recipe: Recipe) -> int:
+    """Rows, pairs or prompts."""
+    batch = recipe.batch * recipe.gradient_accumulation_steps
+    return batch // recipe.num_generations if recipe.method == "grpo" else batch
 
 
 @dataclass
@@ -27,34 +40,47 @@ class Choices:
 
     def hold_out(self, rows: int) -> int:
         """Returns how many."""
-        automatic = min(0.1, MOST_VALIDATION_ROWS / rows)
-        self.decide("validation_split", automatic, f"A tenth of the rows, at most {MOST_VALIDATION_ROWS}, is held out.")
+        most = MOST_VALIDATION_ROWS[self.recipe.method]
+        self.decide("validation_split", min(0.1, most / rows), f"A tenth of the rows, at most {most}, is held out.")
         share = self.recipe.validation_split or 0
         return min(max(1, round(share * rows)), rows - 1) if share else 0
 
     def schedule(self, shape: Shape, examples: int) -> int:
         """Returns the number of steps."""
-        small = shape.parameters < 1e9
-        rate, size = (5e-4, "under") if small else (2e-4, "over")
-        self.decide("learning_rate", rate, f"The learning rate is {rate:g}, for a model {size} a billion parameters.")
+        method, large = self.recipe.method, shape.parameters >= 1e9
+        rate, model = _RATES[method][large], f"a model {'over' if large else 'under'} a billion parameters"
+        self.decide("learning_rate", rate, f"The learning rate is {rate:g}, for {method.upper()} on {model}.")
+        if beta := _BETAS.get(method):
+            self.decide("beta", beta, f"beta is {beta:g}, which is usual for {method.upper()}.")
+        unit = {"sft": "rows", "dpo": "pairs", "grpo": "completions"}[method]
+        self.decide("per_device_train_batch_size", self.recipe.batch, f"A micro-batch is {self.recipe.batch} {unit}.")
         recipe = self.recipe
-        batches = math.ceil(examples / recipe.batch)
-        steps = recipe.max_steps or math.ceil(
-            recipe.num_train_epochs * math.ceil(batches / recipe.gradient_accumulation_steps)
-        )
+        steps = recipe.max_steps or math.ceil(recipe.num_train_epochs * math.ceil(examples / rows_in_a_step(recipe)))
         every = max(10, math.ceil(steps / EVALUATIONS))
         self.decide("eval_steps", every, f"Validation runs every {every} steps, and at the end.")
         return steps
 
-    def memory(self, shape: Shape, longest: int, examples: int, fit: Callable[[Working], Fit]) -> Working:
-        """Gradient checkpointing costs about a third more time, so it is on only if the job would not fit without."""
-        tokens = min(self.recipe.batch, examples) * longest
+    def memory(self, footprint: Footprint, examples: int, fit: Callable[[Working], Fit]) -> int:
+        """Gives up speed only as far as memory needs. Returns the size of a micro-batch."""
+        recipe = self.recipe
+        rows = wanted = recipe.batch if recipe.method == "grpo" else min(recipe.batch, examples)
 
-        def job(checkpointing: bool) -> Working:
-            rank = self.recipe.lora_r
-            return lambda width: shape.job_bytes(rank=rank, tokens=tokens, width=width, checkpointing=checkpointing)
+        def trial(rows: int, checkpointing: bool) -> Fit:
+            return fit(footprint.with_rollouts(footprint.job(rows, checkpointing=checkpointing, fast=recipe.fast_path)))
 
-        needed = self.recipe.gradient_checkpointing is None and not fit(job(False)).fits
+        needed = not trial(rows, checkpointing=False).fits
         reason = "on, as the job would not fit without it" if needed else "off, as there is memory enough"
         self.decide("gradient_checkpointing", needed, f"Gradient checkpointing is {reason}.")
-        return job(bool(self.recipe.gradient_checkpointing))
+        while not (verdict := trial(rows, bool(self.recipe.gradient_checkpointing))).fits and rows > 1:
+            rows = math.ceil(rows / 2)
+        if rows < wanted:
+            self.notes.append(f"To fit, the micro-batch is {rows} and not {wanted}. A step learns from as many rows.")
+        self._optimizer(on_gpu=verdict.device != CPU, tight=rows < wanted)
+        return rows
+
+    def _optimizer(self, on_gpu: bool, tight: bool) -> None:
+        if on_gpu and tight:
+            self.decide("optim", "paged_adamw_32bit", "The optimizer is paged AdamW, as the GPU's memory is short.")
+        self.decide("optim", "adamw_torch_fused", "The optimizer is fused AdamW.")
+        if not on_gpu and self.recipe.optim != "adamw_torch_fused":
+            raise InvalidInputError(f"{self.recipe.optim} needs a GPU, and this run is on the processor. Unset optim.")

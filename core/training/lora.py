@@ -4,16 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import set_seed
 
 from ..models.loading import Weights
 from ..models.sharing import borrow
 from ..schema.errors import InvalidInputError, did_you_mean
-from ..schema.training import Recipe
-from ..store.versions import CONFIG
+from ..schema.recipe import Recipe
+from ..store.versions import CONFIG, WEIGHTS
 
 ALL_LINEAR = "all-linear"
+OWN = "default"
+"""PEFT's name for the adapter in training."""
 
 
 def _targets(recipe: Recipe, tree: Any) -> str | list[str]:
@@ -38,9 +41,15 @@ def _targets(recipe: Recipe, tree: Any) -> str | list[str]:
     return names
 
 
-def attach_adapter(weights: Weights, recipe: Recipe) -> Any:
+def attach_adapter(weights: Weights, recipe: Recipe, start: Path | None = None) -> Any:
     """Call with `GLOBALS` held: this seeds and draws on the global generator."""
     tree = borrow(weights.model)
+    if start:
+        config = LoraConfig.from_pretrained(start)
+        config.lora_dropout, config.task_type = recipe.lora_dropout, "CAUSAL_LM"
+        return PeftModel.from_pretrained(
+            tree, start, config=config, is_trainable=True, torch_device=str(weights.device)
+        )
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_r,
@@ -52,10 +61,19 @@ def attach_adapter(weights: Weights, recipe: Recipe) -> Any:
     return get_peft_model(tree, config)
 
 
-def save_adapter(model: Any, folder: Path, base: str, revision: str | None) -> None:
+def write_adapter(model: Any, folder: Path) -> None:
     # Left to decide for itself, PEFT asks the Hub whether the vocabulary has changed.
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder, selected_adapters=[OWN], save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
+
+
+def read_adapter(model: Any, folder: Path) -> None:
+    set_peft_model_state_dict(model, load_file(folder / WEIGHTS), OWN)
+
+
+def save_adapter(model: Any, folder: Path, base: str, revision: str | None) -> None:
+    """As a version holds it."""
+    write_adapter(model, folder)
     config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
     # PEFT records the folder that the base was read from, which means nothing on another machine.
     config.update(base_model_name_or_path=base, revision=revision)

@@ -1,91 +1,89 @@
 """The check before a run: what it will do, what it needs, and what is wrong. Loads no weights."""
 
 import math
+from functools import partial
 
 from ..data.lengths import RowLength
-from ..data.rendering import Renderer
-from ..models import advice
-from ..models.bases import BaseSpec
-from ..models.pool import Working
-from ..schema.models import Fit
+from ..schema.recipe import Method
 from ..schema.task import Task
-from ..schema.training import Finding, TrainingPlan, TrainRequest
+from ..schema.training import TrainingPlan, TrainRequest
 from ..schema.units import plural
 from . import checks
 from .checks import Tally
-from .choices import Choices
-from .selection import Side, select
+from .choices import rows_in_a_step
+from .items import Reader
+from .layout import Layout, Surveyor
+from .origin import Origin
+from .selection import Selection, Side
 from .timing import estimate_seconds
 from .workshop import Workshop
 
 _BYTES_IN_A_TOKEN = 3
+_SAMPLE_ROWS = 300
 
 
-def plan_run(shop: Workshop, request: TrainRequest, task: Task) -> TrainingPlan:
-    archetype = shop.store.archetypes.get(request.archetype)
-    spec, choices = BaseSpec.of(archetype), Choices(request.recipe, [])
-    chosen = select(shop.library, request.dataset, request.map, request.validation_dataset, choices, task)
-    shape, base = shop.bases.shape(spec), shop.bases.find(spec)
-    context = spec.context_length or shape.context
-    limit, findings = min(request.recipe.max_length, context), list(chosen.findings)
-    renderer = shop.bases.renderer(base, checks.renderer_template(request.recipe)) if base else None
-
-    def tally(*sides: Side) -> Tally:
-        return _tally(shop, sides, renderer, archetype.system_prompt, limit, task)
-
-    training, validation = tally(chosen.training), tally(chosen.validation)
-    # Rows of a separate validation file have numbers of their own, so its findings wait for the job.
-    both = tally(*(side for side in (chosen.training, chosen.validation) if side.table is chosen.training.table))
-    if base and renderer:
-        findings += checks.token_findings(both, context)
-        findings += checks.model_findings(base, renderer, request.recipe, chosen.training.table.kind == "text")
-    else:
-        message = f"{spec.model} is not downloaded, so lengths are guessed from the text."
-        findings.append(Finding(code="not_measured", severity="info", message=message, fix="The run checks them."))
-    kept = training.kept() or [limit]
-    sequences = max(1, round(len(kept) * training.scale))
-    steps = choices.schedule(shape, sequences)
-    findings += checks.recipe_findings(choices.recipe)
-
-    def fit(working: Working) -> Fit:
-        working = advice.with_unpacking(shop.pool, shape, spec.quantization, working)
-        return advice.fit(shop.bases, shop.pool, f"Training {archetype.name}", spec, working)
-
-    verdict, recipe = fit(choices.memory(shape, both.longest, sequences, fit)), choices.recipe
-    in_a_step = min(sequences, recipe.batch * recipe.gradient_accumulation_steps)
-    evaluations = math.ceil(steps / (recipe.eval_steps or steps))
-    # An evaluation has no backward pass.
-    tokens = steps * in_a_step * sum(kept) / len(kept) + evaluations * sum(validation.kept()) * validation.scale / 2
+def plan_run(shop: Workshop, request: TrainRequest, origin: Origin, task: Task) -> TrainingPlan:
+    base = shop.bases.find(origin.spec)
+    surveyor = Surveyor(shop, request.archetype, origin, base, task)
+    measure = partial(_measure, shop, origin.system_prompt)
+    layouts = surveyor.lay_out(request.dataset, request.map, request.validation_dataset, measure)
+    fits = [surveyor.fit(layout.footprint.with_rollouts(layout.working)) for layout in layouts]
+    verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), surveyor.findings(layouts)
     seconds, basis = None, "The base is not downloaded."
     if base:
-        seconds, basis = estimate_seconds(shop.store, spec, shape, verdict.device, tokens)
+        work = [(layout.recipe.method, _tokens(layout)) for layout in layouts]
+        seconds, basis = estimate_seconds(shop.store, origin.spec, surveyor.shape, verdict.device, work)
+    notes = [note for layout in layouts for note in layout.notes]
     if ahead := shop.store.runs.active():
-        choices.notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
+        notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
     return TrainingPlan(
-        data=chosen.report,
-        train_rows=training.usable_rows(),
-        validation_rows=validation.usable_rows(),
-        total_steps=steps,
+        data=layouts[-1].chosen.report,
+        train_rows=layouts[-1].summary.train_rows,
+        validation_rows=layouts[-1].summary.validation_rows,
+        total_steps=sum(layout.summary.steps for layout in layouts),
+        stages=[layout.summary for layout in layouts],
         fit=verdict,
         seconds=seconds,
         time_basis=basis,
         findings=findings,
-        notes=choices.notes,
+        notes=notes,
         warnings=checks.warnings_in(findings),
     )
 
 
-def _tally(
-    shop: Workshop, sides: tuple[Side, ...], renderer: Renderer | None, system_prompt: str, limit: int, task: Task
-) -> Tally:
-    """For sides of one table."""
-    table, rows = sides[0].table, [row for side in sides for row in side.rows]
-    if renderer is None:
-        sizes = ((row.size + len(system_prompt)) // _BYTES_IN_A_TOKEN for row in rows)
-        return Tally([RowLength(0, ((size, 0),), table.kind == "text") for size in sizes], len(rows), limit)
-    measured = shop.ruler.measure(table, renderer, system_prompt, task)
-    sample, largest = (
-        [found[row.position] for row in rows if row.position in found] for found in (measured.sample, measured.largest)
-    )
-    # A few rows out of very many may all have missed the sample, which then stands for them.
-    return Tally(sample or (list(measured.sample.values()) if rows else []), len(rows), limit, largest)
+def _tokens(layout: Layout) -> float:
+    """As a run counts them: in every row, shared or not."""
+    recipe, steps = layout.recipe, layout.summary.steps
+    kept, rows = layout.training.kept() or [layout.training.max_length], rows_in_a_step(recipe)
+    row = sum(kept) / len(kept)
+    if recipe.method == "grpo":
+        return steps * rows * recipe.num_generations * (row + recipe.max_completion_length / 2)
+    evaluations = math.ceil(steps / (recipe.eval_steps or steps))
+    # An evaluation has no backward pass.
+    validated = evaluations * sum(layout.validation.kept()) * layout.validation.scale / 2
+    trained = steps * min(rows, max(1, len(kept) * layout.training.scale)) * row
+    return (trained + validated) * (2 if recipe.method == "dpo" else 1)
+
+
+def _measure(
+    shop: Workshop, system_prompt: str, method: Method, reader: Reader | None, limit: int, chosen: Selection
+) -> tuple[Tally, ...]:
+    def tally(side: Side) -> Tally:
+        table, rows = side.table, side.rows
+        if reader is None:
+            sizes = ((row.size + len(system_prompt)) // _BYTES_IN_A_TOKEN for row in rows)
+            return Tally([RowLength(0, ((size, 0),), table.kind == "text") for size in sizes], len(rows), limit)
+        if method != "sft":
+            return Tally([length for length, _ in reader.items(method, side.some(_SAMPLE_ROWS))], len(rows), limit)
+        measured = shop.ruler.measure(table, reader.renderer, system_prompt, reader.task)
+        sample, largest = (
+            [found[row.position] for row in rows if row.position in found]
+            for found in (measured.sample, measured.largest)
+        )
+        # A few rows out of very many may all have missed the sample, which then stands for them.
+        return Tally(sample or (list(measured.sample.values()) if rows else []), len(rows), limit, largest)
+
+    training, validation = chosen.training, chosen.validation
+    # Rows of a separate validation file have numbers of their own, so its findings wait for the job.
+    both = training.with_rows(training.rows + validation.rows) if validation.table is training.table else training
+    return tally(training), tally(validation), tally(both)

@@ -1,48 +1,96 @@
-"""A running job's figures, written to its run as they come."""
+"""A running stage's figures, written to its run as they come. Steps here are the stage's own, from 1."""
 
 import math
-import statistics
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
 
 from ..schema.errors import GreenroomError
-from ..schema.training import Metric
+from ..schema.training import Finding, Metric, Rollout, Run
 from ..store.runs import RunStore
+from .checks import warnings_in
+from .watch import Watch
+
+_MOST_AVERAGED = 100
+_VALIDATED = {"eval_loss": "loss", "eval_accuracy": "accuracy", "eval_reward": "reward"}
 
 
 class Recorder:
-    def __init__(self, runs: RunStore, run: int, total_steps: int) -> None:
+    def __init__(self, runs: RunStore, run: Run, stage: int) -> None:
         self._runs = runs
-        self._run = run
-        self._total_steps = total_steps
+        self._run = run.run
+        self._stage = stage
+        self._total_steps = run.total_steps
+        summary = run.stages[stage - 1]
+        self._before = summary.first_step - 1
+        self._watch = Watch(summary.method)
         self._durations: deque[float] = deque(maxlen=20)
-        self._latest: Metric | None = None
+        self._recent: deque[Metric] = deque(maxlen=min(_MOST_AVERAGED, math.ceil(summary.steps / 10)))
+
+    def in_run(self, step: int) -> int:
+        return self._before + step
 
     def log(self, text: str) -> None:
         self._runs.log(self._run, text)
 
-    def step(self, step: int, logs: dict[str, float], tokens: int, seconds: float) -> None:
+    def warn(self, findings: Iterable[Finding]) -> None:
+        """Each kind once in a run."""
+        for finding in findings:
+            if all(known.code != finding.code for known in self._runs.get(self._run).findings):
+                self.restate(finding)
+
+    def restate(self, finding: Finding) -> None:
+        """In place of any other of its kind."""
+        self.log(str(finding))
+        findings = [*(known for known in self._runs.get(self._run).findings if known.code != finding.code), finding]
+        self._runs.update(self._run, findings=findings, warnings=warnings_in(findings))
+
+    def start_after(self, step: int) -> None:
+        self._runs.rewind(self._run, self.in_run(step))
+        for metric in self._runs.detail(self._run).metrics if step else ():
+            if metric.stage == self._stage:
+                self._recent.append(metric)
+                self.warn([*self._watch.step(metric), *self._watch.validated(metric)])
+
+    @property
+    def is_validated(self) -> bool:
+        """Whether the newest step has been."""
+        return bool(self._recent) and any(getattr(self._recent[-1], name) is not None for name in _VALIDATED)
+
+    def step(self, step: int, figures: dict[str, Any], seconds: float) -> None:
         self._durations.append(seconds)
-        norm = logs.get("grad_norm")
-        self._latest = Metric(
-            step=step,
-            time=time.time(),
-            loss=logs["loss"],
-            learning_rate=logs.get("learning_rate"),
-            # In float16 an overflow is routine: the step is skipped and the scale lowered.
-            grad_norm=norm if norm is not None and math.isfinite(norm) else None,
-            tokens_per_second=tokens / seconds,
-        )
-        eta = statistics.fmean(self._durations) * (self._total_steps - step)
-        self._runs.add_metric(self._run, self._latest, eta_seconds=eta)
+        metric = Metric(step=self.in_run(step), stage=self._stage, time=time.time(), **figures)
+        self._recent.append(metric)
+        changes: dict[str, Any] = {"eta_seconds": fmean(self._durations) * (self._total_steps - metric.step)}
+        if metric.rewards:
+            changes["reward_averages"] = self._averages()
+        self._runs.add_metric(self._run, metric, **changes)
+        self.warn(self._watch.step(metric))
 
-    def evaluated(self, step: int, loss: float) -> None:
-        require_finite(loss, step)
-        self.log(f"Step {step}: validation loss {loss:.4f}.")
-        if self._latest:
-            self._runs.add_metric(self._run, self._latest.model_copy(update={"eval_loss": loss}), eval_loss=loss)
+    def _averages(self) -> dict[str, float]:
+        names = dict.fromkeys(name for metric in self._recent for name in metric.rewards)
+        return {name: fmean(m.rewards[name].mean for m in self._recent if name in m.rewards) for name in names}
+
+    def validated(self, step: int, figures: dict[str, float]) -> None:
+        if not figures or not self._recent:
+            return
+        shown = ", ".join(f"{word} {figures[name]:.4f}" for name, word in _VALIDATED.items() if name in figures)
+        self.log(f"Step {self.in_run(step)}: validation {shown}.")
+        metric = self._recent[-1] = self._recent[-1].model_copy(update=figures)
+        self._runs.add_metric(self._run, metric, eval_loss=metric.eval_loss)
+        self.warn(self._watch.validated(metric))
+
+    def rollouts(self, rollouts: Sequence[Rollout]) -> None:
+        self._runs.add_rollouts(self._run, rollouts)
+
+    def finish(self) -> None:
+        if averages := self._averages():
+            shown = ", ".join(f"{name} {value:.3f}" for name, value in averages.items())
+            self.log(f"Average rewards from step {self._recent[0].step} on: {shown}.")
 
 
-def require_finite(loss: float, step: int) -> None:
-    if not math.isfinite(loss):
-        raise GreenroomError(f"The loss became {loss} at step {step}. Lower the learning rate and train again.")
+def require_finite(what: str, value: float, step: int) -> None:
+    if not math.isfinite(value):
+        raise GreenroomError(f"The {what} became {value} at step {step}. Lower the learning rate and train again.")

@@ -4,20 +4,25 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from ..models import advice, runtime
-from ..models.bases import BaseSpec
 from ..schema.errors import CancelledError, ConflictError, DoesNotFitError, InvalidInputError, explain
 from ..schema.events import Event, RunEvent
 from ..schema.task import Task
 from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
 from ..schema.units import format_duration
+from .control import HaltedError
 from .job import Job
+from .origin import find_origin
 from .plan import plan_run
 from .workshop import Workshop
 
 log = logging.getLogger(__name__)
 STOP_SECONDS = 30
+RETRY_SECONDS = 2
+T = TypeVar("T")
 
 
 class JobQueue:
@@ -45,29 +50,32 @@ class JobQueue:
         self._thread.join(STOP_SECONDS)
 
     def plan(self, request: TrainRequest) -> TrainingPlan:
-        return plan_run(self._shop, request, Task())
+        return plan_run(self._shop, request, find_origin(self._store, request.archetype, request.recipe), Task())
 
     def submit(self, request: TrainRequest) -> Run:
-        plan, archetype = self.plan(request), self._store.archetypes.get(request.archetype)
+        origin = find_origin(self._store, request.archetype, request.recipe)
+        plan, spec = plan_run(self._shop, request, origin, Task()), origin.spec
         for finding in plan.findings:
             if finding.severity == "error":
                 raise InvalidInputError(str(finding))
-        if not plan.fit.fits and not self._runs.active():
-            # The job's own size is only a guess until the rows are tokenized; the weights' is not.
-            spec = BaseSpec.of(archetype)
-            if not advice.fit(self._shop.bases, self._shop.pool, archetype.name, spec, lambda _: 0).fits:
-                raise DoesNotFitError(plan.fit.reason)
+        # The job's own size is only a guess until the rows are tokenized; the weights' is not.
+        weights = advice.fit(self._shop.bases, self._shop.pool, request.archetype, spec, lambda _: 0)
+        if not weights.fits and not self._runs.active():
+            raise DoesNotFitError(plan.fit.reason)
+        shares_data = any(stage.data is None and stage.map is None for stage in origin.recipe.in_stages()[-1:])
         with self._changed:
             run = self._runs.add(
-                archetype=archetype.name,
-                recipe=request.recipe,
+                archetype=request.archetype,
+                recipe=origin.recipe,
                 dataset=request.dataset,
                 dataset_name=self._store.datasets.get(request.dataset).name,
-                map=plan.data.map,
-                base=archetype.base,
-                quantization=archetype.quantization,
-                context_length=archetype.context_length,
-                system_prompt=archetype.system_prompt,
+                map=plan.data.map if shares_data else request.map,
+                base=spec.model,
+                revision=spec.revision,
+                quantization=spec.quantization,
+                context_length=spec.context_length,
+                system_prompt=origin.system_prompt,
+                stages=plan.stages,
                 total_steps=plan.total_steps,
                 validation_dataset=request.validation_dataset,
                 skipped_rows=plan.data.skipped_rows,
@@ -99,11 +107,11 @@ class JobQueue:
     def resume(self, number: int) -> Run:
         with self._changed:
             run = self._runs.get(number)
-            if run.status not in RESUMABLE_STATUSES:
-                raise ConflictError(f"Run {number} is {run.status}. Only a paused or interrupted run can be resumed.")
+            if not run.resumable:
+                raise ConflictError(f"Run {number} is {run.status}. Only a paused, interrupted or failed run resumes.")
             self._store.archetypes.get(run.archetype)
             self._changed.notify()
-            return self._runs.update(number, status="queued", finished_at=None)
+            return self._runs.update(number, status="queued", error=None, finished_at=None)
 
     def wait(self, number: int, task: Task) -> Run:
         changed = threading.Event()
@@ -133,21 +141,35 @@ class JobQueue:
         return None
 
     def _work(self) -> None:
-        while job := self._next_job():
-            self._store.feed.note("run", f"Run {job.run.run} started, training {job.run.archetype}.")
+        while job := self._patiently(self._next_job):
             problem = self._attempt(job)
             # After the failure has gone out of scope, as its traceback holds the trainer.
             runtime.release_memory()
+            self._patiently(partial(self._end, job, problem))
+
+    def _end(self, job: Job, problem: str | None) -> None:
+        with self._changed:
+            if job.run.status != "completed":
+                self._finish(job.run.run, "failed" if problem else job.control.halt_as or "cancelled", problem)
+            self._job = None
+
+    def _patiently(self, write: Callable[[], T]) -> T | None:
+        """On a full disk even the database cannot be written, and this thread must outlive that."""
+        while True:
+            try:
+                return write()
+            except Exception:
+                log.exception("A run's status could not be stored")
             with self._changed:
-                self._job = None
-                if job.run.status != "completed":
-                    self._finish(job.run.run, "failed" if problem else job.halt_as or "cancelled", problem)
+                if self._changed.wait_for(lambda: self._closed, RETRY_SECONDS):
+                    return None
 
     def _attempt(self, job: Job) -> str | None:
         """Returns what went wrong, if anything did."""
         try:
+            self._store.feed.note("run", f"Run {job.run.run} started, training {job.run.archetype}.")
             job.work()
-        except CancelledError:
+        except (CancelledError, HaltedError):
             pass
         except Exception as error:
             log.exception("Run %d failed", job.run.run)
@@ -169,4 +191,5 @@ class JobQueue:
 def _describe(run: Run) -> str:
     if run.status != "training" or run.loss is None:
         return run.status.capitalize()
-    return f"Training · loss {run.loss:.3f} · {format_duration(run.eta_seconds or 0)} left"
+    figure = f"loss {run.loss:.3f}" if run.reward is None else f"reward {run.reward:.3f}"
+    return f"Training · {figure} · {format_duration(run.eta_seconds or 0)} left"

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from ..data.conversion import worth_imitating
-from ..data.index import Sketch
+from ..data.conversion import convert, worth_imitating
+from ..data.index import Sketch, usable_entry
 from ..data.library import Library
+from ..data.pairs import FEW_PAIRS
 from ..data.splits import split
 from ..data.table import EXCLUDED, Table
-from ..schema.data import DataReport
+from ..schema.data import Content, DataReport
 from ..schema.errors import ConflictError, InvalidInputError
+from ..schema.recipe import Recipe
 from ..schema.task import Task
 from ..schema.training import Finding
 from ..schema.units import plural
@@ -25,6 +28,20 @@ DOMINANT_SHARE = 0.7
 class Side:
     table: Table
     rows: list[Sketch]
+    made: list[Content] | None = None
+    """Pairs made from the table's rows. Positions then refer to these."""
+
+    def contents(self) -> Iterator[Content]:
+        positions = [row.position for row in self.rows]
+        return self.table.contents(positions) if self.made is None else map(self.made.__getitem__, positions)
+
+    def with_rows(self, rows: list[Sketch]) -> "Side":
+        return replace(self, rows=rows)
+
+    def some(self, count: int) -> "Side":
+        """Spread evenly over the rows."""
+        count = min(count, len(self.rows))
+        return self.with_rows([self.rows[number * len(self.rows) // count] for number in range(count)])
 
 
 @dataclass(frozen=True)
@@ -36,17 +53,16 @@ class Selection:
 
 
 def warning(code: str, message: str, fix: str, rows: Sequence[int] = ()) -> Finding:
-    return Finding(code=code, severity="warning", message=message, fix=fix, rows=sorted(set(rows))[:ROWS_NAMED])
+    return Finding(code=code, severity="warning", message=message, fix=fix, rows=sorted(set(rows) - {0})[:ROWS_NAMED])
 
 
 def select(
     library: Library, dataset: str, columns: Mapping[str, str], held_out: str | None, choices: Choices, task: Task
 ) -> Selection:
     table = library.open(dataset, columns, task)
-    report, (rows, remark) = table.report(), worth_imitating(table)
-    findings = [*_reading(report, table), *_classes(rows)]
-    if remark:
-        findings.append(warning("converted", remark, "To choose otherwise, exclude rows or map other columns."))
+    report, (whole, remarks) = table.report(), _usable(table, choices.recipe)
+    rows = whole.rows
+    findings = [*_reading(report, table), *(_classes(rows) if choices.recipe.method == "sft" else ()), *remarks]
     if identical := [row.row for row in rows if row.identical]:
         message = f"Chosen and rejected are identical in {plural(len(identical), 'pair')}, so they show no preference."
         findings.append(warning("identical_pair", message, "Exclude or correct them on the Data page.", identical))
@@ -57,13 +73,39 @@ def select(
         rows = distinct if choices.recipe.drop_duplicates else rows
     if held_out is None:
         training, rest = split(rows, choices.hold_out(len(rows)), choices.recipe.seed)
-        validation = Side(table, rest)
+        validation = whole.with_rows(rest)
     else:
-        training, validation = rows, _separate(library, held_out, table, rows, findings, task)
+        training, validation = rows, _separate(library, held_out, whole.with_rows(rows), choices.recipe, findings, task)
     if not validation.rows and (held_out or choices.recipe.validation_split):
         message = "No prompt is left that differs from the training ones, so nothing is validated."
         findings.append(warning("no_validation", message, "Add rows with other prompts."))
-    return Selection(Side(table, training), validation, report, findings)
+    return Selection(whole.with_rows(training), validation, report, findings)
+
+
+def _usable(table: Table, recipe: Recipe) -> tuple[Side, list[Finding]]:
+    """The rows that the method can learn from, and what choosing them took."""
+    name, kind, method = table.dataset.name, table.kind, recipe.method
+    if (method, kind) in (("dpo", "preference"), ("grpo", "prompts")):
+        return Side(table, table.sketches()), []
+    if (method, kind) == ("grpo", "text"):
+        raise InvalidInputError(f"GRPO needs prompts, and {name} is raw text. Map a column to the prompt role.")
+    if method != "dpo":
+        rows, remark = worth_imitating(table)
+        fix = "To choose otherwise, exclude rows or map other columns."
+        return Side(table, rows), [warning("converted", remark, fix)] if remark else []
+    if kind != "scored":
+        raise InvalidInputError(
+            f"DPO needs pairs or scored replies, and {name} is {kind} data. "
+            "Map columns to the chosen and rejected roles, or one to the reward role."
+        )
+    converted, remarks = convert(table, "preference", recipe.max_pairs)
+    pairs = list(converted)
+    # Row 0, as a pair is not any one record.
+    rows = [sketch for place, pair in enumerate(pairs) if (sketch := usable_entry(place, 0, pair).sketch)]
+    severity: Literal["info", "warning"] = (
+        "warning" if len(pairs) < FEW_PAIRS or len(pairs) == recipe.max_pairs else "info"
+    )
+    return Side(table, rows, pairs), [Finding(code="paired", severity=severity, message=" ".join(remarks), fix="")]
 
 
 def _reading(report: DataReport, table: Table) -> Iterator[Finding]:
@@ -105,17 +147,17 @@ def _duplicates(rows: list[Sketch], distinct: list[Sketch], dropped: bool) -> Fi
 
 
 def _separate(
-    library: Library, dataset: str, like: Table, training: list[Sketch], findings: list[Finding], task: Task
+    library: Library, dataset: str, training: Side, recipe: Recipe, findings: list[Finding], task: Task
 ) -> Side:
     try:
-        table = library.open(dataset, like.roles, task)
+        table = library.open(dataset, training.table.roles, task)
     except (InvalidInputError, ConflictError):
         # Its columns have other names, or it was edited under a map of its own.
         table = library.open(dataset, {}, task)
     findings += _reading(table.report(), table)
-    rows, seen = worth_imitating(table)[0], {row.prompt_key for row in training}
-    if leaked := [row.row for row in rows if row.prompt_key in seen]:
+    whole, seen = _usable(table, recipe)[0], {row.prompt_key for row in training.rows}
+    if leaked := [row.row for row in whole.rows if row.prompt_key in seen]:
         message = f"The training data has the prompts of {plural(len(leaked), 'row')} of {table.dataset.name} too."
         fix = "They are left out of validation, which they would flatter. Remove them from one of the two."
         findings.append(warning("overlap", message, fix, leaked))
-    return Side(table, [row for row in rows if row.prompt_key not in seen])
+    return whole.with_rows([row for row in whole.rows if row.prompt_key not in seen])

@@ -1,34 +1,43 @@
 """How long a run will take."""
 
 import statistics
+from collections.abc import Sequence
 
 from ..models import runtime
 from ..models.bases import BaseSpec
 from ..models.sizing import Shape
+from ..schema.recipe import Method
 from ..store.store import Store
 
 # Forward and backward through frozen weights take two operations a weight each. An evaluation is the forward alone.
 _OPERATIONS_PER_WEIGHT = 4
-_SHARE_OF_PEAK = 0.15
+_SHARE_OF_PEAK = 0.5
 _LEAST_STEPS = 3
 
 
 def estimate_seconds(
-    store: Store, spec: BaseSpec, shape: Shape, device: str, tokens: float
+    store: Store, spec: BaseSpec, shape: Shape, device: str, work: Sequence[tuple[Method, float]]
 ) -> tuple[float | None, str]:
-    """For training on this many tokens. Returns the time and what it rests on."""
-    for run in store.runs.all():
-        if (run.base, run.quantization, run.device) == (
-            spec.model,
-            spec.quantization,
-            device,
-        ) and run.step >= _LEAST_STEPS:
-            speeds = [metric.tokens_per_second or 0 for metric in store.runs.latest_metrics(run.run, 50)]
-            if speeds and (speed := statistics.median(speeds)):
-                return tokens / speed, f"From the speed of run {run.run}, on the same base."
+    """For each stage's method and tokens. Returns the time and what it rests on."""
+    known = {method: found for method, _ in work if (found := _known_speed(store, spec, device, method))}
+    if all(method in known for method, _ in work):
+        runs = " and ".join(f"run {run}" for run in sorted({run for run, _ in known.values()}))
+        return sum(tokens / known[method][1] for method, tokens in work), f"From the speed of {runs}, on the same base."
     if store.runs.active():
         return None, "The device is busy with another run, so its speed cannot be measured now."
     with runtime.importing():
         from ..models.trial import product_speed
     speed = _SHARE_OF_PEAK * product_speed(device, store.settings.current.dtype)
-    return tokens * _OPERATIONS_PER_WEIGHT * shape.parameters / speed, "Rough: from a short test of the device's speed."
+    operations = sum(tokens for _, tokens in work) * _OPERATIONS_PER_WEIGHT * shape.parameters
+    return operations / speed, "Rough: from a short test of the device's speed."
+
+
+def _known_speed(store: Store, spec: BaseSpec, device: str, method: Method) -> tuple[int, float] | None:
+    """The newest run like this one, and its tokens a second."""
+    for run in store.runs.all():
+        alike = (run.base, run.quantization, run.device) == (spec.model, spec.quantization, device)
+        if alike and run.step >= _LEAST_STEPS and run.stages and run.stages[run.stage - 1].method == method:
+            metrics = [metric for metric in store.runs.latest_metrics(run.run, 50) if metric.stage == run.stage]
+            if metrics and (speed := statistics.median(metric.tokens_per_second or 0 for metric in metrics)):
+                return run.run, speed
+    return None

@@ -9,6 +9,7 @@ from ..models.bases import Bases
 from ..models.pool import Pool
 from ..schema.archetypes import Version
 from ..serving.residency import Residency
+from ..serving.router import Router
 from ..store.store import Store
 
 
@@ -19,6 +20,7 @@ class Workshop:
     bases: Bases
     pool: Pool
     residency: Residency
+    router: Router
     on_version: Callable[[Version], None]
     """Called inside the transaction that stores a new version."""
     ruler: Ruler = field(default_factory=Ruler)

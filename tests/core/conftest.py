@@ -6,6 +6,7 @@ import pytest
 from greenroom.core.engine import Engine
 from greenroom.core.schema.home import Home
 from greenroom.core.store.store import Store
+from tests.support.runs import lesson
 from tests.support.stagehand import Stagehand
 
 
@@ -37,3 +38,14 @@ def rows_csv(tmp_path):
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([("prompt", "response"), *((f"item {number}", "ok") for number in range(40))])
     return path
+
+
+@pytest.fixture
+def teach(hand):
+    """Train an archetype by a method, on a few rows made for it."""
+
+    def teach(name, method, wait=True, **keys):
+        path, recipe = lesson(hand.engine.store.home.root, method)
+        return (hand.train if wait else hand.start)(name, path, **recipe | keys)
+
+    return teach

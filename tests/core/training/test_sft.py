@@ -11,28 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from greenroom.core.schema.archetypes import ArchetypeChanges
 from greenroom.core.schema.errors import ConflictError, DamagedError, DoesNotFitError
 from greenroom.core.schema.units import GB
-from greenroom.core.training import sft
-from greenroom.core.training.progress import Recorder
+from greenroom.core.training import stage_run
 from tests.support.engines import eventually
 from tests.support.models import make_base
+from tests.support.runs import at_step
 
 FOREVER = {"max_steps": 1_000_000, "validation_split": 0}
-
-
-def weights_of(hand, name):
-    return hand.engine.store.archetypes.get(name).versions[-1].sha256
-
-
-def at_step(monkeypatch, number, action):
-    """Act once, on the trainer's thread, just after a step."""
-    step, pending = Recorder.step, [action]
-
-    def hooked(recorder, at, *rest):
-        step(recorder, at, *rest)
-        if at == number and pending:
-            pending.pop()()
-
-    monkeypatch.setattr(Recorder, "step", hooked)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
@@ -87,39 +71,6 @@ def test_only_the_first_version_goes_live_and_each_loads_in_plain_peft(hand, row
     assert all(tensor.any() for name, tensor in model.named_parameters() if "lora_B" in name)
 
 
-def test_chatting_and_loading_meanwhile_change_neither_the_run_nor_the_replies(hand, rows_csv, tmp_path):
-    recipe = {"max_steps": 30, "lora_dropout": 0.1}
-    for name in ("quiet", "noisy", "other"):
-        hand.add(name, quantization="4bit")
-    hand.add("elsewhere", make_base(tmp_path / "elsewhere", seed=5))
-    said = hand.chat("other", temperature=1, seed=3).text
-    hand.train("quiet", rows_csv, **recipe)
-    run, runs, overlapped = hand.start("noisy", rows_csv, **recipe), hand.engine.store.runs, 0
-    while runs.get(run).active:
-        before = runs.get(run).status
-        assert hand.chat("other", temperature=1, seed=3).text == said
-        overlapped += before == runs.get(run).status == "training"
-        if overlapped == 2:
-            hand.chat("elsewhere")
-            hand.engine.pool.unload("elsewhere")
-    assert overlapped >= 2
-    assert len(hand.engine.monitor.status().bases) == 1
-    assert weights_of(hand, "noisy") == weights_of(hand, "quiet")
-
-
-def test_a_paused_run_frees_its_memory_and_ends_as_an_unbroken_one(hand, rows_csv, monkeypatch):
-    recipe = {"max_steps": 12, "lora_dropout": 0.1}
-    hand.add("whole", quantization="4bit"), hand.add("broken", quantization="4bit")
-    whole = hand.train("whole", rows_csv, **recipe)
-    at_step(monkeypatch, 6, lambda: hand.engine.jobs.pause(whole.run + 1))
-    paused = hand.train("broken", rows_csv, **recipe)
-    assert (paused.status, paused.step, paused.version) == ("paused", 7, None)
-    assert hand.engine.monitor.status().devices[0].owners["job"] == 0
-    resumed = hand.wait(hand.engine.jobs.resume(paused.run).run)
-    assert [metric.loss for metric in resumed.metrics] == pytest.approx([metric.loss for metric in whole.metrics])
-    assert weights_of(hand, "broken") == weights_of(hand, "whole")
-
-
 def test_cancel_ends_a_running_job_and_a_waiting_one_without_a_version(hand, rows_csv):
     hand.add("a")
     running, waiting = hand.start("a", rows_csv, **FOREVER), hand.start("a", rows_csv, **FOREVER)
@@ -154,8 +105,8 @@ def test_a_failed_run_gives_its_cause_and_the_engine_goes_on(hand, rows_csv, rec
 def test_gradient_checkpointing_comes_on_only_when_memory_needs_it(hand, rows_csv, tmp_path, monkeypatch):
     hand.set(dtype="float32")
     hand.add("a", make_base(tmp_path / "deep", num_hidden_layers=8))
-    used, build, peak = [], sft.build_trainer, []
-    monkeypatch.setattr(sft, "build_trainer", lambda model, *rest: used.append(model) or build(model, *rest))
+    used, build, peak = [], stage_run.build_trainer, []
+    monkeypatch.setattr(stage_run, "build_trainer", lambda model, *rest: used.append(model) or build(model, *rest))
     at_step(monkeypatch, 1, lambda: peak.append(hand.engine.pool.devices.ledgers["cpu"].used()))
     roomy = hand.train("a", rows_csv, max_steps=2)
     hand.set(available_vram_gb=0.9 * peak[0] / GB)

@@ -1,0 +1,58 @@
+"""How the engine stops a job, and how a job lets others go first."""
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
+
+from ..models import runtime
+from ..schema.task import Task
+from ..schema.training import RunStatus
+from ..serving.priority import RightOfWay
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.05
+
+
+class HaltedError(Exception):
+    """The step in progress is abandoned. The weights are those of the one before."""
+
+
+class Control:
+    def __init__(self, task: Task, right_of_way: RightOfWay) -> None:
+        self.task = task
+        self.halt_as: RunStatus | None = None
+        """The status to take after a checkpoint, once asked to stop in a way that can be resumed."""
+        self.finishing = False
+        """A stage's last step is done, so it is finished before any halt."""
+        self._right_of_way = right_of_way
+
+    def check(self) -> None:
+        self.task.check()
+        if self.halt_as and not self.finishing:
+            raise HaltedError
+
+    def between_layers(self) -> None:
+        """On any thread, as CUDA runs a backward pass on one of its own."""
+        self._right_of_way.give_way()
+        self.check()
+
+    def between_batches(self) -> None:
+        self.check()
+        runtime.GLOBALS.give_way()
+
+    def wait_for(self, work: Callable[[], T]) -> T:
+        """For a user's code, which may never return: a stop leaves it behind."""
+        outcome: futures.Future[T] = futures.Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=attempt, name="rewards", daemon=True).start()
+        with runtime.GLOBALS.aside():
+            while not futures.wait([outcome], _POLL_SECONDS).done:
+                self.check()
+        return outcome.result()

@@ -1,0 +1,1 @@
+"""A cheaper forward pass with the same loss and gradients, for any of TRL's trainers."""

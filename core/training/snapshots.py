@@ -1,0 +1,42 @@
+"""A running job's newest weights, copied for the batcher only when someone asks."""
+
+import threading
+from typing import Any
+
+from ..models.adapters import Adapter, load_adapter, stackable, why_not_stackable
+from ..models.loading import Weights
+from ..schema.task import Task
+from ..store.files import Staging
+from .lora import OWN, write_adapter
+
+
+class Snapshots:
+    def __init__(self, model: Any, weights: Weights, staging: Staging) -> None:
+        self._model = model
+        self._weights = weights
+        self._staging = staging
+        self._config = model.peft_config[OWN].to_dict()
+        own = f".{OWN}."
+        self._tensors = {name.replace(own, "."): value for name, value in model.named_parameters() if own in name}
+        self._newest: tuple[int, Adapter] | None = None
+        self.lock = threading.Lock()
+        """The trainer holds it to change the weights and `step`."""
+        self.step = 0
+
+    def take(self) -> tuple[int, Adapter]:
+        """On any thread that does not hold `GLOBALS`."""
+        is_plain = not why_not_stackable(self._config, list(self._tensors))
+        with self.lock:
+            if self._newest and self._newest[0] == self.step:
+                return self._newest
+            if is_plain:
+                tensors = {name: value.detach() for name, value in self._tensors.items()}
+                self._newest = (self.step, stackable(self._config, tensors, self._weights))
+                return self._newest
+        with self._staging.folder() as folder:
+            with self.lock:
+                step = self.step
+                write_adapter(self._model, folder)
+            # Outside the lock, as this waits for the trainer to end a micro-batch.
+            self._newest = newest = (step, load_adapter(self._weights, folder, Task()))
+        return newest

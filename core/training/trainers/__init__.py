@@ -1,0 +1,1 @@
+"""TRL's trainers, made to share a process with chat. They know the engine only through `Supervision`."""

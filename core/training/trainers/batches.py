@@ -1,0 +1,20 @@
+"""Examples as the padded tensors that TRL's losses take."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ...data.rendering import IGNORED, Example
+
+
+def padded(examples: Sequence[Example], device: torch.device) -> dict[str, torch.Tensor]:
+    width = max(len(example.input_ids) for example in examples)
+
+    def tensor(rows: list[list[int]], filler: int) -> torch.Tensor:
+        return torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=device)
+
+    return {
+        "input_ids": tensor([example.input_ids for example in examples], 0),
+        "attention_mask": tensor([[1] * len(example.input_ids) for example in examples], 0),
+        "labels": tensor([example.labels for example in examples], IGNORED),
+    }

@@ -1,0 +1,127 @@
+"""A trainer for a stage, on the device and in the precision of its base."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback
+from transformers.modeling_layers import GradientCheckpointingLayer
+from trl.kernels import chunked_logprob
+
+from ...models import runtime
+from ...models.loading import Weights
+from ...schema.recipe import Recipe
+from ..fast.forward import switch_on
+from ..lora import OWN
+from .course import Course, Supervision
+from .dpo import Dpo
+from .grpo import Grpo
+from .sft import Sft
+from .steered import Steered
+
+_TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+_SAME_IN_TRL = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "optim", "seed"}
+_REFERENCE = "ref"
+
+
+def _config(weights: Weights, course: Course, scratch: Path) -> Any:
+    recipe, kind = course.recipe, _TRAINERS[course.recipe.method]
+
+    class OnOneDevice(kind.config):  # type: ignore[misc,name-defined]
+        """With several GPUs, `Trainer` would take the first and spread the batch over all."""
+
+        @property
+        def device(self) -> torch.device:
+            _ = self._setup_devices
+            self._n_gpu = int(weights.device.type == "cuda")
+            return weights.device
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(weights.device)
+    config = OnOneDevice(
+        output_dir=str(scratch),
+        **recipe.model_dump(include=_SAME_IN_TRL),
+        **kind.options(recipe),
+        max_steps=course.steps,
+        per_device_train_batch_size=recipe.batch * recipe.gradient_accumulation_steps,
+        activation_checkpointing=bool(recipe.gradient_checkpointing),
+        use_cpu=weights.device.type == "cpu",
+        bf16=weights.dtype == torch.bfloat16,
+        fp16=weights.dtype == torch.float16,
+        pad_to_multiple_of=None,
+        # `Steered` orders the rows, validates and saves.
+        ignore_data_skip=True,
+        save_strategy="no",
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    if weights.device.type == "cuda":
+        torch.cuda.set_device(weights.device)
+    return config
+
+
+def build_trainer(model: Any, weights: Weights, course: Course, supervision: Supervision) -> Steered:
+    """Call with `GLOBALS` held, and hold it while training: building another TRL config would kill this job."""
+    masters = {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trainer: Any = _TRAINERS[course.recipe.method](
+        course,
+        supervision,
+        model=model,
+        args=_config(weights, course, supervision.scratch),
+        # TRL wants one to look at, and never trains on it.
+        train_dataset=Dataset.from_dict({"input_ids": [[0]]}),
+        # TRL sets a pad token on it, and chat shares the original.
+        processing_class=copy.deepcopy(supervision.speaker.renderer.tokenizer),
+    )
+    trainer.remove_callback(PrinterCallback)
+    # On a quantized base TRL lowers these to bfloat16, where small updates vanish and a resumed run drifts.
+    for name, master in masters.items():
+        model.get_parameter(name).data = master.float()
+    if _REFERENCE in model.peft_config:
+        _settle_reference(model, masters, course.is_continued)
+    if weights.device.type == "cuda" and runtime.why_no_triton():
+        chunked_logprob._TRITON_AVAILABLE = False
+    _add_gates(model, supervision.control.between_layers)
+    steered: Steered = trainer
+    return steered
+
+
+def _settle_reference(model: Any, masters: dict[str, torch.Tensor], is_continued: bool) -> None:
+    """TRL has copied the adapter, to be the reference."""
+    if not is_continued:
+        # A new adapter changes nothing, so the bare base is the same and quicker.
+        model.delete_adapter(_REFERENCE)
+        return
+    for name, master in masters.items():
+        frozen = model.get_parameter(name.replace(f".{OWN}.", f".{_REFERENCE}.")).requires_grad_(False)
+        frozen.data = master.to(torch.float32, copy=True)
+    for layer in model.modules():
+        if _REFERENCE in getattr(layer, "lora_dropout", ()):
+            layer.lora_dropout[_REFERENCE] = torch.nn.Identity()
+
+
+def _add_gates(model: Any, gate: Callable[[], None]) -> None:
+    """After each layer, forwards and backwards."""
+
+    def after(_layer: Any, _inputs: Any, output: Any) -> None:
+        gate()
+        if (hidden := output[0] if isinstance(output, tuple) else output).requires_grad:
+            hidden.register_hook(lambda _: gate())
+
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.register_forward_hook(after)
+
+
+def take_fast_path(trainer: Steered, recipe: Recipe) -> str | None:
+    """Returns why not, if it does not."""
+    if not recipe.fast_path:
+        return "the recipe says so"
+    temperature = recipe.temperature if recipe.method == "grpo" else 1.0
+    gate = trainer.supervision.control.between_layers
+    return switch_on(trainer.model, temperature, gate, trainer.accelerator.autocast)

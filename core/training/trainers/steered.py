@@ -1,0 +1,240 @@
+"""What the three trainers have in common.
+
+To TRL a step is one batch. It is divided into micro-batches here, each weighted by its share, so that their size
+changes neither what is learned nor the order of the rows, and can be halved in the middle of a run.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from transformers import TrainerCallback, set_seed
+
+from ...models import runtime
+from ...schema.errors import DoesNotFitError
+from ..checkpoints import PREFIX, step_of
+from ..control import HaltedError
+from ..lora import read_adapter, write_adapter
+from ..progress import require_finite
+from ..selection import warning
+from .course import Course, Order, Supervision
+
+T = TypeVar("T")
+Part = tuple[dict[str, Any], float]
+"""A micro-batch, and its share of the loss."""
+_SAMPLE_TOKENS = 64
+
+
+def in_pieces(rows: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+class Steered:
+    """Goes before one of TRL's trainers in a class's bases."""
+
+    model: Any
+    args: Any
+    state: Any
+    accelerator: Any
+    _metrics: Any
+    logged: tuple[tuple[str, str], ...] = ()
+    """A `Metric`'s fields that TRL works out for each micro-batch, and TRL's names for them."""
+
+    def __init__(self, course: Course, supervision: Supervision, **arguments: Any) -> None:
+        self.course, self.supervision = course, supervision
+        self.micro_batch = course.recipe.batch
+        self.figures: dict[str, Any] = {}
+        self.tokens = 0
+        self._began = 0.0
+        self._saved = 0
+        self._updating = ExitStack()
+        self._on_start: Callable[[], None] = lambda: None
+        super().__init__(**arguments, callbacks=[_Events(self)])  # type: ignore[call-arg]
+
+    def parts(self, rows: Sequence[Any]) -> Iterator[Part]:
+        """Also adds to `tokens`."""
+        raise NotImplementedError
+
+    def run(self, checkpoint: Path | None, on_start: Callable[[], None]) -> bool:
+        """Returns whether it reached the end. If not, it was halted and has saved a checkpoint."""
+        self._saved, self._on_start = step_of(checkpoint) if checkpoint else 0, on_start
+        self.supervision.control.finishing = False
+        try:
+            with self._updating:
+                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))  # type: ignore[attr-defined]
+        except HaltedError:
+            self._keep_checkpoint()
+            return False
+        self._require_sound_weights()
+        self.supervision.recorder.finish()
+        return True
+
+    def get_train_dataloader(self) -> Order:
+        return Order(self.course, self._saved)
+
+    def floating_point_ops(self, _: Any) -> int:
+        """The trainer would count the model's weights at every step."""
+        return 0
+
+    @property
+    def step_in_run(self) -> int:
+        """The one in progress."""
+        return self.supervision.recorder.in_run(self.state.global_step + 1)
+
+    def training_step(self, _model: Any, rows: Sequence[Any], _items: Any = None) -> torch.Tensor:
+        self._began = time.perf_counter()
+        if self.args.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.args.device)
+        self.figures |= self.with_less_memory(lambda: self._learn(rows))
+        loss = self.figures.pop("loss")
+        require_finite("loss", loss, self.step_in_run)
+        return torch.tensor(loss, device=self.args.device)
+
+    def _learn(self, rows: Sequence[Any]) -> dict[str, float]:
+        # For each step, so that an abandoned one and an evaluation leave no trace.
+        set_seed((self.course.recipe.seed * 1_000_003 + self.step_in_run) % 2**32)
+        if not self.model.training:
+            self.model.train()
+        self.figures, self.tokens = {"memory_bytes": 0}, 0
+        return self.average(rows)
+
+    def average(self, rows: Sequence[Any]) -> dict[str, float]:
+        """The loss and TRL's figures over the rows; in training mode, with the backward pass."""
+        totals: dict[str, float] = defaultdict(float)
+        logged = self._metrics["train" if self.model.training else "eval"]
+        for inputs, share in self.parts(rows):
+            self.supervision.control.between_batches()
+            loss = self.compute_loss(self.model, inputs)  # type: ignore[attr-defined]
+            if self.model.training:
+                self._note_memory()
+                self.accelerator.backward(loss * share)
+            totals["loss"] += share * loss.item()
+            for name, key in self.logged:
+                if logged[key]:
+                    totals[name] += share * logged[key][-1]
+            logged.clear()
+        return totals
+
+    def _note_memory(self) -> None:
+        device = self.args.device
+        used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        self.figures["memory_bytes"] = max(used, self.figures["memory_bytes"])
+
+    def with_less_memory(self, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not runtime.is_out_of_memory(error):
+                    raise
+            # Here, as until now the traceback held the activations.
+            self.model.zero_grad()
+            runtime.release_memory()
+            self.economize("The device ran out of memory")
+
+    def economize(self, cause: str) -> None:
+        if self.micro_batch > 1:
+            self.micro_batch = math.ceil(self.micro_batch / 2)
+            remedy = f"the micro-batch is now {self.micro_batch}"
+        elif not self.model.is_activation_checkpointing and self.model.supports_gradient_checkpointing:
+            self.model.activation_checkpointing_enable()
+            remedy = "gradient checkpointing is now on"
+        else:
+            raise DoesNotFitError(f"{cause}, even for one row at a time. Lower max_length, or use a smaller model.")
+        message = f"{cause}, so {remedy}. A step learns from as many rows as before."
+        self.supervision.recorder.restate(warning("out_of_memory", message, ""))
+
+    def validate(self) -> dict[str, float]:
+        with torch.no_grad():
+            self.model.eval()
+            return {f"eval_{name}": value for name, value in self.average(self.course.validation).items()}
+
+    def begin(self) -> None:
+        step = self.supervision.speaker.snapshots.step = self.state.global_step
+        self._on_start()
+        # A halt may have come in the middle of this.
+        if step and not self.supervision.recorder.is_validated:
+            self._look()
+
+    def before_update(self) -> None:
+        # In float16 an overflow is routine: the step is skipped and the scale lowered.
+        if not self.args.fp16:
+            require_finite("gradient", self.figures["grad_norm"], self.step_in_run)
+        self._updating.enter_context(self.supervision.speaker.snapshots.lock)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
+        norm = self.figures["grad_norm"] = float(super()._get_grad_norm(model, grad_norm))  # type: ignore[misc]
+        return norm
+
+    def after_update(self) -> None:
+        self.supervision.speaker.snapshots.step = self.state.global_step
+        self._updating.close()
+
+    def log(self, logs: dict[str, float], _start_time: float | None = None) -> None:
+        if "loss" not in logs:
+            return
+        step, seconds = self.state.global_step, time.perf_counter() - self._began
+        figures = self.figures | {name: logs[name] for name in ("loss", "learning_rate")}
+        figures = {
+            name: value for name, value in figures.items() if not isinstance(value, float) or math.isfinite(value)
+        }
+        self.supervision.control.finishing = step == self.course.steps
+        self.supervision.recorder.step(step, figures | {"tokens_per_second": self.tokens / seconds}, seconds)
+        self._look()
+        if step % self.course.recipe.save_steps == 0 and step < self.course.steps:
+            self._keep_checkpoint()
+
+    def _look(self) -> None:
+        """Validate and sample, if it is time."""
+        course, recorder, step = self.course, self.supervision.recorder, self.state.global_step
+        if step % (course.recipe.eval_steps or course.steps) and step < course.steps:
+            return
+        figures = self.with_less_memory(self.validate) if course.validation else {}
+        for value in figures.values():
+            require_finite("validation loss", value, recorder.in_run(step))
+        if course.samples:
+            self._require_sound_weights()
+            answers = self.supervision.speaker.answer(course.samples, _SAMPLE_TOKENS)
+            recorder.rollouts([one.record("sample", recorder.in_run(step), n) for n, one in enumerate(answers)])
+        recorder.validated(step, figures)
+
+    def _require_sound_weights(self) -> None:
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        require_finite("adapter", float(torch.nn.utils.get_total_norm(trained)), self.step_in_run - 1)
+
+    def _keep_checkpoint(self) -> None:
+        if (step := self.state.global_step) > self._saved:
+            self._require_sound_weights()
+            self._save_checkpoint(self.model, None)  # type: ignore[attr-defined]
+            self.supervision.checkpoints.add(self.supervision.scratch / f"{PREFIX}{step}")
+            self.supervision.recorder.log(f"Step {self.step_in_run - 1}: saved a checkpoint.")
+            self._saved = step
+
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        write_adapter(self.model, Path(output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, _model: Any = None) -> None:
+        read_adapter(self.model, Path(resume_from_checkpoint))
+
+    def create_model_card(self, **_: Any) -> None:
+        """TRL would write one at every checkpoint."""
+
+
+class _Events(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: Steered) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer.begin()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._trainer.before_update()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._trainer.after_update()

@@ -1,0 +1,35 @@
+import pytest
+
+from greenroom.core.schema.training import Metric
+from greenroom.core.training.watch import Watch
+
+
+def codes(method, steps):
+    watch, found = Watch(method), set()
+    for step, figures in enumerate(steps, start=1):
+        metric = Metric(**{"step": step, "time": 0, "loss": 0} | figures)
+        found |= {finding.code for finding in (*watch.step(metric), *watch.validated(metric))}
+    return found
+
+
+@pytest.mark.parametrize(
+    ("method", "steps", "expected"),
+    [
+        ("sft", [{"loss": 3 / n + n % 2, "eval_loss": 3 / n} for n in range(1, 40)], set()),
+        ("sft", [{"loss": 1 + n / 4} for n in range(40)], {"diverging"}),
+        ("sft", [{"loss": 3 / n, "eval_loss": 1 + abs(n - 10) / 20} for n in range(1, 40)], {"overfitting"}),
+        ("grpo", [{"loss": n % 3, "flat_share": 0.5, "kl": 0.1}for n in range(40)], set()),
+        ("grpo", [{"flat_share": 1, "reward": 0}] * 9, set()),
+        ("grpo", [{"flat_share": 1, "reward": 0, "cut_off_share": 1}] * 10, {"flat_rewards", "cut_off"}),
+        ("grpo", [{"kl": n} for n in range(20)], {"diverging"}),
+    ],
+)
+def test_trouble_is_named_and_noise_is_not(method, steps, expected):
+    assert codes(method, steps) == expected
+
+
+def test_a_run_is_told_of_flat_rewards_once(hand, teach):
+    hand.add("a")
+    run = teach("a", "grpo", max_steps=13, rewards=["regex"], reward_pattern="never said")
+    assert [line.text[:20] for line in run.log].count("The rewards are flat") == 1
+    assert any("warm up with SFT" in warning for warning in run.warnings)
