@@ -174,8 +174,8 @@ class JobQueue:
         except Exception as error:
             log.exception("Run %d failed", job.run.run)
             self._on_error(error)
-            if runtime.is_out_of_memory(error):
-                return "The device ran out of memory. Lower per_device_train_batch_size or max_length, and try again."
+            if runtime.is_out_of_memory(error) and not isinstance(error, DoesNotFitError):
+                return "The device ran out of memory. Close other programs, or use a smaller model, and resume the run."
             return str(explain(error))
         return None
 

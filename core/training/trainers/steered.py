@@ -91,8 +91,9 @@ class Steered:
         self._began = time.perf_counter()
         if self.args.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.args.device)
-        self.figures |= self.with_less_memory(lambda: self._learn(rows))
-        loss = self.figures.pop("loss")
+        averages = self.with_less_memory(lambda: self._learn(rows))
+        loss = averages.pop("loss")
+        self.figures |= averages
         require_finite("loss", loss, self.step_in_run)
         return torch.tensor(loss, device=self.args.device)
 
