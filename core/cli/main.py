@@ -10,7 +10,7 @@ import typer
 
 from ..schema.errors import CancelledError, GreenroomError
 from ..schema.release import VERSION
-from . import archetypes, chat, data, engine, models, output, releases, training
+from . import archetypes, chat, data, engine, models, output, releases, runs, training
 from .window import open_window
 
 INTERRUPTED = 130
@@ -26,7 +26,7 @@ for module in (engine, models, chat, training, releases):
 app.add_typer(archetypes.archetype, name="archetype")
 app.add_typer(models.model, name="model")
 app.add_typer(data.data, name="data")
-app.add_typer(training.run, name="run")
+app.add_typer(runs.run, name="run")
 app.add_typer(engine.settings, name="settings")
 
 

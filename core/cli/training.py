@@ -1,35 +1,36 @@
-"""Commands that start and steer runs."""
+"""Commands that start a run, and list what a recipe can name."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..client import Client, Finding, Recipe, Run, RunDetail, TrainingPlan
+from ..client import Client, Finding, Recipe, Run, TrainingPlan
 from ..client.files import read_toml
-from ..schema.errors import ConflictError, InvalidInputError, NotFoundError
-from ..schema.training import ACTIVE_STATUSES, RESUMABLE_STATUSES, RunStatus
-from ..schema.units import format_duration
+from ..schema.errors import InvalidInputError
+from ..schema.recipe import DATA_KEYS, with_preset
+from ..schema.units import format_duration, plural
 from . import output
 from .common import DataOption, MapOption, connect, dataset, group, pairs, toml_value
 
 commands = group()
-run = group("List, show, pause, resume and cancel runs.")
-RunArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Left out: the one that this applies to.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, or stages.1.KEY for one stage's. Repeat it."),
+]
 DetachOption = Annotated[bool, typer.Option("--detach", help="Return at once; the run goes on in the engine.")]
 
 
 @commands.command()
 def train(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
-    method: Annotated[str | None, typer.Option(help="sft, the default.")] = None,
+    method: Annotated[str | None, typer.Option(help="sft, the default; dpo; or grpo.")] = None,
     data: DataOption = None,
     validation_data: DataOption = None,
     sample: Annotated[bool, typer.Option("--sample", help="Use the bundled support-triage sample.")] = False,
     columns: MapOption = None,
-    keys: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A recipe key. Repeat it.")
-    ] = None,
+    keys: SetOption = None,
+    preset: Annotated[str | None, typer.Option(help="Keys to start from. `greenroom presets` lists them.")] = None,
     recipe_file: Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="A TOML recipe.")] = None,
     detach: DetachOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check: problems, memory and time.")] = False,
@@ -39,14 +40,18 @@ def train(
     archetype, mapped = _take(recipe, "archetype", str), _take(recipe, "map", dict)
     sources = [_beside(recipe_file, _take(recipe, key, str)) for key in ("data", "validation_data")]
     name, data, validation_data = name or archetype, data or sources[0], validation_data or sources[1]
+    for stage in _stages(recipe):
+        stage |= {key: _beside(recipe_file, _take(stage, key, str)) for key in DATA_KEYS if key in stage}
+    recipe = with_keys(recipe | ({"preset": preset} if preset else {}), keys) | ({"method": method} if method else {})
+    if data is None and (stages := _stages(recipe)) and all(stage.get("data") for stage in stages):
+        data = str(stages[-1]["data"])
     if not name or (data is None and not sample):
         raise typer.BadParameter("Give NAME and --data FILE, or a recipe that has `archetype` and `data`.")
-    recipe |= {key: toml_value(value) for key, value in pairs(keys, "--set").items()}
-    recipe |= {"method": method} if method else {}
     mapped = (mapped or {}) | pairs(columns, "--map")
     # Checked first, so that a typing mistake costs no upload.
     recipe = Recipe.parse(recipe).model_dump()
     client = connect()
+    recipe = with_stage_data(client, recipe)
     rows = client.add_sample_dataset() if data is None or sample else dataset(client, data)
     options = {"map": mapped, "validation": validation_data and dataset(client, validation_data), **recipe}
     output.remark("Checking the data")
@@ -54,7 +59,48 @@ def train(
         plan = client.plan_training(name, rows, **options)
         output.result(plan, lambda: _describe_plan(plan))
         raise typer.Exit(int(any(finding.severity == "error" for finding in plan.findings)))
-    _follow(client, client.train(name, rows, **options), detach)
+    follow(client, client.train(name, rows, **options), detach)
+
+
+@commands.command()
+def presets() -> None:
+    """List the recipes that --preset can name."""
+    found = connect().presets()
+    output.result(found, output.table(["Preset", "Description"], ([one.name, one.description] for one in found)))
+
+
+@commands.command()
+def rewards() -> None:
+    """List GRPO's rewards, built in and plugged in."""
+    found = connect().rewards()
+    rows = ([one.name, one.plugin or "built in", one.description] for one in found)
+    output.result(found, output.table(["Reward", "From", "Description"], rows))
+
+
+def _stages(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    """Anything malformed is left for the recipe's own check."""
+    stages = recipe.get("stages")
+    return [stage for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
+
+
+def with_keys(recipe: dict[str, Any], settings: list[str] | None) -> dict[str, Any]:
+    given = {key: toml_value(value) for key, value in pairs(settings, "--set").items()}
+    for_stages = {key: given.pop(key) for key in list(given) if key.startswith("stages.")}
+    recipe = with_preset(recipe | given)
+    stages = _stages(recipe)
+    for place, value in for_stages.items():
+        number, _, key = place.removeprefix("stages.").partition(".")
+        if not key or number not in map(str, range(1, len(stages) + 1)):
+            count = plural(len(stages), "stage")
+            raise InvalidInputError(f"{place} names no stage's key. The recipe has {count}; the first is stages.1.KEY.")
+        stages[int(number) - 1][key] = value
+    return recipe
+
+
+def with_stage_data(client: Client, recipe: dict[str, Any]) -> dict[str, Any]:
+    for stage in _stages(recipe):
+        stage |= {key: dataset(client, str(stage[key])).id for key in DATA_KEYS if stage.get(key)}
+    return recipe
 
 
 def _beside(recipe_file: Path | None, source: str | None) -> str | None:
@@ -65,7 +111,17 @@ def _beside(recipe_file: Path | None, source: str | None) -> str | None:
 def _describe_plan(plan: TrainingPlan) -> str:
     size = f"{plan.train_rows:,} rows to train on and {plan.validation_rows:,} to validate: {plan.total_steps:,} steps."
     time = "unknown" if plan.seconds is None else f"about {format_duration(plan.seconds)}"
-    lines = [size, *plan.notes, f"Memory: {plan.fit.reason}", f"Time: {time}. {plan.time_basis}"]
+    stages = [
+        f"Stage {number}: {stage.method.upper()} on {stage.dataset_name}, {plural(stage.steps, 'step')}."
+        for number, stage in enumerate(plan.stages, start=1)
+    ]
+    lines = [
+        size,
+        *(stages if len(stages) > 1 else ()),
+        *plan.notes,
+        f"Memory: {plan.fit.reason}",
+        f"Time: {time}. {plan.time_basis}",
+    ]
     return "\n".join([*lines, *map(_describe_finding, plan.findings)])
 
 
@@ -81,7 +137,7 @@ def _take(recipe: dict[str, Any], key: str, kind: type) -> Any:
     return value
 
 
-def _follow(client: Client, started: Run, detach: bool) -> None:
+def follow(client: Client, started: Run, detach: bool) -> None:
     number = started.run
     output.remark(*map(_describe_finding, started.findings))
     if detach:
@@ -98,80 +154,10 @@ def _follow(client: Client, started: Run, detach: bool) -> None:
         made = f"{ended.archetype}@{ended.version}"
         live = client.archetype(ended.archetype).live_version == ended.version
         state = "It is live, and not benchmarked." if live else f"Make it live with `greenroom deploy {made}`."
-        output.result(ended, f"Run {number} made {made}. {state}")
+        averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
+        output.result(ended, f"Run {number} made {made}. {state}" + (averages and f"\nAverage rewards: {averages}."))
         return
     message = f"Run {number} failed: {ended.error}" if ended.error else f"Run {number} was {ended.status}."
     output.remark(message)
     output.result(ended.model_dump() | {"error": {"code": ended.status, "message": message}}, "")
     raise typer.Exit(1)
-
-
-def _which(client: Client, number: int | None, statuses: tuple[RunStatus, ...], verb: str) -> int:
-    if number is not None:
-        return number
-    numbers = [found.run for found in client.runs() if found.status in statuses]
-    if not numbers:
-        raise NotFoundError(f"There is no run to {verb}. `greenroom run list` shows them all.")
-    if len(numbers) > 1:
-        raise ConflictError(f"Say which run to {verb}: {', '.join(map(str, numbers))}.")
-    return numbers[0]
-
-
-@run.command("list")
-def list_runs() -> None:
-    """List runs, newest first."""
-    runs = connect().runs()
-    rows = (
-        [
-            r.run,
-            r.archetype,
-            r.status,
-            f"{r.step}/{r.total_steps}",
-            r.loss and f"{r.loss:.4f}",
-            r.version,
-            r.dataset_name,
-        ]
-        for r in runs
-    )
-    header = ["Run", "Archetype", "Status", "Step", "Loss", "Version", "Data"]
-    output.result(runs, output.table(header, rows) if runs else "There are no runs yet.")
-
-
-@run.command()
-def show(number: RunArgument = None) -> None:
-    """Show a run, by default the newest, with its log."""
-    client = connect()
-    if number is None and not (number := next((found.run for found in client.runs()), None)):
-        raise NotFoundError("There are no runs yet. Start one with `greenroom train`.")
-    found = client.run(number)
-    output.result(found, lambda: _describe(found))
-
-
-def _describe(found: RunDetail) -> str:
-    facts = [f"Run {found.run}", found.archetype, found.status, f"step {found.step}/{found.total_steps}"]
-    facts += [f"loss {found.loss:.4f}"] if found.loss is not None else []
-    facts += [f"{format_duration(found.eta_seconds)} left"] if found.eta_seconds else []
-    return "\n".join([" · ".join(facts), *(line.text for line in found.log)])
-
-
-@run.command()
-def pause(number: RunArgument = None) -> None:
-    """Save a checkpoint and free the run's memory."""
-    client = connect()
-    ended = client.wait_for_run(client.pause_run(_which(client, number, ACTIVE_STATUSES, "pause")).run)
-    output.result(ended, f"Run {ended.run} is {ended.status} at step {ended.step}.")
-
-
-@run.command()
-def resume(number: RunArgument = None, detach: DetachOption = False) -> None:
-    """Go on from a paused or interrupted run's newest checkpoint."""
-    client = connect()
-    _follow(client, client.resume_run(_which(client, number, RESUMABLE_STATUSES, "resume")), detach)
-
-
-@run.command()
-def cancel(number: RunArgument = None) -> None:
-    """End a run without making a version."""
-    client = connect()
-    ended = client.wait_for_run(client.cancel_run(_which(client, number, ACTIVE_STATUSES, "cancel")).run)
-    output.result(ended, f"Run {ended.run} is {ended.status}.")

@@ -55,6 +55,9 @@ def _import_libraries() -> None:
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()
     importlib.import_module("peft")
+    # The libraries stay for good, and walking their objects would stall every reply at each collection.
+    gc.collect()
+    gc.freeze()
 
 
 class Turns:

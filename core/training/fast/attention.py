@@ -71,7 +71,7 @@ class Tree:
         states = states[0].transpose(0, 1)
         if len(self._keys) > len(states):
             states = take_rows(states, self._keys)
-        return states.split(self._key_counts)
+        return states.split_with_sizes(self._key_counts)
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, **options: Any
@@ -87,11 +87,10 @@ class Tree:
             # Blank queries for a short trunk make it plain causal attention, which needs no mask and skips half.
             causal = block.is_one_row and not window and len(block.trunk) <= len(own) // 2
             blank = len(block.trunk) if causal else 0
-            inputs = (
-                part.transpose(0, 1)[None] for part in (pad(own, (0, 0, 0, 0, blank, 0)) if blank else own, *pair)
-            )
+            asked = pad(own, (0, 0, 0, 0, blank, 0)) if blank else own
+            q, k, v = (part.transpose(0, 1)[None] for part in (asked, *pair))
             mask = None if causal else self._mask(block, window, query)
-            output = scaled_dot_product_attention(*inputs, attn_mask=mask, is_causal=causal, **options)
+            output = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, **options)
             outputs.append(output.transpose(1, 2)[:, blank:])
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 

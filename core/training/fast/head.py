@@ -22,7 +22,7 @@ class Head:
 
     def log_probs(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """[labels, hidden] to [labels], in float32."""
-        result: torch.Tensor = _LogProbs.apply(hidden, labels, self)
+        result: torch.Tensor = _LogProbs.apply(hidden, labels, self)  # type: ignore[no-untyped-call]
         return result
 
     def piece(self, hidden: torch.Tensor, labels: torch.Tensor, slopes: torch.Tensor | None) -> torch.Tensor:

@@ -57,18 +57,15 @@ class _Adapted(torch.autograd.Function):
         return of_inputs, of_thinned, through.T @ source, gradient.T @ narrow.mul(context.scale), None, None
 
 
-def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    output: torch.Tensor
+def _forward(layer: Any, inputs: torch.Tensor) -> Any:
     if layer.disable_adapters:
-        output = layer.base_layer(inputs)
-        return output
+        return layer.base_layer(inputs)
     (name,) = layer.active_adapters
     thinned = layer.lora_dropout[name](inputs)
     matrices = layer.lora_A[name].weight, layer.lora_B[name].weight
-    output = _Adapted.apply(
+    return _Adapted.apply(  # type: ignore[no-untyped-call]
         inputs, None if thinned is inputs else thinned, *matrices, layer.scaling[name], layer.base_layer
     )
-    return output
 
 
 def fuse(model: Any) -> list[Any]:

@@ -115,7 +115,9 @@ def test_a_model_that_it_cannot_take_trains_on_the_plain_path(hand, teach, tmp_p
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=60), min_size=1, max_size=6), st.sampled_from([None, 3]))
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=60), min_size=1, max_size=6), st.sampled_from([None, 3])
+)
 def test_any_rows_padded_on_either_side_are_attended_as_if_alone(rows, window):
     left = [random.Random(len(row)).randrange(61 - len(row)) for row in rows]
     ids = torch.tensor([[9] * n + row + [9] * (60 - n - len(row)) for row, n in zip(rows, left, strict=True)])

@@ -38,7 +38,9 @@ def test_dpo_learns_the_preference_and_scores_the_reference_once(hand, teach, mo
 
 def test_scored_traces_are_paired_within_a_prompt(hand, tmp_path):
     hand.add("a")
-    rows = [{"prompt": f"q{n}", "response": said, "reward": r} for n in range(6) for said, r in (("good", 1), ("bad", 0))]
+    rows = [
+        {"prompt": f"q{n}", "response": said, "reward": r} for n in range(6) for said, r in (("good", 1), ("bad", 0))
+    ]
     rows.append({"prompt": "alone", "response": "best", "reward": 5})
     run = hand.train("a", jsonl(tmp_path / "traces.jsonl", rows), method="dpo", max_steps=1, validation_split=0)
     assert (run.status, run.train_rows) == ("completed", 6)
@@ -52,10 +54,16 @@ def test_a_continued_version_is_the_reference(hand, tmp_path):
     path = jsonl(tmp_path / "pair.jsonl", [{"prompt": "Well?", "chosen": "yes", "rejected": "never"}])
     keys = {"method": "dpo", "start_from": "live", "learning_rate": 1e-3, "lora_r": 64, "lora_dropout": 0}
     one, two = (hand.train("a", path, max_steps=n, lr_scheduler_type="constant_with_warmup", **keys) for n in (1, 2))
-    assert (two.recipe.start_from, two.recipe.lora_r, two.metrics[0].margin) == ("v1.0.0", 4, pytest.approx(0, abs=1e-5))
+    assert (two.recipe.start_from, two.recipe.lora_r, two.metrics[0].margin) == (
+        "v1.0.0",
+        4,
+        pytest.approx(0, abs=1e-5),
+    )
     assert any("lora_r will not be used" in warning for warning in two.warnings)
     tokenizer = AutoTokenizer.from_pretrained(hand.base)
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Well?"}], add_generation_prompt=True)["input_ids"]
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Well?"}], add_generation_prompt=True)[
+        "input_ids"
+    ]
 
     def preference(folder):
         model, scores = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(hand.base), folder), []
@@ -103,7 +111,8 @@ def test_a_plug_in_is_given_the_rows_other_columns(hand, tmp_path):
     check = """
 def reward_check(prompts, completions, completion_ids, response, answer, level):
     for prompt, reference, given, rank in zip(prompts, response, answer, level):
-        assert [turn["content"] for turn in prompt] == ["Add.", f"{rank} + 1"] and reference == str(given) == str(rank + 1)
+        assert [turn["content"] for turn in prompt] == ["Add.", f"{rank} + 1"]
+        assert reference == str(given) == str(rank + 1)
     return [len(ids) for ids in completion_ids]
 """
     plug_in(hand.engine.store.home.root, check)

@@ -51,7 +51,8 @@ def test_a_run_paused_anywhere_frees_its_memory_and_ends_as_an_unbroken_one(hand
     assert first == second
 
 
-def test_a_killed_run_with_chat_beside_it_resumes_to_the_same_adapter(home, client, tiny_base):
+def test_a_killed_run_with_chat_beside_it_resumes_to_the_same_adapter(home, tiny_base):
+    client = Client.connect(home)
     (rows, _), (pairs, _), (prompts, grpo) = (lesson(home, method) for method in ("sft", "dpo", "grpo"))
     stages = [{"method": "sft"}, {"method": "dpo", "data": pairs}, grpo | {"data": prompts}]
     recipe = RECIPE | {"stages": stages, "max_steps": 30, "eval_steps": 10, "save_steps": 4}
@@ -60,14 +61,18 @@ def test_a_killed_run_with_chat_beside_it_resumes_to_the_same_adapter(home, clie
     client.wait_for_run(client.train("whole", rows, **recipe).run)
     number = client.train("broken", rows, **recipe).run
     for step in (36, 66):
-        eventually(lambda c=client, s=step: c.chat("whole", "hi", temperature=1, max_tokens=4) and c.run(number).step >= s)
-        kill_engine(home)
+        eventually(
+            lambda c=client, s=step: c.chat("whole", "hi", temperature=1, max_tokens=4) and c.run(number).step >= s
+        )
+        kill_engine(client, home)
+        client.close()
         client = Client.connect(home)
         assert client.run(number).status == "interrupted"
         client.resume_run(number)
     assert client.wait_for_run(number).status == "completed"
     assert [metric.step for metric in client.run(number).metrics] == list(range(1, 91))
     assert client.archetype("broken").versions[0].sha256 == client.archetype("whole").versions[0].sha256
+    client.close()
 
 
 def test_a_damaged_checkpoint_is_named_kept_and_passed_over(hand, teach, monkeypatch):
@@ -141,9 +146,13 @@ def test_a_reward_that_raises_fails_the_run_which_resumes_once_it_is_mended(hand
     hand.add("a")
     home = hand.engine.store.home.root
     path, recipe = lesson(home, "grpo")
-    plug_in(home, "def reward_letters(completions, trainer_state):\n    return [1 / (3 - trainer_state.global_step)] * 8")
+    plug_in(
+        home, "def reward_letters(completions, trainer_state):\n    return [1 / (3 - trainer_state.global_step)] * 8"
+    )
     run = hand.train("a", path, max_steps=6, save_steps=2, validation_split=0, **recipe)
-    assert_failed_cleanly(hand, run, "reward_letters raised ZeroDivisionError: division by zero (plugins/rewards.py, line 2)")
+    assert_failed_cleanly(
+        hand, run, "reward_letters raised ZeroDivisionError: division by zero (plugins/rewards.py, line 2)"
+    )
     plug_in(home, LETTERS)
     run = resume(hand, run)
     assert (run.status, run.error) == ("completed", None)
