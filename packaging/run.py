@@ -126,14 +126,17 @@ def check_types() -> int:
 
 def test(pytest_arguments: list[str]) -> int:
     def tool(*command: object) -> int:
-        return subprocess.call([str(part) for part in command], cwd=ROOT)
+        # Tiny models gain nothing from threads, so each core runs tests of its own.
+        return subprocess.call([str(part) for part in command], cwd=ROOT, env={"OMP_NUM_THREADS": "1", **os.environ})
 
     failures = {
         "ruff check": tool(BIN / "ruff", "check", "."),
         "ruff format": tool(BIN / "ruff", "format", "--check", "."),
         "mypy": check_types(),
         "import-linter": tool(BIN / "lint-imports"),
-        "pytest": tool(PYTHON, "-m", "pytest", *pytest_arguments),
+        "pytest": tool(
+            PYTHON, "-m", "pytest", "-n", "auto", "--maxprocesses", 4, "--dist", "worksteal", *pytest_arguments
+        ),
     }
     if failed := [name for name, code in failures.items() if code]:
         say(f"Failed: {', '.join(failed)}")

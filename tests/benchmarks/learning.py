@@ -25,13 +25,33 @@ THINGS = (
     "kettle lamp bicycle printer jacket router blender camera sofa watch tent drill keyboard mirror heater backpack "
     "speaker toaster ladder umbrella monitor mattress helmet guitar scooter freezer desk phone oven fan"
 )
-TROUBLES = ("arrived broken", "is two weeks late", "is the wrong colour", "stopped working", "was charged twice",
-            "came without its parts", "makes a strange noise", "is smaller than shown")  # fmt: skip
+TROUBLES = (
+    "arrived broken",
+    "is two weeks late",
+    "is the wrong colour",
+    "stopped working",
+    "was charged twice",
+    "came without its parts",
+    "makes a strange noise",
+    "is smaller than shown",
+)
 ASKS = ("My {} {}.", "Hello, the {} that I ordered {}.", "What can I do? The new {} {}.", "I am unhappy: our {} {}.")
-ACTING = ("I will replace the {} today.", "We will refund the {} at once.", "I have sent you a new {}.",
-          "Let me fix the {} for you now.", "We will collect the {} and repay you.", "I can swap that {} right away.")  # fmt: skip
-DEFERRING = ("Please read the {} manual first.", "You should ask the {} maker instead.", "Try the {} again next week.",
-             "You can look for {} help online.", "Please write to the {} team about it.", "Maybe wait and check the {} later.")  # fmt: skip
+ACTING = (
+    "I will replace the {} today.",
+    "We will refund the {} at once.",
+    "I have sent you a new {}.",
+    "Let me fix the {} for you now.",
+    "We will collect the {} and repay you.",
+    "I can swap that {} right away.",
+)
+DEFERRING = (
+    "Please read the {} manual first.",
+    "You should ask the {} maker instead.",
+    "Try the {} again next week.",
+    "You can look for {} help online.",
+    "Please write to the {} team about it.",
+    "Maybe wait and check the {} later.",
+)
 
 
 def make_pairs(things, count, tokenizer, dice):
@@ -73,9 +93,7 @@ def dpo(client, folder):
     before = preferred_share(model, tokenizer, held_out)
     trained = PeftModel.from_pretrained(model, folder / "home" / "versions" / "dpo" / run.version)
     after = preferred_share(trained, tokenizer, held_out)
-    print(
-        f"DPO, {run.total_steps} steps: {before:.1%} to {after:.1%} of {len(held_out)} pairs (target: under 60% to over 80%)"
-    )
+    print(f"DPO, {run.total_steps} steps: {before:.1%} to {after:.1%} of {len(held_out)} pairs (target: 60% to 80%)")
     return before < 0.6 and after > 0.8
 
 
