@@ -1,8 +1,9 @@
 """Tells the user that a run has ended, wherever they are looking."""
 
+import shutil
 from collections.abc import Callable
 
-from PySide6.QtCore import QObject, QTimer
+from PySide6.QtCore import QObject, QProcess, QTimer
 from PySide6.QtGui import QIcon
 from PySide6.QtWidgets import QApplication, QSystemTrayIcon, QWidget
 
@@ -13,6 +14,8 @@ from .theme import LOGO
 from .widgets.notices import Notice
 
 SHOWN_MS = 15_000
+# For desktops that have notifications but no tray, such as GNOME.
+SENDER = "notify-send"
 
 
 class Notifier(QObject):
@@ -44,6 +47,8 @@ class Notifier(QObject):
         QApplication.alert(self._window)
         if QSystemTrayIcon.isSystemTrayAvailable() and QSystemTrayIcon.supportsMessages():
             self._pop_up(title, detail)
+        elif sender := shutil.which(SENDER):
+            QProcess.startDetached(sender, ["--app-name=Greenroom", f"--icon={LOGO}", "--", title, detail])
         # Also with a tray, whose message is soon gone.
         if not self._watching(run.run):
             self.notice.say(f"{title}. {detail}", "danger" if failed else "accent", ("Show the run", self._show_run))

@@ -71,7 +71,17 @@ def run_progress(run: Run) -> str:
     steps = f"step {run.step:,}/{run.total_steps:,}" if run.total_steps else None
     if run.status != "training":
         return joined(run.status, steps if run.step else None)
-    return joined(steps, None if run.loss is None else f"loss {run.loss:.3f}", time_left(run.eta_seconds))
+    # GRPO's loss stays near 0 however well it goes.
+    name, value = ("loss", run.loss) if run.reward is None else ("reward", run.reward)
+    return joined(steps, None if value is None else f"{name} {value:.3f}", time_left(run.eta_seconds))
+
+
+def run_methods(run: Run) -> str:
+    return " → ".join([stage.method for stage in run.stages] or [run.recipe.method]).upper()
+
+
+def reward_averages(run: Run) -> str:
+    return joined(*(f"{name} {value:.3f}" for name, value in run.reward_averages.items()))
 
 
 def stage_summary(number: int, stage: RunStage) -> str:

@@ -4,7 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
-from PySide6.QtGui import QFocusEvent, QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent, QWheelEvent
+from PySide6.QtGui import (
+    QFocusEvent,
+    QHideEvent,
+    QKeyEvent,
+    QMouseEvent,
+    QPainter,
+    QPaintEvent,
+    QPen,
+    QResizeEvent,
+    QWheelEvent,
+)
 from PySide6.QtWidgets import QWidget
 
 from ..observe import Value
@@ -15,6 +25,8 @@ from .plot import Format, Plot, Span, ticks_around
 
 FEWEST_STEPS = 4
 DRAG_PIXELS = 6
+# The share of its height by which a curve may pass the last tick, so that 1.02 does not stretch the axis to 1.5.
+OVERSHOOT = 0.1
 KEYS = "Left and Right read off values, + and - zoom, and 0 shows all steps."
 
 
@@ -88,10 +100,12 @@ class Chart(Plot):
         lines, bands = [line for own, _ in strokes for line in own], [band for _, own in strokes for band in own]
         heights = [*(line.y for line in lines), *(band.low for band in bands), *(band.high for band in bands)]
         reach = [y for values in (*heights, self._scale.includes) for y in values if y is not None] or [0, 1]
-        up = ticks_around(min(reach) / unit, max(reach) / unit, min(max(self.height() // 32, 3), 6))
+        low, high = min(reach), max(reach)
+        slack, most = (high - low) * OVERSHOOT, min(max(self.height() // 28, 3), 6)
+        ticks = [tick * unit for tick in ticks_around((low + slack) / unit, (high - slack) / unit, most)]
         along = ticks_around(*across, min(max(self.width() // 60, 3), 10), least_step=1)
         along = [tick for tick in along if across[0] <= tick <= across[1]]
-        self.draw(lines, along, [tick * unit for tick in up], bands=bands, across=across)
+        self.draw(lines, along, ticks, bands=bands, across=across, up=(min(low, ticks[0]), max(high, ticks[-1])))
         self._glass.update()
 
     def readout(self) -> list[tuple[Curve, int, str]]:
@@ -119,8 +133,11 @@ class Chart(Plot):
                 x = self.to_pixels(step - 0.5).x()
                 painter.setPen(QPen(look.color("faint"), 1, Qt.PenStyle.DashLine))
                 painter.drawLine(QPointF(x, area.top()), QPointF(x, area.bottom()))
+                tag = QRectF(0, 0, painter.fontMetrics().horizontalAdvance(name) + 8, painter.fontMetrics().height())
+                tag.moveLeft(min(x - tag.width() / 2, self.width() - tag.width()))
+                painter.fillRect(tag, look.color("card"))
                 painter.setPen(look.color("muted"))
-                painter.drawText(QPointF(x + 5, area.top() + 16), name)
+                painter.drawText(tag, Qt.AlignmentFlag.AlignCenter, name)
         if self.hasFocus():
             painter.setPen(look.color("accent"))
             painter.drawRect(self.rect().adjusted(0, 0, -1, -1))
@@ -200,6 +217,9 @@ class Chart(Plot):
     def leaveEvent(self, event: QEvent) -> None:
         self._pointed = False
         self._lens.cursor.set(None)
+
+    def hideEvent(self, event: QHideEvent) -> None:
+        self.leaveEvent(event)
 
     def focusOutEvent(self, event: QFocusEvent) -> None:
         self._lens.cursor.set(None)

@@ -20,7 +20,7 @@ class Curve:
     values: Numbers
     color: str | int
     window: int = 1
-    """The points in its moving average."""
+    """The points in its moving average: an odd number."""
     breaks: Sequence[int] = ()
     """Steps at which the line and its average start afresh."""
     spread: Numbers | None = None
@@ -46,8 +46,8 @@ class Curve:
         return min(near, key=lambda place: abs(self.steps[place] - step), default=None)
 
     def average_at(self, place: int) -> float:
-        start = next(piece.start for piece in self.pieces() if place < piece.stop)
-        return float(self.values[max(start, place + 1 - self.window) : place + 1].mean())
+        piece, reach = next(piece for piece in self.pieces() if place < piece.stop), self.window // 2
+        return float(self.values[max(piece.start, place - reach) : min(piece.stop, place + reach + 1)].mean())
 
     def strokes(self, across: Span, most: int) -> tuple[list[Series], list[Band]]:
         """What to draw of it between two steps, in about `most` points. The smoothed lines come last."""
@@ -77,12 +77,16 @@ class Curve:
 
 
 def moving_average(values: Numbers, window: int) -> Numbers:
-    """Of each value and those just before it."""
+    """Centred, since one that trails would lie above a falling loss and make validation look better than it is."""
     if window <= 1:
         return values
-    sums = numpy.cumsum(values)
-    sums[window:] = sums[window:] - sums[:-window]
-    return sums / numpy.minimum(numpy.arange(1, len(values) + 1), window)
+    reach, count = window // 2, len(values)
+
+    def within(totals: Numbers) -> Numbers:
+        padded = numpy.concatenate([numpy.zeros(reach + 1), totals, numpy.full(reach, totals[-1])])
+        return padded[-count:] - padded[:count]
+
+    return within(numpy.cumsum(values)) / within(numpy.arange(1.0, count + 1))
 
 
 def _means(values: Numbers, starts: NDArray[numpy.int_]) -> Numbers:

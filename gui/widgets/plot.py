@@ -18,6 +18,7 @@ Format = Callable[[float], str]
 Span = tuple[float, float]
 # Smoothing the edges of a longer line costs more than a frame.
 SMOOTH_POINTS = 2000
+JOINED_POINTS = 120
 # Pixels by which a label may pass the end of its axis before pyqtgraph drops it.
 LABEL_OVERHANG = 40
 
@@ -90,24 +91,25 @@ class Plot(QWidget):
         *,
         bands: Sequence[Band] = (),
         across: Span | None = None,
+        up: Span | None = None,
     ) -> None:
-        """Each axis runs from its first tick to its last, unless `across` gives the ends of the lower one."""
+        """Each axis runs from its first tick to its last, unless `across` or `up` gives its ends."""
         self.series = series
-        self._draw_axes(x_ticks, y_ticks, across or (x_ticks[0], x_ticks[-1]))
+        self._draw_axes(x_ticks, y_ticks, across or (x_ticks[0], x_ticks[-1]), up or (y_ticks[0], y_ticks[-1]))
         self._draw_bands(bands)
         while len(self._curves) > len(series):
             self._item.removeItem(self._curves.pop())
         while len(self._curves) < len(series):
             self._curves.append(self._item.plot())
             self._curves[-1].setDownsampling(auto=True, method="peak")
-            # Qt is many times slower at a jagged path than at its pieces.
-            self._curves[-1].curve.setSegmentedLineMode("on")
         for curve, line in zip(self._curves, series, strict=True):
             color, wash = theme().color(line.color), theme().color(line.color)
             wash.setAlpha(34)
             color.setAlpha(70 if line.faint else 255)
             smooth = len(line.x) <= SMOOTH_POINTS
             style = Qt.PenStyle.DashLine if line.dashed else Qt.PenStyle.SolidLine
+            # Qt is many times slower at a long, jagged path than at its pieces, but their joints show in a short one.
+            curve.curve.setSegmentedLineMode("on" if len(line.x) > JOINED_POINTS else "off")
             curve.setData(
                 list(line.x),
                 [nan if value is None else value for value in line.y],
@@ -137,21 +139,21 @@ class Plot(QWidget):
             outline = numpy.array([*band.x, *band.x[::-1]]), numpy.array([*band.high, *band.low[::-1]])
             shape.setPath(pyqtgraph.arrayToQPath(*outline))
 
-    def _draw_axes(self, x_ticks: Sequence[float], y_ticks: Sequence[float], across: Span) -> None:
+    def _draw_axes(self, x_ticks: Sequence[float], y_ticks: Sequence[float], across: Span, up: Span) -> None:
         look = theme()
-        if self._ticks == (x_ticks, y_ticks, across, look.scheme):
+        if self._ticks == (x_ticks, y_ticks, across, up, look.scheme):
             return
-        self._ticks = (x_ticks, y_ticks, across, look.scheme)
+        self._ticks = (x_ticks, y_ticks, across, up, look.scheme)
         for side, ticks in (("left", y_ticks), ("bottom", x_ticks)):
             axis = self._item.getAxis(side)
             axis.setPen(pyqtgraph.mkPen(None))
             axis.setTextPen(look.color("muted"))
             axis.setStyle(tickFont=look.font("small"), tickLength=0, tickAlpha=0, hideOverlappingLabels=LABEL_OVERHANG)
             axis.setTicks([[(tick, self._formats[side](tick)) for tick in ticks]])
-        up = [tick for tick in y_ticks for _ in range(2)]
-        self._rules.setData([*across] * len(y_ticks), up, connect="pairs", pen=look.color("border"))
-        self._item.setXRange(*across, padding=0.004)
-        self._item.setYRange(y_ticks[0], y_ticks[-1], padding=0.02)
+        heights = [tick for tick in y_ticks for _ in range(2)]
+        self._rules.setData([*across] * len(y_ticks), heights, connect="pairs", pen=look.color("border"))
+        self._item.setXRange(*across, padding=0.012)
+        self._item.setYRange(*up, padding=0.03)
 
 
 def round_ticks(top: float, most: int = 4, least_step: float = 1e-12) -> list[float]:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from greenroom.gui.widgets.data_picker import DataPicker
+from tests.gui.user import plotted
 
 ENDLESS = 100_000
 
@@ -26,11 +27,16 @@ def test_a_dropped_file_is_planned_trained_plotted_and_offered_for_chat(client, 
     user.click("Start training")
     user.sees("and it is live")
     user.sees("Row 13.")
-    run, curves = client.run(client.runs()[0].run), page.monitor.curves
-    user.wait(lambda: curves.loss.series[0].y == [metric.loss for metric in run.metrics])
-    user.wait(lambda: curves.loss.series[1].y[-1:] == [run.eval_loss])
-    assert curves.rate.series[0].y == [metric.learning_rate for metric in run.metrics]
-    user.wait(lambda: all(line.text in curves.log.toPlainText() for line in run.log))
+    run = client.run(client.runs()[0].run)
+    user.wait(lambda: plotted(page, "Loss").get("Training") == [metric.loss for metric in run.metrics])
+    user.wait(lambda: plotted(page, "Loss").get("Validation", [])[-1:] == [run.eval_loss])
+    assert list(page.monitor.curves.charts) == ["Loss", "Learning rate", "Gradient norm", "Tokens/s", "Memory"]
+    assert page.monitor.curves.charts["Learning rate"].series[0].y == [metric.learning_rate for metric in run.metrics]
+    user.tab("Samples")
+    samples = [sample.completion for sample in client.rollouts(run.run).rollouts]
+    assert [row.rollout.completion for row in user.wait(lambda: page.monitor.browser.table.rows)] == samples
+    user.tab("Log")
+    user.wait(lambda: all(line.text in page.monitor.log.toPlainText() for line in run.log))
     user.click("Chat with it")
     assert user.window.page("Chat").target == f"bob@{run.version}"
 
@@ -74,25 +80,44 @@ def test_findings_name_their_rows_and_fixes_and_an_error_stops_the_start(client,
     user.sees("12 usable")
 
 
-def test_a_run_is_paused_resumed_and_cancelled(client, cast, user, data_file):
+def test_a_run_is_chatted_with_paused_resumed_and_cancelled(client, cast, user, data_file):
     run = client.train("ada", data_file, max_steps=ENDLESS).run
     # The run keeps its data, so it can be run again.
     client.remove_dataset(client.dataset(client.run(run).dataset))
     user.wait(lambda: user.store.run(run) and user.store.run(run).step)
     user.wait(lambda: f"/{ENDLESS:,}" in user.window.statusBar().run.text())
     user.window.statusBar().run.click()
+    user.click("Chat with it")
+    chat = user.window.page("Chat")
+    assert chat.target == "ada@training"
+    user.click("Sampling")
+    user.type("Max tokens", "3")
+    user.type("Message", "Hello", enter=True)
+    reply = user.wait(lambda: chat.session.turns[1:])[0].reply
+    user.sees(f"run {run} · step {reply.step:,}")
+
+    user.go("Training")
     user.click("Pause")
+    user.button("Resume")
+    user.go("Chat")
+    user.sees(f"Run {run} is paused, so the live version answers")
+    assert chat.target == "ada"
+    user.go("Training")
     user.click("Resume")
     paused_at = user.store.run(run).step
     user.wait(lambda: user.store.run(run).step > paused_at)
     user.click("Cancel run")
     user.click("Cancel the run")
-    user.click("Run again")
+    user.button("Run again")
+    user.menu("More actions", "Change and run again…")
     assert client.run(run).status == "cancelled"
     assert user.named("Steps").text() == str(ENDLESS)
     user.wait(user.button("Start training").isEnabled)
-    steps = [metric.step for metric in user.store.detail.value.metrics]
-    assert steps == list(range(1, len(steps) + 1))
+    steps, losses = user.store.trace(run).column("loss")
+    assert list(zip(steps, losses, strict=True)) == [(metric.step, metric.loss) for metric in client.run(run).metrics]
+    assert user.named("Learning rate").text()
+    user.click("DPO")
+    assert not user.named("Learning rate").text()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QTextBrowser, QWidget
+from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QTabBar, QTextBrowser, QWidget
 
 from greenroom.core.schema.home import Home
 from greenroom.gui.widgets.basics import Choice
@@ -58,6 +58,19 @@ class User:
         self.wait(button.isEnabled)
         button.click()
 
+    def menu(self, button, entry):
+        (action,) = (action for action in self.button(button).menu().actions() if action.text() == entry)
+        self.wait(action.isEnabled)
+        action.trigger()
+
+    def tab(self, title):
+        def found():
+            tabs = [(bar, place) for bar in self._in_reach(QTabBar) for place in range(bar.count())]
+            return [(bar, place) for bar, place in tabs if bar.tabText(place) == title and bar.isTabVisible(place)]
+
+        ((bar, place),) = self.wait(found)
+        bar.setCurrentIndex(place)
+
     def go(self, page):
         links = [button for button in self._in_reach(QAbstractButton) if button.property("kind") == "nav"]
         next(link for link in links if link.accessibleName() == page).click()
@@ -90,6 +103,12 @@ class User:
         how = (Qt.DropAction.CopyAction, data, Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier)
         for event in (QDragEnterEvent(QPointF(5, 5), *how), QDropEvent(QPointF(5, 5), *how)):
             QApplication.sendEvent(widget or self.window, event)
+
+
+def plotted(page, title):
+    """The values of each curve in one of the Training page's plots, by name."""
+    chart = page.monitor.curves.charts.get(title)
+    return {curve.name: curve.values.tolist() for curve in chart.curves} if chart else {}
 
 
 def cells(table):

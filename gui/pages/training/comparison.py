@@ -15,7 +15,7 @@ from ...theme import PAD, TIGHT
 from ...widgets.basics import Button, Choice, Glyph, Label
 from ...widgets.layout import clear, column, frame, row
 from ...widgets.table import Column, Table
-from ...wording import DASH, joined
+from ...wording import DASH, joined, run_methods
 
 MOST_OVERLAID = 5
 Setting = tuple[str, list[Any]]
@@ -71,7 +71,7 @@ class RunChoice(Choice):
     def _draw(self) -> None:
         taken = [run.run for run in self._comparison.runs]
         runs = [run for run in self._store.runs.value if run.step and run.run not in taken]
-        titles = [(joined(f"Run {r.run}", r.archetype, r.recipe.method.upper(), r.dataset_name), r.run) for r in runs]
+        titles = [(joined(f"Run {r.run}", r.archetype, run_methods(r), r.dataset_name), r.run) for r in runs]
         self.offer([("Compare with…", None), *titles])
         self.setEnabled(bool(runs) and len(self._comparison.others) < MOST_OVERLAID)
 

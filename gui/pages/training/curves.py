@@ -23,7 +23,7 @@ from .quantities import Quantity, quantities
 REDRAW_MS = 400
 PLOT_WIDTH, PLOT_HEIGHT = 350, 176
 SMOOTHING_NOTCHES, USUAL_SMOOTHING = 20, 8
-# At its most, the average is over the run's steps to this power: 32 of 100, and 5,623 of 100,000.
+# At its most, the average is over the run's steps to this power: 33 of 100, and 5,623 of 100,000.
 SMOOTHING_POWER = 0.75
 
 
@@ -59,7 +59,7 @@ class Curves(QWidget):
         super().__init__()
         self._context, self._comparison = context, comparison
         self.lens = Lens()
-        self._cards: dict[str, _Card] = {}
+        self._cards: dict[Quantity, _Card] = {}
         self._shown: list[_Card] = []
         self._across = 0
         saved = str(context.preferences.value("smoothing", USUAL_SMOOTHING))
@@ -96,6 +96,7 @@ class Curves(QWidget):
     def _turned(self) -> None:
         if not self._comparison.others:
             self.lens.reset()
+            self.lens.cursor.set(None)
 
     def _draw(self) -> None:
         comparison, store = self._comparison, self._context.store
@@ -107,7 +108,7 @@ class Curves(QWidget):
         self.lens.whole = (0, max(last, min(goal, ticks_around(0, last, 5, least_step=1)[-1]), 1))
         if self.lens.across[0] > last:
             self.lens.reset()
-        window = round(max(last, 1) ** (SMOOTHING_POWER * self._smoothing.value / SMOOTHING_NOTCHES))
+        window = round(max(last, 1) ** (SMOOTHING_POWER * self._smoothing.value / SMOOTHING_NOTCHES)) | 1
         self._window.setText(f"{window:,} steps" if window > 1 else "off")
         self._reset.setVisible(self.lens.zoom.value is not None)
         self._hint.setText("Drag across a plot to zoom" if last and self.lens.zoom.value is None else "")
@@ -115,10 +116,11 @@ class Curves(QWidget):
         alone = len(runs) == 1
         marks = _stage_marks(*traced[0][:2]) if traced else {}
         shown = []
-        for quantity in quantities(dict.fromkeys(name for _, trace, _ in traced for name in trace.names)):
-            if quantity.name not in self._cards:
-                self._cards[quantity.name] = _Card(quantity, self.lens)
-            card = self._cards[quantity.name]
+        weighted = any(stage.recipe.reward_weights for run in runs for stage in run.recipe.in_stages())
+        for quantity in quantities(dict.fromkeys(name for _, trace, _ in traced for name in trace.names), weighted):
+            if quantity not in self._cards:
+                self._cards[quantity] = _Card(quantity, self.lens)
+            card = self._cards[quantity]
             each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in traced)
             card.chart.show_curves([curve for curves in each for curve in curves], marks)
             card.show_latest(traced[0][1] if alone else None, traced[0][2])

@@ -11,9 +11,9 @@ from ...widgets.basics import Label
 from ...widgets.findings import Findings
 from ...widgets.layout import card, column, grid, scrolling
 from ...widgets.markdown import Prose
-from ...wording import QUANTIZATIONS, joined, stage_summary
+from ...wording import QUANTIZATIONS, joined, reward_averages, stage_summary
 
-_FACTS = ("Fast path", "Stages", "Continued from", "Base", "Data", "Device", "Libraries")
+_FACTS = ("Average rewards", "Fast path", "Stages", "Continued from", "Base", "Data", "Device", "Libraries")
 
 
 class RunDetails(QWidget):
@@ -39,6 +39,7 @@ class RunDetails(QWidget):
         self._findings.set(run.findings)
         columns = ", ".join(f"{role} from “{name}”" for role, name in run.map.items())
         values = (
+            reward_averages(run),
             run.fast_path,
             "\n".join(stage_summary(number, stage) for number, stage in enumerate(run.stages, start=1)),
             run.recipe.start_from,

@@ -7,7 +7,7 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run, TrainingPlan
-from greenroom.core.schema.units import format_duration
+from greenroom.core.schema.units import format_duration, plural
 
 from ...bridge.reading import Handover
 from ...context import Context
@@ -20,7 +20,7 @@ from ...widgets.figures import Figures
 from ...widgets.findings import Findings
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
-from ...wording import fit_verdict, size, stage_summary
+from ...wording import fit_verdict, joined, size, stage_summary
 from .recipe import RecipeFields
 
 T = TypeVar("T")
@@ -45,19 +45,22 @@ class RunForm(QWidget):
         self._look = Button("Open on the Data page", self._show_data, icon="database", kind="quiet")
         self.verdict = Notice(dismissable=False)
         self._notes = Label(kind="small", wrap=True)
-        self._blocked = Line(tone="danger")
+        self._gist = Line()
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
         self._settle.timeout.connect(self._ask_plan)
+        self.data.changed.connect(self._suit_data)
         for signal in (self.data.changed, self.validation.changed, self.recipe.edited):
             signal.connect(self._edited)
 
         heading = row(Label("Before you start", "heading"), None, self._look)
         outlook = card(heading, self.figures, self.verdict, self._findings, self._notes)
         body = scrolling(column(card(self.recipe), outlook, None, gap=12))
-        page = column(
-            Label("New run", "title"), (body, 1), row((self._blocked, 1000), None, self._start), gap=12, margin=MARGIN
-        )
+        check = Button("Show the check", lambda: body.verticalScrollBar().setValue(outlook.y()), kind="quiet")
+        body.verticalScrollBar().rangeChanged.connect(lambda _, most: check.setVisible(most > 0))
+        footer = row((self._gist, 1000), None, check, self._start)
+        page = column(Label("New run", "title"), (body, 1), footer, gap=12, margin=MARGIN)
+        check.hide()
         self.setLayout(centered(page))
         shortcut(self, "Ctrl+Return", self._start.click)
         # Loads and runs, which the activity feed reports, change what fits.
@@ -78,6 +81,10 @@ class RunForm(QWidget):
         self.data.choose(*handover.data)
         if handover.max_length:
             self.recipe.options.set({"max_length": handover.max_length})
+
+    def _suit_data(self) -> None:
+        if self.data.ready and (report := self.data.reading.report):
+            self.recipe.suit(report.kind)
 
     def _show_data(self) -> None:
         reading = self.data.reading
@@ -114,7 +121,7 @@ class RunForm(QWidget):
         self.figures.set(*(None for _ in self.figures.labels))
         self._findings.set([])
         # The verdict may be out of sight, far down a long form.
-        self._blocked.say(message, tone)
+        self._gist.say(message, tone)
         self.verdict.say(message, tone)
         self._notes.hide()
 
@@ -137,8 +144,9 @@ class RunForm(QWidget):
         queued = bool(self._context.store.active_runs())
         self._start.relabel("Add to the queue" if queued else "Start training", "play-fill")
         error = next((finding for finding in plan.findings if finding.severity == "error"), None)
-        self._blocked.say(error.message if error else "", "danger")
-        self._start.setEnabled((plan.fit.fits or queued) and error is None)
+        refusal = error.message if error else None if plan.fit.fits or queued else plan.fit.reason
+        self._gist.say(*((refusal, "danger") if refusal else _gist(plan, time)))
+        self._start.setEnabled(refusal is None)
 
     def _submit(self) -> None:
         self._start.setEnabled(False)
@@ -148,3 +156,11 @@ class RunForm(QWidget):
             self.verdict.error,
             always=lambda: self._start.setEnabled(self.plan is not None),
         )
+
+
+def _gist(plan: TrainingPlan, time: str | None) -> tuple[str, str]:
+    """The check in a line, and its tone."""
+    count = sum(finding.severity == "warning" for finding in plan.findings)
+    concerns = joined(plural(count, "warning") if count else None, *(f"evicts {name}" for name in plan.fit.evicts))
+    words = joined(plural(plan.total_steps, "step"), size(plan.fit.needed_bytes), time, concerns)
+    return words, "warning" if concerns else "muted"

@@ -16,7 +16,7 @@ from ...widgets.figures import Figures
 from ...widgets.findings import told
 from ...widgets.layout import Bounded, card, column, frame, row
 from ...widgets.notices import Bar, Notice
-from ...wording import QUANTIZATIONS, figure, joined, model_name, number
+from ...wording import QUANTIZATIONS, joined, model_name, number, reward_averages, run_methods
 from .actions import RunActions
 from .comparison import Comparison, Differences
 from .curves import Curves
@@ -43,7 +43,7 @@ class RunMonitor(QWidget):
         self._comparison = Comparison(store, shown)
         self._actions = RunActions(context, shown)
         self._dot, self._title, self.status = Glyph(side=20), Line(kind="title"), Label(kind="badge")
-        self._about, self._path, self._averages = Line(kind="small"), Line(kind="small"), Line()
+        self._about, self._notes = Line(kind="small"), Line(kind="small")
         self.figures = Figures("Step", "Loss", "Validation loss", "Tokens/s", "Time")
         self._bar = Bar("Progress of the run")
         self.outcome, self.warning = Notice(dismissable=False), Notice()
@@ -66,9 +66,7 @@ class RunMonitor(QWidget):
             title: self.tabs.addTab(frame(column(page, margin=(0, GAP, 0, 0))), title) for title, page in pages.items()
         }
         heading = column(row(self._dot, self._title, self.status, None, self._actions), self._about, gap=2)
-        progress = frame(
-            column(self.figures, self._bar, self._averages, self._path, gap=6, margin=(PAD, 10) * 2), "card"
-        )
+        progress = frame(column(self.figures, self._bar, self._notes, gap=6, margin=(PAD, 10) * 2), "card")
         parts = (heading, self._actions.notice, self._remarks, progress, (self.tabs, 1))
         self.setLayout(column(*parts, margin=(MARGIN, MARGIN, MARGIN, 12)))
         sources = (shown, self._comparison, self._actions.halting, store.runs, store.traces, store.archetypes)
@@ -87,7 +85,7 @@ class RunMonitor(QWidget):
         skipped = f"{run.skipped_rows:,} skipped" if run.skipped_rows else None
         model = joined(model_name(run.base), QUANTIZATIONS[run.quantization])
         origin = run.recipe.start_from and f"from {run.recipe.start_from}"
-        self._about.setText(joined(" → ".join(methods).upper(), model, origin, run.dataset_name, rows, skipped))
+        self._about.setText(joined(run_methods(run), model, origin, run.dataset_name, rows, skipped))
         self._actions.suit(run)
         self._draw_progress(run, methods)
         self._draw_outcome(run)
@@ -102,7 +100,7 @@ class RunMonitor(QWidget):
         # An earlier stage's loss is another method's.
         since = run.stages[stage - 1].first_step if run.stages else 0
         readings = (*_HEADLINES[methods[stage - 1]], ("Tokens/s", "tokens_per_second", "{:,.0f}"))
-        step = f"Step, in stage {stage} of {len(methods)}" if len(methods) > 1 and not run.version else "Step"
+        step = f"Step (stage {stage} of {len(methods)})" if len(methods) > 1 and not run.version else "Step"
         self.figures.recaption(step, *(caption for caption, _, _ in readings), "Time")
         self.figures.set(
             f"{run.step:,} / {run.total_steps:,}" if run.total_steps else None,
@@ -111,9 +109,8 @@ class RunMonitor(QWidget):
         )
         self._bar.set(run.step, None if run.status in ("preparing", "scoring") else run.total_steps or 1)
         self._bar.setVisible(run.status != "completed")
-        averages = joined(*(f"{name} {figure(value, 3)}" for name, value in run.reward_averages.items()))
-        self._averages.say(averages and f"{'Final' if run.version else 'Latest'} averages: {averages}")
-        self._path.say(run.fast_path)
+        averages = run.reward_averages and f"{'Final' if run.version else 'Latest'} averages: {reward_averages(run)}."
+        self._notes.say("  ".join(note for note in (averages, run.fast_path) if note))
 
     def _draw_outcome(self, run: Run) -> None:
         archetype = self._context.store.archetype(run.archetype)
@@ -133,7 +130,7 @@ class RunMonitor(QWidget):
         fresh = [finding for finding in grave if (run.run, finding.code) not in self._dismissed]
         rest = (f"{len(grave) - 1} more", partial(self.tabs.setCurrentIndex, self._places["Details"]))
         text, tone = told(fresh[-1]) if fresh else ("", "warning")
-        self.warning.say(text, tone, rest if len(grave) > 1 else None)
+        self.warning.say(text.replace("\n", " "), tone, rest if len(grave) > 1 else None)
 
     def _dismiss_warnings(self) -> None:
         if run := self._context.store.run(self._shown.value):

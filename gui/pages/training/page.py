@@ -50,7 +50,7 @@ class TrainingPage(Page):
                 self.form.repeat(subject)
 
     def _entry(self, run: Run) -> Entry:
-        detail = joined(run.status, run.version, moment(run.created_at))
+        detail = joined(run.recipe.method.upper(), run.version or run.status, moment(run.created_at))
         if run.status == "training":
             detail = joined(f"step {run.step:,}/{run.total_steps:,}", time_left(run.eta_seconds))
         tone = "muted" if run.status == "completed" else TONES.get(run.status, "muted")

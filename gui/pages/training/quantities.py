@@ -47,7 +47,7 @@ _REST = (
 )
 
 
-def quantities(names: Collection[str]) -> list[Quantity]:
+def quantities(names: Collection[str], weighted: bool) -> list[Quantity]:
     """Those that there are figures for."""
     meaning = "Before its weight. The band is one standard deviation."
     rewards = [
@@ -55,4 +55,6 @@ def quantities(names: Collection[str]) -> list[Quantity]:
         for name in names
         if name.startswith(_REWARD) and name.count("/") == 1
     ]
-    return [quantity for quantity in (_TOTAL, *rewards, *_REST) if quantity.name in names]
+    # A lone reward with no weight is the sum, and would be drawn twice.
+    first = [_TOTAL._replace(title=rewards[0].title)] if len(rewards) == 1 and not weighted else [_TOTAL, *rewards]
+    return [quantity for quantity in (*first, *_REST) if quantity.name in names]

@@ -7,6 +7,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QButtonGroup, QWidget
 
 from greenroom.core.client import Recipe
+from greenroom.core.schema.data import Kind
 from greenroom.core.schema.names import BASE
 from greenroom.core.schema.recipe import LIVE, METHOD_KEYS, Method
 
@@ -25,6 +26,8 @@ _METHODS: dict[Method, str] = {
     "dpo": "Learns from chosen and rejected replies, or from scored ones.",
     "grpo": "Answers each prompt several times, and learns from the answers that the rewards favour.",
 }
+_FOR_DATA: dict[Kind, Method] = {"preference": "dpo", "scored": "dpo", "prompts": "grpo"}
+_BY_METHOD = ("beta", "per_device_train_batch_size")
 _FROM_VERSION = ("lora_r", "lora_alpha", "lora_target_modules", "template")
 
 
@@ -36,6 +39,10 @@ class RecipeFields(QWidget):
         super().__init__()
         self._store, self._who = context.store, who
         self.method: Method = "sft"
+        self._decided = False
+        """Whether the method is the user's choice. Until it is, it follows the data."""
+        self._copied = False
+        """Whether the keys are an earlier run's, with its automatic choices filled in."""
         self._buttons = {m: Button(m.upper(), partial(self._pick, m), kind="option", tip=_METHODS[m]) for m in _METHODS}
         group = QButtonGroup(self)
         for button in self._buttons.values():
@@ -91,10 +98,16 @@ class RecipeFields(QWidget):
         archetype = self._store.archetype(self._who.value)
         start = archetype.live_version if archetype and recipe.start_from == LIVE else recipe.start_from
         self._fill(recipe)
+        self._copied = True
         self._offer_versions(None if start == BASE else start)
 
+    def suit(self, kind: Kind) -> None:
+        """Take the method that reads this kind of data, unless the user has chosen one."""
+        if not self._decided and (method := _FOR_DATA.get(kind, "sft")) != self.method:
+            self._turn_to(method)
+
     def _fill(self, recipe: Recipe) -> None:
-        self.method = recipe.method
+        self.method, self._decided, self._copied = recipe.method, True, False
         self._schedule.set(dict(recipe))
         self.options.set(dict(recipe))
         self.stages.set(recipe)
@@ -105,6 +118,14 @@ class RecipeFields(QWidget):
             # One method's rates and lengths would harm another.
             self._preset.choose(None)
             self._fill(Recipe(method=method))
+        elif method != self.method and self._copied:
+            self._copied = False
+            self._schedule.set(self._schedule.values | {"learning_rate": None})
+            self.options.set(dict.fromkeys(_BY_METHOD))
+        self._decided = True
+        self._turn_to(method)
+
+    def _turn_to(self, method: Method) -> None:
         self.method = method
         self.stages.lead_to(method)
         self._arrange()

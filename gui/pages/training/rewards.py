@@ -22,7 +22,7 @@ NAME_WIDTH = 150
 _SETTINGS = {
     "regex": ("reward_pattern", "Each row's response"),
     "json_schema": ("reward_schema", "Each row's response, else any JSON"),
-    "length": ("reward_length", "As few tokens as may be"),
+    "length": ("reward_length", "As few tokens as possible"),
 }
 KEYS = ("rewards", "reward_weights", *(key for key, _ in _SETTINGS.values()))
 _GONE = "No plug-in has this reward now."
@@ -54,7 +54,7 @@ class _Reward(QWidget):
             own.addWidget(self.fields[-1], 1)
         self.setLayout(column(row(self.box, (self.about, 1), self._weighing), self._more, gap=TIGHT))
         # So that ticking it does not move the list.
-        self.box.setMinimumHeight(30)
+        self.about.setMinimumHeight(30)
         self.box.toggled.connect(self._toggled)
         for field in self.fields:
             field.edited.connect(self.edited)

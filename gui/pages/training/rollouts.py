@@ -19,13 +19,15 @@ from ...widgets.layout import column, frame, row, scrolling
 from ...widgets.markdown import Prose
 from ...widgets.notices import Notice
 from ...widgets.table import Column, Table
-from ...wording import figure, joined
+from ...wording import figure, joined, number
 from .rollout_feed import PAGE_ROWS, RolloutFeed
 
 POLL_MS = 1000
 TYPING_MS = 250
 CELL_CHARACTERS = 200
 _KINDS = (("All kinds", None), ("Rollouts", "rollout"), ("Validation", "validation"), ("Samples", "sample"))
+# Marks what was not learned from.
+_ICONS: dict[str, tuple[str, str | int]] = {"validation": ("flask", "muted")}
 _ORDERS = (("Newest", "newest"), ("Best", "best"), ("Worst", "worst"))
 
 
@@ -40,9 +42,9 @@ def _cell(text: str) -> str:
 
 _COLUMNS = (
     Column[Row]("Step", lambda r: f"{r.rollout.step:,}", figure=lambda r: r.rollout.step),
-    Column[Row]("Prompt", lambda r: _cell(r.rollout.prompt), wide=True),
+    Column[Row]("Prompt", lambda r: _cell(r.rollout.prompt), icon=lambda r: _ICONS.get(r.rollout.kind), wide=True),
     Column[Row]("Completion", lambda r: _cell(r.rollout.completion), wide=True),
-    Column[Row]("Reward", lambda r: figure(r.rollout.reward, 3), figure=lambda r: r.rollout.reward),
+    Column[Row]("Reward", lambda r: number(r.rollout.reward, "{:.3f}"), figure=lambda r: r.rollout.reward),
 )
 
 
