@@ -1,5 +1,6 @@
 """Values that say when they change, and widgets that redraw from them only while in view."""
 
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -24,9 +25,10 @@ class Value(Source, Generic[T]):
 
 
 class _Watcher(QObject):
-    def __init__(self, widget: QWidget, draw: Callable[[], object], pause_ms: int) -> None:
+    def __init__(self, widget: QWidget, draw: Callable[[], object], pause_ms: int, rest: int) -> None:
         super().__init__(widget)
         self._widget, self._draw, self._stale = widget, draw, True
+        self._pause_ms, self._rest = pause_ms, rest
         self._timer = QTimer(self, singleShot=True, interval=pause_ms)
         self._timer.timeout.connect(self._catch_up)
         widget.installEventFilter(self)
@@ -38,8 +40,9 @@ class _Watcher(QObject):
 
     def _catch_up(self) -> None:
         if self._stale:
-            self._stale = False
+            self._stale, began = False, time.thread_time()
             self._draw()
+            self._timer.setInterval(max(self._pause_ms, round((time.thread_time() - began) * 1000 * self._rest)))
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
         if event.type() == QEvent.Type.Show:
@@ -47,8 +50,11 @@ class _Watcher(QObject):
         return False
 
 
-def watch(widget: QWidget, draw: Callable[[], object], *sources: Source, pause_ms: int = 0) -> None:
-    """Call `draw` when `widget` is shown and after `sources` change. Changes within `pause_ms` share one call."""
-    watcher = _Watcher(widget, draw, pause_ms)
+def watch(widget: QWidget, draw: Callable[[], object], *sources: Source, pause_ms: int = 0, rest: int = 0) -> None:
+    """Call `draw` when `widget` is shown and after `sources` change. Changes within `pause_ms` share one call.
+
+    The pause is also at least `rest` times as long as the last call took.
+    """
+    watcher = _Watcher(widget, draw, pause_ms, rest)
     for source in sources:
         source.changed.connect(watcher.invalidate)

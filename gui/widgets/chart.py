@@ -157,14 +157,18 @@ class Chart(Plot):
         look, rows, metrics = theme(), self.readout(), painter.fontMetrics()
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
         painter.setPen(look.color("card"))
-        for curve, place, _ in rows:
+        points = [self.to_pixels(curve.steps[place], curve.average_at(place)) for curve, place, _ in rows]
+        for (curve, _, _), point in zip(rows, points, strict=True):
             painter.setBrush(look.color(curve.color))
-            painter.drawEllipse(self.to_pixels(curve.steps[place], curve.average_at(place)), 4, 4)
+            if self.area.left() <= point.x() <= self.area.right():
+                painter.drawEllipse(point, 4, 4)
         title, line = f"Step {step:,}", metrics.height() + 1
         widest = max([metrics.horizontalAdvance(title), *(metrics.horizontalAdvance(row[2]) + 12 for row in rows)])
         box = QRectF(0, 1.5, min(widest + 16, self.width() - 2), line * (len(rows) + 1) + 10)
         beside = x + 10 if x < self.area.center().x() else x - 10 - box.width()
         box.moveLeft(round(max(min(beside, self.width() - box.width() - 2), 0)) + 0.5)
+        if points and box.contains(points[0]):
+            box.moveTop(max(self.height() - box.height() - 1.5, 1.5))
         painter.setPen(look.color("outline"))
         painter.setBrush(look.color("card"))
         painter.drawRoundedRect(box, 5, 5)

@@ -2,6 +2,7 @@
 
 from PySide6.QtWidgets import QWidget
 
+from ..theme import PAD
 from ..wording import DASH
 from .basics import Label, Line
 from .layout import column, row
@@ -13,7 +14,7 @@ class Figures(QWidget):
         self.labels = {caption: Label(DASH, "figure") for caption in captions}
         self._captions = [Line(caption, "small") for caption in captions]
         pairs = zip(self._captions, self.labels.values(), strict=True)
-        self.setLayout(row(*((column(*pair, gap=2), 1) for pair in pairs)))
+        self.setLayout(row(*((column(*pair, gap=2), 1) for pair in pairs), gap=PAD))
 
     def recaption(self, *captions: str) -> None:
         self.labels = dict(zip(captions, self.labels.values(), strict=True))

@@ -21,6 +21,8 @@ from .comparison import Comparison, Legend, RunChoice
 from .quantities import Quantity, quantities
 
 REDRAW_MS = 400
+# A long run is redrawn less often, so that watching it does not take its processor.
+REST_FACTOR = 15
 PLOT_WIDTH, PLOT_HEIGHT = 350, 176
 SMOOTHING_NOTCHES, USUAL_SMOOTHING = 20, 8
 # At its most, the average is over the run's steps to this power: 33 of 100, and 5,623 of 100,000.
@@ -81,7 +83,7 @@ class Curves(QWidget):
         plots = scrolling(column((self._grid, 1), (self._empty, 1), gap=0))
         self.setLayout(column(tools, Legend(comparison), (plots, 1)))
         comparison.changed.connect(self._turned)
-        watch(self, self._draw, context.store.traces, context.store.archetypes, pause_ms=REDRAW_MS)
+        watch(self, self._draw, context.store.traces, context.store.archetypes, pause_ms=REDRAW_MS, rest=REST_FACTOR)
         watch(self, self._draw, comparison, self.lens.zoom, self._smoothing, theme(), pause_ms=15)
 
     @property
