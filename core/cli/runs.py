@@ -7,11 +7,11 @@ import typer
 
 from ..client import Client, RunDetail, differences, recipe_command, recipe_toml
 from ..schema.errors import ConflictError, NotFoundError
-from ..schema.recipe import AUTOMATIC
+from ..schema.recipe import AUTOMATIC, with_preset
 from ..schema.training import ACTIVE_STATUSES, RESUMABLE_STATUSES, Rollout, RolloutKind, RunStatus
 from ..schema.units import format_duration, plural
 from . import output
-from .common import connect, group
+from .common import connect, group, pairs
 from .training import DetachOption, SetOption, follow, with_keys, with_stage_data
 
 run = group("Look at, steer, repeat and export runs.")
@@ -101,7 +101,9 @@ def again(number: NewestArgument = None, keys: SetOption = None, detach: DetachO
     """Train again with a run's data and recipe, changing any keys given."""
     client = connect()
     old = _or_newest(client, number)
-    recipe = with_stage_data(client, with_keys(old.recipe.model_dump(), keys))
+    # A preset named now wins over the old run's keys.
+    preset = with_preset({"preset": pairs(keys, "--set").get("preset")})
+    recipe = with_stage_data(client, with_keys(old.recipe.model_dump() | preset, keys))
     changes = {key: value for key, value in recipe.items() if value != getattr(old.recipe, key, ...)}
     follow(client, client.train_again(old.run, **changes), detach)
 

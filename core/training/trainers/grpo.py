@@ -10,7 +10,6 @@ import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from ...rollouts.rewards import Scores
-from ...schema.errors import GreenroomError
 from ...schema.recipe import Recipe
 from ...schema.training import Rollout, RolloutKind, Spread
 from ..items import Prompt
@@ -100,8 +99,6 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
     def _describe(self, rollouts: list[Rollout]) -> dict[str, Any]:
         totals = _known([rollout.reward for rollout in rollouts])
         each = {name: _known([rollout.rewards[name] for rollout in rollouts]) for name in self._rewards.names}
-        if not totals and self.state.global_step == 0 and len(rollouts) >= 2 * self.course.recipe.num_generations:
-            raise GreenroomError("No reward scored any completion of the first step: all gave None. Correct them.")
         groups = in_pieces(rollouts, self.course.recipe.num_generations)
         return {
             "reward": fmean(totals) if totals else None,

@@ -189,3 +189,20 @@ def test_a_chat_goes_before_background_work(hand, seen):
         batcher.submit(background, chat)
         list(background.stream())
     assert list(seen[0]) == [chat, background]
+
+
+def test_an_opening_is_read_once_for_one_adapter_and_never_shared_with_another(hand, twelve, seen, monkeypatch):
+    first, second = add_cast(hand, twelve[:2])
+    hand.load(first), hand.load(second)
+    read, forward = [], lanes.BatchedLane._forward
+
+    def counted(lane, row, tokens, positions):
+        read.append(len(tokens[0]))
+        return forward(lane, row, tokens, positions)
+
+    monkeypatch.setattr(lanes.BatchedLane, "_forward", counted)
+    whole, branch = prompt(0, 40), prompt(0, 40)[:30] + prompt(1, 5)
+    generations = generate(hand, [first, first, first, second], [whole, whole, branch, whole])
+    assert [length for length in read if length > 1][-3:] == [40, 5, 40]
+    for generation, adapter in zip(generations, [*[twelve[0]] * 3, twelve[1]], strict=True):
+        assert gap(hand.base, adapter, generation, seen[0]) < 1e-4
