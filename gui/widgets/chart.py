@@ -25,6 +25,7 @@ from .plot import Format, Plot, Span, ticks_around
 
 FEWEST_STEPS = 4
 DRAG_PIXELS = 6
+NAME_ROOM = 8
 # The share of its height by which a curve may pass the last tick, so that 1.02 does not stretch the axis to 1.5.
 OVERSHOOT = 0.1
 KEYS = "Left and Right read off values, + and - zoom, and 0 shows all steps."
@@ -94,6 +95,8 @@ class Chart(Plot):
 
     def show_curves(self, curves: Sequence[Curve], marks: Mapping[int, str]) -> None:
         """`marks` names the steps at which something new begins."""
+        if bool(marks) != bool(self.marks):
+            self.leave_above(NAME_ROOM if marks else 0)
         self.curves, self.marks = curves, marks
         across, unit = self._lens.across, self._scale.unit
         strokes = [curve.strokes(across, max(self.width() // 2, 100)) for curve in curves]
@@ -135,7 +138,6 @@ class Chart(Plot):
                 painter.drawLine(QPointF(x, area.top()), QPointF(x, area.bottom()))
                 tag = QRectF(0, 0, painter.fontMetrics().horizontalAdvance(name) + 8, painter.fontMetrics().height())
                 tag.moveLeft(min(x - tag.width() / 2, self.width() - tag.width()))
-                painter.fillRect(tag, look.color("card"))
                 painter.setPen(look.color("muted"))
                 painter.drawText(tag, Qt.AlignmentFlag.AlignCenter, name)
         if self.hasFocus():

@@ -77,6 +77,10 @@ class Plot(QWidget):
         """Where the lines are, in this widget's pixels."""
         return QRectF(self._item.vb.sceneBoundingRect())
 
+    def leave_above(self, pixels: int) -> None:
+        _, _, right, bottom = self._item.layout.getContentsMargins()
+        self._item.layout.setContentsMargins(1, pixels + 1, right, bottom)
+
     def to_pixels(self, x: float, y: float = 0) -> QPointF:
         return QPointF(self._item.vb.mapViewToScene(QPointF(x, y)))
 

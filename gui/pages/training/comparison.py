@@ -1,6 +1,5 @@
 """The runs laid over the one that is shown, and the table of how their settings differ."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -109,7 +108,13 @@ def _written(value: Any) -> str:
         return f"{value:g}"
     if isinstance(value, str):
         return " ".join(value.split())
-    return DASH if value in (None, [], {}) else json.dumps(value, ensure_ascii=False)
+    if value in (None, [], {}):
+        return DASH
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_written(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return (" → " if isinstance(value[0], dict) else ", ").join(map(_written, value))
+    return str(value)
 
 
 def _cell(place: int, setting: Setting) -> str:

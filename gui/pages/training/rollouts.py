@@ -88,6 +88,7 @@ class RolloutBrowser(QWidget):
         self.table = Table("Completions", _COLUMNS, lambda r: (r.place, r.rollout.kind, r.rollout.step))
         # Sorting one page of many would mislead; Order sorts them all.
         self.table.header().setSectionsClickable(False)
+        self.table.header().setSortIndicatorShown(False)
         self.view, self._problem, self._count = RolloutView(), Notice(dismissable=False), Line(kind="small")
         self._fresh = Button("", self._ask, kind="quiet", tip="The list holds still while you read it")
         self._back = Button("", lambda: self._turn(-1), icon="caret-left", kind="quiet", tip="Previous page")
@@ -96,7 +97,7 @@ class RolloutBrowser(QWidget):
         listing = frame(column((self.table, 1), pager, gap=2, margin=6), "card")
         filters = [column(part, None, gap=0) for part in (self._search, self._step, self._kind, self._order)]
         tools = row((filters[0], 1), *filters[1:])
-        self.setLayout(column(tools, self._problem, (row((listing, 3), (self.view, 2), gap=10), 1)))
+        self.setLayout(column(tools, self._problem, (row((listing, 2), (self.view, 1), gap=10), 1)))
 
         self._typed = QTimer(self, singleShot=True, interval=TYPING_MS)
         self._clock = QTimer(self, interval=POLL_MS)
