@@ -57,7 +57,7 @@ def test_a_killed_run_with_chat_beside_it_resumes_to_the_same_adapter(home, tiny
     stages = [{"method": "sft"}, {"method": "dpo", "data": pairs}, grpo | {"data": prompts}]
     recipe = RECIPE | {"stages": stages, "max_steps": 30, "eval_steps": 10, "save_steps": 4}
     for name in ("whole", "broken"):
-        client.add_archetype(name, base=str(tiny_base), quantization="4bit")
+        client.add_archetype(name, base=str(tiny_base), quantization="4bit", system_prompt="Be brief.")
     client.wait_for_run(client.train("whole", rows, **recipe).run)
     number = client.train("broken", rows, **recipe).run
     for step in (36, 66):
