@@ -131,7 +131,7 @@ class Store(QObject):
         """Keep the traces of these runs up to date, and let go of any other."""
         before, self._followed = self._followed, {}
         for run in runs:
-            self._followed[run] = before.pop(run, None) or self._trace_feed(run)
+            self._followed[run] = before.pop(run) if run in before else self._trace_feed(run)
         for feed in before.values():
             self._bridge.forget(feed)
         self.traces.changed.emit()

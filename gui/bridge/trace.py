@@ -35,8 +35,10 @@ class Trace:
         return numpy.array(steps, dtype=float), numpy.array(values, dtype=float)
 
     def latest(self, name: str, since: int = 0) -> float | None:
-        steps, values = self._columns.get(name, ((), ()))
-        return values[-1] if len(steps) and steps[-1] >= since else None
+        if name not in self._columns:
+            return None
+        steps, values = self._columns[name]
+        return values[-1] if steps[-1] >= since else None
 
     def add(self, metric: Metric) -> None:
         """It replaces its own step and any later one."""

@@ -83,7 +83,7 @@ def moving_average(values: Numbers, window: int) -> Numbers:
     reach, count = window // 2, len(values)
 
     def within(totals: Numbers) -> Numbers:
-        padded = numpy.concatenate([numpy.zeros(reach + 1), totals, numpy.full(reach, totals[-1])])
+        padded: Numbers = numpy.concatenate([numpy.zeros(reach + 1), totals, numpy.full(reach, totals[-1])])
         return padded[-count:] - padded[:count]
 
     return within(numpy.cumsum(values)) / within(numpy.arange(1.0, count + 1))

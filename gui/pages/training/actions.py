@@ -51,7 +51,11 @@ class RunActions(QWidget):
         )
         more = Button("", icon="dots-three-bold", tip="More actions")
         more.setMenu(menu)
-        self.setLayout(row(self._chat, self._pause, self._resume, self._cancel, self._versions, self._again, more))
+        buttons = (self._chat, self._pause, self._resume, self._cancel, self._versions, self._again)
+        self.setLayout(row(*buttons, more))
+        # No run has them all, and together they would widen the window.
+        for button in buttons:
+            button.hide()
         shown.changed.connect(self.notice.hide)
         context.store.runs.changed.connect(self._forget_halted)
 

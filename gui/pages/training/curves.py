@@ -65,7 +65,9 @@ class Curves(QWidget):
         self._shown: list[_Card] = []
         self._across = 0
         saved = str(context.preferences.value("smoothing", USUAL_SMOOTHING))
-        self._slider = QSlider(Qt.Orientation.Horizontal, maximum=SMOOTHING_NOTCHES, pageStep=4)
+        self._slider = QSlider(Qt.Orientation.Horizontal)
+        self._slider.setMaximum(SMOOTHING_NOTCHES)
+        self._slider.setPageStep(4)
         self._slider.setValue(int(saved) if saved.isdecimal() and len(saved) < 3 else USUAL_SMOOTHING)
         self._slider.setAccessibleName("Smoothing")
         self._slider.setFixedWidth(100)
