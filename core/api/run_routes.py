@@ -6,7 +6,7 @@ from ..engine import Engine
 from ..rollouts.rewards import list_rewards
 from ..schema.base import RowId
 from ..schema.recipe import Preset, presets
-from ..schema.training import RewardInfo, RolloutPage, RolloutQuery, Run, RunDetail, TrainingPlan, TrainRequest
+from ..schema.training import Figures, RewardInfo, RolloutPage, RolloutQuery, Run, RunDetail, TrainingPlan, TrainRequest
 from .streams import Operations
 
 
@@ -34,8 +34,12 @@ def run_routes(engine: Engine, operations: Operations) -> APIRouter:
         return engine.jobs.plan(body)
 
     @routes.get("/runs/{run}")
-    def show_run(run: RowId) -> RunDetail:
-        return engine.store.runs.detail(run)
+    def show_run(run: RowId, metrics: bool = True) -> RunDetail:
+        return engine.store.runs.detail(run, metrics=metrics)
+
+    @routes.get("/runs/{run}/figures/{after}")
+    def figures(run: RowId, after: RowId) -> Figures:
+        return engine.store.runs.figures(run, after)
 
     @routes.post("/runs/{run}/rollouts")
     def rollouts(run: RowId, body: RolloutQuery) -> RolloutPage:

@@ -30,10 +30,10 @@ def _which(client: Client, number: int | None, statuses: tuple[RunStatus, ...], 
     return numbers[0]
 
 
-def _or_newest(client: Client, number: int | None) -> RunDetail:
+def _or_newest(client: Client, number: int | None, *, metrics: bool = False) -> RunDetail:
     if number is None and not (number := next((found.run for found in client.runs()), None)):
         raise NotFoundError("There are no runs yet. Start one with `greenroom train`.")
-    return client.run(number)
+    return client.run(number, metrics=metrics)
 
 
 @run.command("list")
@@ -61,7 +61,7 @@ def list_runs() -> None:
 @run.command()
 def show(number: NewestArgument = None) -> None:
     """Show a run, by default the newest, with its log."""
-    found = _or_newest(connect(), number)
+    found = _or_newest(connect(), number, metrics=output.as_json)
     output.result(found, lambda: _describe(found))
 
 
@@ -127,7 +127,8 @@ def compare(numbers: Annotated[list[int], typer.Argument(metavar="RUN RUN...")])
     """Show how runs ended, and the settings in which they differ."""
     if len(numbers) < 2:
         raise typer.BadParameter("Give at least two runs.")
-    runs = list(map(connect().run, numbers))
+    client = connect()
+    runs = [client.run(number, metrics=False) for number in numbers]
     results = {name: [getattr(one, name) for one in runs] for name in ("status", "step", "loss", "eval_loss", "reward")}
     settings = differences(runs)
     rows = [[name, *(f"{v:.4g}" if isinstance(v, float) else v for v in values)] for name, values in results.items()]

@@ -73,7 +73,7 @@ def presets() -> None:
 def rewards() -> None:
     """List GRPO's rewards, built in and plugged in."""
     found = connect().rewards()
-    rows = ([one.name, one.plugin or "built in", one.description] for one in found)
+    rows = ([one.name, one.plugin or "built in", one.problem or one.description] for one in found)
     output.result(found, output.table(["Reward", "From", "Description"], rows))
 
 

@@ -54,6 +54,7 @@ from ..schema.recipe import Preset, Recipe
 from ..schema.settings import Setting
 from ..schema.status import Activity, Check, Device, EngineInfo, LoadedArchetype, LoadedBase, Sample, Status, Unloaded
 from ..schema.training import (
+    Figures,
     Finding,
     LogLine,
     Metric,
@@ -99,6 +100,7 @@ __all__ = [
     "EngineInfo",
     "Event",
     "Export",
+    "Figures",
     "Finding",
     "Fit",
     "GreenroomError",

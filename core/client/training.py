@@ -1,13 +1,13 @@
 """The client's calls for runs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from ..schema.data import Dataset
 from ..schema.names import clean_name
 from ..schema.recipe import DATA_KEYS, Preset, Recipe, with_preset
-from ..schema.training import RewardInfo, RolloutKind, RolloutPage, RolloutQuery, Run, RunDetail, TrainingPlan
+from ..schema.training import Figures, RewardInfo, RolloutKind, RolloutPage, RolloutQuery, Run, RunDetail, TrainingPlan
 from .data import Columns, Data, DataCalls
 from .files import StrPath
 from .metric_files import write_metrics
@@ -55,7 +55,7 @@ class TrainingCalls(DataCalls):
 
     def train_again(self, run: int, /, **changes: Any) -> Run:
         """Queue a new run with an earlier one's data and recipe, and these keys changed."""
-        old = self.run(run)
+        old = self.run(run, metrics=False)
         recipe = old.recipe.model_dump() | with_preset(changes)
         return self.train(old.archetype, old.dataset, map=old.map, validation=old.validation_dataset, **recipe)
 
@@ -63,8 +63,14 @@ class TrainingCalls(DataCalls):
         """Newest first."""
         return self._transport.many(Run, "GET", "/runs")
 
-    def run(self, run: int) -> RunDetail:
-        return self._transport.one(RunDetail, "GET", f"/runs/{run:d}")
+    def run(self, run: int, *, metrics: bool = True) -> RunDetail:
+        return self._transport.one(RunDetail, "GET", f"/runs/{run:d}{'' if metrics else '?metrics=false'}")
+
+    def figures(self, run: int, *, after: int = 0) -> Iterator[Figures]:
+        """The metrics as columns, some steps at a time, which suits a long run."""
+        while (page := self._transport.one(Figures, "GET", f"/runs/{run:d}/figures/{after:d}")).columns:
+            after = page.last_step
+            yield page
 
     def rollouts(
         self,

@@ -18,14 +18,14 @@ class Found(NamedTuple):
     description: str
 
 
-def scan(folder: Path, prefix: str) -> tuple[list[Found], list[str]]:
+def scan(folder: Path, prefix: str) -> tuple[list[Found], dict[str, str]]:
     """The top-level functions with this prefix, and what is wrong with any file. Runs none of the code."""
-    found, problems = [], []
+    found, problems = [], {}
     for file in sorted(folder.glob("[!.]*.py")):
         try:
             body = ast.parse(file.read_bytes(), file.name).body
         except (OSError, SyntaxError, ValueError) as error:
-            problems.append(f"plugins/{file.name} cannot be read: {error}.")
+            problems[file.name] = f"plugins/{file.name} cannot be read: {error}."
             continue
         functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
         found += [

@@ -20,9 +20,11 @@ Scores = list[float | None]
 
 
 def list_rewards(folder: Path) -> list[RewardInfo]:
+    found, problems = scan(folder, PREFIX)
     return [
         *(RewardInfo(name=name, description=score.__doc__ or "") for name, score in BUILT_IN.items()),
-        *(RewardInfo(name=f.name, description=f.description, plugin=f.file.name) for f in scan(folder, PREFIX)[0]),
+        *(RewardInfo(name=f.name, description=f.description, plugin=f.file.name) for f in found),
+        *(RewardInfo(name=file, description="", plugin=file, problem=why) for file, why in problems.items()),
     ]
 
 
@@ -35,14 +37,14 @@ def _find(name: str, folder: Path) -> Found:
         known = [*BUILT_IN, *(one.name for one in found)]
         missing = f"There is no reward {name[:80]!r}.{did_you_mean(name, known)} There are: {', '.join(known)}."
         how = f"A plug-in is a function named {PREFIX}… in a .py file in {folder}."
-        raise InvalidInputError(" ".join([missing, *problems, how]))
+        raise InvalidInputError(" ".join([missing, *problems.values(), how]))
     return same[0]
 
 
 class Rewards:
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         if not recipe.rewards:
-            known = ", ".join(reward.name for reward in list_rewards(folder))
+            known = ", ".join(reward.name for reward in list_rewards(folder) if not reward.problem)
             raise InvalidInputError(f"GRPO needs a reward to learn from. Set rewards to one or more of: {known}.")
         self._recipe = recipe
         self.names = recipe.rewards

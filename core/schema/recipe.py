@@ -143,6 +143,10 @@ class Recipe(Input):
                 f"reward_weights has {len(self.reward_weights)} and rewards has {len(self.rewards)}. "
                 "Give one weight for each reward."
             )
+        if self.reward_weights and not any(self.reward_weights):
+            raise InvalidInputError(
+                "Every reward has a weight of 0, so nothing could be learned. Give one more weight."
+            )
         in_a_step = (self.per_device_train_batch_size or 0) * self.gradient_accumulation_steps
         if in_a_step % self.num_generations:
             raise InvalidInputError(
@@ -155,6 +159,13 @@ class Recipe(Input):
         """The micro-batch, whether given or automatic."""
         usual = {"sft": 8, "dpo": 4, "grpo": 2 * self.num_generations}
         return self.per_device_train_batch_size or usual[self.method]
+
+    @property
+    def target_names(self) -> list[str]:
+        """Empty for all linear layers."""
+        given = self.lora_target_modules
+        names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+        return [] if names == ["all-linear"] else names
 
     def in_stages(self) -> list["Stage"]:
         """In order, each with the keys that it inherits. A recipe with no stages is one."""

@@ -102,6 +102,14 @@ class Metric(Record):
         return found
 
 
+class Figures(Record):
+    """Some consecutive steps of a run, as columns."""
+
+    last_step: int
+    stage_starts: dict[int, int] = Field(description="Each stage's first step among these.")
+    columns: dict[str, tuple[list[int], list[float]]] = Field(description="By figure: its steps, and its values.")
+
+
 RolloutKind = Literal["rollout", "validation", "sample"]
 
 
@@ -139,6 +147,7 @@ class RewardInfo(Record):
     name: str
     description: str
     plugin: str | None = Field(default=None, description="Its file in the home's plugins folder; None if built in.")
+    problem: str | None = Field(default=None, description="Set for a file that cannot be read, which `name` then is.")
 
 
 class LogLine(Record):

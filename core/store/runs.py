@@ -8,11 +8,22 @@ from typing import Any
 
 from ..schema.errors import NotFoundError
 from ..schema.events import LogEvent, MetricEvent, RunEvent
-from ..schema.training import ACTIVE_STATUSES, LogLine, Metric, Rollout, RolloutPage, RolloutQuery, Run, RunDetail
+from ..schema.training import (
+    ACTIVE_STATUSES,
+    Figures,
+    LogLine,
+    Metric,
+    Rollout,
+    RolloutPage,
+    RolloutQuery,
+    Run,
+    RunDetail,
+)
 from .database import Database
 from .feed import Feed
 
 log = logging.getLogger(__name__)
+STEPS_IN_A_PAGE = 2000
 _ORDERS = {"newest": "step DESC, id", "best": "reward DESC NULLS LAST, id", "worst": "reward NULLS LAST, id"}
 
 
@@ -56,13 +67,27 @@ class RunStore:
         sql = f"SELECT body FROM runs WHERE status IN ({marks}) ORDER BY id"
         return self._database.records(Run, sql, *ACTIVE_STATUSES)
 
-    def detail(self, run: int) -> RunDetail:
+    def detail(self, run: int, *, metrics: bool = True) -> RunDetail:
+        sql = "SELECT body FROM run_metrics WHERE run = ? ORDER BY step"
         with self._database.transaction():
             return RunDetail(
                 **dict(self.get(run)),
-                metrics=self._database.records(Metric, "SELECT body FROM run_metrics WHERE run = ? ORDER BY step", run),
+                metrics=self._database.records(Metric, sql, run) if metrics else [],
                 log=self._database.records(LogLine, "SELECT body FROM run_log WHERE run = ? ORDER BY id", run),
             )
+
+    def figures(self, run: int, after: int) -> Figures:
+        self.get(run)
+        sql = "SELECT body FROM run_metrics WHERE run = ? AND step > ? ORDER BY step LIMIT ?"
+        page = Figures(last_step=after, stage_starts={}, columns={})
+        for metric in self._database.records(Metric, sql, run, after, STEPS_IN_A_PAGE):
+            page.last_step = metric.step
+            page.stage_starts.setdefault(metric.stage, metric.step)
+            for name, value in metric.figures().items():
+                steps, values = page.columns.setdefault(name, ([], []))
+                steps.append(metric.step)
+                values.append(value)
+        return page
 
     def latest_metrics(self, run: int, count: int) -> list[Metric]:
         sql = "SELECT body FROM run_metrics WHERE run = ? ORDER BY step DESC LIMIT ?"

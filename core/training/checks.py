@@ -10,6 +10,7 @@ from ..data.templates import plain_template
 from ..models import runtime
 from ..models.bases import Base
 from ..rollouts.rewards import Rewards
+from ..schema.errors import did_you_mean
 from ..schema.recipe import METHOD_KEYS, Recipe
 from ..schema.training import Finding
 from ..schema.units import plural
@@ -97,6 +98,15 @@ def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool
             f"The model never learned its end-of-turn token, {name}, and LoRA cannot teach it: replies will run on."
         )
         yield warning("end_of_turn", message, "Use the instruction-tuned release, or set template to plain.")
+
+
+def layer_findings(base: Base, recipe: Recipe) -> Iterator[Finding]:
+    """Only a warning, as transformers renames some models' layers when it loads them. The job checks for certain."""
+    kinds = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in base.folder.matrices})
+    for name in () if recipe.start_from else recipe.target_names:
+        if (kind := name.rpartition(".")[2]) not in kinds:
+            message = f"lora_target_modules names '{name}', and the model's files have no such layer."
+            yield warning("unknown_layer", message + did_you_mean(kind, kinds), f"They have: {', '.join(kinds)}.")
 
 
 def recipe_findings(recipe: Recipe) -> Iterator[Finding]:

@@ -131,6 +131,7 @@ class Surveyor:
         if self._base and self.renderer:
             yield from checks.token_findings(both, self._context, training)
             yield from checks.model_findings(self._base, self.renderer, recipe, chosen.training.table.kind == "text")
+            yield from checks.layer_findings(self._base, recipe)
         else:
             message = f"{self._origin.spec.model} is not downloaded, so lengths are guessed from the text."
             yield Finding(code="not_measured", severity="info", message=message, fix="The run checks them.")

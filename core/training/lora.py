@@ -14,16 +14,13 @@ from ..schema.errors import InvalidInputError, did_you_mean
 from ..schema.recipe import Recipe
 from ..store.versions import CONFIG, WEIGHTS
 
-ALL_LINEAR = "all-linear"
 OWN = "default"
 """PEFT's name for the adapter in training."""
 
 
 def _targets(recipe: Recipe, tree: Any) -> str | list[str]:
-    given = recipe.lora_target_modules
-    if given in (ALL_LINEAR, [ALL_LINEAR]):
-        return ALL_LINEAR
-    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    if not (names := recipe.target_names):
+        return "all-linear"
     head = tree.get_output_embeddings()
     layers = [
         path

@@ -181,7 +181,7 @@ class JobQueue:
 
     def _finish(self, number: int, status: RunStatus, error: str | None = None) -> Run:
         with self._store.database.transaction():
-            hint = f" Resume it with `greenroom run resume {number}`." if status in RESUMABLE_STATUSES else ""
+            hint = " It can be resumed." if status in RESUMABLE_STATUSES else ""
             sentence = f"Run {number} failed: {error}" if error else f"Run {number} was {status}.{hint}"
             self._runs.log(number, sentence)
             self._store.feed.note("run", sentence)

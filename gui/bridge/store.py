@@ -141,7 +141,10 @@ class Store(QObject):
         self.archetypes.amend(lambda known: list({item.name: item for item in (*known, *fresh)}.values()))
 
     def _trace_feed(self, run: int) -> Feed[Trace | None]:
-        feed = Feed[Trace | None](self._bridge, lambda client: Trace(client.run(run)), None)
+        def fetch(client: Client) -> Trace:
+            return Trace(client.figures(run), client.run(run, metrics=False).log)
+
+        feed = Feed[Trace | None](self._bridge, fetch, None)
         feed.changed.connect(self.traces.changed)
         feed.refresh()
         return feed

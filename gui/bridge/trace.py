@@ -3,11 +3,12 @@
 import math
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterable
 
 import numpy
 from numpy.typing import NDArray
 
-from greenroom.core.client import LogLine, Metric, RunDetail
+from greenroom.core.client import Figures, LogLine, Metric
 
 Numbers = NDArray[numpy.float64]
 
@@ -15,14 +16,18 @@ Numbers = NDArray[numpy.float64]
 class Trace:
     """Changed in place, and without an object for each step: a run may have a hundred thousand."""
 
-    def __init__(self, detail: RunDetail) -> None:
-        self.log = detail.log
+    def __init__(self, pages: Iterable[Figures], log: list[LogLine]) -> None:
+        self.log = log
         self.step = 0
         self.stage_starts: dict[int, int] = {}
         """Stage -> its first step."""
         self._columns: dict[str, tuple[array[float], array[float]]] = {}
-        for metric in detail.metrics:
-            self.add(metric)
+        for page in pages:
+            self.step, self.stage_starts = page.last_step, page.stage_starts | self.stage_starts
+            for name, (steps, values) in page.columns.items():
+                column = self._columns.setdefault(name, (array("d"), array("d")))
+                column[0].extend(steps)
+                column[1].extend(values)
 
     @property
     def names(self) -> list[str]:

@@ -129,7 +129,9 @@ class RewardList(QWidget):
         for name, reward in self._rows.items():
             info = known.get(name)
             source = f"plugins/{info.plugin}: " if info and info.plugin else ""
-            reward.about.setText(f"{source}{info.description}".removesuffix(": ") if info else _GONE)
+            problem = info.problem if info else _GONE
+            reward.about.setText(problem or f"{source}{info and info.description}".removesuffix(": "))
+            reward.box.setEnabled(not problem or reward.box.isChecked())
             reward.box.setToolTip(tooltip(reward.about.text()))
-            set_tone(reward.about, "" if info else "danger")
+            set_tone(reward.about, "danger" if problem else "")
             reward.setVisible(info is not None or reward.box.isChecked())

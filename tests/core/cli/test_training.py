@@ -66,6 +66,13 @@ def test_figures_are_exported_as_csv_and_for_tensorboard(cli, files, tmp_path):
     assert [(scalar.step, pytest.approx(scalar.value)) for scalar in scalars] == list(enumerate(margins, start=1))
 
 
+def test_the_check_before_a_run_names_keys_that_will_not_work(cli, files):
+    keys = ("--set", "lora_target_modules=q_proj,v_prj", "--set", "beta=0.3")
+    unused, layer = cli("train", "a", "--data", files["sft"], "--dry-run", *keys)["warnings"]
+    assert "only DPO and GRPO would use it" in unused
+    assert "Did you mean 'v_proj'" in layer
+
+
 def test_presets_and_rewards_are_listed(cli, files):
     assert [preset["name"] for preset in cli("presets")] == ["mindflayer", "npcpy-dpo", "npcpy-sft"]
     plugged = {"name": "reward_letters", "description": "The share of lower-case letters.", "plugin": "rewards.py"}
@@ -80,6 +87,7 @@ def test_presets_and_rewards_are_listed(cli, files):
         ("--method dpo --set beta=0", "Use one above 0"),
         ("--method grpo --set per_device_train_batch_size=6", "whole groups of 8"),
         ("--method grpo --set rewards=[exact,length] --set reward_weights=[1]", "one weight for each"),
+        ("--method grpo --set rewards=exact --set reward_weights=0", "weight of 0"),
         ("--set stages.1.seed=1", "The recipe has 0 stages"),
         ("--preset mindflayer --set stages.2.lora_r=4", "Stage 2: lora_r holds for the whole run"),
         ("--preset mindflayer --set stages.1.max_step=4", "Stage 1: Unknown key 'max_step'. Did you mean 'max_steps'"),

@@ -75,4 +75,6 @@ def test_a_faulty_plug_in_is_named_with_its_cause(tmp_path, source, message):
 
 def test_listing_plug_ins_runs_none_of_them(tmp_path):
     plug_in(tmp_path, "raise RuntimeError\ndef reward_x(): pass\ndef helper(): pass")
-    assert [reward.name for reward in list_rewards(tmp_path / "plugins") if reward.plugin] == ["reward_x"]
+    plug_in(tmp_path, "def reward_y(:", "broken.py")
+    listed = [reward for reward in list_rewards(tmp_path / "plugins") if reward.plugin]
+    assert [(reward.name, bool(reward.problem)) for reward in listed] == [("reward_x", False), ("broken.py", True)]
