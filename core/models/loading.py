@@ -125,6 +125,8 @@ def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> 
             model, report = AutoModelForCausalLM.from_pretrained(
                 base.folder.path,
                 use_safetensors=True,
+                # Otherwise transformers fetches kernels from the Hub for some devices, and runs them.
+                use_kernels=False,
                 trust_remote_code=base.trusted,
                 local_files_only=True,
                 output_loading_info=True,
