@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ..client import Client, Finding, Recipe, Run, TrainingPlan
-from ..client.files import read_toml
+from ..client.recipe_file import RecipeFile, data_of_stages, stages_in
 from ..schema.errors import InvalidInputError
 from ..schema.recipe import DATA_KEYS, with_preset
 from ..schema.units import format_duration, plural
@@ -36,18 +36,14 @@ def train(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check: problems, memory and time.")] = False,
 ) -> None:
     """Train a new version of an archetype."""
-    recipe = read_toml(recipe_file) if recipe_file else {}
-    archetype, mapped = _take(recipe, "archetype", str), _take(recipe, "map", dict)
-    sources = [_beside(recipe_file, _take(recipe, key, str)) for key in ("data", "validation_data")]
-    name, data, validation_data = name or archetype, data or sources[0], validation_data or sources[1]
-    for stage in _stages(recipe):
-        stage |= {key: _beside(recipe_file, _take(stage, key, str)) for key in DATA_KEYS if key in stage}
-    recipe = with_keys(recipe | ({"preset": preset} if preset else {}), keys) | ({"method": method} if method else {})
-    if data is None and (stages := _stages(recipe)) and all(stage.get("data") for stage in stages):
-        data = str(stages[-1]["data"])
+    saved = RecipeFile.read(recipe_file) if recipe_file else RecipeFile()
+    recipe = with_keys(saved.keys | ({"preset": preset} if preset else {}), keys)
+    recipe |= {"method": method} if method else {}
+    name, data = name or saved.archetype, data or saved.data or data_of_stages(recipe)
+    validation_data = validation_data or saved.validation_data
     if not name or (data is None and not sample):
         raise typer.BadParameter("Give NAME and --data FILE, or a recipe that has `archetype` and `data`.")
-    mapped = (mapped or {}) | pairs(columns, "--map")
+    mapped = saved.map | pairs(columns, "--map")
     # Checked first, so that a typing mistake costs no upload.
     recipe = Recipe.parse(recipe).model_dump()
     client = connect()
@@ -77,17 +73,11 @@ def rewards() -> None:
     output.result(found, output.table(["Reward", "From", "Description"], rows))
 
 
-def _stages(recipe: dict[str, Any]) -> list[dict[str, Any]]:
-    """Anything malformed is left for the recipe's own check."""
-    stages = recipe.get("stages")
-    return [stage for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
-
-
 def with_keys(recipe: dict[str, Any], settings: list[str] | None) -> dict[str, Any]:
     given = {key: toml_value(value) for key, value in pairs(settings, "--set").items()}
     for_stages = {key: given.pop(key) for key in list(given) if key.startswith("stages.")}
     recipe = with_preset(recipe | given)
-    stages = _stages(recipe)
+    stages = stages_in(recipe)
     for place, value in for_stages.items():
         number, _, key = place.removeprefix("stages.").partition(".")
         if not key or number not in map(str, range(1, len(stages) + 1)):
@@ -98,14 +88,9 @@ def with_keys(recipe: dict[str, Any], settings: list[str] | None) -> dict[str, A
 
 
 def with_stage_data(client: Client, recipe: dict[str, Any]) -> dict[str, Any]:
-    for stage in _stages(recipe):
+    for stage in stages_in(recipe):
         stage |= {key: dataset(client, str(stage[key])).id for key in DATA_KEYS if stage.get(key)}
     return recipe
-
-
-def _beside(recipe_file: Path | None, source: str | None) -> str | None:
-    """A path in a recipe is relative to the recipe. A Hub id or a dataset's id is left as it is."""
-    return str(path) if recipe_file and source and (path := recipe_file.parent / source).exists() else source
 
 
 def _describe_plan(plan: TrainingPlan) -> str:
@@ -128,13 +113,6 @@ def _describe_plan(plan: TrainingPlan) -> str:
 def _describe_finding(finding: Finding) -> str:
     rows = f" Rows: {', '.join(map(str, finding.rows))}." if finding.rows else ""
     return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
-
-
-def _take(recipe: dict[str, Any], key: str, kind: type) -> Any:
-    value = recipe.pop(key, None)
-    if value is not None and not isinstance(value, kind):
-        raise InvalidInputError(f"In a recipe, `{key}` must be {'a table' if kind is dict else 'text in quotes'}.")
-    return value
 
 
 def follow(client: Client, started: Run, detach: bool) -> None:

@@ -193,7 +193,7 @@ class Client(TrainingCalls):
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> Benchmark:
-        dataset = None if data is None else self._dataset_id(data)
+        dataset = None if data is None else self.dataset_id(data)
         body = {"target": target, "dataset": dataset, "map": dict(map or {}), "metric": metric}
         return Benchmark.model_validate(self._transport.operate("/benchmarks", body, on_progress, cancel))
 

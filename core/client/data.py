@@ -84,7 +84,8 @@ class DataCalls:
         with open_file(path) as file:
             return Upload.model_validate(self._transport.call("POST", "/uploads", content=chunks(file)))
 
-    def _dataset_id(self, data: Data, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> str:
+    def dataset_id(self, data: Data, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> str:
+        """Imports it first, unless it is a `Dataset` or an id already."""
         if isinstance(data, Dataset):
             return data.id
         if isinstance(data, str) and _ID.fullmatch(data) and not Path(data).exists():
@@ -100,7 +101,7 @@ class DataCalls:
         cancel: Cancel | None = None,
         **fields: Any,
     ) -> Any:
-        path = f"/datasets/{self._dataset_id(data, on_progress, cancel)}/{verb}"
+        path = f"/datasets/{self.dataset_id(data, on_progress, cancel)}/{verb}"
         return self._transport.operate(path, {"map": dict(columns or {}), **fields}, on_progress, cancel)
 
     def datasets(self) -> list[Dataset]:

@@ -29,12 +29,12 @@ class TrainingCalls(DataCalls):
         if isinstance(stages := keys.get("stages"), list):
             keys["stages"] = [self._with_ids(stage) if isinstance(stage, Mapping) else stage for stage in stages]
         request = {"archetype": clean_name(name), "map": dict(columns or {}), "recipe": Recipe.parse(keys).model_dump()}
-        held_out = None if validation is None else self._dataset_id(validation)
-        return {**request, "dataset": self._dataset_id(data), "validation_dataset": held_out}
+        held_out = None if validation is None else self.dataset_id(validation)
+        return {**request, "dataset": self.dataset_id(data), "validation_dataset": held_out}
 
     def _with_ids(self, stage: Mapping[str, Any]) -> dict[str, Any]:
         sources = {key: stage[key] for key in DATA_KEYS if isinstance(stage.get(key), Dataset | str | os.PathLike)}
-        return {**stage, **{key: self._dataset_id(source) for key, source in sources.items()}}
+        return {**stage, **{key: self.dataset_id(source) for key, source in sources.items()}}
 
     def plan_training(
         self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any

@@ -146,3 +146,19 @@ def test_presets_fill_the_form_and_every_key_has_an_input(cast, user):
     for name in ("GRPO", "regex", "json_schema", "length"):
         user.click(name)
     assert reached | set(fields.values) == set(Recipe.model_fields)
+
+
+def test_a_recipe_file_fills_the_form_whatever_its_stages(client, cast, user, tmp_path, monkeypatch):
+    name, path = client.archetypes()[-1].name, tmp_path / "recipe.toml"
+    stages = "".join(f'[[stages]]\nmethod = "{m}"\ndata = "{m}.jsonl"\n' for m in ("sft", "dpo", "sft"))
+    for method in ("sft", "dpo"):
+        jsonl(tmp_path / f"{method}.jsonl", ROWS[method])
+    monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(path), ""))
+    page = user.go("Training")
+    path.write_text(f'archetype = "{name}"\nmax_step = 1\n{stages}')
+    user.click("Open a recipe…")
+    user.sees("Did you mean 'max_steps'")
+    path.write_text(f'archetype = "{name}"\nmax_steps = 1\n{stages}')
+    user.click("Open a recipe…")
+    user.sees("Stage 2: DPO, 1 step")
+    assert (page.form.who.value, page.form.plan.total_steps) == (name, 3)

@@ -17,10 +17,12 @@ from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Label, Line, shortcut
 from ...widgets.data_picker import DataPicker, DatasetPicker
 from ...widgets.figures import Figures
+from ...widgets.files import FileDialogs
 from ...widgets.findings import Findings
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
 from ...wording import fit_verdict, joined, size, stage_summary
+from .opening import Opened, open_recipe
 from .recipe import RecipeFields
 
 T = TypeVar("T")
@@ -59,7 +61,11 @@ class RunForm(QWidget):
         check = Button("Show the check", lambda: body.verticalScrollBar().setValue(outlook.y()), kind="quiet")
         body.verticalScrollBar().rangeChanged.connect(lambda _, most: check.setVisible(most > 0))
         footer = row((self._gist, 1000), None, check, self._start)
-        page = column(Label("New run", "title"), (body, 1), footer, gap=12, margin=MARGIN)
+        opener = Button("Open a recipe…", self._ask_recipe, icon="folder-open", kind="quiet")
+        self._opening = Notice()
+        page = column(
+            row(Label("New run", "title"), None, opener), self._opening, (body, 1), footer, gap=12, margin=MARGIN
+        )
         check.hide()
         self.setLayout(centered(page))
         shortcut(self, "Ctrl+Return", self._start.click)
@@ -75,6 +81,20 @@ class RunForm(QWidget):
         self.recipe.set(run.recipe)
         if run.validation_dataset:
             self.recipe.options.unfold()
+
+    def _ask_recipe(self) -> None:
+        if path := FileDialogs(self, self._context.preferences).file("Open a recipe", "Recipes (*.toml)"):
+            self._opening.say(f"Reading {path.name} and its data…", "muted")
+            self._context.bridge.call(lambda client: open_recipe(client, path), self._opened, self._opening.error)
+
+    def _opened(self, opened: Opened) -> None:
+        self._opening.hide()
+        if opened.archetype:
+            self.who.choose(opened.archetype)
+        if opened.dataset:
+            self.data.choose_id(opened.dataset, opened.columns)
+        self.validation.choose_id(opened.validation_dataset)
+        self.recipe.set(opened.recipe)
 
     def take(self, handover: Handover) -> None:
         self.who.choose(handover.archetype)
