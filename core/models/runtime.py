@@ -55,6 +55,8 @@ def _import_libraries() -> None:
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()
     importlib.import_module("peft")
+    # cuDNN's attention builds a plan for every new length, which tripled the time of a training step.
+    sys.modules["torch"].backends.cuda.enable_cudnn_sdp(False)
     # The libraries stay for good, and walking their objects would stall every reply at each collection.
     gc.collect()
     gc.freeze()

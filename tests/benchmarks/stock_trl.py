@@ -33,6 +33,8 @@ def shortness(completion_ids, **_):
 
 def train(job, scratch):
     dtype, method, gpu = getattr(torch, job["dtype"]), job["method"], torch.cuda.is_available()
+    # As in Greenroom: with it, every new length costs either side a new plan.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=gpu
     )
