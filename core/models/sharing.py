@@ -10,6 +10,7 @@ from bitsandbytes.functional import QuantState
 from bitsandbytes.nn import Int8Params, Params4bit
 
 from .cpu_layout import shorten_calls, unpack_tree
+from .thin_products import spread_over_threads
 
 
 def borrow(model: Any, *, for_serving: bool = False) -> Any:
@@ -23,6 +24,7 @@ def borrow(model: Any, *, for_serving: bool = False) -> Any:
     tree = copy.deepcopy(model, shared)
     if for_serving:
         shorten_calls(tree)
+        spread_over_threads(tree)
     else:
         unpack_tree(tree)
     return tree

@@ -11,7 +11,7 @@ from . import products
 from .products import Product, Stacked
 
 _FEW_ROWS = 8
-"""With more rows than this on a single adapter, a plain matrix product is the faster."""
+"""From this many rows on a single adapter, a plain matrix product is the faster."""
 
 
 def stack_bytes(adapters: Iterable[Adapter | None]) -> int:
@@ -50,7 +50,7 @@ class AdapterStack:
         if list(rows) == self._rows:
             return
         wanted = list(dict.fromkeys(adapter for adapter in rows if adapter))
-        if not wanted or (len(set(rows)) == 1 and len(rows) > _FEW_ROWS):
+        if not wanted or (len(set(rows)) == 1 and len(rows) >= _FEW_ROWS):
             self.select_one(rows[0])
         else:
             # Leavers stay until they are half of it, since restacking copies every adapter.

@@ -98,7 +98,7 @@ def dpo(client, folder):
     tokenizer, dice, things = AutoTokenizer.from_pretrained(SMOLLM), random.Random(0), THINGS.split()
     training, held_out = make_pairs(things[:20], 240, tokenizer, dice), make_pairs(things[20:], 200, tokenizer, dice)
     run = client.wait_for_run(
-        client.train("dpo", jsonl(folder / "pairs.jsonl", training), method="dpo", max_steps=100).run
+        client.train("dpo", jsonl(folder / "pairs.jsonl", training), method="dpo", max_steps=80, learning_rate=3e-4).run
     )
     assert run.status == "completed", run.error
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
