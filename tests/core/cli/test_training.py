@@ -76,7 +76,7 @@ def test_the_check_before_a_run_names_keys_that_will_not_work(cli, files):
 def test_presets_and_rewards_are_listed(cli, files):
     assert [preset["name"] for preset in cli("presets")] == ["mindflayer", "npcpy-dpo", "npcpy-sft"]
     plugged = {"name": "reward_letters", "description": "The share of lower-case letters.", "plugin": "rewards.py"}
-    assert plugged in cli("rewards")
+    assert plugged | {"problem": None} in cli("rewards")
 
 
 @pytest.mark.parametrize(
