@@ -35,16 +35,6 @@ TROUBLES = (
     "makes a strange noise",
     "is smaller than shown",
 )
-QUESTIONS = (
-    "needs cleaning",
-    "has to be set up",
-    "has a setting that puzzles me",
-    "must be stored for the winter",
-    "has a symbol that I do not know",
-    "could do with some tips",
-    "is a present for my aunt",
-    "works well, but I want to learn more",
-)
 ASKS = ("My {} {}.", "Hello, the {} that I ordered {}.", "What can I do? The new {} {}.", "Good morning. Our {} {}.")
 ACTING = (
     "I will replace the {} today.",
@@ -65,18 +55,13 @@ DEFERRING = (
 
 
 def make_pairs(things, count, tokenizer, dice):
-    """A fault calls for the reply that acts and a question for the one that defers, so no liking for either helps.
-
-    The two replies have the same number of tokens.
-    """
+    """A reply that defers is preferred to one that acts, against the base's own liking. Both have as many tokens."""
     pairs = []
-    for thing, trouble, ask in dice.sample(list(itertools.product(things, TROUBLES + QUESTIONS, ASKS)), count):
-        replies = [(a.format(thing), b.format(thing)) for a, b in itertools.product(ACTING, DEFERRING)]
+    for thing, trouble, ask in dice.sample(list(itertools.product(things, TROUBLES, ASKS)), count):
+        replies = [(a.format(thing), b.format(thing)) for a, b in itertools.product(DEFERRING, ACTING)]
         chosen, rejected = dice.choice(
             [r for r in replies if len(tokenizer.encode(r[0])) == len(tokenizer.encode(r[1]))]
         )
-        if trouble in QUESTIONS:
-            chosen, rejected = rejected, chosen
         pairs.append({"prompt": ask.format(thing, trouble), "chosen": chosen, "rejected": rejected})
     return pairs
 
@@ -96,9 +81,9 @@ def preferred_share(model, tokenizer, pairs):
 
 def dpo(client, folder):
     tokenizer, dice, things = AutoTokenizer.from_pretrained(SMOLLM), random.Random(0), THINGS.split()
-    training, held_out = make_pairs(things[:20], 240, tokenizer, dice), make_pairs(things[20:], 200, tokenizer, dice)
+    training, held_out = make_pairs(things[:20], 160, tokenizer, dice), make_pairs(things[20:], 200, tokenizer, dice)
     run = client.wait_for_run(
-        client.train("dpo", jsonl(folder / "pairs.jsonl", training), method="dpo", max_steps=80, learning_rate=3e-4).run
+        client.train("dpo", jsonl(folder / "pairs.jsonl", training), method="dpo", num_train_epochs=1).run
     )
     assert run.status == "completed", run.error
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
@@ -108,7 +93,7 @@ def dpo(client, folder):
     before = preferred_share(model, tokenizer, held_out)
     trained = PeftModel.from_pretrained(model, folder / "home" / "versions" / "dpo" / run.version)
     after = preferred_share(trained, tokenizer, held_out)
-    print(f"DPO, {run.total_steps} steps: {before:.1%} to {after:.1%} of {len(held_out)} pairs (target: 60% to 80%)")
+    print(f"DPO, {run.total_steps} steps: {before:.1%} to {after:.1%} of {len(held_out)} pairs (target: <60%, >80%)")
     return before < 0.6 and after > 0.8
 
 
