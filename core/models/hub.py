@@ -4,7 +4,6 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from ..schema.errors import (
     did_you_mean,
 )
 from ..schema.models import Download
-from ..schema.task import Task
+from ..schema.task import Task, abandonable
 from ..schema.units import format_bytes
 from ..store.feed import Feed
 from . import catalogue
@@ -192,18 +191,7 @@ class Hub:
 
 def _abandonable(transfer: Callable[[], ModelFolder], advance: Callable[[int], None]) -> ModelFolder:
     """A stalled connection must not hold up a cancel. The thread left behind ends at its next byte or time-out."""
-    outcome: Future[ModelFolder] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(transfer())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="download", daemon=True).start()
-    while not wait([outcome], timeout=0.1).done:
-        advance(0)
-    return outcome.result()
+    return abandonable(transfer, lambda: advance(0), name="download", seconds=0.1)
 
 
 def _cancelled(model: str) -> CancelledError:

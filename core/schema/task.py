@@ -2,9 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 from .errors import CancelledError
 from .events import Delta, Progress
+
+T = TypeVar("T")
 
 
 class Task:
@@ -24,3 +28,19 @@ class Task:
     def check(self) -> None:
         if self.stop.is_set():
             raise CancelledError("Cancelled.")
+
+
+def abandonable(work: Callable[[], T], check: Callable[[], None], *, name: str, seconds: float) -> T:
+    """For work that may never return. `check` is called this often, and raises to leave the work's thread behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    while not wait([outcome], seconds).done:
+        check()
+    return outcome.result()

@@ -1,12 +1,10 @@
 """How the engine stops a job, and how a job lets others go first."""
 
-import threading
 from collections.abc import Callable
-from concurrent import futures
 from typing import TypeVar
 
 from ..models import runtime
-from ..schema.task import Task
+from ..schema.task import Task, abandonable
 from ..schema.training import RunStatus
 from ..serving.priority import RightOfWay
 
@@ -43,16 +41,5 @@ class Control:
 
     def wait_for(self, work: Callable[[], T]) -> T:
         """For a user's code, which may never return: a stop leaves it behind."""
-        outcome: futures.Future[T] = futures.Future()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=attempt, name="rewards", daemon=True).start()
         with runtime.GLOBALS.aside():
-            while not futures.wait([outcome], _POLL_SECONDS).done:
-                self.check()
-        return outcome.result()
+            return abandonable(work, self.check, name="rewards", seconds=_POLL_SECONDS)

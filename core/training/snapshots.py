@@ -18,6 +18,7 @@ class Snapshots:
         self._config = model.peft_config[OWN].to_dict()
         own = f".{OWN}."
         self._tensors = {name.replace(own, "."): value for name, value in model.named_parameters() if own in name}
+        self._is_plain = not why_not_stackable(self._config, list(self._tensors))
         self._newest: tuple[int, Adapter] | None = None
         self.lock = threading.Lock()
         """The trainer holds it to change the weights and `step`."""
@@ -25,11 +26,10 @@ class Snapshots:
 
     def take(self) -> tuple[int, Adapter]:
         """On any thread that does not hold `GLOBALS`."""
-        is_plain = not why_not_stackable(self._config, list(self._tensors))
         with self.lock:
             if self._newest and self._newest[0] == self.step:
                 return self._newest
-            if is_plain:
+            if self._is_plain:
                 tensors = {name: value.detach() for name, value in self._tensors.items()}
                 self._newest = (self.step, stackable(self._config, tensors, self._weights))
                 return self._newest

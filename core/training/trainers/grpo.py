@@ -66,7 +66,8 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
     def _arguments(self, answers: Sequence[Completion]) -> Mapping[str, Any]:
         """As TRL gives them to a reward function; a copy, since a plug-in may change what it is given."""
         prompts = [answer.prompt for answer in answers]
-        columns = {name: [p.columns.get(name) for p in prompts] for prompt in prompts for name in prompt.columns}
+        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
         replies = [
             [{"role": "assistant", "content": a.text, **({"reasoning_content": a.reasoning} if a.reasoning else {})}]
             for a in answers
