@@ -16,6 +16,7 @@ from .pipeline.releases import Releases
 from .schema.home import Home
 from .schema.settings import Settings
 from .serving.chat import Chat
+from .serving.dispatch import Dispatcher
 from .serving.monitor import Monitor
 from .serving.residency import Residency
 from .serving.router import Router
@@ -36,7 +37,8 @@ class Engine:
         self.pool = Pool(devices, Loader(), self.settings, store.feed.note, time.time)
         self.router = Router(store, self.bases, self.pool, on_error)
         self.pool.on_unload = self.router.drop
-        self.chat = Chat(store, self.router)
+        self.dispatcher = Dispatcher(store, self.router)
+        self.chat = Chat(store, self.router, self.dispatcher)
         self.residency = Residency(store, self.bases, self.pool, self.router)
         self.cast = Cast(store, self.bases, self.pool, self.residency)
         self.releases = Releases(store, self.residency)

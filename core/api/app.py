@@ -10,6 +10,7 @@ from ..schema.base import Record
 from ..schema.errors import GreenroomError, InvalidInputError, NotFoundError, describe_problems, explain
 from ..schema.release import VERSION
 from .archetype_routes import archetype_routes
+from .backend_routes import backend_routes
 from .chat_routes import chat_routes
 from .data_routes import data_routes
 from .guard import Guard, error_response
@@ -45,6 +46,7 @@ def build_app(engine: Engine, token: str, operations: Operations, lifetime: Life
         model_routes(engine, operations),
         archetype_routes(engine, operations),
         chat_routes(engine, operations),
+        backend_routes(engine, operations),
         data_routes(engine, operations),
         run_routes(engine, operations),
     ):

@@ -19,6 +19,9 @@ from ..schema.release import VERSION
 from ..schema.settings import Setting, settings_in
 from ..schema.status import Activity, Check, EngineInfo, LoadedArchetype, Sample, Status, Unloaded
 from . import launch
+from .access import AccessCalls
+from .backends import BackendCalls
+from .chat import ChatCalls
 from .data import Columns, Data
 from .files import StrPath, absolute_model, read_adapter
 from .training import TrainingCalls
@@ -27,7 +30,7 @@ from .transport import Cancel, OnDelta, OnProgress, Transport
 STOP_SECONDS = 60
 
 
-class Client(TrainingCalls):
+class Client(AccessCalls, BackendCalls, ChatCalls, TrainingCalls):
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 
     def __init__(self, url: str, token: str, *, transient: bool = False) -> None:

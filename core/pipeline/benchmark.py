@@ -14,6 +14,8 @@ from ..schema.errors import InvalidInputError
 from ..schema.names import Target
 from ..schema.task import Task
 from ..schema.units import plural
+from ..serving import local
+from ..serving.question import Question
 from ..serving.router import Router
 from ..serving.routes import resolve
 from ..store.store import Store
@@ -56,9 +58,8 @@ def run_benchmark(store: Store, library: Library, router: Router, request: Bench
         try:
             if "tool_calls" in messages[last]:
                 raise InvalidInputError("Its last reply is a tool call, and exact match compares text.")
-            reply = router.generate(
-                route, sampling, messages[:last], task.quiet(), interactive=False, tools=content.get("tools")
-            )
+            question = Question(sampling, messages[:last], tools=content.get("tools"), interactive=False)
+            reply = local.generate(router, route, question, task.quiet())
         except InvalidInputError as error:
             failures.append(f"Row {row.row}: {error}")
             return None

@@ -1,10 +1,11 @@
 """Requests, replies and saved conversations."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from .base import Input, Record, RowId
+from .events import TokenChance
 
 
 class Message(Input):
@@ -18,6 +19,9 @@ class Sampling(Input):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, description="0 keeps every token.")
     seed: int | None = Field(default=None, ge=0, lt=2**63)
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], description="The reply ends before these.")
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
 
 
 class ChatRequest(Sampling):
@@ -26,10 +30,18 @@ class ChatRequest(Sampling):
     conversation: RowId | None = Field(default=None, description="Continue this saved conversation and add to it.")
 
 
+class ToolCall(Record):
+    id: str
+    name: str
+    arguments: str = Field(description="JSON text.")
+
+
 class Reply(Record):
     archetype: str
     text: str = ""
     reasoning: str = Field(default="", description="What the model wrote inside a leading <think> block.")
+    tool_calls: list[ToolCall] = []
+    logprobs: list[TokenChance] | None = Field(default=None, description="One for each token, if asked for.")
     version: str | None = None
     run: int | None = Field(default=None, description="For NAME@training: the run whose weights answered.")
     step: int | None = Field(default=None, description="For NAME@training: the steps that they had taken.")
@@ -38,10 +50,11 @@ class Reply(Record):
     adapter_sha256: str | None = None
     tokens: int = 0
     prompt_tokens: int = 0
+    cached_tokens: int = Field(default=0, description="Of the prompt, those that did not have to be read again.")
     latency_ms: float = 0
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
-    finish_reason: Literal["stop", "length", "cancelled", "error"] = "stop"
+    finish_reason: Literal["stop", "length", "tool_calls", "cancelled", "error"] = "stop"
     fallback: str | None = Field(default=None, description="Why something other than the version asked for answered.")
     error: str | None = Field(default=None, description="Set only in a batch; a single request raises.")
 

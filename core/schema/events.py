@@ -65,8 +65,16 @@ class Progress(Record):
     total: int | None = None
 
 
+class TokenChance(Record):
+    token: str
+    logprob: float
+    bytes: list[int] | None = None
+    top_logprobs: list["TokenChance"] = []
+
+
 class Delta(Record):
     """The next piece of a streamed reply."""
 
     text: str = ""
     reasoning: str = ""
+    logprobs: list[TokenChance] | None = None

@@ -54,6 +54,15 @@ class Settings(Input):
     max_batch_size: int = Field(
         default=32, ge=1, title="Requests in a batch", description="Decoded together on one base; the rest wait."
     )
+    max_queued_requests: int = Field(
+        default=256, ge=1, title="Most API requests at once", description="Running or waiting; the next gets a 429."
+    )
+    prefix_cache_gb: float = Field(
+        default=2, ge=0, title="Prompt cache (GB)", description="For each base, from spare memory only; 0 is off."
+    )
+    tuned_path: bool = Field(
+        default=True, title="Use the tuned path", description="Off: transformers' own layers. Applies to later loads."
+    )
     use_rl_model: bool = Field(
         default=True, title="Serve trained versions", description="Off: a bare name is answered by its base."
     )

@@ -10,11 +10,14 @@ from ..schema.errors import CancelledError, GreenroomError, InvalidInputError, e
 from ..schema.names import Target
 from ..schema.task import Task
 from ..store.store import Store
+from .dispatch import Dispatcher
+from .question import Question
 from .router import Router
 
 
 class Chat:
-    def __init__(self, store: Store, router: Router) -> None:
+    def __init__(self, store: Store, router: Router, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._store = store
         self._router = router
 
@@ -24,7 +27,8 @@ class Chat:
         asked = [Turn(role=message.role, content=message.content, time=time.time()) for message in request.messages]
         earlier = [] if request.conversation is None else self._store.conversations.get(request.conversation).turns
         messages = [{"role": turn.role, "content": turn.content} for turn in (*earlier, *asked)]
-        reply = self._router.reply(request, messages, task, interactive=interactive)
+        question = Question(request, messages, interactive=interactive)
+        reply = self._dispatcher.reply(Target.parse(request.target), question, task)
         if request.conversation is not None:
             answer = Turn(role="assistant", content=reply.text, time=time.time(), reply=reply)
             target = "@".join(filter(None, Target.parse(request.target)))

@@ -32,6 +32,8 @@ class Generation:
     apart: bool = False
     """Batched only with others that are apart, so that not even its rounding depends on who is chatting."""
     stop: threading.Event = field(default_factory=threading.Event)
+    cached: int = 0
+    """How many of the prompt's tokens came from a cache."""
     finish: Finish | None = None
     stop_token: int | None = None
     _ended: threading.Event = field(default_factory=threading.Event)

@@ -1,32 +1,24 @@
-"""From a request by name to a reply: route, render, lease, generate."""
+"""From a name to weights that are leased and ready to generate."""
 
 import contextlib
-import random
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from ..data.dialects.messages import Messages, Tools
-from ..data.rendering import Renderer, with_system_prompt
+from ..data.rendering import Renderer
 from ..models import advice, runtime
 from ..models.bases import Base, Bases
 from ..models.pool import Pool
 from ..models.residents import Resident, Stage
-from ..schema.chat import ChatRequest, Reply, Sampling
-from ..schema.errors import ConflictError, DamagedError, InvalidInputError, NotFoundError
+from ..schema.errors import ConflictError, NotFoundError
 from ..schema.names import TRAINING, Target
+from ..schema.settings import Settings
 from ..schema.task import Task
 from ..store.store import Store
-from .generation import Generation
 from .priority import RightOfWay
-from .routes import Route, base_route, resolve
-from .text import TextStream
+from .routes import Route, resolve
 
 if TYPE_CHECKING:
     from .batcher import Batcher
-
-# No tokenizer fits more text than this into a token, on average.
-_MOST_CHARACTERS_IN_A_TOKEN = 64
 
 
 class Router:
@@ -40,6 +32,9 @@ class Router:
         self.in_training: dict[str, Callable[[], Route]] = {}
         """How to get what answers for NAME@training, while its job runs."""
         self.right_of_way = RightOfWay()
+
+    def settings(self) -> Settings:
+        return self._store.settings.current
 
     def resolve(self, target: Target) -> Route:
         if target.version != TRAINING:
@@ -98,94 +93,6 @@ class Router:
             # Its weights are the job's, so it has nothing to keep loaded.
             resident.retired |= route.snapshot is not None
             yield resident, self.batcher(resident.stage, base)
-
-    def reply(self, request: ChatRequest, messages: Messages, task: Task, *, interactive: bool = True) -> Reply:
-        """Answer `messages` with the request's target and sampling."""
-        target = Target.parse(request.target)
-        route = self.resolve(target)
-        try:
-            return self.generate(route, request, messages, task, interactive=interactive)
-        except DamagedError as error:
-            if target.version or not route.role.folder or not self._store.settings.current.rl_fallback_to_base:
-                raise
-            route = base_route(self._store.archetypes.get(target.name), f"The base answers, because {error}")
-            return self.generate(route, request, messages, task, interactive=interactive)
-
-    def generate(
-        self,
-        route: Route,
-        request: Sampling,
-        messages: Messages,
-        task: Task,
-        *,
-        interactive: bool,
-        tools: Tools | None = None,
-    ) -> Reply:
-        task.check()
-        started, settings = time.perf_counter(), self._store.settings.current
-        base, renderer = self.prepare(route, task)
-        prompt = _render(renderer, with_system_prompt(messages, route.system_prompt), tools, base)
-        limit = min(len(prompt) + (request.max_tokens or settings.max_tokens), base.context)
-        text, arrivals = TextStream(renderer.tokenizer, prompt), []
-        # After the seat, since loading waits for the trainer.
-        claim = self.right_of_way.claim() if interactive else contextlib.nullcontext(lambda: None)
-        with self.seat(route, base, limit, task) as (resident, batcher), claim as release:
-            generation = Generation(
-                tokens=list(prompt),
-                limit=limit,
-                adapter=route.snapshot.adapter if route.snapshot else resident.adapter,
-                stop_tokens=stop_tokens(renderer, resident.stage),
-                temperature=settings.temperature if request.temperature is None else request.temperature,
-                top_p=request.top_p,
-                top_k=request.top_k,
-                rng=random.Random(request.seed),
-                interactive=interactive,
-                stop=task.stop,
-            )
-            batcher.submit(generation)
-            for token in generation.stream():
-                arrivals.append(time.perf_counter())
-                release()
-                self.tokens_generated += 1
-                if delta := text.add(token):
-                    task.tell(delta)
-            if delta := text.finish():
-                task.tell(delta)
-            ended = time.perf_counter()
-            # The pass that gave the end-of-turn token counts, so that a one-word reply has a speed too.
-            steps = len(arrivals) - (generation.finish != "stop")
-            speed = steps / (ended - arrivals[0]) if steps > 0 else None
-            resident.requests += 1
-            resident.tokens_per_second = speed or resident.tokens_per_second
-        return Reply(
-            archetype=route.role.archetype,
-            text=text.text,
-            reasoning=text.reasoning,
-            version=route.role.version,
-            run=route.snapshot.run if route.snapshot else None,
-            step=route.snapshot.step if route.snapshot else None,
-            model=base.key.model,
-            adapter_sha256=route.role.sha256,
-            tokens=len(arrivals),
-            prompt_tokens=len(prompt),
-            latency_ms=1000 * (ended - started),
-            first_token_ms=1000 * (arrivals[0] - started) if arrivals else None,
-            tokens_per_second=speed,
-            finish_reason=generation.finish or "stop",
-            fallback=route.fallback,
-        )
-
-
-def _render(renderer: Renderer, messages: Messages, tools: Tools | None, base: Base) -> list[int]:
-    hopeless = sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_IN_A_TOKEN * base.context
-    prompt = [] if hopeless else renderer.prompt(messages, tools)
-    if hopeless or len(prompt) >= base.context:
-        size = "far too long" if hopeless else f"{len(prompt):,} tokens long"
-        raise InvalidInputError(
-            f"The prompt is {size}, and the context of {base.context:,} tokens must hold the reply too. "
-            "Shorten it, start a new conversation, or raise the archetype's context length."
-        )
-    return prompt
 
 
 def stop_tokens(renderer: Renderer, stage: Stage) -> frozenset[int]:

@@ -1,0 +1,5 @@
+"""The OpenAI-compatible API's address and key."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Other backends."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,28 @@
+"""What any backend is asked."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..data.dialects.messages import Messages, Tools
+from ..schema.chat import Reply, Sampling
+
+
+@dataclass(frozen=True)
+class Question:
+    sampling: Sampling
+    messages: Messages = field(default_factory=list)
+    """As chat templates take them: a tool call's arguments are a mapping."""
+    prompt: str | list[int] | None = None
+    """In place of messages: text to continue, with no template and no system prompt."""
+    # These five are as in OpenAI's protocol.
+    tools: Tools | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Mapping[str, Any] | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    """How many alternatives to give beside each token's log-probability; None for no log-probabilities."""
+    interactive: bool = True
+    on_start: Callable[[Reply], None] = lambda _: None
+    """Hears who answers, once, before any text. From then on no other backend takes over."""
