@@ -5,7 +5,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .base import Input, Record, RowId
-from .events import TokenChance
+from .events import Delta, TokenChance
+
+MOST_SIDES = 4
+"""How many may answer one prompt side by side."""
 
 
 class Message(Input):
@@ -28,6 +31,20 @@ class ChatRequest(Sampling):
     target: str
     messages: list[Message] = Field(min_length=1)
     conversation: RowId | None = Field(default=None, description="Continue this saved conversation and add to it.")
+
+
+class CompareRequest(Sampling):
+    targets: list[str] = Field(min_length=1, max_length=MOST_SIDES)
+    messages: list[Message] = Field(min_length=1)
+    conversation: RowId | None = Field(default=None, description="Continue this saved conversation and add to it.")
+
+
+class RegenerateRequest(Sampling):
+    targets: list[str] = Field(default=[], max_length=MOST_SIDES, description="Left out: whoever was asked before.")
+
+
+class EditMessageRequest(RegenerateRequest):
+    text: str
 
 
 class ToolCall(Record):
@@ -59,11 +76,26 @@ class Reply(Record):
     error: str | None = Field(default=None, description="Set only in a batch; a single request raises.")
 
 
+class SideDelta(Delta):
+    """News of one among several replies that stream at once."""
+
+    side: int = Field(description="Its place among the targets, from 0.")
+    reply: Reply | None = Field(default=None, description="Before any text, who answers; at the end, the whole reply.")
+    ended: bool = False
+
+
 class Turn(Record):
     role: Literal["system", "user", "assistant"]
     content: str
     time: float
     reply: Reply | None = None
+    id: int | None = None
+    target: str | None = Field(default=None, description="Who was asked for this reply.")
+    sides: list["Turn"] = Field(default=[], description="The replies given side by side here, this one among them.")
+    picked: bool = Field(default=False, description="The user preferred this reply to those beside it.")
+    takes: list[int] = Field(
+        default=[], description="If it was edited or regenerated: every turn that has stood here, oldest first."
+    )
 
 
 class ConversationTitle(Input):
@@ -74,5 +106,32 @@ class Conversation(Record):
     id: int
     title: str
     target: str | None = Field(description="Who was last spoken to.")
+    targets: list[str] = Field(default=[], description="The same, with any who answered beside it.")
     updated_at: float
-    turns: list[Turn] = Field(default=[], description="Empty in a listing.")
+    turns: list[Turn] = Field(default=[], description="Those that it continues from. Empty in a listing.")
+
+
+class ConversationSearch(Input):
+    text: str = Field(max_length=1000, description="Plain text; case is ignored.")
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class ConversationMatch(Record):
+    conversation: Conversation
+    count: int = Field(description="Turns that hold the text; 0 if only the title does.")
+    turn: int | None = Field(default=None, description="The first of them; a replaced one only if there is no other.")
+    replaced: bool = Field(default=False, description="That turn is out of view until it is restored.")
+    excerpt: str = ""
+
+
+class ConversationExportRequest(Input):
+    conversations: list[RowId] | None = Field(default=None, description="Left out: all of them.")
+    format: Literal["markdown", "jsonl"] = "markdown"
+
+
+class Written(Record):
+    """A file of conversations, or of a batch's results."""
+
+    id: str = Field(description="Fetch it once, from /api/exports/ID.")
+    rows: int
+    warnings: list[str]

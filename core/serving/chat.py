@@ -1,39 +1,125 @@
-"""Single requests with their saved conversations, and batches."""
+"""Chat: one reply or several side by side, in a saved conversation or not, and lists of requests."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-from ..schema.chat import ChatRequest, Reply, Turn
-from ..schema.errors import CancelledError, GreenroomError, InvalidInputError, explain
+from ..schema.chat import (
+    ChatRequest,
+    CompareRequest,
+    EditMessageRequest,
+    Message,
+    RegenerateRequest,
+    Reply,
+    Sampling,
+    SideDelta,
+    Turn,
+)
+from ..schema.errors import CancelledError, DoesNotFitError, GreenroomError, InvalidInputError, explain
+from ..schema.events import Delta, Progress
 from ..schema.names import Target
 from ..schema.task import Task
+from ..store.conversations import Opening, asked_of
 from ..store.store import Store
 from .dispatch import Dispatcher
 from .question import Question
 from .router import Router
+
+log = logging.getLogger(__name__)
 
 
 class Chat:
     def __init__(self, store: Store, router: Router, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._store = store
+        self._conversations = store.conversations
         self._router = router
 
     def send(self, request: ChatRequest, task: Task, *, interactive: bool = True) -> Reply:
-        if not request.messages[-1].content.strip():
-            raise InvalidInputError("The message is empty. Write something to send.")
-        asked = [Turn(role=message.role, content=message.content, time=time.time()) for message in request.messages]
-        earlier = [] if request.conversation is None else self._store.conversations.get(request.conversation).turns
-        messages = [{"role": turn.role, "content": turn.content} for turn in (*earlier, *asked)]
-        question = Question(request, messages, interactive=interactive)
-        reply = self._dispatcher.reply(Target.parse(request.target), question, task)
+        asked, opening = _turns_of(request.messages), self._end_of(request.conversation)
+        target = Target.parse(request.target)
+        reply = self._dispatcher.reply(target, _question(request, opening, asked, interactive=interactive), task)
         if request.conversation is not None:
-            answer = Turn(role="assistant", content=reply.text, time=time.time(), reply=reply)
-            target = "@".join(filter(None, Target.parse(request.target)))
-            self._store.conversations.extend(request.conversation, target, [*asked, answer])
+            self._conversations.extend(request.conversation, opening, asked, [_turn_of(target, reply)])
         return reply
+
+    def compare(self, request: CompareRequest, task: Task) -> list[Reply]:
+        """One prompt to several targets at once. One that fails carries its error; if all do, it is raised."""
+        asked, opening = _turns_of(request.messages), self._end_of(request.conversation)
+        return self._exchange(request.conversation, opening, asked, request.targets, request, task)
+
+    def edit(self, conversation: int, turn: int, request: EditMessageRequest, task: Task) -> list[Reply]:
+        """Put another message in a turn's place, and answer it."""
+        opening = self._conversations.opening(conversation, turn)
+        if opening.replaced is None or opening.replaced.role != "user":
+            raise InvalidInputError(f"Turn {turn} is not a message of yours. Edit one that is, or regenerate a reply.")
+        asked = _turns_of([Message(role="user", content=request.text)])
+        targets = request.targets or _targets_of(self._conversations.answer_to(conversation, turn))
+        return self._exchange(conversation, opening, asked, targets, request, task)
+
+    def regenerate(self, conversation: int, turn: int, request: RegenerateRequest, task: Task) -> list[Reply]:
+        opening = self._conversations.opening(conversation, turn)
+        if opening.replaced is None or opening.replaced.reply is None:
+            raise InvalidInputError(f"Turn {turn} is not a reply. Regenerate one that is, or edit a message of yours.")
+        return self._exchange(
+            conversation, opening, [], request.targets or _targets_of(opening.replaced), request, task
+        )
+
+    def _end_of(self, conversation: int | None) -> Opening:
+        return Opening([]) if conversation is None else self._conversations.opening(conversation)
+
+    def _exchange(
+        self,
+        conversation: int | None,
+        opening: Opening,
+        asked: list[Turn],
+        names: Sequence[str],
+        sampling: Sampling,
+        task: Task,
+    ) -> list[Reply]:
+        targets = [Target.parse(name) for name in names]
+        replies = self._side_by_side(targets, _question(sampling, opening, asked), task)
+        # Half a reply is worth keeping, but not in the place of a whole one.
+        given_up = opening.replaced is not None and any(reply.finish_reason == "cancelled" for reply in replies)
+        if conversation is not None and not given_up:
+            self._conversations.extend(conversation, opening, asked, list(map(_turn_of, targets, replies)))
+        return replies
+
+    def _side_by_side(self, targets: Sequence[Target], question: Question, task: Task) -> list[Reply]:
+        errors: dict[int, GreenroomError] = {}
+        started: set[int] = set()
+
+        def attempt(side: int, *, alone: bool) -> Reply | None:
+            def relay(news: Progress | Delta) -> None:
+                if isinstance(news, Delta):
+                    started.add(side)
+                    news = SideDelta(side=side, **dict(news))
+                task.tell(news)
+
+            part = task.quiet()
+            part.tell = relay
+            own = replace(question, on_start=lambda who: task.tell(SideDelta(side=side, reply=who)))
+            try:
+                reply = self._dispatcher.reply(targets[side], own, part)
+            except Exception as error:
+                if isinstance(error, DoesNotFitError) and not alone and side not in started:
+                    return None
+                errors[side] = _without_traceback(error)
+                reply = failed_reply(targets[side].name, error, targets[side].version)
+            task.tell(SideDelta(side=side, reply=reply, ended=True))
+            return reply
+
+        with ThreadPoolExecutor(len(targets), "side") as threads:
+            first = list(threads.map(lambda side: attempt(side, alone=len(targets) == 1), range(len(targets))))
+        # Bases that do not fit together may each fit alone, so those that found no room now take turns.
+        replies = [reply or attempt(side, alone=True) for side, reply in enumerate(first)]
+        if len(errors) == len(targets):
+            causes = [errors[side] for side in sorted(errors) if not isinstance(errors[side], CancelledError)]
+            raise type(causes[0])(" ".join(dict.fromkeys(map(str, causes)))) if causes else errors[0]
+        return [reply for reply in replies if reply]
 
     def send_all(self, requests: Sequence[ChatRequest], task: Task) -> list[Reply]:
         """Replies in request order. One that fails carries its error and spoils no other."""
@@ -41,15 +127,13 @@ class Chat:
         def attempt(request: ChatRequest) -> Reply:
             try:
                 return self.send(request, task.quiet(), interactive=False)
-            except CancelledError:
-                return Reply(archetype=request.target, finish_reason="cancelled")
             except Exception as error:
-                return Reply(archetype=request.target, finish_reason="error", error=str(explain(error)))
+                return failed_reply(request.target, error)
 
         # A base at a time, or the batch's own first items could hold the memory that its later ones need.
         by_base = defaultdict(list)
         for place, request in enumerate(requests):
-            by_base[self._base_of(request)].append(place)
+            by_base[self.base_of(request.target)].append(place)
         replies: dict[int, Reply] = {}
         with ThreadPoolExecutor(self._store.settings.current.max_batch_size, "batch") as threads:
             for places in by_base.values():
@@ -58,8 +142,45 @@ class Chat:
                     task.report("Answering", len(replies), len(requests))
         return [replies[place] for place in range(len(requests))]
 
-    def _base_of(self, request: ChatRequest) -> tuple[str, str] | None:
+    def base_of(self, target: str) -> tuple[str, str] | None:
+        """Targets with the same one can be answered together."""
         try:
-            return self._router.resolve(Target.parse(request.target)).spec[:2]
+            return self._router.resolve(Target.parse(target)).spec[:2]
         except GreenroomError:
             return None
+
+
+def failed_reply(archetype: str, error: Exception, version: str | None = None) -> Reply:
+    if isinstance(error, CancelledError):
+        return Reply(archetype=archetype, version=version, finish_reason="cancelled")
+    if not isinstance(error, GreenroomError):
+        log.error("A request to %s failed", archetype, exc_info=error)
+    return Reply(archetype=archetype, version=version, finish_reason="error", error=str(explain(error)))
+
+
+def _without_traceback(error: Exception) -> GreenroomError:
+    """Its frames could keep a model in memory."""
+    failure = explain(error)
+    return type(failure)(str(failure))
+
+
+def _turns_of(messages: Sequence[Message]) -> list[Turn]:
+    if not messages[-1].content.strip():
+        raise InvalidInputError("The message is empty. Write something to send.")
+    return [Turn(role=message.role, content=message.content, time=time.time()) for message in messages]
+
+
+def _turn_of(target: Target, reply: Reply) -> Turn:
+    name = "@".join(filter(None, target))
+    return Turn(role="assistant", content=reply.text, time=time.time(), reply=reply, target=name)
+
+
+def _targets_of(reply: Turn | None) -> list[str]:
+    if reply is None:
+        raise InvalidInputError("Nobody has answered that message, so say who should.")
+    return [asked_of(side) for side in reply.sides or [reply]]
+
+
+def _question(sampling: Sampling, opening: Opening, asked: list[Turn], *, interactive: bool = True) -> Question:
+    messages = [{"role": turn.role, "content": turn.content} for turn in (*opening.history, *asked)]
+    return Question(sampling, messages, interactive=interactive)

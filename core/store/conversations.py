@@ -1,14 +1,29 @@
-"""Saved conversations."""
+"""Saved conversations. Each is a tree of turns, so that an edit or a new reply replaces nothing for good."""
 
+import json
+import sqlite3
 import textwrap
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..schema.chat import Conversation, Turn
-from ..schema.errors import NotFoundError
+from ..schema.chat import Conversation, ConversationMatch, Turn
+from ..schema.errors import InvalidInputError, NotFoundError
 from .database import Database
 from .feed import Feed
+from .turn_tree import Node, Tree
 
 TITLE_LENGTH = 60
+_EXCERPT_BEFORE, _EXCERPT_LENGTH = 12, 120
+_STORED = {"role", "content", "time", "reply", "target"}
+
+
+class Opening(NamedTuple):
+    """Where new turns are to go."""
+
+    history: list[Turn]
+    replaced: Turn | None = None
 
 
 class ConversationStore:
@@ -17,18 +32,46 @@ class ConversationStore:
         self._feed = feed
 
     def all(self) -> list[Conversation]:
-        rows = self._database.rows("SELECT * FROM conversations ORDER BY updated_at DESC, id DESC")
-        return [Conversation(**dict(row)) for row in rows]
+        return list(map(_listed, self._database.rows("SELECT * FROM conversations ORDER BY updated_at DESC, id DESC")))
 
     def get(self, conversation: int) -> Conversation:
+        with self._database.transaction():
+            found, tree = self._find(conversation), self._tree(conversation)
+            found.turns = self._turns(tree, tree.line())
+        return found
+
+    def _find(self, conversation: int) -> Conversation:
         rows = self._database.rows("SELECT * FROM conversations WHERE id = ?", conversation)
         if not rows:
             raise NotFoundError(f"There is no conversation {conversation}; it may have been deleted. Start a new one.")
-        turns = self._database.records(Turn, "SELECT body FROM turns WHERE conversation = ? ORDER BY id", conversation)
-        return Conversation(**dict(rows[0]), turns=turns)
+        return _listed(rows[0])
+
+    def _tree(self, conversation: int) -> Tree:
+        self._find(conversation)
+        sql = f"SELECT {', '.join(Node._fields)} FROM turns WHERE conversation = ? ORDER BY id"
+        return Tree(conversation, (Node(*row) for row in self._database.rows(sql, conversation)))
+
+    def _turns(self, tree: Tree, nodes: Sequence[Node]) -> list[Turn]:
+        wanted = [side.id for node in nodes for side in tree.sides(node)]
+        sql = "SELECT id, body FROM turns WHERE id IN (SELECT value FROM json_each(?))"
+        bodies = {row[0]: row[1] for row in self._database.rows(sql, json.dumps(wanted))}
+
+        def read(node: Node) -> Turn:
+            turn = Turn.model_validate_json(bodies[node.id])
+            turn.id, turn.picked = node.id, node.picked_at is not None
+            return turn
+
+        turns = list(map(read, nodes))
+        for turn, node in zip(turns, nodes, strict=True):
+            if len(sides := tree.sides(node)) > 1:
+                turn.sides = list(map(read, sides))
+            if len(takes := tree.takes(node)) > 1:
+                turn.takes = takes
+        return turns
 
     def add(self, title: str) -> Conversation:
-        number = self._database.execute("INSERT INTO conversations VALUES (NULL, ?, NULL, ?)", title, time.time())
+        sql = "INSERT INTO conversations (title, updated_at) VALUES (?, ?)"
+        number = self._database.execute(sql, title, time.time())
         self._feed.changed("conversations")
         return self.get(number)
 
@@ -38,25 +81,143 @@ class ConversationStore:
         return self.get(conversation)
 
     def remove(self, conversation: int) -> None:
-        self.get(conversation)
+        self._find(conversation)
         self._database.execute("DELETE FROM conversations WHERE id = ?", conversation)
         self._feed.changed("conversations")
 
-    def extend(self, conversation: int, target: str, turns: list[Turn]) -> None:
+    def opening(self, conversation: int, replacing: int | None = None) -> Opening:
+        """At the conversation's end, or in the place of one of its turns."""
         with self._database.transaction():
-            title = self.get(conversation).title or _title_from(turns)
-            for turn in turns:
-                self._database.execute("INSERT INTO turns VALUES (NULL, ?, ?)", conversation, turn.model_dump_json())
-            self._database.execute(
-                "UPDATE conversations SET title = ?, target = ?, updated_at = ? WHERE id = ?",
-                title,
-                target,
-                time.time(),
-                conversation,
-            )
-            self._feed.changed("conversations")
+            tree = self._tree(conversation)
+            if replacing is None:
+                return Opening(self._turns(tree, tree.line()))
+            *history, replaced = self._turns(tree, tree.line_to(replacing))
+        return Opening(history, replaced)
+
+    def answer_to(self, conversation: int, turn: int) -> Turn | None:
+        """The first reply that follows a turn."""
+        with self._database.transaction():
+            tree = self._tree(conversation)
+            return next((found for found in self._turns(tree, tree.line(after=turn)) if found.reply), None)
+
+    def extend(self, conversation: int, opening: Opening, asked: Sequence[Turn], replies: Sequence[Turn]) -> None:
+        """Add messages and the replies to them. The conversation continues from the first reply that has text."""
+        with self._database.transaction():
+            tree, parent = self._tree(conversation), opening.history[-1].id if opening.history else None
+            if opening.replaced is None and (since := tree.line(after=parent)):
+                # Another client has spoken meanwhile, and its turns stay in view.
+                parent = since[-1].id
+            for turn in asked:
+                parent = self._insert(conversation, parent, turn)
+            ids = [self._insert(conversation, parent, turn) for turn in replies]
+            if len(ids) > 1:
+                self._database.execute("UPDATE turns SET round = ?1 WHERE id BETWEEN ?1 AND ?2", ids[0], ids[-1])
+            lead = min(range(len(ids)), key=lambda side: (_failed(replies[side]), not replies[side].content))
+            title = self._find(conversation).title or _title_from(asked)
+            sql = "UPDATE conversations SET title = ?, updated_at = ? WHERE id = ?"
+            self._database.execute(sql, title, time.time(), conversation)
+            self._follow(conversation, ids[lead])
+
+    def _insert(self, conversation: int, parent: int | None, turn: Turn) -> int:
+        sql = "INSERT INTO turns (conversation, parent, followed, body, search) VALUES (?, ?, 0, ?, ?)"
+        body = turn.model_dump_json(include=_STORED)
+        return self._database.execute(sql, conversation, parent, body, turn.content.casefold())
+
+    def pick(self, conversation: int, turn: int) -> Conversation:
+        """Continue from one of the replies given side by side, and record that it was preferred to the others."""
+        with self._database.transaction():
+            tree = self._tree(conversation)
+            node = tree.node(turn)
+            if node.round is None:
+                raise InvalidInputError(
+                    f"Turn {turn} is not one of several replies given side by side. Pick one that is."
+                )
+            self._refuse_failed(tree, node)
+            sql = "UPDATE turns SET picked_at = CASE id WHEN ? THEN ? END WHERE conversation = ? AND round = ?"
+            self._database.execute(sql, turn, time.time(), conversation, node.round)
+            self._follow(conversation, turn)
+            return self.get(conversation)
+
+    def restore(self, conversation: int, turn: int) -> Conversation:
+        """Bring a turn back into view, with what led to it and what followed it. No preference is recorded."""
+        with self._database.transaction():
+            tree = self._tree(conversation)
+            self._refuse_failed(tree, tree.node(turn))
+            self._follow(conversation, turn)
+            return self.get(conversation)
+
+    def _refuse_failed(self, tree: Tree, node: Node) -> None:
+        if _failed(self._turns(tree, [node])[0]):
+            raise InvalidInputError(f"Reply {node.id} failed, so nothing can follow it. Choose another, or regenerate.")
+
+    def _follow(self, conversation: int, turn: int) -> None:
+        tree = self._tree(conversation)
+        for node in tree.line_to(turn):
+            lead = tree.lead(node.parent)
+            if lead is not node or not node.followed:
+                self._database.execute("UPDATE turns SET followed = ? WHERE id = ?", lead.followed + 1, node.id)
+        (last,) = self._turns(tree, [tree.node(turn), *tree.line(after=turn)][-1:])
+        sql = "UPDATE conversations SET target = ?, targets = ? WHERE id = ?"
+        self._database.execute(sql, asked_of(last), json.dumps(list(map(asked_of, last.sides or [last]))), conversation)
+        self._feed.changed("conversations")
+
+    def search(self, text: str, limit: int) -> list[ConversationMatch]:
+        """In titles and in every turn, replaced or not. The newest conversation comes first."""
+        if not (needle := text.strip().casefold()):
+            raise InvalidInputError("There is nothing to search for. Give a word or a phrase.")
+        self._index_old_turns()
+        hits = defaultdict(list)
+        with self._database.transaction():
+            sql = "SELECT conversation, id FROM turns WHERE instr(search, ?) ORDER BY id"
+            for conversation, turn in self._database.rows(sql, needle):
+                hits[conversation].append(turn)
+            found = [listed for listed in self.all() if listed.id in hits or needle in listed.title.casefold()]
+            return [self._match(listed, hits[listed.id], needle) for listed in found[:limit]]
+
+    def _index_old_turns(self) -> None:
+        """The migration could not, as SQLite folds the case of ASCII alone."""
+        while rows := self._database.rows("SELECT id, body FROM turns WHERE search IS NULL LIMIT 500"):
+            with self._database.transaction():
+                for turn, body in rows:
+                    search = json.loads(body)["content"].casefold()
+                    self._database.execute("UPDATE turns SET search = ? WHERE id = ?", search, turn)
+
+    def _match(self, conversation: Conversation, hits: list[int], needle: str) -> ConversationMatch:
+        if not hits:
+            return ConversationMatch(conversation=conversation, count=0)
+        tree = self._tree(conversation.id)
+        in_view = {side.id for node in tree.line() for side in tree.sides(node)}
+        turn = next((hit for hit in hits if hit in in_view), hits[0])
+        excerpt = _excerpt(self._turns(tree, [tree.node(turn)])[0].content, needle)
+        return ConversationMatch(
+            conversation=conversation, count=len(hits), turn=turn, replaced=turn not in in_view, excerpt=excerpt
+        )
 
 
-def _title_from(turns: list[Turn]) -> str:
+def asked_of(reply: Turn) -> str:
+    """Turns from before the target was kept have only the name of whoever answered."""
+    return reply.target or (reply.reply.archetype if reply.reply else "")
+
+
+def _failed(turn: Turn) -> bool:
+    return turn.reply is not None and turn.reply.error is not None
+
+
+def _listed(row: sqlite3.Row) -> Conversation:
+    return Conversation(**{**dict(row), "targets": json.loads(row["targets"])})
+
+
+def _excerpt(content: str, needle: str) -> str:
+    # Folding can lengthen a text, as with ß, so the place is counted again in the original.
+    folded, found = content.casefold().find(needle), 0
+    while folded > 0:
+        folded -= len(content[found].casefold())
+        found += 1
+    start = max(found - _EXCERPT_BEFORE, 0)
+    end = start + _EXCERPT_LENGTH
+    return "…" * (start > 0) + " ".join(content[start:end].split()) + "…" * (end < len(content))
+
+
+def _title_from(turns: Sequence[Turn]) -> str:
     text = " ".join(next((turn.content for turn in turns if turn.role == "user"), "")[:1000].split())
     return text if len(text) <= TITLE_LENGTH else textwrap.wrap(text, TITLE_LENGTH - 1)[0] + "…"

@@ -1,0 +1,64 @@
+"""A file of prompts, each answered by several archetypes."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from .base import Input, Record, RowId
+from .chat import Reply, Sampling
+from .data import ColumnMap, SkippedRow
+
+
+class NewBatch(Sampling):
+    dataset: str
+    map: ColumnMap = {}
+    targets: list[str] = Field(min_length=1, max_length=1000)
+
+
+class BatchTarget(Record):
+    target: str = Field(description="NAME@VERSION: a bare name is held to the version that was live at the start.")
+    fingerprint: str = Field(description="Of the weights, base, template and system prompt that must answer.")
+    fallback: str | None = None
+
+
+class Batch(Record):
+    """An item is one row put to one target."""
+
+    id: int
+    dataset: str
+    dataset_name: str
+    map: dict[str, str]
+    targets: list[BatchTarget]
+    sampling: Sampling = Field(description="With the settings of the start filled in.")
+    rows: int = 0
+    columns: list[str] = Field(default=[], description="The keys of its items' `source`.")
+    skipped: list[SkippedRow] = Field(default=[], description="The first 100 rows that hold no prompt.")
+    skipped_rows: int = 0
+    warnings: list[str] = []
+    created_at: float
+    status: Literal["running", "stopped", "completed"] = Field(
+        default="stopped", description="Completed: every item has a reply or an error."
+    )
+    total: int = Field(default=0, description="Items.")
+    answered: int = 0
+    failed: int = 0
+    problems: list[str] = Field(default=[], description="Why the last run left a target's items unanswered.")
+
+
+class BatchItem(Record):
+    index: int = Field(description="Its place in request order: row by row, and within a row target by target.")
+    row: int = Field(description="Counts the file's records from 1.")
+    target: str
+    prompt: list[dict[str, Any]] = Field(description="Messages.")
+    source: dict[str, Any] = Field(description="The row's other columns.")
+    reply: Reply | None = Field(description="None while it waits.")
+
+
+class BatchItemsQuery(Input):
+    offset: RowId = 0
+    limit: int = Field(default=200, ge=1, le=1000)
+    failed: bool = Field(default=False, description="Only the items that failed.")
+
+
+class BatchExportRequest(Input):
+    format: Literal["jsonl", "csv"] = "jsonl"
