@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,9 @@ BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
 PINS = ROOT / "packaging" / "constraints.txt"
 STAMP = VENV / "greenroom-pins"
+# The tests of other backends run against a real server. Only Linux on x86-64 has this build.
+LLAMA_PACKAGE = "llama.cpp=9222=cpu_mkl_h261e0c4_0"
+LLAMA = VENV / "llama.cpp"
 
 # What Qt loads at run time -> its package on Debian or Ubuntu, Fedora, and Arch.
 QT_LIBRARIES = {
@@ -105,6 +109,25 @@ def provide_qt_libraries() -> None:
     call("apt-get", "install", "-y", "-qq", "--no-install-recommends", *missing, why=why, env=quiet)
 
 
+def provide_llama_server() -> None:
+    """Its tests look on PATH and then in LLAMA, and skip without it: so a failure here stops nothing else."""
+    stamp, micromamba = LLAMA / "greenroom-pin", shutil.which("micromamba")
+    if shutil.which("llama-server") or not micromamba or (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return
+    if stamp.exists() and stamp.read_text(encoding="utf-8") == LLAMA_PACKAGE:
+        return
+    say("Installing llama-server from conda-forge, for the tests, once.")
+    shutil.rmtree(LLAMA, ignore_errors=True)
+    source = ("--override-channels", "-c", "conda-forge")
+    try:
+        call(micromamba, "create", "-y", "-q", "-p", LLAMA, *source, LLAMA_PACKAGE, why="micromamba failed.")
+    except SystemExit:
+        shutil.rmtree(LLAMA, ignore_errors=True)
+        say("micromamba could not install llama-server, so its tests will be skipped.")
+    else:
+        stamp.write_text(LLAMA_PACKAGE, encoding="utf-8")
+
+
 def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")))
 
@@ -151,6 +174,7 @@ def main(arguments: list[str]) -> int:
         provide_qt_libraries()
     install()
     if testing:
+        provide_llama_server()
         return test(arguments[1:])
     command = [str(PYTHON), "-P", "-m", "greenroom.core.cli", *arguments]
     if os.name == "posix":

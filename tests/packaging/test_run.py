@@ -46,3 +46,32 @@ def test_missing_qt_libraries_are_installed_by_root_and_named_to_anyone_else(scr
     script.provide_qt_libraries()
     assert "libabsent9" in script.calls[-1]
     assert "libc6" not in script.calls[-1]
+
+
+def test_llama_server_comes_from_conda_forge_once_and_only_where_it_can(script, monkeypatch, tmp_path, capsys):
+    def micromamba(*command, why):
+        script.calls.append(" ".join(map(str, command)))
+        script.LLAMA.mkdir()
+        if "offline" in programs:
+            sys.exit(why)
+
+    script.LLAMA, script.call = tmp_path / "llama", micromamba
+    monkeypatch.setattr("shutil.which", lambda name: name if name in programs else None)
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    programs = []
+    script.provide_llama_server()
+    programs = ["micromamba", "llama-server"]
+    script.provide_llama_server()
+    assert script.calls == []
+
+    programs = ["micromamba", "offline"]
+    script.provide_llama_server()
+    assert "will be skipped" in capsys.readouterr().err
+    assert not script.LLAMA.exists()
+
+    programs = ["micromamba"]
+    script.provide_llama_server()
+    script.provide_llama_server()
+    assert len(script.calls) == 2
+    assert script.calls[-1].endswith(f"--override-channels -c conda-forge {script.LLAMA_PACKAGE}")
