@@ -18,6 +18,7 @@ from .schema.settings import Settings
 from .serving.chat import Chat
 from .serving.dispatch import Dispatcher
 from .serving.monitor import Monitor
+from .serving.remote.registry import Registry
 from .serving.residency import Residency
 from .serving.router import Router
 from .store.store import Store
@@ -37,16 +38,17 @@ class Engine:
         self.pool = Pool(devices, Loader(), self.settings, store.feed.note, time.time)
         self.router = Router(store, self.bases, self.pool, on_error)
         self.pool.on_unload = self.router.drop
-        self.dispatcher = Dispatcher(store, self.router)
+        self.backends = Registry(store)
+        self.dispatcher = Dispatcher(store, self.router, self.backends)
         self.chat = Chat(store, self.router, self.dispatcher)
-        self.residency = Residency(store, self.bases, self.pool, self.router)
-        self.cast = Cast(store, self.bases, self.pool, self.residency)
+        self.residency = Residency(store, self.bases, self.pool, self.router, self.backends)
+        self.cast = Cast(store, self.bases, self.residency, self.backends)
         self.releases = Releases(store, self.residency)
         self.workshop = Workshop(
             store, self.library, self.bases, self.pool, self.residency, self.router, self.releases.welcome
         )
         self.jobs = JobQueue(self.workshop, on_error)
-        self.monitor = Monitor(store.feed, self.hub, self.pool, self.router)
+        self.monitor = Monitor(store.feed, self.hub, self.pool, self.router, self.backends)
 
     def settings(self) -> Settings:
         return self.store.settings.current
@@ -54,5 +56,6 @@ class Engine:
     def close(self) -> None:
         self.jobs.close()
         self.monitor.close()
+        self.backends.close()
         self.router.close()
         self.store.database.close()

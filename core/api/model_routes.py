@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from ..engine import Engine
 from ..models import advice
+from ..pipeline.cast import identify_base
 from ..schema.models import Catalogue, Download, EstimateRequest, Fit, ModelRequest
 from ..schema.names import Target
 from ..schema.status import LoadedArchetype, LoadRequest, Unloaded, UnloadRequest
@@ -19,11 +20,14 @@ def model_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/models/estimate")
     def estimate(body: EstimateRequest) -> Fit:
+        identify_base(engine.bases, body.model)
         return advice.estimate(engine.bases, engine.pool, engine.settings(), body)
 
     @routes.post("/models/download", response_model=Download)
     async def download(body: ModelRequest, request: Request) -> Response:
-        return await operations.respond(request, lambda task: engine.bases.download(body.model, task))
+        return await operations.respond(
+            request, lambda task: engine.bases.download(identify_base(engine.bases, body.model), task)
+        )
 
     @routes.post("/models/download/cancel")
     def cancel_download(body: ModelRequest) -> None:

@@ -18,6 +18,10 @@ archetype = group("Make, show and change archetypes.")
 PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="An empty one sends no system message.")]
 DescriptionOption = Annotated[str | None, typer.Option(metavar="TEXT")]
 ContextOption = Annotated[int | None, typer.Option(min=0, help="In tokens; 0 is the model's own.")]
+BackendOption = Annotated[
+    list[str] | None,
+    typer.Option("--backend", metavar="BACKEND[=MODEL]", help="Who answers: local, or a backend. Repeat it, in order."),
+]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="traits, rubric or priority_metrics, as a TOML value."),
@@ -42,6 +46,7 @@ def add(
     adapter: Annotated[Path | None, typer.Option(metavar="PEFT_DIR", help="Becomes the live first version.")] = None,
     description: DescriptionOption = None,
     context_length: ContextOption = None,
+    backends: BackendOption = None,
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
@@ -52,9 +57,11 @@ def add(
         system_prompt=system_prompt,
         description=description,
         context_length=context_length,
+        backends=backends,
     )
     made = connect().add_archetype(name, adapter=adapter, **fields)
-    output.result(made, f"Added {made.name} on {made.base} ({made.quantization}).")
+    where = f"{made.base} ({made.quantization})" if made.runs_here else ", ".join(made.backends)
+    output.result(made, f"Added {made.name} on {where}.")
 
 
 @archetype.command()
@@ -65,6 +72,7 @@ def edit(
     system_prompt: PromptOption = None,
     description: DescriptionOption = None,
     context_length: ContextOption = None,
+    backends: BackendOption = None,
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
@@ -75,6 +83,7 @@ def edit(
         system_prompt=system_prompt,
         description=description,
         context_length=context_length,
+        backends=backends,
     )
     if not changes:
         raise typer.BadParameter("Give something to change, such as --system-prompt.")
@@ -87,9 +96,19 @@ def edit(
 def list_archetypes() -> None:
     """List the cast."""
     cast = connect().archetypes()
-    rows = ([a.name, a.live_version, a.base, a.quantization, a.description] for a in cast)
+    rows = (
+        [
+            a.name,
+            a.live_version,
+            *((a.base, a.quantization) if a.runs_here else (None, None)),
+            ", ".join(a.backends),
+            a.description,
+        ]
+        for a in cast
+    )
     empty = "There are no archetypes yet. Try `greenroom archetype import everyday`."
-    output.result(cast, output.table(["Name", "Live", "Base", "Bits", "Description"], rows) if cast else empty)
+    header = ["Name", "Live", "Base", "Bits", "Backends", "Description"]
+    output.result(cast, output.table(header, rows) if cast else empty)
 
 
 @archetype.command()
@@ -110,7 +129,8 @@ def _describe(found: Archetype) -> str:
     fields = {
         "Name": found.name,
         "Description": found.description,
-        "Base": f"{found.base} ({found.quantization})",
+        "Base" if found.runs_here else "Base, for training": f"{found.base} ({found.quantization})",
+        "Backends": ", ".join(found.backends),
         "Context": found.context_length,
         "System prompt": found.system_prompt,
         "Traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
@@ -134,6 +154,7 @@ def import_archetypes(
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Just this one. Repeat it.")] = None,
     base: BaseOption = None,
     quantization: QuantizationOption = None,
+    backends: BackendOption = None,
 ) -> None:
     """Add the archetypes of a bundled pack or a file: all of them, or none."""
     client = connect()
@@ -143,7 +164,8 @@ def import_archetypes(
         for name in set(map(clean_name, only)) - named.keys():
             raise NotFoundError(f"{source} has no archetype '{name}'. It has: {', '.join(named)}.")
         items = [named[clean_name(name)] for name in only]
-    made = client.add_archetypes([item | _given(base=base, quantization=quantization) for item in items])
+    given = _given(base=base, quantization=quantization, backends=backends)
+    made = client.add_archetypes([item | given for item in items])
     output.result(made, f"Added {', '.join(item.name for item in made)}.")
 
 

@@ -1,5 +1,126 @@
-"""Other backends."""
+"""Commands about other backends."""
+
+import sys
+from typing import Annotated, Any, Literal
 
 import typer
 
-commands = typer.Typer()
+from ..schema.backends import Backend
+from . import output
+from .common import NameArgument, connect, group
+
+commands = group()
+backend = group("Other servers that can answer for an archetype: vLLM, llama-server, Ollama, Groq.")
+commands.add_typer(backend, name="backend")
+
+MODELS_SHOWN = 3
+UrlOption = Annotated[str | None, typer.Option("--url", metavar="URL", help="Such as http://127.0.0.1:8080.")]
+ModelOption = Annotated[str | None, typer.Option(metavar="ID", help="For archetypes that name none. Empty: its own.")]
+TimeoutOption = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="The longest that it may stay silent; 30 by default.")
+]
+FolderOption = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Where vLLM sees the home's versions folder, if elsewhere.")
+]
+SwitchOption = Annotated[bool | None, typer.Option("--on/--off", help="One that is off is never called.")]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _report(found: Backend, done: str) -> None:
+    output.warn(filter(None, [found.problem]))
+    output.result(found, f"{done} It is {found.state}" + (f", with {_models(found)}." if found.models else "."))
+
+
+def _models(found: Backend) -> str:
+    more = len(found.models) - MODELS_SHOWN
+    return ", ".join(found.models[:MODELS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _table(backends: list[Backend]) -> str:
+    rows = (
+        [b.name, b.kind, b.state, b.url, b.model or _models(b) or None, b.key_source, ", ".join(b.adapters)]
+        for b in backends
+    )
+    listing = output.table(["Name", "Kind", "State", "Address", "Model", "Key", "Adapters"], rows)
+    return "\n\n".join([listing, *(b.problem for b in backends if b.problem)])
+
+
+@backend.command("list")
+def list_backends() -> None:
+    """Show each backend with its health as last probed."""
+    found = connect().backends()
+    output.result(found, lambda: _table(found))
+
+
+@backend.command()
+def add(
+    name: NameArgument,
+    url: UrlOption = None,
+    kind: Annotated[Literal["openai", "vllm"], typer.Option(help="openai is any OpenAI-compatible server.")] = "openai",
+    model: ModelOption = None,
+    timeout: TimeoutOption = None,
+    versions_folder: FolderOption = None,
+    enabled: SwitchOption = None,
+) -> None:
+    """Add a server, and probe it. Archetypes use it through `archetype edit --backend`."""
+    fields = _given(model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    made = connect().add_backend(name, url, kind=kind, **fields)
+    _report(made, f"Added {made.name}.")
+
+
+@backend.command()
+def edit(
+    name: NameArgument,
+    url: UrlOption = None,
+    model: ModelOption = None,
+    timeout: TimeoutOption = None,
+    versions_folder: FolderOption = None,
+    enabled: SwitchOption = None,
+) -> None:
+    """Change a backend. `backend edit groq --on` turns the hosted fallback on."""
+    changes = _given(url=url, model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    if not changes:
+        raise typer.BadParameter("Give something to change, such as --url or --off.")
+    changed = connect().edit_backend(name, **changes)
+    _report(changed, f"Changed {changed.name}.")
+
+
+@backend.command()
+def remove(
+    name: NameArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
+) -> None:
+    """Remove a backend and its key."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Remove the backend {name} and its key?", abort=True, err=True)
+    connect().remove_backend(name)
+    output.result({"removed": name}, f"Removed {name}.")
+
+
+# Extra arguments are let in so as to be refused here: the usual error would print the key.
+@backend.command(context_settings={"allow_extra_args": True})
+def key(
+    context: typer.Context,
+    name: NameArgument,
+    remove: Annotated[bool, typer.Option("--remove", help="Take it out of the keyring.")] = False,
+) -> None:
+    """Keep a backend's key in the system keyring. It is asked for, or read from standard input."""
+    if context.args:
+        raise typer.BadParameter(
+            "A key on the command line stays in the shell's history. Type it when asked, or pipe it."
+        )
+    if remove:
+        _report(connect().remove_backend_key(name), f"Removed the key of {name}.")
+        return
+    secret = typer.prompt("Key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.read()
+    _report(connect().set_backend_key(name, secret), f"Stored the key of {name}.")
+
+
+@backend.command()
+def probe(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """Forget what was known, and probe again. Exits 1 if one that is on cannot answer."""
+    found = connect().probe_backends(name)
+    output.result(found, lambda: _table(found))
+    raise typer.Exit(1 if any(item.problem for item in found) else 0)

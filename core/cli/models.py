@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ..schema.backends import LOCAL
 from ..schema.units import format_bytes
 from . import output
 from .common import QuantizationOption, TargetArgument, connect, group
@@ -22,7 +23,10 @@ def load(
     client = connect()
     with output.progress() as show:
         loaded = client.load(target, pin=pin, on_progress=show)
-    output.result(loaded, f"{loaded.archetype}@{loaded.version} is loaded{' and pinned' if loaded.pinned else ''}.")
+    state = (
+        "loaded and pinned" if loaded.pinned else "loaded" if loaded.backend == LOCAL else f"ready on {loaded.backend}"
+    )
+    output.result(loaded, f"{loaded.archetype}@{loaded.version} is {state}.")
 
 
 @commands.command()
@@ -35,7 +39,8 @@ def unload(
         raise typer.BadParameter("Give either a name or --all.")
     done = connect().unload_all() if target is None else connect().unload(target)
     output.warn(f"{label} is in use, and stays loaded." for label in done.busy)
-    freed = f"Unloaded {', '.join(done.unloaded)}, freeing {format_bytes(done.freed_bytes)}."
+    freeing = f", freeing {format_bytes(done.freed_bytes)}" if done.freed_bytes else ""
+    freed = f"Unloaded {', '.join(done.unloaded)}{freeing}."
     output.result(done, freed if done.unloaded else "There was nothing to unload.")
 
 

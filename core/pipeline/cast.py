@@ -1,6 +1,7 @@
 """Making, changing and removing archetypes. Whatever is refused changes nothing."""
 
 import json
+import os
 import re
 import time
 import tomllib
@@ -11,11 +12,13 @@ from pathlib import Path
 from ..models.adapter_check import check_adapter
 from ..models.bases import Bases, BaseSpec, is_folder
 from ..models.folder import DamagedFileError, tensor_shapes
-from ..models.pool import Pool
 from ..schema.archetypes import AdapterUpload, Archetype, ArchetypeChanges, NewArchetype, Pack
 from ..schema.errors import ConflictError, GreenroomError, InvalidInputError
+from ..schema.home import user_path
 from ..schema.training import RESUMABLE_STATUSES
+from ..serving.remote.registry import Registry
 from ..serving.residency import Residency
+from ..serving.routes import model_family
 from ..store.store import Store
 from ..store.versions import CONFIG, WEIGHTS
 
@@ -27,11 +30,28 @@ def packs() -> list[Pack]:
     return [Pack(name=Path(file.name).stem, **tomllib.loads(file.read_text(encoding="utf-8"))) for file in files]
 
 
+def identify_base(bases: Bases, text: str | None) -> str:
+    """As `Bases.identify`, but a GGUF file, a folder of them or a Hub repository of them is told where it can go."""
+    name = (text or "").strip().rstrip("/\\")
+    # A folder is judged by what is in it; llama.cpp and Ollama write a repository as OWNER/NAME-GGUF:QUANT.
+    if os.path.isdir(folder := user_path(name)) and folder.is_absolute():  # noqa: PTH112 - never raises
+        is_gguf = any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+    else:
+        is_gguf = bool(re.search(r"[._-]gguf(:[\w.-]+)?$", name, re.IGNORECASE))
+    if is_gguf:
+        raise InvalidInputError(
+            f"{name[:200]} is a GGUF model, which cannot be a base. Serve it with llama-server, Ollama or LM Studio, "
+            "add that server with `greenroom backend add llama --url URL`, and give the archetype `--backend llama` "
+            "and no base."
+        )
+    return bases.identify(text)
+
+
 class Cast:
-    def __init__(self, store: Store, bases: Bases, pool: Pool, residency: Residency) -> None:
+    def __init__(self, store: Store, bases: Bases, residency: Residency, backends: Registry) -> None:
         self._store = store
         self._bases = bases
-        self._pool = pool
+        self._backends = backends
         self._residency = residency
 
     def add(self, request: NewArchetype) -> Archetype:
@@ -67,11 +87,13 @@ class Cast:
         archetype = Archetype(
             **request.model_dump(exclude={"adapter", "base", "quantization", "system_prompt"}),
             system_prompt=default_prompt if request.system_prompt is None else request.system_prompt,
-            base=self._bases.identify(request.base),
+            base=identify_base(self._bases, request.base),
             quantization=request.quantization or self._store.settings.current.model_quantization,
             created_at=time.time(),
         )
-        self._bases.shape(BaseSpec.of(archetype))
+        self._backends.require(archetype.backends)
+        if archetype.runs_here:
+            self._bases.shape(BaseSpec.of(archetype))
         return archetype
 
     def _insert(self, archetypes: list[Archetype]) -> None:
@@ -105,17 +127,20 @@ class Cast:
         if found[0] and found[1]:
             ours, theirs = found[0].folder, found[1].folder
             return ours.fingerprint != theirs.fingerprint and not (ours.shape.stored_bytes or theirs.shape.stored_bytes)
-        return not is_folder(origin) and not is_folder(model) and _family(origin) != _family(model)
+        return not is_folder(origin) and not is_folder(model) and model_family(origin) != model_family(model)
 
     def edit(self, name: str, changes: ArchetypeChanges) -> Archetype:
         given = {key: value for key, value in changes if value is not None}
         if "context_length" in changes.model_fields_set:
             given["context_length"] = changes.context_length
         if changes.base is not None:
-            given["base"] = self._bases.identify(changes.base)
+            given["base"] = identify_base(self._bases, changes.base)
         before = self._store.archetypes.get(name)
-        if (spec := BaseSpec.of(before.model_copy(update=given))) != BaseSpec.of(before):
-            self._bases.shape(spec)
+        after = before.model_copy(update=given)
+        # One that was listed already may have gone with its setting, which must not block other changes.
+        self._backends.require(set(after.backends) - set(before.backends))
+        if after.runs_here and (not before.runs_here or BaseSpec.of(after) != BaseSpec.of(before)):
+            self._bases.shape(BaseSpec.of(after))
         with self._residency.following(name), self._store.database.transaction():
             self._store.archetypes.save(self._store.archetypes.get(name).model_copy(update=given))
         return self._store.archetypes.get(name)
@@ -129,9 +154,7 @@ class Cast:
                     raise ConflictError(f"Run {run.run} of {name} is {run.status}. Cancel it first.")
             trash = store.archetypes.remove(name)
             store.feed.note("archetype", f"Removed {name}." + (f" Its versions are in {trash}." if trash else ""))
-        self._pool.unload(name)
-        for busy in self._pool.residents(name):
-            self._pool.retire(busy)
+        self._residency.forget(name)
 
 
 def _origin(adapter: AdapterUpload) -> str | None:
@@ -140,8 +163,3 @@ def _origin(adapter: AdapterUpload) -> str | None:
         return None
     cached = _CACHED_SNAPSHOT.search(origin)
     return f"{cached[1]}/{cached[2]}" if cached else origin
-
-
-def _family(model: str) -> str:
-    """Mirrors and ready-quantized copies keep the model's name under another owner."""
-    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", model.rpartition("/")[2].lower())

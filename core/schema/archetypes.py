@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from .backends import LOCAL, Order
 from .base import Input, Record
 from .data import ColumnMap
 from .models import Quantization
@@ -43,6 +44,7 @@ class NewArchetype(Persona):
     quantization: Quantization | None = None
     context_length: ContextLength | None = Field(default=None, description="Left out: the model's own.")
     adapter: AdapterUpload | None = None
+    backends: Order = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
 
 
 class ArchetypeChanges(Input):
@@ -56,6 +58,7 @@ class ArchetypeChanges(Input):
     base: str | None = None
     quantization: Quantization | None = None
     context_length: ContextLength | None = None
+    backends: Order | None = None
 
 
 class Benchmark(Record):
@@ -111,6 +114,7 @@ class Archetype(Record):
     base: str
     quantization: Quantization
     context_length: int | None = None
+    backends: list[str] = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
     color: int = Field(default=0, description="An index for a palette, fixed at creation.")
     created_at: float
     live_version: str = "base"
@@ -118,6 +122,11 @@ class Archetype(Record):
     base_benchmark: Benchmark | None = Field(default=None, description="The latest with no adapter.")
     versions: list[Version] = []
     notes: list[str] = Field(default=[], description="Where the live version differs from the fields above.")
+
+    @property
+    def runs_here(self) -> bool:
+        """False if only other servers answer for it, so that chat never needs its base."""
+        return LOCAL in self.backends
 
 
 class Pack(Record):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from .backends import HOSTED_URL, Url
 from .base import Input, Record
 from .models import Quantization, Tier
 from .names import VersionName
@@ -19,6 +20,9 @@ ELIZA_VARIABLES = {
     "rl_model_version": "RL_MODEL_VERSION",
     "rl_fallback_to_base": "RL_FALLBACK_TO_BASE",
     "training_model_id_prefix": "TRAINING_MODEL_ID_PREFIX",
+    "vllm_base_url": "VLLM_BASE_URL",
+    "vllm_port": "VLLM_PORT",
+    "groq_api_url": "GROQ_API_URL",
 }
 RESTART_NEEDED = ("host", "port", "log_level")
 
@@ -77,6 +81,16 @@ class Settings(Input):
     training_model_id_prefix: str = Field(
         default="greenroom", min_length=1, title="Model id prefix", description="Starts each new version's model id."
     )
+    vllm_base_url: Url | None = Field(
+        default=None, title="vLLM address", description="Makes a backend called vllm, for archetypes to list."
+    )
+    vllm_port: int | None = Field(
+        default=None, ge=1, le=65535, title="vLLM port", description="The same on this machine, if no address is set."
+    )
+    hosted_fallback: bool = Field(
+        default=False, title="Hosted fallback", description="On: archetypes that list groq may send their chats to it."
+    )
+    groq_api_url: Url = Field(default=HOSTED_URL, title="Hosted fallback's address", description="Groq's API.")
     host: str = Field(default="127.0.0.1", min_length=1, title="Host", description="The address the engine listens on.")
     port: int | None = Field(
         default=None, ge=0, le=65535, title="Port", description="Unset: the last one used, while it is free."

@@ -1,27 +1,82 @@
-"""Chooses who answers a question."""
+"""Chooses who answers a question: the first of the archetype's backends that can."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from ..schema.backends import LOCAL, Entry
 from ..schema.chat import Reply
-from ..schema.errors import DamagedError
+from ..schema.errors import CancelledError, DamagedError, GreenroomError, InvalidInputError, UnavailableError
 from ..schema.names import Target
 from ..schema.task import Task
 from ..store.store import Store
 from . import local
 from .question import Question
+from .remote.answering import Answering
+from .remote.registry import Registry
 from .router import Router
-from .routes import base_route
+from .routes import Route, base_route
+
+T = TypeVar("T")
+
+
+def first_able(
+    store: Store, route: Route, attempt: Callable[[Entry, Route, bool], T], begun: Callable[[], bool] = lambda: False
+) -> T:
+    """Go down the list. `attempt` is given a route that says why others were passed over, and whether it is last."""
+    name = route.role.archetype
+    # A running job's weights exist only in this process.
+    order = [Entry(LOCAL)] if route.snapshot else [Entry.parse(entry) for entry in store.archetypes.backends(name)]
+    failures: list[tuple[Entry, GreenroomError]] = []
+    for entry in order:
+        passed_over = f"{entry} answers in place of {order[0]}. {_reasons(failures)}" if failures else None
+        try:
+            return attempt(entry, route.because(passed_over), entry is order[-1])
+        except GreenroomError as error:
+            # What the engine itself calls a mistake is not sent on to someone else's server.
+            mistake = entry.backend == LOCAL and isinstance(error, InvalidInputError)
+            if begun() or mistake or isinstance(error, CancelledError) or len(order) == 1:
+                raise
+            # Without its traceback, whose frames could keep a model in memory.
+            failures.append((entry, type(error)(str(error))))
+    refused = all(isinstance(error, InvalidInputError) for _, error in failures)
+    raise (InvalidInputError if refused else UnavailableError)(f"No backend of {name} can answer. {_reasons(failures)}")
+
+
+def _reasons(failures: list[tuple[Entry, GreenroomError]]) -> str:
+    """A remote backend's errors name it already."""
+    return " ".join(f"local: {error}" if entry.backend == LOCAL else str(error) for entry, error in failures)
 
 
 class Dispatcher:
-    def __init__(self, store: Store, router: Router) -> None:
+    def __init__(self, store: Store, router: Router, registry: Registry) -> None:
         self._store = store
         self._router = router
+        self._registry = registry
 
     def reply(self, target: Target, question: Question, task: Task) -> Reply:
-        route = self._router.resolve(target)
-        try:
-            return local.generate(self._router, route, question, task)
-        except DamagedError as error:
-            if target.version or not route.role.folder or not self._store.settings.current.rl_fallback_to_base:
-                raise
-            route = base_route(self._store.archetypes.get(target.name), f"The base answers, because {error}")
-            return local.generate(self._router, route, question, task)
+        begun = False
+
+        def start(heading: Reply) -> None:
+            nonlocal begun
+            begun = True
+            question.on_start(heading)
+
+        watched = replace(question, on_start=start)
+
+        def ask(entry: Entry, route: Route, last: bool) -> Reply:
+            if entry.backend == LOCAL:
+                return local.generate(self._router, route, watched, task)
+            return Answering(self._store, self._registry, entry, target, task, last).reply(route, watched)
+
+        def attempt(entry: Entry, route: Route, last: bool) -> Reply:
+            try:
+                return ask(entry, route, last)
+            except DamagedError as error:
+                allowed = self._store.settings.current.rl_fallback_to_base and not target.version
+                if begun or not allowed or not route.role.folder:
+                    raise
+                base = base_route(self._store.archetypes.get(target.name), route.fallback)
+                return ask(entry, base.because(f"The base answers, because {error}"), last)
+
+        return first_able(self._store, self._router.resolve(target), attempt, lambda: begun)

@@ -1,4 +1,4 @@
-"""Takes the engine's pulse once a second: readings, history and the idle time-out."""
+"""Takes the engine's pulse once a second: readings, history, the idle time-out and the backends' probes."""
 
 import logging
 import threading
@@ -10,6 +10,7 @@ from ..models.pool import Pool
 from ..schema.events import ActivityEvent, Event, StatusEvent
 from ..schema.status import Sample, Status
 from ..store.feed import Feed
+from .remote.registry import Registry
 from .router import Router
 
 log = logging.getLogger(__name__)
@@ -18,11 +19,12 @@ HISTORY = 300
 
 
 class Monitor:
-    def __init__(self, feed: Feed, hub: Hub, pool: Pool, router: Router) -> None:
+    def __init__(self, feed: Feed, hub: Hub, pool: Pool, router: Router, backends: Registry) -> None:
         self._feed = feed
         self._hub = hub
         self._pool = pool
         self._router = router
+        self._backends = backends
         self._history: deque[Sample] = deque(maxlen=HISTORY)
         self._speed = 0.0
         self._wake = threading.Event()
@@ -43,6 +45,7 @@ class Monitor:
             bases=bases,
             loaded=loaded,
             downloads=self._hub.downloads(),
+            backends=self._backends.describe(),
             tokens_per_second=self._speed,
         )
 
@@ -53,17 +56,21 @@ class Monitor:
         if isinstance(event, ActivityEvent):
             self._wake.set()
 
+    def _tokens(self) -> int:
+        return self._router.tokens_generated + self._backends.tokens_generated
+
     def _run(self) -> None:
-        then, counted = time.monotonic(), self._router.tokens_generated
+        then, counted = time.monotonic(), self._tokens()
         with self._feed.listening(self._hear):
             while not self._closed:
                 self._wake.wait(then + INTERVAL - time.monotonic())
                 self._wake.clear()
-                now, count = time.monotonic(), self._router.tokens_generated
+                now, count = time.monotonic(), self._tokens()
                 if beat := now >= then + INTERVAL:
                     self._speed, then, counted = (count - counted) / (now - then), now, count
                 try:
                     self._pool.expire()
+                    self._backends.tend()
                     status = self.status()
                 except Exception:
                     log.exception("Could not take a reading")

@@ -6,24 +6,44 @@ from collections.abc import Iterator
 from ..models.bases import BaseKey, Bases
 from ..models.pool import Pool
 from ..models.residents import Resident
+from ..schema.backends import LOCAL, Entry
 from ..schema.errors import ConflictError, GreenroomError
 from ..schema.names import BASE, Target
 from ..schema.status import LoadedArchetype, Unloaded
 from ..schema.task import Task
 from ..store.store import Store
+from .dispatch import first_able
+from .remote.adapters import Pushed
+from .remote.answering import Answering
+from .remote.registry import Registry
 from .router import Router
-from .routes import find_version, resolve
+from .routes import Route, find_version, resolve
 
 
 class Residency:
-    def __init__(self, store: Store, bases: Bases, pool: Pool, router: Router) -> None:
+    def __init__(self, store: Store, bases: Bases, pool: Pool, router: Router, backends: Registry) -> None:
         self._store = store
         self._bases = bases
         self._pool = pool
         self._router = router
+        self._backends = backends
 
     def load(self, target: Target, pin: bool | None, task: Task) -> LoadedArchetype:
+        """On the first backend that can serve it. A pin is about this machine's memory, so with one it loads here."""
+
+        def attempt(entry: Entry, route: Route, last: bool) -> LoadedArchetype:
+            if entry.backend == LOCAL:
+                return self._load_here(route, None, task)
+            return Answering(self._store, self._backends, entry, target, task, last).load(route)
+
         route = self._router.resolve(target)
+        if pin is None:
+            return first_able(self._store, route, attempt)
+        if not self._store.archetypes.get(target.name).runs_here:
+            raise ConflictError(f"Only other servers answer for {target.name}, so it has no pin. Load it without one.")
+        return self._load_here(route, pin, task)
+
+    def _load_here(self, route: Route, pin: bool | None, task: Task) -> LoadedArchetype:
         base, _ = self._router.prepare(route, task)
         with self._router.seat(route, base, 0, task) as (resident, _):
             resident.retired = False
@@ -34,31 +54,59 @@ class Residency:
 
     def unload(self, target: Target | None) -> Unloaded:
         if target is None:
-            return self._pool.unload()
+            return self._with_pushed(self._pool.unload(), None)
         find_version(self._store.archetypes.get(target.name), target.version or BASE)
         # A finished run leaves the base loaded with no archetype on it.
-        result = self._pool.unload(*target, base=self._key_of(target))
+        result = self._with_pushed(self._pool.unload(*target, base=self._key_of(target)), target)
         if result.busy and not result.unloaded:
             raise ConflictError(f"{', '.join(result.busy)} is answering a request. Stop it, or try again when it ends.")
         return result
 
+    def _with_pushed(self, here: Unloaded, target: Target | None) -> Unloaded:
+        gone, busy = self._backends.retire(lambda _, pushed: target is None or _is_of(pushed, target))
+        return here.model_copy(update={"unloaded": here.unloaded + gone, "busy": here.busy + busy})
+
+    def forget(self, name: str) -> None:
+        """For an archetype that has been removed: what is busy goes when its requests end."""
+        self._with_pushed(self._pool.unload(name), Target(name))
+        for busy in self._pool.residents(name):
+            self._pool.retire(busy)
+
     @contextlib.contextmanager
     def following(self, name: str) -> Iterator[None]:
         """Around a change to what answers for `name`: if the old was loaded, the new takes its place and its pin."""
-        old = self._answering(name)
+        old, was_live = self._answering(name), self._live(name)
         yield
-        if old is None or self._answering(name) is old:
-            return
+        order = self._store.archetypes.backends(name)
+        listed, replaced = {Entry.parse(entry).backend for entry in order}, {was_live} - {self._live(name), None}
+        self._backends.retire(
+            lambda backend, pushed: (
+                _is_of(pushed, Target(name))
+                and (backend not in listed or any(_is_of(pushed, Target(name, version)) for version in replaced))
+            )
+        )
+        if LOCAL not in listed:
+            for resident in self._pool.residents(name):
+                self._pool.retire(resident)
+        elif old is not None and self._answering(name) is not old:
+            self._succeed(name, old)
+
+    def _succeed(self, name: str, old: Resident) -> None:
         pinned = old.holding.pinned
         self._pool.retire(old)
         # Another base could take minutes to load; the next request does that.
         if self._key_of(Target(name)) == old.stage.key:
             try:
-                self.load(Target(name), pinned or None, Task())
+                self._load_here(self._router.resolve(Target(name)), pinned or None, Task())
             except GreenroomError as error:
                 self._store.feed.note("warning", f"Could not load {name}: {error}")
         elif pinned:
             self._store.feed.note("warning", f"{name} now needs another base, and is no longer pinned. Pin it again.")
+
+    def _live(self, name: str) -> str | None:
+        with contextlib.suppress(GreenroomError):
+            return resolve(self._store, Target(name)).role.version
+        return None
 
     def _key_of(self, target: Target) -> BaseKey | None:
         with contextlib.suppress(GreenroomError):
@@ -73,3 +121,8 @@ class Residency:
                 (r for r in self._pool.residents(name) if (r.stage.key, r.role.version) == (key, version)), None
             )
         return None
+
+
+def _is_of(pushed: Pushed, target: Target) -> bool:
+    version = pushed.version
+    return version is not None and version.archetype == target.name and target.version in (None, version.version)

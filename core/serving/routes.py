@@ -1,6 +1,7 @@
 """Which weights answer for a name."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +32,15 @@ class Route:
     template: str | None = None
     fallback: str | None = None
     snapshot: Snapshot | None = None
+
+    def because(self, reason: str | None) -> "Route":
+        """With one more reason why something other than the first choice answers."""
+        return replace(self, fallback=" ".join(filter(None, [self.fallback, reason])) or None)
+
+
+def model_family(model: str) -> str:
+    """Mirrors and ready-quantized copies keep the model's name under another owner."""
+    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", model.rpartition("/")[2].lower())
 
 
 def find_version(archetype: Archetype, name: str) -> Version | None:

@@ -1,9 +1,11 @@
 """Archetypes, with the record of what was live and how it scored."""
 
+import json
 import time
 from pathlib import Path
 
 from ..schema.archetypes import Archetype, Benchmark, Version
+from ..schema.backends import LOCAL
 from ..schema.errors import NotFoundError, did_you_mean
 from ..schema.names import BASE
 from .database import Database
@@ -47,6 +49,12 @@ class ArchetypeStore:
             scores = comparable_scores(benchmarks, benchmarks[-1])
             archetype.best_version = max(scores, key=lambda version: scores[version])
         return archetype
+
+    def backends(self, name: str) -> list[str]:
+        """Its list alone, which every request needs."""
+        found = self._database.rows("SELECT json_extract(body, '$.backends') FROM archetypes WHERE name = ?", name)
+        order: list[str] = json.loads(found[0][0]) if found and found[0][0] else [LOCAL]
+        return order
 
     def save(self, archetype: Archetype) -> None:
         self._database.execute(

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 from ..schema.home import Home
 from .archetypes import ArchetypeStore
+from .backends import BackendStore
 from .conversations import ConversationStore
 from .database import Database
 from .datasets import DatasetStore
 from .feed import Feed
 from .files import Staging
+from .keys import Keys
 from .runs import RunStore
 from .settings import SettingsStore
 from .versions import VersionStore
@@ -21,7 +23,10 @@ class Store:
         self.database = Database(home.root / "greenroom.db")
         self.staging = Staging(home.root)
         self.feed = Feed(self.database)
-        self.versions = VersionStore(self.database, self.feed, self.staging, home.root / "versions")
+        self.versions_folder = home.root / "versions"
+        self.versions = VersionStore(self.database, self.feed, self.staging, self.versions_folder)
+        self.backends = BackendStore(self.database, self.settings)
+        self.keys = Keys(home.root, environment)
         self.archetypes = ArchetypeStore(self.database, self.feed, self.versions)
         self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets", home.root / "indexes")
         self.runs = RunStore(self.database, self.feed, home.root / "runs")

@@ -39,6 +39,9 @@ def wipe(client):
             client.wait_for_run(run.run)
     for archetype in client.archetypes():
         client.remove_archetype(archetype.name)
+    for backend in client.backends():
+        if not backend.from_settings:
+            client.remove_backend(backend.name)
     for conversation in client.conversations():
         client.delete_conversation(conversation.id)
     client.update_settings(**{setting.name: None for setting in client.settings() if setting.source == "settings.toml"})

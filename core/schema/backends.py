@@ -1,0 +1,138 @@
+"""Servers that can answer for an archetype in place of the engine's own weights."""
+
+import re
+from typing import Annotated, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr
+
+from .base import Input, Record
+from .errors import InvalidInputError
+
+LOCAL = "local"
+"""In an archetype's list: the engine's own weights."""
+VLLM = "vllm"
+"""The backend that the vllm_base_url and vllm_port settings describe."""
+HOSTED = "groq"
+VLLM_URL = "http://localhost:9001/v1"
+HOSTED_URL = "https://api.groq.com/openai/v1"
+HOSTED_MODEL = "llama-3.1-8b-instant"
+TIMEOUT_SECONDS = 30
+
+Kind = Literal["openai", "vllm", "hosted"]
+State = Literal["up", "down", "busy", "off", "unknown"]
+
+
+def clean_backend_name(text: str) -> str:
+    name = text.strip().lower().replace("_", "-")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,63}", name):
+        # Not quoted, in case it is a key or an address with a password in it.
+        raise InvalidInputError("A backend's name has up to 64 letters (a-z), digits and hyphens, such as 'ollama'.")
+    return name
+
+
+def clean_url(text: str) -> str:
+    """The address that /models and /chat/completions are under."""
+    try:
+        parts = urlsplit(text.strip())
+        sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound or not re.fullmatch(r"[!-~]{1,2000}", text.strip()):
+        raise InvalidInputError("That is not a server's address. Write one such as http://127.0.0.1:8080")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise InvalidInputError(
+            "An address is stored and logged, so it cannot hold a password or a query. Give the key apart from it"
+        )
+    path = re.sub(r"/(models|(chat/)?completions)$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}{'' if re.search(r'/v[0-9]', path) else '/v1'}"
+
+
+class Entry(NamedTuple):
+    """A place in an archetype's list, written `BACKEND` or `BACKEND=MODEL`."""
+
+    backend: str
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Entry":
+        name, _, model = text.partition("=")
+        entry = cls(clean_backend_name(name), model.strip() or None)
+        if entry.backend == LOCAL and entry.model:
+            raise InvalidInputError("local runs the archetype's base, so it takes no model. Change the base instead.")
+        return entry
+
+    def __str__(self) -> str:
+        return f"{self.backend}={self.model}" if self.model else self.backend
+
+
+def _clean_order(texts: list[str]) -> list[str]:
+    order = [str(Entry.parse(text)) for text in texts]
+    if not order:
+        raise InvalidInputError("An archetype needs a backend to answer for it. List one, such as local.")
+    for entry in order:
+        if order.count(entry) > 1:
+            raise InvalidInputError(f"{entry} is listed twice. List each backend once.")
+    return order
+
+
+BackendName = Annotated[str, AfterValidator(clean_backend_name)]
+Url = Annotated[str, AfterValidator(clean_url)]
+Order = Annotated[list[str], AfterValidator(_clean_order)]
+Timeout = Annotated[float, Field(gt=0, le=3600)]
+Text = Annotated[str, Field(max_length=2000), AfterValidator(str.strip)]
+
+
+class NewBackend(Input):
+    name: BackendName
+    kind: Literal["openai", "vllm"] = Field(default="openai", description="openai is any OpenAI-compatible server.")
+    url: Url | None = Field(default=None, description="Left out for vLLM: port 9001 of the engine's machine.")
+    model: Text = Field(default="", description="Empty: the one that the server has.")
+    timeout_seconds: Timeout = Field(default=TIMEOUT_SECONDS, description="The longest that it may stay silent.")
+    versions_folder: Text = Field(default="", description="Where vLLM sees the home's versions folder, if elsewhere.")
+    enabled: bool = True
+
+
+class BackendChanges(Input):
+    """Fields left out stay as they are."""
+
+    url: Url | None = None
+    model: Text | None = None
+    timeout_seconds: Timeout | None = None
+    versions_folder: Text | None = None
+    enabled: bool | None = None
+
+
+class BackendKey(Input):
+    key: SecretStr
+
+
+class ProbeRequest(Input):
+    name: BackendName | None = Field(default=None, description="Left out: every backend that is on.")
+
+
+class BackendSetup(Record):
+    name: str
+    kind: Kind
+    url: str
+    model: str = ""
+    timeout_seconds: float = TIMEOUT_SECONDS
+    versions_folder: str = ""
+    enabled: bool = True
+    key_stored: bool = Field(default=False, description="Whether the system keyring was given a key for it.")
+
+
+class Backend(BackendSetup):
+    """A backend with its health."""
+
+    state: State = Field(description="busy: it asked to be left alone for a while. unknown: not probed yet.")
+    problem: str | None = None
+    probed_at: float | None = None
+    latency_ms: float | None = Field(default=None, description="Of the last probe.")
+    models: list[str] = []
+    adapters: list[str] = Field(default=[], description="The versions that are pushed to it now, as NAME@VERSION.")
+    requests: int = Field(default=0, description="Answered since the engine started.")
+    failures: int = 0
+    key_source: str | None = Field(default=None, description="'keyring', or the variable that gives the key.")
+    key_variable: str = Field(description="The environment variable that can give its key.")
+    from_settings: bool = Field(default=False, description="Its address is a setting, so it cannot be removed.")

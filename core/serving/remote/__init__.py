@@ -1,0 +1,1 @@
+"""Answering through other servers: vLLM, anything OpenAI-compatible, and the hosted fallback."""

@@ -1,0 +1,111 @@
+"""A question answered by another server."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ...schema.backends import Entry
+from ...schema.chat import Reply
+from ...schema.errors import CancelledError, UnavailableError
+from ...schema.names import Target
+from ...schema.status import LoadedArchetype
+from ...schema.task import Task
+from ...store.store import Store
+from ..question import Question
+from ..routes import Route
+from .adapters import Pushed
+from .casting import Part, cast
+from .exchange import ExchangeError
+from .reading import Reading
+from .registry import Registry, Remote
+from .request import refuse_what_it_lacks, request_for
+
+
+class _Forgotten(Exception):
+    """The server no longer has a model that it had, as after a restart."""
+
+
+class Answering:
+    """One try at one backend. With `last`, no other is left, so a probe that failed a moment ago is made again."""
+
+    def __init__(self, store: Store, registry: Registry, entry: Entry, target: Target, task: Task, last: bool) -> None:
+        self._store = store
+        self._registry = registry
+        self._remote: Remote = registry.get(entry.backend)
+        self._server = self._remote.server
+        self._entry = entry
+        self._target = target
+        self._task = task
+        self._last = last
+
+    @contextlib.contextmanager
+    def _seat(self, route: Route) -> Iterator[tuple[Part, Pushed | None]]:
+        part = cast(self._store, self._server, self._entry, self._target, route, self._task, afresh=self._last)
+        lease = self._remote.adapters.lease(part.version, self._task) if part.version else contextlib.nullcontext()
+        try:
+            with lease as pushed:
+                yield part, pushed
+        except ExchangeError as error:
+            raise self._server.failed(error) from None
+
+    def load(self, route: Route) -> LoadedArchetype:
+        """Make sure that it can answer, and push the adapter if there is one."""
+        with self._seat(route) as (part, _):
+            return LoadedArchetype(
+                archetype=part.route.role.archetype,
+                version=part.route.role.version,
+                backend=self._server.name,
+                base=part.card.id,
+                bytes=0,
+                requests=0,
+                active_requests=0,
+                tokens_per_second=None,
+                pinned=False,
+                last_used=self._registry.clock(),
+            )
+
+    def reply(self, route: Route, question: Question) -> Reply:
+        refuse_what_it_lacks(self._server.setup, question)
+        try:
+            return self._ask(route, question, again=True)
+        except _Forgotten:
+            self._server.probe(self._task, afresh=True)
+            return self._ask(route, question, again=False)
+
+    def _ask(self, route: Route, question: Question, *, again: bool) -> Reply:
+        server = self._server
+        with self._seat(route) as (part, pushed):
+            settings = self._store.settings.current
+            path, body = request_for(question, part.route.system_prompt, settings, server.setup, part.card)
+            reading = Reading(part.heading(server), part.card.id, question, self._task, self._count)
+
+            body["model"] = pushed.name if pushed else part.card.id
+            try:
+                server.send(path, body, self._task, reading.hear, reading.begun)
+                if not reading.finish:
+                    raise ExchangeError("ended its stream before the reply was finished", status=200)
+            except CancelledError:
+                if not reading.begun():
+                    raise
+            except ExchangeError as error:
+                if error.status == 404 and again:
+                    if pushed:
+                        pushed.loaded_at = None
+                    raise _Forgotten from None
+                # After the finish, only the token counts are lost.
+                if not reading.finish:
+                    raise self._broken(error, reading) from None
+            reply = reading.reply(reading.finish or "cancelled")
+        server.requests += 1
+        return reply
+
+    def _broken(self, error: ExchangeError, reading: Reading) -> Exception:
+        explained = self._server.failed(error)
+        if not reading.begun():
+            return explained
+        return UnavailableError(
+            f"The reply broke off midway: {self._server.name} {error}{self._server.quote(error)}. "
+            "What came before is incomplete. Ask again."
+        )
+
+    def _count(self) -> None:
+        self._registry.tokens_generated += 1

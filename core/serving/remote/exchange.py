@@ -1,0 +1,160 @@
+"""One HTTP request to a backend, which can be stopped at any point."""
+
+import asyncio
+import contextlib
+import functools
+import ipaddress
+import json
+import math
+import ssl
+import time
+from collections.abc import Callable, Coroutine
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from ...schema.task import Task
+
+CONNECT_SECONDS = 5
+MOST_BYTES = 16 * 2**20
+_POLL_SECONDS = 0.05
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+Listener = Callable[[bytes], bool]
+"""Hears each line of an answer, and returns True once it needs no more."""
+
+
+class ExchangeError(Exception):
+    """What went wrong, as words that follow the backend's name, with whatever the server said about it."""
+
+    def __init__(
+        self, what: str, said: str = "", *, status: int | None = None, passing: bool = False, wait: float | None = None
+    ) -> None:
+        super().__init__(what)
+        self.said = said
+        self.status = status
+        """None if the server gave none: it is unreachable, or broke off."""
+        self.passing = passing
+        """Whether the same request might succeed a moment later."""
+        self.wait = wait
+        """Retry-After, in seconds."""
+
+
+def exchange(
+    url: str,
+    key: str | None,
+    body: object,
+    task: Task,
+    *,
+    silence: float,
+    limit: float = math.inf,
+    listener: Listener | None = None,
+) -> bytes:
+    """POST, or GET without a body. It may be silent for `silence` seconds at a time, and take `limit` in all."""
+    task.check()
+    # A blocking read could not be woken. On a loop, stopping closes the connection and so frees the server's slot.
+    loop = asyncio.new_event_loop()
+    try:
+        return loop.run_until_complete(_watched(_request(url, key, body, silence, listener), task, limit))
+    except httpx.ConnectTimeout:
+        raise ExchangeError("cannot be reached") from None
+    except httpx.TimeoutException:
+        raise ExchangeError(f"was silent for {silence:g} s") from None
+    except (httpx.ConnectError, httpx.ProxyError, httpx.InvalidURL, UnicodeError) as error:
+        raise ExchangeError("cannot be reached", _root_cause(error)) from None
+    except (httpx.RequestError, ssl.SSLError):
+        raise ExchangeError("dropped the connection", passing=True) from None
+    finally:
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+async def _watched(work: Coroutine[Any, Any, bytes], task: Task, limit: float) -> bytes:
+    request, deadline = asyncio.ensure_future(work), time.monotonic() + limit
+    try:
+        while not (await asyncio.wait([request], timeout=_POLL_SECONDS))[0]:
+            task.check()
+            if time.monotonic() > deadline:
+                raise ExchangeError(f"did not answer within {limit:g} s")
+        return request.result()
+    finally:
+        request.cancel()
+        await asyncio.gather(request, return_exceptions=True)
+
+
+async def _request(url: str, key: str | None, body: object, silence: float, listener: Listener | None) -> bytes:
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+    timeout = httpx.Timeout(silence, connect=min(silence, CONNECT_SECONDS))
+    async with (
+        # A proxy named in the environment is for the world outside, and must not see this machine's traffic.
+        httpx.AsyncClient(timeout=timeout, verify=_trust_store(), trust_env=not _is_loopback(url)) as client,
+        client.stream(method, url, content=content, headers=headers) as response,
+    ):
+        listening, pending = listener if response.is_success else None, b""
+        async for chunk in response.aiter_bytes():
+            pending += chunk
+            if listening:
+                # As bytes, since text would also be split at U+2028 and its kin inside a reply.
+                *lines, pending = pending.split(b"\n")
+                if any(map(listening, lines)):
+                    return b""
+            if len(pending) > MOST_BYTES:
+                raise ExchangeError("sent an answer that is far too large")
+        if not response.is_success:
+            raise _refusal(response, pending)
+        if listening:
+            listening(pending)
+        return pending
+
+
+def _refusal(response: httpx.Response, body: bytes) -> ExchangeError:
+    status, said = response.status_code, ""
+    with contextlib.suppress(ValueError, RecursionError):
+        said = complaint_in(json.loads(body))
+    if not said and response.headers.get("content-type", "").startswith("text/plain"):
+        said = body.decode(errors="replace")
+    wait = seconds_until(response.headers.get("retry-after", ""), time.time())
+    return ExchangeError(f"answered {status}", said, status=status, passing=status in _PASSING_STATUSES, wait=wait)
+
+
+def complaint_in(body: object) -> str:
+    """The message of an error, in any of the shapes that servers give it."""
+    if isinstance(body, dict):
+        return complaint_in(body.get("error") or body.get("message") or body.get("detail"))
+    return str(body or "")
+
+
+def seconds_until(retry_after: str, now: float) -> float | None:
+    """The header holds seconds, or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(retry_after).timestamp() - now
+        except (ValueError, OverflowError):
+            return None
+    return max(seconds, 0) if math.isfinite(seconds) else None
+
+
+def _root_cause(error: BaseException) -> str:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    if isinstance(error, BaseExceptionGroup):
+        return _root_cause(error.exceptions[0])
+    return "the connection was refused" if isinstance(error, ConnectionRefusedError) else str(error)
+
+
+@functools.cache
+def _trust_store() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

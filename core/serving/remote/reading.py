@@ -1,0 +1,144 @@
+"""A streamed answer as deltas and, if it comes to a proper end, a reply."""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import ValidationError
+
+from ...schema.chat import Reply, ToolCall
+from ...schema.errors import UnavailableError
+from ...schema.events import Delta, TokenChance
+from ...schema.task import Task
+from ..question import Question
+from .chunks import CallPiece, Choice, Chunk, Piece, Usage
+from .exchange import ExchangeError, complaint_in
+from .thinking import Thinking
+
+Finish = Literal["stop", "length", "tool_calls", "cancelled"]
+_FINISHES: dict[str, Finish] = {"stop": "stop", "eos": "stop", "length": "length", "tool_calls": "stop"}
+
+
+class Reading:
+    def __init__(self, heading: Reply, model: str, question: Question, task: Task, count: Callable[[], None]) -> None:
+        """`heading` says who answers. If it names no model, the stream's word is taken, or else `model`."""
+        self._heading = heading
+        self._question = question
+        self._task = task
+        self._count = count
+        self._started = time.perf_counter()
+        self._first: float | None = None
+        self._thinking = Thinking() if question.prompt is None else None
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._chances: list[TokenChance] = []
+        self._calls: dict[int, ToolCall] = {}
+        self._pieces = 0
+        self._usage = Usage()
+        self._model = model
+        self.finish: Finish | None = None
+
+    def begun(self) -> bool:
+        return self._first is not None
+
+    def hear(self, line: bytes) -> bool:
+        self._task.check()
+        field, _, data = (part.strip() for part in line.partition(b":"))
+        if field not in (b"data", b"error") or not data:
+            return False
+        if data == b"[DONE]":
+            return True
+        try:
+            # Older llama-servers report a failure in a field of their own.
+            chunk = Chunk.model_validate_json(data if field == b"data" else b'{"error":%b}' % data)
+        except ValidationError:
+            raise ExchangeError("sent something that is not OpenAI's protocol", status=200) from None
+        if error := chunk.error or chunk.x_groq.error:
+            raise ExchangeError("reported an error", complaint_in(error), status=200)
+        self._usage = chunk.usage or chunk.x_groq.usage or self._usage
+        self._model = chunk.model or self._model
+        if chunk.choices and not self.finish:
+            self._take(chunk.choices[0])
+        return False
+
+    def _take(self, choice: Choice) -> None:
+        piece, alternatives = choice.delta or Piece(), self._question.top_logprobs
+        text, reasoning = piece.content or choice.text or "", piece.reasoning_content or piece.reasoning or ""
+        chances = choice.logprobs.chances(alternatives) if choice.logprobs and alternatives is not None else []
+        if choice.finish_reason and choice.finish_reason not in _FINISHES:
+            raise ExchangeError("gave the reply up", choice.finish_reason, status=200)
+        if text or reasoning or chances or piece.tool_calls:
+            self._begin()
+            self._pieces += 1
+            self._count()
+            for call in piece.tool_calls or []:
+                self._extend(call)
+            thought, text = self._thinking.add(text) if self._thinking else ("", text)
+            self._tell(text, reasoning + thought, chances)
+        if choice.finish_reason:
+            self._begin()
+            self.finish = _FINISHES[choice.finish_reason]
+
+    def _begin(self) -> None:
+        if self._first is None:
+            self._first = time.perf_counter()
+            self._heading.model = self._heading.model or self._model
+            self._question.on_start(self._heading.model_copy())
+
+    def _extend(self, piece: CallPiece) -> None:
+        place = piece.index
+        if place is None:
+            place = len(self._calls) if piece.id else max(self._calls, default=0)
+        call = self._calls.setdefault(place, ToolCall(id=f"call_{secrets.token_hex(12)}", name="", arguments=""))
+        call.id = piece.id or call.id
+        if piece.function:
+            call.name = piece.function.name or call.name
+            call.arguments += piece.function.arguments or ""
+
+    def _tell(self, text: str, reasoning: str, chances: list[TokenChance]) -> None:
+        if text or reasoning or chances:
+            self._text.append(text)
+            self._reasoning.append(reasoning)
+            self._chances += chances
+            self._task.tell(Delta(text=text, reasoning=reasoning, logprobs=chances or None))
+
+    def reply(self, finish: Finish) -> Reply:
+        if self._thinking:
+            thought, text = self._thinking.finish()
+            self._tell(text, thought, [])
+        ended, usage = time.perf_counter(), self._usage
+        first, tokens = self._first or ended, usage.completion_tokens or self._pieces
+        # The arguments of a call that was cut short are not JSON.
+        calls = list(self._calls.values()) if finish == "stop" else []
+        reply = self._heading.model_copy(
+            update={
+                "text": "".join(self._text),
+                "reasoning": "".join(self._reasoning),
+                "tool_calls": [call.model_copy(update={"arguments": call.arguments or "{}"}) for call in calls],
+                "logprobs": None if self._question.top_logprobs is None else self._chances,
+                "tokens": tokens,
+                "prompt_tokens": usage.prompt_tokens or 0,
+                "cached_tokens": (usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens) or 0,
+                "latency_ms": 1000 * (ended - self._started),
+                "first_token_ms": 1000 * (first - self._started) if self._pieces else None,
+                "tokens_per_second": (tokens - 1) / (ended - first) if self._pieces > 1 and ended > first else None,
+                "finish_reason": "tool_calls" if calls else finish,
+            }
+        )
+        if finish != "cancelled" and (ignored := _ignored(self._question, reply)):
+            raise UnavailableError(f"{reply.backend} ignored {ignored}. Ask without that, or use another backend.")
+        return reply
+
+
+def _ignored(question: Question, reply: Reply) -> str | None:
+    """Some servers drop what they do not know without a word. This is what the reply itself gives away."""
+    if reply.logprobs == [] and reply.text:
+        return "logprobs"
+    if len(reply.tool_calls) > 1 and not question.parallel_tool_calls:
+        return "parallel_tool_calls"
+    if question.tool_choice == "none":
+        return "tool_choice" if reply.tool_calls else None
+    return (
+        "tool_choice" if question.tools and question.tool_choice != "auto" and reply.finish_reason == "stop" else None
+    )

@@ -1,0 +1,219 @@
+"""One backend: its key, what its last probe found, and requests that are tried again."""
+
+import contextlib
+import json
+import random
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from ...schema.backends import BackendSetup, State
+from ...schema.base import Record
+from ...schema.errors import GreenroomError, InvalidInputError, UnavailableError
+from ...schema.task import Task, abandonable
+from ...schema.units import format_duration
+from ...store.keys import Keys, key_variable
+from .exchange import ExchangeError, Listener, exchange
+
+PROBE_SECONDS = 5
+UP_SECONDS, DOWN_SECONDS = 30, 10
+"""How long a probe holds."""
+HOSTED_FACTOR = 10
+"""Someone else's service is probed this many times more rarely."""
+ATTEMPTS = 3
+BACKOFF_SECONDS = 0.25
+LONGEST_REST = 24 * 3600
+
+
+class ModelCard(Record):
+    id: str
+    owned_by: str | None = None
+    aliases: list[str] | None = None
+    # vLLM's: where the weights came from, and for an adapter the model that it sits on.
+    root: str | None = None
+    parent: str | None = None
+
+
+class Finding(NamedTuple):
+    """What a probe found, or a request that got no answer."""
+
+    time: float
+    """When it began."""
+    seconds: float
+    models: tuple[ModelCard, ...] = ()
+    problem: str | None = None
+
+
+@contextlib.contextmanager
+def turn(lock: threading.Lock, task: Task) -> Iterator[None]:
+    """Hold a lock, with a wait for it that can be cancelled."""
+    while not lock.acquire(timeout=0.05):
+        task.check()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Server:
+    def __init__(
+        self, setup: BackendSetup, keys: Keys, note: Callable[[str, str], None], clock: Callable[[], float]
+    ) -> None:
+        self.setup = setup
+        self.name = setup.name
+        self.finding: Finding | None = None
+        self.requests = self.failures = 0
+        self._keys = keys
+        self._note = note
+        self._clock = clock
+        self._key: str | None = None
+        self._probing = threading.Lock()
+        self._stale = False
+        self._rest_until = 0.0
+
+    def reset(self) -> None:
+        """Forget the probe, the key and any Retry-After."""
+        self._stale, self._key, self._rest_until = True, None, 0.0
+
+    @property
+    def health(self) -> tuple[State, str | None]:
+        if not self.setup.enabled:
+            return "off", None
+        if (left := self._rest_until - self._clock()) > 0:
+            return "busy", f"{self.name} asked not to be called for another {format_duration(max(left, 1))}."
+        if self.finding is None:
+            return "unknown", None
+        return "down" if self.finding.problem else "up", self.finding.problem
+
+    @property
+    def needs_probe(self) -> bool:
+        if self.health[0] in ("off", "busy"):
+            return False
+        if self.finding is None or self._stale:
+            return True
+        holds = DOWN_SECONDS if self.finding.problem else UP_SECONDS
+        age = self._clock() - self.finding.time - self.finding.seconds
+        return not 0 <= age < holds * (HOSTED_FACTOR if self.setup.kind == "hosted" else 1)
+
+    def probe(self, task: Task, *, afresh: bool = False) -> Finding:
+        """The last finding while it holds. Callers that arrive during a probe share it."""
+        seen = self.finding
+        if seen and not (afresh or self.needs_probe):
+            return seen
+        with turn(self._probing, task):
+            if self.finding and self.finding is not seen and not self._stale:
+                return self.finding
+            self._stale, began = False, self._clock()
+            try:
+                models, problem = self._list_models(task), None
+            except ExchangeError as error:
+                models, problem = (), str(self.explain(error))
+                self._rest(error)
+            except (UnavailableError, InvalidInputError) as error:
+                models, problem = (), str(error)
+            return self._record(Finding(began, self._clock() - began, models, problem))
+
+    def models(self, task: Task, *, afresh: bool = False) -> tuple[ModelCard, ...]:
+        """Raises unless it can be asked now."""
+        state, problem = self.health
+        if state == "off":
+            what = "The hosted fallback, groq," if self.setup.kind == "hosted" else self.name
+            raise UnavailableError(f"{what} is off. Turn it on with `greenroom backend edit {self.name} --on`.")
+        if state == "busy":
+            raise UnavailableError(problem)
+        finding = self.probe(task, afresh=afresh)
+        if finding.problem:
+            raise UnavailableError(finding.problem)
+        return finding.models
+
+    def _list_models(self, task: Task) -> tuple[ModelCard, ...]:
+        answer = self.call("/models", None, task)
+        try:
+            # Ollama with no model gives null.
+            return tuple(ModelCard.model_validate(card) for card in json.loads(answer)["data"] or ())
+        except (ValueError, LookupError, TypeError, ValidationError, RecursionError):
+            raise ExchangeError("did not list its models as an OpenAI-compatible server does") from None
+
+    def _record(self, finding: Finding) -> Finding:
+        before, self.finding = self.finding, finding
+        if finding.problem and not (before and before.problem):
+            self._note("warning", finding.problem)
+        elif before and before.problem and not finding.problem:
+            self._note("backend", f"{self.name} is up again.")
+        return finding
+
+    def _rest(self, error: ExchangeError) -> None:
+        if error.wait and error.passing:
+            self._rest_until = self._clock() + min(error.wait, LONGEST_REST)
+
+    def _credential(self, task: Task) -> str | None:
+        if self._key is None and self._keys.source(self.setup):
+            # A locked keyring waits for its owner.
+            self._key = abandonable(partial(self._keys.get, self.setup), task.check, name="keyring", seconds=0.05)
+        if self._key is None and self.setup.kind == "hosted":
+            raise UnavailableError(f"{self.name} needs a key. {self._how_to_give_a_key()}")
+        return self._key
+
+    def _how_to_give_a_key(self) -> str:
+        variable = key_variable(self.name)
+        if self._keys.source(self.setup) == variable:
+            return f"Correct the variable {variable}, and restart the engine."
+        return f"Give one with `greenroom backend key {self.name}`, or in the variable {variable}."
+
+    def call(self, path: str, body: object, task: Task) -> bytes:
+        """A short request, made once."""
+        url = self.setup.url + path
+        return exchange(url, self._credential(task), body, task, silence=2 * PROBE_SECONDS, limit=PROBE_SECONDS)
+
+    def send(
+        self,
+        path: str,
+        body: object,
+        task: Task,
+        listener: Listener | None = None,
+        begun: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Tried again after a failure that may pass, unless the answer has `begun`."""
+        url, patience = self.setup.url + path, self.setup.timeout_seconds
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                exchange(url, self._credential(task), body, task, silence=patience, listener=listener)
+                return
+            except ExchangeError as error:
+                wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait
+                if begun() or not error.passing or attempt == ATTEMPTS or (error.wait or 0) > patience:
+                    self._rest(error)
+                    raise
+                task.report(f"Waiting {wait:.1f} s for {self.name}, which {error}")
+                task.stop.wait(wait)
+
+    def failed(self, error: ExchangeError) -> GreenroomError:
+        """Count a request's failure. One that every other request would meet too marks the backend as down."""
+        self.failures += 1
+        explained = self.explain(error)
+        if error.status in (None, 401, 403):
+            self._record(Finding(self._clock(), 0, problem=str(explained)))
+        return explained
+
+    def explain(self, error: ExchangeError) -> GreenroomError:
+        if error.status in (401, 403):
+            # Its own words are left out: some servers quote a part of the key.
+            what = "refused its key" if self._key else "needs a key"
+            return UnavailableError(f"{self.name} {what} ({error.status}). {self._how_to_give_a_key()}")
+        if error.status in (400, 413, 422):
+            return InvalidInputError(f"{self.name} refused the request{self.quote(error)}.")
+        advice = "Check that it is running there."
+        if error.status and error.passing:
+            advice = f"Try again in {format_duration(max(error.wait, 1))}." if error.wait else "Try again later."
+        elif error.status:
+            advice = "Check its address and its model."
+        return UnavailableError(f"{self.name} at {self.setup.url} {error}{self.quote(error)}. {advice}")
+
+    def quote(self, error: ExchangeError) -> str:
+        """What the server said, on one short line and without the key."""
+        said = error.said.replace(self._key, "[key]") if self._key else error.said
+        said = " ".join(said.encode(errors="replace").decode().split())[:300].rstrip(".")
+        return f": {said}" if said else ""

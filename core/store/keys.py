@@ -1,0 +1,78 @@
+"""Backends' keys: in the environment, else in the system keyring. They are written nowhere else."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+
+from ..schema.backends import HOSTED, BackendSetup
+from ..schema.errors import InvalidInputError, UnavailableError
+
+SERVICE = "greenroom"
+
+
+def key_variable(backend: str) -> str:
+    return "GROQ_API_KEY" if backend == HOSTED else f"GREENROOM_KEY_{backend.upper().replace('-', '_')}"
+
+
+class Keys:
+    def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
+        self._home = home
+        self._environment = environment
+
+    def source(self, setup: BackendSetup) -> str | None:
+        variable = key_variable(setup.name)
+        return variable if self._environment.get(variable, "").strip() else "keyring" if setup.key_stored else None
+
+    def get(self, setup: BackendSetup) -> str | None:
+        """The keyring, which may ask to be unlocked, is opened only if it was given a key."""
+        source = self.source(setup)
+        if source != "keyring":
+            return source and _clean(self._environment[source], f"The variable {source}")
+        with _keyring(setup.name) as keyring:
+            key: str | None = keyring.get_password(SERVICE, self._account(setup.name))
+        if key is None:
+            raise UnavailableError(f"The key of {setup.name} is no longer in the system keyring. Give it again.")
+        return _clean(key, f"The keyring's entry for {setup.name}")
+
+    def set(self, backend: str, key: str) -> None:
+        key = _clean(key, "That")
+        with _keyring(backend) as keyring:
+            keyring.set_password(SERVICE, self._account(backend), key)
+            # A keyring that is turned off takes a key without a word, and drops it.
+            if keyring.get_password(SERVICE, self._account(backend)) != key:
+                raise keyring.errors.NoKeyringError
+
+    def delete(self, backend: str) -> None:
+        with _keyring(backend) as keyring:
+            if keyring.get_password(SERVICE, self._account(backend)) is not None:
+                keyring.delete_password(SERVICE, self._account(backend))
+
+    def _account(self, backend: str) -> str:
+        # Two homes may each have a backend of one name.
+        return f"{backend} in {self._home}"
+
+
+def _clean(key: str, what: str) -> str:
+    """What cannot go in a header would be quoted by the HTTP library's error."""
+    if not re.fullmatch(r"[!-~]{1,8192}", key.strip()):
+        raise InvalidInputError(f"{what} is not a key: one is ASCII with no spaces, and not empty. Copy it again.")
+    return key.strip()
+
+
+@contextlib.contextmanager
+def _keyring(backend: str) -> Iterator[ModuleType]:
+    import keyring
+    import keyring.errors
+
+    try:
+        yield keyring
+    except Exception as error:
+        # Only the error's type is shown, since its text is another program's and might hold the key.
+        missing = isinstance(error, keyring.errors.NoKeyringError)
+        cause = "has no system keyring" if missing else f"could not open its system keyring ({type(error).__name__})"
+        raise UnavailableError(
+            f"The engine's machine {cause}, and keys are never kept in a file. "
+            f"Set the variable {key_variable(backend)} instead, and restart the engine with `greenroom stop`."
+        ) from None
