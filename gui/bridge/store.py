@@ -28,6 +28,7 @@ from greenroom.core.client import (
     Status,
     StatusEvent,
 )
+from greenroom.core.schema.backends import Backend
 
 from ..observe import Source, Value
 from .calls import Bridge
@@ -105,6 +106,12 @@ class Store(QObject):
     def archetype(self, name: str | None) -> Archetype | None:
         return next((archetype for archetype in self.archetypes.value if archetype.name == name), None)
 
+    def backends(self) -> list[Backend]:
+        return self.status.value.backends if self.status.value else []
+
+    def backend(self, name: str) -> Backend | None:
+        return next((backend for backend in self.backends() if backend.name == name), None)
+
     def color(self, name: str | None) -> str | int:
         archetype = self.archetype(name)
         return archetype.color if archetype else "faint"
@@ -139,6 +146,12 @@ class Store(QObject):
     def keep_archetypes(self, fresh: list[Archetype]) -> None:
         """Take in a call's result at once, so that the next step need not wait for the listing."""
         self.archetypes.amend(lambda known: list({item.name: item for item in (*known, *fresh)}.values()))
+
+    def keep_backends(self, fresh: list[Backend]) -> None:
+        """Likewise, ahead of the next status."""
+        if status := self.status.value:
+            backends = {backend.name: backend for backend in (*status.backends, *fresh)}
+            self.status.set(status.model_copy(update={"backends": list(backends.values())}))
 
     def _trace_feed(self, run: int) -> Feed[Trace | None]:
         def fetch(client: Client) -> Trace:

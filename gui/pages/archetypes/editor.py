@@ -6,6 +6,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFileDialog, QWidget
 
 from greenroom.core.client import Archetype, NewArchetype
+from greenroom.core.schema.backends import LOCAL
 
 from ...context import Context
 from ...theme import GAP, PAD
@@ -15,6 +16,7 @@ from ...widgets.layout import card, column, frame, row, scrolling
 from ...widgets.model_picker import ModelPicker
 from ...widgets.notices import Notice
 from .character import CharacterFields
+from .order import BackendOrder
 
 
 class Editor(QWidget):
@@ -30,6 +32,9 @@ class Editor(QWidget):
         self._description = line_edit("Description", "What it is for")
         self._prompt = text_edit("System prompt", lines=5)
         self._model, self._character = ModelPicker(context), CharacterFields()
+        self.backends = BackendOrder(context)
+        self._order = Fold("Backends", column(self.backends))
+        self._elsewhere = Label(kind="small", tone="warning", wrap=True)
         self._length = FieldInput(NewArchetype, "context_length", "Context length", unset="The model’s own")
         self._length.edited.connect(lambda: self._model.context_length.set(self._length.value))
         self._adapter = line_edit("Adapter folder", "Optional: a PEFT LoRA that becomes the first version")
@@ -38,7 +43,7 @@ class Editor(QWidget):
         self._adapter_row = frame(captioned("Adapter folder", row((self._adapter, 1), browse)))
         self._save, self._revert = Button("Save", self._submit, kind="primary"), Button("Revert", self._reset)
         self._state, self.notice = Label(kind="small"), Notice()
-        for field in (self._name, self._model, self._character, self._length):
+        for field in (self._name, self._model, self._character, self._length, self.backends):
             field.edited.connect(self._enable)
         self._description.textEdited.connect(self._enable)
         self._prompt.textChanged.connect(self._enable)
@@ -47,7 +52,8 @@ class Editor(QWidget):
         more = column(self._character, captioned("Context length (tokens)", self._length), gap=PAD)
         cards = (
             card(self._name_row, *about, gap=PAD),
-            card(self._model, self._adapter_row, gap=PAD),
+            card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
+            card(self._order),
             card(Fold("Traits, rubric and context length", more)),
         )
         form = scrolling(column(*cards, None, gap=12))
@@ -71,6 +77,9 @@ class Editor(QWidget):
         self._length.set(archetype.context_length if archetype else None)
         self._model.context_length.set(self._length.value)
         self._character.set(archetype)
+        self.backends.set(archetype.backends if archetype else [LOCAL])
+        if self.backends.value != [LOCAL]:
+            self._order.unfold()
         if archetype:
             self._model.set(archetype.base, archetype.quantization)
         else:
@@ -91,6 +100,7 @@ class Editor(QWidget):
             "base": self._model.model,
             "quantization": self._model.quantization,
             "context_length": self._length.value,
+            "backends": self.backends.value,
             **self._character.values,
         }
 
@@ -102,6 +112,9 @@ class Editor(QWidget):
         wanted = self._changes() if self.archetype else self._name.value
         self._save.setEnabled(bool(wanted and self._length.valid and self._model.model) and not self._saving)
         self._revert.setEnabled(self.dirty)
+        self._order.summary.setText(", then ".join(self.backends.value))
+        remote = "Only other servers answer, so this base is downloaded only to train or benchmark."
+        self._elsewhere.say(None if LOCAL in self.backends.value else remote)
         self._state.setText("Unsaved changes" if self.archetype and self.dirty else "")
 
     def _reset(self) -> None:

@@ -29,7 +29,8 @@ _PURPOSE = "An archetype is a named specialist: a system prompt, a base model, a
 
 
 def _entry(archetype: Archetype) -> Entry:
-    return Entry(archetype.name, joined(archetype.live_version, model_name(archetype.base)), archetype.color)
+    player = model_name(archetype.base) if archetype.runs_here else ", ".join(archetype.backends)
+    return Entry(archetype.name, joined(archetype.live_version, player), archetype.color)
 
 
 class ArchetypesPage(Page):

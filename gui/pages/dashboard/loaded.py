@@ -5,6 +5,7 @@ from functools import partial
 from PySide6.QtWidgets import QFrame, QMenu
 
 from greenroom.core.client import Client, LoadedArchetype, LoadedBase, Unloaded
+from greenroom.core.schema.backends import LOCAL
 from greenroom.core.schema.units import format_bytes
 
 from ...context import Context
@@ -128,7 +129,9 @@ class LoadedCard(QFrame):
         self._pin.setEnabled(bool(self._beneath(selected)))
         self._pin.relabel("Unpin" if selected and selected.pinned else "Pin", "push-pin")
         self._unload.setEnabled(bool(self._beneath(selected)))
-        self._unload_all.setEnabled(bool(self.table.rows))
+        self._unload_all.setEnabled(
+            bool(self.table.rows) or any(backend.adapters for backend in self._store.backends())
+        )
 
     def _fill_menu(self) -> None:
         self._menu.clear()
@@ -143,10 +146,15 @@ class LoadedCard(QFrame):
         started = self._context.bridge.start(
             f"Loading {name}",
             lambda client, job: client.load(name, on_progress=job.report, cancel=job.cancel),
-            failed=self.notice.error,
+            self._ready,
+            self.notice.error,
         )
         self._job.follow(started)
         self._enable()
+
+    def _ready(self, entry: LoadedArchetype) -> None:
+        if entry.backend != LOCAL:
+            self.notice.say(f"{_target(entry)} is ready on {entry.backend}, and takes no memory here.", "accent")
 
     def _toggle_pin(self) -> None:
         selected = self.table.selected

@@ -13,6 +13,7 @@ from ...widgets.notices import Empty
 from ...widgets.table import Column, Table
 from ...wording import device_labels, moment
 from ..page import Page
+from .backends import BackendsCard
 from .device import DeviceCard
 from .history import HistoryCard
 from .loaded import LoadedCard
@@ -26,6 +27,7 @@ _KINDS = {
     "run": ("graduation-cap", "job"),
     "benchmark": ("target", "adapter"),
     "deploy": ("rocket-launch", "accent"),
+    "backend": ("hard-drives", "muted"),
     "warning": ("warning", "warning"),
 }
 _ACTIVITY: list[Column[Activity]] = [
@@ -42,7 +44,7 @@ class DashboardPage(Page):
         super().__init__(context)
         store = context.store
         self.devices: dict[str, DeviceCard] = {}
-        self.history, self.loaded = HistoryCard(store), LoadedCard(context)
+        self.history, self.loaded, self.backends = HistoryCard(store), LoadedCard(context), BackendsCard(context)
         empty = "Loads, evictions, runs and deployments are listed here, each with its reason."
         self.activity = Table("Activity", _ACTIVITY, lambda a: (a.time, a.message), empty)
         self.activity.setHeaderHidden(True)
@@ -52,7 +54,7 @@ class DashboardPage(Page):
         self._top = grid(12)
         self._top.addWidget(self.history, 0, 0)
         self._waiting = Empty("gauge", "No readings", "The gauges come alive when the engine is running.")
-        board = column((self._top, 5), (self.loaded, 4), (activity, 3), gap=12, margin=MARGIN)
+        board = column((self._top, 5), (self.loaded, 4), self.backends, (activity, 3), gap=12, margin=MARGIN)
         self._board = scrolling(centered(board, BOARD_WIDTH))
         self._stack = QStackedWidget()
         self._stack.addWidget(self._waiting)

@@ -1,0 +1,145 @@
+"""The dialogs that add or change a backend, and that take its key."""
+
+from collections.abc import Callable
+from typing import Any
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from greenroom.core.client import Client
+from greenroom.core.schema.backends import HOSTED_MODEL, VLLM_URL, Backend, Kind, NewBackend
+
+from ...context import Context
+from ...theme import PAD
+from ...widgets.basics import Button, Choice, Label, line_edit
+from ...widgets.dialog import Dialog
+from ...widgets.form import FieldInput, captioned, side_by_side
+from ...widgets.layout import frame, row
+
+KINDS: dict[Kind, str] = {"openai": "OpenAI-compatible", "vllm": "vLLM", "hosted": "Hosted"}
+_ABOUT: dict[Kind, str] = {
+    "openai": "Such as llama-server, Ollama or LM Studio. It answers with its own model, so this is how to use GGUF.",
+    "vllm": "It is sent each version’s adapter. Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True.",
+    "hosted": "While it is on, the archetypes that list it may send their conversations to this address.",
+}
+
+
+class _Saving(Dialog):
+    """Stays open until the engine has taken the change, or has said why not."""
+
+    saved = Signal(object)
+
+    def __init__(self, context: Context, parent: QWidget, title: str, verb: str) -> None:
+        super().__init__(parent, title, verb)
+        self._context = context
+        self._busy = False
+        self.setMinimumWidth(540)
+        self.finished.connect(self._discard)
+
+    def ready(self) -> bool:
+        return True
+
+    def enable(self) -> None:
+        self.submit.setEnabled(self.ready() and not self._busy)
+
+    def save(self, change: Callable[[Client], Backend]) -> None:
+        self._busy = True
+        self.enable()
+        self.notice.say("Saving, and probing the server…")
+        self._context.bridge.call(change, self._kept, self._refused, key=self)
+
+    def _kept(self, backend: Backend) -> None:
+        self.saved.emit(backend)
+        self.accept()
+
+    def _refused(self, problem: str) -> None:
+        self._busy = False
+        self.enable()
+        self.notice.error(problem)
+
+    def _discard(self) -> None:
+        self._context.bridge.forget(self)
+        self.deleteLater()
+
+
+class BackendDialog(_Saving):
+    def __init__(self, context: Context, parent: QWidget, backend: Backend | None) -> None:
+        super().__init__(context, parent, *((f"Edit {backend.name}", "Save") if backend else ("Add a backend", "Add")))
+        self._backend = backend
+        self._name = FieldInput(NewBackend, "name", "Name", unset="such as ollama")
+        self._kind = Choice(
+            "Kind", [(KINDS[kind], kind) for kind in ([backend.kind] if backend else ["openai", "vllm"])]
+        )
+        self._url = FieldInput(NewBackend, "url", "Address")
+        model = FieldInput(NewBackend, "model", "Model", unset="The one that the server has")
+        timeout = FieldInput(NewBackend, "timeout_seconds", "Time-out (s)")
+        folder = FieldInput(NewBackend, "versions_folder", "Versions folder", unset="The same path as for the engine")
+        self._fields = (self._url, model, timeout, folder)
+        self._about = Label(kind="small", wrap=True)
+        self._folder_row = frame(captioned("Greenroom’s versions folder, as the server sees it", folder))
+        kind = captioned("Kind", self._kind)
+        kind.setAlignment(Qt.AlignmentFlag.AlignTop)
+        identity = frame(row((captioned("Name", self._name), 1), (kind, 1), gap=PAD))
+        self.fill(
+            identity, self._about, captioned("Address", self._url), side_by_side(model, timeout), self._folder_row, None
+        )
+        identity.setVisible(backend is None)
+        if backend:
+            for field in self._fields:
+                field.set(getattr(backend, field.name))
+            if backend.kind == "hosted":
+                model.set_placeholder(HOSTED_MODEL)
+        for field in (self._name, *self._fields):
+            field.edited.connect(self.enable)
+        self._kind.activated.connect(self._draw)
+        self._draw()
+
+    def _draw(self) -> None:
+        kind = self._kind.value
+        self._about.setText(_ABOUT[kind])
+        self._url.set_placeholder(VLLM_URL if kind == "vllm" else "such as http://127.0.0.1:8080")
+        self._folder_row.setVisible(kind == "vllm")
+        self.enable()
+
+    def ready(self) -> bool:
+        addressed = self._url.value or (self._kind.value == "vllm" and not self._backend)
+        return bool((self._backend or self._name.value) and addressed and all(field.valid for field in self._fields))
+
+    def proceed(self) -> None:
+        backend, name, kind = self._backend, self._name.value, self._kind.value
+        values: dict[str, Any] = {field.name: field.value for field in self._fields}
+        if kind != "vllm":
+            del values["versions_folder"]
+        if backend:
+            self.save(lambda client: client.edit_backend(backend.name, **values))
+        else:
+            self.save(lambda client: client.add_backend(name, kind=kind, **values))
+
+
+class KeyDialog(_Saving):
+    def __init__(self, context: Context, parent: QWidget, backend: Backend) -> None:
+        super().__init__(context, parent, f"The key of {backend.name}", "Save")
+        self._name = name = backend.name
+        self._key = line_edit(
+            "Key", "A key is stored; a new one replaces it" if backend.key_stored else "Paste it here"
+        )
+        self._key.setEchoMode(QLineEdit.EchoMode.Password)
+        self._key.textEdited.connect(self.enable)
+        remove = Button("Remove key", lambda: self.save(lambda client: client.remove_backend_key(name)), icon="trash")
+        about = (
+            "It is kept in the system keyring of the engine’s machine, and never shown again. "
+            f"The variable {backend.key_variable} can give it instead."
+        )
+        self.fill(Label(about, "small", wrap=True), captioned("Key", row((self._key, 1), remove)), None)
+        remove.setVisible(backend.key_stored)
+        if backend.key_source == backend.key_variable:
+            self._key.setEnabled(False)
+            self.notice.say(f"Set by the environment variable {backend.key_variable}.", "warning")
+        self.enable()
+
+    def ready(self) -> bool:
+        return bool(self._key.text().strip())
+
+    def proceed(self) -> None:
+        name, key = self._name, self._key.text()
+        self.save(lambda client: client.set_backend_key(name, key))

@@ -1,0 +1,141 @@
+"""The other servers that archetypes can list, with their health."""
+
+from collections.abc import Callable
+from functools import partial
+
+from PySide6.QtWidgets import QFrame
+
+from greenroom.core.client import Client
+from greenroom.core.schema.backends import Backend, State
+
+from ...context import Context
+from ...observe import watch
+from ...theme import PAD
+from ...widgets.basics import Button, Label
+from ...widgets.layout import column, row
+from ...widgets.notices import Notice, ask
+from ...widgets.table import Column, Table
+from ...wording import DASH, joined, number
+from .backend_dialogs import KINDS, BackendDialog, KeyDialog
+
+STATE_TONES: dict[State, str] = {
+    "up": "accent",
+    "down": "danger",
+    "busy": "warning",
+    "off": "muted",
+    "unknown": "muted",
+}
+ROWS_SHOWN = 5
+
+
+def _address(backend: Backend) -> str:
+    return joined(backend.url, backend.model or ", ".join(backend.models))
+
+
+_COLUMNS: list[Column[Backend]] = [
+    Column("Backend", lambda b: b.name, icon=lambda b: ("dot", STATE_TONES[b.state])),
+    Column("Kind", lambda b: KINDS[b.kind]),
+    Column("State", lambda b: b.state, tone=lambda b: STATE_TONES[b.state], tip=lambda b: b.problem or ""),
+    Column("Address and model", _address, wide=True),
+    Column("Probe", lambda b: number(b.latency_ms, "{:.0f} ms"), figure=lambda b: b.latency_ms),
+    Column(
+        "Adapters",
+        lambda b: f"{len(b.adapters):,}" if b.kind == "vllm" else DASH,
+        figure=lambda b: len(b.adapters),
+        tip=lambda b: "\n".join(b.adapters),
+    ),
+    Column("Replies", lambda b: f"{b.requests:,}", figure=lambda b: b.requests),
+    Column("Failed", lambda b: f"{b.failures:,}", figure=lambda b: b.failures),
+]
+
+
+class BackendsCard(QFrame):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.setProperty("kind", "card")
+        self._context, self._store = context, context.store
+        self.table = Table("Backends", _COLUMNS, lambda backend: backend.name)
+        self.table.picked.connect(self._enable)
+        self.table.activated.connect(self._edit_selected)
+        add = Button("Add…", lambda: self._open(BackendDialog(context, self, None)), icon="plus", tip="Add a server")
+        self._edit = Button("Edit…", self._edit_selected)
+        self._key = Button("Key…", self._ask_key, icon="key")
+        self._switch = Button("Turn off", self._toggle)
+        self._probe = Button("Probe", self._probe_all, icon="arrows-clockwise", tip="Ask each one that is on, now")
+        self._remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove backend")
+        self._probing = False
+        self._problems, self.notice = Label(kind="small", tone="danger", wrap=True), Notice()
+        buttons = (add, self._edit, self._key, self._switch, self._probe, self._remove)
+        heading = row(Label("Other backends", "heading"), None, *buttons)
+        self.setLayout(column(heading, self.notice, self.table, self._problems, margin=(PAD, 10, PAD, 8)))
+        watch(self, self._draw, self._store.status)
+
+    def _draw(self) -> None:
+        backends = self._store.backends()
+        self.table.set_rows(backends)
+        rows = min(len(backends), ROWS_SHOWN) * self.table.sizeHintForRow(0)
+        self.table.setFixedHeight(self.table.header().sizeHint().height() + rows + 4)
+        self._problems.say("\n".join(backend.problem for backend in backends if backend.problem))
+        self._enable()
+
+    def _enable(self) -> None:
+        selected = self.table.selected
+        for button in (self._edit, self._key, self._switch):
+            button.setEnabled(selected is not None)
+        self._switch.relabel("Turn on" if selected and not selected.enabled else "Turn off")
+        self._remove.setEnabled(selected is not None and not selected.from_settings)
+        self._probe.setEnabled(any(backend.enabled for backend in self.table.rows) and not self._probing)
+
+    def _open(self, dialog: BackendDialog | KeyDialog) -> None:
+        self.notice.hide()
+        dialog.saved.connect(self._keep)
+        dialog.open()
+
+    def _keep(self, backend: Backend) -> None:
+        self._store.keep_backends([backend])
+        self.table.select(backend.name)
+        self._enable()
+
+    def _edit_selected(self) -> None:
+        if backend := self.table.selected:
+            self._open(BackendDialog(self._context, self, backend))
+
+    def _ask_key(self) -> None:
+        if backend := self.table.selected:
+            self._open(KeyDialog(self._context, self, backend))
+
+    def _change(self, work: Callable[[Client], Backend | None]) -> None:
+        self.notice.hide()
+        self._context.bridge.call(work, lambda backend: backend and self._keep(backend), self.notice.error)
+
+    def _toggle(self) -> None:
+        if backend := self.table.selected:
+            switch = partial(
+                self._change, lambda client: client.edit_backend(backend.name, enabled=not backend.enabled)
+            )
+            if backend.kind == "hosted" and not backend.enabled:
+                detail = (
+                    f"Conversations with the archetypes that list {backend.name} may then be sent to {backend.url}."
+                )
+                ask(self, "Turn on the hosted fallback?", detail, {"Turn on": switch})
+            else:
+                switch()
+
+    def _probe_all(self) -> None:
+        self._set_probing(True)
+        self._context.bridge.call(
+            Client.probe_backends,
+            self._store.keep_backends,
+            self.notice.error,
+            always=partial(self._set_probing, False),
+        )
+
+    def _set_probing(self, probing: bool) -> None:
+        self._probing = probing
+        self._enable()
+
+    def _ask_remove(self) -> None:
+        if backend := self.table.selected:
+            remove = partial(self._change, lambda client: client.remove_backend(backend.name))
+            detail = "Its key is deleted and its adapters are unloaded. The server itself keeps running."
+            ask(self, f"Remove {backend.name}?", detail, {"Remove": remove})
