@@ -1,85 +1,127 @@
-"""Talking to an archetype."""
+"""Talking to an archetype, or to several side by side."""
 
-import contextlib
 import sys
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from ..client import Client, Delta, InvalidInputError, Reply, UnavailableError
-from . import output
+from ..client import Client, InvalidInputError, Reply
+from ..schema.chat import MOST_SIDES
+from . import batches, conversations, output
 from .common import TargetArgument, connect, group
+from .replies import MaxTokensOption, TemperatureOption, sampling, show_replies, speaker
 
 commands = group()
+commands.add_typer(conversations.conversation, name="conversation")
+commands.add_typer(batches.batch, name="batch")
 
 
 @commands.command()
 def chat(
     target: TargetArgument,
     text: Annotated[str | None, typer.Argument(help="Left out: a conversation, a line at a time.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    max_tokens: Annotated[int | None, typer.Option()] = None,
+    beside: Annotated[
+        list[str] | None, typer.Option("--with", metavar="NAME[@VERSION]", help="Ask this one too. Up to three.")
+    ] = None,
+    save: Annotated[bool, typer.Option("--save", help="Keep it as a new conversation.")] = False,
+    conversation: Annotated[int | None, typer.Option(metavar="ID", help="Continue a saved conversation.")] = None,
+    reasoning: Annotated[bool, typer.Option(help="Show a model's reasoning.")] = False,
+    temperature: TemperatureOption = None,
+    max_tokens: MaxTokensOption = None,
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int | None = None,
 ) -> None:
     """Send a message, or hold a conversation."""
-    options = {"temperature": temperature, "max_tokens": max_tokens, "top_p": top_p, "top_k": top_k, "seed": seed}
+    targets = [target, *(beside or ())]
+    if len(targets) > MOST_SIDES:
+        raise typer.BadParameter(f"At most {MOST_SIDES} answer side by side. For more, use `greenroom batch run`.")
+    if save and conversation is not None:
+        raise typer.BadParameter("--save starts a conversation and --conversation continues one. Give one of them.")
     if text is None and output.as_json:
         if sys.stdin.isatty():
             raise typer.BadParameter("With --json, give TEXT or pipe it in.")
         text = sys.stdin.read()
     client = connect()
-    if text is None:
-        _converse(client, target, options)
+    number = client.new_conversation().id if save else conversation
+    talk = _Talk(client, targets, number, sampling(temperature, max_tokens, top_p, top_k, seed), reasoning)
+    try:
+        if text is None:
+            talk.converse()
+        else:
+            replies = talk.say(text)
+            result = {"replies": replies} if beside else replies[0].model_dump()
+            output.result(result if number is None else {**result, "conversation": number}, "")
+    finally:
+        if save and number is not None:
+            _keep_unless_empty(client, number)
+
+
+def _keep_unless_empty(client: Client, conversation: int) -> None:
+    if client.conversation(conversation).turns:
+        output.remark(f"Saved as conversation {conversation}.")
     else:
-        output.result(_ask(client, target, [{"role": "user", "content": text}], options), "")
+        client.delete_conversation(conversation)
 
 
-def _ask(client: Client, target: str, messages: list[dict[str, str]], options: dict[str, Any]) -> Reply:
-    with contextlib.ExitStack() as loading:
+@dataclass
+class _Talk:
+    client: Client
+    targets: list[str]
+    conversation: int | None
+    options: dict[str, Any]
+    reasoning: bool
+    _history: list[dict[str, str]] = field(default_factory=list)
+    """The engine keeps that of a saved conversation."""
+    _last: list[Reply] = field(default_factory=list)
 
-        def show(delta: Delta) -> None:
-            loading.close()
-            print(output.printable(delta.reasoning), end="", file=sys.stderr, flush=True)
-            print(output.printable(delta.text), end="", flush=True)
+    def say(self, text: str) -> list[Reply]:
+        asked = [*self._history, {"role": "user", "content": text}]
+        ask = partial(self.client.compare, self.targets, asked, conversation=self.conversation, **self.options)
+        self._last = show_replies(self.targets, ask, reasoning=self.reasoning)
+        if self.conversation is None:
+            lead = min(self._last, key=lambda reply: (reply.error is not None, not reply.text))
+            self._history = [*asked, {"role": "assistant", "content": lead.text}]
+        return self._last
 
-        progress = loading.enter_context(output.progress())
-        reply = client.chat(
-            target, messages, on_delta=None if output.as_json else show, on_progress=progress, **options
-        )
-    if reply.finish_reason == "cancelled":
-        raise UnavailableError("The engine was stopped before the reply had ended. Ask again.")
-    if not output.as_json:
-        print(flush=True)
-        speed = f" · {reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else ""
-        cut = " · cut at the token limit" if reply.finish_reason == "length" else ""
-        step = "" if reply.step is None else f" · run {reply.run}, step {reply.step}"
-        output.remark(
-            f"[{reply.archetype}@{reply.version}{step} · {reply.backend} · {reply.tokens} tokens{speed}{cut}]"
-        )
-    output.warn(filter(None, [reply.fallback]))
-    return reply
+    def converse(self) -> None:
+        if self.conversation is not None:
+            self.client.conversation(self.conversation)
+        with output.progress() as show:
+            first = self.client.load(self.targets[0], on_progress=show)
+        names = ", ".join([f"{first.archetype}@{first.version}", *self.targets[1:]])
+        picking = " The first reply is continued unless you type /pick N." if len(self.targets) > 1 else ""
+        output.remark(f"Talking to {names}.{picking} Ctrl+C stops a reply; Ctrl+D leaves.")
+        while True:
+            try:
+                line = input("> " if sys.stdin.isatty() else "")
+            except (EOFError, KeyboardInterrupt):
+                return
+            try:
+                if picking and line.split()[:1] == ["/pick"]:
+                    self._pick(line.split()[-1])
+                elif line.strip():
+                    self.say(line)
+            except KeyboardInterrupt:
+                self._last = []
+                output.remark("\n[stopped]")
+            except InvalidInputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                output.remark(f"Error: {error}")
 
-
-def _converse(client: Client, target: str, options: dict[str, Any]) -> None:
-    with output.progress() as show:
-        loaded = client.load(target, on_progress=show)
-    output.remark(f"Talking to {loaded.archetype}@{loaded.version}. Ctrl+C stops a reply; Ctrl+D leaves.")
-    messages: list[dict[str, str]] = []
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "")
-        except (EOFError, KeyboardInterrupt):
-            return
-        if not line.strip():
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
-        try:
-            messages = [*asked, {"role": "assistant", "content": _ask(client, target, asked, options).text}]
-        except KeyboardInterrupt:
-            output.remark("\n[stopped]")
-        except InvalidInputError as error:
-            if not sys.stdin.isatty():
-                raise
-            output.remark(f"Error: {error}")
+    def _pick(self, number: str) -> None:
+        sound = {str(side + 1): side for side, reply in enumerate(self._last) if reply.error is None}
+        if number not in sound:
+            raise InvalidInputError(f"There is no such reply. Pick one of: {', '.join(sound) or 'none so far'}.")
+        reply = self._last[sound[number]]
+        if self.conversation is None:
+            self._history[-1]["content"] = reply.text
+        else:
+            sides = self.client.conversation(self.conversation).turns[-1].sides
+            if reply not in (shown := [side.reply for side in sides]):
+                raise InvalidInputError("The conversation has moved on. Use `greenroom conversation pick`.")
+            self.client.pick_reply(self.conversation, sides[shown.index(reply)].id or 0)
+        output.remark(f"Continuing from {speaker(reply)}.")

@@ -1,0 +1,259 @@
+"""Batch inference over a file."""
+
+import csv
+import json
+import tracemalloc
+
+import pytest
+
+from greenroom.core.client import Cancel, Client, ConflictError, InvalidInputError, NotFoundError, UnavailableError
+from greenroom.core.pipeline.batch_export import export_batch
+from greenroom.core.pipeline.batch_run import MOST_FAILURES_IN_A_ROW
+from greenroom.core.pipeline.batches import Batches
+from greenroom.core.schema.batches import BatchExportRequest, BatchItemsQuery, NewBatch
+from greenroom.core.schema.chat import Reply
+from greenroom.core.schema.task import Task
+from tests.support.engines import eventually, kill_engine
+from tests.support.models import make_adapter, make_base
+
+GREEDY = {"temperature": 0, "max_tokens": 6}
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_base, tmp_path_factory):
+    return make_adapter(tiny_base, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture
+def cast(client, tiny_base, adapter):
+    client.add_archetype("a", base=tiny_base, adapter=adapter, quantization="none")
+    client.add_archetype("b", base=tiny_base, quantization="none")
+    yield
+    for batch in client.batches():
+        client.delete_batch(client.stop_batch(batch.id).id)
+
+
+def write_csv(path, *rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def prompts(folder, count):
+    return write_csv(folder / "prompts.csv", ["prompt"], *([f"item {number}"] for number in range(count)))
+
+
+def replies(client, batch):
+    return [item.reply for item in client.batch_items(batch, limit=1000)]
+
+
+def at_first_answer(action):
+    return lambda news: news.message.startswith("Answering") and news.done and action()
+
+
+class Echo:
+    """In the dispatcher's place, for tests of the bookkeeping alone."""
+
+    def __init__(self, answer=lambda target, question: None):
+        self.answer, self.asked = answer, 0
+
+    def reply(self, target, question, task):
+        assert not question.interactive
+        self.asked += 1
+        self.answer(target, question)
+        return Reply(archetype=target.name, text=question.messages[-1]["content"])
+
+
+def echo_batch(hand, echo, path, targets, **fields):
+    batches = Batches(hand.engine.store, hand.engine.library, echo)
+    return batches, batches.add(NewBatch(dataset=hand.dataset(path), targets=targets, **fields), Task())
+
+
+def test_results_keep_request_order_and_one_failure_spoils_no_other(client, cast, tmp_path):
+    rows = [["7", "=1+1", "Be brief", "2"], ["8", "", "", "x"], ["9", "x" * 3000, "", ""], ["10", "last", "", ""]]
+    path = write_csv(tmp_path / "in.csv", ["id", "ask", "role", "gold"], *rows)
+    columns = {"prompt": "ask", "system": "role", "response": "gold"}
+    made, seen = client.new_batch(path, ["a", "B"], map=columns, **GREEDY), []
+    assert (made.status, made.total, [skip.row for skip in made.skipped]) == ("stopped", 6, [2])
+    done = client.run_batch(made.id, on_progress=seen.append)
+    assert (done.status, done.answered, done.failed, seen[-1].done, seen[-1].total) == ("completed", 4, 2, 6, 6)
+    assert [item.index for item in client.batch_items(made.id, failed=True)] == [2, 3]
+
+    written = client.export_batch(made.id, tmp_path / "out.jsonl")
+    lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [(line["row"], line["target"]) for line in lines] == [
+        (r, t) for r in (1, 3, 4) for t in ("a@v1.0.0", "b@base")
+    ]
+    assert lines[0]["prompt"] == [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "=1+1"}]
+    assert (lines[0]["source"], lines[0]["backend"]) == ({"id": "7", "gold": "2"}, "local")
+    assert "tokens long" in lines[2]["error"]
+    for line in (*lines[:2], *lines[4:]):
+        assert line["response"] == client.chat(line["target"], line["prompt"], **GREEDY).text
+    assert written.warnings == ["2 items failed; the error column says why."]
+
+
+def test_csv_results_are_safe_in_a_spreadsheet(client, cast, tmp_path):
+    made = client.new_batch(write_csv(tmp_path / "in.csv", ["prompt", "=note"], ["=1+1", "@x"]), "b", **GREEDY)
+    assert client.export_batch(made.id, tmp_path / "out.csv").warnings == ["1 item left out, with no answer yet."]
+    client.run_batch(made.id)
+    client.export_batch(made.id, tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        (result,) = csv.DictReader(file)
+    assert (result["prompt"], result["source.=note"], result["version"]) == ("'=1+1", "'@x", "base")
+
+
+@pytest.mark.parametrize("how", ["cancel", "hang up", "stop"])
+def test_a_resumed_batch_is_as_one_that_never_stopped(client, cast, tmp_path, how):
+    client.update_settings(max_batch_size=1, max_tokens=8, temperature=1)
+    path, cancel = prompts(tmp_path, 24), Cancel()
+    whole, broken = (client.new_batch(path, "a", seed=5).id for _ in range(2))
+    client.run_batch(whole)
+
+    def interrupt():
+        with pytest.raises(ConflictError, match="is running"):
+            client.run_batch(broken)
+        with pytest.raises(ConflictError, match="Stop it first"):
+            client.delete_batch(broken)
+        if how == "hang up":
+            raise KeyboardInterrupt
+        cancel.cancel() if how == "cancel" else client.stop_batch(broken)
+
+    once = [interrupt]
+    try:
+        client.run_batch(broken, cancel=cancel, on_progress=at_first_answer(lambda: once and once.pop()()))
+    except KeyboardInterrupt:
+        eventually(lambda: client.batch(broken).status != "running")
+    kept = [reply for reply in replies(client, broken) if reply]
+    assert (client.batch(broken).status, 0 < len(kept) < 24) == ("stopped", True)
+
+    # Neither the live version, nor the settings, nor the data are now what they were.
+    client.rollback("a")
+    client.update_settings(max_tokens=2, temperature=0)
+    client.remove_dataset(client.dataset(client.batch(broken).dataset))
+    assert client.run_batch(broken).answered == 24
+    after = replies(client, broken)
+    # A reply holds its latency, so one made again would differ.
+    assert after[: len(kept)] == kept
+    assert [(reply.version, reply.text) for reply in after] == [("v1.0.0", r.text) for r in replies(client, whole)]
+
+
+def test_a_killed_engine_loses_no_answer_and_repeats_none(client, shared_home, tiny_base, tmp_path):
+    client.add_archetype("a", base=tiny_base, quantization="none")
+    client.update_settings(max_batch_size=2)
+    batch = client.new_batch(prompts(tmp_path, 100), "a", **GREEDY).id
+    once = [lambda: kill_engine(client, shared_home)]
+    with pytest.raises(UnavailableError):
+        client.run_batch(batch, on_progress=at_first_answer(lambda: once and once.pop()()))
+    with Client.connect() as again:
+        found, kept = again.batch(batch), replies(again, batch)
+        assert (found.status, 0 < found.answered < 100) == ("stopped", True)
+        assert found.answered == sum(reply is not None for reply in kept)
+        assert again.run_batch(batch).answered == 100
+        assert again.status().loaded[0].requests == 100 - found.answered
+        assert all(old in (None, new) for old, new in zip(kept, replies(again, batch), strict=True))
+        again.delete_batch(batch)
+
+
+def test_an_archetype_that_changed_waits_while_the_others_go_on(client, cast, tmp_path):
+    batch, prompt = client.new_batch(prompts(tmp_path, 3), ["b", "a"], **GREEDY).id, client.archetype("b").system_prompt
+    client.edit_archetype("b", system_prompt="Something else")
+    stopped = client.run_batch(batch)
+    assert (stopped.status, stopped.answered) == ("stopped", 3)
+    assert "b@base wait, because" in stopped.problems[0]
+    client.edit_archetype("b", system_prompt=prompt)
+    done = client.run_batch(batch)
+    assert (done.status, done.answered, done.problems) == ("completed", 6, [])
+
+
+def test_a_batch_that_cannot_be_made_says_why_and_leaves_nothing(client, cast, tmp_path):
+    path = prompts(tmp_path, 2)
+    for targets, options, kind, message in (
+        (["a", "nobody"], {}, NotFoundError, "no archetype 'nobody'"),
+        (["a", "a@v1.0.0"], {}, InvalidInputError, "named twice"),
+        (["a@training"], {}, InvalidInputError, "change at every step"),
+        ([], {}, InvalidInputError, "targets"),
+        (["a"], {"map": {"prompt": "promt"}}, InvalidInputError, "Did you mean 'prompt'"),
+        (["a"], {"max_token": 3}, InvalidInputError, "Did you mean 'max_tokens'"),
+    ):
+        with pytest.raises(kind, match=message):
+            client.new_batch(path, targets, **options)
+    assert client.batches() == []
+    with pytest.raises(NotFoundError, match="no batch 99999"):
+        client.run_batch(99999)
+
+
+def test_a_fallback_at_the_start_is_named_in_every_reply(client, cast, tmp_path):
+    client.update_settings(use_rl_model=False)
+    made = client.new_batch(prompts(tmp_path, 1), "a", **GREEDY)
+    (reply,) = replies(client, client.run_batch(made.id).id)
+    assert (reply.version, "use_rl_model" in reply.fallback, "use_rl_model" in made.warnings[0]) == ("base", True, True)
+
+
+def test_bases_that_do_not_fit_together_take_turns(hand, tmp_path):
+    hand.set(max_loaded_bases=1)
+    hand.add("a")
+    hand.add("b", make_base(tmp_path / "other", seed=3))
+    batches, made = echo_batch(hand, hand.engine.dispatcher, prompts(tmp_path, 3), ["a", "b"], **GREEDY)
+    assert batches.run(made.id, Task()).answered == 6
+    assert len(hand.activity("evict")) == 1
+
+
+ASKED = [{"role": "user", "content": "q"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "source"),
+    [
+        ("lines.txt", "q\n", {}),
+        ("open.jsonl", json.dumps({"messages": ASKED, "id": 1}), {"id": 1}),
+        ("chat.jsonl", json.dumps({"messages": [*ASKED, {"role": "assistant", "content": "r"}]}), {"reference": "r"}),
+        ("pairs.csv", "prompt,chosen,rejected\nq,r,bad", {"reference": "r"}),
+        ("scored.csv", "prompt,response,reward\nq,r,-1", {"response": "r", "reward": "-1"}),
+    ],
+)
+def test_every_kind_of_data_gives_its_prompt(hand, tmp_path, name, text, source):
+    hand.add("a")
+    (tmp_path / name).write_text(text)
+    batches, made = echo_batch(hand, Echo(), tmp_path / name, ["a"])
+    (item,) = batches.stored.items(made, BatchItemsQuery())
+    assert (item.row, item.prompt, item.source) == (1, ASKED, source)
+
+
+def test_a_target_that_keeps_failing_is_set_aside_and_a_resume_tries_its_failures_again(hand, tmp_path):
+    def refuse_b(target, _):
+        if target.name == "b":
+            raise UnavailableError("The server is down.")
+
+    hand.set(max_batch_size=1)
+    hand.add("a")
+    hand.add("b")
+    echo = Echo(refuse_b)
+    batches, made = echo_batch(hand, echo, prompts(tmp_path, 80), ["a", "b"])
+    stopped = batches.run(made.id, Task())
+    assert (stopped.status, stopped.answered, stopped.failed) == ("stopped", 80, MOST_FAILURES_IN_A_ROW)
+    assert "The server is down." in stopped.problems[0]
+    echo.answer, echo.asked = lambda *_: None, 0
+    done = batches.run(made.id, Task())
+    assert (done.status, done.answered, done.failed, echo.asked) == ("completed", 160, 0, 80)
+
+
+def test_memory_does_not_grow_with_the_file_and_deleting_leaves_nothing(hand, tmp_path):
+    hand.add("a")
+    hand.set(max_batch_size=2)
+    database, peaks = hand.engine.store.database, []
+    database.execute("PRAGMA synchronous = OFF")
+    for rows in (1000, 2000):
+        path = write_csv(tmp_path / "long.csv", ["prompt"], *([f"{n} {'x' * 2000}"] for n in range(rows)))
+        dataset, batches = hand.dataset(path), Batches(hand.engine.store, hand.engine.library, Echo())
+        hand.engine.library.open(dataset, {}, Task())
+        tracemalloc.start()
+        done = batches.run(batches.add(NewBatch(dataset=dataset, targets=["a"]), Task()).id, Task())
+        assert export_batch(batches.stored, done, BatchExportRequest(), tmp_path / "out", Task()).rows == rows
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        batches.remove(done.id)
+    # The second file's further prompts alone are 2 MB.
+    assert peaks[1] - peaks[0] < 500_000
+    assert [database.rows(f"SELECT * FROM {table}") for table in ("batches", "batch_prompts", "batch_replies")] == [
+        []
+    ] * 3
