@@ -127,10 +127,15 @@ class Renderer:
         prompt = self.prompt(messages, content.get("tools"))
         return [Example(prompt, [IGNORED] * len(prompt))]
 
-    def _document(self, text: str) -> Example:
-        ids, bos, eos = self.encode(text), self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+    def opening(self, text: str) -> list[int]:
+        """Plain text as the start of a document, with no template."""
+        ids, bos = self.encode(text), self.tokenizer.bos_token_id
         if bos is not None and ids[:1] != [bos] and self.tokenizer.encode("")[:1] == [bos]:
-            ids = [bos, *ids]
+            return [bos, *ids]
+        return ids
+
+    def _document(self, text: str) -> Example:
+        ids, eos = self.opening(text), self.tokenizer.eos_token_id
         if eos is not None and ids[-1:] != [eos]:
             ids = [*ids, eos]
         # Nothing comes before the first token to predict it from.

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 
 class GreenroomError(Exception):
@@ -11,6 +11,12 @@ class GreenroomError(Exception):
 
     code: ClassVar[str] = "failed"
     http_status: ClassVar[int] = 500
+    param: str | None = None
+    """The request's field that is at fault, where one is."""
+
+    def about(self, param: str | None) -> Self:
+        self.param = param
+        return self
 
     def to_json(self) -> dict[str, str]:
         return {"code": self.code, "message": str(self)}
@@ -24,6 +30,13 @@ class InvalidInputError(GreenroomError):
 class UnauthorizedError(GreenroomError):
     code = "unauthorized"
     http_status = 401
+
+
+class ForbiddenError(GreenroomError):
+    """The request comes from a foreign page or host name, or its key does not open the route."""
+
+    code = "forbidden"
+    http_status = 403
 
 
 class NotFoundError(GreenroomError):
@@ -48,6 +61,18 @@ class DamagedError(GreenroomError):
 class CancelledError(GreenroomError):
     code = "cancelled"
     http_status = 409
+
+
+class TooLargeError(GreenroomError):
+    code = "too_large"
+    http_status = 413
+
+
+class BusyError(GreenroomError):
+    """The queue is full. The same request may pass later."""
+
+    code = "queue_full"
+    http_status = 429
 
 
 class UnavailableError(GreenroomError):

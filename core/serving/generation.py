@@ -11,8 +11,20 @@ from ..schema.errors import GreenroomError
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
+    from .steering import Steering
 
 Finish = Literal["stop", "length", "cancelled"]
+
+
+class OwnStop(threading.Event):
+    """Ends one generation without ending its task, and reads as set once the task's is. To be polled, not awaited."""
+
+    def __init__(self, of_task: threading.Event) -> None:
+        super().__init__()
+        self._of_task = of_task
+
+    def is_set(self) -> bool:
+        return self._of_task.is_set() or super().is_set()
 
 
 @dataclass(eq=False)
@@ -36,6 +48,8 @@ class Generation:
     """How many of the prompt's tokens came from a cache."""
     finish: Finish | None = None
     stop_token: int | None = None
+    steering: "Steering | None" = None
+    """None unless the request has a bias, a penalty or a grammar, or wants log-probabilities."""
     _ended: threading.Event = field(default_factory=threading.Event)
     _out: queue.SimpleQueue[int | GreenroomError | None] = field(default_factory=queue.SimpleQueue)
 
@@ -44,6 +58,8 @@ class Generation:
         if token in self.stop_tokens:
             self.stop_token = token
             return "stop"
+        if self.steering and not self.steering.advance(token):
+            return "cancelled"
         self.tokens.append(token)
         self._out.put(token)
         return "length" if len(self.tokens) >= self.limit else None
@@ -51,6 +67,8 @@ class Generation:
     def end(self, outcome: Finish | GreenroomError) -> None:
         # Whoever still holds this request must not keep an evicted adapter alive.
         self.adapter = None
+        if self.steering and self.steering.failure:
+            outcome = self.steering.failure
         if isinstance(outcome, GreenroomError):
             self._out.put(outcome)
         else:

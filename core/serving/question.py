@@ -26,3 +26,15 @@ class Question:
     interactive: bool = True
     on_start: Callable[[Reply], None] = lambda _: None
     """Hears who answers, once, before any text. From then on no other backend takes over."""
+
+    @property
+    def callable_tools(self) -> Tools:
+        """Those that `tool_choice` leaves."""
+        if isinstance(self.tool_choice, str):
+            return [] if self.tool_choice == "none" else self.tools or []
+        name = self.tool_choice["function"]["name"]
+        return [tool for tool in self.tools or [] if tool["function"]["name"] == name]
+
+    @property
+    def must_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice not in ("auto", "none")

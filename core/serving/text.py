@@ -1,56 +1,105 @@
 """Tokens as text, piece by piece."""
 
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..schema.events import Delta
+from ..schema.events import Delta, TokenChance
+from .reasoning import OPEN, Reasoning, prompt_ends_with
+from .stops import StopStrings
+from .tool_calls import CallReader
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_MOST_TOKENS_IN_A_CHARACTER = 4
 
 
-class TextStream:
-    """Holds back half a character, and keeps a leading <think> block apart from the reply."""
+class _Decoder:
+    """Holds back half a character."""
 
-    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Any, following: list[int]) -> None:
         self._tokenizer = tokenizer
         # A token's text can depend on the one before, so a few are decoded together.
-        self._window: list[int] = []
-        self._decoded = 0
-        # Some templates open the block themselves.
-        self._all = _OPEN if self._decode(prompt[-12:]).rstrip().endswith(_OPEN) else ""
-        self.text = ""
-        self.reasoning = ""
+        endings = (following[-count:] for count in range(1, _MOST_TOKENS_IN_A_CHARACTER + 1) if following)
+        self._window = next((ending for ending in endings if "\ufffd" not in self._decode(ending)), [])
+        self._mark()
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text
 
-    def add(self, token: int) -> Delta | None:
+    def _mark(self) -> None:
+        self._known_tokens, self._known_length = len(self._window), len(self._decode(self._window))
+
+    def add(self, token: int) -> str:
         self._window.append(token)
-        return self._advance(final=False)
+        return self.take(final=False)
+
+    def take(self, final: bool) -> str:
+        piece = self._decode(self._window)[self._known_length :]
+        if not piece or (piece.endswith("\ufffd") and not final):
+            return ""
+        del self._window[: self._known_tokens]
+        self._mark()
+        return piece
+
+
+class TextStream:
+    """Decodes, then takes out the reasoning, then the tool calls, and ends what is left at a stop string."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        *,
+        verbatim: bool = False,
+        stop: Sequence[str] = (),
+        calls: CallReader | None = None,
+        marks: Mapping[int, str] | None = None,
+    ) -> None:
+        """`verbatim` text continues the prompt, with nothing trimmed. `marks` are special tokens to be spelled out."""
+        self._decoder = _Decoder(tokenizer, prompt if verbatim else [])
+        self._reasoning = None if verbatim else Reasoning(opened=prompt_ends_with(OPEN, tokenizer, prompt))
+        self._calls = calls
+        self._stops = StopStrings(stop) if stop else None
+        self._marks = marks or {}
+        self._length = 0
+        self._unsent: deque[tuple[int, TokenChance]] = deque()
+        """Each with the place where its token's text begins."""
+        self.text = ""
+        self.reasoning = ""
+        self.logprobs: list[TokenChance] = []
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string has come, so no more tokens are wanted."""
+        return self._stops is not None and self._stops.found
+
+    def add(self, token: int, chance: TokenChance | None = None) -> Delta | None:
+        if chance:
+            self._unsent.append((self._length, chance))
+        if mark := self._marks.get(token):
+            return self._advance(self._decoder.take(final=True) + mark, final=False)
+        return self._advance(self._decoder.add(token), final=False)
 
     def finish(self) -> Delta | None:
-        return self._advance(final=True)
+        return None if self.stopped else self._advance(self._decoder.take(final=True), final=True)
 
-    def _advance(self, final: bool) -> Delta | None:
-        before, after = self._decode(self._window[: self._decoded]), self._decode(self._window)
-        if len(after) > len(before) and (final or not after.endswith("\ufffd")):
-            self._all += after[len(before) :]
-            self._window = self._window[self._decoded :]
-            self._decoded = len(self._window)
-        reasoning, text = _split(self._all, final)
-        delta = Delta(text=text[len(self.text) :], reasoning=reasoning[len(self.reasoning) :])
-        self.reasoning, self.text = reasoning, text
-        return delta if delta.text or delta.reasoning else None
+    def _advance(self, piece: str, final: bool) -> Delta | None:
+        self._length += len(piece)
+        thought, text = self._reasoning.feed(piece, final) if self._reasoning else ("", piece)
+        if self._calls:
+            text = self._calls.feed(text, final)
+        if self._stops:
+            text = self._stops.feed(text, final)
+        self.reasoning += thought
+        self.text += text
+        chances = self._chances_due(final) if self._unsent else None
+        return Delta(text=text, reasoning=thought, logprobs=chances) if text or thought or chances else None
 
-
-def _split(text: str, final: bool) -> tuple[str, str]:
-    """Reasoning and reply. Until `final`, each only ever grows."""
-    text = text.lstrip()
-    if not text.startswith(_OPEN):
-        return "", "" if not final and _OPEN.startswith(text) else text
-    reasoning, closed, reply = text.removeprefix(_OPEN).partition(_CLOSE)
-    if not closed and not final:
-        head, bracket, tail = reasoning.rpartition("<")
-        if bracket and _CLOSE.startswith(bracket + tail):
-            reasoning = head
-    return reasoning.strip(), reply.lstrip()
+    def _chances_due(self, final: bool) -> list[TokenChance] | None:
+        """They wait with their text, or they would spell out a stop string."""
+        passed = self._length - sum(len(part.held) for part in (self._reasoning, self._calls, self._stops) if part)
+        due = []
+        while self._unsent and (self._unsent[0][0] < passed or (final and not self.stopped)):
+            due.append(self._unsent.popleft()[1])
+        self.logprobs += due
+        return due or None
