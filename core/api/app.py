@@ -9,26 +9,30 @@ from ..engine import Engine
 from ..schema.base import Record
 from ..schema.errors import GreenroomError, InvalidInputError, NotFoundError, describe_problems, explain
 from ..schema.release import VERSION
+from .access_routes import access_routes
 from .archetype_routes import archetype_routes
 from .backend_routes import backend_routes
 from .chat_routes import chat_routes
 from .data_routes import data_routes
-from .guard import Guard, error_response
+from .failures import error_response
+from .keys import Keys
 from .lifetime import Lifetime
 from .model_routes import model_routes
+from .openai.routes import openai_routes
 from .run_routes import run_routes
 from .streams import Operations
 from .system_routes import system_routes
 
 
 async def _report(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, RequestValidationError):
-        return error_response(InvalidInputError(describe_problems(error.errors())))
+        return error_response(InvalidInputError(describe_problems(error.errors())), path)
     if isinstance(error, HTTPException):
         kind = NotFoundError if error.status_code == 404 else InvalidInputError
-        message = f"{request.method} {request.url.path}: {error.detail}. /openapi.json describes the routes."
-        return error_response(kind(message), error.status_code)
-    return error_response(explain(error))
+        message = f"{request.method} {path}: {error.detail}. /openapi.json describes the routes."
+        return error_response(kind(message), path, error.status_code)
+    return error_response(explain(error), path)
 
 
 def _build_types(kind: type[Record]) -> None:
@@ -38,11 +42,12 @@ def _build_types(kind: type[Record]) -> None:
         _build_types(subclass)
 
 
-def build_app(engine: Engine, token: str, operations: Operations, lifetime: Lifetime) -> ASGIApp:
+def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Lifetime) -> ASGIApp:
     _build_types(Record)
     app = FastAPI(title="Greenroom", version=VERSION, docs_url=None, redoc_url=None)
     for routes in (
         system_routes(engine, operations, lifetime),
+        access_routes(engine, keys),
         model_routes(engine, operations),
         archetype_routes(engine, operations),
         chat_routes(engine, operations),
@@ -51,6 +56,7 @@ def build_app(engine: Engine, token: str, operations: Operations, lifetime: Life
         run_routes(engine, operations),
     ):
         app.include_router(routes, prefix="/api")
+    app.include_router(openai_routes(engine, operations), prefix="/v1")
     for kind in (GreenroomError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _report)
-    return Guard(app, token, lifetime)
+    return app

@@ -23,6 +23,8 @@ from ..schema.release import VERSION
 from ..schema.units import MB
 from .address import claim_address
 from .app import build_app
+from .guard import Guard, is_loopback
+from .keys import Keys
 from .lifetime import Lifetime
 from .streams import Operations
 
@@ -47,7 +49,8 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
         try:
             settings = engine.settings()
             logging.getLogger().setLevel(settings.log_level.upper())
-            listener, url, token = claim_address(home, host or settings.host, settings.port if port is None else port)
+            host = host or settings.host
+            listener, url, token = claim_address(home, host, settings.port if port is None else port)
             log.info("Greenroom %s is at %s, with %s", VERSION, url, settings.model_dump_json())
             if unused := unused_variables():
                 engine.store.feed.note("warning", unused)
@@ -56,7 +59,7 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
                 write_private(home.engine_file, json.dumps({"url": url, "token": token, "pid": os.getpid()}))
                 on_ready(url)
 
-            _run(engine, listener, token, transient, announce)
+            _run(engine, listener, host, Keys(home, token), transient, announce)
         finally:
             engine.close()
             log.info("Stopped.")
@@ -85,10 +88,13 @@ def _exit_if_poisoned(error: BaseException) -> None:
         os._exit(CRASH_EXIT)
 
 
-def _run(engine: Engine, listener: socket.socket, token: str, transient: bool, announce: Callable[[], None]) -> None:
+def _run(
+    engine: Engine, listener: socket.socket, host: str, keys: Keys, transient: bool, announce: Callable[[], None]
+) -> None:
     operations = Operations(_exit_if_poisoned)
     lifetime = Lifetime(lambda: bool(engine.store.runs.active()))
-    app = build_app(engine, token, operations, lifetime)
+    exposed = not is_loopback(listener.getsockname()[0])
+    app = Guard(build_app(engine, keys, operations, lifetime), keys, lifetime, host=host, exposed=exposed)
     server = uvicorn.Server(
         uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=3)
     )

@@ -17,7 +17,7 @@ from ..engine import Engine
 from ..schema.errors import GreenroomError, explain
 from ..schema.events import Delta, Event, StatusEvent, StoppingEvent
 from ..schema.task import Task
-from .guard import error_response
+from .failures import error_response
 
 log = logging.getLogger(__name__)
 EVENT_STREAM = "text/event-stream"
@@ -28,7 +28,7 @@ def _frame(name: str, data: Any) -> str:
     return f"event: {name}\ndata: {json.dumps(to_jsonable_python(data))}\n\n"
 
 
-def _from_any_thread(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
+def from_any_thread(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
     loop = asyncio.get_running_loop()
 
     def put(item: Any) -> None:
@@ -42,7 +42,7 @@ def _from_any_thread(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
 def event_stream(engine: Engine) -> StreamingResponse:
     async def frames() -> AsyncIterator[str]:
         queue: asyncio.Queue[Event] = asyncio.Queue()
-        put, behind = _from_any_thread(queue), threading.Event()
+        put, behind = from_any_thread(queue), threading.Event()
 
         def listen(event: Event) -> None:
             # A stalled reader costs the engine nothing more; it is cut off when it reads again.
@@ -77,29 +77,36 @@ class Operations:
         for operation in list(self._tasks):
             self.stop(operation)
 
-    async def respond(self, request: Request, work: Callable[[Task], Any]) -> Response:
-        """With `Accept: text/event-stream`: `progress` and `delta` frames, then `result` or `error`. Else JSON."""
-        queue: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
-        put, operation = _from_any_thread(queue), secrets.token_hex(8)
-        streaming = EVENT_STREAM in request.headers.get("accept", "")
-        task = self._tasks[operation] = (
-            Task(lambda news: put(("delta" if isinstance(news, Delta) else "progress", news))) if streaming else Task()
-        )
+    def start(self, path: str, work: Callable[[Task], Any], task: Task, put: Callable[[tuple[str, Any]], None]) -> str:
+        """Returns the operation's id. From its thread, `put` gets a `result` or an `error` at the end."""
+        operation = secrets.token_hex(8)
 
         def run() -> None:
             try:
                 outcome = ("result", work(task))
             except Exception as error:
                 if not isinstance(error, GreenroomError):
-                    log.exception("%s failed", request.url.path)
+                    log.exception("%s failed", path)
                     self._on_error(error)
                 # A copy without the traceback, whose frames could keep a model in memory.
                 failure = explain(error)
-                outcome = ("error", type(failure)(str(failure)))
+                outcome = ("error", type(failure)(str(failure)).about(failure.param))
             del self._tasks[operation]
             put(outcome)
 
-        threading.Thread(target=run, name=f"request {request.url.path}", daemon=True).start()
+        self._tasks[operation] = task
+        threading.Thread(target=run, name=f"request {path}", daemon=True).start()
+        return operation
+
+    async def respond(self, request: Request, work: Callable[[Task], Any]) -> Response:
+        """With `Accept: text/event-stream`: `progress` and `delta` frames, then `result` or `error`. Else JSON."""
+        queue: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
+        put, path = from_any_thread(queue), request.url.path
+        streaming = EVENT_STREAM in request.headers.get("accept", "")
+        task = (
+            Task(lambda news: put(("delta" if isinstance(news, Delta) else "progress", news))) if streaming else Task()
+        )
+        operation = self.start(path, work, task, put)
         if streaming:
             headers = {"Greenroom-Operation": operation, "Cache-Control": "no-store"}
             return StreamingResponse(_relay(queue, task), media_type=EVENT_STREAM, headers=headers)
@@ -110,7 +117,7 @@ class Operations:
             name, data = await queue.get()
         finally:
             hang_up.cancel()
-        return error_response(data) if name == "error" else JSONResponse(to_jsonable_python(data))
+        return error_response(data, path) if name == "error" else JSONResponse(to_jsonable_python(data))
 
 
 async def _relay(queue: asyncio.Queue[tuple[str, Any]], task: Task) -> AsyncIterator[str]:

@@ -44,7 +44,7 @@ class ChangedEvent(Record):
     """A listing is out of date and should be fetched again."""
 
     type: Literal["changed"] = "changed"
-    topic: str = Field(description="archetypes, conversations, datasets, models or settings.")
+    topic: str = Field(description="Such as access, archetypes, conversations, datasets, models or settings.")
 
 
 class StoppingEvent(Record):

@@ -1,0 +1,25 @@
+"""The two secrets: the token opens every route, and the inference key opens /v1 alone."""
+
+import contextlib
+import secrets
+import threading
+
+from ..schema.home import Home, write_private
+
+
+class Keys:
+    def __init__(self, home: Home, token: str) -> None:
+        self.token = token
+        self.inference = ""
+        self._path = home.root / "inference.key"
+        self._rotating = threading.Lock()
+        with contextlib.suppress(OSError, ValueError):
+            self.inference = self._path.read_text(encoding="ascii").strip()
+        if not self.inference:
+            self.rotate()
+
+    def rotate(self) -> None:
+        key = f"gr-{secrets.token_urlsafe(32)}"
+        with self._rotating:
+            write_private(self._path, key)
+            self.inference = key

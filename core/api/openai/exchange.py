@@ -1,0 +1,140 @@
+"""One request from its admission to its last byte: a thread for each choice, and an ear for the client hanging up."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from ...schema.chat import Reply
+from ...schema.errors import BusyError, CancelledError, GreenroomError, UnavailableError
+from ...schema.events import Delta, Progress
+from ...schema.task import Task
+from ...serving.question import Question
+from ..failures import error_response, openai_error
+from ..streams import EVENT_STREAM, Operations, from_any_thread
+from .replies import Json, Writer
+
+Answer = Callable[[Question, Task], Reply]
+_STREAM_HEADERS = [(b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()), (b"cache-control", b"no-store")]
+
+
+class Slots:
+    """The replies that are running or waiting. Used from the event loop alone."""
+
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self._limit = limit
+        self._taken = 0
+
+    @contextlib.contextmanager
+    def take(self, count: int) -> Iterator[None]:
+        # An idle engine takes any request, or one with many choices would be told to retry for ever.
+        if self._taken and self._taken + count > self._limit():
+            raise BusyError(
+                f"The queue is full, with {self._taken:,} replies running or waiting. "
+                "Try again shortly, or raise the max_queued_requests setting."
+            )
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+
+class Exchange(Response):
+    def __init__(
+        self, questions: Sequence[Question], answer: Answer, writer: Writer, operations: Operations, slots: Slots
+    ) -> None:
+        super().__init__()
+        self._questions = questions
+        self._answer = answer
+        self._writer = writer
+        self._operations = operations
+        self._slots = slots
+        self._task = Task()
+        self._news: asyncio.Queue[tuple[int, str, Any]] = asyncio.Queue()
+        self._running = len(questions)
+        self._replies: dict[int, Reply] = {}
+        self._failure: GreenroomError | None = None
+        self._unstarted_prompts = set(range(len(questions) // writer.n))
+        self._unsent: list[Json] = []
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The slots are free only when every thread has ended, and before the client hears of the end.
+        with self._slots.take(len(self._questions)):
+            hang_up = asyncio.ensure_future(receive())
+            hang_up.add_done_callback(lambda _: self._task.stop.set())
+            try:
+                for index in range(len(self._questions)):
+                    self._start(index, scope["path"])
+                await self._relay(send)
+            finally:
+                hang_up.cancel()
+        replies = [reply for _, reply in sorted(self._replies.items())]
+        if self._failure and not self._streaming:
+            await error_response(self._failure, scope["path"])(scope, receive, send)
+        elif self._failure:
+            await self._flush(send, _frames([openai_error(self._failure)]), last=True)
+        elif self._writer.streaming:
+            await self._flush(send, _frames(self._writer.totals(replies)) + "data: [DONE]\n\n", last=True)
+        else:
+            await JSONResponse(self._writer.whole(replies))(scope, receive, send)
+
+    def _start(self, index: int, path: str) -> None:
+        put, task, question = from_any_thread(self._news), self._task.quiet(), self._questions[index]
+
+        def tell(news: Progress | Delta) -> None:
+            if isinstance(news, Delta):
+                put((index, "delta", news))
+
+        if self._writer.streaming:
+            task.tell = tell
+            question = dataclasses.replace(question, on_start=lambda heading: put((index, "start", heading)))
+        self._operations.start(path, lambda task: self._answer(question, task), task, lambda end: put((index, *end)))
+
+    async def _relay(self, send: Send) -> None:
+        while self._running:
+            self._hear(*await self._news.get())
+            # Until each prompt has a first token, a failure can still have its own status.
+            ready = not (self._unstarted_prompts or self._failure)
+            # A loop that has fallen behind catches up in one write.
+            if ready and self._unsent and self._running and self._news.empty():
+                await self._flush(send)
+
+    def _hear(self, index: int, kind: str, news: Any) -> None:
+        if kind == "start":
+            self._unstarted_prompts.discard(index // self._writer.n)
+            self._unsent += self._writer.start(index, news)
+        elif kind == "delta":
+            self._unsent += self._writer.piece(index, news)
+        else:
+            self._running -= 1
+            if failure := _failure_in(news):
+                self._failure = self._failure or failure
+                self._task.stop.set()
+            else:
+                self._replies[index] = news
+                self._unsent += self._writer.end(index, news) if self._writer.streaming else []
+
+    async def _flush(self, send: Send, ending: str = "", *, last: bool = False) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        body, self._unsent = _frames(self._unsent) + ending, []
+        await send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
+
+
+def _failure_in(outcome: Reply | GreenroomError) -> GreenroomError | None:
+    if isinstance(outcome, CancelledError) or (isinstance(outcome, Reply) and outcome.finish_reason == "cancelled"):
+        # A client that has hung up reads nothing, so only the other cause needs words.
+        return UnavailableError("The engine stopped during this reply. Try again.")
+    return outcome if isinstance(outcome, GreenroomError) else None
+
+
+def _frames(chunks: Iterable[Json]) -> str:
+    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)

@@ -1,0 +1,182 @@
+"""Replies in OpenAI's shapes, whole and in chunks."""
+
+import codecs
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ...schema.chat import Reply
+from ...schema.events import Delta, TokenChance
+from .requests import Request, TextRequest
+
+Json = dict[str, Any]
+
+
+def _source(reply: Reply) -> Json:
+    """Who answered."""
+    about = {"backend": reply.backend, "adapter_sha256": reply.adapter_sha256, "fallback": reply.fallback}
+    training = {} if reply.run is None else {"run": reply.run, "step": reply.step}
+    return {
+        "model": "@".join(filter(None, (reply.archetype, reply.version))),
+        "greenroom": {**about, "base_model": reply.model, **training},
+    }
+
+
+class Writer(ABC):
+    """Writes the answer to one request. A choice is known by its index."""
+
+    prefix: ClassVar[str]
+    whole_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def __init__(self, request: Request) -> None:
+        self.n = request.n
+        self.streaming = request.stream
+        self._with_usage = request.stream_options.include_usage
+        self._identity = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
+        self._envelopes: dict[int, Json] = {}
+
+    @abstractmethod
+    def _whole(self, index: int, reply: Reply) -> Json: ...
+
+    @abstractmethod
+    def _opening(self, index: int) -> list[Json]: ...
+
+    @abstractmethod
+    def _piece(self, index: int, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _closing(self, index: int, reply: Reply) -> list[Json]: ...
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        source, choices = _source(replies[0]), []
+        for index, reply in enumerate(replies):
+            # A deploy or a fallback can come between two choices.
+            own = _source(reply)
+            whole = {"index": index, **self._whole(index, reply), "finish_reason": reply.finish_reason}
+            choices.append(whole if own == source else whole | own)
+        return {
+            **self._identity,
+            "object": self.whole_kind,
+            **source,
+            "choices": choices,
+            "usage": self._usage(replies),
+        }
+
+    def start(self, index: int, heading: Reply) -> list[Json]:
+        usage = {"usage": None} if self._with_usage else {}
+        envelope = {**self._identity, "object": self.chunk_kind, **_source(heading), **usage}
+        # The `openai` package needs the choices to open in order, so any before this one open with it.
+        opening = range(len(self._envelopes), index + 1)
+        self._envelopes |= dict.fromkeys((*opening, index), envelope)
+        return [chunk for choice in opening for chunk in self._chunks(choice, self._opening(choice))]
+
+    def piece(self, index: int, delta: Delta) -> list[Json]:
+        return self._chunks(index, [self._piece(index, delta)])
+
+    def end(self, index: int, reply: Reply) -> list[Json]:
+        return self._chunks(index, self._closing(index, reply))
+
+    def totals(self, replies: Sequence[Reply]) -> list[Json]:
+        return [self._envelopes[0] | {"choices": [], "usage": self._usage(replies)}] if self._with_usage else []
+
+    def _chunks(self, index: int, choices: list[Json]) -> list[Json]:
+        blank = {"index": index, "logprobs": None, "finish_reason": None}
+        return [self._envelopes[index] | {"choices": [blank | choice]} for choice in choices]
+
+    def _usage(self, replies: Sequence[Reply]) -> Json:
+        """A prompt counts once, however many choices it has."""
+        prompts = [replies[first : first + self.n] for first in range(0, len(replies), self.n)]
+        read = sum(choices[0].prompt_tokens for choices in prompts)
+        cached = sum(min(reply.cached_tokens for reply in choices) for choices in prompts)
+        written = sum(reply.tokens for reply in replies)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+class ChatWriter(Writer):
+    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _whole(self, index: int, reply: Reply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message |= {"content": reply.text or None, "tool_calls": _calls(reply)}
+        return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
+
+    def _opening(self, index: int) -> list[Json]:
+        return [{"delta": {"role": "assistant", "content": ""}}]
+
+    def _piece(self, index: int, delta: Delta) -> Json:
+        parts = {"content": delta.text, "reasoning_content": delta.reasoning}
+        return {"delta": {key: text for key, text in parts.items() if text}, "logprobs": _chat_logprobs(delta.logprobs)}
+
+    def _closing(self, index: int, reply: Reply) -> list[Json]:
+        calls = [{"delta": {"tool_calls": [{"index": place, **call}]}} for place, call in enumerate(_calls(reply))]
+        return [*calls, {"delta": {}, "finish_reason": reply.finish_reason}]
+
+
+def _calls(reply: Reply) -> list[Json]:
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in reply.tool_calls
+    ]
+
+
+def _chat_logprobs(chances: list[TokenChance] | None) -> Json | None:
+    if chances is None:
+        return None
+    flat = {"top_logprobs": {"__all__": {"top_logprobs"}}}
+    return {"content": [chance.model_dump(exclude=flat) for chance in chances], "refusal": None}
+
+
+class _Offsets:
+    """Where each token begins, in characters from the start of the prompt."""
+
+    def __init__(self, start: int) -> None:
+        self._place = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def of(self, chance: TokenChance) -> int:
+        place = self._place
+        self._place += len(chance.token if chance.bytes is None else self._decoder.decode(bytes(chance.bytes)))
+        return place
+
+
+class TextWriter(Writer):
+    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request: TextRequest) -> None:
+        super().__init__(request)
+        texts = [prompt if isinstance(prompt, str) else "" for prompt in request.prompt for _ in range(request.n)]
+        self._echoes = [text if request.echo else "" for text in texts]
+        self._offsets = [_Offsets(len(text)) for text in texts]
+
+    def _whole(self, index: int, reply: Reply) -> Json:
+        return {"text": self._echoes[index] + reply.text, "logprobs": self._logprobs(index, reply.logprobs)}
+
+    def _opening(self, index: int) -> list[Json]:
+        return [{"text": self._echoes[index]}] if self._echoes[index] else []
+
+    def _piece(self, index: int, delta: Delta) -> Json:
+        return {"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs)}
+
+    def _closing(self, index: int, reply: Reply) -> list[Json]:
+        return [{"text": "", "finish_reason": reply.finish_reason}]
+
+    def _logprobs(self, index: int, chances: list[TokenChance] | None) -> Json | None:
+        if chances is None:
+            return None
+        return {
+            "tokens": [chance.token for chance in chances],
+            "token_logprobs": [chance.logprob for chance in chances],
+            "top_logprobs": [{top.token: top.logprob for top in (*chance.top_logprobs, chance)} for chance in chances],
+            "text_offset": [self._offsets[index].of(chance) for chance in chances],
+        }

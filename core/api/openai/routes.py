@@ -1,0 +1,90 @@
+"""Models, chat completions and text completions."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Request, Response
+
+from ...engine import Engine
+from ...schema.archetypes import Archetype
+from ...schema.chat import Reply
+from ...schema.errors import InvalidInputError, NotFoundError
+from ...schema.names import BASE, TRAINING, Target
+from ...schema.task import Task
+from ...serving.question import Question
+from ...serving.routes import find_version
+from ..streams import Operations
+from .exchange import Exchange, Slots
+from .replies import ChatWriter, Json, TextWriter, Writer
+from .requests import ChatRequest, TextRequest
+
+
+def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes, slots = APIRouter(tags=["openai"]), Slots(lambda: engine.settings().max_queued_requests)
+
+    def exchange(model: str, questions: list[Question], writer: Writer) -> Response:
+        target = _target(model)
+
+        def answer(question: Question, task: Task) -> Reply:
+            with _blaming_the_model():
+                return engine.dispatcher.reply(target, question, task)
+
+        return Exchange(questions, answer, writer, operations, slots)
+
+    @routes.get("/models")
+    def list_models() -> Json:
+        """Each archetype by its name, which means its live version, and then each of its versions."""
+        models = []
+        for archetype in engine.store.archetypes.all():
+            versions = [BASE, *(version.version for version in archetype.versions)] if archetype.versions else []
+            models += [_model(archetype, version) for version in (None, *versions)]
+        return {"object": "list", "data": models}
+
+    @routes.get("/models/{model:path}")
+    def show_model(model: str) -> Json:
+        target = _target(model)
+        with _blaming_the_model():
+            if target.version == TRAINING:
+                engine.router.resolve(target)
+            return _model(engine.store.archetypes.get(target.name), target.version)
+
+    @routes.post("/chat/completions")
+    async def complete_chat(request: Request) -> Response:
+        """OpenAI's protocol. docs/api.md lists the parameters."""
+        body = ChatRequest.read(await request.body())
+        return exchange(body.model, body.questions(), ChatWriter(body))
+
+    @routes.post("/completions")
+    async def complete_text(request: Request) -> Response:
+        """OpenAI's protocol. The prompt is continued as it is, with no template and no system prompt."""
+        body = TextRequest.read(await request.body())
+        return exchange(body.model, body.questions(), TextWriter(body))
+
+    return routes
+
+
+def _target(model: str) -> Target:
+    try:
+        return Target.parse(model)
+    except InvalidInputError:
+        message = f"There is no model {model!r:.80}. Give an archetype as NAME or NAME@VERSION; /v1/models lists them."
+        raise NotFoundError(message).about("model") from None
+
+
+@contextlib.contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except NotFoundError as error:
+        error.about("model")
+        raise
+
+
+def _model(archetype: Archetype, name: str | None) -> Json:
+    version = find_version(archetype, name) if name and name != TRAINING else None
+    return {
+        "id": f"{archetype.name}@{name}" if name else archetype.name,
+        "object": "model",
+        "created": int((version or archetype).created_at),
+        "owned_by": "greenroom",
+    }

@@ -1,0 +1,41 @@
+"""How other programs reach the OpenAI-compatible API."""
+
+import json
+import shlex
+from typing import Literal
+
+from pydantic import Field
+
+from .base import Record
+
+Language = Literal["python", "curl"]
+
+
+class ApiAccess(Record):
+    base_url: str = Field(description="As the caller reached the engine, so it holds through a tunnel.")
+    key: str = Field(repr=False, description="Opens /v1 and nothing else.")
+
+    def masked(self) -> "ApiAccess":
+        """Fit to be seen over a shoulder."""
+        return ApiAccess(base_url=self.base_url, key=f"{self.key[:3]}{'•' * 12}{self.key[-4:]}")
+
+    def snippet(self, model: str, language: Language = "python") -> str:
+        """A first request, ready to run."""
+        messages = [{"role": "user", "content": "Hello"}]
+        if language == "curl":
+            return " \\\n  ".join(
+                (
+                    f"curl {shlex.quote(f'{self.base_url}/chat/completions')}",
+                    f"-H {shlex.quote(f'Authorization: Bearer {self.key}')}",
+                    "-H 'Content-Type: application/json'",
+                    f"-d {shlex.quote(json.dumps({'model': model, 'messages': messages}))}",
+                )
+            )
+        url, key, name = (json.dumps(text, ensure_ascii=False) for text in (self.base_url, self.key, model))
+        return (
+            "from openai import OpenAI\n\n"
+            f"client = OpenAI(base_url={url}, api_key={key})\n"
+            f"messages = {json.dumps(messages)}\n"
+            f"reply = client.chat.completions.create(model={name}, messages=messages)\n"
+            "print(reply.choices[0].message.content)"
+        )
