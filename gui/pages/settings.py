@@ -10,6 +10,7 @@ from greenroom.core.schema.settings import Settings
 from ..context import Context
 from ..observe import watch
 from ..theme import MARGIN, MODES, PAD, theme
+from ..widgets.api_card import ApiCard
 from ..widgets.basics import Button, Choice, Glyph, Label
 from ..widgets.form import FieldInput
 from ..widgets.layout import card, centered, clear, column, frame, row, scrolling
@@ -22,6 +23,7 @@ _SECTIONS = {
     "available_vram_gb": "Memory",
     "max_tokens": "Replies",
     "use_rl_model": "Versions",
+    "vllm_base_url": "Other backends",
     "host": "Engine",
 }
 _UNLOCKED = ("default", "settings.toml")
@@ -93,7 +95,7 @@ class SettingsPage(Page):
             gap=PAD,
         )
         self._results.hide()
-        body = column(Label("Settings", "title"), general, gap=PAD)
+        body = column(Label("Settings", "title"), general, ApiCard(context), gap=PAD)
         section: QLayout = column()
         for name in Settings.model_fields:
             if name in _SECTIONS:

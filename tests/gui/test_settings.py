@@ -40,3 +40,21 @@ def test_the_theme_is_applied_and_remembered(client, open_window):
     assert theme().scheme == "dark"
     second.go("Settings")
     second.pick("Theme", "System")
+
+
+def test_the_api_key_is_masked_on_screen_copied_whole_and_replaced(client, user, tiny_base, qapp):
+    client.add_archetype("a", base=tiny_base)
+    first = client.api_access()
+    user.go("Settings")
+    user.sees(first.base_url)
+    user.pick("Language of the snippet", "curl")
+    user.wait(lambda: user.named("Snippet").toPlainText() == first.masked().snippet("a", "curl"))
+    assert first.key not in user.text() + user.named("Snippet").toPlainText()
+    for what, expected in {"address": first.base_url, "key": first.key, "snippet": first.snippet("a", "curl")}.items():
+        user.click(f"Copy {what}")
+        assert qapp.clipboard().text() == expected
+    user.click("New key")
+    user.click("Replace the key")
+    user.sees("The old key no longer works")
+    assert client.api_access().key != first.key
+    user.sees(client.rotate_api_key().masked().key)
