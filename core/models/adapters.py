@@ -1,6 +1,7 @@
 """Adapters in memory: plain LoRA as bare matrices that can be stacked, anything else as a PEFT tree."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from ..schema.errors import DamagedError
 from ..schema.task import Task
+from ..store.files import sha256_of
 from ..store.versions import CONFIG, WEIGHTS
 from .adapter_check import LORA_KEY
 from .folder import read_json, tensor_shapes
@@ -28,6 +30,7 @@ _PLAIN_OPTIONS = frozenset(
         "target_modules", "task_type", "use_rslora",
     )
 )  # fmt: skip
+_ALIGNMENT = 32
 
 
 @dataclass(eq=False)
@@ -37,6 +40,8 @@ class Adapter:
     """A layer's name -> ([in, rank], [rank, out]), the scale folded into the second."""
     tree: Any = None
     note: str | None = None
+    digest: bytes | None = None
+    """Of the files that it came from: the same weights at another alpha are another adapter."""
 
     @cached_property
     def ranks(self) -> set[int]:
@@ -72,7 +77,9 @@ def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
                 layer.register_forward_pre_hook(_keep_8bit_scales)
         note = f"It decodes alone, as {reason}."
         return _ready(Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=note), weights)
-    return stackable(config, tensors, weights)
+    adapter = stackable(config, tensors, weights)
+    adapter.digest = (sha256_of(folder / CONFIG) + sha256_of(folder / WEIGHTS)).encode()
+    return adapter
 
 
 def stackable(config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights) -> Adapter:
@@ -82,9 +89,10 @@ def stackable(config: dict[str, Any], tensors: dict[str, torch.Tensor], weights:
 
 
 def _ready(adapter: Adapter, weights: Weights) -> Adapter:
-    if weights.device.type == "cuda":
-        # Generation runs on another stream.
-        torch.cuda.current_stream(weights.device).synchronize()
+    for device in weights.device_bytes:
+        if device.type == "cuda":
+            # Generation runs on another stream.
+            torch.cuda.current_stream(device).synchronize()
     return adapter
 
 
@@ -97,8 +105,10 @@ def _keep_8bit_scales(layer: Any, _: Any) -> None:
 def _matrices(
     config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    def place(matrix: torch.Tensor) -> torch.Tensor:
-        return matrix.T.to(weights.device, weights.dtype, copy=True, memory_format=torch.contiguous_format)
+    places = _places(tensors, weights)
+
+    def place(name: str, scale: float) -> torch.Tensor:
+        return places[name].view(tensors[name].T.shape).copy_(tensors[name].T.float() * scale)
 
     layers = {}
     alphas = config.get("alpha_pattern") or {}
@@ -106,5 +116,20 @@ def _matrices(
         if (match := LORA_KEY.fullmatch(name)) and match[2] == "A":
             alpha = alphas.get(get_pattern_key(alphas.keys(), match[1]), config.get("lora_alpha", 8))
             scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
-            layers[match[1]] = (place(down), place(tensors[name.replace(".lora_A.", ".lora_B.")].float() * scale))
+            layers[match[1]] = (place(name, 1), place(name.replace(".lora_A.", ".lora_B."), scale))
     return layers
+
+
+def _places(tensors: dict[str, torch.Tensor], weights: Weights) -> dict[str, torch.Tensor]:
+    """One allocation on each device. The kernels read whole vectors, and so a little past a matrix's end."""
+    on_device, places = defaultdict(list), {}
+    for name in tensors:
+        layer = name.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        on_device[weights.model.get_submodule(layer).weight.device if weights.is_spread else weights.device].append(
+            name
+        )
+    for device, names in on_device.items():
+        sizes = [tensors[name].numel() + -tensors[name].numel() % _ALIGNMENT for name in names]
+        memory = torch.zeros(sum(sizes) + _ALIGNMENT, device=device, dtype=weights.dtype).split([*sizes, _ALIGNMENT])
+        places |= {name: part[: tensors[name].numel()] for name, part in zip(names, memory, strict=False)}
+    return places

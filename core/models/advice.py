@@ -40,9 +40,9 @@ def list_catalogue(bases: Bases, pool: Pool, settings: Settings) -> Catalogue:
     )
 
 
-def fit(bases: Bases, pool: Pool, what: str, spec: BaseSpec, working: Working) -> Fit:
+def fit(bases: Bases, pool: Pool, what: str, spec: BaseSpec, working: Working, *, whole: bool = False) -> Fit:
     base = bases.find(spec)
-    return pool.fit(what, base.key if base else None, bases.shape(spec), spec.quantization, working)
+    return pool.fit(what, base.key if base else None, bases.shape(spec), spec.quantization, working, whole=whole)
 
 
 def with_unpacking(pool: Pool, shape: Shape, quantization: Quantization, job: Working) -> Working:

@@ -2,7 +2,7 @@
 
 It decodes several times faster, but no gradient passes through it, and nothing says so: the loss looks right.
 bitsandbytes switches a layer to it in place at the first evaluation. So that switch is turned off everywhere; the
-base is packed here, once, for serving; and a trainer is only ever given an unpacked copy.
+base is packed here, once, if our own kernels cannot serve it; and a trainer is only ever given an unpacked copy.
 """
 
 import copy
@@ -19,12 +19,12 @@ _ROWS_IN_A_BLOCK = 32
 _TOLERANCE = 0.02
 
 
-def arrange(model: Any, device: torch.device, dtype: torch.dtype) -> tuple[int, list[str]]:
+def arrange(model: Any, device: torch.device, dtype: torch.dtype, *, pack: bool = True) -> tuple[int, list[str]]:
     """Pack what can be packed. Returns the bytes that an unpacked copy takes, and what was decided."""
     layers = [module for module in model.modules() if isinstance(module, Linear4bit)]
     for layer in layers:
         layer.support_avx512bf16_for_cpu = False
-    if device.type != "cpu" or dtype != torch.bfloat16 or not functional.has_avx512bf16():
+    if not pack or device.type != "cpu" or dtype != torch.bfloat16 or not functional.has_avx512bf16():
         return 0, []
     layers = [layer for layer in layers if _has_packable_shape(layer)]
     if not layers:

@@ -1,7 +1,9 @@
 """The devices with a ledger each, and the choice among them."""
 
+import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..hardware.reading import Reading
 from ..hardware.system import read_system
@@ -10,11 +12,23 @@ from ..schema.settings import Settings
 from ..schema.status import Device, Owner
 from ..schema.units import GB
 from . import runtime
-from .ledger import Capacity, Holding, Ledger
+from .ledger import Capacity, Holding, Ledger, plan_across
 
 DEFAULT_SHARE = 0.9
 """The rest is for the CUDA context, activations and the desktop."""
 SETTLE_SECONDS = 5
+SPREAD_SLACK = 1.2
+"""Layers go whole to one card or the next, and transformers leaves a tenth of each limit unused."""
+
+
+class Placement(NamedTuple):
+    shares: dict[str, float]
+    """Each device's part, by its id."""
+    victims: list[Holding]
+
+    @property
+    def device(self) -> str:
+        return next(iter(self.shares))
 
 
 class Devices:
@@ -49,17 +63,31 @@ class Devices:
         usable = (reading for reading in self.read() if reading.usable)
         return sorted(usable, key=lambda reading: -self.ledger(reading).free())
 
-    def place(self, what: str, needed: Callable[[str], int]) -> tuple[str, list[Holding]]:
-        """The device where a new base evicts the fewest bytes, and those victims. Changes nothing."""
-        plans, refusals = [], []
-        for reading in self.roomiest_first():
+    def place(self, what: str, needed: Callable[[str], int], *, may_spread: bool = False) -> Placement:
+        """Where a new base evicts the fewest bytes. It is spread only if no one device will do. Changes nothing."""
+        plans, refusals, readings = [], [], self.roomiest_first()
+        for reading in readings:
             try:
-                plans.append((reading.id, self.ledger(reading).plan(what, needed(reading.id), new_base=True)))
+                victims = self.ledger(reading).plan(what, needed(reading.id), new_base=True)
+                plans.append(Placement({reading.id: 1}, victims))
             except DoesNotFitError as refusal:
                 refusals.append(refusal)
-        if not plans:
-            raise refusals[0]
-        return min(plans, key=lambda plan: sum(victim.bytes for victim in plan[1]))
+        if plans:
+            return min(plans, key=lambda plan: sum(victim.bytes for victim in plan.victims if not victim.drop))
+        gpus = [reading.id for reading in readings if reading.kind == "gpu"]
+        if may_spread and len(gpus) > 1 and (spread := self._spread(what, needed(gpus[0]), gpus)):
+            return spread
+        raise refusals[0]
+
+    def _spread(self, what: str, needed: int, gpus: list[str]) -> Placement | None:
+        """Over as few cards as will do, in proportion to their room."""
+        rooms = sorted(((self.ledgers[gpu].room(), gpu) for gpu in gpus), reverse=True)
+        for count in range(2, len(rooms) + 1):
+            if (total := sum(room for room, _ in rooms[:count])) >= needed * SPREAD_SLACK:
+                shares = {gpu: room / total for room, gpu in rooms[:count]}
+                by_ledger = {self.ledgers[gpu]: share for gpu, share in shares.items()}
+                return Placement(shares, plan_across(by_ledger, what, math.floor(needed * SPREAD_SLACK), new_base=True))
+        return None
 
     def gpu_free(self) -> int | None:
         gpus = [reading.free_bytes or 0 for reading in self.read() if reading.kind == "gpu" and reading.usable]
@@ -74,7 +102,7 @@ class Devices:
     def describe(self, reading: Reading) -> Device:
         owners: dict[Owner, int] = {"base": 0, "adapter": 0, "cache": 0, "job": 0}
         for holding in self.ledger(reading).holdings:
-            owners[holding.owner] += holding.bytes
+            owners[holding.owner] += self.ledger(reading).part(holding)
         if reading.used_bytes is not None:
             owners["other"] = max(0, reading.used_bytes - sum(owners.values()))
         return Device(**vars(reading), used_bytes=reading.used_bytes, budget_bytes=self.budget(reading), owners=owners)

@@ -1,7 +1,8 @@
 """Who holds a device's memory, and who must go to make room. Bookkeeping only; the caller locks and frees."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..schema.errors import DoesNotFitError
@@ -27,6 +28,10 @@ class Holding:
     leases: int = 0
     pinned: bool = False
     last_used: float = 0.0
+    drop: Callable[[], None] | None = None
+    """For a holding that only saves time. It goes before anything else, and this frees it."""
+    shares: dict["Ledger", float] = field(default_factory=dict)
+    """For a base that is spread: each device's part of it, and of whatever sits on it."""
 
 
 class Ledger:
@@ -36,8 +41,19 @@ class Ledger:
         self._clock = clock
         self.holdings: list[Holding] = []
 
+    def _shares(self, holding: Holding) -> dict["Ledger", float]:
+        return (holding.parent or holding).shares or {self: 1}
+
+    def part(self, holding: Holding) -> int:
+        """Its bytes on this device."""
+        return math.ceil(holding.bytes * self._shares(holding)[self])
+
     def used(self) -> int:
-        return sum(holding.bytes for holding in self.holdings)
+        return sum(map(self.part, self.holdings))
+
+    def room(self) -> int:
+        """What could be had by evicting all that may be."""
+        return self.free() + sum(self.part(holding) for holding in self.holdings if not self.is_protected(holding))
 
     def free(self) -> int:
         capacity = self._capacity()
@@ -52,10 +68,13 @@ class Ledger:
 
     def plan(self, what: str, needed: int, *, new_base: bool = False, keep: Holding | None = None) -> list[Holding]:
         """Who must go for `needed` bytes to be free, least recently used first. Changes nothing."""
+        free = self.free()
+        if free >= needed and not new_base:
+            return []
         # A base is used whenever anything on it is, so on a tie its adapters come first.
         idle = sorted(
             (holding for holding in self.holdings if holding is not keep and not self.is_protected(holding)),
-            key=lambda holding: (holding.last_used, holding.parent is None),
+            key=lambda holding: (not holding.drop, holding.last_used, holding.parent is None),
         )
         victims: dict[Holding, None] = {}
         limit = self._capacity().max_bases
@@ -69,13 +88,12 @@ class Ledger:
                 )
             for base in idle_bases[: max(excess, 0)]:
                 victims.update(dict.fromkeys(self.family(base)))
-        free = self.free()
         for holding in idle:
-            if free + sum(victim.bytes for victim in victims) >= needed:
+            if free + sum(map(self.part, victims)) >= needed:
                 break
-            if holding.bytes:
+            if self.part(holding):
                 victims.update(dict.fromkeys(self.family(holding)))
-        if (room := free + sum(victim.bytes for victim in victims)) < needed:
+        if (room := free + sum(map(self.part, victims))) < needed:
             raise DoesNotFitError(self._refusal(what, needed, max(room, 0)))
         return list(victims)
 
@@ -94,21 +112,38 @@ class Ledger:
 
     def admit(self, holding: Holding, headroom: int = 0) -> list[Holding]:
         """Enter a holding with one lease, leaving `headroom` free. Returns the victims, now off the ledger."""
-        victims = self._evict(holding.label, holding.bytes + headroom, holding.parent is None, holding.parent)
-        self.holdings.append(holding)
+        victims = self._evict(holding, holding.bytes + headroom, holding.parent is None, holding.parent)
+        for ledger in self._shares(holding):
+            ledger.holdings.append(holding)
         self.lease(holding)
         return victims
 
     def resize(self, holding: Holding, size: int) -> list[Holding]:
         """For a leased holding. Shrinking always succeeds."""
-        victims = self._evict(holding.label, size - holding.bytes, False, None) if size > holding.bytes else []
+        victims = self._evict(holding, size - holding.bytes, False, None) if size > holding.bytes else []
         holding.bytes = size
         return victims
 
-    def _evict(self, what: str, needed: int, new_base: bool, keep: Holding | None) -> list[Holding]:
-        victims = self.plan(what, needed, new_base=new_base, keep=keep) if needed else []
-        self.holdings = [holding for holding in self.holdings if holding not in victims]
+    def stretch(self, holding: Holding, wanted: int) -> int:
+        """For a holding that can be dropped: as near to `wanted` as free memory allows. It evicts nothing."""
+        if holding not in self.holdings:
+            holding.bytes = 0
+            self.holdings.append(holding)
+        holding.bytes = min(wanted, max(0, holding.bytes + self.free())) if wanted > holding.bytes else wanted
+        self._count(holding, 0)
+        return holding.bytes
+
+    def _evict(self, holding: Holding, needed: int, new_base: bool, keep: Holding | None) -> list[Holding]:
+        shares = self._shares(holding)
+        victims = plan_across(shares, holding.label, needed, new_base=new_base, keep=keep) if needed else []
+        for ledger in shares:
+            ledger._forget(victims)
         return victims
+
+    def _forget(self, gone: list[Holding]) -> list[Holding]:
+        for ledger in {self, *(ledger for holding in gone for ledger in (holding.parent or holding).shares)}:
+            ledger.holdings = [holding for holding in ledger.holdings if holding not in gone]
+        return gone
 
     def lease(self, holding: Holding) -> None:
         self._count(holding, +1)
@@ -126,13 +161,20 @@ class Ledger:
 
     def remove(self, holding: Holding) -> list[Holding]:
         """Take an unleased holding off the ledger, with what sits on it."""
-        family = self.family(holding)
-        self.holdings = [other for other in self.holdings if other not in family]
-        return family
+        return self._forget(self.family(holding))
 
     def expire(self, timeout: float) -> list[Holding]:
         """Remove and return whatever has been idle for `timeout` seconds."""
         cutoff = self._clock() - timeout
         stale = [holding for holding in self.holdings if holding.last_used <= cutoff and not self.is_protected(holding)]
-        self.holdings = [holding for holding in self.holdings if holding not in stale]
-        return stale
+        return self._forget(stale)
+
+
+def plan_across(
+    shares: dict[Ledger, float], what: str, needed: int, *, new_base: bool = False, keep: Holding | None = None
+) -> list[Holding]:
+    """Who must go for each device to have its share of `needed`."""
+    plans = (
+        ledger.plan(what, math.ceil(needed * part), new_base=new_base, keep=keep) for ledger, part in shares.items()
+    )
+    return list(dict.fromkeys(victim for plan in plans for victim in plan))

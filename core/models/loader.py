@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..schema.settings import Settings
 from ..schema.task import Task
 from . import runtime
 from .bases import Base
@@ -13,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Loader:
-    def load_base(self, base: Base, device: str, dtype: str, task: Task) -> "Weights":
+    def load_base(self, base: Base, room: dict[str, int], settings: Settings, task: Task) -> "Weights":
         with runtime.importing():
             from .loading import load_weights
-        return load_weights(base, device, dtype, task)
+        return load_weights(base, room, settings, task)
 
     def adapter_bytes(self, weights: "Weights", folder: Path) -> int:
         from .adapters import expected_bytes

@@ -19,10 +19,13 @@ from transformers.utils.logging import set_tqdm_hook
 
 from ..hardware.system import CPU, has_fast_bf16
 from ..schema.errors import DamagedError, DoesNotFitError, InvalidInputError, UnavailableError
+from ..schema.settings import Settings
 from ..schema.task import Task
-from . import cpu_layout, runtime
+from . import cpu_layout, fusing, runtime
 from .bases import Base
-from .sharing import storage_bytes
+from .family import why_not_known
+from .kernels.support import why_no_kernels
+from .sharing import device_bytes
 
 
 @dataclass(eq=False)
@@ -32,10 +35,23 @@ class Weights:
     model: Any
     device: torch.device
     dtype: torch.dtype
-    bytes: int
+    device_bytes: dict[torch.device, int]
     unpacked_bytes: int
     """What a trainer's or PEFT's own layout of the weights adds; 0 where they share this one."""
     notes: list[str]
+    tuned: bool
+    why_no_kernels: str | None
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.device_bytes.values())
+
+    @property
+    def is_spread(self) -> bool:
+        return sum(device.type == "cuda" for device in self.device_bytes) > 1
+
+    def bytes_on(self, device_id: str) -> int:
+        return self.device_bytes.get(torch_device(device_id), 0)
 
 
 @contextlib.contextmanager
@@ -96,13 +112,16 @@ def choose_dtype(setting: str, device: torch.device) -> tuple[torch.dtype, str]:
     return torch.float32, "Runs in float32, as this processor has no bfloat16 instructions."
 
 
-def _options(base: Base, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def _options(base: Base, limits: dict[torch.device, int], dtype: torch.dtype) -> dict[str, Any]:
     config = _config(base.key.model, base.folder.path, base.trusted)
     if yarn := base.key.yarn:
         stretch = {"rope_type": "yarn", "factor": yarn.factor, "original_max_position_embeddings": yarn.original}
         config.rope_parameters = {**config.rope_parameters, **stretch}
         config.max_position_embeddings = int(yarn.original * yarn.factor)
+    device = next(iter(limits))
     options = {"config": config, "dtype": dtype, "device_map": {"": device}}
+    if len(limits) > 1:
+        options |= {"device_map": "sequential", "max_memory": {gpu.index: size for gpu, size in limits.items()}}
     if base.folder.config.get("quantization_config") or base.key.quantization == "none":
         return options
     if base.key.quantization == "8bit":
@@ -111,17 +130,20 @@ def _options(base: Base, device: torch.device, dtype: torch.dtype) -> dict[str, 
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
-        # Quantized scales save a tenth on a GPU; on a processor, undoing them slows every product.
+        # Quantized scales save a tenth on a GPU, unless layers are fused; on a processor they slow every product.
         bnb_4bit_use_double_quant=device.type == "cuda",
     )
     return {**options, "quantization_config": nf4}
 
 
-def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> Weights:
-    device = torch_device(device_id)
-    dtype, reason = choose_dtype(dtype_setting, device)
+def load_weights(base: Base, room: dict[str, int], settings: Settings, task: Task) -> Weights:
+    """`room` is the bytes that the weights may take on each device. With several, they are spread."""
+    limits = {torch_device(device_id): size for device_id, size in room.items()}
+    # Of several cards, the oldest decides.
+    choices = [choose_dtype(settings.dtype, device) for device in limits]
+    dtype, reason = max(choices, key=lambda choice: choice[0] == torch.float16)
     try:
-        with exclusive(device, task), _stoppable(task), _explained(base.key.model):
+        with exclusive(next(iter(limits)), task), _stoppable(task), _explained(base.key.model):
             model, report = AutoModelForCausalLM.from_pretrained(
                 base.folder.path,
                 use_safetensors=True,
@@ -130,7 +152,7 @@ def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> 
                 trust_remote_code=base.trusted,
                 local_files_only=True,
                 output_loading_info=True,
-                **_options(base, device, dtype),
+                **_options(base, limits, dtype),
             )
     except (RuntimeError, MemoryError) as error:
         if not runtime.is_out_of_memory(error):
@@ -141,10 +163,28 @@ def load_weights(base: Base, device_id: str, dtype_setting: str, task: Task) -> 
     if missing := sorted(report["missing_keys"]):
         # transformers would fill these with random numbers and carry on.
         raise DamagedError(f"{base.key.model} has no weights for {missing[0]}. Fetch the model again.")
+    if len(limits) > 1 and any(parameter.device.type != "cuda" for parameter in model.parameters()):
+        raise DoesNotFitError(f"The layers of {base.key.label} do not fit in the GPUs together. Use fewer bits.")
+    return make_ready(model, dtype, settings.tuned_path, [*base.notes, reason])
+
+
+def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) -> Weights:
+    """Give a model that is on its device the layout that it will be served from."""
     model.eval().requires_grad_(False)
-    _settle(model, device, dtype)
-    unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype)
-    return Weights(model, device, dtype, storage_bytes(model), unpacked_bytes, [*base.notes, reason, *layout])
+    device = model.get_input_embeddings().weight.device
+    _settle(model, dtype)
+    known = tuned and not why_not_known(model)
+    if known:
+        fusing.flatten_scales(model)
+    no_kernels = why_no_kernels(model, dtype) if tuned and device.type == "cpu" else "they are not wanted"
+    unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype, pack=bool(no_kernels))
+    if known and no_kernels:
+        fusing.lay_together(model)
+    sizes = device_bytes(model)
+    for gpu in (device for device in sizes if device.type == "cuda"):
+        # Generation runs on another stream.
+        torch.cuda.synchronize(gpu)
+    return Weights(model, device, dtype, sizes, unpacked_bytes, [*notes, *layout], tuned, no_kernels)
 
 
 @contextlib.contextmanager
@@ -173,7 +213,7 @@ def exclusive(device: torch.device, task: Task) -> Iterator[None]:
         yield
 
 
-def _settle(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+def _settle(model: Any, dtype: torch.dtype) -> None:
     """Do now what the libraries would do at first use, when other trees already share the tensors."""
     for module in model.modules():
         if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
@@ -181,11 +221,7 @@ def _settle(model: Any, device: torch.device, dtype: torch.dtype) -> None:
         if hasattr(module, "compute_dtype"):
             # A ready-quantized checkpoint names a precision that this device may lack.
             module.compute_dtype = dtype
-    if device.type == "cuda":
-        # Generation runs on another stream.
-        torch.cuda.synchronize(device)
-        return
     for tensor in itertools.chain(model.parameters(), model.buffers()):
-        if tensor.is_floating_point():
+        if tensor.is_cpu and tensor.is_floating_point():
             # These are still mapped from the file, which would stay open and could change under us.
             tensor.data = tensor.data.clone()

@@ -13,8 +13,8 @@ from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
 from ..schema.task import Task
 from ..schema.units import format_bytes, format_duration
 from .bases import Base, BaseKey
-from .devices import Devices
-from .ledger import Holding
+from .devices import SPREAD_SLACK, Devices
+from .ledger import Holding, plan_across
 from .loader import Loader
 from .residents import Resident, Role, Stage
 from .runtime import Turns
@@ -28,6 +28,14 @@ Working = Callable[[int], int]
 class Reservation(Protocol):
     def __call__(self, size: int) -> None:
         """Set the size, evicting what must go, or raise `DoesNotFitError` and change nothing."""
+
+
+def _require_whole(stage: Stage, whole: bool) -> None:
+    if whole and stage.holding.shares:
+        raise DoesNotFitError(
+            f"{stage.key.label} is spread over several GPUs, and training needs it on one. "
+            "Unload what else is on them, or choose a smaller model or fewer bits."
+        )
 
 
 class Pool:
@@ -76,8 +84,13 @@ class Pool:
         width = self._width(device)
         return (key and self._measured.get((key, width))) or shape.weight_bytes(quantization, width)
 
-    def fit(self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working) -> Fit:
-        """What a lease would need and evict. `key` is None for a base that is not downloaded."""
+    def fit(
+        self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working, *, whole: bool
+    ) -> Fit:
+        """What a lease would need and evict. `key` is None for a base that is not downloaded.
+
+        `whole` is for work that needs the base on one device.
+        """
 
         def needed(device: str) -> int:
             return working(self._width(device)) + (0 if stage else self._weight_bytes(key, shape, quantization, device))
@@ -85,40 +98,45 @@ class Pool:
         with self._lock:
             stage = self._stages.get(key) if key else None
             device, victims, refusal = stage.device if stage else self.devices.roomiest_first()[0].id, [], None
+            ledgers = [self.devices.ledgers[device]]
             try:
                 if stage:
-                    victims = stage.ledger.plan(what, needed(device), keep=stage.holding)
+                    _require_whole(stage, whole)
+                    shares = stage.holding.shares or {stage.ledger: 1}
+                    ledgers, victims = list(shares), plan_across(shares, what, needed(device), keep=stage.holding)
                 else:
-                    device, victims = self.devices.place(what, needed)
+                    placement = self.devices.place(what, needed, may_spread=not whole)
+                    device, victims = placement.device, placement.victims
+                    ledgers = [self.devices.ledgers[each] for each in placement.shares]
             except DoesNotFitError as error:
                 refusal = str(error).removesuffix(" Nothing was evicted.")
-            ledger = self.devices.ledgers[device]
-            evicts = [victim.label for victim in victims if victim.parent not in victims]
-            cost = (
-                f" after evicting {', '.join(evicts)}" if evicts else f", which has {format_bytes(ledger.free())} free"
-            )
+            evicts = [victim.label for victim in victims if victim.parent not in victims and not victim.drop]
+            free = sum(ledger.free() + sum(h.bytes for h in ledger.holdings if h.drop) for ledger in ledgers)
+            cost = f" after evicting {', '.join(evicts)}" if evicts else f", which has {format_bytes(free)} free"
+            where = " with ".join(ledger.name for ledger in ledgers)
             return Fit(
                 fits=refusal is None,
                 device=device,
                 weight_bytes=self._weight_bytes(key, shape, quantization, device),
                 working_bytes=working(self._width(device)),
                 needed_bytes=needed(device),
-                free_bytes=max(0, ledger.free()),
+                free_bytes=max(0, free),
                 evicts=evicts,
-                reason=refusal or f"Needs {format_bytes(needed(device))}, and fits in {ledger.name}{cost}.",
+                reason=refusal or f"Needs {format_bytes(needed(device))}, and fits in {where}{cost}.",
             )
 
     # Leasing
 
     @contextlib.contextmanager
-    def lease_base(self, base: Base, working: Working, task: Task, purpose: str) -> Iterator[Stage]:
+    def lease_base(self, base: Base, working: Working, task: Task, purpose: str, *, whole: bool) -> Iterator[Stage]:
         stage = self._lease_loaded(base.key)
         if stage is None:
             task.report(f"Loading {base.key.label}")
             with self._loading.turn(task):
-                stage = self._lease_loaded(base.key) or self._load_base(base, working, task, purpose)
+                stage = self._lease_loaded(base.key) or self._load_base(base, working, task, purpose, whole)
         try:
             task.check()
+            _require_whole(stage, whole)
             yield stage
         finally:
             with self._lock:
@@ -132,21 +150,28 @@ class Pool:
             stage.ledger.lease(stage.holding)
             return stage
 
-    def _load_base(self, base: Base, working: Working, task: Task, purpose: str) -> Stage:
+    def _load_base(self, base: Base, working: Working, task: Task, purpose: str, whole: bool) -> Stage:
         key = base.key
 
         def weights(device: str) -> int:
             return self._weight_bytes(key, base.folder.shape, key.quantization, device)
 
         with self._lock:
-            device, _ = self.devices.place(key.label, lambda device: weights(device) + working(self._width(device)))
-            ledger, holding = self.devices.ledgers[device], Holding("base", key.label, weights(device))
-            gone = self._strike(ledger.admit(holding, headroom=working(self._width(device))))
+            placement = self.devices.place(
+                key.label, lambda device: weights(device) + working(self._width(device)), may_spread=not whole
+            )
+            device, ledgers = placement.device, {each: self.devices.ledgers[each] for each in placement.shares}
+            ledger, holding, slack = ledgers[device], Holding("base", key.label, weights(device)), 0
+            if len(ledgers) > 1:
+                holding.shares = {ledgers[each]: share for each, share in placement.shares.items()}
+                slack = int(holding.bytes * (SPREAD_SLACK - 1))
+            room = {each: int((holding.bytes + slack) * share) for each, share in placement.shares.items()}
+            gone = self._strike(ledger.admit(holding, headroom=slack + working(self._width(device))))
             stage = self._stages[key] = Stage(f"base-{next(self._ids)}", key, device, ledger, holding)
         started = self._clock()
         try:
             self._evict(gone, f"to make room for {key.label}, for {purpose}")
-            loaded = self._loader.load_base(base, device, self._settings().dtype, task)
+            loaded = self._loader.load_base(base, room, self._settings(), task)
         except BaseException:
             with self._lock:
                 ledger.remove(holding)
@@ -157,6 +182,10 @@ class Pool:
         with self._lock:
             stage.loaded = loaded
             holding.bytes = self._measured[key, self._width(device)] = loaded.bytes
+            if holding.shares:
+                holding.shares = {ledgers[each]: loaded.bytes_on(each) / loaded.bytes for each in ledgers}
+                parts = ", ".join(f"{format_bytes(each.part(holding))} on {each.name}" for each in holding.shares)
+                loaded.notes.append(f"It fits on no one GPU, so it is spread: {parts}.")
         took = format_duration(self._clock() - started)
         self._note("load", f"Loaded {key.label} for {purpose}: {format_bytes(loaded.bytes)} in {took}.")
         return stage
@@ -169,8 +198,10 @@ class Pool:
         if resident is None:
             role.verify()
             adapter_bytes = sum(file.stat().st_size for file in role.folder.iterdir()) if role.folder else 0
-            with self.lease_base(base, lambda width: working(width) + adapter_bytes, task, role.archetype) as stage:
-                resident = self._seat(stage, role, task)
+            with self.lease_base(
+                base, lambda width: working(width) + adapter_bytes, task, role.archetype, whole=False
+            ) as stage:
+                resident = self._seat(stage, role, working, task)
         try:
             yield resident
         finally:
@@ -185,14 +216,15 @@ class Pool:
                 resident.stage.ledger.lease(resident.holding)
             return resident
 
-    def _seat(self, stage: Stage, role: Role, task: Task) -> Resident:
+    def _seat(self, stage: Stage, role: Role, working: Working, task: Task) -> Resident:
         key = (stage.key, role.identity)
         with stage.seating.turn(task):
             if resident := self._lease_resident(key):
                 return resident
             size = self._loader.adapter_bytes(stage.weights, role.folder) if role.folder else 0
             resident = Resident(role, stage, Holding("adapter", role.label, size, stage.holding))
-            self._admit(stage, resident.holding)
+            # With room to answer, or the adapters of waiting requests could leave none for any of them.
+            self._admit(stage, resident.holding, working(self._width(stage.device)) if size else 0)
             try:
                 if role.folder:
                     resident.adapter = self._loader.load_adapter(stage.weights, role.folder, task)
@@ -222,9 +254,21 @@ class Pool:
         finally:
             self._withdraw(stage, holding)
 
-    def _admit(self, stage: Stage, holding: Holding) -> None:
+    def spare(self, stage: Stage, label: str, drop: Callable[[], None]) -> Callable[[int], int]:
+        """Memory that nothing else wants. Returns a function from the bytes wanted to those granted, for use under
+        a lease. `drop` is called when they are taken back.
+        """
+        holding = Holding("cache", label, 0, stage.holding, drop=drop)
+
+        def ask(wanted: int) -> int:
+            with self._lock:
+                return stage.ledger.stretch(holding, wanted) if self._stages.get(stage.key) is stage else 0
+
+        return ask
+
+    def _admit(self, stage: Stage, holding: Holding, headroom: int = 0) -> None:
         with self._lock:
-            gone = self._strike(stage.ledger.admit(holding))
+            gone = self._strike(stage.ledger.admit(holding, headroom))
         self._evict(gone, f"to make room for {holding.label}")
 
     def _withdraw(self, stage: Stage, holding: Holding) -> None:
@@ -238,6 +282,9 @@ class Pool:
         """Under the lock: forget what has just left a ledger. It is freed afterwards, outside the lock."""
         if not holdings:
             return []
+        for holding in holdings:
+            if holding.drop:
+                holding.drop()
         residents = [self._residents.pop(key) for key, r in list(self._residents.items()) if r.holding in holdings]
         return [*residents, *(self._stages.pop(key) for key, s in list(self._stages.items()) if s.holding in holdings)]
 
@@ -280,11 +327,11 @@ class Pool:
             for stage in (stage for key, stage in self._stages.items() if archetype is None or key in keys):
                 if stage.holding.leases:
                     busy += [stage.key.label] if archetype is None else []
-                elif stage.ledger.family(stage.holding) == [stage.holding]:
+                elif all(rider.drop for rider in stage.ledger.family(stage.holding)[:-1]):
                     removed += stage.ledger.remove(stage.holding)
             gone = self._strike(removed)
         self._free(gone, "unload", lambda what, _: f"Unloaded {what}, as asked.")
-        labels = [holding.label for holding in removed]
+        labels = [holding.label for holding in removed if not holding.drop]
         return Unloaded(unloaded=labels, busy=busy, freed_bytes=sum(holding.bytes for holding in removed))
 
     def retire(self, resident: Resident) -> None:

@@ -91,6 +91,18 @@ class Turns:
         finally:
             self._leave()
 
+    @contextlib.contextmanager
+    def turn_within(self, seconds: float) -> Iterator[bool]:
+        """Yields whether the turn came in time."""
+        me = threading.get_ident()
+        try:
+            with self._changed:
+                self._line.append(me)
+                granted = self._changed.wait_for(lambda: self._line[0] == me, seconds)
+            yield granted
+        finally:
+            self._leave()
+
     def give_way(self) -> None:
         """For the holder: let those who are waiting go first."""
         self._leave()

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from .cpu_layout import shorten_calls, unpack_tree
 from .thin_products import spread_over_threads
 
 
+@torch.inference_mode(False)
 def borrow(model: Any, *, for_serving: bool = False) -> Any:
     """A tree that can be wrapped, cast or trained without changing the base or any other tree.
 
@@ -49,10 +51,18 @@ def _side_data(model: Any) -> Iterator[Any]:
     yield from (parameter.quant_state for parameter in model.parameters() if isinstance(parameter, Params4bit))
 
 
-def _storages(model: Any) -> dict[int, int]:
+def _storages(model: Any) -> dict[tuple[torch.device, int], int]:
     items = itertools.chain(model.parameters(), model.buffers(), _side_data(model))
     tensors = (item.absmax if isinstance(item, QuantState) else item for item in items if item is not None)
-    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return {(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}
+
+
+def device_bytes(model: Any) -> dict[torch.device, int]:
+    sizes: Counter[torch.device] = Counter()
+    for (device, _), size in _storages(model).items():
+        sizes[device] += size
+    return sizes
 
 
 def storage_bytes(model: Any, *, beyond: Any = None) -> int:

@@ -12,24 +12,29 @@ from ..models.pool import Pool
 from ..schema.errors import DamagedError, GreenroomError, UnavailableError
 from ..schema.status import Check, Device
 from ..schema.units import GB, format_bytes, plural
+from ..serving.graph_permits import set_permit
 from ..store.store import Store
 from ..training.job import LIBRARIES
 
-UNUSED_VARIABLES = ("VLLM_BASE_URL", "VLLM_PORT", "GROQ_API_URL", "GROQ_API_KEY", "ATROPOS_API_URL", "TRAINING_MODE")
+UNUSED_VARIABLES = ("ATROPOS_API_URL", "TRAINING_MODE")
 
 
 def unused_variables() -> str | None:
     found = [name for name in UNUSED_VARIABLES if os.environ.get(name)]
-    return f"{', '.join(found)} set but not used: every model runs and trains on this machine." if found else None
+    return f"{', '.join(found)} set but not used: every model trains on this machine." if found else None
 
 
 def examine(store: Store, pool: Pool) -> Iterator[Check]:
     yield _check("Storage", partial(_storage, store))
     yield _check("Versions", partial(_versions, store))
     yield _check("Libraries", lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
-    devices, bases, _ = pool.describe()
+    (devices, bases, _), dtype = pool.describe(), store.settings.current.dtype
     for device in devices:
-        yield _check(device.name, partial(_device, device, store.settings.current.dtype))
+        yield (sound := _check(device.name, partial(_device, device, dtype)))
+        if sound.ok and not device.problem:
+            yield _check(f"Fast paths on {device.name}", partial(_paths, device, dtype))
+            if device.kind == "gpu":
+                yield _check(f"CUDA graphs on {device.name}", partial(_graphs, store, device, dtype))
     for base in bases:
         yield Check(name=base.model, ok=True, detail=" ".join(base.notes) or "Loading.")
     if unused := unused_variables():
@@ -67,3 +72,19 @@ def _device(device: Device, dtype: str) -> str:
     with runtime.importing():
         from ..models.trial import try_device
     return f"The budget is {format_bytes(device.budget_bytes)}. {try_device(device.id, dtype)}"
+
+
+def _paths(device: Device, dtype: str) -> str:
+    with runtime.importing():
+        from ..serving.checkup import try_paths
+    return try_paths(device.id, dtype)
+
+
+def _graphs(store: Store, device: Device, dtype: str) -> str:
+    with runtime.importing():
+        from ..serving.checkup import try_graphs
+    # First, in case the trial takes the engine down.
+    set_permit(store.home, device.id, False)
+    verdict = try_graphs(device.id, dtype)
+    set_permit(store.home, device.id, True)
+    return verdict

@@ -1,6 +1,5 @@
 """Attention over a cache whose rows are requests of different lengths, plugged into transformers' own models."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from transformers import AttentionInterface
 
 NAME = "greenroom_rows"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+_View = tuple[torch.Tensor, torch.Tensor, slice, torch.Tensor | None]
+"""Where a pass writes (rows and positions), then what it may read (a span and a mask)."""
 
 
 class RowCache:
@@ -17,6 +18,8 @@ class RowCache:
     def __init__(self) -> None:
         self.rows = 0
         self.length = 0
+        self.layout = object()
+        """Another one whenever the tensors move."""
         self.layers: dict[Any, list[torch.Tensor]] = {}
         self.windows: dict[Any, int | None] = {}
 
@@ -30,7 +33,7 @@ class RowCache:
 
     def reshape(self, rows: int, length: int) -> None:
         kept = (slice(min(rows, self.rows)), slice(None), slice(min(length, self.length)))
-        self.rows, self.length = rows, length
+        self.rows, self.length, self.layout = rows, length, object()
         # One tensor at a time, so that the old and the new cache never both exist.
         for pair in self.layers.values():
             for index, old in enumerate(pair):
@@ -41,6 +44,18 @@ class RowCache:
         for pair in self.layers.values():
             for tensor in pair:
                 tensor[target, :, :length] = tensor[source, :, :length]
+
+    def extract(self, row: int, span: slice) -> torch.Tensor:
+        """A copy, as [tokens, everything that is kept for a token]."""
+        parts = (tensor[row, :, span] for pair in self.layers.values() for tensor in pair)
+        return torch.cat([part.transpose(0, 1).flatten(1) for part in parts], dim=1)
+
+    def insert(self, row: int, extracted: torch.Tensor) -> None:
+        """At the start of a row."""
+        tensors, length = [tensor for pair in self.layers.values() for tensor in pair], len(extracted)
+        parts = extracted.split([tensor.shape[1] * tensor.shape[3] for tensor in tensors], dim=1)
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor[row, :, :length] = part.unflatten(1, (tensor.shape[1], -1)).transpose(0, 1)
 
     def move(self, source: int, target: int) -> None:
         """Overwrite one row with another, and blank that."""
@@ -54,33 +69,33 @@ class RowCache:
 class Pass:
     """One forward pass: a run of tokens for one row, or one token for each of several."""
 
-    def __init__(self, cache: RowCache, first_row: int, positions: Sequence[Sequence[int]], device: torch.device):
+    def __init__(self, cache: RowCache, first_row: int, positions: torch.Tensor, span: range) -> None:
+        """`positions` is [rows, tokens], and all of them are in `span`."""
         self.cache = cache
-        self.positions = torch.tensor(positions, device=device)
+        self.positions = positions
         self._rows = slice(first_row, first_row + len(positions))
-        self._row_numbers = torch.arange(self._rows.start, self._rows.stop, device=device)[:, None]
-        self._earliest = min(row[0] for row in positions)
-        self._end = max(row[-1] for row in positions) + 1
-        self._masks: dict[int | None, tuple[slice, torch.Tensor | None]] = {}
+        self._span = span
+        self._views: dict[tuple[int | None, torch.device], _View] = {}
 
-    def _visible(self, window: int | None) -> tuple[slice, torch.Tensor | None]:
-        if window not in self._masks:
-            start = max(0, self._earliest - window + 1) if window else 0
-            mask = None
-            if self._earliest + 1 < self._end:
-                behind = self.positions[:, None, :, None] - torch.arange(start, self._end, device=self.positions.device)
-                mask = (behind >= 0) & (behind < (window or self._end))
-            self._masks[window] = (slice(start, self._end), mask)
-        return self._masks[window]
+    def _view(self, window: int | None, device: torch.device) -> _View:
+        if (window, device) not in self._views:
+            positions, end = self.positions.to(device), self._span.stop
+            start, mask = max(0, self._span.start - window + 1) if window else 0, None
+            if len(self._span) > 1:
+                behind = positions[:, None, :, None] - torch.arange(start, end, device=device)
+                mask = (behind >= 0) & (behind < (window or end))
+            rows = torch.arange(self._rows.start, self._rows.stop, device=device)[:, None]
+            self._views[window, device] = (rows, positions, slice(start, end), mask)
+        return self._views[window, device]
 
     def attend(
         self, layer: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None
     ) -> torch.Tensor:
+        row_numbers, positions, span, mask = self._view(window, key.device)
         keys, values = self.cache.of(layer, key, value)
-        keys[self._row_numbers, :, self.positions] = key.transpose(1, 2)
-        values[self._row_numbers, :, self.positions] = value.transpose(1, 2)
+        keys[row_numbers, :, positions] = key.transpose(1, 2)
+        values[row_numbers, :, positions] = value.transpose(1, 2)
         self.cache.windows[layer] = window
-        span, mask = self._visible(window)
         keys, values = keys[self._rows, :, span], values[self._rows, :, span]
         rows, heads, tokens, size = query.shape
         # Query heads that share a key head are attended as extra tokens, so the keys need not be repeated.

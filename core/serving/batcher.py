@@ -12,38 +12,39 @@ import torch
 from ..models import runtime
 from ..models.loading import Weights
 from ..models.pool import Reservation
-from ..models.sharing import borrow
-from ..schema.errors import DoesNotFitError, GreenroomError, UnavailableError, explain
-from . import attention
+from ..schema.errors import DoesNotFitError, GreenroomError, InvalidInputError, UnavailableError, explain
 from .generation import Finish, Generation
-from .lanes import BatchedLane, Lane, PlainLane
-from .proof import switch_to_batching
+from .lanes import Lane
+from .paths import Paths
+from .prefixes import PrefixCache
 from .sampling import sample
-from .stack import AdapterStack
 
 log = logging.getLogger(__name__)
+
+
+def own_stream(device: torch.device) -> AbstractContextManager[None]:
+    """One of high priority lets a reply's kernels in between a training step's."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    return torch.cuda.stream(torch.cuda.Stream(device, priority=-1))
 
 
 class Batcher:
     def __init__(
         self,
         weights: Weights,
-        token_bytes: int,
+        paths: Paths,
+        prefixes: PrefixCache | None,
         reserve: Callable[[], AbstractContextManager[Reservation]],
         max_batch: Callable[[], int],
         on_error: Callable[[BaseException], None] = lambda _: None,
     ) -> None:
-        tree = borrow(weights.model, for_serving=True)
-        self._weights = weights
-        self._token_bytes = token_bytes
         self._device = weights.device
-        self._stack = AdapterStack(tree, weights.device)
+        self._vocabulary = weights.model.get_input_embeddings().num_embeddings
         with torch.inference_mode():
-            self.why_not_batched = switch_to_batching(tree, self._stack, weights)
-        self._plain = PlainLane(tree, self._stack, weights.device, token_bytes)
-        self._main = (
-            self._plain if self.why_not_batched else BatchedLane(tree, self._stack, weights.device, token_bytes)
-        )
+            self._path = paths.choose()
+        self._plain = paths.plain()
+        self._main = self._path.make(prefixes) if self._path else self._plain
         self._lanes: list[Lane] = list(dict.fromkeys((self._main, self._plain)))
         self._apart: Lane | None = None
         self._reserve = reserve
@@ -63,17 +64,12 @@ class Batcher:
         with self._changed:
             if self._closed:
                 raise UnavailableError("The engine is stopping. Try again.")
-            if any(generation.apart for generation in generations) and not (self._apart or self.why_not_batched):
-                self._open_apart()
+            if self._path and not self._apart and any(generation.apart for generation in generations):
+                # With no prefix cache, whose contents would depend on what came before.
+                self._apart = self._path.make(None)
+                self._lanes = [*self._lanes, self._apart]
             self._waiting += generations
             self._changed.notify()
-
-    def _open_apart(self) -> None:
-        """With a tree of its own, so that stepping it and chat in turn restacks no adapter."""
-        tree = borrow(self._weights.model, for_serving=True)
-        tree.config._attn_implementation = attention.NAME
-        self._apart = BatchedLane(tree, AdapterStack(tree, self._device), self._device, self._token_bytes)
-        self._lanes = [*self._lanes, self._apart]
 
     def _lane_of(self, generation: Generation) -> Lane:
         if generation.adapter and generation.adapter.tree is not None:
@@ -90,9 +86,7 @@ class Batcher:
         return [member for lane in self._lanes for member in lane.members]
 
     def _run(self) -> None:
-        # A stream of high priority lets a reply's kernels in between a training step's.
-        stream = torch.cuda.Stream(self._device, priority=-1) if self._device.type == "cuda" else None
-        with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        with torch.inference_mode(), own_stream(self._device):
             while self._await_work():
                 self._admit()
                 for lane in self._lanes:
@@ -124,11 +118,12 @@ class Batcher:
     def _admit(self) -> None:
         while generation := self._next_in_line():
             lane = self._lane_of(generation)
-            refusal = None
+            refusal: GreenroomError | None = None
             try:
+                self._check_tokens(generation)
                 self._account(lane, generation)
-            except DoesNotFitError as error:
-                if self._running():
+            except GreenroomError as error:
+                if isinstance(error, DoesNotFitError) and self._running():
                     return
                 refusal = error
             with self._changed:
@@ -136,14 +131,16 @@ class Batcher:
             if refusal:
                 self._end(generation, refusal)
             else:
-                self._join(lane, generation)
+                lane.join(generation)
+
+    def _check_tokens(self, generation: Generation) -> None:
+        """On a GPU, one token out of range would end every request, and the process too."""
+        if not generation.tokens or min(generation.tokens) < 0 or max(generation.tokens) >= self._vocabulary:
+            raise InvalidInputError(f"A prompt must be one or more tokens from 0 to {self._vocabulary - 1:,}.")
 
     def _account(self, joining: Lane | None = None, generation: Generation | None = None) -> None:
         """Bring the ledger up to date, counting a newcomer if there is one."""
-        if generation is None and self._apart and not self._apart.members:
-            self._apart.stack.clear()
         if generation is None and not self._running():
-            self._stack.clear()
             self._reservation.close()
             self._resize = None
             return
@@ -151,26 +148,18 @@ class Batcher:
         newcomer = [generation] if generation else []
         self._resize(sum(lane.footprint(lane.members + (newcomer if lane is joining else [])) for lane in self._lanes))
 
-    def _join(self, lane: Lane, generation: Generation) -> None:
-        try:
-            logits = lane.join(generation)
-            self._deliver(lane, [generation], logits)
-        except Exception as error:
-            # The cache may be half resized, so the others start again from their tokens.
-            self._recover(lane, error, suspects=[generation])
-
     def _step(self, lane: Lane) -> None:
         try:
             self._deliver(lane, [member for member in lane.members if member.stop.is_set()], None)
             if lane.members:
-                self._deliver(lane, list(lane.members), lane.step())
+                self._deliver(lane, *lane.step())
         except Exception as error:
-            self._recover(lane, error, suspects=list(lane.members))
+            self._recover(lane, error)
 
     def _deliver(self, lane: Lane, generations: list[Generation], logits: torch.Tensor | None) -> None:
         """Without logits, the requests were stopped."""
         outcomes: list[Finish | GreenroomError | None] = ["cancelled"] * len(generations)
-        if logits is not None:
+        if generations and logits is not None:
             outcomes = [
                 _not_numbers() if token is None else generation.accept(token)
                 for generation, token in zip(generations, sample(logits, generations), strict=True)
@@ -194,10 +183,11 @@ class Batcher:
         for member in members:
             self._end(member, error)
 
-    def _recover(self, lane: Lane, error: Exception, suspects: list[Generation]) -> None:
+    def _recover(self, lane: Lane, error: Exception) -> None:
+        """The cache may be half written, so those who are not to blame start again from their tokens."""
         members = lane.members
+        suspects = [member for member in lane.suspects if member in members] or members
         lane.clear()
-        lane.stack.clear()
         if runtime.is_out_of_memory(error) and len(members) > 1:
             log.warning("Out of memory with %d requests; going on with half as many.", len(members))
             self._ceiling, suspects = len(members) // 2, []

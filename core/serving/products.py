@@ -39,11 +39,11 @@ class SideBySide:
         self._ranks = tuple(len(pair[1]) if pair else 0 for pair in pairs)
 
     def bind(self, owners: Sequence[int | None], shared: dict[Any, Any]) -> Product:
-        if self._ranks not in shared:
+        if (key := (self._ranks, self._down.device)) not in shared:
             columns = torch.arange(len(self._ranks)).repeat_interleave(torch.tensor(self._ranks))
             rows = torch.tensor([-1 if owner is None else owner for owner in owners])
-            shared[self._ranks] = (rows[:, None] != columns).to(self._down.device)
-        foreign = shared[self._ranks]
+            shared[key] = (rows[:, None] != columns).to(self._down.device)
+        foreign = shared[key]
         return lambda inputs, output: torch.addmm(output, (inputs @ self._down).masked_fill_(foreign, 0), self._up)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..data.rendering import Renderer
@@ -13,7 +14,10 @@ from ..schema.errors import ConflictError, NotFoundError
 from ..schema.names import TRAINING, Target
 from ..schema.settings import Settings
 from ..schema.task import Task
+from ..schema.units import GB
 from ..store.store import Store
+from .graph_permits import why_no_graphs
+from .lobby import Lobby
 from .priority import RightOfWay
 from .routes import Route, resolve
 
@@ -28,6 +32,7 @@ class Router:
         self._pool = pool
         self._on_error = on_error
         self._batchers: dict[Stage, Batcher] = {}
+        self._lobby = Lobby()
         self.tokens_generated = 0
         self.in_training: dict[str, Callable[[], Route]] = {}
         """How to get what answers for NAME@training, while its job runs."""
@@ -59,25 +64,28 @@ class Router:
 
     def batcher(self, stage: Stage, base: Base) -> "Batcher":
         if stage not in self._batchers:
-            with runtime.importing():
-                from .batcher import Batcher
             with stage.seating.turn():
                 if stage not in self._batchers:
-                    batcher = Batcher(
-                        stage.weights,
-                        base.folder.shape.cache_bytes(1, stage.weights.dtype.itemsize),
-                        lambda: self._pool.reserve(stage, "cache", f"The KV cache of {stage.key.label}"),
-                        lambda: self._store.settings.current.max_batch_size,
-                        self._on_error,
-                    )
-                    reason = batcher.why_not_batched
-                    stage.weights.notes.append(
-                        f"Requests decode one by one, as {reason}."
-                        if reason
-                        else "Requests decode in one batch, which matched the plain forward pass."
-                    )
-                    self._batchers[stage] = batcher
+                    self._batchers[stage] = self._new_batcher(stage, base)
         return self._batchers[stage]
+
+    def _new_batcher(self, stage: Stage, base: Base) -> "Batcher":
+        with runtime.importing():
+            from .batcher import Batcher
+            from .paths import Paths
+            from .prefixes import PrefixCache
+        weights, label = stage.weights, stage.key.label
+        token_bytes = base.folder.shape.cache_bytes(1, weights.dtype.itemsize)
+        prefixes = PrefixCache(lambda wanted: ask(min(wanted, int(self.settings().prefix_cache_gb * GB))))
+        ask = self._pool.spare(stage, f"The prompt cache of {label}", prefixes.clear)
+        return Batcher(
+            weights,
+            Paths(weights, token_bytes, why_no_graphs(self._store.home, stage.device)),
+            None if weights.is_spread else prefixes,
+            lambda: self._pool.reserve(stage, "cache", f"The KV cache of {label}"),
+            lambda: self.settings().max_batch_size,
+            self._on_error,
+        )
 
     def prepare(self, route: Route, task: Task) -> tuple[Base, Renderer]:
         base = advice.obtain(self._bases, self._pool, route.spec, task)
@@ -88,10 +96,17 @@ class Router:
     @contextlib.contextmanager
     def seat(self, route: Route, base: Base, tokens: int, task: Task) -> Iterator[tuple[Resident, "Batcher"]]:
         """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it."""
-        shape = base.folder.shape
-        with self._pool.lease(base, route.role, lambda width: shape.cache_bytes(tokens, width), task) as resident:
+        with contextlib.ExitStack() as held:
+            lease = partial(self._pool.lease, base, route.role, partial(base.folder.shape.cache_bytes, tokens), task)
+            # Left last, so that those who wait hear of the end only once the lease has gone.
+            counted = held.enter_context(contextlib.ExitStack())
+            resident = self._lobby.admit(base.key, lambda: held.enter_context(lease()), task)
+            if tokens:
+                counted.enter_context(self._lobby.replying(base.key))
             # Its weights are the job's, so it has nothing to keep loaded.
             resident.retired |= route.snapshot is not None
+            if resident.stage not in self._batchers:
+                task.report("Checking the fast paths")
             yield resident, self.batcher(resident.stage, base)
 
 

@@ -38,7 +38,7 @@ class AdapterStack:
         self._adapters: list[Adapter] = []
         self._layers: dict[str, Stacked] = {}
         self._rows: list[Adapter | None] | None = None
-        self._active: dict[str, Product] = {}
+        self.active: dict[str, Product] = {}
 
     def select_one(self, adapter: Adapter | None) -> None:
         """For a pass whose tokens all use one adapter. The stack stays, as a mixed batch often goes on after it."""
@@ -68,13 +68,17 @@ class AdapterStack:
         self._adapters = adapters
 
     def _activate(self, active: dict[str, Product]) -> None:
-        self._active = active
+        self.active = active
         for name in active.keys() - self._hooked:
             self._tree.get_submodule(name).register_forward_hook(partial(self._add_to, name))
             self._hooked.add(name)
 
     def _add_to(self, name: str, _: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        if (product := self._active.get(name)) is None:
+        return self.add(name, inputs[0], output)
+
+    def add(self, name: str, inputs: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        """A layer's output with its adapters' part. Hooks do this for any layer that is called as a module."""
+        if (product := self.active.get(name)) is None:
             return output
         flat = output.reshape(-1, output.shape[-1])
-        return product(inputs[0].reshape(len(flat), -1).to(output.dtype), flat).view(output.shape)
+        return product(inputs.reshape(len(flat), -1).to(output), flat).view(output.shape)

@@ -60,7 +60,7 @@ class Job:
         working = prepared.surveyor.in_all(lambda width: max(s.layout.working(width) for s in prepared.stages))
         try:
             with shop.store.staging.folder() as adapter:
-                with shop.pool.lease_base(prepared.base, working, task, f"run {self.run.run}") as loaded:
+                with shop.pool.lease_base(prepared.base, working, task, f"run {self.run.run}", whole=True) as loaded:
                     finished = self._train(prepared, loaded, adapter)
                 if finished:
                     task.check()

@@ -64,7 +64,8 @@ class Surveyor:
 
     def fit(self, working: Working) -> Fit:
         shop = self._shop
-        return advice.fit(shop.bases, shop.pool, f"Training {self._name}", self._origin.spec, self.in_all(working))
+        what = f"Training {self._name}"
+        return advice.fit(shop.bases, shop.pool, what, self._origin.spec, self.in_all(working), whole=True)
 
     def reader(self, recipe: Recipe) -> Reader | None:
         limit = min(recipe.max_length, self._context)

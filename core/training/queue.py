@@ -59,7 +59,7 @@ class JobQueue:
             if finding.severity == "error":
                 raise InvalidInputError(str(finding))
         # The job's own size is only a guess until the rows are tokenized; the weights' is not.
-        weights = advice.fit(self._shop.bases, self._shop.pool, request.archetype, spec, lambda _: 0)
+        weights = advice.fit(self._shop.bases, self._shop.pool, request.archetype, spec, lambda _: 0, whole=True)
         if not weights.fits and not self._runs.active():
             raise DoesNotFitError(plan.fit.reason)
         shares_data = any(stage.data is None and stage.map is None for stage in origin.recipe.in_stages()[-1:])

@@ -1,94 +1,35 @@
-"""The batched path against PEFT and transformers, in float32."""
+"""The batched paths against PEFT and transformers, in float32."""
 
 import pytest
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
-from greenroom.core.schema.errors import DoesNotFitError, GreenroomError
+from greenroom.core.models.adapters import Adapter
+from greenroom.core.schema.errors import DoesNotFitError, GreenroomError, InvalidInputError
 from greenroom.core.schema.units import GB
-from greenroom.core.serving import batcher as batcher_module
-from greenroom.core.serving import lanes, products
+from greenroom.core.serving import batched, products
 from greenroom.core.serving.generation import Generation
+from greenroom.core.serving.rows import RowLane
+from tests.support.decoding import add_cast, gap, generate, prompt
 from tests.support.models import make_adapter, make_base
 
-STEPS = 6
 DEVICES = ["cpu", pytest.param("auto", marks=pytest.mark.gpu)]
-
-
-@pytest.fixture(autouse=True)
-def float32(hand):
-    hand.set(dtype="float32")
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """Every row of logits that the batcher samples from, by request; and the size of each batch."""
-    rows, sizes, sample = {}, [], batcher_module.sample
-
-    def spy(logits, generations):
-        sizes.append(len(generations))
-        for generation, row in zip(generations, logits, strict=True):
-            rows.setdefault(generation, []).append(row.float().cpu())
-        return sample(logits, generations)
-
-    monkeypatch.setattr(batcher_module, "sample", spy)
-    return rows, sizes
-
-
-@pytest.fixture(scope="module")
-def twelve(tiny_base, tmp_path_factory):
-    root = tmp_path_factory.mktemp("adapters")
-    return [make_adapter(tiny_base, root / str(seed), seed) for seed in range(12)]
-
-
-def prompt(number, length=None):
-    return torch.randint(256, (length or 3 + 2 * number,), generator=torch.Generator().manual_seed(number)).tolist()
-
-
-def generate(hand, names, prompts=None, steps=None):
-    """Submit one request for each archetype in the same instant, and wait for them all."""
-    generations = []
-    for number, name in enumerate(names):
-        with hand.busy(name) as (resident, batcher):
-            tokens = prompts[number] if prompts else prompt(number)
-            generations.append(
-                Generation(list(tokens), len(tokens) + (steps[number] if steps else STEPS), resident.adapter)
-            )
-    with hand.busy(names[0]):
-        batcher.submit(*generations)
-        for generation in generations:
-            list(generation.stream())
-    return generations
-
-
-def gap(base, adapter, generation, rows):
-    """The largest difference from the logits of PEFT reading the whole text alone, with no cache."""
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
-    model = PeftModel.from_pretrained(model, adapter, torch_device="cpu") if adapter else model
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor([generation.tokens[:-1]])).logits[0, -len(rows[generation]) :]
-    return float((torch.stack(rows[generation]) - expected).abs().max())
-
-
-def add_cast(hand, adapters, base=None):
-    return [hand.add(f"a{number}", base, adapter).name for number, adapter in enumerate(adapters)]
+pytestmark = pytest.mark.usefixtures("float32")
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_twelve_adapters_on_one_base_each_get_pefts_logits_in_one_batch(hand, twelve, seen, device):
+def test_twelve_adapters_on_one_base_each_get_pefts_logits_in_one_batch(hand, twelve, seen, device, path):
     hand.set(device=device)
     rows, sizes = seen
     generations = generate(hand, add_cast(hand, twelve))
     status = hand.engine.monitor.status()
     assert (len(status.bases), len(status.loaded)) == (1, 12)
     assert len({archetype.versions[0].sha256 for archetype in hand.engine.store.archetypes.all()}) == 12
-    assert sizes.count(12) == STEPS - 1
+    assert 12 in sizes
     assert max(gap(hand.base, *pair, rows) for pair in zip(twelve, generations, strict=True)) < 1e-4
     assert min(gap(hand.base, None, generation, rows) for generation in generations) > 0.1
 
 
-def test_many_rows_on_one_adapter_get_its_logits(hand, twelve, seen):
+def test_many_rows_on_one_adapter_get_its_logits(hand, twelve, seen, path):
     generations = generate(hand, add_cast(hand, twelve[:1]) * 10, steps=range(2, 12))
     assert max(gap(hand.base, twelve[0], generation, seen[0]) for generation in generations) < 1e-4
 
@@ -102,10 +43,10 @@ def test_swapping_two_adapters_fails_that_comparison(hand, twelve, seen):
 
 @pytest.mark.parametrize("stacked", [products.Gathered, products.SideBySide])
 def test_mixed_kinds_of_adapter_join_and_leave_without_disturbing_each_other(
-    hand, tmp_path, seen, monkeypatch, stacked
+    hand, tmp_path, seen, monkeypatch, stacked, path
 ):
     monkeypatch.setattr(products, "best_for", lambda _: stacked)
-    monkeypatch.setattr(lanes, "PROMPT_CHUNK", 16)
+    monkeypatch.setattr(RowLane, "chunk_beside_replies", 16)
     hand.set(max_batch_size=4)
     kinds = [
         {"r": 2, "target_modules": ["q_proj", "v_proj"]},
@@ -126,8 +67,6 @@ def test_mixed_kinds_of_adapter_join_and_leave_without_disturbing_each_other(
 @pytest.mark.parametrize(
     ("kind", "options", "why_not"),
     [
-        ("qwen3", {}, None),
-        ("qwen2", {}, None),
         ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}, None),
         ("mistral", {"sliding_window": 4}, None),
         ("gpt2", {"head_dim": ..., "num_key_value_heads": ...}, None),
@@ -144,37 +83,41 @@ def test_other_architectures_are_batched_or_step_aside_with_a_reason(hand, tmp_p
     assert "in one batch" in note if why_not is None else "one by one" in note and why_not in note
 
 
-def test_running_out_of_memory_requeues_and_changes_no_reply(hand, twelve, monkeypatch):
+def test_running_out_of_memory_requeues_and_changes_no_reply(hand, twelve, monkeypatch, path):
     names = add_cast(hand, twelve[:4])
-    expected, step = [generation.tokens for generation in generate(hand, names)], lanes.BatchedLane.step
+    expected, step = [generation.tokens for generation in generate(hand, names)], batched.BatchedLane.step
 
     def cramped(lane):
         if len(lane.members) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return step(lane)
 
-    monkeypatch.setattr(lanes.BatchedLane, "step", cramped)
+    monkeypatch.setattr(batched.BatchedLane, "step", cramped)
     assert [generation.tokens for generation in generate(hand, names)] == expected
 
 
-def test_a_request_that_fails_spoils_no_other(hand):
+def test_a_request_that_fails_spoils_no_other(hand, path):
     hand.add("a")
     (alone,) = generate(hand, ["a"])
-    good, bad = Generation(prompt(0), alone.limit), Generation([10**6], 5)
+    misfit = Adapter(0, {"model.layers.1.mlp.up_proj": (torch.zeros(5, 2), torch.zeros(2, 5))})
+    good, beyond, bad = Generation(prompt(0), alone.limit), Generation([10**6], 5), Generation(prompt(1), 9, misfit)
     with hand.busy("a") as (_, batcher):
-        batcher.submit(good, bad)
-        with pytest.raises(GreenroomError, match="IndexError"):
+        batcher.submit(good, beyond, bad)
+        with pytest.raises(InvalidInputError, match="tokens from 0 to 287"):
+            list(beyond.stream())
+        with pytest.raises(GreenroomError, match="does not fit the base|cannot be multiplied"):
             list(bad.stream())
         list(good.stream())
     assert good.tokens == alone.tokens
 
 
-def test_requests_wait_for_cache_memory_and_one_that_cannot_fit_is_refused(hand, seen):
+def test_requests_wait_for_cache_memory_and_one_that_cannot_fit_is_refused(hand, seen, path):
     hand.add("a")
     hand.load("a")
     token_bytes = 2 * 2 * 32 * 4
     hand.set(available_vram_gb=(hand.engine.monitor.status().bases[0].bytes + 150 * token_bytes) / GB)
-    assert [generation.finish for generation in generate(hand, ["a"] * 5)] == ["length"] * 5
+    hand.set(prefix_cache_gb=0)
+    assert [generation.finish for generation in generate(hand, ["a"] * 5, steps=[50] * 5)] == ["length"] * 5
     assert max(seen[1]) == 2
     with pytest.raises(DoesNotFitError, match="KV cache"):
         hand.chat("a", max_tokens=500)
@@ -191,18 +134,38 @@ def test_a_chat_goes_before_background_work(hand, seen):
     assert list(seen[0]) == [chat, background]
 
 
-def test_an_opening_is_read_once_for_one_adapter_and_never_shared_with_another(hand, twelve, seen, monkeypatch):
+def test_an_opening_is_read_once_for_one_adapter_and_never_shared_with_another(hand, twelve, seen, path):
     first, second = add_cast(hand, twelve[:2])
-    hand.load(first), hand.load(second)
-    read, forward = [], lanes.BatchedLane._forward
-
-    def counted(lane, row, tokens, positions):
-        read.append(len(tokens[0]))
-        return forward(lane, row, tokens, positions)
-
-    monkeypatch.setattr(lanes.BatchedLane, "_forward", counted)
+    hand.set(prefix_cache_gb=0)
     whole, branch = prompt(0, 40), prompt(0, 40)[:30] + prompt(1, 5)
     generations = generate(hand, [first, first, first, second], [whole, whole, branch, whole])
-    assert [length for length in read if length > 1][-3:] == [40, 5, 40]
+    assert [generation.cached for generation in generations] == [0, 39, 30, 0]
     for generation, adapter in zip(generations, [*[twelve[0]] * 3, twelve[1]], strict=True):
         assert gap(hand.base, adapter, generation, seen[0]) < 1e-4
+
+
+def test_a_long_prompt_stalls_neither_a_reply_nor_a_shorter_prompt(hand, twelve, seen, path, monkeypatch):
+    names, order, accept = add_cast(hand, twelve[:3]), [], Generation.accept
+    monkeypatch.setattr(Generation, "accept", lambda self, token: order.append(self) or accept(self, token))
+    reply, long, short = generate(hand, names, [prompt(0, 3), prompt(1, 2000), prompt(2, 20)], [40, 2, 2])
+    before = order[: order.index(long)]
+    assert before.count(reply) >= 6 and before.count(short) == 2
+    assert gap(hand.base, twelve[1], long, seen[0]) < 1e-3
+
+
+def test_an_adapter_that_decodes_alone_reads_its_prompt_in_chunks_too(hand, tmp_path, seen):
+    dora = make_adapter(hand.base, tmp_path / "dora", use_dora=True)
+    reply, long = generate(hand, add_cast(hand, [None, dora]), [prompt(0, 3), prompt(1, 1000)], [3, 2])
+    assert list(seen[0]) == [reply, long] and seen[1][:3] == [1, 1, 1]
+    assert gap(hand.base, dora, long, seen[0]) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_base_spread_over_gpus_gives_pefts_logits(hand, tmp_path, seen):
+    base = make_base(tmp_path / "deep", num_hidden_layers=40, initializer_range=0.02)
+    hand.set(device="auto", dtype="float32", available_vram_gb=0.9 * (base / "model.safetensors").stat().st_size / GB)
+    adapters = [make_adapter(base, tmp_path / str(seed), seed, r=1, target_modules=["v_proj"]) for seed in range(2)]
+    generations = generate(hand, add_cast(hand, adapters, base))
+    assert any("spread:" in note for note in hand.engine.monitor.status().bases[0].notes)
+    assert max(gap(base, *pair, seen[0]) for pair in zip(adapters, generations, strict=True)) < 1e-3

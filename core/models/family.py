@@ -1,0 +1,29 @@
+"""The models whose layers we know by heart: Llama, Qwen 2 and Qwen 3."""
+
+from typing import Any
+
+_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+OUT = ("self_attn.o_proj",)
+GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
+DOWN = ("mlp.down_proj",)
+"""Each of these is projections of one input, which can be made at once."""
+
+
+def varies_with_length(config: Any) -> bool:
+    """Whether its position encoding depends on the longest sequence in a batch."""
+    return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+
+
+def why_not_known(model: Any) -> str | None:
+    kind, config = type(model), model.config
+    if kind.__name__ not in _MODELS or not kind.__module__.startswith("transformers.models."):
+        return f"it is a {config.model_type} model, not a Llama or a dense Qwen"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return "it has sliding-window layers"
+    if varies_with_length(config) or config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        return "its position encoding is not a plain one"
+    return None

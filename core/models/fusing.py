@@ -1,0 +1,71 @@
+"""Projections of one input as one product. Their weights are laid end to end, so the fused matrix is a view."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from bitsandbytes import matmul_4bit
+from bitsandbytes.functional import dequantize_blockwise
+from bitsandbytes.nn import Linear4bit
+
+from . import family
+
+
+def flatten_scales(model: Any) -> None:
+    """Each layer quantizes its scales with an offset of its own. As floats they are the same numbers, and can join."""
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit) and (state := layer.weight.quant_state).nested:
+            state.absmax = (dequantize_blockwise(state.absmax, state.state2) + state.offset).float()
+            state.nested, state.state2, state.offset = False, None, None
+
+
+def _parts(layer: Any) -> list[torch.Tensor] | None:
+    """Weight, scales and bias, as far as it has them. None for a layer that cannot be fused."""
+    bias = [] if layer.bias is None else [layer.bias]
+    if type(layer) is torch.nn.Linear:
+        return [layer.weight, *bias]
+    if isinstance(layer, Linear4bit) and not hasattr(layer, "plain_state"):
+        state = layer.weight.quant_state
+        if not state.nested and layer.in_features % state.blocksize == 0:
+            return [layer.weight, state.absmax, *bias]
+    return None
+
+
+def _alike(layers: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
+    parts = [_parts(layer) or [] for layer in layers]
+    kinds = {tuple((tensor.dtype, tensor.device) for tensor in part) for part in parts}
+    return list(zip(*parts, strict=True)) if len(kinds) == 1 else []
+
+
+def lay_together(model: Any) -> None:
+    """Before any tree is borrowed."""
+    for block, names in itertools.product(model.model.layers, (family.QKV, family.GATE_UP)):
+        for tensors in _alike([block.get_submodule(name) for name in names]):
+            whole = torch.cat([tensor.data for tensor in tensors])
+            for tensor, view in zip(tensors, whole.split([len(tensor) for tensor in tensors]), strict=True):
+                tensor.data = view
+
+
+def _spanning(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    first = tensors[0].data
+    in_line = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(tensors))
+    if not in_line or len({tensor.untyped_storage().data_ptr() for tensor in tensors}) > 1:
+        return None
+    return first.as_strided((sum(map(len, tensors)), *first.shape[1:]), first.stride())
+
+
+def fused(layers: Sequence[Any]) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """Their outputs side by side, or None if their weights do not lie together."""
+    spans = [_spanning(tensors) for tensors in _alike(layers)] if len(layers) > 1 else []
+    whole = [span for span in spans if span is not None]
+    if not spans or len(whole) < len(spans):
+        return None
+    bias = None if layers[0].bias is None else whole[-1]
+    if not isinstance(layers[0], Linear4bit):
+        return partial(torch.nn.functional.linear, weight=whole[0], bias=bias)
+    state = copy.copy(layers[0].weight.quant_state)
+    state.absmax, state.shape = whole[1], torch.Size((sum(each.out_features for each in layers), state.shape[1]))
+    return lambda inputs: matmul_4bit(inputs, whole[0], state, bias=bias)

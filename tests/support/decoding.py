@@ -1,0 +1,76 @@
+"""Requests put straight to a batcher, and PEFT's logits to hold them against."""
+
+import copy
+
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from greenroom.core.models.sharing import borrow
+from greenroom.core.serving.generation import Generation
+
+STEPS = 6
+
+
+def prompt(number, length=None):
+    return torch.randint(256, (length or 3 + 2 * number,), generator=torch.Generator().manual_seed(number)).tolist()
+
+
+def generate(hand, names, prompts=None, steps=None):
+    """Submit one request for each archetype in the same instant, and wait for them all."""
+    generations = []
+    for number, name in enumerate(names):
+        with hand.busy(name) as (resident, batcher):
+            tokens = prompts[number] if prompts else prompt(number)
+            generations.append(
+                Generation(list(tokens), len(tokens) + (steps[number] if steps else STEPS), resident.adapter)
+            )
+    with hand.busy(names[0]):
+        batcher.submit(*generations)
+        for generation in generations:
+            list(generation.stream())
+    return generations
+
+
+def gap(base, adapter, generation, rows):
+    """The largest difference from the logits of PEFT reading the whole text alone, with no cache."""
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    model = PeftModel.from_pretrained(model, adapter, torch_device="cpu") if adapter else model
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([generation.tokens[:-1]])).logits[0, -len(rows[generation]) :]
+    return float((torch.stack(rows[generation]) - expected).abs().max())
+
+
+def add_cast(hand, adapters, base=None):
+    return [hand.add(f"a{number}", base, adapter).name for number, adapter in enumerate(adapters)]
+
+
+def exact_logits(weights, adapter, tokens):
+    """PEFT's logits on the base's weights dequantized to float32; then on the base as it is."""
+    exact = borrow(weights.model)
+    for name, layer in list(exact.named_modules()):
+        if isinstance(layer, Linear4bit | Linear8bitLt):
+            plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
+            plain.weight.data, plain.bias = _dequantized(layer), layer.bias
+            exact.set_submodule(name, plain)
+    exact.is_loaded_in_4bit = exact.is_loaded_in_8bit = exact.is_quantized = False
+    trees = (torch.nn.Module.float(exact), borrow(weights.model))
+    with torch.no_grad():
+        models = (PeftModel.from_pretrained(tree, adapter) if adapter else tree for tree in trees)
+        return [model(input_ids=torch.tensor([tokens], device=weights.device)).logits[0].cpu() for model in models]
+
+
+def _dequantized(layer):
+    if isinstance(layer, Linear8bitLt):
+        return layer.state.CB * layer.state.SCB[:, None] / 127
+    state = copy.copy(layer.weight.quant_state)
+    state.dtype = torch.float32
+    return dequantize_4bit(layer.weight.data, state)
+
+
+def divergence(exact, logits):
+    """The mean KL divergence, in nats."""
+    expected, found = (each.double().log_softmax(-1) for each in (exact, logits))
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
