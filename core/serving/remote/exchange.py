@@ -15,8 +15,6 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from ...schema.task import Task
-
 CONNECT_SECONDS = 5
 MOST_BYTES = 16 * 2**20
 _POLL_SECONDS = 0.05
@@ -42,27 +40,31 @@ class ExchangeError(Exception):
         """Retry-After, in seconds."""
 
 
+class SilenceError(ExchangeError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"was silent for {seconds:g} s")
+
+
 def exchange(
     url: str,
     key: str | None,
     body: object,
-    task: Task,
-    *,
+    check: Callable[[], None],
     silence: float,
-    limit: float = math.inf,
     listener: Listener | None = None,
 ) -> bytes:
-    """POST, or GET without a body. It may be silent for `silence` seconds at a time, and take `limit` in all."""
-    task.check()
+    """POST, or GET without a body. `check` is called throughout, and raises to end the request."""
+    check()
     # A blocking read could not be woken. On a loop, stopping closes the connection and so frees the server's slot.
     loop = asyncio.new_event_loop()
     try:
-        return loop.run_until_complete(_watched(_request(url, key, body, silence, listener), task, limit))
+        return loop.run_until_complete(_watched(_request(url, key, body, silence, listener), check))
     except httpx.ConnectTimeout:
         raise ExchangeError("cannot be reached") from None
     except httpx.TimeoutException:
-        raise ExchangeError(f"was silent for {silence:g} s") from None
-    except (httpx.ConnectError, httpx.ProxyError, httpx.InvalidURL, UnicodeError) as error:
+        raise SilenceError(silence) from None
+    except (httpx.ConnectError, httpx.ProxyError, httpx.InvalidURL, UnicodeError, ImportError) as error:
+        # The last is httpx's word for a SOCKS proxy that it has no library for.
         raise ExchangeError("cannot be reached", _root_cause(error)) from None
     except (httpx.RequestError, ssl.SSLError):
         raise ExchangeError("dropped the connection", passing=True) from None
@@ -71,13 +73,11 @@ def exchange(
         loop.close()
 
 
-async def _watched(work: Coroutine[Any, Any, bytes], task: Task, limit: float) -> bytes:
-    request, deadline = asyncio.ensure_future(work), time.monotonic() + limit
+async def _watched(work: Coroutine[Any, Any, bytes], check: Callable[[], None]) -> bytes:
+    request = asyncio.ensure_future(work)
     try:
         while not (await asyncio.wait([request], timeout=_POLL_SECONDS))[0]:
-            task.check()
-            if time.monotonic() > deadline:
-                raise ExchangeError(f"did not answer within {limit:g} s")
+            check()
         return request.result()
     finally:
         request.cancel()

@@ -12,9 +12,9 @@ from ...schema.errors import UnavailableError
 from ...schema.events import Delta, TokenChance
 from ...schema.task import Task
 from ..question import Question
+from ..reasoning import Reasoning
 from .chunks import CallPiece, Choice, Chunk, Piece, Usage
 from .exchange import ExchangeError, complaint_in
-from .thinking import Thinking
 
 Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 _FINISHES: dict[str, Finish] = {"stop": "stop", "eos": "stop", "length": "length", "tool_calls": "stop"}
@@ -29,7 +29,8 @@ class Reading:
         self._count = count
         self._started = time.perf_counter()
         self._first: float | None = None
-        self._thinking = Thinking() if question.prompt is None else None
+        # Some servers leave the <think> block in the text.
+        self._thinking = Reasoning(opened=False) if question.prompt is None else None
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._chances: list[TokenChance] = []
@@ -74,7 +75,7 @@ class Reading:
             self._count()
             for call in piece.tool_calls or []:
                 self._extend(call)
-            thought, text = self._thinking.add(text) if self._thinking else ("", text)
+            thought, text = self._thinking.feed(text, final=False) if self._thinking else ("", text)
             self._tell(text, reasoning + thought, chances)
         if choice.finish_reason:
             self._begin()
@@ -105,12 +106,15 @@ class Reading:
 
     def reply(self, finish: Finish) -> Reply:
         if self._thinking:
-            thought, text = self._thinking.finish()
+            thought, text = self._thinking.feed("", final=True)
             self._tell(text, thought, [])
         ended, usage = time.perf_counter(), self._usage
         first, tokens = self._first or ended, usage.completion_tokens or self._pieces
         # The arguments of a call that was cut short are not JSON.
         calls = list(self._calls.values()) if finish == "stop" else []
+        if not self._question.parallel_tool_calls:
+            # llama-server makes several all the same.
+            calls = calls[:1]
         reply = self._heading.model_copy(
             update={
                 "text": "".join(self._text),
@@ -135,10 +139,6 @@ def _ignored(question: Question, reply: Reply) -> str | None:
     """Some servers drop what they do not know without a word. This is what the reply itself gives away."""
     if reply.logprobs == [] and reply.text:
         return "logprobs"
-    if len(reply.tool_calls) > 1 and not question.parallel_tool_calls:
-        return "parallel_tool_calls"
     if question.tool_choice == "none":
         return "tool_choice" if reply.tool_calls else None
-    return (
-        "tool_choice" if question.tools and question.tool_choice != "auto" and reply.finish_reason == "stop" else None
-    )
+    return "tool_choice" if question.must_call and reply.finish_reason == "stop" else None

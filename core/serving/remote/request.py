@@ -72,8 +72,7 @@ def _tools(question: Question, setup: BackendSetup) -> dict[str, Any]:
         return {}
     if isinstance(choice, Mapping) and setup.kind == "openai":
         # llama-server and LM Studio cannot be given a function by name. This asks the same of them.
-        name = choice.get("function", choice)["name"]
-        tools, choice = [tool for tool in tools if tool.get("function", tool)["name"] == name], "required"
+        tools, choice = question.callable_tools, "required"
     return {
         "tools": tools,
         "tool_choice": choice if isinstance(choice, str) else dict(choice),

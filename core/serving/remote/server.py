@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -16,13 +17,15 @@ from ...schema.errors import GreenroomError, InvalidInputError, UnavailableError
 from ...schema.task import Task, abandonable
 from ...schema.units import format_duration
 from ...store.keys import Keys, key_variable
-from .exchange import ExchangeError, Listener, exchange
+from .exchange import ExchangeError, Listener, SilenceError, exchange
 
 PROBE_SECONDS = 5
 UP_SECONDS, DOWN_SECONDS = 30, 10
 """How long a probe holds."""
 HOSTED_FACTOR = 10
 """Someone else's service is probed this many times more rarely."""
+QUEUE_FACTOR = 20
+"""The most time-outs that a request waits for its turn on a server that is answering others."""
 ATTEMPTS = 3
 BACKOFF_SECONDS = 0.25
 LONGEST_REST = 24 * 3600
@@ -72,7 +75,7 @@ class Server:
         self._key: str | None = None
         self._probing = threading.Lock()
         self._stale = False
-        self._rest_until = 0.0
+        self._rest_until = self._heard = 0.0
 
     def reset(self) -> None:
         """Forget the probe, the key and any Retry-After."""
@@ -165,22 +168,42 @@ class Server:
 
     def call(self, path: str, body: object, task: Task) -> bytes:
         """A short request, made once."""
-        url = self.setup.url + path
-        return exchange(url, self._credential(task), body, task, silence=2 * PROBE_SECONDS, limit=PROBE_SECONDS)
+        key, deadline = self._credential(task), time.monotonic() + PROBE_SECONDS
+
+        def check() -> None:
+            task.check()
+            if time.monotonic() > deadline:
+                raise ExchangeError(f"did not answer within {PROBE_SECONDS} s")
+
+        return exchange(self.setup.url + path, key, body, check, 2 * PROBE_SECONDS)
 
     def send(
         self,
         path: str,
         body: object,
         task: Task,
-        listener: Listener | None = None,
+        listener: Listener = lambda _: False,
         begun: Callable[[], bool] = lambda: False,
     ) -> None:
         """Tried again after a failure that may pass, unless the answer has `begun`."""
-        url, patience = self.setup.url + path, self.setup.timeout_seconds
+        url, patience, heard = self.setup.url + path, self.setup.timeout_seconds, 0.0
+
+        def hear(line: bytes) -> bool:
+            nonlocal heard
+            done = listener(line)
+            heard = self._heard = self._clock()
+            return done
+
+        def check() -> None:
+            task.check()
+            # A request in the server's queue hears nothing, but the server is at work while it answers our others.
+            if self._clock() - (heard if begun() else max(heard, self._heard)) > patience:
+                raise SilenceError(patience)
+
         for attempt in range(1, ATTEMPTS + 1):
+            key, heard = self._credential(task), self._clock()
             try:
-                exchange(url, self._credential(task), body, task, silence=patience, listener=listener)
+                exchange(url, key, body, check, QUEUE_FACTOR * patience, hear)
                 return
             except ExchangeError as error:
                 wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait
@@ -206,7 +229,9 @@ class Server:
         if error.status in (400, 413, 422):
             return InvalidInputError(f"{self.name} refused the request{self.quote(error)}.")
         advice = "Check that it is running there."
-        if error.status and error.passing:
+        if isinstance(error, SilenceError):
+            advice = f"If it is only slow, raise its time-out with `greenroom backend edit {self.name} --timeout`."
+        elif error.status and error.passing:
             advice = f"Try again in {format_duration(max(error.wait, 1))}." if error.wait else "Try again later."
         elif error.status:
             advice = "Check its address and its model."

@@ -67,9 +67,8 @@ class BackendDialog(_Saving):
         super().__init__(context, parent, *((f"Edit {backend.name}", "Save") if backend else ("Add a backend", "Add")))
         self._backend = backend
         self._name = FieldInput(NewBackend, "name", "Name", unset="such as ollama")
-        self._kind = Choice(
-            "Kind", [(KINDS[kind], kind) for kind in ([backend.kind] if backend else ["openai", "vllm"])]
-        )
+        kinds: list[Kind] = [backend.kind] if backend else ["openai", "vllm"]
+        self._kind = Choice("Kind", [(KINDS[kind], kind) for kind in kinds])
         self._url = FieldInput(NewBackend, "url", "Address")
         model = FieldInput(NewBackend, "model", "Model", unset="The one that the server has")
         timeout = FieldInput(NewBackend, "timeout_seconds", "Time-out (s)")

@@ -106,7 +106,7 @@ class BackendsCard(QFrame):
 
     def _change(self, work: Callable[[Client], Backend | None]) -> None:
         self.notice.hide()
-        self._context.bridge.call(work, lambda backend: backend and self._keep(backend), self.notice.error)
+        self._context.bridge.call(work, lambda backend: self._keep(backend) if backend else None, self.notice.error)
 
     def _toggle(self) -> None:
         if backend := self.table.selected:

@@ -1,6 +1,8 @@
 """Going down an archetype's list: retries, probes, and what a reply may claim."""
 
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
 import pytest
@@ -9,12 +11,12 @@ from greenroom.core.schema.archetypes import ArchetypeChanges
 from greenroom.core.schema.backends import BackendChanges
 from greenroom.core.schema.chat import Reply
 from greenroom.core.schema.errors import CancelledError, ConflictError, InvalidInputError, UnavailableError
-from greenroom.core.schema.events import Progress
+from greenroom.core.schema.events import Delta, Progress
 from greenroom.core.serving.remote import server as servers
 from greenroom.core.serving.remote.exchange import seconds_until
 from tests.support.engines import eventually
 from tests.support.models import make_adapter
-from tests.support.servers import DROP, HANG, Refusal
+from tests.support.servers import DROP, HANG, Refusal, piece, saying
 
 
 def waits(caller):
@@ -65,6 +67,24 @@ def test_a_silent_server_times_out_once_and_is_then_passed_over(far, spare, call
     far.script.append([HANG])
     assert ["was silent for 0.5 s" in caller.ask("bob").fallback for _ in range(2)] == [True, True]
     assert len(far.bodies("completions")) == 1
+
+
+def test_a_request_waits_its_turn_on_a_server_that_is_answering_others(far, caller):
+    gates, heard = [threading.Event() for _ in range(5)], threading.Semaphore(0)
+    far.script.extend(
+        [[gates[-1], *saying("Queued")], [*(s for g in gates for s in (piece(content="."), g)), *saying()]]
+    )
+    with ThreadPoolExecutor(2) as threads:
+        queued = threads.submit(caller.ask, "ada")
+        eventually(lambda: len(far.script) == 1)
+        threads.submit(caller.ask, "ada", on=lambda _, news: isinstance(news, Delta) and heard.release())
+        for gate in gates:
+            assert heard.acquire(timeout=60)
+            # Ten seconds between the other's pieces, and fifty in all, against a time-out of thirty.
+            caller.ahead += 10
+            caller.engine.backends.probe("far")
+            gate.set()
+    assert queued.result().text == "Queued"
 
 
 def test_a_probe_holds_until_it_expires_or_is_reset(far, spare, caller, monkeypatch):

@@ -2,13 +2,15 @@
 
 import json
 
+import openai
 import pytest
 
+from greenroom.core.client import Client
 from greenroom.core.schema.errors import InvalidInputError, UnavailableError
 from greenroom.core.schema.events import Delta
 from tests.support.gguf import write_gguf, write_lora_gguf
 from tests.support.llama import LlamaServer, find_llama_server
-from tests.support.models import make_adapter
+from tests.support.models import make_adapter, make_base, make_tokenizer
 
 pytestmark = [
     pytest.mark.llama_server,
@@ -70,6 +72,53 @@ def test_it_keeps_to_a_schema_and_refuses_a_prompt_that_is_too_long(llama, calle
     assert list(json.loads(caller.ask("ada", response_format=shape, sampling={"max_tokens": 200}).text)) == ["ok"]
     with pytest.raises(InvalidInputError, match="llama refused the request: .*context"):
         caller.ask("ada", "long " * 1000)
+
+
+def test_it_calls_the_tool_that_is_named_and_reads_the_result(caller, tmp_path):
+    def tool(name):
+        parameters = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+        return {
+            "type": "function",
+            "function": {"name": name, "parameters": parameters | {"additionalProperties": False}},
+        }
+
+    base = make_base(tmp_path / "base", chat_template="qwen2_5", max_position_embeddings=4096)
+    # Its grammar allows any text before a call, so the random model is pushed to open one, and then to end.
+    tokenizer, opener = make_tokenizer("qwen2_5"), '<tool_call>\n{"name": "'
+    tokenizer.add_tokens([opener])
+    tokenizer.save_pretrained(base)
+    opening = {tokenizer.convert_tokens_to_ids(opener): 50, tokenizer.eos_token_id: 100}
+    asked = {"tools": [tool("lamp"), tool("fan")], "parallel_tool_calls": False}
+    with LlamaServer(write_gguf(base, tmp_path / "tools.gguf"), *OPTIONS) as server:
+        caller.backend("llama", server)
+        caller.archetype("ada", "llama")
+        choice = {"type": "function", "function": {"name": "fan"}}
+        reply = caller.ask("ada", tool_choice=choice, logit_bias=opening, sampling={"max_tokens": 300}, **asked)
+        (call,) = reply.tool_calls
+        arguments = json.loads(call.arguments)
+        assert (reply.finish_reason, call.name, list(arguments)) == ("tool_calls", "fan", ["on"])
+        messages = [
+            {"role": "user", "content": "hello"},
+            {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "fan", "arguments": arguments}}]},
+            {"role": "tool", "content": "Done."},
+        ]
+        assert caller.ask("ada", messages=messages, logit_bias=LETTERS, **asked).prompt_tokens > reply.prompt_tokens
+
+
+def test_an_openai_client_of_the_engine_gets_its_reply_or_an_error(model, home):
+    with LlamaServer(model, *OPTIONS, "--context-shift") as server, Client.connect() as client:
+        client.add_backend("llama", server.url)
+        client.add_archetype("ada", backends=["llama"])
+        token = json.loads((home / "engine.json").read_text())["token"]
+        with openai.OpenAI(base_url=f"{client.url}/v1", api_key=token, max_retries=0) as api:
+            asked = {"model": "ada", "messages": [{"role": "user", "content": "hello"}], "logit_bias": LETTERS}
+            reply = api.chat.completions.create(**asked, max_completion_tokens=5)
+            assert (reply.model, reply.greenroom["backend"], reply.usage.completion_tokens) == ("ada@base", "llama", 5)
+            stream = api.chat.completions.create(**asked, max_completion_tokens=10**6, stream=True)
+            next(stream)
+            server.kill()
+            with pytest.raises(openai.APIError, match="broke off midway"):
+                list(stream)
 
 
 def test_killed_midway_it_is_an_error_then_local_answers_until_it_is_back(model, caller, hand):

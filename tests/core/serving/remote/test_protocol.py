@@ -4,13 +4,10 @@ import json
 import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from greenroom.core.schema.chat import Reply
 from greenroom.core.schema.errors import CancelledError, UnavailableError
 from greenroom.core.schema.events import Delta
-from greenroom.core.serving.remote.thinking import Thinking
 from tests.support.servers import DONE, DROP, HANG, piece, saying
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("add", "cut")]
@@ -65,11 +62,12 @@ def test_tool_calls_are_put_together_from_their_pieces(far, caller):
         {"index": 1, "function": {"name": "cut"}},
         {"index": 0, "function": {"arguments": ": 1}"}},
     ]
-    far.script.append([*(piece(tool_calls=[call]) for call in calls), piece("tool_calls"), DONE])
+    far.script.extend([[*(piece(tool_calls=[call]) for call in calls), piece("tool_calls"), DONE]] * 2)
     reply = caller.ask("ada", tools=TOOLS, tool_choice={"type": "function", "function": {"name": "cut"}})
     assert [(call.name, json.loads(call.arguments)) for call in reply.tool_calls] == [("cut", {"a": 1}), ("cut", {})]
     assert (reply.tool_calls[0].id, reply.finish_reason) == ("one", "tool_calls")
     assert [(body["tools"], body["tool_choice"]) for body in far.bodies("completions")] == [(TOOLS[1:], "required")]
+    assert caller.ask("ada", tools=TOOLS, parallel_tool_calls=False).tool_calls == reply.tool_calls[:1]
 
 
 @pytest.mark.parametrize(
@@ -93,15 +91,6 @@ def test_reasoning_is_kept_apart_however_it_comes(far, caller, steps):
     far.script.append(steps)
     reply = caller.ask("ada")
     assert (reply.reasoning, reply.text, caller.streamed) == ("Hm.", "a\u2028b", "a\u2028b")
-
-
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<", "</", "think>", " ", "\n", "a"]), max_size=10))
-def test_the_division_of_reasoning_does_not_depend_on_where_pieces_end(words):
-    def divide(pieces):
-        thinking = Thinking()
-        return tuple(map("".join, zip(*map(thinking.add, pieces), thinking.finish(), strict=True)))
-
-    assert divide("".join(words)) == divide(words) == divide(["".join(words)])
 
 
 @pytest.mark.parametrize(
