@@ -6,7 +6,7 @@ import math
 from markdown_it import MarkdownIt
 from PySide6.QtCore import QSize, Qt, QUrl
 from PySide6.QtGui import QDesktopServices, QResizeEvent, QWheelEvent
-from PySide6.QtWidgets import QSizePolicy, QTextBrowser
+from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit
 
 from ..observe import watch
 from ..theme import theme
@@ -25,6 +25,7 @@ def _make_parser() -> MarkdownIt:
 
 
 _PARSER = _make_parser()
+_MOST_MARKS = 200
 
 
 class Prose(QTextBrowser):
@@ -46,6 +47,18 @@ class Prose(QTextBrowser):
         if text != self._source:
             self._source = text
             self._build()
+
+    def mark(self, text: str) -> None:
+        """Highlight where `text` occurs, whatever its case; an empty one clears the marks."""
+        marks: list[QTextEdit.ExtraSelection] = []
+        found = self.document().find(text)
+        while not found.isNull() and len(marks) < _MOST_MARKS:
+            mark = QTextEdit.ExtraSelection()
+            mark.cursor = found
+            mark.format.setBackground(theme().color("match"))
+            marks.append(mark)
+            found = self.document().find(text, found)
+        self.setExtraSelections(marks)
 
     def _build(self) -> None:
         self.setPlainText(self._source)
@@ -72,12 +85,16 @@ class Prose(QTextBrowser):
 class Markdown(Prose):
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self._built = ("", "")
         self.document().setIndentWidth(24)
         self.anchorClicked.connect(self._open)
         self.highlighted.connect(self._point)
         watch(self, self._build, theme())
 
     def _build(self) -> None:
+        if self._built == (self._source, theme().markdown_css):
+            return
+        self._built = (self._source, theme().markdown_css)
         self.document().setDefaultStyleSheet(theme().markdown_css)
         self.setHtml(_PARSER.render(self._source).strip())
         self._fit()

@@ -6,25 +6,16 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QFrame, QPlainTextEdit
 
-from greenroom.core.client import ChatRequest
-
 from ...bridge.store import Store
-from ...observe import watch
 from ...widgets.basics import Button, Line
-from ...widgets.form import FieldInput, captioned
-from ...widgets.layout import column, frame, row
-
-_SAMPLING = {
-    "temperature": "Temperature",
-    "max_tokens": "Max tokens",
-    "top_p": "Top p",
-    "top_k": "Top k",
-    "seed": "Seed",
-}
+from ...widgets.layout import column, row
+from .sampling import SamplingFields
 
 
 class _Box(QPlainTextEdit):
     entered = Signal()
+    recalled = Signal()
+    """Up was pressed with nothing typed."""
 
     def __init__(self) -> None:
         super().__init__(tabChangesFocus=True)
@@ -39,7 +30,9 @@ class _Box(QPlainTextEdit):
         self.setFixedHeight(lines * self.fontMetrics().lineSpacing() + 12)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+        if event.key() == Qt.Key.Key_Up and self.document().isEmpty():
+            self.recalled.emit()
+        elif event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             super().keyPressEvent(event)
         elif event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
             self.insertPlainText("\n")
@@ -54,12 +47,9 @@ class Composer(QFrame):
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.setProperty("kind", "card")
-        self._store = store
         self.box = _Box()
         self.box.entered.connect(self.submit)
-        self._fields = {name: FieldInput(ChatRequest, name, title, unset="Random") for name, title in _SAMPLING.items()}
-        inputs = ((column(captioned(field.title, field), None), 1) for field in self._fields.values())
-        self._sampling = frame(row(*inputs, margin=(4, 4, 0, 4)))
+        self._sampling = SamplingFields(store, margin=(4, 4, 0, 4))
         self._toggle = Button("Sampling", icon="sliders-horizontal", kind="quiet")
         self._toggle.setCheckable(True)
         self._toggle.toggled.connect(self._sampling.setVisible)
@@ -71,24 +61,22 @@ class Composer(QFrame):
         self.setLayout(column(self.box, self._sampling, buttons, gap=4, margin=10))
         self._sampling.hide()
         self.set_busy(False)
-        watch(self, self._show_defaults, store.settings)
 
     @property
     def options(self) -> dict[str, Any]:
-        return {name: field.value for name, field in self._fields.items()}
+        return self._sampling.options
 
     def set_busy(self, busy: bool) -> None:
         self._send.setVisible(not busy)
         self._stop.setVisible(busy)
 
-    def submit(self) -> None:
-        if not all(field.valid for field in self._fields.values()):
+    def check_options(self) -> bool:
+        """Opens the sampling fields if one of them is wrong."""
+        if not self._sampling.valid:
             self._toggle.setChecked(True)
-        elif self.box.toPlainText().strip() and self._stop.isHidden():
+        return self._sampling.valid
+
+    def submit(self) -> None:
+        if self.check_options() and self.box.toPlainText().strip() and self._stop.isHidden():
             self.box.setFocus()
             self.submitted.emit()
-
-    def _show_defaults(self) -> None:
-        for name, field in self._fields.items():
-            if setting := self._store.setting(name):
-                field.set_placeholder(setting.value)

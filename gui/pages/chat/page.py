@@ -3,27 +3,27 @@
 from functools import partial
 
 from PySide6.QtGui import QShowEvent, QTextCursor
-from PySide6.QtWidgets import QInputDialog, QLineEdit, QStackedWidget
-
-from greenroom.core.client import Conversation, Run
-from greenroom.core.schema.names import BASE, TRAINING
+from PySide6.QtWidgets import QStackedWidget
 
 from ...context import Context
 from ...observe import Source, watch
 from ...theme import MARGIN
-from ...widgets.archetype_choice import ArchetypeChoice
-from ...widgets.basics import Button, Choice, Line, shortcut
+from ...widgets.basics import Button, shortcut
 from ...widgets.layout import centered, column, frame, row
-from ...widgets.notices import Empty, Notice, ask
-from ...widgets.roster import Entry, Roster
-from ...wording import QUANTIZATIONS, joined, model_name, moment
+from ...widgets.notices import Empty, Notice
 from ..page import NeedsCast, Page
+from .batches.view import BatchesView
 from .composer import Composer
+from .filing import Filing
+from .history import History
 from .session import Session
+from .speakers import Speakers
 from .transcript import Transcript
+from .turns import Actions
 
 OPENERS = ("What can you help me with?", "My card has not arrived yet.")
 FRAME_MS = 33
+_EDITING = "Editing an earlier message. What followed it is kept, and the arrows beside the message bring it back."
 
 
 class ChatPage(Page):
@@ -34,24 +34,29 @@ class ChatPage(Page):
         store = context.store
         self._news = Source()
         self._sessions: list[Session] = []
-        self._offered_run: int | None = None
         self.session = self._new_session()
+        self.batches: BatchesView | None = None
 
-        self.roster = Roster("Conversations", self._entry, lambda c: c.id, "Conversations are saved here.")
-        self.roster.picked.connect(self._pick)
         new = Button("New chat", self._begin, icon="plus", tip="Start a new conversation (Ctrl+N)")
-        self._who, self._version = ArchetypeChoice(store), Choice("Version")
-        self._who.setFixedWidth(190)
-        self._version.setFixedWidth(160)
-        self._who.activated.connect(lambda: self._aim(self._who.value))
-        self._base = Line(kind="small")
-        self._rename = Button("", self._ask_title, icon="pencil-simple", kind="quiet", tip="Rename conversation")
-        self._delete = Button("", self._ask_delete, icon="trash", kind="quiet", tip="Delete conversation")
-        self.transcript, self.composer, self.notice = Transcript(store), Composer(store), Notice(dismissable=False)
-        self.remark = Notice()
-        self._version.activated.connect(self.remark.hide)
+        batches = Button("Batches", self._show_batches, icon="stack", tip="Answer a file of prompts (Ctrl+B)")
+        self.history = History(context, new, batches)
+        self.roster = self.history.roster
+        self.roster.picked.connect(self._pick)
+        # The conversation in view may be a match too, and clicking it moves no selection.
+        self.roster.clicked.connect(self._seek)
+        self.roster.activated.connect(self._seek)
+        self.notice, self.remark, self._editing = Notice(dismissable=False), Notice(), Notice(dismissable=False)
+        self._filing = filing = Filing(context, self, self.remark, self._begin)
+        self.speakers = Speakers(store, filing.export, filing.rename, filing.delete)
+        self.speakers.remarked.connect(self.remark.say)
+        self.speakers.changed.connect(self._draw_cast)
+        actions = Actions(
+            self._edit, self._regenerate, lambda t: self.session.pick(t), lambda t: self.session.restore(t)
+        )
+        self.transcript, self.composer = Transcript(store, actions), Composer(store)
         self.composer.submitted.connect(self._send)
         self.composer.stopped.connect(self._stop)
+        self.composer.box.recalled.connect(self._edit_last)
         self.composer.box.textChanged.connect(self._keep_draft)
         openers = (Button(text, partial(self._send_opener, text)) for text in OPENERS)
         self._intro = Empty("chat-circle-text", "", "", *openers)
@@ -59,38 +64,49 @@ class ChatPage(Page):
         self._middle.addWidget(self._intro)
         self._middle.addWidget(self.transcript)
 
-        tools = (self._who, self._version, (self._base, 1), self._rename, self._delete)
-        bottom = centered(column(self.remark, self.notice, self.composer))
+        top = row(self.speakers, margin=(MARGIN, MARGIN, MARGIN, 4))
+        bottom = centered(column(self.remark, self.notice, self._editing, self.composer))
         bottom.setContentsMargins(MARGIN, 0, MARGIN, MARGIN)
-        main = column(row(*tools, margin=(MARGIN, MARGIN, MARGIN, 4)), (self._middle, 1), bottom, gap=0)
-        content = frame(row(self.roster.pane("Chat", new), (main, 1), gap=0))
+        self._talk = talk = frame(row(self.history, (column(top, (self._middle, 1), bottom, gap=0), 1), gap=0))
+        self._views = QStackedWidget()
+        self._views.addWidget(talk)
         purpose = "Talk to any archetype in your cast, and to any of its versions. Conversations stay on this machine."
-        self.setLayout(row(NeedsCast(context, content, "chat-circle-text", "No one to chat with yet", purpose)))
-        shortcut(content, "Ctrl+N", self._begin)
-        shortcut(content, "Esc", self._stop)
-        shortcut(content, "F2", self._rename.click)
+        self.setLayout(row(NeedsCast(context, self._views, "chat-circle-text", "No one to chat with yet", purpose)))
+        shortcut(talk, "Ctrl+N", self._begin)
+        shortcut(talk, "Ctrl+B", self._show_batches)
+        shortcut(talk, "Ctrl+F", self.history.search.setFocus)
+        shortcut(talk, "Ctrl+R", self._regenerate_last)
+        shortcut(talk, "Esc", self._stop)
+        shortcut(talk, "F2", filing.rename.click)
         # Not left to the next frame, or a key pressed just as a reply ends would act on the old state.
         self._news.changed.connect(self._sync_composer)
-        watch(self, self._draw_cast, store.archetypes, store.runs)
-        watch(self, self._draw_roster, store.conversations, store.archetypes)
-        watch(self, self._draw, self._news, pause_ms=FRAME_MS)
+        watch(self, self._refresh, store.conversations)
+        watch(self, self._draw, self._news, pause_ms=FRAME_MS, rest=1)
 
     @property
     def target(self) -> str:
-        return "@".join(part for part in (self._who.value, self._version.value) if part)
+        return self.speakers.targets[0]
 
     def open(self, subject: object) -> None:
+        self._show_talk()
         self._begin()
-        self._aim(str(subject))
+        self.speakers.aim([str(subject)])
 
     def showEvent(self, event: QShowEvent) -> None:
+        if self._views.currentWidget() is self._talk:
+            self.composer.box.setFocus()
+
+    def _show_talk(self) -> None:
+        self._views.setCurrentWidget(self._talk)
         self.composer.box.setFocus()
 
-    def _entry(self, conversation: Conversation) -> Entry:
-        color = self.context.store.color((conversation.target or "").partition("@")[0])
-        return Entry(
-            conversation.title or "New chat", joined(conversation.target, moment(conversation.updated_at)), color
-        )
+    def _show_batches(self) -> None:
+        if self.batches is None:
+            self.batches = BatchesView(self.context, self._show_talk)
+            self.batches.form.targets.choose(self.speakers.targets)
+            self._views.addWidget(self.batches)
+        self._views.setFocus()
+        self._views.setCurrentWidget(self.batches)
 
     def _new_session(self, conversation: int | None = None) -> Session:
         session = Session(self.context.bridge, conversation)
@@ -106,74 +122,53 @@ class ChatPage(Page):
         self._draw()
 
     def _begin(self) -> None:
+        self.remark.hide()
         self._turn_to(None)
         self.composer.box.setFocus()
 
     def _pick(self) -> None:
         if conversation := self.roster.selected:
             self._turn_to(conversation.id)
-            self._aim(conversation.target or self.target)
+            self.speakers.aim(conversation.targets or self.speakers.targets)
+            self._seek()
 
-    def _aim(self, target: str) -> None:
-        name, _, version = target.partition("@")
-        self._who.choose(name)
-        self._version.choose("")
+    def _seek(self) -> None:
+        match = self.history.matches.get(self.session.id or 0)
+        if match and match.turn is not None:
+            self.transcript.seek(match.turn, self.history.search.text().strip())
+            if match.replaced:
+                offer = ("Bring it back", partial(self._bring_back, match.turn))
+                self.remark.say(
+                    "The match is in a turn that an edit, a new reply or a pick has replaced.", "muted", offer
+                )
+            self._draw()
+
+    def _bring_back(self, turn: int) -> None:
         self.remark.hide()
-        self._draw_cast()
-        if not self._version.choose(version) and version == TRAINING:
-            self.remark.say(f"{name} is not training now, so its live version answers.")
-
-    def _run_on_offer(self) -> Run | None:
-        store = self.context.store
-        offered = store.run(self._offered_run)
-        # Between two stages, and while it saves, a run is not training but has not ended.
-        if offered and offered.active and offered.archetype == self._who.value:
-            return offered
-        return store.training_run(self._who.value)
-
-    def _offer_versions(self, live: str, versions: list[str]) -> None:
-        followed = self.context.store.run(self._offered_run) if self._version.value == TRAINING else None
-        if followed and followed.version and followed.version not in versions:
-            # A run's end is heard before the listing that has its version.
-            versions = [followed.version, *versions]
-        run = self._run_on_offer()
-        self._offered_run = run.run if run else None
-        training = [(f"training (run {run.run})", TRAINING)] if run else []
-        self._version.offer([(f"live ({live})", ""), *training, *((name, name) for name in versions)])
-        if followed and not followed.active:
-            self._version.choose(followed.version or "")
-            ending = {"paused": "is paused", "failed": "failed"}.get(followed.status, f"was {followed.status}")
-            if followed.version:
-                self.remark.say(f"Run {followed.run} has ended and made {followed.version}, which answers from here.")
-            else:
-                self.remark.say(f"Run {followed.run} {ending}, so the live version answers from here.", "warning")
+        self.session.restore(turn)
 
     def _draw_cast(self) -> None:
-        archetype = self.context.store.archetype(self._who.value)
+        names = [target.partition("@")[0] for target in self.speakers.targets]
+        archetype, who = self.context.store.archetype(names[0]), ", ".join(dict.fromkeys(names))
         self.composer.setEnabled(archetype is not None)
         if archetype is None:
-            self._version.offer([])
-            self._base.clear()
             self._intro.title.setText("No one to chat with")
             self._intro.text.setText("Add an archetype on the Archetypes page.")
             return
-        versions = [*(version.version for version in reversed(archetype.versions)), BASE]
-        self._offer_versions(archetype.live_version, versions)
-        self._base.setText(joined(model_name(archetype.base), QUANTIZATIONS[archetype.quantization]))
-        self._intro.title.setText(f"Chat with {archetype.name}")
-        self._intro.text.setText(archetype.description or "Write a message below, or try one of these.")
-        self.composer.box.setPlaceholderText(f"Message {archetype.name}")
+        about = archetype.description if len(names) == 1 else "Their replies stand side by side, for you to pick one."
+        self._intro.title.setText(f"Chat with {who}")
+        self._intro.text.setText(about or "Write a message below, or try one of these.")
+        self.composer.box.setPlaceholderText(f"Message {who}")
 
-    def _draw_roster(self) -> None:
-        self.roster.set_rows(self.context.store.conversations.value)
-        self.roster.select(self.session.id)
+    def _refresh(self) -> None:
         # Another client may have added to it.
-        if self._current():
+        if any(item.id == self.session.id for item in self.context.store.conversations.value):
             self.session.fetch()
 
     def _sync_composer(self) -> None:
         session, box = self.session, self.composer.box
         self.composer.set_busy(session.pending is not None)
+        self._editing.say(None if session.editing is None else _EDITING, offer=("Cancel the edit", session.end_edit))
         if box.toPlainText() != session.draft:
             box.setPlainText(session.draft)
             box.moveCursor(QTextCursor.MoveOperation.End)
@@ -184,49 +179,41 @@ class ChatPage(Page):
         self.transcript.draw(session)
         self._sync_composer()
         self.notice.error(session.error)
-        self.roster.select(session.id)
-        for button in (self._rename, self._delete):
-            button.setEnabled(session.id is not None and not session.pending)
+        self.history.select(session.id)
+        self._filing.offer(None if session.pending else session.id)
 
     def _keep_draft(self) -> None:
         self.session.draft = self.composer.box.toPlainText()
 
     def _send(self) -> None:
         self.remark.hide()
-        self.session.send(self.target, self.session.draft.strip(), self.composer.options)
+        self.session.send(self.speakers.targets, self.composer.options)
         self._draw()
 
     def _send_opener(self, text: str) -> None:
         self.composer.box.setPlainText(text)
         self.composer.submit()
 
+    def _edit(self, turn: int) -> None:
+        if found := next((found for found in self.session.turns if found.id == turn), None):
+            self.session.edit(turn, found.content)
+            self.composer.box.setFocus()
+
+    def _edit_last(self) -> None:
+        asked = [turn.id for turn in self.session.turns if turn.role == "user" and turn.id]
+        if asked and not self.session.pending:
+            self._edit(asked[-1])
+
+    def _regenerate(self, turn: int) -> None:
+        if self.composer.isEnabled() and self.composer.check_options():
+            self.remark.hide()
+            self.composer.box.setFocus()
+            self.session.regenerate(turn, self.speakers.targets, self.composer.options)
+
+    def _regenerate_last(self) -> None:
+        if self.session.turns:
+            self._regenerate(self.session.turns[-1].id or 0)
+
     def _stop(self) -> None:
         self.session.stop()
-
-    def _current(self) -> Conversation | None:
-        return next((item for item in self.context.store.conversations.value if item.id == self.session.id), None)
-
-    def _ask_title(self) -> None:
-        if conversation := self._current():
-            dialog = QInputDialog(self)
-            dialog.setWindowTitle("Rename conversation")
-            dialog.setLabelText("Title")
-            dialog.setTextValue(conversation.title)
-            dialog.resize(420, 0)
-            for edit in dialog.findChildren(QLineEdit):
-                edit.setAccessibleName("Title")
-            dialog.textValueSelected.connect(partial(self._retitle, conversation.id))
-            dialog.finished.connect(dialog.deleteLater)
-            dialog.open()
-
-    def _retitle(self, conversation: int, title: str) -> None:
-        self.context.bridge.call(lambda client: client.rename_conversation(conversation, title))
-
-    def _ask_delete(self) -> None:
-        if conversation := self._current():
-            delete = partial(
-                self.context.bridge.call,
-                lambda client: client.delete_conversation(conversation.id),
-                lambda _: self._begin(),
-            )
-            ask(self, f"Delete “{conversation.title}”?", "Its messages cannot be brought back.", {"Delete": delete})
+        self.session.end_edit()

@@ -1,141 +1,154 @@
-"""The messages of a conversation, with the reply that is streaming in."""
+"""The turns of a conversation. Only a stretch of them is built, so a long one opens as quickly as a short one."""
 
-from PySide6.QtGui import QGuiApplication
-from PySide6.QtWidgets import QWidget
+from PySide6.QtCore import QEvent, QObject
+from PySide6.QtWidgets import QAbstractButton, QApplication, QWidget
 
-from greenroom.core.client import Reply, Turn
-from greenroom.core.schema.units import plural
+from greenroom.core.client import Turn
 
 from ...bridge.store import Store
-from ...theme import MARGIN, TIGHT
-from ...widgets.basics import Button, Glyph, Label, Line
-from ...widgets.form import Fold
-from ...widgets.layout import Tail, centered, clear, column, frame, row, scrolling
-from ...widgets.markdown import Markdown, Prose
-from ...widgets.notices import JobRow
-from ...wording import joined
-from .session import Exchange, Session
+from ...theme import MARGIN
+from ...widgets.basics import Button
+from ...widgets.layout import READING_WIDTH, Tail, clear, column, frame, row, scrolling
+from ...widgets.markdown import Prose
+from .session import Session
+from .turns import Actions, ExchangeView, TurnView
 
-# A long conversation opens at its end, and the rest is built on request.
-TURNS_AT_ONCE = 40
-_ENDINGS = {"length": "cut off at the length limit", "cancelled": "stopped", "error": "ended by an error"}
+TURNS_AT_ONCE = 20
+_WIDEST_SIDE = 430
 
 
-def _said(text: str) -> QWidget:
-    words = Prose("Your message")
-    words.set_text(text)
-    words.setMaximumWidth(560)
-    return frame(row(None, frame(column(words, margin=(13, 9, 9, 9)), "bubble"), margin=(60, 0, 0, 0)))
-
-
-def _weights(reply: Reply) -> str | None:
-    return reply.version if reply.step is None else f"run {reply.run} · step {reply.step:,}"
-
-
-def _facts(reply: Reply) -> str:
-    speed = None if reply.tokens_per_second is None else f"{reply.tokens_per_second:.1f} tokens/s"
-    backend = None if reply.backend == "local" else reply.backend
-    took = f"{reply.latency_ms / 1000:.1f} s"
-    return joined(backend, speed, plural(reply.tokens, "token"), took, _ENDINGS.get(reply.finish_reason))
-
-
-class ReplyView(QWidget):
-    def __init__(self, name: str, color: str | int) -> None:
-        super().__init__()
-        self._text = ""
-        self.version, self.facts = Label(kind="badge"), Line(kind="small")
-        self.body, self._reasoning = Markdown(f"Reply from {name}"), Label(tone="muted", wrap=True)
-        self._fold = Fold("Reasoning", column(self._reasoning, margin=(20, 0, 0, 0)))
-        self._fallback, self.job = Label(kind="small", tone="warning", wrap=True), JobRow()
-        self._copy = Button("", self._copy_text, icon="copy", kind="quiet", tip="Copy this reply")
-        who = row(Glyph("dot", color), Label(name, "strong"), gap=TIGHT)
-        heading = row(who, self.version, (self.facts, 1), self._copy)
-        content = column(self._fallback, self._fold, self.job, self.body, margin=(20, 0, 0, 0))
-        self.setLayout(column(heading, content, gap=TIGHT))
-        for part in (self.version, self._fold, self._fallback):
-            part.hide()
-
-    def _write(self, text: str, reasoning: str) -> None:
-        self._text = text
-        self.body.set_text(text)
-        self.body.setVisible(bool(text))
-        self._reasoning.setText(reasoning.strip())
-        self._fold.setVisible(bool(reasoning.strip()))
-
-    def show_turn(self, turn: Turn) -> None:
-        self._write(turn.content, turn.reply.reasoning if turn.reply else "")
-        if turn.reply:
-            self.version.say(_weights(turn.reply))
-            self.facts.setText(_facts(turn.reply))
-            self._fallback.say(turn.reply.fallback)
-
-    def show_exchange(self, exchange: Exchange) -> None:
-        self._write(exchange.text, exchange.reasoning)
-        # Open while it is all there is to read.
-        self._fold.unfold(not exchange.text)
-        if exchange.text or exchange.reasoning:
-            self.job.hide()
-        else:
-            self.job.follow(exchange.job)
-
-    def _copy_text(self) -> None:
-        QGuiApplication.clipboard().setText(self._text)
+def _place_of(turns: list[Turn], turn: int | None) -> int | None:
+    return next((p for p, found in enumerate(turns) if any(s.id == turn for s in found.sides or [found])), None)
 
 
 class Transcript(QWidget):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, actions: Actions) -> None:
         super().__init__()
-        self._store = store
+        self._store, self._actions = store, actions
         self._session: Session | None = None
         self._turns: list[Turn] = []
-        self._first = 0
-        self._live: tuple[Exchange, ReplyView] | None = None
+        self._length = self._first = self._end = 0
+        """How many turns there are to show, and which of them are built."""
+        self.views: list[TurnView] = []
+        self._live: ExchangeView | None = None
+        self._sought: tuple[int, str] | None = None
+        self._anchor: TurnView | None = None
         self._earlier = Button("Show earlier messages", self._show_earlier, kind="quiet")
+        self._later = Button("Show later messages", self._show_later, kind="quiet")
         self._past, self._present = column(gap=MARGIN), column(gap=MARGIN)
-        body = column(self._earlier, self._past, self._present, gap=MARGIN)
-        area = scrolling(column(centered(body), None, margin=MARGIN))
+        self._body = frame(column(self._earlier, self._past, self._later, self._present, gap=MARGIN))
+        area = scrolling(column(row(None, (self._body, 1000), None, gap=0), None, margin=MARGIN))
         self.setLayout(column(area))
-        self._tail = Tail(area.verticalScrollBar())
+        self._bar = area.verticalScrollBar()
+        self._tail = Tail(self._bar)
+        self._bar.rangeChanged.connect(self._hold_anchor)
+        self._bar.actionTriggered.connect(self._drop_anchor)
+
+    def seek(self, turn: int, text: str) -> None:
+        """Scroll to this turn and mark the text in it, as soon as it is among those drawn."""
+        self._sought = (turn, text)
 
     def draw(self, session: Session) -> None:
-        if session is not self._session or session.turns is not self._turns:
-            self._draw_past(session)
-        pending = session.pending
-        if self._live and self._live[0] is not pending:
-            self._live = None
+        pending, before = session.pending, (self._first, self._end)
+        begun = (self._live and self._live.exchange) is not pending
+        fresh = session is not self._session or not self._turns
+        changed = fresh or begun or session.turns is not self._turns
+        if changed:
+            self._measure(session, at_end=fresh or (begun and pending is not None))
+        if begun:
             clear(self._present)
-        if pending:
-            if self._live is None:
-                self._live = (pending, self._reply_view(pending.target.partition("@")[0]))
-                self._present.addWidget(_said(pending.prompt))
-                self._present.addWidget(self._live[1])
-                self._tail.following = True
-            self._live[1].show_exchange(pending)
+            self._live = ExchangeView(self._store, pending) if pending else None
+            if self._live:
+                self._present.addWidget(self._live)
+        sought = _place_of(self._turns, self._sought[0]) if self._sought else None
+        if sought is not None and not self._first <= sought < self._end:
+            self._first = max(sought - TURNS_AT_ONCE // 2, 0)
+            self._end = min(self._first + TURNS_AT_ONCE, self._length)
+        if changed or before != (self._first, self._end):
+            self._build()
+        if self._sought and sought is not None and sought < self._end:
+            self._reveal(self.views[sought - self._first], self._sought[1])
+        if self._live:
+            self._live.draw()
 
-    def _draw_past(self, session: Session) -> None:
-        kept = len(self._turns)
-        if session is not self._session or not kept or session.turns[:kept] != self._turns:
-            clear(self._past)
-            kept = self._first = max(len(session.turns) - TURNS_AT_ONCE, 0)
-            self._tail.following = True
-        self._session, self._turns = session, session.turns
-        for turn in session.turns[kept:]:
-            self._past.addWidget(self._turn_view(turn))
+    def _measure(self, session: Session, *, at_end: bool) -> None:
+        # What an edit would replace is out of view while the edit is answered.
+        cut = _place_of(session.turns, session.pending.replaces) if session.pending else None
+        length = len(session.turns) if cut is None else cut
+        if at_end:
+            self._first, self._end = max(length - TURNS_AT_ONCE, 0), length
+            self._anchor, self._tail.following = None, True
+        else:
+            room = TURNS_AT_ONCE if self._end == self._length else 0
+            self._end = min(self._end + room, length)
+            self._first = min(self._first, max(self._end - TURNS_AT_ONCE, 0))
+        if session.pending:
+            self._sought = None
+        self._session, self._turns, self._length = session, session.turns, length
+
+    def _build(self) -> None:
+        """The views of turns that have not changed are kept."""
+        old, focus = {view.turn.id: view for view in self.views}, QApplication.focusWidget()
+        held = next((place for place, view in enumerate(self.views) if focus and view.isAncestorOf(focus)), None)
+        wanted = self._turns[self._first : self._end]
+        kept = [old.pop(turn.id) if turn.id in old and old[turn.id].turn == turn else None for turn in wanted]
+        for view in old.values():
+            self._anchor = None if view is self._anchor else self._anchor
+            self._past.removeWidget(view)
+            view.hide()
+            view.deleteLater()
+        self.views = [
+            view or TurnView(self._store, turn, self._actions) for view, turn in zip(kept, wanted, strict=True)
+        ]
+        for place, view in enumerate(self.views):
+            view.set_busy(self._live is not None)
+            if kept[place] is None:
+                self._past.insertWidget(place, view)
+        if focus and held is not None and held < len(kept) and kept[held] is None:
+            self._refocus(self.views[held], focus.accessibleName())
+        widest = max([len(turn.sides) for turn in wanted] + [len(self._live.exchange.sides) if self._live else 0])
+        self._body.setMaximumWidth(max(READING_WIDTH, widest * _WIDEST_SIDE))
         self._earlier.setVisible(self._first > 0)
+        self._later.setVisible(self._end < self._length)
 
-    def _reply_view(self, name: str) -> ReplyView:
-        return ReplyView(name, self._store.color(name))
+    def _refocus(self, view: TurnView, name: str) -> None:
+        """The keyboard stays with a turn that has been drawn again."""
+        view.show()
+        buttons = [button for button in view.findChildren(QAbstractButton) if button.isVisible() and button.isEnabled()]
+        if buttons:
+            next((button for button in buttons if button.accessibleName() == name), buttons[0]).setFocus()
 
-    def _turn_view(self, turn: Turn) -> QWidget:
-        if turn.role == "user":
-            return _said(turn.content)
-        view = self._reply_view(turn.reply.archetype if turn.reply else turn.role)
-        view.show_turn(turn)
-        return view
+    def _reveal(self, view: TurnView, text: str) -> None:
+        self._sought = None
+        for words in self.findChildren(Prose):
+            words.mark(text if view.isAncestorOf(words) else "")
+        self._anchor_at(view)
+
+    def _anchor_at(self, view: TurnView) -> None:
+        self._anchor = view
+        view.installEventFilter(self)
+        self._hold_anchor()
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.Move and watched is self._anchor:
+            self._hold_anchor()
+        return False
+
+    def _hold_anchor(self) -> None:
+        """Texts find their heights one after another, so the place is kept until the user scrolls."""
+        if self._anchor:
+            self._bar.setValue(self._anchor.y())
+            self._tail.following = False
+
+    def _drop_anchor(self) -> None:
+        self._anchor = None
 
     def _show_earlier(self) -> None:
-        end, self._first = self._first, max(self._first - TURNS_AT_ONCE, 0)
-        self._tail.following = False
-        for place, turn in enumerate(self._turns[self._first : end]):
-            self._past.insertWidget(place, self._turn_view(turn))
-        self._earlier.setVisible(self._first > 0)
+        top, self._first = self.views[0], max(self._first - TURNS_AT_ONCE, 0)
+        self._build()
+        self._anchor_at(top)
+
+    def _show_later(self) -> None:
+        self._end = min(self._end + TURNS_AT_ONCE, self._length)
+        self._anchor, self._tail.following = None, False
+        self._build()

@@ -1,0 +1,80 @@
+"""The form for a new batch."""
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.schema.units import plural
+
+from ....context import Context
+from ....theme import MARGIN, PAD
+from ....widgets.basics import Button, Label, shortcut
+from ....widgets.data_picker import DataPicker
+from ....widgets.layout import card, centered, column, row, scrolling
+from ....widgets.notices import JobRow, Notice
+from ..sampling import SamplingFields
+from .targets import TargetList
+
+_PURPOSE = (
+    "Every row's prompt goes to everyone ticked, and chat keeps the right of way. "
+    "Each answer is saved as it comes, so a batch can be stopped and resumed."
+)
+
+
+class BatchForm(QWidget):
+    made = Signal(object)
+    """The batch, which has yet to be run."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self.data, self.targets = DataPicker(context, title="Prompts"), TargetList(context.store)
+        self._sampling, self._job, self.notice = SamplingFields(context.store), JobRow(), Notice()
+        self._summary = Label(kind="small", wrap=True)
+        self._start = Button("Start the batch", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
+        heading = column(Label("New batch", "title"), Label(_PURPOSE, tone="muted", wrap=True))
+        fields = column(heading, card(self.data), card(self.targets, self._sampling, gap=PAD), None, gap=PAD)
+        foot = centered(column(self.notice, self._job, row((self._summary, 1), self._start)))
+        body = centered(fields)
+        body.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
+        foot.setContentsMargins(MARGIN, 0, MARGIN, MARGIN)
+        self.setLayout(column((scrolling(body), 1), foot))
+        self.data.changed.connect(self._draw)
+        self.targets.changed.connect(self._draw)
+        shortcut(self, "Ctrl+Return", self._start.click)
+        self._draw()
+
+    def _obstacle(self) -> str | None:
+        if not self.data.dataset:
+            return self.data.obstacle or "Choose a file of prompts."
+        # The reading may have failed only for want of replies, which a batch does not need.
+        if not (self.data.reading.confirmed and self.data.reading.problem) and self.data.obstacle:
+            return self.data.obstacle
+        return None if self.targets.value else "Tick who answers."
+
+    def _draw(self) -> None:
+        obstacle, dataset = self._obstacle(), self.data.dataset
+        self._start.setEnabled(obstacle is None and not self._job.busy)
+        if obstacle or not dataset:
+            self._summary.setText(obstacle or "")
+        else:
+            self._summary.setText(
+                f"{plural(dataset.records, 'record')}, each to {plural(len(self.targets.value), 'target')}."
+            )
+
+    def _submit(self) -> None:
+        dataset, columns = self.data.dataset, self.data.reading.columns
+        if dataset is None or not self._sampling.valid:
+            return
+        targets, options = self.targets.value, self._sampling.options
+        self.notice.hide()
+        started = self._context.bridge.start(
+            "Reading the prompts",
+            lambda client, job: client.new_batch(
+                dataset, targets, map=columns, on_progress=job.report, cancel=job.cancel, **options
+            ),
+            self.made.emit,
+            self.notice.error,
+        )
+        self._job.follow(started)
+        started.changed.connect(self._draw)
+        self._draw()

@@ -1,0 +1,77 @@
+"""The saved conversations, and the search through them."""
+
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QFrame
+
+from greenroom.core.client import Conversation
+from greenroom.core.schema.chat import ConversationMatch
+
+from ...context import Context
+from ...observe import watch
+from ...theme import MARGIN
+from ...widgets.basics import Button, Label, line_edit
+from ...widgets.layout import column, row
+from ...widgets.roster import Entry, Roster
+from ...wording import joined, moment
+
+MATCHES_SHOWN = 200
+_TYPING_MS = 150
+_EMPTY = "Conversations are saved here."
+
+
+class History(QFrame):
+    def __init__(self, context: Context, *buttons: Button) -> None:
+        super().__init__()
+        self._context = context
+        self._shown: int | None = None
+        self.matches: dict[int, ConversationMatch] = {}
+        self.roster = Roster("Conversations", self._entry, lambda c: c.id, _EMPTY)
+        self.search = line_edit("Search conversations", "Search")
+        self.search.setMaxLength(200)
+        self._remark = Label(kind="small", wrap=True)
+        typing = QTimer(self, singleShot=True, interval=_TYPING_MS)
+        typing.timeout.connect(self._draw)
+        self.search.textChanged.connect(lambda: typing.start())
+        heading = row(Label("Chat", "title"), margin=(4, 0, 0, 4))
+        parts = (heading, row(*buttons), self.search, self._remark, (self.roster, 1))
+        self.setLayout(column(*parts, margin=(12, MARGIN, 12, 12)))
+        self.setProperty("kind", "pane")
+        self.setFixedWidth(240)
+        self._remark.hide()
+        watch(self, self._draw, context.store.conversations, context.store.archetypes)
+
+    def select(self, conversation: int | None) -> None:
+        if conversation != self._shown:
+            self._shown = conversation
+            self.roster.select(conversation)
+
+    def _entry(self, conversation: Conversation) -> Entry:
+        color = self._context.store.color((conversation.target or "").partition("@")[0])
+        match = self.matches.get(conversation.id)
+        detail = joined(", ".join(conversation.targets), moment(conversation.updated_at))
+        return Entry(conversation.title or "New chat", (match and match.excerpt) or detail, color)
+
+    def _draw(self) -> None:
+        bridge, text = self._context.bridge, self.search.text().strip()
+        if text:
+            bridge.call(
+                lambda client: client.search_conversations(text, limit=MATCHES_SHOWN),
+                self._found,
+                lambda problem: self._remark.say(problem, "danger"),
+                key=self,
+            )
+        else:
+            bridge.forget(self)
+            self.matches = {}
+            self._list(self._context.store.conversations.value, _EMPTY, None)
+
+    def _found(self, matches: list[ConversationMatch]) -> None:
+        self.matches = {match.conversation.id: match for match in matches}
+        cut = f"The newest {MATCHES_SHOWN} that match." if len(matches) == MATCHES_SHOWN else None
+        self._list([match.conversation for match in matches], "Nothing matches.", cut)
+
+    def _list(self, conversations: list[Conversation], empty: str, remark: str | None) -> None:
+        self.roster.empty = empty
+        self.roster.set_rows(conversations)
+        self.roster.select(self._shown)
+        self._remark.say(remark, "")

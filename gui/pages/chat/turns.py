@@ -1,0 +1,132 @@
+"""A turn of the transcript, with the buttons that act on it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Turn
+
+from ...bridge.store import Store
+from ...theme import MARGIN, TIGHT
+from ...widgets.basics import Button, Label, set_tone
+from ...widgets.layout import column, frame, row
+from ...widgets.markdown import Markdown, Prose
+from ...widgets.notices import JobRow
+from .across import Across
+from .reply import ReplyView
+from .session import Exchange
+
+SIDE_WIDTH = 240
+
+
+class Actions(NamedTuple):
+    """Each takes a turn's id."""
+
+    edit: Callable[[int], None]
+    regenerate: Callable[[int], None]
+    pick: Callable[[int], None]
+    restore: Callable[[int], None]
+
+
+def _said(text: str, *tools: QWidget) -> QWidget:
+    words = Prose("Your message")
+    words.set_text(text)
+    words.setMaximumWidth(560)
+    bubble = frame(column(words, margin=(13, 9, 9, 9)), "bubble")
+    return frame(row(None, column(None, row(*tools, gap=0)), bubble, gap=TIGHT, margin=(20, 0, 0, 0)))
+
+
+class TurnView(QWidget):
+    def __init__(self, store: Store, turn: Turn, actions: Actions) -> None:
+        super().__init__()
+        self.turn, self._store, self._actions = turn, store, actions
+        self._controls: list[QWidget] = []
+        self.setLayout(column(self._message() if turn.reply is None else self._answer()))
+
+    def set_busy(self, busy: bool) -> None:
+        for control in self._controls:
+            control.setEnabled(not busy)
+
+    def _tools(self, *buttons: Button) -> QWidget:
+        """With the way to the turn's other takes, if it has any."""
+        takes, parts = self.turn.takes, row(gap=0)
+        if self.turn.id in takes:
+            place, noun = takes.index(self.turn.id), "reply" if self.turn.reply else "wording"
+            back = Button("", lambda: self._go(place - 1), icon="caret-left", kind="quiet", tip=f"Earlier {noun}")
+            on = Button("", lambda: self._go(place + 1), icon="caret-right", kind="quiet", tip=f"Later {noun}")
+            back.setEnabled(place > 0)
+            on.setEnabled(place + 1 < len(takes))
+            parts = row(back, Label(f"{place + 1}/{len(takes)}", "small"), on, gap=0)
+        self._controls.append(frame(row(parts, *buttons, gap=0)))
+        return self._controls[-1]
+
+    def _go(self, place: int) -> None:
+        self._actions.restore(self.turn.takes[place])
+
+    def _message(self) -> QWidget:
+        turn = self.turn
+        if turn.role == "user":
+            edit = partial(self._actions.edit, turn.id or 0)
+            return _said(
+                turn.content, self._tools(Button("", edit, icon="pencil-simple", kind="quiet", tip="Edit this message"))
+            )
+        # A system message, or a reply that a script supplied as history.
+        words = Markdown(f"Message from {turn.role}") if turn.role == "assistant" else Prose("System message")
+        words.set_text(turn.content)
+        return frame(column(row(Label(turn.role, "strong"), None, self._tools()), words, gap=TIGHT))
+
+    def _answer(self) -> QWidget:
+        turn = self.turn
+        regenerate = partial(self._actions.regenerate, turn.id or 0)
+        tools = self._tools(Button("", regenerate, icon="arrows-clockwise", kind="quiet", tip="Regenerate"))
+        if not turn.sides:
+            return self._reply(turn, tools)
+        place = next(place for place, side in enumerate(turn.sides, 1) if side.id == turn.id)
+        whose = f"reply {place}, from {turn.target}"
+        note = f"You picked {whose}." if turn.picked else f"Continues from {whose}, unless you pick another."
+        cards = Across(SIDE_WIDTH, [self._side(place, side) for place, side in enumerate(turn.sides, 1)])
+        return frame(column(cards, row((Label(note, "small", wrap=True), 1), tools), gap=TIGHT))
+
+    def _side(self, place: int, side: Turn) -> ReplyView:
+        if side.reply and side.reply.error:
+            return self._reply(side, boxed=True)
+        pick = Button("Picked" if side.picked else "Pick", partial(self._actions.pick, side.id or 0), kind="pick")
+        pick.setAccessibleName(f"Pick reply {place}")
+        pick.setAccessibleDescription("Picked" if side.picked else "")
+        pick.setToolTip("Continue from this reply, and record that you prefer it")
+        set_tone(pick, "accent" if side.picked else "")
+        self._controls.append(pick)
+        view = self._reply(side, pick, boxed=True)
+        set_tone(view, "accent" if side.id == self.turn.id else "")
+        return view
+
+    def _reply(self, turn: Turn, *tools: QWidget, boxed: bool = False) -> ReplyView:
+        name = turn.reply.archetype if turn.reply else turn.role
+        view = ReplyView(name, self._store.color(name), *tools, boxed=boxed)
+        if turn.reply:
+            view.show_reply(turn.reply)
+        return view
+
+
+class ExchangeView(QWidget):
+    """The replies that are streaming in."""
+
+    def __init__(self, store: Store, exchange: Exchange) -> None:
+        super().__init__()
+        self.exchange, self._job = exchange, JobRow()
+        names = [side.target.partition("@")[0] for side in exchange.sides]
+        self._views = [ReplyView(name, store.color(name), boxed=len(names) > 1) for name in names]
+        replies = Across(SIDE_WIDTH, self._views) if len(names) > 1 else self._views[0]
+        # In a frame of its own, since it shows itself whenever its job moves.
+        self._waiting = frame(column(self._job, margin=(20, 0, 0, 0)))
+        said = [_said(exchange.prompt)] if exchange.prompt else []
+        self.setLayout(column(*said, column(replies, self._waiting), gap=MARGIN))
+        self._job.follow(exchange.job)
+
+    def draw(self) -> None:
+        sides = self.exchange.sides
+        for view, side in zip(self._views, sides, strict=True):
+            view.show_side(side)
+        self._waiting.setVisible(not all(side.text or side.reasoning or side.ended for side in sides))
