@@ -58,6 +58,7 @@ def _finish(client: Client, number: int, out: Path | None, form: Format) -> None
     if out or not output.as_json:
         client.export_batch(number, out or sys.stdout.buffer, format=form)
     output.remark(_tally(found) + (f" Wrote the results to {out}." if out else ""))
+    output.warn(found.problems)
     result = found.model_dump()
     if failed := client.batch_items(number, failed=True, limit=1):
         first = failed[0]

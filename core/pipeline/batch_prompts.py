@@ -1,13 +1,14 @@
 """Any kind of data as prompts to answer."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 from ..data.conversion import as_prompt
 from ..data.dialects.mapping import is_trajectory
-from ..data.dialects.rows import encode
-from ..data.dialects.values import is_blank
+from ..data.dialects.values import BadRowError, text
 from ..data.index import is_text
 from ..data.library import Library
+from ..data.readers.records import column_key
 from ..schema.data import Content, RowsQuery
 from ..schema.task import Task
 from ..store.batches import ROWS_AT_ONCE, Prompt
@@ -45,9 +46,11 @@ class PromptFile:
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in source.pop("prompt")]
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             source.setdefault(REFERENCE, messages.pop()["content"])
-        if self._system and not is_blank(system := source.pop(self._system, None)) and messages[0]["role"] != "system":
-            messages.insert(
-                0, {"role": "system", "content": system if isinstance(system, str) else encode(system).decode()}
-            )
+        for name in [name for name in source if self._system and column_key(name) == column_key(self._system)]:
+            system = source.pop(name)
+            # A conversation's own system message wins, and a cell that is empty or not text gives none.
+            with contextlib.suppress(BadRowError):
+                if messages[0]["role"] != "system":
+                    messages.insert(0, {"role": "system", "content": text(system, "the system prompt")})
         tools = source.pop("tools", None)
         return Prompt(row=row, messages=messages, tools=tools, source=source)

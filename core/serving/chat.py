@@ -89,7 +89,7 @@ class Chat:
         return replies
 
     def _side_by_side(self, targets: Sequence[Target], question: Question, task: Task) -> list[Reply]:
-        errors: dict[int, GreenroomError] = {}
+        errors: dict[int, Exception] = {}
         started: set[int] = set()
 
         def attempt(side: int, *, alone: bool) -> Reply | None:
@@ -107,7 +107,8 @@ class Chat:
             except Exception as error:
                 if isinstance(error, DoesNotFitError) and not alone and side not in started:
                     return None
-                errors[side] = _without_traceback(error)
+                # Without its traceback, whose frames could keep a model in memory while the others load.
+                errors[side] = type(error)(str(error)) if isinstance(error, GreenroomError) else error
                 reply = failed_reply(targets[side].name, error, targets[side].version)
             task.tell(SideDelta(side=side, reply=reply, ended=True))
             return reply
@@ -117,8 +118,7 @@ class Chat:
         # Bases that do not fit together may each fit alone, so those that found no room now take turns.
         replies = [reply or attempt(side, alone=True) for side, reply in enumerate(first)]
         if len(errors) == len(targets):
-            causes = [errors[side] for side in sorted(errors) if not isinstance(errors[side], CancelledError)]
-            raise type(causes[0])(" ".join(dict.fromkeys(map(str, causes)))) if causes else errors[0]
+            raise _as_one([errors[side] for side in sorted(errors)])
         return [reply for reply in replies if reply]
 
     def send_all(self, requests: Sequence[ChatRequest], task: Task) -> list[Reply]:
@@ -158,10 +158,12 @@ def failed_reply(archetype: str, error: Exception, version: str | None = None) -
     return Reply(archetype=archetype, version=version, finish_reason="error", error=str(explain(error)))
 
 
-def _without_traceback(error: Exception) -> GreenroomError:
-    """Its frames could keep a model in memory."""
-    failure = explain(error)
-    return type(failure)(str(failure))
+def _as_one(errors: list[Exception]) -> Exception:
+    # An unexpected one goes on as it is, since the engine must see a CUDA error to restart after it.
+    if unexpected := next((error for error in errors if not isinstance(error, GreenroomError)), None):
+        return unexpected
+    causes = [error for error in errors if not isinstance(error, CancelledError)] or errors
+    return type(causes[0])(" ".join(dict.fromkeys(map(str, causes))))
 
 
 def _turns_of(messages: Sequence[Message]) -> list[Turn]:

@@ -1,5 +1,6 @@
 """Batch inference over a file."""
 
+import contextlib
 import csv
 import json
 import tracemalloc
@@ -24,13 +25,21 @@ def adapter(tiny_base, tmp_path_factory):
     return make_adapter(tiny_base, tmp_path_factory.mktemp("adapter"))
 
 
+@pytest.fixture(scope="module")
+def endless_base(tmp_path_factory):
+    """Its top token never changes and its context is long: a reply goes on until it is stopped."""
+    folder = tmp_path_factory.mktemp("models") / "endless"
+    return make_base(folder, max_position_embeddings=100_000, initializer_range=1e-9, seed=1)
+
+
 @pytest.fixture
 def cast(client, tiny_base, adapter):
     client.add_archetype("a", base=tiny_base, adapter=adapter, quantization="none")
     client.add_archetype("b", base=tiny_base, quantization="none")
     yield
-    for batch in client.batches():
-        client.delete_batch(client.stop_batch(batch.id).id)
+    with Client.connect() as again:
+        for batch in again.batches():
+            again.delete_batch(again.stop_batch(batch.id).id)
 
 
 def write_csv(path, *rows):
@@ -45,10 +54,6 @@ def prompts(folder, count):
 
 def replies(client, batch):
     return [item.reply for item in client.batch_items(batch, limit=1000)]
-
-
-def at_first_answer(action):
-    return lambda news: news.message.startswith("Answering") and news.done and action()
 
 
 class Echo:
@@ -102,56 +107,58 @@ def test_csv_results_are_safe_in_a_spreadsheet(client, cast, tmp_path):
     assert (result["prompt"], result["source.=note"], result["version"]) == ("'=1+1", "'@x", "base")
 
 
-@pytest.mark.parametrize("how", ["cancel", "hang up", "stop"])
-def test_a_resumed_batch_is_as_one_that_never_stopped(client, cast, tmp_path, how):
-    client.update_settings(max_batch_size=1, max_tokens=8, temperature=1)
-    path, cancel = prompts(tmp_path, 24), Cancel()
-    whole, broken = (client.new_batch(path, "a", seed=5).id for _ in range(2))
-    client.run_batch(whole)
+@pytest.mark.parametrize("how", ["cancel", "hang up", "stop", "kill"])
+def test_a_batch_that_is_cut_off_loses_no_answer_and_repeats_none(
+    client, shared_home, cast, endless_base, tmp_path, how
+):
+    client.edit_archetype("b", context_length=128)
+    client.add_archetype("endless", base=endless_base, quantization="none")
+    batch, cancel = (
+        client.new_batch(prompts(tmp_path, 3), ["b", "endless"], temperature=0, max_tokens=90_000).id,
+        Cancel(),
+    )
 
-    def interrupt():
-        with pytest.raises(ConflictError, match="is running"):
-            client.run_batch(broken)
-        with pytest.raises(ConflictError, match="Stop it first"):
-            client.delete_batch(broken)
-        if how == "hang up":
-            raise KeyboardInterrupt
-        cancel.cancel() if how == "cancel" else client.stop_batch(broken)
+    def hang_up():
+        raise KeyboardInterrupt
 
-    once = [interrupt]
-    try:
-        client.run_batch(broken, cancel=cancel, on_progress=at_first_answer(lambda: once and once.pop()()))
-    except KeyboardInterrupt:
-        eventually(lambda: client.batch(broken).status != "running")
-    kept = [reply for reply in replies(client, broken) if reply]
-    assert (client.batch(broken).status, 0 < len(kept) < 24) == ("stopped", True)
+    ways = {"cancel": cancel.cancel, "hang up": hang_up, "stop": lambda: client.stop_batch(batch)}
+    once = [ways.get(how, lambda: kill_engine(client, shared_home))]
 
+    def interrupt(news):
+        # By now b has answered, and the batch cannot end by itself.
+        if once and news.message.startswith("Loading endless"):
+            with pytest.raises(ConflictError, match="is running"):
+                client.run_batch(batch)
+            with pytest.raises(ConflictError, match="Stop it first"):
+                client.delete_batch(batch)
+            once.pop()()
+
+    with contextlib.suppress(KeyboardInterrupt, UnavailableError):
+        client.run_batch(batch, cancel=cancel, on_progress=interrupt)
+    with Client.connect() as again:
+        eventually(lambda: again.batch(batch).status == "stopped")
+        kept = replies(again, batch)
+        assert [reply is not None for reply in kept] == [True, False] * 3
+        again.unload("b")
+        again.edit_archetype("endless", context_length=128)
+        assert again.run_batch(batch).answered == 6
+        assert replies(again, batch)[::2] == kept[::2]
+        assert "b" not in [item.archetype for item in again.status().loaded]
+
+
+def test_a_batch_keeps_the_version_options_and_prompts_that_it_began_with(client, cast, tmp_path):
+    client.update_settings(max_tokens=8, temperature=1)
+    path = write_csv(tmp_path / "same.csv", ["prompt"], *[["again"]] * 4)
+    early, late = (client.new_batch(path, "a", seed=5) for _ in range(2))
+    client.run_batch(early.id)
     # Neither the live version, nor the settings, nor the data are now what they were.
     client.rollback("a")
     client.update_settings(max_tokens=2, temperature=0)
-    client.remove_dataset(client.dataset(client.batch(broken).dataset))
-    assert client.run_batch(broken).answered == 24
-    after = replies(client, broken)
-    # A reply holds its latency, so one made again would differ.
-    assert after[: len(kept)] == kept
-    assert [(reply.version, reply.text) for reply in after] == [("v1.0.0", r.text) for r in replies(client, whole)]
-
-
-def test_a_killed_engine_loses_no_answer_and_repeats_none(client, shared_home, tiny_base, tmp_path):
-    client.add_archetype("a", base=tiny_base, quantization="none")
-    client.update_settings(max_batch_size=2)
-    batch = client.new_batch(prompts(tmp_path, 100), "a", **GREEDY).id
-    once = [lambda: kill_engine(client, shared_home)]
-    with pytest.raises(UnavailableError):
-        client.run_batch(batch, on_progress=at_first_answer(lambda: once and once.pop()()))
-    with Client.connect() as again:
-        found, kept = again.batch(batch), replies(again, batch)
-        assert (found.status, 0 < found.answered < 100) == ("stopped", True)
-        assert found.answered == sum(reply is not None for reply in kept)
-        assert again.run_batch(batch).answered == 100
-        assert again.status().loaded[0].requests == 100 - found.answered
-        assert all(old in (None, new) for old, new in zip(kept, replies(again, batch), strict=True))
-        again.delete_batch(batch)
+    client.remove_dataset(client.dataset(late.dataset))
+    client.run_batch(late.id)
+    texts = [reply.text for reply in replies(client, early.id)]
+    assert [(reply.version, reply.text) for reply in replies(client, late.id)] == [("v1.0.0", t) for t in texts]
+    assert len(set(texts)) == 4
 
 
 def test_an_archetype_that_changed_waits_while_the_others_go_on(client, cast, tmp_path):
