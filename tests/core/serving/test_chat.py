@@ -57,6 +57,8 @@ def test_hanging_up_frees_the_slot(client, endless):
     def hang_up(_):
         raise KeyboardInterrupt
 
+    # Or the prompt would rightly stay in memory.
+    client.update_settings(prefix_cache_gb=0)
     with pytest.raises(KeyboardInterrupt):
         client.chat("endless", "hi", on_delta=hang_up, **endless)
     eventually(lambda: not client.status().bases[0].busy, seconds=20)
