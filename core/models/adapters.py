@@ -40,7 +40,7 @@ class Adapter:
     """A layer's name -> ([in, rank], [rank, out]), the scale folded into the second."""
     tree: Any = None
     note: str | None = None
-    digest: bytes | None = None
+    digest: str | None = None
     """Of the files that it came from: the same weights at another alpha are another adapter."""
 
     @cached_property
@@ -78,7 +78,7 @@ def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
         note = f"It decodes alone, as {reason}."
         return _ready(Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=note), weights)
     adapter = stackable(config, tensors, weights)
-    adapter.digest = (sha256_of(folder / CONFIG) + sha256_of(folder / WEIGHTS)).encode()
+    adapter.digest = sha256_of(folder / CONFIG) + sha256_of(folder / WEIGHTS)
     return adapter
 
 
@@ -122,7 +122,7 @@ def _matrices(
 
 def _places(tensors: dict[str, torch.Tensor], weights: Weights) -> dict[str, torch.Tensor]:
     """One allocation on each device. The kernels read whole vectors, and so a little past a matrix's end."""
-    on_device, places = defaultdict(list), {}
+    on_device, places = defaultdict(list), dict[str, torch.Tensor]()
     for name in tensors:
         layer = name.removeprefix("base_model.model.").rpartition(".lora_")[0]
         on_device[weights.model.get_submodule(layer).weight.device if weights.is_spread else weights.device].append(

@@ -12,9 +12,9 @@ from .lanes import Lane, Stepped
 from .prefixes import PrefixCache
 
 
-def _weights_of(member: Generation) -> bytes | None:
+def _weights_of(member: Generation) -> str | None:
     """None for a snapshot of a running job, which will not come again."""
-    return member.adapter.digest if member.adapter else b"base"
+    return member.adapter.digest if member.adapter else "base"
 
 
 class BatchedLane(Lane):

@@ -38,7 +38,7 @@ class LeanForward:
         self._tree = tree
         kinds = (family.QKV, family.OUT, family.GATE_UP, family.DOWN)
         self._layers = [
-            (layer, *(_Projection(tree, stack, f"model.layers.{number}.", names) for names in kinds))
+            (layer, [_Projection(tree, stack, f"model.layers.{number}.", names) for names in kinds])
             for number, layer in enumerate(tree.model.layers)
         ]
 
@@ -48,7 +48,7 @@ class LeanForward:
         cosines, sines = (table[:, :, None] for table in inner.rotary_emb(hidden, current.positions))
         # With the sign here, a head is turned by rolling it halfway round.
         sines = torch.cat([-sines[..., : size // 2], sines[..., size // 2 :]], dim=-1)
-        for number, (layer, qkv, out, gate_up, down) in enumerate(self._layers):
+        for number, (layer, (qkv, out, gate_up, down)) in enumerate(self._layers):
             attention = layer.self_attn
             parts = qkv(_normalize(layer.input_layernorm, hidden))
             query, key, value = (part.reshape(*tokens.shape, -1, size) for part in parts)

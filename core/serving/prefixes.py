@@ -11,9 +11,9 @@ import torch
 from ..models.kernels.records import BLOCK
 
 
-def _names(weights: bytes, tokens: Sequence[int]) -> Iterator[bytes]:
+def _names(weights: str, tokens: Sequence[int]) -> Iterator[bytes]:
     """A block is named by the weights that read it and by every token up to its end, so it cannot go stale."""
-    chain = hashlib.sha256(weights + b":")
+    chain = hashlib.sha256(f"{weights}:".encode())
     for start in range(0, len(tokens) - BLOCK + 1, BLOCK):
         chain.update(array.array("q", tokens[start : start + BLOCK]))
         yield chain.digest()
@@ -32,7 +32,7 @@ class PrefixCache:
             self._blocks.clear()
             self._clearings += 1
 
-    def find(self, weights: bytes, tokens: Sequence[int]) -> list[torch.Tensor]:
+    def find(self, weights: str, tokens: Sequence[int]) -> list[torch.Tensor]:
         """The blocks of the longest known opening. They must not be changed."""
         found = []
         with self._lock:
@@ -42,7 +42,7 @@ class PrefixCache:
                 found.append(self._blocks[name])
         return found
 
-    def keep(self, weights: bytes, tokens: Sequence[int], size: int, block: Callable[[int], torch.Tensor]) -> None:
+    def keep(self, weights: str, tokens: Sequence[int], size: int, block: Callable[[int], torch.Tensor]) -> None:
         """`block` gives a block by its number, and each takes `size` bytes."""
         names = list(_names(weights, tokens))
         with self._lock:

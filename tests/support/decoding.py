@@ -47,22 +47,19 @@ def add_cast(hand, adapters, base=None):
     return [hand.add(f"a{number}", base, adapter).name for number, adapter in enumerate(adapters)]
 
 
-def exact_logits(weights, adapter, tokens):
-    """PEFT's logits on the base's weights dequantized to float32; then on the base as it is."""
-    exact = borrow(weights.model)
-    for name, layer in list(exact.named_modules()):
+def dequantized(weights):
+    """A tree of the base in plain float32 layers."""
+    tree = borrow(weights.model)
+    for name, layer in list(tree.named_modules()):
         if isinstance(layer, Linear4bit | Linear8bitLt):
             plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
-            plain.weight.data, plain.bias = _dequantized(layer), layer.bias
-            exact.set_submodule(name, plain)
-    exact.is_loaded_in_4bit = exact.is_loaded_in_8bit = exact.is_quantized = False
-    trees = (torch.nn.Module.float(exact), borrow(weights.model))
-    with torch.no_grad():
-        models = (PeftModel.from_pretrained(tree, adapter) if adapter else tree for tree in trees)
-        return [model(input_ids=torch.tensor([tokens], device=weights.device)).logits[0].cpu() for model in models]
+            plain.weight.data, plain.bias = _float_weight(layer), layer.bias
+            tree.set_submodule(name, plain)
+    tree.is_loaded_in_4bit = tree.is_loaded_in_8bit = tree.is_quantized = False
+    return torch.nn.Module.float(tree)
 
 
-def _dequantized(layer):
+def _float_weight(layer):
     if isinstance(layer, Linear8bitLt):
         return layer.state.CB * layer.state.SCB[:, None] / 127
     state = copy.copy(layer.weight.quant_state)

@@ -20,13 +20,13 @@ def find_llama_server():
 
 
 class LlamaServer:
-    def __init__(self, model, *options):
+    def __init__(self, model, *options, program=None):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self._log = Path(model).with_name(f"llama-server-{port}.log")
-        self._command = [find_llama_server(), "-m", model, "--host", "127.0.0.1", "--port", port, *options]
+        self._command = [program or find_llama_server(), "-m", model, "--host", "127.0.0.1", "--port", port, *options]
         self.process = None
 
     def start(self):

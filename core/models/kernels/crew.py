@@ -18,7 +18,7 @@ import numpy
 from llvmlite import ir
 from numba import types
 
-from . import layers, linear
+from . import layers, linear, mixing
 from .records import ADAPT, ATTEND, GATE, MULTIPLY, NORMALIZE
 from .vectors import INT, call, instruction, kernel
 
@@ -58,14 +58,11 @@ def _call(b: Any, function: Any) -> None:
 @kernel
 def _perform(phase: Any, task: int, matrices: Any, groups: Any, sizes: Any, epsilon: float, scratch: int) -> None:
     if phase.operation == MULTIPLY:
-        number = phase.last - 1
-        while matrices[number].first_strip > task:
-            number -= 1
-        linear.multiply(phase, matrices[number], task - matrices[number].first_strip, sizes.tokens, scratch)
+        linear.multiply(phase, task, matrices, groups, sizes, scratch)
         return
     group, part = groups[task // phase.tasks], task % phase.tasks
     if phase.operation == ADAPT:
-        linear.adapt(phase, matrices[phase.first + part], phase.first + part, group, sizes.itemsize, scratch)
+        mixing.adapt(phase, matrices[phase.first + part], phase.first + part, group, sizes.itemsize, scratch)
     elif phase.operation == ATTEND:
         layers.attend(phase, sizes, group, part, scratch)
     else:
@@ -117,7 +114,7 @@ def _compiled() -> Callable[..., Any]:
 
 
 def _yield_address() -> int | None:
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value
 
 

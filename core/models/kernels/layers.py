@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from .linear import fill, mix
+from .mixing import mix
 from .records import BLOCK
 from .vectors import (
     exp,
+    fill,
     kernel,
     larger,
     load,
@@ -51,8 +52,8 @@ def _keys_at(sizes: Any, group: Any, block: int, layer: int, head: int) -> Any:
 def rotate(phase: Any, sizes: Any, group: Any, token: int, epsilon: float) -> None:
     """Turn a token's queries and keys to its position, and put its keys and values in the cache."""
     size, half, position = sizes.head_size, 2 * sizes.head_size, group.position + token
-    row, cosines = phase.source + (group.row + token) * phase.source_stride, sizes.rotations
-    cosines += (group.row + token) * 4 * size
+    row = phase.source + (group.row + token) * phase.source_stride
+    cosines = sizes.rotations + (group.row + token) * 4 * size
     for head in range(sizes.heads + sizes.key_heads):
         at = row + 4 * size * head
         if phase.gain:
@@ -93,34 +94,44 @@ def _soften(scores: int, seen: int, padded: int, scale: float, spare: int) -> An
 
 
 @kernel
+def _query_at(rows: int, stride: int, sizes: Any, group: Any, key_head: int, query: int) -> Any:
+    """A key head's queries are counted token by token."""
+    sharing = sizes.heads // sizes.key_heads
+    return rows + (group.row + query // sharing) * stride + 4 * sizes.head_size * (key_head * sharing + query % sharing)
+
+
+@kernel
 def attend(phase: Any, sizes: Any, group: Any, key_head: int, scratch: int) -> None:
     """Every (token, query head) that shares this key head, four at a time."""
     size, itemsize, sharing = sizes.head_size, sizes.itemsize, sizes.heads // sizes.key_heads
-    vectors, sums, scores = scratch, scratch + 16 * size, scratch + 16 * size + 64
+    vectors, sums, scores = (scratch, 4 * size), scratch + 16 * size, scratch + 16 * size + 64
+    to_values, first_keys = BLOCK * size * itemsize, _keys_at(sizes, group, 0, phase.layer, key_head)
     for first in range(0, group.count * sharing, 4):
         count = min(4, group.count * sharing - first)
         seen = group.position + (first + count - 1) // sharing + 1
         blocks = (seen + BLOCK - 1) // BLOCK
         stride = 4 * BLOCK * blocks
         for query in range(count):
-            token, head = divmod(first + query, sharing)
-            at = phase.source + (group.row + token) * phase.source_stride + 4 * size * (key_head * sharing + head)
+            at = _query_at(phase.source, phase.source_stride, sizes, group, key_head, first + query)
             for offset in range(0, 4 * size, 32):
-                store(vectors + 4 * size * query + offset, load(at + offset))
+                store(scratch + 4 * size * query + offset, load(at + offset))
         fill(scores, count * BLOCK * blocks, 0.0)
-        for block in range(blocks):
-            keys = _keys_at(sizes, group, block, phase.layer, key_head)
-            mix(vectors, 4 * size, count, keys, size, BLOCK, itemsize, scores + 4 * BLOCK * block, stride)
+        keys = first_keys
+        for block in range(1, blocks + 1):
+            ahead = _keys_at(sizes, group, block, phase.layer, key_head) if block < blocks else first_keys + to_values
+            mix(count, vectors, (keys, size, BLOCK, itemsize), (scores + 4 * BLOCK * (block - 1), stride), ahead)
+            keys = ahead
         for query in range(count):
             own = group.position + (first + query) // sharing + 1
             write(sums + 4 * query, _soften(scores + query * stride, own, BLOCK * blocks, size**-0.5, sums + 32))
-        fill(vectors, count * size, 0.0)
+        fill(scratch, count * size, 0.0)
+        values = first_keys + to_values
         for block in range(blocks):
-            values = _keys_at(sizes, group, block, phase.layer, key_head) + BLOCK * size * itemsize
+            ahead = _keys_at(sizes, group, min(block + 1, blocks - 1), phase.layer, key_head) + to_values
             filled = min(BLOCK, seen - BLOCK * block)
-            mix(scores + 4 * BLOCK * block, stride, count, values, filled, size, itemsize, vectors, 4 * size)
+            mix(count, (scores + 4 * BLOCK * block, stride), (values, filled, size, itemsize), vectors, ahead)
+            values = ahead
         for query in range(count):
-            token, head = divmod(first + query, sharing)
-            at = phase.target + (group.row + token) * phase.target_stride + 4 * size * (key_head * sharing + head)
+            at = _query_at(phase.target, phase.target_stride, sizes, group, key_head, first + query)
             for offset in range(0, 4 * size, 32):
-                store(at + offset, load(vectors + 4 * size * query + offset) / spread(read(sums + 4 * query)))
+                store(at + offset, load(scratch + 4 * size * query + offset) / spread(read(sums + 4 * query)))

@@ -15,6 +15,8 @@ from .records import BLOCK, GROUP, PANEL, STRIP
 
 MOST_TOKENS = 144
 """In one run of the layers. More would push their activations out of the second-level cache."""
+_AHEAD = {family.QKV: (3, 5), family.OUT: (2, 3), family.GATE_UP: (2, 4), family.DOWN: (2, 4)}
+"""Whose adapters each product fetches, as matrices counted from its own first: about as many as it has time for."""
 
 
 class Piece(NamedTuple):
@@ -107,10 +109,12 @@ class Program:
             place = {"height": layer.out_features, "width": layer.in_features, "column": column, "first_strip": strips}
             self._matrices.append({**self._stored(layer), **place, "bias": _address(layer.bias, self._dtype)})
             column, strips = column + layer.out_features, strips - (-layer.out_features // STRIP)
+        near, far = _AHEAD.get(tuple(names), (0, 0))
+        ahead = {"ahead_first": first + near, "ahead_last": first + far}
         shared = {"first": first, "last": len(self._matrices), **_ends(source, target)}
         return [
             {"operation": records.ADAPT, "tasks": len(names), "clears": target is not self._hidden, **shared},
-            {"operation": records.MULTIPLY, "tasks": strips, **shared},
+            {"operation": records.MULTIPLY, "tasks": strips, **shared, **ahead},
         ]
 
     def _stored(self, layer: Any) -> dict[str, int]:

@@ -149,6 +149,12 @@ def spread(b: Any, value: Any) -> Any:
     return _shuffle(b, single, single, [0] * LANES)
 
 
+@kernel
+def fill(address: int, count: int, value: float) -> None:
+    for offset in range(0, 4 * count, 32):
+        store(address + offset, spread(value))
+
+
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR)
 def multiply_add(b: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(b, "llvm.fma.v8f32", _FLOATS, left, right, addend)
@@ -217,7 +223,7 @@ def decode_block(b: Any, address: Any, planes: Any) -> Any:
     tables = [b.bitcast(b.extract_value(planes, byte), _BYTES) for byte in range(4)]
     values = []
     for codes in _interleave(b, b.lshr(packed, _BYTES(4)), b.and_(packed, _BYTES(15)), 8):
-        found = [call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, codes) for table in tables]
-        for low, high in zip(_interleave(b, *found[:2], 8), _interleave(b, *found[2:], 8), strict=True):
+        first, second, third, fourth = (call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, codes) for table in tables)
+        for low, high in zip(_interleave(b, first, second, 8), _interleave(b, third, fourth, 8), strict=True):
             values += [b.bitcast(vector, _FLOATS) for vector in _interleave(b, low, high, 16)]
     return cgutils.pack_array(b, values)

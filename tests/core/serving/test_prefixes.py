@@ -85,5 +85,5 @@ def test_the_end_of_the_least_recently_used_text_goes_first():
     cache = PrefixCache(lambda wanted: min(wanted, 6))
     texts = [prompt(number, 48) for number in range(3)]
     for text in (texts[0], texts[1], texts[0], texts[2][:32]):
-        cache.keep(b"", text, 1, torch.tensor)
-    assert [[int(block) for block in cache.find(b"", text)] for text in texts] == [[0, 1, 2], [0], [0, 1]]
+        cache.keep("base", text, 1, torch.tensor)
+    assert [[int(block) for block in cache.find("base", text)] for text in texts] == [[0, 1, 2], [0], [0, 1]]

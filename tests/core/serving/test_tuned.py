@@ -1,10 +1,13 @@
 """The kernels and the lean step: their numbers, their memory, and when they step aside."""
 
+import itertools
+
 import pytest
 import torch
 from bitsandbytes.nn import Linear4bit
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -13,7 +16,7 @@ from greenroom.core.models.kernels import support
 from greenroom.core.models.sharing import borrow, storage_bytes
 from greenroom.core.pipeline.doctor import examine
 from greenroom.core.serving import lean, paged
-from tests.support.decoding import add_cast, divergence, exact_logits, gap, generate, prompt
+from tests.support.decoding import add_cast, dequantized, divergence, gap, generate, prompt
 from tests.support.models import make_adapter, make_base
 
 needs_kernels = pytest.mark.skipif(bool(support.why_not_on_this_processor()), reason="needs AVX2")
@@ -56,11 +59,13 @@ def test_quantized_logits_are_as_near_the_exact_ones_as_the_plain_paths(hand, ca
     base, (adapter, *_) = cast
     hand.add("a", base, adapter, quantization=quantization)
     (generation,) = generate(hand, ["a"], [prompt(0, 20)], [30])
-    with hand.busy("a") as (resident, _):
-        exact, plain = exact_logits(resident.stage.weights, adapter, generation.tokens[:-1])
+    with hand.busy("a") as (resident, _), torch.no_grad():
+        trees = (dequantized(resident.stage.weights), borrow(resident.stage.weights.model))
+        tokens = torch.tensor([generation.tokens[:-1]])
+        exact, plain = (PeftModel.from_pretrained(tree, adapter)(input_ids=tokens).logits[0, 19:] for tree in trees)
     # Below this, both are the rounding of float32.
     floor = 1e-10
-    assert divergence(exact[19:], torch.stack(seen[0][generation])) <= max(floor, 2 * divergence(exact, plain))
+    assert divergence(exact, torch.stack(seen[0][generation])) <= max(floor, 2 * divergence(exact, plain))
 
 
 @pytest.mark.parametrize("path", TUNED, indirect=True)
@@ -92,7 +97,7 @@ def test_the_kernels_give_the_same_bits_whatever_the_company_the_chunks_and_the_
         def check(cuts, company, count):
             torch.set_num_threads(count)
             own, edges = blocks(), [0, *sorted(cuts), 200]
-            for start, end in zip(edges, edges[1:], strict=False):
+            for start, end in itertools.pairwise(edges):
                 others = [Piece(prompt(1, length), 0, blocks(), None, True) for length in company]
                 logits = program.run([*others, Piece(tokens[start:end], start, own, resident.adapter, True)])
             assert len(logits) == len(company) + 1 and torch.equal(logits[-1], alone)

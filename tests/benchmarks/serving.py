@@ -1,0 +1,184 @@
+"""Serving at 4 bits: Greenroom against transformers with PEFT, and llama.cpp beside them.
+
+    .venv/bin/python -m tests.benchmarks.serving [--llama-server PATH]
+
+Every side has the same twelve rank-16 adapters on all linear layers, and answers the same prompts greedily. The
+servers are timed from outside, streaming through /v1. Prompts are included, and new in every round. The sides
+alternate; medians are reported. For llama.cpp to be a fair peer, build it on this machine with GGML_NATIVE.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+# First, so that the peer runs with torch's own threading and not the engine's.
+import torch
+
+from greenroom.core.client import Client
+from tests.support.gguf import write_gguf, write_lora_gguf
+from tests.support.llama import LlamaServer
+from tests.support.models import SMOLLM, make_adapter
+
+# isort: split
+from huggingface_hub import snapshot_download
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+TOPICS = ("rivers", "bread", "chess", "volcanoes", "jazz", "bridges", "bees", "comets", "ink", "glass", "tea", "sails")
+LOADS = {"one chat": (TOPICS[:1], True), "twelve adapters": (TOPICS, True), "twelve, no adapter": (TOPICS, False)}
+SYSTEM_TOKENS = 500
+
+
+def messages(topic, number):
+    return [{"role": "user", "content": f"{number}. {topic.title()}: write a long essay on their history."}]
+
+
+class Peft:
+    def __init__(self, model_id, adapters, dtype, quantized):
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        options = {"quantization_config": nf4} if quantized else {}
+        model = AutoModelForCausalLM.from_pretrained(model_id, dtype=dtype, device_map=self.device, **options)
+        self.tokenizer = AutoTokenizer.from_pretrained(model_id, padding_side="left")
+        self.model = PeftModel.from_pretrained(model, adapters[TOPICS[0]], adapter_name=TOPICS[0])
+        for name in TOPICS[1:]:
+            self.model.load_adapter(adapters[name], adapter_name=name)
+        self.model.eval()
+
+    def speed(self, topics, number, tokens, adapter_dtype):
+        for name, parameter in self.model.named_parameters():
+            if "lora_" in name:
+                parameter.data = parameter.data.to(adapter_dtype)
+        started, chats = time.perf_counter(), [messages(topic, number) for topic in topics]
+        options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+        inputs = self.tokenizer.apply_chat_template(chats, **options).to(self.device)
+        mix = {"adapter_names": list(topics)} if len(topics) > 1 else {}
+        with torch.inference_mode():
+            self.model.generate(**inputs, **mix, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
+        return len(topics) * tokens / (time.perf_counter() - started)
+
+
+class Server:
+    def __init__(self, url, key, choose):
+        """`choose` gives the fields that pick a topic's adapter, or none."""
+        self.http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=600)
+        self.choose = choose
+
+    def ask(self, topic, adapted, chat, tokens):
+        """The usage, and the seconds to the first text."""
+        body = {"messages": chat, "temperature": 0, "max_tokens": tokens, **self.choose(topic, adapted)}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        started, first = time.perf_counter(), None
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            response.raise_for_status()
+            for chunk in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
+                if first is None and any(choice["delta"].get("content") for choice in chunk["choices"]):
+                    first = time.perf_counter() - started
+        return chunk["usage"], first
+
+    def speed(self, topics, adapted, number, tokens):
+        started = time.perf_counter()
+        with ThreadPoolExecutor(len(topics)) as threads:
+            found = list(threads.map(lambda topic: self.ask(topic, adapted, messages(topic, number), tokens), topics))
+        return sum(usage["completion_tokens"] for usage, _ in found) / (time.perf_counter() - started)
+
+    def first_tokens(self, system, number):
+        """Under a system prompt that is new, then with another question under the same one."""
+        opening = [{"role": "system", "content": f"{number}. {system}"}]
+        return [self.ask(TOPICS[0], True, opening + messages(topic, number), 4)[1] for topic in TOPICS[:2]]
+
+
+@contextlib.contextmanager
+def llama_cpp(program, model, adapters, folder):
+    def choose(topic, adapted):
+        return {"lora": [{"id": n, "scale": float(adapted and name == topic)} for n, name in enumerate(TOPICS)]}
+
+    model = Path(model) if Path(model).is_dir() else Path(snapshot_download(model, local_files_only=True))
+    write_gguf(model, folder / "base.gguf", "Q4_0")
+    for name, adapter in adapters.items():
+        write_lora_gguf(adapter, model, folder / f"{name}.gguf", "F16")
+    loras = ",".join(str(folder / f"{name}.gguf") for name in TOPICS)
+    options = ("--lora", loras, "-np", len(TOPICS), "-c", 1024 * len(TOPICS), "-t", torch.get_num_threads())
+    with LlamaServer(folder / "base.gguf", *options, program=program) as server:
+        yield Server(server.url, "none", choose)
+
+
+def one_round(servers, peers, system, number, tokens):
+    found = {}
+    for load, (topics, adapted) in LOADS.items():
+        for name, server in servers.items():
+            found[name, load] = server.speed(topics, adapted, number, tokens)
+    for name, server in servers.items():
+        found[name, "first token, new"], found[name, "first token, cached"] = (
+            1000 * seconds for seconds in server.first_tokens(system, number)
+        )
+    for name, (peer, dtypes) in peers.items():
+        for load, (topics, adapted) in LOADS.items():
+            if adapted:
+                found[name, load] = max(peer.speed(topics, number, tokens, dtype) for dtype in dtypes)
+    return found
+
+
+def report(rounds):
+    def ratio(over, under):
+        ratios = sorted(found[over] / found[under] for found in rounds)
+        return statistics.median(ratios), ratios[0], ratios[-1]
+
+    for side, load in sorted(rounds[0], key=lambda key: key[1]):
+        unit = "ms" if load.startswith("first") else "tokens/s"
+        print(f"{load:22} {side:20} {statistics.median(found[side, load] for found in rounds):8.1f} {unit}")
+    targets = (
+        (4, ("Greenroom", "twelve adapters"), ("PEFT", "twelve adapters")),
+        (0.8, ("Greenroom", "twelve adapters"), ("Greenroom", "twelve, no adapter")),
+        (3, ("Greenroom", "one chat"), ("PEFT", "one chat")),
+        (5, ("Greenroom", "first token, new"), ("Greenroom", "first token, cached")),
+    )
+    for target, over, under in targets:
+        print("{}, {} / {}, {}: {:.2f} ({:.2f} to {:.2f})".format(*over, *under, *ratio(over, under)), "target", target)
+    return all(ratio(over, under)[0] >= target for target, over, under in targets)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--llama-server", help="a native build; the model must be a Llama")
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        client = stack.enter_context(Client.connect(folder / "home"))
+        stack.callback(client.stop_engine)
+        adapters = {}
+        for seed, name in enumerate(TOPICS):
+            adapters[name] = make_adapter(options.model, folder / name, seed, 0.005, r=16, lora_alpha=32)
+            client.add_archetype(name, base=options.model, adapter=adapters[name], system_prompt="")
+            client.load(name)
+        (base,) = client.status().bases
+        print(*base.notes)
+        key = client.api_access().key
+        servers = {"Greenroom": Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"})}
+        if program := options.llama_server:
+            servers["llama.cpp"] = stack.enter_context(llama_cpp(program, options.model, adapters, folder))
+        dtype = next(getattr(torch, name) for name in ("bfloat16", "float16", "float32") if name in base.notes[0])
+        peers = {
+            name: (Peft(options.model, adapters, dtype, quantized), {torch.float32, dtype})
+            for name, quantized in (("PEFT", True), ("PEFT, unquantized", False))
+        }
+        tokenizer = peers["PEFT"][0].tokenizer
+        rules = " ".join(f"When someone asks about {topic}, give dates, places and names." for topic in TOPICS * 5)
+        system = tokenizer.decode(tokenizer.encode(rules)[:SYSTEM_TOKENS])
+        # The first round warms every side up.
+        rounds = [one_round(servers, peers, system, number, options.tokens) for number in range(options.rounds + 1)]
+    raise SystemExit(not report(rounds[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""What speed costs in quality: each path's distance from the NF4 weights dequantized to float32.
+
+    .venv/bin/python -m tests.benchmarks.serving_quality
+
+Every path reads the same texts token by token, with a rank-16 adapter. The plain one is transformers with PEFT.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from greenroom.core.engine import Engine
+from greenroom.core.schema.home import Home
+from greenroom.core.schema.units import MB
+from tests.support.models import SMOLLM, make_adapter
+from tests.support.stagehand import Stagehand
+
+# isort: split
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from greenroom.core.models.sharing import borrow
+from greenroom.core.serving.generation import Generation
+from greenroom.core.serving.paths import Paths
+from tests.support.decoding import dequantized, divergence
+
+QUESTIONS = ("Why is the sky blue?", "Write a function that sorts a list.", "Tell me a story.", "What is inflation?")
+
+
+def through_lane(lane, adapter, texts):
+    members, found = [Generation(text[:1], len(text), adapter) for text in texts], []
+    for member in members:
+        lane.join(member)
+    for column in zip(*([*text[1:], 0] for text in texts), strict=True):
+        found.append(lane.step()[1].cpu())
+        for member, token in zip(members, column, strict=True):
+            member.tokens.append(token)
+    return torch.stack(found, dim=1)
+
+
+def through_peft(model, texts):
+    cache, found = None, []
+    for column in torch.tensor(texts, device=model.device).T:
+        output = model(input_ids=column[:, None], cache=cache, use_cache=True)
+        cache = output.cache
+        found.append(output.logits[:, -1].cpu())
+    return torch.stack(found, dim=1)
+
+
+def sample_texts(hand, model, length):
+    tokenizer, texts = AutoTokenizer.from_pretrained(model), []
+    for seed, question in enumerate(QUESTIONS):
+        text = question
+        while len(tokens := tokenizer.encode(text)) < length:
+            text += "\n" + hand.chat("a", question, max_tokens=length, temperature=0.7, seed=seed + len(text)).text
+        texts.append(tokens[:length])
+    return texts
+
+
+def measure(hand, adapter, texts, dtype):
+    """Returns whether the tuned path is within twice the plain one's divergence."""
+    found, sizes = {}, {}
+    for tuned in (False, True):
+        hand.engine.residency.unload(None)
+        hand.set(dtype=dtype, tuned_path=tuned)
+        with hand.busy("a") as (resident, _):
+            weights = resident.stage.weights
+            path = Paths(weights, 0, "they change no number").choose()
+            name = path.name if tuned else "plain"
+            sizes[name] = weights.bytes
+            if tuned:
+                with torch.inference_mode():
+                    found[name] = through_lane(path.make(None), resident.adapter, texts)
+                continue
+            trees = (dequantized(weights), borrow(weights.model))
+            reference, plain = (PeftModel.from_pretrained(tree, adapter) for tree in trees)
+            with torch.inference_mode():
+                exact = reference(input_ids=torch.tensor(texts, device=weights.device)).logits.cpu()
+                found[name] = through_peft(plain, texts)
+    distances = {name: divergence(exact, logits) for name, logits in found.items()}
+    for name, distance in distances.items():
+        ratio = distance / distances["plain"]
+        print(f"{dtype:9} {name:24} KL {distance:.2e} nats, {ratio:.3f} of plain; {sizes[name] / MB:.0f} MB resident")
+    return ratio <= 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--tokens", type=int, default=96)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(Home.find(Path(folder) / "home"))
+        try:
+            hand = Stagehand(engine, options.model)
+            adapter = make_adapter(options.model, Path(folder) / "adapter", 0, 0.005, r=16, lora_alpha=32)
+            hand.add("a", adapter=adapter, quantization="4bit")
+            texts = sample_texts(hand, options.model, options.tokens)
+            passed = [measure(hand, adapter, texts, dtype) for dtype in ("float32", "bfloat16")]
+        finally:
+            engine.close()
+    raise SystemExit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
