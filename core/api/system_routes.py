@@ -51,7 +51,7 @@ def system_routes(engine: Engine, operations: Operations, lifetime: Lifetime) ->
 
     @routes.post("/doctor")
     def doctor() -> list[Check]:
-        return list(examine(store, engine.pool))
+        return list(examine(store, engine.pool, engine.backends))
 
     @routes.post("/operations/{operation}/stop")
     async def stop_operation(operation: str) -> None:

@@ -1,5 +1,6 @@
 """Greenroom's Python API. What this module exports is public and keeps working; the rest may change."""
 
+from ..schema.access import ApiAccess
 from ..schema.archetypes import (
     Archetype,
     ArchetypeChanges,
@@ -11,7 +12,19 @@ from ..schema.archetypes import (
     Rubric,
     Version,
 )
-from ..schema.chat import ChatRequest, Conversation, Message, Reply, Turn
+from ..schema.backends import Backend, BackendChanges, NewBackend
+from ..schema.batches import Batch, BatchItem, BatchTarget
+from ..schema.chat import (
+    ChatRequest,
+    Conversation,
+    ConversationMatch,
+    Message,
+    Reply,
+    SideDelta,
+    ToolCall,
+    Turn,
+    Written,
+)
 from ..schema.data import (
     DataFile,
     DataReport,
@@ -27,13 +40,16 @@ from ..schema.data import (
     TokenView,
 )
 from ..schema.errors import (
+    BusyError,
     CancelledError,
     ConflictError,
     DamagedError,
     DoesNotFitError,
+    ForbiddenError,
     GreenroomError,
     InvalidInputError,
     NotFoundError,
+    TooLargeError,
     UnauthorizedError,
     UnavailableError,
 )
@@ -48,6 +64,7 @@ from ..schema.events import (
     RunEvent,
     StatusEvent,
     StoppingEvent,
+    TokenChance,
 )
 from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
 from ..schema.recipe import Preset, Recipe
@@ -75,9 +92,16 @@ from .transport import Cancel
 __all__ = [
     "Activity",
     "ActivityEvent",
+    "ApiAccess",
     "Archetype",
     "ArchetypeChanges",
+    "Backend",
+    "BackendChanges",
+    "Batch",
+    "BatchItem",
+    "BatchTarget",
     "Benchmark",
+    "BusyError",
     "Cancel",
     "CancelledError",
     "Catalogue",
@@ -88,6 +112,7 @@ __all__ = [
     "Client",
     "ConflictError",
     "Conversation",
+    "ConversationMatch",
     "DamagedError",
     "DataFile",
     "DataReport",
@@ -103,6 +128,7 @@ __all__ = [
     "Figures",
     "Finding",
     "Fit",
+    "ForbiddenError",
     "GreenroomError",
     "InvalidInputError",
     "Lengths",
@@ -114,6 +140,7 @@ __all__ = [
     "Metric",
     "MetricEvent",
     "NewArchetype",
+    "NewBackend",
     "NotFoundError",
     "Pack",
     "Persona",
@@ -134,6 +161,7 @@ __all__ = [
     "RunStage",
     "Sample",
     "Setting",
+    "SideDelta",
     "SkippedRow",
     "Span",
     "Spread",
@@ -141,14 +169,18 @@ __all__ = [
     "StatusEvent",
     "StoppingEvent",
     "Suggestion",
+    "TokenChance",
     "TokenSequence",
     "TokenView",
+    "TooLargeError",
+    "ToolCall",
     "TrainingPlan",
     "Turn",
     "UnauthorizedError",
     "UnavailableError",
     "Unloaded",
     "Version",
+    "Written",
     "differences",
     "read_archetypes",
     "recipe_command",

@@ -8,11 +8,9 @@ from typing import Any, BinaryIO
 
 from ..schema.batches import Batch, BatchItem
 from ..schema.chat import ChatRequest, Conversation, ConversationMatch, Message, Reply, SideDelta, Written
-from ..schema.errors import UnavailableError, error_from_json
-from ..schema.events import Progress
 from .data import Columns, Data, DataCalls
 from .files import StrPath, writing
-from .transport import Cancel, OnDelta, OnProgress, _encode, _frames
+from .transport import Cancel, OnDelta, OnProgress
 
 Prompt = str | Sequence[Message | Mapping[str, str]]
 Targets = str | Sequence[str]
@@ -58,21 +56,8 @@ class ChatCalls(DataCalls):
     def _side_by_side(
         self, path: str, body: Any, on_progress: OnProgress | None, cancel: Cancel | None, on_delta: OnSideDelta | None
     ) -> list[Reply]:
-        transport = self._transport
-        with transport._open("POST", path, **_encode(body, accept="text/event-stream")) as response:
-            if cancel:
-                operation = response.headers["Greenroom-Operation"]
-                cancel._arm(lambda: transport.call("POST", f"/operations/{operation}/stop"))
-            for name, data in _frames(response):
-                if name == "result":
-                    return [Reply.model_validate(reply) for reply in data]
-                if name == "error":
-                    raise error_from_json(data)
-                if name == "progress" and on_progress:
-                    on_progress(Progress.model_validate(data))
-                elif name == "delta" and on_delta:
-                    on_delta(SideDelta.model_validate(data))
-        raise UnavailableError("The engine stopped before it had answered. Try again.")
+        replies = self._transport.operate(path, body, on_progress, cancel, on_delta, SideDelta)
+        return [Reply.model_validate(reply) for reply in replies]
 
     # Conversations
 

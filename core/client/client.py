@@ -9,7 +9,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..schema.archetypes import Archetype, Benchmark, Deployment, Pack
 from ..schema.base import Record
-from ..schema.chat import ChatRequest, Conversation, Message, Reply
 from ..schema.errors import UnavailableError
 from ..schema.events import Event
 from ..schema.home import Home
@@ -25,7 +24,7 @@ from .chat import ChatCalls
 from .data import Columns, Data
 from .files import StrPath, absolute_model, read_adapter
 from .training import TrainingCalls
-from .transport import Cancel, OnDelta, OnProgress, Transport
+from .transport import Cancel, OnProgress, Transport
 
 STOP_SECONDS = 60
 
@@ -208,46 +207,6 @@ class Client(AccessCalls, BackendCalls, ChatCalls, TrainingCalls):
 
     def rollback(self, name: str, *, to: str | None = None) -> Deployment:
         return self._transport.one(Deployment, "POST", f"{_archetype_path(name)}/rollback", {"to": to})
-
-    # Chat
-
-    def chat(
-        self,
-        target: str,
-        prompt: str | Sequence[Message | Mapping[str, str]],
-        *,
-        on_delta: OnDelta | None = None,
-        on_progress: OnProgress | None = None,
-        cancel: Cancel | None = None,
-        **options: Any,
-    ) -> Reply:
-        """`options` are those of `ChatRequest`. Cancelling returns the reply so far."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(m) for m in prompt]
-        body = {"target": target, "messages": messages, **options}
-        return Reply.model_validate(self._transport.operate("/chat", body, on_progress, cancel, on_delta))
-
-    def chat_batch(
-        self, requests: Sequence[ChatRequest], *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
-    ) -> list[Reply]:
-        """Replies in request order. One that fails has `error` set and spoils no other."""
-        body = [request.model_dump() for request in requests]
-        return [Reply.model_validate(r) for r in self._transport.operate("/chat/batch", body, on_progress, cancel)]
-
-    def conversations(self) -> list[Conversation]:
-        """Newest first, without their turns."""
-        return self._transport.many(Conversation, "GET", "/conversations")
-
-    def conversation(self, conversation: int) -> Conversation:
-        return self._transport.one(Conversation, "GET", f"/conversations/{conversation:d}")
-
-    def new_conversation(self, title: str = "") -> Conversation:
-        return self._transport.one(Conversation, "POST", "/conversations", {"title": title})
-
-    def rename_conversation(self, conversation: int, title: str) -> Conversation:
-        return self._transport.one(Conversation, "PATCH", f"/conversations/{conversation:d}", {"title": title})
-
-    def delete_conversation(self, conversation: int) -> None:
-        self._transport.call("DELETE", f"/conversations/{conversation:d}")
 
 
 def _archetype_path(name: str) -> str:

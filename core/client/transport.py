@@ -104,7 +104,8 @@ class Transport:
         body: Any,
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
-        on_delta: OnDelta | None = None,
+        on_delta: Callable[[Any], None] | None = None,
+        delta: type[Delta] = Delta,
     ) -> Any:
         """A long request: relay what it reports, and return its result."""
         with self._open("POST", path, **_encode(body, accept="text/event-stream")) as response:
@@ -119,7 +120,7 @@ class Transport:
                 if name == "progress" and on_progress:
                     on_progress(Progress.model_validate(data))
                 elif name == "delta" and on_delta:
-                    on_delta(Delta.model_validate(data))
+                    on_delta(delta.model_validate(data))
         raise UnavailableError("The engine stopped before it had answered. Try again.")
 
     def listen(self, path: str, cancel: Cancel | None) -> Iterator[Any]:

@@ -33,7 +33,7 @@ def export(table: Table, request: ExportRequest, target: Path, task: Task) -> Ex
             _write_csv(target, rows)
         else:
             with target.open("wb") as file:
-                file.writelines(map(_json_line, rows()))
+                file.writelines(map(json_line, rows()))
     except BaseException:
         target.unlink(missing_ok=True)
         raise
@@ -47,7 +47,7 @@ def export(table: Table, request: ExportRequest, target: Path, task: Task) -> Ex
     )
 
 
-def _json_line(content: Content) -> bytes:
+def json_line(content: Content) -> bytes:
     line = encode(content)
     if not line.isascii():
         # Valid in JSON as they are, but many readers take them for line ends.
@@ -78,7 +78,7 @@ def _flat(content: Content) -> dict[str, Any] | None:
     return fields
 
 
-def _cell(value: Any) -> Any:
+def spreadsheet_cell(value: Any) -> Any:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
@@ -96,7 +96,7 @@ def _write_csv(target: Path, rows: Callable[[], Iterable[Content]]) -> None:
     # Excel needs the byte-order mark to see UTF-8.
     with target.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(_cell, columns))
+        writer.writerow(map(spreadsheet_cell, columns))
         for content in rows():
             fields = (_flat(content) if plain else None) or content
-            writer.writerow(_cell(fields.get(name)) for name in columns)
+            writer.writerow(spreadsheet_cell(fields.get(name)) for name in columns)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..data.export import _cell, _json_line
+from ..data.export import json_line, spreadsheet_cell
 from ..schema.batches import Batch, BatchExportRequest, BatchItemsQuery
 from ..schema.chat import Written
 from ..schema.task import Task
@@ -48,7 +48,7 @@ def export_batch(stored: BatchStore, batch: Batch, request: BatchExportRequest, 
             _write_csv(target, batch.columns, results())
         else:
             with target.open("wb") as file:
-                file.writelines(map(_json_line, results()))
+                file.writelines(map(json_line, results()))
     except BaseException:
         target.unlink(missing_ok=True)
         raise
@@ -68,4 +68,4 @@ def _write_csv(target: Path, others: list[str], results: Iterator[dict[str, Any]
             if [message["role"] for message in result["prompt"]] == ["user"]:
                 result["prompt"] = result["prompt"][0]["content"]
             result["tool_calls"] = result["tool_calls"] or None
-            writer.writerow(map(_cell, [*map(result.get, columns), *map(result["source"].get, others)]))
+            writer.writerow(map(spreadsheet_cell, [*map(result.get, columns), *map(result["source"].get, others)]))

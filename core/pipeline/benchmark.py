@@ -34,6 +34,10 @@ def wilson_interval(hits: int, n: int, z: float = 1.959964) -> tuple[float, floa
 def run_benchmark(store: Store, library: Library, router: Router, request: BenchmarkRequest, task: Task) -> Benchmark:
     route = resolve(store, Target.parse(request.target))
     name, dataset, columns = route.role.archetype, request.dataset, request.map
+    if not (archetype := store.archetypes.get(name)).runs_here and not archetype.versions:
+        raise InvalidInputError(
+            f"Only other servers answer for {name}, and a benchmark runs on this machine. Add local to its backends."
+        )
     if dataset is None:
         if not (earlier := store.archetypes.benchmarks(name)):
             raise InvalidInputError(f"{name} has not been benchmarked before, so give a held-out file with --data.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from ..data.export import _json_line
+from ..data.export import json_line
 from ..schema.chat import Conversation, ConversationExportRequest, Turn, Written
 from ..schema.errors import InvalidInputError
 from ..schema.task import Task
@@ -38,7 +38,7 @@ def export_conversations(store: Store, request: ConversationExportRequest, task:
                 if request.format == "markdown":
                     file.write(b"\n" * bool(written) + "\n\n".join(_markdown(conversation)).encode() + b"\n")
                 elif messages := _messages(conversation, remarks):
-                    file.write(_json_line({"messages": messages}))
+                    file.write(json_line({"messages": messages}))
                 else:
                     continue
                 written += 1

@@ -13,6 +13,7 @@ from ..schema.errors import DamagedError, GreenroomError, UnavailableError
 from ..schema.status import Check, Device
 from ..schema.units import GB, format_bytes, plural
 from ..serving.graph_permits import set_permit
+from ..serving.remote.registry import Registry
 from ..store.store import Store
 from ..training.job import LIBRARIES
 
@@ -24,7 +25,7 @@ def unused_variables() -> str | None:
     return f"{', '.join(found)} set but not used: every model trains on this machine." if found else None
 
 
-def examine(store: Store, pool: Pool) -> Iterator[Check]:
+def examine(store: Store, pool: Pool, backends: Registry) -> Iterator[Check]:
     yield _check("Storage", partial(_storage, store))
     yield _check("Versions", partial(_versions, store))
     yield _check("Libraries", lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
@@ -37,6 +38,10 @@ def examine(store: Store, pool: Pool) -> Iterator[Check]:
                 yield _check(f"CUDA graphs on {device.name}", partial(_graphs, store, device, dtype))
     for base in bases:
         yield Check(name=base.model, ok=True, detail=" ".join(base.notes) or "Loading.")
+    for backend in backends.probe(None):
+        if backend.enabled:
+            detail = backend.problem or f"{backend.url} answers."
+            yield Check(name=f"Backend {backend.name}", ok=not backend.problem, detail=detail)
     if unused := unused_variables():
         yield Check(name="Environment", ok=True, detail=unused)
 

@@ -96,7 +96,8 @@ def generate(router: Router, route: Route, question: Question, task: Task) -> Re
             "tool_calls": calls,
             "logprobs": None if question.top_logprobs is None else text.logprobs,
             "tokens": count,
-            "cached_tokens": generation.cached,
+            # One that was started again may have found its own reply there too.
+            "cached_tokens": min(generation.cached, len(prompt) - 1),
             "latency_ms": 1000 * (ended - started),
             "first_token_ms": 1000 * (first - started) if first else None,
             "tokens_per_second": speed,

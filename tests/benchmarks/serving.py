@@ -3,8 +3,10 @@
     .venv/bin/python -m tests.benchmarks.serving [--llama-server PATH]
 
 Every side has the same twelve rank-16 adapters on all linear layers, and answers the same prompts greedily. The
-servers are timed from outside, streaming through /v1. Prompts are included, and new in every round. The sides
-alternate; medians are reported. For llama.cpp to be a fair peer, build it on this machine with GGML_NATIVE.
+servers are timed from outside, streaming through /v1. Prompts are included, and new in every round; no reply may end
+early. The sides alternate; medians are reported.
+
+For llama.cpp to be a fair peer, build it on this machine with GGML_NATIVE.
 """
 
 import argparse
@@ -27,7 +29,7 @@ from tests.support.llama import LlamaServer
 from tests.support.models import SMOLLM, make_adapter
 
 # isort: split
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -66,48 +68,49 @@ class Peft:
 
 
 class Server:
-    def __init__(self, url, key, choose):
-        """`choose` gives the fields that pick a topic's adapter, or none."""
+    def __init__(self, url, key, choose, end):
+        """`choose` gives the fields that pick a topic's adapter, or none. `end` is the token that ends a reply."""
         self.http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=600)
-        self.choose = choose
+        self.choose, self.end = choose, end
 
     def ask(self, topic, adapted, chat, tokens):
-        """The usage, and the seconds to the first text."""
+        """Returns the seconds to the first text."""
         body = {"messages": chat, "temperature": 0, "max_tokens": tokens, **self.choose(topic, adapted)}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"stream": True, "stream_options": {"include_usage": True}, "logit_bias": {self.end: -100}}
         started, first = time.perf_counter(), None
         with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             response.raise_for_status()
             for chunk in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
                 if first is None and any(choice["delta"].get("content") for choice in chunk["choices"]):
                     first = time.perf_counter() - started
-        return chunk["usage"], first
+        assert chunk["usage"]["completion_tokens"] == tokens
+        return first
 
     def speed(self, topics, adapted, number, tokens):
         started = time.perf_counter()
         with ThreadPoolExecutor(len(topics)) as threads:
-            found = list(threads.map(lambda topic: self.ask(topic, adapted, messages(topic, number), tokens), topics))
-        return sum(usage["completion_tokens"] for usage, _ in found) / (time.perf_counter() - started)
+            list(threads.map(lambda topic: self.ask(topic, adapted, messages(topic, number), tokens), topics))
+        return len(topics) * tokens / (time.perf_counter() - started)
 
     def first_tokens(self, system, number):
         """Under a system prompt that is new, then with another question under the same one."""
         opening = [{"role": "system", "content": f"{number}. {system}"}]
-        return [self.ask(TOPICS[0], True, opening + messages(topic, number), 4)[1] for topic in TOPICS[:2]]
+        return [self.ask(TOPICS[0], True, opening + messages(topic, number), 4) for topic in TOPICS[:2]]
 
 
 @contextlib.contextmanager
-def llama_cpp(program, model, adapters, folder):
+def llama_cpp(program, model, adapters, folder, end):
     def choose(topic, adapted):
         return {"lora": [{"id": n, "scale": float(adapted and name == topic)} for n, name in enumerate(TOPICS)]}
 
-    model = Path(model) if Path(model).is_dir() else Path(snapshot_download(model, local_files_only=True))
+    model = Path(model) if Path(model).is_dir() else Path(hf_hub_download(model, "config.json")).parent
     write_gguf(model, folder / "base.gguf", "Q4_0")
     for name, adapter in adapters.items():
         write_lora_gguf(adapter, model, folder / f"{name}.gguf", "F16")
     loras = ",".join(str(folder / f"{name}.gguf") for name in TOPICS)
     options = ("--lora", loras, "-np", len(TOPICS), "-c", 1024 * len(TOPICS), "-t", torch.get_num_threads())
     with LlamaServer(folder / "base.gguf", *options, program=program) as server:
-        yield Server(server.url, "none", choose)
+        yield Server(server.url, "none", choose, end)
 
 
 def one_round(servers, peers, system, number, tokens):
@@ -128,12 +131,13 @@ def one_round(servers, peers, system, number, tokens):
 
 def report(rounds):
     def ratio(over, under):
-        ratios = sorted(found[over] / found[under] for found in rounds)
+        ratios = sorted(found[over] / found[under] for found in rounds if under in found)
         return statistics.median(ratios), ratios[0], ratios[-1]
 
     for side, load in sorted(rounds[0], key=lambda key: key[1]):
         unit = "ms" if load.startswith("first") else "tokens/s"
-        print(f"{load:22} {side:20} {statistics.median(found[side, load] for found in rounds):8.1f} {unit}")
+        median = statistics.median(found[side, load] for found in rounds if (side, load) in found)
+        print(f"{load:22} {side:20} {median:8.1f} {unit}")
     targets = (
         (4, ("Greenroom", "twelve adapters"), ("PEFT", "twelve adapters")),
         (0.8, ("Greenroom", "twelve adapters"), ("Greenroom", "twelve, no adapter")),
@@ -149,7 +153,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--peft-rounds", type=int, default=2, help="it takes minutes")
     parser.add_argument("--llama-server", help="a native build; the model must be a Llama")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
@@ -163,21 +168,27 @@ def main():
             client.load(name)
         (base,) = client.status().bases
         print(*base.notes)
-        key = client.api_access().key
-        servers = {"Greenroom": Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"})}
+        tokenizer, key = AutoTokenizer.from_pretrained(options.model), client.api_access().key
+        end = tokenizer.eos_token_id
+        servers = {
+            "Greenroom": Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"}, end)
+        }
         if program := options.llama_server:
-            servers["llama.cpp"] = stack.enter_context(llama_cpp(program, options.model, adapters, folder))
+            servers["llama.cpp"] = stack.enter_context(llama_cpp(program, options.model, adapters, folder, end))
         dtype = next(getattr(torch, name) for name in ("bfloat16", "float16", "float32") if name in base.notes[0])
         peers = {
             name: (Peft(options.model, adapters, dtype, quantized), {torch.float32, dtype})
             for name, quantized in (("PEFT", True), ("PEFT, unquantized", False))
         }
-        tokenizer = peers["PEFT"][0].tokenizer
         rules = " ".join(f"When someone asks about {topic}, give dates, places and names." for topic in TOPICS * 5)
         system = tokenizer.decode(tokenizer.encode(rules)[:SYSTEM_TOKENS])
-        # The first round warms every side up.
-        rounds = [one_round(servers, peers, system, number, options.tokens) for number in range(options.rounds + 1)]
-    raise SystemExit(not report(rounds[1:]))
+        # A short round warms every side up.
+        one_round(servers, peers, system, options.rounds, 4)
+        rounds = [
+            one_round(servers, peers if number < options.peft_rounds else {}, system, number, options.tokens)
+            for number in range(options.rounds)
+        ]
+    raise SystemExit(not report(rounds))
 
 
 if __name__ == "__main__":

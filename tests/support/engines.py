@@ -32,6 +32,8 @@ def kill_engine(client, folder):
 
 def wipe(client):
     """Leave an engine as new, but for its past runs, datasets and activity."""
+    for batch in client.batches():
+        client.delete_batch(client.stop_batch(batch.id).id)
     for run in client.runs():
         if run.active or run.status in RESUMABLE_STATUSES:
             with contextlib.suppress(GreenroomError):

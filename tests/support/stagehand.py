@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 
+from greenroom.core.pipeline.doctor import examine
 from greenroom.core.schema.archetypes import NewArchetype
 from greenroom.core.schema.chat import ChatRequest
 from greenroom.core.schema.data import NewDataset
@@ -61,6 +62,9 @@ class Stagehand:
 
     def train(self, name, path, **recipe):
         return self.wait(self.start(name, path, **recipe))
+
+    def doctor(self):
+        return list(examine(self.engine.store, self.engine.pool, self.engine.backends))
 
     def loaded(self):
         return sorted(item.archetype for item in self.engine.monitor.status().loaded)

@@ -173,6 +173,8 @@ class Speakers(QWidget):
         self._compare.setEnabled(archetype is not None and len(self._all) < MOST_SIDES)
         if len(self._all) > 1:
             self._base.setText(f"Each message goes to these {len(self._all)}, side by side")
+        elif archetype and not archetype.runs_here:
+            self._base.setText(", ".join(archetype.backends))
         else:
             self._base.setText(
                 joined(model_name(archetype.base), QUANTIZATIONS[archetype.quantization]) if archetype else ""

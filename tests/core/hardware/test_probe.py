@@ -23,7 +23,7 @@ from greenroom.core.schema.settings import Settings
 devices = Devices(Probe(lambda: True, has_cuda=True).read, Settings, time.time)
 print(json.dumps({
     "devices": [devices.describe(reading).model_dump() for reading in devices.read()],
-    "placed": devices.place("a model", lambda _: 2**20)[0],
+    "placed": devices.place("a model", lambda _: 2**20).device,
 }))
 """
 

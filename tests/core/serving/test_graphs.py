@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from greenroom.core.models import runtime
-from greenroom.core.pipeline.doctor import examine
 from greenroom.core.schema.errors import GreenroomError
 from greenroom.core.schema.home import Home
 from greenroom.core.serving import checkup, graph_permits, graphs, products, router
@@ -105,7 +104,7 @@ def test_real_graphs_are_off_until_doctor_passes_them(hand, twelve, seen):
     hand.load("first")
     assert any("doctor` has not passed" in note for note in hand.engine.monitor.status().bases[0].notes)
     hand.engine.residency.unload(None)
-    assert [check for check in examine(hand.engine.store, hand.engine.pool) if not check.ok] == []
+    assert [check for check in hand.doctor() if not check.ok] == []
     assert_right_while_rows_leave_and_the_cache_grows(hand, twelve, seen)
     graph_notes = [note for note in hand.engine.monitor.status().bases[0].notes if "CUDA graphs" in note]
     assert graph_notes == ["CUDA graphs are on."]

@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from greenroom.core.models import fusing
 from greenroom.core.models.kernels import support
 from greenroom.core.models.sharing import borrow, storage_bytes
-from greenroom.core.pipeline.doctor import examine
 from greenroom.core.serving import lean, paged
 from tests.support.decoding import add_cast, dequantized, divergence, gap, generate, prompt
 from tests.support.models import make_adapter, make_base
@@ -157,7 +156,7 @@ def test_a_path_that_does_not_suit_a_model_says_why(hand, tmp_path, options, rea
 @needs_kernels
 def test_paths_that_give_wrong_numbers_step_aside_and_doctor_says_so(hand, float32, twelve, seen, monkeypatch):
     def checks():
-        return {check.name.partition(" on ")[0]: check for check in examine(hand.engine.store, hand.engine.pool)}
+        return {check.name.partition(" on ")[0]: check for check in hand.doctor()}
 
     assert "the processor's kernels, the lean step, transformers' layers" in checks()["Fast paths"].detail
     # Kernels that forget the adapter, and a lean step with the wrong activation.
