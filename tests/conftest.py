@@ -68,6 +68,8 @@ def client(shared_home, monkeypatch, never_the_users_home):
         yield client
     with Client.connect(shared_home) as client:
         wipe(client)
+    for plugin in shared_home.glob("plugins/*.py"):
+        plugin.unlink()
 
 
 @pytest.fixture(scope="session")
