@@ -45,7 +45,14 @@ class Engine:
         self.cast = Cast(store, self.bases, self.residency, self.backends)
         self.releases = Releases(store, self.residency)
         self.workshop = Workshop(
-            store, self.library, self.bases, self.pool, self.residency, self.router, self.releases.welcome
+            store,
+            self.library,
+            self.bases,
+            self.pool,
+            self.residency,
+            self.router,
+            self.dispatcher,
+            self.releases.welcome,
         )
         self.jobs = JobQueue(self.workshop, on_error)
         self.monitor = Monitor(store.feed, self.hub, self.pool, self.router, self.backends)

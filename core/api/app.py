@@ -12,9 +12,12 @@ from ..schema.release import VERSION
 from .access_routes import access_routes
 from .archetype_routes import archetype_routes
 from .backend_routes import backend_routes
+from .budget_routes import budget_routes
 from .chat_routes import chat_routes
 from .data_routes import data_routes
+from .environment_routes import environment_routes
 from .failures import error_response
+from .judging_routes import judging_routes
 from .keys import Keys
 from .lifetime import Lifetime
 from .model_routes import model_routes
@@ -22,6 +25,7 @@ from .openai.routes import openai_routes
 from .run_routes import run_routes
 from .streams import Operations
 from .system_routes import system_routes
+from .trajectory_routes import trajectory_routes
 
 
 async def _report(request: Request, error: Exception) -> Response:
@@ -53,6 +57,10 @@ def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Life
         chat_routes(engine, operations),
         backend_routes(engine, operations),
         data_routes(engine, operations),
+        trajectory_routes(engine, operations),
+        judging_routes(engine, operations),
+        environment_routes(engine, operations),
+        budget_routes(engine, operations),
         run_routes(engine, operations),
     ):
         app.include_router(routes, prefix="/api")

@@ -10,7 +10,22 @@ import typer
 
 from ..schema.errors import CancelledError, GreenroomError
 from ..schema.release import VERSION
-from . import access, archetypes, backends, chat, data, engine, models, output, releases, runs, training
+from . import (
+    access,
+    archetypes,
+    backends,
+    chat,
+    data,
+    engine,
+    environments,
+    judging,
+    models,
+    output,
+    releases,
+    runs,
+    training,
+    trajectories,
+)
 from .window import open_window
 
 INTERRUPTED = 130
@@ -21,7 +36,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Add --json to any command for one JSON value on stdout.",
 )
-for module in (engine, models, chat, access, backends, training, releases):
+for module in (engine, models, chat, access, backends, training, trajectories, judging, environments, releases):
     app.add_typer(module.commands)
 app.add_typer(archetypes.archetype, name="archetype")
 app.add_typer(models.model, name="model")

@@ -20,16 +20,22 @@ from ..schema.status import Activity, Check, EngineInfo, LoadedArchetype, Sample
 from . import launch
 from .access import AccessCalls
 from .backends import BackendCalls
+from .budget import BudgetCalls
 from .chat import ChatCalls
 from .data import Columns, Data
+from .environments import EnvironmentCalls
 from .files import StrPath, absolute_model, read_adapter
+from .judging import JudgingCalls
 from .training import TrainingCalls
+from .trajectories import TrajectoryCalls
 from .transport import Cancel, OnProgress, Transport
 
 STOP_SECONDS = 60
 
 
-class Client(AccessCalls, BackendCalls, ChatCalls, TrainingCalls):
+class Client(
+    AccessCalls, BackendCalls, ChatCalls, BudgetCalls, EnvironmentCalls, JudgingCalls, TrajectoryCalls, TrainingCalls
+):
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 
     def __init__(self, url: str, token: str, *, transient: bool = False) -> None:

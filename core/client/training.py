@@ -23,21 +23,28 @@ class TrainingCalls(DataCalls):
         return self._transport.many(RewardInfo, "GET", "/rewards")
 
     def _train_request(
-        self, name: str, data: Data, validation: Data | None, columns: Columns, recipe: Mapping[str, Any]
+        self, name: str, data: Data | None, validation: Data | None, columns: Columns, recipe: Mapping[str, Any]
     ) -> dict[str, Any]:
         keys = with_preset(recipe)
         if isinstance(stages := keys.get("stages"), list):
             keys["stages"] = [self._with_ids(stage) if isinstance(stage, Mapping) else stage for stage in stages]
         request = {"archetype": clean_name(name), "map": dict(columns or {}), "recipe": Recipe.parse(keys).model_dump()}
         held_out = None if validation is None else self.dataset_id(validation)
-        return {**request, "dataset": self.dataset_id(data), "validation_dataset": held_out}
+        return {**request, "dataset": None if data is None else self.dataset_id(data), "validation_dataset": held_out}
 
     def _with_ids(self, stage: Mapping[str, Any]) -> dict[str, Any]:
         sources = {key: stage[key] for key in DATA_KEYS if isinstance(stage.get(key), Dataset | str | os.PathLike)}
         return {**stage, **{key: self.dataset_id(source) for key, source in sources.items()}}
 
     def plan_training(
-        self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any
+        self,
+        name: str,
+        data: Data | None = None,
+        /,
+        *,
+        map: Columns = None,
+        validation: Data | None = None,
+        **recipe: Any,
     ) -> TrainingPlan:
         """The check before a run: what `train` would do with the same arguments, and what is wrong."""
         return self._transport.one(
@@ -45,11 +52,19 @@ class TrainingCalls(DataCalls):
         )
 
     def train(
-        self, name: str, data: Data, /, *, map: Columns = None, validation: Data | None = None, **recipe: Any
+        self,
+        name: str,
+        data: Data | None = None,
+        /,
+        *,
+        map: Columns = None,
+        validation: Data | None = None,
+        **recipe: Any,
     ) -> Run:
         """Check and queue a run, without waiting for it.
 
-        `recipe` holds the keys of `Recipe`, or `preset`. A stage's `data` is given as `data` is.
+        `recipe` holds the keys of `Recipe`, or `preset`. A stage's `data` is given as `data` is. With an
+        `environment` there need be no data.
         """
         return self._transport.one(Run, "POST", "/runs", self._train_request(name, data, validation, map, recipe))
 

@@ -6,9 +6,10 @@ import json
 import shutil
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from ..schema.data import Content, DataFile, Dataset, EditRequest, Kind, NewDataset
 from ..schema.errors import ConflictError, InvalidInputError
@@ -21,6 +22,7 @@ from . import index, scanning
 from .dialects.mapping import Roles, hint, resolve
 from .dialects.rows import Dialect, encode
 from .dialects.values import BadRowError
+from .export import json_line
 from .hub import fetch_dataset
 from .table import Table
 
@@ -63,6 +65,13 @@ class Library:
         with self._store.staging.folder() as folder:
             sample = resources.files("greenroom.resources") / "samples" / SAMPLE
             return self._adopt(SAMPLE, [(SAMPLE, shutil.copyfile(str(sample), folder / SAMPLE))], [], Task())
+
+    def add_rows(self, name: str, rows: Iterable[Mapping[str, Any]], task: Task) -> Dataset:
+        """Rows that Greenroom itself has made, as a JSON Lines file. The same rows are the same dataset."""
+        with self._store.staging.folder() as folder:
+            with (folder / "rows").open("wb") as file:
+                file.writelines(json_line(dict(row)) for row in rows)
+            return self._adopt(name, [("rows.jsonl", folder / "rows")], [], task)
 
     def _adopt(self, name: str, files: Sequence[tuple[str, Path]], remarks: list[str], task: Task) -> Dataset:
         with self._store.staging.folder() as scratch:

@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from .base import Input, Record
+from .budget import BudgetKeys
 from .data import ColumnMap
 from .errors import InvalidInputError, did_you_mean
+from .exploration import ExplorationKeys
 from .names import BASE, clean_version
 
 Method = Literal["sft", "dpo", "grpo"]
@@ -24,13 +26,17 @@ METHOD_KEYS: dict[str, tuple[Method, ...]] = {
     "max_pairs": ("dpo",),
     **dict.fromkeys(("num_generations", "max_completion_length", "temperature"), ("grpo",)),
     **dict.fromkeys(("rewards", "reward_weights", "reward_pattern", "reward_schema", "reward_length"), ("grpo",)),
+    **dict.fromkeys(ExplorationKeys.model_fields, ("grpo",)),
 }
 """Keys that only some methods read."""
 DATA_KEYS = ("data", "validation_data")
-_WHOLE_RUN_KEYS = ("start_from", "template", "lora_r", "lora_alpha", "lora_target_modules", "stages", "preset")
+_WHOLE_RUN_KEYS = (
+    *("start_from", "template", "lora_r", "lora_alpha", "lora_target_modules", "stages", "preset"),
+    *BudgetKeys.model_fields,
+)
 
 
-class Recipe(Input):
+class Recipe(BudgetKeys, ExplorationKeys):
     """Keys keep TRL's and PEFT's names; None leaves the choice to Greenroom, which logs its reason.
 
     The key `preset` names a set of keys to start from.

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .base import Input, Record
+from .budget import Budget, Spent
 from .data import ColumnMap, DataReport
+from .exploration import Exploration
 from .models import Fit, Quantization
 from .names import Name
 from .recipe import Method, Recipe
@@ -19,7 +21,7 @@ RESUMABLE_STATUSES: tuple[RunStatus, ...] = ("paused", "interrupted")
 
 class TrainRequest(Input):
     archetype: Name
-    dataset: str
+    dataset: str | None = Field(default=None, description="Left out: tasks that the recipe's environment makes.")
     map: ColumnMap = {}
     validation_dataset: str | None = Field(default=None, description="In place of a split; read under the same map.")
     recipe: Recipe = Field(default_factory=lambda: Recipe())
@@ -57,6 +59,7 @@ class TrainingPlan(Record):
     total_steps: int
     stages: list[RunStage] = []
     fit: Fit
+    budget: Budget | None = Field(default=None, description="For a run that plays or answers in a GRPO stage.")
     seconds: float | None = Field(description="The estimated time; None where there is nothing to go by.")
     time_basis: str
     findings: list[Finding]
@@ -93,6 +96,12 @@ class Metric(Record):
     completion_length: float | None = Field(default=None, description="GRPO: the mean, in tokens.")
     cut_off_share: float | None = Field(default=None, description="GRPO: completions that reached the limit.")
     flat_share: float | None = Field(default=None, description="GRPO: groups whose rewards were all the same.")
+    episodes: int | None = Field(default=None, description="GRPO: played for this step and its validation.")
+    failed_episodes: int | None = Field(default=None, description="GRPO: of those, the ones left out.")
+    turns: float | None = Field(default=None, description="GRPO in an environment: the mean.")
+    policy_lag: int | None = Field(default=None, description="GRPO: steps since the weights that played.")
+    buffer_depth: int | None = Field(default=None, description="GRPO: later steps whose experience was waiting.")
+    importance_ratio: float | None = Field(default=None, description="GRPO, when behind: the mean over tokens.")
 
     def figures(self) -> dict[str, float]:
         """Those that it has, flat: a reward's are `rewards/NAME` and `rewards/NAME/std`."""
@@ -127,6 +136,10 @@ class Rollout(Record):
     reward: float | None = None
     rewards: dict[str, float | None] = {}
     advantage: float | None = None
+    transcript: list[dict[str, str]] = Field(default=[], description="An episode, as messages.")
+    stats: dict[str, float] = {}
+    explanation: str | None = Field(default=None, description="The judge's.")
+    error: str | None = Field(default=None, description="Why an episode failed. It has no reward, and taught nothing.")
 
 
 class RolloutPage(Record):
@@ -171,6 +184,11 @@ class Run(Record):
     recipe: Recipe = Field(description="With the automatic choices filled in, once they have been made.")
     stages: list[RunStage] = []
     stage: int = Field(default=1, description="The present one, from 1.")
+    exploration: Exploration | None = Field(default=None, description="Once a GRPO stage has an explorer.")
+    episodes: int = 0
+    failed_episodes: int = 0
+    budget: Budget | None = Field(default=None, description="As projected before the start.")
+    spent: Spent | None = Field(default=None, description="On other models, such as a judge.")
     fast_path: str | None = Field(default=None, description="Whether it is in use, and if not, why.")
     dataset: str = Field(description="The data's id, which is a hash of its contents.")
     dataset_name: str

@@ -8,6 +8,7 @@ from ..data.library import Library
 from ..models.bases import Bases
 from ..models.pool import Pool
 from ..schema.archetypes import Version
+from ..serving.dispatch import Dispatcher
 from ..serving.residency import Residency
 from ..serving.router import Router
 from ..store.store import Store
@@ -21,6 +22,7 @@ class Workshop:
     pool: Pool
     residency: Residency
     router: Router
+    dispatcher: Dispatcher
     on_version: Callable[[Version], None]
     """Called inside the transaction that stores a new version."""
     ruler: Ruler = field(default_factory=Ruler)

@@ -1,0 +1,5 @@
+"""Environments."""
+
+import typer
+
+commands = typer.Typer()

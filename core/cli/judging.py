@@ -1,0 +1,5 @@
+"""The judge, and traces."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Trajectories."""
+
+import typer
+
+commands = typer.Typer()

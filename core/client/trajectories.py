@@ -1,0 +1,7 @@
+"""The client's calls for trajectories."""
+
+from .data import DataCalls
+
+
+class TrajectoryCalls(DataCalls):
+    pass

@@ -1,0 +1,1 @@
+"""What a policy can play turn by turn."""

@@ -1,0 +1,2 @@
+-- trajectories
+SELECT 1;

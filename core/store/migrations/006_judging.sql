@@ -1,0 +1,2 @@
+-- judging
+SELECT 1;

@@ -1,0 +1,2 @@
+-- quotas
+SELECT 1;

@@ -1,0 +1,1 @@
+"""What the cast has done, and the places to do more."""

@@ -1,0 +1,7 @@
+"""Environments."""
+
+from ..page import Page
+
+
+class EnvironmentsTab(Page):
+    pass

@@ -1,0 +1,7 @@
+"""The judge."""
+
+from ..page import Page
+
+
+class JudgingTab(Page):
+    pass

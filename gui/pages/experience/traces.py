@@ -1,0 +1,7 @@
+"""Traces."""
+
+from ..page import Page
+
+
+class TracesTab(Page):
+    pass

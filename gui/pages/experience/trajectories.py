@@ -1,0 +1,7 @@
+"""Recorded trajectories."""
+
+from ..page import Page
+
+
+class TrajectoriesTab(Page):
+    pass
