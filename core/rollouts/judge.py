@@ -1,0 +1,156 @@
+"""A model that scores the rollouts of one scenario against each other, by a rubric."""
+
+import hashlib
+import json
+import logging
+import math
+import random
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from ..data.dialects.messages import Messages
+from ..models import catalogue
+from ..models.bases import is_folder
+from ..models.folder import open_folder
+from ..schema.archetypes import Rubric
+from ..schema.backends import LOCAL, Entry
+from ..schema.budget import CapReachedError
+from ..schema.chat import Sampling
+from ..schema.errors import CancelledError, GreenroomError, explain
+from ..schema.names import TRAINING, Target
+from ..serving.routes import resolve
+from ..store.store import Store
+from ..store.verdicts import VerdictCache
+from . import judge_talk as talk
+from .consulting import Consultant, Demand
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+LARGEST_GROUP = 8
+TEMPERATURE = 0.3
+LEAST_PARAMETERS = 10**9
+ALONE = "Not scored: the judge compares rollouts of one scenario, and this one has no other beside it."
+# The most that a reply may take, with room for a judge that reasons first; and what a verdict usually takes.
+_THINKING_TOKENS, _MOST_VERDICT_TOKENS, _VERDICT_TOKENS = 1024, 160, 60
+_QUOTING_TOKENS = 25
+_SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?)([mb])(?![a-z\d])")
+
+
+class Verdict(NamedTuple):
+    score: float | None
+    """None: unscored, and the explanation says why."""
+    explanation: str
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def split(members: Sequence[T]) -> list[Sequence[T]]:
+    """As few calls as will do, of nearly equal size: nine are five and four, never eight and one."""
+    calls = math.ceil(len(members) / LARGEST_GROUP)
+    return [members[start::calls] for start in range(calls)]
+
+
+class Judge:
+    def __init__(self, store: Store, consultant: Consultant, model: str, rubric: Rubric) -> None:
+        self._store, self._consultant, self._model, self._rubric = store, consultant, model, rubric
+        self._cache = VerdictCache(store.database)
+        self._rubric_hash = _digest(talk.instructions(rubric))
+
+    def score(self, group: Sequence[Messages]) -> list[Verdict]:
+        """From any thread. Raises `CapReachedError` and `CancelledError`; any other failure leaves it unscored."""
+        if len(group) < 2:
+            return [Verdict(None, ALONE) for _ in group]
+        rollouts = [list(map(talk.shown, messages)) for messages in group]
+        digests = list(map(_digest, rollouts))
+        # Judges favour some places. Seeded by the contents, a group is the same question in whatever order it comes.
+        order = sorted(range(len(group)), key=digests.__getitem__)
+        random.Random(_digest(sorted(digests))).shuffle(order)
+        verdicts: dict[int, Verdict] = {}
+        for places in split(order):
+            verdicts.update(zip(places, self._compare([rollouts[place] for place in places]), strict=True))
+        return [verdicts[place] for place in range(len(group))]
+
+    def _compare(self, rollouts: Sequence[Messages]) -> list[Verdict]:
+        try:
+            return [Verdict(*verdict) for verdict in self._recall_or_ask(rollouts)]
+        except (CapReachedError, CancelledError):
+            raise
+        except talk.BadReplyError as problem:
+            why = f"{self._model} was asked twice, and its reply could not be used, because {problem}."
+        except Exception as error:
+            if not isinstance(error, GreenroomError):
+                log.exception("The judge %s failed", self._model)
+            why = f"{self._model} could not judge. {explain(error)}"
+        return [Verdict(None, f"Not scored: {why}")] * len(rollouts)
+
+    def _recall_or_ask(self, rollouts: Sequence[Messages]) -> list[tuple[float, str]]:
+        target = Target.parse(self._model)
+        backends = self._store.archetypes.backends(target.name)
+        if target.version == TRAINING:
+            # Its weights change at every step, so nothing that it said is worth keeping.
+            return self._ask(rollouts, here=True)
+        route = resolve(self._store, target)
+        key = _digest([target.name, route.role.sha256, route.spec, backends, rollouts])
+        if (verdicts := self._cache.get(self._rubric_hash, key)) is None:
+            verdicts = self._ask(rollouts, here=list(backends) == [LOCAL])
+            self._cache.put(self._rubric_hash, key, verdicts)
+        return verdicts
+
+    def _ask(self, rollouts: Sequence[Messages], *, here: bool) -> list[tuple[float, str]]:
+        count, messages = len(rollouts), talk.question(self._rubric, rollouts)
+        # Servers disagree on which formats they take, and refuse the others.
+        shape = talk.reply_format(count) if here else None
+        room = _THINKING_TOKENS + count * _MOST_VERDICT_TOKENS
+
+        def ask(messages: Messages, most: int) -> str:
+            sampling = Sampling(temperature=TEMPERATURE, max_tokens=most, seed=int(_digest(messages)[:7], 16))
+            return self._consultant.ask(self._model, messages, sampling, shape)
+
+        reply = ask(messages, room)
+        try:
+            return talk.read_reply(reply, count)
+        except talk.BadReplyError as problem:
+            # With more room, in case it was cut off.
+            return talk.read_reply(ask(messages + talk.correction(reply, problem, count), 2 * room), count)
+
+
+def demand(model: str, rubric: Rubric, groups: int, size: int, opening_tokens: int, own_tokens: int) -> Demand:
+    """For `groups` of `size` rollouts, which share an opening and each add `own_tokens`. Retries are not counted."""
+    if size < 2:
+        return Demand(model, 0, 0)
+    calls = math.ceil(size / LARGEST_GROUP)
+    in_each_call = len(talk.instructions(rubric)) / 4 + opening_tokens + _QUOTING_TOKENS
+    tokens = calls * in_each_call + size * (own_tokens + _QUOTING_TOKENS + _VERDICT_TOKENS)
+    return Demand(model, groups * calls, groups * tokens)
+
+
+def warning_about(store: Store, model: str) -> str | None:
+    """A sentence if the model is known to be too small to judge. Raises for an unknown archetype or version."""
+    target = Target.parse(model)
+    archetype = store.archetypes.get(target.name)
+    base = archetype.base if target.version == TRAINING else resolve(store, target).spec.model
+    first = Entry.parse(archetype.backends[0])
+    parameters = _parameters(base if first.backend == LOCAL else first.model or "")
+    if parameters is None or parameters >= LEAST_PARAMETERS:
+        return None
+    size = f"{parameters / 1e6:.0f}M" if parameters >= 10**6 else "under a million"
+    return (
+        f"{target.name} has {size} parameters, and a model so small is no judge: its scores are close to chance. "
+        "Choose an archetype on a model of several billion parameters, here or on another backend."
+    )
+
+
+def _parameters(model: str) -> float | None:
+    """From the catalogue, the files or the name. Nothing is downloaded."""
+    if entry := catalogue.entries().get(model):
+        return entry.shape.parameters
+    if is_folder(model) and Path(model).is_dir():
+        return open_folder(Path(model)).shape.parameters
+    # The largest: a name may also give the active parameters, or a context of 1M.
+    sizes = [float(size) * (1e6 if unit == "m" else 1e9) for size, unit in _SIZE_IN_NAME.findall(model.lower())]
+    return max(sizes, default=None)
