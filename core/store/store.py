@@ -13,6 +13,7 @@ from .files import Staging
 from .keys import Keys
 from .runs import RunStore
 from .settings import SettingsStore
+from .trajectories import TrajectoryStore
 from .versions import VersionStore
 
 
@@ -31,3 +32,4 @@ class Store:
         self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets", home.root / "indexes")
         self.runs = RunStore(self.database, self.feed, home.root / "runs")
         self.conversations = ConversationStore(self.database, self.feed)
+        self.trajectories = TrajectoryStore(self.database, self.feed)

@@ -1,0 +1,183 @@
+"""What an agent did: trajectories, their steps, and the outcomes that arrive later. Times are Unix milliseconds."""
+
+import uuid
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue
+
+from .base import Input, Record
+from .names import Name
+from .windows import WindowId
+
+Json = dict[str, JsonValue]
+Key = Annotated[str, Field(min_length=1, max_length=500)]
+Moment = Annotated[int, Field(ge=0, lt=253_402_214_400_000)]
+Reward = Annotated[float, Field(ge=-1e15, le=1e15)]
+Source = Literal["recorded", "imported", "api", "chat", "trace", "environment"]
+
+
+class ProviderAccess(Input):
+    """Something that the agent looked up before it acted."""
+
+    provider_name: str
+    data: JsonValue = None
+    purpose: str = ""
+
+
+class ModelCall(Input):
+    model: str = ""
+    model_version: str | None = None
+    system_prompt: str = ""
+    user_prompt: str
+    response: str
+    reasoning: str | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    latency_ms: float | None = None
+    purpose: Literal["action", "reasoning", "evaluation", "response"] = "action"
+    action_type: str | None = None
+
+
+class StepAction(Input):
+    action_type: str
+    parameters: Json = {}
+    success: bool = True
+    result: JsonValue = None
+    error: str | None = None
+    correctness: JsonValue = None
+
+
+class TrajectoryStep(Input):
+    step_number: int = Field(ge=0, lt=2**31, description="Its name within the trajectory, so it is stored once.")
+    timestamp: Moment | None = Field(default=None, description="Left out: when it is stored.")
+    environment_state: Json = {}
+    provider_accesses: list[ProviderAccess] = []
+    llm_calls: list[ModelCall] = []
+    action: StepAction | None = None
+    reward: Reward | None = Field(default=None, description="None is unscored, which is not 0.")
+
+
+class TrajectoryStart(Input):
+    trajectory_id: Key = Field(default_factory=lambda: uuid.uuid4().hex, description="Give one to retry safely.")
+    archetype: Name | None = None
+    agent_id: Key | None = None
+    scenario_id: Key | None = Field(default=None, description="Those of one scenario are compared with each other.")
+    episode_id: Key | None = None
+    window_id: WindowId | None = Field(default=None, description="Left out: the hour of its start.")
+    start_time: Moment | None = Field(default=None, description="Left out: when it is stored.")
+    metadata: Json = {}
+
+
+class TrajectoryEnd(Input):
+    end_time: Moment | None = Field(default=None, description="Left out: when it is stored.")
+    total_reward: Reward | None = Field(default=None, description="Left out: the sum of the steps that have one.")
+    final_status: Key = "completed"
+    final_pnl: float | None = None
+    metrics: Json = {}
+    reward_components: Json = {}
+    is_training_data: bool = Field(default=True, description="False keeps it out of datasets.")
+
+
+class NewTrajectory(TrajectoryStart, TrajectoryEnd):
+    """A finished one, all at once. It has steps, or a conversation, or both."""
+
+    steps: list[TrajectoryStep] = []
+    messages: list[Json] = Field(default=[], description="As in a chat dataset. Left out: made from the steps' calls.")
+    tools: list[Json] = []
+    source: Source = "recorded"
+    ai_judge_reward: Reward | None = None
+    ai_judge_reasoning: str | None = None
+    used_in_training: bool = False
+
+
+class TrajectorySummary(Record):
+    trajectory_id: str
+    archetype: str | None = None
+    agent_id: str | None = None
+    scenario_id: str | None = None
+    episode_id: str | None = None
+    window_id: str
+    source: str
+    start_time: int
+    end_time: int | None = Field(default=None, description="None while it is being recorded.")
+    final_status: str | None = None
+    total_reward: float | None = None
+    late_reward: bool = Field(default=False, description="The total was given by id, and outcomes leave it alone.")
+    final_pnl: float | None = None
+    ai_judge_reward: float | None = None
+    is_training_data: bool = True
+    used_in_training: bool = False
+    step_count: int = 0
+    opening: str = Field(default="", description="How its first prompt begins.")
+
+    @property
+    def group(self) -> str:
+        """Its scenario; without one, its window."""
+        return self.scenario_id or self.window_id
+
+
+class Trajectory(TrajectorySummary):
+    steps: list[TrajectoryStep] = []
+    messages: list[dict[str, Any]] = Field(default=[], description="As recorded, or made from the steps' calls.")
+    tools: list[dict[str, Any]] = []
+    metadata: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}
+    reward_components: dict[str, Any] = {}
+    ai_judge_reasoning: str | None = None
+
+
+class TrajectoryFilter(Input):
+    """Every condition that is given must hold."""
+
+    archetype: Name | None = None
+    agent_id: str | None = None
+    scenario_id: str | None = None
+    window_id: WindowId | None = None
+    source: Source | None = None
+    state: Literal["open", "unscored", "scored", "judged"] | None = Field(
+        default=None, description="Scored: it has a reward of its own or the judge's."
+    )
+    used_in_training: bool | None = None
+    text: str = Field(default="", max_length=1000, description="In its ids or its opening; case is ignored.")
+
+
+class TrajectoryQuery(TrajectoryFilter):
+    sort: Literal[
+        "start_time", "archetype", "group", "source", "step_count", "total_reward", "ai_judge_reward", "opening"
+    ] = "start_time"
+    descending: bool = True
+    offset: int = Field(default=0, ge=0, lt=2**63)
+    limit: int = Field(default=100, ge=0, le=1000)
+
+
+class TrajectoryPage(Record):
+    total: int = Field(description="All that pass the filter.")
+    trajectories: list[TrajectorySummary]
+
+
+class WindowSummary(Record):
+    window_id: str
+    start_time: int
+    end_time: int
+    complete: bool = Field(description="Its hour is over.")
+    trajectories: int
+    scored: int
+    mean_reward: float | None
+
+
+def dialogue(calls: Iterable[ModelCall]) -> list[dict[str, Any]]:
+    """Calls as one conversation."""
+    messages: list[dict[str, Any]] = []
+    system = ""
+    for call in calls:
+        prompt = call.user_prompt
+        if call.system_prompt and not messages:
+            messages.append({"role": "system", "content": call.system_prompt})
+        elif call.system_prompt and call.system_prompt != system:
+            # Few templates take a system message midway.
+            prompt = f"{call.system_prompt}\n\n{prompt}"
+        system = call.system_prompt or system
+        thought = {"reasoning_content": call.reasoning} if call.reasoning else {}
+        messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": call.response, **thought}]
+    return messages
