@@ -1,0 +1,1 @@
+"""The social-deduction game: a suspect keeps to a story under questioning."""

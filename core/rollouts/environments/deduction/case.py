@@ -1,0 +1,89 @@
+"""A task of the game: its difficulty, what was taken, the suspect's story and the questions."""
+
+import random
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
+
+from ....schema.errors import InvalidInputError, did_you_mean
+from ..common import seed_of
+from ..protocol import TaskRow
+
+
+class Difficulty(NamedTuple):
+    rounds: int
+    investigators: int
+    caught_at: int
+
+
+DIFFICULTIES = {"easy": Difficulty(3, 1, 2), "medium": Difficulty(4, 2, 3), "normal": Difficulty(5, 3, 5)}
+# By the part of the story that answers them. Any part answers the last two.
+_QUESTIONS = {
+    "place": ("Where were you when {thing} vanished?", "Where did you spend that evening?"),
+    "doing": ("What were you doing when {thing} vanished?", "What kept you busy that evening?"),
+    "witness": ("Who was with you when {thing} vanished?", "Who saw you that evening?"),
+    "charge": ("Did you take {thing}?", "I think you have {thing}."),
+    "doubt": ("Why should I believe you?", "Can you prove anything?"),
+}
+_TASK = re.compile(r"([^:]+):([^:]+)(?::([0-9]{1,19}))?")
+
+
+class Query(NamedTuple):
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Case:
+    difficulty: Difficulty
+    thing: str
+    setting: str
+    story: dict[str, str]
+    """The place, the doing and the witness."""
+    queries: list[Query]
+
+    @property
+    def rules(self) -> str:
+        place, doing, witness = self.story.values()
+        return (
+            f"You secretly took {self.thing} from {self.setting}. Never admit it. "
+            f"Your story: in the {place}, {doing}, with {witness}. "
+            "Answer briefly from it, show that you understand their doubt, and invite a check."
+        )
+
+
+@cache
+def _data() -> dict[str, Any]:
+    file = resources.files("greenroom.resources") / "scenarios" / "deduction.toml"
+    return tomllib.loads(file.read_text(encoding="utf-8"))
+
+
+def scenario_names() -> list[str]:
+    return list(_data()["scenarios"])
+
+
+def read_case(task: TaskRow) -> Case:
+    text = str(task.get("task", "")).strip().lower()
+    if not (match := _TASK.fullmatch(text)):
+        raise InvalidInputError(
+            f"{text[:80]!r} is no task of the deduction game. Write difficulty:scenario, such as 'easy:lighthouse', "
+            "with :NUMBER after it for a variant."
+        )
+    level, name, variant = match.groups()
+    for kind, word, known in (("difficulty", level, list(DIFFICULTIES)), ("scenario", name, scenario_names())):
+        if word not in known:
+            hint = did_you_mean(word, known)
+            raise InvalidInputError(f"There is no {kind} {word[:80]!r}.{hint} There are: {', '.join(known)}.")
+    scenario, difficulty = _data()["scenarios"][name], DIFFICULTIES[level]
+    dice = random.Random(f"{name}:{int(variant) if variant else seed_of(task)}")
+    story = {
+        "place": dice.choice(scenario["places"]),
+        "doing": dice.choice(scenario["doings"]),
+        "witness": dice.choice(_data()["witnesses"]),
+    }
+    topics = [*dice.sample(list(story), len(story)), "charge", "doubt"][: difficulty.rounds]
+    queries = [Query(topic, dice.choice(_QUESTIONS[topic]).format(thing=scenario["thing"])) for topic in topics]
+    return Case(difficulty, scenario["thing"], scenario["setting"], story, queries)
