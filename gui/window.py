@@ -18,6 +18,7 @@ from .pages.archetypes.page import ArchetypesPage
 from .pages.chat.page import ChatPage
 from .pages.dashboard.page import DashboardPage
 from .pages.data.page import DataPage
+from .pages.experience.page import ExperiencePage
 from .pages.page import Page
 from .pages.settings import SettingsPage
 from .pages.training.page import TrainingPage
@@ -36,6 +37,7 @@ PAGES: dict[str, tuple[Callable[[Context], Page], str | None]] = {
     "Chat": (ChatPage, "chat-circle-text"),
     "Archetypes": (ArchetypesPage, "users-three"),
     "Data": (DataPage, "database"),
+    "Experience": (ExperiencePage, "path"),
     "Training": (TrainingPage, "graduation-cap"),
     "Settings": (SettingsPage, "gear-six"),
     "Welcome": (WelcomePage, None),
