@@ -34,7 +34,7 @@ STOP_SECONDS = 60
 
 
 class Client(
-    AccessCalls, BackendCalls, ChatCalls, BudgetCalls, EnvironmentCalls, JudgingCalls, TrajectoryCalls, TrainingCalls
+    AccessCalls, BackendCalls, TrajectoryCalls, ChatCalls, BudgetCalls, EnvironmentCalls, JudgingCalls, TrainingCalls
 ):
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 
