@@ -27,6 +27,8 @@ STAMP = VENV / "greenroom-pins"
 # The tests of other backends run against a real server. Only Linux on x86-64 has this build.
 LLAMA_PACKAGE = "llama.cpp=9222=cpu_mkl_h261e0c4_0"
 LLAMA = VENV / "llama.cpp"
+OPENENV_PINS = ROOT / "packaging" / "openenv.txt"
+OPENENV = VENV / "openenv"
 
 # What Qt loads at run time -> its package on Debian or Ubuntu, Fedora, and Arch.
 QT_LIBRARIES = {
@@ -128,6 +130,19 @@ def provide_llama_server() -> None:
         stamp.write_text(LLAMA_PACKAGE, encoding="utf-8")
 
 
+def provide_openenv() -> None:
+    """In a folder that only the tests' server sees, so that Greenroom cannot come to lean on what is in it."""
+    stamp, pins = OPENENV / "greenroom-pins", OPENENV_PINS.read_text(encoding="utf-8")
+    if stamp.exists() and stamp.read_text(encoding="utf-8") == pins:
+        return
+    say("Installing an OpenEnv server, for the tests, once.")
+    shutil.rmtree(OPENENV, ignore_errors=True)
+    pip = (PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps")
+    why = "pip could not install openenv; its reason is above. Check the network and run this again."
+    call(*pip, "--target", OPENENV, "--requirement", OPENENV_PINS, why=why)
+    stamp.write_text(pins, encoding="utf-8")
+
+
 def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")))
 
@@ -175,6 +190,7 @@ def main(arguments: list[str]) -> int:
     install()
     if testing:
         provide_llama_server()
+        provide_openenv()
         return test(arguments[1:])
     command = [str(PYTHON), "-P", "-m", "greenroom.core.cli", *arguments]
     if os.name == "posix":

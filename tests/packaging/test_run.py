@@ -75,3 +75,18 @@ def test_llama_server_comes_from_conda_forge_once_and_only_where_it_can(script, 
     script.provide_llama_server()
     assert len(script.calls) == 2
     assert script.calls[-1].endswith(f"--override-channels -c conda-forge {script.LLAMA_PACKAGE}")
+
+
+def test_openenv_is_installed_apart_and_again_only_when_its_pins_change(script, tmp_path):
+    def pip(*command, why):
+        script.calls.append(" ".join(map(str, command)))
+        script.OPENENV.mkdir()
+
+    script.OPENENV, script.OPENENV_PINS, script.call = tmp_path / "openenv", script.PINS, pip
+    script.provide_openenv()
+    script.provide_openenv()
+    assert len(script.calls) == 1
+    assert f"--no-deps --target {script.OPENENV}" in script.calls[0]
+    script.PINS.write_text("openenv==0.11.0\n")
+    script.provide_openenv()
+    assert len(script.calls) == 2

@@ -1,7 +1,10 @@
-"""What the environments share: seeds for their tasks, and playing an episode through for a warm-up."""
+"""What the environments share: seeds, values from outside, and playing an episode through for a warm-up."""
 
+import contextlib
+import math
 import random
 from collections.abc import Callable
+from numbers import Real
 
 from ...data.dialects.messages import Messages
 from ...schema.errors import InvalidInputError
@@ -22,6 +25,19 @@ def seed_of(task: TaskRow) -> int:
         return int(seed)
     except (TypeError, ValueError, OverflowError):
         raise InvalidInputError(f"A task's seed is {seed!r:.60}. Make it a whole number.") from None
+
+
+def as_number(value: object) -> float | None:
+    """If it is a finite one."""
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, Real) and math.isfinite(value):
+            return float(value)
+    return None
+
+
+def storable(text: str) -> str:
+    """Without lone surrogates."""
+    return text.encode(errors="replace").decode()
 
 
 def play_through(episode: Episode, choose: Callable[[], str]) -> Messages:

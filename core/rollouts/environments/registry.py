@@ -1,13 +1,19 @@
 """Environments by name: the built-in ones, and plug-ins."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from ...schema.base import Input
 from ...schema.environments import EnvironmentInfo, EnvironmentOption
 from ...schema.errors import InvalidInputError, did_you_mean
+from ..plugins import scan
 from .deduction.game import Deduction, DeductionOptions
+from .market import Market, MarketOptions
+from .openenv.environment import OpenEnv
+from .openenv.options import MindFlayerOptions, OpenEnvOptions
+from .plugged import PREFIX, PluggedEnvironment, declared_options
 from .protocol import Environment
 
 
@@ -19,6 +25,9 @@ class _BuiltIn(NamedTuple):
 
 _BUILT_IN = {
     "deduction": _BuiltIn("Play a suspect who keeps to a story under questioning.", DeductionOptions, Deduction),
+    "market": _BuiltIn("Trade predictions and perpetuals on the news. They settle late.", MarketOptions, Market),
+    "openenv": _BuiltIn("Play any OpenEnv server.", OpenEnvOptions, partial(OpenEnv, "openenv")),
+    "mindflayer": _BuiltIn("Play MindFlayer's OpenEnv server.", MindFlayerOptions, partial(OpenEnv, "mindflayer")),
 }
 
 
@@ -29,17 +38,31 @@ def make_environment(name: str, options: Mapping[str, Any], plugins: Path) -> En
             return built_in.make(built_in.options.parse(options))
         except InvalidInputError as error:
             raise InvalidInputError(f"In the options of the environment {name}: {error}") from None
-    known = list(_BUILT_IN)
-    raise InvalidInputError(
-        f"There is no environment {name[:80]!r}.{did_you_mean(name, known)} There are: {', '.join(known)}."
-    )
+    found, problems = scan(plugins, PREFIX)
+    same = [one for one in found if one.name == name]
+    if len(same) > 1:
+        raise InvalidInputError(f"{name} is in both {same[0].file.name} and {same[1].file.name}. Rename one.")
+    if same:
+        return PluggedEnvironment(same[0], options)
+    known = [*_BUILT_IN, *(one.name for one in found)]
+    missing = f"There is no environment {name[:80]!r}.{did_you_mean(name, known)} There are: {', '.join(known)}."
+    how = f"A plug-in is a function named {PREFIX}… in a .py file in {plugins}."
+    raise InvalidInputError(" ".join([missing, *problems.values(), how]))
 
 
 def list_environments(plugins: Path) -> list[EnvironmentInfo]:
     """Runs no plug-in."""
+    found, problems = scan(plugins, PREFIX)
     return [
-        EnvironmentInfo(name=name, description=built_in.description, options=_describe(built_in.options))
-        for name, built_in in _BUILT_IN.items()
+        *(
+            EnvironmentInfo(name=n, description=b.description, options=_describe(b.options))
+            for n, b in _BUILT_IN.items()
+        ),
+        *(
+            EnvironmentInfo(name=f.name, description=f.description, options=declared_options(f), plugin=f.file.name)
+            for f in found
+        ),
+        *(EnvironmentInfo(name=file, description="", plugin=file, problem=why) for file, why in problems.items()),
     ]
 
 

@@ -1,7 +1,131 @@
-"""Environments."""
+"""Trying an environment by playing an episode of it."""
 
+import random
+from collections.abc import Callable
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QStackedWidget
+
+from greenroom.core.client import Client
+from greenroom.core.schema.environments import EnvironmentInfo, PlayedEpisode
+
+from ...bridge.calls import Job
+from ...context import Context
+from ...observe import watch
+from ...theme import GAP, PAD
+from ...widgets.basics import Button, Choice, Label, line_edit
+from ...widgets.form import captioned
+from ...widgets.layout import card, column, frame, row, scrolling
+from ...widgets.notices import PATIENCE_MS, Empty, JobRow, Notice
 from ..page import Page
+from .environment_options import OptionFields
+from .episode import EpisodeView
+
+FORM_WIDTH = 310
+_PURPOSE = "GRPO plays these turn by turn. Play one yourself to see what a model is told, and what earns a reward."
 
 
 class EnvironmentsTab(Page):
-    pass
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._known: dict[str, EnvironmentInfo] = {}
+        self._played: PlayedEpisode | None = None
+        self._live = False
+        self._choice, self._about, self._options = Choice("Environment"), Label(tone="muted", wrap=True), OptionFields()
+        self._task = line_edit("Task", "One of its own, at random")
+        self._start = Button("Start an episode", self._begin, icon="play-fill", kind="primary")
+        self._view, self._job, self.notice = EpisodeView(), JobRow(PATIENCE_MS), Notice()
+        self._action = line_edit("Your turn", "What you say or do")
+        self._send, self._give_up = Button("Send", self._step, kind="primary"), Button("Give up", self._end)
+        self._controls = frame(row((self._action, 1), self._send, self._give_up))
+        self._stack = QStackedWidget()
+        self._stack.addWidget(Empty("game-controller", "Try an environment", _PURPOSE))
+        self._stack.addWidget(card((self._view, 1), self._controls, gap=PAD))
+        fields = (captioned("Environment", self._choice), self._about, self._options, captioned("Task", self._task))
+        form = frame(column((scrolling(column(*fields, None, gap=12, margin=(0, 0, GAP, 0))), 1), self._start))
+        form.setFixedWidth(FORM_WIDTH)
+        play = column((self._stack, 1), self._job, self.notice)
+        self.setLayout(row(form, (play, 1), gap=PAD))
+        self._choice.activated.connect(self._picked)
+        self._action.returnPressed.connect(self._send.click)
+        watch(self, self._list, context.bridge.link)
+        self._draw()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        # Plug-ins come and go with no event.
+        self._list()
+
+    def _list(self) -> None:
+        if self.context.bridge.link.value.client:
+            self.context.bridge.call(lambda client: client.environments(), self._listed, key=(self, "list"))
+
+    def _listed(self, found: list[EnvironmentInfo]) -> None:
+        self._known = {info.name: info for info in found}
+        self._choice.offer((name, name) for name in self._known)
+        self._describe()
+
+    def _picked(self) -> None:
+        self._task.clear()
+        self._describe()
+
+    def _describe(self) -> None:
+        if info := self._known.get(self._choice.value):
+            self._about.say(info.problem or info.description, "danger" if info.problem else "muted")
+            self._options.offer(info.options)
+        self._draw()
+
+    def _draw(self) -> None:
+        info, idle = self._known.get(self._choice.value), not self._job.busy
+        self._start.setEnabled(idle and info is not None and not info.problem)
+        self._send.setEnabled(idle)
+        self._give_up.setEnabled(idle)
+        self._action.setReadOnly(not idle)
+        self._controls.setVisible(self._live)
+        self._stack.setCurrentIndex(self._played is not None)
+        if self._played:
+            self._view.draw(self._played, live=self._live)
+
+    def _begin(self) -> None:
+        name, task, options = self._choice.value, self._task.text().strip() or None, self._options.value
+        earlier = self._played.id if self._played and self._live else None
+        # A named task is the same each time.
+        seed = 0 if task else random.randrange(10**9)
+
+        def start(client: Client, job: Job) -> PlayedEpisode:
+            # First, since it may hold the server's only connection.
+            if earlier:
+                client.end_episode(earlier)
+            return client.start_episode(name, task, options=options, seed=seed, cancel=job.cancel)
+
+        self._played, self._live = None, False
+        self._ask("Starting the episode", start)
+
+    def _step(self) -> None:
+        if played := self._played:
+            text = self._action.text()
+            self._ask("Waiting for the answer", lambda c, job: c.step_episode(played.id, text, cancel=job.cancel))
+
+    def _ask(self, message: str, work: Callable[[Client, Job], PlayedEpisode]) -> None:
+        def ended() -> None:
+            if not job.running:
+                # A failure or a cancel has ended the episode. An answer follows this, and revives it.
+                self._live = False
+                self._draw()
+
+        self.notice.hide()
+        job = self.context.bridge.start(message, work, self._answered, self.notice.error)
+        job.changed.connect(ended)
+        self._job.follow(job)
+        self._draw()
+
+    def _answered(self, played: PlayedEpisode) -> None:
+        self._played, self._live = played, not played.done
+        self._action.clear()
+        self._draw()
+        (self._action if self._live else self._start).setFocus()
+
+    def _end(self) -> None:
+        if played := self._played:
+            self._live = False
+            self.context.bridge.call(lambda client: client.end_episode(played.id))
+            self._draw()

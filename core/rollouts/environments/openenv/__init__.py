@@ -1,0 +1,1 @@
+"""Any OpenEnv server, over its WebSocket: its HTTP routes keep no state between steps."""
