@@ -66,14 +66,16 @@ class Library:
             sample = resources.files("greenroom.resources") / "samples" / SAMPLE
             return self._adopt(SAMPLE, [(SAMPLE, shutil.copyfile(str(sample), folder / SAMPLE))], [], Task())
 
-    def add_rows(self, name: str, rows: Iterable[Mapping[str, Any]], task: Task) -> Dataset:
+    def add_rows(self, name: str, rows: Iterable[Mapping[str, Any]], task: Task, *, listed: bool = True) -> Dataset:
         """Rows that Greenroom itself has made, as a JSON Lines file. The same rows are the same dataset."""
         with self._store.staging.folder() as folder:
             with (folder / "rows").open("wb") as file:
                 file.writelines(json_line(dict(row)) for row in rows)
-            return self._adopt(name, [("rows.jsonl", folder / "rows")], [], task)
+            return self._adopt(name, [("rows.jsonl", folder / "rows")], [], task, listed)
 
-    def _adopt(self, name: str, files: Sequence[tuple[str, Path]], remarks: list[str], task: Task) -> Dataset:
+    def _adopt(
+        self, name: str, files: Sequence[tuple[str, Path]], remarks: list[str], task: Task, listed: bool = True
+    ) -> Dataset:
         with self._store.staging.folder() as scratch:
             source = scanning.Source(files, scratch, task, remarks)
             found = scanning.survey(source, name)
@@ -90,7 +92,7 @@ class Library:
             warnings=[*source.warnings, *filter(None, [len(parts) > 1 and scanning.mixed_splits(dict(files))])],
             created_at=time.time(),
         )
-        self._datasets.add(dataset, [path for _, path in files])
+        self._datasets.add(dataset, [path for _, path in files], listed=listed)
         return dataset
 
     def open(self, dataset_id: str, given: Mapping[str, str], task: Task) -> Table:

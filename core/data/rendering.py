@@ -83,6 +83,12 @@ class Renderer:
     def prompt(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         return self.encode(self._text(messages, tools, awaiting_reply=True))
 
+    def after_reply(self, before: Messages, then: Message) -> list[int]:
+        """What stands between a reply to `before` and the reply to `then`, from the first one's end-of-turn token."""
+        text = self._text([*before, {"role": "assistant", "content": _MARK}, then], None, awaiting_reply=True)
+        marks = sum(message["content"].count(_MARK) for message in before)
+        return self.encode(text.split(_MARK, marks + 1)[-1])
+
     def _reply(self, prompt: str, messages: Messages, tools: Tools | None) -> list[int]:
         """The last message as the model should write it after `prompt`, through its end-of-turn token."""
         whole = self._text(messages, tools, awaiting_reply=False)

@@ -16,6 +16,9 @@ from .plugins import Found, Plugin, describe_failure, scan
 
 log = logging.getLogger(__name__)
 PREFIX = "reward_"
+JUDGE = "judge"
+"""A reward that `scoring.py` fills in, since it needs whole groups and a model."""
+_JUDGE = "judge_model scores each group against the archetype's rubric."
 Scores = list[float | None]
 
 
@@ -23,6 +26,7 @@ def list_rewards(folder: Path) -> list[RewardInfo]:
     found, problems = scan(folder, PREFIX)
     return [
         *(RewardInfo(name=name, description=score.__doc__ or "") for name, score in BUILT_IN.items()),
+        RewardInfo(name=JUDGE, description=_JUDGE),
         *(RewardInfo(name=f.name, description=f.description, plugin=f.file.name) for f in found),
         *(RewardInfo(name=file, description="", plugin=file, problem=why) for file, why in problems.items()),
     ]
@@ -34,7 +38,7 @@ def _find(name: str, folder: Path) -> Found:
     if len(same) > 1:
         raise InvalidInputError(f"{name} is in both {same[0].file.name} and {same[1].file.name}. Rename one.")
     if not same:
-        known = [*BUILT_IN, *(one.name for one in found)]
+        known = [*BUILT_IN, JUDGE, *(one.name for one in found)]
         missing = f"There is no reward {name[:80]!r}.{did_you_mean(name, known)} There are: {', '.join(known)}."
         how = f"A plug-in is a function named {PREFIX}… in a .py file in {folder}."
         raise InvalidInputError(" ".join([missing, *problems.values(), how]))
@@ -43,13 +47,15 @@ def _find(name: str, folder: Path) -> Found:
 
 class Rewards:
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        if not recipe.rewards:
+        if not recipe.rewards and not recipe.environment:
             known = ", ".join(reward.name for reward in list_rewards(folder) if not reward.problem)
             raise InvalidInputError(f"GRPO needs a reward to learn from. Set rewards to one or more of: {known}.")
+        if JUDGE in recipe.rewards and not recipe.judge_model:
+            raise InvalidInputError("The reward judge needs a model. Set judge_model to an archetype, local or remote.")
         self._recipe = recipe
         self.names = recipe.rewards
         self._weights = recipe.reward_weights or [1.0] * len(self.names)
-        self._files = {name: _find(name, folder).file for name in self.names if name not in BUILT_IN}
+        self._files = {name: _find(name, folder).file for name in self.names if name not in (*BUILT_IN, JUDGE)}
         self.plugins = {file: Plugin(file) for file in self._files.values()}
 
     def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
@@ -74,6 +80,7 @@ class Rewards:
             if name in BUILT_IN
             else _checked(name, self._call(name, arguments), len(answers))
             for name in self.names
+            if name != JUDGE
         }
 
     def totals(self, scores: Mapping[str, Scores]) -> Scores:

@@ -27,6 +27,7 @@ METHOD_KEYS: dict[str, tuple[Method, ...]] = {
     **dict.fromkeys(("num_generations", "max_completion_length", "temperature"), ("grpo",)),
     **dict.fromkeys(("rewards", "reward_weights", "reward_pattern", "reward_schema", "reward_length"), ("grpo",)),
     **dict.fromkeys(ExplorationKeys.model_fields, ("grpo",)),
+    **dict.fromkeys(("environment", "environment_options", "num_tasks"), ("sft", "grpo")),
 }
 """Keys that only some methods read."""
 DATA_KEYS = ("data", "validation_data")
@@ -142,6 +143,11 @@ class Recipe(BudgetKeys, ExplorationKeys):
         return self
 
     def _check_groups(self) -> None:
+        if self.sync_method == "nccl":
+            raise InvalidInputError(
+                "nccl sends weights from one GPU's process to another's, and this explorer runs beside its trainer. "
+                "Set sync_method to memory, which copies them on the device, or to checkpoint."
+            )
         if len(set(self.rewards)) < len(self.rewards):
             raise InvalidInputError("rewards names one twice. Name it once, and give it a weight in reward_weights.")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
@@ -165,6 +171,11 @@ class Recipe(BudgetKeys, ExplorationKeys):
         """The micro-batch, whether given or automatic."""
         usual = {"sft": 8, "dpo": 4, "grpo": 2 * self.num_generations}
         return self.per_device_train_batch_size or usual[self.method]
+
+    @property
+    def plays(self) -> bool:
+        """Whether GRPO has anything to score plays with. If not, it can still learn from groups that were scored."""
+        return self.method == "grpo" and bool(self.rewards or self.environment)
 
     @property
     def target_names(self) -> list[str]:

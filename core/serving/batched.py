@@ -13,7 +13,6 @@ from .prefixes import PrefixCache
 
 
 def _weights_of(member: Generation) -> str | None:
-    """None for a snapshot of a running job, which will not come again."""
     return member.adapter.digest if member.adapter else "base"
 
 

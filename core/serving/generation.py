@@ -50,6 +50,8 @@ class Generation:
     stop_token: int | None = None
     steering: "Steering | None" = None
     """None unless the request has a bias, a penalty or a grammar, or wants log-probabilities."""
+    logprobs: dict[int, float] | None = None
+    """If wanted: by position, of each token drawn and at this temperature."""
     _ended: threading.Event = field(default_factory=threading.Event)
     _out: queue.SimpleQueue[int | GreenroomError | None] = field(default_factory=queue.SimpleQueue)
 

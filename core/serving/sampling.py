@@ -22,7 +22,10 @@ def sample(logits: torch.Tensor, generations: Sequence[Generation]) -> list[int 
         if generation.steering:
             tokens[place] = _steered(logits[place], generation, generation.steering)
         elif generation.temperature >= _GREEDY_BELOW:
-            tokens[place] = _draw(logits[place], generation)
+            tokens[place] = token = _draw(logits[place], generation)
+            if generation.logprobs is not None:
+                tempered = (logits[place] / generation.temperature).log_softmax(dim=-1)
+                generation.logprobs[len(generation.tokens)] = float(tempered[token])
     return tokens
 
 

@@ -59,11 +59,16 @@ class DatasetStore:
     def index_path(self, dataset: Dataset, variant: str) -> Path:
         return self._indexes / f"{dataset.id}.{variant[:16]}"
 
-    def add(self, dataset: Dataset, staged: Sequence[Path]) -> None:
+    def add(self, dataset: Dataset, staged: Sequence[Path], *, listed: bool = True) -> None:
+        """One that is not listed goes at the next start, unless a run names it by then."""
         with self._database.transaction():
             for file, path in zip(dataset.files, staged, strict=True):
                 put_in_place(path, self._root / file.sha256)
-            self._list(dataset, None)
+            if listed:
+                self._list(dataset, None)
+            else:
+                sql = "INSERT OR IGNORE INTO datasets VALUES (?, 0, ?, NULL)"
+                self._database.execute(sql, dataset.id, dataset.model_dump_json())
 
     def add_edit(self, dataset: Dataset, edits: Edits | None, replacing: Dataset) -> None:
         """An edit takes the place of the one that it continues. An original stays listed."""

@@ -16,6 +16,8 @@ class Footprint:
     """Of the rows; for GRPO, of the prompts."""
     shared: int
     """The tokens that all rows open with."""
+    completion: int
+    """For GRPO: the most that follow a prompt."""
 
     def tokens(self, rows: int, fast: bool) -> int:
         recipe, shared = self.recipe, min(self.shared, self.longest) if fast else 0
@@ -23,11 +25,7 @@ class Footprint:
             return shared + (2 if recipe.method == "dpo" else 1) * rows * (self.longest - shared)
         # A micro-batch may begin in the middle of a group.
         prompts = min(rows, math.ceil(rows / recipe.num_generations) + 1) if fast else rows
-        return shared + prompts * (self.longest - shared) + rows * self._completion
-
-    @property
-    def _completion(self) -> int:
-        return max(1, min(self.recipe.max_completion_length, self.shape.context - self.longest))
+        return shared + prompts * (self.longest - shared) + rows * self.completion
 
     def job(self, rows: int, *, checkpointing: bool, fast: bool) -> Working:
         tokens, rank = self.tokens(rows, fast), self.recipe.lora_r
@@ -35,5 +33,5 @@ class Footprint:
 
     def with_rollouts(self, job: Working) -> Working:
         """The batcher reserves their cache itself, and needs room for a group at least."""
-        tokens = self.recipe.num_generations * (self.longest + self._completion) if self.recipe.method == "grpo" else 0
+        tokens = self.recipe.num_generations * (self.longest + self.completion) if self.recipe.plays else 0
         return lambda width: job(width) + self.shape.cache_bytes(tokens, width)

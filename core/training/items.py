@@ -1,18 +1,20 @@
 """Rows as the tokens that each method learns from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from ..data.conversion import as_prompt
-from ..data.dialects.messages import Messages, trained_turns
+from ..data.dialects.messages import trained_turns
 from ..data.index import conversation_of, is_text
 from ..data.lengths import RowLength, fit, measure, render
-from ..data.rendering import Example, Renderer, with_system_prompt
+from ..data.rendering import IGNORED, Example, Renderer, with_system_prompt
+from ..rollouts.experience import Experience, Prompt, Track, advantages
+from ..rollouts.scoring import CHARACTERS_KEPT
 from ..schema.data import Content
 from ..schema.errors import InvalidInputError
 from ..schema.recipe import Method
 from ..schema.task import Task
+from ..schema.training import Rollout
 from .selection import Side
 
 
@@ -23,19 +25,35 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    messages: Messages
-    reference: str | None
-    columns: dict[str, Any]
-    """The rest of its row, for reward plug-ins."""
+class StoredGroup:
+    """Replies that were scored before the run."""
+
+    members: list[Experience]
+
+    def at(self, step: int, group: int) -> list[Experience]:
+        place = {"step": step, "group": group}
+        return [Experience(rollout=one.rollout.model_copy(update=place), tracks=one.tracks) for one in self.members]
 
 
-Item = Example | Pair | Prompt
+Item = Example | Pair | Prompt | StoredGroup
 
 
 def ids_of(item: Item) -> list[int]:
+    if isinstance(item, StoredGroup):
+        return item.members[0].tracks[0].prompt
     return item.ids if isinstance(item, Prompt) else (item.chosen if isinstance(item, Pair) else item).input_ids
+
+
+def unrendered(content: Content) -> Prompt:
+    columns = dict(content if "prompt" in content and "chosen" not in content else as_prompt(content))
+    messages, reference = columns.pop("prompt"), columns.pop("response", None)
+    return Prompt([], messages, None if reference is None else str(reference), columns)
+
+
+def _track(example: Example) -> Track:
+    _, first = measure(example)
+    own = [label != IGNORED for label in example.labels[first:]]
+    return Track(prompt=example.input_ids[:first], ids=example.input_ids[first:], own=own)
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,8 @@ class Reader:
         for row, content in zip(side.rows, side.contents(), strict=True):
             self.task.check()
             try:
-                yield self._pair(row.row, content) if method == "dpo" else self._prompt(row.row, content)
+                read = self._pair if method == "dpo" else self._group if side.made else self._prompt
+                yield read(row.row, content)
             except InvalidInputError as error:
                 yield RowLength(row.row, refusal=str(error)), []
 
@@ -71,6 +90,30 @@ class Reader:
         length = RowLength(row, ((max(size[0] for size in sizes), max(size[1] for size in sizes)),))
         return length, [Pair(*kept)] if len(kept) == 2 else []
 
+    def _group(self, row: int, content: Content) -> tuple[RowLength, list[Item]]:
+        rendered = [(member, self.renderer.row(member, self.system_prompt)) for member in content["members"]]
+        sizes = [measure(example) for _, examples in rendered for example in examples]
+        kept = [(member, cut) for member, whole in rendered if (cut := fit(whole, self.limit, is_text=False))]
+        members = []
+        for (member, examples), advantage in zip(kept, advantages([m["reward"] for m, _ in kept]), strict=True):
+            tracks, turns = list(map(_track, examples)), member["messages"]
+            first = trained_turns(turns)[0]
+            rollout = Rollout(
+                kind="rollout",
+                step=0,
+                group=0,
+                cut_off=False,
+                prompt=turns[first - 1]["content"][-CHARACTERS_KEPT:],
+                completion="\n".join(turns[place]["content"] for place in trained_turns(turns)),
+                tokens=sum(sum(track.own) for track in tracks),
+                reward=member["reward"],
+                advantage=advantage,
+            )
+            members.append(Experience(rollout=rollout, tracks=tracks))
+        # The group stands so long as two of its members do.
+        length = RowLength(row, ((max(size[0] for size in sizes), sorted(size[1] for size in sizes)[1]),))
+        return length, [StoredGroup(members)] if len(members) > 1 else []
+
     def _prompt(self, row: int, content: Content) -> tuple[RowLength, list[Item]]:
         prompt = self.prompt(content)
         # One more, as a prompt that fills the limit leaves no room to answer.
@@ -79,12 +122,10 @@ class Reader:
 
     def prompt(self, content: Content) -> Prompt:
         """For any row but raw text."""
-        columns = dict(content if "prompt" in content and "chosen" not in content else as_prompt(content))
-        messages = with_system_prompt(columns.pop("prompt"), self.system_prompt)
-        offered = columns.get("tools")
+        bare = unrendered(content)
+        messages, offered = with_system_prompt(bare.messages, self.system_prompt), bare.columns.get("tools")
         ids = self.renderer.prompt(messages, offered if isinstance(offered, list) else None)
-        reference = columns.pop("response", None)
-        return Prompt(ids, messages, None if reference is None else str(reference), columns)
+        return replace(bare, ids=ids, messages=messages)
 
     def samples(self, side: Side, count: int) -> list[Prompt]:
         """Prompts to answer as the run goes."""

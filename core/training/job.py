@@ -1,5 +1,6 @@
 """One run, from its stored recipe to a new version."""
 
+import contextlib
 import importlib.metadata
 import time
 from pathlib import Path
@@ -7,18 +8,30 @@ from typing import Any
 
 from ..models import runtime
 from ..models.residents import Stage
+from ..schema.backends import LOCAL
 from ..schema.events import Delta, Progress
+from ..schema.names import Target
 from ..schema.task import Task
 from ..schema.training import Run, RunStatus
 from ..schema.units import plural
 from . import checks
 from .checkpoints import is_whole, seal
 from .control import Control
+from .demands import budget_of, demands_of
 from .preparation import Prepared, prepare
 from .workshop import Workshop
 
 LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes")
-_KEPT = {"adapter_shape", "diverging", "overfitting", "flat_rewards", "cut_off", "out_of_memory", "damaged_checkpoint"}
+_KEPT = {
+    "adapter_shape",
+    "diverging",
+    "overfitting",
+    "flat_rewards",
+    "cut_off",
+    "out_of_memory",
+    "damaged_checkpoint",
+    "failed_episodes",
+}
 """Findings from queueing or watching a run, which checking it again would not make."""
 _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
 
@@ -59,7 +72,10 @@ class Job:
         self._record(prepared)
         working = prepared.surveyor.in_all(lambda width: max(s.layout.working(width) for s in prepared.stages))
         try:
-            with shop.store.staging.folder() as adapter:
+            with shop.store.staging.folder() as adapter, contextlib.ExitStack() as consulted:
+                for layout in (stage.layout for stage in prepared.stages):
+                    for demand in demands_of(shop.store, self.run.archetype, layout):
+                        self._hold(demand.model, consulted)
                 with shop.pool.lease_base(prepared.base, working, task, f"run {self.run.run}", whole=True) as loaded:
                     finished = self._train(prepared, loaded, adapter)
                 if finished:
@@ -67,6 +83,13 @@ class Job:
                     self._publish(prepared, adapter)
         finally:
             shop.router.in_training.pop(self.run.archetype, None)
+
+    def _hold(self, model: str, held: contextlib.ExitStack) -> None:
+        """A judge or a character that answers here is loaded before the run takes the memory, and stays."""
+        router, target = self._shop.router, Target.parse(model)
+        if self._shop.store.archetypes.backends(target.name)[0] == LOCAL:
+            route = router.resolve(target)
+            held.enter_context(router.seat(route, router.prepare(route, self.control.task)[0], 0, self.control.task))
 
     def _record(self, prepared: Prepared) -> None:
         layouts = [stage.layout for stage in prepared.stages]
@@ -78,6 +101,7 @@ class Job:
                 self._log(note)
         for finding in prepared.findings:
             self._log(str(finding))
+        budget, concerns = budget_of(self._shop.store, self.run.archetype, self.run.recipe, layouts)
         last = layouts[-1]
         left_out = last.training.rows + last.validation.rows - last.summary.train_rows - last.summary.validation_rows
         kept = [found for found in self.run.findings if found.code in _KEPT and found not in prepared.findings]
@@ -95,8 +119,9 @@ class Job:
             train_rows=last.summary.train_rows,
             validation_rows=last.summary.validation_rows,
             skipped_rows=last.chosen.report.skipped_rows + left_out,
-            findings=[*prepared.findings, *kept],
-            warnings=checks.warnings_in([*prepared.findings, *kept]),
+            budget=budget,
+            findings=[*prepared.findings, *concerns, *kept],
+            warnings=checks.warnings_in([*prepared.findings, *concerns, *kept]),
             libraries=libraries,
         )
 

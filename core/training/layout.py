@@ -9,7 +9,12 @@ from ..data.rendering import Renderer, shared_length
 from ..models import advice
 from ..models.bases import Base
 from ..models.pool import Working
-from ..rollouts.rewards import Rewards
+from ..rollouts import judge
+from ..rollouts.environments.protocol import Environment, TaskRow
+from ..rollouts.environments.registry import make_environment
+from ..rollouts.episodes import task_of
+from ..rollouts.rewards import JUDGE, Rewards
+from ..schema.data import Content
 from ..schema.errors import InvalidInputError
 from ..schema.models import Fit
 from ..schema.recipe import Method, Recipe, Stage
@@ -19,12 +24,14 @@ from . import checks
 from .checks import Tally
 from .choices import Choices
 from .footprint import Footprint
-from .items import Reader, ids_of
+from .items import Reader, ids_of, unrendered
 from .origin import Origin
-from .selection import Selection, Side, select
+from .selection import Selection, Side, select, warning
 from .workshop import Workshop
 
 _ROWS_COMPARED = 32
+_TASKS_SAMPLED = 256
+_OBSERVATION_TOKENS = 128
 
 
 class Measure(Protocol):
@@ -43,6 +50,9 @@ class Layout:
     footprint: Footprint
     micro_batch: int
     rewards: Rewards | None
+    """For a stage that plays."""
+    environment: Environment | None
+    some_tasks: list[TaskRow]
     findings: list[Finding]
     notes: list[str]
 
@@ -94,13 +104,25 @@ class Surveyor:
     def _stage(self, stage: Stage, first_step: int, measure: Measure) -> Layout:
         assert stage.data, "the run's data stands in"
         choices, method, reader = Choices(stage.recipe, []), stage.recipe.method, self.reader(stage.recipe)
-        rewards = Rewards(stage.recipe, self._shop.store.home.plugins) if method == "grpo" else None
         chosen = select(self._shop.library, stage.data, stage.map or {}, stage.validation_data, choices, self._task)
+        plugins, rewards, environment = self._shop.store.home.plugins, None, None
+        if method == "grpo" and not chosen.training.made:
+            rewards = Rewards(stage.recipe, plugins)
+            if name := stage.recipe.environment:
+                environment = make_environment(name, stage.recipe.environment_options, plugins)
+        tasks = _checked_tasks(environment, chosen) if environment else []
         limit = min(stage.recipe.max_length, self._context)
         training, validation, both = measure(method, reader, limit, chosen)
         examples = max(1, round(len(training.kept() or [limit]) * training.scale))
         steps = choices.schedule(self.shape, examples)
-        footprint = Footprint(self.shape, choices.recipe, both.longest, _shared(method, reader, chosen.training))
+        shared, completion = _shared(method, reader, chosen.training), stage.recipe.max_completion_length
+        if environment:
+            turns = max(environment.turns(task) or stage.recipe.max_turns for task in tasks)
+            completion = min(limit, turns * (completion + _OBSERVATION_TOKENS))
+        elif method == "grpo" and not rewards:
+            completion = both.longest
+        completion = max(1, min(completion, self._context - both.longest))
+        footprint = Footprint(self.shape, choices.recipe, both.longest, shared, completion)
         micro_batch = choices.memory(footprint, examples, self.fit)
         table = chosen.training.table
         summary = RunStage(
@@ -122,6 +144,8 @@ class Surveyor:
             footprint,
             micro_batch,
             rewards,
+            environment,
+            tasks,
             findings,
             choices.notes,
         )
@@ -139,6 +163,24 @@ class Surveyor:
         yield from checks.recipe_findings(recipe)
         if rewards:
             yield from checks.reward_findings(rewards, chosen.training)
+        judging = rewards and JUDGE in recipe.rewards and recipe.judge_model
+        if judging and (doubt := judge.warning_about(self._shop.store, judging)):
+            yield warning("weak_judge", doubt, "")
+
+
+def _checked_tasks(environment: Environment, chosen: Selection) -> list[TaskRow]:
+    """Every task must be playable. Returns a few, to estimate by."""
+    for side in (chosen.training, chosen.validation):
+        for row, content in zip(side.rows, side.contents(), strict=True):
+            try:
+                environment.check(_task(content))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"Row {row.row} of {side.table.dataset.name}: {error}") from None
+    return list(map(_task, chosen.training.some(_TASKS_SAMPLED).contents()))
+
+
+def _task(content: Content) -> TaskRow:
+    return task_of(unrendered(content))
 
 
 def _shared(method: Method, reader: Reader | None, side: Side) -> int:

@@ -16,6 +16,8 @@ from ..store.versions import CONFIG, WEIGHTS
 
 OWN = "default"
 """PEFT's name for the adapter in training."""
+REFERENCE = "ref"
+"""TRL's for its copy of the starting weights."""
 
 
 def _targets(recipe: Recipe, tree: Any) -> str | list[str]:

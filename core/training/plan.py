@@ -11,6 +11,7 @@ from ..schema.units import plural
 from . import checks
 from .checks import Tally
 from .choices import rows_in_a_step
+from .demands import budget_of
 from .items import Reader
 from .layout import Layout, Surveyor
 from .origin import Origin
@@ -26,9 +27,12 @@ def plan_run(shop: Workshop, request: TrainRequest, origin: Origin, task: Task) 
     base = shop.bases.find(origin.spec)
     surveyor = Surveyor(shop, request.archetype, origin, base, task)
     measure = partial(_measure, shop, origin.system_prompt)
+    assert request.dataset, "an environment has made it, if none was given"
     layouts = surveyor.lay_out(request.dataset, request.map, request.validation_dataset, measure)
     fits = [surveyor.fit(layout.footprint.with_rollouts(layout.working)) for layout in layouts]
     verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), surveyor.findings(layouts)
+    budget, concerns = budget_of(shop.store, request.archetype, origin.recipe, layouts)
+    findings += concerns
     seconds, basis = None, "The base is not downloaded."
     if base:
         work = [(layout.recipe.method, _tokens(layout)) for layout in layouts]
@@ -43,6 +47,7 @@ def plan_run(shop: Workshop, request: TrainRequest, origin: Origin, task: Task) 
         total_steps=sum(layout.summary.steps for layout in layouts),
         stages=[layout.summary for layout in layouts],
         fit=verdict,
+        budget=budget,
         seconds=seconds,
         time_basis=basis,
         findings=findings,
@@ -57,7 +62,7 @@ def _tokens(layout: Layout) -> float:
     kept, rows = layout.training.kept() or [layout.training.max_length], rows_in_a_step(recipe)
     row = sum(kept) / len(kept)
     if recipe.method == "grpo":
-        return steps * rows * recipe.num_generations * (row + recipe.max_completion_length / 2)
+        return steps * rows * recipe.num_generations * (row + layout.footprint.completion / 2)
     evaluations = math.ceil(steps / (recipe.eval_steps or steps))
     # An evaluation has no backward pass.
     validated = evaluations * sum(layout.validation.kept()) * layout.validation.scale / 2

@@ -7,12 +7,13 @@ from ..data.library import Library
 from ..data.rendering import Renderer
 from ..models import advice
 from ..models.bases import Base, BaseSpec
+from ..rollouts.experience import Prompt
 from ..schema.errors import InvalidInputError
 from ..schema.recipe import Method
 from ..schema.task import Task
 from ..schema.training import Finding, Run
 from .checks import Tally
-from .items import Item, Prompt, Reader
+from .items import Item, Reader
 from .layout import Layout, Surveyor
 from .origin import Origin, find_origin
 from .selection import Selection, Side

@@ -11,6 +11,7 @@ from ..schema.errors import GreenroomError
 from ..schema.training import Finding, Metric, Rollout, Run
 from ..store.runs import RunStore
 from .checks import warnings_in
+from .selection import warning
 from .watch import Watch
 
 _MOST_AVERAGED = 100
@@ -26,6 +27,7 @@ class Recorder:
         summary = run.stages[stage - 1]
         self._before = summary.first_step - 1
         self._watch = Watch(summary.method)
+        self._episodes = self._failed = 0
         self._durations: deque[float] = deque(maxlen=20)
         self._recent: deque[Metric] = deque(maxlen=min(_MOST_AVERAGED, math.ceil(summary.steps / 10)))
 
@@ -49,7 +51,9 @@ class Recorder:
 
     def start_after(self, step: int) -> None:
         self._runs.rewind(self._run, self.in_run(step))
-        for metric in self._runs.detail(self._run).metrics if step else ():
+        for metric in self._runs.detail(self._run).metrics if self.in_run(step) else ():
+            self._episodes += metric.episodes or 0
+            self._failed += metric.failed_episodes or 0
             if metric.stage == self._stage:
                 self._recent.append(metric)
                 self.warn([*self._watch.step(metric), *self._watch.validated(metric)])
@@ -64,10 +68,24 @@ class Recorder:
         metric = Metric(step=self.in_run(step), stage=self._stage, time=time.time(), **figures)
         self._recent.append(metric)
         changes: dict[str, Any] = {"eta_seconds": fmean(self._durations) * (self._total_steps - metric.step)}
+        changes |= self._count(metric.episodes or 0, metric.failed_episodes or 0)
         if metric.rewards:
             changes["reward_averages"] = self._averages()
         self._runs.add_metric(self._run, metric, **changes)
         self.warn(self._watch.step(metric))
+
+    def _count(self, episodes: int, failed: int) -> dict[str, int]:
+        self._episodes, self._failed = self._episodes + episodes, self._failed + failed
+        return {"episodes": self._episodes, "failed_episodes": self._failed}
+
+    def count_validation(self, episodes: int, failed: int) -> None:
+        """They go with the newest step."""
+        metric = self._recent[-1]
+        metric.episodes, metric.failed_episodes = (
+            (metric.episodes or 0) + episodes,
+            (metric.failed_episodes or 0) + failed,
+        )
+        self._runs.add_metric(self._run, metric, **self._count(episodes, failed))
 
     def _averages(self) -> dict[str, float]:
         names = dict.fromkeys(name for metric in self._recent for name in metric.rewards)
@@ -84,6 +102,10 @@ class Recorder:
 
     def rollouts(self, rollouts: Sequence[Rollout]) -> None:
         self._runs.add_rollouts(self._run, rollouts)
+        if errors := [rollout.error for rollout in rollouts if rollout.error]:
+            self.log(f"Step {rollouts[0].step}: {len(errors)} of {len(rollouts)} episodes failed. {errors[0]}")
+            message = f"Some episodes failed, and were left out. The first, at step {rollouts[0].step}: {errors[0]}"
+            self.warn([warning("failed_episodes", message, "")])
 
     def finish(self) -> None:
         if averages := self._averages():

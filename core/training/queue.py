@@ -15,8 +15,9 @@ from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, 
 from ..schema.units import format_duration
 from .control import HaltedError
 from .job import Job
-from .origin import find_origin
+from .origin import Origin, find_origin
 from .plan import plan_run
+from .tasks import with_data
 from .workshop import Workshop
 
 log = logging.getLogger(__name__)
@@ -50,10 +51,14 @@ class JobQueue:
         self._thread.join(STOP_SECONDS)
 
     def plan(self, request: TrainRequest) -> TrainingPlan:
-        return plan_run(self._shop, request, find_origin(self._store, request.archetype, request.recipe), Task())
+        return plan_run(self._shop, *self._completed(request), Task())
+
+    def _completed(self, request: TrainRequest) -> tuple[TrainRequest, Origin]:
+        return with_data(self._shop, request, find_origin(self._store, request.archetype, request.recipe))
 
     def submit(self, request: TrainRequest) -> Run:
-        origin = find_origin(self._store, request.archetype, request.recipe)
+        request, origin = self._completed(request)
+        assert request.dataset, "an environment has made it, if none was given"
         plan, spec = plan_run(self._shop, request, origin, Task()), origin.spec
         for finding in plan.findings:
             if finding.severity == "error":
@@ -77,6 +82,7 @@ class JobQueue:
                 system_prompt=origin.system_prompt,
                 stages=plan.stages,
                 total_steps=plan.total_steps,
+                budget=plan.budget,
                 validation_dataset=request.validation_dataset,
                 skipped_rows=plan.data.skipped_rows,
                 findings=plan.findings,
@@ -185,7 +191,11 @@ class JobQueue:
             sentence = f"Run {number} failed: {error}" if error else f"Run {number} was {status}.{hint}"
             self._runs.log(number, sentence)
             self._store.feed.note("run", sentence)
-            return self._runs.update(number, status=status, error=error, eta_seconds=None, finished_at=time.time())
+            # A crash leaves the roles as they were.
+            roles = self._runs.get(number).exploration
+            stopped = roles and roles.model_copy(update={"explorer": "stopped", "trainer": "stopped"})
+            ended = {"eta_seconds": None, "finished_at": time.time(), "exploration": stopped}
+            return self._runs.update(number, status=status, error=error, **ended)
 
 
 def _describe(run: Run) -> str:

@@ -1,6 +1,6 @@
 """Which rows a run trains and validates on, and what is wrong with them apart from their tokens."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -29,7 +29,7 @@ class Side:
     table: Table
     rows: list[Sketch]
     made: list[Content] | None = None
-    """Pairs made from the table's rows. Positions then refer to these."""
+    """Pairs or groups made from the table's rows. Positions then refer to these."""
 
     def contents(self) -> Iterator[Content]:
         positions = [row.position for row in self.rows]
@@ -71,6 +71,10 @@ def select(
     if len(distinct) < len(rows):
         findings.append(_duplicates(rows, distinct, choices.recipe.drop_duplicates))
         rows = distinct if choices.recipe.drop_duplicates else rows
+    if choices.recipe.method == "grpo" and whole.made:
+        choices.decide("validation_split", 0, "Stored groups are not validated, since nothing can score a new reply.")
+        if held_out or choices.recipe.validation_split:
+            raise InvalidInputError("Stored groups cannot be validated without a reward. Leave the validation out.")
     if held_out is None:
         training, rest = split(rows, choices.hold_out(len(rows)), choices.recipe.seed)
         validation = whole.with_rows(rest)
@@ -87,6 +91,8 @@ def _usable(table: Table, recipe: Recipe) -> tuple[Side, list[Finding]]:
     name, kind, method = table.dataset.name, table.kind, recipe.method
     if (method, kind) in (("dpo", "preference"), ("grpo", "prompts")):
         return Side(table, table.sketches()), []
+    if (method, kind) == ("grpo", "scored") and not recipe.plays:
+        return _groups(table)
     if (method, kind) == ("grpo", "text"):
         raise InvalidInputError(f"GRPO needs prompts, and {name} is raw text. Map a column to the prompt role.")
     if method != "dpo":
@@ -106,6 +112,28 @@ def _usable(table: Table, recipe: Recipe) -> tuple[Side, list[Finding]]:
         "warning" if len(pairs) < FEW_PAIRS or len(pairs) == recipe.max_pairs else "info"
     )
     return Side(table, rows, pairs), [Finding(code="paired", severity=severity, message=" ".join(remarks), fix="")]
+
+
+def _groups(table: Table) -> tuple[Side, list[Finding]]:
+    """Scored rows by their group, or else by their prompt."""
+    alike = defaultdict(list)
+    for row in table.sketches():
+        alike[row.prompt_key if row.group_key is None else ~row.group_key].append(row)
+    telling = [rows for rows in alike.values() if len({row.reward for row in rows}) > 1]
+    if not telling:
+        raise InvalidInputError(
+            f"GRPO needs a reward, an environment, or groups whose scores differ, and {table.dataset.name} has no "
+            "such group. Set rewards, or collect several replies to each prompt."
+        )
+    groups, sketches = [], []
+    for place, rows in enumerate(telling):
+        members = list(table.contents([row.position for row in rows]))
+        groups.append({"messages": members[0]["messages"], "members": members})
+        sketches.append(rows[0]._replace(position=place, row_key=place))
+    message = f"It learns from the stored scores of {plural(len(telling), 'group')}, and plays nothing."
+    if flat := len(alike) - len(telling):
+        message += f" Left out, as all their rows score the same: {plural(flat, 'group')}."
+    return Side(table, sketches, groups), [Finding(code="offline", severity="info", message=message, fix="")]
 
 
 def _reading(report: DataReport, table: Table) -> Iterator[Finding]:

@@ -1,12 +1,17 @@
 """A running job's newest weights, copied for the batcher only when someone asks."""
 
+import functools
+import secrets
+import shutil
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..models.adapters import Adapter, load_adapter, stackable, why_not_stackable
 from ..models.loading import Weights
 from ..schema.task import Task
-from ..store.files import Staging
+from ..store.files import Staging, put_in_place
 from .lora import OWN, write_adapter
 
 
@@ -32,6 +37,8 @@ class Snapshots:
             if self._is_plain:
                 tensors = {name: value.detach() for name, value in self._tensors.items()}
                 self._newest = (self.step, stackable(self._config, tensors, self._weights))
+                # They never change and never come again, so any name of their own does for the prompt cache.
+                self._newest[1].digest = secrets.token_hex(16)
                 return self._newest
         with self._staging.folder() as folder:
             with self.lock:
@@ -40,3 +47,20 @@ class Snapshots:
             # Outside the lock, as this waits for the trainer to end a micro-batch.
             self._newest = newest = (step, load_adapter(self._weights, folder, Task()))
         return newest
+
+    def by_way_of(self, folder: Path, task: Task) -> Callable[[], Adapter]:
+        """On the trainer's thread: write them to a folder. The result reads them back, once, and removes it."""
+        shutil.rmtree(folder, ignore_errors=True)
+        with self._staging.folder() as draft:
+            write_adapter(self._model, draft)
+            put_in_place(draft, folder)
+
+        @functools.cache
+        def read() -> Adapter:
+            adapter = load_adapter(self._weights, folder, task)
+            # With any older ones, which were passed over.
+            for done in [path for path in folder.parent.iterdir() if int(path.name) <= int(folder.name)]:
+                shutil.rmtree(done)
+            return adapter
+
+        return read

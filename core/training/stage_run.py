@@ -9,6 +9,7 @@ from ..models import runtime
 from ..models.bases import is_folder
 from ..models.pool import Reservation
 from ..models.residents import Role, Stage
+from ..rollouts.policy import Voice
 from ..schema.errors import DoesNotFitError
 from ..schema.names import TRAINING
 from ..schema.training import Run
@@ -17,6 +18,7 @@ from ..serving.router import stop_tokens
 from ..serving.routes import Route, Snapshot
 from .checkpoints import Checkpoints, step_of
 from .control import Control
+from .exploring import Exploring
 from .lora import attach_adapter, save_adapter
 from .preparation import Prepared, ReadyStage
 from .progress import Recorder
@@ -55,16 +57,14 @@ class StageRun:
             recorder.log(f"Reserved {format_bytes(size)}{unpacked}. {' '.join(weights.notes)}")
             try:
                 with self.shop.store.staging.folder() as scratch, runtime.GLOBALS.turn(self.control.task):
-                    return self._train(
-                        start, Checkpoints(folder, layout.recipe.save_total_limit), recorder, scratch, resize, out
-                    )
+                    return self._train(start, folder, recorder, scratch, resize, out)
             finally:
                 runtime.release_memory()
 
     def _train(
         self,
         start: Path | None,
-        checkpoints: Checkpoints,
+        folder: Path,
         recorder: Recorder,
         scratch: Path,
         resize: Reservation,
@@ -72,17 +72,19 @@ class StageRun:
     ) -> bool:
         ready, weights, router, prepared = self._ready, self.loaded.weights, self.shop.router, self.prepared
         layout, run = ready.layout, self.run
+        checkpoints = Checkpoints(folder, layout.recipe.save_total_limit)
         model = attach_adapter(weights, layout.recipe, start)
         snapshots = Snapshots(model, weights, self.shop.store.staging)
         batcher, stops = (
             partial(router.batcher, self.loaded, prepared.base),
             stop_tokens(prepared.renderer, self.loaded),
         )
-        speaker = Speaker(batcher, snapshots, prepared.renderer, stops, prepared.base.context, self.control)
+        speaker = Speaker(Voice(batcher, prepared.renderer, stops, prepared.base.context), snapshots, self.control)
+        exploring = Exploring(self.shop, run, layout, speaker, recorder) if layout.rewards else None
         items = ready.training, ready.validation, ready.samples
-        course = Course(layout.recipe, layout.summary.steps, *items, layout.rewards, is_continued=start is not None)
+        course = Course(layout.recipe, layout.summary.steps, *items, is_continued=start is not None)
         trainer = build_trainer(
-            model, weights, course, Supervision(self.control, recorder, checkpoints, speaker, scratch)
+            model, weights, course, Supervision(self.control, recorder, checkpoints, speaker, scratch, exploring)
         )
         trainer.micro_batch = layout.micro_batch
         self._choose_path(trainer, resize)
@@ -95,7 +97,7 @@ class StageRun:
             self.update(status="training", stage=self.number, device=self.loaded.device)
 
         try:
-            finished = trainer.run(newest, begin)
+            finished = trainer.run(newest, folder, begin)
             if finished:
                 # Until the next stage or the version answers.
                 with runtime.GLOBALS.aside():

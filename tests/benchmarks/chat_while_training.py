@@ -46,6 +46,8 @@ def main():
         try:
             for name in ("talker", "learner"):
                 client.add_archetype(name, base=options.model, quantization=options.quantization, system_prompt="")
+            # A job's newest weights have no prompt cached, so the idle chat must have none either.
+            client.update_settings(prefix_cache_gb=0)
             client.chat("talker", "Hello", max_tokens=2)
             idle = first_tokens(client, "talker", options.chats)
             for case in (CASES["sft-shared"], CASES["grpo"]):

@@ -4,6 +4,7 @@ import json
 
 from safetensors.torch import load_file
 
+from greenroom.core.schema.training import RolloutQuery, TrainRequest
 from greenroom.core.training.progress import Recorder
 
 ROWS = {
@@ -55,3 +56,44 @@ def at_step(monkeypatch, number, action):
             pending.pop()()
 
     monkeypatch.setattr(Recorder, "step", hooked)
+
+
+ECHO = '''
+import os, time
+
+
+class Echo:
+    def __init__(self, task, turns, broken, seconds):
+        self.task, self.left, self.broken, self.seconds = task, turns, broken, seconds
+
+    def reset(self):
+        return {"system": "Use letters.", "text": f"go {self.task['seed'] % 7}"}
+
+    def step(self, text):
+        time.sleep(self.seconds)
+        if os.path.exists(self.broken) or self.task["task"] == "cursed":
+            raise ConnectionError("the line is down")
+        self.left -= 1
+        share = sum("a" <= c <= "z" for c in text) / max(1, len(text))
+        return {"text": f"{self.left} more", "done": not self.left, "rewards": {"letters": share}, "stats": {"two": 2}}
+
+
+def environment_echo(task, turns=2, broken="", seconds=0.0):
+    """Pays for lower-case letters."""
+    return Echo(task, turns, broken, seconds)
+'''
+
+
+def play(hand, name="a", data=None, wait=True, **keys):
+    """GRPO in the environment above."""
+    plug_in(hand.engine.store.home.root, ECHO, "echo.py")
+    recipe = {"method": "grpo", "environment": "environment_echo", "num_tasks": 12, "validation_split": 0}
+    recipe |= {"num_generations": 4, "max_completion_length": 4, "max_steps": 4, "learning_rate": 1e-2} | keys
+    request = TrainRequest(archetype=name, dataset=data and hand.dataset(data), recipe=recipe)
+    run = hand.engine.jobs.submit(request).run
+    return hand.wait(run) if wait else run
+
+
+def rollouts_of(hand, run, **query):
+    found = hand.engine.store.runs.rollouts(run.run, RolloutQuery(limit=1000, **query)).rollouts
+    return sorted(found, key=lambda rollout: rollout.step)

@@ -16,7 +16,7 @@ from ...models import runtime
 from ...models.loading import Weights
 from ...schema.recipe import Recipe
 from ..fast.forward import switch_on
-from ..lora import OWN
+from ..lora import OWN, REFERENCE
 from .course import Course, Supervision
 from .dpo import Dpo
 from .grpo import Grpo
@@ -25,7 +25,6 @@ from .steered import Steered
 
 _TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
 _SAME_IN_TRL = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "optim", "seed"}
-_REFERENCE = "ref"
 
 
 def _config(weights: Weights, course: Course, scratch: Path) -> Any:
@@ -76,13 +75,13 @@ def build_trainer(model: Any, weights: Weights, course: Course, supervision: Sup
         # TRL wants one to look at, and never trains on it.
         train_dataset=Dataset.from_dict({"input_ids": [[0]]}),
         # TRL sets a pad token on it, and chat shares the original.
-        processing_class=copy.deepcopy(supervision.speaker.renderer.tokenizer),
+        processing_class=copy.deepcopy(supervision.speaker.voice.renderer.tokenizer),
     )
     trainer.remove_callback(PrinterCallback)
     # On a quantized base TRL lowers these to bfloat16, where small updates vanish and a resumed run drifts.
     for name, master in masters.items():
         model.get_parameter(name).data = master.float()
-    if _REFERENCE in model.peft_config:
+    if REFERENCE in model.peft_config:
         _settle_reference(model, masters, course.is_continued)
     if weights.device.type == "cuda" and runtime.why_no_triton():
         chunked_logprob._TRITON_AVAILABLE = False
@@ -95,14 +94,14 @@ def _settle_reference(model: Any, masters: dict[str, torch.Tensor], is_continued
     """TRL has copied the adapter, to be the reference."""
     if not is_continued:
         # A new adapter changes nothing, so the bare base is the same and quicker.
-        model.delete_adapter(_REFERENCE)
+        model.delete_adapter(REFERENCE)
         return
     for name, master in masters.items():
-        frozen = model.get_parameter(name.replace(f".{OWN}.", f".{_REFERENCE}.")).requires_grad_(False)
+        frozen = model.get_parameter(name.replace(f".{OWN}.", f".{REFERENCE}.")).requires_grad_(False)
         frozen.data = master.to(torch.float32, copy=True)
     for layer in model.modules():
-        if _REFERENCE in getattr(layer, "lora_dropout", ()):
-            layer.lora_dropout[_REFERENCE] = torch.nn.Identity()
+        if REFERENCE in getattr(layer, "lora_dropout", ()):
+            layer.lora_dropout[REFERENCE] = torch.nn.Identity()
 
 
 def _add_gates(model: Any, gate: Callable[[], None]) -> None:

@@ -1,18 +1,18 @@
 """What a trainer is given."""
 
-import math
-import random
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...rollouts.rewards import Rewards
+from ...rollouts.experience import Prompt
+from ...rollouts.selector import in_epochs
 from ...schema.recipe import Recipe
 from ..checkpoints import Checkpoints
 from ..choices import rows_in_a_step
 from ..control import Control
-from ..items import Prompt
+from ..exploring import Exploring
 from ..progress import Recorder
 from ..speaker import Speaker
 
@@ -26,7 +26,6 @@ class Course:
     training: Sequence[Any]
     validation: Sequence[Any]
     samples: Sequence[Prompt]
-    rewards: Rewards | None
     is_continued: bool
     """The reference is then the adapter as it is at the start, and otherwise the bare base."""
 
@@ -40,11 +39,12 @@ class Supervision:
     checkpoints: Checkpoints
     speaker: Speaker
     scratch: Path
+    exploring: Exploring | None
 
 
 @dataclass(frozen=True)
 class Order:
-    """Each step's items. They depend on the seed and the step alone, so a run can resume at any step."""
+    """Each step's items, as a trainer takes them."""
 
     course: Course
     steps_done: int
@@ -53,10 +53,6 @@ class Order:
         return self.course.steps
 
     def __iter__(self) -> Iterator[list[Any]]:
-        items, size = self.course.training, rows_in_a_step(self.course.recipe)
-        shuffled: list[Any] = []
-        for step in range(self.steps_done, self.course.steps):
-            epoch, place = divmod(step, math.ceil(len(items) / size))
-            if place == 0 or not shuffled:
-                shuffled = random.Random(f"{self.course.recipe.seed}/{epoch}").sample(items, len(items))
-            yield shuffled[place * size : (place + 1) * size]
+        recipe = self.course.recipe
+        steps = in_epochs(self.course.training, rows_in_a_step(recipe), recipe.seed, self.steps_done)
+        return itertools.islice(steps, self.course.steps - self.steps_done)

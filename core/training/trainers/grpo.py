@@ -1,19 +1,22 @@
-"""Group relative policy optimization, with rollouts from the batcher that serves chat."""
+"""Group relative policy optimization: TRL's loss, on experience from an explorer or from stored groups."""
 
-import copy
+import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
 import torch
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import use_adapter
 
-from ...rollouts.rewards import Scores
+from ...data.rendering import IGNORED
+from ...rollouts.experience import Experience, Track
 from ...schema.recipe import Recipe
-from ...schema.training import Rollout, RolloutKind, Spread
-from ..items import Prompt
-from ..speaker import Completion
+from ...schema.training import Rollout, Spread
+from ..items import StoredGroup
+from ..lora import REFERENCE
 from .course import Course, Supervision
 from .steered import Part, Steered, in_pieces
 
@@ -22,9 +25,13 @@ def _known(scores: Sequence[float | None]) -> list[float]:
     return [score for score in scores if score is not None]
 
 
+def _scored_elsewhere(**_: Any) -> None:
+    """TRL wants a reward function, and is never asked to roll out."""
+
+
 class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
     config = GRPOConfig
-    logged = (("kl", "kl"),)
+    logged = (("kl", "kl"), ("importance_ratio", "importance_ratio"))
 
     @staticmethod
     def options(recipe: Recipe) -> dict[str, Any]:
@@ -34,93 +41,116 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
 
     def __init__(self, course: Course, supervision: Supervision, **arguments: Any) -> None:
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-        super().__init__(course, supervision, **arguments, rollout_func=self._hand_over, reward_funcs=self._totals)
-        assert course.rewards, "a GRPO stage has rewards"
-        self._rewards = course.rewards
-        self._rolled: list[tuple[Completion, Rollout]] = []
+        super().__init__(course, supervision, **arguments, reward_funcs=_scored_elsewhere)
+        self._part: dict[str, Any] = {}
 
-    def _hand_over(self, *_: Any) -> dict[str, Any]:
-        completions = [completion for completion, _ in self._rolled]
-        ids = {"prompt_ids": [c.prompt.ids for c in completions], "completion_ids": [c.ids for c in completions]}
-        # The weights that wrote them are the ones in training, so there is nothing to correct for.
-        return {**ids, "logprobs": None}
+    def around(self, steps_done: int, folder: Path) -> contextlib.AbstractContextManager[None]:
+        exploring = self.supervision.exploring
+        return exploring.running(self.course.training, steps_done, folder) if exploring else contextlib.nullcontext()
 
-    def _totals(self, **_: Any) -> Scores:
-        return [rollout.reward for _, rollout in self._rolled]
+    def begin(self) -> None:
+        if exploring := self.supervision.exploring:
+            exploring.extras["trainer_state"] = self.state
+        super().begin()
 
-    def _roll(self, prompts: Sequence[Prompt], kind: RolloutKind, step: int) -> list[tuple[Completion, Rollout]]:
-        """Groups of sampled answers, or for validation one greedy answer each, with their rewards."""
-        recipe = self.course.recipe
-        size, temperature = (recipe.num_generations, recipe.temperature) if kind == "rollout" else (1, 0)
-        asked = [prompt for prompt in prompts for _ in range(size)]
-        answers = self.supervision.speaker.answer(
-            asked, recipe.max_completion_length, temperature, f"{recipe.seed}/{step}"
-        )
-        scores = self.supervision.control.wait_for(lambda: self._rewards.score(self._arguments(answers)))
-        rolled = []
-        for number, (answer, total) in enumerate(zip(answers, self._rewards.totals(scores), strict=True)):
-            rewards = {"reward": total, "rewards": {name: each[number] for name, each in scores.items()}}
-            rolled.append((answer, answer.record(kind, step, number // size).model_copy(update=rewards)))
-        return rolled
+    def _experience(self, rows: Sequence[StoredGroup]) -> tuple[list[list[Experience]], int]:
+        """This step's groups, and how many steps behind they are."""
+        if not (exploring := self.supervision.exploring):
+            return [row.at(self.step_in_run, number) for number, row in enumerate(rows)], 0
+        batch, state = exploring.take(self.state.global_step + 1)
+        rollouts = [one.rollout for group in batch.groups for one in group]
+        counts = {"episodes": len(rollouts), "failed_episodes": sum(bool(one.error) for one in rollouts)}
+        self.figures |= {"policy_lag": state.policy_lag, "buffer_depth": state.buffer_depth, **counts}
+        return batch.groups, state.policy_lag
 
-    def _arguments(self, answers: Sequence[Completion]) -> Mapping[str, Any]:
-        """As TRL gives them to a reward function; a copy, since a plug-in may change what it is given."""
-        prompts = [answer.prompt for answer in answers]
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-        replies = [
-            [{"role": "assistant", "content": a.text, **({"reasoning_content": a.reasoning} if a.reasoning else {})}]
-            for a in answers
+    def parts(self, rows: Sequence[Any]) -> Iterator[Part]:
+        groups, lag = self._experience(rows)
+        self.supervision.recorder.rollouts([one.rollout for group in groups for one in group])
+        self.figures |= _describe([[one.rollout for one in group] for group in groups])
+        scored = [
+            (track, advantage)
+            for group in groups
+            for one in group
+            for track in one.tracks
+            if (advantage := one.rollout.advantage) is not None
         ]
-        given = {
-            "prompts": [prompt.messages for prompt in prompts],
-            "completions": replies,
-            "completion_ids": [answer.ids for answer in answers],
-            "response": [prompt.reference for prompt in prompts],
-            "trainer_state": self.state,
-        }
-        return copy.deepcopy(columns | given)
-
-    def parts(self, rows: Sequence[Prompt]) -> Iterator[Part]:
-        self._rolled = self._roll(rows, "rollout", self.step_in_run)
-        rollouts = [rollout for _, rollout in self._rolled]
-        batch = self._generate_and_score_completions([{"prompt": ""} for _ in rollouts])
-        for rollout, advantage in zip(rollouts, batch["advantages"].tolist(), strict=True):
-            rollout.advantage = advantage
-        self.supervision.recorder.rollouts(rollouts)
-        self.figures |= self._describe(rollouts)
-        self.tokens += sum(len(answer.prompt.ids) + len(answer.ids) for answer, _ in self._rolled)
-        total = int(batch.pop("num_items_in_batch"))
+        self.tokens += sum(len(track.prompt) + len(track.ids) for track, _ in scored)
+        total = sum(sum(track.own) for track, _ in scored)
         # In order, not shuffled as TRL would, so that a group's prompt is read once.
-        for places in in_pieces(range(len(rollouts)), self.micro_batch):
-            part = {name: tensor[places[0] : places[-1] + 1] for name, tensor in batch.items()}
-            tokens = part["completion_mask"].sum()
-            yield part | {"num_items_in_batch": tokens}, int(tokens) / total
+        for piece in in_pieces(scored, self.micro_batch):
+            part = self._tensors([track for track, _ in piece], stale=lag > 0)
+            part["advantages"] = torch.tensor([advantage for _, advantage in piece], device=self.args.device)
+            yield part, int(part["num_items_in_batch"]) / total
 
-    def _describe(self, rollouts: list[Rollout]) -> dict[str, Any]:
-        totals = _known([rollout.reward for rollout in rollouts])
-        each = {name: _known([rollout.rewards[name] for rollout in rollouts]) for name in self._rewards.names}
-        groups = in_pieces(rollouts, self.course.recipe.num_generations)
-        return {
-            "reward": fmean(totals) if totals else None,
-            "reward_std": pstdev(totals) if totals else None,
-            "rewards": {
-                name: Spread(mean=fmean(scores), std=pstdev(scores)) for name, scores in each.items() if scores
-            },
-            "completion_length": fmean(rollout.tokens for rollout in rollouts),
-            "cut_off_share": fmean(rollout.cut_off for rollout in rollouts),
-            "flat_share": fmean(len(set(_known([one.reward for one in group]))) < 2 for group in groups),
+    def _tensors(self, tracks: Sequence[Track], *, stale: bool) -> dict[str, Any]:
+        before, after = max(len(track.prompt) for track in tracks), max(len(track.ids) for track in tracks)
+
+        def table(rows: Iterator[list[Any]], width: int, *, left: bool = False) -> torch.Tensor:
+            gaps = ((row, [0] * (width - len(row))) for row in rows)
+            return torch.tensor([gap + row if left else row + gap for row, gap in gaps], device=self.args.device)
+
+        part = self._part = {
+            "prompt_ids": table((track.prompt for track in tracks), before, left=True),
+            "prompt_mask": table(([1] * len(track.prompt) for track in tracks), before, left=True),
+            "completion_ids": table((track.ids for track in tracks), after),
+            "completion_mask": table(([1] * len(track.ids) for track in tracks), after),
+            "tool_mask": table((list(map(int, track.own)) for track in tracks), after),
         }
+        part["num_items_in_batch"] = part["tool_mask"].sum()
+        if self.beta:
+            with torch.no_grad(), use_adapter(self.model, REFERENCE if REFERENCE in self.model.peft_config else None):
+                part["ref_per_token_logps"] = self._logprobs()
+        if stale:
+            # Left out, TRL takes the ratio to be 1, as it is for the weights that played.
+            part["old_per_token_logps"] = table((track.logprobs for track in tracks), after)
+        return part
 
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, ids: torch.Tensor, mask: torch.Tensor, kept: int, *_: Any, **options: Any
-    ) -> Any:
-        """The reference's pass goes in micro-batches too."""
-        options["batch_size"] = self.micro_batch
-        return super()._get_per_token_logps_and_entropies(model, ids, mask, kept, **options)
+    def _logprobs(self) -> torch.Tensor:
+        """Of the present micro-batch. The output layer does not see the environment's tokens, which come out as 0."""
+        part, own = self._part, self._part["tool_mask"].bool()
+        ids, mask = (torch.cat([part[f"prompt_{x}"], part[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
+        labels = torch.full_like(ids, IGNORED)
+        labels[:, -own.shape[1] :] = part["completion_ids"].masked_fill(~own, IGNORED)
+        with self.accelerator.autocast():
+            output = self.model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True, **self._routing)
+        self._router_loss = output.aux_loss if self._routing else None
+        logprobs: torch.Tensor = output.log_probs[:, -own.shape[1] :].masked_fill(~own, 0)
+        return logprobs
+
+    @property
+    def _routing(self) -> dict[str, bool]:
+        return {"output_router_logits": True} if self.aux_loss_enabled and torch.is_grad_enabled() else {}
+
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
+        logprobs, own = self._logprobs(), self._part["tool_mask"].bool()
+        if (old := self._part.get("old_per_token_logps")) is not None:
+            self._metrics["train"]["importance_ratio"].append(float((logprobs.detach() - old)[own].exp().mean()))
+        # TRL only logs the entropies.
+        return logprobs, torch.zeros_like(logprobs), self._router_loss
 
     def validate(self) -> dict[str, float]:
-        rollouts = [rollout for _, rollout in self._roll(self.course.validation, "validation", self.step_in_run - 1)]
+        assert self.supervision.exploring, "stored groups are not validated"
+        rollouts = self.supervision.exploring.validate(self.course.validation, self.state.global_step)
         self.supervision.recorder.rollouts(rollouts)
+        self.supervision.recorder.count_validation(len(rollouts), sum(bool(rollout.error) for rollout in rollouts))
         totals = _known([rollout.reward for rollout in rollouts])
         return {"eval_reward": fmean(totals)} if totals else {}
+
+
+def _describe(groups: list[list[Rollout]]) -> dict[str, Any]:
+    rollouts = [rollout for group in groups for rollout in group if not rollout.error]
+    if not rollouts:
+        return {}
+    totals = _known([rollout.reward for rollout in rollouts])
+    names = dict.fromkeys(name for rollout in rollouts for name in rollout.rewards)
+    each = {name: _known([rollout.rewards.get(name) for rollout in rollouts]) for name in names}
+    turns = [sum(turn["role"] == "assistant" for turn in rollout.transcript) for rollout in rollouts]
+    return {
+        "reward": fmean(totals) if totals else None,
+        "reward_std": pstdev(totals) if totals else None,
+        "rewards": {name: Spread(mean=fmean(scores), std=pstdev(scores)) for name, scores in each.items() if scores},
+        "completion_length": fmean(rollout.tokens for rollout in rollouts),
+        "cut_off_share": fmean(rollout.cut_off for rollout in rollouts),
+        "flat_share": fmean(len(set(_known([one.reward for one in group]))) < 2 for group in groups),
+        "turns": fmean(turns) or None,
+    }

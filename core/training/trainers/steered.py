@@ -8,7 +8,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +28,6 @@ from .course import Course, Order, Supervision
 T = TypeVar("T")
 Part = tuple[dict[str, Any], float]
 """A micro-batch, and its share of the loss."""
-_SAMPLE_TOKENS = 64
 
 
 def in_pieces(rows: Sequence[T], size: int) -> Iterator[Sequence[T]]:
@@ -61,12 +60,16 @@ class Steered:
         """Also adds to `tokens`."""
         raise NotImplementedError
 
-    def run(self, checkpoint: Path | None, on_start: Callable[[], None]) -> bool:
+    def around(self, steps_done: int, folder: Path) -> AbstractContextManager[None]:
+        """What must run for as long as the training does."""
+        return nullcontext()
+
+    def run(self, checkpoint: Path | None, folder: Path, on_start: Callable[[], None]) -> bool:
         """Returns whether it reached the end. If not, it was halted and has saved a checkpoint."""
         self._saved, self._on_start = step_of(checkpoint) if checkpoint else 0, on_start
         self.supervision.control.finishing = False
         try:
-            with self._updating:
+            with self.around(self._saved, folder), self._updating:
                 self.train(resume_from_checkpoint=checkpoint and str(checkpoint))  # type: ignore[attr-defined]
         except HaltedError:
             self._keep_checkpoint()
@@ -92,7 +95,8 @@ class Steered:
         if self.args.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.args.device)
         averages = self.with_less_memory(lambda: self._learn(rows))
-        loss = averages.pop("loss")
+        # A step whose episodes all failed has none.
+        loss = averages.pop("loss", 0.0)
         self.figures |= averages
         require_finite("loss", loss, self.step_in_run)
         return torch.tensor(loss, device=self.args.device)
@@ -201,8 +205,7 @@ class Steered:
             require_finite("validation loss", value, recorder.in_run(step))
         if course.samples:
             self._require_sound_weights()
-            answers = self.supervision.speaker.answer(course.samples, _SAMPLE_TOKENS)
-            recorder.rollouts([one.record("sample", recorder.in_run(step), n) for n, one in enumerate(answers)])
+            recorder.rollouts(self.supervision.speaker.samples(course.samples, recorder.in_run(step)))
         recorder.validated(step, figures)
 
     def _require_sound_weights(self) -> None:

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from greenroom.core.training.fast.attention import Tree
 from greenroom.core.training.fast.packing import pack
-from greenroom.core.training.trainers.steered import Steered
 from tests.support.models import make_adapter, make_base
 
 # The window is shorter than the system prompt, and Gemma's second layer has none.
@@ -24,19 +23,6 @@ ARCHITECTURES = {
     },
 }
 SYSTEM = "You sort the post of a small town, and answer in a word or two. Never guess."
-
-
-@pytest.fixture
-def gradients(monkeypatch):
-    """Every step's, flat, before its update."""
-    found, update = [], Steered.before_update
-
-    def record(trainer):
-        found.append(torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.requires_grad]).cpu())
-        update(trainer)
-
-    monkeypatch.setattr(Steered, "before_update", record)
-    return found
 
 
 def both_paths(teach, method, **keys):

@@ -1,0 +1,65 @@
+"""The role that plays: a thread that turns tasks and weights into batches of experience."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from ..schema.errors import GreenroomError
+from .experience import Batch, Experience, Prompt
+from .relay import Relay
+from .selector import Selector
+
+if TYPE_CHECKING:
+    from ..models.adapters import Adapter
+
+Fetch = Callable[[], "Adapter"]
+"""Published weights. Fetching them may take a while, which is the explorer's."""
+Roll = Callable[["Adapter", Sequence[Prompt], int], list[list[Experience]]]
+_STEPS_JUDGED = 5
+_JOIN_SECONDS = 2
+
+
+class Explorer:
+    def __init__(
+        self, relay: Relay[Fetch], selector: Selector[Prompt], roll: Roll, steps: range, max_failed_share: float
+    ) -> None:
+        self._relay, self._selector, self._roll, self._steps = relay, selector, roll, steps
+        self._max_failed_share = max_failed_share
+        self._recent: deque[list[str | None]] = deque(maxlen=_STEPS_JUDGED)
+        self._thread = threading.Thread(target=self._run, name="explorer", daemon=True)
+        self._thread.start()
+
+    def join(self) -> None:
+        """After the relay has closed. A user's code that never returns is left behind."""
+        self._thread.join(_JOIN_SECONDS)
+
+    def _run(self) -> None:
+        try:
+            for step in self._steps:
+                tasks = self._selector.next()
+                if not self._relay.has(step):
+                    self._explore(step, tasks)
+        except BaseException as error:
+            self._relay.explorer_ended(error)
+        else:
+            self._relay.explorer_ended(None)
+
+    def _explore(self, step: int, tasks: list[Prompt]) -> None:
+        version, fetch = self._relay.weights_for(step)
+        groups = self._roll(fetch(), tasks, step)
+        for task, group in zip(tasks, groups, strict=True):
+            self._selector.tell(task, [one.rollout.reward for one in group])
+        self._recent.append([one.rollout.error for group in groups for one in group])
+        # Not at once, as a server that is restarted takes a whole step's episodes with it.
+        if len(self._recent) > 2 or step == self._steps[-1]:
+            self._require_few_failures()
+        self._relay.put(Batch(step=step, version=version, groups=groups))
+
+    def _require_few_failures(self) -> None:
+        outcomes = [error for errors in self._recent for error in errors]
+        if len(errors := list(filter(None, outcomes))) > self._max_failed_share * len(outcomes):
+            raise GreenroomError(
+                f"{len(errors):,} of the last {len(outcomes):,} episodes failed, which is more than max_failed_share "
+                f"allows. The last one: {errors[-1]}"
+            )

@@ -1,0 +1,75 @@
+"""Data that an environment makes for a run that was given none: tasks, and demonstrations to warm up on."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..rollouts.environments.protocol import Environment
+from ..rollouts.environments.registry import make_environment
+from ..rollouts.episodes import with_rules
+from ..schema.errors import InvalidInputError
+from ..schema.recipe import Recipe
+from ..schema.task import Task
+from ..schema.training import TrainRequest
+from .origin import Origin
+from .workshop import Workshop
+
+_TASKS = {"prompt": "prompt"}
+
+
+def with_data(shop: Workshop, request: TrainRequest, origin: Origin) -> tuple[TrainRequest, Origin]:
+    """The same request, with a dataset for the run and for each stage that needs one."""
+    recipe, stages = origin.recipe, origin.recipe.in_stages()
+    given = (
+        request.dataset and shop.library.open(request.dataset, request.map, Task()).kind if _plays(recipe) else "any"
+    )
+    if request.dataset is None and (lacking := [s for s in stages if not s.data and not s.recipe.environment]):
+        if len(lacking) == len(stages):
+            raise InvalidInputError("A run needs data to learn from. Give a file, or name an environment.")
+        raise InvalidInputError("Without data for the run, each stage needs data of its own or an environment.")
+    made: dict[int, dict[str, Any]] = {}
+    for number, stage in enumerate(stages):
+        # A file of tasks has nothing to imitate.
+        wants = given is None or (given == "prompts" and stage.recipe.method == "sft")
+        if wants and stage.recipe.environment and not stage.data:
+            made[number] = _make(shop, stage.recipe, origin.system_prompt)
+    last = len(stages) - 1
+    if request.dataset is None or (made and not recipe.stages):
+        own = made.pop(last, None) or {"data": stages[last].data, "map": stages[last].map or {}}
+        request = request.model_copy(update={"dataset": own["data"], "map": own["map"]})
+    if made:
+        recipe = recipe.model_copy(update={"stages": [keys | made.get(n, {}) for n, keys in enumerate(recipe.stages)]})
+    return request, replace(origin, recipe=recipe)
+
+
+def _plays(recipe: Recipe) -> bool:
+    return any(stage.recipe.environment for stage in recipe.in_stages())
+
+
+def _make(shop: Workshop, recipe: Recipe, system_prompt: str) -> dict[str, Any]:
+    assert recipe.environment, "the caller has looked"
+    environment = make_environment(recipe.environment, recipe.environment_options, shop.store.home.plugins)
+    if recipe.method == "dpo":
+        raise InvalidInputError("An environment makes no pairs for DPO. Give that stage data of its own.")
+    if recipe.method == "sft":
+        what, columns, rows = "demonstrations", {}, list(_demonstrations(environment, recipe, system_prompt))
+    else:
+        tasks = environment.tasks(recipe.num_tasks, recipe.seed)
+        what, columns = "tasks", _TASKS
+        rows = [{"prompt": task["task"], **{k: v for k, v in task.items() if k != "task"}} for task in tasks]
+    dataset = shop.library.add_rows(f"{recipe.environment} {what}", rows, Task(), listed=False)
+    return {"data": dataset.id, "map": columns}
+
+
+def _demonstrations(environment: Environment, recipe: Recipe, system_prompt: str) -> Iterator[dict[str, Any]]:
+    dice = random.Random(recipe.seed)
+    # Other tasks than GRPO's, so that the ones which it holds out are unseen.
+    for task in environment.tasks(recipe.num_tasks, recipe.seed + 1):
+        if not (messages := environment.demonstrate(task, dice)):
+            raise InvalidInputError(
+                f"The environment {recipe.environment} has no demonstrations. Give the SFT stage data of its own."
+            )
+        rules = messages[0]["content"] if messages[0]["role"] == "system" else None
+        system = with_rules(system_prompt, rules)
+        yield {"messages": [{"role": "system", "content": system}] * bool(system) + messages[rules is not None :]}

@@ -1,0 +1,121 @@
+"""The explorer and the trainer together: storage, syncing, and the death of either."""
+
+import itertools
+import threading
+
+import pytest
+
+from greenroom.core.rollouts.players import Players
+from greenroom.core.rollouts.relay import Relay
+from greenroom.core.training.trainers.steered import Steered
+from tests.support.engines import eventually
+from tests.support.models import make_base
+from tests.support.runs import at_step, jsonl, play, plug_in, rollouts_of, tensors_of
+
+
+def no_role_is_left():
+    return eventually(
+        lambda: not [thread for thread in threading.enumerate() if thread.name in ("explorer", "episode")]
+    )
+
+
+@pytest.fixture(autouse=True)
+def archetype(hand):
+    hand.set(dtype="float32")
+    hand.add("a")
+
+
+@pytest.mark.parametrize("style", ["fixed", "Dynamic_By_Explorer", "dynamic_by_trainer"])
+def test_every_storage_and_method_keeps_to_the_styles_bound(hand, style):
+    learned = []
+    for storage, method in itertools.product(("queue", "SQL", "file"), ("memory", "offline")):
+        keys = {"storage_type": storage, "sync_method": method, "sync_style": style, "sync_interval": 2}
+        run = play(hand, max_steps=6, sync_offset=1, max_staleness=2, environment_options={"turns": 1}, **keys)
+        lags = [metric.policy_lag for metric in run.metrics]
+        assert (run.error, run.episodes) == (None, run.budget.episodes) and 0 < max(lags) <= 2
+        assert all((metric.importance_ratio is None) == (metric.policy_lag == 0) for metric in run.metrics)
+        assert style != "fixed" or lags == [0, 1, 2, 1, 2, 1]
+        assert not (hand.engine.store.runs.folder(run.run) / "weights").exists()
+        learned.append(tensors_of(hand, "a"))
+    if style == "fixed":
+        assert all((other[name] - learned[0][name]).abs().max() < 1e-3 for other in learned for name in other)
+    assert no_role_is_left()
+
+
+def test_with_an_offset_the_next_batch_is_played_during_the_step(hand, monkeypatch):
+    runs, update, depths = hand.engine.store.runs, Steered.before_update, []
+
+    def wait_for_the_explorer(trainer):
+        if trainer.state.global_step < 2:
+            depths.append(eventually(lambda: runs.all()[0].exploration.buffer_depth))
+            eventually(lambda: runs.all()[0].exploration.explorer in ("waiting_sync", "stopped"))
+        update(trainer)
+
+    monkeypatch.setattr(Steered, "before_update", wait_for_the_explorer)
+    assert (play(hand, max_steps=3, sync_offset=1).error, depths) == (None, [1, 1])
+
+
+@pytest.mark.parametrize("style", ["fixed", "dynamic_by_explorer", "dynamic_by_trainer"])
+@pytest.mark.parametrize("victim", [(Players, "play"), (Steered, "before_update"), (Relay, "put")])
+def test_the_death_of_either_role_ends_the_run_and_the_other(hand, monkeypatch, style, victim):
+    original, calls = getattr(*victim), itertools.count(1)
+
+    def dying(*arguments):
+        if next(calls) == 3:
+            raise RuntimeError("struck by lightning")
+        return original(*arguments)
+
+    monkeypatch.setattr(*victim, dying)
+    run = play(hand, max_steps=50, sync_style=style, sync_offset=1, save_steps=1)
+    assert (run.status, run.step) == ("failed", 2) and "struck by lightning" in run.error
+    assert no_role_is_left() and not hand.engine.monitor.status().bases[0].busy
+
+
+@pytest.mark.parametrize(("storage", "kept"), [("queue", False), ("sql", True), ("file", True)])
+def test_experience_on_disk_outlasts_a_pause(hand, monkeypatch, storage, kept):
+    runs, played, original = hand.engine.store.runs, [], Players.play
+    monkeypatch.setattr(Players, "play", lambda *arguments: played.append(arguments[-1]) or original(*arguments))
+
+    def pause():
+        eventually(lambda: runs.all()[0].exploration.buffer_depth)
+        hand.engine.jobs.pause(runs.all()[0].run)
+
+    at_step(monkeypatch, 2, pause)
+    run = play(hand, storage_type=storage, sync_offset=1)
+    assert (run.status, run.step) == ("paused", 2) and no_role_is_left()
+    run = hand.wait(hand.engine.jobs.resume(run.run).run)
+    assert (run.status, run.episodes, played.count(3)) == ("completed", run.budget.episodes, 1 if kept else 2)
+
+
+def test_an_environment_that_hangs_cannot_keep_a_run_from_being_cancelled(hand):
+    run = play(hand, wait=False, environment_options={"seconds": 1.5, "turns": 1000}, max_turns=1000)
+    eventually(lambda: any(thread.name == "episode" for thread in threading.enumerate()))
+    hand.engine.jobs.cancel(run)
+    assert hand.wait(run).status == "cancelled" and not hand.engine.residency.unload(None).busy
+    assert no_role_is_left()
+
+
+def test_a_judge_on_another_base_is_loaded_first_and_stays_for_the_run(hand, tmp_path, monkeypatch):
+    hand.add("umpire", make_base(tmp_path / "other", seed=1, max_position_embeddings=16000))
+    busy = []
+    at_step(monkeypatch, 1, lambda: busy.extend(hand.engine.residency.unload(None).busy))
+    run = play(hand, max_steps=2, sync_offset=1, rewards=["judge"], judge_model="umpire", num_generations=2)
+    assert run.error is None and "umpire@base" in busy and run.spent.calls >= 4
+    assert any(finding.code == "weak_judge" for finding in run.findings)
+    assert all(rollout.explanation is not None and "judge" in rollout.rewards for rollout in rollouts_of(hand, run))
+
+
+def test_the_selector_rests_tasks_that_give_no_signal(hand, tmp_path):
+    source = """
+def reward_some(prompts, completion_ids, **_):
+    return [sum(ids) * ("live" in prompt[-1]["content"]) for prompt, ids in zip(prompts, completion_ids)]
+"""
+    plug_in(hand.engine.store.home.root, source)
+    tasks = jsonl(tmp_path / "tasks.jsonl", [{"prompt": f"{kind} {n}"} for kind in ("live", "dead") for n in range(2)])
+    shares = {}
+    for selector in ("shuffle", "signal"):
+        keys = {"environment": None, "rewards": ["reward_some"], "task_selector": selector, "learning_rate": 1e-6}
+        run = play(hand, data=tasks, max_steps=12, **keys)
+        assert run.episodes == run.budget.episodes == 96
+        shares[selector] = sum("dead" in rollout.prompt for rollout in rollouts_of(hand, run)) / 96
+    assert shares["shuffle"] == 0.5 and 0 < shares["signal"] <= 0.25
