@@ -70,14 +70,11 @@ class Judge:
         # Judges favour some places. Seeded by the contents, a group is the same question in whatever order it comes.
         order = sorted(range(len(group)), key=digests.__getitem__)
         random.Random(_digest(sorted(digests))).shuffle(order)
-        verdicts: dict[int, Verdict] = {}
-        for places in split(order):
-            verdicts.update(zip(places, self._compare([rollouts[place] for place in places]), strict=True))
-        return [verdicts[place] for place in range(len(group))]
-
-    def _compare(self, rollouts: Sequence[Messages]) -> list[Verdict]:
+        verdicts: dict[int, tuple[float, str]] = {}
         try:
-            return [Verdict(*verdict) for verdict in self._recall_or_ask(rollouts)]
+            for places in split(order):
+                verdicts.update(zip(places, self._recall_or_ask([rollouts[place] for place in places]), strict=True))
+            return [Verdict(*verdicts[place]) for place in range(len(group))]
         except (CapReachedError, CancelledError):
             raise
         except talk.BadReplyError as problem:
@@ -86,7 +83,8 @@ class Judge:
             if not isinstance(error, GreenroomError):
                 log.exception("The judge %s failed", self._model)
             why = f"{self._model} could not judge. {explain(error)}"
-        return [Verdict(None, f"Not scored: {why}")] * len(rollouts)
+        # All of it, or beside other rewards the part that failed would seem to have scored zero.
+        return [Verdict(None, f"Not scored: {why}")] * len(group)
 
     def _recall_or_ask(self, rollouts: Sequence[Messages]) -> list[tuple[float, str]]:
         target = Target.parse(self._model)

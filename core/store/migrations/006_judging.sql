@@ -22,3 +22,5 @@ CREATE TABLE traces (
     body TEXT NOT NULL,
     PRIMARY KEY (trace_set, place)
 );
+-- So that counting a set reads none of its text.
+CREATE INDEX trace_standings ON traces (trace_set, target, place, completed, failed, reward);

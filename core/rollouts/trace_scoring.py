@@ -1,0 +1,90 @@
+"""Rewards for the tries of one task."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..schema.errors import CancelledError, GreenroomError
+from ..schema.names import Target
+from ..schema.recipe import Recipe
+from ..schema.task import Task, abandonable
+from ..schema.traces import JUDGE, NewTraces, Trace
+from ..store.store import Store
+from .consulting import Consultant
+from .judge import Judge
+from .rewards import Rewards
+
+LARGEST_REWARD = 1e15
+"""What a trajectory can hold."""
+_NO_OPINION = "no reward had an opinion. Most need a response in the task's row to compare with."
+_Outcome = tuple[dict[str, float | None], str | None]
+"""A trace's rewards by name, and what went wrong if anything did."""
+
+
+class TraceScorer:
+    def __init__(self, store: Store, consultant: Consultant, request: NewTraces) -> None:
+        """Raises for a reward that is unknown or cannot be loaded."""
+        self._weights = dict(zip(request.rewards, request.reward_weights or [1.0] * len(request.rewards), strict=True))
+        self._rewards = self._judge = None
+        if names := [name for name in request.rewards if name != JUDGE]:
+            keys = request.model_dump(include={"reward_pattern", "reward_schema", "reward_length"})
+            recipe = Recipe.parse({**keys, "rewards": names, "max_completion_length": request.max_tokens})
+            self._rewards = Rewards(recipe, store.home.plugins)
+        if request.judge_model:
+            rubric = store.archetypes.get(request.rubric_of or Target.parse(request.targets[0]).name).rubric
+            self._judge = Judge(store, consultant, request.judge_model, rubric)
+
+    def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
+        return self._rewards.unjudged(references) if self._rewards else {}
+
+    def score(self, traces: Sequence[Trace], reference: str | None, task: Task) -> None:
+        """Fills in their rewards. Raises only if the task is stopped or a quota is spent."""
+        if not self._weights or not traces:
+            return
+        outcomes = self._computed(traces, reference, task)
+        verdicts = self._judge.score([trace.prompt + trace.messages for trace in traces]) if self._judge else []
+        for place, (trace, (rewards, problem)) in enumerate(zip(traces, outcomes, strict=True)):
+            said = None
+            if verdicts:
+                rewards[JUDGE], said = verdicts[place]
+            parts = [self._weights[name] * score for name, score in rewards.items() if score is not None]
+            if not parts and not verdicts:
+                problem = problem or _NO_OPINION
+            elif not abs(sum(parts)) <= LARGEST_REWARD:
+                problem = f"its rewards add up to {sum(parts):g}. Scale them down."
+            # Merely left out of the sum, a reward that broke down would count as a zero.
+            total = None if problem or rewards.get(JUDGE, 0) is None else sum(parts)
+            if total is not None or trace.reward is None:
+                trace.reward, trace.rewards = total, rewards
+                trace.explanation = f"Not scored: {problem}" if problem else said
+
+    def _computed(self, traces: Sequence[Trace], reference: str | None, task: Task) -> list[_Outcome]:
+        if (rewards := self._rewards) is None:
+            return [({}, None) for _ in traces]
+        arguments = _arguments(traces, reference)
+        try:
+            scores = abandonable(lambda: rewards.score(arguments), task.check, name="trace rewards", seconds=0.1)
+        except CancelledError:
+            raise
+        except GreenroomError as error:
+            if len(traces) == 1:
+                return [({}, str(error))]
+            # One odd answer that a plug-in chokes on must not cost the others their scores.
+            return [outcome for trace in traces for outcome in self._computed([trace], reference, task)]
+        return [({name: each[place] for name, each in scores.items()}, None) for place in range(len(traces))]
+
+
+def _arguments(traces: Sequence[Trace], reference: str | None) -> dict[str, Any]:
+    """As in GRPO, with the answer as the completion, so that a reward written for one serves the other."""
+    given = {
+        "prompts": [trace.prompt for trace in traces],
+        "completions": [[{"role": "assistant", "content": trace.answer}] for trace in traces],
+        # Another server gives only their number.
+        "completion_ids": [[None] * trace.tokens for trace in traces],
+        "response": [reference] * len(traces),
+        "trainer_state": None,
+        "transcripts": [trace.messages for trace in traces],
+        "turns": [trace.turns for trace in traces],
+        "completed": [trace.completed for trace in traces],
+    }
+    return copy.deepcopy({name: [trace.source.get(name) for trace in traces] for name in traces[0].source} | given)
