@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..schema.backends import Backend
+from ..client.budget import describe_terms
+from ..schema.backends import QUOTA_PRESETS, Backend, Terms
+from ..schema.errors import InvalidInputError
 from . import output
 from .common import NameArgument, connect, group
 
@@ -23,10 +25,22 @@ FolderOption = Annotated[
     str | None, typer.Option(metavar="DIR", help="Where vLLM sees the home's versions folder, if elsewhere.")
 ]
 SwitchOption = Annotated[bool | None, typer.Option("--on/--off", help="One that is off is never called.")]
+LimitOption = Annotated[int | None, typer.Option(metavar="N", help="The provider's quota. 0 is none.")]
+PriceOption = Annotated[float | None, typer.Option(metavar="DOLLARS", help="For a million tokens.")]
+QuotaOption = Annotated[
+    str | None, typer.Option(metavar="PRESET", help=f"All four limits at once: {', '.join(QUOTA_PRESETS)}.")
+]
 
 
 def _given(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
+
+
+def _terms(preset: str | None, *values: float | None) -> dict[str, Any]:
+    """`values` are in the order of `Terms`, and win over the preset."""
+    if preset is not None and preset not in QUOTA_PRESETS:
+        raise InvalidInputError(f"There is no quota preset {preset!r:.80}. There is: {', '.join(QUOTA_PRESETS)}.")
+    return QUOTA_PRESETS.get(preset or "", {}) | _given(**dict(zip(Terms.model_fields, values, strict=True)))
 
 
 def _report(found: Backend, done: str) -> None:
@@ -45,7 +59,8 @@ def _table(backends: list[Backend]) -> str:
         for b in backends
     )
     listing = output.table(["Name", "Kind", "State", "Address", "Model", "Key", "Adapters"], rows)
-    return "\n\n".join([listing, *(b.problem for b in backends if b.problem)])
+    terms = (f"{b.name}: {words}." for b in backends if (words := describe_terms(b)))
+    return "\n\n".join([listing, *terms, *(b.problem for b in backends if b.problem)])
 
 
 @backend.command("list")
@@ -64,9 +79,19 @@ def add(
     timeout: TimeoutOption = None,
     versions_folder: FolderOption = None,
     enabled: SwitchOption = None,
+    quota: QuotaOption = None,
+    requests_per_minute: LimitOption = None,
+    tokens_per_minute: LimitOption = None,
+    requests_per_day: LimitOption = None,
+    tokens_per_day: LimitOption = None,
+    input_price: PriceOption = None,
+    output_price: PriceOption = None,
 ) -> None:
     """Add a server, and probe it. Archetypes use it through `archetype edit --backend`."""
     fields = _given(model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    fields |= _terms(
+        quota, requests_per_minute, tokens_per_minute, requests_per_day, tokens_per_day, input_price, output_price
+    )
     made = connect().add_backend(name, url, kind=kind, **fields)
     _report(made, f"Added {made.name}.")
 
@@ -79,9 +104,19 @@ def edit(
     timeout: TimeoutOption = None,
     versions_folder: FolderOption = None,
     enabled: SwitchOption = None,
+    quota: QuotaOption = None,
+    requests_per_minute: LimitOption = None,
+    tokens_per_minute: LimitOption = None,
+    requests_per_day: LimitOption = None,
+    tokens_per_day: LimitOption = None,
+    input_price: PriceOption = None,
+    output_price: PriceOption = None,
 ) -> None:
     """Change a backend. `backend edit groq --on` turns the hosted fallback on."""
     changes = _given(url=url, model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    changes |= _terms(
+        quota, requests_per_minute, tokens_per_minute, requests_per_day, tokens_per_day, input_price, output_price
+    )
     if not changes:
         raise typer.BadParameter("Give something to change, such as --url or --off.")
     changed = connect().edit_backend(name, **changes)

@@ -18,6 +18,14 @@ VLLM_URL = "http://localhost:9001/v1"
 HOSTED_URL = "https://api.groq.com/openai/v1"
 HOSTED_MODEL = "llama-3.1-8b-instant"
 TIMEOUT_SECONDS = 30
+QUOTA_PRESETS = {
+    "mindflayer": {
+        "requests_per_minute": 500,
+        "tokens_per_minute": 200_000,
+        "requests_per_day": 10_000,
+        "tokens_per_day": 2_000_000,
+    }
+}
 
 Kind = Literal["openai", "vllm", "hosted"]
 State = Literal["up", "down", "busy", "off", "unknown"]
@@ -81,9 +89,33 @@ Url = Annotated[str, AfterValidator(clean_url)]
 Order = Annotated[list[str], AfterValidator(_clean_order)]
 Timeout = Annotated[float, Field(gt=0, le=3600)]
 Text = Annotated[str, Field(max_length=2000), AfterValidator(str.strip)]
+Limit = Annotated[int, Field(ge=0, le=10**15)]
+Price = Annotated[float, Field(ge=0, le=10**6)]
 
 
-class NewBackend(Input):
+class Terms(Record):
+    """A provider's quota and prices. 0 is none."""
+
+    requests_per_minute: Limit = 0
+    tokens_per_minute: Limit = 0
+    requests_per_day: Limit = 0
+    tokens_per_day: Limit = 0
+    input_price: Price = Field(default=0, description="Dollars for a million tokens of prompt.")
+    output_price: Price = Field(default=0, description="Dollars for a million tokens of reply.")
+
+    @property
+    def has_quota(self) -> bool:
+        return any((self.requests_per_minute, self.tokens_per_minute, self.requests_per_day, self.tokens_per_day))
+
+    @property
+    def has_prices(self) -> bool:
+        return bool(self.input_price or self.output_price)
+
+    def cost(self, prompt_tokens: float, reply_tokens: float) -> float:
+        return (prompt_tokens * self.input_price + reply_tokens * self.output_price) / 10**6
+
+
+class NewBackend(Terms, Input):
     name: BackendName
     kind: Literal["openai", "vllm"] = Field(default="openai", description="openai is any OpenAI-compatible server.")
     url: Url | None = Field(default=None, description="Left out for vLLM: port 9001 of the engine's machine.")
@@ -101,6 +133,12 @@ class BackendChanges(Input):
     timeout_seconds: Timeout | None = None
     versions_folder: Text | None = None
     enabled: bool | None = None
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    requests_per_day: Limit | None = None
+    tokens_per_day: Limit | None = None
+    input_price: Price | None = None
+    output_price: Price | None = None
 
 
 class BackendKey(Input):
@@ -111,7 +149,7 @@ class ProbeRequest(Input):
     name: BackendName | None = Field(default=None, description="Left out: every backend that is on.")
 
 
-class BackendSetup(Record):
+class BackendSetup(Terms):
     name: str
     kind: Kind
     url: str
@@ -133,6 +171,8 @@ class Backend(BackendSetup):
     adapters: list[str] = Field(default=[], description="The versions that are pushed to it now, as NAME@VERSION.")
     requests: int = Field(default=0, description="Answered since the engine started.")
     failures: int = 0
+    day_requests: int = Field(default=0, description="In the last 24 hours, counted while it has a quota.")
+    day_tokens: int = 0
     key_source: str | None = Field(default=None, description="'keyring', or the variable that gives the key.")
     key_variable: str = Field(description="The environment variable that can give its key.")
     from_settings: bool = Field(default=False, description="Its address is a setting, so it cannot be removed.")

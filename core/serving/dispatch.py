@@ -4,13 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from ..schema.backends import LOCAL, Entry
+from ..schema.backends import LOCAL, Entry, Terms
+from ..schema.budget import CapReachedError
 from ..schema.chat import Reply
 from ..schema.errors import CancelledError, DamagedError, GreenroomError, InvalidInputError, UnavailableError
 from ..schema.names import Target
 from ..schema.task import Task
+from ..store.spending import SpendingStore
 from ..store.store import Store
 from . import local
+from .metering import Call, RunCapError, Tokens
 from .question import Question
 from .remote.answering import Answering
 from .remote.registry import Registry
@@ -35,12 +38,14 @@ def first_able(
         except GreenroomError as error:
             # What the engine itself calls a mistake is not sent on to someone else's server.
             mistake = entry.backend == LOCAL and isinstance(error, InvalidInputError)
-            if begun() or mistake or isinstance(error, CancelledError) or len(order) == 1:
+            if begun() or mistake or isinstance(error, CancelledError | RunCapError) or len(order) == 1:
                 raise
             # Without its traceback, whose frames could keep a model in memory.
             failures.append((entry, type(error)(str(error))))
     refused = all(isinstance(error, InvalidInputError) for _, error in failures)
-    raise (InvalidInputError if refused else UnavailableError)(f"No backend of {name} can answer. {_reasons(failures)}")
+    spent = any(isinstance(error, CapReachedError) for _, error in failures)
+    kind = CapReachedError if spent else InvalidInputError if refused else UnavailableError
+    raise kind(f"No backend of {name} can answer. {_reasons(failures)}")
 
 
 def _reasons(failures: list[tuple[Entry, GreenroomError]]) -> str:
@@ -53,6 +58,7 @@ class Dispatcher:
         self._store = store
         self._router = router
         self._registry = registry
+        SpendingStore(store.database, store.runs).settle_abandoned()
 
     def reply(self, target: Target, question: Question, task: Task) -> Reply:
         begun = False
@@ -66,7 +72,7 @@ class Dispatcher:
 
         def ask(entry: Entry, route: Route, last: bool) -> Reply:
             if entry.backend == LOCAL:
-                return local.generate(self._router, route, watched, task)
+                return self._locally(route, watched, task)
             return Answering(self._store, self._registry, entry, target, task, last).reply(route, watched)
 
         def attempt(entry: Entry, route: Route, last: bool) -> Reply:
@@ -80,3 +86,11 @@ class Dispatcher:
                 return ask(entry, base.because(f"The base answers, because {error}"), last)
 
         return first_able(self._store, self._router.resolve(target), attempt, lambda: begun)
+
+    def _locally(self, route: Route, question: Question, task: Task) -> Reply:
+        prompt = (route.system_prompt, question.messages, question.prompt, question.tools)
+        most = Tokens.at_most(prompt, question.sampling.max_tokens or self._store.settings.current.max_tokens)
+        with question.meter(call := Call(most, Terms())):
+            reply = local.generate(self._router, route, question, task)
+            call.sent, call.used = True, Tokens(reply.prompt_tokens, reply.tokens)
+        return reply

@@ -1,11 +1,13 @@
 """What any backend is asked."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.dialects.messages import Messages, Tools
 from ..schema.chat import Reply, Sampling
+from .metering import Meter
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Question:
     interactive: bool = True
     on_start: Callable[[Reply], None] = lambda _: None
     """Hears who answers, once, before any text. From then on no other backend takes over."""
+    meter: Meter = nullcontext
 
     @property
     def callable_tools(self) -> Tools:

@@ -2,6 +2,7 @@
 
 from ..schema.backends import HOSTED, HOSTED_MODEL, VLLM, BackendSetup, clean_url
 from .database import Database
+from .quotas import QuotaStore
 from .settings import SettingsStore
 
 
@@ -9,6 +10,7 @@ class BackendStore:
     def __init__(self, database: Database, settings: SettingsStore) -> None:
         self._database = database
         self._settings = settings
+        self.use = QuotaStore(database)
         self._read()
 
     def _read(self) -> None:
@@ -45,4 +47,5 @@ class BackendStore:
 
     def remove(self, name: str) -> None:
         self._database.execute("DELETE FROM backends WHERE name = ?", name)
+        self.use.forget(name)
         self._read()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 from ...schema.backends import Entry
 from ...schema.chat import Reply
@@ -10,6 +11,7 @@ from ...schema.names import Target
 from ...schema.status import LoadedArchetype
 from ...schema.task import Task
 from ...store.store import Store
+from ..metering import Call, Tokens
 from ..question import Question
 from ..routes import Route
 from .adapters import Pushed
@@ -79,8 +81,11 @@ class Answering:
             reading = Reading(part.heading(server), part.card.id, question, self._task, self._count)
 
             body["model"] = pushed.name if pushed else part.card.id
+            prompt = [body[key] for key in ("messages", "prompt", "tools", "response_format") if key in body]
+            most = Tokens.at_most(prompt, question.sampling.max_tokens or settings.max_tokens)
+            admit = partial(self._admit, question, most, reading)
             try:
-                server.send(path, body, self._task, reading.hear, reading.begun)
+                server.send(path, body, self._task, reading.hear, reading.begun, admit)
                 if not reading.finish:
                     raise ExchangeError("ended its stream before the reply was finished", status=200)
             except CancelledError:
@@ -97,6 +102,23 @@ class Answering:
             reply = reading.reply(reading.finish or "cancelled")
         server.requests += 1
         return reply
+
+    @contextlib.contextmanager
+    def _admit(self, question: Question, most: Tokens, reading: Reading) -> Iterator[None]:
+        call, urgent = Call(most, self._server.setup), question.interactive
+        # Someone who is waiting would rather have the next backend's answer.
+        quota = self._remote.quota.admit(
+            call, lambda: self._server.setup, self._task, urgent=urgent, patient=self._last or not urgent
+        )
+        with question.meter(call), quota:
+            call.sent, refused = True, False
+            try:
+                yield
+            except ExchangeError as error:
+                refused = error.status in range(400, 500)
+                raise
+            finally:
+                call.used = Tokens(0, 0) if refused else reading.used
 
     def _broken(self, error: ExchangeError, reading: Reading) -> Exception:
         explained = self._server.failed(error)

@@ -11,6 +11,7 @@ from ...schema.chat import Reply, ToolCall
 from ...schema.errors import UnavailableError
 from ...schema.events import Delta, TokenChance
 from ...schema.task import Task
+from ..metering import Tokens
 from ..question import Question
 from ..reasoning import Reasoning
 from .chunks import CallPiece, Choice, Chunk, Piece, Usage
@@ -42,6 +43,14 @@ class Reading:
 
     def begun(self) -> bool:
         return self._first is not None
+
+    @property
+    def used(self) -> Tokens | None:
+        """Only by the server's own word, and only at the end: some send running counts."""
+        prompt, reply = self._usage.prompt_tokens, self._usage.completion_tokens
+        if not self.finish or prompt is None or reply is None or not 0 <= min(prompt, reply) <= prompt + reply < 2**40:
+            return None
+        return Tokens(prompt, reply)
 
     def hear(self, line: bytes) -> bool:
         self._task.check()

@@ -22,6 +22,7 @@ from ...schema.task import Task
 from ...store.keys import key_variable
 from ...store.store import Store
 from .adapters import Adapters, Pushed
+from .quota import Quota
 from .server import Finding, Server
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 class Remote(NamedTuple):
     server: Server
     adapters: Adapters
+    quota: Quota
 
 
 class Registry:
@@ -40,24 +42,35 @@ class Registry:
         self._lock = threading.Lock()
         self._editing = threading.Lock()
         self._remotes: dict[str, Remote] = {}
+        use = store.backends.use
+        self._quotas = {name: self._new_quota(name, use.last_day(name, clock())) for name in use.backends()}
+        """They outlast a change of address, and being turned off."""
         self._outgoing: list[Remote] = []
         """Removed, moved or turned off, with their adapters still to unload."""
         self._tending: dict[Remote, threading.Thread] = {}
         self._reconciled: dict[str, Finding] = {}
         self._closing = Task()
 
+    def _new_quota(self, name: str, earlier: list[tuple[float, int]]) -> Quota:
+        return Quota(name, earlier, self._store.backends.use, self._now)
+
+    def _now(self) -> float:
+        return self.clock()
+
     def _current(self) -> dict[str, Remote]:
         """Brought into line with the store at each use, since a change of settings is a change here too."""
         with self._lock:
             before, self._remotes = dict(self._remotes), {}
             for name, setup in self._store.backends.all().items():
+                if name not in self._quotas:
+                    self._quotas[name] = self._new_quota(name, [])
                 old = before[name].server.setup if name in before else None
                 if old and (old.url, old.kind, old.enabled) == (setup.url, setup.kind, setup.enabled):
                     self._remotes[name] = before.pop(name)
                     self._remotes[name].server.setup = setup
                 else:
                     server = Server(setup, self._store.keys, self._store.feed.note, self.clock)
-                    self._remotes[name] = Remote(server, Adapters(server, self._store, self.clock))
+                    self._remotes[name] = Remote(server, Adapters(server, self._store, self.clock), self._quotas[name])
             self._outgoing += before.values()
             return self._remotes
 
@@ -81,6 +94,7 @@ class Registry:
     def _describe(self, remote: Remote) -> Backend:
         server, finding = remote.server, remote.server.finding
         state, problem = server.health
+        day_requests, day_tokens = remote.quota.last_day()
         return Backend(
             **server.setup.model_dump(),
             state=state,
@@ -91,6 +105,8 @@ class Registry:
             adapters=sorted(pushed.label for pushed in remote.adapters.loaded()),
             requests=server.requests,
             failures=server.failures,
+            day_requests=day_requests,
+            day_tokens=day_tokens,
             key_source=self._store.keys.source(server.setup),
             key_variable=key_variable(server.name),
             from_settings=server.name in self._store.backends.addresses_in_settings(),
@@ -170,6 +186,7 @@ class Registry:
                     raise ConflictError(f"{name} is a backend of {', '.join(users)}. Take it off their lists first.")
                 store.backends.remove(name)
             self._see_off()
+            self._quotas.pop(name, None)
             store.feed.note("backend", f"Removed the backend {name}.")
             if setup.key_stored:
                 try:

@@ -184,8 +184,9 @@ class Server:
         task: Task,
         listener: Listener = lambda _: False,
         begun: Callable[[], bool] = lambda: False,
+        admit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        """Tried again after a failure that may pass, unless the answer has `begun`."""
+        """Tried again after a failure that may pass, unless the answer has `begun`. `admit` is around each try."""
         url, patience, heard = self.setup.url + path, self.setup.timeout_seconds, 0.0
 
         def hear(line: bytes) -> bool:
@@ -201,9 +202,11 @@ class Server:
                 raise SilenceError(patience)
 
         for attempt in range(1, ATTEMPTS + 1):
-            key, heard = self._credential(task), self._clock()
+            key = self._credential(task)
             try:
-                exchange(url, key, body, check, QUEUE_FACTOR * patience, hear)
+                with admit():
+                    heard = self._clock()
+                    exchange(url, key, body, check, QUEUE_FACTOR * patience, hear)
                 return
             except ExchangeError as error:
                 wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait

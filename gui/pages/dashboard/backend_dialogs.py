@@ -1,26 +1,36 @@
 """The dialogs that add or change a backend, and that take its key."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from greenroom.core.client import Client
-from greenroom.core.schema.backends import HOSTED_MODEL, VLLM_URL, Backend, Kind, NewBackend
+from greenroom.core.client.budget import describe_terms
+from greenroom.core.schema.backends import HOSTED_MODEL, QUOTA_PRESETS, VLLM_URL, Backend, Kind, NewBackend
 
 from ...context import Context
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, line_edit
 from ...widgets.dialog import Dialog
-from ...widgets.form import FieldInput, captioned, side_by_side
-from ...widgets.layout import frame, row
+from ...widgets.form import FieldInput, Fold, captioned, side_by_side
+from ...widgets.layout import column, frame, row
 
 KINDS: dict[Kind, str] = {"openai": "OpenAI-compatible", "vllm": "vLLM", "hosted": "Hosted"}
 _ABOUT: dict[Kind, str] = {
     "openai": "Such as llama-server, Ollama or LM Studio. It answers with its own model, so this is how to use GGUF.",
     "vllm": "It is sent each version’s adapter. Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True.",
     "hosted": "While it is on, the archetypes that list it may send their conversations to this address.",
+}
+_TERMS = {
+    "requests_per_minute": "Requests a minute",
+    "tokens_per_minute": "Tokens a minute",
+    "requests_per_day": "Requests a day",
+    "tokens_per_day": "Tokens a day",
+    "input_price": "$ for a million tokens in",
+    "output_price": "$ for a million tokens out",
 }
 
 
@@ -73,15 +83,21 @@ class BackendDialog(_Saving):
         model = FieldInput(NewBackend, "model", "Model", unset="The one that the server has")
         timeout = FieldInput(NewBackend, "timeout_seconds", "Time-out (s)")
         folder = FieldInput(NewBackend, "versions_folder", "Versions folder", unset="The same path as for the engine")
-        self._fields = (self._url, model, timeout, folder)
+        self._terms = [FieldInput(NewBackend, key, title) for key, title in _TERMS.items()]
+        self._fields = (self._url, model, timeout, folder, *self._terms)
+        pairs = (side_by_side(*self._terms[at : at + 2]) for at in range(0, len(self._terms), 2))
+        presets = (Button(f"Use the {name} quota", partial(self._fill_quota, name)) for name in QUOTA_PRESETS)
+        terms = Fold("Quota and prices", column(*pairs, row(*presets, None)))
+        terms.summary.setText(describe_terms(backend) if backend else "")
+        for field in self._terms:
+            field.set_placeholder("None")
         self._about = Label(kind="small", wrap=True)
         self._folder_row = frame(captioned("Greenroom’s versions folder, as the server sees it", folder))
         kind = captioned("Kind", self._kind)
         kind.setAlignment(Qt.AlignmentFlag.AlignTop)
         identity = frame(row((captioned("Name", self._name), 1), (kind, 1), gap=PAD))
-        self.fill(
-            identity, self._about, captioned("Address", self._url), side_by_side(model, timeout), self._folder_row, None
-        )
+        address = captioned("Address", self._url)
+        self.fill(identity, self._about, address, side_by_side(model, timeout), self._folder_row, terms, None)
         identity.setVisible(backend is None)
         if backend:
             for field in self._fields:
@@ -92,6 +108,12 @@ class BackendDialog(_Saving):
             field.edited.connect(self.enable)
         self._kind.activated.connect(self._draw)
         self._draw()
+
+    def _fill_quota(self, preset: str) -> None:
+        for field in self._terms:
+            if field.name in QUOTA_PRESETS[preset]:
+                field.set(QUOTA_PRESETS[preset][field.name])
+        self.enable()
 
     def _draw(self) -> None:
         kind = self._kind.value

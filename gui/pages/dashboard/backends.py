@@ -6,6 +6,7 @@ from functools import partial
 from PySide6.QtWidgets import QFrame
 
 from greenroom.core.client import Client
+from greenroom.core.client.budget import describe_terms
 from greenroom.core.schema.backends import Backend, State
 
 from ...context import Context
@@ -32,6 +33,11 @@ def _address(backend: Backend) -> str:
     return joined(backend.url, backend.model or ", ".join(backend.models))
 
 
+def _day_share(b: Backend) -> float | None:
+    pairs = ((b.day_requests, b.requests_per_day), (b.day_tokens, b.tokens_per_day))
+    return max((used / limit for used, limit in pairs if limit), default=None)
+
+
 _COLUMNS: list[Column[Backend]] = [
     Column("Backend", lambda b: b.name, icon=lambda b: ("dot", STATE_TONES[b.state])),
     Column("Kind", lambda b: KINDS[b.kind]),
@@ -46,6 +52,7 @@ _COLUMNS: list[Column[Backend]] = [
     ),
     Column("Replies", lambda b: f"{b.requests:,}", figure=lambda b: b.requests),
     Column("Failed", lambda b: f"{b.failures:,}", figure=lambda b: b.failures),
+    Column("Day's quota", lambda b: number(_day_share(b), "{:.0%}"), figure=_day_share, tip=describe_terms),
 ]
 
 

@@ -1,0 +1,78 @@
+"""Keeps a run's calls to other models within its recipe's caps, and counts them."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ..schema.budget import BudgetKeys, Spent, dollars
+from ..schema.errors import ConflictError
+from ..schema.task import Task
+from ..schema.training import Run
+from ..serving.metering import Call, RunCapError, Tokens
+from ..store.spending import SpendingStore
+from ..store.store import Store
+
+_POLL_SECONDS = 0.05
+
+
+def amount(what: str, value: float) -> str:
+    """`what` is calls, tokens or cost."""
+    return dollars(value) if what == "cost" else f"{value:,.0f} {what}"
+
+
+def caps_of(keys: BudgetKeys) -> dict[str, float]:
+    """Those that are set, by the field of `Spent` that each limits."""
+    return {key.removeprefix("cap_"): cap for key in BudgetKeys.model_fields if (cap := getattr(keys, key))}
+
+
+def change_caps(store: Store, number: int, caps: BudgetKeys) -> Run:
+    """Keys that were left out stay as they are."""
+    changes = caps.model_dump(exclude_unset=True)
+    with store.database.transaction():
+        run = store.runs.get(number)
+        if not run.resumable:
+            advice = "Pause it first." if run.active else "Set them on a new run."
+            raise ConflictError(f"Run {number} is {run.status}, so its caps cannot be changed. {advice}")
+        for key, value in changes.items():
+            if value != getattr(run.recipe, key):
+                store.runs.log(number, f"{key} was {'lifted' if value is None else f'set to {value:,}'}.")
+        return store.runs.update(number, recipe=run.recipe.model_copy(update=changes))
+
+
+class Caps:
+    """Its state is all in the store, so any number of these may serve one run."""
+
+    def __init__(self, store: Store, run: int, task: Task) -> None:
+        self._store, self._run, self._task = store, run, task
+        self._spending = SpendingStore(store.database, store.runs)
+
+    @contextlib.contextmanager
+    def meter(self, call: Call) -> Iterator[None]:
+        while (hold := self._hold(_priced(call, call.most))) is None:
+            self._task.stop.wait(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._spending.settle(self._run, hold, _priced(call, call.counted) if call.sent else Spent())
+
+    def _hold(self, most: Spent) -> int | None:
+        """None while it depends on calls under way, which mostly take far less than is held for them."""
+        self._task.check()
+        with self._store.database.transaction():
+            run, held, room = self._store.runs.get(self._run), self._spending.held(self._run), True
+            for what, cap in caps_of(run.recipe).items():
+                spent, needed = getattr(run.spent or Spent(), what), getattr(most, what)
+                if needed and spent + needed > cap:
+                    raise RunCapError(self._explain(what, cap, spent, needed))
+                room &= not needed or spent + getattr(held, what) + needed <= cap
+            return self._spending.hold(self._run, most) if room else None
+
+    def _explain(self, what: str, cap: float, spent: float, needed: float) -> str:
+        ahead = "" if what == "calls" else f", and the next call could take {amount(what, needed)}"
+        return (
+            f"Run {self._run} has reached its cap of {amount(what, cap)}: it has spent {amount(what, spent)}{ahead}. "
+            f"Raise the cap and go on, as with `greenroom run resume {self._run} --set cap_{what}=N`."
+        )
+
+
+def _priced(call: Call, tokens: Tokens) -> Spent:
+    return Spent(calls=1, tokens=tokens.total, cost=call.terms.cost(*tokens), unreported_calls=call.used is None)
