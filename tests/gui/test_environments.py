@@ -16,8 +16,7 @@ def test_episodes_are_played_by_hand(shared_home, user):
     user.click("Send")
     user.sees("You are caught.")
     assert "<b>I am innocent.</b>" in user.text()
-    assert user.named("anti_hack").text() == user.named("Reward").text() == "-0.15"
-    assert user.named("suspicion").text() == "4"
+    assert all(map(user.named, ("anti_hack: -0.15", "Reward: -0.15", "suspicion: 4")))
     assert not user.offers("Send")
 
     user.pick("Environment", "market")
@@ -35,4 +34,4 @@ def test_episodes_are_played_by_hand(shared_home, user):
     user.click("Start an episode")
     user.sees("Your guess?")
     user.type("Your turn", str(random.Random(0).randrange(10)), enter=True)
-    assert user.named("tries_left").text() == "4"
+    assert user.named("tries_left: 4")

@@ -29,7 +29,6 @@ class EpisodeView(QWidget):
         super().__init__()
         self._task, self._state = Line(kind="strong"), Label(kind="badge")
         self._total = Label(kind="figure")
-        self._total.setAccessibleName("Reward")
         self._turns, self._numbers = column(gap=12), grid()
         area = scrolling(column(self._turns, None, margin=(0, 0, GAP, 0)))
         self._tail = Tail(area.verticalScrollBar())
@@ -41,6 +40,7 @@ class EpisodeView(QWidget):
         state = ("Your turn", "accent") if live else ("Finished", "") if played.done else ("Not finished", "warning")
         self._state.say(*state)
         self._total.setText(_figure(played.reward))
+        self._total.setAccessibleName(f"Reward: {self._total.text()}")
         clear(self._turns)
         for turn in played.turns:
             self._turns.addWidget(_turn(turn, played.done and turn is played.turns[-1]))
@@ -52,7 +52,7 @@ class EpisodeView(QWidget):
                 self._numbers.addWidget(Label(title, "strong"), line, 0)
             for place, (name, value) in enumerate(numbers.items()):
                 figure = Label(_figure(value))
-                figure.setAccessibleName(name)
+                figure.setAccessibleName(f"{name}: {figure.text()}")
                 cell = frame(column(Line(name, "small"), figure, gap=0))
                 self._numbers.addWidget(cell, line + place // ACROSS, 1 + place % ACROSS)
             line += -(-len(numbers) // ACROSS)

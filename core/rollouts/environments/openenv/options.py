@@ -14,7 +14,7 @@ _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 class OpenEnvOptions(Input):
     url: str = Field(description="The server, such as http://127.0.0.1:8000.")
     system: str = Field(default="", description="The rules, as the policy is told them.")
-    action_field: str = Field(default="message", description="The action's field for a reply. *: a reply is its JSON.")
+    action_field: str = Field(default="message", description="The field for a reply, or * if a reply is JSON.")
     action_extras: dict[str, Any] = Field(default={}, description="Further fields of every action.")
     text_fields: list[str] = Field(default=[], description="What the policy sees. Left out: every text field.")
     stats_fields: list[str] = Field(default=[], description="Kept as statistics. Left out: every number.")
