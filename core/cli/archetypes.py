@@ -22,6 +22,7 @@ BackendOption = Annotated[
     list[str] | None,
     typer.Option("--backend", metavar="BACKEND[=MODEL]", help="Who answers: local, or a backend. Repeat it, in order."),
 ]
+RecordingOption = Annotated[bool | None, typer.Option(help="Keep what it answers on /v1 as trajectories.")]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="traits, rubric or priority_metrics, as a TOML value."),
@@ -47,6 +48,7 @@ def add(
     description: DescriptionOption = None,
     context_length: ContextOption = None,
     backends: BackendOption = None,
+    recording: RecordingOption = None,
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
@@ -58,6 +60,7 @@ def add(
         description=description,
         context_length=context_length,
         backends=backends,
+        recording=recording,
     )
     made = connect().add_archetype(name, adapter=adapter, **fields)
     where = f"{made.base} ({made.quantization})" if made.runs_here else ", ".join(made.backends)
@@ -73,6 +76,7 @@ def edit(
     description: DescriptionOption = None,
     context_length: ContextOption = None,
     backends: BackendOption = None,
+    recording: RecordingOption = None,
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
@@ -84,6 +88,7 @@ def edit(
         description=description,
         context_length=context_length,
         backends=backends,
+        recording=recording,
     )
     if not changes:
         raise typer.BadParameter("Give something to change, such as --system-prompt.")
@@ -131,6 +136,7 @@ def _describe(found: Archetype) -> str:
         "Description": found.description,
         "Base" if found.runs_here else "Base, for training": f"{found.base} ({found.quantization})",
         "Backends": ", ".join(found.backends),
+        "Recording": found.recording and "on, for /v1",
         "Context": found.context_length,
         "System prompt": found.system_prompt,
         "Traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),

@@ -32,9 +32,14 @@ def _describe(found: Conversation, *, reasoning: bool = False) -> str:
         for side in turn.sides or [turn]:
             followed = side.id == turn.id
             standing = "picked" if side.picked else "continued from" if followed and turn.sides else None
-            parts.append(
-                _describe_turn(side, [standing, f"in place of {others}" if followed and others else None], reasoning)
-            )
+            notes = [
+                standing,
+                side.thumb and f"thumb {side.thumb}",
+                f"in place of {others}" if followed and others else None,
+            ]
+            parts.append(_describe_turn(side, notes, reasoning))
+            if side.correction is not None:
+                parts.append(f"Your correction of #{side.id}\n{side.correction}")
     return "\n\n".join(parts)
 
 
@@ -138,6 +143,26 @@ def pick(number: IdArgument, turn: TurnArgument) -> None:
 
 
 @conversation.command()
+def rate(
+    number: IdArgument,
+    turn: TurnArgument,
+    thumb: Annotated[Literal["up", "down", "none"], typer.Argument(metavar="up|down|none")],
+) -> None:
+    """Give a reply a thumb, which makes it a scored trajectory."""
+    found = connect().rate_reply(number, turn, None if thumb == "none" else thumb)
+    output.result(found, f"#{turn} has {'no thumb' if thumb == 'none' else f'a thumb {thumb}'}.")
+
+
+@conversation.command()
+def correct(
+    number: IdArgument, turn: TurnArgument, text: Annotated[str, typer.Argument(help="An empty one takes it back.")]
+) -> None:
+    """Say what a reply should have been, which makes an example for SFT and a pair for DPO."""
+    found = connect().correct_reply(number, turn, text or None)
+    output.result(found, f"#{turn} has {'a' if text else 'no'} correction.")
+
+
+@conversation.command()
 def restore(number: IdArgument, turn: TurnArgument) -> None:
     """Bring back a replaced turn, with all that followed it."""
     found = connect().restore_turn(number, turn)
@@ -169,6 +194,6 @@ def rename(number: IdArgument, title: str) -> None:
 
 @conversation.command()
 def remove(number: IdArgument) -> None:
-    """Delete one, with its replaced turns and its picks."""
+    """Delete one, with its replaced turns and its feedback."""
     connect().delete_conversation(number)
     output.result({"removed": number}, f"Removed conversation {number}.")

@@ -45,6 +45,7 @@ class NewArchetype(Persona):
     context_length: ContextLength | None = Field(default=None, description="Left out: the model's own.")
     adapter: AdapterUpload | None = None
     backends: Order = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
+    recording: bool = Field(default=False, description="Keep what it answers on /v1 as trajectories.")
 
 
 class ArchetypeChanges(Input):
@@ -59,6 +60,7 @@ class ArchetypeChanges(Input):
     quantization: Quantization | None = None
     context_length: ContextLength | None = None
     backends: Order | None = None
+    recording: bool | None = None
 
 
 class Benchmark(Record):
@@ -115,6 +117,7 @@ class Archetype(Record):
     quantization: Quantization
     context_length: int | None = None
     backends: list[str] = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
+    recording: bool = Field(default=False, description="What it answers on /v1 is kept as trajectories.")
     color: int = Field(default=0, description="An index for a palette, fixed at creation.")
     created_at: float
     live_version: str = "base"

@@ -9,6 +9,7 @@ from .events import Delta, TokenChance
 
 MOST_SIDES = 4
 """How many may answer one prompt side by side."""
+Thumb = Literal["up", "down"]
 
 
 class Message(Input):
@@ -93,9 +94,19 @@ class Turn(Record):
     target: str | None = Field(default=None, description="Who was asked for this reply.")
     sides: list["Turn"] = Field(default=[], description="The replies given side by side here, this one among them.")
     picked: bool = Field(default=False, description="The user preferred this reply to those beside it.")
+    thumb: Thumb | None = None
+    correction: str | None = Field(default=None, description="What the user says that this reply should have been.")
     takes: list[int] = Field(
         default=[], description="If it was edited or regenerated: every turn that has stood here, oldest first."
     )
+
+
+class Rating(Input):
+    thumb: Thumb | None = Field(description="Null takes it back.")
+
+
+class Correction(Input):
+    text: str | None = Field(description="Null takes it back.")
 
 
 class ConversationTitle(Input):

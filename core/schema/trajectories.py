@@ -1,20 +1,43 @@
-"""What an agent did: trajectories, their steps, and the outcomes that arrive later. Times are Unix milliseconds."""
+"""What an agent did: trajectories and their steps. Times are Unix milliseconds."""
 
+import json
 import uuid
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import AfterValidator, Field
 
 from .base import Input, Record
+from .data import Dataset, SkippedRow, UploadedFile
 from .names import Name
 from .windows import WindowId
 
-Json = dict[str, JsonValue]
-Key = Annotated[str, Field(min_length=1, max_length=500)]
+MOST_LEVELS = 64
+
+
+def _storable(value: Any) -> Any:
+    """Whatever is stored must read back."""
+    level = [value]
+    for _ in range(MOST_LEVELS):
+        nested = (item for item in level if isinstance(item, dict | list))
+        if not (level := [part for item in nested for part in (item.values() if isinstance(item, dict) else item)]):
+            break
+    else:
+        raise ValueError(f"it nests more than {MOST_LEVELS} levels deep")
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError):
+        raise ValueError("it must be JSON, with finite numbers and valid text") from None
+    return value
+
+
+JsonValue = Annotated[Any, AfterValidator(_storable)]
+Json = Annotated[dict[str, Any], AfterValidator(_storable)]
+Key = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]*$")]
 Moment = Annotated[int, Field(ge=0, lt=253_402_214_400_000)]
 Reward = Annotated[float, Field(ge=-1e15, le=1e15)]
 Source = Literal["recorded", "imported", "api", "chat", "trace", "environment"]
+State = Literal["open", "unscored", "scored", "judged"]
 
 
 class ProviderAccess(Input):
@@ -130,14 +153,14 @@ class Trajectory(TrajectorySummary):
 class TrajectoryFilter(Input):
     """Every condition that is given must hold."""
 
+    trajectory_ids: list[str] | None = None
     archetype: Name | None = None
     agent_id: str | None = None
     scenario_id: str | None = None
+    episode_id: str | None = None
     window_id: WindowId | None = None
     source: Source | None = None
-    state: Literal["open", "unscored", "scored", "judged"] | None = Field(
-        default=None, description="Scored: it has a reward of its own or the judge's."
-    )
+    state: State | None = Field(default=None, description="Scored: it has a reward of its own or the judge's.")
     used_in_training: bool | None = None
     text: str = Field(default="", max_length=1000, description="In its ids or its opening; case is ignored.")
 
@@ -149,6 +172,45 @@ class TrajectoryQuery(TrajectoryFilter):
     descending: bool = True
     offset: int = Field(default=0, ge=0, lt=2**63)
     limit: int = Field(default=100, ge=0, le=1000)
+
+
+class TrajectoryRemoval(TrajectoryFilter):
+    everything: bool = Field(default=False, description="Needed when there is no condition.")
+
+
+class TrajectoryExportRequest(TrajectoryFilter):
+    format: Literal["art", "groups", "full"] = "art"
+
+
+class TrajectoryDatasetRequest(TrajectoryFilter):
+    kind: Literal["scored", "chat", "preference"] = "scored"
+    name: Key | None = None
+    use_judge: bool = Field(default=True, description="In a group that the judge has scored, its scores count.")
+    min_reward: float = Field(default=0.7, title="Least score", description="For chat: the least score worth learning.")
+    min_gap: float = Field(default=0.4, gt=0, title="Least gap", description="For preference: between two scores.")
+
+
+class TrajectoryDataset(Record):
+    dataset: Dataset
+    rows: int
+    warnings: list[str] = Field(description="What was left out, counted by cause.")
+
+
+class TrajectoryImportRequest(Input):
+    file: UploadedFile
+    archetype: Name | None = Field(default=None, description="In place of the one that each names.")
+
+
+class TrajectoryImport(Record):
+    imported: int = 0
+    duplicates: int = Field(default=0, description="Those that were stored already.")
+    skipped: list[SkippedRow] = Field(default=[], description="The first 1,000.")
+    skipped_rows: int = 0
+    warnings: list[str] = []
+
+
+class LateReward(Input):
+    reward: Reward
 
 
 class TrajectoryPage(Record):
@@ -164,6 +226,10 @@ class WindowSummary(Record):
     trajectories: int
     scored: int
     mean_reward: float | None
+
+
+def count_trajectories(count: int) -> str:
+    return f"{count:,} {'trajectory' if count == 1 else 'trajectories'}"
 
 
 def dialogue(calls: Iterable[ModelCall]) -> list[dict[str, Any]]:

@@ -56,6 +56,10 @@ class ArchetypeStore:
         order: list[str] = json.loads(found[0][0]) if found and found[0][0] else [LOCAL]
         return order
 
+    def is_recording(self, name: str) -> bool:
+        sql = "SELECT 1 FROM archetypes WHERE name = ? AND json_extract(body, '$.recording')"
+        return bool(self._database.rows(sql, name))
+
     def save(self, archetype: Archetype) -> None:
         self._database.execute(
             "INSERT INTO archetypes VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body",

@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..schema.chat import Conversation, ConversationMatch, Turn
+from ..schema.chat import Conversation, ConversationMatch, Thumb, Turn
 from ..schema.errors import InvalidInputError, NotFoundError
 from .database import Database
 from .feed import Feed
+from .feedback import Place, forget_feedback, record_feedback
+from .trajectories import TrajectoryStore
 from .turn_tree import Node, Tree
 
 TITLE_LENGTH = 60
@@ -27,9 +29,11 @@ class Opening(NamedTuple):
 
 
 class ConversationStore:
-    def __init__(self, database: Database, feed: Feed) -> None:
+    def __init__(self, database: Database, feed: Feed, trajectories: TrajectoryStore) -> None:
         self._database = database
         self._feed = feed
+        self._trajectories = trajectories
+        self._record_old_picks()
 
     def all(self) -> list[Conversation]:
         return list(map(_listed, self._database.rows("SELECT * FROM conversations ORDER BY updated_at DESC, id DESC")))
@@ -53,11 +57,13 @@ class ConversationStore:
 
     def _turns(self, tree: Tree, nodes: Sequence[Node]) -> list[Turn]:
         wanted = [side.id for node in nodes for side in tree.sides(node)]
-        sql = "SELECT id, body FROM turns WHERE id IN (SELECT value FROM json_each(?))"
-        bodies = {row[0]: row[1] for row in self._database.rows(sql, json.dumps(wanted))}
+        sql = "SELECT id, body, thumb, correction FROM turns WHERE id IN (SELECT value FROM json_each(?))"
+        stored = {row[0]: row for row in self._database.rows(sql, json.dumps(wanted))}
 
         def read(node: Node) -> Turn:
-            turn = Turn.model_validate_json(bodies[node.id])
+            _, body, thumb, correction = stored[node.id]
+            turn = Turn.model_validate_json(body)
+            turn.thumb, turn.correction = thumb, correction
             turn.id, turn.picked = node.id, node.picked_at is not None
             return turn
 
@@ -81,9 +87,11 @@ class ConversationStore:
         return self.get(conversation)
 
     def remove(self, conversation: int) -> None:
-        self._find(conversation)
-        self._database.execute("DELETE FROM conversations WHERE id = ?", conversation)
-        self._feed.changed("conversations")
+        with self._database.transaction():
+            self._find(conversation)
+            self._database.execute("DELETE FROM conversations WHERE id = ?", conversation)
+            forget_feedback(self._trajectories, conversation)
+            self._feed.changed("conversations")
 
     def opening(self, conversation: int, replacing: int | None = None) -> Opening:
         """At the conversation's end, or in the place of one of its turns."""
@@ -135,8 +143,49 @@ class ConversationStore:
             self._refuse_failed(tree, node)
             sql = "UPDATE turns SET picked_at = CASE id WHEN ? THEN ? END WHERE conversation = ? AND round = ?"
             self._database.execute(sql, turn, time.time(), conversation, node.round)
+            self._record(conversation, turn)
             self._follow(conversation, turn)
             return self.get(conversation)
+
+    def rate(self, conversation: int, turn: int, thumb: Thumb | None) -> Conversation:
+        with self._database.transaction():
+            self._reply(conversation, turn)
+            self._database.execute("UPDATE turns SET thumb = ? WHERE id = ?", thumb, turn)
+            self._record(conversation, turn)
+            return self.get(conversation)
+
+    def correct(self, conversation: int, turn: int, text: str | None) -> Conversation:
+        with self._database.transaction():
+            said = self._reply(conversation, turn).content
+            if text is not None and text.strip() in ("", said.strip()):
+                raise InvalidInputError(
+                    "The correction is empty, or the same as the reply. Write what the reply should have been."
+                )
+            self._database.execute("UPDATE turns SET correction = ? WHERE id = ?", text, turn)
+            self._record(conversation, turn)
+            return self.get(conversation)
+
+    def _reply(self, conversation: int, turn: int) -> Turn:
+        tree = self._tree(conversation)
+        (found,) = self._turns(tree, [tree.node(turn)])
+        if found.reply is None or _failed(found):
+            raise InvalidInputError(f"Turn {turn} is not a model's reply, or is one that failed. Choose another.")
+        return found
+
+    def _record(self, conversation: int, turn: int) -> None:
+        """After feedback on this turn, in the same transaction."""
+        tree = self._tree(conversation)
+        *history, node = tree.line_to(turn)
+        turns = self._turns(tree, tree.children(node.parent))
+        record_feedback(self._trajectories, Place(conversation, self._turns(tree, history), turns))
+        self._feed.changed("conversations")
+
+    def _record_old_picks(self) -> None:
+        """The migration could only list them."""
+        with self._database.transaction():
+            for conversation, turn in self._database.rows("SELECT conversation, turn FROM unrecorded_picks"):
+                self._record(conversation, turn)
+            self._database.execute("DELETE FROM unrecorded_picks")
 
     def restore(self, conversation: int, turn: int) -> Conversation:
         """Bring a turn back into view, with what led to it and what followed it. No preference is recorded."""

@@ -31,5 +31,5 @@ class Store:
         self.archetypes = ArchetypeStore(self.database, self.feed, self.versions)
         self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets", home.root / "indexes")
         self.runs = RunStore(self.database, self.feed, home.root / "runs")
-        self.conversations = ConversationStore(self.database, self.feed)
         self.trajectories = TrajectoryStore(self.database, self.feed)
+        self.conversations = ConversationStore(self.database, self.feed, self.trajectories)

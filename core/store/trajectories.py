@@ -1,10 +1,11 @@
 """Trajectories. Each write is one transaction, so what was acknowledged is on disk, and a repeat changes nothing."""
 
+import contextlib
 import hashlib
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..schema.base import Record
@@ -36,12 +37,28 @@ class TrajectoryStore:
     def __init__(self, database: Database, feed: Feed) -> None:
         self._database = database
         self._feed = feed
+        self._in_batch = False
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Several writes as one transaction and one event. The database's lock guards the flag."""
+        with self._database.transaction():
+            outer, self._in_batch = self._in_batch, True
+            try:
+                yield
+            finally:
+                self._in_batch = outer
+            self._changed()
+
+    def _changed(self) -> None:
+        if not self._in_batch:
+            self._feed.changed(TOPIC)
 
     def start(self, start: TrajectoryStart) -> TrajectorySummary:
         with self._database.transaction():
             if (row := self._find(start.trajectory_id)) is None:
                 self._insert(start, "recorded")
-                self._feed.changed(TOPIC)
+                self._changed()
             elif any(row[name] != getattr(start, name) for name in _NAMES):
                 raise _taken(start.trajectory_id)
             return self.summary(start.trajectory_id)
@@ -63,7 +80,7 @@ class TrajectoryStore:
                 self._set(row["id"], step_count=row["step_count"] + 1)
                 if not row["opening"]:
                     self._describe(row, dialogue(step.llm_calls))
-                self._feed.changed(TOPIC)
+                self._changed()
             return self.summary(trajectory_id)
 
     def end(self, trajectory_id: str, end: TrajectoryEnd) -> TrajectorySummary:
@@ -122,6 +139,12 @@ class TrajectoryStore:
             rows = self._database.rows(sql, *values, query.limit, query.offset)
         return TrajectoryPage(total=total, trajectories=[TrajectorySummary(**row) for row in rows])
 
+    def ids(self, wanted: TrajectoryFilter) -> list[str]:
+        """Finished or not; oldest first."""
+        condition, values = where(wanted)
+        sql = f"SELECT trajectory_id FROM trajectories WHERE {condition} ORDER BY start_time, id"
+        return [row[0] for row in self._database.rows(sql, *values)]
+
     def groups(self, wanted: TrajectoryFilter, *, rivals: bool = False) -> dict[str, list[str]]:
         """The ids of finished ones under their scenario, or else their window; oldest first."""
         return self._groups(*where(wanted, rivals=rivals))
@@ -150,12 +173,12 @@ class TrajectoryStore:
             number = self._row(trajectory_id)["id"]
             self._set(number, ai_judge_reward=score)
             self._note(number, ai_judge_reasoning=explanation)
-            self._feed.changed(TOPIC)
+            self._changed()
 
     def set_reward(self, trajectory_id: str, reward: float) -> TrajectorySummary:
         with self._database.transaction():
             self._set(self._row(trajectory_id)["id"], total_reward=reward, late_reward=True)
-            self._feed.changed(TOPIC)
+            self._changed()
             return self.summary(trajectory_id)
 
     def set_step_rewards(self, trajectory_id: str, rewards: Mapping[int, float]) -> int:
@@ -171,14 +194,23 @@ class TrajectoryStore:
             if moved and row["end_time"] is not None and not row["late_reward"]:
                 self._set(row["id"], total_reward=(row["total_reward"] or 0) + gain)
             if moved:
-                self._feed.changed(TOPIC)
+                self._changed()
             return len(moved)
 
-    def remove(self, trajectory_ids: Iterable[str]) -> None:
+    def note_dataset(self, dataset: str, trajectory_ids: Iterable[str]) -> None:
+        """When a run on the dataset completes, a trigger marks these as used in training."""
+        ids = "SELECT ?, id FROM trajectories WHERE trajectory_id IN (SELECT value FROM json_each(?))"
+        self._database.execute(
+            f"INSERT OR IGNORE INTO trajectory_datasets {ids}", dataset, json.dumps([*trajectory_ids])
+        )
+
+    def remove(self, wanted: TrajectoryFilter) -> int:
+        condition, values = where(wanted)
         with self._database.transaction():
-            for trajectory_id in dict.fromkeys(trajectory_ids):
-                self._database.execute("DELETE FROM trajectories WHERE id = ?", self._row(trajectory_id)["id"])
-            self._feed.changed(TOPIC)
+            self._database.execute(f"DELETE FROM trajectories WHERE {condition}", *values)
+            if count := int(self._database.rows("SELECT changes()")[0][0]):
+                self._changed()
+            return count
 
     def _find(self, trajectory_id: str) -> sqlite3.Row | None:
         rows = self._database.rows("SELECT * FROM trajectories WHERE trajectory_id = ?", trajectory_id)
@@ -186,7 +218,7 @@ class TrajectoryStore:
 
     def _row(self, trajectory_id: str) -> sqlite3.Row:
         if (row := self._find(trajectory_id)) is None:
-            raise NotFoundError(f"There is no trajectory {trajectory_id[:80]!r}. `greenroom trajectory list` has all.")
+            raise NotFoundError(f"There is no trajectory {trajectory_id[:80]!r}. See `greenroom trajectory list`.")
         return row
 
     def _steps(self, number: int) -> list[TrajectoryStep]:
@@ -228,7 +260,7 @@ class TrajectoryStore:
         )
         self._note(row["id"], metrics=end.metrics, reward_components=end.reward_components)
         self._database.execute("UPDATE trajectory_details SET ended = ? WHERE trajectory = ?", digest, row["id"])
-        self._feed.changed(TOPIC)
+        self._changed()
 
     def _set(self, number: int, **columns: Any) -> None:
         sql = f"UPDATE trajectories SET {', '.join(f'{name} = ?' for name in columns)} WHERE id = ?"

@@ -1,12 +1,13 @@
 """A filter and an order of trajectories, as SQL."""
 
+import json
 from typing import Any
 
 from ..schema.trajectories import TrajectoryFilter, TrajectoryQuery
 
 GROUP = "coalesce(scenario_id, window_id)"
 SCORED = "coalesce(ai_judge_reward, total_reward) IS NOT NULL"
-_EQUAL = ("archetype", "agent_id", "scenario_id", "window_id", "source", "used_in_training")
+_EQUAL = ("archetype", "agent_id", "scenario_id", "episode_id", "window_id", "source", "used_in_training")
 _STATES = {
     "open": "end_time IS NULL",
     "unscored": f"end_time IS NOT NULL AND NOT {SCORED}",
@@ -28,6 +29,9 @@ def where(wanted: TrajectoryFilter, *, rivals: bool = False) -> tuple[str, list[
         else:
             conditions.append(f"{column} = ?")
             values.append(value)
+    if wanted.trajectory_ids is not None:
+        conditions.append("trajectory_id IN (SELECT value FROM json_each(?))")
+        values.append(json.dumps(wanted.trajectory_ids))
     if wanted.state:
         conditions.append(_STATES[wanted.state])
     if needle := wanted.text.strip().casefold():

@@ -41,6 +41,9 @@ class Tree:
             after = line[-1].id
         return line
 
+    def children(self, parent: int | None) -> list[Node]:
+        return self._children[parent]
+
     def lead(self, parent: int | None) -> Node:
         return max(self._children[parent], key=lambda child: child.followed)
 

@@ -90,6 +90,8 @@ class Store(QObject):
         self.runs = Feed[list[Run]](bridge, Client.runs, [])
         self.traces = Source()
         """Changes with the `trace` of any run being followed."""
+        self.trajectories = Source()
+        """Changes when any do. They are too many to hold, so each view asks for its own."""
         self.presets = Feed[list[Preset]](bridge, Client.presets, [])
         self.rewards = Feed[list[RewardInfo]](bridge, Client.rewards, [])
         self._topics: dict[str, list[Feed[Any]]] = {
@@ -179,6 +181,7 @@ class Store(QObject):
         for feed in (*vars(self).values(), *self._followed.values()):
             if isinstance(feed, Feed):
                 feed.refresh()
+        self.trajectories.changed.emit()
 
     def _hear(self, event: Event) -> None:
         match event:
@@ -194,6 +197,8 @@ class Store(QObject):
                 self._amend_trace(event.run, partial(Trace.add, metric=event.metric))
             case LogEvent():
                 self._amend_trace(event.run, partial(Trace.note, line=event.line))
+            case ChangedEvent(topic="trajectories"):
+                self.trajectories.changed.emit()
             case ChangedEvent(topic=topic):
                 for feed in self._topics.get(topic, []):
                     feed.refresh()

@@ -46,5 +46,6 @@ def wipe(client):
             client.remove_backend(backend.name)
     for conversation in client.conversations():
         client.delete_conversation(conversation.id)
+    client.remove_trajectories(everything=True)
     client.update_settings(**{setting.name: None for setting in client.settings() if setting.source == "settings.toml"})
     eventually(lambda: not client.unload_all().busy)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
@@ -19,7 +20,7 @@ from ..failures import error_response, openai_error
 from ..streams import EVENT_STREAM, Operations, from_any_thread
 from .replies import Json, Writer
 
-Answer = Callable[[Question, Task], Reply]
+Answer = Callable[[int, Question, Task], Reply]
 _STREAM_HEADERS = [(b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()), (b"cache-control", b"no-store")]
 
 
@@ -95,7 +96,7 @@ class Exchange(Response):
         if self._writer.streaming:
             task.tell = tell
             question = dataclasses.replace(question, on_start=lambda heading: put((index, "start", heading)))
-        self._operations.start(path, lambda task: self._answer(question, task), task, lambda end: put((index, *end)))
+        self._operations.start(path, partial(self._answer, index, question), task, lambda end: put((index, *end)))
 
     async def _relay(self, send: Send) -> None:
         while self._running:

@@ -35,7 +35,8 @@ class Writer(ABC):
         self.n = request.n
         self.streaming = request.stream
         self._with_usage = request.stream_options.include_usage
-        self._identity = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
+        self.id = f"{self.prefix}-{secrets.token_hex(12)}"
+        self._identity = {"id": self.id, "created": int(time.time())}
         self._envelopes: dict[int, Json] = {}
 
     @abstractmethod

@@ -33,6 +33,7 @@ class StreamOptions(Fields):
 
 class Request(Fields):
     model: str
+    user: Any = Field(default=None, description="A label, kept only by an archetype that is recording.")
     n: int = Field(default=1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -66,7 +67,7 @@ class Request(Fields):
 class ChatRequest(Request):
     harmless = {
         # Labels for OpenAI's own records and routing.
-        **dict.fromkeys(("user", "metadata", "safety_identifier", "prompt_cache_key"), ANY_VALUE),
+        **dict.fromkeys(("safety_identifier", "prompt_cache_key"), ANY_VALUE),
         "store": (False,),
         "service_tier": ("auto", "default"),
         "modalities": (["text"],),
@@ -79,6 +80,7 @@ class ChatRequest(Request):
     }
 
     messages: list[ChatMessage] = Field(min_length=1)
+    metadata: Any = Field(default=None, description="Labels, kept only by an archetype that is recording.")
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
@@ -137,7 +139,7 @@ class ChatRequest(Request):
 
 
 class TextRequest(Request):
-    harmless = {"user": ANY_VALUE, "suffix": ("",)}
+    harmless = {"suffix": ("",)}
 
     prompt: list[Prompt]
     logprobs: int | None = Field(default=None, ge=0, le=20)

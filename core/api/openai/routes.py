@@ -15,6 +15,7 @@ from ...serving.question import Question
 from ...serving.routes import find_version
 from ..streams import Operations
 from .exchange import Exchange, Slots
+from .recording import record
 from .replies import ChatWriter, Json, TextWriter, Writer
 from .requests import ChatRequest, TextRequest
 
@@ -22,12 +23,14 @@ from .requests import ChatRequest, TextRequest
 def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     routes, slots = APIRouter(tags=["openai"]), Slots(lambda: engine.settings().max_queued_requests)
 
-    def exchange(model: str, questions: list[Question], writer: Writer) -> Response:
-        target = _target(model)
+    def exchange(body: ChatRequest | TextRequest, questions: list[Question], writer: Writer) -> Response:
+        target = _target(body.model)
 
-        def answer(question: Question, task: Task) -> Reply:
+        def answer(index: int, question: Question, task: Task) -> Reply:
             with _blaming_the_model():
-                return engine.dispatcher.reply(target, question, task)
+                reply = engine.dispatcher.reply(target, question, task)
+            record(engine.store, body, writer.id, index, question, reply)
+            return reply
 
         return Exchange(questions, answer, writer, operations, slots)
 
@@ -52,13 +55,13 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     async def complete_chat(request: Request) -> Response:
         """OpenAI's protocol. docs/api.md lists the parameters."""
         body = ChatRequest.read(await request.body())
-        return exchange(body.model, body.questions(), ChatWriter(body))
+        return exchange(body, body.questions(), ChatWriter(body))
 
     @routes.post("/completions")
     async def complete_text(request: Request) -> Response:
         """OpenAI's protocol. The prompt is continued as it is, with no template and no system prompt."""
         body = TextRequest.read(await request.body())
-        return exchange(body.model, body.questions(), TextWriter(body))
+        return exchange(body, body.questions(), TextWriter(body))
 
     return routes
 

@@ -8,14 +8,14 @@ from .messages import Messages, conversation
 from .values import BadRowError, first_of, keyed, reward, structure, text
 
 
-def _object(value: Any, what: str) -> dict[str, Any]:
+def object_in(value: Any, what: str) -> dict[str, Any]:
     found = structure(value, what)
     if not isinstance(found, dict):
         raise BadRowError(f"{what} is not a JSON object")
     return keyed(found)
 
 
-def _list(value: Any, what: str) -> list[Any]:
+def list_in(value: Any, what: str) -> list[Any]:
     found = structure(value or [], what)
     if not isinstance(found, list):
         raise BadRowError(f"{what} is not a list")
@@ -26,23 +26,23 @@ def members_of(record: dict[str, Any]) -> list[Any]:
     """The trajectories in a record: several in a group, else one."""
     if "trajectories" not in record:
         return [record.get("trajectory", record)]
-    if not (members := _list(record["trajectories"], "its trajectories")):
+    if not (members := list_in(record["trajectories"], "its trajectories")):
         raise BadRowError("its group has no trajectories")
     return members
 
 
 def trajectory_row(member: Any, record: dict[str, Any]) -> Content:
-    fields = _object(member, "the trajectory")
+    fields = object_in(member, "the trajectory")
     if "trajectory" in fields:
-        fields = fields | _object(fields["trajectory"], "the trajectory")
+        fields = fields | object_in(fields["trajectory"], "the trajectory")
     if "messages" in fields:
         messages = conversation(fields["messages"], "its conversation")
         opening = conversation(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
         messages = messages if messages[: len(opening)] == opening else opening + messages
     else:
-        steps = [_object(step, "a step") for step in _list(first_of(fields, "stepsjson", "steps"), "its steps")]
-        calls = [call for step in steps for call in _list(step.get("llmcalls"), "a step's calls")]
-        messages = _dialogue(calls or _list(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls"))
+        steps = [object_in(step, "a step") for step in list_in(first_of(fields, "stepsjson", "steps"), "its steps")]
+        calls = [call for step in steps for call in list_in(step.get("llmcalls"), "a step's calls")]
+        messages = _dialogue(calls or list_in(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls"))
     group = first_of(record, "groupid", "scenarioid") or scenario_of(fields) or _window(fields)
     score = reward(first_of(fields, "aijudgereward", "reward", "totalreward"))
     return {"messages": messages, "reward": score, **({"group": str(group)} if group else {})}
@@ -71,7 +71,7 @@ def _dialogue(calls: list[Any]) -> Messages:
         raise BadRowError("its trajectory has no model calls")
     messages: Messages = []
     system = None
-    for number, call in enumerate((_object(call, "a call") for call in calls), start=1):
+    for number, call in enumerate((object_in(call, "a call") for call in calls), start=1):
         prompt = text(call.get("userprompt"), f"the prompt of call {number}")
         own = first_of(call, "systemprompt")
         if own and not messages:

@@ -27,7 +27,7 @@ CREATE INDEX trajectories_by_archetype ON trajectories (archetype, start_time);
 CREATE INDEX trajectories_by_window ON trajectories (window_id);
 CREATE INDEX trajectories_by_scenario ON trajectories (scenario_id);
 
--- The other fields. `sent` and `ended` are digests of what came, which tell a repeat from a clash.
+-- The other fields. `ended`, and a step's `sent`, are digests of what came, which tell a repeat from a clash.
 CREATE TABLE trajectory_details (
     trajectory INTEGER PRIMARY KEY REFERENCES trajectories ON DELETE CASCADE,
     ended TEXT,
@@ -50,10 +50,15 @@ CREATE TABLE trajectory_datasets (
 ) WITHOUT ROWID;
 CREATE INDEX trajectory_datasets_by_trajectory ON trajectory_datasets (trajectory);
 
+CREATE TRIGGER trajectories_used AFTER UPDATE OF status ON runs WHEN NEW.status = 'completed' BEGIN
+    UPDATE trajectories SET used_in_training = 1 WHERE id IN (
+        SELECT trajectory FROM trajectory_datasets
+        WHERE dataset IN (SELECT json_extract(value, '$.dataset') FROM json_each(NEW.body, '$.stages'))
+    );
+END;
+
 -- Feedback on replies in chat.
 ALTER TABLE turns ADD COLUMN thumb TEXT;
 ALTER TABLE turns ADD COLUMN correction TEXT;
--- Set until the feedback on this turn has been written as trajectories, so earlier picks count too.
-ALTER TABLE turns ADD COLUMN unrecorded INTEGER NOT NULL DEFAULT 0;
-UPDATE turns SET unrecorded = 1 WHERE picked_at IS NOT NULL;
-CREATE INDEX turns_unrecorded ON turns (id) WHERE unrecorded;
+-- Picks from before there were trajectories. The engine records them at its next start.
+CREATE TABLE unrecorded_picks AS SELECT conversation, id AS turn FROM turns WHERE picked_at IS NOT NULL;

@@ -10,7 +10,7 @@ from greenroom.core.schema.backends import LOCAL
 
 from ...context import Context
 from ...theme import GAP, PAD
-from ...widgets.basics import Button, Label, line_edit, shortcut, text_edit
+from ...widgets.basics import Button, Label, check_box, line_edit, shortcut, text_edit
 from ...widgets.form import FieldInput, Fold, captioned
 from ...widgets.layout import card, column, frame, row, scrolling
 from ...widgets.model_picker import ModelPicker
@@ -31,6 +31,7 @@ class Editor(QWidget):
         self._name = FieldInput(NewArchetype, "name", "Name", unset="such as support-triage")
         self._description = line_edit("Description", "What it is for")
         self._prompt = text_edit("System prompt", lines=5)
+        self._recording = check_box("Record what it answers through the API, as trajectories")
         self._model, self._character = ModelPicker(context), CharacterFields()
         self.backends = BackendOrder(context)
         self._order = Fold("Backends", column(self.backends))
@@ -46,12 +47,13 @@ class Editor(QWidget):
         for field in (self._name, self._model, self._character, self._length, self.backends):
             field.edited.connect(self._enable)
         self._description.textEdited.connect(self._enable)
+        self._recording.clicked.connect(self._enable)
         self._prompt.textChanged.connect(self._enable)
 
         about = (captioned("Description", self._description), captioned("System prompt", self._prompt))
         more = column(self._character, captioned("Context length (tokens)", self._length), gap=PAD)
         cards = (
-            card(self._name_row, *about, gap=PAD),
+            card(self._name_row, *about, self._recording, gap=PAD),
             card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
             card(self._order),
             card(Fold("Traits, rubric and context length", more)),
@@ -74,6 +76,7 @@ class Editor(QWidget):
         self._description.setCursorPosition(0)
         self._prompt.setPlaceholderText("None" if archetype else "Left empty: a line that names the archetype")
         self._prompt.setPlainText(archetype.system_prompt if archetype else "")
+        self._recording.setChecked(bool(archetype and archetype.recording))
         self._length.set(archetype.context_length if archetype else None)
         self._model.context_length.set(self._length.value)
         self._character.set(archetype)
@@ -101,6 +104,7 @@ class Editor(QWidget):
             "quantization": self._model.quantization,
             "context_length": self._length.value,
             "backends": self.backends.value,
+            "recording": self._recording.isChecked(),
             **self._character.values,
         }
 

@@ -16,6 +16,7 @@ from ...widgets.files import FileDialogs
 from ...widgets.notices import Notice, ask
 
 _FORMATS = {"markdown": ("Markdown", "md"), "jsonl": ("JSON Lines", "jsonl")}
+_FEEDBACK = ("Trajectories", "feedback")
 
 
 def file_stem(title: str, otherwise: str) -> str:
@@ -42,6 +43,8 @@ class Filing:
         menu.addSeparator()
         for form, (name, _) in _FORMATS.items():
             menu.addAction(f"All conversations as {name}…", partial(self._export, form, every=True))
+        menu.addSeparator()
+        menu.addAction("Train on my picks, thumbs and corrections…", partial(context.go, "Experience", _FEEDBACK))
         self.export.setMenu(menu)
 
     def offer(self, conversation: int | None) -> None:
@@ -90,5 +93,5 @@ class Filing:
                 lambda client: client.delete_conversation(conversation.id),
                 lambda _: self._deleted(),
             )
-            detail = "Its messages cannot be brought back."
+            detail = "Its messages, and your feedback on them, cannot be brought back."
             ask(self._parent, f"Delete “{conversation.title}”?", detail, {"Delete": delete})

@@ -14,6 +14,7 @@ from ...widgets.notices import Empty, Notice
 from ..page import NeedsCast, Page
 from .batches.view import BatchesView
 from .composer import Composer
+from .correction import CorrectionDialog
 from .filing import Filing
 from .history import History
 from .session import Session
@@ -50,8 +51,14 @@ class ChatPage(Page):
         self.speakers = Speakers(store, filing.export, filing.rename, filing.delete)
         self.speakers.remarked.connect(self.remark.say)
         self.speakers.changed.connect(self._draw_cast)
+        self._corrector = CorrectionDialog(context.bridge, self)
         actions = Actions(
-            self._edit, self._regenerate, lambda t: self.session.pick(t), lambda t: self.session.restore(t)
+            self._edit,
+            self._regenerate,
+            lambda turn: self.session.pick(turn),
+            lambda turn: self.session.restore(turn),
+            lambda turn, thumb: self.session.rate(turn, thumb),
+            lambda turn: self._corrector.offer(self.session.id or 0, turn),
         )
         self.transcript, self.composer = Transcript(store, actions), Composer(store)
         self.composer.submitted.connect(self._send)

@@ -1,7 +1,7 @@
 """One reply: who wrote it and on what, its reasoning folded away, and its text."""
 
 from PySide6.QtGui import QGuiApplication
-from PySide6.QtWidgets import QFrame
+from PySide6.QtWidgets import QFrame, QWidget
 
 from greenroom.core.client import Reply
 from greenroom.core.schema.units import plural
@@ -9,7 +9,7 @@ from greenroom.core.schema.units import plural
 from ...theme import GAP, TIGHT
 from ...widgets.basics import Button, Glyph, Label, Line
 from ...widgets.form import Fold
-from ...widgets.layout import Item, column, row
+from ...widgets.layout import Item, column, frame, row
 from ...widgets.markdown import Markdown, Prose
 from ...wording import joined
 from .session import Side
@@ -28,9 +28,11 @@ def _facts(reply: Reply) -> str:
 
 
 class ReplyView(QFrame):
-    """`boxed` is for one of several side by side. `tools` go at the right of its heading."""
+    """`boxed` is for one of several side by side. `tools` go in its heading; `verdicts` too, unless it is boxed."""
 
-    def __init__(self, name: str, color: str | int, *tools: Item, boxed: bool = False) -> None:
+    def __init__(
+        self, name: str, color: str | int, *tools: Item, boxed: bool = False, verdicts: QWidget | None = None
+    ) -> None:
         super().__init__()
         self.setProperty("kind", "card" if boxed else "plain")
         self._text = ""
@@ -41,12 +43,15 @@ class ReplyView(QFrame):
         self._fallback, self._error = Label(kind="small", tone="warning", wrap=True), Label(tone="danger", wrap=True)
         self._copy = Button("", self._copy_text, icon="copy", kind="quiet", tip="Copy this reply")
         who = row(Glyph("dot", color), Line(name, "strong"), gap=TIGHT)
-        content = (self._fallback, self._error, self._fold, self.body)
+        self._correction = Prose("Your correction")
+        self._corrected = frame(column(Label("Your correction", "small", "accent"), self._correction, gap=2))
+        content = (self._fallback, self._error, self._fold, self.body, self._corrected)
+        judging = [verdicts] if verdicts else []
         if boxed:
             heading = row(who, self.version, None, row(self._copy, *tools, gap=TIGHT))
-            self.setLayout(column(heading, *content, None, self.facts, margin=(12, GAP, GAP, 10)))
+            self.setLayout(column(heading, *content, None, row((self.facts, 1), *judging), margin=(12, GAP, GAP, 10)))
         else:
-            heading = row(who, self.version, (self.facts, 1), row(*tools, self._copy, gap=0))
+            heading = row(who, self.version, (self.facts, 1), row(*judging, *tools, self._copy, gap=0))
             self.setLayout(column(heading, column(*content, margin=(20, 0, 0, 0)), gap=TIGHT))
         for part in (self.version, *content):
             part.hide()
@@ -70,6 +75,10 @@ class ReplyView(QFrame):
         self._fold.summary.setText(plural(len(reply.reasoning.split()), "word"))
         # No backend answered a request that failed, or that was stopped while it waited.
         self.facts.setText(_facts(reply) if reply.latency_ms or reply.text else _ENDINGS.get(reply.finish_reason, ""))
+
+    def show_correction(self, text: str | None) -> None:
+        self._correction.set_text(text or "")
+        self._corrected.setVisible(text is not None)
 
     def show_side(self, side: Side) -> None:
         if side.ended and side.reply:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from greenroom.core.client import Client, Conversation, GreenroomError, Reply, Turn
-from greenroom.core.schema.chat import SideDelta
+from greenroom.core.schema.chat import SideDelta, Thumb
 
 from ...bridge.calls import Bridge, Job
 from ...observe import Source
@@ -54,6 +54,9 @@ class Session(Source):
 
     def pick(self, turn: int) -> None:
         self._follow(Client.pick_reply, turn)
+
+    def rate(self, turn: int, thumb: Thumb | None) -> None:
+        self._follow(partial(Client.rate_reply, thumb=thumb), turn)
 
     def restore(self, turn: int) -> None:
         self._follow(Client.restore_turn, turn)

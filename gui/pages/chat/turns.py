@@ -7,6 +7,7 @@ from typing import NamedTuple
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Turn
+from greenroom.core.schema.chat import Thumb
 
 from ...bridge.store import Store
 from ...theme import MARGIN, TIGHT
@@ -22,12 +23,14 @@ SIDE_WIDTH = 240
 
 
 class Actions(NamedTuple):
-    """Each takes a turn's id."""
+    """Each takes a turn, or its id."""
 
     edit: Callable[[int], None]
     regenerate: Callable[[int], None]
     pick: Callable[[int], None]
     restore: Callable[[int], None]
+    rate: Callable[[int, Thumb | None], None]
+    correct: Callable[[Turn], None]
 
 
 def _said(text: str, *tools: QWidget) -> QWidget:
@@ -104,10 +107,27 @@ class TurnView(QWidget):
 
     def _reply(self, turn: Turn, *tools: QWidget, boxed: bool = False) -> ReplyView:
         name = turn.reply.archetype if turn.reply else turn.role
-        view = ReplyView(name, self._store.color(name), *tools, boxed=boxed)
+        verdicts = self._verdicts(turn, boxed) if turn.reply and not turn.reply.error else None
+        view = ReplyView(name, self._store.color(name), *tools, boxed=boxed, verdicts=verdicts)
         if turn.reply:
             view.show_reply(turn.reply)
+        view.show_correction(turn.correction)
         return view
+
+    def _verdicts(self, turn: Turn, boxed: bool) -> QWidget:
+        which = f" {[side.id for side in self.turn.sides].index(turn.id) + 1}" if boxed else ""
+        buttons = []
+        thumbs: dict[Thumb, str] = {"up": "Good", "down": "Bad"}
+        for thumb, word in thumbs.items():
+            given = turn.thumb == thumb
+            rate = partial(self._actions.rate, turn.id or 0, None if given else thumb)
+            icon = f"thumbs-{thumb}{'-fill' * given}"
+            buttons.append(Button("", rate, icon=icon, kind="quiet", tip=f"{word} reply{which}"))
+            buttons[-1].setAccessibleDescription("Given. Press again to take it back." * given)
+        correct = partial(self._actions.correct, turn)
+        buttons.append(Button("", correct, icon="note-pencil", kind="quiet", tip=f"Correct reply{which}"))
+        self._controls.append(frame(row(*buttons, gap=0)))
+        return self._controls[-1]
 
 
 class ExchangeView(QWidget):

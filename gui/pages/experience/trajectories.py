@@ -1,7 +1,159 @@
-"""Recorded trajectories."""
+"""The Trajectories tab: what the cast has done, and the way from there to a run."""
 
+import contextlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtGui import QDragEnterEvent, QDropEvent
+from PySide6.QtWidgets import QMenu, QStackedWidget, QWidget
+
+from greenroom.core.client import Client, NotFoundError
+from greenroom.core.schema.trajectories import Trajectory, count_trajectories
+
+from ...context import Context
+from ...observe import watch
+from ...widgets.basics import Button, shortcut
+from ...widgets.files import FileDialogs, dropped_path
+from ...widgets.layout import column, frame, row
+from ...widgets.notices import PATIENCE_MS, Empty, JobRow, Notice, ask
+from ..chat.filing import tell_written
 from ..page import Page
+from .trajectory_dialogs import DatasetDialog, ImportDialog, OutcomesDialog, RewardDialog
+from .trajectory_list import TrajectoryList
+from .trajectory_view import TrajectoryView
+
+REFRESH_MS = 700
+_FORMATS = {"art": "As ART lines…", "groups": "As groups…", "full": "In full, with their steps…"}
+_PURPOSE = (
+    "A trajectory is a record of what an archetype did, with its reward. Pick, rate or correct replies in Chat, "
+    "turn on recording for an archetype, send them from your own program, or drop a file of them here."
+)
 
 
 class TrajectoriesTab(Page):
-    pass
+    """Opens a `Path` to import, or "feedback" to train on what was given in Chat."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.notice, self._job = Notice(), JobRow(PATIENCE_MS)
+        self._files = FileDialogs(self, context.preferences)
+        self._importer, self._outcomes = ImportDialog(context, self), OutcomesDialog(context, self)
+        self._rewarder, self._trainer = RewardDialog(context, self), DatasetDialog(context, self)
+        for dialog in (self._importer, self._outcomes):
+            dialog.told.connect(self.notice.say)
+        self.list = TrajectoryList(context, self, self.notice)
+        self.view = TrajectoryView(
+            Button("", self._reward, icon="star", kind="quiet", tip="Give a late reward"),
+            Button("", self._remove_shown, icon="trash", kind="quiet", tip="Remove this trajectory"),
+        )
+        export = Button("Export", icon="export", tip="All that pass the filters")
+        menu = QMenu(export)
+        for form, label in _FORMATS.items():
+            menu.addAction(label, partial(self._export, form))
+        export.setMenu(menu)
+        train = Button("Train on these", self._train, icon="graduation-cap", kind="primary")
+        remove = Button("Remove these", self._remove_listed, kind="quiet", tip="All that pass the filters")
+        self._need_rows = (export, train, remove)
+        outcomes = Button("Apply outcomes…", self._choose_outcomes, tip="Back-fill rewards from a JSON file")
+        actions = row(Button("Import…", self._choose_import, tip="Ctrl+O"), outcomes, None, remove, export, train)
+        self._browser = frame(
+            column(self.list.bar, (row((self.list.card, 5), (self.view, 4), gap=10), 1), actions, gap=10)
+        )
+        offers = (
+            Button("Go to Chat", lambda: context.go("Chat", None), kind="primary"),
+            Button("Import…", self._choose_import),
+        )
+        self._empty, self._stack = Empty("path", "Nothing recorded yet", _PURPOSE, *offers), QStackedWidget()
+        for widget in (QWidget(), self._empty, self._browser):
+            self._stack.addWidget(widget)
+        self.setLayout(column(self.notice, self._job, (self._stack, 1)))
+        self.setAcceptDrops(True)
+        self.list.changed.connect(self._draw)
+        self.list.table.picked.connect(self._fetch_selected)
+        shortcut(self, "Ctrl+F", self.list.search.setFocus)
+        shortcut(self, "Ctrl+O", self._choose_import)
+        watch(self, self.list.refresh, context.store.trajectories, pause_ms=REFRESH_MS)
+
+    def open(self, subject: object) -> None:
+        if isinstance(subject, Path):
+            self._importer.offer(subject)
+        elif subject == "feedback":
+            self.list.narrow_to("chat")
+            self._train()
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        event.setAccepted(dropped_path(event) is not None)
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        self.open(dropped_path(event))
+
+    def _draw(self) -> None:
+        self._stack.setCurrentWidget(self._browser if self.list.windows else self._empty)
+        for button in self._need_rows:
+            button.setEnabled(bool(self.list.page and self.list.page.total))
+        self._fetch_selected()
+
+    def _fetch_selected(self) -> None:
+        bridge, view = self.context.bridge, self.view
+        if (selected := self.list.table.selected) is None:
+            bridge.forget(view)
+            view.show_trajectory(None)
+            return
+
+        def fetch(client: Client) -> Trajectory | None:
+            # One that has just been removed is about to leave the list.
+            with contextlib.suppress(NotFoundError):
+                return client.trajectory(selected.trajectory_id)
+            return None
+
+        bridge.call(fetch, view.show_trajectory, self.notice.error, key=view)
+
+    def _choose_import(self) -> None:
+        self.open(self._files.file("Choose a file of trajectories"))
+
+    def _choose_outcomes(self) -> None:
+        if path := self._files.file("Choose a file of outcomes", "JSON (*.json)"):
+            self._outcomes.offer(path, [window.window_id for window in self.list.windows], self.list.window.value)
+
+    def _train(self) -> None:
+        self._trainer.offer(self.list.filters)
+
+    def _reward(self) -> None:
+        if self.view.trajectory:
+            self._rewarder.offer(self.view.trajectory.trajectory_id)
+
+    def _export(self, form: str) -> None:
+        filters = self.list.filters
+        if not self._job.busy and (path := self._files.new_file("Export to", f"trajectories-{form}.jsonl")):
+            started = self.context.bridge.start(
+                f"Writing {path.name}",
+                lambda c, job: c.export_trajectories(
+                    path, format=form, on_progress=job.report, cancel=job.cancel, **filters
+                ),
+                partial(tell_written, self.notice, "line", path),
+                self.notice.error,
+            )
+            self._job.follow(started)
+
+    def _remove_shown(self) -> None:
+        if self.view.trajectory:
+            self._ask_remove("this trajectory", {"trajectory_ids": [self.view.trajectory.trajectory_id]})
+
+    def _remove_listed(self) -> None:
+        filters = self.list.filters
+        # Counted afresh, since the list may have been holding still.
+        self.context.bridge.call(
+            lambda client: client.trajectories(limit=0, **filters).total,
+            lambda total: self._ask_remove(count_trajectories(total), {"everything": True, **filters}),
+            self.notice.error,
+        )
+
+    def _ask_remove(self, what: str, filters: dict[str, Any]) -> None:
+        remove = partial(
+            self.context.bridge.call,
+            lambda client: client.remove_trajectories(**filters),
+            lambda _: self.list.reload(),
+            self.notice.error,
+        )
+        ask(self, f"Remove {what}?", "This cannot be undone. Datasets made earlier stay.", {"Remove": remove})

@@ -1,0 +1,86 @@
+"""Replies on /v1 as trajectories, for an archetype that has recording on."""
+
+import contextlib
+import json
+import logging
+from typing import Any
+
+from ...schema.chat import Reply, ToolCall
+from ...schema.errors import explain
+from ...schema.trajectories import ModelCall, NewTrajectory, TrajectoryStep
+from ...schema.windows import now_ms
+from ...serving.question import Question
+from ...store.store import Store
+from .requests import ChatRequest, TextRequest
+
+log = logging.getLogger(__name__)
+
+
+def record(
+    store: Store, body: ChatRequest | TextRequest, completion: str, index: int, question: Question, reply: Reply
+) -> None:
+    """Called before the caller hears the reply's end. A reply is worth more than its record, so this never raises."""
+    try:
+        if reply.finish_reason not in ("cancelled", "error") and store.archetypes.is_recording(reply.archetype):
+            store.trajectories.add(_trajectory(body, completion, index, question, reply))
+    except Exception as error:
+        log.exception("Recording failed")
+        store.feed.note("trajectory", f"A reply of {reply.archetype} was not recorded. {explain(error)}")
+
+
+def _trajectory(
+    body: ChatRequest | TextRequest, completion: str, index: int, question: Question, reply: Reply
+) -> NewTrajectory:
+    labels = body.metadata if isinstance(body, ChatRequest) and isinstance(body.metadata, dict) else {}
+    said = {message["role"]: message["content"] for message in question.messages}
+    call = ModelCall(
+        model=reply.model or reply.backend,
+        model_version=reply.version,
+        system_prompt=said.get("system", ""),
+        user_prompt=said.get("user", "") if question.prompt is None else str(question.prompt),
+        response=reply.text,
+        reasoning=reply.reasoning or None,
+        temperature=question.sampling.temperature,
+        max_tokens=question.sampling.max_tokens,
+        latency_ms=reply.latency_ms,
+        purpose="response",
+    )
+    # The choices for one prompt answer the same thing.
+    together = f"{completion}-prompt-{index // body.n}" if body.n > 1 else None
+    return NewTrajectory(
+        trajectory_id=f"{completion}-{index}" if index else completion,
+        archetype=reply.archetype,
+        agent_id=_label(body.user),
+        scenario_id=_label(labels.get("scenario_id") or labels.get("scenarioId")) or together,
+        episode_id=_label(labels.get("episode_id") or labels.get("episodeId")),
+        source="api",
+        start_time=max(now_ms() - round(reply.latency_ms), 0),
+        end_time=now_ms(),
+        steps=[TrajectoryStep(step_number=0, llm_calls=[call])],
+        messages=_messages(question, reply) if question.prompt is None else [],
+        tools=question.tools or [],
+        metadata=labels | reply.model_dump(include={"backend", "adapter_sha256", "finish_reason"}),
+        metrics=reply.model_dump(include={"tokens", "prompt_tokens"}),
+        # Text that was continued with no template would be learned as a chat.
+        is_training_data=question.prompt is None,
+    )
+
+
+def _label(value: Any) -> str | None:
+    printable = "".join(character for character in str(value)[:500] if character >= " ")
+    return None if value is None else printable or None
+
+
+def _messages(question: Question, reply: Reply) -> list[dict[str, Any]]:
+    """A reward is for this reply, so earlier ones are context alone."""
+    history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in question.messages]
+    extras = {"reasoning_content": reply.reasoning.strip(), "tool_calls": [_call(call) for call in reply.tool_calls]}
+    return [*history, {"role": "assistant", "content": reply.text, **{key: v for key, v in extras.items() if v}}]
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.arguments
+    # Another server may pass on arguments that are not JSON.
+    with contextlib.suppress(ValueError):
+        arguments = json.loads(arguments)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

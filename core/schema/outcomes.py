@@ -1,0 +1,56 @@
+"""What became of the markets that agents acted in."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from .base import Record
+from .names import Name
+from .windows import WindowId
+
+Price = Annotated[float, Field(ge=0)]
+
+
+class _FromOutside(Record):
+    """In either spelling. Other systems write these, so further keys, such as a market's question, are passed over."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        str_max_length=1000,
+    )
+
+
+class StockOutcome(_FromOutside):
+    ticker: str
+    start_price: Price | None = None
+    end_price: Price | None = None
+    change_percent: float | None = Field(default=None, description="Left out: from the two prices.")
+
+    @property
+    def change(self) -> float | None:
+        """In percent; None while it is unresolved."""
+        if self.change_percent is None and self.start_price and self.end_price is not None:
+            return 100 * (self.end_price - self.start_price) / self.start_price
+        return self.change_percent
+
+
+class PredictionOutcome(_FromOutside):
+    market_id: str
+    outcome: bool | str | None = Field(default=None, description="The side that won. Null or UNRESOLVED: none yet.")
+
+
+class Outcomes(_FromOutside):
+    window_id: WindowId | None = Field(default=None, description="Needed for stocks, whose change is of one hour.")
+    archetype: Name | None = None
+    stocks: list[StockOutcome] = []
+    predictions: list[PredictionOutcome] = []
+
+
+class BackFill(Record):
+    steps: int = Field(default=0, description="Those whose reward changed.")
+    trajectories: int = Field(default=0, description="Those that the steps are in.")
+    unresolved: int = Field(default=0, description="Predictions and positions that these outcomes do not settle.")

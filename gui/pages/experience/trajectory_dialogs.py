@@ -1,0 +1,202 @@
+"""The dialogs of the Trajectories tab."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Client
+from greenroom.core.schema.outcomes import BackFill
+from greenroom.core.schema.trajectories import (
+    LateReward,
+    TrajectoryDataset,
+    TrajectoryDatasetRequest,
+    TrajectoryImport,
+    count_trajectories,
+)
+from greenroom.core.schema.units import plural
+
+from ...bridge.calls import Job
+from ...bridge.reading import Handover, MappedData
+from ...context import Context
+from ...widgets.basics import Choice, Label, check_box
+from ...widgets.dialog import Dialog
+from ...widgets.form import FieldInput, captioned
+from ...widgets.layout import Item, frame
+from ...widgets.notices import JobRow
+from ...wording import skips
+
+T = TypeVar("T")
+_KINDS = {
+    "preference": ("Pairs, for DPO", "Each answer against a best one to the same prompt."),
+    "chat": ("Examples, for SFT", "The answers that scored well, to imitate."),
+    "scored": (
+        "Scored groups, for GRPO",
+        "Every answer with its score, compared within its scenario or else its hour.",
+    ),
+}
+
+
+class _WorkDialog(Dialog):
+    """Stays open while its work runs, and shows a refusal in place."""
+
+    told = Signal(str, str)
+    """What to tell the user, and in which tone."""
+
+    def __init__(self, context: Context, parent: QWidget, title: str, verb: str) -> None:
+        super().__init__(parent, title, verb)
+        self._context, self._job, self._about = context, JobRow(), Label(tone="muted", wrap=True)
+        self._job.cancel.hide()
+        self.rejected.connect(self._job.stop)
+
+    def fill(self, *body: Item) -> None:
+        super().fill(self._about, *body, None, self._job)
+
+    def _offer(self, about: str) -> None:
+        self._about.setText(about)
+        self.notice.hide()
+        self.open()
+
+    def _start(self, work: Callable[[Client, Job], T], done: Callable[[T], object]) -> None:
+        if not self._job.busy:
+            self.notice.hide()
+            self._job.follow(self._context.bridge.start("Working", work, done, self.notice.error))
+
+    def _finish(self, summary: str, remarks: list[str]) -> None:
+        self.told.emit("\n".join([summary, *remarks]), "warning" if remarks else "accent")
+        self.accept()
+
+
+class ImportDialog(_WorkDialog):
+    def __init__(self, context: Context, parent: QWidget) -> None:
+        super().__init__(context, parent, "Import trajectories", "Import")
+        self._path, self._who = Path(), Choice("Belong to")
+        self.fill(captioned("Belong to", self._who))
+
+    def offer(self, path: Path) -> None:
+        self._path = path
+        cast = [(archetype.name, archetype.name) for archetype in self._context.store.archetypes.value]
+        self._who.offer([("The archetypes that the file names", None), *cast])
+        self._offer(f"From {path.name}. Any that are stored already are not added again.")
+
+    def proceed(self) -> None:
+        path, who = self._path, self._who.value
+        self._start(
+            lambda c, job: c.import_trajectories(path, who, on_progress=job.report, cancel=job.cancel), self._done
+        )
+
+    def _done(self, made: TrajectoryImport) -> None:
+        summary = f"Imported {count_trajectories(made.imported)}; {made.duplicates:,} already stored."
+        self._finish(summary, [*made.warnings, *skips(made.skipped, made.skipped_rows)])
+
+
+class OutcomesDialog(_WorkDialog):
+    def __init__(self, context: Context, parent: QWidget) -> None:
+        super().__init__(context, parent, "Apply outcomes", "Apply")
+        self._path, self._window = Path(), Choice("Window")
+        self.fill(captioned("Window (UTC)", self._window))
+
+    def offer(self, path: Path, windows: list[str], chosen: str | None) -> None:
+        self._path = path
+        self._window.offer([("The one that the file names, else all", None), *((name, name) for name in windows)])
+        self._window.choose(chosen)
+        self._offer(f"The predictions and positions that {path.name} settles get their rewards.")
+
+    def proceed(self) -> None:
+        path, window = self._path, self._window.value
+        self._start(
+            lambda client, job: client.apply_outcomes(
+                path, window_id=window, on_progress=job.report, cancel=job.cancel
+            ),
+            self._done,
+        )
+
+    def _done(self, made: BackFill) -> None:
+        remarks = [f"Still unresolved: {plural(made.unresolved, 'step')}."] if made.unresolved else []
+        self._finish(f"Changed {plural(made.steps, 'reward')} in {count_trajectories(made.trajectories)}.", remarks)
+
+
+class RewardDialog(_WorkDialog):
+    def __init__(self, context: Context, parent: QWidget) -> None:
+        super().__init__(context, parent, "Give a late reward", "Save")
+        self._id, self._reward = "", FieldInput(LateReward, "reward", "Reward", unset="such as 1 or -0.5")
+        self._reward.edited.connect(lambda: self.submit.setEnabled(self._reward.value is not None))
+        self.fill(captioned("Reward", self._reward))
+
+    def offer(self, trajectory_id: str) -> None:
+        self._id = trajectory_id
+        self._reward.set(None)
+        self.submit.setEnabled(False)
+        self._offer("It takes the place of this trajectory’s total, and later outcomes leave it alone.")
+
+    def proceed(self) -> None:
+        trajectory_id, reward = self._id, self._reward.value
+        self._start(lambda client, _: client.reward_trajectory(trajectory_id, reward), lambda _: self.accept())
+
+
+class DatasetDialog(_WorkDialog):
+    """Makes a dataset, and hands it to the Training form."""
+
+    def __init__(self, context: Context, parent: QWidget) -> None:
+        super().__init__(context, parent, "Train on these trajectories", "Make the dataset")
+        self._filters: dict[str, Any] = {}
+        self._made: TrajectoryDataset | None = None
+        self._kind = Choice("Make", [(label, kind) for kind, (label, _) in _KINDS.items()])
+        self._meaning = Label(kind="small", wrap=True)
+        self._limits = {
+            "chat": FieldInput(TrajectoryDatasetRequest, "min_reward"),
+            "preference": FieldInput(TrajectoryDatasetRequest, "min_gap"),
+        }
+        self._rows = {kind: frame(captioned(field.title, field)) for kind, field in self._limits.items()}
+        self._judge, self._unused = (
+            check_box("Use the judge’s scores where it has given any"),
+            check_box("Only those that no run has trained on"),
+        )
+        self._judge.setChecked(True)
+        for signal in (self._kind.activated, self._judge.clicked, self._unused.clicked):
+            signal.connect(self._reset)
+        for field in self._limits.values():
+            field.edited.connect(self._reset)
+        self.fill(captioned("Make", self._kind, self._meaning), *self._rows.values(), self._judge, self._unused)
+
+    def offer(self, filters: dict[str, Any]) -> None:
+        self._filters = filters
+        from_chat = filters.get("source") == "chat"
+        self._kind.choose("preference" if from_chat else "scored")
+        self._judge.setVisible(not from_chat)
+        self._reset()
+        self._offer(f"Of all that pass the filters{', which are your feedback in Chat' * from_chat}.")
+
+    def _reset(self) -> None:
+        kind, self._made = self._kind.value, None
+        self._meaning.setText(_KINDS[kind][1])
+        for own, part in self._rows.items():
+            part.setVisible(own == kind)
+        self.notice.hide()
+        self.submit.relabel("Make the dataset")
+        self.submit.setEnabled(kind not in self._limits or self._limits[kind].valid)
+
+    def proceed(self) -> None:
+        if self._made:
+            self.accept()
+            data = MappedData(self._made.dataset, self._made.dataset.guess)
+            self._context.go("Training", Handover(data, self._filters.get("archetype"), None))
+            return
+        kind = self._kind.value
+        fields = self._filters | {field.name: field.value for field in self._limits.values()}
+        fields |= {
+            "use_judge": self._judge.isChecked(),
+            "used_in_training": False if self._unused.isChecked() else None,
+        }
+        self._start(
+            lambda client, job: client.trajectory_dataset(kind, on_progress=job.report, cancel=job.cancel, **fields),
+            self._done,
+        )
+
+    def _done(self, made: TrajectoryDataset) -> None:
+        self._made = made
+        told = [f"Made {made.dataset.name}, with {plural(made.rows, 'row')}. It is on the Data page.", *made.warnings]
+        self.notice.say("\n".join(told), "warning" if made.warnings else "accent")
+        self.submit.relabel("Go on to Training")
