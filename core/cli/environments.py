@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Annotated
 
@@ -36,9 +37,11 @@ def list_environments(
 
 def _options(info: EnvironmentInfo) -> str:
     def default(option: EnvironmentOption) -> str | None:
-        return "required" if option.required else None if option.default is None else json.dumps(option.default)
+        if option.default is None:
+            return "required" if option.required else None
+        return textwrap.shorten(json.dumps(option.default), 40, placeholder=" …")
 
-    rows = ([o.name, f"{default(o) or '-':.40}", f"{o.description} {'|'.join(o.choices)}"] for o in info.options)
+    rows = ([o.name, default(o), f"{o.description} {'|'.join(o.choices)}"] for o in info.options)
     table = output.table(["Option", "Default", "Meaning"], rows) if info.options else "It has no options."
     return info.problem or f"{info.description}\n\n{table}"
 
