@@ -5,18 +5,25 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..client import Client, RunDetail, differences, recipe_command, recipe_toml
-from ..schema.errors import ConflictError, NotFoundError
+from ..client import Client, Recipe, RunDetail, differences, recipe_command, recipe_toml
+from ..client.budget import describe_budget, describe_roles
+from ..client.recipes import as_asked
+from ..schema.budget import BudgetKeys
+from ..schema.errors import ConflictError, InvalidInputError, NotFoundError
 from ..schema.recipe import AUTOMATIC, with_preset
 from ..schema.training import ACTIVE_STATUSES, RESUMABLE_STATUSES, Rollout, RolloutKind, RunStatus
 from ..schema.units import format_duration, plural
 from . import output
-from .common import connect, group, pairs
-from .training import DetachOption, SetOption, follow, with_keys, with_stage_data
+from .common import connect, group, pairs, toml_value
+from .training import DetachOption, SetOption, follow, progress_lines, with_keys, with_stage_data
 
 run = group("Look at, steer, repeat and export runs.")
 RunArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Left out: the one that this applies to.")]
 NewestArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Left out: the newest.")]
+CapsOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A new cap_calls, cap_tokens or cap_cost; auto lifts it."),
+]
 
 
 def _which(client: Client, number: int | None, statuses: tuple[RunStatus, ...], verb: str) -> int:
@@ -70,7 +77,9 @@ def _describe(found: RunDetail) -> str:
     facts += [f"loss {found.loss:.4f}"] if found.loss is not None else []
     facts += [f"reward {found.reward:.3f}"] if found.reward is not None else []
     facts += [f"{format_duration(found.eta_seconds)} left"] if found.eta_seconds else []
-    return "\n".join([" · ".join(facts), *(line.text for line in found.log)])
+    budget = f"Budget: {describe_budget(found.budget)}" if found.budget else None
+    head = filter(None, [" · ".join(facts), describe_roles(found), budget, *progress_lines(found)])
+    return "\n".join([*head, *(line.text for line in found.log)])
 
 
 @run.command()
@@ -82,10 +91,19 @@ def pause(number: RunArgument = None) -> None:
 
 
 @run.command()
-def resume(number: RunArgument = None, detach: DetachOption = False) -> None:
+def resume(number: RunArgument = None, keys: CapsOption = None, detach: DetachOption = False) -> None:
     """Go on from the newest checkpoint of a paused or interrupted run, or of a failed one given by number."""
+    caps = {key: toml_value(value) for key, value in pairs(keys, "--set").items()}
+    if other := next((key for key in caps if key not in BudgetKeys.model_fields), None):
+        raise InvalidInputError(
+            f"{other} cannot change within a run; only {', '.join(BudgetKeys.model_fields)} can. "
+            "For a new run with other keys, use `greenroom run again --set`."
+        )
     client = connect()
-    follow(client, client.resume_run(_which(client, number, RESUMABLE_STATUSES, "resume")), detach)
+    number = _which(client, number, RESUMABLE_STATUSES, "resume")
+    if caps:
+        client.set_run_caps(number, **{key: None if value == AUTOMATIC else value for key, value in caps.items()})
+    follow(client, client.resume_run(number), detach)
 
 
 @run.command()
@@ -100,12 +118,13 @@ def cancel(number: RunArgument = None) -> None:
 def again(number: NewestArgument = None, keys: SetOption = None, detach: DetachOption = False) -> None:
     """Train again with a run's data and recipe, changing any keys given."""
     client = connect()
-    old = _or_newest(client, number)
+    old = as_asked(_or_newest(client, number))
     # A preset named now wins over the old run's keys.
     preset = with_preset({"preset": pairs(keys, "--set").get("preset")})
     recipe = with_stage_data(client, with_keys(old.recipe.model_dump() | preset, keys))
-    changes = {key: value for key, value in recipe.items() if value != getattr(old.recipe, key, ...)}
-    follow(client, client.train_again(old.run, **changes), detach)
+    # Checked first, since a key called `map` or `validation` would be taken for an argument.
+    options = {"map": old.map, "validation": old.validation_dataset, **Recipe.parse(recipe).model_dump()}
+    follow(client, client.train(old.archetype, old.dataset or None, **options), detach)
 
 
 @run.command()
@@ -171,4 +190,8 @@ def _describe_rollout(rollout: Rollout) -> str:
     facts = [f"Step {rollout.step}", rollout.kind, *(["cut off"] if rollout.cut_off else [])]
     figures = {"reward": rollout.reward, **rollout.rewards, "advantage": rollout.advantage}
     facts += [f"{name} {value:.3g}" for name, value in figures.items() if value is not None]
-    return f"{' · '.join(facts)}\n> {rollout.prompt}\n{rollout.completion}"
+    turns = [f"[{turn.get('role')}] {turn.get('content', '')}" for turn in rollout.transcript]
+    stats = ", ".join(f"{name} {value:.3g}" for name, value in rollout.stats.items())
+    notes = {"Stats": stats, "Judge": rollout.explanation, "Failed, and left out": rollout.error}
+    said = turns or [f"> {rollout.prompt}", rollout.completion]
+    return "\n".join([" · ".join(facts), *said, *(f"{name}: {text}" for name, text in notes.items() if text)])

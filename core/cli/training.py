@@ -6,17 +6,22 @@ from typing import Annotated, Any
 import typer
 
 from ..client import Client, Finding, Recipe, Run, TrainingPlan
-from ..client.recipe_file import RecipeFile, data_of_stages, stages_in
+from ..client.budget import describe_budget, describe_episodes, describe_spending, why_paused
+from ..client.recipe_file import RecipeFile, data_of_stages, plays, stages_in
+from ..schema.budget import CapReachedError
 from ..schema.errors import InvalidInputError
 from ..schema.recipe import DATA_KEYS, with_preset
 from ..schema.units import format_duration, plural
 from . import output
 from .common import DataOption, MapOption, connect, dataset, group, pairs, toml_value
 
+_OPTIONS = "environment_options"
 commands = group()
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, or stages.1.KEY for one stage's. Repeat it."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A recipe key, environment_options.NAME, or stages.1.KEY. Repeat it."
+    ),
 ]
 DetachOption = Annotated[bool, typer.Option("--detach", help="Return at once; the run goes on in the engine.")]
 
@@ -33,7 +38,7 @@ def train(
     preset: Annotated[str | None, typer.Option(help="Keys to start from. `greenroom presets` lists them.")] = None,
     recipe_file: Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="A TOML recipe.")] = None,
     detach: DetachOption = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check: problems, memory and time.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check: problems, memory, time and budget.")] = False,
 ) -> None:
     """Train a new version of an archetype."""
     saved = RecipeFile.read(recipe_file) if recipe_file else RecipeFile()
@@ -41,14 +46,17 @@ def train(
     recipe |= {"method": method} if method else {}
     name, data = name or saved.archetype, data or saved.data or data_of_stages(recipe)
     validation_data = validation_data or saved.validation_data
-    if not name or (data is None and not sample):
-        raise typer.BadParameter("Give NAME and --data FILE, or a recipe that has `archetype` and `data`.")
+    if not name or (data is None and not sample and not plays(recipe)):
+        raise typer.BadParameter(
+            "Give NAME and --data FILE, or a recipe that has `archetype` and `data`. "
+            "GRPO with `--set environment=NAME` needs no data."
+        )
     mapped = saved.map | pairs(columns, "--map")
     # Checked first, so that a typing mistake costs no upload.
     recipe = Recipe.parse(recipe).model_dump()
     client = connect()
     recipe = with_stage_data(client, recipe)
-    rows = client.add_sample_dataset() if data is None or sample else dataset(client, data)
+    rows = client.add_sample_dataset() if sample else None if data is None else dataset(client, data)
     options = {"map": mapped, "validation": validation_data and dataset(client, validation_data), **recipe}
     output.remark("Checking the data")
     if dry_run:
@@ -76,15 +84,27 @@ def rewards() -> None:
 def with_keys(recipe: dict[str, Any], settings: list[str] | None) -> dict[str, Any]:
     given = {key: toml_value(value) for key, value in pairs(settings, "--set").items()}
     for_stages = {key: given.pop(key) for key in list(given) if key.startswith("stages.")}
+    options = {key: given.pop(key) for key in list(given) if key.startswith(f"{_OPTIONS}.")}
     recipe = with_preset(recipe | given)
+    for key, value in options.items():
+        _put(recipe, key, value, {})
     stages = stages_in(recipe)
     for place, value in for_stages.items():
         number, _, key = place.removeprefix("stages.").partition(".")
         if not key or number not in map(str, range(1, len(stages) + 1)):
             count = plural(len(stages), "stage")
             raise InvalidInputError(f"{place} names no stage's key. The recipe has {count}; the first is stages.1.KEY.")
-        stages[int(number) - 1][key] = value
+        _put(stages[int(number) - 1], key, value, recipe)
     return recipe
+
+
+def _put(keys: dict[str, Any], key: str, value: Any, inherited: dict[str, Any]) -> None:
+    """`environment_options.NAME` changes one option and keeps the others."""
+    if not key.startswith(f"{_OPTIONS}."):
+        keys[key] = value
+    # Anything but a table is left for the recipe's own check.
+    elif isinstance(options := (inherited | keys).get(_OPTIONS, {}), dict):
+        keys[_OPTIONS] = options | {key.partition(".")[2]: value}
 
 
 def with_stage_data(client: Client, recipe: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +126,7 @@ def _describe_plan(plan: TrainingPlan) -> str:
         *plan.notes,
         f"Memory: {plan.fit.reason}",
         f"Time: {time}. {plan.time_basis}",
+        *([f"Budget: {describe_budget(plan.budget)}"] if plan.budget else ()),
     ]
     return "\n".join([*lines, *map(_describe_finding, plan.findings)])
 
@@ -115,9 +136,21 @@ def _describe_finding(finding: Finding) -> str:
     return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
 
 
+def progress_lines(run: Run) -> list[str]:
+    facts = {"Played": describe_episodes(run), "Spent": describe_spending(run)}
+    return [f"{name}: {words}." for name, words in facts.items() if words]
+
+
+def _concerns(run: Run) -> list[Finding]:
+    """A spent cap is told as the reason for the pause, and is old news on resuming."""
+    return [finding for finding in run.findings if finding.code != CapReachedError.code]
+
+
 def follow(client: Client, started: Run, detach: bool) -> None:
     number = started.run
-    output.remark(*map(_describe_finding, started.findings))
+    output.remark(*map(_describe_finding, _concerns(started)))
+    if started.budget and started.budget.calls:
+        output.remark(f"Budget: {describe_budget(started.budget)}")
     if detach:
         output.result(started, f"Run {number} is queued. Follow it with `greenroom run show {number}`.")
         return
@@ -127,7 +160,8 @@ def follow(client: Client, started: Run, detach: bool) -> None:
     except KeyboardInterrupt:
         output.remark(f"Run {number} goes on in the engine. End it with `greenroom run cancel {number}`.")
         raise
-    output.remark(*(_describe_finding(finding) for finding in ended.findings if finding not in started.findings))
+    output.remark(*(_describe_finding(finding) for finding in _concerns(ended) if finding not in started.findings))
+    output.remark(*progress_lines(ended))
     if ended.status == "completed":
         made = f"{ended.archetype}@{ended.version}"
         live = client.archetype(ended.archetype).live_version == ended.version
@@ -135,7 +169,9 @@ def follow(client: Client, started: Run, detach: bool) -> None:
         averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
         output.result(ended, f"Run {number} made {made}. {state}" + (averages and f"\nAverage rewards: {averages}."))
         return
-    message = f"Run {number} failed: {ended.error}" if ended.error else f"Run {number} was {ended.status}."
+    message = f"Run {number} was {ended.status}. {why_paused(ended) or ''}".strip()
+    if ended.status == "failed":
+        message = f"Run {number} failed: {ended.error}"
     output.remark(message)
     output.result(ended.model_dump() | {"error": {"code": ended.status, "message": message}}, "")
     raise typer.Exit(1)

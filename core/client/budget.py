@@ -1,7 +1,7 @@
 """The client's calls for runs' budgets, and a run's budget and explorer in words."""
 
 from ..schema.backends import Backend
-from ..schema.budget import Budget, BudgetKeys, QuotaShare, Spent, dollars
+from ..schema.budget import Budget, BudgetKeys, CapReachedError, QuotaShare, Spent, dollars
 from ..schema.exploration import RoleStatus
 from ..schema.training import Run
 from ..schema.units import format_duration, plural
@@ -20,6 +20,12 @@ class BudgetCalls(DataCalls):
         """Change `cap_calls`, `cap_tokens` or `cap_cost` before resuming a run. None lifts a cap."""
         body = BudgetKeys.parse(caps).model_dump(exclude_unset=True)
         return self._transport.one(Run, "PATCH", f"/runs/{run:d}/caps", body)
+
+
+def why_paused(run: Run) -> str | None:
+    """The cap or the quota that paused it, with the fix."""
+    reasons = (str(finding) for finding in run.findings if finding.code == CapReachedError.code)
+    return next(reasons, None) if run.status == "paused" else None
 
 
 def describe_terms(backend: Backend) -> str:

@@ -22,6 +22,11 @@ def data_of_stages(keys: dict[str, Any]) -> str | None:
     return str(stages[-1]["data"]) if stages and all(stage.get("data") for stage in stages) else None
 
 
+def plays(keys: dict[str, Any]) -> bool:
+    """Whether it names an environment, and so may do without data."""
+    return any(one.get("environment") for one in (keys, *stages_in(keys)))
+
+
 @dataclass(frozen=True)
 class RecipeFile:
     archetype: str | None = None

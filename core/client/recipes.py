@@ -10,36 +10,67 @@ from ..schema.recipe import AUTOMATIC
 from ..schema.training import Run
 
 
+def as_asked(run: Run) -> Run:
+    """Without the data that its environment made, so that a repeat with other options makes its own.
+
+    `dataset` is then empty.
+    """
+    made = [
+        ran.dataset_name in (f"{stage.recipe.environment} tasks", f"{stage.recipe.environment} demonstrations")
+        for ran, stage in zip(run.stages, run.recipe.in_stages(), strict=False)
+    ]
+    if not any(made):
+        return run
+    stages = [
+        {key: value for key, value in keys.items() if not (dropped and key in ("data", "map"))}
+        for keys, dropped in zip(run.recipe.stages, made, strict=False)
+    ]
+    changes: dict[str, Any] = {"dataset": "", "map": {}} if made[-1] else {}
+    return run.model_copy(update=changes | {"recipe": run.recipe.model_copy(update={"stages": stages})})
+
+
 def _keys(run: Run) -> dict[str, Any]:
     """Those that are not at their defaults, in a form that TOML can hold."""
     keys = run.recipe.model_dump(mode="json", exclude_defaults=True, exclude={"method"})
     if stages := keys.pop("stages", None):
-        keys["stages"] = [{k: AUTOMATIC if v is None else v for k, v in stage.items()} for stage in stages]
-    return keys
+        keys["stages"] = [
+            {k: AUTOMATIC if v is None else _without_nulls(v) for k, v in stage.items()} for stage in stages
+        ]
+    return {key: _without_nulls(value) for key, value in keys.items()}
 
 
-def _inline(value: Any) -> str:
+def _without_nulls(value: Any) -> Any:
+    """TOML has none. In a table of options, one that is left out means the same."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
+def inline_toml(value: Any) -> str:
     holder = tomlkit.array()
-    holder.append(value)
+    holder.append(_without_nulls(value))
     return holder.as_string()[1:-1]
 
 
 def recipe_command(run: Run) -> str:
     """For a POSIX shell. The data is named by its id, so the file need not be where it was."""
-    words = ["greenroom", "train", run.archetype, "--method", run.recipe.method, "--data", run.dataset]
+    run = as_asked(run)
+    words = ["greenroom", "train", run.archetype, "--method", run.recipe.method]
+    words += ["--data", run.dataset] if run.dataset else []
     words += ["--validation-data", run.validation_dataset] if run.validation_dataset else []
     for role, column in run.map.items():
         words += ["--map", f"{role}={column}"]
     for key, value in _keys(run).items():
-        words += ["--set", f"{key}={_inline(value)}"]
+        words += ["--set", f"{key}={inline_toml(value)}"]
     return shlex.join(words)
 
 
 def recipe_toml(run: Run) -> str:
     """For `greenroom train --recipe`."""
+    run = as_asked(run)
     head = {"archetype": run.archetype, "data": run.dataset, "validation_data": run.validation_dataset}
     given = {key: value for key, value in head.items() if value}
-    return tomlkit.dumps(given | {"method": run.recipe.method} | _keys(run) | {"map": run.map})
+    return tomlkit.dumps(given | {"method": run.recipe.method} | _keys(run) | ({"map": run.map} if run.dataset else {}))
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:

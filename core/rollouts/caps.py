@@ -7,6 +7,7 @@ from ..schema.budget import BudgetKeys, Spent, dollars
 from ..schema.errors import ConflictError
 from ..schema.task import Task
 from ..schema.training import Run
+from ..schema.units import plural
 from ..serving.metering import Call, RunCapError, Tokens
 from ..store.spending import SpendingStore
 from ..store.store import Store
@@ -16,7 +17,7 @@ _POLL_SECONDS = 0.05
 
 def amount(what: str, value: float) -> str:
     """`what` is calls, tokens or cost."""
-    return dollars(value) if what == "cost" else f"{value:,.0f} {what}"
+    return dollars(value) if what == "cost" else plural(round(value), what.removesuffix("s"))
 
 
 def caps_of(keys: BudgetKeys) -> dict[str, float]:

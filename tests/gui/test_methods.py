@@ -145,6 +145,8 @@ def test_presets_fill_the_form_and_every_key_has_an_input(cast, user):
     reached = set(fields.values)
     for name in ("GRPO", "regex", "json_schema", "length"):
         user.click(name)
+    user.click("judge")
+    user.pick("Environment", "deduction")
     assert reached | set(fields.values) == set(Recipe.model_fields)
 
 

@@ -20,6 +20,7 @@ from ...widgets.basics import Button
 from ...widgets.files import FileDialogs
 from ...widgets.layout import row
 from ...widgets.notices import Notice, ask
+from .budget import CapsDialog
 
 
 class RunActions(QWidget):
@@ -42,6 +43,7 @@ class RunActions(QWidget):
         self._versions = Button("Versions", on(self._show_versions), icon="target", tip="Benchmark and deploy")
         menu = QMenu(self)
         menu.addAction("Change and run again…", on(partial(context.go, "Training")))
+        self.change_caps = menu.addAction("Change the caps and resume…", on(self._ask_caps))
         menu.addAction("Copy as command", on(self._copy_command))
         menu.addAction("Save the recipe…", on(self._save_recipe))
         menu.addSeparator()
@@ -64,6 +66,7 @@ class RunActions(QWidget):
         self._chat.setVisible(run.status == "training" and not halting)
         self._pause.setVisible(run.active and not halting)
         self._resume.setVisible(run.resumable)
+        self.change_caps.setVisible(run.resumable and bool(run.spent or run.budget))
         self._cancel.setVisible(run.active or waiting)
         self._again.setVisible(not (run.active or waiting))
         self._versions.setVisible(bool(run.version and self._context.store.archetype(run.archetype)))
@@ -94,6 +97,9 @@ class RunActions(QWidget):
     def _ask_cancel(self, run: Run) -> None:
         answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…", run)}
         ask(self, f"Cancel run {run.run}?", "It will make no version, and cannot be resumed.", answers, "Keep it")
+
+    def _ask_caps(self, run: Run) -> None:
+        CapsDialog(self._context, self, run).open()
 
     def _repeat(self, run: Run) -> None:
         self._again.setEnabled(False)

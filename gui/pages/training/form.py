@@ -7,6 +7,8 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run, TrainingPlan
+from greenroom.core.client.recipes import as_asked
+from greenroom.core.schema.budget import dollars
 from greenroom.core.schema.units import format_duration, plural
 
 from ...bridge.reading import Handover
@@ -22,6 +24,7 @@ from ...widgets.findings import Findings
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
 from ...wording import fit_verdict, joined, size, stage_summary
+from .budget import Projection
 from .opening import Opened, open_recipe
 from .recipe import RecipeFields
 
@@ -43,7 +46,7 @@ class RunForm(QWidget):
         self.data = DataPicker(context, sample)
         self.recipe = RecipeFields(context, self.who, self.data, self.validation)
         self.figures = Figures("Training rows", "Validation rows", "Skipped rows", "Steps", "Memory", "Time")
-        self._findings = Findings()
+        self.budget, self._findings = Projection(), Findings()
         self._look = Button("Open on the Data page", self._show_data, icon="database", kind="quiet")
         self.verdict = Notice(dismissable=False)
         self._notes = Label(kind="small", wrap=True)
@@ -56,7 +59,7 @@ class RunForm(QWidget):
             signal.connect(self._edited)
 
         heading = row(Label("Before you start", "heading"), None, self._look)
-        outlook = card(heading, self.figures, self.verdict, self._findings, self._notes)
+        outlook = card(heading, self.figures, self.budget, self.verdict, self._findings, self._notes)
         body = scrolling(column(card(self.recipe), outlook, None, gap=12))
         check = Button("Show the check", lambda: body.verticalScrollBar().setValue(outlook.y()), kind="quiet")
         body.verticalScrollBar().rangeChanged.connect(lambda _, most: check.setVisible(most > 0))
@@ -75,8 +78,9 @@ class RunForm(QWidget):
         self._edited()
 
     def repeat(self, run: Run) -> None:
+        run = as_asked(run)
         self.who.choose(run.archetype)
-        self.data.choose_id(run.dataset, run.map)
+        self.data.choose_id(run.dataset or None, run.map)
         self.validation.choose_id(run.validation_dataset)
         self.recipe.set(run.recipe)
         if run.validation_dataset:
@@ -103,8 +107,8 @@ class RunForm(QWidget):
             self.recipe.options.set({"max_length": handover.max_length})
 
     def _suit_data(self) -> None:
-        if self.data.ready and (report := self.data.reading.report):
-            self.recipe.suit(report.kind)
+        report = self.data.reading.report
+        self.recipe.suit(report.kind if self.data.ready and report else None)
 
     def _show_data(self) -> None:
         reading = self.data.reading
@@ -125,8 +129,9 @@ class RunForm(QWidget):
             return "Add an archetype to train."
         if self.data.importing or self.validation.importing:
             return "Waiting for the import…"
-        if not self.data.dataset:
-            return "Choose a file of examples, or use the sample."
+        if not (self.data.dataset or self.recipe.plays):
+            other = "pick an environment" if self.recipe.method == "grpo" else "use the sample"
+            return f"Choose a file of examples, or {other}."
         return self.data.obstacle or self.recipe.obstacle
 
     def _edited(self) -> None:
@@ -139,6 +144,7 @@ class RunForm(QWidget):
         self.plan = None
         self._start.setEnabled(False)
         self.figures.set(*(None for _ in self.figures.labels))
+        self.budget.set(None)
         self._findings.set([])
         # The verdict may be out of sight, far down a long form.
         self._gist.say(message, tone)
@@ -156,6 +162,7 @@ class RunForm(QWidget):
         counts = (plan.train_rows, plan.validation_rows, plan.data.skipped_rows, plan.total_steps)
         time = None if plan.seconds is None else f"~{format_duration(plan.seconds)}"
         self.figures.set(*(f"{count:,}" for count in counts), size(plan.fit.needed_bytes), time)
+        self.budget.set(plan.budget)
         self._findings.set(plan.findings)
         self.verdict.say(*fit_verdict(plan.fit))
         stages = [stage_summary(*numbered) for numbered in enumerate(plan.stages, start=1) if len(plan.stages) > 1]
@@ -182,5 +189,6 @@ def _gist(plan: TrainingPlan, time: str | None) -> tuple[str, str]:
     """The check in a line, and its tone."""
     count = sum(finding.severity == "warning" for finding in plan.findings)
     concerns = joined(plural(count, "warning") if count else None, *(f"evicts {name}" for name in plan.fit.evicts))
-    words = joined(plural(plan.total_steps, "step"), size(plan.fit.needed_bytes), time, concerns)
+    cost = f"~{dollars(plan.budget.cost)}" if plan.budget and plan.budget.cost else None
+    words = joined(plural(plan.total_steps, "step"), size(plan.fit.needed_bytes), time, cost, concerns)
     return words, "warning" if concerns else "muted"

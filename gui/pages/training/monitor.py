@@ -5,6 +5,8 @@ from functools import partial
 from PySide6.QtWidgets import QTabWidget, QWidget
 
 from greenroom.core.client import Run
+from greenroom.core.client.budget import describe_episodes, describe_roles, describe_spending, why_paused
+from greenroom.core.schema.budget import BudgetKeys, CapReachedError
 from greenroom.core.schema.recipe import Method
 from greenroom.core.schema.units import format_duration, plural
 
@@ -44,6 +46,7 @@ class RunMonitor(QWidget):
         self._actions = RunActions(context, shown)
         self._dot, self._title, self.status = Glyph(side=20), Line(kind="title"), Label(kind="badge")
         self._about, self._notes = Line(kind="small"), Line(kind="small")
+        self._roles, self._spending = Line(kind="small"), Line(kind="small")
         self.figures = Figures("Step", "Loss", "Validation loss", "Tokens/s", "Time")
         self._bar = Bar("Progress of the run")
         self.outcome, self.warning = Notice(dismissable=False), Notice()
@@ -66,7 +69,8 @@ class RunMonitor(QWidget):
             title: self.tabs.addTab(frame(column(page, margin=(0, GAP, 0, 0))), title) for title, page in pages.items()
         }
         heading = column(row(self._dot, self._title, self.status, None, self._actions), self._about, gap=2)
-        progress = frame(column(self.figures, self._bar, self._notes, gap=6, margin=(PAD, 10) * 2), "card")
+        lines = column(self._roles, self._spending, self._notes, gap=2)
+        progress = frame(column(self.figures, self._bar, lines, gap=6, margin=(PAD, 10) * 2), "card")
         parts = (heading, self._actions.notice, self._remarks, progress, (self.tabs, 1))
         self.setLayout(column(*parts, margin=(MARGIN, MARGIN, MARGIN, 12)))
         sources = (shown, self._comparison, self._actions.halting, store.runs, store.traces, store.archetypes)
@@ -109,6 +113,9 @@ class RunMonitor(QWidget):
         )
         self._bar.set(run.step, None if run.status in ("preparing", "scoring") else run.total_steps or 1)
         self._bar.setVisible(run.status != "completed")
+        self._roles.say(joined(describe_roles(run), describe_episodes(run)))
+        spending = describe_spending(run)
+        self._spending.say(spending and f"Spent {spending}")
         averages = run.reward_averages and f"{'Final' if run.version else 'Latest'} averages: {reward_averages(run)}."
         self._notes.say("  ".join(note for note in (averages, run.fast_path) if note))
 
@@ -121,12 +128,17 @@ class RunMonitor(QWidget):
             self.outcome.say(f"This run made {run.version}, {standing}.", "accent", ("Chat with it", chat))
         elif run.status == "interrupted":
             self.outcome.say(run.error or "The engine stopped during this run. It can be resumed.", "warning")
+        elif reason := why_paused(run):
+            capped = any(getattr(run.recipe, key) for key in BudgetKeys.model_fields)
+            offer = ("Change the caps…", self._actions.change_caps.trigger) if capped else None
+            self.outcome.say(reason, "warning", offer)
         else:
             self.outcome.error(run.error or "")
 
     def _draw_warning(self, run: Run) -> None:
         """Only the newest, so that the plots keep their room. Details has them all."""
-        grave = [finding for finding in run.findings if finding.severity != "info"]
+        # A spent cap is told as the outcome.
+        grave = [one for one in run.findings if one.severity != "info" and one.code != CapReachedError.code]
         fresh = [finding for finding in grave if (run.run, finding.code) not in self._dismissed]
         rest = (f"{len(grave) - 1} more", partial(self.tabs.setCurrentIndex, self._places["Details"]))
         text, tone = told(fresh[-1]) if fresh else ("", "warning")

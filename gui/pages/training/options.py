@@ -7,6 +7,8 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Recipe
+from greenroom.core.schema.budget import BudgetKeys
+from greenroom.core.schema.exploration import ExplorationKeys
 from greenroom.core.schema.recipe import METHOD_KEYS
 
 from ...theme import PAD, TIGHT
@@ -14,6 +16,19 @@ from ...widgets.basics import Label
 from ...widgets.form import FieldInput, Fold
 from ...widgets.layout import column, frame, grid
 from ...wording import joined
+from .tables import TableInput
+
+_SECTIONS = {"Explorer and trainer": ExplorationKeys.model_fields, "Caps": BudgetKeys.model_fields}
+
+
+def _input(key: str) -> FieldInput:
+    if key == "reward_shaping":
+        return TableInput(key, key, '{stats_key = "turns", op_type = "sub", weight = 0.01}')
+    return FieldInput(Recipe, key, key, unset="No cap" if key in BudgetKeys.model_fields else "Automatic")
+
+
+def _section(key: str) -> str:
+    return next((title for title, keys in _SECTIONS.items() if key in keys), "")
 
 
 class Options(Fold):
@@ -24,8 +39,10 @@ class Options(Fold):
         self._grid = grid(PAD)
         super().__init__("More options", column(first, self._grid, gap=PAD))
         # A method's own keys lead.
-        keys = sorted((key for key in Recipe.model_fields if key not in elsewhere), key=lambda k: k not in METHOD_KEYS)
-        self._fields = {key: FieldInput(Recipe, key, key) for key in keys}
+        keys = [key for key in Recipe.model_fields if key not in elsewhere]
+        keys.sort(key=lambda key: (list(_SECTIONS).index(s) if (s := _section(key)) else -1, key not in METHOD_KEYS))
+        self._fields = {key: _input(key) for key in keys}
+        self._headings = {title: Label(title, "heading") for title in _SECTIONS}
         self._cells: dict[str, QWidget] = {}
         self.fields: list[FieldInput] = []
         """Those in use."""
@@ -34,6 +51,8 @@ class Options(Fold):
             self._cells[key] = frame(column(Label(key), field, about, None, gap=TIGHT))
             self._grid.addWidget(self._cells[key], 0, 0)
             field.edited.connect(self._edited)
+        for heading in self._headings.values():
+            self._grid.addWidget(heading, 0, 0)
         for place in range(2):
             self._grid.setColumnStretch(place, 1)
 
@@ -44,9 +63,21 @@ class Options(Fold):
             for key, cell in self._cells.items():
                 self._grid.removeWidget(cell)
                 cell.setVisible(key not in unused)
-            for place, field in enumerate(fields):
-                self._grid.addWidget(self._cells[field.name], *divmod(place, 2))
+            self._place()
             self._summarize()
+
+    def _place(self) -> None:
+        line = 0
+        for title in ("", *_SECTIONS):
+            cells = [self._cells[field.name] for field in self.fields if _section(field.name) == title]
+            if heading := self._headings.get(title):
+                self._grid.removeWidget(heading)
+                heading.setVisible(bool(cells))
+                self._grid.addWidget(heading, line, 0, 1, 2)
+                line += 1
+            for place, cell in enumerate(cells):
+                self._grid.addWidget(cell, line + place // 2, place % 2)
+            line += (len(cells) + 1) // 2
 
     def set(self, values: Mapping[str, Any]) -> None:
         for key in self._fields.keys() & values.keys():

@@ -8,6 +8,8 @@ from greenroom.core.schema.units import GB
 from ...widgets.chart import Scale
 
 _FROM_ZERO = Scale(includes=(0,))
+_COUNT = Scale(includes=(0, 1))
+_AROUND_ONE = Scale(includes=(1,))
 _SHARE = Scale("{:.0%}".format, (0, 1), unit=0.5)
 _MEMORY = Scale(lambda count: f"{count / GB:.3g} GB", (0,), GB)
 _REWARD = "rewards/"
@@ -39,6 +41,12 @@ _REST = (
     Quantity("completion_length", "Completion length", "The mean, in tokens.", _FROM_ZERO),
     Quantity("cut_off_share", "Cut off", "Completions that reached max_completion_length.", _SHARE),
     Quantity("flat_share", "Groups with no variance", "Their completions scored alike, so they teach nothing.", _SHARE),
+    Quantity("turns", "Turns", "The mean, in an episode.", _FROM_ZERO),
+    Quantity("episodes", "Episodes", "Played for each step and its validation.", _FROM_ZERO, smoothed=False),
+    Quantity("failed_episodes", "Failed episodes", "Left out, and never scored.", _COUNT, smoothed=False),
+    Quantity("policy_lag", "Policy lag", "Steps since the weights that played.", _COUNT, smoothed=False),
+    Quantity("buffer_depth", "Buffer depth", "Later steps whose experience was waiting.", _COUNT, smoothed=False),
+    Quantity("importance_ratio", "Importance ratio", "Of stale tokens: their chance now, over then.", _AROUND_ONE),
     Quantity("loss", "Loss", "What the optimizer lowers. GRPO's stays near 0.", validation="eval_loss"),
     Quantity("learning_rate", "Learning rate", "As scheduled for each step.", _FROM_ZERO, smoothed=False),
     Quantity("grad_norm", "Gradient norm", "Before clipping.", _FROM_ZERO),

@@ -7,6 +7,8 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QButtonGroup, QWidget
 
 from greenroom.core.client import Recipe
+from greenroom.core.client.recipe_file import plays
+from greenroom.core.schema.budget import BudgetKeys
 from greenroom.core.schema.data import Kind
 from greenroom.core.schema.names import BASE
 from greenroom.core.schema.recipe import LIVE, METHOD_KEYS, Method
@@ -17,7 +19,7 @@ from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Label
 from ...widgets.form import captioned
 from ...widgets.layout import column, row
-from . import rewards, schedule
+from . import environment, rewards, schedule
 from .options import Options
 from .stages import Stages
 
@@ -29,6 +31,8 @@ _METHODS: dict[Method, str] = {
 _FOR_DATA: dict[Kind, Method] = {"preference": "dpo", "scored": "dpo", "prompts": "grpo"}
 _BY_METHOD = ("beta", "per_device_train_batch_size")
 _FROM_VERSION = ("lora_r", "lora_alpha", "lora_target_modules", "template")
+_IN_AN_ENVIRONMENT = ("num_tasks", "max_turns")
+_OFFLINE = "With no reward ticked, it learns offline from the scores in this data."
 
 
 class RecipeFields(QWidget):
@@ -43,6 +47,7 @@ class RecipeFields(QWidget):
         """Whether the method is the user's choice. Until it is, it follows the data."""
         self._copied = False
         """Whether the keys are an earlier run's, with its automatic choices filled in."""
+        self._kind: Kind | None = None
         self._buttons = {m: Button(m.upper(), partial(self._pick, m), kind="option", tip=_METHODS[m]) for m in _METHODS}
         group = QButtonGroup(self)
         for button in self._buttons.values():
@@ -52,17 +57,21 @@ class RecipeFields(QWidget):
         self._about, self._inherited = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
         self._schedule, self._rewards = schedule.Schedule(), rewards.RewardList(context.store)
         self.stages = Stages(context)
-        self.options = Options(("method", "start_from", "stages", *schedule.TITLES, *rewards.KEYS), validation)
+        self._environment, self._offline = environment.EnvironmentFields(context), Label(kind="small", wrap=True)
+        elsewhere = ("method", "start_from", "stages", *schedule.TITLES, *rewards.KEYS, *environment.KEYS)
+        self.options = Options(elsewhere, validation)
 
         whose = row((captioned("Archetype", who), 1), (captioned("Continue from", self._start), 1), gap=PAD)
         methods = captioned("Method", row(*self._buttons.values(), gap=TIGHT))
         how = row((methods, 1), (captioned("Preset", self._preset), 1), gap=PAD)
         heads = (column(whose, self._inherited, gap=TIGHT), column(how, self._about, gap=TIGHT))
-        self.setLayout(column(*heads, data, self._rewards, self._schedule, self.stages, self.options, gap=PAD))
+        sources = (self._environment, data, self._offline, self._rewards)
+        self.setLayout(column(*heads, *sources, self._schedule, self.stages, self.options, gap=PAD))
 
         for part in (self._schedule, self._rewards, self.options):
             part.edited.connect(self.edited)
         self.stages.edited.connect(self._arrange)
+        self._environment.edited.connect(self._arrange)
         self._start.activated.connect(self._arrange)
         self._preset.activated.connect(self._apply_preset)
         who.currentIndexChanged.connect(self._change_archetype)
@@ -75,7 +84,17 @@ class RecipeFields(QWidget):
     def values(self) -> dict[str, Any]:
         keys = {"method": self.method, "start_from": self._start.value, "stages": self.stages.value}
         keys |= self._schedule.values | {field.name: field.value for field in self.options.fields}
+        keys |= self._environment.values if self._offers_environment else {}
         return keys | self._rewards.values if "grpo" in self._methods else keys
+
+    @property
+    def _offers_environment(self) -> bool:
+        """SFT alone keeps one that is chosen, and learns from its demonstrations."""
+        return "grpo" in self._methods or (self.method == "sft" and self._environment.name is not None)
+
+    @property
+    def plays(self) -> bool:
+        return plays(self.values)
 
     @property
     def obstacle(self) -> str | None:
@@ -84,9 +103,12 @@ class RecipeFields(QWidget):
         fields = (*(self._rewards.fields if rewarded else ()), *self._schedule.fields, *self.options.fields)
         if invalid := [*(field.title for field in fields if not field.valid), *self.stages.invalid]:
             return f"Correct {', '.join(invalid)} first."
-        if rewarded and not any(keys.get("rewards") for keys in (self._rewards.values, *self.stages.value)):
-            return "Tick at least one reward for GRPO to learn from."
-        return self.stages.obstacle
+        # A stage's own data may be scored too, which only the engine's check knows.
+        scored = self._kind == "scored" or any(s.get("data") and s.get("method") != "sft" for s in self.stages.value)
+        ticked = any(keys.get("rewards") for keys in (self._rewards.values, *self.stages.value))
+        if rewarded and not (ticked or scored or self.plays):
+            return "Tick at least one reward for GRPO to learn from, or pick an environment."
+        return (self._environment.obstacle if self._offers_environment else None) or self.stages.obstacle
 
     @property
     def _methods(self) -> set[str]:
@@ -95,16 +117,20 @@ class RecipeFields(QWidget):
     def set(self, recipe: Recipe) -> None:
         self._preset.choose(None)
         self._rewards.set(dict(recipe))
+        self._environment.set(dict(recipe))
         archetype = self._store.archetype(self._who.value)
         start = archetype.live_version if archetype and recipe.start_from == LIVE else recipe.start_from
         self._fill(recipe)
         self._copied = True
         self._offer_versions(None if start == BASE else start)
 
-    def suit(self, kind: Kind) -> None:
+    def suit(self, kind: Kind | None) -> None:
         """Take the method that reads this kind of data, unless the user has chosen one."""
-        if not self._decided and (method := _FOR_DATA.get(kind, "sft")) != self.method:
+        self._kind = kind
+        if kind and not self._decided and (method := _FOR_DATA.get(kind, "sft")) != self.method:
             self._turn_to(method)
+        else:
+            self._arrange()
 
     def _fill(self, recipe: Recipe) -> None:
         self.method, self._decided, self._copied = recipe.method, True, False
@@ -135,6 +161,8 @@ class RecipeFields(QWidget):
         recipe = Recipe.parse(preset.keys) if preset else Recipe(method=self.method)
         if recipe.rewards:
             self._rewards.set(dict(recipe))
+        if recipe.environment:
+            self._environment.set(dict(recipe))
         self._fill(recipe)
 
     def _offer_presets(self) -> None:
@@ -163,7 +191,12 @@ class RecipeFields(QWidget):
         self._about.setText(preset.description if preset else _METHODS[self.method])
         self._inherited.say(start and f"The adapter's rank, alpha, layers and template are those of {start}.")
         self._rewards.setVisible("grpo" in methods)
+        self._environment.setVisible(self._offers_environment)
+        self._offline.say(_OFFLINE if "grpo" in methods and self._kind == "scored" and not self.plays else None)
+        self.stages.tell_of_environment(self.plays)
         self.stages.setVisible(self.stages.applies)
         unread = [key for key, readers in METHOD_KEYS.items() if methods.isdisjoint(readers)]
+        unread += [] if "grpo" in methods else BudgetKeys.model_fields
+        unread += [] if self.plays else _IN_AN_ENVIRONMENT
         self.options.leave_out([*unread, *(_FROM_VERSION if start else ())])
         self.edited.emit()

@@ -1,11 +1,12 @@
 """GRPO's rewards: a list to tick, each with its weight and any setting of its own."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from PySide6.QtCore import Signal
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QMenu, QWidget
 
 from greenroom.core.client import Recipe, RewardInfo
 from greenroom.core.schema.base import Input
@@ -23,6 +24,7 @@ _SETTINGS = {
     "regex": ("reward_pattern", "Each row's response"),
     "json_schema": ("reward_schema", "Each row's response, else any JSON"),
     "length": ("reward_length", "As few tokens as possible"),
+    "judge": ("judge_model", "The archetype that judges"),
 }
 KEYS = ("rewards", "reward_weights", *(key for key, _ in _SETTINGS.values()))
 _GONE = "No plug-in has this reward now."
@@ -36,7 +38,7 @@ class _Weight(Input):
 class _Reward(QWidget):
     edited = Signal()
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, store: Store) -> None:
         super().__init__()
         self.box, self.about = check_box(name), Line(kind="small")
         self.box.setMinimumWidth(NAME_WIDTH)
@@ -52,6 +54,8 @@ class _Reward(QWidget):
             caption.setFixedWidth(NAME_WIDTH - 22)
             own.addWidget(caption)
             own.addWidget(self.fields[-1], 1)
+            if key == "judge_model":
+                own.addWidget(self._archetype_menu(store))
         self.setLayout(column(row(self.box, (self.about, 1), self._weighing), self._more, gap=TIGHT))
         # So that ticking it does not move the list.
         self.about.setMinimumHeight(30)
@@ -59,6 +63,23 @@ class _Reward(QWidget):
         for field in self.fields:
             field.edited.connect(self.edited)
         self._toggled()
+
+    def _archetype_menu(self, store: Store) -> Button:
+        """Beside the input, in which a version can be named too."""
+        button, menu = Button("Choose the judge"), QMenu(self)
+
+        def choose(name: str) -> None:
+            self.fields[-1].set(name)
+            self.edited.emit()
+
+        def fill() -> None:
+            menu.clear()
+            for archetype in store.archetypes.value:
+                menu.addAction(archetype.name, partial(choose, archetype.name))
+
+        menu.aboutToShow.connect(fill)
+        button.setMenu(menu)
+        return button
 
     def _toggled(self) -> None:
         self._weighing.setVisible(self.box.isChecked())
@@ -117,7 +138,7 @@ class RewardList(QWidget):
 
     def _row(self, name: str) -> _Reward:
         if name not in self._rows:
-            self._rows[name] = _Reward(name)
+            self._rows[name] = _Reward(name, self._store)
             self._rows[name].edited.connect(self.edited)
             self._list.addWidget(self._rows[name])
         return self._rows[name]

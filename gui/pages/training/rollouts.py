@@ -15,7 +15,7 @@ from ...observe import Value
 from ...theme import PAD, TIGHT, theme
 from ...widgets.basics import Button, Choice, Label, Line, line_edit, shortcut
 from ...widgets.form import FieldInput, captioned
-from ...widgets.layout import column, frame, row, scrolling
+from ...widgets.layout import clear, column, frame, row, scrolling
 from ...widgets.markdown import Prose
 from ...widgets.notices import Notice
 from ...widgets.table import Column, Table
@@ -29,6 +29,7 @@ _KINDS = (("All kinds", None), ("Rollouts", "rollout"), ("Validation", "validati
 # Marks what was not learned from.
 _ICONS: dict[str, tuple[str, str | int]] = {"validation": ("flask", "muted")}
 _ORDERS = (("Newest", "newest"), ("Best", "best"), ("Worst", "worst"))
+_SPEAKERS = {"system": "Rules", "user": "Environment", "assistant": "Policy"}
 
 
 class Row(NamedTuple):
@@ -40,11 +41,19 @@ def _cell(text: str) -> str:
     return " ".join(text[:CELL_CHARACTERS].split())
 
 
+def _reward(row: Row) -> str:
+    return "failed" if row.rollout.error else number(row.rollout.reward, "{:.3f}")
+
+
+def _tone(row: Row) -> str | None:
+    return "danger" if row.rollout.error else None
+
+
 _COLUMNS = (
     Column[Row]("Step", lambda r: f"{r.rollout.step:,}", figure=lambda r: r.rollout.step),
     Column[Row]("Prompt", lambda r: _cell(r.rollout.prompt), icon=lambda r: _ICONS.get(r.rollout.kind), wide=True),
-    Column[Row]("Completion", lambda r: _cell(r.rollout.completion), wide=True),
-    Column[Row]("Reward", lambda r: number(r.rollout.reward, "{:.3f}"), figure=lambda r: r.rollout.reward),
+    Column[Row]("Completion", lambda r: _cell(r.rollout.error or r.rollout.completion), tone=_tone, wide=True),
+    Column[Row]("Reward", _reward, figure=lambda r: r.rollout.reward, tone=_tone),
 )
 
 
@@ -52,18 +61,29 @@ class RolloutView(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self._facts, self._rewards = Label(kind="small", wrap=True), Label(wrap=True)
-        self._texts = [Prose(name) for name in ("Prompt", "Completion", "Reference")]
+        self._texts = [Prose(name) for name in ("Prompt", "Completion", "Reference", "The judge's explanation")]
         for text in self._texts:
             text.setFont(theme().font())
         self._parts = [frame(captioned(text.accessibleName(), text)) for text in self._texts]
         self._scores = frame(captioned("Rewards", self._rewards))
-        body = column(self._facts, *self._parts, self._scores, None, gap=10, margin=(PAD, 10, TIGHT, 10))
+        self._error, self._stats = Label(tone="danger", wrap=True), Label(wrap=True)
+        self._stats_part = frame(captioned("Stats", self._stats))
+        self._turns = column(gap=10)
+        self._shown: Rollout | None = None
+        below = (*self._parts, self._scores, self._stats_part)
+        body = column(self._facts, self._error, self._turns, *below, None, gap=10, margin=(PAD, 10, TIGHT, 10))
         self.setLayout(column(frame(column(scrolling(body), margin=1), "card")))
 
     def show_rollout(self, rollout: Rollout) -> None:
+        if rollout == self._shown:
+            return
+        self._shown = rollout
         facts = (f"step {rollout.step:,}", plural(rollout.tokens, "token"), "cut off" if rollout.cut_off else None)
         self._facts.setText(joined(rollout.kind.capitalize(), *facts))
-        texts = (rollout.prompt, rollout.completion, rollout.reference)
+        self._error.say(rollout.error and f"It failed, and was left out: {rollout.error}")
+        self._show_turns(rollout.transcript)
+        said = (None, None) if rollout.transcript else (rollout.prompt, rollout.completion)
+        texts = (*said, rollout.reference, rollout.explanation)
         for part, view, text in zip(self._parts, self._texts, texts, strict=True):
             part.setVisible(text is not None)
             view.set_text(text or "")
@@ -71,6 +91,18 @@ class RolloutView(QWidget):
         scores = [*rollout.rewards.items(), *((name, value) for name, value in totals.items() if value is not None)]
         self._rewards.setText("\n".join(f"{name}: {figure(value, 3)}" for name, value in scores))
         self._scores.setVisible(bool(scores))
+        self._stats.setText("\n".join(f"{name}: {figure(value, 3)}" for name, value in rollout.stats.items()))
+        self._stats_part.setVisible(bool(rollout.stats))
+
+    def _show_turns(self, transcript: list[dict[str, str]]) -> None:
+        clear(self._turns)
+        for turn in transcript:
+            role = turn.get("role", "")
+            text = Prose(_SPEAKERS.get(role, role))
+            text.setFont(theme().font())
+            text.set_text(turn.get("content", ""))
+            speaker = Label(text.accessibleName(), "small", "accent" if role == "assistant" else "")
+            self._turns.addWidget(frame(column(speaker, text, gap=TIGHT)))
 
 
 class RolloutBrowser(QWidget):

@@ -18,6 +18,7 @@ from ...widgets.notices import Notice
 from .schedule import Schedule
 
 _PURPOSE = "Imitate the responses first, so that there is something to improve on."
+_IN_AN_ENVIRONMENT = "Imitate passable play first. With no data, the environment gives demonstrations."
 
 
 class Stages(QWidget):
@@ -32,7 +33,8 @@ class Stages(QWidget):
         self._box = check_box("Warm up with SFT")
         self.data = DataPicker(context, title="Warm-up data", unset="The same data")
         self._schedule, self._also = Schedule("Warm-up "), Label(kind="small", wrap=True)
-        self._offer = frame(row(self._box, (Line(_PURPOSE, "small"), 1), gap=12))
+        self._purpose = Line(_PURPOSE, "small")
+        self._offer = frame(row(self._box, (self._purpose, 1), gap=12))
         self._body = frame(column(self.data, self._schedule, self._also, margin=(22, 0, 0, 0)))
         self._kept = Notice(dismissable=False)
         self.setLayout(column(self._offer, self._body, self._kept, gap=GAP))
@@ -62,6 +64,9 @@ class Stages(QWidget):
     @property
     def obstacle(self) -> str | None:
         return f"Warm-up data: {self.data.obstacle}" if self._warming and self.data.obstacle else None
+
+    def tell_of_environment(self, played: bool) -> None:
+        self._purpose.setText(_IN_AN_ENVIRONMENT if played else _PURPOSE)
 
     def lead_to(self, method: Method) -> None:
         if method != self._method:
@@ -95,5 +100,5 @@ class Stages(QWidget):
 
 
 def _unedited(stage: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str, Any]:
-    handled = {"method", "data", "map", *edited, *METHOD_KEYS}
+    handled = {"method", "data", "map", *edited, *(k for k, readers in METHOD_KEYS.items() if "sft" not in readers)}
     return {key: value for key, value in stage.items() if key not in handled}

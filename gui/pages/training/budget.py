@@ -1,0 +1,72 @@
+"""A run's budget: as projected before it starts, and the dialog that changes its caps."""
+
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Client, Run
+from greenroom.core.client.budget import describe_share, describe_spending
+from greenroom.core.schema.budget import Budget, BudgetKeys, dollars
+
+from ...context import Context
+from ...theme import TIGHT
+from ...widgets.basics import Label
+from ...widgets.dialog import Dialog
+from ...widgets.figures import Figures
+from ...widgets.form import FieldInput, side_by_side
+from ...widgets.layout import column
+from ...wording import number
+
+_CAPS = {"cap_calls": "Calls", "cap_tokens": "Tokens", "cap_cost": "Cost ($)"}
+
+
+class Projection(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        # The last is blank, so that the columns line up with the six figures above.
+        self.figures = Figures("Episodes", "Calls to models", "Their tokens", "Cost", "Daily quota", "")
+        self.figures.labels[""].hide()
+        self._quotas = Label(kind="small", wrap=True)
+        self.setLayout(column(self.figures, self._quotas, gap=TIGHT))
+        self.hide()
+
+    def set(self, budget: Budget | None) -> None:
+        self.setVisible(budget is not None)
+        if budget:
+            shares = (quota.share_of_day for quota in budget.quotas if quota.share_of_day is not None)
+            about = (f"~{count:,}" if count else "0" for count in (budget.calls, budget.tokens))
+            cost = None if budget.cost is None else f"~{dollars(budget.cost)}"
+            self.figures.set(f"{budget.episodes:,}", *about, cost, number(max(shares, default=None), "{:.1%}"), None)
+            self._quotas.say(" ".join(filter(None, map(describe_share, budget.quotas))))
+
+
+class CapsDialog(Dialog):
+    def __init__(self, context: Context, parent: QWidget, run: Run) -> None:
+        super().__init__(parent, f"The caps of run {run.run}", "Save and resume", "play-fill")
+        self._context, self._run = context, run.run
+        self._fields = [FieldInput(BudgetKeys, key, title, unset="No cap") for key, title in _CAPS.items()]
+        for field in self._fields:
+            field.set(getattr(run.recipe, field.name))
+            field.edited.connect(self._enable)
+        spent = f"It has spent {describe_spending(run) or 'nothing'}. A cap counts from the start of the run."
+        self.fill(Label(spent, "small", wrap=True), side_by_side(*self._fields), None)
+        self.finished.connect(self._discard)
+
+    def _enable(self) -> None:
+        self.submit.setEnabled(all(field.valid for field in self._fields))
+
+    def proceed(self) -> None:
+        run, caps = self._run, {field.name: field.value for field in self._fields}
+
+        def work(client: Client) -> Run:
+            client.set_run_caps(run, **caps)
+            return client.resume_run(run)
+
+        self.submit.setEnabled(False)
+        self._context.bridge.call(work, lambda _: self.accept(), self._refused, key=self)
+
+    def _refused(self, problem: str) -> None:
+        self._enable()
+        self.notice.error(problem)
+
+    def _discard(self) -> None:
+        self._context.bridge.forget(self)
+        self.deleteLater()
