@@ -42,8 +42,8 @@ def export_traces(
                 writer.writerow(COLUMNS)
                 writer.writerows(map(spreadsheet_cell, _cells(trace, names)) for trace in traces())
         else:
-            with target.open("wb") as file:
-                file.writelines(json_line(trace.model_dump()) for trace in traces())
+            with target.open("wb") as lines:
+                lines.writelines(json_line(trace.model_dump()) for trace in traces())
     except BaseException:
         target.unlink(missing_ok=True)
         raise

@@ -138,7 +138,7 @@ def warning_about(store: Store, model: str) -> str | None:
         return None
     size = f"{parameters / 1e6:.0f}M" if parameters >= 10**6 else "under a million"
     return (
-        f"{target.name} has {size} parameters, and a model so small is no judge: its scores are close to chance. "
+        f"{target.name} has {size} parameters, and a model so small is no judge: its scores cannot be trusted. "
         "Choose an archetype on a model of several billion parameters, here or on another backend."
     )
 

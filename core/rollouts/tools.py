@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class _Tool:
     def __init__(self, name: str, plugin: Plugin) -> None:
         self._file = plugin.file
         try:
-            function: Callable[..., Any] = plugin.function(name)
+            function: Any = plugin.function(name)
             # Over a function, it checks and converts the arguments and then makes the call.
             self._checked: TypeAdapter[Any] = TypeAdapter(function)
             parameters = self._checked.json_schema()
