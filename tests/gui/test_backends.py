@@ -48,7 +48,7 @@ def test_a_backend_is_added_given_a_key_watched_edited_and_removed(server, home,
     user.type("$ for a million tokens out", "0.6")
     user.type("Time-out (s)", "90", enter=True)
     user.wait(lambda: (table.selected.timeout_seconds, table.selected.state) == (90, "up"))
-    assert (table.selected.tokens_per_day, table.selected.output_price) == (2_000_000, 0.6)
+    user.sees("0 of 2,000,000 tokens a day used, $0.00 in and $0.60 out")
     user.click("Remove backend")
     user.click("Remove")
     user.wait(lambda: list(states()) == ["groq"])

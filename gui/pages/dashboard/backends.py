@@ -33,11 +33,6 @@ def _address(backend: Backend) -> str:
     return joined(backend.url, backend.model or ", ".join(backend.models))
 
 
-def _day_share(b: Backend) -> float | None:
-    pairs = ((b.day_requests, b.requests_per_day), (b.day_tokens, b.tokens_per_day))
-    return max((used / limit for used, limit in pairs if limit), default=None)
-
-
 _COLUMNS: list[Column[Backend]] = [
     Column("Backend", lambda b: b.name, icon=lambda b: ("dot", STATE_TONES[b.state])),
     Column("Kind", lambda b: KINDS[b.kind]),
@@ -52,7 +47,6 @@ _COLUMNS: list[Column[Backend]] = [
     ),
     Column("Replies", lambda b: f"{b.requests:,}", figure=lambda b: b.requests),
     Column("Failed", lambda b: f"{b.failures:,}", figure=lambda b: b.failures),
-    Column("Day's quota", lambda b: number(_day_share(b), "{:.0%}"), figure=_day_share, tip=describe_terms),
 ]
 
 
@@ -72,9 +66,10 @@ class BackendsCard(QFrame):
         self._remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove backend")
         self._probing = False
         self._problems, self.notice = Label(kind="small", tone="danger", wrap=True), Notice()
+        self._terms = Label(kind="small", wrap=True)
         buttons = (add, self._edit, self._key, self._switch, self._probe, self._remove)
         heading = row(Label("Other backends", "heading"), None, *buttons)
-        self.setLayout(column(heading, self.notice, self.table, self._problems, margin=(PAD, 10, PAD, 8)))
+        self.setLayout(column(heading, self.notice, self.table, self._terms, self._problems, margin=(PAD, 10, PAD, 8)))
         watch(self, self._draw, self._store.status)
 
     def _draw(self) -> None:
@@ -82,6 +77,7 @@ class BackendsCard(QFrame):
         self.table.set_rows(backends)
         rows = min(len(backends), ROWS_SHOWN) * self.table.sizeHintForRow(0)
         self.table.setFixedHeight(self.table.header().sizeHint().height() + rows + 4)
+        self._terms.say("\n".join(f"{b.name}: {words}." for b in backends if (words := describe_terms(b))))
         self._problems.say("\n".join(backend.problem for backend in backends if backend.problem))
         self._enable()
 

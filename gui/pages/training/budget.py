@@ -18,6 +18,10 @@ from ...wording import number
 _CAPS = {"cap_calls": "Calls", "cap_tokens": "Tokens", "cap_cost": "Cost ($)"}
 
 
+def _about(count: int) -> str:
+    return f"~{count / 1e6:,.1f}M" if count >= 10**6 else f"~{count:,}" if count else "0"
+
+
 class Projection(QWidget):
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +36,7 @@ class Projection(QWidget):
         self.setVisible(budget is not None)
         if budget:
             shares = (quota.share_of_day for quota in budget.quotas if quota.share_of_day is not None)
-            about = (f"~{count:,}" if count else "0" for count in (budget.calls, budget.tokens))
+            about = map(_about, (budget.calls, budget.tokens))
             cost = None if budget.cost is None else f"~{dollars(budget.cost)}"
             self.figures.set(f"{budget.episodes:,}", *about, cost, number(max(shares, default=None), "{:.1%}"), None)
             self._quotas.say(" ".join(filter(None, map(describe_share, budget.quotas))))

@@ -129,7 +129,7 @@ class RolloutBrowser(QWidget):
         listing = frame(column((self.table, 1), pager, gap=2, margin=6), "card")
         filters = [column(part, None, gap=0) for part in (self._search, self._step, self._kind, self._order)]
         tools = row((filters[0], 1), *filters[1:])
-        self.setLayout(column(tools, self._problem, (row((listing, 2), (self.view, 1), gap=10), 1)))
+        self.setLayout(column(tools, self._problem, (row((listing, 3), (self.view, 2), gap=10), 1)))
 
         self._typed = QTimer(self, singleShot=True, interval=TYPING_MS)
         self._clock = QTimer(self, interval=POLL_MS)
