@@ -26,7 +26,7 @@ ScenarioOption = Annotated[str | None, typer.Option(metavar="ID")]
 WindowOption = Annotated[str | None, typer.Option(metavar="HOUR", help="As 2026-01-31T14:00, current or previous.")]
 SourceOption = Annotated[Source | None, typer.Option()]
 StateOption = Annotated[State | None, typer.Option()]
-SearchOption = Annotated[str, typer.Option(metavar="TEXT", help="In its ids and the start of its first prompt.")]
+SearchOption = Annotated[str, typer.Option(metavar="TEXT", help="In its ids and the start of its prompt.")]
 
 
 def _filters(

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from ..schema.base import Input
 from ..schema.errors import InvalidInputError, describe_problems
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
-from .dialects.messages import conversation, tools
-from .dialects.trajectories import list_in, object_in
+from .dialects.messages import tools
+from .dialects.trajectories import list_in, messages_of, object_in
 from .dialects.values import BadRowError, first_of, is_blank, keyed, reward, structure, text
 from .readers.records import column_key
 
@@ -61,7 +61,7 @@ class TrajectoryReader:
             "steps": self._steps(own, record),
             "tools": tools(own.get("tools") or None),
         }
-        found["messages"] = _messages(own, record)
+        found["messages"] = messages_of(own, record) if own.get("messages") else []
         if not found["messages"] and not found["steps"]:
             raise BadRowError("it has no steps, model calls or messages")
         found["metadata"] |= {key: value for key, value in written.items() if column_key(key) not in _READ}
@@ -147,14 +147,6 @@ def _mapping(value: Any, what: str) -> Fields:
     if not isinstance(found, dict | None):
         raise BadRowError(f"{what} is not a JSON object")
     return dict(found or {})
-
-
-def _messages(own: Fields, record: Fields) -> list[Fields]:
-    if not own.get("messages"):
-        return []
-    messages = conversation(own["messages"], "its conversation")
-    opening = conversation(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
-    return messages if messages[: len(opening)] == opening else opening + messages
 
 
 def _moment(value: Any, what: str) -> int:

@@ -30,7 +30,7 @@ def make_dataset(store: Store, library: Library, request: TrajectoryDatasetReque
     if (first := next(rows, None)) is None:
         raise InvalidInputError(f"These trajectories give no {request.kind} row. {maker.selection.why_empty()}")
     origin = "chat feedback" if request.source == "chat" else "trajectories"
-    name = request.name or f"{request.archetype or 'All'} {origin} ({_NOUNS[request.kind]})"
+    name = request.name or " ".join(filter(None, [request.archetype, origin, f"({_NOUNS[request.kind]})"]))
     dataset = library.add_rows(name, itertools.chain([first], rows), task)
     store.trajectories.note_dataset(dataset.id, maker.used)
     warnings = maker.selection.warnings

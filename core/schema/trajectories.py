@@ -132,7 +132,7 @@ class TrajectorySummary(Record):
     is_training_data: bool = True
     used_in_training: bool = False
     step_count: int = 0
-    opening: str = Field(default="", description="How its first prompt begins.")
+    opening: str = Field(default="", description="The start of the prompt for its first reply of its own.")
 
     @property
     def group(self) -> str:

@@ -243,7 +243,12 @@ class TrajectoryStore:
         self._database.execute(sql, number, step.step_number, _digest(step), body)
 
     def _describe(self, row: sqlite3.Row, messages: list[dict[str, Any]]) -> None:
-        prompt = next((str(message.get("content")) for message in messages if message.get("role") == "user"), "")
+        prompt = ""
+        for message in messages:
+            if message.get("role") == "user":
+                prompt = str(message.get("content"))
+            elif prompt and message.get("role") == "assistant" and message.get("weight") != 0:
+                break
         if opening := " ".join(prompt[: 10 * _OPENING_LENGTH].split())[:_OPENING_LENGTH]:
             self._set(row["id"], opening=opening, search=f"{row['search']}\n{opening.casefold()}")
 

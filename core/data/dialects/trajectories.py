@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ...schema.data import Content
+from ...schema.trajectories import ModelCall, dialogue
 from .messages import Messages, conversation
 from .values import BadRowError, first_of, keyed, reward, structure, text
 
@@ -36,9 +37,7 @@ def trajectory_row(member: Any, record: dict[str, Any]) -> Content:
     if "trajectory" in fields:
         fields = fields | object_in(fields["trajectory"], "the trajectory")
     if "messages" in fields:
-        messages = conversation(fields["messages"], "its conversation")
-        opening = conversation(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
-        messages = messages if messages[: len(opening)] == opening else opening + messages
+        messages = messages_of(fields, record)
     else:
         steps = [object_in(step, "a step") for step in list_in(first_of(fields, "stepsjson", "steps"), "its steps")]
         calls = [call for step in steps for call in list_in(step.get("llmcalls"), "a step's calls")]
@@ -46,6 +45,13 @@ def trajectory_row(member: Any, record: dict[str, Any]) -> Content:
     group = first_of(record, "groupid", "scenarioid") or scenario_of(fields) or _window(fields)
     score = reward(first_of(fields, "aijudgereward", "reward", "totalreward"))
     return {"messages": messages, "reward": score, **({"group": str(group)} if group else {})}
+
+
+def messages_of(fields: dict[str, Any], record: dict[str, Any]) -> Messages:
+    """With its group's shared prefix, whether or not it repeats that."""
+    messages = conversation(fields["messages"], "its conversation")
+    opening = conversation(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
+    return messages if messages[: len(opening)] == opening else opening + messages
 
 
 def scenario_of(fields: dict[str, Any]) -> Any:
@@ -69,19 +75,15 @@ def _window(fields: dict[str, Any]) -> str | None:
 def _dialogue(calls: list[Any]) -> Messages:
     if not calls:
         raise BadRowError("its trajectory has no model calls")
-    messages: Messages = []
-    system = None
-    for number, call in enumerate((object_in(call, "a call") for call in calls), start=1):
-        prompt = text(call.get("userprompt"), f"the prompt of call {number}")
-        own = first_of(call, "systemprompt")
-        if own and not messages:
-            messages.append({"role": "system", "content": text(own, "")})
-        elif own and own != system:
-            # Few templates take a system message midway.
-            prompt = f"{own}\n\n{prompt}"
-        system = own or system
-        reply = {"role": "assistant", "content": text(call.get("response"), f"the response of call {number}")}
-        if reasoning := first_of(call, "reasoning"):
-            reply["reasoning_content"] = text(reasoning, "")
-        messages += [{"role": "user", "content": prompt}, reply]
-    return messages
+    return dialogue(_call(object_in(call, "a call"), number) for number, call in enumerate(calls, start=1))
+
+
+def _call(call: dict[str, Any], number: int) -> ModelCall:
+    system, reasoning = first_of(call, "systemprompt"), first_of(call, "reasoning")
+    # Not validated: text that cannot be stored is found, and worded, where every row's is.
+    return ModelCall.model_construct(
+        system_prompt=text(system, "") if system else "",
+        user_prompt=text(call.get("userprompt"), f"the prompt of call {number}"),
+        response=text(call.get("response"), f"the response of call {number}"),
+        reasoning=text(reasoning, "") if reasoning else None,
+    )

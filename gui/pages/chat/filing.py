@@ -16,7 +16,6 @@ from ...widgets.files import FileDialogs
 from ...widgets.notices import Notice, ask
 
 _FORMATS = {"markdown": ("Markdown", "md"), "jsonl": ("JSON Lines", "jsonl")}
-_FEEDBACK = ("Trajectories", "feedback")
 
 
 def file_stem(title: str, otherwise: str) -> str:
@@ -43,8 +42,6 @@ class Filing:
         menu.addSeparator()
         for form, (name, _) in _FORMATS.items():
             menu.addAction(f"All conversations as {name}…", partial(self._export, form, every=True))
-        menu.addSeparator()
-        menu.addAction("Train on my picks, thumbs and corrections…", partial(context.go, "Experience", _FEEDBACK))
         self.export.setMenu(menu)
 
     def offer(self, conversation: int | None) -> None:

@@ -48,7 +48,8 @@ class ChatPage(Page):
         self.roster.activated.connect(self._seek)
         self.notice, self.remark, self._editing = Notice(dismissable=False), Notice(), Notice(dismissable=False)
         self._filing = filing = Filing(context, self, self.remark, self._begin)
-        self.speakers = Speakers(store, filing.export, filing.rename, filing.delete)
+        train = Button("", self._train, icon="graduation-cap", kind="quiet", tip="Train on your feedback")
+        self.speakers = Speakers(store, train, filing.export, filing.rename, filing.delete)
         self.speakers.remarked.connect(self.remark.say)
         self.speakers.changed.connect(self._draw_cast)
         self._corrector = CorrectionDialog(context.bridge, self)
@@ -114,6 +115,9 @@ class ChatPage(Page):
             self._views.addWidget(self.batches)
         self._views.setFocus()
         self._views.setCurrentWidget(self.batches)
+
+    def _train(self) -> None:
+        self.context.go("Experience", ("Trajectories", self.target.partition("@")[0]))
 
     def _new_session(self, conversation: int | None = None) -> Session:
         session = Session(self.context.bridge, conversation)

@@ -32,7 +32,7 @@ _PURPOSE = (
 
 
 class TrajectoriesTab(Page):
-    """Opens a `Path` to import, or "feedback" to train on what was given in Chat."""
+    """Opens a `Path` to import, or an archetype's name to train it on the feedback given in Chat."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -78,8 +78,8 @@ class TrajectoriesTab(Page):
     def open(self, subject: object) -> None:
         if isinstance(subject, Path):
             self._importer.offer(subject)
-        elif subject == "feedback":
-            self.list.narrow_to("chat")
+        elif isinstance(subject, str):
+            self.list.narrow_to(subject, "chat")
             self._train()
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:

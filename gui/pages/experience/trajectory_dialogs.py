@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from PySide6.QtCore import Signal
+from PySide6.QtCore import QEvent, Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
@@ -53,6 +53,12 @@ class _WorkDialog(Dialog):
 
     def fill(self, *body: Item) -> None:
         super().fill(self._about, *body, None, self._job)
+
+    def event(self, event: QEvent) -> bool:
+        # A window does not grow by itself for text that wraps.
+        if event.type() == QEvent.Type.LayoutRequest and (height := self.heightForWidth(self.width())) > self.height():
+            self.resize(self.width(), height)
+        return super().event(event)
 
     def _offer(self, about: str) -> None:
         self._about.setText(about)
@@ -167,7 +173,9 @@ class DatasetDialog(_WorkDialog):
         self._kind.choose("preference" if from_chat else "scored")
         self._judge.setVisible(not from_chat)
         self._reset()
-        self._offer(f"Of all that pass the filters{', which are your feedback in Chat' * from_chat}.")
+        self._offer(
+            "From your picks, thumbs and corrections in Chat." if from_chat else "From all that pass the filters."
+        )
 
     def _reset(self) -> None:
         kind, self._made = self._kind.value, None
@@ -197,6 +205,6 @@ class DatasetDialog(_WorkDialog):
 
     def _done(self, made: TrajectoryDataset) -> None:
         self._made = made
-        told = [f"Made {made.dataset.name}, with {plural(made.rows, 'row')}. It is on the Data page.", *made.warnings]
+        told = [f"Made “{made.dataset.name}”, with {plural(made.rows, 'row')}. It is on the Data page.", *made.warnings]
         self.notice.say("\n".join(told), "warning" if made.warnings else "accent")
         self.submit.relabel("Go on to Training")

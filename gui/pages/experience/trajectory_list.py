@@ -103,10 +103,11 @@ class TrajectoryList(Source):
         given = {name: choice.value for name, choice in chosen.items()} | {"text": self.search.text().strip()[:1000]}
         return {name: value for name, value in given.items() if value}
 
-    def narrow_to(self, source: str) -> None:
+    def narrow_to(self, archetype: str, source: str) -> None:
         self.search.clear()
         for choice in (self.who, self.window, self._state):
             choice.choose(None)
+        self.who.choose(archetype)
         self.source.choose(source)
         self.restart()
 

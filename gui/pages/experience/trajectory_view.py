@@ -20,10 +20,14 @@ Part = tuple[str, Any]
 """A caption, and a text or something to show as JSON."""
 
 
+def _plain(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _text(value: Any) -> str:
     if isinstance(value, dict):
-        value = "\n".join(f"{key}: {item if isinstance(item, str) else _text(item)}" for key, item in value.items())
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        value = "\n".join(f"{key}: {_plain(item)}" for key, item in value.items())
+    text = _plain(value)
     rest = len(text) - _LONGEST_TEXT
     return f"{text[:_LONGEST_TEXT]}… ({rest:,} more characters; an export has them)" if rest > 0 else text
 
