@@ -14,6 +14,7 @@ from ..schema.archetypes import (
 )
 from ..schema.backends import Backend, BackendChanges, NewBackend
 from ..schema.batches import Batch, BatchItem, BatchTarget
+from ..schema.budget import Budget, CapReachedError, QuotaShare, Spent
 from ..schema.chat import (
     ChatRequest,
     Conversation,
@@ -39,6 +40,7 @@ from ..schema.data import (
     TokenSequence,
     TokenView,
 )
+from ..schema.environments import EnvironmentInfo, EnvironmentOption, EpisodeTurn, PlayedEpisode
 from ..schema.errors import (
     BusyError,
     CancelledError,
@@ -66,10 +68,14 @@ from ..schema.events import (
     StoppingEvent,
     TokenChance,
 )
+from ..schema.exploration import Exploration, Shaping
+from ..schema.judging import JudgedTrajectory, Judging, JudgingPlan
 from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
+from ..schema.outcomes import BackFill
 from ..schema.recipe import Preset, Recipe
 from ..schema.settings import Setting
 from ..schema.status import Activity, Check, Device, EngineInfo, LoadedArchetype, LoadedBase, Sample, Status, Unloaded
+from ..schema.traces import NewTraces, Standing, ToolInfo, Trace, TraceSet, TraceTraining
 from ..schema.training import (
     Figures,
     Finding,
@@ -84,6 +90,26 @@ from ..schema.training import (
     Spread,
     TrainingPlan,
 )
+from ..schema.trajectories import (
+    ModelCall,
+    ProviderAccess,
+    StepAction,
+    Trajectory,
+    TrajectoryDataset,
+    TrajectoryImport,
+    TrajectoryPage,
+    TrajectoryStep,
+    TrajectorySummary,
+    WindowSummary,
+)
+from ..schema.windows import (
+    current_window,
+    previous_window,
+    window_is_complete,
+    window_of,
+    window_range,
+    windows_between,
+)
 from .archetype_files import read_archetypes
 from .client import Client
 from .recipes import differences, recipe_command, recipe_toml
@@ -95,15 +121,18 @@ __all__ = [
     "ApiAccess",
     "Archetype",
     "ArchetypeChanges",
+    "BackFill",
     "Backend",
     "BackendChanges",
     "Batch",
     "BatchItem",
     "BatchTarget",
     "Benchmark",
+    "Budget",
     "BusyError",
     "Cancel",
     "CancelledError",
+    "CapReachedError",
     "Catalogue",
     "CatalogueModel",
     "ChangedEvent",
@@ -123,7 +152,11 @@ __all__ = [
     "DoesNotFitError",
     "Download",
     "EngineInfo",
+    "EnvironmentInfo",
+    "EnvironmentOption",
+    "EpisodeTurn",
     "Event",
+    "Exploration",
     "Export",
     "Figures",
     "Finding",
@@ -131,6 +164,9 @@ __all__ = [
     "ForbiddenError",
     "GreenroomError",
     "InvalidInputError",
+    "JudgedTrajectory",
+    "Judging",
+    "JudgingPlan",
     "Lengths",
     "LoadedArchetype",
     "LoadedBase",
@@ -139,13 +175,18 @@ __all__ = [
     "Message",
     "Metric",
     "MetricEvent",
+    "ModelCall",
     "NewArchetype",
     "NewBackend",
+    "NewTraces",
     "NotFoundError",
     "Pack",
     "Persona",
+    "PlayedEpisode",
     "Preset",
     "Progress",
+    "ProviderAccess",
+    "QuotaShare",
     "Recipe",
     "Reply",
     "RewardInfo",
@@ -161,12 +202,16 @@ __all__ = [
     "RunStage",
     "Sample",
     "Setting",
+    "Shaping",
     "SideDelta",
     "SkippedRow",
     "Span",
+    "Spent",
     "Spread",
+    "Standing",
     "Status",
     "StatusEvent",
+    "StepAction",
     "StoppingEvent",
     "Suggestion",
     "TokenChance",
@@ -174,15 +219,32 @@ __all__ = [
     "TokenView",
     "TooLargeError",
     "ToolCall",
+    "ToolInfo",
+    "Trace",
+    "TraceSet",
+    "TraceTraining",
     "TrainingPlan",
+    "Trajectory",
+    "TrajectoryDataset",
+    "TrajectoryImport",
+    "TrajectoryPage",
+    "TrajectoryStep",
+    "TrajectorySummary",
     "Turn",
     "UnauthorizedError",
     "UnavailableError",
     "Unloaded",
     "Version",
+    "WindowSummary",
     "Written",
+    "current_window",
     "differences",
+    "previous_window",
     "read_archetypes",
     "recipe_command",
     "recipe_toml",
+    "window_is_complete",
+    "window_of",
+    "window_range",
+    "windows_between",
 ]

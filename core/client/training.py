@@ -11,6 +11,7 @@ from ..schema.training import Figures, RewardInfo, RolloutKind, RolloutPage, Rol
 from .data import Columns, Data, DataCalls
 from .files import StrPath
 from .metric_files import write_metrics
+from .recipes import as_asked
 from .transport import Cancel, OnProgress
 
 
@@ -70,9 +71,9 @@ class TrainingCalls(DataCalls):
 
     def train_again(self, run: int, /, **changes: Any) -> Run:
         """Queue a new run with an earlier one's data and recipe, and these keys changed."""
-        old = self.run(run, metrics=False)
+        old = as_asked(self.run(run, metrics=False))
         recipe = old.recipe.model_dump() | with_preset(changes)
-        return self.train(old.archetype, old.dataset, map=old.map, validation=old.validation_dataset, **recipe)
+        return self.train(old.archetype, old.dataset or None, map=old.map, validation=old.validation_dataset, **recipe)
 
     def runs(self) -> list[Run]:
         """Newest first."""

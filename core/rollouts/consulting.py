@@ -31,6 +31,10 @@ class Consultant:
         self._meter = nullcontext if run is None else Caps(store, run, task).meter
         self._logged: set[str] = set()
 
+    def check(self) -> None:
+        """Raises once the work that it serves has been stopped."""
+        self._task.check()
+
     def ask(
         self, model: str, messages: Messages, sampling: Sampling, response_format: Mapping[str, Any] | None = None
     ) -> str:

@@ -39,6 +39,8 @@ class Scorer:
             rewards = {**played.rewards, **{name: each[place] for name, each in scores.items()}}
             if played.rewards:
                 total = (total or 0) + sum(played.rewards.values())
+            if verdict and verdict.score is None:
+                total = None
             if total is not None:
                 stats = {"tokens": sum(played.track.own), "turns": len(played.turns), **rewards, **played.stats}
                 total = shaped(total, stats, self.shaping)

@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from ..data.rendering import shared_length
 from ..models.kernels.records import BLOCK
+from ..models.runtime import is_out_of_memory
 from .generation import Generation
 from .lanes import Lane, Stepped
 from .prefixes import PrefixCache
@@ -108,4 +110,9 @@ class BatchedLane(Lane):
     def _remember(self, member: Generation) -> None:
         if self._prefixes and (weights := _weights_of(member)):
             tokens = member.tokens[: self.read[member]]
-            self._prefixes.keep(weights, tokens, BLOCK * self._token_bytes, lambda number: self._block(member, number))
+            try:
+                self._prefixes.keep(weights, tokens, BLOCK * self._token_bytes, partial(self._block, member))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._prefixes.clear()

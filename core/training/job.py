@@ -8,6 +8,7 @@ from typing import Any
 
 from ..models import runtime
 from ..models.residents import Stage
+from ..rollouts.environments.plugged import PluggedEnvironment
 from ..schema.backends import LOCAL
 from ..schema.events import Delta, Progress
 from ..schema.names import Target
@@ -106,6 +107,9 @@ class Job:
         left_out = last.training.rows + last.validation.rows - last.summary.train_rows - last.summary.validation_rows
         kept = [found for found in self.run.findings if found.code in _KEPT and found not in prepared.findings]
         plugins = [plugin for layout in layouts if layout.rewards for plugin in layout.rewards.plugins.values()]
+        plugins += [
+            layout.environment.plugin for layout in layouts if isinstance(layout.environment, PluggedEnvironment)
+        ]
         libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
         libraries |= {f"plugins/{plugin.file.name}": plugin.sha256[:12] for plugin in plugins}
         for name, version in self.run.libraries.items():

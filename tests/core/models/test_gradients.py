@@ -92,7 +92,8 @@ def test_the_serving_layout_gives_the_training_layouts_logits(hand, tmp_path):
     base = make_base(tmp_path / "biased", "qwen2")
     tensors = {name: tensor + name.endswith("bias") for name, tensor in load_file(base / "model.safetensors").items()}
     save_file(tensors, base / "model.safetensors")
-    hand.set(dtype="bfloat16")
+    # Our own kernels would leave the weights unpacked.
+    hand.set(dtype="bfloat16", tuned_path=False)
     hand.add("a", base, quantization="4bit")
     with hand.busy("a") as (resident, _), torch.no_grad():
         trees = (borrow(resident.stage.weights.model, for_serving=serving) for serving in (True, False))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from greenroom.core.schema.units import GB
+from greenroom.core.serving.attention import RowCache
 from greenroom.core.serving.prefixes import PrefixCache
 from tests.support.decoding import add_cast, gap, generate, prompt
 
@@ -79,6 +80,16 @@ def test_it_gives_way_before_any_adapter_and_evicts_nothing_itself(hand, twelve)
     (again,) = generate(hand, names[1:2], [prompt(0, 400)[:200]])
     assert again.cached == 0 and cached_bytes(hand) > 0
     assert hand.loaded() == names and not hand.activity("evict")
+
+
+def test_running_out_of_memory_for_it_costs_no_reply(hand, no_kernels, monkeypatch):
+    def cramped(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    hand.add("a")
+    monkeypatch.setattr(RowCache, "extract", cramped)
+    first, second = (generate(hand, ["a"], [prompt(0, 40)])[0] for _ in range(2))
+    assert (first.finish, second.cached, second.tokens) == ("length", 0, first.tokens)
 
 
 def test_the_end_of_the_least_recently_used_text_goes_first():

@@ -30,7 +30,7 @@ class OpenEnv:
         seed_of(task)
 
     def open(self, task: TaskRow, consultant: Consultant) -> Episode:
-        return _Session(self._options, task, consultant._task.check)
+        return _Session(self._options, task, consultant.check)
 
     def turns(self, task: TaskRow) -> int | None:
         return self._options.turns

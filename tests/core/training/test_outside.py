@@ -1,0 +1,30 @@
+"""GRPO against a real OpenEnv server."""
+
+import itertools
+
+from greenroom.core.rollouts.episodes import Played
+from tests.support.openenv import OpenEnvServer
+from tests.support.runs import play, rollouts_of
+
+
+def test_a_warmed_up_policy_learns_from_a_server_that_is_killed_and_restarted_midway(hand, teach, monkeypatch):
+    hand.add("a")
+    teach("a", "sft", max_steps=2, num_samples=0)
+    turns, add = itertools.count(), Played.add
+    with OpenEnvServer(capacity=8) as server:
+
+        def strike(played, written):
+            # In the middle of the fifth step's episodes.
+            if next(turns) == 4 * 32 + 12:
+                server.kill()
+                server.start()
+            add(played, written)
+
+        monkeypatch.setattr(Played, "add", strike)
+        options = {"url": server.url, "most_at_once": 8}
+        keys = {"environment": "openenv", "environment_options": options, "num_generations": 8, "start_from": "live"}
+        run = play(hand, max_steps=25, **keys)
+    failed = [rollout for rollout in rollouts_of(hand, run) if rollout.error]
+    assert (run.error, run.episodes, run.failed_episodes) == (None, run.budget.episodes, len(failed))
+    assert {(rollout.step, rollout.reward) for rollout in failed} == {(5, None)}
+    assert run.metrics[-1].turns == 2 and run.metrics[-1].reward > run.metrics[0].reward + 0.2
