@@ -42,6 +42,8 @@ class Adapter:
     note: str | None = None
     digest: str | None = None
     """Of the files that it came from: the same weights at another alpha are another adapter."""
+    fleeting: bool = False
+    """A running job's weights, which will not come again."""
 
     @cached_property
     def ranks(self) -> set[int]:

@@ -1,5 +1,6 @@
 """What lanes that step many requests in one pass have in common: who reads how much, and what need not be read."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import torch
 
 from ..data.rendering import shared_length
+from ..models.adapters import Adapter
 from ..models.kernels.records import BLOCK
 from ..models.runtime import is_out_of_memory
 from .generation import Generation
@@ -28,6 +30,7 @@ class BatchedLane(Lane):
 
     def __init__(self, token_bytes: int, prefixes: PrefixCache | None) -> None:
         self._prefixes = prefixes
+        self._watched = weakref.WeakSet[Adapter]()
         super().__init__(token_bytes)
 
     @abstractmethod
@@ -110,6 +113,9 @@ class BatchedLane(Lane):
     def _remember(self, member: Generation) -> None:
         if self._prefixes and (weights := _weights_of(member)):
             tokens = member.tokens[: self.read[member]]
+            if (adapter := member.adapter) and adapter.fleeting and adapter not in self._watched:
+                self._watched.add(adapter)
+                weakref.finalize(adapter, self._prefixes.forget, weights)
             try:
                 self._prefixes.keep(weights, tokens, BLOCK * self._token_bytes, partial(self._block, member))
             except (RuntimeError, MemoryError) as error:

@@ -15,6 +15,12 @@ from ..store.files import Staging, put_in_place
 from .lora import OWN, write_adapter
 
 
+def _fleeting(adapter: Adapter) -> Adapter:
+    """Any name of its own will do for the prompt cache, and spares hashing it."""
+    adapter.digest, adapter.fleeting = secrets.token_hex(16), True
+    return adapter
+
+
 class Snapshots:
     def __init__(self, model: Any, weights: Weights, staging: Staging) -> None:
         self._model = model
@@ -36,9 +42,7 @@ class Snapshots:
                 return self._newest
             if self._is_plain:
                 tensors = {name: value.detach() for name, value in self._tensors.items()}
-                self._newest = (self.step, stackable(self._config, tensors, self._weights))
-                # They never change and never come again, so any name of their own does for the prompt cache.
-                self._newest[1].digest = secrets.token_hex(16)
+                self._newest = (self.step, _fleeting(stackable(self._config, tensors, self._weights)))
                 return self._newest
         with self._staging.folder() as folder:
             with self.lock:
@@ -57,7 +61,7 @@ class Snapshots:
 
         @functools.cache
         def read() -> Adapter:
-            adapter = load_adapter(self._weights, folder, task)
+            adapter = _fleeting(load_adapter(self._weights, folder, task))
             # With any older ones, which were passed over.
             for done in [path for path in folder.parent.iterdir() if int(path.name) <= int(folder.name)]:
                 shutil.rmtree(done)

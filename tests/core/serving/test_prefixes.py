@@ -10,6 +10,7 @@ from greenroom.core.schema.units import GB
 from greenroom.core.serving.attention import RowCache
 from greenroom.core.serving.prefixes import PrefixCache
 from tests.support.decoding import add_cast, gap, generate, prompt
+from tests.support.runs import play
 
 pytestmark = pytest.mark.usefixtures("float32")
 BLOCK_BYTES = 16 * 2 * 2 * 32 * 4
@@ -80,6 +81,14 @@ def test_it_gives_way_before_any_adapter_and_evicts_nothing_itself(hand, twelve)
     (again,) = generate(hand, names[1:2], [prompt(0, 400)[:200]])
     assert again.cached == 0 and cached_bytes(hand) > 0
     assert hand.loaded() == names and not hand.activity("evict")
+
+
+def test_a_runs_past_weights_do_not_crowd_it(hand):
+    hand.add("a")
+    generate(hand, ["a"], [prompt(0, 100)])
+    assert play(hand, hand.add("learner").name, max_steps=3).error is None
+    assert generate(hand, ["a"], [prompt(0, 100)])[0].cached == 96
+    assert cached_bytes(hand) == 6 * BLOCK_BYTES
 
 
 def test_running_out_of_memory_for_it_costs_no_reply(hand, no_kernels, monkeypatch):
