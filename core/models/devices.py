@@ -17,14 +17,16 @@ from .ledger import Capacity, Holding, Ledger, plan_across
 DEFAULT_SHARE = 0.9
 """The rest is for the CUDA context, activations and the desktop."""
 SETTLE_SECONDS = 5
-SPREAD_SLACK = 1.2
-"""Layers go whole to one card or the next, and transformers leaves a tenth of each limit unused."""
+_SPREAD_SLACK = 1.15
+"""transformers leaves a tenth of each limit unused."""
 
 
 class Placement(NamedTuple):
     shares: dict[str, float]
     """Each device's part, by its id."""
     victims: list[Holding]
+    slack: int = 0
+    """For loading a base that is spread: layers go whole to one card or the next, which may leave a gap on each."""
 
     @property
     def device(self) -> str:
@@ -63,8 +65,11 @@ class Devices:
         usable = (reading for reading in self.read() if reading.usable)
         return sorted(usable, key=lambda reading: -self.ledger(reading).free())
 
-    def place(self, what: str, needed: Callable[[str], int], *, may_spread: bool = False) -> Placement:
-        """Where a new base evicts the fewest bytes. It is spread only if no one device will do. Changes nothing."""
+    def place(self, what: str, needed: Callable[[str], int], *, lump: int | None = None) -> Placement:
+        """Where a new base evicts the fewest bytes. Changes nothing.
+
+        Given `lump`, the bytes of its largest layer, it is spread if no one device will do.
+        """
         plans, refusals, readings = [], [], self.roomiest_first()
         for reading in readings:
             try:
@@ -75,18 +80,19 @@ class Devices:
         if plans:
             return min(plans, key=lambda plan: sum(victim.bytes for victim in plan.victims if not victim.drop))
         gpus = [reading.id for reading in readings if reading.kind == "gpu"]
-        if may_spread and len(gpus) > 1 and (spread := self._spread(what, needed(gpus[0]), gpus)):
+        if lump is not None and len(gpus) > 1 and (spread := self._spread(what, needed(gpus[0]), lump, gpus)):
             return spread
         raise refusals[0]
 
-    def _spread(self, what: str, needed: int, gpus: list[str]) -> Placement | None:
+    def _spread(self, what: str, needed: int, lump: int, gpus: list[str]) -> Placement | None:
         """Over as few cards as will do, in proportion to their room."""
         rooms = sorted(((self.ledgers[gpu].room(), gpu) for gpu in gpus), reverse=True)
         for count in range(2, len(rooms) + 1):
-            if (total := sum(room for room, _ in rooms[:count])) >= needed * SPREAD_SLACK:
+            wanted = math.floor((needed + count * lump) * _SPREAD_SLACK)
+            if (total := sum(room for room, _ in rooms[:count])) >= wanted:
                 shares = {gpu: room / total for room, gpu in rooms[:count]}
                 by_ledger = {self.ledgers[gpu]: share for gpu, share in shares.items()}
-                return Placement(shares, plan_across(by_ledger, what, math.floor(needed * SPREAD_SLACK), new_base=True))
+                return Placement(shares, plan_across(by_ledger, what, wanted, new_base=True), wanted - needed)
         return None
 
     def gpu_free(self) -> int | None:

@@ -63,6 +63,8 @@ def _explained(model: str) -> Iterator[None]:
             raise InvalidInputError(
                 f"{model} needs to run code of its own. If you trust its author, add it to the trusted_models setting."
             ) from None
+        if "dispatched on the CPU or the disk" in str(error):
+            raise DoesNotFitError(f"The layers of {model} do not fit in the GPUs together. Use fewer bits.") from None
         first_line = str(error).strip().partition("\n")[0]
         raise InvalidInputError(f"transformers cannot load {model}: {first_line} Choose another base.") from error
 
@@ -183,7 +185,7 @@ def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) ->
     sizes = device_bytes(model)
     for gpu in (device for device in sizes if device.type == "cuda"):
         # Generation runs on another stream.
-        torch.cuda.synchronize(gpu)
+        torch.cuda.current_stream(gpu).synchronize()
     return Weights(model, device, dtype, sizes, unpacked_bytes, [*notes, *layout], tuned, no_kernels)
 
 

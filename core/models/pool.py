@@ -13,7 +13,7 @@ from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
 from ..schema.task import Task
 from ..schema.units import format_bytes, format_duration
 from .bases import Base, BaseKey
-from .devices import SPREAD_SLACK, Devices
+from .devices import Devices
 from .ledger import Holding, plan_across
 from .loader import Loader
 from .residents import Resident, Role, Stage
@@ -80,6 +80,10 @@ class Pool:
     def _width(self, device: str) -> int:
         return float_bytes(self._settings().dtype, device)
 
+    def _lump(self, shape: Shape) -> int:
+        """The embeddings, on a GPU."""
+        return shape.vocabulary * shape.hidden * self._width("a GPU")
+
     def _weight_bytes(self, key: BaseKey | None, shape: Shape, quantization: Quantization, device: str) -> int:
         width = self._width(device)
         return (key and self._measured.get((key, width))) or shape.weight_bytes(quantization, width)
@@ -105,7 +109,7 @@ class Pool:
                     shares = stage.holding.shares or {stage.ledger: 1}
                     ledgers, victims = list(shares), plan_across(shares, what, needed(device), keep=stage.holding)
                 else:
-                    placement = self.devices.place(what, needed, may_spread=not whole)
+                    placement = self.devices.place(what, needed, lump=None if whole else self._lump(shape))
                     device, victims = placement.device, placement.victims
                     ledgers = [self.devices.ledgers[each] for each in placement.shares]
             except DoesNotFitError as error:
@@ -157,14 +161,12 @@ class Pool:
             return self._weight_bytes(key, base.folder.shape, key.quantization, device)
 
         with self._lock:
-            placement = self.devices.place(
-                key.label, lambda device: weights(device) + working(self._width(device)), may_spread=not whole
-            )
+            lump = None if whole else self._lump(base.folder.shape)
+            placement = self.devices.place(key.label, lambda on: weights(on) + working(self._width(on)), lump=lump)
             device, ledgers = placement.device, {each: self.devices.ledgers[each] for each in placement.shares}
-            ledger, holding, slack = ledgers[device], Holding("base", key.label, weights(device)), 0
+            ledger, holding, slack = ledgers[device], Holding("base", key.label, weights(device)), placement.slack
             if len(ledgers) > 1:
                 holding.shares = {ledgers[each]: share for each, share in placement.shares.items()}
-                slack = int(holding.bytes * (SPREAD_SLACK - 1))
             room = {each: int((holding.bytes + slack) * share) for each, share in placement.shares.items()}
             gone = self._strike(ledger.admit(holding, headroom=slack + working(self._width(device))))
             stage = self._stages[key] = Stage(f"base-{next(self._ids)}", key, device, ledger, holding)

@@ -35,6 +35,10 @@ class Played:
     stats: dict[str, float] = field(default_factory=dict)
     error: str | None = None
 
+    @property
+    def is_episode(self) -> bool:
+        return self.opening is not self.prompt.messages
+
     def add(self, written: Written) -> None:
         self.turns.append(written)
         reasoning = {"reasoning_content": written.reasoning} if written.reasoning else {}

@@ -47,6 +47,11 @@ class Batch(Record):
     groups: list[list[Experience]]
 
 
+def why_unscored(rollout: Rollout) -> str | None:
+    """If the episode failed, or its judge did."""
+    return rollout.error or (rollout.explanation if rollout.reward is None else None)
+
+
 def advantages(rewards: Sequence[float | None]) -> list[float | None]:
     """Within a group, as TRL scales them. None for an episode with no score, which is left out."""
     known = [reward for reward in rewards if reward is not None]

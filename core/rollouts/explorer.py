@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..schema.errors import GreenroomError
-from .experience import Batch, Experience, Prompt
+from .experience import Batch, Experience, Prompt, why_unscored
 from .relay import Relay
 from .selector import Selector
 
@@ -50,7 +50,7 @@ class Explorer:
         groups = self._roll(fetch(), tasks, step)
         for task, group in zip(tasks, groups, strict=True):
             self._selector.tell(task, [one.rollout.reward for one in group])
-        self._recent.append([one.rollout.error for group in groups for one in group])
+        self._recent.append([why_unscored(one.rollout) for group in groups for one in group])
         # Not at once, as a server that is restarted takes a whole step's episodes with it.
         if len(self._recent) > 2 or step == self._steps[-1]:
             self._require_few_failures()
@@ -60,6 +60,6 @@ class Explorer:
         outcomes = [error for errors in self._recent for error in errors]
         if len(errors := list(filter(None, outcomes))) > self._max_failed_share * len(outcomes):
             raise GreenroomError(
-                f"{len(errors):,} of the last {len(outcomes):,} episodes failed, which is more than max_failed_share "
-                f"allows. The last one: {errors[-1]}"
+                f"{len(errors):,} of the last {len(outcomes):,} episodes failed or went unjudged, which is more than "
+                f"max_failed_share allows. The last one: {errors[-1]}"
             )

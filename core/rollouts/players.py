@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,8 @@ from .policy import Request, Voice, Written
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
+
+_POLL_SECONDS = 0.05
 
 
 def answer(
@@ -80,4 +82,7 @@ class Players:
 
         for _ in range(threads):
             threading.Thread(target=work, name="episode", daemon=True).start()
+        for outcome in outcomes:
+            while not wait([outcome], _POLL_SECONDS).done:
+                self._check()
         return [outcome.result() for outcome in outcomes]

@@ -48,6 +48,11 @@ class Voice:
         self._lock = threading.Lock()
         self._under_way: set[Generation] = set()
 
+    def prepare(self) -> None:
+        """Have the batcher made now, under the job's lease, and not by a thread that may outlive it."""
+        if self._batcher:
+            self._batcher()
+
     def close(self) -> None:
         """The base may be unloaded as soon as the job ends, so none may be left running."""
         with self._lock:

@@ -25,7 +25,7 @@ def staleness_bound(keys: ExplorationKeys) -> int:
 
 class Relay(Generic[W]):
     def __init__(
-        self, keys: ExplorationKeys, buffer: Buffer, steps_done: int, report: Callable[[Exploration], None]
+        self, keys: ExplorationKeys, buffer: Buffer, steps_done: int, report: Callable[[Exploration], object]
     ) -> None:
         self._keys, self._buffer, self._first, self._report = keys, buffer, steps_done, report
         self._changed = threading.Condition()
@@ -36,7 +36,7 @@ class Relay(Generic[W]):
         """The oldest version that would do, while the explorer is asking for one."""
         self._since_asking = 0
         self._failure: BaseException | None = None
-        self._closed = False
+        self._closed, self._exploring = False, True
         self._state = Exploration()
 
     def _show(self, **changes: RoleStatus | int) -> None:
@@ -91,7 +91,7 @@ class Relay(Generic[W]):
     def explorer_ended(self, failure: BaseException | None) -> None:
         with self._changed:
             if not self._closed:
-                self._failure = failure
+                self._failure, self._exploring, self._published = failure, False, {}
                 self._changed.notify_all()
                 self._show(explorer="stopped")
 
@@ -108,8 +108,10 @@ class Relay(Generic[W]):
                 self._waiting.remove(learned)
             while True:
                 asked = self._asked is not None and self._asked <= version
-                if (due or asked) and version not in self._published:
+                if (due or asked) and version not in self._published and self._exploring:
                     self._show(trainer="require_sync")
+                    if keys.sync_style != "fixed":
+                        self._published.clear()
                     self._published[version] = publish()
                 due, self._asked = False, None if asked else self._asked
                 self._changed.notify_all()

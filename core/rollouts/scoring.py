@@ -37,7 +37,7 @@ class Scorer:
         marks = {}
         for place, (played, total, verdict) in enumerate(zip(everyone, totals, verdicts, strict=True)):
             rewards = {**played.rewards, **{name: each[place] for name, each in scores.items()}}
-            if played.rewards:
+            if played.is_episode:
                 total = (total or 0) + sum(played.rewards.values())
             if verdict and verdict.score is None:
                 total = None
@@ -76,7 +76,7 @@ class Scorer:
 
 def record(played: Played, kind: RolloutKind, step: int, group: int, **marks: Any) -> Rollout:
     prompt, transcript = played.prompt, []
-    if played.opening is not prompt.messages:
+    if played.is_episode:
         closing = [{"role": "user", "content": played.closing}] if played.closing else []
         transcript = [*played.opening, *played.rest, *closing]
     return Rollout(

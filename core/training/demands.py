@@ -22,7 +22,7 @@ def _counts(layout: Layout) -> tuple[int, int]:
     return groups, summary.validation_rows * math.ceil(summary.steps / (recipe.eval_steps or summary.steps))
 
 
-def demands_of(store: Store, archetype: str, layout: Layout) -> list[Demand]:
+def _demands(store: Store, archetype: str, layout: Layout) -> list[Demand]:
     if not layout.rewards:
         return []
     recipe, (groups, validated), found = layout.recipe, _counts(layout), []
@@ -44,5 +44,5 @@ def budget_of(
     if not (playing := [layout for layout in layouts if layout.rewards]):
         return None, []
     episodes = sum(_counts(layout)[0] * layout.recipe.num_generations + _counts(layout)[1] for layout in playing)
-    demands = [demand for layout in playing for demand in demands_of(store, archetype, layout)]
+    demands = [demand for layout in playing for demand in _demands(store, archetype, layout)]
     return budget.project(store, recipe, sum(layout.summary.steps for layout in layouts), episodes, demands)

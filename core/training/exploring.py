@@ -4,6 +4,7 @@ import contextlib
 import functools
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..rollouts.scoring import Scorer
 from ..rollouts.selector import Selector
 from ..schema.budget import CapReachedError
 from ..schema.exploration import Exploration
+from ..schema.recipe import Recipe
 from ..schema.task import Task
 from ..schema.training import Rollout, RolloutKind, Run
 from .choices import rows_in_a_step
@@ -31,6 +33,24 @@ from .progress import Recorder
 from .selection import warning
 from .speaker import Speaker
 from .workshop import Workshop
+
+
+@dataclass(frozen=True)
+class _Roller:
+    """It holds nothing of the model, since a thread that is stuck in a user's code keeps it."""
+
+    recipe: Recipe
+    players: Players
+    scorer: Scorer
+    steps_before: int
+
+    def __call__(
+        self, kind: RolloutKind, adapter: Adapter, prompts: Sequence[Prompt], step: int
+    ) -> list[list[Experience]]:
+        """Groups of sampled plays, or for validation one greedy play each."""
+        recipe, step = self.recipe, self.steps_before + step
+        size, temperature = (recipe.num_generations, recipe.temperature) if kind == "rollout" else (1, 0)
+        return self.scorer.score(self.players.play(adapter, prompts, size, temperature, step), kind, step)
 
 
 class Exploring:
@@ -44,7 +64,7 @@ class Exploring:
             speaker,
             recorder,
         )
-        self._report = functools.partial(shop.store.runs.update, run.run)
+        self._show = lambda state: shop.store.runs.update(run.run, exploration=state)
         self._task, recipe, voice = Task(), layout.recipe, speaker.voice
         consultant, table, judge = Consultant(shop.store, shop.dispatcher, self._task, run.run), None, None
         if layout.environment:
@@ -53,14 +73,16 @@ class Exploring:
         if JUDGE in recipe.rewards and recipe.judge_model:
             judge = Judge(shop.store, consultant, recipe.judge_model, shop.store.archetypes.get(run.archetype).rubric)
         self.extras: dict[str, Any] = {}
-        self._players = Players(recipe, voice, table, self._task.check)
-        self._scorer = Scorer(layout.rewards, judge, recipe.reward_shaping, self.extras)
+        scorer = Scorer(layout.rewards, judge, recipe.reward_shaping, self.extras)
+        self._roll = _Roller(recipe, Players(recipe, voice, table, self._task.check), scorer, recorder.in_run(0))
         self._relay: Relay[Fetch] | None = None
 
     @contextlib.contextmanager
     def running(self, tasks: Sequence[Prompt], steps_done: int, folder: Path) -> Iterator[None]:
         recipe, self._synced = self._recipe, folder / "weights"
         shutil.rmtree(self._synced, ignore_errors=True)
+        with runtime.GLOBALS.aside():
+            self._speaker.voice.prepare()
         buffer = open_buffer(recipe.storage_type, folder / "buffer", steps_done)
         if kept := len(buffer):
             self._recorder.log(f"The buffer still holds the experience for {kept:,} of the steps to come.")
@@ -80,17 +102,6 @@ class Exploring:
                 finally:
                     explorer.join()
             shutil.rmtree(self._synced, ignore_errors=True)
-
-    def _show(self, state: Exploration) -> None:
-        self._report(exploration=state)
-
-    def _roll(
-        self, kind: RolloutKind, adapter: Adapter, prompts: Sequence[Prompt], step: int
-    ) -> list[list[Experience]]:
-        """Groups of sampled plays, or for validation one greedy play each."""
-        recipe, step = self._recipe, self._recorder.in_run(step)
-        size, temperature = (recipe.num_generations, recipe.temperature) if kind == "rollout" else (1, 0)
-        return self._scorer.score(self._players.play(adapter, prompts, size, temperature, step), kind, step)
 
     def _publish(self) -> Fetch:
         snapshots = self._speaker.snapshots
@@ -119,6 +130,6 @@ class Exploring:
         with runtime.GLOBALS.aside():
             adapter = self._speaker.snapshots.take()[1]
         with self._pausing_at_a_cap():
-            groups = self._speaker.control.wait_for(lambda: self._roll("validation", adapter, prompts, step))
+            groups = self._speaker.control.wait_for(functools.partial(self._roll, "validation", adapter, prompts, step))
             return [one.rollout for group in groups for one in group]
         return []

@@ -9,16 +9,15 @@ from typing import Any
 from ..models import runtime
 from ..models.residents import Stage
 from ..rollouts.environments.plugged import PluggedEnvironment
-from ..schema.backends import LOCAL
 from ..schema.events import Delta, Progress
-from ..schema.names import Target
 from ..schema.task import Task
 from ..schema.training import Run, RunStatus
 from ..schema.units import plural
 from . import checks
 from .checkpoints import is_whole, seal
 from .control import Control
-from .demands import budget_of, demands_of
+from .demands import budget_of
+from .guests import local_routes
 from .preparation import Prepared, prepare
 from .workshop import Workshop
 
@@ -74,9 +73,8 @@ class Job:
         working = prepared.surveyor.in_all(lambda width: max(s.layout.working(width) for s in prepared.stages))
         try:
             with shop.store.staging.folder() as adapter, contextlib.ExitStack() as consulted:
-                for layout in (stage.layout for stage in prepared.stages):
-                    for demand in demands_of(shop.store, self.run.archetype, layout):
-                        self._hold(demand.model, consulted)
+                for route in local_routes(shop, sorted(prepared.surveyor.consulted)):
+                    consulted.enter_context(shop.router.seat(route, shop.router.prepare(route, task)[0], 0, task))
                 with shop.pool.lease_base(prepared.base, working, task, f"run {self.run.run}", whole=True) as loaded:
                     finished = self._train(prepared, loaded, adapter)
                 if finished:
@@ -84,13 +82,6 @@ class Job:
                     self._publish(prepared, adapter)
         finally:
             shop.router.in_training.pop(self.run.archetype, None)
-
-    def _hold(self, model: str, held: contextlib.ExitStack) -> None:
-        """A judge or a character that answers here is loaded before the run takes the memory, and stays."""
-        router, target = self._shop.router, Target.parse(model)
-        if self._shop.store.archetypes.backends(target.name)[0] == LOCAL:
-            route = router.resolve(target)
-            held.enter_context(router.seat(route, router.prepare(route, self.control.task)[0], 0, self.control.task))
 
     def _record(self, prepared: Prepared) -> None:
         layouts = [stage.layout for stage in prepared.stages]

@@ -24,6 +24,7 @@ from . import checks
 from .checks import Tally
 from .choices import Choices
 from .footprint import Footprint
+from .guests import guest_bytes
 from .items import Reader, ids_of, unrendered
 from .origin import Origin
 from .selection import Selection, Side, select, warning
@@ -68,6 +69,8 @@ class Surveyor:
         self.shape = base.folder.shape if base else shop.bases.shape(origin.spec)
         self._context = base.context if base else origin.spec.context_length or self.shape.context
         self.renderer: Renderer | None = shop.bases.renderer(base, origin.template) if base else None
+        self.consulted: set[str] = set()
+        """The judges and characters of the stages laid out so far."""
 
     def in_all(self, working: Working) -> Working:
         return advice.with_unpacking(self._shop.pool, self.shape, self._origin.spec.quantization, working)
@@ -75,7 +78,8 @@ class Surveyor:
     def fit(self, working: Working) -> Fit:
         shop = self._shop
         what = f"Training {self._name}"
-        return advice.fit(shop.bases, shop.pool, what, self._origin.spec, self.in_all(working), whole=True)
+        own, guests = self.in_all(working), guest_bytes(shop, self.consulted, self._origin.spec)
+        return advice.fit(shop.bases, shop.pool, what, self._origin.spec, lambda w: own(w) + guests(w), whole=True)
 
     def reader(self, recipe: Recipe) -> Reader | None:
         limit = min(recipe.max_length, self._context)
@@ -111,6 +115,9 @@ class Surveyor:
             if name := stage.recipe.environment:
                 environment = make_environment(name, stage.recipe.environment_options, plugins)
         tasks = _checked_tasks(environment, chosen) if environment else []
+        self.consulted |= {demand.model for task in tasks if environment for demand in environment.demands(task)}
+        if rewards and JUDGE in stage.recipe.rewards and stage.recipe.judge_model:
+            self.consulted.add(stage.recipe.judge_model)
         limit = min(stage.recipe.max_length, self._context)
         training, validation, both = measure(method, reader, limit, chosen)
         examples = max(1, round(len(training.kept() or [limit]) * training.scale))

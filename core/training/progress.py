@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from ..rollouts.experience import why_unscored
 from ..schema.errors import GreenroomError
 from ..schema.training import Finding, Metric, Rollout, Run
 from ..store.runs import RunStore
@@ -102,9 +103,11 @@ class Recorder:
 
     def rollouts(self, rollouts: Sequence[Rollout]) -> None:
         self._runs.add_rollouts(self._run, rollouts)
-        if errors := [rollout.error for rollout in rollouts if rollout.error]:
-            self.log(f"Step {rollouts[0].step}: {len(errors)} of {len(rollouts)} episodes failed. {errors[0]}")
-            message = f"Some episodes failed, and were left out. The first, at step {rollouts[0].step}: {errors[0]}"
+        if errors := list(filter(None, map(why_unscored, rollouts))):
+            self.log(f"Step {rollouts[0].step}: {len(errors)} of {len(rollouts)} episodes have no score. {errors[0]}")
+            message = (
+                f"Some episodes failed or went unjudged, and were left out. At step {rollouts[0].step}: {errors[0]}"
+            )
             self.warn([warning("failed_episodes", message, "")])
 
     def finish(self) -> None:

@@ -69,6 +69,8 @@ def main():
     parser.add_argument("--environment", default="deduction", choices=["deduction", "market"])
     parser.add_argument("--warm-up", type=int, default=30)
     parser.add_argument("--steps", type=int, default=12)
+    # Adam takes steps of one size, signal or noise. At a high rate, noise alone moves the policy measurably.
+    parser.add_argument("--learning-rate", type=float, default=4e-5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         engine, dice, honest = Engine(Home.find(Path(folder) / "home")), random.Random(0), scoring.advantages
@@ -83,6 +85,7 @@ def main():
             warm = train(hand, options.environment, method="sft", max_steps=options.warm_up)
             before = rewards(hand, warm, environment, tasks)
             keys = {"method": "grpo", "start_from": warm, "max_steps": options.steps, "max_completion_length": TOKENS}
+            keys["learning_rate"] = options.learning_rate
             taught = train(hand, options.environment, **keys)
             low, _ = gain("GRPO", rewards(hand, taught, environment, tasks), before)
             with mock.patch.object(scoring, "advantages", lambda group: honest(dice.sample(group, len(group)))):

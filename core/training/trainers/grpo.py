@@ -76,6 +76,9 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         ]
         self.tokens += sum(len(track.prompt) + len(track.ids) for track, _ in scored)
         total = sum(sum(track.own) for track, _ in scored)
+        if not scored and self.args.fp16:
+            # Its scaler refuses a step that had no backward pass.
+            self.accelerator.backward(0 * next(p for p in self.model.parameters() if p.requires_grad).sum())
         # In order, not shuffled as TRL would, so that a group's prompt is read once.
         for piece in in_pieces(scored, self.micro_batch):
             part = self._tensors([track for track, _ in piece], stale=lag > 0)

@@ -3,6 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.integrations import accelerate
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from greenroom.core.hardware.reading import Reading
 from greenroom.core.models.bases import Base, BaseKey
@@ -19,8 +23,8 @@ from greenroom.core.schema.units import GB
 class Rig:
     """Cards of 10, 20 and 10 GB, of which nine tenths may be used. Its loader fills them in turn."""
 
-    def __init__(self):
-        cards = [Reading(name, name, "gpu", size * GB, size * GB) for name, size in (("a", 10), ("b", 20), ("c", 10))]
+    def __init__(self, sizes=(("a", 10), ("b", 20), ("c", 10))):
+        cards = [Reading(name, name, "gpu", int(size * GB), int(size * GB)) for name, size in sizes]
         self.time = iter(range(10**6))
         devices = Devices(lambda: cards, Settings, self.time.__next__)
         devices.await_gpu_free = lambda _: None
@@ -65,13 +69,13 @@ def test_a_base_goes_whole_where_it_fits_without_evicting(rig):
 
 def test_one_that_fits_on_no_card_takes_as_few_as_will_do_and_its_cache_is_divided_alike(rig):
     with rig.lease("large", 20) as resident:
-        assert rig.used() == {"a": 0, "b": 16, "c": 4}
-        assert resident.stage.describe().notes == ["It fits on no one GPU, so it is spread: 16.0 GB on b, 4.0 GB on c."]
+        assert rig.used() == {"a": 0, "b": 15.3, "c": 4.7}
+        assert resident.stage.describe().notes == ["It fits on no one GPU, so it is spread: 15.3 GB on b, 4.7 GB on c."]
         with rig.pool.reserve(resident.stage, "cache", "The cache") as resize:
             resize(2 * GB)
-            assert rig.used("cache") == {"a": 0, "b": 1.6, "c": 0.4}
+            assert rig.used("cache") == {"a": 0, "b": 1.5, "c": 0.5}
             with pytest.raises(DoesNotFitError, match="budget on b"):
-                resize(3 * GB)
+                resize(4 * GB)
     assert rig.pool.unload().freed_bytes == 20 * GB
     assert not any(ledger.holdings for ledger in rig.pool.devices.ledgers.values())
 
@@ -88,6 +92,29 @@ def test_one_too_large_for_all_evicts_nothing(rig):
     with pytest.raises(DoesNotFitError, match="Nothing was evicted"):
         rig.load("vast", 33)
     assert sum(rig.used().values()) == 8
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("cards", [2, 3])
+def test_transformers_finds_a_place_for_every_layer_within_the_limits(bits, cards, monkeypatch):
+    """With Qwen3-8B's shape, whose embeddings and output layer are each a fifth of it at 4 bits."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    config = AutoConfig.for_model("qwen3", vocab_size=151936, tie_word_embeddings=False, **sizes)
+    shape, limits = Shape.from_config(config.to_dict()), {}
+    size = shape.weight_bytes(f"{bits}bit", 2)
+    card = int((1.16 * (size + cards * 2 * 151936 * 4096)) / cards / 0.9)
+    rig = Rig([(str(number), card / GB) for number in range(cards)])
+    rig.load_base = lambda _, room, *__: limits.update(room) or 1 / 0
+    base = Base(BaseKey("qwen", "", f"{bits}bit"), SimpleNamespace(shape=shape), 1, False)
+    with pytest.raises(ZeroDivisionError), rig.pool.lease(base, Role("a", "base"), lambda _: 0, Task()):
+        pass
+    quantizer = AutoHfQuantizer.from_config(BitsAndBytesConfig(**{f"load_in_{bits}bit": True}), pre_quantized=False)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        quantizer.preprocess_model(model=model, dtype=torch.bfloat16, device_map="sequential", use_kernels=False)
+    monkeypatch.setattr(accelerate, "accelerate_max_memory", dict)
+    places = accelerate._get_device_map(model, "sequential", dict(enumerate(limits.values())), quantizer)
+    assert len(limits) == cards and set(places.values()) <= set(range(cards))
 
 
 def test_training_needs_it_on_one_card(rig):

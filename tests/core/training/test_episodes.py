@@ -126,6 +126,31 @@ def test_too_many_failures_fail_the_run(hand, keys, cause):
     assert "24 of the last 24 episodes failed" in run.error and cause in run.error
 
 
+def test_an_episode_that_ends_with_no_reward_scores_zero(hand):
+    hand.add("a")
+    source = """
+class Coin:
+    def reset(self):
+        return "Call it."
+
+    def step(self, text):
+        return {"done": True, "reward": 1} if sum(text.encode()) % 2 else {"done": True}
+
+def environment_coin(task):
+    return Coin()
+"""
+    plug_in(hand.engine.store.home.root, source, "coin.py")
+    run = play(hand, environment="environment_coin", max_steps=1)
+    assert {rollout.reward for rollout in rollouts_of(hand, run)} == {0, 1} and run.metrics[0].grad_norm > 0
+
+
+def test_a_judge_that_never_answers_fails_the_run(hand):
+    hand.add("a"), hand.add("deaf", context_length=32)
+    run = play(hand, max_steps=10, rewards=["judge"], judge_model="deaf")
+    assert (run.status, run.version, run.step) == ("failed", None, 2) and "context of 32 tokens" in run.error
+    assert all(rollout.reward is None for rollout in rollouts_of(hand, run))
+
+
 def test_shaping_applies_in_order_and_skips_what_it_cannot_do(hand):
     hand.add("a")
     steps = [("two", "ADD", 0.5), ("missing", "mul", 0), ("two", "mul", 3), ("two", "div", 0), ("turns", "sub", 1)]

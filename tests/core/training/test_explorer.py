@@ -2,11 +2,13 @@
 
 import itertools
 import threading
+import weakref
 
 import pytest
 
 from greenroom.core.rollouts.players import Players
 from greenroom.core.rollouts.relay import Relay
+from greenroom.core.schema.training import TrainRequest
 from greenroom.core.training.trainers.steered import Steered
 from tests.support.engines import eventually
 from tests.support.models import make_base
@@ -88,15 +90,23 @@ def test_experience_on_disk_outlasts_a_pause(hand, monkeypatch, storage, kept):
 
 
 def test_an_environment_that_hangs_cannot_keep_a_run_from_being_cancelled(hand):
-    run = play(hand, wait=False, environment_options={"seconds": 1.5, "turns": 1000}, max_turns=1000)
+    with hand.busy("a") as (resident, _):
+        model = weakref.ref(resident.stage.weights.model.lm_head.weight.untyped_storage())
+    del resident, _
+    run = play(hand, wait=False, environment_options={"seconds": 4, "turns": 1000}, max_turns=1000)
     eventually(lambda: any(thread.name == "episode" for thread in threading.enumerate()))
     hand.engine.jobs.cancel(run)
     assert hand.wait(run).status == "cancelled" and not hand.engine.residency.unload(None).busy
-    assert no_role_is_left()
+    assert model() is None and no_role_is_left()
 
 
 def test_a_judge_on_another_base_is_loaded_first_and_stays_for_the_run(hand, tmp_path, monkeypatch):
     hand.add("umpire", make_base(tmp_path / "other", seed=1, max_position_embeddings=16000))
+    recipes = (
+        {"method": "grpo", "environment": "market", "rewards": ["judge"], "judge_model": n} for n in ("a", "umpire")
+    )
+    own, other = (hand.engine.jobs.plan(TrainRequest(archetype="a", recipe=recipe)).fit for recipe in recipes)
+    assert other.needed_bytes > own.needed_bytes + own.weight_bytes
     busy = []
     at_step(monkeypatch, 1, lambda: busy.extend(hand.engine.residency.unload(None).busy))
     run = play(hand, max_steps=2, sync_offset=1, rewards=["judge"], judge_model="umpire", num_generations=2)

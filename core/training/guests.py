@@ -1,0 +1,33 @@
+"""Judges and characters that answer on this machine. A run loads them first, and keeps them."""
+
+from collections.abc import Iterable
+
+from ..models.bases import BaseSpec
+from ..models.pool import Working
+from ..schema.backends import LOCAL
+from ..schema.errors import GreenroomError
+from ..schema.names import Target
+from ..serving.routes import Route, resolve
+from .workshop import Workshop
+
+_CACHED_TOKENS = 4096
+
+
+def local_routes(shop: Workshop, models: Iterable[str]) -> list[Route]:
+    """One that cannot be found is left to the budget's check, which names it."""
+    routes = []
+    for target in map(Target.parse, dict.fromkeys(models)):
+        try:
+            if shop.store.archetypes.backends(target.name)[0] == LOCAL:
+                routes.append(resolve(shop.store, target))
+        except GreenroomError:
+            continue
+    return routes
+
+
+def guest_bytes(shop: Workshop, models: Iterable[str], host: BaseSpec) -> Working:
+    """Of their other bases. With several devices they may well go elsewhere, and are not counted."""
+    specs = {route.spec[:2]: route.spec for route in local_routes(shop, models) if route.spec[:2] != host[:2]}
+    alone = len(shop.pool.devices.roomiest_first()) == 1
+    shapes = [(shop.bases.shape(spec), spec.quantization) for spec in specs.values() if alone]
+    return lambda width: sum(s.weight_bytes(bits, width) + s.cache_bytes(_CACHED_TOKENS, width) for s, bits in shapes)
