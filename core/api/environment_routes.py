@@ -13,7 +13,7 @@ from .streams import Operations
 
 
 def environment_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, plugins = APIRouter(tags=["environments"]), engine.store.home.plugins
+    routes, plugins = APIRouter(tags=["environments"]), engine.store.plugins
     play = HandPlay(plugins, partial(Consultant, engine.store, engine.dispatcher))
 
     @routes.get("/environments")

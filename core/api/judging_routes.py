@@ -65,7 +65,7 @@ def _trace_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/tools")
     def tools() -> list[ToolInfo]:
-        return list_tools(engine.store.home.plugins)
+        return list_tools(engine.store.plugins)
 
     @routes.get("/trace-sets")
     def list_trace_sets() -> list[TraceSet]:

@@ -19,7 +19,7 @@ def run_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/rewards")
     def rewards() -> list[RewardInfo]:
-        return list_rewards(engine.store.home.plugins)
+        return list_rewards(engine.store.plugins)
 
     @routes.get("/runs")
     def list_runs() -> list[Run]:

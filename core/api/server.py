@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
 import uvicorn
 from filelock import FileLock, Timeout
@@ -44,10 +45,12 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
         raise ConflictError(f"An engine is already running for {home.root}. Stop it with `greenroom stop`.") from None
     try:
         home.engine_file.unlink(missing_ok=True)
-        _log_to_file(home)
+        _log_to_file(home.logs)
         engine = Engine(home, _exit_if_poisoned)
         try:
             settings = engine.settings()
+            if settings.log_folder:
+                _move_log(Path(settings.log_folder), engine)
             logging.getLogger().setLevel(settings.log_level.upper())
             host = host or settings.host
             listener, url, token = claim_address(home, host, settings.port if port is None else port)
@@ -68,12 +71,22 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
         lock.release()
 
 
-def _log_to_file(home: Home) -> None:
-    home.logs.mkdir(exist_ok=True)
+def _move_log(folder: Path, engine: Engine) -> None:
+    log.info("The log goes on in %s", folder)
+    try:
+        _log_to_file(folder)
+    except OSError as error:
+        engine.store.feed.note("warning", f"The log stays in the home: {folder} cannot be used ({error.strerror}).")
+
+
+def _log_to_file(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     handler = RotatingFileHandler(
-        home.logs / "engine.log", maxBytes=5 * MB, backupCount=3, encoding="utf-8", errors="backslashreplace"
+        folder / "engine.log", maxBytes=5 * MB, backupCount=3, encoding="utf-8", errors="backslashreplace"
     )
-    logging.basicConfig(handlers=[handler], level="INFO", format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(
+        handlers=[handler], level="INFO", format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True
+    )
     logging.captureWarnings(True)
     # These log every request, with signed download links in them.
     for name in ("httpx", "httpx2", "httpcore", "httpcore2", "filelock"):

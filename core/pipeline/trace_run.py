@@ -43,7 +43,7 @@ class TraceRun:
     ) -> None:
         self._store, self._stored, self._dispatcher, self._file = store, stored, dispatcher, file
         self._set, self._request, self._task = found, found.request, task
-        self._toolbox = Toolbox(self._request.tools, store.home.plugins)
+        self._toolbox = Toolbox(self._request.tools, store.plugins)
         self._scorer = TraceScorer(store, Consultant(store, dispatcher, task), self._request)
         self._sampling = Sampling(**self._request.model_dump(include=set(Sampling.model_fields)))
         self._width = store.settings.current.max_batch_size

@@ -53,7 +53,7 @@ class Traces:
             warnings.append("At temperature 0 the samples of a task are all alike. Raise it, or take one sample.")
         if request.judge_model and (weak := warning_about(self._store, request.judge_model)):
             warnings.append(weak)
-        Toolbox(request.tools, self._store.home.plugins)
+        Toolbox(request.tools, self._store.plugins)
         scorer = TraceScorer(self._store, Consultant(self._store, self._dispatcher, task), request)
         file = TaskFile(self._library, request, task)
         references, own_tools = [], False

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..schema.errors import InvalidInputError
+from ..store.plugins import Plugins
 
 
 class Found(NamedTuple):
@@ -18,7 +19,7 @@ class Found(NamedTuple):
     description: str
 
 
-def scan(folder: Path, prefix: str) -> tuple[list[Found], dict[str, str]]:
+def scan(folder: Plugins, prefix: str) -> tuple[list[Found], dict[str, str]]:
     """The top-level functions with this prefix, and what is wrong with any file. Runs none of the code."""
     found, problems = [], {}
     for file in sorted(folder.glob("[!.]*.py")):

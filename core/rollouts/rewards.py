@@ -5,12 +5,12 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ..schema.errors import GreenroomError, InvalidInputError, did_you_mean
 from ..schema.recipe import Recipe
 from ..schema.training import RewardInfo
+from ..store.plugins import Plugins
 from .builtin import BUILT_IN, Answer
 from .plugins import Found, Plugin, describe_failure, scan
 
@@ -22,7 +22,7 @@ _JUDGE = "judge_model scores each group against the archetype's rubric."
 Scores = list[float | None]
 
 
-def list_rewards(folder: Path) -> list[RewardInfo]:
+def list_rewards(folder: Plugins) -> list[RewardInfo]:
     found, problems = scan(folder, PREFIX)
     return [
         *(RewardInfo(name=name, description=score.__doc__ or "") for name, score in BUILT_IN.items()),
@@ -32,7 +32,7 @@ def list_rewards(folder: Path) -> list[RewardInfo]:
     ]
 
 
-def _find(name: str, folder: Path) -> Found:
+def _find(name: str, folder: Plugins) -> Found:
     found, problems = scan(folder, PREFIX)
     same = [one for one in found if one.name == name]
     if len(same) > 1:
@@ -46,7 +46,7 @@ def _find(name: str, folder: Path) -> Found:
 
 
 class Rewards:
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
+    def __init__(self, recipe: Recipe, folder: Plugins) -> None:
         if not recipe.rewards and not recipe.environment:
             known = ", ".join(reward.name for reward in list_rewards(folder) if not reward.problem)
             raise InvalidInputError(f"GRPO needs a reward to learn from. Set rewards to one or more of: {known}.")

@@ -15,6 +15,7 @@ from ..data.dialects.messages import Tools
 from ..schema.errors import InvalidInputError, describe_problems, did_you_mean
 from ..schema.task import Task, abandonable
 from ..schema.traces import ToolInfo
+from ..store.plugins import Plugins
 from .plugins import Plugin, describe_failure, scan
 
 PREFIX = "tool_"
@@ -23,7 +24,7 @@ MOST_CHARACTERS = 8000
 _SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises):\s*$|:param )", re.MULTILINE)
 
 
-def list_tools(folder: Path) -> list[ToolInfo]:
+def list_tools(folder: Plugins) -> list[ToolInfo]:
     found, problems = scan(folder, PREFIX)
     return [
         *(ToolInfo(name=one.name, description=one.description, plugin=one.file.name) for one in found),
@@ -31,7 +32,7 @@ def list_tools(folder: Path) -> list[ToolInfo]:
     ]
 
 
-def _file_of(name: str, folder: Path) -> Path:
+def _file_of(name: str, folder: Plugins) -> Path:
     found, problems = scan(folder, PREFIX)
     files = [one.file for one in found if one.name == name]
     if len(files) > 1:
@@ -78,7 +79,7 @@ class _Tool:
 
 
 class Toolbox:
-    def __init__(self, names: Sequence[str], folder: Path) -> None:
+    def __init__(self, names: Sequence[str], folder: Plugins) -> None:
         files = {name: _file_of(name, folder) for name in names}
         plugins = {file: Plugin(file) for file in dict.fromkeys(files.values())}
         self._tools = {name: _Tool(name, plugins[file]) for name, file in files.items()}

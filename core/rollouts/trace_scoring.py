@@ -29,7 +29,7 @@ class TraceScorer:
         if names := [name for name in request.rewards if name != JUDGE]:
             keys = request.model_dump(include={"reward_pattern", "reward_schema", "reward_length"})
             recipe = Recipe.parse({**keys, "rewards": names, "max_completion_length": request.max_tokens})
-            self._rewards = Rewards(recipe, store.home.plugins)
+            self._rewards = Rewards(recipe, store.plugins)
         if request.judge_model:
             rubric = store.archetypes.get(request.rubric_of or Target.parse(request.targets[0]).name).rubric
             self._judge = Judge(store, consultant, request.judge_model, rubric)

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from .backends import HOSTED_URL, Url
 from .base import Input, Record
+from .home import user_path
 from .models import Quantization, Tier
 from .names import VersionName
 
@@ -24,7 +25,16 @@ ELIZA_VARIABLES = {
     "vllm_port": "VLLM_PORT",
     "groq_api_url": "GROQ_API_URL",
 }
-RESTART_NEEDED = ("host", "port", "log_level")
+RESTART_NEEDED = ("host", "port", "log_level", "log_folder")
+
+
+def _whole_path(text: str) -> str:
+    if not (path := user_path(text.strip())).is_absolute():
+        raise ValueError("give the folder's whole path, as the engine may be started from anywhere")
+    return str(path)
+
+
+Folder = Annotated[str, AfterValidator(_whole_path)]
 
 
 class Settings(Input):
@@ -91,12 +101,24 @@ class Settings(Input):
         default=False, title="Hosted fallback", description="On: archetypes that list groq may send their chats to it."
     )
     groq_api_url: Url = Field(default=HOSTED_URL, title="Hosted fallback's address", description="Groq's API.")
+    checkpoint_root: Folder | None = Field(
+        default=None, title="Folder for checkpoints", description="For later runs. Unset: runs/ in the home."
+    )
+    buffer_path: Folder | None = Field(
+        default=None, title="Folder for experience", description="For sql and file buffers. Unset: the run's own."
+    )
+    plugin_folders: list[Folder] = Field(
+        default=[], title="More plug-in folders", description="Searched as well as plugins/ in the home."
+    )
     host: str = Field(default="127.0.0.1", min_length=1, title="Host", description="The address the engine listens on.")
     port: int | None = Field(
         default=None, ge=0, le=65535, title="Port", description="Unset: the last one used, while it is free."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", title="Log level", description="For logs/engine.log."
+        default="info", title="Log level", description="For engine.log."
+    )
+    log_folder: Folder | None = Field(
+        default=None, title="Folder for the log", description="For engine.log. Unset: logs/ in the home."
     )
 
     @field_validator("model_tier", "model_quantization", "device", "dtype", "log_level", mode="before")
@@ -104,7 +126,7 @@ class Settings(Input):
     def _ignore_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
 
-    @field_validator("trusted_models", mode="before")
+    @field_validator("trusted_models", "plugin_folders", mode="before")
     @classmethod
     def _split_text(cls, value: Any) -> Any:
         if not isinstance(value, str):

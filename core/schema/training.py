@@ -204,11 +204,17 @@ class Run(Record):
     skipped_rows: int = 0
     findings: list[Finding] = Field(default=[], description="From the check before the run, and from watching it.")
     warnings: list[str] = []
+    checkpoint_root: str | None = Field(default=None, description="The setting, when the run was queued.")
     device: str | None = None
     libraries: dict[str, str] = {}
     created_at: float
     started_at: float | None = None
     finished_at: float | None = None
+
+    @property
+    def unique_name(self) -> str:
+        """For a folder outside the home, where other homes' runs may be too."""
+        return f"run-{self.run}-{int(self.created_at * 1000)}"
 
     @property
     def active(self) -> bool:

@@ -20,11 +20,18 @@ def sha256_of(path: Path) -> str:
 
 def put_in_place(source: Path, target: Path) -> None:
     """Flush a file or a folder's files to disk, then rename it, so that a crash leaves all of it or none."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.stat().st_dev != target.parent.stat().st_dev:
+        # A rename cannot cross to another disk.
+        shutil.rmtree(beside := target.parent / ".incoming", ignore_errors=True)
+        beside.mkdir()
+        put_in_place(Path(shutil.move(source, beside)), target)
+        beside.rmdir()
+        return
     for path in (source, *source.rglob("*")):
         if path.is_file():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-    target.parent.mkdir(parents=True, exist_ok=True)
     source.replace(target)
 
 
@@ -64,4 +71,4 @@ class Staging:
         if not path.exists():
             return None
         self._trash.mkdir(exist_ok=True)
-        return path.rename(self._trash / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        return Path(shutil.move(path, self._trash / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))

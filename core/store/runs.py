@@ -34,7 +34,8 @@ class RunStore:
         self._root = root
 
     def folder(self, run: int) -> Path:
-        return self._root / str(run)
+        found = self.get(run)
+        return Path(found.checkpoint_root, found.unique_name) if found.checkpoint_root else self._root / str(run)
 
     def add(self, **fields: Any) -> Run:
         with self._database.transaction():

@@ -11,6 +11,7 @@ from .datasets import DatasetStore
 from .feed import Feed
 from .files import Staging
 from .keys import Keys
+from .plugins import PluginFolders
 from .runs import RunStore
 from .settings import SettingsStore
 from .trajectories import TrajectoryStore
@@ -21,6 +22,7 @@ class Store:
     def __init__(self, home: Home, environment: Mapping[str, str]) -> None:
         self.home = home
         self.settings = SettingsStore(home.settings, environment)
+        self.plugins = PluginFolders(home.plugins, self.settings)
         self.database = Database(home.root / "greenroom.db")
         self.staging = Staging(home.root)
         self.feed = Feed(self.database)

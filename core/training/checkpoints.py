@@ -46,7 +46,8 @@ class Checkpoints:
         seal(staged, self._folder / staged.name)
         for old in self._oldest_first()[: -self._kept]:
             # Renamed first, so that a crash cannot leave half of one under a checkpoint's name.
-            shutil.rmtree(old.rename(staged.with_name(f"old-{old.name}")))
+            shutil.rmtree(going := self._folder / ".going", ignore_errors=True)
+            shutil.rmtree(old.rename(going))
 
 
 def step_of(checkpoint: Path) -> int:

@@ -72,6 +72,8 @@ class Exploring:
             table = Table(layout.environment, consultant, voice.renderer, recipe.max_turns, limit)
         if JUDGE in recipe.rewards and recipe.judge_model:
             judge = Judge(shop.store, consultant, recipe.judge_model, shop.store.archetypes.get(run.archetype).rubric)
+        elsewhere = shop.store.settings.current.buffer_path
+        self._buffer_folder = Path(elsewhere, f"{run.unique_name}-{layout.summary.first_step}") if elsewhere else None
         self.extras: dict[str, Any] = {}
         scorer = Scorer(layout.rewards, judge, recipe.reward_shaping, self.extras)
         self._roll = _Roller(recipe, Players(recipe, voice, table, self._task.check), scorer, recorder.in_run(0))
@@ -83,7 +85,7 @@ class Exploring:
         shutil.rmtree(self._synced, ignore_errors=True)
         with runtime.GLOBALS.aside():
             self._speaker.voice.prepare()
-        buffer = open_buffer(recipe.storage_type, folder / "buffer", steps_done)
+        buffer = open_buffer(recipe.storage_type, self._buffer_folder or folder / "buffer", steps_done)
         if kept := len(buffer):
             self._recorder.log(f"The buffer still holds the experience for {kept:,} of the steps to come.")
         self._relay = relay = Relay[Fetch](recipe, buffer, steps_done, self._show)

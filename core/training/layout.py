@@ -109,7 +109,7 @@ class Surveyor:
         assert stage.data, "the run's data stands in"
         choices, method, reader = Choices(stage.recipe, []), stage.recipe.method, self.reader(stage.recipe)
         chosen = select(self._shop.library, stage.data, stage.map or {}, stage.validation_data, choices, self._task)
-        plugins, rewards, environment = self._shop.store.home.plugins, None, None
+        plugins, rewards, environment = self._shop.store.plugins, None, None
         if method == "grpo" and not chosen.training.made:
             rewards = Rewards(stage.recipe, plugins)
             if name := stage.recipe.environment:

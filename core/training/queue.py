@@ -83,6 +83,7 @@ class JobQueue:
                 stages=plan.stages,
                 total_steps=plan.total_steps,
                 budget=plan.budget,
+                checkpoint_root=self._store.settings.current.checkpoint_root,
                 validation_dataset=request.validation_dataset,
                 skipped_rows=plan.data.skipped_rows,
                 findings=plan.findings,

@@ -49,7 +49,7 @@ def _plays(recipe: Recipe) -> bool:
 
 def _make(shop: Workshop, recipe: Recipe, system_prompt: str) -> dict[str, Any]:
     assert recipe.environment, "the caller has looked"
-    environment = make_environment(recipe.environment, recipe.environment_options, shop.store.home.plugins)
+    environment = make_environment(recipe.environment, recipe.environment_options, shop.store.plugins)
     if recipe.method == "dpo":
         raise InvalidInputError("An environment makes no pairs for DPO. Give that stage data of its own.")
     if recipe.method == "sft":

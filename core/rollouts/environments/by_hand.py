@@ -5,11 +5,11 @@ import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ...schema.environments import EpisodeTurn, NewEpisode, PlayedEpisode
 from ...schema.errors import ConflictError, NotFoundError
 from ...schema.task import Task
+from ...store.plugins import Plugins
 from ..consulting import Consultant
 from .protocol import Episode, Observation
 from .registry import make_environment
@@ -32,7 +32,7 @@ class HandPlay:
     """An open episode may hold a server's only connection, so one that is left alone is closed."""
 
     def __init__(
-        self, plugins: Path, consult: Callable[[Task], Consultant], idle_seconds: float = IDLE_SECONDS
+        self, plugins: Plugins, consult: Callable[[Task], Consultant], idle_seconds: float = IDLE_SECONDS
     ) -> None:
         self._plugins, self._consult, self._idle_seconds = plugins, consult, idle_seconds
         self._seats: dict[str, _Seat] = {}

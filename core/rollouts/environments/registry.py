@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from ...schema.base import Input
 from ...schema.environments import EnvironmentInfo, EnvironmentOption
 from ...schema.errors import InvalidInputError, did_you_mean
+from ...store.plugins import Plugins
 from ..plugins import scan
 from .deduction.game import Deduction, DeductionOptions
 from .market import Market, MarketOptions
@@ -31,7 +31,7 @@ _BUILT_IN = {
 }
 
 
-def make_environment(name: str, options: Mapping[str, Any], plugins: Path) -> Environment:
+def make_environment(name: str, options: Mapping[str, Any], plugins: Plugins) -> Environment:
     """Contacts no model and no server."""
     if built_in := _BUILT_IN.get(name):
         try:
@@ -50,7 +50,7 @@ def make_environment(name: str, options: Mapping[str, Any], plugins: Path) -> En
     raise InvalidInputError(" ".join([missing, *problems.values(), how]))
 
 
-def list_environments(plugins: Path) -> list[EnvironmentInfo]:
+def list_environments(plugins: Plugins) -> list[EnvironmentInfo]:
     """Runs no plug-in."""
     found, problems = scan(plugins, PREFIX)
     return [

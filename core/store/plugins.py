@@ -1,0 +1,25 @@
+"""Where plug-ins are looked for."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from .settings import SettingsStore
+
+
+class PluginFolders:
+    """The home's, and those of the setting as it is now."""
+
+    def __init__(self, own: Path, settings: SettingsStore) -> None:
+        self._own, self._settings = own, settings
+
+    def _all(self) -> list[Path]:
+        return list(dict.fromkeys([self._own, *map(Path, self._settings.current.plugin_folders)]))
+
+    def glob(self, pattern: str) -> Iterator[Path]:
+        return (file for folder in self._all() for file in folder.glob(pattern))
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self._all()))
+
+
+Plugins = Path | PluginFolders

@@ -1,0 +1,42 @@
+"""Settings that put checkpoints, experience, plug-ins and the log outside the home."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from greenroom.core.client import Client
+from greenroom.core.schema.errors import InvalidInputError
+from tests.support.runs import LETTERS, at_step, play, plug_in
+
+
+@pytest.fixture
+def other_disk():
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder:
+        yield Path(folder)
+
+
+def test_a_run_uses_the_folders_and_resumes_where_it_began(hand, other_disk, monkeypatch):
+    hand.add("a")
+    plug_in(other_disk, LETTERS)
+    folders = {"checkpoint_root": str(other_disk / "saved"), "buffer_path": str(other_disk / "waiting")}
+    hand.set(**folders, plugin_folders=[str(other_disk / "plugins")])
+    at_step(monkeypatch, 2, lambda: hand.engine.jobs.pause(1))
+    keys = {"rewards": ["reward_letters"], "storage_type": "sql", "sync_method": "checkpoint", "save_steps": 1}
+    run = play(hand, **keys)
+    assert run.status == "paused" and list(other_disk.glob("waiting/*/batches.db"))
+    assert not (hand.engine.store.home.root / "runs" / "1").exists()
+    (weights,) = other_disk.glob("saved/*/checkpoint-2/adapter_model.safetensors")
+    weights.write_bytes(b"damaged")
+    hand.set(checkpoint_root=None)
+    run = hand.wait(hand.engine.jobs.resume(run.run).run)
+    assert run.status == "completed" and any("Resuming from step 1" in line.text for line in run.log)
+    with pytest.raises(InvalidInputError, match="whole path"):
+        hand.set(checkpoint_root="saved")
+
+
+def test_the_log_moves(home, other_disk, monkeypatch):
+    monkeypatch.setenv("GREENROOM_LOG_FOLDER", str(other_disk / "logs"))
+    with Client.connect() as client:
+        assert client.url in (other_disk / "logs" / "engine.log").read_text()
+    assert f"goes on in {other_disk}" in (home / "logs" / "engine.log").read_text()
