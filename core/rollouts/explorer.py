@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from ..schema.errors import GreenroomError
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 Fetch = Callable[[], "Adapter"]
 """Published weights. Fetching them may take a while, which is the explorer's."""
 Roll = Callable[["Adapter", Sequence[Prompt], int], list[list[Experience]]]
+_BATCHES_AT_ONCE = 2
+"""So that one is written while the other waits for its environment, if the schedule has its weights."""
 _STEPS_JUDGED = 5
 _JOIN_SECONDS = 2
 
@@ -35,19 +38,51 @@ class Explorer:
         self._thread.join(_JOIN_SECONDS)
 
     def _run(self) -> None:
+        under_way: deque[Future[None]] = deque()
         try:
             for step in self._steps:
-                tasks = self._selector.next()
-                if not self._relay.has(step):
-                    self._explore(step, tasks)
+                if self._relay.has(step):
+                    self._selector.next()
+                    continue
+                if len(under_way) == _BATCHES_AT_ONCE:
+                    under_way.popleft().result()
+                version, fetch = self._relay.weights_for(step)
+                before = under_way[-1] if under_way else None
+                under_way.append(Future())
+                work = (step, version, fetch(), self._selector.next(), before, under_way[-1])
+                threading.Thread(target=self._play, args=work, name="explorer", daemon=True).start()
+                del work, fetch
+            for batch in under_way:
+                batch.result()
         except BaseException as error:
             self._relay.explorer_ended(error)
         else:
             self._relay.explorer_ended(None)
 
-    def _explore(self, step: int, tasks: list[Prompt]) -> None:
-        version, fetch = self._relay.weights_for(step)
-        groups = self._roll(fetch(), tasks, step)
+    def _play(
+        self,
+        step: int,
+        version: int,
+        adapter: "Adapter",
+        tasks: list[Prompt],
+        before: Future[None] | None,
+        done: Future[None],
+    ) -> None:
+        """Batches are handed over in order, and so is a failure: what was played before it is still learned."""
+        try:
+            try:
+                groups = self._roll(adapter, tasks, step)
+            finally:
+                if before:
+                    before.result()
+            self._hand_over(step, version, tasks, groups)
+        except BaseException as error:
+            self._relay.explorer_ended(error)
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    def _hand_over(self, step: int, version: int, tasks: list[Prompt], groups: list[list[Experience]]) -> None:
         for task, group in zip(tasks, groups, strict=True):
             self._selector.tell(task, [one.rollout.reward for one in group])
         self._recent.append([why_unscored(one.rollout) for group in groups for one in group])

@@ -38,8 +38,12 @@ class Relay(Generic[W]):
         self._failure: BaseException | None = None
         self._closed, self._exploring = False, True
         self._state = Exploration()
+        self._state_of_explorer: RoleStatus | int = "stopped"
+        self._playing = 0
 
     def _show(self, **changes: RoleStatus | int) -> None:
+        self._state_of_explorer = status = changes.get("explorer", self._state_of_explorer)
+        changes["explorer"] = "running" if self._playing and status == "waiting_sync" else status
         depth = sum(step > self._taken for step in self._waiting)
         if (state := self._state.model_copy(update={**changes, "buffer_depth": depth})) != self._state:
             self._state = state
@@ -67,30 +71,32 @@ class Relay(Generic[W]):
                 version, self._since_asking = max(self._published), self._since_asking + 1
             self._require_open()
             self._published = {newer: weights for newer, weights in self._published.items() if newer >= version}
+            self._playing += 1
             self._show(explorer="running")
             return version, self._published[version]
 
     def _wait(self, status: RoleStatus, ready: Callable[[], bool]) -> None:
-        while not ready():
+        while not (ready() and self._exploring):
             self._require_open()
             self._show(explorer=status)
             self._changed.wait()
 
     def _require_open(self) -> None:
-        if self._closed:
-            raise CancelledError("The trainer has stopped.")
+        if self._closed or not self._exploring:
+            raise CancelledError("The run has stopped.")
 
     def put(self, batch: Batch) -> None:
         with self._changed:
             self._require_open()
             self._buffer[batch.step] = batch
             self._waiting.add(batch.step)
+            self._playing -= 1
             self._changed.notify_all()
             self._show()
 
     def explorer_ended(self, failure: BaseException | None) -> None:
         with self._changed:
-            if not self._closed:
+            if self._exploring and not self._closed:
                 self._failure, self._exploring, self._published = failure, False, {}
                 self._changed.notify_all()
                 self._show(explorer="stopped")

@@ -70,7 +70,7 @@ def main():
     parser.add_argument("--warm-up", type=int, default=30)
     parser.add_argument("--steps", type=int, default=12)
     # Adam takes steps of one size, signal or noise. At a high rate, noise alone moves the policy measurably.
-    parser.add_argument("--learning-rate", type=float, default=4e-5)
+    parser.add_argument("--learning-rate", type=float, default=1e-5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         engine, dice, honest = Engine(Home.find(Path(folder) / "home")), random.Random(0), scoring.advantages

@@ -6,8 +6,6 @@ A first run with an instant environment measures a step. The environment then wa
 """
 
 import argparse
-import itertools
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -24,14 +22,14 @@ def step_seconds(hand, steps, wait, offset):
     options = {"turns": 1, "seconds": wait}
     run = play(hand, environment_options=options, sync_offset=offset, max_steps=steps, learning_rate=1e-6)
     assert run.error is None, run.error
-    # The first steps fill the buffer, and the last has no explorer beside it.
-    return statistics.median(later.time - earlier.time for earlier, later in itertools.pairwise(run.metrics[1:-1]))
+    # After the two steps that fill the buffer. A mean, since overlapped steps come in a long and a short one.
+    return (run.metrics[-1].time - run.metrics[1].time) / (steps - 2)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(Home.find(Path(folder) / "home"))

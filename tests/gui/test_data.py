@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QFileDialog
 
 from greenroom.core.client import CancelledError, Client, Progress, TokenView
 from greenroom.gui.pages.data import row_model
+from greenroom.gui.widgets.notices import JobRow
 from tests.gui.user import cells
 
 CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "007"}}}
@@ -217,6 +218,8 @@ def test_a_slow_import_or_reading_shows_progress_and_is_cancelled(user, data_fil
         patch.setattr(Client, call, endless)
         user.drop(data_file)
         user.sees("25%")
+        # The listing can show the file before its import has returned, which then opens it again.
+        user.wait(lambda: call == "add_dataset" or not user.window.page("Data").importer.findChildren(JobRow))
         user.click("Cancel")
         user.wait(lambda: not user.offers("Cancel"))
     if call == "inspect_data":

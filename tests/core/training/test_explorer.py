@@ -44,6 +44,13 @@ def test_every_storage_and_method_keeps_to_the_styles_bound(hand, style):
     assert no_role_is_left()
 
 
+def test_with_an_offset_a_batch_begins_while_the_one_before_is_waiting(hand, monkeypatch):
+    both, original = threading.Barrier(2, timeout=60), Players.play
+    monkeypatch.setattr(Players, "play", lambda *arguments: (both.wait(), original(*arguments))[1])
+    run = play(hand, max_steps=4, sync_offset=1)
+    assert (run.error, [metric.policy_lag for metric in run.metrics]) == (None, [0, 1, 1, 1])
+
+
 def test_with_an_offset_the_next_batch_is_played_during_the_step(hand, monkeypatch):
     runs, update, depths = hand.engine.store.runs, Steered.before_update, []
 

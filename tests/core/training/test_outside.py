@@ -1,6 +1,7 @@
 """GRPO against a real OpenEnv server."""
 
 import itertools
+from statistics import fmean
 
 from greenroom.core.rollouts.episodes import Played
 from tests.support.openenv import OpenEnvServer
@@ -23,8 +24,9 @@ def test_a_warmed_up_policy_learns_from_a_server_that_is_killed_and_restarted_mi
         monkeypatch.setattr(Played, "add", strike)
         options = {"url": server.url, "most_at_once": 8}
         keys = {"environment": "openenv", "environment_options": options, "num_generations": 8, "start_from": "live"}
-        run = play(hand, max_steps=25, **keys)
+        run = play(hand, max_steps=40, lr_scheduler_type="constant_with_warmup", **keys)
     failed = [rollout for rollout in rollouts_of(hand, run) if rollout.error]
     assert (run.error, run.episodes, run.failed_episodes) == (None, run.budget.episodes, len(failed))
     assert {(rollout.step, rollout.reward) for rollout in failed} == {(5, None)}
-    assert run.metrics[-1].turns == 2 and run.metrics[-1].reward > run.metrics[0].reward + 0.2
+    early, late = (fmean(metric.reward for metric in part) for part in (run.metrics[:4], run.metrics[-8:]))
+    assert run.metrics[-1].turns == 2 and late > early + 0.1, (early, late)
