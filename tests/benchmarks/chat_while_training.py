@@ -44,9 +44,10 @@ def main():
     tokenizer, waits = AutoTokenizer.from_pretrained(options.model), {}
     with tempfile.TemporaryDirectory() as folder, Client.connect(Path(folder) / "home") as client:
         try:
+            # NAME@training answers under its data's system prompt, never cached, so the other chats must too.
+            system = make_rows(CASES["sft-shared"], tokenizer, 1)[0]["prompt"][0]["content"]
             for name in ("talker", "learner"):
-                client.add_archetype(name, base=options.model, quantization=options.quantization, system_prompt="")
-            # A job's newest weights have no prompt cached, so the idle chat must have none either.
+                client.add_archetype(name, base=options.model, quantization=options.quantization, system_prompt=system)
             client.update_settings(prefix_cache_gb=0)
             client.chat("talker", "Hello", max_tokens=2)
             idle = first_tokens(client, "talker", options.chats)
