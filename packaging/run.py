@@ -34,7 +34,7 @@ PROGRAMS = (
 )
 # Libraries for the tests, each pinned in packaging/NAME.txt and installed into .venv/NAME.
 APART_FOR_ALL = ("atropos",)
-APART = ("openenv", "s3")
+APART = ("openenv", "s3", *(["triton"] if sys.platform == "linux" else []))
 
 # What Qt loads at run time -> its package on Debian or Ubuntu, Fedora, and Arch.
 QT_LIBRARIES = {

@@ -30,18 +30,24 @@ def pytest_configure():
     # Nor may the tests reach an engine of the developer's.
     for variable in ("GREENROOM_URL", "GREENROOM_TOKEN"):
         os.environ.pop(variable, None)
+    # Triton reads this as it is imported, which a library may do at any time.
+    if why_no_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def why_no_gpu():
+    if not torch_has_cuda():
+        return "needs a CUDA build of torch"
+    import torch
+
+    return None if torch.cuda.is_available() else "needs a GPU"
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--all"):
         pytest.skip("slow; --all runs it")
-    if item.get_closest_marker("gpu"):
-        if not torch_has_cuda():
-            pytest.skip("needs a CUDA build of torch")
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

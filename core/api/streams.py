@@ -6,7 +6,10 @@ import json
 import logging
 import secrets
 import threading
+import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -15,8 +18,8 @@ from pydantic_core import to_jsonable_python
 
 from ..engine import Engine
 from ..schema.errors import GreenroomError, explain
-from ..schema.events import Delta, Event, Progress, StatusEvent, StoppingEvent
-from ..schema.task import Task
+from ..schema.events import Event, Progress, StatusEvent, StoppingEvent
+from ..schema.task import News, Task, TextDelta
 from .failures import error_response
 
 log = logging.getLogger(__name__)
@@ -28,15 +31,35 @@ def _frame(name: str, data: Any) -> str:
     return f"event: {name}\ndata: {json.dumps(to_jsonable_python(data))}\n\n"
 
 
+class _Mailbox:
+    """Carries items to an event loop's queues, waking it once for all that come before it looks: a step's tokens."""
+
+    def __init__(self) -> None:
+        self._items: deque[tuple[asyncio.Queue[Any], Any]] = deque()
+        self._woken = False
+
+    def put(self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Any], item: Any) -> None:
+        self._items.append((queue, item))
+        if not self._woken:
+            self._woken = True
+            # The loop has closed if the engine is stopping.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._empty)
+
+    def _empty(self) -> None:
+        self._woken = False
+        while self._items:
+            queue, item = self._items.popleft()
+            queue.put_nowait(item)
+
+
+_MAILBOXES = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
+
+
 def from_any_thread(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
+    """Return a function that puts items in a queue of the running loop, from any thread."""
     loop = asyncio.get_running_loop()
-
-    def put(item: Any) -> None:
-        # The loop has closed if the engine is stopping.
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(queue.put_nowait, item)
-
-    return put
+    return partial(_MAILBOXES.setdefault(loop, _Mailbox()).put, loop, queue)
 
 
 def event_stream(engine: Engine) -> StreamingResponse:
@@ -104,9 +127,9 @@ class Operations:
         put, path = from_any_thread(queue), request.url.path
         streaming = EVENT_STREAM in request.headers.get("accept", "")
 
-        def tell(news: Progress | Delta) -> None:
-            if isinstance(news, Delta):
-                put(("delta", news))
+        def tell(news: News) -> None:
+            if not isinstance(news, Progress):
+                put(("delta", news._asdict() if isinstance(news, TextDelta) else news))
             # A reply has an end, but a run's progress could pile up for days behind a stalled reader.
             elif queue.qsize() <= BACKLOG:
                 put(("progress", news))

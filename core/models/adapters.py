@@ -1,6 +1,7 @@
 """Adapters in memory: plain LoRA as bare matrices that can be stacked, anything else as a PEFT tree."""
 
 import math
+import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,7 +41,7 @@ class Adapter:
     """A layer's name -> ([in, rank], [rank, out]), the scale folded into the second."""
     tree: Any = None
     note: str | None = None
-    digest: str | None = None
+    digest: str = field(default_factory=lambda: secrets.token_hex(16))
     """Of the files that it came from: the same weights at another alpha are another adapter."""
     sha256: str | None = None
     """Of the weights' file, taken as it was loaded."""

@@ -13,10 +13,34 @@ from typing import Any
 import torch
 from bitsandbytes import functional, matmul_4bit
 from bitsandbytes.cextension import lib
-from bitsandbytes.nn import Linear4bit
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+from ..kernels.cpu import support
+from .family import why_not_known
 
 _ROWS_IN_A_BLOCK = 32
 _TOLERANCE = 0.02
+
+
+def why_no_kernels(model: Any, dtype: torch.dtype) -> str | None:
+    """Say why the CPU runner's kernels cannot run this model here."""
+    if reason := why_not_known(model) or support.why_not_on_this_processor():
+        return reason
+    if dtype == torch.float16:
+        return "it runs in float16"
+    config = model.config
+    if any(
+        size % 16 for size in (config.hidden_size, config.intermediate_size, model.model.layers[0].self_attn.head_dim)
+    ):
+        return "its sizes are not multiples of 16"
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit):
+            state = layer.weight.quant_state
+            if state.blocksize != 64 or layer.in_features % 64 or state.nested:
+                return "its 4-bit rows are not whole blocks of 64"
+        elif isinstance(layer, torch.nn.Linear) and type(layer) not in (torch.nn.Linear, Linear8bitLt):
+            return f"its layers are {type(layer).__name__}"
+    return None
 
 
 def arrange(model: Any, device: torch.device, dtype: torch.dtype, *, pack: bool = True) -> tuple[int, list[str]]:

@@ -31,6 +31,27 @@ def why_not_known(model: Any) -> str | None:
     return None
 
 
+def why_not_by_design(tree: Any) -> str | None:
+    """Say what keeps a model from attention of our own, in serving or in training."""
+    config = tree.config.get_text_config()
+    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(kinds))} layers"
+    if varies_with_length(config):
+        return "its position encoding depends on the longest sequence in a batch"
+    return None
+
+
+def why_not_by_layers(tree: Any, windows: list[int | None]) -> str | None:
+    """Say what a trial has shown against it, given the window of each layer that came to our attention function."""
+    config = tree.config.get_text_config()
+    if len(windows) != config.num_hidden_layers:
+        return "not all of its layers use transformers' attention interface"
+    # A trial is shorter than any window, so the numbers alone would not show one being ignored.
+    layer_types = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
+    return "its layers do not pass on their sliding window" if slides and not any(windows) else None
+
+
 def expects_kernels(config: Mapping[str, Any]) -> bool:
     """From config.json, before any load: whether `why_no_kernels` will pass it in 4 bits. In doubt, no."""
     if config.get("model_type") not in _TYPES or "auto_map" in config or config.get("hidden_act", "silu") != "silu":

@@ -2,15 +2,14 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from bitsandbytes import matmul_4bit
 from bitsandbytes.functional import dequantize_blockwise
-from bitsandbytes.nn import Linear4bit
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
+from ..kernels.weight import LinearWeight
 from . import family
 
 
@@ -27,6 +26,8 @@ def _parts(layer: Any) -> list[torch.Tensor] | None:
     bias = [] if layer.bias is None else [layer.bias]
     if type(layer) is torch.nn.Linear:
         return [layer.weight, *bias]
+    if isinstance(layer, Linear8bitLt) and layer.state.CB is not None:
+        return [layer.state.CB, layer.state.SCB, *bias]
     if isinstance(layer, Linear4bit) and not hasattr(layer, "plain_state"):
         state = layer.weight.quant_state
         if not state.nested and layer.in_features % state.blocksize == 0:
@@ -41,12 +42,16 @@ def _alike(layers: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
 
 
 def lay_together(model: Any) -> None:
-    """Before any tree is borrowed."""
+    """Move the weights of projections that share an input next to each other, before any tree is borrowed."""
     for block, names in itertools.product(model.model.layers, (family.QKV, family.GATE_UP)):
-        for tensors in _alike([block.get_submodule(name) for name in names]):
+        layers = [block.get_submodule(name) for name in names]
+        for tensors in _alike(layers):
             whole = torch.cat([tensor.data for tensor in tensors])
             for tensor, view in zip(tensors, whole.split([len(tensor) for tensor in tensors]), strict=True):
                 tensor.data = view
+        for layer in layers:
+            if isinstance(layer, Linear8bitLt) and layer.state.CB is not None:
+                layer.weight.data = layer.state.CB
 
 
 def _spanning(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -57,15 +62,17 @@ def _spanning(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return first.as_strided((sum(map(len, tensors)), *first.shape[1:]), first.stride())
 
 
-def fused(layers: Sequence[Any]) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """Their outputs side by side, or None if their weights do not lie together."""
-    spans = [_spanning(tensors) for tensors in _alike(layers)] if len(layers) > 1 else []
+def fused(layers: Sequence[Any]) -> LinearWeight | None:
+    """Return the layers' weights as one matrix, or None if they do not lie together or are of an unknown kind."""
+    spans = [_spanning(tensors) for tensors in _alike(layers)]
     whole = [span for span in spans if span is not None]
     if not spans or len(whole) < len(spans):
         return None
     bias = None if layers[0].bias is None else whole[-1]
+    if isinstance(layers[0], Linear8bitLt):
+        return LinearWeight(whole[0], bias, row_scales=whole[1])
     if not isinstance(layers[0], Linear4bit):
-        return partial(torch.nn.functional.linear, weight=whole[0], bias=bias)
+        return LinearWeight(whole[0], bias)
     state = copy.copy(layers[0].weight.quant_state)
     state.absmax, state.shape = whole[1], torch.Size((sum(each.out_features for each in layers), state.shape[1]))
-    return lambda inputs: matmul_4bit(inputs, whole[0], state, bias=bias)
+    return LinearWeight(whole[0], bias, quant_state=state)

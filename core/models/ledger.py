@@ -124,23 +124,24 @@ class Ledger:
         holding.bytes = size
         return victims
 
-    def stretch(self, holding: Holding, wanted: int) -> int:
-        """For a holding that can be dropped: as near to `wanted` as free memory allows. It evicts nothing."""
-        if holding not in self.holdings:
-            holding.bytes = 0
-            self.holdings.append(holding)
-        holding.bytes = min(wanted, max(0, holding.bytes + self.free())) if wanted > holding.bytes else wanted
-        self._count(holding, 0)
-        return holding.bytes
+    def record(self, holding: Holding, size: int) -> None:
+        """Set the size of a holding whose room the caller has seen to. With no bytes it is off the ledger."""
+        if not size:
+            self.forget([holding])
+        elif holding not in self.holdings:
+            for ledger in self._shares(holding):
+                ledger.holdings.append(holding)
+        holding.bytes, holding.last_used = size, self._clock()
 
     def _evict(self, holding: Holding, needed: int, new_base: bool, keep: Holding | None) -> list[Holding]:
         shares = self._shares(holding)
         victims = plan_across(shares, holding.label, needed, new_base=new_base, keep=keep) if needed else []
         for ledger in shares:
-            ledger._forget(victims)
+            ledger.forget(victims)
         return victims
 
-    def _forget(self, gone: list[Holding]) -> list[Holding]:
+    def forget(self, gone: list[Holding]) -> list[Holding]:
+        """Take holdings off every ledger that they are on."""
         for ledger in {self, *(ledger for holding in gone for ledger in (holding.parent or holding).shares)}:
             ledger.holdings = [holding for holding in ledger.holdings if holding not in gone]
         return gone
@@ -161,13 +162,13 @@ class Ledger:
 
     def remove(self, holding: Holding) -> list[Holding]:
         """Take an unleased holding off the ledger, with what sits on it."""
-        return self._forget(self.family(holding))
+        return self.forget(self.family(holding))
 
     def expire(self, timeout: float) -> list[Holding]:
         """Remove and return whatever has been idle for `timeout` seconds."""
         cutoff = self._clock() - timeout
         stale = [holding for holding in self.holdings if holding.last_used <= cutoff and not self.is_protected(holding)]
-        return self._forget(stale)
+        return self.forget(stale)
 
 
 def plan_across(

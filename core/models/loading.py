@@ -24,7 +24,6 @@ from ..schema.task import Task
 from . import cpu_layout, fusing, runtime
 from .bases import Base
 from .family import why_not_known
-from .kernels.support import why_no_kernels
 from .sharing import device_bytes
 
 
@@ -177,7 +176,7 @@ def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) ->
     known = tuned and not why_not_known(model)
     if known:
         fusing.flatten_scales(model)
-    no_kernels = why_no_kernels(model, dtype) if tuned and device.type == "cpu" else "they are not wanted"
+    no_kernels = cpu_layout.why_no_kernels(model, dtype) if tuned and device.type == "cpu" else "they are not wanted"
     unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype, pack=bool(no_kernels))
     if known and no_kernels:
         fusing.lay_together(model)
@@ -216,6 +215,11 @@ def exclusive(device: torch.device, task: Task) -> Iterator[None]:
 
 def _settle(model: Any, dtype: torch.dtype) -> None:
     """Do now what the libraries would do at first use, when other trees already share the tensors."""
+    if (stored := model.get_input_embeddings().weight.dtype) != dtype:
+        # transformers leaves the rest of a ready-quantized checkpoint in the precision that it was saved in.
+        for parameter in model.parameters():
+            if type(parameter) is torch.nn.Parameter and parameter.dtype == stored:
+                parameter.data = parameter.data.to(dtype)
     for module in model.modules():
         if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
             module.init_8bit_state()

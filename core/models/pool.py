@@ -12,6 +12,7 @@ from ..schema.settings import Settings
 from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
 from ..schema.task import Task
 from ..schema.units import format_bytes, format_duration
+from .allowance import Allowance
 from .bases import Base, BaseKey
 from .devices import Devices
 from .fitting import Sizes, describe_fit
@@ -22,6 +23,8 @@ from .runtime import Turns
 from .sizing import Shape, float_bytes
 
 Seat = tuple[BaseKey, tuple[str, str | None]]
+Gone = Stage | Resident | Holding
+"""What has left a ledger, and is yet to be freed."""
 Working = Callable[[int], int]
 """Given the size of a float, the bytes that the caller will go on to reserve."""
 
@@ -282,17 +285,25 @@ class Pool:
             with self._lock:
                 ledgers[0].remove(holding)
 
-    def spare(self, stage: Stage, label: str, drop: Callable[[], None]) -> Callable[[int], int]:
-        """Memory that nothing else wants. Returns a function from the bytes wanted to those granted, for use under
-        a lease. `drop` is called when they are taken back.
-        """
-        holding = Holding("cache", label, 0, stage.holding, drop=drop)
+    def allowance(self, stage: Stage, labels: tuple[str, str], drop: Callable[[], None]) -> Callable[[int, int], int]:
+        """Open an `Allowance` on a base. Returns a function from the bytes needed and wanted to those granted."""
+        allowance = Allowance(stage.ledger, stage.holding, labels, drop)
 
-        def ask(wanted: int) -> int:
+        def resize(needed: int, wanted: int) -> int:
             with self._lock:
-                return stage.ledger.stretch(holding, wanted) if self._stages.get(stage.key) is stage else 0
+                if self._stages.get(stage.key) is not stage:
+                    return needed
+                granted, victims = allowance.resize(needed, wanted)
+                gone = self._strike(victims)
+            self._evict(gone, f"to make room for {labels[0]}")
+            return granted
 
-        return ask
+        return resize
+
+    def add_to_base(self, stage: Stage, size: int) -> None:
+        """Count memory that has been taken for a base since its load, and that goes when it goes."""
+        with self._lock:
+            stage.holding.bytes += size
 
     def _admit(self, stage: Stage, holding: Holding, headroom: int = 0) -> None:
         with self._lock:
@@ -306,21 +317,24 @@ class Pool:
 
     # Unloading
 
-    def _strike(self, holdings: list[Holding]) -> list[Stage | Resident]:
+    def _strike(self, holdings: list[Holding]) -> list[Gone]:
         """Under the lock: forget what has just left a ledger. It is freed afterwards, outside the lock."""
         if not holdings:
             return []
-        for holding in holdings:
-            if holding.drop:
-                holding.drop()
+        # Spare memory on a base that goes is freed with it.
+        spare = [holding for holding in holdings if holding.drop and holding.parent not in holdings]
         residents = [self._residents.pop(key) for key, r in list(self._residents.items()) if r.holding in holdings]
-        return [*residents, *(self._stages.pop(key) for key, s in list(self._stages.items()) if s.holding in holdings)]
+        stages = [self._stages.pop(key) for key, s in list(self._stages.items()) if s.holding in holdings]
+        return [*spare, *residents, *stages]
 
-    def _evict(self, gone: list[Stage | Resident], why: str) -> None:
+    def _evict(self, gone: list[Gone], why: str) -> None:
         self._free(gone, "evict", lambda what, idle: f"Evicted {what}, idle {idle}, {why}.")
 
-    def _free(self, gone: list[Stage | Resident], kind: str, sentence: Callable[[str, str], str]) -> None:
-        if not gone:
+    def _free(self, struck: list[Gone], kind: str, sentence: Callable[[str, str], str]) -> None:
+        for spare in struck:
+            if isinstance(spare, Holding) and spare.drop:
+                spare.drop()
+        if not (gone := [item for item in struck if not isinstance(item, Holding)]):
             return
         gpu_free = self.devices.gpu_free()
         for item in gone:

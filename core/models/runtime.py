@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import importlib.util
 import logging
 import os
 import shutil
@@ -122,6 +123,10 @@ GLOBALS = Turns()
 """Held to load a model, add LoRA layers or train: each uses the default dtype, the global generator or both."""
 
 
+CUDA_GRAPHS = threading.Lock()
+"""Held to record or replay a CUDA graph, or to empty torch's cache: torch allows neither during a recording."""
+
+
 def cached_bytes(device: str) -> int:
     """What torch keeps from the driver but is not using. Zero until CUDA has started."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
@@ -137,7 +142,8 @@ def release_memory() -> None:
     # Module trees hold reference cycles.
     gc.collect()
     if cuda_indices:
-        sys.modules["torch"].cuda.empty_cache()
+        with CUDA_GRAPHS:
+            sys.modules["torch"].cuda.empty_cache()
     # glibc keeps freed pages unless asked.
     _glibc("malloc_trim", 0)
 
@@ -155,7 +161,12 @@ def _glibc(function: str, *arguments: int) -> None:
 
 
 def why_no_triton() -> str | None:
-    """Triton builds a helper in C at its first use, and fails on a machine that cannot."""
+    """Say why Triton's kernels cannot run here. It builds a helper in C at its first use."""
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    # The build for Windows brings a compiler of its own.
+    if sys.platform == "win32":
+        return None
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "there is no C compiler"
     return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python's headers are not installed"

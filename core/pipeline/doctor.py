@@ -12,7 +12,6 @@ from ..models.pool import Pool
 from ..schema.errors import DamagedError, GreenroomError, UnavailableError
 from ..schema.status import Check, Device
 from ..schema.units import GB, format_bytes, plural
-from ..serving.graph_permits import set_permit
 from ..serving.remote.registry import Registry
 from ..store.store import Store
 from ..training.job import LIBRARIES
@@ -37,9 +36,7 @@ def examine(store: Store, pool: Pool, backends: Registry) -> Iterator[Check]:
     for device in devices:
         yield (sound := _check(device.name, partial(_device, device, dtype)))
         if sound.ok and not device.problem:
-            yield _check(f"Fast paths on {device.name}", partial(_paths, device, dtype))
-            if device.kind == "gpu":
-                yield _check(f"CUDA graphs on {device.name}", partial(_graphs, store, device, dtype))
+            yield _check(f"Fast paths on {device.name}", partial(_runners, device, dtype))
     for base in bases:
         yield Check(name=base.model, ok=True, detail=" ".join(base.notes) or "Loading.")
     for backend in backends.probe(None):
@@ -83,17 +80,7 @@ def _device(device: Device, dtype: str) -> str:
     return f"The budget is {format_bytes(device.budget_bytes)}. {try_device(device.id, dtype)}"
 
 
-def _paths(device: Device, dtype: str) -> str:
+def _runners(device: Device, dtype: str) -> str:
     with runtime.importing():
-        from ..serving.checkup import try_paths
-    return try_paths(device.id, dtype)
-
-
-def _graphs(store: Store, device: Device, dtype: str) -> str:
-    with runtime.importing():
-        from ..serving.checkup import try_graphs
-    # First, in case the trial takes the engine down.
-    set_permit(store.home, device.id, False)
-    verdict = try_graphs(device.id, dtype)
-    set_permit(store.home, device.id, True)
-    return verdict
+        from ..inference.selftest import try_runners
+    return try_runners(device.id, dtype)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ..data.dialects.messages import Messages
 from ..schema.chat import Sampling
-from ..schema.events import Delta, Progress
+from ..schema.events import Progress
 from ..schema.names import Target
-from ..schema.task import Task
+from ..schema.task import News, Task
 from ..serving.dispatch import Dispatcher
 from ..serving.question import Question
 from ..serving.remote.quota import WAITING
@@ -46,7 +46,7 @@ class Consultant:
         self._task.check()
         return reply.text
 
-    def _hear(self, news: Progress | Delta) -> None:
+    def _hear(self, news: News) -> None:
         """A run that is slowed by a quota says so, once."""
         waiting = news.message if isinstance(news, Progress) and news.message.startswith(WAITING) else None
         if self._run is not None and waiting and waiting not in self._logged:

@@ -31,7 +31,7 @@ def answer(
     """Each prompt comes with its seed."""
     requests = [Request(prompt.ids, most, seed) for prompt, seed in asked]
     answers = [Played(prompt, prompt.messages, Track(prompt=prompt.ids)) for prompt, _ in asked]
-    for played, written in zip(answers, voice.write(adapter, requests, temperature, check, apart=True), strict=True):
+    for played, written in zip(answers, voice.write(adapter, requests, temperature, check, isolated=True), strict=True):
         played.add(written)
     return answers
 
@@ -70,7 +70,7 @@ class Players:
 
     def _turn(self, adapter: "Adapter", temperature: float, seed: str, ids: list[int], room: int, turn: int) -> Written:
         request = Request(ids, min(room, self._recipe.max_completion_length), f"{seed}/{turn}")
-        return self._voice.write(adapter, [request], temperature, self._check, apart=False)[0]
+        return self._voice.write(adapter, [request], temperature, self._check, isolated=False)[0]
 
     def _episode(self, prompt: Prompt, write: Callable[[list[int], int, int], Written]) -> Played:
         assert self._table, "only an environment has episodes"

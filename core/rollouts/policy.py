@@ -1,20 +1,20 @@
-"""Weights in training, writing on the batcher that serves chat."""
+"""Weights in training, writing on the engine that serves chat."""
 
 import contextlib
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..data.rendering import Renderer
+from ..inference.sequence import Sequence
 from ..schema.errors import CancelledError
-from ..serving.generation import Generation
 from ..serving.text import TextStream
 
 if TYPE_CHECKING:
+    from ..inference.engine import LLMEngine
     from ..models.adapters import Adapter
-    from ..serving.batcher import Batcher
 
 
 class Request(NamedTuple):
@@ -44,40 +44,40 @@ class Voice:
     """Whether another program samples, whose numbers differ from the trainer's even under the same weights."""
 
     def __init__(
-        self, batcher: Callable[[], "Batcher"] | None, renderer: Renderer, stop_tokens: frozenset[int], context: int
+        self, engine: Callable[[], "LLMEngine"] | None, renderer: Renderer, stop_tokens: frozenset[int], context: int
     ) -> None:
         self.renderer, self.context = renderer, context
-        self._batcher, self.stop_tokens = batcher, stop_tokens
+        self._engine, self.stop_tokens = engine, stop_tokens
         self._lock = threading.Lock()
-        self._under_way: set[Generation] = set()
+        self._under_way: set[Sequence] = set()
 
     def prepare(self) -> None:
-        """Have the batcher made now, under the job's lease, and not by a thread that may outlive it."""
-        if self._batcher:
-            self._batcher()
+        """Have the engine made now, under the job's lease, and not by a thread that may outlive it."""
+        if self._engine:
+            self._engine()
 
     def close(self) -> None:
         """The base may be unloaded as soon as the job ends, so none may be left running."""
         with self._lock:
-            self._batcher, generations = None, list(self._under_way)
-        _end(generations)
+            self._engine, sequences = None, list(self._under_way)
+        _end(sequences)
 
     def holding(self, adapter: "Adapter") -> contextlib.AbstractContextManager[None]:
-        """For many writes with the same weights. The batcher takes any mix of them."""
+        """For many writes with the same weights. The engine takes any mix of them."""
         return contextlib.nullcontext()
 
     def write(
         self,
         adapter: "Adapter",
-        requests: Sequence[Request],
+        requests: list[Request],
         temperature: float,
         check: Callable[[], None],
         *,
-        apart: bool,
+        isolated: bool,
     ) -> list[Written]:
-        """Requests that are `apart` come out the same whatever else is asked, but do without the prompt cache."""
-        generations = [
-            Generation(
+        """Sample a completion for each request. `isolated` ones have the same bits whatever else is asked."""
+        sequences = [
+            Sequence(
                 tokens=list(request.ids),
                 limit=min(len(request.ids) + request.most, self.context),
                 adapter=adapter,
@@ -85,33 +85,31 @@ class Voice:
                 temperature=temperature,
                 rng=random.Random(request.seed),
                 interactive=False,
-                apart=apart,
-                logprobs={} if temperature else None,
+                isolated=isolated,
+                logprobs=[] if temperature else None,
             )
             for request in requests
         ]
         # Outside the lock, as making it takes a while.
-        batcher = (make := self._batcher) and make()
+        engine = (make := self._engine) and make()
         with self._lock:
-            if not (batcher and self._batcher):
+            if not (engine and self._engine):
                 raise CancelledError("The run has stopped.")
-            batcher.submit(*generations)
-            self._under_way.update(generations)
+            engine.submit(*sequences)
+            self._under_way.update(sequences)
         try:
-            return [self._collect(one.ids, its, check) for one, its in zip(requests, generations, strict=True)]
+            return [self._collect(one.ids, its, check) for one, its in zip(requests, sequences, strict=True)]
         finally:
-            _end(generations)
+            _end(sequences)
             with self._lock:
-                self._under_way.difference_update(generations)
+                self._under_way.difference_update(sequences)
 
-    def _collect(self, prompt: list[int], generation: Generation, check: Callable[[], None]) -> Written:
-        for _ in generation.stream():
-            check()
-        if generation.finish == "cancelled":
+    def _collect(self, prompt: list[int], sequence: Sequence, check: Callable[[], None]) -> Written:
+        sequence.result(check)
+        if sequence.finish == "cancelled":
             raise CancelledError("The run has stopped.")
-        ending = [] if generation.stop_token is None else [generation.stop_token]
-        logprobs = list((generation.logprobs or {}).values())
-        return self._written(prompt, generation.tokens[len(prompt) :] + ending, logprobs, cut_off=not ending)
+        ids = sequence.completion(len(prompt))
+        return self._written(prompt, ids, sequence.logprobs or [], cut_off=sequence.stop_token is None)
 
     def _written(self, prompt: list[int], ids: list[int], logprobs: list[float], *, cut_off: bool) -> Written:
         text = TextStream(self.renderer.tokenizer, prompt)
@@ -122,8 +120,8 @@ class Voice:
         return Written(ids, logprobs, text.text, text.reasoning, cut_off)
 
 
-def _end(generations: Sequence[Generation]) -> None:
-    for generation in generations:
-        generation.stop.set()
-    for generation in generations:
-        generation.wait()
+def _end(sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        sequence.stop.set()
+    for sequence in sequences:
+        sequence.wait()

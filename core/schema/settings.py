@@ -71,8 +71,11 @@ class Settings(Input):
     )
     max_tokens: int = Field(default=512, ge=1, title="Reply length (tokens)", description="When a request gives none.")
     temperature: float = Field(default=0.7, ge=0, le=5, title="Temperature", description="When a request gives none.")
-    max_batch_size: int = Field(
-        default=32, ge=1, title="Requests in a batch", description="Decoded together on one base; the rest wait."
+    max_batch_size: int | None = Field(
+        default=None,
+        ge=1,
+        title="Requests in a batch",
+        description="Decoded together on one base; the rest wait. Unset: what memory allows, up to 256.",
     )
     max_queued_requests: int = Field(
         default=256, ge=1, title="Most API requests at once", description="Running or waiting; the next gets a 429."

@@ -3,16 +3,28 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .errors import CancelledError
-from .events import Delta, Progress
+from .events import Delta, Progress, TokenChance
 
 T = TypeVar("T")
 
 
+class TextDelta(NamedTuple):
+    """A `Delta` inside the engine, where one is made for every token and needs no validation."""
+
+    text: str = ""
+    reasoning: str = ""
+    logprobs: list[TokenChance] | None = None
+
+
+News = Progress | TextDelta | Delta
+
+
 class Task:
-    def __init__(self, listener: Callable[[Progress | Delta], None] = lambda _: None) -> None:
+    def __init__(self, listener: Callable[[News], None] = lambda _: None) -> None:
+        """`listener` may be called on the thread that steps every reply, so it must not block."""
         self.stop = threading.Event()
         self.tell = listener
 

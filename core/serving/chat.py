@@ -19,9 +19,8 @@ from ..schema.chat import (
     Turn,
 )
 from ..schema.errors import CancelledError, DoesNotFitError, GreenroomError, InvalidInputError, explain
-from ..schema.events import Delta, Progress
 from ..schema.names import Target
-from ..schema.task import Task
+from ..schema.task import News, Task, TextDelta
 from ..store.conversations import Opening, asked_of
 from ..store.store import Store
 from .dispatch import Dispatcher
@@ -95,10 +94,10 @@ class Chat:
         started: set[int] = set()
 
         def attempt(side: int, *, alone: bool) -> Reply | None:
-            def relay(news: Progress | Delta) -> None:
-                if isinstance(news, Delta):
+            def relay(news: News) -> None:
+                if isinstance(news, TextDelta):
                     started.add(side)
-                    news = SideDelta(side=side, **dict(news))
+                    news = SideDelta(side=side, **news._asdict())
                 task.tell(news)
 
             part = task.quiet()
@@ -137,7 +136,9 @@ class Chat:
         for place, request in enumerate(requests):
             by_base[self.base_of(request.target)].append(place)
         replies: dict[int, Reply] = {}
-        with ThreadPoolExecutor(self._store.settings.current.max_batch_size, "batch") as threads:
+        with ThreadPoolExecutor(
+            self._router.concurrency(*{request.target for request in requests}), "batch"
+        ) as threads:
             for places in by_base.values():
                 for place, reply in zip(places, threads.map(attempt, (requests[p] for p in places)), strict=True):
                     replies[place] = reply

@@ -60,6 +60,7 @@ class Dispatcher:
         self._router = router
         self._registry = registry
         self.traffic = Traffic(store, router)
+        self.concurrency = router.concurrency
         SpendingStore(store.database, store.runs).settle_abandoned()
 
     def reply(self, target: Target, question: Question, task: Task) -> Reply:

@@ -31,7 +31,7 @@ class Question:
     on_start: Callable[[Reply], None] = lambda _: None
     """Hears who answers, once, before any text. From then on no other backend takes over."""
     on_tokens: Callable[[list[tuple[int, float]]], None] | None = None
-    """Hears the tokens that were sampled here without steering, each with its log-probability at the temperature."""
+    """Hears the tokens that were sampled here, each with its log-probability at the temperature."""
     meter: Meter = nullcontext
 
     @property

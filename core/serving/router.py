@@ -6,23 +6,29 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..data.rendering import Renderer
+from ..kernels import BLOCK_SIZE
 from ..models import advice, runtime
 from ..models.bases import Base, Bases
 from ..models.pool import Pool
 from ..models.residents import Resident, Stage
-from ..schema.errors import ConflictError, NotFoundError
+from ..schema.backends import LOCAL
+from ..schema.errors import ConflictError, GreenroomError, NotFoundError
 from ..schema.names import TRAINING, Target
 from ..schema.settings import Settings
 from ..schema.task import Task
 from ..schema.units import GB
 from ..store.store import Store
-from .graph_permits import why_no_graphs
 from .lobby import Lobby
 from .priority import RightOfWay
 from .routes import Route, resolve
 
 if TYPE_CHECKING:
-    from .batcher import Batcher
+    from ..inference.engine import LLMEngine
+
+_MAX_BATCH_SIZE = 256
+"""Memory is the real limit. Beyond this many rows a step's time grows as fast as they do."""
+_MODEST_CONCURRENCY = 32
+"""More gains nothing on a processor, and would crowd someone else's server."""
 
 
 class Router:
@@ -31,7 +37,7 @@ class Router:
         self._bases = bases
         self._pool = pool
         self._on_error = on_error
-        self._batchers: dict[Stage, Batcher] = {}
+        self._engines: dict[Stage, LLMEngine] = {}
         self._lobby = Lobby()
         self.tokens_generated = 0
         self.in_training: dict[str, Callable[[], Route]] = {}
@@ -54,38 +60,48 @@ class Router:
         state = f" Run {run.run} is {run.status}." if run else ""
         raise NotFoundError(f"{target.name} is not training.{state} Start or resume a run, or talk to {made}.")
 
+    def concurrency(self, *targets: str) -> int:
+        """Return how many requests background work should have under way with these archetypes."""
+        if setting := self.settings().max_batch_size:
+            return setting
+        try:
+            firsts = {self._store.archetypes.backends(Target.parse(target).name)[0] for target in targets}
+        except GreenroomError:
+            return _MODEST_CONCURRENCY
+        on_gpu = firsts == {LOCAL} and self._pool.devices.gpu_free() is not None
+        return _MAX_BATCH_SIZE if on_gpu else _MODEST_CONCURRENCY
+
     def drop(self, stage: Stage) -> None:
-        if batcher := self._batchers.pop(stage, None):
-            batcher.close()
+        if engine := self._engines.pop(stage, None):
+            engine.close()
 
     def close(self) -> None:
-        for stage in list(self._batchers):
+        for stage in list(self._engines):
             self.drop(stage)
 
-    def batcher(self, stage: Stage, base: Base) -> "Batcher":
-        if stage not in self._batchers:
-            with stage.seating.turn():
-                if stage not in self._batchers:
-                    self._batchers[stage] = self._new_batcher(stage, base)
-        return self._batchers[stage]
+    def engine(self, stage: Stage, base: Base, task: Task) -> "LLMEngine":
+        """Return a leased base's engine, choosing its runner at the first call."""
+        if stage not in self._engines:
+            with stage.seating.turn(task):
+                if stage not in self._engines:
+                    self._engines[stage] = self._new_engine(stage, base, task)
+        return self._engines[stage]
 
-    def _new_batcher(self, stage: Stage, base: Base) -> "Batcher":
+    def _new_engine(self, stage: Stage, base: Base, task: Task) -> "LLMEngine":
         with runtime.importing():
-            from .batcher import Batcher
-            from .paths import Paths
-            from .prefixes import PrefixCache
-        weights, label = stage.weights, stage.key.label
-        token_bytes = base.folder.shape.cache_bytes(1, weights.dtype.itemsize)
-        prefixes = PrefixCache(lambda wanted: ask(min(wanted, int(self.settings().prefix_cache_gb * GB))))
-        ask = self._pool.spare(stage, f"The prompt cache of {label}", prefixes.clear)
-        return Batcher(
-            weights,
-            Paths(weights, token_bytes, why_no_graphs(self._store.home, stage.device)),
-            None if weights.is_spread else prefixes,
-            lambda: self._pool.reserve(stage, "cache", f"The KV cache of {label}"),
-            lambda: self.settings().max_batch_size,
-            self._on_error,
+            from ..inference.engine import LLMEngine, Resources
+            from ..inference.runners.select import select_runner
+        label, selection = stage.key.label, select_runner(stage.weights, task)
+        for warning in selection.warnings:
+            self._store.feed.note("warning", f"{label} answers more slowly than it could: {warning}.")
+        self._pool.add_to_base(stage, selection.main.reserved_bytes)
+        resources = Resources(
+            base.folder.shape.cache_bytes(BLOCK_SIZE, stage.weights.dtype.itemsize),
+            partial(self._pool.allowance, stage, (f"The KV cache of {label}", f"The prompt cache of {label}")),
+            lambda: int(self.settings().prefix_cache_gb * GB),
+            lambda: self.settings().max_batch_size or _MAX_BATCH_SIZE,
         )
+        return LLMEngine(selection, resources, self._on_error)
 
     def prepare(self, route: Route, task: Task) -> tuple[Base, Renderer]:
         base = advice.obtain(self._bases, self._pool, route.spec, task)
@@ -94,7 +110,7 @@ class Router:
         return base, self._bases.renderer(base, route.template)
 
     @contextlib.contextmanager
-    def seat(self, route: Route, base: Base, tokens: int, task: Task) -> Iterator[tuple[Resident, "Batcher"]]:
+    def seat(self, route: Route, base: Base, tokens: int, task: Task) -> Iterator[tuple[Resident, "LLMEngine"]]:
         """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it."""
         with contextlib.ExitStack() as held:
             lease = partial(self._pool.lease, base, route.role, partial(base.folder.shape.cache_bytes, tokens), task)
@@ -105,9 +121,7 @@ class Router:
                 counted.enter_context(self._lobby.replying(base.key))
             # Its weights are the job's, so it has nothing to keep loaded.
             resident.retired |= route.snapshot is not None
-            if resident.stage not in self._batchers:
-                task.report("Checking the fast paths")
-            yield resident, self.batcher(resident.stage, base)
+            yield resident, self.engine(resident.stage, base, task)
 
 
 def stop_tokens(renderer: Renderer, stage: Stage) -> frozenset[int]:

@@ -1,10 +1,12 @@
 """Tokens as text, piece by piece."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from ..schema.events import Delta, TokenChance
+from ..schema.events import TokenChance
+from ..schema.task import TextDelta
 from .reasoning import OPEN, Reasoning, prompt_ends_with
 from .stops import StopStrings
 from .tool_calls import CallReader
@@ -12,19 +14,22 @@ from .tool_calls import CallReader
 _MOST_TOKENS_IN_A_CHARACTER = 4
 
 
+def _decoding(tokenizer: Any) -> Callable[[list[int]], str]:
+    """Return the quickest function from tokens to text. transformers' wrapper takes ten times as long as its work."""
+    if type(tokenizer)._decode.__qualname__ == "TokenizersBackend._decode":
+        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=True)
+    return partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
 class _Decoder:
     """Holds back half a character."""
 
     def __init__(self, tokenizer: Any, following: list[int]) -> None:
-        self._tokenizer = tokenizer
+        self._decode = _decoding(tokenizer)
         # A token's text can depend on the one before, so a few are decoded together.
         endings = (following[-count:] for count in range(1, _MOST_TOKENS_IN_A_CHARACTER + 1) if following)
         self._window = next((ending for ending in endings if "\ufffd" not in self._decode(ending)), [])
         self._mark()
-
-    def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text
 
     def _mark(self) -> None:
         self._known_tokens, self._known_length = len(self._window), len(self._decode(self._window))
@@ -73,17 +78,17 @@ class TextStream:
         """A stop string has come, so no more tokens are wanted."""
         return self._stops is not None and self._stops.found
 
-    def add(self, token: int, chance: TokenChance | None = None) -> Delta | None:
+    def add(self, token: int, chance: TokenChance | None = None) -> TextDelta | None:
         if chance:
             self._unsent.append((self._length, chance))
         if mark := self._marks.get(token):
             return self._advance(self._decoder.take(final=True) + mark, final=False)
         return self._advance(self._decoder.add(token), final=False)
 
-    def finish(self) -> Delta | None:
+    def finish(self) -> TextDelta | None:
         return None if self.stopped else self._advance(self._decoder.take(final=True), final=True)
 
-    def _advance(self, piece: str, final: bool) -> Delta | None:
+    def _advance(self, piece: str, final: bool) -> TextDelta | None:
         self._length += len(piece)
         thought, text = self._reasoning.feed(piece, final) if self._reasoning else ("", piece)
         if self._calls:
@@ -93,7 +98,7 @@ class TextStream:
         self.reasoning += thought
         self.text += text
         chances = self._chances_due(final) if self._unsent else None
-        return Delta(text=text, reasoning=thought, logprobs=chances) if text or thought or chances else None
+        return TextDelta(text, thought, chances) if text or thought or chances else None
 
     def _chances_due(self, final: bool) -> list[TokenChance] | None:
         """They wait with their text, or they would spell out a stop string."""

@@ -32,7 +32,7 @@ class Footprint:
         return lambda width: self.shape.job_bytes(rank=rank, tokens=tokens, width=width, checkpointing=checkpointing)
 
     def with_rollouts(self, job: Working) -> Working:
-        """The batcher reserves their cache itself, and needs room for a group at least."""
+        """The inference engine reserves their cache itself, and needs room for a group at least."""
         here = self.recipe.plays and self.recipe.sync_method != "nccl"
         tokens = self.recipe.num_generations * (self.longest + self.completion) if here else 0
         return lambda width: job(width) + self.shape.cache_bytes(tokens, width)

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..models.bases import is_folder
 from ..rollouts.environments.plugged import PluggedEnvironment
-from ..schema.events import Delta, Progress
-from ..schema.task import Task
+from ..schema.events import Progress
+from ..schema.task import News, Task
 from ..schema.training import Run, RunStatus
 from ..schema.units import plural
 from ..store.versions import CONFIG
@@ -51,7 +51,7 @@ class Job:
         self.control = Control(Task(self._log_progress), workshop.router.right_of_way)
         self._last_progress = ""
 
-    def _log_progress(self, progress: Progress | Delta) -> None:
+    def _log_progress(self, progress: News) -> None:
         if isinstance(progress, Progress) and (topic := progress.message.partition(" · ")[0]) != self._last_progress:
             self._last_progress = topic
             self._log(f"{topic}…")

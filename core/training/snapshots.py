@@ -1,4 +1,4 @@
-"""A running job's newest weights, copied for the batcher only when someone asks."""
+"""A running job's newest weights, copied for the inference engine only when someone asks."""
 
 import functools
 import secrets
@@ -16,7 +16,7 @@ from .lora import OWN, write_adapter
 
 
 def _fleeting(adapter: Adapter) -> Adapter:
-    """Any name of its own will do for the prompt cache, and spares hashing it."""
+    """Mark an adapter as a job's, under a name of its own: forgetting its prefixes must not cost a version any."""
     adapter.digest, adapter.fleeting = secrets.token_hex(16), True
     return adapter
 

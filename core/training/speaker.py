@@ -1,4 +1,4 @@
-"""The model in training answers prompts, on the batcher that serves chat."""
+"""The model in training answers prompts, on the inference engine that serves chat."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -120,10 +120,10 @@ class StageRun:
         return last is not None
 
     def _voice(self) -> Voice:
-        """Who writes: the batcher, or vLLM."""
+        """Who writes: the local engine, or vLLM."""
         site, recipe = self.site, self.assignment.course.recipe
-        batcher, stops = partial(site.router.batcher, site.loaded, site.base), stop_tokens(site.renderer, site.loaded)
-        local = Voice(batcher, site.renderer, stops, site.base.context)
+        engine = partial(site.router.engine, site.loaded, site.base, site.control.task)
+        local = Voice(engine, site.renderer, stop_tokens(site.renderer, site.loaded), site.base.context)
         on_vllm = self.company and recipe.sync_method == "nccl"
         return RemoteVoice(local, recipe, site.loaded.weights, site.control) if on_vllm else local
 

@@ -20,22 +20,26 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from greenroom.core.inference.kv_pool import KVPool
+from greenroom.core.inference.runners.select import select_runner
+from greenroom.core.inference.scheduler import Scheduler
+from greenroom.core.inference.sequence import Sequence
 from greenroom.core.models.sharing import borrow
-from greenroom.core.serving.generation import Generation
-from greenroom.core.serving.paths import Paths
+from greenroom.core.schema.task import Task
 from tests.support.decoding import dequantized, divergence
 
 QUESTIONS = ("Why is the sky blue?", "Write a function that sorts a list.", "Tell me a story.", "What is inflation?")
 
 
-def through_lane(lane, adapter, texts):
-    members, found = [Generation(text[:1], len(text), adapter) for text in texts], []
-    for member in members:
-        lane.join(member)
+def through_runner(runner, adapter, texts):
+    scheduler, found = Scheduler(KVPool(runner.cache, 1), runner.limits, lambda: len(texts)), []
+    sequences = [Sequence(text[:1], len(text) + 1, adapter) for text in texts]
+    for sequence in sequences:
+        scheduler.add(sequence)
     for column in zip(*([*text[1:], 0] for text in texts), strict=True):
-        found.append(lane.step()[1].cpu())
-        for member, token in zip(members, column, strict=True):
-            member.tokens.append(token)
+        found.append(runner.forward(scheduler.schedule(), None).cpu())
+        for sequence, token in zip(sequences, column, strict=True):
+            sequence.tokens.append(token)
     return torch.stack(found, dim=1)
 
 
@@ -66,12 +70,12 @@ def measure(hand, adapter, texts, dtype):
         hand.set(dtype=dtype, tuned_path=tuned)
         with hand.busy("a") as (resident, _):
             weights = resident.stage.weights
-            path = Paths(weights, 0, "they change no number").choose()
-            name = path.name if tuned else "plain"
+            runner = select_runner(weights, Task()).main
+            name = type(runner).__name__ if tuned else "plain"
             sizes[name] = weights.bytes
             if tuned:
-                with torch.inference_mode():
-                    found[name] = through_lane(path.make(None), resident.adapter, texts)
+                with torch.inference_mode(), runner.device.stream():
+                    found[name] = through_runner(runner, resident.adapter, texts)
                 continue
             trees = (dequantized(weights), borrow(weights.model))
             reference, plain = (PeftModel.from_pretrained(tree, adapter) for tree in trees)

@@ -1,4 +1,4 @@
-"""Requests put straight to a batcher, and PEFT's logits to hold them against."""
+"""Requests put straight to an engine, and PEFT's logits to hold them against."""
 
 import copy
 
@@ -8,8 +8,8 @@ from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from greenroom.core.inference.sequence import Sequence
 from greenroom.core.models.sharing import borrow
-from greenroom.core.serving.generation import Generation
 
 STEPS = 6
 
@@ -20,27 +20,27 @@ def prompt(number, length=None):
 
 def generate(hand, names, prompts=None, steps=None):
     """Submit one request for each archetype in the same instant, and wait for them all."""
-    generations = []
+    sequences = []
     for number, name in enumerate(names):
-        with hand.busy(name) as (resident, batcher):
+        with hand.busy(name) as (resident, engine):
             tokens = prompts[number] if prompts else prompt(number)
-            generations.append(
-                Generation(list(tokens), len(tokens) + (steps[number] if steps else STEPS), resident.adapter)
+            sequences.append(
+                Sequence(list(tokens), len(tokens) + (steps[number] if steps else STEPS), resident.adapter)
             )
     with hand.busy(names[0]):
-        batcher.submit(*generations)
-        for generation in generations:
-            list(generation.stream())
-    return generations
+        engine.submit(*sequences)
+        for sequence in sequences:
+            sequence.result()
+    return sequences
 
 
-def gap(base, adapter, generation, rows):
+def gap(base, adapter, sequence, rows):
     """The largest difference from the logits of PEFT reading the whole text alone, with no cache."""
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
     model = PeftModel.from_pretrained(model, adapter, torch_device="cpu") if adapter else model
     with torch.no_grad():
-        expected = model(input_ids=torch.tensor([generation.tokens[:-1]])).logits[0, -len(rows[generation]) :]
-    return float((torch.stack(rows[generation]) - expected).abs().max())
+        expected = model(input_ids=torch.tensor([sequence.tokens[:-1]])).logits[0, -len(rows[sequence]) :]
+    return float((torch.stack(rows[sequence]) - expected).abs().max())
 
 
 def add_cast(hand, adapters, base=None):

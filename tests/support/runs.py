@@ -2,7 +2,7 @@
 
 import json
 
-from safetensors.torch import load_file
+from safetensors import safe_open
 
 from greenroom.core.schema.training import RolloutQuery, TrainRequest
 from greenroom.core.training.progress import Recorder
@@ -43,7 +43,9 @@ def weights_of(hand, name):
 
 def tensors_of(hand, name):
     store = hand.engine.store
-    return load_file(store.versions.folder(store.archetypes.get(name).versions[-1]) / "adapter_model.safetensors")
+    folder = store.versions.folder(store.archetypes.get(name).versions[-1])
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        return {key: file.get_tensor(key) for key in file.offset_keys()}
 
 
 def at_step(monkeypatch, number, action):

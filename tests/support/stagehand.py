@@ -42,7 +42,7 @@ class Stagehand:
 
     @contextlib.contextmanager
     def busy(self, target):
-        """Hold the lease that a request holds. Yields the resident and its base's batcher."""
+        """Hold the lease that a request holds. Yields the resident and its base's engine."""
         route = resolve(self.engine.store, Target.parse(target))
         base, _ = self.engine.router.prepare(route, Task())
         with self.engine.router.seat(route, base, 0, Task()) as seat:

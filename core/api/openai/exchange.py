@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from ...schema.chat import Reply
 from ...schema.errors import BusyError, CancelledError, GreenroomError, UnavailableError
-from ...schema.events import Delta, Progress
-from ...schema.task import Task
+from ...schema.task import News, Task, TextDelta
 from ...serving.question import Question
 from ..failures import error_response, openai_error
 from ..streams import EVENT_STREAM, Operations, from_any_thread
-from .replies import Json, Writer
+from .replies import Writer, frame
 
 Answer = Callable[[int, Question, Task], Reply]
 _STREAM_HEADERS = [(b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()), (b"cache-control", b"no-store")]
@@ -62,7 +60,7 @@ class Exchange(Response):
         self._replies: dict[int, Reply] = {}
         self._failure: GreenroomError | None = None
         self._unstarted_prompts = set(range(len(questions) // writer.n))
-        self._unsent: list[Json] = []
+        self._unsent = ""
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,17 +78,17 @@ class Exchange(Response):
         if self._failure and not self._streaming:
             await error_response(self._failure, scope["path"])(scope, receive, send)
         elif self._failure:
-            await self._flush(send, _frames([openai_error(self._failure)]), last=True)
+            await self._flush(send, frame(openai_error(self._failure)), last=True)
         elif self._writer.streaming:
-            await self._flush(send, _frames(self._writer.totals(replies)) + "data: [DONE]\n\n", last=True)
+            await self._flush(send, self._writer.totals(replies) + "data: [DONE]\n\n", last=True)
         else:
             await JSONResponse(self._writer.whole(replies))(scope, receive, send)
 
     def _start(self, index: int, path: str) -> None:
         put, task, question = from_any_thread(self._news), self._task.quiet(), self._questions[index]
 
-        def tell(news: Progress | Delta) -> None:
-            if isinstance(news, Delta):
+        def tell(news: News) -> None:
+            if isinstance(news, TextDelta):
                 put((index, "delta", news))
 
         if self._writer.streaming:
@@ -120,13 +118,13 @@ class Exchange(Response):
                 self._task.stop.set()
             else:
                 self._replies[index] = news
-                self._unsent += self._writer.end(index, news) if self._writer.streaming else []
+                self._unsent += self._writer.end(index, news) if self._writer.streaming else ""
 
     async def _flush(self, send: Send, ending: str = "", *, last: bool = False) -> None:
         if not self._streaming:
             self._streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        body, self._unsent = _frames(self._unsent) + ending, []
+        body, self._unsent = self._unsent + ending, ""
         await send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
 
 
@@ -135,7 +133,3 @@ def _failure_in(outcome: Reply | GreenroomError) -> GreenroomError | None:
         # A client that has hung up reads nothing, so only the other cause needs words.
         return UnavailableError("The engine stopped during this reply. Try again.")
     return outcome if isinstance(outcome, GreenroomError) else None
-
-
-def _frames(chunks: Iterable[Json]) -> str:
-    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)

@@ -1,6 +1,7 @@
 """Replies in OpenAI's shapes, whole and in chunks."""
 
 import codecs
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -8,10 +9,16 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ...schema.chat import Reply
-from ...schema.events import Delta, TokenChance
+from ...schema.events import TokenChance
+from ...schema.task import TextDelta
 from .requests import Request, TextRequest
 
 Json = dict[str, Any]
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def frame(chunk: Json) -> str:
+    return f"data: {_encode(chunk)}\n\n"
 
 
 def _source(reply: Reply) -> Json:
@@ -37,7 +44,7 @@ class Writer(ABC):
         self._with_usage = request.stream_options.include_usage
         self.id = f"{self.prefix}-{secrets.token_hex(12)}"
         self._identity = {"id": self.id, "created": int(time.time())}
-        self._envelopes: dict[int, Json] = {}
+        self._envelopes: dict[int, str] = {}
 
     @abstractmethod
     def _whole(self, index: int, reply: Reply) -> Json: ...
@@ -46,7 +53,7 @@ class Writer(ABC):
     def _opening(self, index: int) -> list[Json]: ...
 
     @abstractmethod
-    def _piece(self, index: int, delta: Delta) -> Json: ...
+    def _piece(self, index: int, delta: TextDelta) -> Json: ...
 
     @abstractmethod
     def _closing(self, index: int, reply: Reply) -> list[Json]: ...
@@ -66,26 +73,32 @@ class Writer(ABC):
             "usage": self._usage(replies),
         }
 
-    def start(self, index: int, heading: Reply) -> list[Json]:
+    # These four return server-sent events.
+
+    def start(self, index: int, heading: Reply) -> str:
         usage = {"usage": None} if self._with_usage else {}
-        envelope = {**self._identity, "object": self.chunk_kind, **_source(heading), **usage}
+        # Written once and left open, as it is most of every chunk.
+        envelope = frame({**self._identity, "object": self.chunk_kind, **_source(heading), **usage}).rstrip()[:-1]
         # The `openai` package needs the choices to open in order, so any before this one open with it.
         opening = range(len(self._envelopes), index + 1)
         self._envelopes |= dict.fromkeys((*opening, index), envelope)
-        return [chunk for choice in opening for chunk in self._chunks(choice, self._opening(choice))]
+        return "".join(self._chunk(number, choice) for number in opening for choice in self._opening(number))
 
-    def piece(self, index: int, delta: Delta) -> list[Json]:
-        return self._chunks(index, [self._piece(index, delta)])
+    def piece(self, index: int, delta: TextDelta) -> str:
+        return self._chunk(index, self._piece(index, delta))
 
-    def end(self, index: int, reply: Reply) -> list[Json]:
-        return self._chunks(index, self._closing(index, reply))
+    def end(self, index: int, reply: Reply) -> str:
+        return "".join(self._chunk(index, choice) for choice in self._closing(index, reply))
 
-    def totals(self, replies: Sequence[Reply]) -> list[Json]:
-        return [self._envelopes[0] | {"choices": [], "usage": self._usage(replies)}] if self._with_usage else []
+    def totals(self, replies: Sequence[Reply]) -> str:
+        if not self._with_usage:
+            return ""
+        envelope = json.loads(self._envelopes[0].removeprefix("data: ") + "}")
+        return frame(envelope | {"choices": [], "usage": self._usage(replies)})
 
-    def _chunks(self, index: int, choices: list[Json]) -> list[Json]:
-        blank = {"index": index, "logprobs": None, "finish_reason": None}
-        return [self._envelopes[index] | {"choices": [blank | choice]} for choice in choices]
+    def _chunk(self, index: int, choice: Json) -> str:
+        whole = {"index": index, "logprobs": None, "finish_reason": None, **choice}
+        return f'{self._envelopes[index]},"choices":[{_encode(whole)}]}}\n\n'
 
     def _usage(self, replies: Sequence[Reply]) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -115,7 +128,7 @@ class ChatWriter(Writer):
     def _opening(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
-    def _piece(self, index: int, delta: Delta) -> Json:
+    def _piece(self, index: int, delta: TextDelta) -> Json:
         parts = {"content": delta.text, "reasoning_content": delta.reasoning}
         return {"delta": {key: text for key, text in parts.items() if text}, "logprobs": _chat_logprobs(delta.logprobs)}
 
@@ -166,7 +179,7 @@ class TextWriter(Writer):
     def _opening(self, index: int) -> list[Json]:
         return [{"text": self._echoes[index]}] if self._echoes[index] else []
 
-    def _piece(self, index: int, delta: Delta) -> Json:
+    def _piece(self, index: int, delta: TextDelta) -> Json:
         return {"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs)}
 
     def _closing(self, index: int, reply: Reply) -> list[Json]:

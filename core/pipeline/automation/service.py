@@ -15,8 +15,8 @@ from typing import Any
 from ...rollouts.judge import warning_about
 from ...schema.automation import STEPS, TOPIC, AutomationSettings, Cycle, CycleStep
 from ...schema.errors import CancelledError, ConflictError, GreenroomError, NotFoundError, explain
-from ...schema.events import ChangedEvent, Delta, Event, LogEvent, Progress, RunEvent
-from ...schema.task import Task
+from ...schema.events import ChangedEvent, Event, LogEvent, Progress, RunEvent
+from ...schema.task import News, Task
 from ...training.queue import JobQueue
 from ...training.workshop import Workshop
 from ..benchmark.gate import Gatekeeper
@@ -37,7 +37,7 @@ class _Worker:
         self.task = Task(self._hear)
         self.thread = threading.Thread(target=work, args=(self.task,), name="cycle", daemon=True)
 
-    def _hear(self, news: Progress | Delta) -> None:
+    def _hear(self, news: News) -> None:
         if isinstance(news, Progress):
             self.progress = news
 

@@ -55,7 +55,7 @@ class BatchRun:
         for side in range(len(self._targets)):
             if route := self._unchanged(side):
                 by_base[route.spec[:2]].append(side)
-        width = self._store.settings.current.max_batch_size
+        width = self._dispatcher.concurrency(*(target.name for target in self._targets))
         with ThreadPoolExecutor(width, "batch") as threads:
             for sides in by_base.values():
                 items = self._stored.unanswered(batch, sides)

@@ -9,12 +9,12 @@ import torch
 
 from ...data.lengths import measure
 from ...data.rendering import IGNORED, Example
+from ...inference.lora import LoRAManager
 from ...models.bases import Base
 from ...models.pool import Pool
 from ...models.residents import Resident
 from ...models.sharing import borrow
 from ...schema.errors import DamagedError, InvalidInputError
-from ...serving.stack import AdapterStack
 
 # The logits as they come, in float32, and their log-softmax.
 _BYTES_FOR_A_LOGIT = 12
@@ -27,7 +27,7 @@ def measuring(pool: Pool, base: Base, resident: Resident) -> Iterator[Callable[[
     tree = adapter.tree if adapter else None
     if tree is None:
         tree = borrow(weights.model, for_serving=True)
-        AdapterStack(tree, weights.device).select_one(adapter)
+        LoRAManager(weights.device, tree).select_one(adapter)
     trims = "logits_to_keep" in inspect.signature(weights.model.forward).parameters
 
     @torch.inference_mode()

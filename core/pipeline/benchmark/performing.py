@@ -85,7 +85,7 @@ class Performance:
     def _replies(self, wanted: Sequence[int], renderer: Renderer) -> Results:
         metric = self.suite.metric
         rewards = None if metric == JUDGE else Rewards(recipe_for(self.suite), self.store.plugins)
-        replies = in_threads(partial(self._reply, renderer), wanted, self.store.settings.current.max_batch_size)
+        replies = in_threads(partial(self._reply, renderer), wanted, self.router.concurrency(self.route.role.archetype))
         with contextlib.closing(replies):
             for item, result in zip(wanted, replies, strict=True):
                 # On this thread alone, as a plug-in need not be safe for several.
@@ -142,12 +142,13 @@ class Performance:
         self, tasks: Tasks, wanted: Sequence[int], base: Base, renderer: Renderer, resident: Resident
     ) -> Results:
         suite, stage, recipe = self.suite, resident.stage, recipe_for(self.suite)
-        voice = Voice(partial(self.router.batcher, stage, base), renderer, stop_tokens(renderer, stage), base.context)
+        engine = partial(self.router.engine, stage, base, self.task)
+        voice = Voice(engine, renderer, stop_tokens(renderer, stage), base.context)
         table = Table(
             tasks.environment, self.consultant, renderer, suite.max_turns, min(suite.max_length, base.context)
         )
         players = Players(recipe, voice, table, self.task.check)
-        # None, for the base, is all the same to the batcher.
+        # None, for the base, is all the same to the engine.
         adapter = cast("Adapter", resident.adapter)
         with contextlib.closing(voice):
             for start in range(0, len(wanted), recipe.concurrent_episodes):

@@ -120,6 +120,7 @@ class Sitting:
 
     def _verdicts(self, version: str, against: str) -> Results:
         assert self._definition.judge_model, "only a judge's suite has verdicts"
+        width = self._bench.router.concurrency(self._definition.judge_model)
         own, other, streak = self._answers(version), self._answers(against), 0
         judge = PairJudge(self._store, self._consultant, self._definition.judge_model, self._archetype.rubric)
 
@@ -133,7 +134,7 @@ class Sitting:
             return verdict
 
         def make(wanted: Sequence[int], keep: Keep) -> None:
-            with contextlib.closing(in_threads(prefer, wanted, self._store.settings.current.max_batch_size)) as found:
+            with contextlib.closing(in_threads(prefer, wanted, width)) as found:
                 for item, verdict in zip(wanted, found, strict=True):
                     keep(item, verdict)
 

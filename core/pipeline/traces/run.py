@@ -43,7 +43,7 @@ class TraceRun:
         self._toolbox = Toolbox(self._request.tools, store.plugins)
         self._scorer = TraceScorer(store, Consultant(store, dispatcher, task), self._request)
         self._sampling = Sampling(**self._request.model_dump(include=set(Sampling.model_fields)))
-        self._width = store.settings.current.max_batch_size
+        self._width = dispatcher.concurrency(*self._request.targets)
         self._lock = threading.Lock()
         self._streaks: Counter[str] = Counter()
         self._given_up: set[str] = set()

@@ -104,13 +104,14 @@ class JudgingRun:
         self._result = Judging(**plan.model_dump())
         rubric = store.archetypes.get(request.archetype).rubric
         self._judge = Judge(store, Consultant(store, dispatcher, task), request.judge_model, rubric)
+        self._width = dispatcher.concurrency(request.judge_model)
         self._lock = threading.Lock()
         self._streak = 0
 
     def run(self) -> Judging:
         result, request = self._result, self._request
         self._report()
-        with ThreadPoolExecutor(self._store.settings.current.max_batch_size, "judge") as threads:
+        with ThreadPoolExecutor(self._width, "judge") as threads:
             list(threads.map(self._attempt, self._calls))
         result.verdicts = _ranked(result.verdicts)[:VERDICTS_LISTED]
         if result.trajectories:

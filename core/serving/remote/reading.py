@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from ...schema.chat import Reply, ToolCall
 from ...schema.errors import UnavailableError
-from ...schema.events import Delta, TokenChance
-from ...schema.task import Task
+from ...schema.events import TokenChance
+from ...schema.task import Task, TextDelta
 from ..metering import Tokens
 from ..question import Question
 from ..reasoning import Reasoning
@@ -111,7 +111,7 @@ class Reading:
             self._text.append(text)
             self._reasoning.append(reasoning)
             self._chances += chances
-            self._task.tell(Delta(text=text, reasoning=reasoning, logprobs=chances or None))
+            self._task.tell(TextDelta(text, reasoning, chances or None))
 
     def reply(self, finish: Finish) -> Reply:
         if self._thinking:

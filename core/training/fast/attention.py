@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from ...serving.attention import refuse_unsupported
+from ...inference.attention import refuse_unsupported
 from .packing import Packing
 
 NAME = "greenroom_tree"

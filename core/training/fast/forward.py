@@ -7,9 +7,9 @@ import torch
 from trl.trainer.utils import FusedCausalLMOutput
 
 from ...data.rendering import IGNORED
+from ...models.family import why_not_by_design, why_not_by_layers
 from ...models.runtime import is_out_of_memory, poisons_cuda
 from ...schema.errors import GreenroomError
-from ...serving.proof import why_not_by_design, why_not_by_layers
 from ..control import HaltedError
 from . import attention, layers
 from .head import Head

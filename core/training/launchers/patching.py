@@ -36,7 +36,7 @@ def _liger(tree: Any) -> None:
 
 
 def _unsloth(tree: Any) -> None:
-    """Only its fused LoRA MLP. Its own loader replaces the forward pass of every model, the batcher's too."""
+    """Only its fused LoRA MLP. Its own loader replaces the forward pass of every model, the engine's too."""
     if not (name := _UNSLOTH_MLPS.get(tree.config.model_type)):
         raise _unsupported(tree)
     mlps = [layer.mlp for layer in tree.base_model.layers]

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ...data.rendering import Renderer
@@ -39,7 +39,13 @@ class TinkerVoice(Voice):
         self._closed.set()
 
     def write(
-        self, adapter: Any, requests: Sequence[Request], temperature: float, check: Callable[[], None], *, apart: bool
+        self,
+        adapter: Any,
+        requests: list[Request],
+        temperature: float,
+        check: Callable[[], None],
+        *,
+        isolated: bool,
     ) -> list[Written]:
         def go_on() -> None:
             check()

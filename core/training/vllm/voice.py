@@ -6,7 +6,7 @@ import threading
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -122,11 +122,11 @@ class RemoteVoice(Voice):
     def write(
         self,
         adapter: Adapter,
-        requests: Sequence[Request],
+        requests: list[Request],
         temperature: float,
         check: Callable[[], None],
         *,
-        apart: bool,
+        isolated: bool,
     ) -> list[Written]:
         # Under one seed a prompt that is sent twice is answered alike, so a group is one prompt with an `n`.
         groups: dict[object, list[int]] = defaultdict(list)

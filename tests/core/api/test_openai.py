@@ -98,7 +98,8 @@ def test_a_stream_adds_up_to_the_whole_reply_with_its_choices_and_usage(api, a):
 
 def test_choices_open_in_order_whichever_starts_first():
     writer, heading = ChatWriter(ChatRequest(model="a", messages=HI, n=3)), Reply(archetype="a")
-    chunks = [chunk for index in (1, 0, 2) for chunk in writer.start(index, heading)]
+    events = "".join(writer.start(index, heading) for index in (1, 0, 2))
+    chunks = [json.loads(event) for event in events.split("data: ")[1:]]
     assert [chunk["choices"][0]["index"] for chunk in chunks] == [0, 1, 2]
 
 

@@ -3,11 +3,11 @@
 import pytest
 
 from greenroom.core.hardware.reading import Reading
+from greenroom.core.kernels.cpu.support import why_not_on_this_processor
 from greenroom.core.models import advice
 from greenroom.core.models.bases import BaseSpec
 from greenroom.core.models.family import expects_kernels
 from greenroom.core.models.folder import read_json
-from greenroom.core.models.kernels.support import why_not_on_this_processor
 from greenroom.core.schema.units import GB
 from tests.support.models import make_base
 

@@ -111,7 +111,9 @@ def test_a_models_own_code_runs_only_once_it_is_trusted(hand, copy, tmp_path, mo
     assert witness.exists()
 
 
-def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(hand, copy, rows_csv):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(hand, copy, rows_csv, dtype):
+    hand.set(dtype=dtype)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     AutoModelForCausalLM.from_pretrained(hand.base, device_map="cpu", quantization_config=nf4).save_pretrained(copy)
     hand.add("a", copy, quantization="none")

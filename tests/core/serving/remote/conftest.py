@@ -6,9 +6,8 @@ import pytest
 from greenroom.core.schema.archetypes import NewArchetype
 from greenroom.core.schema.backends import NewBackend
 from greenroom.core.schema.chat import Sampling
-from greenroom.core.schema.events import Delta
 from greenroom.core.schema.names import Target
-from greenroom.core.schema.task import Task
+from greenroom.core.schema.task import Task, TextDelta
 from greenroom.core.serving.question import Question
 from tests.support.servers import StandIn
 
@@ -59,7 +58,7 @@ class Caller:
 
     @property
     def streamed(self):
-        return "".join(news.text for news in self.told if isinstance(news, Delta))
+        return "".join(news.text for news in self.told if isinstance(news, TextDelta))
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from greenroom.core.schema.archetypes import ArchetypeChanges
 from greenroom.core.schema.backends import BackendChanges
 from greenroom.core.schema.chat import Reply
 from greenroom.core.schema.errors import CancelledError, ConflictError, InvalidInputError, UnavailableError
-from greenroom.core.schema.events import Delta, Progress
+from greenroom.core.schema.events import Progress
+from greenroom.core.schema.task import TextDelta
 from greenroom.core.serving.remote import server as servers
 from greenroom.core.serving.remote.exchange import seconds_until
 from tests.support.engines import eventually
@@ -77,7 +78,7 @@ def test_a_request_waits_its_turn_on_a_server_that_is_answering_others(far, call
     with ThreadPoolExecutor(2) as threads:
         queued = threads.submit(caller.ask, "ada")
         eventually(lambda: len(far.script) == 1)
-        threads.submit(caller.ask, "ada", on=lambda _, news: isinstance(news, Delta) and heard.release())
+        threads.submit(caller.ask, "ada", on=lambda _, news: isinstance(news, TextDelta) and heard.release())
         for gate in gates:
             assert heard.acquire(timeout=60)
             # Ten seconds between the other's pieces, and fifty in all, against a time-out of thirty.

@@ -8,7 +8,7 @@ import pytest
 from greenroom.core.client import Client
 from greenroom.core.models.folder import read_json
 from greenroom.core.schema.errors import InvalidInputError, UnavailableError
-from greenroom.core.schema.events import Delta
+from greenroom.core.schema.task import TextDelta
 from tests.support.gguf import write_adapter, write_gguf
 from tests.support.llama import LlamaServer, find_llama_server
 from tests.support.models import make_adapter, make_base, make_tokenizer
@@ -124,7 +124,7 @@ def test_an_openai_client_of_the_engine_gets_its_reply_or_an_error(model, home):
 
 def test_killed_midway_it_is_an_error_then_local_answers_until_it_is_back(model, caller, hand):
     def kill(_, news):
-        if isinstance(news, Delta) and server.process.poll() is None:
+        if isinstance(news, TextDelta) and server.process.poll() is None:
             server.kill()
 
     # With the context shifted it could go on for ever, so the kill cannot come too late.

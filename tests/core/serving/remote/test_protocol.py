@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.core.schema.chat import Reply
 from greenroom.core.schema.errors import CancelledError, UnavailableError
-from greenroom.core.schema.events import Delta
+from greenroom.core.schema.task import TextDelta
 from greenroom.core.serving.remote.exchange import is_local
 from tests.support.servers import DONE, DROP, HANG, piece, saying
 
@@ -20,7 +20,7 @@ def test_a_reply_names_who_gave_it_and_needs_no_local_base(far, caller):
     assert (reply.tokens, reply.prompt_tokens, reply.cached_tokens, reply.fallback) == (2, 11, 7, None)
     heading, *deltas = caller.told
     assert heading == Reply(archetype="ada", version="base", model="tiny.gguf", backend="far")
-    assert deltas == [Delta(text="I am "), Delta(text="tiny.gguf")]
+    assert deltas == [TextDelta(text="I am "), TextDelta(text="tiny.gguf")]
     status = caller.engine.monitor.status()
     assert (status.bases, status.downloads, caller.health("far").requests) == ([], [], 1)
 

@@ -1,0 +1,79 @@
+"""What a request adds to plain sampling: a bias, penalties, a grammar, and a record of log-probabilities."""
+
+from array import array
+from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ..schema.errors import GreenroomError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Grammar(Protocol):
+    """Both methods raise a `GreenroomError` if the grammar cannot go on."""
+
+    def allowed(self, vocabulary: int, stop_tokens: Set[int]) -> "NDArray[np.bool_]": ...
+
+    def advance(self, token: int) -> None: ...
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own log-probabilities, before any temperature, bias, penalty or grammar."""
+
+    token: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+
+
+class LogitsProcessor:
+    """For the engine's thread. Only `advance` moves it on, so a step that was abandoned can be sampled again."""
+
+    def __init__(
+        self,
+        bias: Mapping[int, float] | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        grammar: Grammar | None = None,
+        top_logprobs: int | None = None,
+    ) -> None:
+        """`top_logprobs` is how many of the likeliest tokens to record at each step; None records nothing."""
+        self._presence_penalty, self._frequency_penalty = presence_penalty, frequency_penalty
+        self.grammar = grammar
+        self.top_logprobs = top_logprobs
+        self.newest: TokenLogprobs | None = None
+        """For the token that is being handed out."""
+        self.tokens, self.offsets = array("q", bias or ()), array("f", (bias or {}).values())
+        """What is added to the logits, with each token once."""
+        self._places = {token: place for place, token in enumerate(self.tokens)}
+        self._seen: set[int] = set()
+        self._failure: GreenroomError | None = None
+
+    def allowed(self, vocabulary: int, stop_tokens: Set[int]) -> "NDArray[np.bool_] | None":
+        """Return the grammar's mask. If it has failed there is none, and `observe` raises, which spares the batch."""
+        try:
+            return self.grammar.allowed(vocabulary, stop_tokens) if self.grammar else None
+        except GreenroomError as error:
+            self._failure = error.with_traceback(None)
+            return None
+
+    def observe(self, row: list[float]) -> None:
+        """Take this sequence's row of `Samples`."""
+        if self._failure:
+            raise self._failure
+        if self.top_logprobs is not None:
+            top = list(zip(map(int, row[3::2]), row[4::2], strict=True))
+            self.newest = TokenLogprobs(int(row[0]), row[2], top[: self.top_logprobs])
+
+    def advance(self, token: int) -> None:
+        if self.grammar:
+            self.grammar.advance(token)
+        if self._presence_penalty or self._frequency_penalty:
+            if token not in self._places:
+                self._places[token] = len(self.tokens)
+                self.tokens.append(token)
+                self.offsets.append(0)
+            first_time = 0 if token in self._seen else self._presence_penalty
+            self.offsets[self._places[token]] -= self._frequency_penalty + first_time
+            self._seen.add(token)

@@ -1,0 +1,120 @@
+"""The parity check: a runner answers only on a model and a device where it has just given the plain path's logits."""
+
+import random
+
+import torch
+
+from ..models import family
+from ..models.adapters import Adapter, stackable
+from ..models.loading import Weights
+from ..models.sharing import borrow
+from .kv_pool import KVPool
+from .lora import LoRAManager
+from .runners.base import ModelRunner
+from .scheduler import Scheduler
+from .sequence import Sequence
+
+_TEXTS = ((35, 2), (3, 4), (14, 3))
+"""The lengths of each prompt and reply. The first spans blocks, the last crosses into one, and they end in turn."""
+_LONG_PROMPT = 70
+"""On a GPU, where it costs nothing, the first prompt also spans the attention kernel's tiles."""
+_RANKS = (2, 17)
+_HEADROOM = 4
+"""How many times the plain path's own rounding a runner may be off by."""
+_MIN_TOLERANCE = 1e-3
+_TOP_P = 0.5
+
+
+def trial_adapter(weights: Weights, rank: int) -> Adapter:
+    """Make a random adapter on every layer, strong enough to be missed and too weak to upset the model."""
+    numbers, tree, tensors = torch.Generator().manual_seed(rank), borrow(weights.model, for_serving=True), {}
+    layers = tree.model.layers
+    for name in (*family.QKV, *family.OUT, *family.GATE_UP, *family.DOWN):
+        layer = layers[len(layers) // 2].get_submodule(name)
+        probe = torch.randn(1, layer.in_features, generator=numbers, dtype=weights.dtype)
+        strength = float(layer(probe.to(layer.weight.device)).float().square().mean().sqrt()) / len(layers) ** 0.5
+        for letter, shape, scale in (("A", (rank, layer.in_features), 1), ("B", (layer.out_features, rank), strength)):
+            matrices = (
+                torch.randn(len(layers), *shape, generator=numbers, dtype=torch.float32) * scale / shape[1] ** 0.5
+            )
+            for number, matrix in enumerate(matrices):
+                tensors[f"base_model.model.model.layers.{number}.{name}.lora_{letter}.weight"] = matrix
+    return stackable({"lora_alpha": rank}, tensors, weights)
+
+
+def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """Return the largest relative error of any text's logits. A constant added to a row changes no probability."""
+    centred = [[each - each.mean(dim=-1, keepdim=True) for each in side] for side in (found, expected)]
+    return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(*centred, strict=True)]).max())
+
+
+class ParityCheck:
+    """Three texts, two of them with adapters, and their logits from transformers with no cache."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights, numbers = weights, torch.Generator().manual_seed(0)
+        tree = borrow(weights.model, for_serving=True)
+        self._prompts = [length for length, _ in _TEXTS]
+        if weights.device.type == "cuda":
+            self._prompts[0] = _LONG_PROMPT
+        vocabulary, replies = tree.config.get_text_config().vocab_size, (reply for _, reply in _TEXTS)
+        lengths = (prompt + reply for prompt, reply in zip(self._prompts, replies, strict=True))
+        self._texts = [torch.randint(vocabulary, (length,), generator=numbers).tolist() for length in lengths]
+        known = not family.why_not_known(weights.model)
+        self._adapters = [*(trial_adapter(weights, rank) if known else None for rank in _RANKS), None]
+        lora = LoRAManager(weights.device, tree)
+        self._expected = self._plain_logits(tree, lora)
+        self.tolerance = _MIN_TOLERANCE
+        # 8-bit layers round their inputs to seven bits and a sign.
+        if (last_bit := 2**-7 if getattr(tree, "is_loaded_in_8bit", False) else torch.finfo(weights.dtype).eps) > 1e-6:
+            # With the embeddings' last bit changed, every later rounding falls another way.
+            def nudge(_: object, __: object, output: torch.Tensor) -> torch.Tensor:
+                noise = torch.randn(output.shape, generator=numbers, dtype=torch.float32).to(output.device)
+                return (output * (1 + last_bit / 2 * noise)).to(output.dtype)
+
+            tree.get_input_embeddings().register_forward_hook(nudge)
+            self.tolerance = max(_MIN_TOLERANCE, _HEADROOM * _error(self._plain_logits(tree, lora), self._expected))
+
+    def _plain_logits(self, tree: torch.nn.Module, lora: LoRAManager) -> list[torch.Tensor]:
+        found = []
+        for text, prompt, adapter in zip(self._texts, self._prompts, self._adapters, strict=True):
+            lora.select_one(adapter)
+            logits = tree(input_ids=torch.tensor([text[:-1]], device=self._weights.device), use_cache=False).logits
+            found.append(logits[0, prompt - 1 :].float().cpu())
+        return found
+
+    def why_not(self, runner: ModelRunner) -> str | None:
+        """Feed the texts through the runner and its sampler, and say what was wrong, if anything was."""
+        texts = {
+            Sequence(text[:prompt], len(text), adapter, temperature=number, top_p=_TOP_P, rng=random.Random(0)): text
+            for number, (text, prompt, adapter) in enumerate(
+                zip(self._texts, self._prompts, self._adapters, strict=True)
+            )
+        }
+        scheduler = Scheduler(KVPool(runner.cache, 1), runner.limits, lambda: len(texts))
+        found, sampled_right = {sequence: list[torch.Tensor]() for sequence in texts}, True
+        for sequence in texts:
+            scheduler.add(sequence)
+        while batch := scheduler.schedule():
+            logits = runner.forward(batch, None)
+            samples = runner.sampler.sample(logits, list(batch.sampled)).read() if batch.sampled else []
+            for sequence, row, (token, logprob) in zip(batch.sampled, logits.float().cpu(), samples, strict=True):
+                found[sequence].append(row)
+                sampled_right &= _is_possible(row, sequence.temperature, int(token), logprob)
+                if finish := sequence.accept(texts[sequence][len(sequence.tokens)], 0):
+                    scheduler.finish(sequence, finish)
+        scheduler.settle()
+        runner.clear()
+        if not (error := _error([torch.stack(rows) for rows in found.values()], self._expected)) <= self.tolerance:
+            return runner.why_not_after_trial() or f"its logits were off by {error:.1%}"
+        return runner.why_not_after_trial() or (None if sampled_right else "its sampler drew wrongly")
+
+
+def _is_possible(logits: torch.Tensor, temperature: float, token: int, logprob: float) -> bool:
+    """Say whether a token is in the nucleus, with the log-probability that was given for it."""
+    if not 0 <= token < len(logits):
+        return False
+    if not temperature:
+        return bool(logits[token] == logits.max())
+    logprobs = (logits / temperature).log_softmax(dim=-1)
+    return bool(abs(logprobs[token] - logprob) < 1e-2 and logprobs[logits > logits[token]].exp().sum() < _TOP_P + 1e-2)

@@ -1,0 +1,218 @@
+"""The CUDA runner: `LlamaModel` on Triton kernels, replayed from CUDA graphs.
+
+A graph's rows are single tokens, each with its own context and adapter, so short prompt chunks replay beside replies.
+A larger step is launched kernel by kernel, with its prompts in tiles.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...kernels import BLOCK_SIZE, reference
+from ...kernels.triton import attention, elementwise, lora, matmul, sampling
+from ...kernels.triton.elementwise import Projected
+from ...kernels.triton.tiles import Tile, Tiles
+from ...kernels.weight import LinearWeight
+from ...models import runtime
+from ...models.loading import Weights
+from ...schema.task import Task
+from ..cuda_graphs import BUCKETS, CUDAGraphRunner, bucket_for
+from ..device import CUDADevice
+from ..forward_batch import ForwardBatch
+from ..kv_cache import SegmentedKVCache, flat_block_tables
+from ..llama import HEAD, LlamaModel, Projection, Rotation
+from ..lora import LoRASlots, add_runs, runs_of
+from ..sampler import Sampler
+from ..scheduler import StepLimits
+from .base import ModelRunner, fill_in_flight
+
+_GRAPH_RANK = 256
+"""The largest rank that a graph has room for."""
+_MAX_REREAD_TOKENS = 1 << 19
+"""In a graph each token of a prompt reads its whole context. Beyond this many in all, tiles are quicker."""
+_MARGIN = 0.9
+"""Our product is used if it takes at most this part of the library's time. Noise should not decide."""
+_TIMED_LAYERS = 16
+"""Enough that their weights do not stay in the card's cache."""
+_TILE = len(Tile._fields)
+
+
+class StepInputs(NamedTuple):
+    """Views of one step's flat int64 inputs."""
+
+    input_ids: torch.Tensor
+    positions: torch.Tensor
+    token_blocks: torch.Tensor
+    """The address of the block that each token's key and value go to."""
+    tiles: list[Tiles]
+    blocks: torch.Tensor
+
+    @classmethod
+    def of(cls, flat: torch.Tensor, rows: int, singles: int, chunks: int = 0, chunk_tokens: int = 0) -> "StepInputs":
+        """Cut up inputs that have `singles` tiles of one token, then `chunks` of up to `chunk_tokens`."""
+        sizes = [rows, rows, rows, _TILE * singles, _TILE * chunks]
+        input_ids, positions, token_blocks, *tables, blocks = flat.split([*sizes, len(flat) - sum(sizes)])
+        tiles = [Tiles(table.view(-1, _TILE), most) for table, most in zip(tables, (1, chunk_tokens), strict=True)]
+        return cls(input_ids, positions, token_blocks, [each for each in tiles if len(each.table)], blocks)
+
+
+def _weight(projection: Projection) -> LinearWeight:
+    if projection.weight is None:
+        raise ValueError(f"{projection.names[0]} is not of a kind that the kernels read")
+    return projection.weight
+
+
+def _library_product(inputs: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
+    return reference.linear(inputs, weight)[None]
+
+
+Product = Callable[[torch.Tensor, LinearWeight], torch.Tensor]
+
+
+class TritonOps:
+    add_rms_norm = staticmethod(elementwise.add_rms_norm)
+    swiglu = staticmethod(elementwise.swiglu)
+
+    def __init__(self, runner: "CUDARunner", inputs: StepInputs, max_rank: int, *, recording: bool) -> None:
+        self._runner, self._inputs, self._max_rank, self._recording = runner, inputs, max_rank, recording
+
+    def project(self, inputs: torch.Tensor, projection: Projection) -> Projected:
+        runner, weight = self._runner, _weight(projection)
+        product = partial(runner.products.get((weight.shape, len(inputs)), _library_product), inputs, weight)
+        extra = inputs.new_empty(len(inputs), weight.shape[0])
+
+        def adapt() -> None:
+            for tiles in self._inputs.tiles:
+                lora.lora(
+                    inputs,
+                    tiles,
+                    runner.slots.table,
+                    projection.first_module,
+                    projection.heights,
+                    self._max_rank,
+                    extra,
+                )
+
+        # The adapters' kernels are small, and hide behind the base's product.
+        if self._recording:
+            return Projected(runner.device.in_parallel(adapt, product), extra)
+        adapt()
+        return Projected(product(), extra)
+
+    def attend(self, qkv: Projected, rotation: Rotation, number: int) -> torch.Tensor:
+        model, inputs = self._runner.model, self._inputs
+        gains, places = model.layers[number].head_gains, (inputs.positions, inputs.token_blocks)
+        query = elementwise.rope_and_cache(qkv, rotation, gains, model.epsilon, model.key_heads, *places, number)
+        output = torch.empty_like(query)
+        for tiles in inputs.tiles:
+            attention.paged_attention(query, tiles, inputs.blocks, model.key_heads, number, model.scale, output)
+        return output
+
+
+class CUDARunner(ModelRunner):
+    cache: SegmentedKVCache
+    device: CUDADevice
+    limits = StepLimits(2048, 256)
+
+    def __init__(self, weights: Weights, device: CUDADevice) -> None:
+        super().__init__(device)
+        self.model = model = LlamaModel(weights.model)
+        self.sampler, self._dtype = Sampler(device, sampling.sample), weights.dtype
+        numbers = len(model.layers) * 2 * BLOCK_SIZE * model.key_heads * model.head_size
+        self.cache = SegmentedKVCache(numbers, weights.dtype, device.torch)
+        self.slots = LoRASlots(model.shapes, weights.dtype, device)
+        self.graphs = CUDAGraphRunner(device)
+        self.products: dict[tuple[tuple[int, int], int], Product] = {}
+        """Where our product beats the library's, by the weight's shape and the rows."""
+        self._tile_tokens = attention.prefill_tile_tokens(model.heads, model.key_heads)
+
+    # A step
+
+    def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:
+        max_rank = max((max(adapter.ranks) for adapter in set(batch.adapters) if adapter), default=1)
+        if bucket := self._bucket(batch, max_rank):
+            flat = self.device.upload(self._stage(batch, bucket, 1)[0])
+            fill_in_flight(flat[:bucket], previous)
+            hidden = self.graphs.replay(bucket, flat)
+        else:
+            staged, num_tiles = self._stage(batch, batch.num_tokens, self._tile_tokens)
+            counts = batch.num_tokens, batch.num_decodes, num_tiles - batch.num_decodes
+            inputs = StepInputs.of(self.device.upload(staged), *counts, self._tile_tokens)
+            fill_in_flight(inputs.input_ids, previous)
+            ops = TritonOps(self, inputs, max_rank, recording=False)
+            hidden = self.model.forward(inputs.input_ids, inputs.positions, ops)
+        hidden = self._sampled_rows(batch, hidden)
+        if not batch.sampled:
+            return hidden
+        logits = reference.linear(hidden, _weight(self.model.head))
+        if any(adapter and HEAD in adapter.layers for adapter in set(batch.adapters)):
+            add_runs(HEAD, runs_of(sequence.adapter for sequence in batch.sampled), hidden, logits)
+        return logits
+
+    def _bucket(self, batch: ForwardBatch, max_rank: int) -> int | None:
+        """Return the bucket whose graph is to run the batch, if any is."""
+        bucket = bucket_for(batch.num_tokens)
+        if bucket is None or max_rank > _GRAPH_RANK or sum(batch.positions[batch.num_decodes :]) > _MAX_REREAD_TOKENS:
+            return None
+        return bucket if self.graphs.fits(bucket, (3 + _TILE) * bucket + sum(map(len, batch.block_tables))) else None
+
+    def _stage(self, batch: ForwardBatch, rows: int, tile_tokens: int) -> tuple[NDArray[np.int64], int]:
+        """Lay a batch out as `StepInputs` reads it, padded to `rows`. Also returns the number of tiles."""
+        (blocks, tables), bounds, count = flat_block_tables(batch), np.array(batch.cu_seqlens), batch.num_tokens
+        addresses, positions = self.cache.addresses[blocks], np.array(batch.positions)
+        owner = np.arange(len(tables)).repeat(np.diff(bounds))
+        tokens = np.zeros((3, rows), np.int64)
+        tokens[:, :count] = batch.input_ids, positions, addresses[tables[owner] + positions // BLOCK_SIZE]
+        first = np.flatnonzero((np.arange(count) - bounds[owner]) % tile_tokens == 0)
+        owner, slots = owner[first], np.array(self.slots.assign(batch.adapters))
+        tiles = np.zeros((len(first) + rows - count, _TILE), np.int64)
+        sizes = np.minimum(tile_tokens, bounds[owner + 1] - first)
+        tiles[: len(first)].T[:] = first, sizes, positions[first], tables[owner], slots[owner]
+        return np.concatenate([tokens.ravel(), tiles.ravel(), addresses]), len(tiles)
+
+    def _graph_step(self, flat: torch.Tensor, rows: int, *, recording: bool = True) -> torch.Tensor:
+        inputs = StepInputs.of(flat, rows, rows)
+        ops = TritonOps(self, inputs, _GRAPH_RANK, recording=recording)
+        return self.model.forward(inputs.input_ids, inputs.positions, ops)
+
+    # At load
+
+    def warm_up(self, task: Task) -> bool:
+        """Choose the faster product for each shape, and record every bucket."""
+        # The largest first, so that the others fit in its memory.
+        for done, bucket in enumerate(reversed(BUCKETS)):
+            task.report("Compiling GPU kernels", done, len(BUCKETS))
+            for kind in zip(*(layer.projections for layer in self.model.layers), strict=True):
+                self._choose_product([_weight(projection) for projection in kind[:_TIMED_LAYERS]], bucket, task)
+            # Nothing may be compiled or set up inside a recording.
+            self._graph_step(self.graphs.inputs, bucket, recording=False)
+        with runtime.GLOBALS.turn(task):
+            for done, bucket in enumerate(reversed(BUCKETS)):
+                task.check()
+                task.report("Recording CUDA graphs", done, len(BUCKETS))
+                self.graphs.capture(self._graph_step, bucket)
+        self.reserved_bytes = self.device.reserved_bytes() + self.graphs.inputs.nbytes + self.slots.table.nbytes
+        return True
+
+    def _choose_product(self, weights: list[LinearWeight], rows: int, task: Task) -> None:
+        """Time both products on weights of one shape. Ours must also give the library's numbers."""
+        if rows > matmul.MAX_ROWS or not all(map(matmul.supports, weights)):
+            return
+        inputs = torch.randn(rows, weights[0].shape[1], generator=torch.Generator().manual_seed(0), dtype=self._dtype)
+        inputs, products = inputs.to(self.device.torch), (matmul.quantized_matmul, _library_product)
+        ours, theirs = (product(inputs, weights[0]).float().sum(0) for product in products)
+        if not (ours - theirs).norm() <= 4 * torch.finfo(self._dtype).eps * theirs.norm():
+            return
+
+        def multiply_all(product: Product) -> None:
+            for weight in weights:
+                product(inputs, weight)
+
+        with runtime.GLOBALS.turn(task):
+            our_time, their_time = (self.device.time(partial(multiply_all, product)) for product in products)
+        if our_time <= _MARGIN * their_time:
+            self.products[weights[0].shape, rows] = matmul.quantized_matmul

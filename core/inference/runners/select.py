@@ -1,0 +1,161 @@
+"""The choice of a base's runner: the fastest that passes the parity check, with the reason for each that did not."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ...models import family, runtime
+from ...models.loading import Weights
+from ...schema.errors import CancelledError
+from ...schema.task import Task
+from .. import failed_trials
+from ..device import CUDADevice, Device, open_device
+from ..parity import ParityCheck
+from ..sequence import Sequence
+from .base import ModelRunner
+from .torch import TorchRunner
+from .transformers import BatchedHFRunner, HFRunner
+
+log = logging.getLogger(__name__)
+CUDA, CPU, TORCH, TRANSFORMERS = "the CUDA runner", "the CPU runner", "the torch runner", "transformers' layers"
+
+
+class RunnerCandidate(NamedTuple):
+    name: str
+    why_not: str | None
+    """What is known against it before any trial."""
+    make: Callable[[], ModelRunner]
+
+
+@dataclass(eq=False)
+class Selection:
+    """The runners of one base: the chosen one, and others for the sequences that it cannot take."""
+
+    MAIN, ISOLATED, ONE_BY_ONE = "main", "isolated", "one by one"
+
+    weights: Weights
+    device: Device
+    main: ModelRunner
+    make_another: Callable[[], ModelRunner]
+    warnings: list[str] = field(default_factory=list)
+    """Why the base is slower than it should be on this device."""
+
+    def kind_for(self, sequence: Sequence) -> str:
+        if isinstance(self.main, HFRunner):
+            return self.MAIN
+        if sequence.adapter and sequence.adapter.tree is not None:
+            return self.ONE_BY_ONE
+        # A GPU's rounding is not promised, and its width is worth more.
+        shares = not sequence.isolated or self.main.is_batch_invariant or self.device.is_asynchronous
+        return self.MAIN if shares else self.ISOLATED
+
+    def runner(self, kind: str) -> ModelRunner:
+        if kind == self.ONE_BY_ONE:
+            return HFRunner(self.weights, self.device)
+        return self.main if kind == self.MAIN else self.make_another()
+
+
+def _cpu_runner(weights: Weights, device: Device) -> ModelRunner:
+    with runtime.importing():
+        from .cpu import CPURunner
+    return CPURunner(weights, device)
+
+
+def _cuda_runner(weights: Weights, device: CUDADevice) -> ModelRunner:
+    with runtime.importing():
+        from .cuda import CUDARunner
+    return CUDARunner(weights, device)
+
+
+def candidates(weights: Weights, device: Device) -> Iterator[RunnerCandidate]:
+    """Yield the batching runners for this device, fastest first."""
+    untuned = None if weights.tuned else "the tuned_path setting is off"
+    spread = "it is spread over several devices" if weights.is_spread else None
+    unknown = untuned or spread or family.why_not_known(weights.model)
+    if isinstance(device, CUDADevice):
+        # Tensor cores would round float32 to ten bits, which is not what that setting asks for.
+        precision = "it runs in float32" if weights.dtype == torch.float32 else None
+        make = functools.partial(_cuda_runner, weights, device)
+        yield RunnerCandidate(CUDA, unknown or precision or runtime.why_no_triton(), make)
+    else:
+        yield RunnerCandidate(CPU, untuned or weights.why_no_kernels, lambda: _cpu_runner(weights, device))
+    yield RunnerCandidate(TORCH, unknown, lambda: TorchRunner(weights, device))
+    by_design = family.why_not_by_design(weights.model)
+    yield RunnerCandidate(TRANSFORMERS, by_design, lambda: BatchedHFRunner(weights, device))
+
+
+class Trials:
+    """Tries runners on one base. For a thread that is in inference mode and on the device's stream."""
+
+    def __init__(self, weights: Weights, device: Device, task: Task) -> None:
+        self._weights, self._device, self._task = weights, device, task
+
+    @functools.cached_property
+    def _parity(self) -> ParityCheck:
+        return ParityCheck(self._weights)
+
+    def run(self, candidate: RunnerCandidate) -> ModelRunner | str:
+        """Return the runner, ready to answer, or why it cannot be used."""
+        if candidate.why_not:
+            return candidate.why_not
+        # Outside the trial, as a failure of the plain path is no runner's fault.
+        parity, passed = self._parity, list[ModelRunner]()
+
+        def trial(record: Callable[[str], None]) -> str | None:
+            try:
+                self._task.report("Compiling GPU kernels" if candidate.name == CUDA else "Checking the fast paths")
+                runner = candidate.make()
+                reason = parity.why_not(runner) or (parity.why_not(runner) if runner.warm_up(self._task) else None)
+            except CancelledError:
+                raise
+            except Exception as error:
+                if runtime.is_out_of_memory(error):
+                    if candidate.name != CUDA:
+                        raise
+                    return "there was no memory for its graphs"
+                log.warning("The trial of %s failed", candidate.name, exc_info=True)
+                reason = f"its trial failed ({_last_words(error)})"
+                if runtime.poisons_cuda(error):
+                    record(reason)
+                    raise
+            if reason:
+                record(reason)
+            else:
+                passed.append(runner)
+            return reason
+
+        if isinstance(self._device, CUDADevice) and candidate.name == CUDA:
+            config = self._weights.model.config.to_diff_dict()
+            name = failed_trials.fingerprint(self._device.name, self._weights.dtype, config)
+            return failed_trials.unless_failed(name, trial, self._task) or passed[0]
+        return trial(lambda _: None) or passed[0]
+
+
+def _last_words(error: BaseException) -> str:
+    """Return the line of an error that says most. Triton's begins with source code, and has its cause beneath."""
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:200]
+
+
+def select_runner(weights: Weights, task: Task) -> Selection:
+    """Choose how a base decodes. Its notes say what was chosen, and why."""
+    device, refused, warnings = open_device(weights.device), dict[str, list[str]](), list[str]()
+    with torch.inference_mode(), device.stream():
+        trials = Trials(weights, device, task)
+        for candidate in candidates(weights, device):
+            if isinstance(result := trials.run(candidate), ModelRunner):
+                weights.notes += [f"It does not use {' or '.join(names)}, as {why}." for why, names in refused.items()]
+                weights.notes.append(
+                    f"Requests decode in one batch on {candidate.name}, which matched the plain forward pass."
+                )
+                return Selection(weights, device, result, candidate.make, warnings)
+            refused.setdefault(result, []).append(candidate.name)
+            if candidate.name == CUDA and (not candidate.why_not or result == runtime.why_no_triton()):
+                warnings.append(f"it does not use {CUDA}, as {result}")
+        weights.notes.append(f"Requests decode one by one, as {result}.")
+        return Selection(weights, device, HFRunner(weights, device), lambda: HFRunner(weights, device), warnings)

@@ -1,0 +1,170 @@
+"""The base's matrices times all of a pass's tokens. Four rows at a time are decoded, used and forgotten."""
+
+from typing import Any
+
+from .simd import (
+    add_totals,
+    decode_block,
+    kernel,
+    load,
+    load_bfloat16,
+    load_int8,
+    multiply_add,
+    prefetch,
+    read,
+    read_int,
+    spread,
+    store,
+)
+from .structs import BFLOAT16, FLOAT32, FOUR_BIT, PANEL, STRIP
+
+Ints = tuple[int, ...]
+_BITS = (32, 16, 8, 4)
+"""For each kind of matrix."""
+
+
+@kernel
+def _planes(matrix: Any) -> Any:
+    return load(matrix.planes), load(matrix.planes + 32), load(matrix.planes + 64), load(matrix.planes + 96)
+
+
+@kernel
+def _decode(matrix: Any, row: int, column: int, depth: int, target: int) -> None:
+    """Part of a row, as float32."""
+    first, weights, scales = row * matrix.width + column, matrix.weights, matrix.scales
+    if matrix.kind == FOUR_BIT:
+        planes = _planes(matrix)
+        for block in range(first >> 6, (first + depth) >> 6):
+            values, scale = decode_block(weights + 32 * block, planes), spread(read(scales + 4 * block))
+            for part in range(8):
+                store(target + 32 * part, values[part] * scale)
+            target += 256
+    elif matrix.kind == BFLOAT16:
+        for index in range(0, depth, 8):
+            store(target + 4 * index, load_bfloat16(weights + 2 * (first + index)))
+    else:
+        scale = spread(read(scales + 4 * row) / 127)
+        for index in range(0, depth, 8):
+            store(target + 4 * index, load_int8(weights + first + index) * scale)
+
+
+@kernel
+def _three_tokens(rows: Ints, depth: int, x: int, x_stride: int, y: int, y_stride: int, ahead: Ints) -> Any:
+    """Twelve sums and four operands fill the sixteen registers.
+
+    `ahead` is two addresses to fetch from meanwhile, each with its pace. It is returned, moved on.
+    """
+    weights, weights_pace, adapter, adapter_pace = ahead
+    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = c0 = c1 = c2 = c3 = spread(0)
+    for offset in range(0, 4 * depth, 32):
+        prefetch(weights)
+        prefetch(adapter)
+        weights, adapter = weights + weights_pace, adapter + adapter_pace
+        a, b, c = load(x + offset), load(x + x_stride + offset), load(x + 2 * x_stride + offset)
+        w = load(rows[0] + offset)
+        a0, b0, c0 = multiply_add(w, a, a0), multiply_add(w, b, b0), multiply_add(w, c, c0)
+        w = load(rows[1] + offset)
+        a1, b1, c1 = multiply_add(w, a, a1), multiply_add(w, b, b1), multiply_add(w, c, c1)
+        w = load(rows[2] + offset)
+        a2, b2, c2 = multiply_add(w, a, a2), multiply_add(w, b, b2), multiply_add(w, c, c2)
+        w = load(rows[3] + offset)
+        a3, b3, c3 = multiply_add(w, a, a3), multiply_add(w, b, b3), multiply_add(w, c, c3)
+    add_totals(y, a0, a1, a2, a3)
+    add_totals(y + y_stride, b0, b1, b2, b3)
+    add_totals(y + 2 * y_stride, c0, c1, c2, c3)
+    return weights, weights_pace, adapter, adapter_pace
+
+
+@kernel
+def _one_token(rows: Ints, depth: int, x: int, y: int) -> None:
+    a0 = a1 = a2 = a3 = spread(0)
+    for offset in range(0, 4 * depth, 32):
+        a = load(x + offset)
+        a0, a1 = multiply_add(load(rows[0] + offset), a, a0), multiply_add(load(rows[1] + offset), a, a1)
+        a2, a3 = multiply_add(load(rows[2] + offset), a, a2), multiply_add(load(rows[3] + offset), a, a3)
+    add_totals(y, a0, a1, a2, a3)
+
+
+@kernel
+def _add_block(sums: Any, weights: int, scales: int, block: int, planes: Any, x: int) -> Any:
+    values, scale = decode_block(weights + 32 * block, planes), spread(read(scales + 4 * block))
+    for part in range(8):
+        sums = multiply_add(values[part] * scale, load(x + 32 * part), sums)
+    return sums
+
+
+@kernel
+def _lone_token(matrix: Any, row: int, column: int, depth: int, x: int, y: int) -> None:
+    """The sums of `_one_token` straight from 4-bit codes, as no other token would use the decoded rows."""
+    weights, scales, planes, below = matrix.weights, matrix.scales, _planes(matrix), matrix.width >> 6
+    first = (row * matrix.width + column) >> 6
+    a0 = a1 = a2 = a3 = spread(0)
+    for block in range(first, first + (depth >> 6)):
+        ahead = weights + 32 * (first + 8 * below) + 128 * (block - first)
+        prefetch(ahead)
+        prefetch(ahead + 64)
+        a0 = _add_block(a0, weights, scales, block, planes, x)
+        a1 = _add_block(a1, weights, scales, block + below, planes, x)
+        a2 = _add_block(a2, weights, scales, block + 2 * below, planes, x)
+        a3 = _add_block(a3, weights, scales, block + 3 * below, planes, x)
+        x += 256
+    add_totals(y, a0, a1, a2, a3)
+
+
+@kernel
+def _adapter_ahead(phase: Any, matrices: Any, groups: Any, itemsize: int, turn: int, turns: int) -> Ints:
+    """This turn's part of the adapters that come next: an address, and bytes.
+
+    Products wait for arithmetic and adapters for memory, so fetching these during those makes them nearly free.
+    """
+    count = min(phase.ahead_last, len(matrices)) - phase.ahead_first
+    if count > 0:
+        each = max(1, turns // (count * len(groups)))
+        unit, part = divmod(turn, each)
+        if unit < count * len(groups):
+            group, number = groups[unit // count], phase.ahead_first + unit % count
+            if group.adapter and group.count == 1:
+                entry = group.adapter + 24 * number
+                size = (matrices[number].width + matrices[number].height) * read_int(entry + 16) * itemsize // each
+                if size:
+                    return read_int(entry) + part * size, size
+    return phase.source, 0
+
+
+@kernel
+def multiply(phase: Any, task: int, matrices: Any, groups: Any, sizes: Any, scratch: int) -> None:
+    """Add a strip of a matrix, times every token, to the target. Targets are padded to whole vectors."""
+    number = phase.last - 1
+    while matrices[number].first_strip > task:
+        number -= 1
+    matrix, tokens, x_stride, y_stride = matrices[number], sizes.tokens, phase.source_stride, phase.target_stride
+    width, last, top = matrix.width, matrix.height - 1, (task - matrix.first_strip) * STRIP
+    panels = (width + PANEL - 1) // PANEL
+    panel, turn = (width // panels + 63) & ~63, task * panels * (STRIP // 4)
+    row_bytes = width * _BITS[matrix.kind] // 8
+    for column in range(0, width, panel):
+        depth = min(panel, width - column)
+        for row in range(top, min(top + STRIP, last + 1), 4):
+            x, y = phase.source + 4 * column, phase.target + 4 * (matrix.column + row)
+            if tokens == 1 and matrix.kind == FOUR_BIT and row + 3 <= last:
+                _lone_token(matrix, row, column, depth, x, y)
+                continue
+            if matrix.kind == FLOAT32:
+                start, stride = matrix.weights + 4 * (row * width + column), 4 * width
+            else:
+                start, stride = scratch, 4 * depth + 64
+                for offset in range(min(4, last + 1 - row)):
+                    _decode(matrix, row + offset, column, depth, scratch + offset * stride)
+            left = (last - row) * stride
+            rows = (start, start + min(stride, left), start + min(2 * stride, left), start + min(3 * stride, left))
+            if tokens > 2:
+                steps, turns = tokens // 3 * (depth >> 3), phase.tasks * panels * (STRIP // 4)
+                adapter, size = _adapter_ahead(phase, matrices, groups, sizes.itemsize, turn, turns)
+                below = matrix.weights + (row + 4) * row_bytes
+                ahead = (below, 0 if column else min(64, 4 * row_bytes // steps + 1), adapter, -(-size // steps))
+                for token in range(0, tokens - 2, 3):
+                    at, to = x + token * x_stride, y + token * y_stride
+                    ahead = _three_tokens(rows, depth, at, x_stride, to, y_stride, ahead)
+            for token in range(tokens - tokens % 3, tokens):
+                _one_token(rows, depth, x + token * x_stride, y + token * y_stride)
+            turn += 1

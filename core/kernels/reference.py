@@ -1,0 +1,111 @@
+"""Each operation in plain torch. The torch runner uses these, and the Triton kernels are tested against them.
+
+None of them reads a value back from the device.
+"""
+
+import numpy as np
+import torch
+from bitsandbytes import matmul_4bit
+from torch.nn import functional
+
+from .weight import LinearWeight
+
+
+def linear(inputs: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
+    """Multiply [tokens, in] by a weight of any precision, giving [tokens, out]."""
+    if weight.quant_state:
+        output: torch.Tensor = matmul_4bit(inputs, weight.data, weight.quant_state, bias=weight.bias)
+        return output
+    dense = weight.data
+    if weight.row_scales is not None:
+        # bitsandbytes' own 8-bit product reads the device to find outliers, and rounds the inputs too.
+        dense = torch.mul(dense, weight.row_scales[:, None] / 127, out=inputs.new_empty(dense.shape))
+    return functional.linear(inputs, dense, weight.bias)
+
+
+def add_lora(inputs: torch.Tensor, down: torch.Tensor, up: torch.Tensor, output: torch.Tensor) -> None:
+    """Add `inputs @ down @ up` to `output` in place. `down` is [in, rank] and `up` is [rank, out]."""
+    output.addmm_(inputs @ down, up)
+
+
+def _rms_norm(hidden: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
+    return functional.rms_norm(hidden.float(), gain.shape, gain.float(), epsilon)
+
+
+def add_rms_norm(
+    residual: torch.Tensor, update: torch.Tensor | None, gain: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    """Add `update` to the float32 `residual` in place, and return its RMS norm in the gain's precision."""
+    if update is not None:
+        residual += update
+    return _rms_norm(residual, gain, epsilon).to(gain.dtype)
+
+
+def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    """Multiply the SiLU of each row's first half by its second half."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def rope(
+    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, gain: torch.Tensor | None, epsilon: float
+) -> torch.Tensor:
+    """Rotate [tokens, heads, size] by [tokens, size / 2] angles, after an RMS norm of each head if there is a gain."""
+    first, second = (heads.float() if gain is None else _rms_norm(heads, gain, epsilon)).chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+def attention(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """Attend with [sequences, tokens, heads, size] queries, over [sequences, length, key heads, size] keys.
+
+    `visible` is [sequences, tokens, length]. The result is laid out as the query is.
+    """
+    tokens, key_heads = query.shape[1], keys.shape[2]
+    # Query heads that share a key head are attended as extra tokens, so the keys need not be repeated.
+    grouped = query.unflatten(2, (key_heads, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3)
+    mask = visible[:, None] if tokens == 1 else visible[:, None].repeat(1, 1, grouped.shape[2] // tokens, 1)
+    output = functional.scaled_dot_product_attention(
+        grouped, keys.transpose(1, 2), values.transpose(1, 2), attn_mask=mask, scale=scale
+    )
+    return torch.unflatten(output, 2, (-1, tokens)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+
+def greedy(logits: torch.Tensor) -> torch.Tensor:
+    """Take each row's likeliest token. The result is laid out as `sample`'s is."""
+    if not logits.is_cpu:
+        best, tokens = logits.max(dim=-1)
+        return torch.stack([tokens.float(), best.float() * 0], dim=1)
+    # NumPy's search is vectorised, and torch's is not. Both take the first of equals, and a NaN over any number.
+    rows, result = logits.float().numpy(), np.empty((len(logits), 2), np.float32)
+    result[:, 0] = places = rows.argmax(axis=-1)
+    result[:, 1] = np.where(np.isfinite(rows[np.arange(len(rows)), places]), 0, np.nan)
+    return torch.from_numpy(result)
+
+
+def sample(logits: torch.Tensor, settings: torch.Tensor, *, nucleus: bool) -> torch.Tensor:
+    """Draw a token from each row of [rows, vocabulary] logits.
+
+    `settings` is float64 [rows, 4]: the temperature (0 is greedy), top-p, a uniform number in [0, 1), and the least
+    logit that may be drawn. `nucleus` says whether any top-p is under 1.
+
+    Returns float32 [rows, 2]: the token, and its log-probability at the temperature, which is 0 for a greedy row.
+    A row that is not numbers gets a token within the vocabulary, and NaN.
+    """
+    temperature, top_p, uniform, least = settings.T[..., None]
+    logits, is_greedy = logits.float(), temperature == 0
+    probabilities = (logits / temperature.float().masked_fill(is_greedy, 1)).softmax(dim=-1)
+    kept = probabilities.masked_fill(logits < least.float(), 0)
+    if nucleus:
+        # Values alone sort many times faster in NumPy.
+        ranked = torch.from_numpy(-np.sort(-kept.numpy())) if kept.is_cpu else kept.sort(descending=True).values
+        mass = ranked.cumsum(dim=-1, dtype=torch.float64)
+        last = torch.searchsorted(mass, mass[:, -1:] * top_p).clamp_(max=mass.shape[1] - 1)
+        kept.masked_fill_((kept < ranked.gather(1, last)) & (top_p < 1), 0)
+    mass = kept.cumsum(dim=-1, dtype=torch.float64)
+    tokens = torch.searchsorted(mass, mass[:, -1:] * uniform, right=True).clamp_(max=mass.shape[1] - 1)
+    # In float64, so that a row's last bit does not depend on which vector lane it falls in.
+    drawn = torch.cat([tokens.float(), probabilities.gather(1, tokens).double().log().float()], dim=1)
+    return torch.where(is_greedy, greedy(logits), drawn)

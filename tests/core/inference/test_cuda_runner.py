@@ -1,0 +1,315 @@
+"""The CUDA runner: interpreted on an emulated GPU, and on a real one if there is one."""
+
+import random
+import threading
+
+import pytest
+import torch
+from peft import PeftModel
+
+from tests.support.triton import DEVICE
+
+# isort: split
+from greenroom.core.inference import cuda_graphs, failed_trials
+from greenroom.core.inference.engine import EngineCore
+from greenroom.core.inference.kv_pool import KVPool
+from greenroom.core.inference.logits_processor import LogitsProcessor
+from greenroom.core.inference.runners import cuda, select
+from greenroom.core.inference.scheduler import Scheduler, StepLimits
+from greenroom.core.inference.sequence import Sequence
+from greenroom.core.kernels import reference
+from greenroom.core.kernels.triton import attention
+from greenroom.core.models import runtime
+from greenroom.core.models.sharing import borrow
+from greenroom.core.schema.errors import CancelledError
+from greenroom.core.schema.names import Target
+from greenroom.core.schema.task import Task
+from tests.support.decoding import add_cast, dequantized, divergence, gap, generate, prompt
+from tests.support.emulated_gpu import EmulatedGPU, noting_reads
+from tests.support.models import make_adapter, make_base
+
+# Rows of padding hold whatever was in memory.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(autouse=True)
+def own_records(monkeypatch, tmp_path):
+    monkeypatch.setattr(failed_trials, "_folder", lambda: tmp_path / "failed-trials")
+
+
+@pytest.fixture
+def emulated(monkeypatch, no_kernels):
+    """The interpreter takes milliseconds for each program of a launch, so there are few buckets and splits."""
+    if DEVICE.type == "cuda":
+        pytest.skip("the kernels are interpreted only where there is no GPU")
+    monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
+    monkeypatch.setattr(runtime, "why_no_triton", lambda: None)
+    for module in (cuda_graphs, cuda):
+        monkeypatch.setattr(module, "BUCKETS", (2, 6))
+
+
+def weights_and_adapters(hand, names):
+    residents = []
+    for name in names:
+        with hand.busy(name) as (resident, _):
+            residents.append(resident)
+    return residents[0].stage.weights, [resident.adapter for resident in residents]
+
+
+def make_core(runner, rows):
+    def fail(error):
+        raise error
+
+    return EngineCore(runner, Scheduler(KVPool(runner.cache, 1), runner.limits, lambda: rows), fail)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "options"),
+    [
+        ("llama", "none", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen2", "8bit", {"tie_word_embeddings": True}),
+        ("qwen3", "4bit", {"head_dim": 32}),
+    ],
+)
+def test_interpreted_it_gives_pefts_logits(hand, float32, emulated, tmp_path, family, quantization, options):
+    base = make_base(tmp_path / "base", family, **options)
+    kinds = [{"r": 20}, {"r": 3, "target_modules": ["k_proj", "down_proj", *["lm_head"] * (family != "qwen2")]}]
+    folders = [*(make_adapter(base, tmp_path / str(n), n, **kind) for n, kind in enumerate(kinds)), None]
+    names = [hand.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
+    (weights, adapters), device, rows = weights_and_adapters(hand, names), EmulatedGPU(), {}
+    # A prompt in several chunks and tiles; a reply that crosses into a new block; a short prompt that joins in a graph.
+    lengths = [(45, 3), (14, 5), (3, 2)]
+    sequences = [Sequence(prompt(n, size), size + steps, adapters[n]) for n, (size, steps) in enumerate(lengths)]
+    with torch.inference_mode():
+        runner = cuda.CUDARunner(weights, device)
+        runner.warm_up(Task())
+        runner.limits, sample = StepLimits(54, 54), runner.sampler.sample
+
+        def spy(logits, sampled):
+            for sequence, row in zip(sampled, logits, strict=True):
+                rows.setdefault(sequence, []).append(row.clone())
+            return sample(logits, sampled)
+
+        runner.sampler.sample, core = spy, make_core(runner, 8)
+        for arrivals in (sequences[:2], [], sequences[2:], [], [], [], []):
+            for sequence in arrivals:
+                core.scheduler.add(sequence)
+            core.step()
+    assert [sequence.finish for sequence in sequences] == ["length"] * 3
+    assert device.replays == 5 and bool(runner.products) == (quantization != "none")
+    for sequence, folder in zip(sequences, folders, strict=True):
+        model = PeftModel.from_pretrained(dequantized(weights), folder) if folder else dequantized(weights)
+        with torch.no_grad():
+            expected = model(input_ids=torch.tensor([sequence.tokens[:-1]])).logits[0, -len(rows[sequence]) :]
+        assert (torch.stack(rows[sequence]) - expected).abs().max() < 1e-4
+        assert sequence.tokens[-len(expected) :] == expected.argmax(dim=-1).tolist()
+
+
+def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(hand, twelve, no_kernels, monkeypatch):
+    """The scheduler, the buckets, the staging and the sampler are real. The layers are left out, for speed."""
+    (weights, adapters), device = weights_and_adapters(hand, add_cast(hand, twelve)), EmulatedGPU()
+    numbers, batches, other_reads = random.Random(0), [], []
+    with torch.inference_mode():
+        runner = cuda.CUDARunner(weights, device)
+        runner.model.forward = lambda input_ids, *_: weights.model.model.embed_tokens.weight.index_select(0, input_ids)
+        runner.sampler._kernel = lambda logits, _: torch.stack([logits.argmax(dim=-1), 0 * logits[:, 0]], dim=1).float()
+        runner.warm_up(Task())
+        core, forward = make_core(runner, 256), runner.forward
+
+        def spy(batch, previous):
+            before, logits = device.replays, forward(batch, previous)
+            batches.append((batch.num_decodes == len(batch.sequences), device.replays > before, bool(batch.sampled)))
+            return logits
+
+        def arrive():
+            tokens = [numbers.randrange(256) for _ in range(numbers.randint(5, 400))]
+            processor = LogitsProcessor({1: -5.0}, 0.1, top_logprobs=2) if numbers.random() < 0.3 else None
+            options = {
+                "temperature": numbers.choice([0, 0.7]),
+                "top_k": numbers.choice([0, 40]),
+                "processor": processor,
+            }
+            sequence = Sequence(
+                tokens, len(tokens) + numbers.randint(1, 200), numbers.choice([*adapters, None]), **options
+            )
+            core.scheduler.add(sequence)
+            return sequence
+
+        runner.forward, clients, capacities = spy, [arrive() for _ in range(32)], set()
+        with noting_reads(monkeypatch, other_reads):
+            for _ in range(600):
+                core.step()
+                clients = [arrive() if sequence.finish else sequence for sequence in clients]
+                capacities.add(core.scheduler.pool.blocks.capacity)
+    decode_only = [replayed for is_decode_only, replayed, _ in batches if is_decode_only]
+    assert len(decode_only) > 300 and all(decode_only)
+    assert sum(replayed for _, replayed, _ in batches) > 0.95 * len(batches)
+    assert device.captures == len(cuda_graphs.BUCKETS) and 1 < len(capacities) < 5
+    assert (device.reads, other_reads) == (sum(samples for *_, samples in batches), [])
+
+
+@pytest.fixture
+def on_emulated_gpu(hand, emulated, monkeypatch):
+    """Loads choose their runner as they would on a GPU."""
+    monkeypatch.setattr(select, "open_device", EmulatedGPU)
+    hand.set(dtype="float16")
+
+
+def notes(hand):
+    return " ".join(hand.engine.monitor.status().bases[0].notes)
+
+
+def reload(hand, name, task=None):
+    hand.engine.residency.unload(None)
+    return hand.chat(name, max_tokens=2, task=task)
+
+
+def test_it_is_the_default_on_a_gpu_and_shows_its_progress(hand, twelve, on_emulated_gpu):
+    (name,), news = add_cast(hand, twelve[:1]), []
+    reply = reload(hand, name, Task(news.append))
+    assert "in one batch on the CUDA runner" in notes(hand) and not hand.activity("warning")
+    progress = [(each.message, each.done, each.total) for each in news if hasattr(each, "message")]
+    assert {("Compiling GPU kernels", 1, 2), ("Recording CUDA graphs", 1, 2)} <= set(progress)
+    hand.set(tuned_path=False)
+    assert reload(hand, name).text == reply.text
+
+
+class Death(BaseException):
+    """Stands for a fault that kills the process, which would run no `finally`."""
+
+
+def raising(error):
+    def make(*_):
+        raise error
+
+    return make
+
+
+def wrong_numbers(weights, device):
+    runner = select.TorchRunner(weights, device)
+    runner._lora.add = lambda *_: None
+    return runner
+
+
+def wrong_once_recorded(weights, device):
+    runner = select.TorchRunner(weights, device)
+    runner.warm_up = lambda _: setattr(runner._model, "scale", 0.0) or True
+    return runner
+
+
+def wrong_sampler(weights, device):
+    runner = select.TorchRunner(weights, device)
+    runner.sampler._kernel = lambda logits, _: reference.greedy(-logits)
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (
+            raising(RuntimeError("PTX JIT compilation failed\nat line 7")),
+            "its trial failed (PTX JIT compilation failed)",
+        ),
+        (wrong_numbers, "its logits were off by"),
+        (wrong_once_recorded, "its logits were off by"),
+        (wrong_sampler, "its sampler drew wrongly"),
+    ],
+)
+def test_a_failed_trial_leaves_the_torch_runner_and_is_not_repeated_until_doctor(
+    hand, twelve, seen, on_emulated_gpu, monkeypatch, make, reason
+):
+    trials = []
+    monkeypatch.setattr(select, "_cuda_runner", lambda *given: trials.append(1) or make(*given))
+    (name,) = add_cast(hand, twelve[:1])
+    for _ in range(2):
+        hand.engine.residency.unload(None)
+        (sequence,) = generate(hand, [name])
+        assert f"does not use the CUDA runner, as {reason}" in notes(hand) and "batch on the torch runner" in notes(
+            hand
+        )
+        assert gap(hand.base, twelve[0], sequence, seen[0]) < 0.05
+    assert len(trials) == 1 and [reason in warning for warning in hand.activity("warning")] == [True, True]
+    hand.doctor()
+    reload(hand, name)
+    assert len(trials) == 2
+
+
+def test_a_trial_that_the_engine_did_not_survive_is_not_repeated(hand, on_emulated_gpu, monkeypatch):
+    left = {}
+
+    def die(*_):
+        left.update({path: path.read_bytes() for path in failed_trials._folder().glob("*.txt")})
+        raise Death
+
+    monkeypatch.setattr(select, "_cuda_runner", die)
+    hand.add("a")
+    with pytest.raises(Death):
+        hand.load("a")
+    for path, content in left.items():
+        path.write_bytes(content)
+    assert reload(hand, "a").tokens and "as the engine died during its trial" in notes(hand)
+
+
+def test_a_fault_that_spoils_cuda_is_recorded_before_the_engine_restarts(hand, on_emulated_gpu, monkeypatch):
+    monkeypatch.setattr(select, "_cuda_runner", raising(RuntimeError("CUDA error: an illegal memory access")))
+    hand.add("a")
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        hand.load("a")
+    assert reload(hand, "a").tokens and "its trial failed (CUDA error: an illegal" in notes(hand)
+
+
+def test_what_is_no_fault_of_the_runner_is_not_held_against_it(hand, on_emulated_gpu, monkeypatch):
+    hand.add("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "why_no_triton", lambda: "there is no C compiler")
+        assert reload(hand, "a").tokens and "as there is no C compiler" in hand.activity("warning")[0]
+    monkeypatch.setattr(select, "_cuda_runner", raising(torch.OutOfMemoryError("CUDA out of memory")))
+    assert reload(hand, "a").tokens and "no memory for its graphs" in notes(hand)
+    monkeypatch.setattr(select, "_cuda_runner", raising(CancelledError("Cancelled.")))
+    with pytest.raises(CancelledError):
+        reload(hand, "a")
+    monkeypatch.setattr(select, "_cuda_runner", select.TorchRunner)
+    assert hand.chat("a").tokens and "in one batch on the CUDA runner" in notes(hand)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("family", "quantization"), [("llama", "none"), ("qwen2", "8bit"), ("qwen3", "4bit")])
+def test_on_a_gpu_it_is_as_near_the_exact_logits_as_the_plain_path(hand, tmp_path, seen, family, quantization, dtype):
+    hand.set(device="auto", dtype=dtype)
+    base = make_base(tmp_path / "base", family, hidden_size=256, intermediate_size=704, initializer_range=0.05)
+    folders = [make_adapter(base, tmp_path / str(rank), rank, r=rank) for rank in (4, 16, 40)]
+    names = [hand.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
+    sequences = generate(hand, names, [prompt(0, 900), prompt(1, 1), prompt(2, 33)], [20, 70, 40])
+    assert "in one batch on the CUDA runner" in notes(hand)
+    weights, _ = weights_and_adapters(hand, names)
+    for sequence, folder in zip(sequences, folders, strict=True):
+        found, tokens = torch.stack(seen[0][sequence]), torch.tensor([sequence.tokens[:-1]], device=weights.device)
+        with torch.no_grad():
+            models = (PeftModel.from_pretrained(tree, folder) for tree in (dequantized(weights), borrow(weights.model)))
+            exact, plain = (model(input_ids=tokens).logits[0, -len(found) :].cpu() for model in models)
+        assert divergence(exact, found) <= 2 * divergence(exact, plain)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_graphs_are_recorded_and_replayed_beside_a_run_without_changing_it(hand, rows_csv, tmp_path):
+    hand.set(device="auto")
+    hand.add("learner")
+    hand.add("other", make_base(tmp_path / "other"))
+    alone, stop, texts = hand.train("learner", rows_csv, max_steps=30), threading.Event(), []
+    hand.add("second-learner")
+
+    def load_and_chat():
+        while not stop.is_set():
+            hand.engine.residency.unload(Target("other"))
+            texts.append(hand.chat("other").text)
+
+    thread = threading.Thread(target=load_and_chat)
+    thread.start()
+    try:
+        beside = hand.train("second-learner", rows_csv, max_steps=30)
+    finally:
+        stop.set()
+        thread.join()
+    assert len(set(texts)) == 1 and not hand.activity("warning")
+    assert beside.loss == pytest.approx(alone.loss, rel=0.02)
