@@ -61,6 +61,8 @@ def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Life
     # FastAPI hushes this as it makes a route, but a deferred type's part of that comes at the first request.
     warnings.filterwarnings("ignore", message="The 'alias' attribute with value")
     app = FastAPI(title="Greenroom", version=VERSION, docs_url=None, redoc_url=None)
+    # First, since routes are tried in order and these are the busiest.
+    app.include_router(openai_routes(engine, operations), prefix="/v1")
     for routes in (
         system_routes(engine, operations, lifetime),
         access_routes(engine, keys),
@@ -83,7 +85,6 @@ def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Life
         run_routes(engine, operations),
     ):
         app.include_router(routes, prefix="/api")
-    app.include_router(openai_routes(engine, operations), prefix="/v1")
     app.include_router(token_routes(engine, operations))
     for kind in (GreenroomError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _report)

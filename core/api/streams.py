@@ -25,6 +25,7 @@ from .failures import error_response
 log = logging.getLogger(__name__)
 EVENT_STREAM = "text/event-stream"
 BACKLOG = 5000
+_GATHER_SECONDS = 0.01
 
 
 def _frame(name: str, data: Any) -> str:
@@ -32,32 +33,43 @@ def _frame(name: str, data: Any) -> str:
 
 
 class _Mailbox:
-    """Carries items to an event loop's queues, waking it once for all that come before it looks: a step's tokens."""
+    """Carries items from any thread to the queues of one event loop, in order.
+
+    Waking the loop and writing to a socket cost more than all else that is done for a token. So after tokens have been
+    handed over, the next wait for `_GATHER_SECONDS`, unless something urgent comes. Slower replies never wait.
+    """
 
     def __init__(self) -> None:
         self._items: deque[tuple[asyncio.Queue[Any], Any]] = deque()
-        self._woken = False
+        self._gathering = False
 
-    def put(self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Any], item: Any) -> None:
+    def put(self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Any], item: Any, urgent: bool = True) -> None:
         self._items.append((queue, item))
-        if not self._woken:
-            self._woken = True
-            # The loop has closed if the engine is stopping.
-            with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(self._empty)
+        if not urgent:
+            if self._gathering:
+                return
+            self._gathering = True
+        # The loop has closed if the engine is stopping.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(self._hand_over if urgent else self._gather)
 
-    def _empty(self) -> None:
-        self._woken = False
+    def _hand_over(self) -> None:
         while self._items:
             queue, item = self._items.popleft()
             queue.put_nowait(item)
+
+    def _gather(self) -> None:
+        self._gathering = bool(self._items)
+        if self._gathering:
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._gather)
+        self._hand_over()
 
 
 _MAILBOXES = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
 
 
-def from_any_thread(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
-    """Return a function that puts items in a queue of the running loop, from any thread."""
+def from_any_thread(queue: asyncio.Queue[Any]) -> Callable[..., None]:
+    """Return a function that puts an item in a queue of the running loop. For a token, give it `urgent=False`."""
     loop = asyncio.get_running_loop()
     return partial(_MAILBOXES.setdefault(loop, _Mailbox()).put, loop, queue)
 
@@ -129,7 +141,7 @@ class Operations:
 
         def tell(news: News) -> None:
             if not isinstance(news, Progress):
-                put(("delta", news._asdict() if isinstance(news, TextDelta) else news))
+                put(("delta", news._asdict() if isinstance(news, TextDelta) else news), urgent=False)
             # A reply has an end, but a run's progress could pile up for days behind a stalled reader.
             elif queue.qsize() <= BACKLOG:
                 put(("progress", news))
@@ -153,7 +165,11 @@ async def _relay(queue: asyncio.Queue[tuple[str, Any]], task: Task) -> AsyncIter
     try:
         name = ""
         while name not in ("result", "error"):
-            name, data = await queue.get()
-            yield _frame(name, data.to_json() if name == "error" else data)
+            frames = ""
+            # All that is waiting goes in one write.
+            while not frames or (name not in ("result", "error") and not queue.empty()):
+                name, data = await queue.get()
+                frames += _frame(name, data.to_json() if name == "error" else data)
+            yield frames
     finally:
         task.stop.set()

@@ -63,7 +63,7 @@ class Sampler:
             tokens = np.frombuffer(b"".join(each.tokens for each in processors.values()), np.int64)
             rows = np.array(list(processors)).repeat([len(each.tokens) for each in processors.values()])
             places, flat = upload(rows * vocabulary + tokens), logits.view(-1)
-            flat.index_copy_(0, places, flat.index_select(0, places) + upload(np.frombuffer(offsets, np.float32)))
+            flat.index_add_(0, places, upload(np.frombuffer(offsets, np.float32)))
         masks = {
             row: mask
             for row, each in processors.items()
@@ -80,15 +80,16 @@ class Sampler:
             return reference.greedy(logits)
         settings, vocabulary = self._device.upload(np.array(rows, np.float64)), logits.shape[1]
         if top_k := [(row, each.top_k) for row, each in enumerate(sequences) if each and 0 < each.top_k < vocabulary]:
-            limited, counts = self._device.upload(np.array(top_k)).T
+            limited, counts = self._device.upload(np.array(top_k).T.copy())
             ranked = logits.index_select(0, limited).topk(max(count for _, count in top_k)).values
             settings[:, 3].index_copy_(0, limited, ranked.gather(1, counts[:, None] - 1)[:, 0].double())
         if self._kernel:
             return self._kernel(logits, settings)
-        parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(rows), _ROWS_AT_ONCE)]
-        return torch.cat(
-            [reference.sample(logits[at], settings[at], nucleus=any(row[1] < 1 for row in rows[at])) for at in parts]
-        )
+        used = {"any_greedy": _GREEDY in rows, "top_k": bool(top_k), "top_p": any(row[1] < 1 for row in rows)}
+        if len(rows) <= _ROWS_AT_ONCE:
+            return reference.sample(logits, settings, **used)
+        parts = zip(logits.split(_ROWS_AT_ONCE), settings.split(_ROWS_AT_ONCE), strict=True)
+        return torch.cat([reference.sample(*part, **used) for part in parts])
 
     def _with_logprobs(self, result: torch.Tensor, logits: torch.Tensor, rows: list[int], count: int) -> torch.Tensor:
         wanted = self._device.upload(np.array(rows))

@@ -85,27 +85,36 @@ def greedy(logits: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(result)
 
 
-def sample(logits: torch.Tensor, settings: torch.Tensor, *, nucleus: bool) -> torch.Tensor:
+def _keep_nucleus(weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """Zero all but the likeliest tokens that reach `top_p` of each row's sum. Equals stay or go together."""
+    # Values alone sort many times faster in NumPy.
+    ranked = torch.from_numpy(-np.sort(-weights.numpy())) if weights.is_cpu else weights.sort(descending=True).values
+    mass = ranked.cumsum(dim=-1, dtype=torch.float64)
+    last = torch.searchsorted(mass, mass[:, -1:] * top_p).clamp_(max=mass.shape[1] - 1)
+    return weights.masked_fill((weights < ranked.gather(1, last)) & (top_p < 1), 0)
+
+
+def sample(
+    logits: torch.Tensor, settings: torch.Tensor, *, any_greedy: bool = True, top_k: bool = True, top_p: bool = True
+) -> torch.Tensor:
     """Draw a token from each row of [rows, vocabulary] logits.
 
     `settings` is float64 [rows, 4]: the temperature (0 is greedy), top-p, a uniform number in [0, 1), and the least
-    logit that may be drawn. `nucleus` says whether any top-p is under 1.
+    logit that may be drawn, which is how top-k is given. Turn off the options that no row uses, to spare their work.
 
     Returns float32 [rows, 2]: the token, and its log-probability at the temperature, which is 0 for a greedy row.
     A row that is not numbers gets a token within the vocabulary, and NaN.
     """
-    temperature, top_p, uniform, least = settings.T[..., None]
-    logits, is_greedy = logits.float(), temperature == 0
-    probabilities = (logits / temperature.float().masked_fill(is_greedy, 1)).softmax(dim=-1)
-    kept = probabilities.masked_fill(logits < least.float(), 0)
-    if nucleus:
-        # Values alone sort many times faster in NumPy.
-        ranked = torch.from_numpy(-np.sort(-kept.numpy())) if kept.is_cpu else kept.sort(descending=True).values
-        mass = ranked.cumsum(dim=-1, dtype=torch.float64)
-        last = torch.searchsorted(mass, mass[:, -1:] * top_p).clamp_(max=mass.shape[1] - 1)
-        kept.masked_fill_((kept < ranked.gather(1, last)) & (top_p < 1), 0)
+    logits, temperature = logits.float(), settings[:, :1].float()
+    is_greedy = temperature == 0 if any_greedy else None
+    divisor = temperature if is_greedy is None else temperature.masked_fill(is_greedy, 1)
+    kept = probabilities = (logits / divisor).softmax(dim=-1)
+    if top_k:
+        kept = kept.masked_fill(logits < settings[:, 3:].float(), 0)
+    if top_p:
+        kept = _keep_nucleus(kept, settings[:, 1:2])
     mass = kept.cumsum(dim=-1, dtype=torch.float64)
-    tokens = torch.searchsorted(mass, mass[:, -1:] * uniform, right=True).clamp_(max=mass.shape[1] - 1)
+    tokens = torch.searchsorted(mass, mass[:, -1:] * settings[:, 2:3], right=True).clamp_(max=mass.shape[1] - 1)
     # In float64, so that a row's last bit does not depend on which vector lane it falls in.
-    drawn = torch.cat([tokens.float(), probabilities.gather(1, tokens).double().log().float()], dim=1)
-    return torch.where(is_greedy, greedy(logits), drawn)
+    drawn = torch.cat([tokens, probabilities.gather(1, tokens).double().log_()], dim=1).float()
+    return drawn if is_greedy is None else torch.where(is_greedy, greedy(logits), drawn)

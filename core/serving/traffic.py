@@ -60,8 +60,8 @@ class Traffic:
         store, settings = self._store, self._store.settings.current
         if caller is None or target.version == TRAINING:
             return answer(self._router.resolve(target))
-        # In one transaction, so that a deploy comes wholly before or wholly after.
-        with store.database.transaction():
+        # A deploy comes wholly before or wholly after.
+        with store.database.snapshot():
             archetype, era = store.archetypes.get(target.name), store.releases.era(target.name)
             overridden = target.version or settings.rl_model_version or not settings.use_rl_model
             split = None if overridden else store.releases.split(target.name)

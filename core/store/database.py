@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -90,6 +91,10 @@ class Database:
                 actions, self._after_commit = self._after_commit, []
             for action in actions:
                 action()
+
+    def snapshot(self) -> AbstractContextManager[object]:
+        """For reads that must agree with each other. All writes go through this connection, so its lock is enough."""
+        return self._lock
 
     def after_commit(self, action: Callable[[], None]) -> None:
         """Run now or, inside a transaction, once it has held: nobody is told of a change that was undone."""

@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -23,6 +24,8 @@ import psutil
 import uvicorn
 
 TARGET = 3
+SIZES = {"hidden_size": 16, "intermediate_size": 16}
+SIZES |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
 
 
 async def bare_app(scope, receive, send):
@@ -81,9 +84,11 @@ def main():
         command = [sys.executable, "-m", __spec__.name, "--bare", str(listener.fileno())]
         bare = stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()]))
         stack.callback(bare.terminate)
+        # Or the threads of the processor's kernels would spin for work, which is no part of the host's.
+        os.environ["OMP_NUM_THREADS"] = "1"
         client = stack.enter_context(Client.connect(folder / "home"))
         stack.callback(client.stop_engine)
-        client.add_archetype("a", base=make_base(folder / "base"), system_prompt="", quantization="none")
+        client.add_archetype("a", base=make_base(folder / "base", **SIZES), system_prompt="", quantization="none")
         # Letters only, or a random model would end early and write halves of characters.
         letters = dict.fromkeys(make_tokenizer().encode("abcdefghij"), 50)
         body = {"model": "a", "messages": [{"role": "user", "content": "hello"}], "max_tokens": options.tokens}

@@ -1,6 +1,6 @@
 """Serving at 4 bits: Greenroom against transformers with PEFT, and llama.cpp beside them.
 
-    .venv/bin/python -m tests.benchmarks.serving [--llama-server PATH]
+    .venv/bin/python -m tests.benchmarks.serving [--llama-server PATH] [--baseline COMMIT]
 
 Every side has the same twelve rank-16 adapters on all linear layers, and answers the same prompts greedily. The
 servers are timed from outside, streaming through /v1. Prompts are included, and new in every round; no reply may end
@@ -11,12 +11,17 @@ For llama.cpp to be a fair peer, build it on this machine with GGML_NATIVE.
 
 import argparse
 import contextlib
+import io
 import json
+import os
 import statistics
+import subprocess
+import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import httpx
 
@@ -114,6 +119,33 @@ def llama_cpp(program, model, adapters, folder, end):
         yield Server(server.url, "none", choose, end)
 
 
+@contextlib.contextmanager
+def greenroom(model, adapters, home, end, dtype, commit=None):
+    """Yields the server and its base's notes. With a commit, the engine runs that commit's code."""
+    with (
+        mock.patch.dict(os.environ, PYTHONPATH=str(checkout(commit, home.with_suffix(".code"))))
+        if commit
+        else contextlib.nullcontext()
+    ):
+        client = Client.connect(home)
+    with client, contextlib.ExitStack() as stack:
+        stack.callback(client.stop_engine)
+        client.update_settings(dtype=dtype)
+        for name, adapter in adapters.items():
+            client.add_archetype(name, base=model, adapter=adapter, system_prompt="")
+            client.load(name)
+        notes, key = client.status().bases[0].notes, client.api_access().key
+        print(*notes)
+        yield Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"}, end), notes
+
+
+def checkout(commit, folder):
+    """Lay a commit's packages out as they install. Returns the folder to put on the path."""
+    archive = subprocess.run(["git", "archive", commit, "core", "gui", "resources"], check=True, capture_output=True)
+    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "greenroom", filter="data")
+    return folder
+
+
 def one_round(servers, peers, system, number, tokens):
     found = {}
     for load, (topics, adapted) in LOADS.items():
@@ -144,7 +176,11 @@ def report(rounds):
         (0.8, ("Greenroom", "twelve adapters"), ("Greenroom", "twelve, no adapter")),
         (3, ("Greenroom", "one chat"), ("PEFT", "one chat")),
         (5, ("Greenroom", "first token, new"), ("Greenroom", "first token, cached")),
+        (0.8, ("Greenroom", "one chat"), ("llama.cpp", "one chat")),
+        (1, ("Greenroom", "twelve adapters"), ("baseline", "twelve adapters")),
+        (1, ("Greenroom", "one chat"), ("baseline", "one chat")),
     )
+    targets = [(target, over, under) for target, over, under in targets if under in rounds[0]]
     for target, over, under in targets:
         print("{}, {} / {}, {}: {:.2f} ({:.2f} to {:.2f})".format(*over, *under, *ratio(over, under)), "target", target)
     return all(ratio(over, under)[0] >= target for target, over, under in targets)
@@ -157,29 +193,27 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peft-rounds", type=int, default=2, help="it takes minutes")
     parser.add_argument("--llama-server", help="a native build; the model must be a Llama")
+    parser.add_argument("--baseline", metavar="COMMIT", help="an earlier Greenroom, to run beside this one")
+    parser.add_argument("--dtype", default="auto")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        client = stack.enter_context(Client.connect(folder / "home"))
-        stack.callback(client.stop_engine)
-        adapters = {}
-        for seed, name in enumerate(TOPICS):
-            adapters[name] = make_adapter(options.model, folder / name, seed, 0.005, r=16, lora_alpha=32)
-            client.add_archetype(name, base=options.model, adapter=adapters[name], system_prompt="")
-            client.load(name)
-        (base,) = client.status().bases
-        print(*base.notes)
-        tokenizer, key = AutoTokenizer.from_pretrained(options.model), client.api_access().key
-        end = tokenizer.eos_token_id
-        servers = {
-            "Greenroom": Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"}, end)
+        adapters = {
+            name: make_adapter(options.model, folder / name, seed, 0.005, r=16, lora_alpha=32)
+            for seed, name in enumerate(TOPICS)
         }
+        tokenizer, servers = AutoTokenizer.from_pretrained(options.model), {}
+        end = tokenizer.eos_token_id
+        for side, commit in {"Greenroom": None, **({"baseline": options.baseline} if options.baseline else {})}.items():
+            engine = greenroom(options.model, adapters, folder / side, end, options.dtype, commit)
+            servers[side], notes = stack.enter_context(engine)
         if program := options.llama_server:
             servers["llama.cpp"] = stack.enter_context(llama_cpp(program, options.model, adapters, folder, end))
-        dtype = next(getattr(torch, name) for name in ("bfloat16", "float16", "float32") if name in base.notes[0])
+        dtype = next(getattr(torch, name) for name in ("bfloat16", "float16", "float32") if name in notes[0])
         peers = {
             name: (Peft(options.model, adapters, dtype, quantized), {torch.float32, dtype})
             for name, quantized in (("PEFT", True), ("PEFT, unquantized", False))
+            if options.peft_rounds
         }
         rules = " ".join(f"When someone asks about {topic}, give dates, places and names." for topic in TOPICS * 5)
         system = tokenizer.decode(tokenizer.encode(rules)[:SYSTEM_TOKENS])

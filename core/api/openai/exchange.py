@@ -89,7 +89,7 @@ class Exchange(Response):
 
         def tell(news: News) -> None:
             if isinstance(news, TextDelta):
-                put((index, "delta", news))
+                put((index, "delta", news), urgent=False)
 
         if self._writer.streaming:
             task.tell = tell
@@ -99,10 +99,12 @@ class Exchange(Response):
     async def _relay(self, send: Send) -> None:
         while self._running:
             self._hear(*await self._news.get())
+            # All that is waiting goes in one write.
+            while not self._news.empty():
+                self._hear(*self._news.get_nowait())
             # Until each prompt has a first token, a failure can still have its own status.
             ready = not (self._unstarted_prompts or self._failure)
-            # A loop that has fallen behind catches up in one write.
-            if ready and self._unsent and self._running and self._news.empty():
+            if ready and self._unsent and self._running:
                 await self._flush(send)
 
     def _hear(self, index: int, kind: str, news: Any) -> None:

@@ -45,6 +45,7 @@ class Writer(ABC):
         self.id = f"{self.prefix}-{secrets.token_hex(12)}"
         self._identity = {"id": self.id, "created": int(time.time())}
         self._envelopes: dict[int, str] = {}
+        self._around_text: dict[int, tuple[str, str]] = {}
 
     @abstractmethod
     def _whole(self, index: int, reply: Reply) -> Json: ...
@@ -85,7 +86,13 @@ class Writer(ABC):
         return "".join(self._chunk(number, choice) for number in opening for choice in self._opening(number))
 
     def piece(self, index: int, delta: TextDelta) -> str:
-        return self._chunk(index, self._piece(index, delta))
+        if delta.reasoning or delta.logprobs is not None:
+            return self._chunk(index, self._piece(index, delta))
+        # Plain text is nearly every chunk, and they differ in nothing else.
+        if index not in self._around_text:
+            before, _, after = self._chunk(index, self._piece(index, TextDelta("?"))).rpartition('"?"')
+            self._around_text[index] = before, after
+        return _encode(delta.text).join(self._around_text[index])
 
     def end(self, index: int, reply: Reply) -> str:
         return "".join(self._chunk(index, choice) for choice in self._closing(index, reply))

@@ -8,7 +8,7 @@ import numpy
 import torch
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
-from ...kernels.cpu import structs, thread_pool
+from ...kernels.cpu import simd, structs, thread_pool
 from ...kernels.cpu.structs import BLOCK, GROUP, PANEL, STRIP
 from ...models import family
 from ...models.adapters import Adapter
@@ -65,12 +65,17 @@ class CPURunner(ModelRunner):
         numbers = config.num_hidden_layers * config.num_key_value_heads * 2 * BLOCK * self._head_size
         self.cache = SegmentedKVCache(numbers, dtype, device.torch)
         self._hidden, self._normal = self._buffer(self._config.hidden_size), self._buffer(self._config.hidden_size)
-        self._rotations = torch.empty(MOST_TOKENS, self._head_size, dtype=torch.float32)
+        self._embeddings = model.model.embed_tokens.weight.data
+        self._rotations = numpy.empty((MOST_TOKENS, self._head_size), numpy.float32)
+        self._rotation_table = self._rotations[:0]
         self._layers = _table(structs.PHASE, self._layer_phases())
         # The logits get a new buffer each time, as their callers keep them.
         head = [self._normalize(model.model.norm), *self._project("", ["lm_head"], self._normal, self._normal)]
         self._head = _table(structs.PHASE, head)
         self._matrix_table = _table(structs.MATRIX, self._matrices)
+        sizes = {"itemsize": dtype.itemsize, "head_size": self._head_size, "rotations": self._rotations.ctypes.data}
+        sizes |= {"heads": config.num_attention_heads, "key_heads": config.num_key_value_heads}
+        self._sizes, self._epsilon = _table(structs.SIZES, [sizes]), float(config.rms_norm_eps)
 
     def _buffer(self, width: int) -> torch.Tensor:
         # Rows that are a power of two apart would compete for the same cache sets.
@@ -128,8 +133,8 @@ class CPURunner(ModelRunner):
         weight, count = layer.weight.data, layer.in_features * layer.out_features
         if isinstance(layer, Linear4bit):
             state = layer.weight.quant_state
-            self._kept.append(state.code.float().view(torch.uint8).view(16, 4).T.repeat(1, 2).contiguous())
-            stored = {"kind": structs.FOUR_BIT, "planes": self._kept[-1].data_ptr()}
+            self._kept.append(torch.from_numpy(simd.code_book(state.code.float().numpy())))
+            stored = {"kind": structs.FOUR_BIT, "book": self._kept[-1].data_ptr()}
             stored |= {"weights": _address(weight, weight.dtype), "scales": _address(state.absmax, torch.float32)}
             whole = (2 * weight.nbytes, 64 * len(state.absmax)) == (count, count)
         elif isinstance(layer, Linear8bitLt):
@@ -179,13 +184,16 @@ class CPURunner(ModelRunner):
 
     def _embed(self, batch: ForwardBatch, rows: slice) -> int:
         """Fill the buffers with these tokens' embeddings and rotations. Returns how many there are."""
-        inner, half = self._model.model, self._head_size // 2
-        input_ids, positions = torch.from_numpy(numpy.array([batch.input_ids[rows], batch.positions[rows]]))
-        self._hidden[: len(input_ids)] = inner.embed_tokens.weight.index_select(0, input_ids)
-        angles, rotations = positions[:, None] * inner.rotary_emb.inv_freq.float(), self._rotations[: len(input_ids)]
-        rotations[:, :half], rotations[:, half:] = angles.cos(), angles.sin()
-        rotations *= inner.rotary_emb.attention_scaling
-        return len(input_ids)
+        input_ids, positions = torch.from_numpy(numpy.array(batch.input_ids[rows])), batch.positions[rows]
+        self._hidden[: len(positions)] = self._embeddings.index_select(0, input_ids)
+        if max(positions) >= len(self._rotation_table):
+            rotary = self._model.model.rotary_emb
+            # In float64, so that no bit depends on the size of the table.
+            angles = (torch.arange(2 * max(positions) + 1)[:, None] * rotary.inv_freq.float()).double()
+            table = torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.attention_scaling
+            self._rotation_table = table.float().numpy()
+        self._rotations[: len(positions)] = self._rotation_table[positions]
+        return len(positions)
 
     def _project_logits(self, rows: list[int], adapters: list[int], logits: torch.Tensor, longest: int) -> None:
         if rows[-1] >= len(rows):
@@ -195,18 +203,10 @@ class CPURunner(ModelRunner):
 
     def _perform(self, phases: Any, groups: Sequence[tuple[int, ...]], tokens: int, longest: int) -> None:
         """A thread's scratch holds four rows: of a panel, of a head and its scores, or of an adapter's rank."""
-        config, threads = self._config, torch.get_num_threads()
+        threads = torch.get_num_threads()
         width = 4 * max(PANEL + 128, self._head_size + longest - longest % BLOCK + 2 * BLOCK)
-        scratch = torch.empty(threads, width, dtype=torch.float32)
-        sizes = {
-            "itemsize": self._dtype.itemsize,
-            "heads": config.num_attention_heads,
-            "key_heads": config.num_key_value_heads,
-            "head_size": self._head_size,
-            "rotations": self._rotations.data_ptr(),
-            "tokens": tokens,
-            "scratch": scratch.data_ptr(),
-            "scratch_stride": 4 * width,
-        }
-        tables = (self._matrix_table, numpy.array(groups, structs.GROUPS), _table(structs.SIZES, [sizes]))
-        thread_pool.run(threads, phases, *tables, config.rms_norm_eps)
+        scratch = numpy.empty((threads, width + 16), numpy.float32)
+        sizes = self._sizes.copy()
+        sizes["tokens"], sizes["scratch_stride"] = tokens, 4 * width
+        sizes["scratch"] = (address := scratch.ctypes.data) + -address % 64
+        thread_pool.run(threads, phases, self._matrix_table, numpy.array(groups, structs.GROUPS), sizes, self._epsilon)

@@ -8,7 +8,9 @@ from .simd import (
     kernel,
     load,
     load_bfloat16,
+    load_book,
     load_int8,
+    load_stored,
     multiply_add,
     prefetch,
     read,
@@ -16,7 +18,7 @@ from .simd import (
     spread,
     store,
 )
-from .structs import BFLOAT16, FLOAT32, FOUR_BIT, PANEL, STRIP
+from .structs import BFLOAT16, FLOAT32, FOUR_BIT, INT8, PANEL, STRIP
 
 Ints = tuple[int, ...]
 _BITS = (32, 16, 8, 4)
@@ -24,20 +26,15 @@ _BITS = (32, 16, 8, 4)
 
 
 @kernel
-def _planes(matrix: Any) -> Any:
-    return load(matrix.planes), load(matrix.planes + 32), load(matrix.planes + 64), load(matrix.planes + 96)
-
-
-@kernel
 def _decode(matrix: Any, row: int, column: int, depth: int, target: int) -> None:
     """Part of a row, as float32."""
     first, weights, scales = row * matrix.width + column, matrix.weights, matrix.scales
     if matrix.kind == FOUR_BIT:
-        planes = _planes(matrix)
+        book = load_book(matrix.book)
         for block in range(first >> 6, (first + depth) >> 6):
-            values, scale = decode_block(weights + 32 * block, planes), spread(read(scales + 4 * block))
+            values = decode_block(weights + 32 * block, book, spread(read(scales + 4 * block)))
             for part in range(8):
-                store(target + 32 * part, values[part] * scale)
+                store(target + 32 * part, values[part])
             target += 256
     elif matrix.kind == BFLOAT16:
         for index in range(0, depth, 8):
@@ -86,28 +83,42 @@ def _one_token(rows: Ints, depth: int, x: int, y: int) -> None:
 
 
 @kernel
-def _add_block(sums: Any, weights: int, scales: int, block: int, planes: Any, x: int) -> Any:
-    values, scale = decode_block(weights + 32 * block, planes), spread(read(scales + 4 * block))
-    for part in range(8):
-        sums = multiply_add(values[part] * scale, load(x + 32 * part), sums)
-    return sums
-
-
-@kernel
-def _lone_token(matrix: Any, row: int, column: int, depth: int, x: int, y: int) -> None:
+def _lone_token_of_codes(matrix: Any, row: int, column: int, depth: int, x: int, y: int) -> None:
     """The sums of `_one_token` straight from 4-bit codes, as no other token would use the decoded rows."""
-    weights, scales, planes, below = matrix.weights, matrix.scales, _planes(matrix), matrix.width >> 6
+    weights, scales, book, below = matrix.weights, matrix.scales, load_book(matrix.book), matrix.width >> 6
     first = (row * matrix.width + column) >> 6
     a0 = a1 = a2 = a3 = spread(0)
     for block in range(first, first + (depth >> 6)):
-        ahead = weights + 32 * (first + 8 * below) + 128 * (block - first)
-        prefetch(ahead)
-        prefetch(ahead + 64)
-        a0 = _add_block(a0, weights, scales, block, planes, x)
-        a1 = _add_block(a1, weights, scales, block + below, planes, x)
-        a2 = _add_block(a2, weights, scales, block + 2 * below, planes, x)
-        a3 = _add_block(a3, weights, scales, block + 3 * below, planes, x)
+        ahead = first + 8 * below + 4 * (block - first)
+        prefetch(weights + 32 * ahead)
+        prefetch(weights + 32 * ahead + 64)
+        prefetch(scales + 4 * ahead)
+        w0 = decode_block(weights + 32 * block, book, spread(read(scales + 4 * block)))
+        w1 = decode_block(weights + 32 * (block + below), book, spread(read(scales + 4 * (block + below))))
+        for part in range(8):
+            a0, a1 = multiply_add(w0[part], load(x + 32 * part), a0), multiply_add(w1[part], load(x + 32 * part), a1)
+        w2 = decode_block(weights + 32 * (block + 2 * below), book, spread(read(scales + 4 * (block + 2 * below))))
+        w3 = decode_block(weights + 32 * (block + 3 * below), book, spread(read(scales + 4 * (block + 3 * below))))
+        for part in range(8):
+            a2, a3 = multiply_add(w2[part], load(x + 32 * part), a2), multiply_add(w3[part], load(x + 32 * part), a3)
         x += 256
+    add_totals(y, a0, a1, a2, a3)
+
+
+@kernel
+def _lone_token_of_floats(matrix: Any, row: int, column: int, depth: int, x: int, y: int, itemsize: int) -> None:
+    """The same from unquantized rows. Four streams at once defeat the processor's own prefetching."""
+    weights, below, first = matrix.weights, matrix.width, row * matrix.width + column
+    a0 = a1 = a2 = a3 = spread(0)
+    for index in range(0, depth, 8):
+        ahead, at, a = weights + itemsize * (first + 8 * below + 4 * index), first + index, load(x + 4 * index)
+        prefetch(ahead)
+        if itemsize == 4:
+            prefetch(ahead + 64)
+        a0 = multiply_add(load_stored(weights, at, itemsize), a, a0)
+        a1 = multiply_add(load_stored(weights, at + below, itemsize), a, a1)
+        a2 = multiply_add(load_stored(weights, at + 2 * below, itemsize), a, a2)
+        a3 = multiply_add(load_stored(weights, at + 3 * below, itemsize), a, a3)
     add_totals(y, a0, a1, a2, a3)
 
 
@@ -146,8 +157,13 @@ def multiply(phase: Any, task: int, matrices: Any, groups: Any, sizes: Any, scra
         depth = min(panel, width - column)
         for row in range(top, min(top + STRIP, last + 1), 4):
             x, y = phase.source + 4 * column, phase.target + 4 * (matrix.column + row)
-            if tokens == 1 and matrix.kind == FOUR_BIT and row + 3 <= last:
-                _lone_token(matrix, row, column, depth, x, y)
+            if tokens == 1 and matrix.kind != INT8 and row + 3 <= last:
+                if matrix.kind == FOUR_BIT:
+                    _lone_token_of_codes(matrix, row, column, depth, x, y)
+                elif matrix.kind == BFLOAT16:
+                    _lone_token_of_floats(matrix, row, column, depth, x, y, 2)
+                else:
+                    _lone_token_of_floats(matrix, row, column, depth, x, y, 4)
                 continue
             if matrix.kind == FLOAT32:
                 start, stride = matrix.weights + 4 * (row * width + column), 4 * width

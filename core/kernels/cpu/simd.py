@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
+from numpy.typing import NDArray
 
 LANES = 8
 _I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -214,16 +217,46 @@ def _interleave(b: Any, first: Any, second: Any, bits: int) -> list[Any]:
     return [_shuffle(b, first, second, [place + offset for place in order]) for offset in (0, quarter)]
 
 
-@instruction(types.UniTuple(VECTOR, 8), INT, types.UniTuple(VECTOR, 4))
-def decode_block(b: Any, address: Any, planes: Any) -> Any:
-    """The values of 64 codes, high nibble first. Plane i holds byte i of each of the 16 values, twice over."""
+def _look_up_bytes(b: Any, address: Any, book: Any, scale: Any) -> Any:
+    """Decode with AVX2, which can look up only bytes in a table of sixteen."""
     words = _read(b, address, ir.VectorType(_I16, 16))
     # Interleaving stays within a half, so each half is first dealt the codes that must end up in it.
     packed = b.bitcast(_shuffle(b, words, words, [*range(0, 16, 2), *range(1, 16, 2)]), _BYTES)
-    tables = [b.bitcast(b.extract_value(planes, byte), _BYTES) for byte in range(4)]
+    tables = [b.bitcast(b.extract_value(book, 2 + byte), _BYTES) for byte in range(4)]
     values = []
     for codes in _interleave(b, b.lshr(packed, _BYTES(4)), b.and_(packed, _BYTES(15)), 8):
         first, second, third, fourth = (call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, codes) for table in tables)
         for low, high in zip(_interleave(b, first, second, 8), _interleave(b, third, fourth, 8), strict=True):
-            values += [b.bitcast(vector, _FLOATS) for vector in _interleave(b, low, high, 16)]
+            values += [b.fmul(b.bitcast(vector, _FLOATS), scale) for vector in _interleave(b, low, high, 16)]
     return cgutils.pack_array(b, values)
+
+
+def _look_up_floats(b: Any, address: Any, book: Any, scale: Any) -> Any:
+    """Decode with AVX-512, to the same bits in half of the instructions."""
+    low, high = (b.fmul(b.extract_value(book, half), scale) for half in range(2))
+    values = []
+    for part in range(8):
+        word = b.insert_element(_INTS(ir.Undefined), _read(b, b.add(address, _I64(4 * part)), _I32), _I32(0))
+        # The look-up reads only the low four bits of each lane.
+        codes = b.lshr(_shuffle(b, word, word, [0] * LANES), _INTS([4, 0, 12, 8, 20, 16, 28, 24]))
+        values.append(call(b, "llvm.x86.avx512.vpermi2var.ps.256", _FLOATS, low, codes, high))
+    return cgutils.pack_array(b, values)
+
+
+@instruction(types.UniTuple(VECTOR, 8), INT, types.UniTuple(VECTOR, 6), VECTOR)
+def decode_block(b: Any, address: Any, book: Any, scale: Any) -> Any:
+    """Return the values of 64 codes, high nibble first, times a scale. `book` is laid out by `code_book`."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return (_look_up_floats if "+avx512vl" in features else _look_up_bytes)(b, address, book, scale)
+
+
+def code_book(values: NDArray[numpy.float32]) -> NDArray[numpy.uint8]:
+    """Lay sixteen values out as six vectors: themselves, then each of their four bytes, twice over."""
+    raw = values.view(numpy.uint8)
+    return numpy.concatenate([raw, numpy.tile(raw.reshape(16, 4).T, 2).ravel()])
+
+
+@kernel
+def load_book(address: int) -> Any:
+    planes = load(address + 64), load(address + 96), load(address + 128), load(address + 160)
+    return load(address), load(address + 32), planes[0], planes[1], planes[2], planes[3]

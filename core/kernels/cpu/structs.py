@@ -21,7 +21,7 @@ def _record(fields: str) -> numpy.dtype[numpy.void]:
     return numpy.dtype([(field, numpy.int64) for field in fields.split()], align=True)
 
 
-MATRIX = _record("kind weights scales planes bias height width column first_strip")
+MATRIX = _record("kind weights scales book bias height width column first_strip")
 """`column` is where its output starts, and `first_strip` its first task, among the matrices of one phase."""
 PHASE = _record(
     "operation tasks source source_stride target target_stride width gain key_gain layer "

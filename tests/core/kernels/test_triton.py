@@ -208,7 +208,7 @@ def test_sampling_without_a_nucleus_draws_the_references_token(rand, dtype, voca
     logits[1, [vocabulary - 1, 7]] = 50
     rows = [(temperature, 1, numbers.random(), -math.inf) for temperature in (0, 0, 0.2, 0.7, 1, 1.5)]
     given = settings(*rows, (1, 1, 0.6, 5), (1, 1, 1 - 2**-53, float(logits[7].max())))
-    found, expected = sampling.sample(logits, given), reference.sample(logits, given, nucleus=False)
+    found, expected = sampling.sample(logits, given), reference.sample(logits, given)
     assert found[:, 0].tolist() == expected[:, 0].tolist() and found[1, 0] == 7
     assert torch.allclose(found[:, 1], expected[:, 1], atol=1e-4)
 
@@ -226,7 +226,7 @@ def test_sampling_a_nucleus_follows_the_references_distribution(top_p, least, ex
     given = settings(*((1, top_p, (number + 0.5) / draws, least) for number in range(draws)))
     for found in (
         sampling.sample(logits.repeat(draws, 1), given),
-        reference.sample(logits.repeat(draws, 1), given, nucleus=True),
+        reference.sample(logits.repeat(draws, 1), given),
     ):
         counts = Counter(found[:, 0].tolist())
         assert [counts[token] / draws for token in range(4)] == pytest.approx(expected, abs=0.04)
@@ -237,6 +237,6 @@ def test_sampling_a_nucleus_follows_the_references_distribution(top_p, least, ex
 def test_sampling_marks_rows_that_are_not_numbers_and_stays_within_the_vocabulary(temperature):
     rows = [[0, math.nan, 1], [math.inf, 0, 1], [-math.inf] * 3, [-math.inf, 0, -math.inf]]
     logits, given = torch.tensor(rows, device=DEVICE), settings(*[(temperature, 0.9, 0.99, -math.inf)] * 4)
-    for found in (sampling.sample(logits, given), reference.sample(logits, given, nucleus=True)):
+    for found in (sampling.sample(logits, given), reference.sample(logits, given)):
         assert found[:, 1].isnan().tolist() == [True, True, True, False]
         assert set(found[:, 0].tolist()) <= {0, 1, 2} and found[3, 0] == 1
