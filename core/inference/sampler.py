@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -85,11 +86,11 @@ class Sampler:
             settings[:, 3].index_copy_(0, limited, ranked.gather(1, counts[:, None] - 1)[:, 0].double())
         if self._kernel:
             return self._kernel(logits, settings)
-        used = {"any_greedy": _GREEDY in rows, "top_k": bool(top_k), "top_p": any(row[1] < 1 for row in rows)}
+        top_p = any(row[1] < 1 for row in rows)
+        sample = partial(reference.sample, any_greedy=_GREEDY in rows, top_k=bool(top_k), top_p=top_p)
         if len(rows) <= _ROWS_AT_ONCE:
-            return reference.sample(logits, settings, **used)
-        parts = zip(logits.split(_ROWS_AT_ONCE), settings.split(_ROWS_AT_ONCE), strict=True)
-        return torch.cat([reference.sample(*part, **used) for part in parts])
+            return sample(logits, settings)
+        return torch.cat(list(map(sample, logits.split(_ROWS_AT_ONCE), settings.split(_ROWS_AT_ONCE))))
 
     def _with_logprobs(self, result: torch.Tensor, logits: torch.Tensor, rows: list[int], count: int) -> torch.Tensor:
         wanted = self._device.upload(np.array(rows))

@@ -142,7 +142,8 @@ def greenroom(model, adapters, home, end, dtype, commit=None):
 def checkout(commit, folder):
     """Lay a commit's packages out as they install. Returns the folder to put on the path."""
     archive = subprocess.run(["git", "archive", commit, "core", "gui", "resources"], check=True, capture_output=True)
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "greenroom", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder / "greenroom", filter="data")
     return folder
 
 

@@ -34,6 +34,13 @@ def _address(tensor: torch.Tensor | None, dtype: torch.dtype) -> int:
     return tensor.data_ptr()
 
 
+def _as_bfloat16(weight: torch.Tensor) -> torch.Tensor | None:
+    """Return a copy of float32 weights in half of the bytes, if that loses no bit, as for a bfloat16 checkpoint."""
+    if weight.dtype != torch.float32 or weight.view(torch.int16)[:, ::2].any():
+        return None
+    return weight.bfloat16()
+
+
 def _table(kind: numpy.dtype[numpy.void], rows: Sequence[dict[str, int]]) -> Any:
     return numpy.array([tuple(row.get(field, 0) for field in kind.names or ()) for row in rows], kind)
 
@@ -65,6 +72,9 @@ class CPURunner(ModelRunner):
         numbers = config.num_hidden_layers * config.num_key_value_heads * 2 * BLOCK * self._head_size
         self.cache = SegmentedKVCache(numbers, dtype, device.torch)
         self._hidden, self._normal = self._buffer(self._config.hidden_size), self._buffer(self._config.hidden_size)
+        self._reordered = self._buffer(
+            max(config.hidden_size, config.intermediate_size, config.num_attention_heads * self._head_size)
+        )
         self._embeddings = model.model.embed_tokens.weight.data
         self._rotations = numpy.empty((MOST_TOKENS, self._head_size), numpy.float32)
         self._rotation_table = self._rotations[:0]
@@ -124,6 +134,8 @@ class CPURunner(ModelRunner):
         near, far = _AHEAD.get(tuple(names), (0, 0))
         ahead = {"ahead_first": first + near, "ahead_last": first + far}
         shared = {"first": first, "last": len(self._matrices), **_ends(source, target)}
+        if any(matrix["kind"] == structs.FOUR_BIT for matrix in self._matrices[first:]):
+            shared["reordered"] = self._reordered.data_ptr()
         return [
             {"operation": structs.ADAPT, "tasks": len(names), "clears": target is not self._hidden, **shared},
             {"operation": structs.MULTIPLY, "tasks": strips, **shared, **ahead},
@@ -142,8 +154,11 @@ class CPURunner(ModelRunner):
             stored["scales"] = _address(layer.state.SCB, torch.float32)
             whole = (layer.state.CB.numel(), len(layer.state.SCB)) == (count, layer.out_features)
         else:
-            kind = structs.FLOAT32 if self._dtype == torch.float32 else structs.BFLOAT16
-            stored, whole = {"kind": kind, "weights": _address(weight, self._dtype)}, weight.numel() == count
+            if layer is self._model.lm_head and (halved := _as_bfloat16(weight)) is not None:
+                self._kept.append(weight := halved)
+                self.reserved_bytes = halved.nbytes
+            kind = {torch.float32: structs.FLOAT32, torch.bfloat16: structs.BFLOAT16}[weight.dtype]
+            stored, whole = {"kind": kind, "weights": _address(weight, weight.dtype)}, weight.numel() == count
         if not whole:
             raise ValueError("a layer's weights are not of the size that it declares")
         return stored
@@ -207,6 +222,6 @@ class CPURunner(ModelRunner):
         width = 4 * max(PANEL + 128, self._head_size + longest - longest % BLOCK + 2 * BLOCK)
         scratch = numpy.empty((threads, width + 16), numpy.float32)
         sizes = self._sizes.copy()
-        sizes["tokens"], sizes["scratch_stride"] = tokens, 4 * width
+        sizes["tokens"], sizes["threads"], sizes["scratch_stride"] = tokens, threads, 4 * width
         sizes["scratch"] = (address := scratch.ctypes.data) + -address % 64
         thread_pool.run(threads, phases, self._matrix_table, numpy.array(groups, structs.GROUPS), sizes, self._epsilon)

@@ -15,6 +15,7 @@ from .simd import (
     prefetch,
     read,
     read_int,
+    reorder_block,
     spread,
     store,
 )
@@ -27,7 +28,7 @@ _BITS = (32, 16, 8, 4)
 
 @kernel
 def _decode(matrix: Any, row: int, column: int, depth: int, target: int) -> None:
-    """Part of a row, as float32."""
+    """Write part of a row as float32. 4-bit values are in the order of `reorder_block`."""
     first, weights, scales = row * matrix.width + column, matrix.weights, matrix.scales
     if matrix.kind == FOUR_BIT:
         book = load_book(matrix.book)
@@ -86,22 +87,17 @@ def _one_token(rows: Ints, depth: int, x: int, y: int) -> None:
 def _lone_token_of_codes(matrix: Any, row: int, column: int, depth: int, x: int, y: int) -> None:
     """The sums of `_one_token` straight from 4-bit codes, as no other token would use the decoded rows."""
     weights, scales, book, below = matrix.weights, matrix.scales, load_book(matrix.book), matrix.width >> 6
-    first = (row * matrix.width + column) >> 6
+    first, ahead = (row * matrix.width + column) >> 6, (row + 8) * below + (column >> 4)
     a0 = a1 = a2 = a3 = spread(0)
-    for block in range(first, first + (depth >> 6)):
-        ahead = first + 8 * below + 4 * (block - first)
-        prefetch(weights + 32 * ahead)
-        prefetch(weights + 32 * ahead + 64)
-        prefetch(scales + 4 * ahead)
-        w0 = decode_block(weights + 32 * block, book, spread(read(scales + 4 * block)))
-        w1 = decode_block(weights + 32 * (block + below), book, spread(read(scales + 4 * (block + below))))
+    # The rows take turns in one short loop, which fits the registers.
+    for step in range(depth >> 4):
+        block, at = first + (step >> 2) + (step & 3) * below, x + 256 * (step >> 2)
+        prefetch(weights + 32 * (ahead + step))
+        prefetch(scales + 4 * (ahead + step))
+        values = decode_block(weights + 32 * block, book, spread(read(scales + 4 * block)))
         for part in range(8):
-            a0, a1 = multiply_add(w0[part], load(x + 32 * part), a0), multiply_add(w1[part], load(x + 32 * part), a1)
-        w2 = decode_block(weights + 32 * (block + 2 * below), book, spread(read(scales + 4 * (block + 2 * below))))
-        w3 = decode_block(weights + 32 * (block + 3 * below), book, spread(read(scales + 4 * (block + 3 * below))))
-        for part in range(8):
-            a2, a3 = multiply_add(w2[part], load(x + 32 * part), a2), multiply_add(w3[part], load(x + 32 * part), a3)
-        x += 256
+            a0 = multiply_add(values[part], load(at + 32 * part), a0)
+        a0, a1, a2, a3 = a1, a2, a3, a0
     add_totals(y, a0, a1, a2, a3)
 
 
@@ -109,9 +105,10 @@ def _lone_token_of_codes(matrix: Any, row: int, column: int, depth: int, x: int,
 def _lone_token_of_floats(matrix: Any, row: int, column: int, depth: int, x: int, y: int, itemsize: int) -> None:
     """The same from unquantized rows. Four streams at once defeat the processor's own prefetching."""
     weights, below, first = matrix.weights, matrix.width, row * matrix.width + column
+    start = (row + 8) * below + 4 * column
     a0 = a1 = a2 = a3 = spread(0)
     for index in range(0, depth, 8):
-        ahead, at, a = weights + itemsize * (first + 8 * below + 4 * index), first + index, load(x + 4 * index)
+        ahead, at, a = weights + itemsize * (start + 4 * index), first + index, load(x + 4 * index)
         prefetch(ahead)
         if itemsize == 4:
             prefetch(ahead + 64)
@@ -143,6 +140,32 @@ def _adapter_ahead(phase: Any, matrices: Any, groups: Any, itemsize: int, turn: 
 
 
 @kernel
+def reorder(phase: Any, group: Any, width: int) -> None:
+    """Copy a group's inputs into the order in which 4-bit weights are decoded."""
+    for row in range(group.row, group.row + group.count):
+        for offset in range(row * phase.source_stride, row * phase.source_stride + 4 * width, 256):
+            reorder_block(phase.source + offset, phase.reordered + offset)
+
+
+@kernel
+def _lone_token(phase: Any, matrix: Any, top: int, panel: int, adapter: Ints) -> None:
+    """A whole strip times one token. `adapter` is an address to fetch from meanwhile, and the bytes to fetch."""
+    width, size = matrix.width, adapter[1] // (STRIP // 4)
+    for row in range(top, top + STRIP, 4):
+        y, ahead = phase.target + 4 * (matrix.column + row), adapter[0] + (row - top) // 4 * size
+        for offset in range(0, size, 64):
+            prefetch(ahead + offset)
+        for column in range(0, width, panel):
+            depth = min(panel, width - column)
+            if matrix.kind == FOUR_BIT:
+                _lone_token_of_codes(matrix, row, column, depth, phase.reordered + 4 * column, y)
+            elif matrix.kind == BFLOAT16:
+                _lone_token_of_floats(matrix, row, column, depth, phase.source + 4 * column, y, 2)
+            else:
+                _lone_token_of_floats(matrix, row, column, depth, phase.source + 4 * column, y, 4)
+
+
+@kernel
 def multiply(phase: Any, task: int, matrices: Any, groups: Any, sizes: Any, scratch: int) -> None:
     """Add a strip of a matrix, times every token, to the target. Targets are padded to whole vectors."""
     number = phase.last - 1
@@ -152,19 +175,16 @@ def multiply(phase: Any, task: int, matrices: Any, groups: Any, sizes: Any, scra
     width, last, top = matrix.width, matrix.height - 1, (task - matrix.first_strip) * STRIP
     panels = (width + PANEL - 1) // PANEL
     panel, turn = (width // panels + 63) & ~63, task * panels * (STRIP // 4)
-    row_bytes = width * _BITS[matrix.kind] // 8
+    if tokens == 1 and matrix.kind != INT8 and top + STRIP <= matrix.height:
+        _lone_token(
+            phase, matrix, top, panel, _adapter_ahead(phase, matrices, groups, sizes.itemsize, task, phase.tasks)
+        )
+        return
+    row_bytes, source = width * _BITS[matrix.kind] // 8, phase.reordered if matrix.kind == FOUR_BIT else phase.source
     for column in range(0, width, panel):
         depth = min(panel, width - column)
         for row in range(top, min(top + STRIP, last + 1), 4):
-            x, y = phase.source + 4 * column, phase.target + 4 * (matrix.column + row)
-            if tokens == 1 and matrix.kind != INT8 and row + 3 <= last:
-                if matrix.kind == FOUR_BIT:
-                    _lone_token_of_codes(matrix, row, column, depth, x, y)
-                elif matrix.kind == BFLOAT16:
-                    _lone_token_of_floats(matrix, row, column, depth, x, y, 2)
-                else:
-                    _lone_token_of_floats(matrix, row, column, depth, x, y, 4)
-                continue
+            x, y = source + 4 * column, phase.target + 4 * (matrix.column + row)
             if matrix.kind == FLOAT32:
                 start, stride = matrix.weights + 4 * (row * width + column), 4 * width
             else:

@@ -1,5 +1,6 @@
 """Vectors of eight float32, and the few instructions on them that Numba does not offer. For x86 with AVX2."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -207,6 +208,12 @@ def exp(b: Any, x: Any) -> Any:
 
 # 4-bit codes
 
+_DECODED_ORDER = [
+    2 * (16 * half + 4 * word + byte) + nibble
+    for nibble, word, half, byte in itertools.product(range(2), range(4), range(2), range(4))
+]
+"""Which of a block's codes is in each lane. Bytes are widened within a vector's halves, high nibbles first."""
+
 
 def _interleave(b: Any, first: Any, second: Any, bits: int) -> list[Any]:
     """Within each 128-bit half, as the processor does it: the low quarters of both, then the high ones."""
@@ -219,12 +226,10 @@ def _interleave(b: Any, first: Any, second: Any, bits: int) -> list[Any]:
 
 def _look_up_bytes(b: Any, address: Any, book: Any, scale: Any) -> Any:
     """Decode with AVX2, which can look up only bytes in a table of sixteen."""
-    words = _read(b, address, ir.VectorType(_I16, 16))
-    # Interleaving stays within a half, so each half is first dealt the codes that must end up in it.
-    packed = b.bitcast(_shuffle(b, words, words, [*range(0, 16, 2), *range(1, 16, 2)]), _BYTES)
+    packed = _read(b, address, _BYTES)
     tables = [b.bitcast(b.extract_value(book, 2 + byte), _BYTES) for byte in range(4)]
     values = []
-    for codes in _interleave(b, b.lshr(packed, _BYTES(4)), b.and_(packed, _BYTES(15)), 8):
+    for codes in (b.lshr(packed, _BYTES(4)), b.and_(packed, _BYTES(15))):
         first, second, third, fourth = (call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, codes) for table in tables)
         for low, high in zip(_interleave(b, first, second, 8), _interleave(b, third, fourth, 8), strict=True):
             values += [b.fmul(b.bitcast(vector, _FLOATS), scale) for vector in _interleave(b, low, high, 16)]
@@ -234,20 +239,27 @@ def _look_up_bytes(b: Any, address: Any, book: Any, scale: Any) -> Any:
 def _look_up_floats(b: Any, address: Any, book: Any, scale: Any) -> Any:
     """Decode with AVX-512, to the same bits in half of the instructions."""
     low, high = (b.fmul(b.extract_value(book, half), scale) for half in range(2))
-    values = []
-    for part in range(8):
-        word = b.insert_element(_INTS(ir.Undefined), _read(b, b.add(address, _I64(4 * part)), _I32), _I32(0))
+    words, values = _read(b, address, _INTS), []
+    for shift, word in itertools.product((4, 0), range(4)):
         # The look-up reads only the low four bits of each lane.
-        codes = b.lshr(_shuffle(b, word, word, [0] * LANES), _INTS([4, 0, 12, 8, 20, 16, 28, 24]))
+        shifts = _INTS([shift + 8 * (lane % 4) for lane in range(LANES)])
+        codes = b.lshr(_shuffle(b, words, words, [word] * 4 + [word + 4] * 4), shifts)
         values.append(call(b, "llvm.x86.avx512.vpermi2var.ps.256", _FLOATS, low, codes, high))
     return cgutils.pack_array(b, values)
 
 
 @instruction(types.UniTuple(VECTOR, 8), INT, types.UniTuple(VECTOR, 6), VECTOR)
 def decode_block(b: Any, address: Any, book: Any, scale: Any) -> Any:
-    """Return the values of 64 codes, high nibble first, times a scale. `book` is laid out by `code_book`."""
+    """Return the values of 64 codes times a scale, in `_DECODED_ORDER`. `book` is laid out by `code_book`."""
     features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     return (_look_up_floats if "+avx512vl" in features else _look_up_bytes)(b, address, book, scale)
+
+
+@instruction(types.void, INT, INT)
+def reorder_block(b: Any, source: Any, target: Any) -> None:
+    """Copy 64 floats into the order of `decode_block`. Doing so once for an input spares sorting every weight."""
+    values = _read(b, source, ir.VectorType(_F32, len(_DECODED_ORDER)))
+    _write(b, target, _shuffle(b, values, values, _DECODED_ORDER))
 
 
 def code_book(values: NDArray[numpy.float32]) -> NDArray[numpy.uint8]:

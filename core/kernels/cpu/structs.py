@@ -24,11 +24,11 @@ def _record(fields: str) -> numpy.dtype[numpy.void]:
 MATRIX = _record("kind weights scales book bias height width column first_strip")
 """`column` is where its output starts, and `first_strip` its first task, among the matrices of one phase."""
 PHASE = _record(
-    "operation tasks source source_stride target target_stride width gain key_gain layer "
+    "operation tasks source reordered source_stride target target_stride width gain key_gain layer "
     "first last clears ahead_first ahead_last"
 )
 """`tasks` is for each group, except to MULTIPLY. Its matrices are those from `first` up to `last`; it fetches
 the adapters of those from `ahead_first` up to `ahead_last`."""
 GROUPS = _record("row count position blocks adapter")
 """Consecutive tokens of one request. `blocks` lists addresses; `adapter` lists (down, up, rank) for each matrix."""
-SIZES = _record("itemsize heads key_heads head_size rotations tokens scratch scratch_stride")
+SIZES = _record("itemsize heads key_heads head_size rotations tokens threads scratch scratch_stride")

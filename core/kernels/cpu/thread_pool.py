@@ -1,6 +1,6 @@
 """Threads that work through a list of phases together, without the GIL.
 
-They take tasks from one counter, so a thread that starts late or loses its core holds up only the task that it has.
+They take tasks from one counter, so a thread that starts late or loses its core holds up only the tasks that it has.
 """
 
 import ctypes
@@ -33,11 +33,9 @@ def _peek(b: Any, counter: Any) -> Any:
     return b.load_atomic(b.inttoptr(counter, _I64.as_pointer()), "acquire", 8, typ=_I64)
 
 
-@instruction(types.boolean, INT, INT)
-def _claim(b: Any, counter: Any, task: Any) -> Any:
-    return b.extract_value(
-        b.cmpxchg(b.inttoptr(counter, _I64.as_pointer()), task, b.add(task, _I64(1)), "acq_rel", "acquire"), 1
-    )
+@instruction(types.boolean, INT, INT, INT)
+def _claim(b: Any, counter: Any, first: Any, last: Any) -> Any:
+    return b.extract_value(b.cmpxchg(b.inttoptr(counter, _I64.as_pointer()), first, last, "acq_rel", "acquire"), 1)
 
 
 @instruction(types.void, INT, INT)
@@ -62,6 +60,8 @@ def _perform(phase: Any, task: int, matrices: Any, groups: Any, sizes: Any, epsi
         return
     group, part = groups[task // phase.tasks], task % phase.tasks
     if phase.operation == ADAPT:
+        if part == 0 and phase.reordered:
+            gemm.reorder(phase, group, matrices[phase.first].width)
         gemv.adapt(phase, matrices[phase.first + part], phase.first + part, group, sizes.itemsize, scratch)
     elif phase.operation == ATTEND:
         layers.attend(phase, sizes, group, part, scratch)
@@ -93,9 +93,12 @@ def _compiled() -> Callable[..., Any]:
             finished = spins = 0
             task = _peek(taken)
             while task < end:
-                if _claim(taken, task):
-                    _perform(phase, task - start, matrices, groups, sizes[0], epsilon, scratch)
-                    finished += 1
+                # Long runs keep a thread on the weights that it has prefetched, and short ones even out the end.
+                last = task + max(1, 2 * (end - task) // (3 * sizes[0].threads))
+                if _claim(taken, task, last):
+                    for own in range(task, last):
+                        _perform(phase, own - start, matrices, groups, sizes[0], epsilon, scratch)
+                    finished += last - task
                 task = _peek(taken)
             _add(done, finished)
             while _peek(done) < end:

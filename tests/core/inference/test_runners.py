@@ -84,6 +84,21 @@ def test_yarn_reaches_past_the_models_own_context(hand, float32, tmp_path, seen,
 
 
 @needs_kernels
+@pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float32])
+def test_a_float32_output_layer_is_halved_only_if_no_bit_is_lost(hand, float32, tmp_path, seen, saved_as):
+    base = make_base(tmp_path / "base", "llama")
+    tensors = {name: each.to(saved_as) for name, each in load_file(base / "model.safetensors").items()}
+    save_file(tensors, base / "model.safetensors")
+    hand.add("a", base, quantization="none")
+    (sequence,) = generate(hand, ["a"], [prompt(0, 20)])
+    with hand.busy("a") as (resident, _), torch.no_grad():
+        weights, copy = resident.stage.weights, tensors["lm_head.weight"].nbytes if saved_as == torch.bfloat16 else 0
+        expected = borrow(weights.model)(input_ids=torch.tensor([sequence.tokens[:-1]])).logits
+        assert resident.stage.holding.bytes == weights.bytes + copy
+    assert (torch.stack(seen[0][sequence]) - expected[0, 19:]).abs().max() < 1e-5
+
+
+@needs_kernels
 def test_the_kernels_give_the_same_bits_whatever_the_company_the_chunks_and_the_threads(hand, twelve):
     hand.add("a", adapter=twelve[0], quantization="4bit")
     tokens, threads = prompt(0, 200), torch.get_num_threads()
