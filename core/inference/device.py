@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -11,9 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from ..models import runtime
+from ..schema.errors import UnavailableError
 
 T = TypeVar("T")
 _TIMED_REPLAYS = 5
+_POOLED_STREAMS = 32
+_STREAM_OWNERS = weakref.WeakValueDictionary[tuple[torch.device, int], "CUDADevice"]()
 
 
 class Device:
@@ -38,15 +42,26 @@ class Device:
     def synchronize(self) -> None:
         """Wait for the engine's stream."""
 
+    def record_use(self, tensor: torch.Tensor) -> None:
+        """Keep another stream's tensor, once it is freed, from being overwritten while this one may still read it."""
+
 
 class CUDADevice(Device):
     is_asynchronous = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, priority: int = -1) -> None:
+        """The default priority is high, which lets a reply's kernels in between a training step's."""
         super().__init__(device)
-        # A high priority lets a reply's kernels in between a training step's.
-        self._stream, self._side = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+        self._stream, self._side = (self._own_stream(priority) for _ in range(2))
         self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def _own_stream(self, priority: int) -> torch.cuda.Stream:
+        """Torch deals its streams out in a circle, and a recording would take in the work of another holder."""
+        for _ in range(_POOLED_STREAMS):
+            stream = torch.cuda.Stream(self.torch, priority=priority)
+            if _STREAM_OWNERS.setdefault((self.torch, stream.cuda_stream), self) is self:
+                return stream
+        raise UnavailableError("Too many bases are loaded on this GPU. Unload one.")
 
     @property
     def name(self) -> str:
@@ -83,6 +98,10 @@ class CUDADevice(Device):
     def synchronize(self) -> None:
         self._stream.synchronize()
 
+    def record_use(self, tensor: torch.Tensor) -> None:
+        if tensor.device == self.torch:
+            tensor.record_stream(self._stream)
+
     def in_parallel(self, side: Callable[[], None], main: Callable[[], T]) -> T:
         """Record two pieces of work as branches of a graph. What `side` allocates must not outlive it."""
         self._side.wait_stream(self._stream)
@@ -100,7 +119,7 @@ class CUDADevice(Device):
         `keep` share their memory, so an output must be used before the next replay of any.
         """
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        with runtime.CUDA_GRAPHS:
+        with runtime.CUDA_GRAPHS.turn():
             # Collecting another graph in the middle of a capture would spoil it.
             gc.disable()
             try:
@@ -115,7 +134,7 @@ class CUDADevice(Device):
                     gc.enable()
 
         def replay() -> None:
-            with runtime.CUDA_GRAPHS:
+            with runtime.CUDA_GRAPHS.turn():
                 graph.replay()
 
         return replay, output
@@ -128,6 +147,10 @@ class CUDADevice(Device):
             replay()
             mark.record()
         marks[-1].synchronize()
+        # Its memory is a pool of its own, which nothing else could use.
+        del replay
+        with runtime.CUDA_GRAPHS.turn():
+            torch.cuda.empty_cache()
         return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(marks))
 
 

@@ -195,6 +195,9 @@ class LLMEngine:
             done.set()
         for sequence in inbox:
             try:
+                if sequence.adapter and sequence.adapter.layers:
+                    # All of its matrices are one allocation.
+                    self._selection.device.record_use(next(iter(sequence.adapter.layers.values()))[0])
                 self._core(self._selection.kind_for(sequence)).scheduler.add(sequence)
             except Exception as error:
                 log.exception("A runner could not be made")

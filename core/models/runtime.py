@@ -123,7 +123,7 @@ GLOBALS = Turns()
 """Held to load a model, add LoRA layers or train: each uses the default dtype, the global generator or both."""
 
 
-CUDA_GRAPHS = threading.Lock()
+CUDA_GRAPHS = Turns()
 """Held to record or replay a CUDA graph, or to empty torch's cache: torch allows neither during a recording."""
 
 
@@ -142,7 +142,7 @@ def release_memory() -> None:
     # Module trees hold reference cycles.
     gc.collect()
     if cuda_indices:
-        with CUDA_GRAPHS:
+        with CUDA_GRAPHS.turn():
             sys.modules["torch"].cuda.empty_cache()
     # glibc keeps freed pages unless asked.
     _glibc("malloc_trim", 0)

@@ -46,6 +46,7 @@ class Graph(TorchDispatchMode):
 class EmulatedGPU(CUDADevice):
     name = "an emulated GPU"
     stream, upload, synchronize = Device.stream, Device.upload, Device.synchronize
+    record_use = Device.record_use
 
     def __init__(self, device=None):
         self.torch = torch.device("cpu")

@@ -4,6 +4,7 @@ A graph's rows are single tokens, each with its own context and adapter, so shor
 A larger step is launched kernel by kernel, with its prompts in tiles.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -30,10 +31,11 @@ from ..sampler import Sampler
 from ..scheduler import StepLimits
 from .base import ModelRunner, fill_in_flight
 
+log = logging.getLogger(__name__)
 _GRAPH_RANK = 256
 """The largest rank that a graph has room for."""
-_MAX_REREAD_TOKENS = 1 << 19
-"""In a graph each token of a prompt reads its whole context. Beyond this many in all, tiles are quicker."""
+_MAX_REREAD_TOKENS, _MAX_REREAD_RANKS = 1 << 18, 1 << 13
+"""In a graph each token of a prompt reads its whole context and adapter. Beyond these sums, tiles are quicker."""
 _MARGIN = 0.9
 """Our product is used if it takes at most this part of the library's time. Noise should not decide."""
 _TIMED_LAYERS = 16
@@ -116,7 +118,7 @@ class TritonOps:
 class CUDARunner(ModelRunner):
     cache: SegmentedKVCache
     device: CUDADevice
-    limits = StepLimits(2048, 256)
+    limits = StepLimits(2048, 512)
 
     def __init__(self, weights: Weights, device: CUDADevice) -> None:
         super().__init__(device)
@@ -156,7 +158,10 @@ class CUDARunner(ModelRunner):
     def _bucket(self, batch: ForwardBatch, max_rank: int) -> int | None:
         """Return the bucket whose graph is to run the batch, if any is."""
         bucket = bucket_for(batch.num_tokens)
-        if bucket is None or max_rank > _GRAPH_RANK or sum(batch.positions[batch.num_decodes :]) > _MAX_REREAD_TOKENS:
+        if bucket is None or max_rank > _GRAPH_RANK:
+            return None
+        prompts = batch.positions[batch.num_decodes :]
+        if sum(prompts) > _MAX_REREAD_TOKENS or len(prompts) * max_rank > _MAX_REREAD_RANKS:
             return None
         return bucket if self.graphs.fits(bucket, (3 + _TILE) * bucket + sum(map(len, batch.block_tables))) else None
 
@@ -183,14 +188,17 @@ class CUDARunner(ModelRunner):
 
     def warm_up(self, task: Task) -> bool:
         """Choose the faster product for each shape, and record every bucket."""
+        self._choose_products(task)
         # The largest first, so that the others fit in its memory.
         for done, bucket in enumerate(reversed(BUCKETS)):
             task.report("Compiling GPU kernels", done, len(BUCKETS))
-            for kind in zip(*(layer.projections for layer in self.model.layers), strict=True):
-                self._choose_product([_weight(projection) for projection in kind[:_TIMED_LAYERS]], bucket, task)
             # Nothing may be compiled or set up inside a recording.
-            self._graph_step(self.graphs.inputs, bucket, recording=False)
+            hidden = self._graph_step(self.graphs.inputs, bucket, recording=False)
+        # A bias or a grammar makes the logits float32, and compiling for that later would hold up every reply.
+        self.sampler.sample(hidden.new_zeros(1, self.model.head.heights[0], dtype=torch.float32), [None])
         with runtime.GLOBALS.turn(task):
+            # A recording cannot take memory back from torch's cache.
+            runtime.release_memory()
             for done, bucket in enumerate(reversed(BUCKETS)):
                 task.check()
                 task.report("Recording CUDA graphs", done, len(BUCKETS))
@@ -198,21 +206,39 @@ class CUDARunner(ModelRunner):
         self.reserved_bytes = self.device.reserved_bytes() + self.graphs.inputs.nbytes + self.slots.table.nbytes
         return True
 
-    def _choose_product(self, weights: list[LinearWeight], rows: int, task: Task) -> None:
-        """Time both products on weights of one shape. Ours must also give the library's numbers."""
-        if rows > matmul.MAX_ROWS or not all(map(matmul.supports, weights)):
-            return
-        inputs = torch.randn(rows, weights[0].shape[1], generator=torch.Generator().manual_seed(0), dtype=self._dtype)
-        inputs, products = inputs.to(self.device.torch), (matmul.quantized_matmul, _library_product)
-        ours, theirs = (product(inputs, weights[0]).float().sum(0) for product in products)
-        if not (ours - theirs).norm() <= 4 * torch.finfo(self._dtype).eps * theirs.norm():
-            return
-
-        def multiply_all(product: Product) -> None:
-            for weight in weights:
-                product(inputs, weight)
-
+    def _choose_products(self, task: Task) -> None:
+        """Time our product against the library's, for each shape of weight and each small bucket."""
+        kinds = zip(*(layer.projections for layer in self.model.layers[:_TIMED_LAYERS]), strict=True)
+        shapes = [weights for kind in kinds if all(map(matmul.supports, weights := list(map(_weight, kind))))]
+        cases, sound = [(weights, rows) for rows in BUCKETS if rows <= matmul.MAX_ROWS for weights in shapes], []
+        for done, (weights, rows) in enumerate(cases):
+            task.report("Compiling GPU kernels", done, len(cases))
+            inputs = torch.randn(rows, weights[0].shape[1], generator=torch.Generator().manual_seed(0))
+            if _our_product_is_right(inputs := inputs.to(self.device.torch, self._dtype), weights[0]):
+                sound.append((inputs, weights))
         with runtime.GLOBALS.turn(task):
-            our_time, their_time = (self.device.time(partial(multiply_all, product)) for product in products)
-        if our_time <= _MARGIN * their_time:
-            self.products[weights[0].shape, rows] = matmul.quantized_matmul
+            for inputs, weights in sound:
+                products = (matmul.quantized_matmul, _library_product)
+                ours, theirs = (self.device.time(partial(_multiply_all, each, inputs, weights)) for each in products)
+                if ours <= _MARGIN * theirs:
+                    self.products[weights[0].shape, len(inputs)] = matmul.quantized_matmul
+
+
+def _multiply_all(product: Product, inputs: torch.Tensor, weights: list[LinearWeight]) -> None:
+    for weight in weights:
+        product(inputs, weight)
+
+
+def _our_product_is_right(inputs: torch.Tensor, weight: LinearWeight) -> bool:
+    """The runner can do without it, so a failure here is only logged."""
+    expected = _library_product(inputs, weight)[0].float()
+    try:
+        error = (matmul.quantized_matmul(inputs, weight).float().sum(0) - expected).norm() / expected.norm()
+    except Exception as failure:
+        if runtime.poisons_cuda(failure) or runtime.is_out_of_memory(failure):
+            raise
+        log.warning("The quantized product failed for %s and %d rows", weight.shape, len(inputs), exc_info=True)
+        return False
+    if not (is_right := bool(error <= 4 * torch.finfo(inputs.dtype).eps)):
+        log.warning("The quantized product was off by %.2g for %s and %d rows", error, weight.shape, len(inputs))
+    return is_right

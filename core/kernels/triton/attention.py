@@ -11,6 +11,8 @@ _PREFILL_QUERIES = 64
 _MAX_SPLITS = 32
 _PROGRAMS = 256
 """About as many as keep a large card busy. Few decoding rows make that many by splitting their contexts."""
+_FEW_ROWS = 64
+"""Up to here, one long context among short ones would hold up the step unless it were split further."""
 
 
 @triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["tiles", "blocks"])
@@ -89,7 +91,7 @@ def paged_attention(
     queries = max(16, triton.next_power_of_2(tiles.max_tokens * (heads // key_heads)))
     splits, parts, log_mass = 1, output, output
     if decoding:
-        splits = min(_MAX_SPLITS, max(2, _PROGRAMS // (count * key_heads)))
+        splits = min(_MAX_SPLITS, max(8 if count <= _FEW_ROWS else 2, _PROGRAMS // (count * key_heads)))
         parts = query.new_empty(count, heads, splits, size, dtype=torch.float32)
         log_mass = query.new_empty(count, heads, splits, dtype=torch.float32)
     _attend[count, key_heads, splits](

@@ -13,26 +13,40 @@ _RANKS = tl.constexpr(16)
 _DEPTH, _COLUMNS = 128, 256
 
 
+@triton.jit
+def _shrink_part(
+    rows: tl.tensor, real: tl.tensor, down: tl.tensor, rank: tl.tensor, ranks: tl.tensor,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Multiply this program's share of the inputs' columns by sixteen columns of `down`."""
+    total = tl.zeros((TOKENS, _RANKS), tl.float32)
+    for start in range(tl.program_id(2) * DEPTH, WIDTH, SPLITS * DEPTH):
+        k = start + tl.arange(0, DEPTH)
+        x = tl.load(rows + k[None, :], real & (k[None, :] < WIDTH), 0.0)
+        total = tl.dot(x, tl.load(down + k[:, None] * rank + ranks, (k[:, None] < WIDTH) & (ranks < rank), 0.0), total)
+    return total
+
+
 @triton.jit(do_not_specialize=["first_module"], do_not_specialize_on_alignment=["tiles"])
 def _shrink(
     inputs: tl.tensor, tiles: tl.tensor, slots: tl.tensor, narrow: tl.tensor, first_module: int, max_rank: int,
-    MODULES: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
+    MODULES: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     first_row, num_tokens, _, _, slot = load_tile(tiles)
-    part, split = tl.program_id(1), tl.program_id(2)
+    part, share, shares = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS, tl.num_programs(1) // PARTS
     entry = slots + (slot * MODULES + first_module + part) * 3
     down, rank = as_pointer(tl.load(entry), inputs), tl.load(entry + 2).to(tl.int32)
     token = tl.arange(0, TOKENS)[:, None]
     row, real = first_row + token, token < num_tokens
-    for first_rank in range(0, rank, _RANKS):
-        ranks = first_rank + tl.arange(0, _RANKS)[None, :]
-        total = tl.zeros((TOKENS, _RANKS), tl.float32)
-        for start in range(split * DEPTH, WIDTH, SPLITS * DEPTH):
-            k = start + tl.arange(0, DEPTH)
-            x = tl.load(inputs + row * WIDTH + k[None, :], real & (k[None, :] < WIDTH), 0.0)
-            matrix = tl.load(down + k[:, None] * rank + ranks, (k[:, None] < WIDTH) & (ranks < rank), 0.0)
-            total = tl.dot(x, matrix, total)
-        tl.store(narrow + ((row * tl.num_programs(1) + part) * SPLITS + split) * max_rank + ranks, total, real)
+    for block in range(share, tl.cdiv(rank, _RANKS), shares):
+        rows, ranks = inputs + row * WIDTH, block * _RANKS + tl.arange(0, _RANKS)[None, :]
+        # Only a rank that the compiler knows to be a multiple of eight is read in vectors.
+        if rank % 8 == 0:
+            total = _shrink_part(rows, real, down, rank // 8 * 8, ranks, WIDTH, TOKENS, DEPTH, SPLITS)
+        else:
+            total = _shrink_part(rows, real, down, rank, ranks, WIDTH, TOKENS, DEPTH, SPLITS)
+        tl.store(narrow + ((row * PARTS + part) * SPLITS + tl.program_id(2)) * max_rank + ranks, total, real)
 
 
 @triton.jit(do_not_specialize=["first_module"], do_not_specialize_on_alignment=["tiles"])
@@ -86,9 +100,9 @@ def lora(
     tokens = max(16, triton.next_power_of_2(tiles.max_tokens))
     max_rank += -max_rank % _RANKS.value
     narrow = inputs.new_empty(count if tiles.max_tokens == 1 else rows, parts, splits, max_rank, dtype=torch.float32)
-    shared = (tiles.table, slots)
-    _shrink[count, parts, splits](
-        inputs, *shared, narrow, first_module, max_rank, modules, width, tokens, _DEPTH, splits
+    shared, rank_shares = (tiles.table, slots), min(max_rank // _RANKS.value, 4 if count <= 8 else 1)
+    _shrink[count, parts * rank_shares, splits](
+        inputs, *shared, narrow, first_module, max_rank, modules, parts, width, tokens, _DEPTH, splits
     )
     ends = itertools.accumulate([*heights, 0, 0][:3])
     _expand[count, parts, triton.cdiv(max(heights), _COLUMNS)](

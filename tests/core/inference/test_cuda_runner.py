@@ -114,7 +114,7 @@ def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(
         runner.model.forward = lambda input_ids, *_: weights.model.model.embed_tokens.weight.index_select(0, input_ids)
         runner.sampler._kernel = lambda logits, _: torch.stack([logits.argmax(dim=-1), 0 * logits[:, 0]], dim=1).float()
         runner.warm_up(Task())
-        core, forward = make_core(runner, 256), runner.forward
+        core, forward, device.reads = make_core(runner, 256), runner.forward, 0
 
         def spy(batch, previous):
             before, logits = device.replays, forward(batch, previous)
@@ -172,6 +172,13 @@ def test_it_is_the_default_on_a_gpu_and_shows_its_progress(hand, twelve, on_emul
     assert {("Compiling GPU kernels", 1, 2), ("Recording CUDA graphs", 1, 2)} <= set(progress)
     hand.set(tuned_path=False)
     assert reload(hand, name).text == reply.text
+
+
+def test_it_does_without_a_quantized_product_that_fails(hand, on_emulated_gpu, monkeypatch, caplog):
+    monkeypatch.setattr(cuda.matmul, "quantized_matmul", raising(RuntimeError("out of resource: shared memory")))
+    hand.add("a", quantization="4bit")
+    assert hand.chat("a", max_tokens=1).tokens and "in one batch on the CUDA runner" in notes(hand)
+    assert "The quantized product failed" in caplog.text
 
 
 class Death(BaseException):
