@@ -59,8 +59,8 @@ def replies(client, batch):
 class Echo:
     """In the dispatcher's place, for tests of the bookkeeping alone."""
 
-    def __init__(self, answer=lambda target, question: None):
-        self.answer, self.asked = answer, 0
+    def __init__(self, answer=lambda target, question: None, width=2):
+        self.answer, self.asked, self.concurrency = answer, 0, lambda *_: width
 
     def reply(self, target, question, task):
         assert not question.interactive
@@ -231,10 +231,9 @@ def test_a_target_that_keeps_failing_is_set_aside_and_a_resume_tries_its_failure
         if target.name == "b":
             raise UnavailableError("The server is down.")
 
-    hand.set(max_batch_size=1)
     hand.add("a")
     hand.add("b")
-    echo = Echo(refuse_b)
+    echo = Echo(refuse_b, width=1)
     batches, made = echo_batch(hand, echo, prompts(tmp_path, 80), ["a", "b"])
     stopped = batches.run(made.id, Task())
     assert (stopped.status, stopped.answered, stopped.failed) == ("stopped", 80, MOST_FAILURES_IN_A_ROW)
@@ -246,7 +245,6 @@ def test_a_target_that_keeps_failing_is_set_aside_and_a_resume_tries_its_failure
 
 def test_memory_does_not_grow_with_the_file_and_deleting_leaves_nothing(hand, tmp_path):
     hand.add("a")
-    hand.set(max_batch_size=2)
     database, peaks = hand.engine.store.database, []
     database.execute("PRAGMA synchronous = OFF")
     for rows in (1000, 2000):
