@@ -42,6 +42,9 @@ class Device:
     def synchronize(self) -> None:
         """Wait for the engine's stream."""
 
+    def wait_for_own_work(self) -> None:
+        """Wait for this thread's present stream."""
+
     def record_use(self, tensor: torch.Tensor) -> None:
         """Keep another stream's tensor, once it is freed, from being overwritten while this one may still read it."""
 
@@ -49,11 +52,10 @@ class Device:
 class CUDADevice(Device):
     is_asynchronous = True
 
-    def __init__(self, device: torch.device, priority: int = -1) -> None:
-        """The default priority is high, which lets a reply's kernels in between a training step's."""
+    def __init__(self, device: torch.device, priority: int) -> None:
         super().__init__(device)
         self._stream, self._side = (self._own_stream(priority) for _ in range(2))
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self.new_graph_pool()
 
     def _own_stream(self, priority: int) -> torch.cuda.Stream:
         """Torch deals its streams out in a circle, and a recording would take in the work of another holder."""
@@ -97,6 +99,17 @@ class CUDADevice(Device):
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+    def wait_for_own_work(self) -> None:
+        torch.cuda.current_stream(self.torch).synchronize()
+
+    def empty_cache(self) -> None:
+        with runtime.CUDA_GRAPHS.turn():
+            torch.cuda.empty_cache()
+
+    def new_graph_pool(self) -> None:
+        """Record later graphs in memory of their own. A pool cannot be used again once its graphs have all gone."""
+        self._graph_pool = torch.cuda.graph_pool_handle()
 
     def record_use(self, tensor: torch.Tensor) -> None:
         if tensor.device == self.torch:
@@ -149,10 +162,10 @@ class CUDADevice(Device):
         marks[-1].synchronize()
         # Its memory is a pool of its own, which nothing else could use.
         del replay
-        with runtime.CUDA_GRAPHS.turn():
-            torch.cuda.empty_cache()
+        self.empty_cache()
         return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(marks))
 
 
-def open_device(device: torch.device) -> Device:
-    return CUDADevice(device) if device.type == "cuda" else Device(device)
+def open_device(device: torch.device, priority: int = -1) -> Device:
+    """The default priority is high, which lets a reply's kernels in between a training step's."""
+    return CUDADevice(device, priority) if device.type == "cuda" else Device(device)

@@ -1,18 +1,24 @@
-"""Trials of the CUDA runner that failed on this machine, so that a crash or a long compile is not repeated."""
+"""Trials of a fast path, and those on a GPU that failed here, so that a crash or a long compile is not repeated."""
 
 import atexit
 import contextlib
 import hashlib
 import importlib.metadata
 import json
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock, Timeout
 
+from ..models import runtime
+from ..schema.errors import CancelledError
 from ..schema.task import Task
 
+log = logging.getLogger(__name__)
+Trial = Callable[[], str | None]
+"""Returns why the path is wrong, if it is."""
 _DIED = "the engine died during its trial"
 _LOCK_POLL_SECONDS = 0.1
 
@@ -22,11 +28,11 @@ def _folder() -> Path:
     return platformdirs.user_cache_path("greenroom", appauthor=False) / "failed-trials"
 
 
-def fingerprint(*about: object) -> str:
+def fingerprint(code: Path, *about: object) -> str:
     """Name a trial by its subject, by the libraries and by our code, so that any upgrade brings a new one."""
     libraries = [importlib.metadata.version(name) for name in ("torch", "bitsandbytes", "transformers")]
-    digest = hashlib.sha256(json.dumps([about, libraries], default=str).encode())
-    for folder in (Path(__file__).parent, Path(__file__).parents[1] / "kernels"):
+    digest = hashlib.sha256(json.dumps([code.name, about, libraries], default=str).encode())
+    for folder in (code, Path(__file__).parent, Path(__file__).parents[1] / "kernels"):
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:32]
@@ -51,11 +57,32 @@ def _locked(path: Path, task: Task) -> Iterator[None]:
         lock.release()
 
 
-def unless_failed(name: str, trial: Callable[[Callable[[str], None]], str | None], task: Task) -> str | None:
-    """Run a trial unless it has failed before, and return why it fails.
+def _last_words(error: BaseException) -> str:
+    """Return the line of an error that says most. Triton's begins with source code, and has its cause beneath."""
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:200]
 
-    The trial is given a function that records a failure. If the process dies first, that is recorded.
-    """
+
+def attempt(trial: Trial, *stops: type[Exception], record: Callable[[str], None] = lambda _: None) -> str | None:
+    """Run a trial, and return why it fails. Raises if it is cancelled, ends in one of `stops`, or spoils the device."""
+    try:
+        reason = trial()
+    except Exception as error:
+        if isinstance(error, (CancelledError, *stops)) or runtime.is_out_of_memory(error):
+            raise
+        log.warning("The trial of a fast path failed", exc_info=True)
+        reason = f"its trial failed ({_last_words(error)})"
+        if runtime.poisons_cuda(error):
+            record(reason)
+            raise
+    if reason:
+        record(reason)
+    return reason
+
+
+def unless_failed(name: str, trial: Trial, task: Task, *stops: type[Exception]) -> str | None:
+    """Attempt a trial unless it has failed before. If the process dies meanwhile, that counts as a failure."""
     path = _folder() / f"{name}.txt"
     path.parent.mkdir(parents=True, exist_ok=True)
     with _locked(path, task):
@@ -74,7 +101,11 @@ def unless_failed(name: str, trial: Callable[[Callable[[str], None]], str | None
         # Quitting in the middle is no failure.
         atexit.register(clear_unless_recorded)
         try:
-            return trial(record)
+            return attempt(trial, *stops, record=record)
+        except (RuntimeError, MemoryError) as error:
+            if not runtime.is_out_of_memory(error):
+                raise
+            return "there was no memory for its trial"
         finally:
             atexit.unregister(clear_unless_recorded)
             clear_unless_recorded()

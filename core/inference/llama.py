@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 
 from ..kernels import reference
+from ..kernels.weight import LinearWeight
 from ..models import family, fusing
 
 P = TypeVar("P")
@@ -28,6 +29,12 @@ class Projection:
         # A lone float layer may have been given a faster product for this processor.
         as_modules = self.weight is None or (len(layers) == 1 and "forward" in vars(layers[0]))
         self._products = layers if as_modules or not self.weight else [partial(reference.linear, weight=self.weight)]
+
+    @property
+    def fused_weight(self) -> LinearWeight:
+        if self.weight is None:
+            raise ValueError(f"{self.names[0]} is not of a kind that the kernels read")
+        return self.weight
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs: list[torch.Tensor] = [product(inputs) for product in self._products]
@@ -74,7 +81,7 @@ class LlamaModel:
         self.head_size: int = inner.layers[0].self_attn.head_dim
         self.scale: float = inner.layers[0].self_attn.scaling
         self.epsilon: float = config.rms_norm_eps
-        self._embeddings, self._final_gain = inner.embed_tokens.weight.data, inner.norm.weight.data
+        self.embeddings, self.final_gain = inner.embed_tokens.weight.data, inner.norm.weight.data
         self._frequencies, self._amplitude = inner.rotary_emb.inv_freq.float(), inner.rotary_emb.attention_scaling
         self.shapes: dict[str, tuple[int, int]] = {}
         """The (out, in) features of each module that an adapter may change, in the order of their numbers."""
@@ -96,14 +103,17 @@ class LlamaModel:
         gains = (attention.q_norm.weight.data, attention.k_norm.weight.data) if hasattr(attention, "q_norm") else None
         return Layer(first.weight.data, qkv, gains, out, second.weight.data, gate_up, down)
 
+    def rotation(self, positions: torch.Tensor) -> Rotation:
+        angles = positions[:, None].float() * self._frequencies
+        return angles.cos() * self._amplitude, angles.sin() * self._amplitude
+
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, ops: Ops[P]) -> torch.Tensor:
         """Return the [tokens, hidden] states that the output layer reads. The residual stream is float32."""
-        residual, update = self._embeddings.index_select(0, input_ids).float(), None
-        angles = positions[:, None].float() * self._frequencies
-        rotation = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+        residual, update = self.embeddings.index_select(0, input_ids).float(), None
+        rotation = self.rotation(positions)
         for number, layer in enumerate(self.layers):
             qkv = ops.project(ops.add_rms_norm(residual, update, layer.input_gain, self.epsilon), layer.qkv)
             update = ops.project(ops.attend(qkv, rotation, number).flatten(1), layer.out)
             gate_up = ops.project(ops.add_rms_norm(residual, update, layer.mlp_gain, self.epsilon), layer.gate_up)
             update = ops.project(ops.swiglu(gate_up), layer.down)
-        return ops.add_rms_norm(residual, update, self._final_gain, self.epsilon)
+        return ops.add_rms_norm(residual, update, self.final_gain, self.epsilon)

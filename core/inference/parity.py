@@ -1,9 +1,16 @@
 """The parity check: a runner answers only on a model and a device where it has just given the plain path's logits."""
 
+import contextlib
 import random
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear8bitLt
 
+from ..kernels import reference
+from ..kernels.weight import LinearWeight
 from ..models import family
 from ..models.adapters import Adapter, stackable
 from ..models.loading import Weights
@@ -42,6 +49,40 @@ def trial_adapter(weights: Weights, rank: int) -> Adapter:
     return stackable({"lora_alpha": rank}, tensors, weights)
 
 
+def is_8bit(tree: Any) -> bool:
+    return bool(getattr(tree, "is_loaded_in_8bit", False))
+
+
+@contextlib.contextmanager
+def as_reference(tree: Any, *, weight_only: bool) -> Iterator[float]:
+    """Make a tree the plain path to compare with. Yields the relative size of its rounding, or 0 in float32.
+
+    8-bit layers round their inputs too, by enough to hide a fault. For a path that does not, `weight_only` stops that.
+    """
+    layers = [layer for layer in tree.modules() if weight_only and isinstance(layer, Linear8bitLt)]
+    for layer in layers:
+        layer.forward = partial(reference.linear, weight=LinearWeight(layer.state.CB, layer.bias, layer.state.SCB))
+    dtype = tree.get_input_embeddings().weight.dtype
+    try:
+        yield 2**-7 if is_8bit(tree) and not weight_only else 0 if dtype == torch.float32 else torch.finfo(dtype).eps
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+@contextlib.contextmanager
+def other_rounding(tree: Any, bit: float) -> Iterator[None]:
+    """Change the last bit of a model's embeddings, so that every later rounding falls another way."""
+    numbers = torch.Generator().manual_seed(0)
+
+    def nudge(_: object, __: object, output: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn(output.shape, generator=numbers, dtype=torch.float32).to(output.device)
+        return (output * (1 + bit / 2 * noise)).to(output.dtype)
+
+    with tree.get_input_embeddings().register_forward_hook(nudge):
+        yield
+
+
 def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     """Return the largest relative error of any text's logits. A constant added to a row changes no probability."""
     centred = [[each - each.mean(dim=-1, keepdim=True) for each in side] for side in (found, expected)]
@@ -51,7 +92,7 @@ def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
 class ParityCheck:
     """Three texts, two of them with adapters, and their logits from transformers with no cache."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, weight_only: bool) -> None:
         self._weights, numbers = weights, torch.Generator().manual_seed(0)
         tree = borrow(weights.model, for_serving=True)
         self._prompts = [length for length, _ in _TEXTS]
@@ -63,17 +104,12 @@ class ParityCheck:
         known = not family.why_not_known(weights.model)
         self._adapters = [*(trial_adapter(weights, rank) if known else None for rank in _RANKS), None]
         lora = LoRAManager(weights.device, tree)
-        self._expected = self._plain_logits(tree, lora)
-        self.tolerance = _MIN_TOLERANCE
-        # 8-bit layers round their inputs to seven bits and a sign.
-        if (last_bit := 2**-7 if getattr(tree, "is_loaded_in_8bit", False) else torch.finfo(weights.dtype).eps) > 1e-6:
-            # With the embeddings' last bit changed, every later rounding falls another way.
-            def nudge(_: object, __: object, output: torch.Tensor) -> torch.Tensor:
-                noise = torch.randn(output.shape, generator=numbers, dtype=torch.float32).to(output.device)
-                return (output * (1 + last_bit / 2 * noise)).to(output.dtype)
-
-            tree.get_input_embeddings().register_forward_hook(nudge)
-            self.tolerance = max(_MIN_TOLERANCE, _HEADROOM * _error(self._plain_logits(tree, lora), self._expected))
+        with as_reference(tree, weight_only=weight_only) as last_bit:
+            self._expected, rounding = self._plain_logits(tree, lora), 0.0
+            if last_bit:
+                with other_rounding(tree, last_bit):
+                    rounding = _error(self._plain_logits(tree, lora), self._expected)
+        self.tolerance = max(_MIN_TOLERANCE, _HEADROOM * rounding)
 
     def _plain_logits(self, tree: torch.nn.Module, lora: LoRAManager) -> list[torch.Tensor]:
         found = []

@@ -6,9 +6,22 @@ None of them reads a value back from the device.
 import numpy as np
 import torch
 from bitsandbytes import matmul_4bit
+from bitsandbytes.functional import dequantize_4bit
 from torch.nn import functional
 
 from .weight import LinearWeight
+
+
+def dense(weight: LinearWeight, dtype: torch.dtype) -> torch.Tensor:
+    """Return a weight as [out, in] floats, which is a new tensor if it is quantized."""
+    if weight.quant_state:
+        values: torch.Tensor = dequantize_4bit(weight.data, weight.quant_state)
+        return values.to(dtype)
+    if weight.row_scales is None:
+        return weight.data
+    return torch.mul(
+        weight.data, weight.row_scales[:, None] / 127, out=weight.data.new_empty(weight.shape, dtype=dtype)
+    )
 
 
 def linear(inputs: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
@@ -16,11 +29,8 @@ def linear(inputs: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
     if weight.quant_state:
         output: torch.Tensor = matmul_4bit(inputs, weight.data, weight.quant_state, bias=weight.bias)
         return output
-    dense = weight.data
-    if weight.row_scales is not None:
-        # bitsandbytes' own 8-bit product reads the device to find outliers, and rounds the inputs too.
-        dense = torch.mul(dense, weight.row_scales[:, None] / 127, out=inputs.new_empty(dense.shape))
-    return functional.linear(inputs, dense, weight.bias)
+    # bitsandbytes' own 8-bit product reads the device to find outliers, and rounds the inputs too.
+    return functional.linear(inputs, dense(weight, inputs.dtype), weight.bias)
 
 
 def add_lora(inputs: torch.Tensor, down: torch.Tensor, up: torch.Tensor, output: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..hardware.system import CPU, has_fast_bf16
 from ..schema.models import Quantization
+from .family import expects_kernels
 
 # NF4 adds a float32 scale to each 64 weights; int8 adds one to each row, which is next to nothing.
 _BYTES_PER_WEIGHT = {"4bit": 0.5 + 4 / 64, "8bit": 1.005}
@@ -30,6 +31,10 @@ class Shape:
     unquantized: int
     stored_bytes: int | None = None
     """For a ready-quantized checkpoint, which loads as it is stored."""
+    query_width: int = 0
+    """Query heads × head size."""
+    is_known_family: bool = False
+    """Whether it is a Llama or a Qwen that our own forward passes are expected to take."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":
@@ -55,6 +60,8 @@ class Shape:
             context=first("max_position_embeddings", "n_positions", "max_seq_len", default=4096),
             quantizable=layers * hidden * (2 * heads * head_size + 2 * kv_width + 3 * intermediate),
             unquantized=hidden * (vocabulary * (1 if text.get("tie_word_embeddings", True) else 2) + 2 * layers + 1),
+            query_width=heads * head_size,
+            is_known_family=expects_kernels(config),
         )
 
     @property

@@ -32,8 +32,9 @@ class LaunchKeys(Input):
     storage_path: str | None = Field(
         default=None, min_length=1, description="A folder or URL that every node can reach. Automatic: the run's own."
     )
-    kernels: Literal["liger", "unsloth", "none"] | None = Field(
-        default=None, description="For one worker on a GPU. Automatic: the first that is installed and proves itself."
+    kernels: Literal["liger", "none"] | None = Field(
+        default=None,
+        description="For one worker on a GPU, without the CUDA path. Automatic: Liger, if it is installed.",
     )
 
     _in_any_case = field_validator("launcher", "save_strategy", "kernels", mode="before")(lowered)

@@ -66,7 +66,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     )
     gradient_accumulation_steps: Count = Field(default=1, description="Micro-batches in a step.")
     gradient_checkpointing: bool | None = Field(
-        default=None, description="Slower, in less memory. Automatic: only if memory needs it."
+        default=None, description="Slower, in less memory. Automatic: only as far as memory needs it."
     )
     fast_path: bool = Field(default=True, description="Off: TRL's own forward pass, which is several times slower.")
     max_length: int = Field(default=1024, ge=2, description="Longer rows are cut to this many tokens.")

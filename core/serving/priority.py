@@ -1,4 +1,4 @@
-"""Lets a person who is waiting for a first word have the device before a training job does."""
+"""Lets people who are chatting have the device before a training job does."""
 
 import contextlib
 import threading
@@ -6,6 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 
 MOST_SAVED_SECONDS = 5.0
+REPLY_SHARE = 0.7
+"""While a reply is being written, the trainer rests for this part of the time that it has just worked."""
+_SLICE_SECONDS = 0.02
+"""The least work between two rests. In shorter ones, a decoding step would seldom have the device to itself."""
+_MOST_REST_SECONDS = 1.0
 
 
 class RightOfWay:
@@ -14,35 +19,52 @@ class RightOfWay:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._changed = threading.Condition()
-        self._claims: set[object] = set()
+        self._claims: dict[object, bool] = {}
+        """For each request, whether it is still waiting for its first token."""
         self._saved = MOST_SAVED_SECONDS
-        self._working_since = clock()
+        self._working_since = self._slice_began = clock()
+
+    @property
+    def is_claimed(self) -> bool:
+        return bool(self._claims)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Callable[[], None]]:
-        """Yields a function that gives it up early."""
+        """Claim the device for one reply. Yields a function to call at its first token."""
         ticket = object()
 
-        def release() -> None:
-            if ticket in self._claims:
-                with self._changed:
-                    self._claims.discard(ticket)
-                    self._changed.notify_all()
+        def on_first_token() -> None:
+            with self._changed:
+                if ticket in self._claims:
+                    self._claims[ticket] = False
+                self._changed.notify_all()
 
         with self._changed:
-            self._claims.add(ticket)
+            self._claims[ticket] = True
         try:
-            yield release
+            yield on_first_token
         finally:
-            release()
+            with self._changed:
+                del self._claims[ticket]
+                self._changed.notify_all()
 
-    def give_way(self) -> None:
-        """For the trainer, between layers."""
+    def give_way(self, finish_work: Callable[[], None] = lambda: None) -> None:
+        """Wait for first tokens, and take turns with replies. For the trainer, between layers.
+
+        `finish_work` waits for what the trainer has queued on a GPU, which would otherwise run during its rest.
+        """
         if not self._claims:
+            self._slice_began = self._clock()
             return
+        finish_work()
         with self._changed:
             stopped = self._clock()
-            self._saved = min(MOST_SAVED_SECONDS, self._saved + stopped - self._working_since)
-            self._changed.wait_for(lambda: not self._claims, max(0, self._saved))
+            saved = min(MOST_SAVED_SECONDS, self._saved + stopped - self._working_since)
+            self._changed.wait_for(lambda: not any(self._claims.values()), max(0, saved))
+            worked, waited = stopped - self._slice_began, self._clock() - stopped
+            if worked >= _SLICE_SECONDS:
+                rest = min(REPLY_SHARE * worked, _MOST_REST_SECONDS, saved - waited)
+                self._changed.wait_for(lambda: not self._claims, max(0, rest))
             self._working_since = self._clock()
-            self._saved -= self._working_since - stopped
+            self._slice_began = self._working_since - (worked if worked < _SLICE_SECONDS else 0)
+            self._saved = saved - (self._working_since - stopped)

@@ -1,8 +1,10 @@
 """The recipe keys that were left automatic, each settled with a reason."""
 
+import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..hardware.system import CPU
 from ..models.pool import Working
@@ -11,6 +13,7 @@ from ..schema.errors import InvalidInputError
 from ..schema.models import Fit
 from ..schema.recipe import Recipe
 from .footprint import Footprint
+from .step_plan import StepPlan
 
 # GRPO's validation writes an answer to each.
 MOST_VALIDATION_ROWS = {"sft": 200, "dpo": 200, "grpo": 32}
@@ -23,6 +26,20 @@ _BETAS = {"dpo": 0.1, "grpo": 0.01}
 def rows_in_a_step(recipe: Recipe) -> int:
     """Rows, pairs or prompts."""
     return recipe.step_batch // recipe.num_generations if recipe.method == "grpo" else recipe.step_batch
+
+
+class Batching(NamedTuple):
+    """A micro-batch, for each path that the stage may take."""
+
+    rows: int
+    plan: StepPlan | None = None
+    """If it is expected to take the CUDA path."""
+
+    def job(self, footprint: Footprint) -> Working:
+        recipe = footprint.recipe
+        if self.plan:
+            return footprint.planned_job(self.plan)
+        return footprint.job(self.rows, checkpointing=bool(recipe.gradient_checkpointing), fast=recipe.fast_path)
 
 
 @dataclass
@@ -59,14 +76,17 @@ class Choices:
         self.decide("eval_steps", every, f"Validation runs every {every} steps, and at the end.")
         return steps
 
-    def memory(self, footprint: Footprint, examples: int, fit: Callable[[Working], Fit]) -> int:
-        """Gives up speed only as far as memory needs. Returns the size of a micro-batch."""
+    def memory(self, footprint: Footprint, examples: int, fit: Callable[[Working], Fit]) -> Batching:
+        """Size the micro-batch, giving up speed only as far as memory needs."""
         recipe = self.recipe
         rows = wanted = (
             recipe.batch if recipe.method == "grpo" else min(recipe.batch, math.ceil(examples / recipe.team))
         )
         if recipe.launcher == "tinker":
-            return rows
+            return Batching(rows)
+        suits_cuda = recipe.fast_path and not recipe.lora_dropout and footprint.shape.is_known_family
+        if suits_cuda and recipe.trains_here and fit(footprint.at_rest).device != CPU:
+            return Batching(rows, self._plan(footprint, fit))
 
         def trial(rows: int, checkpointing: bool) -> Fit:
             return fit(footprint.with_rollouts(footprint.job(rows, checkpointing=checkpointing, fast=recipe.fast_path)))
@@ -80,7 +100,20 @@ class Choices:
         if rows < wanted:
             self.notes.append(f"To fit, the micro-batch is {rows} and not {wanted}. A step learns from as many rows.")
         self._optimizer(on_gpu=verdict.device != CPU, tight=rows < wanted)
-        return rows
+        return Batching(rows)
+
+    def _plan(self, footprint: Footprint, fit: Callable[[Working], Fit]) -> StepPlan:
+        """Choose the CUDA path's fastest plan that leaves room for a chat, or else its smallest."""
+
+        def fits(plan: StepPlan) -> bool:
+            job = footprint.with_rollouts(footprint.planned_job(plan), on_cuda_path=True)
+            return fit(lambda width: job(width) + footprint.chat_bytes(width)).fits
+
+        plans = footprint.plans()
+        plan = plans[bisect.bisect_left(plans, True, hi=len(plans) - 1, key=fits)]
+        self.notes.append(f"On the GPU, a micro-batch is sized by its tokens: {plan.describe()}.")
+        self._optimizer(on_gpu=True, tight=False)
+        return plan
 
     def _optimizer(self, on_gpu: bool, tight: bool) -> None:
         if on_gpu and tight:

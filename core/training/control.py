@@ -30,9 +30,13 @@ class Control:
         if self.halt_as and not self.finishing:
             raise HaltedError
 
-    def between_layers(self) -> None:
-        """On any thread, as CUDA runs a backward pass on one of its own."""
-        self._right_of_way.give_way()
+    @property
+    def is_holding_up_chat(self) -> bool:
+        return self._right_of_way.is_claimed
+
+    def between_layers(self, finish_work: Callable[[], None]) -> None:
+        """Give way to chat, and stop if asked. On any thread, as CUDA runs a backward pass on one of its own."""
+        self._right_of_way.give_way(finish_work)
         self.check()
 
     def between_batches(self) -> None:

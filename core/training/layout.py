@@ -10,6 +10,7 @@ from ..rollouts.rewards import Rewards
 from ..schema.recipe import Recipe
 from ..schema.training import Finding, RunStage
 from .checks import Tally
+from .choices import Batching
 from .footprint import Footprint
 from .selection import Selection
 
@@ -17,12 +18,12 @@ from .selection import Selection
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     recipe: Recipe
-    """With nothing left automatic."""
+    """With nothing left automatic but, on the CUDA path, checkpointing."""
     summary: RunStage
     training: Tally
     validation: Tally
     footprint: Footprint
-    micro_batch: int
+    micro_batch: Batching
     findings: list[Finding]
     notes: list[str]
     chosen: Selection | None = None
@@ -35,5 +36,8 @@ class Layout:
 
     @property
     def working(self) -> Working:
-        checkpointing = bool(self.recipe.gradient_checkpointing)
-        return self.footprint.job(self.micro_batch, checkpointing=checkpointing, fast=self.recipe.fast_path)
+        return self.micro_batch.job(self.footprint)
+
+    @property
+    def working_with_rollouts(self) -> Working:
+        return self.footprint.with_rollouts(self.working, on_cuda_path=self.micro_batch.plan is not None)

@@ -59,6 +59,11 @@ def attach_adapter(weights: Weights, recipe: Recipe, start: Path | None = None) 
     return get_peft_model(tree, config)
 
 
+def reference_name(model: Any) -> str | None:
+    """Return the adapter that DPO and GRPO compare with, or None for the bare base."""
+    return REFERENCE if REFERENCE in model.peft_config else None
+
+
 def write_adapter(model: Any, folder: Path) -> None:
     # Left to decide for itself, PEFT asks the Hub whether the vocabulary has changed.
     model.save_pretrained(folder, selected_adapters=[OWN], save_embedding_layers=False)

@@ -32,7 +32,7 @@ def plan_run(shop: Workshop, request: TrainRequest, origin: Origin, task: Task) 
     measure = partial(_measure, shop, origin.system_prompt)
     assert request.dataset is not None, "an environment has made it, if none was given"
     layouts = surveyor.lay_out(request.dataset, request.map, request.validation_dataset, measure)
-    fits = [surveyor.fit(layout.footprint.with_rollouts(layout.working)) for layout in layouts]
+    fits = [surveyor.fit(layout.working_with_rollouts) for layout in layouts]
     verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), surveyor.findings(layouts)
     budget, concerns = budget_of(shop.store, request.archetype, origin.recipe, layouts)
     findings += concerns

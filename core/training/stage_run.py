@@ -1,6 +1,6 @@
 """One stage of a run, on a leased base. The engine and its workers all train through this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,11 +26,15 @@ from .company import Company
 from .control import Control
 from .crew import Crew
 from .exploring import Exploring
+from .fast.cuda.scorer import CUDAScorer
+from .fast.select import Patch, PathChoice
+from .job_memory import JobMemory
 from .lora import attach_adapter, write_adapter
 from .progress import Recorder
 from .snapshots import Snapshots
 from .speaker import Speaker
-from .trainers.build import build_trainer, take_fast_path
+from .trainers.build import build_trainer
+from .trainers.micro_batches import ByRows, ByTokens
 from .trainers.steered import Steered
 from .trainers.supervision import Supervision
 from .vllm.voice import RemoteVoice
@@ -58,14 +62,13 @@ class StageRun:
     checkpoints: Keeper
     company: Company | None
     on_start: Callable[[Snapshots], None] = lambda _: None
-    patch: Callable[[Steered], Sequence[str]] = lambda _: ()
-    """Puts another library's kernels into the model, and says what came of it."""
+    patch: Patch = lambda *_: ()
 
     def train(self, start: Path | None, folder: Path, out: Path) -> bool:
         """From the adapter in `start`, working in `folder`. Returns whether it ended, with an adapter in `out`."""
         site, run, weights = self.site, self.assignment.run, self.site.loaded.weights
         recipe, copy = self.assignment.course.recipe, weights.unpacked_bytes
-        size = self._bytes(self.assignment.micro_batch, bool(recipe.gradient_checkpointing), recipe.fast_path)
+        size = self.assignment.micro_batch.job(self.assignment.footprint)(weights.dtype.itemsize)
         # Another machine's memory was not known when the run was laid out, so it is fitted once the trainer is built.
         label, at_first = f"Training {run.archetype} (run {run.run})", size + copy if recipe.trains_here else 0
         with site.pool.reserve(site.loaded, "job", label, at_first) as resize:
@@ -77,10 +80,6 @@ class StageRun:
             finally:
                 runtime.release_memory()
 
-    def _bytes(self, rows: int, checkpointing: bool, fast: bool) -> int:
-        working = self.assignment.footprint.job(rows, checkpointing=checkpointing, fast=fast)
-        return working(self.site.loaded.weights.dtype.itemsize)
-
     def _train(self, start: Path | None, folder: Path, scratch: Path, resize: Reservation, out: Path) -> bool:
         site, course, recorder = self.site, self.assignment.course, self.recorder
         weights, answering, name = site.loaded.weights, site.router.in_training, self.assignment.run.archetype
@@ -88,10 +87,13 @@ class StageRun:
         snapshots = Snapshots(model, weights, site.staging)
         speaker = Speaker(self._voice(), snapshots, site.control)
         exploring = self._exploring(speaker)
-        supervision = Supervision(site.control, recorder, self.checkpoints, site.crew, speaker, scratch, exploring)
+        memory = JobMemory(resize, site.control, recorder.log)
+        supervision = Supervision(
+            site.control, recorder, self.checkpoints, site.crew, memory, speaker, scratch, exploring
+        )
         trainer = build_trainer(model, weights, course, supervision)
-        trainer.micro_batch = self.assignment.micro_batch
-        self._choose_path(trainer, resize)
+        self._choose_path(trainer)
+        self._fit(trainer)
         if newest := self.checkpoints.newest(recorder.damaged):
             recorder.log(f"Resuming from step {recorder.in_run(step_of(newest))}.")
         recorder.start_after(step_of(newest) if newest else 0)
@@ -141,18 +143,29 @@ class StageRun:
         snapshot = Snapshot(run.run, self.recorder.in_run(step), adapter)
         return self.assignment.route(Role(run.archetype, TRAINING), snapshot)
 
-    def _choose_path(self, trainer: Steered, resize: Reservation) -> None:
-        recipe = self.assignment.course.recipe
-        kernels = self.patch(trainer)
-        reason = take_fast_path(trainer, recipe)
-        state = f"The fast path is off, as {reason}." if reason else "The fast path is on, and matched the plain one."
-        state = " ".join([state, *kernels])
+    def _choose_path(self, trainer: Steered) -> None:
+        (rows, plan), footprint = self.assignment.micro_batch, self.assignment.footprint
+        scorer, state = PathChoice(trainer, self.site.loaded.weights).choose(plan or footprint.plans()[0], self.patch)
+        trainer.scorer = scorer
+        if isinstance(scorer, CUDAScorer):
+            trainer.batching = ByTokens(scorer, footprint)
+        else:
+            trainer.batching = ByRows(trainer.model, footprint, rows, fast=scorer is not None)
         self.recorder.log(state)
         self.recorder.update(fast_path=state)
+
+    def _fit(self, trainer: Steered) -> None:
+        """Reserve what the chosen path needs, which may not be what the plan expected."""
+        weights, footprint, memory = self.site.loaded.weights, self.assignment.footprint, trainer.supervision.memory
+        width = weights.dtype.itemsize
         while True:
-            checkpointing = bool(recipe.gradient_checkpointing or trainer.model.is_activation_checkpointing)
-            size = self._bytes(trainer.micro_batch, checkpointing, fast=not reason)
             try:
-                return resize(size + self.site.loaded.weights.unpacked_bytes)
+                memory.hold(trainer.batching.bytes(width) + weights.unpacked_bytes)
+                break
             except DoesNotFitError:
-                trainer.economize(f"{'The plain path' if reason else 'The run'} needs more memory than there is")
+                trainer.economize(
+                    f"{'The run' if trainer.scorer else 'The plain path'} needs more memory than there is"
+                )
+        if isinstance(trainer.batching, ByTokens) and footprint.takes_turns:
+            rollouts = footprint.recipe.step_batch // footprint.recipe.team
+            memory.share_with_rollouts(footprint.at_rest(width), footprint.rollout_bytes(rollouts, width))

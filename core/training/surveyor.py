@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
+from statistics import fmean
 from typing import Protocol
 
 from ..data.rendering import Renderer, shared_length
@@ -126,7 +127,8 @@ class Surveyor:
             self.consulted.add(stage.recipe.judge)
         limit = min(stage.recipe.max_length, self._context)
         training, validation, both = measure(method, reader, limit, chosen)
-        examples = max(1, round(len(training.kept() or [limit]) * training.scale))
+        kept = training.kept() or [limit]
+        examples = max(1, round(len(kept) * training.scale))
         steps = choices.schedule(self.shape, examples)
         shared, completion = _shared(method, reader, chosen.training), stage.recipe.max_completion_length
         if environment:
@@ -135,7 +137,7 @@ class Surveyor:
         elif method == "grpo" and not rewards:
             completion = both.longest
         completion = max(1, min(completion, self._context - both.longest))
-        footprint = Footprint(self.shape, choices.recipe, both.longest, shared, completion)
+        footprint = Footprint(self.shape, choices.recipe, both.longest, shared, completion, fmean(kept))
         micro_batch = choices.memory(footprint, examples, self.fit)
         table = chosen.training.table
         summary = RunStage(
@@ -155,7 +157,7 @@ class Surveyor:
             summary=summary,
             training=training,
             validation=validation,
-            footprint=footprint,
+            footprint=replace(footprint, recipe=choices.recipe),
             micro_batch=micro_batch,
             findings=findings,
             notes=choices.notes,

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from greenroom.core.engine import Engine
+from greenroom.core.inference import failed_trials
 from greenroom.core.schema.home import Home
 from greenroom.core.store.store import Store
 from tests.support.runs import lesson
@@ -49,3 +50,8 @@ def teach(hand):
         return (hand.train if wait else hand.start)(name, path, **recipe | keys)
 
     return teach
+
+
+@pytest.fixture(autouse=True)
+def own_failed_trials(monkeypatch, tmp_path):
+    monkeypatch.setattr(failed_trials, "_folder", lambda: tmp_path / "failed-trials")

@@ -88,6 +88,19 @@ def test_it_answers_as_it_did_and_its_paused_run_goes_on(number, report):
         assert client.chat("ada@v1.0.3", "Hello", **GREEDY).version == "v1.0.3"
 
 
+@pytest.mark.parametrize("number", [11])
+def test_recipes_that_asked_for_unsloth_open_with_no_kernels(number, report, home):
+    with contextlib.closing(sqlite3.connect(home / "greenroom.db")) as database, database:
+        for table, spelling in (("runs", "unsloth"), ("automation", "Unsloth "), ("cycles", "UNSLOTH")):
+            assert database.execute(
+                f"UPDATE {table} SET body = json_set(body, '$.recipe.kernels', ?)", [spelling]
+            ).rowcount
+    with Client.connect() as client:
+        assert {client.run(run.run).recipe.kernels for run in client.runs()} == {"none"}
+    with contextlib.closing(sqlite3.connect(home / "greenroom.db")) as database:
+        assert not [line for line in database.iterdump() if "unsloth" in line.lower()]
+
+
 @pytest.mark.parametrize("number", [1])
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.pt", "trainer_state.json"])
 def test_a_checkpoint_from_before_hashes_is_used_only_while_it_is_sound(number, name, report, home):

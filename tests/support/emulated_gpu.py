@@ -46,9 +46,10 @@ class Graph(TorchDispatchMode):
 class EmulatedGPU(CUDADevice):
     name = "an emulated GPU"
     stream, upload, synchronize = Device.stream, Device.upload, Device.synchronize
-    record_use = Device.record_use
+    record_use, wait_for_own_work = Device.record_use, Device.wait_for_own_work
+    empty_cache = new_graph_pool = Device.synchronize
 
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.torch = torch.device("cpu")
         self.captures = self.replays = self.reads = self._timings = 0
 

@@ -7,8 +7,9 @@ from greenroom.core.models import runtime
 with runtime.importing():
     import torch
     from peft import LoraConfig, get_peft_model
+    from safetensors.torch import load_file, save_file
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -55,6 +56,16 @@ def make_base(folder, kind="llama", seed=0, chat_template="smollm2", **overrides
         AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def vary_gains(base):
+    """Give a base biases and gains other than the zeros and ones that it is born with."""
+    tensors, numbers = load_file(base / "model.safetensors"), torch.Generator().manual_seed(0)
+    for tensor in tensors.values():
+        if tensor.dim() == 1:
+            tensor += 0.3 * torch.randn(tensor.shape, generator=numbers)
+    save_file(tensors, base / "model.safetensors")
+    return base
 
 
 def make_adapter(base, folder, seed=0, scale=0.05, **options):

@@ -19,6 +19,12 @@ def reward_letters(completions, **_):
     return [sum("a" <= c <= "z" for c in text) / max(1, len(text)) for text in texts]
 '''
 KEYS = {"sft": {}, "dpo": {}, "grpo": {"rewards": ["reward_letters"], "num_generations": 4, "max_completion_length": 6}}
+SYSTEM = "You sort the post of a small town, and answer in a word or two. Never guess."
+
+
+def off_by(found, expected):
+    assert expected.norm() > 0
+    return float((found - expected).norm() / expected.norm())
 
 
 def jsonl(path, rows):

@@ -62,12 +62,6 @@ class StepInputs(NamedTuple):
         return cls(input_ids, positions, token_blocks, [each for each in tiles if len(each.table)], blocks)
 
 
-def _weight(projection: Projection) -> LinearWeight:
-    if projection.weight is None:
-        raise ValueError(f"{projection.names[0]} is not of a kind that the kernels read")
-    return projection.weight
-
-
 def _library_product(inputs: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
     return reference.linear(inputs, weight)[None]
 
@@ -83,7 +77,7 @@ class TritonOps:
         self._runner, self._inputs, self._max_rank, self._recording = runner, inputs, max_rank, recording
 
     def project(self, inputs: torch.Tensor, projection: Projection) -> Projected:
-        runner, weight = self._runner, _weight(projection)
+        runner, weight = self._runner, projection.fused_weight
         product = partial(runner.products.get((weight.shape, len(inputs)), _library_product), inputs, weight)
         extra = inputs.new_empty(len(inputs), weight.shape[0])
 
@@ -150,7 +144,7 @@ class CUDARunner(ModelRunner):
         hidden = self._sampled_rows(batch, hidden)
         if not batch.sampled:
             return hidden
-        logits = reference.linear(hidden, _weight(self.model.head))
+        logits = reference.linear(hidden, self.model.head.fused_weight)
         if any(adapter and HEAD in adapter.layers for adapter in set(batch.adapters)):
             add_runs(HEAD, runs_of(sequence.adapter for sequence in batch.sampled), hidden, logits)
         return logits
@@ -198,7 +192,7 @@ class CUDARunner(ModelRunner):
         self.sampler.sample(hidden.new_zeros(1, self.model.head.heights[0], dtype=torch.float32), [None])
         with runtime.GLOBALS.turn(task):
             # A recording cannot take memory back from torch's cache.
-            runtime.release_memory()
+            self.device.empty_cache()
             for done, bucket in enumerate(reversed(BUCKETS)):
                 task.check()
                 task.report("Recording CUDA graphs", done, len(BUCKETS))
@@ -209,7 +203,8 @@ class CUDARunner(ModelRunner):
     def _choose_products(self, task: Task) -> None:
         """Time our product against the library's, for each shape of weight and each small bucket."""
         kinds = zip(*(layer.projections for layer in self.model.layers[:_TIMED_LAYERS]), strict=True)
-        shapes = [weights for kind in kinds if all(map(matmul.supports, weights := list(map(_weight, kind))))]
+        shapes = [[projection.fused_weight for projection in kind] for kind in kinds]
+        shapes = [weights for weights in shapes if all(map(matmul.supports, weights))]
         cases, sound = [(weights, rows) for rows in BUCKETS if rows <= matmul.MAX_ROWS for weights in shapes], []
         for done, (weights, rows) in enumerate(cases):
             task.report("Compiling GPU kernels", done, len(cases))

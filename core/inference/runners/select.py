@@ -1,26 +1,24 @@
 """The choice of a base's runner: the fastest that passes the parity check, with the reason for each that did not."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ...models import family, runtime
 from ...models.loading import Weights
-from ...schema.errors import CancelledError
 from ...schema.task import Task
 from .. import failed_trials
 from ..device import CUDADevice, Device, open_device
-from ..parity import ParityCheck
+from ..parity import ParityCheck, is_8bit
 from ..sequence import Sequence
 from .base import ModelRunner
 from .torch import TorchRunner
 from .transformers import BatchedHFRunner, HFRunner
 
-log = logging.getLogger(__name__)
 CUDA, CPU, TORCH, TRANSFORMERS = "the CUDA runner", "the CPU runner", "the torch runner", "transformers' layers"
 
 
@@ -93,53 +91,28 @@ class Trials:
 
     def __init__(self, weights: Weights, device: Device, task: Task) -> None:
         self._weights, self._device, self._task = weights, device, task
-
-    @functools.cached_property
-    def _parity(self) -> ParityCheck:
-        return ParityCheck(self._weights)
+        self._parity = functools.cache(functools.partial(ParityCheck, weights))
 
     def run(self, candidate: RunnerCandidate) -> ModelRunner | str:
         """Return the runner, ready to answer, or why it cannot be used."""
         if candidate.why_not:
             return candidate.why_not
         # Outside the trial, as a failure of the plain path is no runner's fault.
-        parity, passed = self._parity, list[ModelRunner]()
+        parity, made = (
+            self._parity(is_8bit(self._weights.model) and candidate.name != TRANSFORMERS),
+            list[ModelRunner](),
+        )
 
-        def trial(record: Callable[[str], None]) -> str | None:
-            try:
-                self._task.report("Compiling GPU kernels" if candidate.name == CUDA else "Checking the fast paths")
-                runner = candidate.make()
-                reason = parity.why_not(runner) or (parity.why_not(runner) if runner.warm_up(self._task) else None)
-            except CancelledError:
-                raise
-            except Exception as error:
-                if runtime.is_out_of_memory(error):
-                    if candidate.name != CUDA:
-                        raise
-                    return "there was no memory for its graphs"
-                log.warning("The trial of %s failed", candidate.name, exc_info=True)
-                reason = f"its trial failed ({_last_words(error)})"
-                if runtime.poisons_cuda(error):
-                    record(reason)
-                    raise
-            if reason:
-                record(reason)
-            else:
-                passed.append(runner)
-            return reason
+        def trial() -> str | None:
+            self._task.report("Compiling GPU kernels" if candidate.name == CUDA else "Checking the fast paths")
+            made.append(runner := candidate.make())
+            return parity.why_not(runner) or (parity.why_not(runner) if runner.warm_up(self._task) else None)
 
         if isinstance(self._device, CUDADevice) and candidate.name == CUDA:
-            config = self._weights.model.config.to_diff_dict()
-            name = failed_trials.fingerprint(self._device.name, self._weights.dtype, config)
-            return failed_trials.unless_failed(name, trial, self._task) or passed[0]
-        return trial(lambda _: None) or passed[0]
-
-
-def _last_words(error: BaseException) -> str:
-    """Return the line of an error that says most. Triton's begins with source code, and has its cause beneath."""
-    while error.__cause__:
-        error = error.__cause__
-    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:200]
+            about = self._device.name, self._weights.dtype, self._weights.model.config.to_diff_dict()
+            name = failed_trials.fingerprint(Path(__file__).parent, *about)
+            return failed_trials.unless_failed(name, trial, self._task) or made[0]
+        return failed_trials.attempt(trial) or made[0]
 
 
 def select_runner(weights: Weights, task: Task) -> Selection:

@@ -1,6 +1,7 @@
 """A stage that learns from Atropos, worked out. It has no rows to measure."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...models.pool import Working
 from ...models.sizing import Shape
@@ -44,7 +45,7 @@ def pulled_layout(
         summary=summary,
         training=nothing,
         validation=nothing,
-        footprint=footprint,
+        footprint=replace(footprint, recipe=choices.recipe),
         micro_batch=micro_batch,
         findings=[*recipe_findings(recipe), *atropos_findings(recipe, settings, steps, limit)],
         notes=[*filter(None, choices.notes), step],

@@ -1,1 +1,1 @@
-"""A cheaper forward pass with the same loss and gradients, for any of TRL's trainers."""
+"""The fast path: TRL's losses and gradients from a packed batch, in which a shared prompt is computed once."""

@@ -1,14 +1,13 @@
-"""A padded batch as one sequence, in which what rows open with alike appears once.
+"""A batch as one sequence, in which what rows open with alike appears once.
 
 The rows form a tree, laid out depth first. So a token sees an earlier one exactly if it lies inside that one's branch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-
-from ...data.rendering import IGNORED, shared_length
+from ...data.rendering import IGNORED, Example, shared_length
 
 
 class Branch(NamedTuple):
@@ -45,14 +44,11 @@ class Packing:
         return [*trunk, *range(start, len(self.tokens))]
 
 
-def pack(input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor) -> Packing:
-    """Padding may be on either side. Nothing predicts a row's first token, so its label must be ignored."""
-    rows, wanted = [], []
-    for ids, present, marks in zip(input_ids.tolist(), attention_mask.tolist(), labels.tolist(), strict=True):
-        real = [(token, mark) for token, kept, mark in zip(ids, present, marks, strict=True) if kept]
-        wanted.append([(place, mark) for place, (_, mark) in enumerate(real[1:]) if mark != IGNORED])
-        # Nothing depends on the tokens from the last label on.
-        rows.append([token for token, _ in real[: wanted[-1][-1][0] + 1]] if wanted[-1] else [])
+def pack(examples: Sequence[Example]) -> Packing:
+    """Lay rows out as a tree. Nothing predicts a row's first token, so its label is ignored."""
+    wanted = [[(place, label) for place, label in enumerate(each.labels[1:]) if label != IGNORED] for each in examples]
+    # Nothing depends on the tokens from the last label on.
+    rows = [each.input_ids[: own[-1][0] + 1] if own else [] for each, own in zip(examples, wanted, strict=True)]
     packing, paths = Packing(), {}
     before: list[int] = []
     path: list[int] = []

@@ -26,7 +26,7 @@ def launch(shop: Workshop, run: Run, prepared: Prepared, control: Control) -> It
         with shop.pool.lease_base(prepared.base, working, control.task, f"run {run.run}", whole=True) as loaded:
             yield partial(train_in_engine, shop, run, prepared, control, loaded)
     elif recipe.launcher == "torchrun":
-        each = [layout.footprint.with_rollouts(layout.working) for layout in layouts]
+        each = [layout.working_with_rollouts for layout in layouts]
         needed = worker_bytes(surveyor.with_own_base(surveyor.in_all(lambda width: max(one(width) for one in each))))
         with shop.pool.set_aside(f"Training {run.archetype} (run {run.run})", needed, recipe.team) as devices:
             yield Foreman(shop, run, prepared, control, devices).train

@@ -33,7 +33,7 @@ class Desk:
         self._snapshots: deque[tuple[int, Role]] = deque()
         self._heard_at = -math.inf
         self.is_patching = False
-        """While the worker tries a library of kernels, whatever befalls it is put down to that."""
+        """While the worker tries Liger's kernels, whatever befalls it is put down to that."""
         self.finished: bool | None = None
         self.failure: GreenroomError | None = None
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...hardware.system import CPU
@@ -19,7 +19,7 @@ from ..progress import Recorder
 from ..workshop import Workshop
 from . import link, tether
 from .desk import Desk
-from .kernels import LIBRARIES, choose_kernels
+from .kernels import choose_liger
 from .orders import Brief, Files, files_in, read_files
 
 _POLL_SECONDS = 0.05
@@ -28,7 +28,7 @@ _MOST_PLUGIN_BYTES = 100 * MB
 _WORKERS_SETTINGS = {"device", "dtype", "tuned_path", "trusted_models", "max_batch_size", "prefix_cache_gb"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Foreman:
     shop: Workshop
     run: Run
@@ -36,8 +36,7 @@ class Foreman:
     control: Control
     devices: list[str]
     """For each worker on this machine."""
-    dropped: dict[str, str] = field(default_factory=dict)
-    """The libraries of kernels that have failed, and how."""
+    liger_failure: str | None = None
 
     def train(self, number: int, start: Path | None, folder: Path, out: Path) -> bool:
         shop, run = self.shop, self.run
@@ -61,9 +60,9 @@ class Foreman:
             environment[link.VARIABLE] = board.address
             process = held.enter_context(tether.tethered(f"{__package__}.{module}", arguments, environment, output))
             self._watch(process, desk)
-        if desk.is_patching and (library := brief.kernels.library):
-            self.dropped[library] = str(desk.failure or "its process died")
-            recorder.log(f"{LIBRARIES[library].title} is dropped, as {self.dropped[library]}. The worker starts again.")
+        if desk.is_patching:
+            self.liger_failure = str(desk.failure or "its process died")
+            recorder.log(f"Liger is dropped, as {self.liger_failure}. The worker starts again.")
             return self.train(number, start, folder, out)
         if desk.finished is None:
             raise desk.failure or GreenroomError(
@@ -108,7 +107,7 @@ class Foreman:
             storage,
             scratch if recipe.trains_here else None,
             buffer if recipe.trains_here else None,
-            choose_kernels(recipe, self.devices, self.dropped),
+            choose_liger(recipe, self.devices, self.liger_failure),
         )
 
     def _plugins(self) -> list[Files]:

@@ -1,8 +1,8 @@
-"""Which library of kernels the isolated mode tries. Imports neither: both patch whatever process they are in."""
+"""Whether the isolated mode tries Liger's kernels. It is not imported here, as it patches whatever process it is in."""
 
 import importlib.metadata
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
@@ -11,51 +11,32 @@ from ...hardware.system import CPU
 from ...models import runtime
 from ...schema.recipe import Recipe
 
-
-class Library(NamedTuple):
-    title: str
-    module: str
-    package: str
-
-
-LIBRARIES = {
-    "liger": Library("Liger", "liger_kernel", "liger-kernel"),
-    "unsloth": Library("Unsloth", "unsloth", "unsloth"),
-}
-"""In the order in which they are tried."""
+_PACKAGE = "liger-kernel"
 _PATCHED = ("torch", "transformers", "trl", "peft")
 
 
-class Kernels(NamedTuple):
-    library: str | None
-    """The one to try."""
-    passed_over: tuple[str, ...] = ()
-    """Why not the others, a sentence each."""
+class Liger(NamedTuple):
+    is_tried: bool
+    why_not: str | None = None
+    """None too where it is not an option."""
 
 
-def choose_kernels(recipe: Recipe, devices: Sequence[str], dropped: Mapping[str, str]) -> Kernels:
-    """`dropped` has the reasons of those that this run has tried."""
+def choose_liger(recipe: Recipe, devices: Sequence[str], failure: str | None) -> Liger:
+    """`failure` is how it failed earlier in this run, if it did."""
     if recipe.launcher != "torchrun" or (recipe.team > 1 and not recipe.kernels):
-        return Kernels(None)
-    if recipe.kernels == "none":
-        return Kernels(None, ("Liger and Unsloth are off, as the recipe says so.",))
-    reasons: list[str] = []
-    for name in [recipe.kernels] if recipe.kernels else LIBRARIES:
-        if not (reason := dropped.get(name) or why_not(name, recipe) or _why_not_on(devices)):
-            return Kernels(name, tuple(reasons))
-        reasons.append(f"{LIBRARIES[name].title} is off, as {reason}.")
-    return Kernels(None, tuple(reasons))
+        return Liger(False)
+    reason = "the recipe says so" if recipe.kernels == "none" else failure or why_not(recipe) or _why_not_on(devices)
+    return Liger(not reason, reason)
 
 
-def why_not(name: str, recipe: Recipe) -> str | None:
-    """What is known before the run."""
-    library = LIBRARIES[name]
+def why_not(recipe: Recipe) -> str | None:
+    """Say what is known against it before the run."""
     if recipe.team > 1:
         return "it is only for one worker"
-    if importlib.util.find_spec(library.module) is None:
-        return f"{library.package} is not installed"
+    if importlib.util.find_spec("liger_kernel") is None:
+        return f"{_PACKAGE} is not installed"
     try:
-        wanted = [Requirement(line) for line in importlib.metadata.requires(library.package) or []]
+        wanted = [Requirement(line) for line in importlib.metadata.requires(_PACKAGE) or []]
     except importlib.metadata.PackageNotFoundError:
         wanted = []
     for one in wanted:

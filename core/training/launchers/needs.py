@@ -12,7 +12,7 @@ from ...schema.training import Finding
 from ...schema.units import MB, format_bytes, plural
 from ..findings import refusal, warning
 from ..workshop import Workshop
-from .kernels import LIBRARIES, why_not
+from .kernels import why_not
 
 _PROCESS_BYTES = 700 * MB
 """A CUDA context, or on the processor the libraries."""
@@ -61,9 +61,9 @@ def launch_findings(shop: Workshop, recipe: Recipe) -> Iterator[Finding]:
     if recipe.team > 1 and recipe.plays and recipe.task_selector == "signal":
         message = "The task selector signal needs every score in one place, and each worker has its own explorer."
         yield refusal("launcher", message, "Set task_selector to shuffle, or workers to 1.")
-    if recipe.launcher == "torchrun" and (name := recipe.kernels) in LIBRARIES and (reason := why_not(name, recipe)):
-        fix = str(missing_extra("It", "liger")) if name == "liger" and "not installed" in reason else ""
-        yield warning("kernels", f"{LIBRARIES[name].title} will be off, as {reason}.", fix)
+    if recipe.launcher == "torchrun" and recipe.kernels == "liger" and (reason := why_not(recipe)):
+        fix = str(missing_extra("It", "liger")) if "not installed" in reason else ""
+        yield warning("kernels", f"Liger will be off, as {reason}.", fix)
     if recipe.launcher == "ray":
         if importlib.util.find_spec("ray") is None:
             yield refusal("missing_extra", str(missing_extra("The launcher ray", "ray")), "")

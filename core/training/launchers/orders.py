@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...schema.training import RunStatus
-from .kernels import Kernels
+from .kernels import Liger
 
 if TYPE_CHECKING:
     from ..assignment import Assignment
@@ -47,7 +47,7 @@ class Brief:
     """The folder or URL of the stage's checkpoints."""
     scratch: Path | None
     buffer_folder: Path | None
-    kernels: Kernels
+    liger: Liger
 
 
 class Orders(NamedTuple):

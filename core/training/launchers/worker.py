@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -32,14 +33,13 @@ from ..control import Control
 from ..crew import Crew, CrewLostError, DistributedCrew
 from ..progress import Recorder
 from . import tether
-from .kernels import LIBRARIES
 from .link import EngineGoneError, Exchange, Remote
 from .orders import Brief, read_files, write_files
 from .shared_checkpoints import SharedCheckpoints
 
 if TYPE_CHECKING:
+    from ..fast.parity import ParityCheck
     from ..snapshots import Snapshots
-    from ..trainers.steered import Steered
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -158,16 +158,17 @@ class _Worker:
     def _begin(self, snapshots: "Snapshots") -> None:
         self._snapshots = snapshots
 
-    def _patch(self, trainer: "Steered") -> list[str]:
-        from .patching import patch
+    def _patch(self, model: Any, parity: Callable[[], "ParityCheck"]) -> list[str]:
+        from .patching import apply_liger
 
-        library, passed_over = self._brief.kernels
-        if not library:
-            return list(passed_over)
+        is_tried, why_not = self._brief.liger
+        if not is_tried:
+            return [f"Liger is off, as {why_not}."] if why_not else []
+        check = parity()
         self._desk.patching(True)
-        patch(library, trainer.model, trainer.accelerator.autocast)
+        apply_liger(model, check)
         self._desk.patching(False)
-        return [*passed_over, f"{LIBRARIES[library].title}'s kernels are on, and matched the plain ones."]
+        return ["Liger's kernels are on, and matched the plain ones."]
 
     def _recorder(self) -> Recorder:
         before = self._brief.assignment.steps_before

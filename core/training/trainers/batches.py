@@ -7,6 +7,11 @@ import torch
 from ...data.rendering import IGNORED, Example
 
 
+def labelled(example: Example) -> int:
+    """Count the tokens that are learned. Nothing predicts the first."""
+    return len(example.labels) - 1 - example.labels[1:].count(IGNORED)
+
+
 def padded(examples: Sequence[Example], device: torch.device) -> dict[str, torch.Tensor]:
     width = max(len(example.input_ids) for example in examples)
 

@@ -17,9 +17,7 @@ from trl.kernels import chunked_logprob
 
 from ...models import runtime
 from ...models.loading import Weights
-from ...schema.recipe import Recipe
 from ..course import Course
-from ..fast.forward import switch_on
 from ..lora import OWN, REFERENCE
 from .dpo import Dpo
 from .grpo import Grpo
@@ -91,7 +89,7 @@ def build_trainer(model: Any, weights: Weights, course: Course, supervision: Sup
         _settle_reference(model, masters, course.is_continued)
     if weights.device.type == "cuda" and runtime.why_no_triton():
         chunked_logprob._TRITON_AVAILABLE = False
-    _add_gates(model, supervision.control.between_layers)
+    _add_gates(model, trainer.between_layers)
     steered: Steered = trainer
     return steered
 
@@ -121,12 +119,3 @@ def _add_gates(model: Any, gate: Callable[[], None]) -> None:
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             layer.register_forward_hook(after)
-
-
-def take_fast_path(trainer: Steered, recipe: Recipe) -> str | None:
-    """Returns why not, if it does not."""
-    if not recipe.fast_path:
-        return "the recipe says so"
-    temperature = recipe.temperature if recipe.method == "grpo" else 1.0
-    gate = trainer.supervision.control.between_layers
-    return switch_on(trainer.model, temperature, gate, trainer.accelerator.autocast)

@@ -1,18 +1,21 @@
 """Direct preference optimization. A pair's reference log-probabilities are worked out once, when first needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from trl import DPOConfig, DPOTrainer
 
-from ...data.rendering import IGNORED
+from ...data.rendering import IGNORED, Example
 from ...schema.recipe import Recipe
 from ..course import Course
+from ..fast import losses
+from ..fast.scorer import Scorer
 from ..items import Pair
-from .batches import padded
+from .batches import labelled, padded
 from .steered import Part, Steered
 from .supervision import Supervision
 
@@ -32,7 +35,9 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
         # Only now: TRL would go through all the data before the first step, and again on every resume.
         self.precompute_ref_logps = True
         self._places = {id(pair): place for place, pair in enumerate([*course.training, *course.validation])}
-        self._reference = torch.full((len(self._places), 2), torch.nan)
+        self._reference = torch.full((len(self._places), 2), torch.nan, device=self.args.device)
+        self._known: set[int] = set()
+        """The places that are filled, so that the device need not be asked."""
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
@@ -42,29 +47,55 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
         batch["completion_mask"] = (batch.pop("labels") != IGNORED).long()
         return batch
 
+    def _sums(self, pairs: Sequence[Pair], log_probs: torch.Tensor) -> torch.Tensor:
+        """Add the fast path's log-probabilities up into [pairs, 2]."""
+        counts = [labelled(row) for pair in pairs for row in self.examples(pair)]
+        owners = self.device.upload(np.arange(len(counts)).repeat(counts))
+        return log_probs.new_zeros(len(counts)).index_add(0, owners, log_probs).view(-1, 2)
+
+    def _score_reference(self, pairs: Sequence[Pair]) -> torch.Tensor:
+        if self.scorer:
+            return self._sums(
+                pairs, self.scorer.score_reference([row for pair in pairs for row in self.examples(pair)])
+            )
+        return torch.stack(self.compute_ref_log_probs(self.model, self._batch(pairs)), dim=1).float()
+
     def _reference_of(self, pairs: Sequence[Pair]) -> torch.Tensor:
         places = [self._places[id(pair)] for pair in pairs]
-        if new := {place: pair for place, pair in zip(places, pairs, strict=True) if self._reference[place, 0].isnan()}:
-            sides = self.compute_ref_log_probs(self.model, self._batch(list(new.values())))
-            self._reference[list(new)] = torch.stack(sides, dim=1).float().cpu()
-        return self._reference[places].to(self.args.device)
+        if new := {place: pair for place, pair in zip(places, pairs, strict=True) if place not in self._known}:
+            scored = self._score_reference(list(new.values()))
+            self._reference.index_copy_(0, self.device.upload(np.array(list(new))), scored)
+            self._known.update(new)
+        return self._reference.index_select(0, self.device.upload(np.array(places)))
 
     def parts(self, rows: Sequence[Pair]) -> Iterator[Part]:
         self.tokens += sum(len(pair.chosen.input_ids) + len(pair.rejected.input_ids) for pair in rows)
         for piece in self.pieces(sorted(rows, key=lambda pair: pair.chosen.input_ids)):
-            chosen, rejected = self._reference_of(piece).T
-            yield (
-                self._batch(piece) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected},
-                len(piece) / len(rows),
-            )
+            yield piece, len(piece) / len(rows)
+
+    def examples(self, pair: Pair) -> Sequence[Example]:
+        return pair.chosen, pair.rejected
+
+    def trl_inputs(self, piece: Sequence[Pair]) -> dict[str, Any]:
+        chosen, rejected = self._reference_of(piece).T
+        return self._batch(piece) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
+
+    def packed_loss(self, piece: Sequence[Pair], _scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
+        reference = self._reference_of(piece)
+        return lambda log_probs: losses.dpo(self._sums(piece, log_probs), reference, self.beta)
+
+    def _learn_references(self, table: torch.Tensor) -> None:
+        """Fill the places that this worker has not scored from another table."""
+        self._reference = table.to(self._reference).where(self._reference.isnan(), self._reference)
+        self._known = set((~self._reference[:, 0].isnan()).nonzero()[:, 0].tolist())
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         super().save_model(output_dir)
-        for theirs in self.supervision.crew.each(lambda: self._reference):
-            self._reference = theirs.where(self._reference.isnan(), self._reference)
+        for theirs in self.supervision.crew.each(self._reference.cpu):
+            self._learn_references(theirs)
         # Worked out again beside other pairs, they would be rounded otherwise.
-        save_file({"log_probs": self._reference}, Path(output_dir, _REFERENCE))
+        save_file({"log_probs": self._reference.cpu()}, Path(output_dir, _REFERENCE))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, _model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint)
-        self._reference.copy_(load_file(Path(resume_from_checkpoint, _REFERENCE))["log_probs"])
+        self._learn_references(load_file(Path(resume_from_checkpoint, _REFERENCE))["log_probs"])

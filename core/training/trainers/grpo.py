@@ -3,24 +3,38 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
-from ...data.rendering import IGNORED
+from ...data.rendering import IGNORED, Example
 from ...rollouts.experience import Experience, Track
 from ...schema.recipe import Recipe
 from ..course import Course
 from ..exploring import Exploring
+from ..fast import losses
+from ..fast.scorer import Scorer
 from ..items import StoredGroup
-from ..lora import REFERENCE
+from ..lora import reference_name
 from ..steps import fetch_groups
 from .steered import Part, Steered
 from .supervision import Supervision
+
+
+class _Scored(NamedTuple):
+    track: Track
+    advantage: float
+    example: Example
+
+    @classmethod
+    def of(cls, track: Track, advantage: float) -> "_Scored":
+        labels = [token if own else IGNORED for token, own in zip(track.ids, track.own, strict=True)]
+        return cls(track, advantage, Example(track.prompt + track.ids, [IGNORED] * len(track.prompt) + labels))
 
 
 def _scored_elsewhere(**_: Any) -> None:
@@ -41,6 +55,7 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         super().__init__(course, supervision, **arguments, reward_funcs=_scored_elsewhere)
         self._part: dict[str, Any] = {}
+        self._is_stale = False
 
     def around(self, steps_done: int, folder: Path) -> contextlib.AbstractContextManager[None]:
         exploring = self.supervision.exploring
@@ -53,30 +68,44 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
 
     def fetch(self, rows: Sequence[StoredGroup]) -> list[list[Experience]]:
         exploring, recorder = self.supervision.exploring, self.supervision.recorder
-        groups, figures = fetch_groups(self.state.global_step + 1, exploring, rows, recorder)
+        with self.supervision.memory.lent():
+            groups, figures = fetch_groups(self.state.global_step + 1, exploring, rows, recorder)
         self.figures |= figures
         return groups
 
     def parts(self, groups: Sequence[list[Experience]]) -> Iterator[Part]:
         scored = [
-            (track, advantage)
+            _Scored.of(track, advantage)
             for group in groups
             for one in group
             for track in one.tracks
             if (advantage := one.rollout.advantage) is not None
         ]
-        self.tokens += sum(len(track.prompt) + len(track.ids) for track, _ in scored)
-        total = sum(sum(track.own) for track, _ in scored)
+        self.tokens += sum(len(each.example.input_ids) for each in scored)
+        total = sum(sum(each.track.own) for each in scored)
         exploring = self.supervision.exploring
         differs = self.figures.get("policy_lag") or (exploring and exploring.is_outside)
-        stale = bool(differs) and any(track.logprobs for track, _ in scored)
+        self._is_stale = bool(differs) and any(each.track.logprobs for each in scored)
         # In order, not shuffled as TRL would, so that a group's prompt is read once.
         for piece in self.pieces(scored):
-            part = self._tensors([track for track, _ in piece], stale=stale)
-            part["advantages"] = torch.tensor([advantage for _, advantage in piece], device=self.args.device)
-            yield part, int(part["num_items_in_batch"]) / total
+            if own := sum(sum(each.track.own) for each in piece):
+                yield piece, own / total
 
-    def _tensors(self, tracks: Sequence[Track], *, stale: bool) -> dict[str, Any]:
+    def examples(self, scored: _Scored) -> Sequence[Example]:
+        return [scored.example]
+
+    def packed_loss(self, piece: Sequence[_Scored], scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
+        tracks = [each.track for each in piece]
+        advantages = np.repeat([each.advantage for each in piece], [sum(track.own) for track in tracks])
+        played = [np.array(t.logprobs or [math.nan] * len(t.ids))[np.array(t.own, bool)] for t in tracks]
+        on_device, old = self.device.upload(np.array([advantages, np.concatenate(played)], np.float32))
+        reference = scorer.score_reference([each.example for each in piece]) if self.beta else None
+        return lambda log_probs: losses.grpo(
+            log_probs, on_device, old if self._is_stale else None, reference, self.args
+        )
+
+    def trl_inputs(self, piece: Sequence[_Scored]) -> dict[str, Any]:
+        tracks = [each.track for each in piece]
         before, after = max(len(track.prompt) for track in tracks), max(len(track.ids) for track in tracks)
 
         def table(rows: Iterator[list[Any]], width: int, *, left: bool = False) -> torch.Tensor:
@@ -91,10 +120,11 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
             "tool_mask": table((list(map(int, track.own)) for track in tracks), after),
         }
         part["num_items_in_batch"] = part["tool_mask"].sum()
+        part["advantages"] = torch.tensor([each.advantage for each in piece], device=self.args.device)
         if self.beta:
-            with torch.no_grad(), use_adapter(self.model, REFERENCE if REFERENCE in self.model.peft_config else None):
+            with torch.no_grad(), use_adapter(self.model, reference_name(self.model)):
                 part["ref_per_token_logps"] = self._logprobs()
-        if stale:
+        if self._is_stale:
             # Left out, TRL takes the ratio to be 1, as it is for the weights that played.
             part["old_per_token_logps"] = table((t.logprobs or [math.nan] * len(t.ids) for t in tracks), after)
         return part
@@ -126,4 +156,5 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
 
     def validate(self) -> dict[str, float]:
         assert isinstance(self.supervision.exploring, Exploring), "groups from elsewhere are not validated"
-        return self.supervision.exploring.validate(self.course.validation, self.state.global_step)
+        with self.supervision.memory.lent():
+            return self.supervision.exploring.validate(self.course.validation, self.state.global_step)

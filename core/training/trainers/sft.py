@@ -1,18 +1,17 @@
 """Supervised fine-tuning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from trl import SFTConfig, SFTTrainer
 
-from ...data.rendering import IGNORED, Example
+from ...data.rendering import Example
 from ...schema.recipe import Recipe
-from .batches import padded
+from ..fast import losses
+from ..fast.scorer import Scorer
+from .batches import labelled, padded
 from .steered import Part, Steered
-
-
-def _labelled(examples: Sequence[Example]) -> int:
-    return sum(len(example.labels) - example.labels.count(IGNORED) for example in examples)
 
 
 class Sft(Steered, SFTTrainer):  # type: ignore[misc]
@@ -23,8 +22,17 @@ class Sft(Steered, SFTTrainer):  # type: ignore[misc]
         return {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
 
     def parts(self, rows: Sequence[Example]) -> Iterator[Part]:
-        total = _labelled(rows)
+        total = sum(map(labelled, rows))
         self.tokens += sum(len(row.input_ids) for row in rows)
         # Sorted, rows that open alike fall in the same micro-batch.
         for piece in self.pieces(sorted(rows, key=lambda row: row.input_ids)):
-            yield padded(piece, self.args.device), _labelled(piece) / total
+            yield piece, sum(map(labelled, piece)) / total
+
+    def examples(self, row: Example) -> Sequence[Example]:
+        return [row]
+
+    def trl_inputs(self, piece: Sequence[Example]) -> dict[str, Any]:
+        return padded(piece, self.args.device)
+
+    def packed_loss(self, _piece: Sequence[Example], _scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
+        return losses.sft

@@ -1,14 +1,15 @@
 """What the three trainers have in common.
 
 To TRL a step is one batch. It is divided into micro-batches here, each weighted by its share, so that their size
-changes neither what is learned nor the order of the rows, and can be halved in the middle of a run.
+changes neither what is learned nor the order of the rows, and can shrink in the middle of a run. The device is read
+once in a step, just before the update.
 """
 
 import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,21 +18,27 @@ import psutil
 import torch
 from transformers import TrainerCallback, set_seed
 
+from ...data.rendering import Example
+from ...inference.device import open_device
 from ...models import runtime
 from ...schema.errors import DoesNotFitError
 from ...schema.training import Rollout
 from ..checkpoints import PREFIX, step_of
 from ..control import HaltedError
 from ..course import Course, Order
+from ..fast.losses import Figures
+from ..fast.scorer import Scorer
 from ..findings import warning
 from ..lora import read_adapter, write_adapter
 from ..progress import require_finite
 from ..steps import look
+from .micro_batches import MicroBatching
 from .supervision import Supervision
 
 T = TypeVar("T")
-Part = tuple[dict[str, Any], float]
-"""A micro-batch, and its share of the loss."""
+Part = tuple[Sequence[Any], float]
+"""A micro-batch's items, and its share of the loss."""
+Totals = dict[str, torch.Tensor | float]
 
 
 class Steered:
@@ -42,19 +49,24 @@ class Steered:
     state: Any
     accelerator: Any
     _metrics: Any
+    batching: MicroBatching
+    scorer: Scorer | None = None
+    """The fast path, if the stage takes it."""
     logged: tuple[tuple[str, str], ...] = ()
     """A `Metric`'s fields that TRL works out for each micro-batch, and TRL's names for them."""
 
     def __init__(self, course: Course, supervision: Supervision, **arguments: Any) -> None:
         self.course, self.supervision = course, supervision
-        self.micro_batch = course.recipe.batch
         self.figures: dict[str, Any] = {}
         self.tokens = 0
+        self._totals: Totals = {}
+        self._learned = False
         self._began = 0.0
         self._saved = 0
         self._updating = ExitStack()
         self._on_start: Callable[[], None] = lambda: None
         super().__init__(**arguments, callbacks=[_Events(self)])  # type: ignore[call-arg]
+        self.device = open_device(self.args.device, priority=0)
 
     def fetch(self, rows: Sequence[Any]) -> Sequence[Any]:
         """What a step learns from, given its items."""
@@ -65,8 +77,23 @@ class Steered:
         raise NotImplementedError
 
     def pieces(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
-        mine, size = self.supervision.crew.part(len(rows)), self.micro_batch
-        return (rows[start : min(start + size, mine.stop)] for start in mine[::size])
+        mine = self.supervision.crew.part(len(rows))
+        return self.batching.split(rows[mine.start : mine.stop], self.examples)
+
+    def examples(self, item: Any, /) -> Sequence[Example]:
+        """Return the rows of tokens that an item is scored on."""
+        raise NotImplementedError
+
+    def trl_inputs(self, piece: Sequence[Any], /) -> dict[str, Any]:
+        """Return a micro-batch as TRL's `compute_loss` takes it."""
+        raise NotImplementedError
+
+    def packed_loss(self, piece: Sequence[Any], scorer: Scorer, /) -> Callable[[torch.Tensor], Figures]:
+        """Do what a micro-batch's loss needs before the forward pass. Returns the loss, given the log-probabilities."""
+        raise NotImplementedError
+
+    def between_layers(self) -> None:
+        self.supervision.control.between_layers(self.device.wait_for_own_work)
 
     def around(self, steps_done: int, folder: Path) -> AbstractContextManager[None]:
         """What must run for as long as the training does."""
@@ -104,51 +131,67 @@ class Steered:
             torch.cuda.reset_peak_memory_stats(self.args.device)
         self.figures = {"memory_bytes": 0}
         fetched = self.fetch(rows)
-        averages = self._together(lambda: self._learn(fetched))
+        self.supervision.crew.each(lambda: self._with_less_memory(lambda: self._learn(fetched)))
         self.supervision.crew.add_gradients(self._trained)
-        # A step whose episodes all failed has none.
-        loss = averages.pop("loss", 0.0)
-        self.figures |= averages
-        require_finite("loss", loss, self.step_in_run)
-        return torch.tensor(loss, device=self.args.device)
+        # `Trainer` only sums this up. The loss is read with the gradient's norm.
+        return torch.zeros((), device=self.args.device)
 
-    def _learn(self, rows: Sequence[Any]) -> dict[str, float]:
+    def _learn(self, rows: Sequence[Any]) -> None:
         # For each step, so that an abandoned one and an evaluation leave no trace.
         seed = self.course.recipe.seed * 1_000_003 + self.step_in_run
         set_seed((seed + self.supervision.crew.rank * 2_654_435_761) % 2**32)
         if not self.model.training:
             self.model.train()
         self.tokens = 0
-        totals = self._average(rows)
-        if not totals and self.args.fp16:
+        self._totals = self._average(rows)
+        if not self._totals and self.args.fp16:
             # Its scaler refuses a step that had no backward pass.
             self.accelerator.backward(0 * self._trained[0].sum())
-        return totals
 
     @functools.cached_property
     def _trained(self) -> list[torch.Tensor]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
+    def _read(self, totals: Totals) -> dict[str, float]:
+        """Fetch figures from the device, all at once."""
+        tensors = {
+            name: value.to(self.args.device) for name, value in totals.items() if isinstance(value, torch.Tensor)
+        }
+        values = self.device.download(torch.stack(list(tensors.values())))() if tensors else []
+        return {name: float(value) for name, value in (totals | dict(zip(tensors, values, strict=True))).items()}
+
     def _together(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
-        found = self.supervision.crew.each(lambda: self._with_less_memory(work))
+        """Add up every worker's figures."""
+        found = self.supervision.crew.each(work)
         return {name: sum(each.get(name, 0) for each in found) for totals in found for name in totals}
 
-    def _average(self, rows: Sequence[Any]) -> dict[str, float]:
-        """This worker's share of the loss and of TRL's figures; in training mode, with the backward pass."""
-        totals: dict[str, float] = defaultdict(float)
-        logged = self._metrics["train" if self.model.training else "eval"]
-        for inputs, share in self.parts(rows):
+    def _average(self, rows: Sequence[Any]) -> Totals:
+        """Work out this worker's share of the loss and of the other figures; in training mode, with the gradient."""
+        totals: Totals = defaultdict(float)
+        for piece, share in self.parts(rows):
             self.supervision.control.between_batches()
-            loss = self.compute_loss(self.model, inputs)  # type: ignore[attr-defined]
+            figures, finish_backward = self._packed(piece, self.scorer) if self.scorer else self._plain(piece)
             if self.model.training:
                 self._note_memory()
-                self.accelerator.backward(loss * share)
-            totals["loss"] += share * loss.item()
-            for name, key in self.logged:
-                if logged[key]:
-                    totals[name] += share * logged[key][-1]
-            logged.clear()
+                self.accelerator.backward(figures["loss"] * share)
+                finish_backward()
+            for name, value in figures.items():
+                totals[name] += share * (value.detach().float() if isinstance(value, torch.Tensor) else value)
+        if self.model.training:
+            self._note_memory()
         return totals
+
+    def _packed(self, piece: Sequence[Any], scorer: Scorer) -> tuple[Mapping[str, Any], Callable[[], None]]:
+        loss = self.packed_loss(piece, scorer)
+        log_probs, finish_backward = scorer.score([row for item in piece for row in self.examples(item)])
+        return loss(log_probs), finish_backward
+
+    def _plain(self, piece: Sequence[Any]) -> tuple[Mapping[str, Any], Callable[[], None]]:
+        logged = self._metrics["train" if self.model.training else "eval"]
+        loss = self.compute_loss(self.model, self.trl_inputs(piece))  # type: ignore[attr-defined]
+        figures = {"loss": loss, **{name: logged[key][-1] for name, key in self.logged if logged[key]}}
+        logged.clear()
+        return figures, lambda: None
 
     def _note_memory(self) -> None:
         device = self.args.device
@@ -168,13 +211,7 @@ class Steered:
             self.economize("The device ran out of memory")
 
     def economize(self, cause: str) -> None:
-        if self.micro_batch > 1:
-            self.micro_batch = math.ceil(self.micro_batch / 2)
-            remedy = f"the micro-batch is now {self.micro_batch}"
-        elif not self.model.is_activation_checkpointing and self.model.supports_gradient_checkpointing:
-            self.model.activation_checkpointing_enable()
-            remedy = "gradient checkpointing is now on"
-        else:
+        if not (remedy := self.batching.economize()):
             raise DoesNotFitError(f"{cause}, even for one row at a time. Lower max_length, or use a smaller model.")
         message = f"{cause}, so {remedy}. A step learns from as many rows as before."
         self.supervision.recorder.restate(warning("out_of_memory", message, ""))
@@ -182,10 +219,9 @@ class Steered:
     def validate(self) -> dict[str, float]:
         with torch.no_grad():
             self.model.eval()
-            return {
-                f"eval_{name}": value
-                for name, value in self._together(lambda: self._average(self.course.validation)).items()
-            }
+            work = functools.partial(self._average, self.course.validation)
+            figures = self._together(lambda: self._read(self._with_less_memory(work)))
+        return {f"eval_{name}": value for name, value in figures.items()}
 
     def begin(self) -> None:
         step = self.supervision.speaker.snapshots.step = self.state.global_step
@@ -195,24 +231,34 @@ class Steered:
             self._look()
 
     def before_update(self) -> None:
+        require_finite("loss", self.figures["loss"], self.step_in_run)
         # In float16 an overflow is routine: the step is skipped and the scale lowered.
         if not self.args.fp16:
             require_finite("gradient", self.figures["grad_norm"], self.step_in_run)
         self._updating.enter_context(self.supervision.speaker.snapshots.lock)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
-        norm = self.figures["grad_norm"] = float(super()._get_grad_norm(model, grad_norm))  # type: ignore[misc]
+        own = self._read(self._totals | {"grad_norm": super()._get_grad_norm(model, grad_norm)})  # type: ignore[misc]
+        norm = own.pop("grad_norm")
+        # A step whose episodes all failed has no loss.
+        self.figures |= {"loss": 0.0, **self._together(lambda: own), "grad_norm": norm}
         return norm
 
     def after_update(self) -> None:
         self.supervision.speaker.snapshots.step = self.state.global_step
         self._updating.close()
+        self._learned = True
 
-    def log(self, logs: dict[str, float], _start_time: float | None = None) -> None:
-        if "loss" not in logs:
+    def log(self, *_: Any) -> None:
+        """Drop `Trainer`'s summary."""
+
+    def _maybe_log_save_evaluate(self, *_: Any, learning_rate: float | None = None) -> None:
+        """Record the step that has just ended, and validate and save if it is time."""
+        if not self._learned:
             return
+        self._learned = False
         step, seconds = self.state.global_step, time.perf_counter() - self._began
-        figures = self.figures | {name: logs[name] for name in ("loss", "learning_rate")}
+        figures = self.figures | {"learning_rate": learning_rate}
         figures = {
             name: value for name, value in figures.items() if not isinstance(value, float) or math.isfinite(value)
         }

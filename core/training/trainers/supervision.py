@@ -8,6 +8,7 @@ from ..checkpoints import Keeper
 from ..control import Control
 from ..crew import Crew
 from ..exploring import Exploring
+from ..job_memory import JobMemory
 from ..progress import Recorder
 from ..speaker import Speaker
 
@@ -18,6 +19,7 @@ class Supervision:
     recorder: Recorder
     checkpoints: Keeper
     crew: Crew
+    memory: JobMemory
     speaker: Speaker
     scratch: Path
     exploring: Exploring | Pulling | None

@@ -32,11 +32,6 @@ from tests.support.models import make_adapter, make_base
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(autouse=True)
-def own_records(monkeypatch, tmp_path):
-    monkeypatch.setattr(failed_trials, "_folder", lambda: tmp_path / "failed-trials")
-
-
 @pytest.fixture
 def emulated(monkeypatch, no_kernels):
     """The interpreter takes milliseconds for each program of a launch, so there are few buckets and splits."""
@@ -271,7 +266,7 @@ def test_what_is_no_fault_of_the_runner_is_not_held_against_it(hand, on_emulated
         patch.setattr(runtime, "why_no_triton", lambda: "there is no C compiler")
         assert reload(hand, "a").tokens and "as there is no C compiler" in hand.activity("warning")[0]
     monkeypatch.setattr(select, "_cuda_runner", raising(torch.OutOfMemoryError("CUDA out of memory")))
-    assert reload(hand, "a").tokens and "no memory for its graphs" in notes(hand)
+    assert reload(hand, "a").tokens and "no memory for its trial" in notes(hand)
     monkeypatch.setattr(select, "_cuda_runner", raising(CancelledError("Cancelled.")))
     with pytest.raises(CancelledError):
         reload(hand, "a")

@@ -22,7 +22,7 @@ from greenroom.core.kernels.cpu import support
 from greenroom.core.models import fusing
 from greenroom.core.models.sharing import borrow, storage_bytes
 from tests.support.decoding import add_cast, dequantized, divergence, gap, generate, prompt
-from tests.support.models import make_adapter, make_base
+from tests.support.models import make_adapter, make_base, vary_gains
 
 needs_kernels = pytest.mark.skipif(bool(support.why_not_on_this_processor()), reason="needs AVX2")
 TUNED = ["the CPU runner", "the torch runner"]
@@ -36,15 +36,9 @@ FAMILIES = {
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def cast(request, tmp_path_factory):
-    """A base whose biases and gains are not the zeros and ones that it is born with, and adapters for it."""
-    root, numbers = tmp_path_factory.mktemp(request.param), torch.Generator().manual_seed(0)
+    root = tmp_path_factory.mktemp(request.param)
     options = {"hidden_size": 320, "initializer_range": 0.05, "attention_bias": True} | FAMILIES[request.param]
-    base = make_base(root / "base", request.param, **options)
-    tensors = load_file(base / "model.safetensors")
-    for tensor in tensors.values():
-        if tensor.dim() == 1:
-            tensor += 0.3 * torch.randn(tensor.shape, generator=numbers)
-    save_file(tensors, base / "model.safetensors")
+    base = vary_gains(make_base(root / "base", request.param, **options))
     return base, [make_adapter(base, root / "wide", r=20), make_adapter(base, root / "few", 1, r=3), None]
 
 

@@ -1,15 +1,15 @@
 """The fast path against TRL's own forward pass."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from greenroom.core.data.rendering import IGNORED, Example
 from greenroom.core.training.fast.attention import Tree
 from greenroom.core.training.fast.packing import pack
 from tests.support.models import make_adapter, make_base
+from tests.support.runs import SYSTEM, off_by
 
 # The window is shorter than the system prompt, and Gemma's second layer has none.
 ARCHITECTURES = {
@@ -22,7 +22,6 @@ ARCHITECTURES = {
         "query_pre_attn_scalar": 9,
     },
 }
-SYSTEM = "You sort the post of a small town, and answer in a word or two. Never guess."
 
 
 def both_paths(teach, method, **keys):
@@ -32,11 +31,6 @@ def both_paths(teach, method, **keys):
     assert "is on" in fast.fast_path
     assert "the recipe says so" in plain.fast_path
     return fast, plain
-
-
-def off_by(found, expected):
-    assert expected.norm() > 0
-    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
@@ -104,12 +98,8 @@ def test_a_model_that_it_cannot_take_trains_on_the_plain_path(hand, teach, tmp_p
 @given(
     st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=60), min_size=1, max_size=6), st.sampled_from([None, 3])
 )
-def test_any_rows_padded_on_either_side_are_attended_as_if_alone(rows, window):
-    left = [random.Random(len(row)).randrange(61 - len(row)) for row in rows]
-    ids = torch.tensor([[9] * n + row + [9] * (60 - n - len(row)) for row, n in zip(rows, left, strict=True)])
-    labels = ids.masked_fill(ids == 9, -100)
-    labels[range(len(rows)), left] = -100
-    packing = pack(ids, (ids != 9).long(), labels)
+def test_any_rows_are_attended_as_if_alone(rows, window):
+    packing = pack([Example(row, [IGNORED, *row[1:]]) for row in rows])
     assert len(packing.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row))})
     states = torch.randn(3, 2, 60, 2, 4, generator=torch.Generator().manual_seed(0))
 

@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.core.models import runtime
 from greenroom.core.schema.errors import NotFoundError
-from greenroom.core.serving.priority import MOST_SAVED_SECONDS, RightOfWay
+from greenroom.core.serving.priority import MOST_SAVED_SECONDS, REPLY_SHARE, RightOfWay
 from tests.support.engines import eventually
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import at_step, weights_of
@@ -61,14 +61,38 @@ def test_chatting_and_loading_meanwhile_change_neither_the_run_nor_the_replies(h
 def test_a_trainer_waits_for_a_first_token_but_not_for_ever():
     now = [0.0]
     way = RightOfWay(lambda: now[0])
-    with way.claim() as release:
+    with way.claim() as on_first_token:
         trainer = threading.Thread(target=way.give_way)
         trainer.start()
         trainer.join(0.1)
         assert trainer.is_alive()
         now[0] += MOST_SAVED_SECONDS
-        release()
+        on_first_token()
         trainer.join()
     with way.claim():
         # Its savings are spent, so this returns although the claim stands.
         way.give_way()
+
+
+def test_a_trainer_takes_turns_with_a_reply_to_its_end_and_keeps_over_half_of_the_time(monkeypatch):
+    now, rests, finished = [0.0], [], []
+    way = RightOfWay(lambda: now[0])
+
+    def wait_for(is_over, seconds):
+        if not is_over():
+            rests.append(seconds)
+            now[0] += seconds
+
+    def work(layers):
+        for _ in range(layers):
+            now[0] += 0.003
+            way.give_way(lambda: finished.append(now[0]))
+
+    monkeypatch.setattr(way._changed, "wait_for", wait_for)
+    work(1000)
+    with way.claim() as on_first_token:
+        on_first_token()
+        work(7000)
+    work(1000)
+    # A rest after every seven layers, however long the reply.
+    assert rests == pytest.approx([REPLY_SHARE * 0.021] * 1000) and len(finished) == 7000

@@ -24,14 +24,14 @@ def rollouts(hand, run, **query):
 def test_dpo_learns_the_preference_and_scores_the_reference_once(hand, teach, monkeypatch, device):
     hand.set(device=device)
     hand.add("a", quantization="4bit")
-    scored, score = [], Dpo.compute_ref_log_probs
-    monkeypatch.setattr(Dpo, "compute_ref_log_probs", lambda *a: scored.append(len(a[2]["input_ids"])) or score(*a))
+    scored, score = [], Dpo._score_reference
+    monkeypatch.setattr(Dpo, "_score_reference", lambda *given: scored.append(len(given[1])) or score(*given))
     run = teach("a", "dpo", max_steps=20, learning_rate=2e-3)
     first, last = run.metrics[0], run.metrics[-1]
     assert (run.error, first.loss) == (None, pytest.approx(math.log(2), abs=0.05))
     assert (last.accuracy, last.eval_accuracy) == (1, 1)
     assert min(last.margin, last.eval_margin) > 1
-    assert sum(scored) == 2 * len(ROWS["dpo"])
+    assert sum(scored) == len(ROWS["dpo"])
     assert (run.recipe.beta, run.train_rows, run.validation_rows) == (0.1, 18, 2)
     assert [(sample.step, sample.kind) for sample in rollouts(hand, run)] == [(20, "sample")] * 2 + [(10, "sample")] * 2
 

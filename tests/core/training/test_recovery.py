@@ -11,7 +11,7 @@ from greenroom.core.models import loading
 from greenroom.core.schema.training import RolloutQuery
 from greenroom.core.training import checkpoints, queue
 from greenroom.core.training.control import Control
-from greenroom.core.training.fast.forward import _Forward
+from greenroom.core.training.fast.tree import TreeScorer
 from tests.support.engines import eventually, kill_engine
 from tests.support.runs import LETTERS, at_step, lesson, plug_in, tensors_of, weights_of
 
@@ -104,14 +104,14 @@ def test_out_of_memory_halves_the_micro_batch_and_learns_the_same(hand, teach, m
     hand.set(dtype="float32")
     hand.add("roomy"), hand.add("tight")
     keys = {"max_steps": 3, "learning_rate": 1e-5}
-    roomy, forward = teach("roomy", method, **keys), _Forward.__call__
+    roomy, forward = teach("roomy", method, **keys), TreeScorer.score
 
-    def short_of_memory(self, input_ids, **inputs):
-        if len(input_ids) > 3 and hand.engine.store.runs.get(roomy.run + 1).step >= 1:
+    def short_of_memory(self, rows):
+        if len(rows) > 3 and hand.engine.store.runs.get(roomy.run + 1).step >= 1:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return forward(self, input_ids, **inputs)
+        return forward(self, rows)
 
-    monkeypatch.setattr(_Forward, "__call__", short_of_memory)
+    monkeypatch.setattr(TreeScorer, "score", short_of_memory)
     tight = teach("tight", method, **keys)
     assert f"the micro-batch is now {1 if method == 'dpo' else 2}. A step learns from as many" in tight.warnings[-1]
     assert [m.loss for m in tight.metrics] == pytest.approx([m.loss for m in roomy.metrics], abs=1e-4)
@@ -125,7 +125,7 @@ def test_out_of_memory_for_one_row_tries_checkpointing_and_then_says_what_to_do(
     def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    at_step(monkeypatch, 1, lambda: monkeypatch.setattr(_Forward, "__call__", fail))
+    at_step(monkeypatch, 1, lambda: monkeypatch.setattr(TreeScorer, "score", fail))
     run = teach("a", "sft", max_steps=3)
     assert "gradient checkpointing is now on" in run.warnings[-1]
     assert "even for one row at a time. Lower max_length" in run.error
@@ -141,14 +141,14 @@ def assert_failed_cleanly(hand, run, cause):
 
 def test_a_gradient_that_is_not_a_number_never_reaches_the_weights(hand, teach, monkeypatch):
     hand.add("a")
-    forward = _Forward.__call__
+    forward = TreeScorer.score
 
     def poisoned(*arguments, **inputs):
         output = forward(*arguments, **inputs)
         output.log_probs.register_hook(lambda gradient: gradient * torch.nan)
         return output
 
-    at_step(monkeypatch, 3, lambda: monkeypatch.setattr(_Forward, "__call__", poisoned))
+    at_step(monkeypatch, 3, lambda: monkeypatch.setattr(TreeScorer, "score", poisoned))
     hand.set(dtype="float32")
     assert_failed_cleanly(hand, teach("a", "sft", max_steps=6, save_steps=2), "The gradient became nan at step 4")
 

@@ -1,4 +1,4 @@
-"""Liger and Unsloth need a GPU, so all but the last test use stand-ins with their modules' names and calls."""
+"""Liger needs a GPU, so all but the last test use a stand-in with its module's name and calls."""
 
 import importlib
 import os
@@ -9,9 +9,10 @@ import pytest
 from greenroom.core.hardware.system import CPU
 from greenroom.core.models import runtime
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.training import stage_run
+from greenroom.core.training.fast.select import PathChoice
 from greenroom.core.training.launchers import kernels
-from greenroom.core.training.launchers.patching import patch
+from greenroom.core.training.launchers.patching import apply_liger
+from tests.support.models import make_base
 from tests.support.workers import distance, said
 
 GPU = ["GPU-0"]
@@ -26,11 +27,6 @@ def _apply_liger_kernel_to_instance(model, *, fused_linear_cross_entropy, cross_
     plain = model.model.norm.forward
     model.model.norm.forward = lambda hidden: plain(hidden)
 """
-UNSLOTH = """
-def apply_lora_mlp_swiglu(self, X):
-    return self.down_proj(self.act_fn(self.gate_proj(X)) * self.up_proj(X))
-"""
-FILES = {"liger": "liger_kernel/transformers/monkey_patch.py", "unsloth": "unsloth/kernels.py"}
 
 
 @pytest.fixture
@@ -41,73 +37,71 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
     monkeypatch.setattr(runtime, "why_no_triton", lambda: None)
-    for library in kernels.LIBRARIES.values():
-        monkeypatch.setitem(sys.modules, library.module, None)
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)
 
-    def install(name, source, requires="torch"):
-        library, file = kernels.LIBRARIES[name], site / FILES[name]
-        file.parent.mkdir(parents=True)
-        file.write_text(source)
-        (site / library.module / "__init__.py").touch()
-        (about := site / f"{library.module}-1.dist-info").mkdir()
-        (about / "METADATA").write_text(f"Name: {library.package}\nVersion: 1\nRequires-Dist: {requires}\n")
-        del sys.modules[library.module]
+    def install(source, requires="torch"):
+        (site / "liger_kernel/transformers").mkdir(parents=True)
+        (site / "liger_kernel/transformers/monkey_patch.py").write_text(source)
+        (site / "liger_kernel/__init__.py").touch()
+        (about := site / "liger_kernel-1.dist-info").mkdir()
+        (about / "METADATA").write_text(f"Name: liger-kernel\nVersion: 1\nRequires-Dist: {requires}\n")
+        del sys.modules["liger_kernel"]
         importlib.invalidate_caches()
 
     yield install
-    for name in [name for name in sys.modules if name.startswith(("liger_kernel.", "unsloth."))]:
+    for name in [name for name in sys.modules if name.startswith("liger_kernel.")]:
         del sys.modules[name]
 
 
-def choose(devices=GPU, dropped=(), **keys):
-    library, reasons = kernels.choose_kernels(Recipe(launcher="torchrun", **keys), devices, dict(dropped))
-    return library, " ".join(reasons)
+def choose(devices=GPU, failure=None, **keys):
+    return kernels.choose_liger(Recipe(launcher="torchrun", **keys), devices, failure)
 
 
 def test_the_choice_has_its_reasons_and_imports_nothing(install):
-    assert choose() == (
-        None,
-        "Liger is off, as liger-kernel is not installed. Unsloth is off, as unsloth is not installed.",
-    )
-    install("liger", "raise SystemExit"), install("unsloth", "raise SystemExit")
-    assert choose() == ("liger", "") and choose(kernels="Unsloth") == ("unsloth", "")
-    assert choose(dropped={"liger": "it broke"}) == ("unsloth", "Liger is off, as it broke.")
-    assert choose(dropped={"liger": "it broke"}, kernels="liger") == (None, "Liger is off, as it broke.")
-    assert choose([CPU], kernels="liger") == (None, "Liger is off, as its kernels need a CUDA device.")
-    assert choose(kernels="liger", workers=2) == (None, "Liger is off, as it is only for one worker.")
-    assert choose(kernels="none") == (None, "Liger and Unsloth are off, as the recipe says so.")
-    assert not {"liger_kernel", "unsloth"} & sys.modules.keys()
+    assert choose() == (False, "liger-kernel is not installed")
+    install("raise SystemExit")
+    assert choose() == choose(kernels="Liger") == (True, None)
+    assert choose(failure="it broke") == (False, "it broke")
+    assert choose([CPU]) == (False, "its kernels need a CUDA device")
+    assert choose(kernels="liger", workers=2) == (False, "it is only for one worker")
+    assert choose(workers=2) == (False, None)
+    assert choose(kernels="none") == (False, "the recipe says so")
+    assert "liger_kernel" not in sys.modules
 
 
-def test_the_check_warns_of_one_that_is_asked_for_and_cannot_be_had(hand, install, rows_csv):
+def test_the_check_warns_if_it_is_asked_for_and_cannot_be_had(hand, install, rows_csv):
     def warned(**keys):
-        run = hand.start("a", rows_csv, **keys)
+        run = hand.start("a", rows_csv, kernels="liger", **keys)
         hand.engine.jobs.cancel(run)
         return " ".join(hand.wait(run).warnings)
 
     hand.add("a")
-    install("unsloth", UNSLOTH, requires="trl<=1.15.0")
-    assert "Unsloth will be off, as it does not support trl 1." in warned(launcher="torchrun", kernels="unsloth")
-    assert "needs the liger extra" in warned(launcher="torchrun", kernels="liger")
-    assert "only the launcher torchrun would use it" in warned(kernels="liger")
+    assert "needs the liger extra" in warned(launcher="torchrun")
+    assert "only the launcher torchrun would use it" in warned()
+    install(LIGER, requires="trl<=1.15.0")
+    assert "Liger will be off, as it does not support trl 1." in warned(launcher="torchrun")
 
 
 @pytest.mark.parametrize(
-    ("name", "source", "dtype", "problem"),
+    ("source", "dtype", "problem"),
     [
-        ("liger", LIGER.replace("plain(hidden)", "1.01 * plain(hidden)"), "float32", "log-probabilities were off"),
-        ("liger", LIGER.replace('"llama"', '"gemma"'), "float32", "no kernels for llama models"),
-        ("liger", "import no_such_triton", "float32", "it failed (ModuleNotFoundError"),
-        ("unsloth", UNSLOTH, "float32", "it needs 16-bit arithmetic"),
-        ("unsloth", UNSLOTH.replace("_proj(", "_proj.base_layer("), "bfloat16", "would not train"),
-        ("unsloth", UNSLOTH, "bfloat16", None),
+        (LIGER.replace("plain(hidden)", "1.01 * plain(hidden)"), "float32", "log-probabilities were off"),
+        (LIGER.replace('"llama"', '"gemma"'), "float32", "no kernels for llama models"),
+        ("import no_such_triton", "float32", "it failed (ModuleNotFoundError"),
+        (LIGER + "    model.model.layers[0].mlp.up_proj.scaling['default'] = 0", "bfloat16", "were off"),
+        (LIGER, "bfloat16", None),
     ],
-    ids=["inexact", "architecture", "import", "precision", "without the adapter", "sound"],
+    ids=["inexact", "architecture", "import", "without an adapter", "sound"],
 )
-def test_a_patch_must_give_the_plain_numbers(hand, teach, install, monkeypatch, name, source, dtype, problem):
-    """The stand-ins patch nothing global, so here they can be tried in the engine."""
-    install(name, source)
-    monkeypatch.setattr(stage_run, "take_fast_path", lambda t, _: patch(name, t.model, t.accelerator.autocast))
+def test_a_patch_must_give_the_plain_numbers(hand, teach, install, monkeypatch, source, dtype, problem):
+    """The stand-in patches nothing global, so here it can be tried in the engine."""
+    install(source)
+    choose_path = PathChoice.choose
+
+    def with_liger(choice, plan, _):
+        return choose_path(choice, plan, lambda model, parity: apply_liger(model, parity()) or [])
+
+    monkeypatch.setattr(PathChoice, "choose", with_liger)
     hand.set(dtype=dtype), hand.add("a")
     run = teach("a", "sft", **QUICK)
     assert problem in str(run.error) if problem else run.status == "completed", said(run)
@@ -120,7 +114,7 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.mark.slow
 def test_a_proved_patch_is_shown_on_the_run_and_changes_nothing_learned(hand, teach, install, as_on_a_gpu):
-    install("liger", LIGER)
+    install(LIGER)
     hand.set(dtype="float32"), hand.add("plain"), hand.add("a")
     run = teach("a", "sft", launcher="torchrun", **QUICK)
     assert run.fast_path.endswith("Liger's kernels are on, and matched the plain ones."), said(run)
@@ -131,23 +125,28 @@ def test_a_proved_patch_is_shown_on_the_run_and_changes_nothing_learned(hand, te
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_a_crash_or_a_failed_import_costs_only_a_new_worker(hand, teach, install, as_on_a_gpu):
-    install("liger", LIGER + "    os._exit(9)\n"), install("unsloth", "raise NotImplementedError('You need a GPU.')")
-    hand.set(dtype="bfloat16"), hand.add("a")
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [(LIGER + "    os._exit(9)\n", "its process died"), ("raise OSError('No GPU')", "it failed (OSError: No GPU)")],
+    ids=["crash", "import"],
+)
+def test_a_crash_or_a_failed_import_costs_only_a_new_worker(hand, teach, install, as_on_a_gpu, source, reason):
+    install(source)
+    hand.add("a")
     run = teach("a", "sft", launcher="torchrun", max_restarts=1, **QUICK)
     assert run.status == "completed" and "A worker was lost" not in said(run), said(run)
-    assert "Liger is off, as its process died." in run.fast_path
-    assert "Unsloth is off, as it failed (NotImplementedError: You need a GPU.)." in run.fast_path
+    assert f"Liger is off, as {reason}." in run.fast_path
 
 
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", kernels.LIBRARIES)
-def test_the_real_kernels_train_as_the_plain_ones_do(hand, teach, name):
-    if reason := kernels.why_not(name, Recipe()):
+def test_the_real_kernels_train_as_the_plain_ones_do(hand, teach, tmp_path):
+    if reason := kernels.why_not(Recipe()):
         pytest.skip(reason)
-    hand.set(device="auto"), hand.add("plain"), hand.add("a")
+    # The CUDA path would take a Llama.
+    base = make_base(tmp_path / "base", "mistral")
+    hand.set(device="auto"), hand.add("plain", base), hand.add("a", base)
     keys = {"launcher": "torchrun", "max_steps": 8, "learning_rate": 1e-3}
-    plain, patched = teach("plain", "sft", kernels="none", **keys), teach("a", "sft", kernels=name, **keys)
-    assert "kernels are on" in patched.fast_path, said(patched)
+    plain, patched = teach("plain", "sft", kernels="none", **keys), teach("a", "sft", kernels="liger", **keys)
+    assert "Liger's kernels are on" in patched.fast_path, said(patched)
     assert [one.loss for one in patched.metrics] == pytest.approx([one.loss for one in plain.metrics], rel=0.05)

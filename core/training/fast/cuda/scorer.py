@@ -1,0 +1,94 @@
+"""The CUDA path as a trainer sees it: rows in, log-probabilities out, from a graph where there is one."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....data.rendering import Example
+from ....inference.device import CUDADevice
+from ....inference.llama import LlamaModel
+from ....models.loading import Weights
+from ...control import Control
+from ...lora import OWN, reference_name
+from ...step_plan import GRAPH_TOKENS, StepPlan
+from ..packing import pack
+from ..scorer import Scores
+from .batch import Batch, BatchSizes, stage
+from .graphs import PassGraphs
+from .lora import LoRAWeights
+from .model import Pass, ops_for
+
+
+class CUDAScorer:
+    """Reads the base's own tensors and the PEFT model's adapter, and changes neither's modules."""
+
+    plan: StepPlan
+
+    def __init__(self, model: Any, weights: Weights, device: CUDADevice, temperature: float, control: Control) -> None:
+        self._model, self._device, self._control = LlamaModel(weights.model), device, control
+        self._ops = ops_for(weights.dtype, weights.model.config.to_json_string())
+        projections = [projection for layer in self._model.layers for projection in layer.projections]
+        self._policy, self._reference = (
+            LoRAWeights(model.get_base_model(), name, projections, weights.dtype)
+            for name in (OWN, reference_name(model))
+        )
+        self._temperature = torch.tensor(temperature, dtype=torch.float32, device=device.torch)
+        self._graphs = PassGraphs(device)
+
+    def follow(self, plan: StepPlan) -> None:
+        self.plan = plan
+        self._graphs.clear()
+
+    def score(self, rows: Sequence[Example]) -> Scores:
+        return self._score(rows, self._policy, trains=torch.is_grad_enabled())
+
+    def score_reference(self, rows: Sequence[Example]) -> torch.Tensor:
+        return self._score(rows, self._reference, trains=False).log_probs
+
+    def _score(self, rows: Sequence[Example], adapter: LoRAWeights, *, trains: bool) -> Scores:
+        packing = pack(rows)
+        with torch.no_grad():
+            adapter.refresh()
+            distinct, backward = self._run(adapter, trains, BatchSizes.of(packing), partial(stage, packing))
+        log_probs = distinct.requires_grad_(trains).index_select(0, self._device.upload(np.array(packing.answers)))
+
+        def finish_backward() -> None:
+            assert distinct.grad is not None, "a backward pass has reached the log-probabilities"
+            with torch.no_grad():
+                backward(distinct.grad)
+
+        return Scores(log_probs, finish_backward)
+
+    def _run(
+        self, adapter: LoRAWeights, trains: bool, sizes: BatchSizes, staged: Callable[[BatchSizes], Any]
+    ) -> tuple[torch.Tensor, Callable[[torch.Tensor], None]]:
+        """Run the forward pass. Returns the predictions' log-probabilities, and the backward pass."""
+        is_short = self.plan.graphs and sizes.tokens <= min(GRAPH_TOKENS, self.plan.padded_tokens)
+        # A graph has no place between its layers to let a chat in.
+        is_graphed = is_short and not self._graphs.has_failed and not self._control.is_holding_up_chat
+        recorded, sizes = self._graphs.find(adapter, trains, sizes) if is_graphed else (None, sizes)
+        inputs = self._device.upload(staged(sizes))
+        run = recorded or self._pass(adapter, self._between_layers, Batch(inputs, sizes))
+        log_probs = run.forward(for_backward=trains) if isinstance(run, Pass) else run.forward(inputs)
+
+        def record() -> None:
+            if is_graphed and not recorded:
+                self._graphs.record(adapter, trains, sizes, partial(self._pass, adapter, lambda: None))
+
+        def backward(gradient: torch.Tensor) -> None:
+            run.backward(gradient)
+            adapter.accumulate()
+            record()
+
+        if not trains:
+            record()
+        return log_probs, backward
+
+    def _pass(self, adapter: LoRAWeights, gate: Callable[[], None], batch: Batch) -> Pass:
+        return Pass(self._model, self._ops, adapter, batch, self.plan, self._temperature, gate)
+
+    def _between_layers(self) -> None:
+        self._control.between_layers(self._device.wait_for_own_work)

@@ -1,0 +1,108 @@
+"""The choice of a stage's path: the fastest that passes the parity check, with the reason for each that did not."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...inference import failed_trials
+from ...inference.device import CUDADevice
+from ...inference.parity import is_8bit
+from ...kernels import flash_attention
+from ...models import family, runtime
+from ...models.loading import Weights
+from ..control import HaltedError
+from ..step_plan import StepPlan
+from ..trainers.steered import Steered
+from .cuda.lora import why_not_adapter
+from .cuda.scorer import CUDAScorer
+from .parity import ParityCheck, trial_rows
+from .scorer import Scorer
+from .tree import TreeScorer
+
+Patch = Callable[[Any, Callable[[], ParityCheck]], Sequence[str]]
+"""Puts another library's kernels into a model, and says what came of it."""
+
+
+class PathChoice:
+    """Tries paths on a trainer's model. For the holder of `GLOBALS`."""
+
+    def __init__(self, trainer: Steered, weights: Weights) -> None:
+        self._model, self._weights, self._trainer = trainer.model, weights, trainer
+        self._recipe, self._control = recipe, _ = trainer.course.recipe, trainer.supervision.control
+        self._temperature = recipe.temperature if recipe.method == "grpo" else 1.0
+        self._parity = functools.cache(functools.partial(ParityCheck, trainer.model, trainer.accelerator.autocast))
+
+    def choose(self, plan: StepPlan, patch: Patch) -> tuple[Scorer | None, str]:
+        """Return the scorer, which is None for TRL's own path, and sentences that say what was chosen."""
+        reason = _why_not_fast(self._model.get_base_model()) if self._recipe.fast_path else "the recipe says so"
+        notes = []
+        if not reason and isinstance(device := self._trainer.device, CUDADevice):
+            if isinstance(scorer := self._try_cuda(device, plan), CUDAScorer):
+                return scorer, "The fast path is on, with its CUDA kernels, and matched the plain one."
+            notes.append(f"It does not use its CUDA kernels, as {scorer}.")
+        patched = patch(self._model, self._parity)
+        if isinstance(result := reason or self._try_tree(), str):
+            return None, " ".join([f"The fast path is off, as {result}.", *patched])
+        return result, " ".join(["The fast path is on, and matched the plain one.", *notes, *patched])
+
+    def _why_not_cuda(self) -> str | None:
+        weights, base = self._weights, self._weights.model
+        if reason := family.why_not_known(base) if weights.tuned else "the tuned_path setting is off":
+            return reason
+        if self._recipe.lora_dropout or base.config.attention_dropout:
+            return "it trains with dropout"
+        no_flash = flash_attention.why_not(weights.device, weights.dtype, base.model.layers[0].self_attn.head_dim)
+        return why_not_adapter(self._model) or no_flash or runtime.why_no_triton()
+
+    def _try_cuda(self, device: CUDADevice, plan: StepPlan) -> CUDAScorer | str:
+        if reason := self._why_not_cuda():
+            return reason
+        parity, made = self._parity(True) if is_8bit(self._weights.model) else self._parity(), list[CUDAScorer]()
+
+        def trial() -> str | None:
+            self._control.task.report("Compiling GPU kernels")
+            made.append(scorer := CUDAScorer(self._model, self._weights, device, self._temperature, self._control))
+            layers = self._weights.model.config.num_hidden_layers
+            scorer.follow(plan._replace(checkpointed=layers // 2, offload=True, graphs=False))
+            reason = parity.why_not(scorer.score)
+            scorer.follow(plan)
+            if plan.graphs and not reason:
+                # Recorded on other tokens, so that a replay which ignored its inputs would show.
+                log_probs, finish_backward = scorer.score(trial_rows(parity.vocabulary, seed=1))
+                log_probs.sum().backward()
+                finish_backward()
+                reason = parity.why_not(scorer.score)
+                scorer.follow(plan)
+            return reason
+
+        about = device.name, self._weights.dtype, self._weights.model.config.to_diff_dict()
+        name = failed_trials.fingerprint(Path(__file__).parent, *about)
+        try:
+            return failed_trials.unless_failed(name, trial, self._control.task, HaltedError) or made[0]
+        finally:
+            self._model.zero_grad()
+
+    def _try_tree(self) -> TreeScorer | str:
+        tree, made = self._model.get_base_model(), list[TreeScorer]()
+
+        def trial() -> str | None:
+            parity = self._parity()
+            made.append(scorer := TreeScorer(self._model, self._temperature, self._trainer.between_layers))
+            wrong = parity.why_not(scorer.score)
+            return family.why_not_by_layers(tree, scorer.windows) or wrong
+
+        if (reason := failed_trials.attempt(trial, HaltedError)) and made:
+            made[0].close()
+        return reason or made[0]
+
+
+def _why_not_fast(tree: Any) -> str | None:
+    head = tree.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or head.weight.requires_grad:
+        return "the model's output layer is quantized or trained"
+    if hasattr(tree.config.get_text_config(), "output_router_logits"):
+        return "the model's experts are balanced over every token of every row"
+    return family.why_not_by_design(tree)

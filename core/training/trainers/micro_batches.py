@@ -1,0 +1,79 @@
+"""How a step is divided into micro-batches, and what is given up when memory is short."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from ...data.rendering import Example, shared_length
+from ..fast.cuda.scorer import CUDAScorer
+from ..footprint import Footprint
+
+T = TypeVar("T")
+_SAVING = 0.8
+"""After running out of memory, the next plan takes at most this part of the last one's."""
+
+
+class MicroBatching(Protocol):
+    def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:
+        """Divide a worker's items, keeping their order."""
+
+    def bytes(self, width: int) -> int:
+        """Return what the job needs, given the size of a float."""
+
+    def economize(self) -> str | None:
+        """Take less memory from now on, and say how. None if there is no way."""
+
+
+class ByRows:
+    """For transformers' layers, which are checkpointed all or none."""
+
+    def __init__(self, model: Any, footprint: Footprint, rows: int, *, fast: bool) -> None:
+        self._model, self._footprint, self._rows, self._fast = model, footprint, rows, fast
+
+    def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:
+        return (items[start : start + self._rows] for start in range(0, len(items), self._rows))
+
+    def bytes(self, width: int) -> int:
+        checkpointing = bool(self._footprint.recipe.gradient_checkpointing or self._model.is_activation_checkpointing)
+        return self._footprint.job(self._rows, checkpointing=checkpointing, fast=self._fast)(width)
+
+    def economize(self) -> str | None:
+        if self._rows > 1:
+            self._rows = math.ceil(self._rows / 2)
+            return f"the micro-batch is now {self._rows}"
+        if self._model.is_activation_checkpointing or not self._model.supports_gradient_checkpointing:
+            return None
+        self._model.activation_checkpointing_enable()
+        return "gradient checkpointing is now on"
+
+
+class ByTokens:
+    """For the CUDA path, whose memory follows the tokens that are not shared."""
+
+    def __init__(self, scorer: CUDAScorer, footprint: Footprint) -> None:
+        self._scorer, self._footprint = scorer, footprint
+
+    def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:
+        plan, start, tokens, keys, before = self._scorer.plan, 0, 0, 0, list[int]()
+        for number, item in enumerate(items):
+            rows = [row.input_ids for row in rows_of(item)]
+            own_keys = sum(map(len, rows))
+            alone = own_keys - sum(map(shared_length, rows, rows[1:]))
+            added = alone - shared_length(before, rows[0])
+            if number > start and (tokens + added > plan.tokens or keys + own_keys > plan.keys):
+                yield items[start:number]
+                start, tokens, keys, added = number, 0, 0, alone
+            tokens, keys, before = tokens + added, keys + own_keys, rows[-1]
+        if items:
+            yield items[start:]
+
+    def bytes(self, width: int) -> int:
+        return self._footprint.planned_job(self._scorer.plan)(width)
+
+    def economize(self) -> str | None:
+        footprint, present = self._footprint, self._scorer.plan
+        sizes = {plan: plan.activation_bytes(footprint.shape, footprint.recipe.lora_r, 2) for plan in footprint.plans()}
+        if present == (smallest := list(sizes)[-1]):
+            return None
+        self._scorer.follow(next((plan for plan, size in sizes.items() if size <= _SAVING * sizes[present]), smallest))
+        return f"a micro-batch is now {self._scorer.plan.describe()}"
