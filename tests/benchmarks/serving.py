@@ -11,25 +11,20 @@ For llama.cpp to be a fair peer, build it on this machine with GGML_NATIVE.
 
 import argparse
 import contextlib
-import io
 import json
-import os
 import statistics
-import subprocess
-import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import httpx
 
 # First, so that the peer runs with torch's own threading and not the engine's.
 import torch
 
-from greenroom.core.client import Client
 from greenroom.core.models.folder import read_json
+from tests.benchmarks.baseline import connect
 from tests.support.gguf import write_adapter, write_gguf
 from tests.support.llama import LlamaServer
 from tests.support.models import SMOLLM, make_adapter
@@ -122,13 +117,7 @@ def llama_cpp(program, model, adapters, folder, end):
 @contextlib.contextmanager
 def greenroom(model, adapters, home, end, dtype, commit=None):
     """Yields the server and its base's notes. With a commit, the engine runs that commit's code."""
-    with (
-        mock.patch.dict(os.environ, PYTHONPATH=str(checkout(commit, home.with_suffix(".code"))))
-        if commit
-        else contextlib.nullcontext()
-    ):
-        client = Client.connect(home)
-    with client, contextlib.ExitStack() as stack:
+    with connect(home, commit) as client, contextlib.ExitStack() as stack:
         stack.callback(client.stop_engine)
         client.update_settings(dtype=dtype)
         for name, adapter in adapters.items():
@@ -137,14 +126,6 @@ def greenroom(model, adapters, home, end, dtype, commit=None):
         notes, key = client.status().bases[0].notes, client.api_access().key
         print(*notes)
         yield Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"}, end), notes
-
-
-def checkout(commit, folder):
-    """Lay a commit's packages out as they install. Returns the folder to put on the path."""
-    archive = subprocess.run(["git", "archive", commit, "core", "gui", "resources"], check=True, capture_output=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "greenroom", filter="data")
-    return folder
 
 
 def one_round(servers, peers, system, number, tokens):

@@ -21,16 +21,17 @@ from typing import NamedTuple
 # Before Greenroom's own settings for torch's threads, which the peer must not inherit.
 ENVIRONMENT = dict(os.environ)
 
-from greenroom.core.client import Client, Recipe  # noqa: E402
+from greenroom.core.client import Recipe  # noqa: E402
 from greenroom.core.data.index import Sketch  # noqa: E402
 from greenroom.core.data.splits import split  # noqa: E402
+from tests.benchmarks.baseline import connect  # noqa: E402
 from tests.support.models import SMOLLM  # noqa: E402
 from tests.support.runs import jsonl  # noqa: E402
 
 # isort: split
 from transformers import AutoTokenizer  # noqa: E402
 
-from greenroom.core.training.trainers.course import Course, Order  # noqa: E402
+from greenroom.core.training.course import Course, Order  # noqa: E402
 
 
 class Case(NamedTuple):
@@ -53,6 +54,7 @@ KEYS = {
     "dpo": {"per_device_train_batch_size": 4, "beta": 0.1},
     "grpo": {"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 48, "beta": 0.0},
 }
+NOISE = 1.03
 ROWS_IN_A_STEP = {"sft": 8, "dpo": 4, "grpo": 1}
 
 
@@ -83,7 +85,7 @@ def as_trained(rows, recipe, tokenizer):
     """The same rows as plain text, in the order in which Greenroom takes them."""
     sketches = [Sketch(n, n, n, n, None, None, 0, None, False) for n in range(len(rows))]
     shuffled = [rows[sketch.position] for sketch in split(sketches, 0, recipe.seed)[0]]
-    order = Order(Course(recipe, recipe.max_steps, shuffled, [], [], None, False), 0)
+    order = Order(Course(recipe, recipe.max_steps, shuffled, [], [], False), 0)
     return [
         row | {"prompt": tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False)}
         for batch in order
@@ -91,8 +93,8 @@ def as_trained(rows, recipe, tokenizer):
     ]
 
 
-def greenroom_side(options, rows, keys):
-    with tempfile.TemporaryDirectory() as folder, Client.connect(Path(folder) / "home") as client:
+def greenroom_side(options, rows, keys, commit=None):
+    with tempfile.TemporaryDirectory() as folder, connect(Path(folder) / "home", commit) as client:
         try:
             client.add_archetype("a", base=options.model, quantization=options.quantization, system_prompt="")
             run = client.run(
@@ -128,6 +130,9 @@ def measure(options, case, tokenizer):
     job["rows"] = as_trained(rows, Recipe(**own), tokenizer)
     for _ in range(options.rounds):
         results.setdefault("Greenroom", []).append(ours := greenroom_side(options, rows, own))
+        if options.baseline:
+            results.setdefault("baseline", []).append(greenroom_side(options, rows, own, options.baseline))
+            continue
         # A float16 adapter cannot be trained with loss scaling.
         for adapter in ["float32", "bfloat16"] if ours["dtype"] == "bfloat16" else ["float32"]:
             for checkpointing in (False, True):
@@ -150,6 +155,9 @@ def report(name, case, results):
             same = f"{statistics.fmean(step['length'] for step in steps[1:]):.1f} tokens a completion"
         print(f"  {side:46} {seconds:7.3f} s a step {peak / 2**20:7.0f} MB   {same}")
     seconds, peak = figures.pop("Greenroom")
+    if baseline := figures.get("baseline"):
+        print(f"  {baseline[0] / seconds:.3f} times as fast as the baseline, in {peak / baseline[1]:.0%} of its memory")
+        return seconds <= NOISE * baseline[0]
     (quickest, its_peak), least = min(figures.values()), min(peak for _, peak in figures.values())
     print(f"  {quickest / seconds:.2f} times as fast as TRL's quickest (target {case.target}),", end=" ")
     print(f"in {peak / its_peak:.0%} of its memory and {peak / least:.0%} of TRL's least", flush=True)
@@ -163,6 +171,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--baseline", metavar="COMMIT", help="an earlier Greenroom, to be the peer in TRL's place")
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     met = [report(name, CASES[name], measure(options, CASES[name], tokenizer)) for name in options.cases]
