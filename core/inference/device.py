@@ -103,10 +103,6 @@ class CUDADevice(Device):
     def wait_for_own_work(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()
 
-    def empty_cache(self) -> None:
-        with runtime.CUDA_GRAPHS.turn():
-            torch.cuda.empty_cache()
-
     def new_graph_pool(self) -> None:
         """Record later graphs in memory of their own. A pool cannot be used again once its graphs have all gone."""
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -162,7 +158,7 @@ class CUDADevice(Device):
         marks[-1].synchronize()
         # Its memory is a pool of its own, which nothing else could use.
         del replay
-        self.empty_cache()
+        runtime.empty_cuda_cache()
         return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(marks))
 
 

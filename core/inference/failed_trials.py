@@ -43,6 +43,14 @@ def forget_all() -> None:
         record.unlink(missing_ok=True)
 
 
+def forget_interrupted(since: float) -> None:
+    """Forget trials that began after this time and did not end, as their processes were stopped on purpose."""
+    for record in _folder().glob("*.txt"):
+        with contextlib.suppress(Timeout, FileNotFoundError), FileLock(record.with_suffix(".lock"), timeout=0):
+            if not (facts := record.stat()).st_size and facts.st_mtime >= since:
+                record.unlink()
+
+
 @contextlib.contextmanager
 def _locked(path: Path, task: Task) -> Iterator[None]:
     """Hold a trial's lock, so that one under way in another process is not taken for one that died."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from bitsandbytes.nn import Linear8bitLt
+from torch.utils.checkpoint import checkpoint
 
 from ..kernels import reference
 from ..kernels.weight import LinearWeight
@@ -61,7 +62,9 @@ def as_reference(tree: Any, *, weight_only: bool) -> Iterator[float]:
     """
     layers = [layer for layer in tree.modules() if weight_only and isinstance(layer, Linear8bitLt)]
     for layer in layers:
-        layer.forward = partial(reference.linear, weight=LinearWeight(layer.state.CB, layer.bias, layer.state.SCB))
+        weight = LinearWeight(layer.state.CB, layer.bias, layer.state.SCB)
+        # Checkpointed, or a backward pass would keep the whole model dequantized.
+        layer.forward = partial(checkpoint, partial(reference.linear, weight=weight), use_reentrant=False)
     dtype = tree.get_input_embeddings().weight.dtype
     try:
         yield 2**-7 if is_8bit(tree) and not weight_only else 0 if dtype == torch.float32 else torch.finfo(dtype).eps

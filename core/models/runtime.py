@@ -138,12 +138,19 @@ cuda_indices: dict[str, int] = {}
 """A GPU's UUID -> CUDA's number for it, for each GPU that has been used."""
 
 
+def empty_cuda_cache(*, pinned: bool = False) -> None:
+    """Give back what torch keeps from the driver. `pinned` adds the host memory that it has locked for copies."""
+    if cuda_indices:
+        with CUDA_GRAPHS.turn():
+            (torch := sys.modules["torch"]).cuda.empty_cache()
+            if pinned:
+                torch.accelerator.empty_host_cache()
+
+
 def release_memory() -> None:
     # Module trees hold reference cycles.
     gc.collect()
-    if cuda_indices:
-        with CUDA_GRAPHS.turn():
-            sys.modules["torch"].cuda.empty_cache()
+    empty_cuda_cache(pinned=True)
     # glibc keeps freed pages unless asked.
     _glibc("malloc_trim", 0)
 

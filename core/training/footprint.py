@@ -8,10 +8,8 @@ from ..models.pool import Working
 from ..models.sizing import Shape
 from ..schema.recipe import Recipe
 from ..schema.units import MB
-from .step_plan import StepPlan, adapter_bytes, step_plans
+from .step_plan import SPREAD, StepPlan, adapter_bytes, step_plans
 
-_SPREAD = 1.25
-"""Few steps have more than this many times the mean's tokens."""
 _CHAT_TOKENS, _ENGINE_BYTES = 4096, 512 * MB
 """A chat beside the run needs a KV cache, and the CUDA runner its graphs."""
 
@@ -44,7 +42,7 @@ class Footprint:
     def plans(self) -> list[StepPlan]:
         """Return the CUDA path's ways to run a step, from the fastest to the smallest."""
         recipe, rows = self.recipe, self.recipe.batch * self.recipe.gradient_accumulation_steps
-        typical = math.ceil(self.shared + _SPREAD * max(0, self.mean - self.shared))
+        typical = math.ceil(self.shared + SPREAD * max(0, self.mean - self.shared))
         usual = replace(self, longest=min(self.longest, typical)).tokens(rows, fast=True)
         sizes = self.shape.layers, self.tokens(1, fast=True), usual, self.tokens(rows, fast=False)
         # Graphs would keep the memory that rollouts need.

@@ -87,7 +87,7 @@ class StageRun:
         snapshots = Snapshots(model, weights, site.staging)
         speaker = Speaker(self._voice(), snapshots, site.control)
         exploring = self._exploring(speaker)
-        memory = JobMemory(resize, site.control, recorder.log)
+        memory = JobMemory(resize, site.control, site.crew, recorder.log)
         supervision = Supervision(
             site.control, recorder, self.checkpoints, site.crew, memory, speaker, scratch, exploring
         )
@@ -157,15 +157,16 @@ class StageRun:
     def _fit(self, trainer: Steered) -> None:
         """Reserve what the chosen path needs, which may not be what the plan expected."""
         weights, footprint, memory = self.site.loaded.weights, self.assignment.footprint, trainer.supervision.memory
-        width = weights.dtype.itemsize
+        width, takes_turns = weights.dtype.itemsize, isinstance(trainer.batching, ByTokens) and footprint.takes_turns
+        group = 0 if takes_turns else footprint.rollout_bytes(footprint.recipe.num_generations, width)
         while True:
             try:
-                memory.hold(trainer.batching.bytes(width) + weights.unpacked_bytes)
+                memory.hold(trainer.batching.bytes(width) + weights.unpacked_bytes, leaving=group)
                 break
             except DoesNotFitError:
                 trainer.economize(
                     f"{'The run' if trainer.scorer else 'The plain path'} needs more memory than there is"
                 )
-        if isinstance(trainer.batching, ByTokens) and footprint.takes_turns:
+        if takes_turns:
             rollouts = footprint.recipe.step_batch // footprint.recipe.team
             memory.share_with_rollouts(footprint.at_rest(width), footprint.rollout_bytes(rollouts, width))

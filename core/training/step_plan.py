@@ -7,10 +7,12 @@ from typing import NamedTuple
 from ..models.sizing import Shape
 
 _BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
-GRAPH_TOKENS = _BUCKETS[-1]
+_GRAPH_TOKENS = _BUCKETS[-1]
 """Beyond this many tokens a fast card's arithmetic takes longer than launching its kernels."""
 HEAD_ROWS = 512
 """Predictions whose logits exist at once."""
+SPREAD = 1.25
+"""Few steps have more than this many times the mean's tokens."""
 _MAX_TOKENS = 8192
 """A larger micro-batch would be no faster."""
 _MAX_KEYS_PER_TOKEN = 8
@@ -32,8 +34,9 @@ class StepPlan(NamedTuple):
     graphs: bool = False
 
     @property
-    def padded_tokens(self) -> int:
-        return token_bucket(self.tokens) if self.graphs else self.tokens
+    def graph_tokens(self) -> int:
+        """The most in a micro-batch that is replayed."""
+        return token_bucket(min(self.tokens, _GRAPH_TOKENS)) if self.graphs else 0
 
     def describe(self) -> str:
         words = f"up to {self.tokens:,} tokens"
@@ -42,9 +45,12 @@ class StepPlan(NamedTuple):
         return f"{words}, replayed from CUDA graphs" if self.graphs else words
 
     def activation_bytes(self, shape: Shape, rank: int, width: int) -> int:
-        """Return the peak of a forward and a backward pass."""
+        """Return the peak of a pass. Graphs keep memory of their own, beside that of passes that are not replayed."""
+        sizes = [max(self.tokens, self.graph_tokens), *[self.graph_tokens] * self.graphs]
+        return width * sum(self._peak_floats(shape, rank, tokens) for tokens in sizes)
+
+    def _peak_floats(self, shape: Shape, rank: int, tokens: int) -> int:
         hidden, wide, queries, keys = shape.hidden, shape.intermediate, shape.query_width, shape.kv_width
-        tokens = self.padded_tokens
         kept = (shape.layers - self.checkpointed) * (2 * hidden + 2 * queries + 2 * keys + 2 * wide + 7 * rank)
         inputs = 0 if self.offload else self.checkpointed * hidden
         # These come one after another. A dequantized weight comes with the second and the third.
@@ -54,8 +60,7 @@ class StepPlan(NamedTuple):
             tokens * (5 * hidden + wide) + 2 * wide * hidden,
             tokens * (2 * hidden + 5 * queries - 2 * wide) + self.keys * (2 * queries + 4 * keys),
         )
-        # Graphs keep memory of their own, beside that of the passes that are not replayed.
-        return width * (tokens * (kept + inputs) + max(passing)) * (1 + self.graphs)
+        return tokens * (kept + inputs) + max(passing)
 
 
 def adapter_bytes(shape: Shape, rank: int, width: int) -> int:
@@ -82,11 +87,11 @@ def step_plans(
 
     # The last layer's activations are needed at once, so checkpointing it would save nothing.
     tokens, checkpointed = max(least, min(usual, _MAX_TOKENS)), layers - 1 if checkpointing else 0
-    if graphs and tokens <= GRAPH_TOKENS:
+    if graphs and usual <= SPREAD * _GRAPH_TOKENS:
         yield plan(tokens, checkpointed)._replace(graphs=True)
     yield plan(tokens, checkpointed)
     # Down to this size, more micro-batches cost less than computing layers twice.
-    efficient = max(least, GRAPH_TOKENS if checkpointing is None else 0)
+    efficient = max(least, _GRAPH_TOKENS if checkpointing is None else 0)
     while tokens > efficient:
         yield plan(tokens := max(efficient, tokens // 2), checkpointed)
     while checkpointed < layers - 1:

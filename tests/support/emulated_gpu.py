@@ -47,7 +47,7 @@ class EmulatedGPU(CUDADevice):
     name = "an emulated GPU"
     stream, upload, synchronize = Device.stream, Device.upload, Device.synchronize
     record_use, wait_for_own_work = Device.record_use, Device.wait_for_own_work
-    empty_cache = new_graph_pool = Device.synchronize
+    new_graph_pool = Device.synchronize
 
     def __init__(self, device=None, priority=0):
         self.torch = torch.device("cpu")

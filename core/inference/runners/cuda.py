@@ -192,7 +192,7 @@ class CUDARunner(ModelRunner):
         self.sampler.sample(hidden.new_zeros(1, self.model.head.heights[0], dtype=torch.float32), [None])
         with runtime.GLOBALS.turn(task):
             # A recording cannot take memory back from torch's cache.
-            self.device.empty_cache()
+            runtime.empty_cuda_cache()
             for done, bucket in enumerate(reversed(BUCKETS)):
                 task.check()
                 task.report("Recording CUDA graphs", done, len(BUCKETS))

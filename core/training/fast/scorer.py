@@ -16,6 +16,10 @@ class Scores(NamedTuple):
 
 
 class Scorer(Protocol):
+    @property
+    def graph_bytes(self) -> int:
+        """What its graphs hold, which torch does not count as allocated."""
+
     def score(self, rows: Sequence[Example]) -> Scores:
         """Run the adapter that is in training, for a backward pass if torch's gradients are enabled."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...data.rendering import Example
 from ...inference import failed_trials
 from ...inference.device import CUDADevice
 from ...inference.parity import is_8bit
@@ -14,7 +15,7 @@ from ...kernels import flash_attention
 from ...models import family, runtime
 from ...models.loading import Weights
 from ..control import HaltedError
-from ..step_plan import StepPlan
+from ..step_plan import HEAD_ROWS, StepPlan
 from ..trainers.steered import Steered
 from .cuda.lora import why_not_adapter
 from .cuda.scorer import CUDAScorer
@@ -60,20 +61,21 @@ class PathChoice:
     def _try_cuda(self, device: CUDADevice, plan: StepPlan) -> CUDAScorer | str:
         if reason := self._why_not_cuda():
             return reason
-        parity, made = self._parity(True) if is_8bit(self._weights.model) else self._parity(), list[CUDAScorer]()
+        made: list[CUDAScorer] = []
 
         def trial() -> str | None:
+            parity = self._parity(True) if is_8bit(self._weights.model) else self._parity()
             self._control.task.report("Compiling GPU kernels")
             made.append(scorer := CUDAScorer(self._model, self._weights, device, self._temperature, self._control))
             layers = self._weights.model.config.num_hidden_layers
-            scorer.follow(plan._replace(checkpointed=layers // 2, offload=True, graphs=False))
+            scorer.follow(plan._replace(checkpointed=layers - 1, offload=True, graphs=False))
+            # Kernels are tuned for the first size that they see.
+            _rehearse(scorer, [Example(row := [0] * (1 + min(plan.tokens, HEAD_ROWS)), row)])
             reason = parity.why_not(scorer.score)
             scorer.follow(plan)
             if plan.graphs and not reason:
                 # Recorded on other tokens, so that a replay which ignored its inputs would show.
-                log_probs, finish_backward = scorer.score(trial_rows(parity.vocabulary, seed=1))
-                log_probs.sum().backward()
-                finish_backward()
+                _rehearse(scorer, trial_rows(parity.vocabulary, seed=1))
                 reason = parity.why_not(scorer.score)
                 scorer.follow(plan)
             return reason
@@ -97,6 +99,12 @@ class PathChoice:
         if (reason := failed_trials.attempt(trial, HaltedError)) and made:
             made[0].close()
         return reason or made[0]
+
+
+def _rehearse(scorer: Scorer, rows: Sequence[Example]) -> None:
+    log_probs, finish_backward = scorer.score(rows)
+    log_probs.sum().backward()
+    finish_backward()
 
 
 def _why_not_fast(tree: Any) -> str | None:

@@ -17,6 +17,8 @@ from .scorer import Scores
 class TreeScorer:
     """Changes the model's attention and LoRA layers until `close`."""
 
+    graph_bytes = 0
+
     def __init__(self, model: Any, temperature: float, gate: Callable[[], None]) -> None:
         self._model, self._tree = model, (tree := model.get_base_model())
         softcap = getattr(tree.config.get_text_config(), "final_logit_softcapping", None)

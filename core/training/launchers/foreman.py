@@ -4,10 +4,12 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...hardware.system import CPU
+from ...inference import failed_trials
 from ...schema.errors import GreenroomError, TooLargeError
 from ...schema.training import Run
 from ...schema.units import MB, format_bytes, plural
@@ -58,6 +60,7 @@ class Foreman:
             workers = plural(run.recipe.team, "worker")
             recorder.log(f"Starting {workers} with {run.recipe.launcher}. Their output goes to {output}.")
             environment[link.VARIABLE] = board.address
+            held.callback(self._excuse_trials, time.time())
             process = held.enter_context(tether.tethered(f"{__package__}.{module}", arguments, environment, output))
             self._watch(process, desk)
         if desk.is_patching:
@@ -74,6 +77,11 @@ class Foreman:
             # The workers pause by themselves at a cap.
             self.control.halt_as = self.control.halt_as or "paused"
         return desk.finished
+
+    def _excuse_trials(self, since: float) -> None:
+        """A halt kills workers that have no weights yet, and would look like a crash of the kernels on trial."""
+        if self.control.halt_as or self.control.task.stop.is_set():
+            failed_trials.forget_interrupted(since)
 
     def _watch(self, process: "subprocess.Popen[bytes]", desk: Desk) -> None:
         while process.poll() is None and desk.failure is None and desk.finished is None:

@@ -38,10 +38,12 @@ class ByRows:
         return self._footprint.job(self._rows, checkpointing=checkpointing, fast=self._fast)(width)
 
     def economize(self) -> str | None:
-        if self._rows > 1:
+        can_checkpoint = self._model.supports_gradient_checkpointing and not self._model.is_activation_checkpointing
+        # It is still automatic if the plan expected the CUDA path, and then comes first as it would have there.
+        if self._rows > 1 and not (can_checkpoint and self._footprint.recipe.gradient_checkpointing is None):
             self._rows = math.ceil(self._rows / 2)
             return f"the micro-batch is now {self._rows}"
-        if self._model.is_activation_checkpointing or not self._model.supports_gradient_checkpointing:
+        if not can_checkpoint:
             return None
         self._model.activation_checkpointing_enable()
         return "gradient checkpointing is now on"

@@ -194,8 +194,11 @@ class Steered:
         return figures, lambda: None
 
     def _note_memory(self) -> None:
-        device = self.args.device
-        used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        if (device := self.args.device).type == "cuda":
+            replaying = torch.cuda.memory_allocated(device) + (self.scorer.graph_bytes if self.scorer else 0)
+            used = max(torch.cuda.max_memory_allocated(device), replaying)
+        else:
+            used = psutil.Process().memory_info().rss
         self.figures["memory_bytes"] = max(used, self.figures["memory_bytes"])
 
     def _with_less_memory(self, work: Callable[[], T]) -> T:

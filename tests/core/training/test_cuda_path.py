@@ -1,9 +1,12 @@
 """The CUDA path against TRL: on the processor with emulated graphs and attention, and on a GPU if there is one."""
 
+import contextlib
+import os
 import threading
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,6 +31,7 @@ FAMILIES = {
     "qwen3": ("4bit", {"head_dim": 32}),
 }
 QUIET = {"validation_split": 0, "num_samples": 0, "max_grad_norm": 0}
+COMPILED = training.compiled
 ON = "with its CUDA kernels"
 
 
@@ -137,6 +141,19 @@ def test_a_step_reads_the_device_once_and_short_ones_are_replayed(hand, teach, c
     assert min(replays[2:]) >= 2 and captures[0] and not any(captures[4:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_compiled_for_the_processor_it_learns_the_same_and_compiles_only_in_its_trial(
+    hand, teach, gradients, cuda_path, tmp_path, monkeypatch, family
+):
+    monkeypatch.setattr(training, "compiled", COMPILED), follow(monkeypatch, StepPlan(4096, 8192))
+    hand.add("a", vary_gains(make_base(tmp_path / "base", family)), system_prompt=SYSTEM, quantization="4bit")
+    run = Steered.run
+    monkeypatch.setattr(Steered, "run", lambda *given: torch.compiler.set_stance("fail_on_recompile")(run)(*given))
+    keys = QUIET | {"max_steps": 3, "validation_split": 0.1, "learning_rate": 1e-4}
+    assert_as_trls(*(teach("a", "dpo", fast_path=on, **keys) for on in (True, False)), gradients)
+
+
 @METHODS
 def test_a_paused_run_ends_as_an_unbroken_one(hand, teach, cuda_path, monkeypatch, method):
     """Without graphs, since a bucket's padding depends on the steps before."""
@@ -210,7 +227,8 @@ def test_a_failed_trial_leaves_the_other_fast_path_and_is_not_repeated_until_doc
         first = teach("a", "sft", max_steps=1, **QUIET)
     assert first.status == "completed" and "is on, and matched" in first.fast_path and reason in first.fast_path
     assert "`greenroom doctor` has it tried again" in teach("a", "sft", max_steps=1, **QUIET).fast_path
-    failed_trials.forget_all()
+    failed_trials.forget_all(), scorer.ops_for.cache_clear()
+    assert ON in teach("a", "sft", max_steps=1, **QUIET).fast_path
 
 
 def test_a_step_that_cannot_be_recorded_is_launched_as_it_is(hand, teach, gradients, cuda_path, monkeypatch):
@@ -219,13 +237,32 @@ def test_a_step_that_cannot_be_recorded_is_launched_as_it_is(hand, teach, gradie
     assert_as_trls(*(teach("a", "sft", fast_path=on, max_steps=2, **QUIET) for on in (True, False)), gradients)
 
 
-def test_while_a_reply_is_written_no_graph_holds_it_up(hand, teach, cuda_path, monkeypatch):
+@pytest.mark.parametrize(("longest", "replays"), [(1e9, 2 * 5), (1e-9, 2)])
+def test_beside_a_reply_a_graph_is_replayed_only_while_it_is_quick(
+    hand, teach, cuda_path, monkeypatch, longest, replays
+):
     hand.add("a")
-    waits, way = [], hand.engine.router.right_of_way
-    monkeypatch.setattr(way, "give_way", waits.append)
-    with way.claim():
-        assert ON in teach("a", "sft", max_steps=3, **QUIET).fast_path
-    assert cuda_path[0].replays == 0 and len(waits) >= 3 * 4
+    waits, way, before = [], hand.engine.router.right_of_way, []
+    monkeypatch.setattr(way, "give_way", waits.append), monkeypatch.setattr(scorer, "_LONGEST_REPLAY_SECONDS", longest)
+    monkeypatch.setattr(batch, "token_bucket", lambda _: 512), monkeypatch.setattr(batch, "_with_room", lambda _: 1024)
+    with contextlib.ExitStack() as reply:
+        at_step(
+            monkeypatch,
+            1,
+            lambda: (reply.enter_context(way.claim()), waits.clear(), before.append(cuda_path[0].replays)),
+        )
+        assert ON in teach("a", "sft", max_steps=6, **QUIET).fast_path
+    assert cuda_path[0].replays - before[0] == replays and len(waits) >= 2 * 5
+
+
+def test_only_a_trial_that_a_halt_cut_short_is_forgotten():
+    (folder := failed_trials._folder()).mkdir()
+    for name, reason in {"earlier": "", "halted": "", "failed": "it was wrong", "running": ""}.items():
+        (folder / f"{name}.txt").write_text(reason)
+    os.utime(folder / "earlier.txt", (1, 1))
+    with FileLock(folder / "running.lock"):
+        failed_trials.forget_interrupted(2)
+    assert sorted(path.stem for path in folder.glob("*.txt")) == ["earlier", "failed", "running"]
 
 
 def test_without_a_compiler_it_says_so_and_remembers_nothing(hand, teach, cuda_path, monkeypatch):

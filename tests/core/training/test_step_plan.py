@@ -48,6 +48,7 @@ def test_a_large_card_takes_a_whole_step_at_once_and_replays_it_if_it_is_short()
     assert long[2:] == (0, False, False) and 8 * 512 < long.tokens < 8 * 812
     assert short.graphs and short.tokens == 1000
     assert recipe.gradient_checkpointing is None
+    assert settle(80, 3000, 100)[0].graph_tokens == 2048, "one long row does not cost the short steps their graphs"
     assert settle(80, 812, 512, per_device_train_batch_size=2, gradient_accumulation_steps=4)[0] == long
 
 

@@ -44,7 +44,8 @@ class BatchSizes(NamedTuple):
         """Return the sizes of a graph for this batch and others like it."""
         tokens, repeated = token_bucket(self.tokens), self.keys - self.tokens
         predictions = min(_with_room(self.predictions), max(tokens, self.predictions))
-        return BatchSizes(tokens, tokens + _with_room(repeated), _with_room(self.sequences), predictions, tokens)
+        keys = tokens + (_with_room(repeated) if repeated else 0)
+        return BatchSizes(tokens, keys, _with_room(self.sequences), predictions, tokens)
 
     def holds(self, other: "BatchSizes") -> bool:
         # The padding's tokens need keys too.

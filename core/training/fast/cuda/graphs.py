@@ -18,6 +18,8 @@ class RecordedPass:
 
     def __init__(self, device: CUDADevice, make: Callable[[Batch], Pass], sizes: BatchSizes, trains: bool) -> None:
         self.sizes = sizes
+        self.seconds = 0.0
+        """The longest that a replay has held up a chat."""
         self._inputs = inputs = torch.zeros(sum(sizes.fields), dtype=torch.int64, device=device.torch)
         self._gradient = gradient = torch.zeros(sizes.predictions, dtype=torch.float32, device=device.torch)
         begun: list[Pass] = []
@@ -48,12 +50,13 @@ class PassGraphs:
         self._device = device
         self._recorded: dict[tuple[Hashable, bool, int], RecordedPass] = {}
         self.has_failed = False
+        self.bytes = 0
 
     def clear(self) -> None:
         if self._recorded:
             # No replay may be under way when its memory goes.
             self._device.wait_for_own_work()
-            self._recorded = {}
+            self._recorded, self.bytes = {}, 0
         self._device.new_graph_pool()
 
     def find(self, adapter: Hashable, trains: bool, needed: BatchSizes) -> tuple[RecordedPass | None, BatchSizes]:
@@ -71,9 +74,10 @@ class PassGraphs:
             self.clear()
         # A recording cannot take memory back from torch's cache.
         self._device.wait_for_own_work()
-        self._device.empty_cache()
+        runtime.empty_cuda_cache()
         try:
             self._recorded[adapter, trains, sizes.tokens] = RecordedPass(self._device, make, sizes, trains)
+            self.bytes = self._device.reserved_bytes()
         except RuntimeError as error:
             if runtime.poisons_cuda(error):
                 raise

@@ -1,8 +1,9 @@
 """The CUDA path as a trainer sees it: rows in, log-probabilities out, from a graph where there is one."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,13 +14,17 @@ from ....inference.llama import LlamaModel
 from ....models.loading import Weights
 from ...control import Control
 from ...lora import OWN, reference_name
-from ...step_plan import GRAPH_TOKENS, StepPlan
+from ...step_plan import StepPlan
 from ..packing import pack
 from ..scorer import Scores
 from .batch import Batch, BatchSizes, stage
-from .graphs import PassGraphs
+from .graphs import PassGraphs, RecordedPass
 from .lora import LoRAWeights
 from .model import Pass, ops_for
+
+T = TypeVar("T")
+_LONGEST_REPLAY_SECONDS = 0.1
+"""A graph has no place between its layers to let a chat in. Beside one, a longer pass is launched kernel by kernel."""
 
 
 class CUDAScorer:
@@ -37,6 +42,10 @@ class CUDAScorer:
         )
         self._temperature = torch.tensor(temperature, dtype=torch.float32, device=device.torch)
         self._graphs = PassGraphs(device)
+
+    @property
+    def graph_bytes(self) -> int:
+        return self._graphs.bytes
 
     def follow(self, plan: StepPlan) -> None:
         self.plan = plan
@@ -66,26 +75,39 @@ class CUDAScorer:
         self, adapter: LoRAWeights, trains: bool, sizes: BatchSizes, staged: Callable[[BatchSizes], Any]
     ) -> tuple[torch.Tensor, Callable[[torch.Tensor], None]]:
         """Run the forward pass. Returns the predictions' log-probabilities, and the backward pass."""
-        is_short = self.plan.graphs and sizes.tokens <= min(GRAPH_TOKENS, self.plan.padded_tokens)
-        # A graph has no place between its layers to let a chat in.
-        is_graphed = is_short and not self._graphs.has_failed and not self._control.is_holding_up_chat
-        recorded, sizes = self._graphs.find(adapter, trains, sizes) if is_graphed else (None, sizes)
-        inputs = self._device.upload(staged(sizes))
-        run = recorded or self._pass(adapter, self._between_layers, Batch(inputs, sizes))
-        log_probs = run.forward(for_backward=trains) if isinstance(run, Pass) else run.forward(inputs)
+        is_graphed = sizes.tokens <= self.plan.graph_tokens and not self._graphs.has_failed
+        recorded, padded = self._graphs.find(adapter, trains, sizes) if is_graphed else (None, sizes)
+        if self._control.is_holding_up_chat and not (recorded and recorded.seconds < _LONGEST_REPLAY_SECONDS):
+            is_graphed, recorded, padded = False, None, sizes
+        inputs = self._device.upload(staged(padded))
+        if recorded:
+            log_probs = self._replay(recorded, recorded.forward, inputs)
+            run_backward: Callable[[torch.Tensor], None] = partial(self._replay, recorded, recorded.backward)
+        else:
+            run = self._pass(adapter, self._between_layers, Batch(inputs, padded))
+            log_probs, run_backward = run.forward(for_backward=trains), run.backward
 
         def record() -> None:
             if is_graphed and not recorded:
-                self._graphs.record(adapter, trains, sizes, partial(self._pass, adapter, lambda: None))
+                self._graphs.record(adapter, trains, padded, partial(self._pass, adapter, lambda: None))
 
         def backward(gradient: torch.Tensor) -> None:
-            run.backward(gradient)
+            run_backward(gradient)
             adapter.accumulate()
             record()
 
         if not trains:
             record()
         return log_probs, backward
+
+    def _replay(self, recorded: RecordedPass, graph: Callable[[torch.Tensor], T], inputs: torch.Tensor) -> T:
+        is_beside_chat = self._control.is_holding_up_chat
+        self._between_layers()
+        began, result = time.monotonic(), graph(inputs)
+        if is_beside_chat:
+            self._device.wait_for_own_work()
+            recorded.seconds = max(recorded.seconds, time.monotonic() - began)
+        return result
 
     def _pass(self, adapter: LoRAWeights, gate: Callable[[], None], batch: Batch) -> Pass:
         return Pass(self._model, self._ops, adapter, batch, self.plan, self._temperature, gate)
