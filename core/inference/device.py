@@ -42,9 +42,6 @@ class Device:
     def synchronize(self) -> None:
         """Wait for the engine's stream."""
 
-    def wait_for_own_work(self) -> None:
-        """Wait for this thread's present stream."""
-
     def record_use(self, tensor: torch.Tensor) -> None:
         """Keep another stream's tensor, once it is freed, from being overwritten while this one may still read it."""
 
@@ -101,6 +98,7 @@ class CUDADevice(Device):
         self._stream.synchronize()
 
     def wait_for_own_work(self) -> None:
+        """Wait for this thread's present stream."""
         torch.cuda.current_stream(self.torch).synchronize()
 
     def new_graph_pool(self) -> None:

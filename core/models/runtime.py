@@ -144,7 +144,7 @@ def empty_cuda_cache(*, pinned: bool = False) -> None:
         with CUDA_GRAPHS.turn():
             (torch := sys.modules["torch"]).cuda.empty_cache()
             if pinned:
-                torch.accelerator.empty_host_cache()
+                torch._C._host_emptyCache()
 
 
 def release_memory() -> None:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 
 MOST_SAVED_SECONDS = 5.0
-REPLY_SHARE = 0.7
-"""While a reply is being written, the trainer rests for this part of the time that it has just worked."""
+REPLY_SHARE = 0.5
+"""While a reply is being written, a trainer on a GPU rests for this part of the time that it has just worked."""
 _SLICE_SECONDS = 0.02
 """The least work between two rests. In shorter ones, a decoding step would seldom have the device to itself."""
 _MOST_REST_SECONDS = 1.0
@@ -48,21 +48,23 @@ class RightOfWay:
                 del self._claims[ticket]
                 self._changed.notify_all()
 
-    def give_way(self, finish_work: Callable[[], None] = lambda: None) -> None:
-        """Wait for first tokens, and take turns with replies. For the trainer, between layers.
+    def give_way(self, finish_gpu_work: Callable[[], None] | None = None) -> None:
+        """Wait for first tokens, and on a GPU take turns with replies. For the trainer, between layers.
 
-        `finish_work` waits for what the trainer has queued on a GPU, which would otherwise run during its rest.
+        There, each of a reply's many kernels would wait for one of the trainer's long ones. On the processor the
+        system shares the cores fairly. `finish_gpu_work` waits for what has been queued, which would fill the rest.
         """
         if not self._claims:
             self._slice_began = self._clock()
             return
-        finish_work()
+        if finish_gpu_work:
+            finish_gpu_work()
         with self._changed:
             stopped = self._clock()
             saved = min(MOST_SAVED_SECONDS, self._saved + stopped - self._working_since)
             self._changed.wait_for(lambda: not any(self._claims.values()), max(0, saved))
             worked, waited = stopped - self._slice_began, self._clock() - stopped
-            if worked >= _SLICE_SECONDS:
+            if finish_gpu_work and worked >= _SLICE_SECONDS:
                 rest = min(REPLY_SHARE * worked, _MOST_REST_SECONDS, saved - waited)
                 self._changed.wait_for(lambda: not self._claims, max(0, rest))
             self._working_since = self._clock()

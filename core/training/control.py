@@ -34,9 +34,9 @@ class Control:
     def is_holding_up_chat(self) -> bool:
         return self._right_of_way.is_claimed
 
-    def between_layers(self, finish_work: Callable[[], None]) -> None:
+    def between_layers(self, finish_gpu_work: Callable[[], None] | None) -> None:
         """Give way to chat, and stop if asked. On any thread, as CUDA runs a backward pass on one of its own."""
-        self._right_of_way.give_way(finish_work)
+        self._right_of_way.give_way(finish_gpu_work)
         self.check()
 
     def between_batches(self) -> None:

@@ -46,8 +46,8 @@ class Graph(TorchDispatchMode):
 class EmulatedGPU(CUDADevice):
     name = "an emulated GPU"
     stream, upload, synchronize = Device.stream, Device.upload, Device.synchronize
-    record_use, wait_for_own_work = Device.record_use, Device.wait_for_own_work
-    new_graph_pool = Device.synchronize
+    record_use = Device.record_use
+    new_graph_pool = wait_for_own_work = Device.synchronize
 
     def __init__(self, device=None, priority=0):
         self.torch = torch.device("cpu")

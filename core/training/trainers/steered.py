@@ -19,7 +19,7 @@ import torch
 from transformers import TrainerCallback, set_seed
 
 from ...data.rendering import Example
-from ...inference.device import open_device
+from ...inference.device import CUDADevice, open_device
 from ...models import runtime
 from ...schema.errors import DoesNotFitError
 from ...schema.training import Rollout
@@ -93,7 +93,8 @@ class Steered:
         raise NotImplementedError
 
     def between_layers(self) -> None:
-        self.supervision.control.between_layers(self.device.wait_for_own_work)
+        device = self.device
+        self.supervision.control.between_layers(device.wait_for_own_work if isinstance(device, CUDADevice) else None)
 
     def around(self, steps_done: int, folder: Path) -> AbstractContextManager[None]:
         """What must run for as long as the training does."""

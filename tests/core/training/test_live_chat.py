@@ -74,7 +74,7 @@ def test_a_trainer_waits_for_a_first_token_but_not_for_ever():
         way.give_way()
 
 
-def test_a_trainer_takes_turns_with_a_reply_to_its_end_and_keeps_over_half_of_the_time(monkeypatch):
+def test_on_a_gpu_a_trainer_takes_turns_with_a_reply_to_its_end_and_keeps_over_half_of_the_time(monkeypatch):
     now, rests, finished = [0.0], [], []
     way = RightOfWay(lambda: now[0])
 
@@ -93,6 +93,8 @@ def test_a_trainer_takes_turns_with_a_reply_to_its_end_and_keeps_over_half_of_th
     with way.claim() as on_first_token:
         on_first_token()
         work(7000)
+        now[0] += 1
+        way.give_way(None)
     work(1000)
-    # A rest after every seven layers, however long the reply.
+    # A rest after every seven layers, however long the reply, and none on the processor.
     assert rests == pytest.approx([REPLY_SHARE * 0.021] * 1000) and len(finished) == 7000
