@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from greenroom.core.kernels import training
-from greenroom.core.models import catalogue
+from greenroom.core.models import catalogue, runtime
 from greenroom.core.models.folder import read_json
 from greenroom.core.models.sizing import Shape
 from greenroom.core.schema.recipe import Recipe
 from greenroom.core.schema.units import GB
-from greenroom.core.training.choices import Choices
+from greenroom.core.training import choices
 from greenroom.core.training.footprint import Footprint
 from greenroom.core.training.job_memory import JobMemory
 from greenroom.core.training.step_plan import StepPlan
@@ -34,13 +34,13 @@ CONTEXT_BYTES = GB // 2
 
 def settle(gigabytes, longest, mean, shared=0, completion=256, device="GPU-0", shape=QWEN, **keys):
     """Returns the micro-batch, the recipe and the bytes in all, for a 4-bit base on a card of this size."""
-    choices, base = Choices(Recipe(**keys), []), shape.weight_bytes("4bit", 2) + CONTEXT_BYTES
-    footprint = Footprint(shape, choices.recipe, longest, shared, completion, mean)
-    batching = choices.memory(
+    settled, base = choices.Choices(Recipe(**keys), []), shape.weight_bytes("4bit", 2) + CONTEXT_BYTES
+    footprint = Footprint(shape, settled.recipe, longest, shared, completion, mean)
+    batching = settled.memory(
         footprint, 1000, lambda w: SimpleNamespace(device=device, fits=base + w(2) <= gigabytes * GB)
     )
     job = footprint.with_rollouts(batching.job(footprint), on_cuda_path=bool(batching.plan))
-    return batching.plan, choices.recipe, (base + job(2)) / GB
+    return batching.plan, settled.recipe, (base + job(2)) / GB
 
 
 def test_a_large_card_takes_a_whole_step_at_once_and_replays_it_if_it_is_short():
@@ -93,6 +93,34 @@ def test_each_plan_is_no_larger_than_the_one_before_and_holds_the_longest_row(
     sizes = [plan.activation_bytes(QWEN, 16, 2) for plan in footprint.plans()]
     assert all(first >= second for first, second in itertools.pairwise(sizes))
     assert all(plan.keys >= plan.tokens >= longest for plan in footprint.plans())
+
+
+def test_a_run_that_was_planned_for_a_gpu_follows_its_plan(hand, teach, cuda_path, monkeypatch):
+    monkeypatch.setattr(choices, "CPU", "no device"), hand.add("a")
+    run = teach("a", "sft", max_steps=2)
+    assert (run.status, run.recipe.gradient_checkpointing, run.warnings) == ("completed", None, [])
+    assert (
+        any("sized by its tokens" in line.text and "graphs" in line.text for line in run.log) and cuda_path[0].replays
+    )
+
+
+def test_one_that_falls_back_checkpoints_first_and_leaves_room_for_its_rollouts(
+    hand, teach, cuda_path, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(choices, "CPU", "no device"), monkeypatch.setattr(runtime, "why_no_triton", lambda: "none")
+    hand.add("a", make_base(tmp_path / "deep", num_hidden_layers=8))
+    hold, ledger = JobMemory.hold, hand.engine.pool.devices.ledgers["cpu"]
+
+    def with_room_for_the_step_alone(memory, size, *, leaving):
+        monkeypatch.setattr(JobMemory, "hold", hold)
+        hand.set(
+            available_vram_gb=(sum(each.bytes for each in ledger.holdings if each.owner != "job") + size + 64) / GB
+        )
+        hold(memory, size, leaving=leaving)
+
+    monkeypatch.setattr(JobMemory, "hold", with_room_for_the_step_alone)
+    run = teach("a", "grpo", max_steps=2)
+    assert run.status == "completed" and "gradient checkpointing is now on" in run.warnings[0], run.error
 
 
 class LiveBytes(TorchDispatchMode):
