@@ -1,6 +1,7 @@
 """The engine's process: its lock, its log, and its way up and down."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -12,11 +13,12 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 import uvicorn
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from ..engine import Engine
 from ..models.runtime import poisons_cuda, use_one_heap
 from ..pipeline.doctor import unused_variables
+from ..schema.engine_lock import engine_lock
 from ..schema.errors import ConflictError, explain, is_full_disk
 from ..schema.events import StoppingEvent
 from ..schema.home import Home, write_private
@@ -40,9 +42,9 @@ LOCK_SECONDS = 1
 def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on_ready: Callable[[str], None]) -> None:
     """Run until stopped. A `transient` engine also stops when nothing needs it."""
     use_one_heap()
-    lock = FileLock(home.engine_lock)
+    lock = contextlib.ExitStack()
     try:
-        lock.acquire(timeout=LOCK_SECONDS)
+        lock.enter_context(engine_lock(home, LOCK_SECONDS))
     except Timeout:
         raise ConflictError(f"An engine is already running for {home.root}. Stop it with `greenroom stop`.") from None
     try:
@@ -74,7 +76,7 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
         raise
     finally:
         home.forget_address()
-        lock.release()
+        lock.close()
 
 
 def _move_log(folder: Path, engine: Engine) -> None:

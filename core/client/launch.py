@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
+from ..schema.engine_lock import engine_lock
 from ..schema.errors import FULL_DISK, UnavailableError
 from ..schema.home import Home, insist
 from ..schema.units import MB
@@ -27,13 +28,14 @@ class Address(NamedTuple):
 
 
 def _client_lock(home: Home) -> FileLock:
+    home.require_writable()
     # Probing takes the engine's lock for an instant, which another client must not mistake for an engine.
     return FileLock(home.root / "client.lock")
 
 
 def _lock_is_held(home: Home) -> bool:
     try:
-        with FileLock(home.engine_lock, timeout=0):
+        with engine_lock(home):
             return False
     except Timeout:
         return True
@@ -55,7 +57,7 @@ def is_running(home: Home) -> bool:
 @contextlib.contextmanager
 def without_engine(home: Home) -> Iterator[None]:
     """Keeps any from starting; clients wait. Raises `Timeout` if one is running."""
-    with _client_lock(home), FileLock(home.engine_lock, timeout=0):
+    with _client_lock(home), engine_lock(home):
         yield
 
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 import sys
 import time
 from collections.abc import Callable
@@ -18,22 +19,43 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def _close_to_others(folder: Path) -> None:
+    facts = folder.stat()
+    if sys.platform == "win32" or not facts.st_mode & 0o077:
+        return
+    # Closing a folder such as /tmp would lock everyone else out of their own files.
+    if facts.st_uid != os.geteuid() or facts.st_mode & stat.S_ISVTX:
+        raise InvalidInputError(
+            f"Cannot use {folder} as Greenroom's home: it is shared, so other users could read your chats and data. "
+            "Set GREENROOM_HOME to a new folder inside it, and move anything that Greenroom has kept there."
+        )
+    folder.chmod(stat.S_IMODE(facts.st_mode) & ~0o077)
+
+
 @dataclass(frozen=True)
 class Home:
     root: Path
 
     @classmethod
     def find(cls, path: str | os.PathLike[str] | None = None) -> "Home":
-        """The given folder, else `GREENROOM_HOME`, else the platform's; made if missing."""
+        """The given folder, else `GREENROOM_HOME`, else the platform's; made if missing, and private."""
         chosen = path or os.environ.get("GREENROOM_HOME") or user_data_path("greenroom", appauthor=False)
         root = user_path(chosen).resolve()
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _close_to_others(root)
         except OSError as error:
             raise InvalidInputError(
                 f"Cannot use {root} as Greenroom's home: {error.strerror}. Set GREENROOM_HOME to a folder of yours."
             ) from None
         return cls(root)
+
+    def require_writable(self) -> None:
+        if not os.access(self.root, os.W_OK):
+            raise InvalidInputError(
+                f"Cannot use {self.root} as Greenroom's home: it is read-only. "
+                "Make it writable, or set GREENROOM_HOME to another folder."
+            )
 
     @property
     def settings(self) -> Path:
