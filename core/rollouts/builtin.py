@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,11 +13,12 @@ from referencing import Registry
 
 from ..schema.errors import InvalidInputError
 from ..schema.recipe import Recipe
+from .numbers import last_number_in
 
-# A minus straight after a digit or a letter is a subtraction or a hyphen.
-_NUMBER = re.compile(r"((?<![\w)])[-\u2212])?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _MATCH_SECONDS = 2
+REVISIONS = {"last_number": 2}
+"""Raise a reward's when its scores change, so that a benchmark's stored results are not compared with new ones."""
 
 
 class Answer(NamedTuple):
@@ -33,15 +33,10 @@ def exact(answer: Answer, _: Recipe) -> float | None:
     return None if answer.reference is None else float(answer.text == answer.reference.strip())
 
 
-def _last_number_in(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(("-" if found[-1][0] else "") + found[-1][1].replace(",", "")) if found else None
-
-
 def last_number(answer: Answer, _: Recipe) -> float | None:
     """The last number in the answer is the last number in the response."""
-    wanted = _last_number_in(answer.reference or "")
-    return None if wanted is None else float(_last_number_in(answer.text) == wanted)
+    wanted = last_number_in(answer.reference or "")
+    return None if wanted is None else float(last_number_in(answer.text) == wanted)
 
 
 def contains(answer: Answer, _: Recipe) -> float | None:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from ...data.library import Library
 from ...models.bases import Bases
 from ...models.pool import Pool
+from ...rollouts.builtin import REVISIONS
 from ...rollouts.consulting import Consultant
 from ...rollouts.judge import warning_about
 from ...rollouts.plugins import scan
@@ -68,6 +69,7 @@ class Sitting:
         store, definition = self._store, self._definition
         code = definition.environment or definition.metric
         parts: list[object] = [sha256_of(one.file) for one in scan(store.plugins, code)[0] if one.name == code]
+        parts += [REVISIONS[code]] if code in REVISIONS else []
         if definition.judge_model:
             judge = resolve(store, Target.parse(definition.judge_model))
             backends = store.archetypes.backends(judge.role.archetype)

@@ -42,6 +42,33 @@ def test_built_in_rewards(tmp_path, name, text, reference, keys, expected):
 
 
 @pytest.mark.parametrize(
+    ("text", "same", "different"),
+    [
+        ("3/4", "0.75", "1/4"),
+        (r"so $\boxed{\frac{7}{2}}$.", "3.5", r"\frac{1}{2}"),
+        (r"-\dfrac12", "-1/2", "1/2"),
+        (r"\frac{-3}{4}", "-0.75", "4"),
+        ("1 1/2 cups", r"1\frac{1}{2}", "1/2"),
+        ("a loss: -$5", "-5", "5"),
+        (r"-\$1,200.50", "$-1200.5", "1200.5"),
+        ("\u2212€5", "-5", "5"),
+        ("12{,}500", "12500", "500"),
+        (r"12\,500", r"12,\!500", "500"),
+        ("1.5e3", r"1.5 \times 10^{3}", "3"),
+        ("2^10", "1024", "10"),
+        ("25 m^2", "25", "2"),
+        (r"\sqrt{2}", "√2", "2"),
+        ("1/0", "1 / 0", "0"),
+        ("on 12/03/2024", "2024", "3/2024"),
+        ("$10-$3", "3", "-3"),
+        pytest.param("9" * 20000, "9" * 20000, "9", id="long"),
+    ],
+)
+def test_the_last_number_is_read_whole(tmp_path, text, same, different):
+    assert [score(tmp_path, "last_number", text, reference) for reference in (same, different)] == [1, 0]
+
+
+@pytest.mark.parametrize(
     "source",
     [
         "def reward_x(completions): return [len(c[0]['content']) for c in completions]",
