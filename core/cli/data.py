@@ -48,7 +48,7 @@ def convert(
     kind: Annotated[Kind | None, typer.Option("--as", help="preference pairs up scored rows.")] = None,
     form: Annotated[Literal["jsonl", "csv"] | None, typer.Option("--format", help="By default, jsonl.")] = None,
     out: OutOption = None,
-    max_pairs: Annotated[int, typer.Option(min=1)] = 100,
+    max_pairs: Annotated[int | None, typer.Option(min=1, help="Keep only this many, the widest.")] = None,
 ) -> None:
     """Write the usable rows as JSON Lines in TRL's conversational forms, or as CSV."""
     client = connect()

@@ -170,7 +170,7 @@ class DataCalls(Calls):
         map: Columns = None,
         kind: Kind | None = None,
         format: str | None = None,
-        max_pairs: int = 100,
+        max_pairs: int | None = None,
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> Export:

@@ -48,7 +48,7 @@ def as_prompt(content: Content) -> Content:
     return _with_tools(content, prompt=messages[:last], response=messages[last]["content"])
 
 
-def convert(table: Table, kind: Kind, max_pairs: int) -> tuple[Iterable[Content], list[str]]:
+def convert(table: Table, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
     """The rows, and remarks on what was chosen."""
     if kind == table.kind:
         return table.contents(table.positions()), []

@@ -131,7 +131,7 @@ class EditRequest(DataQuery):
 class ExportRequest(DataQuery):
     kind: Kind | None = Field(default=None, description="Left out: the data's own.")
     format: Literal["jsonl", "csv"] = "jsonl"
-    max_pairs: int = Field(default=100, ge=1, description="For scored rows exported as preference.")
+    max_pairs: int | None = Field(default=None, ge=1, description="For scored rows exported as preference. Unset: all.")
 
 
 class Export(Record):

@@ -93,7 +93,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     beta: float | None = Field(
         default=None, ge=0, description="The pull towards the starting weights. Automatic: 0.1 (DPO), 0.01 (GRPO)."
     )
-    max_pairs: Count = Field(default=100, description="The most pairs made from scored rows.")
+    max_pairs: Count | None = Field(default=None, description="The most pairs made from scored rows. Automatic: all.")
     num_generations: int = Field(default=8, ge=2, le=1024, description="Completions of each prompt: a group.")
     max_completion_length: Count = Field(default=256, description="The most tokens in a completion.")
     temperature: float = Field(default=1, ge=0.01, le=5, description="For sampling completions.")

@@ -9,6 +9,7 @@ from greenroom.core.data.export import export
 from greenroom.core.data.splits import split
 from greenroom.core.schema.data import ExportRequest
 from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.schema.recipe import Recipe
 from greenroom.core.schema.task import Task
 from tests.support.rows import assistant, call, chat, system, user
 
@@ -31,6 +32,12 @@ def test_pairs_stay_within_a_prompt_and_take_its_top_and_bottom_fifths(table):
     assert pairs_of(table(records), most=1)[0] == [("a 9", "a 0")]
     with pytest.raises(InvalidInputError, match="gives no pair"):
         pairs_of(table(scored("a", 1) + scored("b", 0)))
+
+
+def test_every_pair_is_made_unless_a_limit_is_given(table):
+    found = table([row for number in range(150) for row in scored(f"q{number}", 0, 1)])
+    limits = Recipe().max_pairs, ExportRequest.model_fields["max_pairs"].default, Recipe(preset="npcpy-dpo").max_pairs
+    assert [len(pairs_of(found, most)[0]) for most in limits] == [150, 150, 100]
 
 
 def test_other_kinds_as_chat_and_as_prompts(table):
