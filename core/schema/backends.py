@@ -16,7 +16,7 @@ VLLM = "vllm"
 HOSTED = "groq"
 VLLM_URL = "http://localhost:9001/v1"
 HOSTED_URL = "https://api.groq.com/openai/v1"
-HOSTED_MODEL = "llama-3.1-8b-instant"
+HOSTED_MODEL = "openai/gpt-oss-20b"
 TIMEOUT_SECONDS = 30
 QUOTA_PRESETS = {
     "mindflayer": {

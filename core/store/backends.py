@@ -42,6 +42,9 @@ class BackendStore:
         if setup.name in self.addresses_in_settings():
             # Or the address would outlive its setting.
             setup = setup.model_copy(update={"url": self._saved[setup.name].url if setup.name in self._saved else ""})
+        if (setup.name, setup.model) == (HOSTED, HOSTED_MODEL):
+            # So that it follows the default, which changes when a provider retires a model.
+            setup = setup.model_copy(update={"model": ""})
         self._database.execute("INSERT OR REPLACE INTO backends VALUES (?, ?)", setup.name, setup.model_dump_json())
         self._read()
 

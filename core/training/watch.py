@@ -10,6 +10,7 @@ from .findings import warning
 
 _SPAN = 10
 """Single steps are noisy, so each test is of this many."""
+_LEAST_RISE = 0.01
 
 
 class Watch:
@@ -62,9 +63,11 @@ class Watch:
         if self._best is None or metric.eval_loss < self._best[0]:
             self._best = (metric.eval_loss, self._mean("loss"), metric.step)
         lowest, training, step = self._best
-        if metric.eval_loss > 1.1 * lowest + 0.02 and self._mean("loss") < training:
+        # A training loss that is next to nothing already can only wander.
+        has_fallen = self._mean("loss") < max(training, lowest / 2)
+        if metric.eval_loss > max(1.1 * lowest, lowest + _LEAST_RISE) and has_fallen:
             message = (
-                f"The run is overfitting: since step {step} the training loss has fallen, "
-                f"but the validation loss has risen from {lowest:.3g} to {metric.eval_loss:.3g}."
+                f"The run is overfitting: the training loss is low, but since step {step} "
+                f"the validation loss has risen from {lowest:.3g} to {metric.eval_loss:.3g}."
             )
             yield warning("overfitting", message, f"Train for about {step} steps, or on more data.")

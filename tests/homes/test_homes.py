@@ -101,6 +101,16 @@ def test_recipes_that_asked_for_unsloth_open_with_no_kernels(number, report, hom
         assert not [line for line in database.iterdump() if "unsloth" in line.lower()]
 
 
+@pytest.mark.parametrize("number", [11])
+@pytest.mark.parametrize(("stored", "expected"), [("llama-3.1-8b-instant", "openai/gpt-oss-20b"), ("own", "own")])
+def test_the_hosted_fallbacks_retired_default_gives_way_to_the_present_one(number, report, home, stored, expected):
+    body = json.dumps({"name": "groq", "kind": "hosted", "url": "", "model": stored})
+    with contextlib.closing(sqlite3.connect(home / "greenroom.db")) as database, database:
+        database.execute("INSERT INTO backends VALUES ('groq', ?)", [body])
+    with Client.connect() as client:
+        assert {backend.name: backend.model for backend in client.backends()}["groq"] == expected
+
+
 @pytest.mark.parametrize("number", [1])
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.pt", "trainer_state.json"])
 def test_a_checkpoint_from_before_hashes_is_used_only_while_it_is_sound(number, name, report, home):

@@ -230,6 +230,12 @@ class Server:
             # Its own words are left out: some servers quote a part of the key.
             what = "refused its key" if self._key else "needs a key"
             return UnavailableError(f"{self.name} {what} ({error.status}). {self._how_to_give_a_key()}")
+        # Groq answers so with a 400, though the request is not to blame.
+        if error.status in (400, 404, 410) and "decommissioned" in error.said:
+            return UnavailableError(
+                f"{self.name} no longer has that model{self.quote(error)}. "
+                f"Name another with `greenroom backend edit {self.name} --model`."
+            )
         if error.status in (400, 413, 422):
             return InvalidInputError(f"{self.name} refused the request{self.quote(error)}.")
         advice = "Check that it is running there."

@@ -111,11 +111,15 @@ def test_a_models_own_code_runs_only_once_it_is_trusted(hand, copy, tmp_path, mo
     assert witness.exists()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(hand, copy, rows_csv, dtype):
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [("float32", "float32"), ("float32", "bfloat16"), ("bfloat16", "float32"), ("bfloat16", "float16")],
+)
+def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(hand, copy, rows_csv, stored, dtype):
     hand.set(dtype=dtype)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    AutoModelForCausalLM.from_pretrained(hand.base, device_map="cpu", quantization_config=nf4).save_pretrained(copy)
+    model = AutoModelForCausalLM.from_pretrained(hand.base, dtype=stored, device_map="cpu", quantization_config=nf4)
+    model.save_pretrained(copy)
     hand.add("a", copy, quantization="none")
     assert hand.chat("a").tokens > 0
     (base,) = hand.engine.monitor.status().bases

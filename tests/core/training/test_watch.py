@@ -19,6 +19,12 @@ def codes(method, steps):
         ("sft", [{"loss": 3 / n + n % 2, "eval_loss": 3 / n} for n in range(1, 40)], set()),
         ("sft", [{"loss": 1 + n / 4} for n in range(40)], {"diverging"}),
         ("sft", [{"loss": 3 / n, "eval_loss": 1 + abs(n - 10) / 20} for n in range(1, 40)], {"overfitting"}),
+        (
+            "sft",
+            [{"loss": n / 1e4, "eval_loss": each} for n, each in enumerate((0.311, 0.362, 0.354))],
+            {"overfitting"},
+        ),
+        ("sft", [{"loss": 0, "eval_loss": each} for each in (0.002, 0.004)], set()),
         ("grpo", [{"loss": n % 3, "flat_share": 0.5, "kl": 0.1} for n in range(40)], set()),
         ("grpo", [{"flat_share": 1, "reward": 0}] * 9, set()),
         ("grpo", [{"flat_share": 1, "reward": 0, "cut_off_share": 1}] * 10, {"flat_rewards", "cut_off"}),

@@ -61,7 +61,7 @@ def test_the_variables_give_addresses_but_turn_nothing_on(tmp_path):
 
 
 def test_the_hosted_fallback_is_never_called_until_it_is_turned_on(far, caller, hand, stand_in, monkeypatch):
-    groq = stand_in("other", "llama-3.1-8b-instant", key=KEY)
+    groq = stand_in("other", "openai/gpt-oss-20b", key=KEY)
     hand.set(groq_api_url=f"{groq.url}/openai/v1")
     monkeypatch.setenv("GROQ_API_KEY", KEY)
     caller.archetype("cy", "far", "groq")
@@ -75,7 +75,7 @@ def test_the_hosted_fallback_is_never_called_until_it_is_turned_on(far, caller, 
     usage = {"x_groq": {"usage": {"prompt_tokens": 40, "completion_tokens": 3}}}
     groq.script.append([piece(content="Hosted"), piece("stop") | usage, DONE])
     reply = caller.ask("cy")
-    assert (reply.backend, reply.model, reply.tokens, reply.prompt_tokens) == ("groq", "llama-3.1-8b-instant", 3, 40)
+    assert (reply.backend, reply.model, reply.tokens, reply.prompt_tokens) == ("groq", "openai/gpt-oss-20b", 3, 40)
     assert reply.fallback.startswith("groq answers in place of far.")
 
     with pytest.raises(UnavailableError, match="groq does not offer logprobs or logit_bias"):
@@ -85,6 +85,17 @@ def test_the_hosted_fallback_is_never_called_until_it_is_turned_on(far, caller, 
     assert len(groq.bodies("/openai/v1/chat/completions")) == 1
     monkeypatch.delenv("GROQ_API_KEY")
     assert "groq needs a key" in caller.engine.backends.probe("groq")[0].problem
+
+
+def test_a_model_that_the_provider_has_retired_is_named_as_the_cause(far, caller, hand, stand_in, monkeypatch):
+    groq = stand_in("other", "openai/gpt-oss-20b", key=KEY)
+    hand.set(groq_api_url=f"{groq.url}/openai/v1"), monkeypatch.setenv("GROQ_API_KEY", KEY)
+    caller.archetype("cy", "groq")
+    caller.engine.backends.edit("groq", BackendChanges(enabled=True))
+    assert "gpt-oss" not in hand.engine.store.database.rows("SELECT body FROM backends WHERE name = 'groq'")[0][0]
+    groq.script.append(Refusal(400, "The model `openai/gpt-oss-20b` has been decommissioned."))
+    with pytest.raises(UnavailableError, match=r"no longer has that model.*backend edit groq --model"):
+        caller.ask("cy")
 
 
 def test_a_key_is_in_the_keyring_and_nowhere_else(far, caller, ring, caplog):
