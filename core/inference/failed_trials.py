@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -16,9 +17,13 @@ from ..models import runtime
 from ..schema.errors import CancelledError
 from ..schema.task import Task
 
+if TYPE_CHECKING:
+    from ..models.loading import Weights
+
 log = logging.getLogger(__name__)
-Trial = Callable[[], str | None]
-"""Returns why the path is wrong, if it is."""
+T = TypeVar("T")
+Trial = Callable[[], T | str]
+"""Returns the path, ready for use, or why it is wrong."""
 _DIED = "the engine died during its trial"
 _LOCK_POLL_SECONDS = 0.1
 
@@ -28,8 +33,9 @@ def _folder() -> Path:
     return platformdirs.user_cache_path("greenroom", appauthor=False) / "failed-trials"
 
 
-def fingerprint(code: Path, *about: object) -> str:
+def fingerprint(code: Path, gpu: str, weights: "Weights") -> str:
     """Name a trial by its subject, by the libraries and by our code, so that any upgrade brings a new one."""
+    about = gpu, weights.dtype, weights.model.config.to_diff_dict()
     libraries = [importlib.metadata.version(name) for name in ("torch", "bitsandbytes", "transformers")]
     digest = hashlib.sha256(json.dumps([code.name, about, libraries], default=str).encode())
     for folder in (code, Path(__file__).parent, Path(__file__).parents[1] / "kernels"):
@@ -72,24 +78,24 @@ def _last_words(error: BaseException) -> str:
     return (str(error).strip().partition("\n")[0] or type(error).__name__)[:200]
 
 
-def attempt(trial: Trial, *stops: type[Exception], record: Callable[[str], None] = lambda _: None) -> str | None:
-    """Run a trial, and return why it fails. Raises if it is cancelled, ends in one of `stops`, or spoils the device."""
+def attempt(trial: Trial[T], *stops: type[Exception], record: Callable[[str], None] = lambda _: None) -> T | str:
+    """Run a trial, taking an error as its reason. Raises if it is cancelled, ends in `stops`, or spoils the device."""
     try:
-        reason = trial()
+        result = trial()
     except Exception as error:
         if isinstance(error, (CancelledError, *stops)) or runtime.is_out_of_memory(error):
             raise
         log.warning("The trial of a fast path failed", exc_info=True)
-        reason = f"its trial failed ({_last_words(error)})"
+        result = f"its trial failed ({_last_words(error)})"
         if runtime.poisons_cuda(error):
-            record(reason)
+            record(result)
             raise
-    if reason:
-        record(reason)
-    return reason
+    if isinstance(result, str):
+        record(result)
+    return result
 
 
-def unless_failed(name: str, trial: Trial, task: Task, *stops: type[Exception]) -> str | None:
+def unless_failed(name: str, trial: Trial[T], task: Task, *stops: type[Exception]) -> T | str:
     """Attempt a trial unless it has failed before. If the process dies meanwhile, that counts as a failure."""
     path = _folder() / f"{name}.txt"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from . import reference
+
 P = ParamSpec("P")
 R = TypeVar("R")
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -35,11 +37,11 @@ def add_rms_norm(hidden: torch.Tensor, update: torch.Tensor, gain: torch.Tensor,
 
 
 def rms_norm_backward(
-    of_norm: torch.Tensor, of_hidden: torch.Tensor, hidden: torch.Tensor, gain: torch.Tensor, epsilon: float
+    grad_norm: torch.Tensor, grad_hidden: torch.Tensor, hidden: torch.Tensor, gain: torch.Tensor, epsilon: float
 ) -> Pair:
     """Add the norm's gradient to the residual stream's. Also returns the norm."""
     unit, scale = _unit(hidden, epsilon)
-    total = of_hidden + _unit_backward(of_norm.float() * gain, unit, scale)
+    total = grad_hidden + _unit_backward(grad_norm.float() * gain, unit, scale)
     return total.to(hidden.dtype), (unit * gain).to(hidden.dtype)
 
 
@@ -52,28 +54,24 @@ def swiglu_backward(gradient: torch.Tensor, gate_up: torch.Tensor) -> Pair:
     return torch.cat([half.to(gate_up.dtype) for half in halves], dim=-1), (silu * up).to(gate_up.dtype)
 
 
-def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    first, second = heads.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
 def rope(
     qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, gains: Pair | None, epsilon: float, keys: int
 ) -> Pair:
     """Return the rotated queries and keys of [tokens, all heads, size], which has `keys` key heads.
 
-    `cos` and `sin` are [tokens, 1, size / 2]. `gains` are for a norm of each head, if the model has one.
+    `cos` and `sin` are [tokens, size / 2]. `gains` are for a norm of each head, if the model has one.
     """
     query, key = qkv[:, : -2 * keys], qkv[:, -2 * keys : -keys]
     if gains:
         query, key = _unit(query, epsilon)[0] * gains[0], _unit(key, epsilon)[0] * gains[1]
-    return _rotate(query, cos, sin).to(qkv.dtype), _rotate(key, cos, sin).to(qkv.dtype)
+    query, key = (reference.rope(heads, cos, sin, None, epsilon).to(qkv.dtype) for heads in (query, key))
+    return query, key
 
 
 def rope_backward(
-    of_query: torch.Tensor,
-    of_key: torch.Tensor,
-    of_value: torch.Tensor,
+    grad_query: torch.Tensor,
+    grad_key: torch.Tensor,
+    grad_value: torch.Tensor,
     qkv: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
@@ -81,12 +79,12 @@ def rope_backward(
     epsilon: float,
 ) -> torch.Tensor:
     """Return the gradient of `qkv`."""
-    keys = of_key.shape[1]
-    of_query, of_key = _rotate(of_query, cos, -sin), _rotate(of_key, cos, -sin)
+    keys = grad_key.shape[1]
+    grad_query, grad_key = (reference.rope(heads.float(), cos, -sin, None, epsilon) for heads in (grad_query, grad_key))
     if gains:
-        of_query = _unit_backward(of_query * gains[0], *_unit(qkv[:, : -2 * keys], epsilon))
-        of_key = _unit_backward(of_key * gains[1], *_unit(qkv[:, -2 * keys : -keys], epsilon))
-    return torch.cat([part.to(qkv.dtype) for part in (of_query, of_key, of_value)], dim=1)
+        grad_query = _unit_backward(grad_query * gains[0], *_unit(qkv[:, : -2 * keys], epsilon))
+        grad_key = _unit_backward(grad_key * gains[1], *_unit(qkv[:, -2 * keys : -keys], epsilon))
+    return torch.cat([part.to(qkv.dtype) for part in (grad_query, grad_key, grad_value)], dim=1)
 
 
 def log_probs(logits: torch.Tensor, labels: torch.Tensor, temperature: torch.Tensor) -> Pair:

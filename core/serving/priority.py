@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 MOST_SAVED_SECONDS = 5.0
-REPLY_SHARE = 0.5
+REST_RATIO = 0.5
 """While a reply is being written, a trainer on a GPU rests for this part of the time that it has just worked."""
 _SLICE_SECONDS = 0.02
 """The least work between two rests. In shorter ones, a decoding step would seldom have the device to itself."""
@@ -65,7 +65,7 @@ class RightOfWay:
             self._changed.wait_for(lambda: not any(self._claims.values()), max(0, saved))
             worked, waited = stopped - self._slice_began, self._clock() - stopped
             if finish_gpu_work and worked >= _SLICE_SECONDS:
-                rest = min(REPLY_SHARE * worked, _MOST_REST_SECONDS, saved - waited)
+                rest = min(REST_RATIO * worked, _MOST_REST_SECONDS, saved - waited)
                 self._changed.wait_for(lambda: not self._claims, max(0, rest))
             self._working_since = self._clock()
             self._slice_began = self._working_since - (worked if worked < _SLICE_SECONDS else 0)

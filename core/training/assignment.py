@@ -6,7 +6,7 @@ from ..models.bases import BaseSpec
 from ..models.residents import Role
 from ..schema.training import Run
 from ..serving.routes import Route, Snapshot
-from .choices import Batching
+from .choices import MicroBatchSize
 from .course import Course
 from .footprint import Footprint
 from .preparation import Prepared
@@ -18,7 +18,7 @@ class Assignment:
     number: int
     course: Course
     footprint: Footprint
-    micro_batch: Batching
+    micro_batch: MicroBatchSize
     spec: BaseSpec
     template: str
     chat_prompt: str

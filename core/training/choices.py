@@ -28,7 +28,7 @@ def rows_in_a_step(recipe: Recipe) -> int:
     return recipe.step_batch // recipe.num_generations if recipe.method == "grpo" else recipe.step_batch
 
 
-class Batching(NamedTuple):
+class MicroBatchSize(NamedTuple):
     """A micro-batch, for each path that the stage may take."""
 
     rows: int
@@ -76,17 +76,17 @@ class Choices:
         self.decide("eval_steps", every, f"Validation runs every {every} steps, and at the end.")
         return steps
 
-    def memory(self, footprint: Footprint, examples: int, fit: Callable[[Working], Fit]) -> Batching:
+    def memory(self, footprint: Footprint, examples: int, fit: Callable[[Working], Fit]) -> MicroBatchSize:
         """Size the micro-batch, giving up speed only as far as memory needs."""
         recipe = self.recipe
         rows = wanted = (
             recipe.batch if recipe.method == "grpo" else min(recipe.batch, math.ceil(examples / recipe.team))
         )
         if recipe.launcher == "tinker":
-            return Batching(rows)
+            return MicroBatchSize(rows)
         suits_cuda = recipe.fast_path and not recipe.lora_dropout and footprint.shape.is_known_family
         if suits_cuda and recipe.trains_here and fit(footprint.at_rest).device != CPU:
-            return Batching(rows, self._plan(footprint, fit))
+            return MicroBatchSize(rows, self._plan(footprint, fit))
 
         def trial(rows: int, checkpointing: bool) -> Fit:
             return fit(footprint.with_rollouts(footprint.job(rows, checkpointing=checkpointing, fast=recipe.fast_path)))
@@ -100,7 +100,7 @@ class Choices:
         if rows < wanted:
             self.notes.append(f"To fit, the micro-batch is {rows} and not {wanted}. A step learns from as many rows.")
         self._optimizer(on_gpu=verdict.device != CPU, tight=rows < wanted)
-        return Batching(rows)
+        return MicroBatchSize(rows)
 
     def _plan(self, footprint: Footprint, fit: Callable[[Working], Fit]) -> StepPlan:
         """Choose the CUDA path's fastest plan that leaves room for a chat, or else its smallest."""

@@ -10,7 +10,7 @@ from ..rollouts.rewards import Rewards
 from ..schema.recipe import Recipe
 from ..schema.training import Finding, RunStage
 from .checks import Tally
-from .choices import Batching
+from .choices import MicroBatchSize
 from .footprint import Footprint
 from .selection import Selection
 
@@ -23,7 +23,7 @@ class Layout:
     training: Tally
     validation: Tally
     footprint: Footprint
-    micro_batch: Batching
+    micro_batch: MicroBatchSize
     findings: list[Finding]
     notes: list[str]
     chosen: Selection | None = None

@@ -38,15 +38,15 @@ def _forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, is_causal, de
 
 def _backward(gradient, query, key, value, output, logsumexp, cu_q, cu_k, max_q, max_k, dropout, is_causal, *_, scale):
     assert is_causal and not dropout and gradient.dtype == query.dtype and gradient.stride(-1) == 1
-    of_query, of_key, of_value = (each.new_full(each.shape, torch.nan) for each in (query, key, value))
+    grad_query, grad_key, grad_value = (each.new_full(each.shape, torch.nan) for each in (query, key, value))
     for queries, keys, q, k, v in _sequences(query, key, value, cu_q, cu_k, max_q, max_k):
         weights = (_scores(q, k, scale) - logsumexp[:, queries, None]).exp()
         own, result = (each[queries].transpose(0, 1).float() for each in (gradient, output))
-        of_scores = weights * (own @ v.mT - (own * result).sum(dim=-1, keepdim=True)) * scale
-        of_query[queries] = (of_scores @ k).transpose(0, 1)
-        for target, heads in ((of_key, of_scores.mT @ q), (of_value, weights.mT @ own)):
+        grad_scores = weights * (own @ v.mT - (own * result).sum(dim=-1, keepdim=True)) * scale
+        grad_query[queries] = (grad_scores @ k).transpose(0, 1)
+        for target, heads in ((grad_key, grad_scores.mT @ q), (grad_value, weights.mT @ own)):
             target[keys] = heads.unflatten(0, (key.shape[1], -1)).sum(dim=1).transpose(0, 1)
-    return of_query, of_key, of_value
+    return grad_query, grad_key, grad_value
 
 
 _LIBRARY.impl("_flash_attention_forward", _forward, "CPU")

@@ -9,7 +9,7 @@ with runtime.importing():
     from peft import LoraConfig, get_peft_model
     from safetensors.torch import load_file, save_file
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")

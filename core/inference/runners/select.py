@@ -98,21 +98,19 @@ class Trials:
         if candidate.why_not:
             return candidate.why_not
         # Outside the trial, as a failure of the plain path is no runner's fault.
-        parity, made = (
-            self._parity(is_8bit(self._weights.model) and candidate.name != TRANSFORMERS),
-            list[ModelRunner](),
-        )
+        parity = self._parity(is_8bit(self._weights.model) and candidate.name != TRANSFORMERS)
 
-        def trial() -> str | None:
+        def trial() -> ModelRunner | str:
             self._task.report("Compiling GPU kernels" if candidate.name == CUDA else "Checking the fast paths")
-            made.append(runner := candidate.make())
-            return parity.why_not(runner) or (parity.why_not(runner) if runner.warm_up(self._task) else None)
+            runner = candidate.make()
+            if reason := parity.why_not(runner):
+                return reason
+            return (parity.why_not(runner) or runner) if runner.warm_up(self._task) else runner
 
         if isinstance(self._device, CUDADevice) and candidate.name == CUDA:
-            about = self._device.name, self._weights.dtype, self._weights.model.config.to_diff_dict()
-            name = failed_trials.fingerprint(Path(__file__).parent, *about)
-            return failed_trials.unless_failed(name, trial, self._task) or made[0]
-        return failed_trials.attempt(trial) or made[0]
+            name = failed_trials.fingerprint(Path(__file__).parent, self._device.name, self._weights)
+            return failed_trials.unless_failed(name, trial, self._task)
+        return failed_trials.attempt(trial)
 
 
 def select_runner(weights: Weights, task: Task) -> Selection:

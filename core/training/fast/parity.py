@@ -38,7 +38,7 @@ def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
 class ParityCheck:
     """For a PEFT model that a trainer has taken, whose weights it leaves as they were."""
 
-    def __init__(self, model: Any, autocast: Callable[[], Any], weight_only: bool = False) -> None:
+    def __init__(self, model: Any, autocast: Callable[[], Any], weight_only: bool) -> None:
         self._model, self._autocast, tree = model, autocast, model.get_base_model()
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.vocabulary = len(tree.get_input_embeddings().weight)

@@ -1,5 +1,6 @@
 """The choice of a stage's path: the fastest that passes the parity check, with the reason for each that did not."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,8 +33,8 @@ class PathChoice:
 
     def __init__(self, trainer: Steered, weights: Weights) -> None:
         self._model, self._weights, self._trainer = trainer.model, weights, trainer
-        self._recipe, self._control = recipe, _ = trainer.course.recipe, trainer.supervision.control
-        self._temperature = recipe.temperature if recipe.method == "grpo" else 1.0
+        self._recipe, self._control = trainer.course.recipe, trainer.supervision.control
+        self._temperature = self._recipe.temperature if self._recipe.method == "grpo" else 1.0
         self._parity = functools.cache(functools.partial(ParityCheck, trainer.model, trainer.accelerator.autocast))
 
     def choose(self, plan: StepPlan, patch: Patch) -> tuple[Scorer | None, str]:
@@ -44,8 +45,9 @@ class PathChoice:
             if isinstance(scorer := self._try_cuda(device, plan), CUDAScorer):
                 return scorer, "The fast path is on, with its CUDA kernels, and matched the plain one."
             notes.append(f"It does not use its CUDA kernels, as {scorer}.")
-        patched = patch(self._model, self._parity)
-        if isinstance(result := reason or self._try_tree(), str):
+        patched = patch(self._model, lambda: self._parity(False))
+        result: TreeScorer | str = reason if reason else failed_trials.attempt(self._try_tree, HaltedError)
+        if isinstance(result, str):
             return None, " ".join([f"The fast path is off, as {result}.", *patched])
         return result, " ".join(["The fast path is on, and matched the plain one.", *notes, *patched])
 
@@ -61,47 +63,44 @@ class PathChoice:
     def _try_cuda(self, device: CUDADevice, plan: StepPlan) -> CUDAScorer | str:
         if reason := self._why_not_cuda():
             return reason
-        made: list[CUDAScorer] = []
 
-        def trial() -> str | None:
-            parity = self._parity(True) if is_8bit(self._weights.model) else self._parity()
+        def trial() -> CUDAScorer | str:
+            parity = self._parity(is_8bit(self._weights.model))
             self._control.task.report("Compiling GPU kernels")
-            made.append(scorer := CUDAScorer(self._model, self._weights, device, self._temperature, self._control))
+            scorer = CUDAScorer(self._model, self._weights, device, self._temperature, self._control)
             layers = self._weights.model.config.num_hidden_layers
-            scorer.follow(plan._replace(checkpointed=layers - 1, offload=True, graphs=False))
+            scorer.set_plan(plan._replace(checkpointed=layers - 1, offload=True, graphs=False))
             # Kernels are tuned for the first size that they see.
-            _rehearse(scorer, [Example(row := [0] * (1 + min(plan.tokens, HEAD_ROWS)), row)])
+            _forward_backward(scorer, [Example(row := [0] * (1 + min(plan.tokens, HEAD_ROWS)), row)])
             reason = parity.why_not(scorer.score)
-            scorer.follow(plan)
+            scorer.set_plan(plan)
             if plan.graphs and not reason:
                 # Recorded on other tokens, so that a replay which ignored its inputs would show.
-                _rehearse(scorer, trial_rows(parity.vocabulary, seed=1))
+                _forward_backward(scorer, trial_rows(parity.vocabulary, seed=1))
                 reason = parity.why_not(scorer.score)
-                scorer.follow(plan)
-            return reason
+                scorer.set_plan(plan)
+            return reason or scorer
 
-        about = device.name, self._weights.dtype, self._weights.model.config.to_diff_dict()
-        name = failed_trials.fingerprint(Path(__file__).parent, *about)
+        name = failed_trials.fingerprint(Path(__file__).parent, device.name, self._weights)
         try:
-            return failed_trials.unless_failed(name, trial, self._control.task, HaltedError) or made[0]
+            return failed_trials.unless_failed(name, trial, self._control.task, HaltedError)
         finally:
             self._model.zero_grad()
 
     def _try_tree(self) -> TreeScorer | str:
-        tree, made = self._model.get_base_model(), list[TreeScorer]()
-
-        def trial() -> str | None:
-            parity = self._parity()
-            made.append(scorer := TreeScorer(self._model, self._temperature, self._trainer.between_layers))
+        # Before the scorer changes the model's layers.
+        parity = self._parity(False)
+        with contextlib.ExitStack() as undo:
+            scorer = TreeScorer(self._model, self._temperature, self._trainer.between_layers)
+            undo.callback(scorer.close)
             wrong = parity.why_not(scorer.score)
-            return family.why_not_by_layers(tree, scorer.windows) or wrong
+            if reason := family.why_not_by_layers(self._model.get_base_model(), scorer.windows) or wrong:
+                return reason
+            undo.pop_all()
+        return scorer
 
-        if (reason := failed_trials.attempt(trial, HaltedError)) and made:
-            made[0].close()
-        return reason or made[0]
 
-
-def _rehearse(scorer: Scorer, rows: Sequence[Example]) -> None:
+def _forward_backward(scorer: Scorer, rows: Sequence[Example]) -> None:
     log_probs, finish_backward = scorer.score(rows)
     log_probs.sum().backward()
     finish_backward()

@@ -60,7 +60,7 @@ class Foreman:
             workers = plural(run.recipe.team, "worker")
             recorder.log(f"Starting {workers} with {run.recipe.launcher}. Their output goes to {output}.")
             environment[link.VARIABLE] = board.address
-            held.callback(self._excuse_trials, time.time())
+            held.callback(self._forget_interrupted_trials, time.time())
             process = held.enter_context(tether.tethered(f"{__package__}.{module}", arguments, environment, output))
             self._watch(process, desk)
         if desk.is_patching:
@@ -78,7 +78,7 @@ class Foreman:
             self.control.halt_as = self.control.halt_as or "paused"
         return desk.finished
 
-    def _excuse_trials(self, since: float) -> None:
+    def _forget_interrupted_trials(self, since: float) -> None:
         """A halt kills workers that have no weights yet, and would look like a crash of the kernels on trial."""
         if self.control.halt_as or self.control.task.stop.is_set():
             failed_trials.forget_interrupted(since)

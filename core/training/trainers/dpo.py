@@ -84,7 +84,7 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
         reference = self._reference_of(piece)
         return lambda log_probs: losses.dpo(self._sums(piece, log_probs), reference, self.beta)
 
-    def _learn_references(self, table: torch.Tensor) -> None:
+    def _merge_references(self, table: torch.Tensor) -> None:
         """Fill the places that this worker has not scored from another table."""
         self._reference = table.to(self._reference).where(self._reference.isnan(), self._reference)
         self._known = set((~self._reference[:, 0].isnan()).nonzero()[:, 0].tolist())
@@ -92,10 +92,10 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         super().save_model(output_dir)
         for theirs in self.supervision.crew.each(self._reference.cpu):
-            self._learn_references(theirs)
+            self._merge_references(theirs)
         # Worked out again beside other pairs, they would be rounded otherwise.
         save_file({"log_probs": self._reference.cpu()}, Path(output_dir, _REFERENCE))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, _model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint)
-        self._learn_references(load_file(Path(resume_from_checkpoint, _REFERENCE))["log_probs"])
+        self._merge_references(load_file(Path(resume_from_checkpoint, _REFERENCE))["log_probs"])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
@@ -22,6 +23,7 @@ from ..fast.scorer import Scorer
 from ..items import StoredGroup
 from ..lora import reference_name
 from ..steps import fetch_groups
+from .batches import labelled
 from .steered import Part, Steered
 from .supervision import Supervision
 
@@ -35,6 +37,13 @@ class _Scored(NamedTuple):
     def of(cls, track: Track, advantage: float) -> "_Scored":
         labels = [token if own else IGNORED for token, own in zip(track.ids, track.own, strict=True)]
         return cls(track, advantage, Example(track.prompt + track.ids, [IGNORED] * len(track.prompt) + labels))
+
+    @property
+    def old_log_probs(self) -> NDArray[np.float32]:
+        """Of its own tokens under the weights that played, or NaN if those are not known."""
+        track = self.track
+        log_probs = track.logprobs or [math.nan] * len(track.ids)
+        return np.array([value for value, own in zip(log_probs, track.own, strict=True) if own], np.float32)
 
 
 def _scored_elsewhere(**_: Any) -> None:
@@ -82,27 +91,24 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
             if (advantage := one.rollout.advantage) is not None
         ]
         self.tokens += sum(len(each.example.input_ids) for each in scored)
-        total = sum(sum(each.track.own) for each in scored)
+        total = sum(labelled(each.example) for each in scored)
         exploring = self.supervision.exploring
         differs = self.figures.get("policy_lag") or (exploring and exploring.is_outside)
         self._is_stale = bool(differs) and any(each.track.logprobs for each in scored)
         # In order, not shuffled as TRL would, so that a group's prompt is read once.
         for piece in self.pieces(scored):
-            if own := sum(sum(each.track.own) for each in piece):
+            if own := sum(labelled(each.example) for each in piece):
                 yield piece, own / total
 
     def examples(self, scored: _Scored) -> Sequence[Example]:
         return [scored.example]
 
     def packed_loss(self, piece: Sequence[_Scored], scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
-        tracks = [each.track for each in piece]
-        advantages = np.repeat([each.advantage for each in piece], [sum(track.own) for track in tracks])
-        played = [np.array(t.logprobs or [math.nan] * len(t.ids))[np.array(t.own, bool)] for t in tracks]
-        on_device, old = self.device.upload(np.array([advantages, np.concatenate(played)], np.float32))
+        counts = [labelled(each.example) for each in piece]
+        advantages = self.device.upload(np.array([each.advantage for each in piece], np.float32).repeat(counts))
+        old = self.device.upload(np.concatenate([each.old_log_probs for each in piece])) if self._is_stale else None
         reference = scorer.score_reference([each.example for each in piece]) if self.beta else None
-        return lambda log_probs: losses.grpo(
-            log_probs, on_device, old if self._is_stale else None, reference, self.args
-        )
+        return lambda log_probs: losses.grpo(log_probs, advantages, old, reference, self.args)
 
     def trl_inputs(self, piece: Sequence[_Scored]) -> dict[str, Any]:
         tracks = [each.track for each in piece]

@@ -77,5 +77,7 @@ class ByTokens:
         sizes = {plan: plan.activation_bytes(footprint.shape, footprint.recipe.lora_r, 2) for plan in footprint.plans()}
         if present == (smallest := list(sizes)[-1]):
             return None
-        self._scorer.follow(next((plan for plan, size in sizes.items() if size <= _SAVING * sizes[present]), smallest))
+        self._scorer.set_plan(
+            next((plan for plan, size in sizes.items() if size <= _SAVING * sizes[present]), smallest)
+        )
         return f"a micro-batch is now {self._scorer.plan.describe()}"

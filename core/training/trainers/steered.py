@@ -1,13 +1,14 @@
 """What the three trainers have in common.
 
 To TRL a step is one batch. It is divided into micro-batches here, each weighted by its share, so that their size
-changes neither what is learned nor the order of the rows, and can shrink in the middle of a run. The device is read
-once in a step, just before the update.
+changes neither what is learned nor the order of the rows, and can shrink in the middle of a run. Losses stay on the
+device until just before the update, so a step on the CUDA path reads it only once.
 """
 
 import functools
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -41,7 +42,7 @@ Part = tuple[Sequence[Any], float]
 Totals = dict[str, torch.Tensor | float]
 
 
-class Steered:
+class Steered(ABC):
     """Goes before one of TRL's trainers in a class's bases."""
 
     model: Any
@@ -72,25 +73,25 @@ class Steered:
         """What a step learns from, given its items."""
         return rows
 
+    @abstractmethod
     def parts(self, rows: Sequence[Any], /) -> Iterator[Part]:
         """This worker's. Also adds everyone's to `tokens`."""
-        raise NotImplementedError
 
     def pieces(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
         mine = self.supervision.crew.part(len(rows))
         return self.batching.split(rows[mine.start : mine.stop], self.examples)
 
+    @abstractmethod
     def examples(self, item: Any, /) -> Sequence[Example]:
         """Return the rows of tokens that an item is scored on."""
-        raise NotImplementedError
 
+    @abstractmethod
     def trl_inputs(self, piece: Sequence[Any], /) -> dict[str, Any]:
         """Return a micro-batch as TRL's `compute_loss` takes it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def packed_loss(self, piece: Sequence[Any], scorer: Scorer, /) -> Callable[[torch.Tensor], Figures]:
         """Do what a micro-batch's loss needs before the forward pass. Returns the loss, given the log-probabilities."""
-        raise NotImplementedError
 
     def between_layers(self) -> None:
         device = self.device
@@ -253,7 +254,7 @@ class Steered:
         self._updating.close()
         self._learned = True
 
-    def log(self, *_: Any) -> None:
+    def log(self, *_: Any) -> None:  # noqa: B027 - it silences an inherited method
         """Drop `Trainer`'s summary."""
 
     def _maybe_log_save_evaluate(self, *_: Any, learning_rate: float | None = None) -> None:
@@ -297,7 +298,7 @@ class Steered:
     def _load_from_checkpoint(self, resume_from_checkpoint: str, _model: Any = None) -> None:
         read_adapter(self.model, Path(resume_from_checkpoint))
 
-    def create_model_card(self, **_: Any) -> None:
+    def create_model_card(self, **_: Any) -> None:  # noqa: B027 - it silences an inherited method
         """TRL would write one at every checkpoint."""
 
 

@@ -19,11 +19,11 @@ def arguments(tokens, device="cpu", dtype=torch.float32):
         return rand(tokens, WIDTH)
 
     angles, gains, qkv = (
-        rand(tokens, 1, SIZE // 2).float(),
+        rand(tokens, SIZE // 2).float(),
         (rand(SIZE), rand(SIZE)),
         rand(tokens, HEADS + 2 * KEYS, SIZE),
     )
-    rotation, of_heads = (angles.cos(), angles.sin()), [rand(tokens, count, SIZE) for count in (HEADS, KEYS, KEYS)]
+    rotation, grad_heads = (angles.cos(), angles.sin()), [rand(tokens, count, SIZE) for count in (HEADS, KEYS, KEYS)]
     labels = torch.randint(WIDTH, (tokens + 3,), generator=numbers).to(device)[3:]
     return {
         training.rms_norm: (rows(), rand(WIDTH), EPSILON),
@@ -32,25 +32,25 @@ def arguments(tokens, device="cpu", dtype=torch.float32):
         reference.swiglu: (rand(tokens, 2 * WIDTH),),
         training.swiglu_backward: (rows(), rand(tokens, 2 * WIDTH)),
         training.rope: (qkv, *rotation, gains, EPSILON, KEYS),
-        training.rope_backward: (*of_heads, qkv, *rotation, gains, EPSILON),
+        training.rope_backward: (*grad_heads, qkv, *rotation, gains, EPSILON),
         training.log_probs: (rows(), labels, torch.tensor(0.7, device=device)),
     }
 
 
-def gradient(function, inputs, of_outputs):
-    return torch.autograd.functional.vjp(function, inputs, of_outputs)[1]
+def gradient(function, inputs, grad_outputs):
+    return torch.autograd.functional.vjp(function, inputs, grad_outputs)[1]
 
 
 def test_each_backward_function_gives_autograds_gradient_and_its_forwards_output():
     given = arguments(5)
-    of_norm, of_hidden, hidden, gain, _ = given[training.rms_norm_backward]
+    grad_norm, grad_hidden, hidden, gain, _ = given[training.rms_norm_backward]
     norm = lambda inputs: torch.nn.functional.rms_norm(inputs, gain.shape, gain, EPSILON)  # noqa: E731
-    expected = of_hidden + gradient(norm, hidden, of_norm), norm(hidden)
+    expected = grad_hidden + gradient(norm, hidden, grad_norm), norm(hidden)
     torch.testing.assert_close(training.rms_norm_backward(*given[training.rms_norm_backward]), expected)
 
-    of_gated, gate_up = given[training.swiglu_backward]
-    expected = gradient(reference.swiglu, gate_up, of_gated), reference.swiglu(gate_up)
-    torch.testing.assert_close(training.swiglu_backward(of_gated, gate_up), expected)
+    grad_gated, gate_up = given[training.swiglu_backward]
+    expected = gradient(reference.swiglu, gate_up, grad_gated), reference.swiglu(gate_up)
+    torch.testing.assert_close(training.swiglu_backward(grad_gated, gate_up), expected)
 
     logits, labels, temperature = given[training.log_probs]
     chosen = lambda inputs: -torch.nn.functional.cross_entropy(inputs / temperature, labels, reduction="none")  # noqa: E731
@@ -60,14 +60,14 @@ def test_each_backward_function_gives_autograds_gradient_and_its_forwards_output
 
 @pytest.mark.parametrize("has_norms", [False, True])
 def test_ropes_backward_gives_autograds_gradient(has_norms):
-    *of_heads, qkv, cos, sin, gains, _ = arguments(5)[training.rope_backward]
+    *grad_heads, qkv, cos, sin, gains, _ = arguments(5)[training.rope_backward]
     gains = gains if has_norms else None
 
     def forward(inputs):
         return *training.rope(inputs, cos, sin, gains, EPSILON, KEYS), inputs[:, -KEYS:]
 
-    found = training.rope_backward(*of_heads, qkv, cos, sin, gains, EPSILON)
-    torch.testing.assert_close(found, gradient(forward, qkv, tuple(of_heads)))
+    found = training.rope_backward(*grad_heads, qkv, cos, sin, gains, EPSILON)
+    torch.testing.assert_close(found, gradient(forward, qkv, tuple(grad_heads)))
 
 
 @pytest.mark.parametrize("function", arguments(2), ids=lambda function: function.__name__)

@@ -285,9 +285,9 @@ def test_any_rows_in_any_bucket_are_attended_as_if_alone_forwards_and_backwards(
     attended = flash_attention.forward(*inputs, staged.lengths, 0.5)
     places = staged.places[packing.answers]
     assert staged.labels[packing.answers].tolist() == [token for row in rows for token in row[1:]]
-    of_output = torch.zeros_like(query).index_add_(0, places, weights.detach()[places])
-    of_query, *others = flash_attention.backward(of_output, inputs, attended, staged.lengths, 0.5)
-    (found,) = torch.autograd.grad([query, key, value], states, [of_query, *map(staged.gather_backward, others)])
+    grad_output = torch.zeros_like(query).index_add_(0, places, weights.detach()[places])
+    grad_query, *others = flash_attention.backward(grad_output, inputs, attended, staged.lengths, 0.5)
+    (found,) = torch.autograd.grad([query, key, value], states, [grad_query, *map(staged.gather_backward, others)])
 
     alone = [states[:, row[:-1], range(len(row) - 1)].transpose(1, 2) for row in rows]
     outputs = [torch.nn.functional.scaled_dot_product_attention(*each[:3], is_causal=True) for each in alone]

@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.core.models import runtime
 from greenroom.core.schema.errors import NotFoundError
-from greenroom.core.serving.priority import MOST_SAVED_SECONDS, REPLY_SHARE, RightOfWay
+from greenroom.core.serving.priority import MOST_SAVED_SECONDS, REST_RATIO, RightOfWay
 from tests.support.engines import eventually
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import at_step, weights_of
@@ -97,4 +97,4 @@ def test_on_a_gpu_a_trainer_takes_turns_with_a_reply_to_its_end_and_keeps_over_h
         way.give_way(None)
     work(1000)
     # A rest after every seven layers, however long the reply, and none on the processor.
-    assert rests == pytest.approx([REPLY_SHARE * 0.021] * 1000) and len(finished) == 7000
+    assert rests == pytest.approx([REST_RATIO * 0.021] * 1000) and len(finished) == 7000

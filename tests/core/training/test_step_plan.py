@@ -169,7 +169,7 @@ def test_a_plans_bytes_are_within_15_percent_of_the_peak_and_at_most_5_under(
 
     def measured(trainer, rows):
         plans.append(StepPlan(tokens := len(rows[0].input_ids), tokens, checkpointed))
-        trainer.scorer.follow(plans[0])
+        trainer.scorer.set_plan(plans[0])
         with live:
             learn(trainer, rows)
 

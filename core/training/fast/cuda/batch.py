@@ -81,8 +81,8 @@ class Batch:
 
     def __init__(self, flat: torch.Tensor, sizes: BatchSizes) -> None:
         self.input_ids, self.positions, self._keys, self.places, self.labels, bounds = flat.split(sizes.fields)
-        of_queries, of_keys = bounds.int().view(2, -1)
-        self.lengths = Lengths(of_queries, of_keys, sizes.longest, sizes.longest)
+        cu_seqlens_q, cu_seqlens_k = bounds.int().view(2, -1)
+        self.lengths = Lengths(cu_seqlens_q, cu_seqlens_k, sizes.longest, sizes.longest)
         self._gathered = self._keys.clamp(max=sizes.tokens - 1) if sizes.keys > sizes.tokens else None
 
     def gather(self, states: torch.Tensor) -> torch.Tensor:

@@ -38,8 +38,8 @@ class RecordedPass:
         self._forward()
         return self._log_probs.clone()
 
-    def backward(self, of_log_probs: torch.Tensor) -> None:
-        self._gradient.copy_(of_log_probs)
+    def backward(self, grad_log_probs: torch.Tensor) -> None:
+        self._gradient.copy_(grad_log_probs)
         self._backward()
 
 

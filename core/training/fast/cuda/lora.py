@@ -50,21 +50,21 @@ class AdaptedProjection:
 
     def backward_up(self, gradient: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
         """Write the gradients of the `up` matrices, and return that of the narrow activations."""
-        of_narrow = torch.empty_like(narrow)
+        grad_narrow = torch.empty_like(narrow)
         for part in self._parts:
             own = gradient[:, part.columns]
             part.up_gradient.addmm_(own.T, narrow[:, part.ranks], beta=0, alpha=part.scale)
-            of_narrow[:, part.ranks].addmm_(own, part.up, beta=0, alpha=part.scale)
-        return of_narrow
+            grad_narrow[:, part.ranks].addmm_(own, part.up, beta=0, alpha=part.scale)
+        return grad_narrow
 
-    def backward_inputs(self, gradient: torch.Tensor, of_narrow: torch.Tensor) -> torch.Tensor:
-        of_inputs = gradient @ reference.dense(self._weight, gradient.dtype)
-        return of_inputs.addmm_(of_narrow, self._down) if self._parts else of_inputs
+    def backward_inputs(self, gradient: torch.Tensor, grad_narrow: torch.Tensor) -> torch.Tensor:
+        grad_inputs = gradient @ reference.dense(self._weight, gradient.dtype)
+        return grad_inputs.addmm_(grad_narrow, self._down) if self._parts else grad_inputs
 
-    def backward_down(self, of_narrow: torch.Tensor, inputs: torch.Tensor) -> None:
+    def backward_down(self, grad_narrow: torch.Tensor, inputs: torch.Tensor) -> None:
         """Write the gradient of the `down` matrices."""
         if self._parts:
-            torch.mm(of_narrow.T, inputs, out=self._down_gradient)
+            torch.mm(grad_narrow.T, inputs, out=self._down_gradient)
 
 
 class LoRAWeights:

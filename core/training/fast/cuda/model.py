@@ -78,8 +78,7 @@ class Pass:
 
     @functools.cached_property
     def _rotation(self) -> Rotation:
-        cos, sin = self.model.rotation(self.batch.positions)
-        return cos[:, None], sin[:, None]
+        return self.model.rotation(self.batch.positions)
 
     # Forwards
 
@@ -105,7 +104,7 @@ class Pass:
     def _layer(
         self, layer: Layer, hidden: torch.Tensor, normed: torch.Tensor, *, keep: bool
     ) -> tuple[torch.Tensor, ...]:
-        """Run a layer up to its last product, which a recomputation can skip. Returns the stream and that's inputs."""
+        """Run a layer up to `down_proj`, which a recomputation skips. Returns the residual and that layer's inputs."""
         model, ops = self.model, self.ops
         qkv, out, gate_up, down = (self.adapter.projections[each] for each in layer.projections)
         heads = qkv.forward(normed, qkv_narrow := qkv.narrow(normed)).unflatten(1, (-1, model.head_size))
@@ -130,19 +129,19 @@ class Pass:
         weight, pieces = self.model.head.fused_weight, []
         for rows, labels in zip(normed.split(HEAD_ROWS), self.batch.labels.split(HEAD_ROWS), strict=True):
             self.gate()
-            log_probs, of_logits = self.ops.log_probs(reference.linear(rows, weight), labels, self.temperature)
+            log_probs, grad_logits = self.ops.log_probs(reference.linear(rows, weight), labels, self.temperature)
             pieces.append(log_probs)
             if for_backward:
-                torch.mm(of_logits, weight.data, out=rows)
-            del of_logits
+                torch.mm(grad_logits, weight.data, out=rows)
+            del grad_logits
         self._head = [hidden, normed] if for_backward else []
         return torch.cat(pieces)
 
     # Backwards
 
-    def backward(self, of_log_probs: torch.Tensor) -> None:
+    def backward(self, grad_log_probs: torch.Tensor) -> None:
         """Write the adapter's gradient."""
-        model, gradient = self.model, self._head_backward(of_log_probs)
+        model, gradient = self.model, self._head_backward(grad_log_probs)
         for layer in reversed(model.layers):
             self.gate()
             if not self._mlps:
@@ -153,43 +152,45 @@ class Pass:
     def _recompute(self, layer: Layer, hidden: torch.Tensor) -> None:
         self._layer(layer, hidden, self.ops.rms_norm(hidden, layer.input_gain, self.model.epsilon), keep=True)
 
-    def _head_backward(self, of_log_probs: torch.Tensor) -> torch.Tensor:
+    def _head_backward(self, grad_log_probs: torch.Tensor) -> torch.Tensor:
         (hidden, slopes), self._head = self._head, []
-        of_norm, model = (slopes * of_log_probs[:, None]).to(slopes.dtype), self.model
-        own, _ = self.ops.rms_norm_backward(of_norm, torch.zeros_like(hidden), hidden, model.final_gain, model.epsilon)
+        grad_norm, model = (slopes * grad_log_probs[:, None]).to(slopes.dtype), self.model
+        own, _ = self.ops.rms_norm_backward(
+            grad_norm, torch.zeros_like(hidden), hidden, model.final_gain, model.epsilon
+        )
         return own.new_zeros(len(self.batch.input_ids), own.shape[1]).index_add_(0, self.batch.places, own)
 
     def _mlp_backward(self, layer: Layer, gradient: torch.Tensor) -> torch.Tensor:
         saved, ops = self._mlps.pop(), self.ops
         gate_up, down = self.adapter.projections[layer.gate_up], self.adapter.projections[layer.down]
-        of_narrow = down.backward_up(gradient, saved.down_narrow)
-        of_wide, gated = ops.swiglu_backward(down.backward_inputs(gradient, of_narrow), saved.gate_up)
-        down.backward_down(of_narrow, gated)
+        grad_narrow = down.backward_up(gradient, saved.down_narrow)
+        grad_wide, gated = ops.swiglu_backward(down.backward_inputs(gradient, grad_narrow), saved.gate_up)
+        down.backward_down(grad_narrow, gated)
         del gated, saved.gate_up
-        of_narrow = gate_up.backward_up(of_wide, saved.gate_up_narrow)
-        of_norm = gate_up.backward_inputs(of_wide, of_narrow)
-        gradient, normed = ops.rms_norm_backward(of_norm, gradient, saved.hidden, layer.mlp_gain, self.model.epsilon)
-        gate_up.backward_down(of_narrow, normed)
+        grad_narrow = gate_up.backward_up(grad_wide, saved.gate_up_narrow)
+        grad_norm = gate_up.backward_inputs(grad_wide, grad_narrow)
+        gradient, normed = ops.rms_norm_backward(grad_norm, gradient, saved.hidden, layer.mlp_gain, self.model.epsilon)
+        gate_up.backward_down(grad_narrow, normed)
         return gradient
 
     def _attention_backward(self, layer: Layer, gradient: torch.Tensor) -> torch.Tensor:
         saved, model, ops, batch = self._attentions.pop(), self.model, self.ops, self.batch
         qkv, out = self.adapter.projections[layer.qkv], self.adapter.projections[layer.out]
-        of_narrow = out.backward_up(gradient, saved.out_narrow)
-        out.backward_down(of_narrow, saved.attended.output.flatten(1))
-        of_query, of_key, of_value = flash_attention.backward(
-            out.backward_inputs(gradient, of_narrow).view_as(saved.attended.output),
+        grad_narrow = out.backward_up(gradient, saved.out_narrow)
+        out.backward_down(grad_narrow, saved.attended.output.flatten(1))
+        grad_query, grad_key, grad_value = flash_attention.backward(
+            out.backward_inputs(gradient, grad_narrow).view_as(saved.attended.output),
             self._attention_inputs(layer, saved.qkv),
             saved.attended,
             batch.lengths,
             model.scale,
         )
-        of_key, of_value = batch.gather_backward(of_key), batch.gather_backward(of_value)
-        of_qkv = ops.rope_backward(
-            of_query, of_key, of_value, saved.qkv, *self._rotation, layer.head_gains, model.epsilon
+        grad_key, grad_value = batch.gather_backward(grad_key), batch.gather_backward(grad_value)
+        grad_qkv = ops.rope_backward(
+            grad_query, grad_key, grad_value, saved.qkv, *self._rotation, layer.head_gains, model.epsilon
         ).flatten(1)
-        of_narrow = qkv.backward_up(of_qkv, saved.qkv_narrow)
-        of_norm = qkv.backward_inputs(of_qkv, of_narrow)
-        gradient, normed = ops.rms_norm_backward(of_norm, gradient, saved.hidden, layer.input_gain, model.epsilon)
-        qkv.backward_down(of_narrow, normed)
+        grad_narrow = qkv.backward_up(grad_qkv, saved.qkv_narrow)
+        grad_norm = qkv.backward_inputs(grad_qkv, grad_narrow)
+        gradient, normed = ops.rms_norm_backward(grad_norm, gradient, saved.hidden, layer.input_gain, model.epsilon)
+        qkv.backward_down(grad_narrow, normed)
         return gradient

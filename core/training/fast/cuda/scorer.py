@@ -15,7 +15,7 @@ from ....models.loading import Weights
 from ...control import Control
 from ...lora import OWN, reference_name
 from ...step_plan import StepPlan
-from ..packing import pack
+from ..packing import Packing, pack
 from ..scorer import Scores
 from .batch import Batch, BatchSizes, stage
 from .graphs import PassGraphs, RecordedPass
@@ -47,7 +47,7 @@ class CUDAScorer:
     def graph_bytes(self) -> int:
         return self._graphs.bytes
 
-    def follow(self, plan: StepPlan) -> None:
+    def set_plan(self, plan: StepPlan) -> None:
         self.plan = plan
         self._graphs.clear()
 
@@ -61,7 +61,7 @@ class CUDAScorer:
         packing = pack(rows)
         with torch.no_grad():
             adapter.refresh()
-            distinct, backward = self._run(adapter, trains, BatchSizes.of(packing), partial(stage, packing))
+            distinct, backward = self._run(adapter, trains, packing)
         log_probs = distinct.requires_grad_(trains).index_select(0, self._device.upload(np.array(packing.answers)))
 
         def finish_backward() -> None:
@@ -72,14 +72,15 @@ class CUDAScorer:
         return Scores(log_probs, finish_backward)
 
     def _run(
-        self, adapter: LoRAWeights, trains: bool, sizes: BatchSizes, staged: Callable[[BatchSizes], Any]
+        self, adapter: LoRAWeights, trains: bool, packing: Packing
     ) -> tuple[torch.Tensor, Callable[[torch.Tensor], None]]:
         """Run the forward pass. Returns the predictions' log-probabilities, and the backward pass."""
+        sizes = BatchSizes.of(packing)
         is_graphed = sizes.tokens <= self.plan.graph_tokens and not self._graphs.has_failed
         recorded, padded = self._graphs.find(adapter, trains, sizes) if is_graphed else (None, sizes)
         if self._control.is_holding_up_chat and not (recorded and recorded.seconds < _LONGEST_REPLAY_SECONDS):
             is_graphed, recorded, padded = False, None, sizes
-        inputs = self._device.upload(staged(padded))
+        inputs = self._device.upload(stage(packing, padded))
         if recorded:
             log_probs = self._replay(recorded, recorded.forward, inputs)
             run_backward: Callable[[torch.Tensor], None] = partial(self._replay, recorded, recorded.backward)
