@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,8 @@ _LOG_PROBS, _GRADIENTS = "log-probabilities", "gradients"
 _HEADROOM = 4
 """How many times the plain path's own rounding another may be off by."""
 _MIN_TOLERANCE = {_LOG_PROBS: 1e-4, _GRADIENTS: 2e-3}
+_MAX_TOLERANCE = {_LOG_PROBS: 0.03, _GRADIENTS: 0.5}
+"""8-bit rounding is so coarse that a multiple of it would let any gradient pass."""
 
 
 def trial_rows(vocabulary: int, seed: int = 0) -> list[Example]:
@@ -35,6 +37,14 @@ def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp(min=torch.finfo(torch.float32).tiny))
 
 
+class _Results(NamedTuple):
+    log_probs: torch.Tensor
+    gradients: list[torch.Tensor]
+    """One for each kind of matrix, over all layers."""
+    reached: list[str]
+    """The weights that got a gradient."""
+
+
 class ParityCheck:
     """For a PEFT model that a trainer has taken, whose weights it leaves as they were."""
 
@@ -46,8 +56,11 @@ class ParityCheck:
             self._expected, rounding = self._results(self.plain), dict.fromkeys(_MIN_TOLERANCE, 0.0)
             if last_bit:
                 with other_rounding(tree, last_bit):
-                    rounding = self._errors(self.plain)
-        self.tolerances = {name: max(least, _HEADROOM * rounding[name]) for name, least in _MIN_TOLERANCE.items()}
+                    rounding = self._errors(self._results(self.plain))
+        self.tolerances = {
+            name: min(max(least, _HEADROOM * rounding[name]), _MAX_TOLERANCE[name])
+            for name, least in _MIN_TOLERANCE.items()
+        }
 
     def plain(self, rows: Sequence[Example]) -> Scores:
         """Score rows as TRL does."""
@@ -57,18 +70,21 @@ class ParityCheck:
         return Scores(output.log_probs[batch["labels"][:, 1:] != IGNORED].float())
 
     def why_not(self, score: Score) -> str | None:
-        errors = self._errors(score)
-        wrong = next((name for name, error in errors.items() if not error <= self.tolerances[name]), None)
-        return wrong and f"its {wrong} were off by {errors[wrong]:.1%} on this model"
+        errors = self._errors(found := self._results(score))
+        if wrong := next((name for name, error in errors.items() if not error <= self.tolerances[name]), None):
+            return f"its {wrong} were off by {errors[wrong]:.1%} on this model"
+        # In 16 bits the tolerance can hide one layer of many that gets no gradient.
+        return next(
+            (f"it would not train {name}" for name in self._expected.reached if name not in found.reached), None
+        )
 
-    def _errors(self, score: Score) -> dict[str, float]:
-        """Each kind of matrix is judged alone, or a small one that got no gradient would hide among the rest."""
-        (log_probs, *gradients), (plain, *expected) = self._results(score), self._expected
-        worst = torch.tensor(list(map(_error, gradients, expected))).max()
-        return {_LOG_PROBS: _error(log_probs, plain), _GRADIENTS: float(worst)}
+    def _errors(self, found: _Results) -> dict[str, float]:
+        """Each kind of matrix is judged alone, or the error of a small one would hide among the rest."""
+        worst = torch.tensor(list(map(_error, found.gradients, self._expected.gradients))).max()
+        return {_LOG_PROBS: _error(found.log_probs, self._expected.log_probs), _GRADIENTS: float(worst)}
 
-    def _results(self, score: Score) -> list[torch.Tensor]:
-        kinds = defaultdict[str, list[torch.Tensor]](list)
+    def _results(self, score: Score) -> _Results:
+        kinds, reached = defaultdict[str, list[torch.Tensor]](list), []
         with self._on_trial():
             log_probs, finish_backward = score(trial_rows(self.vocabulary))
             log_probs.mean().backward()
@@ -76,7 +92,9 @@ class ParityCheck:
             for name, weight in self._trained.items():
                 gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 kinds["".join(letter for letter in name if not letter.isdigit())].append(gradient.flatten())
-            return [log_probs.detach().cpu(), *(torch.cat(parts).cpu() for parts in kinds.values())]
+                if gradient.any():
+                    reached.append(name)
+            return _Results(log_probs.detach().cpu(), [torch.cat(parts).cpu() for parts in kinds.values()], reached)
 
     @contextlib.contextmanager
     def _on_trial(self) -> Iterator[None]:
