@@ -109,10 +109,11 @@ def test_one_that_falls_back_checkpoints_first_and_leaves_room_for_its_rollouts(
 ):
     monkeypatch.setattr(choices, "CPU", "no device"), monkeypatch.setattr(runtime, "why_no_triton", lambda: "none")
     hand.add("a", make_base(tmp_path / "deep", num_hidden_layers=8))
-    hold, ledger = JobMemory.hold, hand.engine.pool.devices.ledgers["cpu"]
+    hold = JobMemory.hold
 
     def with_room_for_the_step_alone(memory, size, *, leaving):
         monkeypatch.setattr(JobMemory, "hold", hold)
+        ledger = hand.engine.pool.devices.ledgers["cpu"]
         hand.set(
             available_vram_gb=(sum(each.bytes for each in ledger.holdings if each.owner != "job") + size + 64) / GB
         )
