@@ -16,7 +16,7 @@ from ..schema.text import storable
 from .dialects.messages import Messages, trained_turns
 from .dialects.rows import encode
 
-FORMAT = 1
+FORMAT = 2
 """Part of an index's name. Raise it whenever a reader, a dialect or this layout changes."""
 SOURCE_CHARACTERS = 2000
 _LABEL_CHARACTERS = 60
@@ -36,6 +36,10 @@ class Sketch(NamedTuple):
     reward: float | None
     identical: bool
     """A pair whose chosen and rejected replies are the same."""
+    user_key: int = 0
+    """A hash of the user's turns before the last reply, or of raw text, whatever their case and spacing."""
+    held_out: bool = False
+    """From a validation or test split of a dataset that also has training rows. It must not be trained on."""
 
 
 class Entry(NamedTuple):
@@ -62,30 +66,39 @@ def _key(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
-def usable_entry(position: int, row: int, content: Content) -> Entry:
+def _text_key(text: str) -> int:
+    return _key(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode())
+
+
+def usable_entry(position: int, row: int, content: Content, held_out: bool = False) -> Entry:
     body, label = encode(content), None
     if is_text(content):
-        opening = searched = content["text"]
+        opening = asked = searched = content["text"]
     else:
         messages = conversation_of(content)
         turns = trained_turns(messages)
         opening = " ".join(message["content"] for message in messages[: turns[0] if turns else None])
+        answered = messages[: turns[-1]] if turns and ("messages" in content or "chosen" in content) else messages
+        asked = " ".join([message["content"] for message in answered if message["role"] == "user"])
         searched = "\n".join(
             f"{message['content']}{message.get('reasoning_content', '')}{message.get('tool_calls', '')}"
             for message in (messages + content["rejected"] if "chosen" in content else messages)
         )
         if len(turns) == 1 and 0 < len(reply := messages[turns[0]]["content"].strip()) <= _LABEL_CHARACTERS:
             label = reply
+    prompt_key = _text_key(opening)
     sketch = Sketch(
         position,
         row,
-        prompt_key=_key(" ".join(unicodedata.normalize("NFC", opening).casefold().split()).encode()),
+        prompt_key=prompt_key,
         row_key=_key(body),
         group_key=_key(content["group"].encode()) if "group" in content else None,
         label=label,
         size=len(body),
         reward=content.get("reward") if "messages" in content else None,
         identical="chosen" in content and content["chosen"] == content["rejected"],
+        user_key=prompt_key if asked == opening else _text_key(asked),
+        held_out=held_out,
     )
     return Entry(position, row, None, body.decode(), searched.casefold(), sketch)
 

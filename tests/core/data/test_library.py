@@ -9,7 +9,7 @@ import pytest
 
 from greenroom.core.client import ConflictError, InvalidInputError, NotFoundError
 from greenroom.core.client.data import _hub_id
-from tests.support.rows import chat
+from tests.support.rows import assistant, chat, system, user
 
 
 @pytest.fixture
@@ -140,3 +140,14 @@ def test_the_token_view_and_the_histogram_agree_with_training(client, small, tin
     )
     lengths = client.data_lengths(dataset, "a", max_length=whole.tokens)
     assert (sum(lengths.counts), lengths.median, lengths.longest, lengths.cut) == (3, whole.tokens, whole.tokens + 1, 1)
+
+
+def test_the_user_key_is_of_the_users_text_alone(table):
+    def key(*messages, role="messages"):
+        return table([{role: list(messages)}]).sketches()[0].user_key
+
+    asked = key(user("Where is it?"), assistant("a"))
+    assert key(system("Be brief."), user(" where  IS it?"), assistant("b"), user("Thanks")) == asked
+    assert key(system("Be brief."), user("Where is it?"), role="prompt") == asked
+    assert key(user("Where is it?"), assistant("a"), user("Sure?"), assistant("b")) != asked
+    assert table([{"text": "WHERE is it?"}]).sketches()[0].user_key == asked
