@@ -19,6 +19,7 @@ from ..schema.data import (
     ExportRequest,
     Lengths,
     NewDataset,
+    Recoding,
     RowDetail,
     RowPage,
     RowQuery,
@@ -68,6 +69,11 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     # Each of these may have to index the data first, so each is a long request.
 
+    @routes.post("/datasets/{dataset}/recode", response_model=Dataset)
+    async def recode_dataset(dataset: str, body: Recoding, request: Request) -> Response:
+        """Its files as another dataset, read in this encoding."""
+        return await operations.respond(request, partial(library.recode, dataset, body.encoding))
+
     @routes.post("/datasets/{dataset}/inspect", response_model=DataReport)
     async def inspect_dataset(dataset: str, body: DataQuery, request: Request) -> Response:
         return await operations.respond(request, lambda task: library.open(dataset, body.map, task).report())
@@ -95,7 +101,9 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.post("/datasets/{dataset}/export", response_model=Export)
     async def export_dataset(dataset: str, body: ExportRequest, request: Request) -> Response:
         def work(task: Task) -> Export:
-            return export(library.open(dataset, body.map, task), body, staging.new_transfer(), task)
+            table = library.open(dataset, body.map, task)
+            table = library.as_pairs(table, task) if body.kind == "preference" else table
+            return export(table, body, staging.new_transfer(), task)
 
         return await operations.respond(request, work)
 

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import tomllib
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -12,6 +13,7 @@ import typer
 
 from ..client import Batch, Client, Dataset, TraceSet, Written
 from ..client.remote import exposure
+from ..schema.data import JOIN
 from ..schema.errors import InvalidInputError
 from ..schema.home import user_path
 from ..schema.models import Quantization
@@ -24,11 +26,29 @@ BaseOption = Annotated[
     str | None, typer.Option(metavar="ID_OR_DIR", help="A Hub id, a tier or a folder. `model list` has the catalogue.")
 ]
 QuantizationOption = Annotated[Quantization | None, typer.Option(help="The weights' precision.")]
+
+
+def _merged_roles(items: list[str] | None) -> list[str]:
+    """A role that is given again gains a column. The engine says which roles take several."""
+    columns = defaultdict(list)
+    for item in items or []:
+        for role, column in pairs([item], "--map").items():
+            columns[role].append(column)
+    return [f"{role}={JOIN.join(names)}" for role, names in columns.items()]
+
+
 MapOption = Annotated[
-    list[str] | None, typer.Option("--map", metavar="ROLE=COLUMN", help="Which column plays a role. Repeat it.")
+    list[str] | None,
+    typer.Option(
+        "--map",
+        metavar="ROLE=COLUMN",
+        callback=_merged_roles,
+        help="Which column, or COLUMN.FIELD, plays a role. Repeat it; several for the prompt are joined.",
+    ),
 ]
-
-
+EncodingOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of text files, such as windows-1250. By default it is detected.")
+]
 DATA_HELP = "A file, a folder, a Hub dataset's id, or an id from `data list`."
 DataArgument = Annotated[str, typer.Argument(metavar="FILE", help=DATA_HELP)]
 DataOption = Annotated[str | None, typer.Option(metavar="FILE", help=DATA_HELP)]
@@ -50,13 +70,17 @@ def connect() -> Client:
     return client
 
 
-def dataset(client: Client, source: str) -> Dataset:
+def dataset(client: Client, source: str, encoding: str | None = None) -> Dataset:
     """Import `source`, unless it is the id, or the start of the id, of a dataset that the engine has."""
+    found: Dataset | str = source
     if re.fullmatch(r"[0-9a-f]{8,64}", source) and not Path(source).exists():
-        known = (found for found in client.datasets() if found.id.startswith(source))
-        return next(known, None) or client.dataset(source)
+        found = next((known for known in client.datasets() if known.id.startswith(source)), None) or client.dataset(
+            source
+        )
+        if encoding is None:
+            return found
     with output.progress() as show:
-        return client.add_dataset(source, on_progress=show)
+        return client.add_dataset(found, encoding=encoding, on_progress=show)
 
 
 def pairs(items: list[str] | None, option: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ..client import InvalidInputError, SkippedRow, TokenView
 from ..schema.data import Kind, RowState
 from ..schema.units import format_bytes, plural
 from . import output
-from .common import DataArgument, MapOption, OutOption, connect, dataset, group, pairs
+from .common import DataArgument, EncodingOption, MapOption, OutOption, connect, dataset, group, pairs
 
 data = group("Import data, and see what it would teach.")
 commands = group()
@@ -26,10 +26,10 @@ def _skips(skipped: list[SkippedRow], total: int) -> list[str]:
 
 
 @data.command()
-def inspect(source: DataArgument, columns: MapOption = None) -> None:
+def inspect(source: DataArgument, columns: MapOption = None, encoding: EncodingOption = None) -> None:
     """Say what a file is, count its usable rows, and say why any is skipped."""
     client = connect()
-    found = dataset(client, source)
+    found = dataset(client, source, encoding)
     with output.progress() as show:
         report = client.inspect_data(found, map=pairs(columns, "--map"), on_progress=show)
     roles = ", ".join(f"{role}={column}" for role, column in report.map.items())
@@ -45,6 +45,7 @@ def inspect(source: DataArgument, columns: MapOption = None) -> None:
 def convert(
     source: DataArgument,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     kind: Annotated[Kind | None, typer.Option("--as", help="preference pairs up scored rows.")] = None,
     form: Annotated[Literal["jsonl", "csv"] | None, typer.Option("--format", help="By default, jsonl.")] = None,
     out: OutOption = None,
@@ -52,7 +53,7 @@ def convert(
 ) -> None:
     """Write the usable rows as JSON Lines in TRL's conversational forms, or as CSV."""
     client = connect()
-    found = dataset(client, source)
+    found = dataset(client, source, encoding)
     with output.progress() as show:
         # As bytes, so that the rows are UTF-8 whatever the locale.
         sink = out or sys.stdout.buffer
@@ -75,7 +76,7 @@ def convert(
 def list_datasets() -> None:
     """List the datasets that the engine keeps."""
     found = connect().datasets()
-    rows = ([item.id[:12], item.name, f"{item.records:,}", format_bytes(item.bytes)] for item in found)
+    rows = ([item.id[:12], item.label, f"{item.records:,}", format_bytes(item.bytes)] for item in found)
     output.result(found, output.table(["Id", "Name", "Records", "Size"], rows) if found else "There is no data yet.")
 
 
@@ -83,6 +84,7 @@ def list_datasets() -> None:
 def rows(
     source: DataArgument,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     search: Annotated[str, typer.Option(metavar="TEXT")] = "",
     state: RowState | None = None,
     offset: int = 0,
@@ -90,9 +92,18 @@ def rows(
 ) -> None:
     """Browse and search rows."""
     client = connect()
-    found, mapped = dataset(client, source), pairs(columns, "--map")
+    found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
     page = client.data_rows(found, map=mapped, search=search, state=state, offset=offset, limit=limit)
-    cells = ([r.index, r.row, r.state, r.prompt[:50], r.reason or r.reply[:50]] for r in page.rows)
+    cells = (
+        [
+            r.index,
+            r.row,
+            "held out" if r.held_out and r.state == "usable" else r.state,
+            r.prompt[:50],
+            r.reason or r.reply[:50],
+        ]
+        for r in page.rows
+    )
     listing = output.table(["Index", "Row", "State", "Prompt", "Reply"], cells)
     output.result(page, f"{listing}\n{len(page.rows):,} of {page.total:,}.")
 
@@ -101,6 +112,7 @@ def rows(
 def edit(
     source: DataArgument,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     exclude: Annotated[list[int] | None, typer.Option(metavar="INDEX", help="From `data rows`. Repeat it.")] = None,
     restore: Annotated[list[int] | None, typer.Option(metavar="INDEX")] = None,
     replace: Annotated[
@@ -114,7 +126,7 @@ def edit(
         raise InvalidInputError(f"--replace takes an index, '=' and a row in JSON: {error}.") from None
     client = connect()
     made = client.edit_data(
-        dataset(client, source),
+        dataset(client, source, encoding),
         map=pairs(columns, "--map"),
         replace=contents,
         exclude=exclude or (),
@@ -129,11 +141,12 @@ def tokens(
     archetype: Annotated[str, typer.Argument(metavar="NAME")],
     index: Annotated[int | None, typer.Option(help="Show this row, token by token.")] = None,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     max_length: int = 1024,
 ) -> None:
     """Show the rows' lengths in an archetype's tokens, or what is trained on in one row."""
     client = connect()
-    found, mapped = dataset(client, source), pairs(columns, "--map")
+    found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
     if index is not None:
         view = client.data_tokens(found, index, archetype, map=mapped, max_length=max_length)
         output.result(view, lambda: _describe_tokens(view))

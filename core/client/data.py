@@ -1,8 +1,9 @@
 """The client's calls about data."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +20,7 @@ from ..schema.data import (
     RowState,
     TokenView,
 )
+from ..schema.encoding import codec_name
 from ..schema.errors import InvalidInputError
 from ..schema.home import user_path
 from .calls import Calls
@@ -28,12 +30,18 @@ from .transport import Cancel, OnProgress
 _ID = re.compile(r"[0-9a-f]{64}")
 Data = Dataset | StrPath
 """A dataset that the engine has; or a file, a folder or a Hub id to import."""
-Columns = Mapping[str, str] | None
-"""Role -> column. None leaves it to the guess."""
+Columns = Mapping[str, str | Sequence[str]] | None
+"""Role -> a column, a field inside one (`input.messages`), or a list of those to join. None leaves it to the guess."""
 
 HUB_PREFIX = "hf:"
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+", re.IGNORECASE)
+_BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}\w*\.arrow")
+"""What `datasets` keeps beside its rows. A cache file holds them again, as some `map` or `filter` left them."""
+
+
+def _is_id(source: StrPath) -> bool:
+    return isinstance(source, str) and bool(_ID.fullmatch(source)) and not Path(source).exists()
 
 
 def _has_data_suffix(name: str) -> bool:
@@ -50,11 +58,25 @@ def _hub_id(source: str) -> str | None:
     return source if match and not _has_data_suffix(source) and not os.path.lexists(match[1]) else None
 
 
+def _saved_files(folder: Path) -> list[str] | None:
+    """The files that hold the rows, if `save_to_disk` wrote the folder."""
+    try:
+        return [file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def _folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The data files, and the others. Hidden files and Office's lock files are neither."""
+    """The data files, and the others. Hidden files, Office's lock files and bookkeeping are neither."""
     found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     found = [path for path in found if not any(part.startswith((".", "~$")) for part in path.parts)]
+    saved = {parent: _saved_files(folder / parent) for parent in {path.parent for path in found}}
+    for parent, names in saved.items():
+        if missing := next((name for name in names or () if not (folder / parent / str(name)).is_file()), None):
+            raise InvalidInputError(f"{folder / parent} lacks {missing}, which its state.json lists. Save it again.")
+    found = [path for path in found if not _BOOKKEEPING.fullmatch(path.name)]
     data = [path for path in found if _has_data_suffix(path.name) and not _NOT_DATA.fullmatch(path.name)]
+    data = [path for path in data if path.name in (saved[path.parent] or [path.name])]
     if not data:
         raise InvalidInputError(f"{folder} holds no data file. Greenroom reads: {', '.join(SUFFIXES)}.")
     return data, sorted(set(found) - set(data))
@@ -65,8 +87,8 @@ class DataCalls(Calls):
         """Imports it first, unless it is a `Dataset` or an id already."""
         if isinstance(data, Dataset):
             return data.id
-        if isinstance(data, str) and _ID.fullmatch(data) and not Path(data).exists():
-            return data
+        if _is_id(data):
+            return str(data)
         return self.add_dataset(data, on_progress=on_progress, cancel=cancel).id
 
     def _ask(
@@ -92,9 +114,24 @@ class DataCalls(Calls):
         return self._transport.one(Dataset, "GET", f"/datasets/{dataset}")
 
     def add_dataset(
-        self, source: StrPath, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+        self,
+        source: Data,
+        *,
+        encoding: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
     ) -> Dataset:
-        """Import a file, a folder of files, or a Hub dataset given as `[hf:]owner/name[:CONFIG][@SPLIT]`."""
+        """Import a file, a folder of files, or a Hub dataset given as `[hf:]owner/name[:CONFIG][@SPLIT]`.
+
+        A text file's `encoding` is detected unless it is given. With one, a dataset that the engine has is read again.
+        """
+        encoding = None if encoding is None else codec_name(encoding)
+        if isinstance(source, Dataset) or _is_id(source):
+            known = self.dataset_id(source)
+            if encoding is None:
+                return self.dataset(known)
+            made = self._transport.operate(f"/datasets/{known}/recode", {"encoding": encoding}, on_progress, cancel)
+            return Dataset.model_validate(made)
         body: dict[str, Any] = {"name": _hub_id(os.fspath(source))}
         if body["name"] is None:
             path = user_path(source)
@@ -106,6 +143,7 @@ class DataCalls(Calls):
                 for file in files
             ]
             body = {"name": label(path.absolute().name), "files": uploads, "left_out": list(map(label, others))}
+        body |= {"encoding": encoding} if encoding else {}
         return Dataset.model_validate(self._transport.operate("/datasets", body, on_progress, cancel))
 
     def add_sample_dataset(self) -> Dataset:
@@ -117,9 +155,17 @@ class DataCalls(Calls):
         self._transport.call("DELETE", f"/datasets/{dataset.id}")
 
     def inspect_data(
-        self, data: Data, *, map: Columns = None, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+        self,
+        data: Data,
+        *,
+        map: Columns = None,
+        encoding: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
     ) -> DataReport:
         """The first call under a map reads the data through; this and the calls below are quick afterwards."""
+        if encoding:
+            data = self.add_dataset(data, encoding=encoding, on_progress=on_progress, cancel=cancel)
         return DataReport.model_validate(self._ask(data, "inspect", map, on_progress, cancel))
 
     def data_rows(

@@ -1,7 +1,7 @@
 """Files on the client's side: the engine may be on another machine."""
 
-import codecs
 import contextlib
+import io
 import json
 import os
 import secrets
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..schema.encoding import codec_name, detect_encoding
 from ..schema.errors import InvalidInputError, NotFoundError
 from ..schema.home import user_path
 
@@ -31,14 +32,15 @@ def open_file(path: StrPath) -> BinaryIO:
         raise InvalidInputError(f"Cannot read {path}: {error.strerror}. Give a file that you can open.") from None
 
 
-def read_text(path: StrPath) -> str:
-    """UTF-8, or UTF-16 as Windows saves it."""
+def read_text(path: StrPath, encoding: str | None = None) -> str:
     with open_file(path) as file:
         data = file.read()
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if encoding := encoding or detect_encoding(io.BytesIO(data)):
+            return data.decode(codec_name(encoding)).removeprefix("\ufeff")
     except UnicodeError:
-        raise InvalidInputError(f"{path} is not UTF-8 text. Save it again with that encoding.") from None
+        raise InvalidInputError(f"{path} is cut short, or is not {encoding}. Save it again as UTF-8.") from None
+    raise InvalidInputError(f"{path} is not text. Save it again as UTF-8.")
 
 
 def read_toml(path: StrPath) -> dict[str, Any]:

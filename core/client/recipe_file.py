@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from ..schema.data import DataQuery
 from ..schema.errors import InvalidInputError
 from ..schema.home import user_path
 from ..schema.recipe import DATA_KEYS
@@ -35,6 +36,8 @@ class RecipeFile:
     map: dict[str, str] = field(default_factory=dict)
     keys: dict[str, Any] = field(default_factory=dict)
     """For `Client.train`."""
+    encoding: str | None = None
+    """Of the data files."""
 
     @classmethod
     def read(cls, path: StrPath) -> Self:
@@ -43,7 +46,8 @@ class RecipeFile:
         for stage in stages_in(keys):
             stage |= {key: _source(stage, key, folder) for key in DATA_KEYS if key in stage}
         data, held_out = (_source(keys, key, folder) for key in DATA_KEYS)
-        return cls(_take(keys, "archetype", str), data, held_out, _take(keys, "map", dict) or {}, keys)
+        columns = DataQuery.parse({"map": _take(keys, "map", dict) or {}}).map
+        return cls(_take(keys, "archetype", str), data, held_out, columns, keys, _take(keys, "encoding", str))
 
 
 def _source(keys: dict[str, Any], key: str, folder: Path) -> str | None:

@@ -6,13 +6,29 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..schema.data import Content, Export, ExportRequest
+from ..schema.data import Content, Export, ExportRequest, Kind
+from ..schema.errors import InvalidInputError
 from ..schema.task import Task
 from ..store.files import removed_on_failure
 from .conversion import convert
 from .dialects.rows import encode
 from .readers.delimited import FORMULA
 from .table import Table
+
+
+def _by_split(table: Table, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
+    """Where some rows are held out, each row names its split, so that importing the export keeps them apart too."""
+    if not table.held_out:
+        return convert(table, kind, max_pairs)
+    training, remarks = convert(table.split(held_out=False), kind, max_pairs)
+    held_out: Iterable[Content] = ()
+    if (rest := table.split(held_out=True)).usable:
+        try:
+            held_out = convert(rest, kind, max_pairs)[0]
+        except InvalidInputError:
+            remarks.append(f"The held-out rows give no {kind} data, and are left out.")
+    splits = (("train", training), ("validation", held_out))
+    return (row | {"split": row.get("split", name)} for name, rows in splits for row in rows), remarks
 
 
 def export(table: Table, request: ExportRequest, target: Path, task: Task) -> Export:
@@ -22,7 +38,7 @@ def export(table: Table, request: ExportRequest, target: Path, task: Task) -> Ex
 
     def rows() -> Iterator[Content]:
         nonlocal written
-        contents, remarks[:] = convert(table, kind, request.max_pairs)
+        contents, remarks[:] = _by_split(table, kind, request.max_pairs)
         for written, content in enumerate(contents, start=1):
             if written % 2000 == 0:
                 task.check()

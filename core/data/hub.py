@@ -1,38 +1,59 @@
-"""A Hub dataset as a JSON Lines file, through `datasets`."""
+"""A Hub dataset as JSON Lines files, through `datasets`."""
 
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from ..schema.errors import GreenroomError, InvalidInputError, NotFoundError, UnavailableError
 from ..schema.task import Task
-from .readers.records import MAX_UNPACKED_BYTES
+from .readers.class_names import class_names, named
+from .readers.records import MAX_UNPACKED_BYTES, SourceFile
+from .split_names import split_named
 
 _SPEC = re.compile(r"(?P<id>.+?)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?")
 
 
-def fetch_dataset(spec: str, target: Path, task: Task) -> list[str]:
-    """`spec` is ID[:CONFIG][@SPLIT]; the id may also be a dataset's folder. Returns remarks for the user."""
+def _chosen(splits: list[str], wanted: str | None) -> list[str]:
+    """The split to train on, and then the one to validate on, if it has one."""
+    if wanted:
+        return [wanted]
+    training = "train" if "train" in splits else next((s for s in splits if split_named(s) == "train"), splits[0])
+    held_out = [split for split in splits if split_named(split) == "held out" and split_named(training) == "train"]
+    # A test split is best kept for the gate.
+    return [training, *sorted(held_out, key=lambda split: "test" in split)[:1]]
+
+
+def _save(rows: Any, target: Path, spec: str, task: Task) -> None:
+    classes = class_names(rows.features.to_dict() if rows.features else {})
+    with target.open("wb") as file:
+        for count, record in enumerate(rows.decode(False), start=1):
+            file.write(json.dumps(named(record, classes), default=lambda _: None).encode() + b"\n")
+            if count % 500 == 0:
+                task.check()
+                task.report(f"Fetching {spec} · {count:,} records")
+            if file.tell() > MAX_UNPACKED_BYTES:
+                raise InvalidInputError(f"{spec} is larger than Greenroom imports. Export a part of it.")
+
+
+def fetch_dataset(spec: str, folder: Path, task: Task) -> tuple[list[SourceFile], list[str]]:
+    """`spec` is ID[:CONFIG][@SPLIT]; the id may also be a dataset's folder. Returns files, and remarks for the user."""
     parts = _SPEC.fullmatch(spec.strip())
     if not parts:
         raise InvalidInputError("Give files, or a Hub dataset as owner/name[:CONFIG][@SPLIT].")
     task.report(f"Fetching {spec}")
     import datasets
 
+    files = []
     try:
         # Streamed: nothing is left in the library's cache, and a cancel is seen between rows.
         splits = datasets.load_dataset(parts["id"], parts["config"], streaming=True)
-        split = parts["split"] or ("train" if "train" in splits else next(iter(splits)))
-        if split not in splits:
-            raise NotFoundError(f"{parts['id']} has no split '{split}'. It has: {', '.join(splits)}.")
-        with target.open("wb") as file:
-            for count, record in enumerate(splits[split].decode(False), start=1):
-                file.write(json.dumps(record, default=lambda _: None).encode() + b"\n")
-                if count % 500 == 0:
-                    task.check()
-                    task.report(f"Fetching {spec} · {count:,} records")
-                if file.tell() > MAX_UNPACKED_BYTES:
-                    raise InvalidInputError(f"{spec} is larger than Greenroom imports. Export a part of it.")
+        chosen = _chosen(list(splits), parts["split"])
+        for place, split in enumerate(chosen):
+            if split not in splits:
+                raise NotFoundError(f"{parts['id']} has no split '{split}'. It has: {', '.join(splits)}.")
+            files.append(SourceFile(f"{split}.jsonl", folder / str(place), "utf-8", held_out=bool(place)))
+            _save(splits[split], files[-1].path, spec, task)
     except GreenroomError:
         raise
     except FileNotFoundError as error:
@@ -46,8 +67,8 @@ def fetch_dataset(spec: str, target: Path, task: Task) -> list[str]:
         ) from None
     except Exception as error:
         raise UnavailableError(f"{spec} could not be fetched ({_first_line(error)}). Check the network.") from error
-    others = [name for name in splits if name != split]
-    return [f"Its {split} split was read, not: {', '.join(others)}."] if others and not parts["split"] else []
+    others = [] if parts["split"] else [name for name in splits if name not in chosen]
+    return files, [f"The rows were read from {' and '.join(chosen)}, not: {', '.join(others)}."] if others else []
 
 
 def _first_line(error: Exception) -> str:

@@ -16,8 +16,8 @@ from ..schema.text import storable
 from .dialects.messages import Messages, trained_turns
 from .dialects.rows import encode
 
-FORMAT = 2
-"""Part of an index's name. Raise it whenever a reader, a dialect or this layout changes."""
+FORMAT = 3
+"""Part of an index's name. Raise it whenever this layout changes. A change to the rows needs a new `EDITION`."""
 SOURCE_CHARACTERS = 2000
 _LABEL_CHARACTERS = 60
 
@@ -49,6 +49,7 @@ class Entry(NamedTuple):
     body: str
     """JSON; or, for a skipped row, the start of its source."""
     search: str
+    held_out: bool
     sketch: Sketch | None
 
 
@@ -100,12 +101,12 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         user_key=prompt_key if asked == opening else _text_key(asked),
         held_out=held_out,
     )
-    return Entry(position, row, None, body.decode(), searched.casefold(), sketch)
+    return Entry(position, row, None, body.decode(), searched.casefold(), held_out, sketch)
 
 
-def skipped_entry(position: int, row: int, reason: str, source: str) -> Entry:
+def skipped_entry(position: int, row: int, reason: str, source: str, held_out: bool) -> Entry:
     reason, source = (storable(text) for text in (reason, source[:SOURCE_CHARACTERS]))
-    return Entry(position, row, reason, source, f"{reason}\n{source}".casefold(), None)
+    return Entry(position, row, reason, source, f"{reason}\n{source}".casefold(), held_out, None)
 
 
 def write_index(path: Path, entries: Iterable[Entry]) -> None:
@@ -115,11 +116,14 @@ def write_index(path: Path, entries: Iterable[Entry]) -> None:
             f"""PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
             CREATE TABLE entries (position INTEGER PRIMARY KEY, row, reason, body, search);
             CREATE INDEX skipped ON entries (position) WHERE reason IS NOT NULL;
+            CREATE TABLE held_out (position INTEGER PRIMARY KEY);
             CREATE TABLE sketches (position INTEGER PRIMARY KEY, {", ".join(Sketch._fields[1:])});"""
         )
         add_sketch = f"INSERT INTO sketches VALUES ({', '.join('?' * len(Sketch._fields))})"
         for entry in entries:
             connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry[:5])
+            if entry.held_out:
+                connection.execute("INSERT INTO held_out VALUES (?)", entry[:1])
             if entry.sketch:
                 connection.execute(add_sketch, entry.sketch)
         connection.commit()

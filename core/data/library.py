@@ -1,6 +1,7 @@
 """Importing, opening and editing datasets."""
 
 import contextlib
+import filecmp
 import shutil
 import threading
 import time
@@ -9,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from ..schema.data import Content, DataFile, Dataset, EditRequest, Kind, NewDataset
+from ..schema.data import EDITION, Content, DataFile, Dataset, EditRequest, Kind, NewDataset
 from ..schema.digests import json_digest
 from ..schema.errors import ConflictError, InvalidInputError
 from ..schema.task import Task
@@ -18,15 +19,23 @@ from ..store.datasets import Edits
 from ..store.files import put_in_place, sha256_of
 from ..store.store import Store
 from . import index, scanning
-from .dialects.mapping import Roles, hint, resolve
+from .dialects.cells import parsed
+from .dialects.mapping import Roles
+from .dialects.resolving import resolve
 from .dialects.rows import Dialect, encode
 from .dialects.values import BadRowError
 from .export import json_line
 from .hub import fetch_dataset
+from .readers.files import suffix_of
+from .readers.records import SourceFile, column_key
+from .split_names import held_out_files
+from .survey import survey
 from .table import Table
+from .vocabulary import RESPONSE
 
 SAMPLE = "support-triage.csv"
 OPEN_TABLES = 8
+_RANKED_SAMPLE = 100
 _CANONICAL: dict[Kind, tuple[str, ...]] = {
     "chat": ("messages",),
     "scored": ("messages", "reward"),
@@ -47,48 +56,93 @@ class Library:
     def add(self, request: NewDataset, task: Task) -> Dataset:
         staging = self._store.staging
         with contextlib.ExitStack() as held:
-            files = [(file.name, held.enter_context(staging.take_transfer(file.upload))) for file in request.files]
-            remarks = []
+            files = [
+                SourceFile(
+                    file.name, held.enter_context(staging.take_transfer(file.upload)), request.encoding, held_out=apart
+                )
+                for file, apart in zip(
+                    request.files, held_out_files([file.name for file in request.files]), strict=True
+                )
+            ]
+            remarks: list[str] = []
             if not files:
-                files = [("rows.jsonl", held.enter_context(staging.folder()) / "rows")]
-                remarks = fetch_dataset(request.name, files[0][1], task)
+                files, remarks = fetch_dataset(request.name, held.enter_context(staging.folder()), task)
             if request.left_out:
                 remarks.append(f"{plural(len(request.left_out), 'file')} not read: {', '.join(request.left_out[:10])}.")
             return self._adopt(request.name, files, remarks, task)
 
+    def recode(self, dataset_id: str, encoding: str, task: Task) -> Dataset:
+        """Import a dataset's stored files again, in another encoding. The dataset itself stays as it is."""
+        dataset = self._datasets.get(dataset_id)
+        if dataset.original:
+            raise ConflictError(f"The edits to {dataset.name} were made in its present encoding. Use the original.")
+        stored = self._datasets.files(dataset)
+        with self._store.staging.folder() as folder:
+            files = [
+                SourceFile(name, shutil.copyfile(path, folder / str(place)), encoding, held_out=apart)
+                for place, ((name, path), apart) in enumerate(
+                    zip(stored, held_out_files([name for name, _ in stored]), strict=True)
+                )
+            ]
+            return self._adopt(dataset.name, files, [], task)
+
     def add_sample(self) -> Dataset:
         with self._store.staging.folder() as folder:
             sample = resources.files("greenroom.resources") / "samples" / SAMPLE
-            return self._adopt(SAMPLE, [(SAMPLE, shutil.copyfile(str(sample), folder / SAMPLE))], [], Task())
+            return self._adopt(SAMPLE, [SourceFile(SAMPLE, shutil.copyfile(str(sample), folder / SAMPLE))], [], Task())
 
     def add_rows(self, name: str, rows: Iterable[Mapping[str, Any]], task: Task, *, listed: bool = True) -> Dataset:
         """Rows that Greenroom itself has made, as a JSON Lines file. The same rows are the same dataset."""
         with self._store.staging.folder() as folder:
             with (folder / "rows").open("wb") as file:
                 file.writelines(json_line(dict(row)) for row in rows)
-            return self._adopt(name, [("rows.jsonl", folder / "rows")], [], task, listed)
+            return self._adopt(name, [SourceFile("rows.jsonl", folder / "rows", "utf-8")], [], task, listed)
 
     def _adopt(
-        self, name: str, files: Sequence[tuple[str, Path]], remarks: list[str], task: Task, listed: bool = True
+        self, name: str, files: list[SourceFile], remarks: list[str], task: Task, listed: bool = True
     ) -> Dataset:
         with self._store.staging.folder() as scratch:
-            source = scanning.Source(files, scratch, task, remarks)
-            found = scanning.survey(source, name)
-        parts = [DataFile(name=label, sha256=sha256_of(path), bytes=path.stat().st_size) for label, path in files]
+            source = scanning.Source(files, scratch, task)
+            found = survey(source, name)
+        parts = [
+            DataFile(
+                name=file.name,
+                sha256=sha256_of(file.path),
+                bytes=file.path.stat().st_size,
+                encoding=file.encoding,
+                held_out=file.held_out,
+            )
+            for file in files
+        ]
         dataset = Dataset(
             id=parts[0].sha256 if len(parts) == 1 else json_digest([[part.sha256 for part in parts]]),
             name=name,
             bytes=sum(part.bytes for part in parts),
             files=parts,
-            records=found.records,
-            columns=found.columns,
-            guess=found.guess,
-            hint={} if found.guess else hint(found.columns),
-            warnings=[*source.warnings, *filter(None, [len(parts) > 1 and scanning.mixed_splits(dict(files))])],
+            edition=EDITION,
+            warnings=[*remarks, *source.remarks()],
             created_at=time.time(),
+            **found._asdict(),
         )
-        self._datasets.add(dataset, [path for _, path in files], listed=listed)
+        dataset = self._beside_stored(dataset, files, task)
+        self._datasets.add(dataset, [file.path for file in files], listed=listed)
         return dataset
+
+    def _beside_stored(self, new: Dataset, files: list[SourceFile], task: Task) -> Dataset:
+        """Edits and runs refer to a stored dataset's rows, so the same bytes read in another way get another id."""
+        apart = new.model_copy(update={"id": json_digest([new.id, _reading(new)])})
+        if self._datasets.find(apart.id):
+            return apart
+        stored = self._datasets.find(new.id)
+        if stored is None or _reading(stored) == _reading(new):
+            return new
+        is_whole = new.guess and not Dialect(new.guess).unused(new.columns)
+        if is_whole and (stored.guess, stored.columns) == (new.guess, new.columns):
+            indexes = self._index(new, new.guess, task, files), self._index(stored, new.guess, task, files)
+            if filecmp.cmp(*indexes, shallow=False):
+                return stored.model_copy(update={"name": new.name})
+            indexes[0].unlink()
+        return apart
 
     def open(self, dataset_id: str, given: Mapping[str, str], task: Task) -> Table:
         """The first use of a map reads the files through; later ones are at once."""
@@ -105,16 +159,19 @@ class Library:
         original = self._datasets.get(table.dataset.original or table.dataset.id)
         return self._table(original, {"prompt": table.roles.get("prompt") or table.roles["messages"]}, None, task)
 
+    def as_pairs(self, table: Table, task: Task) -> Table:
+        """If each reply is a list of replies, best first: the first against the last. Else the table as it is."""
+        roles, dataset = dict(table.roles), table.dataset
+        reply = roles.pop("response", "")
+        if table.kind != "chat" or column_key(reply) not in RESPONSE or dataset.original or dataset.edition == 1:
+            return table
+        lists = [parsed(row["messages"][-1]["content"]) for row in table.contents(table.positions()[:_RANKED_SAMPLE])]
+        if not all(isinstance(one, list) and len(one) > 1 and all(type(r) is str for r in one) for one in lists):
+            return table
+        return self._table(dataset, roles | {"chosen": f"{reply}.0", "rejected": f"{reply}.-1"}, None, task)
+
     def _table(self, dataset: Dataset, roles: Roles, edits: Edits | None, task: Task) -> Table:
-        original = self._datasets.get(dataset.original) if dataset.original else dataset
-        path = self._datasets.index_path(
-            original, json_digest([index.FORMAT, roles, [file.name for file in original.files]])
-        )
-        with self._lock:
-            building = self._building.setdefault(path, threading.Lock())
-        with building:
-            if not path.exists():
-                self._build(original, roles, path, task)
+        path = self._index(self._datasets.get(dataset.original) if dataset.original else dataset, roles, task)
         with self._lock:
             table = self._tables.pop((dataset.id, path), None)
             if table is None or table.dataset != dataset:
@@ -122,12 +179,20 @@ class Library:
             self._tables = dict([*self._tables.items(), ((dataset.id, path), table)][-OPEN_TABLES:])
         return table
 
-    def _build(self, dataset: Dataset, roles: Roles, path: Path, task: Task) -> None:
-        with self._store.staging.folder() as scratch:
-            source = scanning.Source(self._datasets.files(dataset), scratch, task)
-            entries = scanning.entries(source, dataset.name, dataset.records, roles, guessed=roles == dataset.guess)
-            index.write_index(scratch / "index", entries)
-            put_in_place(scratch / "index", path)
+    def _index(self, dataset: Dataset, roles: Roles, task: Task, staged: Sequence[SourceFile] = ()) -> Path:
+        """Built if it is missing: from the stored files, or from `staged` copies of them."""
+        variant = json_digest([index.FORMAT, roles, [file.name for file in dataset.files], _reading(dataset)])
+        path = self._datasets.index_path(dataset, variant)
+        with self._lock:
+            building = self._building.setdefault(path, threading.Lock())
+        with building:
+            if not path.exists():
+                paths = [file.path for file in staged] or [path for _, path in self._datasets.files(dataset)]
+                with self._store.staging.folder() as scratch:
+                    source = scanning.Source.of(dataset, paths, roles, scratch, task)
+                    index.write_index(scratch / "index", scanning.entries(source, dataset, roles))
+                    put_in_place(scratch / "index", path)
+        return path
 
     def edit(self, dataset_id: str, request: EditRequest, task: Task) -> Dataset:
         """Returns the dataset that results. The one edited stays as it is, for the runs that used it."""
@@ -158,6 +223,12 @@ class Library:
                 raise InvalidInputError("That would leave no usable row. Remove the dataset instead.")
         self._datasets.add_edit(result, edits if result.original else None, replacing=table.dataset)
         return result
+
+
+def _reading(dataset: Dataset) -> list[Any]:
+    """All that decides its rows, apart from its bytes and a map."""
+    files = [[suffix_of(file.name), file.encoding, file.held_out] for file in dataset.files]
+    return [dataset.edition, files]
 
 
 def _checked(kind: Kind, content: Content) -> Content:

@@ -1,126 +1,114 @@
-"""The two passes over a dataset's files: one to learn its columns, and one to index its rows under a map."""
+"""Reading a dataset's files through, and making index entries of their records under a map."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ..schema.errors import InvalidInputError
+from ..schema.data import JOIN, Dataset
 from ..schema.task import Task
-from ..schema.text import storable
+from .dialects.formats import recognise
 from .dialects.mapping import Roles, guess, kind_of
+from .dialects.resolving import reads_first_row
 from .dialects.rows import Dialect
-from .dialects.values import BadRowError, is_missing
+from .dialects.values import BadRowError, keyed
 from .index import SOURCE_CHARACTERS, Entry, skipped_entry, usable_entry
 from .readers.files import read_records
-from .readers.records import MAX_COLUMNS, Record, Unreadable, column_key
+from .readers.first_edition import noted_encoding
+from .readers.records import Record, SourceFile, Unreadable, column_key
+from .split_names import holds_out
 
+MOST_LAYOUTS = 1000
 _REPORT_EVERY = 2000
-_MOST_LAYOUTS = 1000
+_FILES_NAMED = 3
 _SCORED_AMONG_PLAIN = "it has a score, and most rows have none; import the scored rows apart"
 
 
 @dataclass
 class Source:
-    """Named files, read one after another as a single run of records."""
+    """Files, read one after another as a single run of records."""
 
-    files: Sequence[tuple[str, Path]]
+    files: Sequence[SourceFile]
     scratch: Path
     task: Task
-    warnings: list[str] = field(default_factory=list)
 
-    def records(self, doing: str, total: int | None = None) -> Iterator[tuple[str, Record]]:
-        """Each with a note of where it is, if there are several files."""
-        count, several = 0, len(self.files) > 1
-        for name, path in self.files:
-            remarks: list[str] = []
-            for number, record in enumerate(read_records(path, name, self.scratch, remarks.append), start=1):
+    @classmethod
+    def of(cls, dataset: Dataset, paths: Sequence[Path], roles: Roles, scratch: Path, task: Task) -> Self:
+        """A stored dataset's files, to be read as they were when it was imported."""
+        header, first_edition = not reads_first_row(dataset, roles), dataset.edition == 1
+        files = [
+            SourceFile(
+                file.name, path, file.encoding or noted_encoding(dataset, file), header, file.held_out, first_edition
+            )
+            for file, path in zip(dataset.files, paths, strict=True)
+        ]
+        return cls(files, scratch, task)
+
+    def records(self, doing: str, total: int | None = None) -> Iterator[tuple[SourceFile, int, Record]]:
+        """Each with its file, and its number there."""
+        count = 0
+        for file in self.files:
+            for number, record in enumerate(read_records(file, self.scratch), start=1):
                 count += 1
                 if count % _REPORT_EVERY == 0:
                     self.task.check()
                     self.task.report(f"{doing} · {count:,} records", count, total)
-                yield f" ({name}, record {number})" if several else "", record
-            self.warnings += [f"{name}: {remark}" for remark in remarks] if several else remarks
+                yield file, number, record
+
+    def remarks(self) -> list[str]:
+        """Once the files have been read. What is true of several is said once."""
+        subjects = defaultdict(list)
+        for file in self.files:
+            for remark in dict.fromkeys(file.remarks):
+                subjects[remark].append(file.name)
+        if len(self.files) == 1:
+            return list(subjects)
+        return [
+            f"{', '.join(names) if len(names) <= _FILES_NAMED else f'{len(names):,} files'}: {remark}"
+            for remark, names in subjects.items()
+        ]
 
 
-@dataclass
-class Survey:
-    records: int
-    columns: list[str]
-    guess: Roles
+def _own_dialect(record: dict[str, Any], roles: Roles, main: Dialect, first_edition: bool) -> Dialect:
+    own = guess(record) if first_edition else recognise(record)
+    # One record's cells may hide a passage that the survey of many has shown.
+    if (
+        own.keys() == roles.keys()
+        and JOIN in roles.get("prompt", "")
+        and not first_edition
+        and {*roles["prompt"].split(JOIN)} <= {*record}
+    ):
+        own |= {"prompt": roles["prompt"]}
+    # A scored record among plain ones is told apart, or a bad answer would be learned as a good one.
+    is_own = kind_of(own) == main.kind or (kind_of(own), main.kind) == ("scored", "chat")
+    return Dialect(own, first_edition) if is_own else main
 
 
-def survey(source: Source, name: str) -> Survey:
-    columns: dict[str, str] = {}
-    layouts = Counter[tuple[str, ...]]()
-    samples: dict[tuple[str, ...], dict[str, Any]] = {}
-    count, first_problem = 0, None
-    for _, record in source.records(f"Reading {name}"):
-        count += 1
-        if isinstance(record, Unreadable):
-            first_problem = first_problem or record.reason
-            continue
-        if (layout := tuple(record)) not in samples:
-            for column in layout:
-                columns.setdefault(column_key(column), storable(column.strip()))
-            if len(columns) > MAX_COLUMNS:
-                raise InvalidInputError(f"{name} has over {MAX_COLUMNS:,} columns, the limit. Is it a list of rows?")
-            if len(samples) >= _MOST_LAYOUTS:
-                continue
-            samples[layout] = dict(record)
-        elif layouts[layout] < 100:
-            # A column's first value may be missing.
-            samples[layout] |= {key: record[key] for key, value in samples[layout].items() if is_missing(value)}
-        layouts[layout] += 1
-    if not columns:
-        cause = f"Row 1 was skipped because {first_problem}." if first_problem else "It is empty, or only a header."
-        raise InvalidInputError(f"{name} has no usable row. {cause} Check that it is the file you meant.")
-    chosen = _commonest_reading((guess(samples[layout]), rows) for layout, rows in layouts.most_common())
-    return Survey(count, list(columns.values()), {role: columns[column_key(name)] for role, name in chosen.items()})
-
-
-def _commonest_reading(readings: Iterable[tuple[Roles, int]]) -> Roles:
-    """Records may differ in their keys. A prompt with no reply is more likely a broken row than the file's kind."""
-    weights = Counter[str | None]()
-    first_by_kind: dict[str | None, Roles] = {}
-    for roles, rows in readings:
-        kind = kind_of(roles)
-        weights[kind] += rows if kind in ("prompts", "text") else 20 * rows
-        first_by_kind.setdefault(kind, roles)
-    return first_by_kind[weights.most_common(1)[0][0]]
-
-
-def entries(source: Source, name: str, total: int, roles: Roles, *, guessed: bool) -> Iterator[Entry]:
+def entries(source: Source, dataset: Dataset, roles: Roles) -> Iterator[Entry]:
     """Under a guessed map, a record with other keys is read by its own, so one dataset may mix dialects of a kind."""
-    main = Dialect(roles)
+    first_edition, guessed = dataset.edition == 1, roles == dataset.guess
+    main, split_key = Dialect(roles, first_edition), dataset.split_column and column_key(dataset.split_column)
     by_layout: dict[tuple[str, ...], Dialect] = {}
-    position = 0
-    for row, (where, record) in enumerate(source.records(f"Indexing {name}", total), start=1):
+    position, several = 0, len(source.files) > 1
+
+    for row, (file, number, record) in enumerate(source.records(f"Indexing {dataset.name}", dataset.records), start=1):
+        held_out, where = file.held_out, f" ({file.name}, record {number})" if several else ""
         if isinstance(record, Unreadable):
-            yield skipped_entry(position, row, record.reason + where, record.source)
+            yield skipped_entry(position, row, record.reason + where, record.source, held_out)
             position += 1
             continue
+        if split_key and not held_out:
+            held_out = holds_out(split_key, keyed(record).get(split_key))
         dialect = by_layout.get(layout := tuple(record), main)
-        if guessed and layout not in by_layout and len(by_layout) < _MOST_LAYOUTS:
-            own = guess(record)
-            # A scored record among plain ones is told apart, or a bad answer would be learned as a good one.
-            is_own = kind_of(own) == main.kind or (kind_of(own), main.kind) == ("scored", "chat")
-            dialect = by_layout[layout] = Dialect(own) if is_own else main
+        if guessed and layout not in by_layout and len(by_layout) < MOST_LAYOUTS:
+            dialect = by_layout[layout] = _own_dialect(record, roles, main, first_edition)
         for found in dialect.rows(record) if dialect.kind == main.kind else [BadRowError(_SCORED_AMONG_PLAIN)]:
             try:
                 if isinstance(found, BadRowError):
                     raise found
-                yield usable_entry(position, row, found)
+                yield usable_entry(position, row, found, held_out)
             except BadRowError as error:
-                shown = "\n".join(f"{key}: {str(value)[:SOURCE_CHARACTERS]}" for key, value in record.items())
-                yield skipped_entry(position, row, f"{error}{where}", shown)
+                shown = "\n".join(f"{key}: {str(cell)[:SOURCE_CHARACTERS]}" for key, cell in record.items())
+                yield skipped_entry(position, row, f"{error}{where}", shown, held_out)
             position += 1
-
-
-def mixed_splits(names: Iterable[str]) -> str | None:
-    words = {word for name in names for word in re.findall(r"[a-z]+", name.lower())}
-    if "train" in words and (held_out := words & {"test", "validation", "valid", "dev", "eval"}):
-        return f"It mixes train and {min(held_out)} files. Import them apart, or held-out rows will be trained on."
-    return None

@@ -1,6 +1,7 @@
 """Reading an index, with the user's edits laid over it."""
 
 import contextlib
+import itertools
 import json
 import sqlite3
 from array import array
@@ -16,6 +17,7 @@ from ..schema.errors import InvalidInputError, NotFoundError
 from ..schema.units import plural
 from ..store.datasets import Edits
 from .dialects.mapping import Roles
+from .dialects.resolving import columns_under
 from .dialects.rows import Dialect
 from .index import Sketch, conversation_of, is_text, usable_entry
 
@@ -32,7 +34,8 @@ class Table:
     def __init__(self, dataset: Dataset, roles: Roles, path: Path, edits: Edits | None) -> None:
         self.dataset = dataset
         self.roles = roles
-        self.dialect = Dialect(roles)
+        self.dialect = Dialect(roles, dataset.edition == 1)
+        self.columns = columns_under(dataset, roles)
         self.kind = self.dialect.kind
         self.path = path
         self._replaced = edits.replaced if edits else {}
@@ -63,6 +66,17 @@ class Table:
     def _left_out(self) -> list[int]:
         return sorted({*self._unreadable, *self._excluded})
 
+    @cached_property
+    def held_out(self) -> frozenset[int]:
+        """The positions of the rows that are from a validation or test split, usable or not."""
+        return frozenset(position for (position,) in self._query("SELECT position FROM held_out"))
+
+    def split(self, *, held_out: bool) -> "Table":
+        """Its held-out rows, or its others, with the rest excluded."""
+        rest = set(range(self.size)) - self.held_out if held_out else self.held_out
+        edits = Edits.model_construct(replaced=self._replaced, excluded=[*self._excluded, *rest])
+        return Table(self.dataset, self.roles, self.path, edits)
+
     @property
     def excluded(self) -> int:
         return len(self._excluded)
@@ -80,7 +94,9 @@ class Table:
         changed = self._excluded | self._replaced.keys()
         found = [Sketch(*fields) for fields in self._query("SELECT * FROM sketches") if fields[0] not in changed]
         for position, row, _, _ in self._entries(self._replaced.keys() - self._excluded):
-            found += filter(None, [usable_entry(position, row, self._replaced[position]).sketch])
+            found += filter(
+                None, [usable_entry(position, row, self._replaced[position], position in self.held_out).sketch]
+            )
         return sorted(found) if self._replaced else found
 
     def contents(self, positions: Sequence[int]) -> Iterator[Content]:
@@ -101,21 +117,28 @@ class Table:
                 "Correct the file, or map other columns."
             )
         warnings = list(self.dataset.warnings)
-        if unused := self.dialect.unused(self.dataset.columns):
+        held_out = len(self.held_out.difference(self._left_out))
+        if held_out:
+            warnings.append(f"{plural(held_out, 'row')} from a validation or test split: never trained on.")
+        if self.kind == "prompts" and self.roles["prompt"].endswith(".0"):
+            warnings.append("Only the first turn of each row is used, as its prompt.")
+        if unused := [name for name in self.dialect.unused(self.columns) if name != self.dataset.split_column]:
             warnings.append(
                 f"{plural(len(unused), 'column')} not used: {', '.join(name[:80] for name in unused[:20])}."
             )
         if len(self._left_out) > SKIPS_LISTED:
             warnings.append(f"{len(self._left_out):,} rows were skipped; only the first {SKIPS_LISTED:,} are listed.")
+        shown = (position for position in self.positions() if position not in self.held_out)
         return DataReport(
             kind=self.kind,
-            dialect=self.dialect.name(self.dataset.columns),
+            dialect=self.dialect.name(self.columns),
             rows=self.usable,
+            held_out_rows=held_out,
             skipped=skipped,
             skipped_rows=len(self._left_out),
             warnings=warnings,
             map=self.roles,
-            preview=list(self.contents(self.positions()[:PREVIEW_ROWS])),
+            preview=list(self.contents(list(itertools.islice(shown, PREVIEW_ROWS)))),
         )
 
     def page(self, query: RowsQuery) -> RowPage:
@@ -159,6 +182,7 @@ class Table:
             row=row,
             state=state,
             reason=None if state == "edited" else reason,
+            held_out=position in self.held_out,
             prompt=" ".join(prompt[:_SUMMARY_CHARACTERS].split()),
             reply=" ".join(reply[:_SUMMARY_CHARACTERS].split()),
             reward=content["reward"] if content and self.kind == "scored" else None,

@@ -11,6 +11,8 @@ from ..schema.base import Input
 from ..schema.digests import json_digest
 from ..schema.errors import InvalidInputError, describe_problems
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
+from .dialects.cells import plain_tools
+from .dialects.endings import require_finished
 from .dialects.messages import tools
 from .dialects.trajectories import list_in, messages_of, object_in
 from .dialects.values import BadRowError, first_of, is_blank, keyed, reward, structure, text
@@ -58,7 +60,7 @@ class TrajectoryReader:
         found |= objects | {
             "source": "imported",
             "steps": self._steps(own, record),
-            "tools": tools(own.get("tools") or None),
+            "tools": tools(plain_tools(own.get("tools") or None)),
         }
         found["messages"] = messages_of(own, record) if own.get("messages") else []
         if not found["messages"] and not found["steps"]:
@@ -117,6 +119,7 @@ class TrajectoryReader:
         return step
 
     def _call(self, written: Any) -> Fields:
+        require_finished(object_in(written, "a call"))
         call = self._part(ModelCall, written, "a call")
         for name in ("system_prompt", "user_prompt", "response"):
             call[name] = "" if is_blank(call.get(name)) else text(call[name], "")

@@ -20,6 +20,15 @@ GROUP = ("group", "groupid", "scenarioid")
 REASONING = ("reasoningcontent", "reasoning", "thinking")
 COMPANIONS = (*GROUP, *REASONING, "tools", "functions", "history", "metadata")
 
+# These join the prompt where its roles are guessed: the first before it, the second after it.
+PASSAGE = ("context", "contexts", "passage", "passages", "document", "documents", "article", "story", "paragraph",
+           "background", "evidence", "knowledge", "sqlcontext", "schema", "table", "text", "content")  # fmt: skip
+AFTER_PROMPT = ("input", "choices", "options")
+
+SHEET = "sheet"
+"""The column that names each row's sheet, where several are read."""
+SPLIT = ("split", "datasplit", "set", "subset", "partition", SHEET)
+
 METADATA = (
     "id",
     "idx",

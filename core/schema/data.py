@@ -2,15 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from .base import Input, Record, RowId
+from .encoding import Encoding
 from .errors import InvalidInputError, did_you_mean
 from .names import Name
 
 ROLES = ("system", "prompt", "response", "messages", "chosen", "rejected", "reward", "text")
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".md", ".xlsx", ".parquet", ".arrow")
 """The text formats may also end in .gz."""
+EDITION = 2
+"""Of the rules by which a new dataset's files become rows."""
+JOIN = " + "
+"""Between the columns of a role that takes several."""
 
 Kind = Literal["chat", "preference", "prompts", "text", "scored"]
 RowState = Literal["usable", "edited", "excluded", "skipped"]
@@ -26,8 +31,12 @@ def _known_roles(columns: dict[str, str]) -> dict[str, str]:
     return columns
 
 
-ColumnMap = Annotated[dict[str, str], AfterValidator(_known_roles)]
-"""Role -> column."""
+def _joined(columns: Any) -> Any:
+    return JOIN.join(columns) if isinstance(columns, list | tuple) and all(type(c) is str for c in columns) else columns
+
+
+ColumnMap = Annotated[dict[str, Annotated[str, BeforeValidator(_joined)]], AfterValidator(_known_roles)]
+"""Role -> a column, a field inside one (`input.messages`), or several of those (a list, or `context + question`)."""
 
 
 class Upload(Record):
@@ -46,12 +55,19 @@ class NewDataset(Input):
     name: str = Field(description="A label; with no files, the Hub id, as owner/name[:CONFIG][@SPLIT].")
     files: list[UploadedFile] = []
     left_out: list[str] = Field(default=[], description="A folder's other files, to be named in the warnings.")
+    encoding: Encoding | None = Field(default=None, description="Of the text files. Left out: it is detected.")
+
+
+class Recoding(Input):
+    encoding: Encoding
 
 
 class DataFile(Record):
     name: str
     sha256: str
     bytes: int
+    encoding: str | None = Field(default=None, description="What it is read as, if it is text.")
+    held_out: bool = Field(default=False, description="A validation or test split, beside files to train on.")
 
 
 class Dataset(Record):
@@ -65,10 +81,28 @@ class Dataset(Record):
     columns: list[str]
     guess: dict[str, str] = Field(description="The map used when none is given; empty if the columns are ambiguous.")
     hint: dict[str, str] = Field(default={}, description="Where they are: a start for the user to correct.")
+    fields: list[str] = Field(default=[], description="Nested fields that a map can name, as seen in the first rows.")
+    first_row: list[str] = Field(
+        default=[], description="Of a table, if it may be data. A map that names `column 1` and so on reads it as data."
+    )
+    headerless: bool = Field(default=False, description="The first row is certainly data, whatever a map calls it.")
+    split_column: str | None = Field(default=None, description="The one that says which rows are held out.")
+    edition: int = Field(default=1, description="Of the rules that it was imported by, and is read by for good.")
     warnings: list[str] = []
     original: str | None = Field(default=None, description="The dataset that this is an edit of.")
     changed_rows: int = 0
     created_at: float
+
+    @property
+    def encoding(self) -> str | None:
+        """The first among its files that is not Unicode."""
+        named = (file.encoding for file in self.files if file.encoding)
+        return next((name for name in named if not name.startswith(("utf", "ascii"))), None)
+
+    @property
+    def label(self) -> str:
+        """Its name, and what tells it from the same file read in another encoding."""
+        return f"{self.name} ({self.encoding})" if self.encoding else self.name
 
 
 class DataQuery(Input):
@@ -84,11 +118,12 @@ class DataReport(Record):
     kind: Kind
     dialect: str = Field(description="What the rows were recognised as, in words.")
     rows: int = Field(description="Usable rows.")
+    held_out_rows: int = Field(default=0, description="Those of them that are from a validation or test split.")
     skipped: list[SkippedRow] = Field(description="The first 10,000, with excluded rows.")
     skipped_rows: int
     warnings: list[str]
     map: dict[str, str]
-    preview: list[Content] = Field(description="The first usable rows.")
+    preview: list[Content] = Field(description="The first usable rows that are not held out.")
 
 
 class RowsQuery(DataQuery):
@@ -103,6 +138,7 @@ class RowSummary(Record):
     row: int
     state: RowState
     reason: str | None = None
+    held_out: bool = False
     prompt: str = Field(default="", description="The start of the last prompt or the text, on one line.")
     reply: str = Field(default="", description="The same for the last, or the chosen, reply.")
     reward: float | None = None

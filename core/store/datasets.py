@@ -41,11 +41,13 @@ class DatasetStore:
     def all(self) -> list[Dataset]:
         return self._database.records(Dataset, "SELECT body FROM datasets WHERE listed ORDER BY rowid DESC")
 
+    def find(self, dataset: str) -> Dataset | None:
+        return next(iter(self._database.records(Dataset, "SELECT body FROM datasets WHERE id = ?", dataset)), None)
+
     def get(self, dataset: str) -> Dataset:
-        found = self._database.records(Dataset, "SELECT body FROM datasets WHERE id = ?", dataset)
-        if not found:
+        if not (found := self.find(dataset)):
             raise NotFoundError(f"There is no dataset {dataset[:80]!r}. Import the file again.")
-        return found[0]
+        return found
 
     def edits(self, dataset: str) -> Edits | None:
         sql = "SELECT edits FROM datasets WHERE id = ? AND edits IS NOT NULL"

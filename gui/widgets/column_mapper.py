@@ -5,7 +5,7 @@ from functools import partial
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.schema.data import ROLES
+from greenroom.core.schema.data import JOIN, ROLES, Dataset
 
 from ..bridge.calls import Job
 from ..bridge.reading import Reading
@@ -17,7 +17,29 @@ from .notices import PATIENCE_MS, JobRow, Notice
 ACROSS = 4
 _USUAL = ("prompt", "response")
 _CONFIRM = "The column names do not say what to learn, so these roles are a guess. Confirm them, or choose others."
+_CHOOSE = "Neither the column names nor their contents say what to learn. Choose a column for each role."
+_CONTEXT = "context"
+"""Not a role: the column that is put before the prompt's."""
+_PLACES = (ROLES[0], _CONTEXT, *ROLES[1:])
 _FIXED = "The edits were made under these columns. To map others, choose the original."
+
+
+def _apart(roles: dict[str, str], dataset: Dataset | None) -> dict[str, str]:
+    """With the first of the prompt's columns as the context, if it has several."""
+    prompt = roles.get("prompt", "")
+    context, join, rest = prompt.partition(JOIN)
+    return roles | {_CONTEXT: context, "prompt": rest} if join and dataset and prompt not in dataset.columns else roles
+
+
+def _options(dataset: Dataset, chosen: str | None) -> list[tuple[str, str | None]]:
+    names = {name: name for name in (*dataset.columns, *dataset.fields)}
+    for number, cell in enumerate(dataset.first_row, start=1):
+        names[f"column {number}"] = f"column {number} (no header): {cell}"
+        if not dataset.headerless:
+            names.setdefault(cell, cell)
+    if chosen:
+        names.setdefault(chosen, chosen)
+    return [("none", None), *((label, name) for name, label in names.items())]
 
 
 class ColumnMapper(QWidget):
@@ -28,7 +50,7 @@ class ColumnMapper(QWidget):
         self._followed: Job | None = None
         self._front: set[str] = set()
         self._unfolded = False
-        self._choices = {role: Choice(f"{role.capitalize()} column") for role in ROLES}
+        self._choices = {role: Choice(f"{role.capitalize()} column") for role in _PLACES}
         self._cells = {role: frame(captioned(c.accessibleName(), c)) for role, c in self._choices.items()}
         self._grid = grid()
         for role, choice in self._choices.items():
@@ -45,9 +67,11 @@ class ColumnMapper(QWidget):
         reading.changed.connect(self._draw)
 
     def _assign(self, role: str, _: int) -> None:
-        before, name = self._reading.columns, self._choices[role].value
+        before, name = _apart(self._reading.columns, self._reading.dataset), self._choices[role].value
         # A column plays one role, so the role that had it takes the other's.
         after = {other: before.get(role) if held == name else held for other, held in before.items()} | {role: name}
+        if context := after.pop(_CONTEXT, None):
+            after["prompt"] = JOIN.join(filter(None, (context, after.get("prompt"))))
         self._reading.remap({other: held for other, held in after.items() if held is not None})
 
     def _toggle(self) -> None:
@@ -62,13 +86,14 @@ class ColumnMapper(QWidget):
             return
         if dataset.id != self._drawn:
             self._drawn, self._front, self._unfolded = dataset.id, set(), False
+        chosen = _apart(reading.columns, dataset)
         for role, choice in self._choices.items():
-            choice.offer([("none", None), *((name, name) for name in dataset.columns)])
-            choice.choose(reading.columns.get(role))
+            choice.offer(_options(dataset, chosen.get(role)))
+            choice.choose(chosen.get(role))
             choice.setEnabled(not dataset.original)
         # A role that was just emptied stays where it is.
-        self._front |= reading.columns.keys()
-        self._arrange([role for role in ROLES if self._unfolded or role in (self._front or _USUAL)])
+        self._front |= chosen.keys() if reading.confirmed or chosen else set(_USUAL)
+        self._arrange([role for role in _PLACES if self._unfolded or role in (self._front or _USUAL)])
         self._more.relabel(*(("Fewer roles", "caret-up") if self._unfolded else ("More roles", "caret-right")))
         self._more.setVisible(not dataset.original)
         self.setToolTip(_FIXED if dataset.original else "")
@@ -76,7 +101,10 @@ class ColumnMapper(QWidget):
         added = [f"{role} from “{name}”" for role, name in used.items() if role not in reading.columns]
         self._remark.say(f"To make whole rows, this is read too: {', '.join(added)}." if added else None)
         confirm = ("Confirm columns", partial(reading.remap, reading.columns))
-        self._request.say(None if reading.confirmed else _CONFIRM, "warning", confirm)
+        if reading.columns:
+            self._request.say(None if reading.confirmed else _CONFIRM, "warning", confirm)
+        else:
+            self._request.say(None if reading.confirmed else _CHOOSE, "warning")
         self._draw_progress()
 
     def _draw_progress(self) -> None:
@@ -88,7 +116,7 @@ class ColumnMapper(QWidget):
         if job and job.stopping and not job.running and not reading.report:
             self.problem.say("The reading was cancelled.", "muted", ("Read again", reading.read))
         else:
-            self.problem.error(reading.problem)
+            self.problem.error(reading.problem if reading.columns or reading.confirmed else "")
 
     def _arrange(self, shown: list[str]) -> None:
         for role, cell in self._cells.items():

@@ -83,7 +83,7 @@ class DatasetPicker(QWidget):
 
     def _offer(self) -> None:
         known = {item.id: item for item in (*self._context.store.datasets.value, self.dataset) if item}
-        options = [(joined(item.name, format_bytes(item.bytes)), item.id) for item in known.values()]
+        options = [(joined(item.label, format_bytes(item.bytes)), item.id) for item in known.values()]
         self._recent.offer([(self._unset, None), *options])
         self._recent.choose(self.dataset.id if self.dataset else None)
 

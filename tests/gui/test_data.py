@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QFileDialog
 
 from greenroom.core.client import CancelledError, Client, Progress, TokenView
 from greenroom.gui.pages.data import row_model
+from greenroom.gui.pages.data.remarks import Remarks
 from greenroom.gui.widgets.notices import JobRow
 from tests.gui.user import cells
 
@@ -117,7 +118,7 @@ def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client,
 
 
 def test_ambiguous_columns_are_confirmed_and_handed_to_training(cast, user, tmp_path):
-    opened(user, write_lines(tmp_path / "odd.jsonl", ({"left": f"a{n}", "right": f"b{n}"} for n in range(4))))
+    opened(user, write_lines(tmp_path / "odd.jsonl", ({"left": f"a{n}?", "right": f"b{n}"} for n in range(4))))
     user.sees("these roles are a guess")
     assert not any(user.button(name).isEnabled() for name in ("Train on this", "Export", "Exclude"))
     user.click("Confirm columns")
@@ -227,3 +228,32 @@ def test_a_slow_import_or_reading_shows_progress_and_is_cancelled(user, data_fil
         user.sees("12 usable")
     else:
         user.sees("Bring your data")
+
+
+def test_a_folders_many_remarks_take_one_line(user, tmp_path):
+    (tmp_path / "many").mkdir()
+    for number in range(1, 39):
+        (tmp_path / "many" / f"{number}.json").write_text(json.dumps({f"list{number}": [{"text": "a"}]}))
+    detail = opened(user, tmp_path / "many")
+    assert detail.findChild(Remarks).height() < 40
+    user.click("37 more")
+    user.sees("its list 'list9'")
+
+
+def test_another_encoding_and_a_context_column_are_chosen(user, tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("page,prompt,response\nSeite,Größe,süß\n".encode("cp850"))
+    table = opened(user, path).rows.table
+    user.pick("Encoding", "cp850")
+    user.wait(lambda: [row[2:4] for row in cells(table)] == [["Größe", "süß"]])
+    user.click("More roles")
+    user.pick("Context column", "page")
+    user.wait(lambda: [row[2:4] for row in cells(table)] == [["Seite Größe", "süß"]])
+
+
+def test_columns_that_say_nothing_are_not_cast_by_their_order(user, tmp_path):
+    user.drop(write_lines(tmp_path / "odd.jsonl", [{"left": "a", "right": "b"}]))
+    user.sees("Choose a column for each role")
+    assert not user.offers("Confirm columns")
+    user.pick("Prompt column", "right")
+    user.pick("Response column", "left")
+    user.wait(lambda: [row[2:4] for row in cells(user.window.page("Data").detail.rows.table)] == [["b", "a"]])

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_core import from_json
 
 from ...data.dialects.messages import Message, Messages
+from ...data.dialects.parts import join_parts
 from .fields import ANY_VALUE, Fields
 
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
@@ -24,12 +25,15 @@ class CalledFunction(Fields):
     @field_validator("arguments", mode="before")
     @classmethod
     def _decode(cls, arguments: Any) -> Any:
+        """A model may have cut its arguments off, and must still be sent that call with the tool's complaint."""
+        if not isinstance(arguments, str):
+            return arguments
         try:
-            return (
-                from_json(arguments.strip() or "{}", allow_inf_nan=False) if isinstance(arguments, str) else arguments
-            )
-        except ValueError as error:
-            raise ValueError(f"must be a JSON object written as text ({error}).") from None
+            decoded = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        except ValueError:
+            decoded = None
+        # Templates take arguments only as a mapping.
+        return decoded if isinstance(decoded, dict) else {"unparsed_arguments": arguments}
 
 
 class Call(Fields):
@@ -51,7 +55,7 @@ def _joined(content: Any) -> Any:
                 f'only text can be read, in parts such as {{"type": "text", "text": "…"}}; got {kind!r:.40}.'
             )
         texts.append(part[kind])
-    return "\n".join(texts)
+    return join_parts(texts)
 
 
 class ChatMessage(Fields):

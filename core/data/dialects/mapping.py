@@ -1,11 +1,9 @@
 """Which column plays which role, and the kind of data that this makes."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...schema.data import ROLES, Dataset, Kind
-from ...schema.errors import InvalidInputError, did_you_mean
+from ...schema.data import ROLES, Kind
 from .. import vocabulary as words
 from ..readers.records import column_key
 from .messages import conversation, holds_messages
@@ -13,8 +11,6 @@ from .values import BadRowError, is_blank, is_missing, reward
 
 Roles = dict[str, str]
 """Role -> column, as the file spells it."""
-
-_LISTED = 40
 
 
 def kind_of(roles: Mapping[str, str]) -> Kind | None:
@@ -102,52 +98,3 @@ def _without_reply(sample: Mapping[str, Any], roles: Roles) -> Roles:
         return {"text": others[0]}
     # TRL's prompt files carry further columns for their rewards.
     return roles if kind_of(roles) == "prompts" and (prompt == "prompt" or len(others) == 1) else {}
-
-
-def hint(columns: Sequence[str]) -> Roles:
-    """For a mapper to start from: a known name if there is one, else the columns in their order."""
-    rest = [name for name in columns if column_key(name) not in words.METADATA]
-    roles = {}
-    is_pair = any(column_key(name) in words.CHOSEN for name in rest)
-    replies = {"chosen": words.CHOSEN, "rejected": words.REJECTED} if is_pair else {"response": words.RESPONSE}
-    for role, names in {"prompt": words.PROMPT, **replies}.items():
-        if known := next((name for name in rest if column_key(name) in names), None):
-            roles[role] = known
-            rest.remove(known)
-    return roles | dict(zip([role for role in ("prompt", *replies) if role not in roles], rest, strict=False))
-
-
-def resolve(dataset: Dataset, given: Mapping[str, str]) -> Roles:
-    """The user's map, checked, and completed if it is only part of one."""
-    columns = {column_key(name): name for name in dataset.columns}
-    listing = f"Its columns are: {', '.join(name[:80] for name in dataset.columns[:_LISTED])}."
-    roles = {}
-    for role, name in given.items():
-        if column_key(name) not in columns:
-            nearest = did_you_mean(name, dataset.columns)
-            raise InvalidInputError(f"{dataset.name} has no column '{name}'.{nearest} {listing}")
-        roles[role] = columns[column_key(name)]
-    kind = kind_of(roles)
-    whole = kind in ("chat", "scored", "text") or (kind == "preference" and "prompt" in roles)
-    if not whole and roles.items() <= dataset.guess.items():
-        roles = dataset.guess
-    elif not whole and roles:
-        # With no values to look at, only a column called `reward` is taken for one.
-        roles = guess(dict.fromkeys(dataset.columns, "["), roles) or roles
-    if not kind_of(roles):
-        example = " ".join(f"--map {role}={shlex.quote(name[:80])}" for role, name in hint(dataset.columns).items())
-        raise InvalidInputError(
-            f"Cannot tell which columns of {dataset.name} to learn from. {listing} Name their roles, as in {example}."
-        )
-    if unused := roles.keys() - _roles_for(roles):
-        raise InvalidInputError(f"The role {', '.join(sorted(unused))} does not go with the others. Leave it out.")
-    return roles
-
-
-def _roles_for(roles: Roles) -> set[str]:
-    kind = kind_of(roles)
-    if kind == "preference":
-        return {"system", "messages" if "messages" in roles else "prompt", "chosen", "rejected"}
-    if kind in ("chat", "scored"):
-        return {"system", "reward", "response", "messages" if "messages" in roles else "prompt"}
-    return {"text"} if kind == "text" else {"system", "prompt"}

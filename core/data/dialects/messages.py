@@ -9,7 +9,8 @@ from .values import BadRowError, first_of, is_blank, keyed, structure, text
 
 Message = dict[str, Any]
 Messages = list[Message]
-"""`role` and `content`; a reply may have `tool_calls`, `reasoning_content` and a `weight` of 0."""
+"""`role` and `content`; a reply may have `tool_calls`, `reasoning_content` and a `weight` of 0. One that
+`continues` is a further stretch of the reply before it, with another weight."""
 Tools = list[dict[str, Any]]
 
 _CALL = "functioncall"
@@ -38,10 +39,10 @@ def holds_messages(value: Any) -> bool:
     if not isinstance(first, dict):
         return False
     fields = keyed(first)
-    return _role(fields) is not None and bool({"content", "value", "toolcalls", "functioncall"} & fields.keys())
+    return role_of(fields) is not None and bool({"content", "value", "toolcalls", "functioncall"} & fields.keys())
 
 
-def _role(fields: dict[str, Any]) -> str | None:
+def role_of(fields: dict[str, Any]) -> str | None:
     return _ROLE_OF.get(column_key(str(first_of(fields, "role", "from"))[:80]))
 
 
@@ -57,7 +58,7 @@ def conversation(value: Any, what: str) -> Messages:
         fields = keyed(item)
         message = _message(fields, f"message {number}")
         # ShareGPT gives each call a turn of its own, where templates want them on the reply that makes them.
-        if _role(fields) == _CALL and messages and messages[-1]["role"] == "assistant":
+        if role_of(fields) == _CALL and messages and messages[-1]["role"] == "assistant":
             messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
         else:
             messages.append(message)
@@ -65,7 +66,7 @@ def conversation(value: Any, what: str) -> Messages:
 
 
 def _message(fields: dict[str, Any], what: str) -> Message:
-    role, content = _role(fields), first_of(fields, "content", "value", "text", "refusal")
+    role, content = role_of(fields), first_of(fields, "content", "value", "text", "refusal")
     if role is None:
         raise BadRowError(f"{what} has the unknown role {str(first_of(fields, 'role', 'from'))[:40]!r}")
     calls, reasoning = first_of(fields, "toolcalls", "functioncall"), first_of(fields, *REASONING)
@@ -88,6 +89,8 @@ def _message(fields: dict[str, Any], what: str) -> Message:
             message["tool_calls"] = [_tool_call(call, what) for call in listed]
         if not _is_trained(first_of(fields, "weight", "train", "loss"), what):
             message["weight"] = 0
+        if fields.get("continues") is True:
+            message["continues"] = True
     return message
 
 
@@ -103,6 +106,7 @@ def as_parts(content: Any) -> list[dict[str, Any]]:
 
 
 def _typed_parts(parts: list[dict[str, Any]], what: str, role: str) -> tuple[Any, str]:
+    """For the first edition. In later ones `parts.py` has made them plain by now."""
     said, thought = [], []
     for part in parts:
         kind = str(part.get("type", "text"))

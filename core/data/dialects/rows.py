@@ -11,41 +11,65 @@ from pydantic_core import to_json
 
 from ...schema.data import Content
 from .. import vocabulary as words
-from ..readers.records import column_key
+from ..readers.records import WrittenFloat, column_key
 from . import trajectories
+from .cells import is_request, make_plain, parsed
+from .columns import Selector
+from .endings import ENDING_KEYS, HOLDER_KEYS, require_finished
 from .mapping import is_trajectory, kind_of
 from .messages import Messages, as_parts, conversation, holds_messages, shared_opening, tools, trained_turns
+from .parts import TRAIN_FLAGS, is_plain, switch
 from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
 
 _RESERVED = {"prompt", "messages", "chosen", "rejected"}
 """A prompt file's further columns are kept, but not under the names that tell one kind of row from another."""
+_FORMATS = {"mapping": "ChatGPT conversations", "contents": "Gemini conversations", "request": "logged model calls"}
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_PLAIN = re.compile(r"\s*[^\s<\[{]").match
+_REFERENCES = {*words.RESPONSE, *words.LIKE_RESPONSE, "reference"}
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
 
 
 class Dialect:
-    def __init__(self, roles: Mapping[str, str]) -> None:
+    """The first edition has plain columns only, and takes their cells as they are."""
+
+    def __init__(self, roles: Mapping[str, str], first_edition: bool = False) -> None:
         kind = kind_of(roles)
         assert kind, "a map is resolved before it is used"
-        self.kind = kind
+        self.kind, self._first_edition = kind, first_edition
         self._is_trajectory = is_trajectory(roles)
         self._columns = {role: column_key(name) for role, name in roles.items()}
+        selectors = {} if first_edition else {role: Selector(name) for role, name in roles.items()}
+        self._selectors = {role: selector for role, selector in selectors.items() if not selector.is_plain}
         mapped = set(self._columns.values())
+        within = {key for selector in self._selectors.values() for key in selector.keys}
         # A column that the map gives a role is not also read for what its name suggests.
         self._companions = set(words.COMPANIONS) - mapped
-        if self._columns.get("prompt") == "instruction":
-            self._companions |= set(words.INSTRUCTION_INPUT) - mapped
+        asking = self._selectors["prompt"].keys if "prompt" in self._selectors else {self._columns.get("prompt")}
+        if "instruction" in asking:
+            self._companions |= set(words.INSTRUCTION_INPUT) - mapped - within
         self._read = mapped | self._companions
+        has_reply = kind not in ("prompts", "text")
+        self._flags = set(TRAIN_FLAGS) - mapped if has_reply and not first_edition else set()
+        self._marks = (ENDING_KEYS | HOLDER_KEYS | self._flags) - mapped if self._flags else frozenset()
+        self._used = self._read | within | (self._marks - HOLDER_KEYS)
+        self._media = set() if kind == "text" else _MEDIA - self._read - within
+        self._beyond_cells = self._companions | self._marks | self._media
+        self._is_simple = (
+            kind == "chat" and not self._selectors and roles.keys() in ({"prompt", "response"}, {"messages"})
+        )
 
     def unused(self, columns: list[str]) -> list[str]:
-        if self._is_trajectory or self.kind == "prompts":
+        if self._is_trajectory or self.kind == "prompts" or self._columns.get("messages") in ("mapping", "request"):
             return []
-        return [name for name in columns if column_key(name) not in (*self._read, *words.METADATA)]
+        return [name for name in columns if column_key(name) not in (*self._used, *words.METADATA)]
 
     def name(self, columns: list[str]) -> str:
         keys = set(map(column_key, columns))
         if self._is_trajectory or (self.kind == "scored" and {"messages", "metadata"} <= keys):
             return "elizaOS trajectories"
+        if known := _FORMATS.get(self._columns.get("messages", "")):
+            return known
         if self.kind == "scored":
             return "npcpy traces" if "taskprompt" in keys else "scored replies"
         if self.kind != "chat":
@@ -57,6 +81,9 @@ class Dialect:
     def rows(self, record: Mapping[str, Any]) -> Iterator[Content | BadRowError]:
         fields = keyed(record)
         try:
+            if self._is_simple and self._beyond_cells.isdisjoint(fields) and (simple := self._simple(fields)):
+                yield {"messages": simple}
+                return
             members = trajectories.members_of(fields) if self._is_trajectory else None
             if members is None:
                 yield self._row(record, fields)
@@ -65,22 +92,52 @@ class Dialect:
             return
         for number, member in enumerate(members or (), start=1):
             try:
-                yield _finish_scored(trajectories.trajectory_row(member, fields))
+                yield _finish_scored(trajectories.trajectory_row(member, fields, self._first_edition))
             except BadRowError as error:
                 yield BadRowError(f"in trajectory {number}, {error}") if "trajectories" in fields else error
+
+    def _simple(self, fields: dict[str, Any]) -> Messages | None:
+        """What `_row` would give, sooner, for plain texts, which most rows of most large files are."""
+        if "prompt" in self._columns:
+            prompt, reply = fields.get(self._columns["prompt"]), fields.get(self._columns["response"])
+            if type(prompt) is type(reply) is str and _PLAIN(prompt) and _PLAIN(reply):
+                return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        elif type(items := fields.get(self._columns["messages"])) is list and items and all(map(is_plain, items)):
+            messages = conversation(items, "its conversation")
+            if _PLAIN(messages[0]["content"]) and trained_turns(messages):
+                return messages
+        return None
+
+    def _require_trainable(self, fields: dict[str, Any], value: dict[str, Any]) -> None:
+        marks = {key: parsed(fields[key]) for key in self._marks.intersection(fields)}
+        if is_request(parsed(value.get("messages"))):
+            marks["response"] = parsed(value.get("response"))
+        require_finished(marks)
+        if any(switch(marks[key]) == 0 for key in self._flags.intersection(marks)):
+            raise BadRowError("it is marked as not to be trained on")
 
     def _row(self, record: Mapping[str, Any], fields: dict[str, Any]) -> Content:
         value = {role: fields.get(key) for role, key in self._columns.items()}
         extra = {key: fields[key] for key in self._companions & fields.keys() if not is_blank(fields[key])}
         row: Content
-        if self.kind != "text" and (media := _MEDIA & fields.keys() - self._read) and first_of(fields, *media):
+        if first_of(fields, *self._media.intersection(fields)):
             raise BadRowError("it has images or sound, and only text can be learned")
+        if not self._first_edition:
+            value |= {role: selector.value(fields) for role, selector in self._selectors.items()}
+            if self._flags:
+                self._require_trainable(fields, value)
+            make_plain(value, extra, fields)
         if self.kind == "text":
             row = {"text": text(value["text"], "the text")}
         elif self.kind == "preference":
             row = _preference(value, extra)
         elif self.kind == "prompts":
             others = {name: cell for name, cell in record.items() if column_key(name) not in self._read | _RESERVED}
+            others |= {
+                name: str(cell)
+                for name, cell in others.items()
+                if isinstance(cell, WrittenFloat) and column_key(name) in _REFERENCES
+            }
             row = {"prompt": _with_system(_prompt(value, extra), value), **others}
         else:
             messages = _prompt(value, extra)

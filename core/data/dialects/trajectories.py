@@ -5,6 +5,8 @@ from typing import Any
 
 from ...schema.data import Content
 from ...schema.trajectories import ModelCall, dialogue
+from .cells import finished_messages
+from .endings import require_finished
 from .messages import Messages, conversation
 from .values import BadRowError, first_of, keyed, reward, structure, text
 
@@ -32,25 +34,32 @@ def members_of(record: dict[str, Any]) -> list[Any]:
     return members
 
 
-def trajectory_row(member: Any, record: dict[str, Any]) -> Content:
+def trajectory_row(member: Any, record: dict[str, Any], first_edition: bool) -> Content:
     fields = object_in(member, "the trajectory")
     if "trajectory" in fields:
         fields = fields | object_in(fields["trajectory"], "the trajectory")
     if "messages" in fields:
-        messages = messages_of(fields, record)
+        messages = messages_of(fields, record, first_edition)
     else:
         steps = [object_in(step, "a step") for step in list_in(first_of(fields, "stepsjson", "steps"), "its steps")]
         calls = [call for step in steps for call in list_in(step.get("llmcalls"), "a step's calls")]
-        messages = _dialogue(calls or list_in(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls"))
+        calls = calls or list_in(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls")
+        for call in () if first_edition else calls:
+            require_finished(object_in(call, "a call"))
+        messages = _dialogue(calls)
     group = first_of(record, "groupid", "scenarioid") or scenario_of(fields) or _window(fields)
     score = reward(first_of(fields, "aijudgereward", "reward", "totalreward"))
     return {"messages": messages, "reward": score, **({"group": str(group)} if group else {})}
 
 
-def messages_of(fields: dict[str, Any], record: dict[str, Any]) -> Messages:
+def messages_of(fields: dict[str, Any], record: dict[str, Any], first_edition: bool = False) -> Messages:
     """With its group's shared prefix, whether or not it repeats that."""
-    messages = conversation(fields["messages"], "its conversation")
-    opening = conversation(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
+
+    def read(cell: Any, what: str) -> Messages:
+        return conversation(cell if first_edition else finished_messages(cell), what)
+
+    messages = read(fields["messages"], "its conversation")
+    opening = read(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
     return messages if messages[: len(opening)] == opening else opening + messages
 
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from ..readers.records import MAX_NESTING, column_key, nests_too_deep
+from ..readers.records import MAX_NESTING, WrittenFloat, column_key, nests_too_deep
 
 # With Excel's words for true and false in German, French, Spanish and Italian.
 _GOOD = ("true", "yes", "good", "desirable", "positive", "wahr", "vrai", "verdadero", "vero")
@@ -54,7 +54,16 @@ def text(value: Any, what: str) -> str:
         return value
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | bool) else str(value)
+    return _as_json(value) if isinstance(value, dict | list | bool) else str(value)
+
+
+def _as_json(value: Any) -> str:
+    """With each number as it was written."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_as_json(str(key))}: {_as_json(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    return str(value) if isinstance(value, WrittenFloat) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def structure(value: Any, what: str) -> Any:

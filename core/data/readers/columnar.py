@@ -1,5 +1,6 @@
 """Parquet, and the Arrow files that `datasets` saves."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from .records import BadFileError, Record, check_unpacked
+from .class_names import class_names, named
+from .records import BadFileError, Record, SourceFile, check_unpacked
 
 _BATCH_ROWS = 256
 
@@ -33,7 +35,23 @@ def _batches(path: Path, parquet: bool) -> Iterator[Any]:
         yield from table.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def read_columnar(path: Path, *, parquet: bool) -> Iterator[Record]:
+def _features(schema: Any) -> Any:
+    """What `datasets` has noted of the columns, if it wrote the file."""
+    try:
+        return json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return {}
+
+
+def _records(batch: Any) -> list[dict[str, Any]]:
+    # Through its shortest digits, or a 32-bit 0.1 would be 0.10000000149011612.
+    columns = [c.cast("string").cast("float64") if pyarrow.types.is_float32(c.type) else c for c in batch.columns]
+    records: list[dict[str, Any]] = pyarrow.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()
+    classes = class_names(_features(batch.schema))
+    return [named(record, classes) for record in records] if classes else records
+
+
+def read_columnar(path: Path, source: SourceFile, *, parquet: bool) -> Iterator[Record]:
     unpacked, packed = 0, path.stat().st_size
     try:
         for batch in _batches(path, parquet):
@@ -41,7 +59,7 @@ def read_columnar(path: Path, *, parquet: bool) -> Iterator[Record]:
             unpacked += batch.nbytes
             check_unpacked(unpacked, 10 * packed)
             nested = [field.name for field in batch.schema if pyarrow.types.is_nested(field.type)]
-            for record in batch.to_pylist():
+            for record in batch.to_pylist() if source.first_edition else _records(batch):
                 yield record | {name: _without_nulls(record[name]) for name in nested}
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise BadFileError(f"is damaged or incomplete ({error}). Save or download it again.") from None

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from .records import MAX_ROW_CHARACTERS, Record, Unreadable, Warn, lines_of, row_too_long
+from .records import MAX_ROW_CHARACTERS, Record, SourceFile, Unreadable, Warn, lines_of, row_too_long
 from .tables import DELIMITERS, LOOKAHEAD, Cells, find_header, known_names, table_records, width
 
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -93,7 +93,7 @@ def names_columns(line: str) -> bool:
     return any(known_names(line.replace('"', "").split(delimiter)) > 1 for delimiter in DELIMITERS)
 
 
-def read_delimited(file: TextIO, preferred: str, warn: Warn) -> Iterator[Record]:
+def read_delimited(file: TextIO, preferred: str, source: SourceFile) -> Iterator[Record]:
     lines, sample, size = lines_of(file), [], 0
     for line in lines:
         sample.append(line)
@@ -110,7 +110,7 @@ def read_delimited(file: TextIO, preferred: str, warn: Warn) -> Iterator[Record]
     rows = _rows(itertools.chain(sample, lines), delimiter, padded and delimiter != " ")
     if file.encoding == "utf-8-sig" and sample and _QUOTED_HEADER.fullmatch(sample[0]):
         rows = (row if isinstance(row, Unreadable) else list(map(_unguard, row)) for row in rows)
-    return table_records(_noting_merges(rows, warn) if delimiter == "\t" else rows, warn)
+    return table_records(_noting_merges(rows, source.warn) if delimiter == "\t" else rows, source)
 
 
 def _noting_merges(rows: Iterable[Cells | Unreadable], warn: Warn) -> Iterator[Cells | Unreadable]:

@@ -1,32 +1,41 @@
 """Which reader a file needs. Its contents decide, and its name breaks ties."""
 
+import codecs
 import gzip
-import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import TextIO
 
 from ...schema.data import SUFFIXES
+from ...schema.encoding import detect_encoding
 from ...schema.errors import InvalidInputError
 from .delimited import names_columns, read_delimited
-from .encoding import open_text
+from .first_edition import unicode_encoding
 from .json_files import read_json
-from .records import MAX_ROW_CHARACTERS, BadFileError, Record, Warn, check_unpacked, lines_of, row_too_long
+from .prose import read_prose
+from .records import BadFileError, Record, SourceFile, check_unpacked
 
 _JSON_LINES = (".jsonl", ".ndjson")
 
 
-def read_records(path: Path, name: str, scratch: Path, warn: Warn) -> Iterator[Record]:
+def suffix_of(name: str) -> str:
+    return PurePath(name.lower().removesuffix(".gz")).suffix
+
+
+def read_records(source: SourceFile, scratch: Path) -> Iterator[Record]:
     """`scratch` is a folder for an unpacked copy."""
+    path, name = source.path, source.name
     try:
         if _starts_with(path, b"\x1f\x8b"):
             path = _unpack(path, scratch / "unpacked")
-        yield from _read(path, PurePath(name.lower().removesuffix(".gz")).suffix, warn)
+        yield from _read(path, suffix_of(name), source)
     except BadFileError as error:
         raise InvalidInputError(f"{name} {error}") from None
     except UnicodeError as error:
-        raise InvalidInputError(f"{name} is damaged or cut short ({error}). Save it again as UTF-8.") from None
+        raise InvalidInputError(
+            f"{name} is cut short, or is not {source.encoding} ({error}). Save it as UTF-8, or give its --encoding."
+        ) from None
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:
@@ -46,54 +55,54 @@ def _unpack(path: Path, target: Path) -> Path:
     return target
 
 
-def _read(path: Path, suffix: str, warn: Warn) -> Iterator[Record]:
+def _read(path: Path, suffix: str, source: SourceFile) -> Iterator[Record]:
     if not path.stat().st_size:
         return
     # These two libraries are imported late: most files, and the engine's start, do without them.
     if _starts_with(path, b"PK\x03\x04"):
         from .workbook import read_workbook
 
-        yield from read_workbook(path, warn)
+        source.encoding = None
+        yield from read_workbook(path, source)
     elif (parquet := _starts_with(path, b"PAR1")) or _starts_with(path, b"\xff" * 4) or _starts_with(path, b"ARROW1"):
         from .columnar import read_columnar
 
-        yield from read_columnar(path, parquet=parquet)
+        source.encoding = None
+        yield from read_columnar(path, source, parquet=parquet)
     elif _starts_with(path, b"\xd0\xcf\x11\xe0"):
         raise BadFileError("is an old or password-protected Office file. Save it as .xlsx without a password.")
     elif suffix in (".xlsx", ".parquet", ".arrow"):
         raise BadFileError(f"is not really a {suffix} file. Give it its true ending, or save it again.")
     else:
-        with open_text(path, warn) as file:
-            yield from _read_text(file, suffix, warn)
+        with _open_text(path, source) as file:
+            yield from _read_text(file, suffix, source)
 
 
-def _read_text(file: TextIO, suffix: str, warn: Warn) -> Iterator[Record]:
+def _open_text(path: Path, source: SourceFile) -> TextIO:
+    """Line ends become \\n. Undecodable bytes become lone surrogates, for which their row is later skipped."""
+    if source.encoding is None:
+        with path.open("rb") as file:
+            source.encoding = unicode_encoding(file) if source.first_edition else detect_encoding(file)
+        if source.encoding is None:
+            raise BadFileError(
+                "is not text, nor a format that Greenroom reads. Save it as CSV, JSON Lines or xlsx; "
+                "if it is text, give its --encoding."
+            )
+        if not source.encoding.startswith(("utf", "ascii")):
+            source.warn(f"It is not UTF-8, and was read as {source.encoding}. If letters look wrong, give --encoding.")
+    elif source.encoding == "utf-8" and _starts_with(path, codecs.BOM_UTF8):
+        source.encoding = "utf-8-sig"
+    return path.open(encoding=source.encoding, errors="surrogateescape")
+
+
+def _read_text(file: TextIO, suffix: str, source: SourceFile) -> Iterator[Record]:
     opening = file.read(4096).lstrip()
     file.seek(0)
     if suffix in (".json", *_JSON_LINES) or "".join(opening[:200].split()).startswith(('{"', '[{"')):
-        return read_json(file, suffix in _JSON_LINES, warn)
+        return read_json(file, suffix in _JSON_LINES, source)
     # Excel saves "Unicode text" as a .txt with tabs.
     if suffix in (".csv", ".tsv") or (suffix != ".md" and names_columns(opening.partition("\n")[0])):
-        return read_delimited(file, "\t" if suffix == ".tsv" else ",", warn)
+        return read_delimited(file, "\t" if suffix == ".tsv" else ",", source)
     if suffix in (".txt", ".md"):
-        return _read_prose(file, warn)
+        return read_prose(file, source, suffix == ".md")
     raise BadFileError(f"is not a format that Greenroom reads. Those are: {', '.join(SUFFIXES)}, and .gz of them.")
-
-
-def _read_prose(file: TextIO, warn: Warn) -> Iterator[Record]:
-    def paragraphs() -> Iterator[Iterator[str]]:
-        file.seek(0)
-        return (lines for blank, lines in itertools.groupby(lines_of(file), key=str.isspace) if not blank)
-
-    if len(list(itertools.islice(paragraphs(), 2))) < 2:
-        warn("It has no blank lines, so each line is a row.")
-        yield from ({"text": line.rstrip("\n")} for lines in paragraphs() for line in lines)
-        return
-    warn("Each paragraph, up to a blank line, is a row.")
-    for lines in paragraphs():
-        kept, size = [], 0
-        for line in lines:
-            kept.append(line)
-            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
-                raise row_too_long()
-        yield {"text": "".join(kept).rstrip("\n")}

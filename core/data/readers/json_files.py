@@ -7,15 +7,17 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from ..dialects.parts import is_message
 from ..vocabulary import KNOWN_COLUMNS, MESSAGES
 from .records import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
     BadFileError,
     Record,
+    SourceFile,
     Unreadable,
-    Warn,
     column_key,
+    float_as_written,
     lines_of,
     nests_too_deep,
     row_too_long,
@@ -26,9 +28,11 @@ _CHUNK = 1 << 18
 _SPACE = re.compile(r"(\s*(//|#|```)[^\n]*(\n|$))*+\s*")
 _LAST_COMMA = re.compile(r",\s*\}$")
 _WRAPPER = re.compile(r'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,)*\s*"([^"]*)"\s*:\s*(?=\[\s*\{)')
+_RECORDS = re.compile(r"\[\s*(\{|\Z)")
 _TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep"
 # Not strict: a raw tab inside a string can mean only one thing.
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_float=float_as_written)
+_FIRST_DECODER = json.JSONDecoder(strict=False)
 
 
 def _record(value: Any, source: str) -> Record:
@@ -46,11 +50,11 @@ def _record(value: Any, source: str) -> Record:
     return {"text": value} if isinstance(value, str) else Unreadable("it is not a JSON object", source)
 
 
-def _line(line: str) -> list[Record]:
+def _line(line: str, decoder: json.JSONDecoder = _DECODER) -> list[Record]:
     """One record, or a list of them."""
     line = line.strip().removesuffix(",")
     try:
-        value = _DECODER.decode(line[:-8] + _LAST_COMMA.sub("}", line[-8:]))
+        value = decoder.decode(line[:-8] + _LAST_COMMA.sub("}", line[-8:]))
     except RecursionError:
         return [Unreadable(_TOO_DEEP, line)]
     except ValueError as error:
@@ -87,9 +91,9 @@ def _is_json_lines(file: TextIO, named_so: bool) -> bool:
 class _Stream:
     """Values one after another from a file that may be larger than memory."""
 
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        self.text = file.read(_CHUNK)
+    def __init__(self, file: TextIO, decoder: json.JSONDecoder) -> None:
+        self._file, self._decoder = file, decoder
+        self.text = file.read(_CHUNK).removeprefix("\ufeff")
         self.place = 0
         self._lines_before = 0
 
@@ -125,7 +129,7 @@ class _Stream:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.place)
+                value, end = self._decoder.raw_decode(self.text, self.place)
             except RecursionError:
                 raise BadFileError(f"nests more than {MAX_NESTING} levels deep, the limit. Flatten it.") from None
             except json.JSONDecodeError as error:
@@ -145,6 +149,17 @@ class _Stream:
                     raise row_too_long()
                 return value, source
 
+    def next_list(self) -> str | None:
+        """The key of the next list of records in the object that is being read."""
+        while self.take(",") and self.peek() == '"':
+            key = self.value()[0]
+            self.take(":")
+            self.peek()
+            if _RECORDS.match(self.text, self.place):
+                return str(key)
+            self.value()
+        return None
+
     def array(self) -> Iterator[Record]:
         self.take("[")
         while not self.take("]"):
@@ -153,7 +168,11 @@ class _Stream:
                 raise self.invalid("a ',' or ']' is missing" if self.peek() else "the file ends before its list does")
 
 
-def _unwrap(value: Any, source: str, warn: Warn) -> Iterator[Record]:
+def _several_lists(names: list[str]) -> BadFileError:
+    return BadFileError(f"holds several lists of rows: {', '.join(names)}. Save each as a file, and import the folder.")
+
+
+def _unwrap(value: Any, source: str, origin: SourceFile) -> Iterator[Record]:
     """A lone object is one record, unless it is a table by columns or a wrapper around a list of records."""
     record = _record(value, source)
     if isinstance(record, Unreadable):
@@ -161,12 +180,15 @@ def _unwrap(value: Any, source: str, warn: Warn) -> Iterator[Record]:
         return
     known = {key for key in record if column_key(key) in KNOWN_COLUMNS}
     lists = [key for key, item in record.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    if not origin.first_edition and any(is_message(record[key][0]) for key in lists):
+        # A conversation's messages are not rows.
+        lists = []
     if by_rows := _transposed(record):
         yield from by_rows
     elif len(lists) > 1 and not known:
-        raise BadFileError(f"holds several lists of rows: {', '.join(lists)}. Save the one you want by itself.")
+        raise _several_lists(lists)
     elif len(lists) == 1 and (not known or (known == {lists[0]} and _holds_conversations(record[lists[0]]))):
-        warn(f"The rows were read from its list '{lists[0]}'.")
+        origin.warn(f"The rows were read from its list '{lists[0]}'.")
         yield from (_record(item, "") for item in record[lists[0]])
     else:
         yield record
@@ -188,18 +210,20 @@ def _holds_conversations(items: list[Any]) -> bool:
     return not items[0].keys().isdisjoint(MESSAGES) and not {"reward", "trajectoryId"} & items[0].keys()
 
 
-def read_json(file: TextIO, named_json_lines: bool, warn: Warn) -> Iterator[Record]:
+def read_json(file: TextIO, named_json_lines: bool, origin: SourceFile) -> Iterator[Record]:
+    decoder = _FIRST_DECODER if origin.first_edition else _DECODER
     if _is_json_lines(file, named_json_lines):
-        yield from (record for line in lines_of(file) if _holds_data(line) for record in _line(line))
+        yield from (record for line in lines_of(file) if _holds_data(line) for record in _line(line, decoder))
         return
-    stream = _Stream(file)
+    stream = _Stream(file, decoder)
     # A wrapper too large to be a row is not read whole.
     wrapper = _WRAPPER.match(stream.text) if os.fstat(file.fileno()).st_size > MAX_ROW_CHARACTERS else None
     if wrapper and column_key(wrapper[1]) not in KNOWN_COLUMNS:
         stream.place = wrapper.end()
         yield from stream.array()
-        others = "" if stream.peek() == "}" else ", and whatever follows it was passed over"
-        warn(f"The rows were read from its list '{wrapper[1]}'{others}.")
+        if not origin.first_edition and (other := stream.next_list()):
+            raise _several_lists([wrapper[1], other])
+        origin.warn(f"The rows were read from its list '{wrapper[1]}'.")
         return
     first = True
     while opening := stream.peek():
@@ -207,6 +231,6 @@ def read_json(file: TextIO, named_json_lines: bool, warn: Warn) -> Iterator[Reco
             yield from stream.array()
         else:
             value, source = stream.value()
-            yield from _unwrap(value, source, warn) if first and not stream.peek() else [_record(value, source)]
+            yield from _unwrap(value, source, origin) if first and not stream.peek() else [_record(value, source)]
         first = False
         stream.take(",")

@@ -4,7 +4,8 @@ import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TextIO
 
 from ...schema.errors import InvalidInputError
@@ -28,6 +29,44 @@ class Unreadable:
 
 Record = dict[str, Any] | Unreadable
 Warn = Callable[[str], None]
+
+
+@dataclass
+class SourceFile:
+    """A file, how to read it, and what reading it has shown."""
+
+    name: str
+    path: Path
+    encoding: str | None = None
+    """None has it detected, and is then filled in. It stays None for a format that is not text."""
+    header: bool = True
+    """False reads a table's first row as data, and calls its columns `column 1`, `column 2` and so on."""
+    held_out: bool = False
+    first_edition: bool = False
+    first_row: list[str] = field(default_factory=list)
+    """The cells that a table's columns were named after."""
+    remarks: list[str] = field(default_factory=list)
+
+    def warn(self, remark: str) -> None:
+        self.remarks.append(remark)
+
+
+class WrittenFloat(float):
+    """A JSON number that Python would print otherwise, such as 1.10 or 1e3."""
+
+    __slots__ = ("written",)
+    written: str
+
+    def __str__(self) -> str:
+        return self.written
+
+
+def float_as_written(written: str) -> float:
+    if repr(number := float(written)) == written:
+        return number
+    kept = WrittenFloat(number)
+    kept.written = written
+    return kept
 
 
 class BadFileError(InvalidInputError):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...schema.units import plural
 from .. import vocabulary as words
-from .records import MAX_COLUMNS, BadFileError, Record, Unreadable, Warn, column_key
+from .records import MAX_COLUMNS, BadFileError, Record, SourceFile, Unreadable, Warn, column_key
 
 Cells = list[str]
 LOOKAHEAD = 60
@@ -91,8 +91,12 @@ def _name_columns(header: Cells, warn: Warn) -> list[str]:
     return names
 
 
-def table_records(rows: Iterable[Cells | Unreadable], warn: Warn) -> Iterator[Record]:
-    rows = iter(rows)
+def numbered_columns(count: int) -> list[str]:
+    return [f"column {number}" for number in range(1, count + 1)]
+
+
+def table_records(rows: Iterable[Cells | Unreadable], source: SourceFile) -> Iterator[Record]:
+    rows, warn = iter(rows), source.warn
     # Blank rows matter only as a gap, so a long run of them must not use up the lookahead.
     runs = itertools.groupby(rows, key=lambda row: isinstance(row, list) and not width(row))
     rows = (row for blank, run in runs for row in ([[]] if blank else run))
@@ -105,6 +109,10 @@ def table_records(rows: Iterable[Cells | Unreadable], warn: Warn) -> Iterator[Re
         warn(f"{plural(len(above), 'line')} above the header {'was' if len(above) == 1 else 'were'} passed over.")
     header = head[place]
     assert isinstance(header, list)
+    if source.header:
+        source.first_row = header[: width(header)]
+    else:
+        header, place = numbered_columns(width(header)), place - 1
     names = _name_columns(header[: width(header)], warn)
     unnamed = [name for name, cell in zip(names, header, strict=False) if not cell.strip()]
     for row in itertools.chain(head[place + 1 :], rows):

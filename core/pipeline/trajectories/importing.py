@@ -2,7 +2,8 @@
 
 from ...data.dialects.trajectories import members_of
 from ...data.dialects.values import BadRowError, keyed
-from ...data.readers.records import Record, Unreadable
+from ...data.logged_calls import whole_trajectories
+from ...data.readers.records import Record, SourceFile, Unreadable
 from ...data.scanning import Source
 from ...data.trajectory_files import TrajectoryReader
 from ...schema.data import SkippedRow
@@ -62,8 +63,8 @@ class _Import:
 def import_trajectories(store: Store, request: TrajectoryImportRequest, task: Task) -> TrajectoryImport:
     name, work = request.file.name, _Import(store, request.archetype)
     with store.staging.take_transfer(request.file.upload) as path, store.staging.folder() as scratch:
-        source = Source([(name, path)], scratch, task)
-        for row, (_, record) in enumerate(source.records(f"Importing {name}"), start=1):
+        source = Source([SourceFile(name, path, request.encoding)], scratch, task)
+        for row, record in whole_trajectories((record for *_, record in source.records(f"Importing {name}")), scratch):
             task.check()
             work.take(row, record)
         work.flush()
@@ -72,7 +73,7 @@ def import_trajectories(store: Store, request: TrajectoryImportRequest, task: Ta
     if not report.imported and not report.duplicates:
         cause = "".join(f" Row {first.row} was skipped because {first.reason}." for first in report.skipped[:1])
         raise InvalidInputError(f"{name} has no usable trajectory.{cause} Check that it is the file you meant.")
-    report.warnings = source.warnings
+    report.warnings = source.remarks()
     if work.reader.dropped:
         report.warnings.append(f"Not kept: {', '.join(sorted(work.reader.dropped))}.")
     if work.ownerless:

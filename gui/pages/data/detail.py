@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QSplitter, QWidget
 
 from greenroom.core.schema.units import format_bytes, plural
@@ -11,18 +11,46 @@ from ...bridge.reading import Handover, Reading
 from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN
-from ...widgets.basics import Button, Label, Line
+from ...widgets.basics import Button, Choice, Label, Line
 from ...widgets.column_mapper import ColumnMapper
 from ...widgets.layout import column, frame, row, scrolling
 from ...widgets.notices import Notice, ask
 from ...wording import KINDS, joined
 from .export import ExportDialog
 from .lengths import LengthsCard
+from .remarks import Remarks
 from .rows import RowsCard
 from .tokens import TokensCard
 
+_ENCODINGS = {
+    "utf-8": "Unicode",
+    "utf-16": "Unicode",
+    "Windows-1252": "Western European",
+    "Windows-1250": "Central European",
+    "iso8859-2": "Central European",
+    "Windows-1257": "Baltic",
+    "Windows-1254": "Turkish",
+    "Windows-1251": "Cyrillic",
+    "koi8-r": "Cyrillic",
+    "Windows-1253": "Greek",
+    "Windows-1255": "Hebrew",
+    "Windows-1256": "Arabic",
+    "Windows-1258": "Vietnamese",
+    "cp874": "Thai",
+    "cp932": "Japanese",
+    "euc_jp": "Japanese",
+    "gb18030": "Simplified Chinese",
+    "big5": "Traditional Chinese",
+    "cp949": "Korean",
+    "mac-roman": "Western, old Macs",
+    "cp850": "Western, DOS",
+}
+
 
 class DatasetDetail(QWidget):
+    recode = Signal(object, str)
+    """A dataset, and the encoding that the user wants it read in."""
+
     def __init__(self, context: Context, reading: Reading) -> None:
         super().__init__()
         self._context, self._reading = context, reading
@@ -31,7 +59,11 @@ class DatasetDetail(QWidget):
         self._export = Button("Export", self._choose_export, icon="export")
         self._train = Button("Train on this", self._hand_over, icon="graduation-cap", kind="primary")
         remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove dataset")
-        self.notice, self._warnings = Notice(), Label(kind="small", tone="warning", wrap=True)
+        self.notice, self._warnings = Notice(), Remarks()
+        self._encoding = Choice("Encoding")
+        self._encoding.setToolTip("The encoding that the text is read in. Another makes another dataset.")
+        self._encoding.setMinimumContentsLength(12)
+        self._encoding.activated.connect(self._ask_recode)
         self._exporter = ExportDialog(context, self)
         self._exporter.written.connect(self.notice.report)
         mapper = ColumnMapper(reading)
@@ -42,7 +74,7 @@ class DatasetDetail(QWidget):
         self._panes.addWidget(self.rows)
         self._panes.addWidget(frame(row((self.tokens, 5), (self.lengths, 3), gap=12)))
         self._panes.setSizes([5000, 5000])
-        buttons = (self._export, self._train, remove)
+        buttons = (self._encoding, self._export, self._train, remove)
         heading = column(row(self._title, self._kind, None, *buttons), self._about, self._warnings, gap=2)
         page = column(heading, self.notice, mapper, (self._panes, 1000), None, gap=12, margin=MARGIN)
         self.setLayout(column(scrolling(page)))
@@ -60,12 +92,24 @@ class DatasetDetail(QWidget):
         counts = [plural(dataset.records, "record")]
         if report:
             counts = [report.dialect, f"{report.rows:,} usable", f"{report.skipped_rows:,} skipped or excluded"]
+            counts += [f"{report.held_out_rows:,} held out"] if report.held_out_rows else []
         edits = f"{plural(dataset.changed_rows, 'row')} changed, so the columns are fixed" if dataset.original else None
         self._about.setText(joined(*counts, format_bytes(dataset.bytes), edits))
-        self._warnings.say("\n".join((report or dataset).warnings))
+        self._warnings.set((report or dataset).warnings)
+        # Unicode is known for certain; any other encoding is a guess or a choice.
+        self._encoding.setVisible(bool(dataset.encoding) and not dataset.original)
+        offered = {**dict.fromkeys(filter(None, [dataset.encoding]), "as read"), **_ENCODINGS}
+        self._encoding.offer((f"{name} · {script}", name) for name, script in offered.items())
+        self._encoding.choose(dataset.encoding)
         for button in (self._export, self._train):
             button.setEnabled(report is not None and reading.confirmed)
         self._panes.setVisible(not reading.problem)
+
+    def _ask_recode(self) -> None:
+        dataset, wanted = self._reading.dataset, self._encoding.value
+        if dataset and wanted != dataset.encoding:
+            self._encoding.choose(dataset.encoding)
+            self.recode.emit(dataset, wanted)
 
     def _hand_over(self) -> None:
         if data := self._reading.data:

@@ -72,6 +72,12 @@ class Importer(QWidget):
         name = source.name if isinstance(source, Path) else source.removeprefix(HUB_PREFIX)
         self._start(name, lambda client, job: client.add_dataset(source, on_progress=job.report, cancel=job.cancel))
 
+    def recode(self, dataset: Dataset, encoding: str) -> None:
+        def work(client: Client, job: Job) -> Dataset:
+            return client.add_dataset(dataset, encoding=encoding, on_progress=job.report, cancel=job.cancel)
+
+        self._start(f"{dataset.name} as {encoding}", work)
+
     def add_sample(self) -> None:
         self._start("the sample", lambda client, _: client.add_sample_dataset())
 

@@ -28,7 +28,7 @@ _PURPOSE = (
 
 def _entry(dataset: Dataset) -> Entry:
     extent = f"{dataset.changed_rows:,} changed" if dataset.original else format_bytes(dataset.bytes)
-    detail = joined(plural(dataset.records, "record"), extent)
+    detail = joined(plural(dataset.records, "record"), extent, dataset.encoding)
     return Entry(dataset.name, detail, "accent" if dataset.original else "faint")
 
 
@@ -53,6 +53,7 @@ class DataPage(Page):
             Empty("database", "Bring your data", _PURPOSE, *offers),
             DatasetDetail(context, self.reading),
         )
+        self.detail.recode.connect(self.importer.recode)
         self._stack = QStackedWidget()
         self._stack.addWidget(self._empty)
         self._stack.addWidget(self.detail)

@@ -17,13 +17,17 @@ _TONES = {"edited": "accent", "excluded": "muted", "skipped": "warning"}
 _ROW, _STATE, _PROMPT, _REPLY, _REWARD = range(5)
 
 
+def _state(row: RowSummary) -> str:
+    return row.state if row.state != "usable" else "held out" if row.held_out else ""
+
+
 def _reply(row: RowSummary) -> str:
     return row.reason or "" if row.state == "skipped" else row.reply
 
 
 _COLUMNS: list[Column[RowSummary]] = [
     Column("Row", lambda r: f"{r.row:,}", figure=lambda r: r.row, tone=lambda _: "muted"),
-    Column("State", lambda r: "" if r.state == "usable" else r.state, tone=lambda r: _TONES.get(r.state)),
+    Column("State", _state, tone=lambda r: _TONES.get(r.state)),
     Column("Prompt or text", lambda r: r.prompt, tone=lambda r: "muted" if r.reason else None, wide=True),
     Column("Reply, or why skipped", _reply, tone=lambda r: _TONES[r.state] if r.reason else None, wide=True),
     Column("Reward", lambda r: "" if r.reward is None else f"{r.reward:.4g}", figure=lambda r: r.reward),

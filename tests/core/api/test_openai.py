@@ -219,7 +219,7 @@ def schema(value):
 
 
 def test_what_cannot_be_honoured_is_a_400_that_names_it_even_in_a_stream(api, a):
-    call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{"}}
+    call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": 7}}
     chat = [
         ("temprature", {"temprature": 1}),
         ("temperature", {"temperature": 3}),
@@ -255,6 +255,19 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it_even_in_a_stream(api, a)
             with pytest.raises(openai.BadRequestError) as refusal:
                 route.create(**ask, stream=True, extra_body=body)
             assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
+
+
+@pytest.mark.parametrize("arguments", ['{"c": "re', "[1]", "red"])
+def test_a_call_whose_arguments_were_cut_off_can_come_back_as_history(api, a, arguments):
+    def prompt_tokens(written):
+        call = {"id": "1", "type": "function", "function": {"name": "paint", "arguments": written}}
+        history = [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "Again"},
+        ]
+        return api.chat.completions.create(**ASK | {"messages": HI + history}).usage.prompt_tokens
+
+    assert prompt_tokens(arguments) > prompt_tokens("{}"), "the model is shown what it wrote"
 
 
 def test_an_unknown_model_or_route_and_a_broken_body_get_openais_error_shape(api, web, a):

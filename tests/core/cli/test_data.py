@@ -63,3 +63,36 @@ def test_a_bad_npc_file_is_explained(cli, tmp_path, content, cause):
     message = cli("archetype", "import", tmp_path / "bad.npc", code=1)["error"]["message"]
     assert cause in message
     assert "sk-hidden" not in message
+
+
+def test_a_role_that_is_mapped_twice_is_joined_or_refused(cli, tmp_path):
+    (path := tmp_path / "a.csv").write_text("page,ask,say,note\nThe mill opened in 1902.,When?,1902,x\n")
+    mapped = ("data", "inspect", path, "--map", "prompt=page", "--map", "prompt=ask", "--map", "response=say")
+    assert cli(*mapped)["preview"] == chat(("The mill opened in 1902.\n\nWhen?", "1902"))
+    assert "takes one column" in cli(*mapped, "--map", "response=note", code=1)["error"]["message"]
+
+
+def test_an_encoding_is_given_for_a_file_a_stored_dataset_or_a_recipe(cli, tiny_base, tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("prompt,response\nGröße,süß\nÄrger,nein\n".encode("cp850"))
+    expected, guessed = chat(("Größe", "süß"), ("Ärger", "nein")), cli("data", "inspect", path)
+    assert guessed["preview"] != expected
+    for source in (path, guessed["dataset"][:12]):
+        assert cli("data", "inspect", source, "--encoding", "cp850")["preview"] == expected
+    assert "not a text encoding" in cli("data", "rows", path, "--encoding", "polish", code=1)["error"]["message"]
+    cli("archetype", "add", "a", "--base", tiny_base)
+    (recipe := tmp_path / "a.toml").write_text('archetype = "a"\ndata = "a.csv"\nencoding = "cp850"\n')
+    for given in (("--recipe", recipe), ("a", "--data", path, "--encoding", "cp850")):
+        assert cli("train", *given, "--dry-run")["data"]["preview"] == expected
+
+
+def test_ranked_replies_are_pairs_for_dpo(cli, text, tiny_base, tmp_path):
+    rows = [{"instruction": f"Greet {who}", "output": ["Good day!", "Go away."]} for who in ("me", "us")]
+    (path := tmp_path / "ranked.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cli("archetype", "add", "a", "--base", tiny_base)
+    first = cli("train", "a", "--method", "dpo", "--data", path, "--dry-run")["data"]["preview"][0]
+    assert [first[side][0]["content"] for side in ("prompt", "chosen", "rejected")] == [
+        "Greet me",
+        "Good day!",
+        "Go away.",
+    ]
+    assert json.loads(text("data", "convert", path, "--as", "preference").out.splitlines()[0]) == first

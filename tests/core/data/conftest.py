@@ -16,12 +16,14 @@ def library(store):
 def table(store, library):
     """Import bytes, text, or records as JSON Lines, and open the result."""
 
-    def open_table(content, name="data.jsonl", **columns):
+    def open_table(content, name="data.jsonl", encoding=None, **columns):
         if isinstance(content, list):
             content = "".join(json.dumps(record) + "\n" for record in content)
         upload = store.staging.new_transfer()
         upload.write_bytes(content if isinstance(content, bytes) else content.encode())
-        dataset = library.add(NewDataset(name=name, files=[{"upload": upload.name, "name": name}]), Task())
+        dataset = library.add(
+            NewDataset(name=name, files=[{"upload": upload.name, "name": name}], encoding=encoding), Task()
+        )
         return library.open(dataset.id, columns, Task())
 
     return open_table

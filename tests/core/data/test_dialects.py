@@ -31,7 +31,7 @@ def openai_call(arguments):
 DIALECTS = {
     "typed parts": (
         {"messages": [{"role": "developer", "content": "s"}, user([{"type": "text", "text": t} for t in "xy"]), QA[1]]},
-        {"messages": [system("s"), user("xy"), QA[1]]},
+        {"messages": [system("s"), user("x\ny"), QA[1]]},
     ),
     "weights and reasoning": (
         {"messages": [QA[0], assistant("no", weight=0), QA[0], assistant("a", weight=1, reasoning="hm")]},

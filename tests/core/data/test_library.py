@@ -92,10 +92,9 @@ def test_a_folder_is_one_dataset_and_says_what_it_left_out(client, tmp_path):
     for name in ("README.md", "photo.png", ".hidden.csv"):
         (folder / name).write_text("x")
     report = client.inspect_data(folder)
-    assert report.preview == chat(("c", "d"), ("a", "b"))
+    assert (report.rows, report.held_out_rows, report.preview) == (2, 1, chat(("a", "b")))
     assert "more/test.jsonl, record 2" in report.skipped[0].reason
     assert report.warnings[0] == "2 files not read: README.md, photo.png."
-    assert "mixes train and test" in report.warnings[1]
 
 
 def test_hub_datasets_come_through_the_datasets_library(client, tmp_path):
@@ -104,7 +103,7 @@ def test_hub_datasets_come_through_the_datasets_library(client, tmp_path):
         rows = datasets.Dataset.from_list([{"question": f"{name}?", "answer": "yes"}])
         rows.to_parquet(repository / "data" / f"{name}-00000-of-00001.parquet")
     report = client.inspect_data(f"hf:{repository}")
-    assert (report.preview, report.warnings) == (chat(("train?", "yes")), ["Its train split was read, not: test."])
+    assert (report.preview, report.rows, report.held_out_rows) == (chat(("train?", "yes")), 2, 1)
     assert client.inspect_data(f"hf:{repository}@test").preview == chat(("test?", "yes"))
     with pytest.raises(NotFoundError, match="no split 'dev'. It has: train, test"):
         client.add_dataset(f"hf:{repository}@dev")

@@ -128,7 +128,7 @@ def test_a_cell_of_a_million_characters(read, name):
 
 def test_bad_csv_rows_keep_their_numbers_and_swallow_no_others(read):
     content = b'prompt,response\n\xc3\xa9\xc3\xa9,1\nb,"open\nc,3\nd,4,5\ne\nprompt,response\n\xff,7\nh,8\n'
-    rows, skipped = read(content, "bad.csv")
+    rows, skipped = read(content, "bad.csv", "utf-8")
     assert rows == chat(("éé", "1"), ("c", "3"), ("h", "8"))
     causes = {2: "quote", 4: "3 cells", 5: "response is empty", 6: "repeats the header", 7: "not valid text"}
     assert skipped.keys() == causes.keys()
@@ -213,7 +213,6 @@ REFUSED = {
     "blank.csv": ("prompt,response\na,\n", "Row 1 was skipped because the response is empty"),
     "unknown.csv": ("Frage,Lösung\na,b\n", "columns are: Frage, Lösung. .*--map prompt=Frage --map response="),
     "twice.csv": ("prompt,response,response\na,b,c\n", "response \\(2\\)"),
-    "russian.csv": (as_csv([("Здравствуйте, где мой заказ", "Он уже отправлен")]).encode("cp1251"), "Save it as UTF-8"),
     "cut.json": (json.dumps(RECORDS, indent=1)[:-30], "not valid JSON.*line 1[56]"),
     "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "several lists of rows: train, test"),
     "deep.json": ("[" * 100_000, "64 levels"),

@@ -1,0 +1,46 @@
+"""Recorded replies that were cut off. Training on one would teach the model to stop in mid-sentence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..readers.records import column_key
+from .values import BadRowError, keyed
+
+_REASONS = ("finishreason", "stopreason", "donereason", "nativefinishreason", "finishdetails", "incompletedetails")
+_FLAGS = ("truncated", "istruncated", "wastruncated")
+ENDING_KEYS = frozenset(
+    f"{whose}{key}" for whose in ("", "response", "completion", "chosen", "rejected") for key in (*_REASONS, *_FLAGS)
+)
+HOLDER_KEYS = frozenset(
+    ("metadata", "meta", "metainfo", "responsemetadata", "generationinfo", "response", "body", "choices", "candidates")
+)
+"""Of the objects that logs keep those in."""
+_UNFINISHED = frozenset((
+    "length", "maxtokens", "maxoutputtokens", "maxnewtokens", "maxlength", "modellength", "limit", "tokenlimit",
+    "modelcontextwindowexceeded", "truncated", "incomplete", "contentfilter", "contentfiltered", "safety", "recitation",
+    "cancelled", "canceled", "abort", "aborted", "interrupted", "timeout", "error",
+))  # fmt: skip
+_DEEPEST = 3
+
+
+def cut_off(fields: Mapping[str, Any], depth: int = 0) -> str | None:
+    """Why a record's or a message's reply did not end by itself, if it says so. The keys are as `keyed` makes them."""
+    for key in sorted(ENDING_KEYS.intersection(fields)):
+        said = fields[key]
+        if isinstance(said, dict):
+            said = said.get("type") or said.get("reason") or said.get("unified")
+        word = column_key(str(said)[:80])
+        if key.endswith(_FLAGS) and word in ("true", "1", "yes"):
+            return "it is marked as truncated"
+        if word in _UNFINISHED:
+            return f"its finish reason is {str(said)[:40]!r}"
+    for key in sorted(HOLDER_KEYS.intersection(fields)) if depth < _DEEPEST else ():
+        inner = fields[key][0] if isinstance(fields[key], list) and fields[key] else fields[key]
+        if isinstance(inner, dict) and (cause := cut_off(keyed(inner), depth + 1)):
+            return cause
+    return None
+
+
+def require_finished(fields: Mapping[str, Any]) -> None:
+    if cause := cut_off(fields):
+        raise BadRowError(f"its reply was cut off: {cause}")
