@@ -12,6 +12,7 @@ from ..schema.units import plural
 from . import output
 from .common import (
     DataArgument,
+    EncodingOption,
     MapOption,
     OutOption,
     check_writable,
@@ -71,6 +72,7 @@ def run(
     out: OutOption = None,
     form: FormatOption = None,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     temperature: TemperatureOption = None,
     max_tokens: MaxTokensOption = None,
     top_p: float = 1.0,
@@ -80,7 +82,7 @@ def run(
     """Put every row to every NAME, and write the results in that order."""
     check_writable(out)
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
-    data = dataset(client, source)
+    data = dataset(client, source, encoding)
     with output.progress() as show:
         made = client.new_batch(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
     names = ", ".join(pinned.target for pinned in made.targets)

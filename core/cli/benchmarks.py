@@ -10,6 +10,7 @@ from ..schema.units import plural
 from . import output
 from .common import (
     DataOption,
+    EncodingOption,
     MapOption,
     NameArgument,
     TargetArgument,
@@ -34,6 +35,7 @@ def benchmark(
     target: TargetArgument,
     data: DataOption = None,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     metric: Annotated[
         str | None, typer.Option(help="exact (greedy, trimmed, case-sensitive; the default), loss, or a reward.")
     ] = None,
@@ -41,7 +43,7 @@ def benchmark(
 ) -> None:
     """Score a version on a suite. --data is kept as that suite, in place of its earlier file."""
     client = connect()
-    rows = None if data is None else dataset(client, data)
+    rows = None if data is None else dataset(client, data, encoding)
     with output.progress() as show:
         mapped = pairs(columns, "--map")
         scored = client.benchmark(target, rows, map=mapped, metric=metric, suite=suite, on_progress=show)
@@ -60,6 +62,7 @@ def add_suite(
     suite: SuiteArgument,
     data: DataOption = None,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     metric: Annotated[str | None, typer.Option(help="exact (the default), loss, or a reward.")] = None,
     judge: Annotated[str | None, typer.Option(metavar="NAME", help="Have this archetype judge the replies.")] = None,
     environment: Annotated[str | None, typer.Option(metavar="NAME", help="Play this, in place of a file.")] = None,
@@ -74,7 +77,7 @@ def add_suite(
     options = toml_pairs(option, "--option")
     flags = {"metric": metric, "judge_model": judge, "environment": environment, "environment_options": options}
     client = connect()
-    rows = None if data is None else dataset(client, data)
+    rows = None if data is None else dataset(client, data, encoding)
     with output.progress() as show:
         given |= {key: value for key, value in flags.items() if value}
         added = client.add_suite(name, suite, rows, map=pairs(columns, "--map"), on_progress=show, **given)

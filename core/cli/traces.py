@@ -11,6 +11,7 @@ from ..schema.units import plural
 from . import output
 from .common import (
     DataArgument,
+    EncodingOption,
     MapOption,
     NameArgument,
     OutOption,
@@ -106,6 +107,7 @@ def run(
     ] = None,
     limit: Annotated[int | None, typer.Option(help="Only the first so many tasks.")] = None,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     temperature: TemperatureOption = None,
     max_tokens: MaxTokensOption = None,
     seed: int | None = None,
@@ -136,7 +138,7 @@ def run(
     options |= {"limit": limit, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     options |= {"markers": list(filter(None, markers))} if markers else {}
     options |= extra
-    data = dataset(client, source)
+    data = dataset(client, source, encoding)
     with output.progress() as show:
         made = client.new_trace_set(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
     output.remark(f"Trace set {made.id}: {plural(made.tasks, 'task')} to {', '.join(made.request.targets)}.")

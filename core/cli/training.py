@@ -13,7 +13,7 @@ from ..schema.errors import InvalidInputError, UnavailableError
 from ..schema.recipe import DATA_KEYS, with_preset
 from ..schema.units import format_duration, plural
 from . import output
-from .common import DataOption, MapOption, connect, dataset, group, pairs, toml_pairs
+from .common import DataOption, EncodingOption, MapOption, connect, dataset, group, pairs, toml_pairs
 
 _OPTIONS = "environment_options"
 commands = group()
@@ -34,6 +34,7 @@ def train(
     validation_data: DataOption = None,
     sample: Annotated[bool, typer.Option("--sample", help="Use the bundled support-triage sample.")] = False,
     columns: MapOption = None,
+    encoding: EncodingOption = None,
     keys: SetOption = None,
     preset: Annotated[str | None, typer.Option(help="Keys to start from. `greenroom presets` lists them.")] = None,
     recipe_file: Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="A TOML recipe.")] = None,
@@ -55,9 +56,10 @@ def train(
     # Checked first, so that a typing mistake costs no upload.
     recipe = Recipe.parse(recipe).model_dump()
     client = connect()
-    recipe = with_stage_data(client, recipe)
-    rows = client.add_sample_dataset() if sample else None if data is None else dataset(client, data)
-    options = {"map": mapped, "validation": validation_data and dataset(client, validation_data), **recipe}
+    encoding = encoding or saved.encoding
+    recipe = with_stage_data(client, recipe, encoding)
+    rows = client.add_sample_dataset() if sample else None if data is None else dataset(client, data, encoding)
+    options = {"map": mapped, "validation": validation_data and dataset(client, validation_data, encoding), **recipe}
     output.remark("Checking the data")
     if dry_run:
         plan = client.plan_training(name, rows, **options)
@@ -107,9 +109,9 @@ def _put(keys: dict[str, Any], key: str, value: Any, inherited: dict[str, Any]) 
         keys[_OPTIONS] = options | {key.partition(".")[2]: value}
 
 
-def with_stage_data(client: Client, recipe: dict[str, Any]) -> dict[str, Any]:
+def with_stage_data(client: Client, recipe: dict[str, Any], encoding: str | None = None) -> dict[str, Any]:
     for stage in stages_in(recipe):
-        stage |= {key: dataset(client, str(stage[key])).id for key in DATA_KEYS if stage.get(key)}
+        stage |= {key: dataset(client, str(stage[key]), encoding).id for key in DATA_KEYS if stage.get(key)}
     return recipe
 
 

@@ -13,7 +13,7 @@ from ..client import Written
 from ..schema.trajectories import Source, State, Trajectory, TrajectoryStep, count_trajectories
 from ..schema.units import plural
 from . import output
-from .common import OutOption, YesOption, connect, group, write_out
+from .common import EncodingOption, OutOption, YesOption, connect, group, write_out
 
 commands = typer.Typer()
 trajectory = group("Import, browse, reward and export what archetypes have done.")
@@ -55,10 +55,11 @@ def _utc(moment: int) -> str:
 def import_file(
     file: FileArgument,
     archetype: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the one that each names.")] = None,
+    encoding: EncodingOption = None,
 ) -> None:
     """Store a file of trajectories, ART lines or groups. Those already stored are not added again."""
     with output.progress() as show:
-        made = connect().import_trajectories(file, archetype, on_progress=show)
+        made = connect().import_trajectories(file, archetype, encoding=encoding, on_progress=show)
     output.warn(
         [*made.warnings, *(f"Row {s.row} was skipped because {s.reason}." for s in made.skipped[:_SKIPS_SHOWN])]
     )
@@ -164,10 +165,14 @@ def reward(trajectory_id: IdArgument, value: Annotated[float, typer.Argument(met
 
 
 @trajectory.command()
-def outcomes(file: FileArgument, window: WindowOption = None, archetype: ArchetypeOption = None) -> None:
+def outcomes(
+    file: FileArgument, window: WindowOption = None, archetype: ArchetypeOption = None, encoding: EncodingOption = None
+) -> None:
     """Back-fill step rewards from a JSON file of `stocks` and `predictions`."""
     with output.progress() as show:
-        made = connect().apply_outcomes(file, window_id=window, archetype=archetype, on_progress=show)
+        made = connect().apply_outcomes(
+            file, window_id=window, archetype=archetype, encoding=encoding, on_progress=show
+        )
     changed = f"{plural(made.steps, 'reward')} in {count_trajectories(made.trajectories)}"
     output.result(made, f"Changed {changed}; {made.unresolved:,} unresolved.")
 

@@ -68,13 +68,14 @@ class TrajectoryCalls(Calls):
         file: StrPath,
         archetype: str | None = None,
         *,
+        encoding: str | None = None,
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> TrajectoryImport:
         """`archetype` takes the place of the one that each names. Those already stored are counted, not added."""
         name = label(Path(file).name)
         body = {"file": {"upload": self._upload(file, on_progress, cancel).id, "name": name}, "archetype": archetype}
-        made = self._transport.operate("/trajectories/import", body, on_progress, cancel)
+        made = self._transport.operate("/trajectories/import", body | {"encoding": encoding}, on_progress, cancel)
         return TrajectoryImport.model_validate(made)
 
     def export_trajectories(
@@ -107,11 +108,12 @@ class TrajectoryCalls(Calls):
         *,
         window_id: str | None = None,
         archetype: str | None = None,
+        encoding: str | None = None,
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> BackFill:
         """Back-fill step rewards from `{stocks, predictions}`, or from a JSON file of that."""
-        body = dict(outcomes) if isinstance(outcomes, Mapping) else _read_object(outcomes)
+        body = dict(outcomes) if isinstance(outcomes, Mapping) else _read_object(outcomes, encoding)
         body |= {key: value for key, value in (("windowId", window_id), ("archetype", archetype)) if value}
         made = self._transport.operate("/trajectories/outcomes", _plain(body), on_progress, cancel)
         return BackFill.model_validate(made)
@@ -142,9 +144,9 @@ def _plain(fields: dict[str, Any]) -> Any:
         raise InvalidInputError(f"This cannot be sent as JSON ({error}). Give plain values and valid text.") from None
 
 
-def _read_object(path: StrPath) -> dict[str, Any]:
+def _read_object(path: StrPath, encoding: str | None) -> dict[str, Any]:
     try:
-        found = json.loads(read_text(path))
+        found = json.loads(read_text(path, encoding))
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):

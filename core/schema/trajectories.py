@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from .base import Input, Record
 from .data import Dataset, SkippedRow, UploadedFile
+from .encoding import Encoding
 from .names import Name
 from .windows import WindowId
 
@@ -198,6 +199,7 @@ class TrajectoryDataset(Record):
 
 class TrajectoryImportRequest(Input):
     file: UploadedFile
+    encoding: Encoding | None = Field(default=None, description="Left out: it is detected.")
     archetype: Name | None = Field(default=None, description="In place of the one that each names.")
 
 

@@ -18,7 +18,9 @@ class Opened(NamedTuple):
 
 def open_recipe(client: Client, path: Path) -> Opened:
     def imported(source: str | None) -> str | None:
-        return source and client.dataset_id(source)
+        return source and (
+            client.add_dataset(source, encoding=saved.encoding).id if saved.encoding else client.dataset_id(source)
+        )
 
     saved = RecipeFile.read(path)
     # Both first, so that a typing mistake costs no import.
