@@ -56,6 +56,7 @@ def select(
     library: Library, dataset: str, columns: Mapping[str, str], held_out: str | None, choices: Choices, task: Task
 ) -> Selection:
     table = library.open(dataset, columns, task)
+    table = library.as_pairs(table, task) if choices.recipe.method == "dpo" else table
     report, (whole, remarks) = table.report(), _usable(table, choices.recipe)
     rows = whole.rows
     findings = [*_reading(report, table), *(_classes(rows) if choices.recipe.method == "sft" else ()), *remarks]
@@ -178,6 +179,7 @@ def _separate(
     except (InvalidInputError, ConflictError):
         # Its columns have other names, or it was edited under a map of its own.
         table = library.open(dataset, {}, task)
+    table = library.as_pairs(table, task) if recipe.method == "dpo" else table
     findings += _reading(table.report(), table)
     whole, seen = _usable(table, recipe)[0], {row.prompt_key for row in training.rows}
     if leaked := [row.row for row in whole.rows if row.prompt_key in seen]:
