@@ -10,6 +10,7 @@ from ..schema.data import Content
 from ..schema.errors import InvalidInputError
 from .dialects.messages import Message, Messages, Tools, trained_turns
 from .index import conversation_of, is_text
+from .stretches import masked_tokens, whole_replies
 from .templates import NO_ABILITIES, Abilities, plain_template
 
 IGNORED = -100
@@ -106,6 +107,7 @@ class Renderer:
 
         That is one sequence, unless the template rewrites earlier turns, as Qwen3's does to drop their reasoning.
         """
+        messages, stretches = whole_replies(messages)
         examples: list[Example] = []
         for place in trained_turns(messages):
             text = self._text(messages[:place], tools, awaiting_reply=True)
@@ -114,7 +116,9 @@ class Renderer:
             if examples and prompt[: len(examples[-1].input_ids)] == examples[-1].input_ids:
                 earlier = examples.pop().labels
                 labels[: len(earlier)] = earlier
-            examples.append(Example(prompt + reply, labels + reply))
+            masked = masked_tokens(reply, stretches.get(place, []), self.tokenizer.decode)
+            labels += [IGNORED if at in masked else token for at, token in enumerate(reply)]
+            examples.append(Example(prompt + reply, labels))
         return examples
 
     def row(self, content: Content, system_prompt: str) -> list[Example]:

@@ -136,3 +136,16 @@ def test_the_real_tokenizer_gives_transformers_own_prompt_tokens():
     for place, (prompt, reply) in zip((2, 4), replies(Renderer(tokenizer).examples(messages)), strict=True):
         assert prompt == tokenizer.apply_chat_template(messages[:place], add_generation_prompt=True)["input_ids"]
         assert tokenizer.decode(reply) == messages[place]["content"] + "<|im_end|>"
+
+
+def test_a_reply_that_is_learned_in_part_is_still_one_turn(family):
+    renderer, end = family
+    stretches = [assistant("Cusco. ", weight=0), assistant("No, Lima.", continues=True)]
+    stretches += [assistant(" Or Cusco", weight=0, continues=True)]
+    (example,) = renderer.examples([user("Capital?"), *stretches])
+    (whole,) = renderer.examples([user("Capital?"), assistant("Cusco. No, Lima. Or Cusco")])
+    trained = renderer.tokenizer.decode([label for label in example.labels if label != IGNORED])
+    assert example.input_ids == whole.input_ids
+    assert "Cusco" not in trained
+    assert "No, Lima." in trained
+    assert trained.endswith(end)
