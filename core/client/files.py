@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from ..schema.home import user_path
 
 StrPath = str | os.PathLike[str]
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_FENCED = re.compile(r"\s*```\w*[ \t]*(\n.*\n)```\s*", re.DOTALL)
+_STRING_OR_SPACE = re.compile(
+    r"""(#.*|"{3}(?s:\\.|[^\\])*?"{3,5}|'{3}(?s:.)*?'{3,5}|"(?:\\.|[^"\\\n])*"|'.*?')|[\xa0\u202f\u3000]"""
+)
 
 
 def label(path: Path | str) -> str:
@@ -44,8 +49,12 @@ def read_text(path: StrPath, encoding: str | None = None) -> str:
 
 
 def read_toml(path: StrPath) -> dict[str, Any]:
+    """Also as it is pasted from a web page or a chat: in a Markdown fence, or with no-break spaces."""
+    text = re.sub(r"\r\n?", "\n", read_text(path))
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1]
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(_STRING_OR_SPACE.sub(lambda found: found[1] or " ", text))
     except tomllib.TOMLDecodeError as error:
         raise InvalidInputError(f"{path} is not valid TOML: {error}. Correct it.") from None
 

@@ -155,7 +155,12 @@ class Library:
         return self._table(dataset, roles, edits, task)
 
     def as_prompts(self, table: Table, task: Task) -> Table:
-        """The same records, unedited, read as prompts alone, which keeps every other column."""
+        """The same records, unedited, read as prompts alone, which keeps every other column.
+
+        Where a part of each row had to be dug out of its cell, the other columns would not give it, so nothing changes.
+        """
+        if table.dialect.format or table.roles.get("response") not in (None, *table.columns):
+            return table
         original = self._datasets.get(table.dataset.original or table.dataset.id)
         return self._table(original, {"prompt": table.roles.get("prompt") or table.roles["messages"]}, None, task)
 

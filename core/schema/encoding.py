@@ -40,7 +40,8 @@ def _without_ascii_runs(file: BinaryIO) -> bytearray:
 
 def detect_encoding(file: BinaryIO) -> str | None:
     """What chardet takes the whole file for; None if it is not text."""
-    sample = _without_ascii_runs(file)
+    # To chardet, a terminal's colour codes are a sign of a binary file.
+    sample = _without_ascii_runs(file).replace(b"\x1b[", b"  ")
     if file.tell() < _SMALL_FILE:
         import chardet
 

@@ -1,5 +1,6 @@
 """A record's cells, in whatever form a provider or a trainer gives them, as the text and messages that make rows."""
 
+import re
 from typing import Any
 
 from .messages import Messages, holds_messages, role_of
@@ -13,6 +14,15 @@ VERDICTS = dict.fromkeys(("pos", "correct", "chosen", "accepted", "up", "thumbs_
     ("neg", "incorrect", "wrong", "rejected", "down", "thumbs_down", "fail"), False
 )
 """Besides those that `values.reward` knows."""
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*)(?!(?P=mark))([.,]\d+)?")
+
+
+def plain_reward(cell: str) -> Any:
+    """A verdict as true or false, and a number without the marks between its thousands, where those are certain."""
+    found = _GROUPED.fullmatch(cell.strip())
+    if found and (found[3] or found["mark"] not in ",." or found[1].count(found["mark"]) > 1):
+        return found[1].replace(found["mark"], "") + (found[3] or "")
+    return VERDICTS.get(cell.strip().lower(), cell)
 
 
 def parsed(cell: Any) -> Any:
@@ -173,7 +183,7 @@ def make_plain(value: Fields, extra: Fields, fields: Fields) -> None:
     if "system" in value:
         value["system"] = plain_text(value["system"])
     if isinstance(value.get("reward"), str):
-        value["reward"] = VERDICTS.get(value["reward"].strip().lower(), value["reward"])
+        value["reward"] = plain_reward(value["reward"])
     extra |= {key: plain_tools(extra[key]) for key in ("tools", "functions") if key in extra}
     if lists_messages(extra.get("history")):
         extra["history"] = plain_messages(parsed(extra["history"]))

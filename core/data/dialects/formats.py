@@ -18,6 +18,7 @@ _WORSE = "(rejected|reject|nonpreferred|notpreferred|dispreferred|unpreferred|le
 _BETTER = "(chosen|preferred|accepted|morepreferred)"
 REJECTED_NAME = re.compile(f"{_WHAT}?({_WORSE}|loser|losing|worse|bad|negative){_WHAT}?")
 CHOSEN_NAME = re.compile(f"{_WHAT}?({_BETTER}|winner|winning|better|good|positive){_WHAT}?")
+_SCORE_LIKE = re.compile(r"#.+[!?]|(\w+ )?[-+]?\d[\d,.'\s]*")
 _SURELY_REJECTED = re.compile(f"{_WHAT}?{_WORSE}{_WHAT}?")
 
 
@@ -32,12 +33,18 @@ def recognise(sample: Mapping[str, Any]) -> Roles:
         roles = _pair(cells, names) or _nested(cells, names, roles) or roles
     if kind_of(roles) == "chat":
         free = (names[key] for key in words.REWARD if key in names and names[key] not in roles.values())
-        if verdict := next((name for name in free if str(cells[name]).strip().lower() in VERDICTS), None):
-            roles["reward"] = verdict
+        if scoring := next((name for name in free if _is_score(name, cells[name])), None):
+            roles["reward"] = scoring
     if "systeminstruction" in names and kind_of(roles) not in (None, "text"):
         roles.setdefault("system", names["systeminstruction"])
     roles = _with_passage(roles, cells, names)
     return {role: roles[role] for role in ROLES if role in roles}
+
+
+def _is_score(name: str, cell: Any) -> bool:
+    """One odd first value, such as `1,234` or `#DIV/0!`, must not turn badly scored rows into ones to imitate."""
+    said = cell.strip().lower() if isinstance(cell, str) else ""
+    return said in VERDICTS or (column_key(name) != "label" and bool(_SCORE_LIKE.fullmatch(said)))
 
 
 def _names_split(name: str, cell: Any) -> bool:

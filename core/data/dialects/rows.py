@@ -20,6 +20,7 @@ from .mapping import is_trajectory, kind_of
 from .messages import Messages, as_parts, conversation, holds_messages, shared_opening, tools, trained_turns
 from .parts import TRAIN_FLAGS, is_plain, switch
 from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
+from .wrapped import Layout, unwrap
 
 _RESERVED = {"prompt", "messages", "chosen", "rejected"}
 """A prompt file's further columns are kept, but not under the names that tell one kind of row from another."""
@@ -55,6 +56,7 @@ class Dialect:
         self._used = self._read | within | (self._marks - HOLDER_KEYS)
         self._media = set() if kind == "text" else _MEDIA - self._read - within
         self._beyond_cells = self._companions | self._marks | self._media
+        self.format = _FORMATS.get(self._columns.get("messages", ""))
         self._is_simple = (
             kind == "chat" and not self._selectors and roles.keys() in ({"prompt", "response"}, {"messages"})
         )
@@ -68,8 +70,8 @@ class Dialect:
         keys = set(map(column_key, columns))
         if self._is_trajectory or (self.kind == "scored" and {"messages", "metadata"} <= keys):
             return "elizaOS trajectories"
-        if known := _FORMATS.get(self._columns.get("messages", "")):
-            return known
+        if self.format:
+            return self.format
         if self.kind == "scored":
             return "npcpy traces" if "taskprompt" in keys else "scored replies"
         if self.kind != "chat":
@@ -120,12 +122,14 @@ class Dialect:
         value = {role: fields.get(key) for role, key in self._columns.items()}
         extra = {key: fields[key] for key in self._companions & fields.keys() if not is_blank(fields[key])}
         row: Content
+        wrapped = None
         if first_of(fields, *self._media.intersection(fields)):
             raise BadRowError("it has images or sound, and only text can be learned")
         if not self._first_edition:
             value |= {role: selector.value(fields) for role, selector in self._selectors.items()}
             if self._flags:
                 self._require_trainable(fields, value)
+            wrapped = unwrap(value.get("prompt")) if self.kind == "prompts" else None
             make_plain(value, extra, fields)
         if self.kind == "text":
             row = {"text": text(value["text"], "the text")}
@@ -134,9 +138,7 @@ class Dialect:
         elif self.kind == "prompts":
             others = {name: cell for name, cell in record.items() if column_key(name) not in self._read | _RESERVED}
             others |= {
-                name: str(cell)
-                for name, cell in others.items()
-                if isinstance(cell, WrittenFloat) and column_key(name) in _REFERENCES
+                name: _reference(cell, wrapped) for name, cell in others.items() if column_key(name) in _REFERENCES
             }
             row = {"prompt": _with_system(_prompt(value, extra), value), **others}
         else:
@@ -157,6 +159,13 @@ class Dialect:
         if (group := first_of(extra, *words.GROUP) or trajectories.scenario_of(extra)) is not None:
             row["group"] = str(group)
         return _finish_scored(row) if self.kind == "scored" else row
+
+
+def _reference(cell: Any, wrapped: tuple[Layout, Messages] | None) -> Any:
+    """A reply beside a prompt, for a reward to compare with, as it would be if it were trained on."""
+    if isinstance(cell, WrittenFloat):
+        return str(cell)
+    return wrapped[0].body(cell)[0] if wrapped and isinstance(cell, str) else cell
 
 
 def _turns(value: Any, role: str, what: str) -> Messages:

@@ -11,7 +11,9 @@ import datasets
 import pytest
 import xlsxwriter
 
+from greenroom.core.client.recipe_file import RecipeFile
 from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.schema.recipe import Recipe
 from tests.support.rows import chat, workbook
 
 POLISH = ("Gdzie jest paczka?", "Przesyłka wyszła w środę. Oczywiście można ją zwrócić w ciągu trzydziestu dni.")
@@ -186,3 +188,14 @@ def test_logged_calls_are_imported_as_trajectories(client, tmp_path):
     assert [call.response for step in first.steps for call in step.llm_calls] == ["hi", "ciao"]
     assert first.messages == [message for row in chat(("hello", "hi"), ("bye", "ciao")) for message in row["messages"]]
     assert client.import_trajectories(tmp_path / "native.jsonl").duplicates == 2
+
+
+def test_colour_codes_do_not_make_a_small_file_binary(read):
+    assert read("text,label\n\x1b[32mok\x1b[0m,a\n", "a.csv")[0] == chat(("\x1b[32mok\x1b[0m", "a"))
+
+
+def test_a_recipe_is_read_as_it_is_pasted(tmp_path):
+    pasted = '```toml\rmethod\xa0=\xa0"DPO."  # it\'s new\r[map]\rprompt = ["a\xa0b", "c"]\r```\r'
+    (tmp_path / "a.toml").write_bytes(pasted.encode("utf-16"))
+    saved = RecipeFile.read(tmp_path / "a.toml")
+    assert (Recipe.parse(saved.keys).method, saved.map) == ("dpo", {"prompt": "a\xa0b + c"})

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from greenroom.core.api.openai.messages import ChatMessage
+from greenroom.core.pipeline.batches.prompts import PromptFile
 from greenroom.core.schema.errors import InvalidInputError
 from greenroom.core.schema.task import Task
 from tests.support.rows import assistant, call, chat, system, user
@@ -292,3 +293,16 @@ def test_advice_is_the_same_in_any_order_of_columns(read, record, advice):
     for columns in (record, dict(reversed(record.items()))):
         with pytest.raises(InvalidInputError, match=f"as in {advice}.$"):
             read([columns] * 2)
+
+
+def test_a_score_may_have_its_thousands_marked_even_in_the_first_row(read):
+    cells = ["1,234.5", "1.234,5", "1 234,5", "-1,234,567", "1.234", "1,234"]
+    rows, skipped = read("prompt;response;score\n" + "".join(f"q;a;{cell}\n" for cell in cells), "a.csv")
+    assert ([row["reward"] for row in rows], list(skipped)) == ([1234.5] * 3 + [-1234567, 1.234], [6])
+
+
+@pytest.mark.parametrize("name", ["gemini", "chatgpt, by the branch that was kept", "eliza", "squad", "a context"])
+def test_a_batch_gets_the_prompt_that_training_would(table, library, name):
+    record, expected = FORMATS[name]
+    (prompt,) = PromptFile(library, table([record]).dataset.id, {}, Task()).prompts(Task())
+    assert prompt.messages == expected["messages"][:-1]
