@@ -1,5 +1,6 @@
 """The two kinds of model: what the engine reports, and what users ask for."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -11,8 +12,8 @@ RowId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 def lowered(value: Any) -> Any:
-    """Before a choice among words is validated, so that it may be written in any case."""
-    return value.strip().lower() if isinstance(value, str) else value
+    """Before a choice among words is validated, so that it may be written in any case or width."""
+    return unicodedata.normalize("NFKC", value).strip().removesuffix(".").lower() if isinstance(value, str) else value
 
 
 class Record(BaseModel):
