@@ -76,14 +76,13 @@ class Library:
         dataset = self._datasets.get(dataset_id)
         if dataset.original:
             raise ConflictError(f"The edits to {dataset.name} were made in its present encoding. Use the original.")
-        stored = self._datasets.files(dataset)
         with self._store.staging.folder() as folder:
-            files = [
-                SourceFile(name, shutil.copyfile(path, folder / str(place)), encoding, held_out=apart)
-                for place, ((name, path), apart) in enumerate(
-                    zip(stored, held_out_files([name for name, _ in stored]), strict=True)
-                )
-            ]
+            files, splits = [], held_out_files([file.name for file in dataset.files])
+            for place, (file, (_, path)) in enumerate(zip(dataset.files, self._datasets.files(dataset), strict=True)):
+                # In a mixed folder, the choice is for the files whose encoding was a guess.
+                own = file.encoding if dataset.encoding and (file.encoding or "").startswith("utf") else encoding
+                copy = shutil.copyfile(path, folder / str(place))
+                files.append(SourceFile(file.name, copy, own, held_out=splits[place]))
             return self._adopt(dataset.name, files, [], task)
 
     def add_sample(self) -> Dataset:
@@ -141,7 +140,6 @@ class Library:
             indexes = self._index(new, new.guess, task, files), self._index(stored, new.guess, task, files)
             if filecmp.cmp(*indexes, shallow=False):
                 return stored.model_copy(update={"name": new.name})
-            indexes[0].unlink()
         return apart
 
     def open(self, dataset_id: str, given: Mapping[str, str], task: Task) -> Table:

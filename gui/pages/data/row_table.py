@@ -94,7 +94,7 @@ class RowTable(QTableView):
         """Measuring the cells would make the columns jump as pages come."""
         for place, widest in ((_ROW, f"{max(dataset.records, 999):,}0"), (_STATE, "excluded "), (_REWARD, "-0.00000")):
             self.setColumnWidth(place, self.fontMetrics().horizontalAdvance(widest.replace("1", "0")) + 2 * _INSET)
-        self.setColumnHidden(_STATE, not (report.skipped_rows or dataset.original))
+        self.setColumnHidden(_STATE, not (report.skipped_rows or report.held_out_rows or dataset.original))
         self.setColumnHidden(_REPLY, report.kind in ("text", "prompts") and not report.skipped_rows)
         self.setColumnHidden(_REWARD, report.kind != "scored")
 

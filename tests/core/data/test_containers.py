@@ -199,3 +199,11 @@ def test_a_recipe_is_read_as_it_is_pasted(tmp_path):
     (tmp_path / "a.toml").write_bytes(pasted.encode("utf-16"))
     saved = RecipeFile.read(tmp_path / "a.toml")
     assert (Recipe.parse(saved.keys).method, saved.map) == ("dpo", {"prompt": "a\xa0b + c"})
+
+
+def test_reading_a_folder_again_in_another_encoding_leaves_its_unicode_files(client, tmp_path):
+    (tmp_path / "mixed").mkdir()
+    for encoding in ("cp850", "utf-8"):
+        (tmp_path / "mixed" / f"{encoding}.csv").write_text("prompt,response\nGröße,süß\n", encoding=encoding)
+    again = client.add_dataset(client.add_dataset(tmp_path / "mixed"), encoding="cp850")
+    assert client.inspect_data(again).preview == chat(("Größe", "süß")) * 2

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from greenroom.core.api.openai.messages import ChatMessage
+from greenroom.core.data.dialects.formats import recognise
+from greenroom.core.data.dialects.mapping import kind_of
 from greenroom.core.pipeline.batches.prompts import PromptFile
 from greenroom.core.schema.errors import InvalidInputError
 from greenroom.core.schema.task import Task
@@ -306,3 +308,50 @@ def test_a_batch_gets_the_prompt_that_training_would(table, library, name):
     record, expected = FORMATS[name]
     (prompt,) = PromptFile(library, table([record]).dataset.id, {}, Task()).prompts(Task())
     assert prompt.messages == expected["messages"][:-1]
+
+
+def places(value, path=()):
+    yield path
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from places(inner, (*path, key))
+
+
+def replaced(value, path, new):
+    if not path:
+        return new
+    copy = value.copy()
+    copy[path[0]] = replaced(value[path[0]], path[1:], new)
+    return copy
+
+
+ODD = [
+    None,
+    7,
+    "",
+    "x",
+    "[",
+    "{}",
+    [],
+    {},
+    [None],
+    [[]],
+    ["x"],
+    [{}],
+    {"a": 1},
+    [ASK, 1],
+    WRAPPED["chatml"][0],
+    "\ud800",
+]
+WHOLE = [
+    *(record for record, _ in FORMATS.values()),
+    *({"messages": [ASK, *turns, GOOD], "tools": [TIDE]} for turns in TOOL_TURNS.values()),
+    {"messages": [ASK, assistant("ab", train_detail=[{"begin_offset": 0, "end_offset": 0, "train": False}])]},
+    {"messages": [user(WRAPPED["chatml"][0]), GOOD]},
+]
+
+
+@pytest.mark.parametrize("record", WHOLE)
+def test_an_odd_value_anywhere_is_read_or_skipped_and_never_crashes(table, record):
+    spoiled = [replaced(record, path, odd) for path in list(places(record))[1:] for odd in ODD]
+    assert table([record] * 100 + spoiled).size == 100 + len(spoiled)
+    assert all(kind_of(roles) for roles in map(recognise, spoiled) if roles)
