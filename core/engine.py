@@ -64,7 +64,7 @@ class Engine:
             self.residency,
             self.router,
             self.dispatcher,
-            self.releases.welcome,
+            self.releases,
         )
         self.jobs = JobQueue(self.workshop, on_error)
         self.automation = Automation(self.workshop, self.jobs, self.gatekeeper, self.releases, on_error)

@@ -1,5 +1,7 @@
 """Versions out of and into Greenroom."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from ..engine import Engine
@@ -22,7 +24,7 @@ def export_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/archetypes/{name}/versions")
     def import_version(name: Name, body: AdapterUpload) -> Version:
-        return engine.cast.add_version(name, body, engine.releases.welcome)
+        return engine.releases.take_in(partial(engine.cast.add_version, name, body))
 
     @routes.post("/exports", response_model=VersionExport)
     async def export_version(body: VersionExportRequest, request: Request) -> Response:

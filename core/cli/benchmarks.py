@@ -39,7 +39,7 @@ def benchmark(
     ] = None,
     suite: Annotated[str | None, typer.Option(help="Left out: held-out, else the archetype's first.")] = None,
 ) -> None:
-    """Score a version on a suite. --data is kept as that suite, in place of its earlier file."""
+    """Score a version on a suite. --data is kept as a suite only if --suite names it, or there is none yet."""
     client = connect()
     rows = None if data is None else dataset(client, data)
     with output.progress() as show:
@@ -49,9 +49,9 @@ def benchmark(
     low, high = (format_score(scored.metric, end) for end in scored.interval)
     what = "exact match" if scored.metric == EXACT else f"by {scored.metric}"
     count = plural(scored.n, "row" if scored.dataset else "episode")
-    output.result(
-        scored, f"{scored.archetype}@{scored.version}: {scored.shown} {what} on {count} (95% interval {low} to {high})."
-    )
+    cut = f" Replies cut off: {scored.cut_off:,}." if scored.cut_off else ""
+    who = f"{scored.archetype}@{scored.version}"
+    output.result(scored, f"{who}: {scored.shown} {what} on {count} (95% interval {low} to {high}).{cut}")
 
 
 @suites.command("add")

@@ -30,20 +30,33 @@ def deploy(
     callers: Annotated[
         list[str] | None, typer.Option("--caller", metavar="USER", help="For test: one who gets it. Repeat it.")
     ] = None,
+    hours: Annotated[
+        float | None,
+        typer.Option(
+            "--complete-after", metavar="HOURS", min=0, help="For gradual: when it goes to everyone. 24; 0 is never."
+        ),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Without asking the gate. This is recorded.")] = False,
     note: NoteOption = "",
 ) -> None:
     """Make a version live if it passes the gate. Run it again to widen or complete a gradual release."""
     if "@" not in target:
         raise typer.BadParameter(f"Name the version too, as in {target}@v1.0.1.")
-    if percent is not None and strategy != "gradual":
-        raise typer.BadParameter("--percent needs --strategy gradual.")
+    if (percent, hours) != (None, None) and strategy != "gradual":
+        raise typer.BadParameter(f"{'--complete-after' if percent is None else '--percent'} needs --strategy gradual.")
     if callers and strategy != "test":
         raise typer.BadParameter("--caller needs --strategy test.")
     client = connect()
     with output.progress() as show:
         done = client.deploy(
-            target, strategy=strategy, percent=percent, callers=callers or (), force=force, note=note, on_progress=show
+            target,
+            strategy=strategy,
+            percent=percent,
+            complete_after_hours=hours,
+            callers=callers or (),
+            force=force,
+            note=note,
+            on_progress=show,
         )
     output.warn(done.warnings)
     if done.deployed:
@@ -146,6 +159,6 @@ def _describe(split: Split) -> list[str]:
     if split.strategy == "gradual" and not split.ending:
         lines.append(
             f"Is it worse? Errors p = {split.errors_p:.2g}, rewards p = {split.rewards_p:.2g}. "
-            f"It is rolled back when either reaches {ROLLBACK_P}."
+            f"It is rolled back when either reaches {ROLLBACK_P}. {split.outlook}".strip()
         )
     return lines

@@ -77,6 +77,8 @@ def show(number: NewestArgument = None) -> None:
 def _describe(found: RunDetail) -> str:
     facts = [f"Run {found.run}", found.archetype, found.status, f"step {found.step}/{found.total_steps}"]
     facts += [f"loss {found.loss:.4f}"] if found.loss is not None else []
+    facts += [f"best step {found.best_step}"] if found.version and found.best_step else []
+    facts += [f"held-out score {found.score:.3f}"] if found.score is not None else []
     facts += [f"reward {found.reward:.3f}"] if found.reward is not None else []
     facts += [f"{format_duration(found.eta_seconds)} left"] if found.eta_seconds else []
     budget = f"Budget: {describe_budget(found.budget)}" if found.budget else None
@@ -152,7 +154,8 @@ def compare(numbers: Annotated[list[int], typer.Argument(metavar="RUN RUN...")])
         raise typer.BadParameter("Give at least two runs.")
     client = connect()
     runs = [client.run(number, metrics=False) for number in numbers]
-    results = {name: [getattr(one, name) for one in runs] for name in ("status", "step", "loss", "eval_loss", "reward")}
+    shown = "status", "step", "best_step", "loss", "eval_loss", "score", "reward"
+    results = {name: [getattr(one, name) for one in runs] for name in shown}
     settings = differences(runs)
     rows = [[name, *(f"{v:.4g}" if isinstance(v, float) else v for v in values)] for name, values in results.items()]
     rows += [[name, *(AUTOMATIC if v is None else str(v)[:60] for v in values)] for name, values in settings.items()]

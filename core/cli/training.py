@@ -169,9 +169,13 @@ def follow(client: Client, started: Run, detach: bool) -> None:
     if ended.status == "completed":
         made = f"{ended.archetype}@{ended.version}"
         live = client.archetype(ended.archetype).live_version == ended.version
-        state = "It is live, and not benchmarked." if live else f"Make it live with `greenroom deploy {made}`."
+        state = "It is live." if live else f"Make it live with `greenroom deploy {made}`."
+        if ended.held:
+            state = f"It is held, and the base goes on answering. {ended.held}"
         averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
-        output.result(ended, f"Run {number} made {made}. {state}" + (averages and f"\nAverage rewards: {averages}."))
+        output.result(
+            ended, f"Run {number} made {ended.made}. {state}" + (averages and f"\nAverage rewards: {averages}.")
+        )
         return
     message = f"Run {number} was {ended.status}. {why_paused(ended) or ''}".strip()
     if ended.status == "failed":

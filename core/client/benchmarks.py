@@ -23,7 +23,7 @@ class BenchmarkCalls(DataCalls):
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> Benchmark:
-        """`data` is kept as the suite held-out, or as `suite`, in place of any that has the name."""
+        """Score a version. `data` is kept as `suite` if that is given, or as held-out if there is no suite yet."""
         dataset = None if data is None else self.dataset_id(data)
         body = {"target": target, "dataset": dataset, "map": dict(map or {}), "metric": metric, "suite": suite}
         return Benchmark.model_validate(self._transport.operate("/benchmarks", body, on_progress, cancel))

@@ -17,6 +17,7 @@ class ReleaseCalls(Calls):
         strategy: str = "immediate",
         percent: float | None = None,
         callers: str | Sequence[str] = (),
+        complete_after_hours: float | None = None,
         force: bool = False,
         note: str = "",
         on_progress: OnProgress | None = None,
@@ -30,6 +31,8 @@ class ReleaseCalls(Calls):
         body: dict[str, object] = {"version": version or "", "strategy": strategy, "force": force, "note": note}
         if percent is not None:
             body["percent"] = percent
+        if complete_after_hours is not None:
+            body["complete_after_hours"] = complete_after_hours
         if callers:
             body["callers"] = [callers] if isinstance(callers, str) else list(callers)
         return Deployment.model_validate(

@@ -4,13 +4,17 @@ from collections.abc import Iterable
 
 from ..schema.data import Content, Kind
 from ..schema.errors import InvalidInputError
+from ..schema.units import plural
 from .dialects.messages import trained_turns
 from .index import Sketch, conversation_of
 from .pairs import FAILED, LEAST_GAP, make_pairs
 from .table import Table
 
+_FEWEST_TRIMMED = 10
+_RARE = 0.02
 
-def worth_imitating(table: Table) -> tuple[list[Sketch], str | None]:
+
+def worth_imitating(table: Table, min_reward: float | None = None) -> tuple[list[Sketch], str | None]:
     """The rows that supervised training or a benchmark can use, and a sentence if that took a choice."""
     if table.kind == "prompts":
         raise InvalidInputError(
@@ -21,20 +25,37 @@ def worth_imitating(table: Table) -> tuple[list[Sketch], str | None]:
         return rows, "These are preference pairs: the chosen replies are used, and the rejected ones are not."
     if table.kind != "scored":
         return rows, None
-    rewards = {row.reward or 0.0 for row in rows}
-    # A penalty for breaking down would drag the middle below the merely wrong answers.
-    if len(sound := {reward for reward in rewards if reward > FAILED}) > 1:
+    least = least_good_reward(table) if min_reward is None else min_reward
+    if not (good := [row for row in rows if (row.reward or 0.0) >= least]):
+        raise InvalidInputError(f"No row of {table.dataset.name} has a reward of {least:g} or more. Lower min_reward.")
+    used = f"the {len(good):,} of {len(rows):,} with a reward of {least:g} or more are used"
+    return good, f"These are scored replies: {used}."
+
+
+def least_good_reward(table: Table) -> float:
+    """Return the lowest reward in the better half of a table's levels of reward. Only their order counts.
+
+    The levels are those at each percentile, so that an outlier is none. For scores that all differ this is the median;
+    for a few grades, such as wrong, well-formed and right, it is the first above the middle grade.
+    """
+    name, rewards = table.dataset.name, sorted(row.reward or 0.0 for row in table.sketches())
+    # A penalty for breaking down would make the merely wrong answers the better half.
+    if len(set(sound := [reward for reward in rewards if reward > FAILED])) > 1:
         rewards = sound
-    middle = (min(rewards) + max(rewards)) / 2 if min(rewards) < max(rewards) else 0.0
-    good = [row for row in rows if (row.reward or 0.0) > middle]
-    if not good:
+    inner = rewards[1:-1] if len(rewards) >= _FEWEST_TRIMMED else rewards
+    levels = sorted({inner[round(percent * (len(inner) - 1) / 100)] for percent in range(1, 100)})
+    middle = levels[(len(levels) - 1) // 2]
+    better = [reward for reward in rewards if reward > middle]
+    if len(levels) == 1 and (middle > rewards[0] or (middle > 0 and not better)):
+        return middle
+    if not better:
+        raise InvalidInputError(f"No row of {name} has a reward above {max(middle, 0):g}, so none is worth learning.")
+    if len(levels) == 1 and middle > 0 and len(better) < _RARE * len(rewards):
         raise InvalidInputError(
-            f"No row of {table.dataset.name} has a reward above {middle:g}, so none is worth learning."
+            f"All but {plural(len(better), 'row')} of {name} have the reward {middle:g}, so it does not say "
+            f"whether they are good. To learn them all, set min_reward to {middle:g}, or map no reward."
         )
-    return (
-        good,
-        f"These are scored replies: the {len(good):,} of {len(rows):,} with a reward above {middle:g} are used.",
-    )
+    return better[0]
 
 
 def _with_tools(content: Content, **fields: object) -> Content:
@@ -48,18 +69,23 @@ def as_prompt(content: Content) -> Content:
     return _with_tools(content, prompt=messages[:last], response=messages[last]["content"])
 
 
+def require_pairs(table: Table, rows: list[Sketch], most: int | None) -> tuple[list[Content], list[str]]:
+    """Pair scored rows, and raise if they give no pair. Returns the pairs and remarks."""
+    pairs, remarks = make_pairs(table, rows, most)
+    if not pairs:
+        raise InvalidInputError(
+            f"{table.dataset.name} gives no pair: that takes two different answers to the same prompt, with "
+            f"rewards at least {LEAST_GAP} apart. Collect several answers to each prompt."
+        )
+    return pairs, remarks
+
+
 def convert(table: Table, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
     """The rows, and remarks on what was chosen."""
     if kind == table.kind:
         return table.contents(table.positions()), []
     if (table.kind, kind) == ("scored", "preference"):
-        pairs, remarks = make_pairs(table, max_pairs)
-        if not pairs:
-            raise InvalidInputError(
-                f"{table.dataset.name} gives no pair: that takes two different answers to the same prompt, with "
-                f"rewards at least {LEAST_GAP} apart. Collect several answers to each prompt."
-            )
-        return pairs, remarks
+        return require_pairs(table, table.sketches(), max_pairs)
     if table.kind in ("chat", "scored", "preference") and kind in ("chat", "prompts"):
         rows, remark = worth_imitating(table)
         contents = table.contents([row.position for row in rows])

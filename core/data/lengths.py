@@ -28,16 +28,22 @@ class RowLength(NamedTuple):
     is_text: bool = False
     doubled_bos: bool = False
     refusal: str | None = None
+    first_ends: tuple[int, ...] = ()
+    """Where each sequence's first reply ends. Left out: where the sequence does."""
 
     @property
     def longest(self) -> int:
         return max((length for length, _ in self.sequences), default=0)
 
-    def kept(self, max_length: int) -> list[int]:
-        """The lengths of the sequences that `fit` gives."""
+    def kept(self, max_length: int, *, truncation: bool = True) -> list[int]:
+        """Return the lengths of the sequences that `fit` gives; at most, for one that loses its later turns."""
         if self.is_text:
             return [min(max_length, self.longest - start) for start in _piece_starts(self.longest, max_length)]
-        return [min(length, max_length) for length, first_label in self.sequences if first_label < max_length]
+        if truncation:
+            return [min(length, max_length) for length, first_label in self.sequences if first_label < max_length]
+        lengths = [length for length, _ in self.sequences]
+        ends = self.first_ends or lengths
+        return [min(length, max_length) for length, end in zip(lengths, ends, strict=True) if end <= max_length]
 
     def is_cut(self, max_length: int) -> bool:
         return self.longest > max_length and not self.is_text
@@ -48,14 +54,30 @@ def _piece_starts(length: int, max_length: int) -> range:
     return range(0, length - 1, max_length - 1)
 
 
-def fit(examples: list[Example], max_length: int, is_text: bool) -> list[Example]:
-    """Raw text is divided, so none is lost. A conversation is cut, and dropped if that leaves nothing to learn."""
+def fit(examples: list[Example], max_length: int, is_text: bool, *, truncation: bool = True) -> list[Example]:
+    """Fit a row's sequences to a length, and drop those that are left with nothing to learn.
+
+    Raw text is divided, so none is lost. A conversation is cut; without `truncation`, only after a whole reply.
+    """
     if not is_text or not examples:
-        cut = (example.part(0, max_length) for example in examples)
+        cut = (example.part(0, max_length if truncation else _last_end(example, max_length)) for example in examples)
         return [example for example in cut if any(label != IGNORED for label in example.labels)]
     (whole,) = examples
     pieces = (whole.part(start, max_length) for start in _piece_starts(len(whole.input_ids), max_length))
     return [Example(piece.input_ids, [IGNORED, *piece.labels[1:]]) for piece in pieces]
+
+
+def _last_end(example: Example, max_length: int) -> int:
+    """Return where the last reply that is whole within `max_length` ends, or 0."""
+    labels = example.labels
+    if len(labels) <= max_length:
+        return len(labels)
+    return next((end for end in range(max_length, 0, -1) if labels[end] == IGNORED != labels[end - 1]), 0)
+
+
+def _first_end(example: Example, first_label: int) -> int:
+    rest = example.labels[first_label:]
+    return first_label + (rest.index(IGNORED) if IGNORED in rest else len(rest))
 
 
 def render(
@@ -74,7 +96,9 @@ def render(
             continue
         ids = examples[-1].input_ids
         doubled = bos_counts and (ids[:2] == [bos, bos] or (not opens_turns and not is_text and ids.count(bos) > 1))
-        yield RowLength(row.row, tuple(map(measure, examples)), is_text, doubled), examples
+        sizes = tuple(map(measure, examples))
+        ends = tuple(_first_end(example, first) for example, (_, first) in zip(examples, sizes, strict=True))
+        yield RowLength(row.row, sizes, is_text, doubled, first_ends=ends), examples
 
 
 def measure(example: Example) -> tuple[int, int]:

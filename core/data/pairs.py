@@ -17,9 +17,8 @@ def _reward(row: Sketch) -> float:
     return row.reward or 0.0
 
 
-def make_pairs(table: Table, most: int | None) -> tuple[list[Content], list[str]]:
+def make_pairs(table: Table, sketches: list[Sketch], most: int | None) -> tuple[list[Content], list[str]]:
     """Each prompt's top fifth against its bottom fifth, best with worst. Returns the pairs and remarks."""
-    sketches = table.sketches()
     answers = defaultdict(list)
     for row in sketches:
         if _reward(row) > FAILED:

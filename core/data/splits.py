@@ -1,13 +1,31 @@
 """Holding rows out for validation."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from .index import Sketch
 
 
+def stock_texts(prompts: Iterable[tuple[int, int]]) -> set[int]:
+    """Find the user texts that say nothing, such as 'Summarize this' after a system message with the real input.
+
+    Each prompt is given as the key of its user text, and the key of all of it.
+    """
+    counts = Counter(text for text, _ in set(prompts))
+    most = max(5, counts.total() / 10)
+    return {text for text, count in counts.items() if count > most}
+
+
+def without_overlap(validation: list[Sketch], training: list[Sketch]) -> list[Sketch]:
+    """Return the validation rows that no training row asks, whatever their system messages."""
+    stock = stock_texts((row.user_key, row.prompt_key) for rows in (training, validation) for row in rows)
+    prompts, texts = {row.prompt_key for row in training}, {row.user_key for row in training} - stock
+    return [row for row in validation if row.prompt_key not in prompts and row.user_key not in texts]
+
+
 def split(rows: list[Sketch], held_out: int, seed: int) -> tuple[list[Sketch], list[Sketch]]:
-    """Training and validation rows, shuffled. Rows that share a prompt or a group stay on one side."""
+    """Training and validation rows, shuffled. Rows that share a prompt, a user's text or a group stay on one side."""
     leaders: dict[int, int] = {}
 
     def leader(key: int) -> int:
@@ -18,10 +36,17 @@ def split(rows: list[Sketch], held_out: int, seed: int) -> tuple[list[Sketch], l
         leaders.update(dict.fromkeys(trail, key))
         return key
 
+    def join(one: int, other: int) -> None:
+        if (one := leader(one)) != (other := leader(other)):
+            leaders[one] = other
+
+    stock = stock_texts((row.user_key, row.prompt_key) for row in rows if row.user_key != row.prompt_key)
     for row in rows:
-        # Negated, to keep the two kinds of key apart.
-        if row.group_key is not None and (prompt := leader(row.prompt_key)) != (group := leader(~row.group_key)):
-            leaders[prompt] = group
+        if row.user_key != row.prompt_key and row.user_key not in stock:
+            join(row.prompt_key, row.user_key)
+        if row.group_key is not None:
+            # Negated, to keep the two kinds of key apart.
+            join(row.prompt_key, ~row.group_key)
     families = defaultdict(list)
     for row in rows:
         families[leader(row.prompt_key)].append(row)

@@ -70,7 +70,7 @@ class Cast:
                 store.archetypes.set_live(archetype.name, version.version, "deploy", "It was imported.")
         return store.archetypes.get(archetype.name)
 
-    def add_version(self, name: str, adapter: AdapterUpload, welcome: Callable[[Version], None]) -> Version:
+    def add_version(self, name: str, adapter: AdapterUpload, welcome: Callable[[Version], object]) -> Version:
         """`welcome` decides whether it goes live."""
         store = self._store
         with store.staging.take_transfer(adapter.weights) as weights, store.staging.folder() as staged:

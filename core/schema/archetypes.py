@@ -79,6 +79,7 @@ class Benchmark(Record):
     setup: str = Field(default="", description="A hash of the suite's options, plug-in, judge and rubric, if any.")
     results: str = Field(default="", description="Names the results of its items. Empty if they were not kept.")
     skipped: int = 0
+    cut_off: int = Field(default=0, description="Replies that reached the limit of tokens before they ended.")
     overlap: int = Field(default=0, description="Items that are in the training data of the version or its ancestors.")
     warnings: list[str] = []
     time: float
@@ -105,7 +106,9 @@ class Benchmark(Record):
 
 class BenchmarkRequest(Input):
     target: str
-    dataset: str | None = Field(default=None, description="Kept as the suite. Left out: the suite's own.")
+    dataset: str | None = Field(
+        default=None, description="Kept as the suite if that is named, or there is none yet. Left out: the suite's own."
+    )
     map: ColumnMap = {}
     metric: str | None = Field(default=None, description="exact, loss or a reward. Left out: exact, or the suite's.")
     suite: SuiteName | None = Field(default=None, description="Left out: held-out, else the archetype's first.")
@@ -119,7 +122,17 @@ class Provenance(Record):
     dataset_name: str
     rows: int
     steps: int
+    best_step: int | None = Field(default=None, description="The step whose weights it has.")
     recipe: dict[str, Any]
+
+
+class DefaultSampling(Record):
+    """What a version does where a request does not say."""
+
+    temperature: float | None = Field(
+        default=None, description="0 for a task with one right answer. None: the setting."
+    )
+    longest_reply: int = Field(default=0, description="The most tokens that it was taught to write.")
 
 
 class Version(Record):
@@ -137,6 +150,7 @@ class Version(Record):
     quantization: Quantization | None = None
     template: str | None = None
     system_prompt: str | None = None
+    sampling: DefaultSampling = Field(default_factory=lambda: DefaultSampling())
     run: int | None = None
     provenance: Provenance | None = None
     created_at: float
@@ -188,6 +202,9 @@ class DeployRequest(Input):
     percent: float = Field(default=10, ge=0, le=100, description="For gradual: the candidate's share of callers.")
     callers: list[Annotated[str, Field(min_length=1, max_length=500)]] = Field(
         default=[], max_length=1000, description="For test: those who get the candidate, by their `user` field."
+    )
+    complete_after_hours: float = Field(
+        default=24, ge=0, le=10**6, description="For gradual: when it may go to everyone by itself. 0 is never."
     )
     force: bool = False
     note: Note = ""

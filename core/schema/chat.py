@@ -18,7 +18,9 @@ class Message(Input):
 
 
 class Sampling(Input):
-    temperature: float | None = Field(default=None, ge=0, le=5, description="0 is greedy. Left out: the setting.")
+    temperature: float | None = Field(
+        default=None, ge=0, le=5, description="0 is greedy. Left out: the version's, else the setting."
+    )
     max_tokens: int | None = Field(default=None, ge=1, description="Left out: the setting.")
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, description="0 keeps every token.")

@@ -56,6 +56,7 @@ class Comparison(Record):
     worse: int
     unscored: int
     dropped: int = Field(description="Of the unscored items, those that only the candidate has no score for.")
+    seen: int = Field(default=0, description="Items that are not counted, as the candidate was trained on them.")
     attempt: int | None = Field(default=None, description="Which of automation's tries against this version it is.")
 
 

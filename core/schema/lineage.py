@@ -27,7 +27,10 @@ def made_by(version: Version | None) -> str:
     if not (made := version.provenance):
         return "Imported" if version.run is None else f"Run {version.run}"
     rows = f"{plural(made.rows, 'row')} of {made.dataset_name}"
-    return f"{str(made.recipe.get('method', 'sft')).upper()}, {plural(made.steps, 'step')} on {rows}"
+    steps = (
+        plural(made.steps, "step") if made.best_step in (None, made.steps) else f"step {made.best_step} of {made.steps}"
+    )
+    return f"{str(made.recipe.get('method', 'sft')).upper()}, {steps} on {rows}"
 
 
 class Branch(NamedTuple):

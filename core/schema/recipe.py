@@ -69,7 +69,16 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default=None, description="Slower, in less memory. Automatic: only as far as memory needs it."
     )
     fast_path: bool = Field(default=True, description="Off: TRL's own forward pass, which is several times slower.")
-    max_length: int = Field(default=1024, ge=2, description="Longer rows are cut to this many tokens.")
+    max_length: int | None = Field(
+        default=None, ge=2, description="The most tokens in a row. Automatic: what the context and the memory allow."
+    )
+    truncation: bool | None = Field(
+        default=None, description="Cut a reply at max_length, or else leave it out. Automatic: if you set max_length."
+    )
+    min_reward: float | None = Field(
+        default=None,
+        description="Of scored rows, SFT learns those that reach this. Automatic: the better half, by rank.",
+    )
     validation_split: float | None = Field(
         default=None, ge=0, lt=1, description="The share held out. Automatic: a tenth, at most 200 rows (GRPO: 32)."
     )
@@ -78,9 +87,15 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default="model", description="The model's chat template, or plain Input: and Output: lines."
     )
     eval_steps: Count | None = Field(
-        default=None, description="Steps between evaluations and samples. Automatic: four a run."
+        default=None, description="Steps between evaluations. Automatic: up to twenty a run, as their cost allows."
     )
-    num_samples: int = Field(default=2, ge=0, le=64, description="Prompts answered at each evaluation, to read.")
+    load_best_model_at_end: bool = Field(
+        default=True, description="The version is the best evaluated step. Off: always the last step."
+    )
+    sample_steps: Count | None = Field(
+        default=None, description="Steps between samples. Automatic: eval_steps if you set that, else four a run."
+    )
+    num_samples: int = Field(default=2, ge=0, le=64, description="Prompts answered as samples, to read.")
     save_steps: Count = Field(default=50, description="Steps between checkpoints.")
     save_total_limit: Count = Field(default=2, description="Checkpoints kept.")
     seed: int = Field(default=42, ge=0, lt=2**32, description="Seeds the split, the order, the adapter and rollouts.")
@@ -176,6 +191,10 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     def step_batch(self) -> int:
         """The rows, pairs or completions in a step."""
         return self.batch * self.gradient_accumulation_steps * self.team
+
+    def length_within(self, context: int) -> int:
+        """Return the most tokens in a row, on a model with this context."""
+        return min(self.max_length or context, context)
 
     @property
     def plays(self) -> bool:

@@ -70,7 +70,13 @@ class Settings(Input):
         default="auto", title="Precision", description="auto takes the device's fastest. Applies to later loads."
     )
     max_tokens: int = Field(default=512, ge=1, title="Reply length (tokens)", description="When a request gives none.")
-    temperature: float = Field(default=0.7, ge=0, le=5, title="Temperature", description="When a request gives none.")
+    temperature: float = Field(
+        default=0.7,
+        ge=0,
+        le=5,
+        title="Temperature",
+        description="When a request gives none, and its version is not greedy.",
+    )
     max_batch_size: int | None = Field(
         default=None,
         ge=1,

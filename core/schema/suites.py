@@ -12,7 +12,9 @@ from .judging import JUDGE
 from .names import clean_name
 
 HELD_OUT = "held-out"
-"""The suite that `benchmark --data` keeps."""
+"""The suite that `benchmark --data` makes for an archetype that has none."""
+ONE_OFF = "one-off"
+"""In place of a suite's name, for a score that is on no suite."""
 EXACT, LOSS, EPISODES = "exact", "loss", "episodes"
 SHARES = (EXACT, JUDGE, "last_number", "contains", "regex", "json_schema")
 """Metrics that are a share of the items, and so read as percentages."""
@@ -42,8 +44,15 @@ class SuiteKeys(Input):
     episodes: int = Field(default=50, ge=1, le=10**5, description="How many an environment plays.")
     seed: int = Field(default=7919, ge=0, lt=2**32, description="Draws the episodes. Keep it apart from training's.")
     max_turns: int = Field(default=16, ge=1, le=1000, description="An episode that has not ended by then is unscored.")
-    max_tokens: int = Field(default=256, ge=1, le=10**6, description="In a reply. exact allows what its answer needs.")
-    max_length: int = Field(default=2048, ge=2, description="Tokens in an episode, or in a row whose loss is taken.")
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=10**6,
+        description="In a reply. Automatic: twice the longest reference, and at least 256.",
+    )
+    max_length: int | None = Field(
+        default=None, ge=2, description="Tokens in an episode, or in a row whose loss is taken. Automatic: the context."
+    )
     reward_pattern: str | None = Field(default=None, description="For regex. Automatic: each row's response.")
     reward_schema: str | dict[str, Any] | None = Field(
         default=None, description="For json_schema. Automatic: each row's response, else any JSON."
@@ -103,6 +112,7 @@ class ItemResult(Record):
     reply: str = ""
     score: float | None = Field(default=None, description="None is unscored, never zero.")
     note: str = Field(default="", description="Why it is unscored, or what a judge said.")
+    cut_off: bool = Field(default=False, description="The reply reached its limit of tokens.")
     failed: bool = Field(default=False, description="A judge or an environment failed, so it is tried again.")
 
 

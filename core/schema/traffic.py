@@ -11,6 +11,8 @@ from .units import plural
 
 ROLLBACK_P = 0.025
 """For each of a gradual release's two tests, so that together they err at most 5% of the time."""
+ENOUGH_REQUESTS, QUIET_FACTOR = 100, 7
+"""A gradual release whose candidate has answered fewer waits so many times as long before it is completed."""
 Actor = Literal["user", "automation", "engine"]
 ReleaseAction = Literal["deploy", "rollback", "split", "withdraw", "end", "refuse", "pin", "unpin"]
 _DEEDS = {
@@ -49,9 +51,20 @@ class Split(Record):
     candidate: SplitSide
     errors_p: float = Field(default=1, description="The anytime-valid p-value for 'the candidate fails no more often'.")
     rewards_p: float = Field(default=1, description="The same for 'its rewards are no lower'.")
+    complete_after_hours: float | None = Field(default=None, description="None if only a deploy completes it.")
     started_at: float
     ended_at: float | None = None
     ending: str | None = Field(default=None, description="How it ended.")
+
+    @property
+    def outlook(self) -> str:
+        """Say when it is completed by itself, or nothing."""
+        if (hours := self.complete_after_hours) is None or self.ended_at:
+            return ""
+        return (
+            f"Unless it is shown to be worse, it goes live after {hours:g} hours and {ENOUGH_REQUESTS} requests, "
+            f"or after {hours * QUIET_FACTOR:g} hours."
+        )
 
     @property
     def audience(self) -> str:
@@ -71,7 +84,7 @@ class ReleaseEntry(Record):
     )
     version: str
     previous: str = Field(description="What was live just before.")
-    actor: Actor = Field(default="user", description="engine: for a first version, or by a sequential test.")
+    actor: Actor = Field(default="user", description="engine: for a first version, or a gradual release's end.")
     reason: str
     gate: Outcome | None = Field(default=None, description="None if the gate was not asked.")
     forced: bool = False

@@ -18,6 +18,7 @@ RunStatus = Literal[
 ]
 ACTIVE_STATUSES: tuple[RunStatus, ...] = ("queued", "preparing", "scoring", "training", "saving")
 RESUMABLE_STATUSES: tuple[RunStatus, ...] = ("paused", "interrupted")
+REGRESSED = "regressed"
 _NOT_FIGURES = {"step", "stage", "time", "rewards"}
 
 
@@ -85,6 +86,9 @@ class Metric(Record):
     learning_rate: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None = None
+    eval_score: float | None = Field(
+        default=None, description="SFT: the share of held-out labels or JSON fields right."
+    )
     tokens_per_second: float | None = None
     memory_bytes: int | None = Field(default=None, description="At its peak: torch's on a GPU, else the engine's.")
     margin: float | None = Field(default=None, description="DPO: chosen minus rejected, in implicit reward.")
@@ -193,11 +197,14 @@ class Run(Record):
     step: int = 0
     total_steps: int = 0
     loss: float | None = None
-    eval_loss: float | None = None
+    eval_loss: float | None = Field(default=None, description="The newest; once the run has ended, `best_step`'s.")
+    score: float | None = Field(default=None, description="Likewise `eval_score`, or for GRPO `eval_reward`.")
+    best_step: int | None = Field(default=None, description="The step whose weights the version has.")
     reward: float | None = None
     reward_averages: dict[str, float] = Field(default={}, description="Over the last tenth of the newest GRPO stage.")
     eta_seconds: float | None = None
     version: str | None = None
+    held: str | None = Field(default=None, description="Why a first version did not go live.")
     error: str | None = None
     recipe: Recipe = Field(description="With the automatic choices filled in, once they have been made.")
     stages: list[RunStage] = []
@@ -250,8 +257,24 @@ class Run(Record):
             dataset_name=self.dataset_name,
             rows=self.train_rows,
             steps=self.total_steps,
+            best_step=self.best_step,
             recipe=_without_queries(self.recipe.model_dump(exclude_defaults=True)) | {"method": self.recipe.method},
         )
+
+    @property
+    def which_step(self) -> str:
+        """Name the step that its version is of, to follow the version's name; or nothing, for the last step."""
+        is_early = self.best_step not in (None, self.total_steps)
+        return f" from its best step ({self.best_step} of {self.total_steps})" if is_early else ""
+
+    @property
+    def made(self) -> str:
+        return f"{self.archetype}@{self.version}{self.which_step}"
+
+    @property
+    def regression(self) -> str | None:
+        """Return the finding that training made the model worse on its held-out rows, if it did."""
+        return next((finding.message for finding in self.findings if finding.code == REGRESSED), None)
 
     @property
     def active(self) -> bool:

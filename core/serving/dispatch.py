@@ -71,9 +71,9 @@ class Dispatcher:
             begun = True
             question.on_start(heading)
 
-        watched = replace(question, on_start=start)
-
         def ask(entry: Entry, route: Route, last: bool) -> Reply:
+            sampling = route.sampling_for(question.sampling, self._store.settings.current)
+            watched = replace(question, on_start=start, sampling=sampling)
             if entry.backend == LOCAL:
                 return self._locally(route, watched, task)
             return Answering(self._store, self._registry, entry, target, task, last).reply(route, watched)

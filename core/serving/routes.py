@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..models.bases import BaseSpec
 from ..models.residents import Role
 from ..schema.archetypes import Archetype, Version
+from ..schema.chat import Sampling
 from ..schema.errors import NotFoundError
 from ..schema.names import BASE, Target
+from ..schema.settings import Settings
 from ..store.store import Store
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
+
+_USUAL_MAX_TOKENS = Settings.model_fields["max_tokens"].default
+_HEADROOM = 1.5
 
 
 class Snapshot(NamedTuple):
@@ -33,6 +38,19 @@ class Route:
     template: str | None = None
     fallback: str | None = None
     snapshot: Snapshot | None = None
+    temperature: float | None = None
+    """For a request that gives none. None leaves it to the setting."""
+    longest_reply: int = 0
+
+    def sampling_for(self, asked: Sampling, settings: Settings) -> Sampling:
+        """Fill in the version's defaults where a request is silent."""
+        changes: dict[str, float] = {}
+        if asked.temperature is None and self.temperature is not None:
+            changes["temperature"] = self.temperature
+        # A limit that the user has set stands.
+        if asked.max_tokens is None and settings.max_tokens == _USUAL_MAX_TOKENS < self.longest_reply * _HEADROOM:
+            changes["max_tokens"] = round(self.longest_reply * _HEADROOM)
+        return asked.model_copy(update=changes) if changes else asked
 
     def because(self, reason: str | None) -> "Route":
         """With one more reason why something other than the first choice answers."""
@@ -86,4 +104,7 @@ def _route(store: Store, archetype: Archetype, name: str) -> Route:
         BaseSpec(version.base, version.quantization or archetype.quantization, version.revision, context),
         archetype.system_prompt if version.system_prompt is None else version.system_prompt,
         version.template,
+        # What the gate has scored is what is served.
+        temperature=0 if store.suites.scores_greedily(archetype.name) else version.sampling.temperature,
+        longest_reply=version.sampling.longest_reply,
     )

@@ -2,7 +2,8 @@
 
 from ..schema.errors import NotFoundError, did_you_mean
 from ..schema.gate import GatePolicy
-from ..schema.suites import ItemResult, Suite
+from ..schema.judging import JUDGE
+from ..schema.suites import LOSS, ItemResult, Suite
 from .database import Database
 from .feed import Feed
 
@@ -15,6 +16,11 @@ class SuiteStore:
     def of(self, archetype: str) -> list[Suite]:
         """Oldest first."""
         return self._database.records(Suite, "SELECT body FROM suites WHERE archetype = ? ORDER BY id", archetype)
+
+    def scores_greedily(self, archetype: str) -> bool:
+        """Tell whether any of its suites scores greedy replies."""
+        sql = "SELECT 1 FROM suites WHERE archetype = ? AND json_extract(body, '$.metric') NOT IN (?, ?)"
+        return bool(self._database.rows(sql, archetype, LOSS, JUDGE))
 
     def get(self, archetype: str, name: str) -> Suite:
         known = {suite.name: suite for suite in self.of(archetype)}

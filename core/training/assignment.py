@@ -27,9 +27,9 @@ class Assignment:
     def of(cls, run: Run, prepared: Prepared, number: int) -> "Assignment":
         ready, origin = prepared.stages[number - 1], prepared.origin
         layout, is_continued = ready.layout, number > 1 or origin.adapter is not None
-        course = Course(
-            layout.recipe, layout.summary.steps, ready.training, ready.validation, ready.samples, is_continued
-        )
+        items = ready.training, ready.validation, ready.samples
+        scoring = layout.answers, ready.questions, ready.longest_answer
+        course = Course(layout.recipe, layout.summary.steps, *items, is_continued, *scoring)
         spec = origin.spec._replace(revision=run.revision)
         return cls(
             run,

@@ -1,5 +1,6 @@
 """A stage's checkpoints. Each is renamed into place when whole, and checked against its hashes before use."""
 
+import contextlib
 import json
 import shutil
 import zipfile
@@ -11,7 +12,7 @@ from typing import Protocol
 from safetensors import SafetensorError, safe_open
 
 from ..schema.home import insist
-from ..store.files import Staging, put_in_place, sha256_of
+from ..store.files import Staging, put_in_place, remove_tree, sha256_of
 
 PREFIX = "checkpoint-"
 MANIFEST = "sha256.json"
@@ -86,6 +87,16 @@ class Checkpoints:
             shutil.rmtree(going := self._folder / ".going", ignore_errors=True)
             insist(partial(old.rename, going))
             shutil.rmtree(going, ignore_errors=True)
+
+
+def remove_all(folder: Path) -> None:
+    """Delete what a run that has ended kept for resuming. Its workers' logs stay."""
+    for pattern in (f"{PREFIX}*", f"stage-*/{PREFIX}*", "stage-*/adapter"):
+        for path in list(folder.glob(pattern)):
+            remove_tree(path, ignore_errors=True)
+    for path in (*folder.glob("stage-*"), folder):
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 def step_of(checkpoint: Path) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..data.conversion import as_prompt
 from ..data.lengths import RowLength
@@ -26,13 +27,19 @@ def renderer_template(recipe: Recipe) -> str | None:
     return plain_template() if recipe.template == "plain" else None
 
 
+class Limit(NamedTuple):
+    tokens: int
+    truncation: bool
+    """Whether a reply that goes beyond is cut, or else left out."""
+
+
 @dataclass(frozen=True)
 class Tally:
     """Measured rows, which stand for `rows` rows in all."""
 
     lengths: Sequence[RowLength]
     rows: int
-    max_length: int
+    limit: Limit
     outliers: Sequence[RowLength] = ()
     """Measured too, but picked for their size, so they stand only for themselves."""
 
@@ -42,17 +49,24 @@ class Tally:
 
     @property
     def longest(self) -> int:
-        return min(self.max_length, max((row.longest for row in (*self.lengths, *self.outliers)), default=1))
+        return max((length for row in (*self.lengths, *self.outliers) for length in self.kept_of(row)), default=1)
+
+    def kept_of(self, row: RowLength) -> list[int]:
+        return row.kept(self.limit.tokens, truncation=self.limit.truncation)
 
     def usable_rows(self) -> int:
-        return round(self.scale * sum(bool(row.kept(self.max_length)) for row in self.lengths))
+        return round(self.scale * sum(bool(self.kept_of(row)) for row in self.lengths))
 
     def kept(self) -> list[int]:
-        return [length for row in self.lengths for length in row.kept(self.max_length)]
+        return [length for row in self.lengths for length in self.kept_of(row)]
+
+    @property
+    def loses_most(self) -> bool:
+        return self.usable_rows() < self.rows / 2
 
 
 def token_findings(tally: Tally, context: int, training: Tally) -> Iterator[Finding]:
-    limit, everything = tally.max_length, [*tally.lengths, *tally.outliers]
+    (limit, truncation), everything = tally.limit, [*tally.lengths, *tally.outliers]
 
     def count(rows: list[RowLength]) -> str:
         if tally.scale <= 1:
@@ -63,35 +77,43 @@ def token_findings(tally: Tally, context: int, training: Tally) -> Iterator[Find
     def room_for(rows: list[RowLength]) -> str:
         needed = max(row.longest for row in rows)
         if needed <= context:
-            return f"A max_length of {needed:,} would keep them whole."
-        return f"The model's context is {context:,} tokens: shorten them, or choose a model with a longer one."
+            return f"A max_length of {needed:,} would keep them whole{'' if truncation else ', given the memory'}."
+        or_cut = "" if truncation else " To have them cut, set max_length."
+        return f"The model's context is {context:,} tokens: shorten them, or choose a model with a longer one.{or_cut}"
 
     def finding(code: str, rows: list[RowLength], message: str, fix: str) -> Finding:
         return warning(code, f"{count(rows)} {message}", fix, [row.row for row in rows])
 
     if refused := [row for row in everything if row.refusal]:
         yield finding("template_refuses", refused, f"left out. {refused[0].refusal}", "Correct or exclude them.")
-    if lost := [row for row in everything if not row.refusal and not row.kept(limit)]:
-        yield finding("all_labels_cut", lost, f"left out, as the prompt alone fills {limit:,} tokens.", room_for(lost))
-    if cut := [row for row in everything if row.is_cut(limit) and row.kept(limit)]:
-        yield finding("cut", cut, f"cut at {limit:,} tokens, losing the end of a reply.", room_for(cut))
+    if lost := [row for row in everything if not row.refusal and not tally.kept_of(row)]:
+        cause = "the prompt alone fills" if truncation else "the first reply does not end within"
+        yield finding("all_labels_cut", lost, f"left out, as {cause} {limit:,} tokens.", room_for(lost))
+    if cut := [row for row in everything if row.is_cut(limit) and tally.kept_of(row)]:
+        loss = "the end of a reply" if truncation else "the replies that do not end before that"
+        yield finding("cut", cut, f"cut at {limit:,} tokens, losing {loss}.", room_for(cut))
     if doubled := [row for row in everything if row.doubled_bos]:
         message = "with the start-of-text token (BOS) twice, which chat never sends."
         yield finding("doubled_bos", doubled, message, "Remove it from the text; the template adds its own.")
     # A sample of the training rows says nothing of the others; all of them, or of both sides, does.
     judged = training.lengths if training.scale == 1 else everything
-    if judged and not any(row.kept(limit) for row in judged):
+    if judged and not any(map(tally.kept_of, judged)):
         fix = room_for(lost) if lost else str(judged[0].refusal)
         yield refusal("nothing_to_learn", "No row is left to learn from.", fix)
+    elif tally.loses_most and not (truncation and lost):
+        fix = room_for(lost) if len(lost) > len(refused) else f"{refused[0].refusal} Correct or exclude them."
+        yield refusal("most_rows_lost", "More than half of the rows would be left out.", fix)
 
 
 def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool) -> Iterator[Finding]:
     if not is_text and not renderer.has_own_template and recipe.template == "model":
         message = f"{base.key.model} has no chat template, so plain Input: and Output: lines are used, in chat too."
         yield warning("no_template", message, "An instruction-tuned release of the model would start further on.")
-    token = renderer.tokenizer.eos_token_id if is_text else renderer.end_of_turn
-    if token is None:
-        yield warning("end_of_turn", "The model has no token to end a reply with.", "Choose another base.")
+    # Raw text need not end, and rewards teach no token in particular.
+    if is_text or recipe.method == "grpo":
+        return
+    if (token := renderer.end_of_turn) is None:
+        yield refusal("end_of_turn", "The model has no token to end a reply with.", "Choose another base.")
         return
     with runtime.importing():
         from ..models.embeddings import is_untrained
@@ -100,7 +122,7 @@ def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool
         message = (
             f"The model never learned its end-of-turn token, {name}, and LoRA cannot teach it: replies will run on."
         )
-        yield warning("end_of_turn", message, "Use the instruction-tuned release, or set template to plain.")
+        yield refusal("end_of_turn", message, "Use the instruction-tuned release, or set template to plain.")
 
 
 def layer_findings(base: Base, recipe: Recipe) -> Iterator[Finding]:

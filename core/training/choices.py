@@ -12,12 +12,15 @@ from ..models.sizing import Shape
 from ..schema.errors import InvalidInputError
 from ..schema.models import Fit
 from ..schema.recipe import Recipe
+from ..schema.units import plural
 from .footprint import Footprint
 from .step_plan import StepPlan
 
 # GRPO's validation writes an answer to each.
 MOST_VALIDATION_ROWS = {"sft": 200, "dpo": 200, "grpo": 32}
-EVALUATIONS = 4
+FEWEST_EVALUATIONS, MOST_EVALUATIONS = 4, 20
+_TRAINED_PER_VALIDATED = 4
+"""Rows trained on between two evaluations, for each row that one reads."""
 _RATES = {"sft": (5e-4, 2e-4), "dpo": (1e-4, 2e-5), "grpo": (2e-4, 2e-5)}
 """Under and over a billion parameters."""
 _BETAS = {"dpo": 0.1, "grpo": 0.01}
@@ -41,6 +44,9 @@ class MicroBatchSize(NamedTuple):
             return footprint.planned_job(self.plan)
         return footprint.job(self.rows, checkpointing=bool(recipe.gradient_checkpointing), fast=recipe.fast_path)
 
+    def job_with_rollouts(self, footprint: Footprint) -> Working:
+        return footprint.with_rollouts(self.job(footprint), on_cuda_path=self.plan is not None)
+
 
 @dataclass
 class Choices:
@@ -49,10 +55,10 @@ class Choices:
     recipe: Recipe
     notes: list[str]
 
-    def decide(self, key: str, value: object, reason: str) -> None:
+    def decide(self, key: str, value: object, reason: str = "") -> None:
         if getattr(self.recipe, key) is None:
             self.recipe = self.recipe.model_copy(update={key: value})
-            self.notes.append(reason)
+            self.notes += filter(None, [reason])
 
     def hold_out(self, rows: int) -> int:
         """Returns how many."""
@@ -61,8 +67,8 @@ class Choices:
         share = self.recipe.validation_split or 0
         return min(max(1, round(share * rows)), rows - 1) if share else 0
 
-    def schedule(self, shape: Shape, examples: int) -> int:
-        """Returns the number of steps."""
+    def schedule(self, shape: Shape, examples: int, validated: int) -> int:
+        """Settle the rate, the batch and the evaluations. Returns the number of steps."""
         method, large = self.recipe.method, shape.parameters >= 1e9
         rate, model = _RATES[method][large], f"a model {'over' if large else 'under'} a billion parameters"
         self.decide("learning_rate", rate, f"The learning rate is {rate:g}, for {method.upper()} on {model}.")
@@ -72,8 +78,12 @@ class Choices:
         self.decide("per_device_train_batch_size", self.recipe.batch, f"A micro-batch is {self.recipe.batch} {unit}.")
         recipe = self.recipe
         steps = recipe.max_steps or math.ceil(recipe.num_train_epochs * math.ceil(examples / rows_in_a_step(recipe)))
-        every = max(10, math.ceil(steps / EVALUATIONS))
-        self.decide("eval_steps", every, f"Validation runs every {every} steps, and at the end.")
+        quarter = math.ceil(steps / FEWEST_EVALUATIONS)
+        self.decide("sample_steps", recipe.eval_steps or max(10, quarter))
+        affordable = math.ceil(_TRAINED_PER_VALIDATED * validated / recipe.step_batch)
+        every = max(math.ceil(steps / MOST_EVALUATIONS), min(affordable, max(5, quarter)))
+        reason = f"Validation runs every {plural(every, 'step')}, and at the end."
+        self.decide("eval_steps", every, reason if validated else "")
         return steps
 
     def memory(self, footprint: Footprint, examples: int, fit: Callable[[Working], Fit]) -> MicroBatchSize:

@@ -8,6 +8,7 @@ from typing import Any
 from ..rollouts.experience import Prompt
 from ..rollouts.selector import in_epochs
 from ..schema.recipe import Recipe
+from .answers import AnswerKind
 from .choices import rows_in_a_step
 
 
@@ -22,6 +23,11 @@ class Course:
     samples: Sequence[Prompt]
     is_continued: bool
     """The reference is then the adapter as it is at the start, and otherwise the bare base."""
+    answers: AnswerKind = "open"
+    questions: Sequence[Prompt] = ()
+    """The held-out prompts, where their replies can be scored against their references."""
+    longest_answer: int = 0
+    """Of those references, in tokens."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """How many episodes a run will play, and what they will ask of other models."""
 
-import math
 from collections.abc import Sequence
 
 from ..rollouts import budget, judge
@@ -18,7 +17,7 @@ def _counts(layout: Layout) -> tuple[int, int]:
     """Groups for training, and single episodes for validation."""
     recipe, summary = layout.recipe, layout.summary
     groups = items_in(summary.steps, max(1, summary.train_rows), rows_in_a_step(recipe))
-    return groups, summary.validation_rows * math.ceil(summary.steps / (recipe.eval_steps or summary.steps))
+    return groups, summary.validation_rows * layout.evaluations
 
 
 def _demands(store: Store, archetype: str, layout: Layout) -> list[Demand]:

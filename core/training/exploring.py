@@ -28,6 +28,7 @@ from .company import Company
 from .control import HaltedError
 from .course import Course
 from .crew import Crew
+from .evaluation import Evaluation
 from .findings import warning
 from .progress import Recorder
 from .speaker import Speaker
@@ -60,7 +61,7 @@ class Exploring:
         self._task, self._buffer_folder = company.task, company.buffer_folder
         recipe, voice, table = course.recipe, speaker.voice, None
         if company.environment:
-            limit = min(recipe.max_length, voice.context)
+            limit = recipe.length_within(voice.context)
             table = Table(company.environment, company.consultant, voice.renderer, recipe.max_turns, limit)
         self.extras: dict[str, Any] = {}
         self.is_outside = voice.is_outside
@@ -127,7 +128,7 @@ class Exploring:
         behind = max(states, key=lambda state: state.policy_lag)
         return _joined([batch.groups for batch in batches]), behind.model_dump(include={"policy_lag", "buffer_depth"})
 
-    def validate(self, prompts: Sequence[Prompt], step: int) -> dict[str, float]:
+    def validate(self, prompts: Sequence[Prompt], step: int) -> Evaluation:
         """Records the plays, and returns their figures."""
 
         def own() -> Groups:
@@ -143,7 +144,7 @@ class Exploring:
         self._recorder.rollouts(rollouts)
         self._recorder.count_validation(len(rollouts), sum(bool(rollout.error) for rollout in rollouts))
         totals = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-        return {"eval_reward": fmean(totals)} if totals else {}
+        return Evaluation({"eval_reward": fmean(totals)} if totals else {}, [rollout.reward for rollout in rollouts])
 
 
 def _joined(parts: Sequence[Groups]) -> Groups:

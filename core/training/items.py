@@ -1,6 +1,6 @@
 """Rows as the tokens that each method learns from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..data.conversion import as_prompt
@@ -56,18 +56,24 @@ def _track(example: Example) -> Track:
     return Track(prompt=example.input_ids[:first], ids=example.input_ids[first:], own=own)
 
 
+def _ends_plainly(content: Content) -> bool:
+    last = conversation_of(content)[-1]
+    return "tool_calls" not in last and "reasoning_content" not in last
+
+
 @dataclass(frozen=True)
 class Reader:
     renderer: Renderer
     system_prompt: str
     limit: int
+    truncation: bool
     task: Task
 
     def items(self, method: Method, side: Side) -> Iterator[tuple[RowLength, list[Item]]]:
         """For each row, its measure and what is left of it within the limit."""
         if method == "sft":
             for length, whole in render(side.table, side.rows, self.renderer, self.system_prompt, self.task):
-                yield length, list(fit(whole, self.limit, length.is_text))
+                yield length, list(fit(whole, self.limit, length.is_text, truncation=self.truncation))
             return
         for row, content in zip(side.rows, side.contents(), strict=True):
             self.task.check()
@@ -76,6 +82,12 @@ class Reader:
                 yield read(row.row, content)
             except InvalidInputError as error:
                 yield RowLength(row.row, refusal=str(error)), []
+
+    def _fit(self, examples: list[Example]) -> list[Example]:
+        """Fit sequences that were scored as wholes, and so cannot do without their later turns."""
+        if self.truncation:
+            return fit(examples, self.limit, is_text=False)
+        return examples if all(len(example.input_ids) <= self.limit for example in examples) else []
 
     def _pair(self, row: int, content: Content) -> tuple[RowLength, list[Item]]:
         # Where a template rewrites earlier turns, the first sequence is the one in which the two sides part.
@@ -86,14 +98,14 @@ class Reader:
         sizes = measure(chosen), measure(rejected)
         if any(first_label == length for length, first_label in sizes):
             raise InvalidInputError("One side of the pair has no reply.")
-        kept = fit([chosen, rejected], self.limit, is_text=False)
+        kept = self._fit([chosen, rejected])
         length = RowLength(row, ((max(size[0] for size in sizes), max(size[1] for size in sizes)),))
         return length, [Pair(*kept)] if len(kept) == 2 else []
 
     def _group(self, row: int, content: Content) -> tuple[RowLength, list[Item]]:
         rendered = [(member, self.renderer.row(member, self.system_prompt)) for member in content["members"]]
         sizes = [measure(example) for _, examples in rendered for example in examples]
-        kept = [(member, cut) for member, whole in rendered if (cut := fit(whole, self.limit, is_text=False))]
+        kept = [(member, cut) for member, whole in rendered if (cut := self._fit(whole))]
         members = []
         for (member, examples), advantage in zip(kept, advantages([m["reward"] for m, _ in kept]), strict=True):
             tracks, turns = list(map(_track, examples)), member["messages"]
@@ -111,7 +123,8 @@ class Reader:
             )
             members.append(Experience(rollout=rollout, tracks=tracks))
         # The group stands so long as two of its members do.
-        length = RowLength(row, ((max(size[0] for size in sizes), sorted(size[1] for size in sizes)[1]),))
+        lengths, firsts = (sorted(size[part] for size in sizes) for part in (0, 1))
+        length = RowLength(row, ((lengths[-1], firsts[1]),), first_ends=(lengths[1],))
         return length, [StoredGroup(members)] if len(members) > 1 else []
 
     def _prompt(self, row: int, content: Content) -> tuple[RowLength, list[Item]]:
@@ -127,10 +140,14 @@ class Reader:
         ids = self.renderer.prompt(messages, offered if isinstance(offered, list) else None)
         return replace(bare, ids=ids, messages=messages)
 
-    def samples(self, side: Side, count: int) -> list[Prompt]:
+    def questions(self, side: Side) -> list[Prompt]:
+        """Return the prompts whose last reply is plain text, which an answer can be compared with."""
+        return [prompt for prompt in self.samples(side, len(side.rows), _ends_plainly) if prompt.reference]
+
+    def samples(self, side: Side, count: int, suits: Callable[[Content], bool] = bool) -> list[Prompt]:
         """Prompts to answer as the run goes."""
         found = []
-        for content in side.some(count).contents():
+        for content in filter(suits, side.some(count).contents()):
             if not is_text(content) and ("prompt" in content or trained_turns(conversation_of(content))):
                 try:
                     found.append(self.prompt(content))

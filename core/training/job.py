@@ -4,18 +4,23 @@ import contextlib
 import importlib.metadata
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..models.bases import is_folder
 from ..rollouts.environments.plugged import PluggedEnvironment
+from ..schema.archetypes import DefaultSampling, Version
 from ..schema.events import Progress
+from ..schema.names import BASE
 from ..schema.task import News, Task
-from ..schema.training import Run, RunStatus
+from ..schema.training import REGRESSED, Run, RunStatus
 from ..schema.units import plural
+from ..serving.routes import find_version
 from ..store.versions import CONFIG
-from .checkpoints import is_whole, seal
+from .checkpoints import is_whole, remove_all, seal
 from .control import Control
+from .default_sampling import default_sampling
 from .demands import budget_of
 from .findings import warnings_in
 from .guests import local_routes
@@ -38,6 +43,7 @@ _KEPT = {
     "temperature",
     "unread_field",
     "lost_worker",
+    REGRESSED,
 }
 """Findings from queueing or watching a run, which checking it again would not make."""
 _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
@@ -64,8 +70,8 @@ class Job:
 
     def halt(self, status: RunStatus) -> None:
         self.control.halt_as = status
-        # Before the first step there is nothing to save.
-        if self._runs.get(self.run.run).status == "preparing":
+        # Before the first step, and after the version is made, there is nothing to save.
+        if self._runs.get(self.run.run).status in ("preparing", "scoring"):
             self.control.task.stop.set()
 
     def cancel(self) -> None:
@@ -75,6 +81,10 @@ class Job:
     def work(self) -> None:
         """Returns with the run completed, or with a checkpoint if it was halted; its memory is free either way."""
         shop, task = self._shop, self.control.task
+        if self.run.version:
+            # It was stopped while its version was being benchmarked.
+            self._benchmark_first_version()
+            return
         prepared = prepare(shop, self.run, task)
         self._record(prepared)
         try:
@@ -86,6 +96,8 @@ class Job:
                 if finished:
                     task.check()
                     self._publish(prepared, adapter)
+            if finished and self.run.status != "completed":
+                self._benchmark_first_version()
         finally:
             shop.router.in_training.pop(self.run.archetype, None)
 
@@ -142,8 +154,9 @@ class Job:
         return train(len(prepared.stages), start, root, adapter)
 
     def _publish(self, prepared: Prepared, adapter: Path) -> None:
-        store, run = self._shop.store, self.run
+        store, run = self._shop.store, self._runs.get(self.run.run)
         _name_base(adapter, run.base, None if is_folder(run.base) else run.revision)
+        parent = find_version(store.archetypes.get(run.archetype), run.recipe.start_from or BASE)
         with self._shop.residency.following(run.archetype), store.database.transaction():
             version = store.versions.add(
                 run.archetype,
@@ -154,20 +167,36 @@ class Job:
                 quantization=run.quantization,
                 template=prepared.renderer.template,
                 system_prompt=prepared.chat_prompt,
+                sampling=default_sampling(prepared.stages, parent.sampling if parent else DefaultSampling()),
                 run=run.run,
                 provenance=run.provenance,
             )
-            store.feed.note("run", f"Run {run.run} made {run.archetype}@{version.version}.")
-            self._shop.on_version(version)
-            live = store.archetypes.get(run.archetype).live_version == version.version
-            state = "It is live, and not benchmarked." if live else "It waits for a deploy."
-            self._log(f"Made {run.archetype}@{version.version}. {state}")
-            # Before anyone hears of the end.
-            self._shop.router.in_training.pop(run.archetype, None)
-            made = self._runs.update(
-                run.run, status="completed", version=version.version, eta_seconds=None, finished_at=time.time()
-            )
+            made = self._runs.update(run.run, status="scoring", version=version.version, eta_seconds=None)
+            store.feed.note("run", f"Run {run.run} made {made.made}.")
+            if not self._shop.releases.needs_benchmark(version):
+                made = self._complete(version, None)
         self.run = made
+
+    def _benchmark_first_version(self) -> None:
+        store, releases, name = self._shop.store, self._shop.releases, self.run.archetype
+        self._update(status="scoring")
+        version = find_version(store.archetypes.get(name), self.run.version or BASE)
+        assert version, "the run has made one"
+        objection = releases.why_below_base(version, self.control.task) if releases.needs_benchmark(version) else None
+        with self._shop.residency.following(name), store.database.transaction():
+            made = self._complete(version, objection)
+        self.run = made
+
+    def _complete(self, version: Version, objection: str | None) -> Run:
+        """End the run, with its version live, held or waiting. Call inside a transaction."""
+        held, run = self._shop.releases.welcome(version, objection), self._runs.get(self.run.run)
+        live = self._shop.store.archetypes.get(run.archetype).live_version == version.version
+        state = f"It is held. {held}" if held else "It is live." if live else "It waits for a deploy."
+        self._log(f"Made {run.made}. {state}")
+        # Before anyone hears of the end.
+        self._shop.router.in_training.pop(run.archetype, None)
+        self._shop.store.database.after_commit(partial(remove_all, self._runs.folder(run.run)))
+        return self._runs.update(run.run, status="completed", held=held, finished_at=time.time())
 
 
 def _name_base(adapter: Path, base: str, revision: str | None) -> None:

@@ -1,5 +1,6 @@
 """One stage of a run, as it has been worked out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ..rollouts.environments.protocol import Environment
 from ..rollouts.rewards import Rewards
 from ..schema.recipe import Recipe
 from ..schema.training import Finding, RunStage
+from .answers import AnswerKind
 from .checks import Tally
 from .choices import MicroBatchSize
 from .footprint import Footprint
@@ -33,6 +35,16 @@ class Layout:
     environment: Environment | None = None
     episode_demands: Sequence[Sequence[Demand]] = ()
     """For each of a few tasks, what one episode asks of other models."""
+    answers: AnswerKind = "open"
+
+    @property
+    def evaluations(self) -> int:
+        """Count them, with that of the starting weights."""
+        return 1 + math.ceil(self.summary.steps / (self.recipe.eval_steps or self.summary.steps))
+
+    @property
+    def has_replies(self) -> bool:
+        return self.chosen is not None and self.chosen.training.table.kind != "text"
 
     @property
     def working(self) -> Working:
@@ -40,4 +52,4 @@ class Layout:
 
     @property
     def working_with_rollouts(self) -> Working:
-        return self.footprint.with_rollouts(self.working, on_cuda_path=self.micro_batch.plan is not None)
+        return self.micro_batch.job_with_rollouts(self.footprint)

@@ -1,6 +1,5 @@
 """The check before a run: what it will do, what it needs, and what is wrong. Loads no weights."""
 
-import math
 from functools import partial
 
 from ..data.lengths import RowLength
@@ -9,7 +8,7 @@ from ..schema.recipe import Method
 from ..schema.task import Task
 from ..schema.training import TrainingPlan, TrainRequest
 from ..schema.units import plural
-from .checks import Tally
+from .checks import Limit, Tally
 from .choices import rows_in_a_step
 from .demands import budget_of
 from .findings import warnings_in
@@ -71,19 +70,18 @@ def plan_run(shop: Workshop, request: TrainRequest, origin: Origin, task: Task) 
 def _tokens(layout: Layout) -> float:
     """As a run counts them: in every row, shared or not."""
     recipe, steps = layout.recipe, layout.summary.steps
-    kept, rows = layout.training.kept() or [layout.training.max_length], rows_in_a_step(recipe)
+    kept, rows = layout.training.kept() or [layout.training.limit.tokens], rows_in_a_step(recipe)
     row = sum(kept) / len(kept)
     if recipe.method == "grpo":
         return steps * rows * recipe.num_generations * (row + layout.footprint.completion / 2)
-    evaluations = math.ceil(steps / (recipe.eval_steps or steps))
     # An evaluation has no backward pass.
-    validated = evaluations * sum(layout.validation.kept()) * layout.validation.scale / 2
+    validated = layout.evaluations * sum(layout.validation.kept()) * layout.validation.scale / 2
     trained = steps * min(rows, max(1, len(kept) * layout.training.scale)) * row
     return (trained + validated) * (2 if recipe.method == "dpo" else 1)
 
 
 def _measure(
-    shop: Workshop, system_prompt: str, method: Method, reader: Reader | None, limit: int, chosen: Selection
+    shop: Workshop, system_prompt: str, method: Method, reader: Reader | None, limit: Limit, chosen: Selection
 ) -> tuple[Tally, ...]:
     def tally(side: Side) -> Tally:
         table, rows = side.table, side.rows

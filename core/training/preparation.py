@@ -1,5 +1,6 @@
 """The check before a run again, now on every row, keeping their tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..data.index import conversation_of
@@ -11,14 +12,17 @@ from ..rollouts.experience import Prompt
 from ..schema.errors import InvalidInputError
 from ..schema.recipe import Method
 from ..schema.task import Task
-from ..schema.training import Finding, Run
-from .checks import Tally
+from ..schema.training import Finding, Run, RunStage
+from .checks import Limit, Tally
 from .items import Item, Reader
 from .layout import Layout
 from .origin import Origin, find_origin
 from .selection import Selection, Side
 from .surveyor import Surveyor
 from .workshop import Workshop
+
+_LONGEST_SCORED = 256
+"""Longer answers would take too long to write at every evaluation."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class ReadyStage:
     training: list[Item]
     validation: list[Item]
     samples: list[Prompt]
+    questions: Sequence[Prompt] = ()
+    """The held-out prompts whose replies are scored."""
+    longest_answer: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,19 +50,19 @@ class Prepared:
 @dataclass
 class _Tokenizer:
     library: Library
-    sides: list[list[list[Item]]] = field(default_factory=list)
-    """For each stage, its training and its validation items."""
+    sides: dict[int, list[list[Item]]] = field(default_factory=dict)
+    """The training and the validation items, by the id of each stage's selection, which may be measured twice."""
 
-    def __call__(self, method: Method, reader: Reader | None, limit: int, chosen: Selection) -> tuple[Tally, ...]:
+    def __call__(self, method: Method, reader: Reader | None, limit: Limit, chosen: Selection) -> tuple[Tally, ...]:
         assert reader, "a job has its base"
-        self.sides.append([])
+        self.sides[id(chosen)] = sides = []
         tallies = []
         for side in (chosen.training, chosen.validation):
             rows = list(reader.items(method, side))
             items = [found for _, found in rows]
             if method == "grpo" and side.table.kind == "chat":
                 items = self._with_columns(side, items, reader.task)
-            self.sides[-1].append([item for found in items for item in found])
+            sides.append([item for found in items for item in found])
             tallies.append(Tally([length for length, _ in rows], len(rows), limit))
         lengths = [length for tally in tallies for length in tally.lengths]
         return *tallies, Tally(lengths, len(lengths), limit)
@@ -88,21 +95,40 @@ def prepare(shop: Workshop, run: Run, task: Task) -> Prepared:
     for finding in findings:
         if finding.severity == "error":
             raise InvalidInputError(str(finding))
-    sides, chat_prompt = iter(tokenizer.sides), run.system_prompt
+    if run.step and run.stages:
+        layouts = list(map(_as_begun, layouts, run.stages))
+    chat_prompt = run.system_prompt
     for layout in layouts:
         if layout.chosen is None:
             stages.append(ReadyStage(layout, [], [], []))
             continue
-        training, validation = next(sides)
-        reader, chosen = surveyor.reader(layout.recipe), layout.chosen
+        training, validation = tokenizer.sides[id(layout.chosen)]
+        reader, chosen = surveyor.reader(layout.training.limit), layout.chosen
         assert reader, "a job has its base"
         # GRPO has its rollouts to read.
         count = 0 if layout.recipe.method == "grpo" else layout.recipe.num_samples
         samples = reader.samples(chosen.validation if chosen.validation.rows else chosen.training, count)
-        stages.append(ReadyStage(layout, training, validation, samples))
+        stages.append(ReadyStage(layout, training, validation, samples, *_questions(layout, chosen, reader)))
     if last := layouts[-1].chosen:
         chat_prompt = _chat_prompt(last.training, run.system_prompt)
     return Prepared(base, origin, surveyor, shop.bases.renderer(base, origin.template), stages, findings, chat_prompt)
+
+
+def _as_begun(layout: Layout, begun: RunStage) -> Layout:
+    """Keep the steps that a resumed stage began with, even if a later release chooses its rows otherwise."""
+    steps = begun.model_dump(include={"first_step", "steps"})
+    return replace(layout, summary=layout.summary.model_copy(update=steps))
+
+
+def _questions(layout: Layout, chosen: Selection, reader: Reader) -> tuple[list[Prompt], int]:
+    """Return the held-out prompts that have a score, and their longest reference in tokens."""
+    if layout.recipe.method != "sft" or layout.answers not in ("label", "json"):
+        return [], 0
+    sized = [(one, len(reader.renderer.encode(one.reference or ""))) for one in reader.questions(chosen.validation)]
+    short = [(prompt, tokens) for prompt, tokens in sized if tokens <= _LONGEST_SCORED]
+    if len(short) <= len(sized) / 2:
+        return [], 0
+    return [prompt for prompt, _ in short], max(tokens for _, tokens in short)
 
 
 def _chat_prompt(side: Side, default: str) -> str:

@@ -9,13 +9,15 @@ from typing import Any
 
 from ..rollouts.experience import why_unscored
 from ..schema.errors import GreenroomError
-from ..schema.training import Finding, Metric, Rollout, Run
+from ..schema.training import REGRESSED, Finding, Metric, Rollout, Run
 from ..store.runs import RunStore
+from .best_step import Choice
+from .evaluation import Evaluation
 from .findings import warning, warnings_in
 from .watch import Watch
 
 _MOST_AVERAGED = 100
-_VALIDATED = {"eval_loss": "loss", "eval_accuracy": "accuracy", "eval_reward": "reward"}
+_VALIDATED = ("eval_loss", "eval_reward")
 
 
 class Recorder:
@@ -28,6 +30,9 @@ class Recorder:
         self._before = summary.first_step - 1
         self._method, self._watch = summary.method, Watch(summary.method)
         self._episodes = self._failed = 0
+        self._before_any_step = 0, 0
+        self._is_continued = stage > 1 or run.recipe.start_from is not None
+        self._last_step = summary.steps
         self._durations: deque[float] = deque(maxlen=20)
         self._recent: deque[Metric] = deque(maxlen=min(_MOST_AVERAGED, math.ceil(summary.steps / 10)))
 
@@ -65,6 +70,7 @@ class Recorder:
         self._runs.rewind(self._run, self.in_run(step))
         self._watch, self._episodes, self._failed = Watch(self._method), 0, 0
         self._recent.clear()
+        self._before_any_step = 0, 0
         for metric in self._runs.detail(self._run).metrics if self.in_run(step) else ():
             self._episodes += metric.episodes or 0
             self._failed += metric.failed_episodes or 0
@@ -80,6 +86,8 @@ class Recorder:
     def step(self, step: int, figures: dict[str, Any], seconds: float) -> None:
         self._durations.append(seconds)
         metric = Metric(step=self.in_run(step), stage=self._stage, time=time.time(), **figures)
+        if step == 1 and any(self._before_any_step):
+            _add_episodes(metric, *self._before_any_step)
         self._recent.append(metric)
         changes: dict[str, Any] = {"eta_seconds": fmean(self._durations) * (self._total_steps - metric.step)}
         changes |= self._count(metric.episodes or 0, metric.failed_episodes or 0)
@@ -93,25 +101,25 @@ class Recorder:
         return {"episodes": self._episodes, "failed_episodes": self._failed}
 
     def count_validation(self, episodes: int, failed: int) -> None:
-        """They go with the newest step."""
-        metric = self._recent[-1]
-        metric.episodes, metric.failed_episodes = (
-            (metric.episodes or 0) + episodes,
-            (metric.failed_episodes or 0) + failed,
-        )
+        """Add a validation's episodes to the newest step's; those of the starting weights, to the first step's."""
+        if not self._recent:
+            self._before_any_step = episodes, failed
+            return
+        _add_episodes(metric := self._recent[-1], episodes, failed)
         self._runs.add_metric(self._run, metric, **self._count(episodes, failed))
 
     def _averages(self) -> dict[str, float]:
         names = dict.fromkeys(name for metric in self._recent for name in metric.rewards)
         return {name: fmean(m.rewards[name].mean for m in self._recent if name in m.rewards) for name in names}
 
-    def validated(self, step: int, figures: dict[str, float]) -> None:
-        if not figures or not self._recent:
+    def validated(self, step: int, evaluation: Evaluation) -> None:
+        if not evaluation.figures:
             return
-        shown = ", ".join(f"{word} {figures[name]:.4f}" for name, word in _VALIDATED.items() if name in figures)
-        self.log(f"Step {self.in_run(step)}: validation {shown}.")
-        metric = self._recent[-1] = self._recent[-1].model_copy(update=figures)
-        self._runs.add_metric(self._run, metric, eval_loss=metric.eval_loss)
+        self.log(f"{f'Step {self.in_run(step)}' if step else 'Before training'}: validation {evaluation.describe()}.")
+        if not step or not self._recent:
+            return
+        metric = self._recent[-1] = self._recent[-1].model_copy(update=evaluation.figures)
+        self._runs.add_metric(self._run, metric, eval_loss=evaluation.loss, score=evaluation.score)
         self._watch_validation(metric)
 
     def _watch_validation(self, metric: Metric) -> None:
@@ -128,10 +136,27 @@ class Recorder:
             )
             self.warn([warning("failed_episodes", message, "")])
 
-    def finish(self) -> None:
+    def finish(self, choice: Choice) -> None:
+        kept, step = choice.evaluation, self.in_run(choice.step)
+        self.update(best_step=step, eval_loss=kept.loss, score=kept.score)
+        if choice.step < self._last_step:
+            self.log(f"Step {step} validated best ({kept.describe()}), so its weights are kept, and not the last ones.")
+        if choice.start and choice.is_worse_than_start:
+            start = "the weights that it started from" if self._is_continued else "the base"
+            message = (
+                f"On its held-out rows it is worse than {start}: {kept.describe()}, against {choice.start.describe()}."
+            )
+            self.restate(warning(REGRESSED, message, "Check the data, or train with a lower learning rate."))
+        elif not kept.figures and self._watch.has_diverged:
+            message = "Its training loss ended far above where it began, and no rows were held out to check it on."
+            self.restate(warning(REGRESSED, message, "Train again with a lower learning rate."))
         if averages := self._averages():
             shown = ", ".join(f"{name} {value:.3f}" for name, value in averages.items())
             self.log(f"Average rewards from step {self._recent[0].step} on: {shown}.")
+
+
+def _add_episodes(metric: Metric, episodes: int, failed: int) -> None:
+    metric.episodes, metric.failed_episodes = (metric.episodes or 0) + episodes, (metric.failed_episodes or 0) + failed
 
 
 def require_finite(what: str, value: float, step: int) -> None:

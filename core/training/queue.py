@@ -13,6 +13,7 @@ from ..schema.events import Event, RunEvent
 from ..schema.task import Task
 from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
 from ..schema.units import format_duration
+from .checkpoints import remove_all
 from .control import HaltedError
 from .job import Job
 from .launchers.needs import with_workers
@@ -205,6 +206,8 @@ class JobQueue:
             sentence = f"Run {number} failed: {error}" if error else f"Run {number} was {status}.{hint}"
             self._runs.log(number, sentence)
             self._store.feed.note("run", sentence)
+            if status == "cancelled":
+                self._store.database.after_commit(partial(remove_all, self._runs.folder(number)))
             return self._runs.update(number, **self._ending(number, status, error))
 
     def _ending(self, number: int, status: RunStatus, error: str | None) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..data.conversion import convert, worth_imitating
+from ..data.conversion import least_good_reward, require_pairs, worth_imitating
 from ..data.index import Sketch, usable_entry
 from ..data.library import Library
-from ..data.pairs import FEW_PAIRS
-from ..data.splits import split
+from ..data.pairs import FEW_PAIRS, make_pairs
+from ..data.splits import split, without_overlap
 from ..data.table import EXCLUDED, Table
 from ..schema.data import Content, DataReport
 from ..schema.errors import ConflictError, InvalidInputError
@@ -56,8 +56,13 @@ def select(
     library: Library, dataset: str, columns: Mapping[str, str], held_out: str | None, choices: Choices, task: Task
 ) -> Selection:
     table = library.open(dataset, columns, task)
+    imitates = choices.recipe.method == "sft" or choices.recipe.plays
+    if table.kind == "scored" and imitates and choices.recipe.min_reward is None:
+        choices.decide("min_reward", least_good_reward(table))
     report, (whole, remarks) = table.report(), _usable(table, choices.recipe)
-    rows = whole.rows
+    rows, own_split = [row for row in whole.rows if not row.held_out], [row for row in whole.rows if row.held_out]
+    if not rows:
+        raise InvalidInputError(f"Only the validation or test split of {table.dataset.name} has rows to learn from.")
     findings = [*_reading(report, table), *(_classes(rows) if choices.recipe.method == "sft" else ()), *remarks]
     if identical := [row.row for row in rows if row.identical]:
         message = f"Chosen and rejected are identical in {plural(len(identical), 'pair')}, so they show no preference."
@@ -71,11 +76,14 @@ def select(
         choices.decide("validation_split", 0, "Stored groups are not validated, since nothing can score a new reply.")
         if held_out or choices.recipe.validation_split:
             raise InvalidInputError("Stored groups cannot be validated without a reward. Leave the validation out.")
-    if held_out is None:
+    if held_out:
+        training, validation = rows, _separate(library, held_out, whole.with_rows(rows), choices.recipe, findings, task)
+    elif own_split and choices.recipe.validation_split is None:
+        choices.notes.append("The data's own validation or test split is held out.")
+        training, validation = rows, _unseen(whole.with_rows(own_split), rows, findings)
+    else:
         training, rest = split(rows, choices.hold_out(len(rows)), choices.recipe.seed)
         validation = whole.with_rows(rest)
-    else:
-        training, validation = rows, _separate(library, held_out, whole.with_rows(rows), choices.recipe, findings, task)
     if not validation.rows and (held_out or choices.recipe.validation_split):
         message = "No prompt is left that differs from the training ones, so nothing is validated."
         findings.append(warning("no_validation", message, "Add rows with other prompts."))
@@ -92,21 +100,23 @@ def _usable(table: Table, recipe: Recipe) -> tuple[Side, list[Finding]]:
     if (method, kind) == ("grpo", "text"):
         raise InvalidInputError(f"GRPO needs prompts, and {name} is raw text. Map a column to the prompt role.")
     if method != "dpo":
-        rows, remark = worth_imitating(table)
-        fix = "To choose otherwise, exclude rows or map other columns."
+        rows, remark = worth_imitating(table, recipe.min_reward)
+        fix = f"To choose otherwise, {'set min_reward' if kind == 'scored' else 'map other columns'}."
         return Side(table, rows), [warning("converted", remark, fix)] if remark else []
     if kind != "scored":
         raise InvalidInputError(
             f"DPO needs pairs or scored replies, and {name} is {kind} data. "
             "Map columns to the chosen and rejected roles, or one to the reward role."
         )
-    converted, remarks = convert(table, "preference", recipe.max_pairs)
-    pairs = list(converted)
+    sketches = table.sketches()
+    pairs, remarks = require_pairs(table, [row for row in sketches if not row.held_out], recipe.max_pairs)
+    made = len(pairs)
+    pairs += make_pairs(table, [row for row in sketches if row.held_out], None)[0]
     # Row 0, as a pair is not any one record.
-    rows = [sketch for place, pair in enumerate(pairs) if (sketch := usable_entry(place, 0, pair).sketch)]
-    severity: Literal["info", "warning"] = (
-        "warning" if len(pairs) < FEW_PAIRS or len(pairs) == recipe.max_pairs else "info"
-    )
+    rows = [
+        sketch for place, pair in enumerate(pairs) if (sketch := usable_entry(place, 0, pair, place >= made).sketch)
+    ]
+    severity: Literal["info", "warning"] = "warning" if made < FEW_PAIRS or made == recipe.max_pairs else "info"
     return Side(table, rows, pairs), [Finding(code="paired", severity=severity, message=" ".join(remarks), fix="")]
 
 
@@ -114,7 +124,8 @@ def _groups(table: Table) -> tuple[Side, list[Finding]]:
     """Scored rows by their group, or else by their prompt."""
     alike = defaultdict(list)
     for row in table.sketches():
-        alike[row.prompt_key if row.group_key is None else ~row.group_key].append(row)
+        if not row.held_out:
+            alike[row.prompt_key if row.group_key is None else ~row.group_key].append(row)
     telling = [rows for rows in alike.values() if len({row.reward for row in rows}) > 1]
     if not telling:
         raise InvalidInputError(
@@ -179,9 +190,19 @@ def _separate(
         # Its columns have other names, or it was edited under a map of its own.
         table = library.open(dataset, {}, task)
     findings += _reading(table.report(), table)
-    whole, seen = _usable(table, recipe)[0], {row.prompt_key for row in training.rows}
-    if leaked := [row.row for row in whole.rows if row.prompt_key in seen]:
-        message = f"The training data has the prompts of {plural(len(leaked), 'row')} of {table.dataset.name} too."
-        fix = "They are left out of validation, which they would flatter. Remove them from one of the two."
-        findings.append(warning("overlap", message, fix, leaked))
-    return whole.with_rows([row for row in whole.rows if row.prompt_key not in seen])
+    whole = _usable(table, recipe)[0]
+    # Given a folder with splits, its training rows are not what was meant.
+    own_split = [row for row in whole.rows if row.held_out]
+    return _unseen(whole.with_rows(own_split or whole.rows), training.rows, findings)
+
+
+def _unseen(validation: Side, training: list[Sketch], findings: list[Finding]) -> Side:
+    """Leave out the validation rows that training has too, and add a finding if there are any."""
+    rows = without_overlap(validation.rows, training)
+    if leaked := [row.row for row in set(validation.rows).difference(rows)]:
+        name = validation.table.dataset.name
+        message = f"The training data has the prompts of {plural(len(leaked), 'row')} of {name} too."
+        findings.append(
+            warning("overlap", message, "They are left out of validation, which they would flatter.", leaked)
+        )
+    return validation.with_rows(rows)

@@ -15,8 +15,6 @@ from .control import Control
 if TYPE_CHECKING:
     from .snapshots import Snapshots
 
-_SAMPLE_TOKENS = 64
-
 
 @dataclass(frozen=True)
 class Speaker:
@@ -24,9 +22,9 @@ class Speaker:
     snapshots: "Snapshots"
     control: Control
 
-    def samples(self, prompts: Sequence[Prompt], step: int) -> list[Rollout]:
-        """For the trainer's thread, which holds `GLOBALS`."""
+    def samples(self, prompts: Sequence[Prompt], step: int, most: int) -> list[Rollout]:
+        """Answer greedily, in up to `most` tokens. For the trainer's thread, which holds `GLOBALS`."""
         with runtime.GLOBALS.aside():
             asked = [(prompt, "") for prompt in prompts]
-            answers = answer(self.voice, self.snapshots.take()[1], asked, _SAMPLE_TOKENS, 0, self.control.check)
+            answers = answer(self.voice, self.snapshots.take()[1], asked, most, 0, self.control.check)
         return [record(played, "sample", step, number) for number, played in enumerate(answers)]

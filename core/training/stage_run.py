@@ -29,7 +29,7 @@ from .exploring import Exploring
 from .fast.cuda.scorer import CUDAScorer
 from .fast.select import Patch, PathChoice
 from .job_memory import JobMemory
-from .lora import attach_adapter, write_adapter
+from .lora import attach_adapter
 from .progress import Recorder
 from .snapshots import Snapshots
 from .speaker import Speaker
@@ -118,7 +118,7 @@ class StageRun:
                 answering.pop(name, None)
         if last:
             recorder.update(status="saving" if self.assignment.is_last else "training")
-            write_adapter(model, out)
+            trainer.write_result(out)
         return last is not None
 
     def _voice(self) -> Voice:

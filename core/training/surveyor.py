@@ -1,10 +1,11 @@
 """A run worked out stage by stage, loading no weights. The check before a run and the job itself share this."""
 
+import bisect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from statistics import fmean
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..data.rendering import Renderer, shared_length
 from ..models import advice
@@ -22,8 +23,9 @@ from ..schema.recipe import Method, Recipe, Stage
 from ..schema.task import Task
 from ..schema.training import Finding, RunStage
 from . import checks
+from .answers import answer_kind
 from .atropos.layout import pulled_layout
-from .checks import Tally
+from .checks import Limit, Tally
 from .choices import Choices
 from .findings import info, warning
 from .footprint import Footprint
@@ -40,11 +42,23 @@ from .workshop import Workshop
 _ROWS_COMPARED = 32
 _TASKS_SAMPLED = 256
 _OBSERVATION_TOKENS = 128
+_TEXT_PIECE_TOKENS = 1024
+_FEWEST_TOKENS = 256
+"""With less memory than this takes, a run is refused."""
+_ATROPOS_TOKENS = 2048
+"""Its environments' own default."""
 
 
 class Measure(Protocol):
-    def __call__(self, method: Method, reader: Reader | None, limit: int, chosen: Selection) -> tuple[Tally, ...]:
+    def __call__(self, method: Method, reader: Reader | None, limit: Limit, chosen: Selection) -> tuple[Tally, ...]:
         """The training side, the validation side, and both. There is no reader until the base is downloaded."""
+
+
+class _Sized(NamedTuple):
+    training: Tally
+    validation: Tally
+    both: Tally
+    footprint: Footprint
 
 
 class Surveyor:
@@ -73,9 +87,8 @@ class Surveyor:
         guests = guest_bytes(shop, self.consulted, self._origin.spec)
         return advice.fit(shop.bases, shop.pool, what, self._origin.spec, lambda w: own(w) + guests(w), whole=True)
 
-    def reader(self, recipe: Recipe) -> Reader | None:
-        limit = min(recipe.max_length, self._context)
-        return Reader(self.renderer, self._origin.system_prompt, limit, self._task) if self.renderer else None
+    def reader(self, limit: Limit) -> Reader | None:
+        return Reader(self.renderer, self._origin.system_prompt, *limit, self._task) if self.renderer else None
 
     def lay_out(self, dataset: str, columns: Mapping[str, str], held_out: str | None, measure: Measure) -> list[Layout]:
         layouts: list[Layout] = []
@@ -106,14 +119,14 @@ class Surveyor:
         return [*self._origin.findings, *of_run, *(finding for layout in layouts for finding in layout.findings)]
 
     def _pulled(self, recipe: Recipe, first_step: int) -> Layout:
-        settings, limit = self._shop.store.settings.current, min(recipe.max_length, self._context)
+        settings, limit = self._shop.store.settings.current, min(recipe.max_length or _ATROPOS_TOKENS, self._context)
         layout = pulled_layout(recipe, first_step, settings, self.shape, limit, self.fit)
         layout.findings.extend(checks.layer_findings(self._base, recipe) if self._base else ())
         return layout
 
     def _stage(self, stage: Stage, first_step: int, measure: Measure) -> Layout:
         assert stage.data, "the run's data stands in"
-        choices, method, reader = Choices(stage.recipe, []), stage.recipe.method, self.reader(stage.recipe)
+        choices, method = Choices(stage.recipe, []), stage.recipe.method
         chosen = select(self._shop.library, stage.data, stage.map or {}, stage.validation_data, choices, self._task)
         plugins, rewards, environment = self._shop.store.plugins, None, None
         if method == "grpo" and not chosen.training.made:
@@ -125,20 +138,19 @@ class Surveyor:
         self.consulted |= {demand.model for of_task in demands for demand in of_task}
         if rewards and stage.recipe.judge:
             self.consulted.add(stage.recipe.judge)
-        limit = min(stage.recipe.max_length, self._context)
-        training, validation, both = measure(method, reader, limit, chosen)
-        kept = training.kept() or [limit]
-        examples = max(1, round(len(kept) * training.scale))
-        steps = choices.schedule(self.shape, examples)
-        shared, completion = _shared(method, reader, chosen.training), stage.recipe.max_completion_length
-        if environment:
-            turns = max(environment.turns(task) or stage.recipe.max_turns for task in tasks)
-            completion = min(limit, turns * (completion + _OBSERVATION_TOKENS))
-        elif method == "grpo" and not rewards:
-            completion = both.longest
-        completion = max(1, min(completion, self._context - both.longest))
-        footprint = Footprint(self.shape, choices.recipe, both.longest, shared, completion, fmean(kept))
-        micro_batch = choices.memory(footprint, examples, self.fit)
+        choices.decide("truncation", stage.recipe.max_length is not None)
+        turns = max(environment.turns(task) or stage.recipe.max_turns for task in tasks) if environment else 0
+        size = partial(self._size, choices.recipe, chosen, turns, measure)
+        is_text = chosen.training.table.kind == "text"
+        sized = size(min(stage.recipe.max_length or (_TEXT_PIECE_TOKENS if is_text else self._context), self._context))
+        reason = "Text is divided into pieces of" if is_text else "Rows are kept whole, up to the context of"
+        if stage.recipe.max_length is None and (most := self._most_that_fits(sized)):
+            sized, reason = size(most), "As memory allows, a row has up to"
+        training, validation, both, footprint = sized
+        choices.decide("max_length", both.limit.tokens, f"{reason} {both.limit.tokens:,} tokens.")
+        examples = max(1, round(len(training.kept()) * training.scale))
+        steps = choices.schedule(self.shape, examples, validation.usable_rows())
+        micro_batch = choices.memory(replace(footprint, recipe=choices.recipe), examples, self.fit)
         table = chosen.training.table
         summary = RunStage(
             method=method,
@@ -151,7 +163,9 @@ class Surveyor:
         )
         findings = [*chosen.findings, *self._check(choices.recipe, chosen, training, both, rewards)]
         if rewards and stage.recipe.sync_method == "nccl":
-            findings += vllm_findings(self._shop, stage.recipe, self._origin.spec.model, both.longest + completion)
+            findings += vllm_findings(
+                self._shop, stage.recipe, self._origin.spec.model, both.longest + footprint.completion
+            )
         return Layout(
             recipe=choices.recipe,
             summary=summary,
@@ -165,7 +179,40 @@ class Surveyor:
             rewards=rewards,
             environment=environment,
             episode_demands=demands,
+            answers="open" if method == "grpo" else answer_kind(chosen.training),
         )
+
+    def _size(self, recipe: Recipe, chosen: Selection, turns: int, measure: Measure, tokens: int) -> _Sized:
+        """Measure a stage's rows under a limit. `turns` is the most in an episode, or 0 with no environment."""
+        limit = Limit(tokens, bool(recipe.truncation))
+        reader = self.reader(limit)
+        training, validation, both = measure(recipe.method, reader, limit, chosen)
+        shared, completion = _shared(recipe.method, reader, chosen.training), recipe.max_completion_length
+        if turns:
+            completion = min(tokens, turns * (completion + _OBSERVATION_TOKENS))
+        elif recipe.method == "grpo" and chosen.training.made:
+            completion = both.longest
+        completion = max(1, min(completion, self._context - both.longest))
+        mean = fmean(training.kept() or [tokens])
+        return _Sized(training, validation, both, Footprint(self.shape, recipe, both.longest, shared, completion, mean))
+
+    def _most_that_fits(self, sized: _Sized) -> int | None:
+        """Return the longest limit that memory allows, if the rows need a lower one and most of them are within it."""
+        whole, limit = sized.footprint, sized.both.limit
+        is_episode = bool(whole.recipe.environment and whole.recipe.plays)
+
+        def is_too_long(tokens: int) -> bool:
+            completion = whole.completion if whole.recipe.plays and not is_episode else min(whole.completion, tokens)
+            footprint = replace(whole, longest=min(whole.longest, tokens), completion=completion)
+            choices = Choices(whole.recipe.model_copy(update={"optim": None}), [])
+            micro_batch = choices.memory(footprint, 1, self.fit)
+            return not self.fit(micro_batch.job_with_rollouts(replace(footprint, recipe=choices.recipe))).fits
+
+        if not is_too_long(limit.tokens):
+            return None
+        most = bisect.bisect_left(range(limit.tokens), True, lo=_FEWEST_TOKENS, key=is_too_long) - 1
+        is_useful = most >= _FEWEST_TOKENS and not replace(sized.both, limit=limit._replace(tokens=most)).loses_most
+        return most if is_useful else None
 
     def _check(
         self, recipe: Recipe, chosen: Selection, training: Tally, both: Tally, rewards: Rewards | None

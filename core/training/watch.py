@@ -24,6 +24,12 @@ class Watch:
     def _mean(self, figure: str) -> float:
         return fmean(getattr(metric, figure) or 0 for metric in self._recent)
 
+    @property
+    def has_diverged(self) -> bool:
+        """Tell whether the recent loss is far above the first step's. GRPO's loss says nothing."""
+        first = self._first_loss
+        return self._method != "grpo" and first is not None and self._mean("loss") > 1.5 * first + 0.3
+
     def step(self, metric: Metric) -> Iterator[Finding]:
         self._recent.append(metric)
         if self._first_loss is None:
@@ -32,7 +38,8 @@ class Watch:
             return
         if self._method == "grpo":
             yield from self._rollouts(metric.step)
-        elif (loss := self._mean("loss")) > 1.5 * self._first_loss + 0.3:
+        elif self.has_diverged:
+            loss = self._mean("loss")
             message = (
                 f"The run is diverging: by step {metric.step} the loss rose from {self._first_loss:.3g} to {loss:.3g}."
             )
@@ -70,4 +77,6 @@ class Watch:
                 f"The run is overfitting: the training loss is low, but since step {step} "
                 f"the validation loss has risen from {lowest:.3g} to {metric.eval_loss:.3g}."
             )
-            yield warning("overfitting", message, f"Train for about {step} steps, or on more data.")
+            yield warning(
+                "overfitting", message, f"The later steps may be wasted: train for about {step}, or on more data."
+            )

@@ -18,7 +18,10 @@ from .notices import JobRow, Notice
 
 _STRATEGIES = {
     "immediate": ("Immediate", "Everyone gets it from their next request on."),
-    "gradual": ("Gradual", "A share of callers gets it. It is rolled back by itself if it is shown to be worse."),
+    "gradual": (
+        "Gradual",
+        "A share of callers gets it. It is rolled back if it is shown to be worse, and else goes to everyone in time.",
+    ),
     "test": ("Test", "Only the callers that you list get it, by the “user” field of their requests."),
 }
 
@@ -35,8 +38,12 @@ class DeployDialog(Dialog):
         self._about = Label(tone="muted", wrap=True)
         self._percent = FieldInput(DeployRequest, "percent", "Percent of callers")
         self._callers = FieldInput(DeployRequest, "callers", "Callers", unset="Names, with commas between")
-        self._fields = {"gradual": self._percent, "test": self._callers}
-        self._extras = {strategy: frame(captioned(field.title, field)) for strategy, field in self._fields.items()}
+        self._hours = FieldInput(DeployRequest, "complete_after_hours", "Hours until everyone")
+        self._fields = {"gradual": [self._percent, self._hours], "test": [self._callers]}
+        self._extras = {
+            strategy: frame(row(*(captioned(field.title, field) for field in fields), gap=PAD))
+            for strategy, fields in self._fields.items()
+        }
         self._note = line_edit("Note", "Why, for the audit trail (optional)")
         self._note.setMaxLength(1000)
         strategy = column(captioned("Strategy", self._strategy), None, gap=0)
@@ -48,7 +55,7 @@ class DeployDialog(Dialog):
         self._refusal = frame(column(self._verdict, row(compare, force, None)))
         self.fill(self._form, self._job, self._refusal, None)
         self._strategy.currentIndexChanged.connect(self._draw)
-        for field in self._fields.values():
+        for field in (self._percent, self._hours, self._callers):
             field.edited.connect(self._draw)
         self.rejected.connect(self._job.stop)
 
@@ -58,6 +65,7 @@ class DeployDialog(Dialog):
         self.title.setText(f"Deploy {name}@{version}")
         self._strategy.choose(strategy)
         self._percent.set(split.percent if split and split.strategy == "gradual" else None)
+        self._hours.set(split.complete_after_hours or 0 if split and split.strategy == "gradual" else None)
         self._callers.set(split.callers if split else [])
         self._note.clear()
         self._refusal.hide()
@@ -70,11 +78,11 @@ class DeployDialog(Dialog):
         self._send(force=False)
 
     def _draw(self) -> None:
-        chosen, field = self._strategy.value, self._fields.get(self._strategy.value)
+        chosen, fields = self._strategy.value, self._fields.get(self._strategy.value, [])
         self._about.setText(_STRATEGIES[chosen][1])
         for strategy, extra in self._extras.items():
             extra.setVisible(strategy == chosen)
-        ready = not self._job.busy and (field is None or (field.valid and field.value != []))
+        ready = not self._job.busy and all(field.valid and field.value != [] for field in fields)
         self._form.setEnabled(not self._job.busy)
         self.submit.setEnabled(ready)
         self._refusal.setEnabled(ready)
@@ -82,8 +90,7 @@ class DeployDialog(Dialog):
     def _send(self, *, force: bool) -> None:
         target, strategy = f"{self._name}@{self._version}", self._strategy.value
         options: dict[str, Any] = {"strategy": strategy, "force": force, "note": self._note.text().strip()}
-        if field := self._fields.get(strategy):
-            options[field.name] = field.value
+        options |= {field.name: field.value for field in self._fields.get(strategy, [])}
         self._refusal.hide()
         self.notice.hide()
         job = self._context.bridge.start(

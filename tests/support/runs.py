@@ -1,11 +1,14 @@
 """Small data for each method, and ways to look into a run that is in the test's own process."""
 
 import json
+import random
+import string
 
 from safetensors import safe_open
 
 from greenroom.core.schema.training import RolloutQuery, TrainRequest
 from greenroom.core.training.progress import Recorder
+from tests.support.rows import chat
 
 ROWS = {
     "sft": [{"prompt": f"item {n}", "response": "ok " * (1 + n % 3)} for n in range(20)],
@@ -41,6 +44,20 @@ def lesson(home, method):
     """A data file and a recipe."""
     plug_in(home, LETTERS)
     return jsonl(home.parent / f"{method}.jsonl", ROWS[method]), {"method": method, **KEYS[method]}
+
+
+def noise(first, count):
+    """Rows that can only be learned by heart, all of one length."""
+    dice = random.Random(first)
+    return chat(*((f"q{first + n}", "".join(dice.choices(string.ascii_lowercase, k=8))) for n in range(count)))
+
+
+def overfit(hand, folder, name, **keys):
+    """Start a run that soon gets worse on its held-out rows. Returns its number and those rows' dataset."""
+    rows, held_out = (hand.dataset(jsonl(folder / f"{n}.jsonl", noise(n, 8))) for n in (10, 20))
+    recipe = {"max_steps": 40, "learning_rate": 1e-2, "num_samples": 0} | keys
+    request = TrainRequest(archetype=name, dataset=rows, validation_dataset=held_out, recipe=recipe)
+    return hand.engine.jobs.submit(request).run, held_out
 
 
 def weights_of(hand, name):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ...data.dialects.messages import Messages
 from ...data.library import Library
+from ...data.prompt_keys import prompts_in
 from ...rollouts.judge import warning_about
 from ...schema.errors import GreenroomError
 from ...schema.status import Check
@@ -12,7 +13,6 @@ from ...schema.task import Task
 from ...schema.units import plural
 from ...store.store import Store
 from ..benchmark.items import open_items
-from ..benchmark.overlap import prompts_in
 
 
 def suite_condition(store: Store, name: str) -> Check:
@@ -46,5 +46,5 @@ def held_out_prompts(store: Store, library: Library, name: str, task: Task) -> C
     asked = set[int]()
     for suite in store.suites.of(name):
         items = open_items(library, store.plugins, suite.definition, task)
-        asked.update(prompts_in(items.content(item))[-1] for item in items.numbers)
-    return lambda messages: not asked.isdisjoint(prompts_in({"messages": messages}))
+        asked.update(items.keys.values())
+    return lambda messages: not all(map(asked.isdisjoint, prompts_in({"messages": messages})))

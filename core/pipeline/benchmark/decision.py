@@ -25,6 +25,8 @@ class Paired(NamedTuple):
     other_scores: Sequence[float] = ()
     """Of the archetype's other versions on this suite."""
     attempt: int | None = None
+    seen: int = 0
+    """Items that are left out, as the candidate was trained on them."""
 
 
 class Decision(NamedTuple):
@@ -57,6 +59,7 @@ def compare(paired: Paired, confidence: float) -> Comparison:
         worse=sum(gain < 0 for gain in gains),
         unscored=len(paired.scores) - len(both),
         dropped=sum(own is None and other is not None for own, other in paired.scores),
+        seen=paired.seen,
         attempt=paired.attempt,
     )
 
@@ -69,7 +72,7 @@ def decide(policy: GatePolicy, suites: Sequence[Paired], against: str) -> Decisi
     found = [compare(paired, tightened(policy.confidence, chances, paired.attempt)) for paired in suites]
 
     def decision(outcome: Outcome, finding: str, grounds: Sequence[Comparison]) -> Decision:
-        return Decision(outcome, " ".join([finding, *(_figures(one, against) for one in grounds)]), found)
+        return Decision(outcome, " ".join([finding, *(describe_comparison(one, against) for one in grounds)]), found)
 
     if doubts := [doubt for one in found if (doubt := _doubt(one, policy))]:
         return decision("not_shown", f"Not shown. {' '.join(doubts)}", [])
@@ -93,7 +96,16 @@ def decide(policy: GatePolicy, suites: Sequence[Paired], against: str) -> Decisi
     return decision("failed", f"It is not shown to be better than {against}{by}.", found)
 
 
+def too_few_unseen(suite: str, seen: int, left: int, policy: GatePolicy) -> str:
+    return (
+        f"It was trained on {plural(seen, 'item')} of the suite {suite}, which leaves {left:,}, and the gate needs "
+        f"{policy.min_items:,}. Give the suite items that are not in the training data."
+    )
+
+
 def _doubt(one: Comparison, policy: GatePolicy) -> str | None:
+    if one.n < policy.min_items and one.seen:
+        return too_few_unseen(one.suite, one.seen, one.n, policy)
     if one.n < policy.min_items:
         return (
             f"The suite {one.suite} has {plural(one.n, 'scored item')}, and the gate needs {policy.min_items:,}. "
@@ -112,7 +124,7 @@ def _near_the_best(one: Comparison) -> bool:
     return gain_of(one.metric, one.score, one.best_score) >= -allowed - 1e-12
 
 
-def _figures(one: Comparison, against: str) -> str:
+def describe_comparison(one: Comparison, against: str) -> str:
     own, other = (format_score(one.metric, score) for score in (one.score, one.against_score))
     gain, low, high = (format_score(one.metric, value, signed=True) for value in (one.gain, *one.interval))
     scored = {LOSS: "Its loss is", JUDGE: "The judge gave it"}.get(one.metric, "It scored")

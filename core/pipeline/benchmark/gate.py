@@ -1,7 +1,6 @@
 """The gate between a candidate and the live version."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from ...schema.archetypes import Archetype, Benchmark
@@ -9,15 +8,19 @@ from ...schema.errors import CancelledError, GreenroomError, InvalidInputError
 from ...schema.gate import CHANGES_LISTED, ChangesQuery, GatePolicy, PairQuery, Verdict, VerdictRequest
 from ...schema.judging import JUDGE
 from ...schema.names import BASE
-from ...schema.suites import EXACT, ItemPair, ItemResult, Suite
+from ...schema.suites import EXACT, ItemPair
 from ...schema.task import Task
 from ...schema.units import plural
 from ...serving.routes import find_version
 from ...store.archetypes import comparable_scores
-from .decision import Paired, decide, gain_of
+from .decision import Paired, decide, gain_of, too_few_unseen
 from .guessing import why_guesswork
 from .sitting import NotRunError, Sitting
 from .suites import Suites
+
+
+class _AllSeenError(Exception):
+    """The candidate was trained on every item of a suite."""
 
 
 class Gatekeeper:
@@ -88,7 +91,7 @@ class Gatekeeper:
                     paired.append(self._paired(sitting, archetype, version, against, policy, warnings, doubts))
         except CancelledError:
             raise
-        except NotRunError as error:
+        except (NotRunError, _AllSeenError) as error:
             return verdict(str(error))
         except GreenroomError as error:
             # A broken suite is no evidence, and must not stand in the way of a forced deploy.
@@ -98,10 +101,7 @@ class Gatekeeper:
             paired = [one._replace(attempt=attempt) for one, attempt in zip(paired, attempts, strict=True)]
         decision = decide(policy, paired, "the base" if against == BASE else against)
         if doubts and decision.outcome == "passed":
-            # Nobody would read a warning.
-            if automatic:
-                return verdict(" ".join(doubts), outcome="failed", comparisons=decision.comparisons)
-            warnings += doubts
+            return verdict(" ".join(doubts), outcome="failed", comparisons=decision.comparisons)
         return verdict(decision.reason, outcome=decision.outcome, comparisons=decision.comparisons)
 
     def _paired(
@@ -115,7 +115,10 @@ class Gatekeeper:
         doubts: list[str],
     ) -> Paired:
         """Adds to `warnings` and `doubts`."""
-        suite, base = sitting.suite, None
+        suite, base, overlap = sitting.suite, None, sitting.overlap(version)
+        if (seen := len(overlap.items)) == len(sitting.items.numbers):
+            warnings += overlap.warnings
+            raise _AllSeenError(f"Not shown. {too_few_unseen(suite.name, seen, 0, policy)}")
         try:
             base = sitting.benchmark(BASE)
         except GreenroomError as error:
@@ -131,27 +134,21 @@ class Gatekeeper:
         notes = [(own if own.score is None else other).note for own, other in pairs if None in (own.score, other.score)]
         if len(notes) == len(scores):
             raise InvalidInputError(f"No item has a score for both versions. {notes[0]}")
-        doubts += _doubts(suite, scored[-1], [own for own, _ in pairs], policy)
+        if suite.metric == EXACT and policy.preset != "elizaos":
+            doubts += filter(None, [why_guesswork(suite.name, [own for own, _ in pairs], policy.confidence)])
         if suite.metric != JUDGE:
             others = self._other_scores(archetype, scored[-1], against)
-            return Paired(suite.name, suite.metric, scores, base.score if base else None, others)
+            return Paired(suite.name, suite.metric, scores, base.score if base else None, others, seen=seen)
         if notes and against != BASE:
             warnings.append(f"{plural(len(notes), 'pair')} of replies not judged. {notes[0]}")
         # A judge's scores hold only between the two that it compared.
-        return Paired(suite.name, suite.metric, scores)
+        return Paired(suite.name, suite.metric, scores, seen=seen)
 
     def _other_scores(self, archetype: Archetype, like: Benchmark, against: str) -> list[float]:
-        scores = comparable_scores(self._store.archetypes.benchmarks(archetype.name), like)
+        benchmarks = [one for one in self._store.archetypes.benchmarks(archetype.name) if not one.is_flattered]
+        scores = comparable_scores(benchmarks, like)
         others = {BASE, *(one.version for one in archetype.versions)} - {like.version, against}
         return [score for version, score in scores.items() if version in others]
-
-
-def _doubts(suite: Suite, own: Benchmark, results: list[ItemResult], policy: GatePolicy) -> Iterator[str]:
-    """Reasons why a higher score may not be a better version."""
-    if own.is_flattered:
-        yield f"Its score on {suite.name} shows nothing, as it was trained on {own.overlap:,} of the items."
-    if suite.metric == EXACT and policy.preset != "elizaos":
-        yield from filter(None, [why_guesswork(suite.name, results, policy.confidence)])
 
 
 def _pair(archetype: Archetype, query: PairQuery) -> tuple[str, str]:

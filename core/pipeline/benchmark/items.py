@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from ...data.conversion import worth_imitating
+from ...data.index import is_text
 from ...data.library import Library
+from ...data.prompt_keys import PromptKey, prompts_in
+from ...data.splits import stock_texts
 from ...data.table import Table
 from ...rollouts.builtin import BUILT_IN
 from ...rollouts.environments.protocol import Environment
@@ -31,6 +34,19 @@ def blank(prompt: Prompt) -> ItemResult:
     return ItemResult(prompt=prompt.messages[-1]["content"][-CHARACTERS_KEPT:], reference=reference)
 
 
+def _distinct(table: Table, positions: list[int], task: Task) -> tuple[dict[int, int], str]:
+    """Key the first row of each prompt, as a repeat is no further evidence. Also returns the longest reference."""
+    firsts: dict[PromptKey, int] = {}
+    longest = ""
+    for position, content in zip(positions, table.contents(positions), strict=True):
+        task.check()
+        firsts.setdefault(prompts_in(content)[-1], position)
+        if not is_text(content):
+            longest = max(longest, unrendered(content).reference or "", key=len)
+    stock = stock_texts(firsts)
+    return {position: key.whole if key.text in stock else key.text for key, position in firsts.items()}, longest
+
+
 class Rows:
     def __init__(self, library: Library, table: Table, metric: str, task: Task) -> None:
         self.table, self.name, self.remark = table, table.dataset.name, None
@@ -41,8 +57,13 @@ class Rows:
         report, rows = table.report(), table.sketches()
         if table.kind != "prompts" or metric in (EXACT, LOSS):
             rows, self.remark = worth_imitating(table)
-        self.numbers = {row.position: row.row for row in rows}
+        # Of a folder with splits, the test rows are the suite.
+        rows = [row for row in rows if row.held_out] or rows
+        self.keys, self.longest_reference = _distinct(table, [row.position for row in rows], task)
+        """By each item's id: the hash by which to look for it in training data."""
+        self.numbers = {row.position: row.row for row in rows if row.position in self.keys}
         """From each item's id to the number that a user knows it by."""
+        self.repeats = len(rows) - len(self.keys)
         self.skipped = report.skipped_rows
         self.problem = next((f"Row {skip.row}: {skip.reason}." for skip in report.skipped), None)
         # A row with a reply keeps only its conversation, and a reward plug-in may want the rest.
@@ -60,12 +81,13 @@ class Rows:
 
 
 class Tasks:
-    skipped, problem, remark = 0, None, None
+    skipped, repeats, problem, remark, longest_reference = 0, 0, None, None, ""
 
     def __init__(self, environment: Environment, suite: NewSuite) -> None:
         self.environment, self.name = environment, environment.name
         self._tasks = environment.tasks(suite.episodes, suite.seed)
         self.numbers = {place: place + 1 for place in range(len(self._tasks))}
+        self.keys = {place: prompts_in(self.content(place))[-1].text for place in self.numbers}
 
     def content(self, item: int) -> Content:
         task = dict(self._tasks[item])

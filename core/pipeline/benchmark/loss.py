@@ -44,7 +44,7 @@ def measuring(pool: Pool, base: Base, resident: Resident) -> Iterator[Callable[[
     def loss_of(examples: Sequence[Example]) -> float:
         count = sum(label != IGNORED for example in examples for label in example.labels)
         if not count:
-            raise InvalidInputError("None of its reply is within max_length.")
+            raise InvalidInputError("Its reply is not within max_length or the context.")
         loss = sum(total(example) for example in examples if max(example.labels) != IGNORED) / count
         if not math.isfinite(loss):
             raise DamagedError(f"The loss of {resident.role.label} is not a number. Try the dtype setting float32.")

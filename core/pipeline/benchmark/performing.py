@@ -38,7 +38,9 @@ if TYPE_CHECKING:
     from ...models.adapters import Adapter
 
 SPARE_TOKENS = 8
+USUAL_TOKENS = 256
 REASONING_TOKENS = 1024
+_TEXT_PIECE_TOKENS = 2048
 T = TypeVar("T")
 Results = Generator[ItemResult, None, None]
 
@@ -48,7 +50,7 @@ def recipe_for(suite: NewSuite) -> Recipe:
     shared = {"environment", "max_turns", "reward_pattern", "reward_schema", "reward_length"}
     rewards = [] if suite.environment else [suite.metric]
     keys = suite.model_dump(include=shared)
-    return Recipe(method="grpo", rewards=rewards, max_completion_length=suite.max_tokens, **keys)
+    return Recipe(method="grpo", rewards=rewards, max_completion_length=suite.max_tokens or USUAL_TOKENS, **keys)
 
 
 def in_threads(work: Callable[[int], T], items: Sequence[int], count: int) -> Generator[T, None, None]:
@@ -66,6 +68,7 @@ class Performance:
     suite: NewSuite
     items: Items
     route: Route
+    temperature: float
     task: Task
 
     def run(self, wanted: Sequence[int], keep: Callable[[int, ItemResult], None]) -> None:
@@ -85,7 +88,9 @@ class Performance:
     def _replies(self, wanted: Sequence[int], renderer: Renderer) -> Results:
         metric = self.suite.metric
         rewards = None if metric == JUDGE else Rewards(recipe_for(self.suite), self.store.plugins)
-        replies = in_threads(partial(self._reply, renderer), wanted, self.router.concurrency(self.route.role.archetype))
+        most = self.suite.max_tokens or max(USUAL_TOKENS, 2 * len(renderer.encode(self.items.longest_reference)))
+        width = self.router.concurrency(self.route.role.archetype)
+        replies = in_threads(partial(self._reply, renderer, most), wanted, width)
         with contextlib.closing(replies):
             for item, result in zip(wanted, replies, strict=True):
                 # On this thread alone, as a plug-in need not be safe for several.
@@ -102,8 +107,8 @@ class Performance:
                     result.note = f"The reward {metric} cannot score this row." if result.score is None else ""
                 yield result
 
-    def _reply(self, renderer: Renderer, item: int) -> ItemResult:
-        prompt, most = self.items.prompt(item), self.suite.max_tokens
+    def _reply(self, renderer: Renderer, most: int, item: int) -> ItemResult:
+        prompt = self.items.prompt(item)
         result, tools = blank(prompt), prompt.columns.get("tools")
         try:
             if self.suite.metric == EXACT:
@@ -113,9 +118,11 @@ class Performance:
                 # A reply much longer than the reference cannot match it, so it need not be finished.
                 most = len(renderer.encode((prompt.reference or "").strip())) + SPARE_TOKENS
             most += REASONING_TOKENS if "<think>" in renderer.template else 0
-            sampling, offered = Sampling(temperature=0, max_tokens=most), tools if isinstance(tools, list) else None
+            sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item)
+            offered = tools if isinstance(tools, list) else None
             question = Question(sampling, prompt.messages, tools=offered, interactive=False)
-            result.reply = local.generate(self.router, self.route, question, self.task.quiet()).text.strip()
+            reply = local.generate(self.router, self.route, question, self.task.quiet())
+            result.reply, result.cut_off = reply.text.strip(), reply.finish_reason == "length"
         except InvalidInputError as error:
             result.note = str(error)
         # A reply that was stopped is cut short, and must not be kept.
@@ -125,7 +132,7 @@ class Performance:
     def _losses(self, wanted: Sequence[int], base: Base, renderer: Renderer, resident: Resident) -> Results:
         with runtime.importing():
             from .loss import measuring
-        limit = min(self.suite.max_length, base.context)
+        limit, is_cut = min(self.suite.max_length or base.context, base.context), self.suite.max_length is not None
         with measuring(self.pool, base, resident) as loss_of:
             for item in wanted:
                 self.task.check()
@@ -133,7 +140,10 @@ class Performance:
                 raw = is_text(content)
                 result = ItemResult(prompt=content["text"][:CHARACTERS_KEPT]) if raw else blank(self.items.prompt(item))
                 try:
-                    result.score = loss_of(fit(renderer.row(content, self.route.system_prompt), limit, raw))
+                    examples, most = renderer.row(content, self.route.system_prompt), limit
+                    if raw and not is_cut:
+                        most = min(limit, _TEXT_PIECE_TOKENS)
+                    result.score = loss_of(fit(examples, most, raw, truncation=is_cut))
                 except InvalidInputError as error:
                     result.note = str(error)
                 yield result
@@ -144,9 +154,8 @@ class Performance:
         suite, stage, recipe = self.suite, resident.stage, recipe_for(self.suite)
         engine = partial(self.router.engine, stage, base, self.task)
         voice = Voice(engine, renderer, stop_tokens(renderer, stage), base.context)
-        table = Table(
-            tasks.environment, self.consultant, renderer, suite.max_turns, min(suite.max_length, base.context)
-        )
+        limit = min(suite.max_length or base.context, base.context)
+        table = Table(tasks.environment, self.consultant, renderer, suite.max_turns, limit)
         players = Players(recipe, voice, table, self.task.check)
         # None, for the base, is all the same to the engine.
         adapter = cast("Adapter", resident.adapter)
@@ -163,6 +172,7 @@ def _result_of(played: Played) -> ItemResult:
     result = blank(played.prompt)
     turns = [*played.opening[-1:], *played.rest, {"role": "user", "content": played.closing}]
     result.reply = "\n".join(("> " if t["role"] == "assistant" else "") + t["content"] for t in turns).strip()
+    result.cut_off = any(turn.cut_off for turn in played.turns)
     if played.error:
         result.note, result.failed = played.error, True
     else:

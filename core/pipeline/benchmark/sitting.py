@@ -18,7 +18,7 @@ from ...schema.archetypes import Archetype, Benchmark
 from ...schema.errors import ConflictError, InvalidInputError
 from ...schema.judging import JUDGE
 from ...schema.names import BASE, Target
-from ...schema.suites import SHARES, ItemResult, Suite, digest, format_score
+from ...schema.suites import EXACT, SHARES, ItemResult, Suite, digest, format_score
 from ...schema.task import Task
 from ...schema.units import plural
 from ...serving.dispatch import Dispatcher
@@ -28,7 +28,7 @@ from ...store.files import sha256_of
 from ...store.store import Store
 from ..trajectories.judging import MOST_FAILURES_IN_A_ROW
 from .items import open_items
-from .overlap import find_overlap
+from .overlap import Overlap, find_overlap
 from .pairwise import PairJudge
 from .performing import Performance, in_threads
 from .statistics import score_interval
@@ -62,6 +62,7 @@ class Sitting:
         self.items = open_items(bench.library, bench.store.plugins, self._definition, task)
         self._consultant = Consultant(bench.store, bench.dispatcher, task)
         self._known: dict[str, Results] = {}
+        self._overlaps: dict[str, Overlap] = {}
         self.setup = self._setup()
 
     def _setup(self) -> str:
@@ -87,7 +88,22 @@ class Sitting:
         weights = base.key, base.context, self._store.settings.current.dtype, route.role.sha256, config
         # Replies stay good under another judge or rubric.
         setup = "" if self.suite.metric == JUDGE else self.setup
-        return digest(weights, route.system_prompt, route.template, setup)
+        # Exact match has always allowed what its answer needs; the others' limits follow the suite's longest row.
+        limits = [] if self.suite.metric == EXACT else [len(self.items.longest_reference), self._temperature(route)]
+        return digest(weights, route.system_prompt, route.template, setup, *limits)
+
+    def _temperature(self, route: Route) -> float:
+        """A judge sees replies sampled as they are served. Any other suite is greedy, and makes the serving so."""
+        if self.suite.metric != JUDGE:
+            return 0
+        return self._store.settings.current.temperature if route.temperature is None else route.temperature
+
+    def overlap(self, version: str) -> Overlap:
+        """Find the items that a version or its ancestors were trained on."""
+        if version not in self._overlaps:
+            where = self._store, self._bench.library, self._archetype
+            self._overlaps[version] = find_overlap(*where, version, self.suite.name, self.items, self._task)
+        return self._overlaps[version]
 
     def _refuse(self, version: str) -> NoReturn:
         raise NotRunError(f"{self._archetype.name}@{version} has not been benchmarked on {self.suite.name} yet.")
@@ -95,7 +111,8 @@ class Sitting:
     def _filled(self, sitter: str, version: str, doing: str, make: Callable[[Sequence[int], Keep], None]) -> Results:
         if sitter in self._known:
             return self._known[sitter]
-        results, total = self._store.suites.results(self.suite, sitter), len(self.items.numbers)
+        stored, total = self._store.suites.results(self.suite, sitter), len(self.items.numbers)
+        results = {item: result for item, result in stored.items() if item in self.items.numbers}
         wanted = [item for item in self.items.numbers if item not in results or (self._run and results[item].failed)]
         if wanted and not self._run:
             self._refuse(version)
@@ -115,9 +132,8 @@ class Sitting:
 
     def _answers(self, version: str) -> Results:
         bench, route = self._bench, self._route(version)
-        performance = Performance(
-            self._store, bench.router, bench.pool, self._consultant, self._definition, self.items, route, self._task
-        )
+        parts = self._store, bench.router, bench.pool, self._consultant
+        performance = Performance(*parts, self._definition, self.items, route, self._temperature(route), self._task)
         return self._filled(self._sitter(version), version, "Benchmarking", performance.run)
 
     def _verdicts(self, version: str, against: str) -> Results:
@@ -143,12 +159,14 @@ class Sitting:
         return self._filled(digest(self._sitter(version), self._sitter(against), self.setup), version, "Judging", make)
 
     def pairs(self, version: str, against: str) -> dict[int, tuple[ItemResult, ItemResult]]:
-        other = self._answers(against)
+        """Return both versions' results for each item that `version` was not trained on."""
+        other, seen = self._answers(against), self.overlap(version).items
         if self.suite.metric != JUDGE:
-            return {item: (result, other[item]) for item, result in self._answers(version).items()}
+            return {item: (own, other[item]) for item, own in self._answers(version).items() if item not in seen}
         return {
             item: (own, other[item].model_copy(update={"score": None if own.score is None else 1 - own.score}))
             for item, own in self._verdicts(version, against).items()
+            if item not in seen
         }
 
     def _recorded(self, version: str, key: str) -> Benchmark | None:
@@ -170,14 +188,18 @@ class Sitting:
             return recorded
         skipped, (low, high) = items.skipped + len(problems), score_interval(scores)
         judge = self._definition.judge_model
-        overlap, seen = find_overlap(
-            self._store, self._bench.library, self._archetype, version, suite.name, items, self._task
-        )
+        overlap, cut_off = self.overlap(version), sum(result.cut_off for result in results.values())
+        # Under exact match, a reply that long is wrong however it goes on.
+        is_cut = cut_off and suite.metric != EXACT
         remarks = [
             f"{plural(skipped, unit.lower())} not scored. {items.problem or problems[0]}" if skipped else None,
             items.remark,
+            f"{plural(items.repeats, 'row')} not counted, as an earlier one has the same prompt."
+            if items.repeats
+            else None,
+            f"{cut_off:,} of {len(results):,} replies were cut at the suite's max_tokens." if is_cut else None,
             judge and warning_about(self._store, judge),
-            *seen,
+            *overlap.warnings,
         ]
         benchmark = Benchmark(
             archetype=suite.archetype,
@@ -193,7 +215,8 @@ class Sitting:
             setup=self.setup,
             results=key,
             skipped=skipped,
-            overlap=overlap,
+            cut_off=cut_off,
+            overlap=len(overlap.items),
             warnings=list(filter(None, remarks)),
             time=time.time(),
         )

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from ...models.runtime import Turns
 from ...rollouts.judge import warning_about
@@ -11,7 +12,7 @@ from ...schema.archetypes import Archetype, Benchmark, BenchmarkRequest
 from ...schema.errors import ConflictError, InvalidInputError
 from ...schema.judging import JUDGE
 from ...schema.names import TRAINING, Target
-from ...schema.suites import EPISODES, EXACT, HELD_OUT, LOSS, NewSuite, Suite
+from ...schema.suites import EPISODES, EXACT, HELD_OUT, LOSS, ONE_OFF, NewSuite, Suite
 from ...schema.task import Task
 from ...schema.units import plural
 from ...serving.routes import resolve
@@ -66,6 +67,8 @@ class Suites:
         items = open_items(self.bench.library, store.plugins, new, task)
         if (count := len(items.numbers)) < (least := store.suites.policy(name).min_items):
             warnings.append(f"The suite {new.name} has {plural(count, 'item')}, and the gate needs {least:,}.")
+        if items.repeats:
+            warnings.append(f"{plural(items.repeats, 'row')} not counted, as an earlier one has the same prompt.")
         return Suite(
             archetype=name,
             name=new.name,
@@ -86,29 +89,36 @@ class Suites:
             suite = self._chosen(archetype.name, known, request, task)
             benchmark = Sitting(self.bench, archetype, suite, task).benchmark(route.role.version)
             remarks = [route.fallback]
+            if suite.name == ONE_OFF and request.suite != ONE_OFF:
+                kept = f"The suites of {archetype.name} are unchanged. To keep this file as one, give --suite NAME."
+                remarks.append(request.dataset and kept)
             # Only now, so that a file which cannot be scored never takes the place of one that can.
-            if (old := known.get(suite.name)) is not suite and (request.dataset or request.map):
+            elif (old := known.get(suite.name)) is not suite:
                 self._store.suites.save(suite)
                 if old:
                     remarks.append(
                         f"The suite {old.name} was {old.dataset_name} by {old.metric}, and is now {suite.dataset_name} "
-                        f"by {suite.metric}. To keep several, add them under names of their own."
+                        f"by {suite.metric}."
                     )
                     self._store.feed.note("benchmark", f"{archetype.name}: {remarks[-1]}")
         return benchmark.model_copy(update={"warnings": [*benchmark.warnings, *filter(None, remarks)]})
 
     def _chosen(self, name: str, known: dict[str, Suite], request: BenchmarkRequest, task: Task) -> Suite:
-        """One that it has, or else a new one."""
-        keys = {"dataset": request.dataset, "map": request.map, "metric": request.metric or EXACT}
-        if request.dataset is None:
-            if not known:
-                raise InvalidInputError(f"{name} has no suite, so give a held-out file with --data.")
-            usual = HELD_OUT if HELD_OUT in known else next(iter(known))
-            suite = known.get(request.suite or usual) or self._store.suites.get(name, request.suite or usual)
-            if not request.map and request.metric in (None, suite.metric):
-                return suite
-            if suite.dataset is None:
-                raise InvalidInputError(f"The suite {suite.name} plays episodes, so it takes no metric and no map.")
-            keys = {"dataset": suite.dataset, "map": request.map or suite.map, "metric": request.metric or suite.metric}
-        new = self._checked(name, NewSuite.parse({"name": request.suite or HELD_OUT, **keys}), task)
+        """Return a suite that it has, or a new one. That has the name of another only if the request names it."""
+        if request.dataset is None and not known:
+            raise InvalidInputError(f"{name} has no suite, so give a held-out file with --data.")
+        usual = request.suite or (HELD_OUT if HELD_OUT in known or not known else next(iter(known)))
+        like = known.get(usual) if request.dataset else self._store.suites.get(name, usual)
+        keys: dict[str, Any] = {"dataset": request.dataset, "map": request.map, "metric": request.metric or EXACT}
+        if like and request.dataset is None:
+            if not request.map and request.metric in (None, like.metric):
+                return known[usual]
+            if like.dataset is None:
+                raise InvalidInputError(f"The suite {like.name} plays episodes, so it takes no metric and no map.")
+            keys |= {"dataset": like.dataset, "map": request.map or like.map}
+        # A suite that gets another file or map goes on being scored in its own way.
+        if like and like.dataset and (request.suite or not request.dataset) and request.metric in (None, like.metric):
+            keys |= {"metric": like.metric, **like.options}
+        is_kept = not known or (request.suite and (request.dataset or request.map))
+        new = self._checked(name, NewSuite.parse({"name": usual if is_kept else ONE_OFF, **keys}), task)
         return next((suite for suite in known.values() if suite.digest == new.digest), new)

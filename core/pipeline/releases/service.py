@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...schema.archetypes import Archetype, Deployment, DeployRequest, Version
 from ...schema.errors import ConflictError
-from ...schema.gate import Verdict
+from ...schema.gate import Verdict, VerdictRequest
 from ...schema.names import BASE, Target
 from ...schema.task import Task
 from ...schema.traffic import PinRequest, Release, ReleaseAction, ReleaseEntry, Split, SplitSide, Usage
@@ -16,11 +16,10 @@ from ...serving.residency import Residency
 from ...serving.routes import find_version
 from ...serving.traffic import Traffic
 from ...store.store import Store
+from ..benchmark.decision import describe_comparison
 from ..benchmark.gate import Gatekeeper
 from .report import check_usage, describe_release, overrides, rollback_target, split_warnings
-from .split_watch import SplitWatch, why_worse
-
-FIRST_VERSION = "v1.0.0"
+from .split_watch import SplitWatch, why_complete, why_worse
 
 
 class Releases:
@@ -31,7 +30,7 @@ class Releases:
         self._records = store.releases
         self._residency = residency
         self._locks: dict[str, threading.Lock] = {}
-        self._watch = SplitWatch(store, traffic, self._withdraw)
+        self._watch = SplitWatch(store, traffic, self._settle)
 
     def close(self) -> None:
         self._watch.close()
@@ -66,16 +65,55 @@ class Releases:
 
     # Changing
 
-    def welcome(self, version: Version) -> None:
-        """A first version goes live at once, so that a first run can be tried. Later ones wait for `deploy`."""
+    def needs_benchmark(self, version: Version) -> bool:
+        """Tell whether a new version would go live, but must first be compared with the base on a suite."""
+        return self._is_first(version) and bool(self._store.suites.of(version.archetype))
+
+    def why_below_base(self, version: Version, task: Task) -> str | None:
+        """Benchmark a first version against the base, and say where it is worse."""
+        request = VerdictRequest(version=version.version, against=BASE)
+        comparisons = self._gatekeeper.compare(version.archetype, request, task).comparisons
+        worse = [describe_comparison(one, "the base") for one in comparisons if one.gain < 0]
+        return " ".join(["It is worse than the base.", *worse]) if worse else None
+
+    def welcome(self, version: Version, objection: str | None = None) -> str | None:
+        """Make a first version live, unless it is worse than the base. Returns why it is held, if it is.
+
+        Later versions wait for `deploy`.
+        """
+        if not self._is_first(version):
+            return None
         name = version.archetype
-        automatic = version.run is not None and self._store.runs.get(version.run).automatic
+        if objection := objection or self._regression(version):
+            self._record(name, version.version, "refuse", "is held", objection, actor="engine")
+            return objection
+        scored = any(one.version == version.version for one in self._archetypes.benchmarks(name))
+        reason = f"It is the first version, and is {'no worse than the base' if scored else 'not benchmarked'}."
+        self._archetypes.set_live(name, version.version, "deploy", reason, actor="engine")
+        return None
+
+    def take_in(self, add: Callable[[Callable[[Version], object]], Version]) -> Version:
+        """Welcome an imported version. `add` stores it, and calls its argument inside that transaction."""
+        version = add(lambda new: self.needs_benchmark(new) or self.welcome(new))
+        if version.live or not self.needs_benchmark(version):
+            return version
+        objection = self.why_below_base(version, Task())
+        with self._changing(version.archetype):
+            self.welcome(version, objection)
+            return find_version(self._archetypes.get(version.archetype), version.version) or version
+
+    def _is_first(self, version: Version) -> bool:
+        """Tell whether it starts from the base, and any versions before it were held."""
+        name, trail = version.archetype, self._records.trail(version.archetype)
+        held = {entry.version for entry in trail if (entry.action, entry.actor) == ("refuse", "engine")}
         # Earlier ones may have been deleted, but not from the trail.
-        earlier = any(entry.version != BASE for entry in self._records.trail(name))
-        first = version.version == FIRST_VERSION and len(self._store.versions.of(name)) == 1 and not earlier
-        if first and not automatic and not self.is_pinned(name):
-            reason = "It is the first version, and is not benchmarked."
-            self._archetypes.set_live(name, version.version, "deploy", reason, actor="engine")
+        others = {entry.version for entry in trail if entry.action != "refuse"} - {BASE}
+        others |= {one.version for one in self._store.versions.of(name)} - held - {version.version}
+        run = None if version.run is None else self._store.runs.get(version.run)
+        return not (others or self.is_pinned(name) or (run and (run.automatic or run.recipe.start_from)))
+
+    def _regression(self, version: Version | None) -> str | None:
+        return self._store.runs.get(version.run).regression if version and version.run else None
 
     def deploy(self, name: str, request: DeployRequest, task: Task, *, automatic: bool = False) -> Deployment:
         """Asking for what is already so changes nothing. For the candidate of a split, it widens or completes that."""
@@ -132,7 +170,7 @@ class Releases:
         self, archetype: Archetype, request: DeployRequest, verdict: Verdict | None, automatic: bool
     ) -> Deployment | None:
         """None if the gate must be asked first, or again because another version has gone live meanwhile."""
-        find_version(archetype, request.version)
+        version = find_version(archetype, request.version)
         split = self._records.split(archetype.name)
         own = split if split and split.candidate.version == request.version else None
         result = _result(archetype, request.version, "", strategy=request.strategy)
@@ -154,8 +192,11 @@ class Releases:
         else:
             result.gate, result.reason, result.warnings = verdict.outcome, verdict.reason, list(verdict.warnings)
             unchecked = not verdict.has_suite and not automatic
-            result.deployed = verdict.outcome == "passed" or unchecked
-            if unchecked:
+            regression = self._regression(version) if unchecked else None
+            result.deployed = verdict.outcome == "passed" or (unchecked and not regression)
+            if regression:
+                result.reason = f"{regression} {verdict.reason}"
+            elif unchecked:
                 result.warnings.append(f"Nothing has shown that it is better than {archetype.live_version}.")
         details = {"actor": "automation" if automatic else "user", "note": request.note}
         details |= result.model_dump(include={"gate", "forced"})
@@ -211,8 +252,11 @@ class Releases:
                 started_at=time.time(),
             )
             split.percent, split.callers = (request.percent, []) if gradual else (0, sorted({*request.callers}))
+            # Only what the gate has passed goes further by itself. Narrowing a share is a sign of doubt.
+            completes = gradual and result.gate == "passed" and request.percent and request.complete_after_hours
+            split.complete_after_hours = request.complete_after_hours if completes else None
             self._records.save_split(split)
-            result.reason = f"It answers {split.audience}. {result.reason}"
+            result.reason = " ".join(filter(None, [f"It answers {split.audience}.", result.reason, split.outlook]))
             result.warnings += split_warnings(archetype, split)
             self._record(name, version, "split", f"is in a {split.strategy} release", result.reason, **details)
         result.warnings += overrides(self._store.settings.current)
@@ -230,10 +274,18 @@ class Releases:
             self._archetypes.set_live(name, version, "rollback", reason, note=note)
         return _result(archetype, version, reason, warnings=overrides(self._store.settings.current))
 
-    def _withdraw(self, name: str) -> None:
+    def _settle(self, name: str) -> None:
+        """End a gradual release that is shown to be worse, or complete one that has stood its trial."""
         with self._changing(name):
-            if (split := self._records.split(name)) and (reason := why_worse(split)):
+            if (split := self._records.split(name)) is None:
+                return
+            if reason := why_worse(split):
                 self._end(split, "withdraw", reason, actor="engine")
+            elif reason := why_complete(self._store, split):
+                self._close(split, "It went live.")
+                self._archetypes.set_live(
+                    name, split.candidate.version, "deploy", reason, actor="engine", gate="passed"
+                )
 
     def _end(self, split: Split, action: ReleaseAction, reason: str, **details: Any) -> None:
         what = "was rolled back" if action == "withdraw" else "lost its share"

@@ -1,4 +1,4 @@
-"""Stores what was served, in batches, and tells when a gradual release's candidate is shown to be worse."""
+"""Stores what was served, in batches, and tells when a gradual release is due to end or to be completed."""
 
 import logging
 import threading
@@ -9,7 +9,8 @@ from dataclasses import asdict
 
 from ...schema.errors import is_full_disk
 from ...schema.events import ChangedEvent, Event
-from ...schema.traffic import ROLLBACK_P, Split
+from ...schema.traffic import ENOUGH_REQUESTS, QUIET_FACTOR, ROLLBACK_P, Split
+from ...schema.units import format_duration, plural
 from ...serving.traffic import Served, Traffic
 from ...store import releases, trajectories
 from ...store.split_rewards import take_rewards, total_rewards
@@ -27,10 +28,10 @@ REWARDS_FOR_A_CALLER = 5
 
 
 class SplitWatch:
-    def __init__(self, store: Store, traffic: Traffic, on_worse: Callable[[str], None]) -> None:
+    def __init__(self, store: Store, traffic: Traffic, on_due: Callable[[str], None]) -> None:
         self._store = store
         self._traffic = traffic
-        self._on_worse = on_worse
+        self._on_due = on_due
         self._rewards_due = True
         self._next_search = 0.0
         self._uncounted: list[Served] = []
@@ -108,10 +109,22 @@ class SplitWatch:
                 try:
                     self.catch_up()
                     for split in self._store.releases.splits():
-                        if why_worse(split):
-                            self._on_worse(split.archetype)
+                        if why_worse(split) or why_complete(self._store, split):
+                            self._on_due(split.archetype)
                 except Exception:
                     log.exception("Could not count the last second's requests")
+
+
+def why_complete(store: Store, split: Split) -> str | None:
+    """Say why a gradual release may now go to everyone, if it may."""
+    if split.complete_after_hours is None:
+        return None
+    seconds, side = time.time() - split.started_at, split.candidate
+    wait = split.complete_after_hours * 3600 * (1 if side.requests >= ENOUGH_REQUESTS else QUIET_FACTOR)
+    if seconds < wait or store.releases.is_pinned(split.archetype):
+        return None
+    trial = f"{plural(side.requests, 'request')} in {format_duration(seconds)}"
+    return f"It passed the gate, and answered {trial} without being shown worse than {split.live.version}."
 
 
 def why_worse(split: Split) -> str | None:

@@ -9,7 +9,7 @@ from ...schema.models import Fit
 from ...schema.recipe import Recipe
 from ...schema.settings import Settings
 from ...schema.training import RunStage
-from ..checks import Tally, recipe_findings
+from ..checks import Limit, Tally, recipe_findings
 from ..choices import Choices
 from ..footprint import Footprint
 from ..layout import Layout
@@ -25,11 +25,12 @@ def pulled_layout(
     choices = Choices(recipe, [])
     choices.decide("max_steps", _STEPS, f"It takes {_STEPS} steps, as Atropos has no epochs.")
     choices.decide("validation_split", 0, "Nothing is validated here, as the environments do that themselves.")
-    choices.decide("eval_steps", choices.recipe.max_steps, "")
-    steps, size = choices.schedule(shape, 1), recipe.step_batch
+    choices.decide("eval_steps", choices.recipe.max_steps)
+    choices.decide("max_length", limit, f"A sequence has at most {limit:,} tokens.")
+    steps, size = choices.schedule(shape, 1, 0), recipe.step_batch
     # Any part of a sequence may be its completion.
     footprint = Footprint(shape, choices.recipe, 0, 0, limit)
-    micro_batch, nothing = choices.memory(footprint, size, fit), Tally([], 0, limit)
+    micro_batch, nothing = choices.memory(footprint, size, fit), Tally([], 0, Limit(limit, truncation=False))
     summary = RunStage(
         method="grpo",
         dataset="",
@@ -48,5 +49,5 @@ def pulled_layout(
         footprint=replace(footprint, recipe=choices.recipe),
         micro_batch=micro_batch,
         findings=[*recipe_findings(recipe), *atropos_findings(recipe, settings, steps, limit)],
-        notes=[*filter(None, choices.notes), step],
+        notes=[*choices.notes, step],
     )

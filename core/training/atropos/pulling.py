@@ -40,7 +40,7 @@ class Pulling:
         recipe, voice = course.recipe, speaker.voice
         self._speaker, self._recorder, self._interval = speaker, recorder, recipe.sync_interval
         self._target, self._server = f"{run.archetype}@{TRAINING}", Server(url, speaker.control.check)
-        limit = min(recipe.max_length, voice.context)
+        limit = recipe.length_within(voice.context)
         self._terms = Terms(recipe.step_batch, limit, course.steps, run.unique_name, recipe.save_steps)
         tokenizer = voice.renderer.tokenizer
         self._reader = GroupReader(tokenizer, vocabulary, voice.stop_tokens, limit, recipe.temperature, recorder.warn)

@@ -12,19 +12,22 @@ import torch
 from transformers import TrainerState, get_scheduler
 
 from ...models import runtime
+from ...rollouts.experience import Prompt
 from ...schema.errors import CancelledError, ConflictError, UnavailableError
 from ...schema.training import Rollout, Run
 from ..assignment import Assignment
+from ..best_step import BestStep
 from ..checkpoints import Checkpoints, step_of
 from ..company import company_for
 from ..control import Control, HaltedError
 from ..course import Order
 from ..crew import Crew
+from ..evaluation import Evaluation
 from ..exploring import Exploring
 from ..preparation import Prepared
 from ..progress import Recorder, require_finite
 from ..speaker import Speaker
-from ..steps import fetch_groups, look
+from ..steps import Evaluator, fetch_groups
 from ..workshop import Workshop
 from . import homecoming
 from .losses import Lesson, Losses
@@ -57,8 +60,9 @@ def train_at_tinker(
     recorder, status = Recorder(shop.store.runs, run, number), "errored"
     session = Session(Account.of(shop.store), f"Greenroom: {run.archetype}, run {run.run}", recorder.log)
     try:
-        stage = _Stage(shop, prepared, Assignment.of(run, prepared, number), control, recorder, session, start, folder)
-        stage.train(out)
+        with shop.store.staging.folder() as scratch:
+            assignment = Assignment.of(run, prepared, number)
+            _Stage(shop, prepared, assignment, control, recorder, session, start, folder, scratch).train(out)
         status = "success"
     except HaltedError:
         status = "interrupted"
@@ -81,12 +85,17 @@ class _Stage:
         session: Session,
         start: Path | None,
         folder: Path,
+        scratch: Path,
     ) -> None:
         self._shop, self._assignment, self._control, self._recorder = shop, assignment, control, recorder
         self._session, self._start, self._folder, self._course = session, start, folder, assignment.course
         run, recipe, staging = assignment.run, assignment.course.recipe, shop.store.staging
         kept = Checkpoints.of_run(run.run, folder, recipe.save_total_limit, staging)
-        self._states, newest = States(session, kept, staging, folder), kept.newest(recorder.damaged)
+        best = BestStep(scratch, self._course.steps, enabled=recipe.load_best_model_at_end)
+        self._states, newest = States(session, kept, best, staging, folder), kept.newest(recorder.damaged)
+        self._evaluator = Evaluator(self._course, recorder, best, self._validate, self._answer, self._save_best)
+        if newest:
+            best.read(newest)
         self._saved = step_of(newest) if newest else 0
         self._state = state_in(newest) if newest else None
         control.finishing = False
@@ -138,22 +147,23 @@ class _Stage:
         self._control.finishing = self._saved == course.steps
         try:
             with self._explorer():
-                # A halt may have come in the middle of this.
-                if self._saved and not recorder.is_validated():
-                    self._look(self._saved)
+                self._evaluator.begin(self._saved, recorder.is_validated())
                 for step, items in enumerate(Order(course, self._saved), start=self._saved + 1):
                     self._control.check()
                     self._step(step, items, (recipe.learning_rate or 0) * schedule(step - 1))
                     # The last too, so that a failure on the way home costs no step.
                     if step == course.steps:
                         self._keep()
-                    self._look(step)
+                    self._evaluator.after(step)
                     if step % recipe.save_steps == 0:
                         self._keep()
         except HaltedError:
             self._keep()
             raise
-        recorder.finish()
+        if earlier := self._evaluator.finish():
+            self._state = earlier.read_text(encoding="utf-8")
+            reopen = partial(self._session.service.create_training_client_from_state, self._state)
+            self._trainer = self._session.ask(reopen, self._control.task.check)
         if self._assignment.is_last:
             self._bring_home(out)
         else:
@@ -197,14 +207,14 @@ class _Stage:
         tokens, seconds = sum(len(row.ids) for row in lesson.rows) if lesson else 0, time.perf_counter() - began
         self._recorder.step(step, figures | {"tokens_per_second": tokens / seconds}, seconds)
 
-    def _look(self, step: int) -> None:
-        look(step, self._course, self._recorder, partial(self._validate, step), partial(self._sample, step))
-
-    def _sample(self, step: int) -> list[Rollout]:
+    def _answer(self, step: int, prompts: Sequence[Prompt], most: int) -> list[Rollout]:
         with runtime.GLOBALS.turn():
-            return self._speaker.samples(self._course.samples, self._recorder.in_run(step))
+            return self._speaker.samples(prompts, self._recorder.in_run(step), most)
 
-    def _validate(self, step: int) -> dict[str, float]:
+    def _save_best(self, file: Path) -> None:
+        self._states.save_best(self._trainer, self._samplers.step, file, self._control.task.check)
+
+    def _validate(self, step: int) -> Evaluation:
         course, losses = self._course, self._losses
         if self._exploring:
             with runtime.GLOBALS.turn():
@@ -214,7 +224,7 @@ class _Stage:
         else:
             lesson = losses.sft(course.validation)
             figures = lesson.figures(losses.present(lesson.rows))
-        return {f"eval_{name}": value for name, value in figures.items()}
+        return Evaluation({f"eval_{name}": value for name, value in figures.items()})
 
     def _keep(self) -> None:
         if (step := self._samplers.step) > self._saved:

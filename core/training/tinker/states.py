@@ -1,12 +1,15 @@
 """Checkpoints. The weights and the optimizer stay at Tinker, and a checkpoint here says where."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...models.folder import read_json
 from ...store.files import Staging
+from ..best_step import BEST_WEIGHTS, BestStep
 from ..checkpoints import PREFIX, Checkpoints, is_whole
 from .service import Check, Session
 
@@ -27,19 +30,34 @@ def note_state(path: str, folder: Path) -> None:
 class States:
     session: Session
     checkpoints: Checkpoints
+    best: BestStep
     staging: Staging
     folder: Path
 
     def save(self, trainer: Any, step: int, check: Check) -> str:
-        session, before = self.session, self._kept()
-        saved = session.ask(lambda: trainer.save_state(f"step-{step}", ttl_seconds=KEPT_DAYS * 24 * 3600), check)
-        with self.staging.folder() as scratch:
+        with self._deleting_unused(check), self.staging.folder() as scratch:
+            state = self._save(trainer, f"step-{step}", check)
             (staged := scratch / f"{PREFIX}{step}").mkdir()
-            note_state(saved.path, staged)
+            note_state(state, staged)
+            self.best.write(staged)
             self.checkpoints.add(staged)
+        return state
+
+    def save_best(self, trainer: Any, step: int, file: Path, check: Check) -> None:
+        with self._deleting_unused(check):
+            file.write_text(self._save(trainer, f"best-{step}", check), encoding="utf-8")
+
+    def _save(self, trainer: Any, name: str, check: Check) -> str:
+        return str(self.session.ask(lambda: trainer.save_state(name, ttl_seconds=KEPT_DAYS * 24 * 3600), check).path)
+
+    @contextlib.contextmanager
+    def _deleting_unused(self, check: Check) -> Iterator[None]:
+        before = self._kept()
+        yield
         for dropped in before - self._kept():
-            session.delete(dropped, check)
-        return str(saved.path)
+            self.session.delete(dropped, check)
 
     def _kept(self) -> set[str]:
-        return {state_in(folder) for folder in self.folder.glob(f"{PREFIX}*") if is_whole(folder)}
+        folders = [folder for folder in self.folder.glob(f"{PREFIX}*") if is_whole(folder)]
+        bests = [self.best.weights, *(folder / BEST_WEIGHTS for folder in folders)]
+        return {*map(state_in, folders), *(file.read_text(encoding="utf-8") for file in bests if file.exists())}

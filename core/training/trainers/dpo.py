@@ -98,4 +98,7 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, _model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint)
-        self._merge_references(load_file(Path(resume_from_checkpoint, _REFERENCE))["log_probs"])
+        table = load_file(Path(resume_from_checkpoint, _REFERENCE))["log_probs"]
+        # An earlier release may have chosen other pairs, and these are then worked out again.
+        if table.shape == self._reference.shape:
+            self._merge_references(table)

@@ -17,6 +17,7 @@ from ...data.rendering import IGNORED, Example
 from ...rollouts.experience import Experience, Track
 from ...schema.recipe import Recipe
 from ..course import Course
+from ..evaluation import Evaluation
 from ..exploring import Exploring
 from ..fast import losses
 from ..fast.scorer import Scorer
@@ -160,7 +161,7 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         # TRL only logs the entropies.
         return logprobs, torch.zeros_like(logprobs), self._router_loss
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, step: int) -> Evaluation:
         assert isinstance(self.supervision.exploring, Exploring), "groups from elsewhere are not validated"
         with self.supervision.memory.lent():
-            return self.supervision.exploring.validate(self.course.validation, self.state.global_step)
+            return self.supervision.exploring.validate(self.course.validation, step)

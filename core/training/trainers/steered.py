@@ -7,6 +7,7 @@ device until just before the update, so a step on the CUDA path reads it only on
 
 import functools
 import math
+import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -22,17 +23,21 @@ from transformers import TrainerCallback, set_seed
 from ...data.rendering import Example
 from ...inference.device import CUDADevice, open_device
 from ...models import runtime
+from ...rollouts.experience import Prompt
 from ...schema.errors import DoesNotFitError
 from ...schema.training import Rollout
+from ...store.versions import WEIGHTS
+from ..best_step import BestStep
 from ..checkpoints import PREFIX, step_of
 from ..control import HaltedError
 from ..course import Course, Order
+from ..evaluation import Evaluation
 from ..fast.losses import Figures
 from ..fast.scorer import Scorer
 from ..findings import warning
 from ..lora import read_adapter, write_adapter
 from ..progress import require_finite
-from ..steps import look
+from ..steps import Evaluator
 from .micro_batches import MicroBatching
 from .supervision import Supervision
 
@@ -66,6 +71,7 @@ class Steered(ABC):
         self._saved = 0
         self._updating = ExitStack()
         self._on_start: Callable[[], None] = lambda: None
+        self._best = BestStep(supervision.scratch, course.steps, enabled=course.recipe.load_best_model_at_end)
         super().__init__(**arguments, callbacks=[_Events(self)])  # type: ignore[call-arg]
         self.device = open_device(self.args.device, priority=0)
 
@@ -112,8 +118,13 @@ class Steered(ABC):
             self._keep_checkpoint()
             return False
         self._require_sound_weights()
-        self.supervision.recorder.finish()
         return True
+
+    def write_result(self, folder: Path) -> None:
+        """Write the adapter of the best step, once `run` has reached the end."""
+        write_adapter(self.model, folder)
+        if earlier := self._evaluator.finish():
+            shutil.copyfile(earlier, folder / WEIGHTS)
 
     def get_train_dataloader(self) -> Order:
         return Order(self.course, self._saved)
@@ -221,19 +232,17 @@ class Steered(ABC):
         message = f"{cause}, so {remedy}. A step learns from as many rows as before."
         self.supervision.recorder.restate(warning("out_of_memory", message, ""))
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, _step: int, /) -> Evaluation:
         with torch.no_grad():
             self.model.eval()
             work = functools.partial(self._average, self.course.validation)
             figures = self._together(lambda: self._read(self._with_less_memory(work)))
-        return {f"eval_{name}": value for name, value in figures.items()}
+        return Evaluation({f"eval_{name}": value for name, value in figures.items()})
 
     def begin(self) -> None:
         step = self.supervision.speaker.snapshots.step = self.state.global_step
         self._on_start()
-        # A halt may have come in the middle of this.
-        if step and not self.supervision.crew.lead(self.supervision.recorder.is_validated):
-            self._look()
+        self._evaluator.begin(step, self.supervision.crew.lead(self.supervision.recorder.is_validated))
 
     def before_update(self) -> None:
         require_finite("loss", self.figures["loss"], self.step_in_run)
@@ -269,17 +278,23 @@ class Steered(ABC):
         }
         self.supervision.control.finishing = step == self.course.steps
         self.supervision.recorder.step(step, figures | {"tokens_per_second": self.tokens / seconds}, seconds)
-        self._look()
+        self._evaluator.after(step)
         if step % self.course.recipe.save_steps == 0 and step < self.course.steps:
             self._keep_checkpoint()
 
-    def _look(self) -> None:
-        look(self.state.global_step, self.course, self.supervision.recorder, self.validate, self._sample)
+    @property
+    def _evaluator(self) -> Evaluator:
+        recorder = self.supervision.recorder
+        return Evaluator(self.course, recorder, self._best, self.validate, self._answer, self._save_weights)
 
-    def _sample(self) -> list[Rollout]:
+    def _answer(self, step: int, prompts: Sequence[Prompt], most: int) -> list[Rollout]:
         self._require_sound_weights()
-        speaker, step = self.supervision.speaker, self.step_in_run - 1
-        return self.supervision.crew.lead(lambda: speaker.samples(self.course.samples, step))
+        speaker, step = self.supervision.speaker, self.supervision.recorder.in_run(step)
+        return self.supervision.crew.lead(lambda: speaker.samples(prompts, step, most))
+
+    def _save_weights(self, file: Path) -> None:
+        write_adapter(self.model, draft := self.supervision.scratch / "draft")
+        (draft / WEIGHTS).replace(file)
 
     def _require_sound_weights(self) -> None:
         require_finite("adapter", float(torch.nn.utils.get_total_norm(self._trained)), self.step_in_run - 1)
@@ -288,7 +303,8 @@ class Steered(ABC):
         if (step := self.state.global_step) > self._saved:
             self._require_sound_weights()
             self._save_checkpoint(self.model, None)  # type: ignore[attr-defined]
-            self.supervision.checkpoints.add(self.supervision.scratch / f"{PREFIX}{step}")
+            self._best.write(staged := self.supervision.scratch / f"{PREFIX}{step}")
+            self.supervision.checkpoints.add(staged)
             self.supervision.recorder.log(f"Step {self.step_in_run - 1}: saved a checkpoint.")
             self._saved = step
 
@@ -297,6 +313,7 @@ class Steered(ABC):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, _model: Any = None) -> None:
         read_adapter(self.model, Path(resume_from_checkpoint))
+        self._best.read(Path(resume_from_checkpoint))
 
     def create_model_card(self, **_: Any) -> None:  # noqa: B027 - it silences an inherited method
         """TRL would write one at every checkpoint."""

@@ -71,5 +71,5 @@ def _evidence(split: Split) -> str:
         return "These callers were picked by hand, so the sides are not compared, and it is not rolled back by itself."
     return (
         f"Not shown to be worse: p = {split.errors_p:.2g} for errors, and {split.rewards_p:.2g} for rewards. "
-        f"It is rolled back when either falls to {ROLLBACK_P}."
-    )
+        f"It is rolled back when either falls to {ROLLBACK_P}. {split.outlook}"
+    ).strip()

@@ -138,7 +138,10 @@ class RunMonitor(QWidget):
             live = archetype.live_version == run.version
             standing = "and it is live" if live else f"while {archetype.live_version} stays live until you deploy it"
             chat = partial(self._context.go, "Chat", f"{run.archetype}@{run.version}")
-            self.outcome.say(f"This run made {run.version}, {standing}.", "accent", ("Chat with it", chat))
+            is_held = run.held and not live
+            said = f"but it is held. {run.held}" if is_held else f"{standing}."
+            tone = "warning" if is_held else "accent"
+            self.outcome.say(f"This run made {run.version}{run.which_step}, {said}", tone, ("Chat with it", chat))
         elif run.version:
             # It has been pruned, or the listing that has it is still on its way.
             self.outcome.say(f"This run made {run.version}.")

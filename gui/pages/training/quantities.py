@@ -35,6 +35,9 @@ _TOTAL = Quantity(
     spread="reward_std",
 )
 _REST = (
+    Quantity(
+        "eval_score", "Held-out score", "The share of labels or JSON fields that are right.", _SHARE, smoothed=False
+    ),
     Quantity("accuracy", "Accuracy", "Pairs whose margin is above 0.", _SHARE, "eval_accuracy"),
     Quantity("margin", "Margin", "Chosen minus rejected, in implicit reward.", validation="eval_margin"),
     Quantity("kl", "KL", "How far the model has moved from its starting weights, per token.", _FROM_ZERO),

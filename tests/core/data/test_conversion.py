@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from greenroom.core.data.conversion import convert
+from greenroom.core.data.conversion import convert, worth_imitating
 from greenroom.core.data.export import export
 from greenroom.core.data.splits import split
 from greenroom.core.schema.data import ExportRequest
@@ -98,3 +98,28 @@ def test_a_split_of_sorted_rows_is_shuffled(table):
     assert len(first) == 20
     assert min(first) < 50 < 150 < max(first)
     assert first != second
+
+
+@pytest.mark.parametrize(
+    ("counts", "kept"),
+    [
+        ({0: 90, 1: 10}, {1}),
+        ({0: 1, 1: 99}, {1}),
+        ({0: 199, 1: 1}, {1}),
+        ({0: 10, 1: 9, 4800: 1}, {1, 4800}),
+        ({-4800: 1, 1: 30, 2: 30}, {2}),
+        ({0: 70, 0.1: 20, 1: 10}, {1}),
+        ({-1: 70, 0: 20, 1: 10}, {1}),
+        ({1: 20, 2: 20, 3: 20, 4: 20, 5: 20, 500: 1}, {4, 5, 500}),
+        ({3: 12}, {3}),
+    ],
+)
+def test_the_better_rows_are_chosen_by_rank(table, counts, kept):
+    rows = [row for reward, count in counts.items() for n in range(count) for row in scored(f"q{n}", reward)]
+    assert {row.reward for row in worth_imitating(table(rows))[0]} == kept
+
+
+@pytest.mark.parametrize(("rewards", "words"), [([0] * 12, "none is worth"), ([1] * 99 + [4800], "All but 1 row")])
+def test_rewards_that_rank_nothing_are_refused(table, rewards, words):
+    with pytest.raises(InvalidInputError, match=words):
+        worth_imitating(table([row for n, reward in enumerate(rewards) for row in scored(f"q{n}", reward)]))

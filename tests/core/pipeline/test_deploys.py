@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import time
 
 import pytest
 
@@ -301,3 +302,26 @@ def test_deployments_from_before_the_audit_trail_show_in_it(tmp_path):
         assert (release.live, release.rolled_back, release.why.previous) == ("v1.0.0", ["v1.0.1"], "v1.0.1")
     finally:
         engine.close()
+
+
+def test_a_gradual_release_that_passed_the_gate_is_completed_in_time(engine, deploy, gate):
+    def after(hours, requests):
+        """Return what is live once the release has gone on for so long."""
+        with engine.store.database.transaction():
+            split = engine.store.releases.split("ada")
+            split.started_at, split.candidate.requests = time.time() - 3600 * hours, requests
+            engine.store.releases.save_split(split)
+        engine.releases._settle("ada")
+        return engine.store.archetypes.get("ada").live_version
+
+    deploy("v1.0.1", strategy="gradual", force=True)
+    assert after(1000, 1000) == "v1.0.0"
+    deploy("v1.0.2", strategy="gradual", complete_after_hours=0)
+    assert after(1000, 1000) == "v1.0.0"
+    assert "goes live after 24 hours" in deploy("v1.0.1", strategy="gradual").reason
+    assert after(23, 1000) == after(25, 99) == "v1.0.0"
+    assert after(25, 100) == "v1.0.1" and engine.store.releases.split("ada") is None
+
+    deploy("v1.0.2", strategy="gradual", automatic=True, complete_after_hours=1e-6)
+    eventually(lambda: engine.store.archetypes.get("ada").live_version == "v1.0.2")
+    assert engine.releases.history("ada")[0].actor == "engine"

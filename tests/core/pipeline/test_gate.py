@@ -174,22 +174,25 @@ def test_market_episodes_are_seeded_and_scored_by_its_formula(engine, add, impor
         benchmark(engine, suite="cut-short")
 
 
-def test_a_second_file_takes_the_place_of_the_first_but_not_of_a_named_suite(hand, engine, add, tmp_path):
+def test_a_benchmark_changes_only_the_suite_that_it_names(hand, engine, tmp_path):
+    def kept():
+        return [(one.name, one.dataset_name, one.metric) for one in engine.store.suites.of("a")]
+
     hand.add("a")
-    named = add("named", [1])
     first, second = (hand.dataset(held_out(tmp_path / f"{n}.csv", [n])) for n in (2, 3))
-    assert benchmark(engine, dataset=first).warnings == []
-    assert "was 2.csv by exact, and is now 3.csv" in benchmark(engine, dataset=second).warnings[0]
-    assert benchmark(engine, dataset=named.dataset).suite == "named"
+    assert benchmark(engine, dataset=first, metric="loss").warnings == []
+    assert "unchanged" in benchmark(engine, dataset=second).warnings[0]
+    assert benchmark(engine, metric="exact").suite == "one-off"
+    assert benchmark(engine, map={"prompt": "number", "response": "response"}).suite == "one-off"
+    assert benchmark(engine, suite="held-out", metric="exact").suite == "one-off"
+    assert kept() == [("held-out", "2.csv", "loss")]
+
+    assert "was 2.csv by loss, and is now 3.csv" in benchmark(engine, dataset=second, suite="held-out").warnings[0]
+    assert benchmark(engine, dataset=first, suite="more").suite == "more"
     (tmp_path / "long.csv").write_text(f"prompt,response\n{'x' * 3000},ok")
     with pytest.raises(InvalidInputError, match="No row could be scored"):
-        benchmark(engine, dataset=hand.dataset(tmp_path / "long.csv"))
-    assert benchmark(engine, metric="loss").metric == "loss"
-    kept = [(one.name, one.dataset_name, one.metric) for one in engine.store.suites.of("a")]
-    assert kept == [("named", "named.csv", "exact"), ("held-out", "3.csv", "exact")]
-    unused = add("unused", [4])
-    engine.store.datasets.remove(unused.dataset)
-    assert (benchmark(engine).dataset_name, benchmark(engine, suite="unused").n) == ("3.csv", 1)
+        benchmark(engine, dataset=hand.dataset(tmp_path / "long.csv"), suite="more")
+    assert kept() == [("held-out", "3.csv", "loss"), ("more", "2.csv", "exact")]
 
 
 @pytest.mark.parametrize(
@@ -236,16 +239,6 @@ def test_the_last_file_of_an_older_home_becomes_its_suite(hand, engine, tmp_path
         assert benchmark(upgraded, dataset=dataset) == scored
     finally:
         upgraded.close()
-
-
-def test_automation_refuses_a_version_that_was_trained_on_the_suite(hand, engine, rows_csv):
-    hand.add("a")
-    hand.train("a", rows_csv, max_steps=1)
-    hand.train("a", rows_csv, max_steps=30, learning_rate=5e-3)
-    engine.suites.add("a", NewSuite(name="seen", dataset=hand.dataset(rows_csv)), Task())
-    by_hand, unattended = (engine.gatekeeper.examine("a", "v1.0.1", Task(), automatic=on) for on in (False, True))
-    assert (by_hand.outcome, unattended.outcome) == ("passed", "failed")
-    assert "trained on 40 of the items" in unattended.reason and unattended.reason in by_hand.warnings
 
 
 def test_a_version_is_published_without_a_urls_token(hand, rows_csv):

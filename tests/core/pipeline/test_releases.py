@@ -2,6 +2,7 @@ import pytest
 
 from greenroom.core.client import ConflictError, InvalidInputError, NotFoundError
 from greenroom.core.pipeline.benchmark.statistics import wilson_interval
+from tests.support.suites import held_out
 
 
 @pytest.fixture
@@ -15,17 +16,17 @@ def two_versions(client, tiny_base, rows_csv):
 def test_exact_match_is_trimmed_and_case_sensitive_and_counts_what_it_skips(client, two_versions, tmp_path):
     with pytest.raises(InvalidInputError, match="--data"):
         client.benchmark("a")
-    held_out = tmp_path / "held out.csv"
-    held_out.write_text(f"q,a\nitem 50,ok\nitem 51, ok \nitem 52,OK\nitem 53,o\nitem 54,\n{'x' * 3000},ok\n")
-    scored = client.benchmark("a", held_out, map={"prompt": "q", "response": "a"})
+    file = tmp_path / "held out.csv"
+    file.write_text(f"q,a\nitem 50,ok\nitem 51, ok \nitem 52,OK\nitem 53,o\nitem 54,\n{'x' * 3000},ok\n")
+    scored = client.benchmark("a", file, map={"prompt": "q", "response": "a"})
     assert (scored.version, scored.score, scored.n, scored.skipped) == ("v1.0.0", 0.5, 4, 2)
     assert client.benchmark("a@base").score == 0
     archetype = client.archetype("a")
     assert (archetype.best_version, archetype.versions[0].benchmark) == ("v1.0.0", scored)
 
 
-def test_deploy_refuses_a_lower_score_unless_forced(client, two_versions, rows_csv):
-    client.benchmark("a", rows_csv)
+def test_deploy_refuses_a_lower_score_unless_forced(client, two_versions, tmp_path):
+    client.benchmark("a", held_out(tmp_path / "new.csv", range(100, 112)))
     news = []
     refusal = client.deploy("a@v1.0.1", on_progress=news.append)
     assert (refusal.deployed, refusal.gate) == (False, "failed")

@@ -150,7 +150,9 @@ def test_a_gradient_that_is_not_a_number_never_reaches_the_weights(hand, teach, 
 
     at_step(monkeypatch, 3, lambda: monkeypatch.setattr(TreeScorer, "score", poisoned))
     hand.set(dtype="float32")
-    assert_failed_cleanly(hand, teach("a", "sft", max_steps=6, save_steps=2), "The gradient became nan at step 4")
+    assert_failed_cleanly(
+        hand, teach("a", "sft", max_steps=6, save_steps=2, eval_steps=6), "The gradient became nan at step 4"
+    )
 
 
 def test_a_reward_that_raises_fails_the_run_which_resumes_once_it_is_mended(hand):

@@ -27,12 +27,8 @@ def test_a_run_learns_the_reply_and_where_to_stop(hand, rows_csv, quantization, 
     run = hand.train("a", rows_csv, max_steps=30, learning_rate=5e-3, save_steps=8)
     assert (run.status, run.version, run.error) == ("completed", "v1.0.0", None)
     assert [metric.step for metric in run.metrics] == list(range(1, 31))
-    assert [metric.step for metric in run.metrics if metric.eval_loss] == [10, 20, 30]
+    assert [metric.step for metric in run.metrics if metric.eval_loss] == list(range(2, 31, 2))
     assert (run.train_rows, run.validation_rows) == (36, 4)
-    assert sorted(path.name for path in hand.engine.store.runs.folder(run.run).iterdir()) == [
-        "checkpoint-16",
-        "checkpoint-24",
-    ]
     reply = hand.chat("a", "item 77")
     assert (reply.text, reply.finish_reason, reply.version) == ("ok", "stop", "v1.0.0")
     assert sum(device.owners["job"] for device in hand.engine.monitor.status().devices) == 0

@@ -1,6 +1,7 @@
 import pytest
 
 from greenroom.core.schema.training import Metric
+from greenroom.core.training.evaluation import Evaluation
 from greenroom.core.training.progress import Recorder
 from greenroom.core.training.watch import Watch
 
@@ -49,6 +50,6 @@ def test_a_warning_of_overfitting_goes_when_validation_falls_further(hand, rows_
     recorder = Recorder(runs, run, 1)
     for step, validation in enumerate((0.5, 0.7, 0.3), start=1):
         recorder.step(step, {"loss": 1 / step}, 1)
-        recorder.validated(step, {"eval_loss": validation})
+        recorder.validated(step, Evaluation({"eval_loss": validation}))
         seen.append(any(finding.code == "overfitting" for finding in runs.get(run.run).findings))
     assert seen == [False, True, False]

@@ -10,7 +10,7 @@ from greenroom.core.client import NewBackend
 from greenroom.core.schema.errors import ConflictError
 from tests.support.engines import eventually
 from tests.support.players import Players, fair_judge
-from tests.support.runs import ROWS, at_step, jsonl, play, rollouts_of
+from tests.support.runs import ROWS, at_step, jsonl, overfit, play, rollouts_of
 from tests.support.tinker import KEY
 from tests.support.workers import distance, said
 
@@ -55,7 +55,7 @@ def test_a_plug_ins_reward_rises_on_what_tinker_samples(hand, tinker, teach):
     assert run.metrics[-1].eval_reward is not None and set(tinker.losses) == {"importance_sampling"}
     assert len(rollouts_of(hand, run, kind="rollout")) == 16 * 8
     # What Tinker wrote last, greedily, is what the version writes here.
-    last = rollouts_of(hand, run, kind="validation")[0]
+    last = rollouts_of(hand, run, kind="validation", step=16)[0]
     assert hand.chat("a", last.prompt, max_tokens=3).text == last.completion
 
 
@@ -84,7 +84,7 @@ def test_a_pause_and_a_restart_of_the_engine_change_nothing(hand, tinker, teach,
     done = hand.wait(paused.run)
     assert "Resuming from step 2." in said(done) and [metric.step for metric in done.metrics] == [1, 2, 3, 4]
     assert distance(hand, "whole", "a") == 0
-    assert [path.rpartition("/")[2] for path in tinker.saved] == ["step-4", "step-4"]
+    assert [path.rpartition("/")[2] for path in tinker.saved] == ["best-3", "step-4"] * 2
     assert tinker.endings == ["success", "interrupted", "success"]
 
 
@@ -114,3 +114,13 @@ def test_each_failure_is_explained_and_resumed_from_without_a_step_twice(hand, t
     assert "last 30 days" in resumed().error
     tinker.failing = {}
     assert resumed().status == "completed" and len(tinker.losses) == 4
+
+
+def test_the_best_step_comes_home_as_it_does_from_a_run_here(hand, tmp_path):
+    hand.add("here")
+    keys = {"max_steps": 24, "eval_steps": 4}
+    here, there = (
+        hand.wait(overfit(hand, tmp_path, n, **keys, **more)[0]) for n, more in (("here", {}), ("a", TINKER))
+    )
+    assert there.best_step == here.best_step < 24, said(there)
+    assert distance(hand, "here", "a") < 1e-2

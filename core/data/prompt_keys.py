@@ -1,0 +1,53 @@
+"""Hashes by which a prompt is known again in other data, whatever its case, spacing and final punctuation."""
+
+import hashlib
+import unicodedata
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..schema.data import Content
+from ..schema.task import Task
+from .dialects.messages import Messages, trained_turns
+from .index import conversation_of, is_text
+from .table import Table
+
+_known = WeakKeyDictionary[Table, set[int]]()
+"""The window asks for a verdict often, and a large table takes seconds to read."""
+
+
+class PromptKey(NamedTuple):
+    text: int
+    """Of the user's turns alone. Recorded traffic has system messages, and a held-out file mostly has none."""
+    whole: int
+
+
+def _hash(text: str) -> int:
+    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return int.from_bytes(hashlib.blake2b((folded.rstrip(" .!?") or folded).encode(), digest_size=7).digest())
+
+
+def _key(messages: Messages) -> PromptKey:
+    text = " ".join(message["content"] for message in messages if message["role"] == "user")
+    whole = " ".join(message["content"] for message in messages)
+    return PromptKey(key := _hash(text), key if whole == text else _hash(whole))
+
+
+def prompts_in(content: Content) -> list[PromptKey]:
+    """Return a key for what comes before each reply. The last is what a benchmark asks."""
+    if is_text(content):
+        return [_key([{"role": "user", "content": content["text"]}])]
+    if "prompt" in content:
+        return [_key(content["prompt"])]
+    messages = conversation_of(content)
+    return [_key(messages[:place]) for place in trained_turns(messages)]
+
+
+def trainable_keys(table: Table, task: Task) -> set[int]:
+    """Return both hashes of every prompt that a run on this table may learn from."""
+    if (keys := _known.get(table)) is None:
+        keys = set()
+        for content in table.contents([row.position for row in table.sketches() if not row.held_out]):
+            task.check()
+            keys.update(*prompts_in(content))
+        _known[table] = keys
+    return keys
