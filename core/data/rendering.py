@@ -1,5 +1,7 @@
 """Rows and conversations as tokens. Chat and training both come through here, so they cannot disagree."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,7 @@ from jinja2 import TemplateError
 
 from ..schema.data import Content
 from ..schema.errors import InvalidInputError
+from .control_tokens import ControlTokens
 from .dialects.messages import Message, Messages, Tools, trained_turns
 from .index import conversation_of, is_text
 from .templates import NO_ABILITIES, Abilities, plain_template
@@ -43,11 +46,15 @@ def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:
 
 
 class Renderer:
+    """Only the template writes control tokens. In a message, a tool or a document, what spells one is text."""
+
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.has_own_template = bool(tokenizer.chat_template)
         self.template: str = template or (tokenizer.get_chat_template() if self.has_own_template else plain_template())
         self.abilities = Abilities.of(lambda messages, tools: self._apply(messages, tools, False))
+        self._controls = ControlTokens(tokenizer, f"{self.template}{tokenizer.chat_template}")
+        self._controls.allow_in_replies(self._find_reply_tokens())
         self.end_of_turn: int | None = self._find_end_of_turn()
 
     def _apply(self, messages: Messages, tools: Tools | None, awaiting_reply: bool) -> str:
@@ -68,9 +75,31 @@ class Renderer:
         return self._apply(*self.abilities.adapt(messages, tools, awaiting_reply=awaiting_reply), awaiting_reply)
 
     def encode(self, text: str) -> list[int]:
-        # The template writes its own BOS.
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids
+        """Tokenize what a template or the model wrote, control tokens included."""
+        return self._controls.encode(text)
+
+    def encode_text(self, text: str) -> list[int]:
+        """Tokenize a user's text by itself."""
+        return self.encode(self._controls.escape(text))
+
+    def _escape(self, messages: Messages, tools: Tools | None) -> tuple[Messages, Tools | None]:
+        return list(map(self._controls.escape_message, messages)), self._controls.escape(tools)
+
+    def _find_reply_tokens(self) -> set[str]:
+        """The control tokens that the template writes only for reasoning and calls, such as Mistral's [TOOL_CALLS]."""
+
+        def written(*messages: Message) -> list[str]:
+            ids = self.encode(self._text(list(messages), None, awaiting_reply=False))
+            return [self._controls.by_id[token] for token in ids if token in self._controls.by_id]
+
+        ask, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
+        call = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
+        found: set[str] = set()
+        for extra in ({"reasoning_content": "?"}, {"content": "", "tool_calls": [call]}):
+            with contextlib.suppress(InvalidInputError):
+                # The last one ends the turn.
+                found |= {*written(ask, reply | extra)[:-1]} - {*written(ask, reply, ask, reply)}
+        return found
 
     def _find_end_of_turn(self) -> int | None:
         """The first special token after a reply. It is often not the tokenizer's EOS."""
@@ -81,11 +110,12 @@ class Renderer:
         return next(special, self.tokenizer.eos_token_id)
 
     def prompt(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        return self.encode(self._text(messages, tools, awaiting_reply=True))
+        return self.encode(self._text(*self._escape(messages, tools), awaiting_reply=True))
 
     def after_reply(self, before: Messages, then: Message) -> list[int]:
         """What stands between a reply to `before` and the reply to `then`, from the first one's end-of-turn token."""
-        text = self._text([*before, {"role": "assistant", "content": _MARK}, then], None, awaiting_reply=True)
+        messages = [*before, {"role": "assistant", "content": _MARK}, then]
+        text = self._text(*self._escape(messages, None), awaiting_reply=True)
         marks = sum(message["content"].count(_MARK) for message in before)
         return self.encode(text.split(_MARK, marks + 1)[-1])
 
@@ -107,6 +137,7 @@ class Renderer:
         That is one sequence, unless the template rewrites earlier turns, as Qwen3's does to drop their reasoning.
         """
         examples: list[Example] = []
+        messages, tools = self._escape(messages, tools)
         for place in trained_turns(messages):
             text = self._text(messages[:place], tools, awaiting_reply=True)
             prompt, reply = self.encode(text), self._reply(text, messages[: place + 1], tools)
@@ -133,17 +164,23 @@ class Renderer:
         prompt = self.prompt(messages, content.get("tools"))
         return [Example(prompt, [IGNORED] * len(prompt))]
 
+    @functools.cached_property
+    def _start(self) -> list[int]:
+        """BOS, for a model whose documents open with it."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer.encode("")[:1] == [bos] else []
+
     def opening(self, text: str) -> list[int]:
-        """Plain text as the start of a document, with no template."""
-        ids, bos = self.encode(text), self.tokenizer.bos_token_id
-        if bos is not None and ids[:1] != [bos] and self.tokenizer.encode("")[:1] == [bos]:
-            return [bos, *ids]
-        return ids
+        """A prompt with no template. Its writer lays out the turns, so its control tokens count."""
+        ids = self.encode(text)
+        return ids if ids[:1] == self._start else [*self._start, *ids]
 
     def _document(self, text: str) -> Example:
-        ids, eos = self.opening(text), self.tokenizer.eos_token_id
-        if eos is not None and ids[-1:] != [eos]:
-            ids = [*ids, eos]
+        # A document that was saved with its own BOS and EOS gets each once.
+        text = text.removeprefix(self.tokenizer.bos_token if self._start else "")
+        ids = [*self._start, *self.encode_text(text.removesuffix(self.tokenizer.eos_token or ""))]
+        if self.tokenizer.eos_token_id is not None:
+            ids.append(self.tokenizer.eos_token_id)
         # Nothing comes before the first token to predict it from.
         return Example(ids, [IGNORED, *ids[1:]])
 
