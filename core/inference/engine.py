@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ from .sequence import Outcome, Sequence
 
 log = logging.getLogger(__name__)
 _RECLAIM_SECONDS = 5
+_STALL_SECONDS = 0.005
+_RELEASE_SECONDS = 0.2
+"""After a reply's last step, the time for its caller to give up the base."""
 
 
 class Resources(NamedTuple):
@@ -31,6 +35,8 @@ class Resources(NamedTuple):
     """Opens one for a KV pool, given the function that makes the pool give up its spare memory."""
     prefix_cache_bytes: Callable[[], int]
     max_batch_size: Callable[[], int]
+    others_running: Callable[[], bool]
+    """Whether another base's replies hold memory on this device, which they will give back."""
 
 
 class EngineCore:
@@ -137,8 +143,17 @@ class LLMEngine:
         self._inbox: list[Sequence] = []
         self._reclaims: list[tuple[str, threading.Event]] = []
         self._closed = False
+        self._busy_until = 0.0
         self._thread = threading.Thread(target=self._run, name="inference", daemon=True)
         self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return any(core.scheduler.running for core in self._cores.copy().values())
+
+    @property
+    def will_free_memory(self) -> bool:
+        return self.is_running or time.monotonic() < self._busy_until
 
     def submit(self, *sequences: Sequence) -> None:
         """Add sequences, all before the same step."""
@@ -166,9 +181,13 @@ class LLMEngine:
     def _run(self) -> None:
         with torch.inference_mode(), self._selection.device.stream():
             while self._await_work():
+                if was_running := self.is_running:
+                    self._busy_until = math.inf
                 for core in self._cores.values():
                     if core.has_work:
                         self._guarded(core.step)
+                if was_running:
+                    self._busy_until = time.monotonic() + _RELEASE_SECONDS
             for core in self._cores.values():
                 self._guarded(core.abort)
             self._guarded(self._selection.device.synchronize)
@@ -189,6 +208,12 @@ class LLMEngine:
         with self._changed:
             while not (self._closed or self._inbox or self._reclaims or any(c.has_work for c in self._cores.values())):
                 self._changed.wait()
+            if (
+                not (self._closed or self._inbox or self._reclaims or self.is_running)
+                and self._resources.others_running()
+            ):
+                # All wait for another base's memory, and a spinning thread would slow its replies.
+                self._changed.wait(_STALL_SECONDS)
             inbox, self._inbox, reclaims, self._reclaims, closed = self._inbox, [], self._reclaims, [], self._closed
         for kind, done in reclaims:
             self._guarded(self._cores[kind].scheduler.pool.release_spare)
@@ -215,7 +240,10 @@ class LLMEngine:
                 runner.limits,
                 resources.max_batch_size,
                 runner.overhead,
-                lambda: any(core.scheduler.running for other, core in self._cores.items() if other != kind),
+                lambda: (
+                    any(core.scheduler.running for other, core in self._cores.items() if other != kind)
+                    or resources.others_running()
+                ),
             )
             self._cores[kind] = EngineCore(runner, scheduler, self._on_error)
         return self._cores[kind]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 from ..schema.errors import DoesNotFitError
@@ -14,10 +15,11 @@ from ..schema.task import Task
 from ..schema.units import format_bytes, format_duration
 from .allowance import Allowance
 from .bases import Base, BaseKey
-from .devices import Devices
+from .devices import Devices, Placement
 from .fitting import Sizes, describe_fit
 from .ledger import Holding, plan_across
 from .loader import Loader
+from .lobby import Lobby, OccupiedError
 from .residents import Resident, Role, Stage
 from .runtime import Turns
 from .sizing import Shape, float_bytes
@@ -27,6 +29,9 @@ Gone = Stage | Resident | Holding
 """What has left a ledger, and is yet to be freed."""
 Working = Callable[[int], int]
 """Given the size of a float, the bytes that the caller will go on to reserve."""
+
+Plan = Callable[[], list[Holding]]
+"""Says who must go to make some room, or raises `DoesNotFitError`. It changes nothing."""
 
 
 class Reservation(Protocol):
@@ -61,6 +66,7 @@ class Pool:
         # `_lock` guards the books and is held briefly; `_loading` lets one slow load run at a time.
         self._lock = threading.RLock()
         self._loading = Turns()
+        self._lobby = Lobby()
         self._stages: dict[BaseKey, Stage] = {}
         self._residents: dict[Seat, Resident] = {}
         self._measured: dict[tuple[BaseKey, int], int] = {}
@@ -95,11 +101,18 @@ class Pool:
     def fit(
         self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working, *, whole: bool
     ) -> Fit:
-        """What a lease would need and evict. `key` is None for a base that is not downloaded.
+        """What a lease would need and evict, once it has its turn. `key` is None for a base that is not downloaded.
 
         `whole` is for work that needs the base on one device.
         """
+        if (now := self._fit_now(what, key, shape, quantization, working, whole)).fits:
+            return now
+        with self._as_if_answered():
+            return self._fit_now(what, key, shape, quantization, working, whole)
 
+    def _fit_now(
+        self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working, whole: bool
+    ) -> Fit:
         def needed(device: str) -> int:
             return working(self._width(device)) + (0 if stage else self._weight_bytes(key, shape, quantization, device))
 
@@ -133,10 +146,61 @@ class Pool:
             ledgers, size = [self.devices.ledgers[on] for on in dict.fromkeys(devices)], each(self._width(devices[0]))
             return describe_fit(devices[0], ledgers, Sizes(0, size * count, size * count), victims, refusal)
 
-    # Leasing
+    # Waiting
 
     @contextlib.contextmanager
-    def lease_base(self, base: Base, working: Working, task: Task, purpose: str, *, whole: bool) -> Iterator[Stage]:
+    def _as_if_answered(self) -> Iterator[None]:
+        """Let plans be made as though the replies under way had ended."""
+        with self._lock:
+            kept, answering, leases = self._lobby.bases(brief=False), self._lobby.bases(brief=True), {}
+            for key, stage in self._stages.items():
+                for holding in stage.ledger.family(stage.holding):
+                    if key not in kept or (key in answering and holding.owner in ("adapter", "cache")):
+                        leases[holding], holding.leases = holding.leases, 0
+            try:
+                yield
+            finally:
+                for holding, count in leases.items():
+                    holding.leases = count
+
+    def _blockers(self, plan: Plan) -> set[BaseKey]:
+        """The bases whose replies must end before `plan` works. Raises `DoesNotFitError` if that would not help."""
+        with self._lock:
+            with contextlib.suppress(DoesNotFitError):
+                plan()
+                return set()
+            with self._as_if_answered():
+                victims = plan()
+            busy = [victim.parent or victim for victim in victims if victim.leases]
+            return {key for key, stage in self._stages.items() if stage.holding in busy}
+
+    def _await_replies(self, plan: Plan) -> None:
+        """Send the caller back to the lobby if replies hold the memory that `plan` needs."""
+        if self._blockers(plan):
+            raise OccupiedError(partial(self._blockers, plan))
+
+    # Leasing
+
+    def lease_base(
+        self, base: Base, working: Working, task: Task, purpose: str, *, whole: bool
+    ) -> contextlib.AbstractContextManager[Stage]:
+        """Keep a base for a job, which waits its turn as a request does."""
+
+        @contextlib.contextmanager
+        def lease() -> Iterator[Stage]:
+            with self._leased_base(base, working, task, purpose, whole) as stage:
+                # If it can never have that much, the job may yet make do with less.
+                with contextlib.suppress(DoesNotFitError):
+                    self._await_replies(self._plan_on(stage, purpose, working(self._width(stage.device))))
+                yield stage
+
+        return self._lobby.admit(base.key, lease, task, brief=False)
+
+    def _plan_on(self, stage: Stage, what: str, size: int) -> Plan:
+        return partial(plan_across, stage.holding.shares or {stage.ledger: 1}, what, size, keep=stage.holding)
+
+    @contextlib.contextmanager
+    def _leased_base(self, base: Base, working: Working, task: Task, purpose: str, whole: bool) -> Iterator[Stage]:
         stage = self._lease_loaded(base.key)
         if stage is None:
             task.report(f"Loading {base.key.label}")
@@ -164,9 +228,13 @@ class Pool:
         def weights(device: str) -> int:
             return self._weight_bytes(key, base.folder.shape, key.quantization, device)
 
-        with self._lock:
+        def place() -> Placement:
             lump = None if whole else self._lump(base.folder.shape)
-            placement = self.devices.place(key.label, lambda on: weights(on) + working(self._width(on)), lump=lump)
+            return self.devices.place(key.label, lambda on: weights(on) + working(self._width(on)), lump=lump)
+
+        with self._lock:
+            self._await_replies(lambda: place().victims)
+            placement = place()
             device, ledgers = placement.device, {each: self.devices.ledgers[each] for each in placement.shares}
             ledger, holding, slack = ledgers[device], Holding("base", key.label, weights(device)), placement.slack
             if len(ledgers) > 1:
@@ -196,15 +264,20 @@ class Pool:
         self._note("load", f"Loaded {key.label} for {purpose}: {format_bytes(loaded.bytes)} in {took}.")
         return stage
 
+    def lease(
+        self, base: Base, role: Role, working: Working, task: Task, *, brief: bool = False
+    ) -> contextlib.AbstractContextManager[Resident]:
+        """Load what is missing and keep it until the block ends. Those who need its memory wait if it is `brief`."""
+        return self._lobby.admit(base.key, partial(self._leased, base, role, working, task), task, brief=brief)
+
     @contextlib.contextmanager
-    def lease(self, base: Base, role: Role, working: Working, task: Task) -> Iterator[Resident]:
-        """Load what is missing and keep it until the block ends."""
+    def _leased(self, base: Base, role: Role, working: Working, task: Task) -> Iterator[Resident]:
         key = (base.key, role.identity)
         resident = self._lease_resident(key)
         if resident is None:
             role.verify()
             adapter_bytes = sum(file.stat().st_size for file in role.folder.iterdir()) if role.folder else 0
-            with self.lease_base(
+            with self._leased_base(
                 base, lambda width: working(width) + adapter_bytes, task, role.archetype, whole=False
             ) as stage:
                 resident = self._seat(stage, role, working, task)
@@ -230,7 +303,12 @@ class Pool:
             size = self._loader.adapter_bytes(stage.weights, role.folder) if role.folder else 0
             resident = Resident(role, stage, Holding("adapter", role.label, size, stage.holding))
             # With room to answer, or the adapters of waiting requests could leave none for any of them.
-            self._admit(stage, resident.holding, working(self._width(stage.device)) if size else 0)
+            headroom = working(self._width(stage.device)) if size else 0
+            with self._lock:
+                if size:
+                    self._await_replies(self._plan_on(stage, role.label, size + headroom))
+                gone = self._strike(stage.ledger.admit(resident.holding, headroom))
+            self._evict(gone, f"to make room for {role.label}")
             try:
                 if role.folder:
                     resident.adapter = self._loader.load_adapter(stage.weights, role.folder, task)
@@ -254,7 +332,9 @@ class Pool:
                 gone = self._strike(stage.ledger.resize(holding, size))
             self._evict(gone, f"to make room for {label}")
 
-        self._admit(stage, holding)
+        with self._lock:
+            gone = self._strike(stage.ledger.admit(holding))
+        self._evict(gone, f"to make room for {label}")
         try:
             yield resize
         finally:
@@ -304,11 +384,6 @@ class Pool:
         """Count memory that has been taken for a base since its load, and that goes when it goes."""
         with self._lock:
             stage.holding.bytes += size
-
-    def _admit(self, stage: Stage, holding: Holding, headroom: int = 0) -> None:
-        with self._lock:
-            gone = self._strike(stage.ledger.admit(holding, headroom))
-        self._evict(gone, f"to make room for {holding.label}")
 
     def _withdraw(self, stage: Stage, holding: Holding) -> None:
         with self._lock:

@@ -59,7 +59,7 @@ def generate(router: Router, route: Route, question: Question, task: Task) -> Re
     claim = router.right_of_way.claim() if question.interactive else contextlib.nullcontext(lambda: None)
     # A cache takes only what is used, so a limit far beyond the usual reply is no reason to refuse a load.
     usual = min(limit, len(prompt) + settings.max_tokens)
-    with router.seat(route, base, usual, task) as (resident, engine), claim as on_first_token:
+    with router.seat(route, base, usual, task, brief=True) as (resident, engine), claim as on_first_token:
         sequence = Sequence(
             tokens=list(prompt),
             limit=limit,

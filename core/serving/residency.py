@@ -45,7 +45,7 @@ class Residency:
 
     def _load_here(self, route: Route, pin: bool | None, task: Task) -> LoadedArchetype:
         base, _ = self._router.prepare(route, task)
-        with self._router.seat(route, base, 0, task) as (resident, _):
+        with self._router.seat(route, base, 0, task, brief=True) as (resident, _):
             resident.retired = False
             if pin is not None and pin != resident.holding.pinned:
                 resident.holding.pinned = pin

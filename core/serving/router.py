@@ -18,7 +18,6 @@ from ..schema.settings import Settings
 from ..schema.task import Task
 from ..schema.units import GB
 from ..store.store import Store
-from .lobby import Lobby
 from .priority import RightOfWay
 from .routes import Route, resolve
 
@@ -38,7 +37,6 @@ class Router:
         self._pool = pool
         self._on_error = on_error
         self._engines: dict[Stage, LLMEngine] = {}
-        self._lobby = Lobby()
         self.tokens_generated = 0
         self.in_training: dict[str, Callable[[], Route]] = {}
         """How to get what answers for NAME@training, while its job runs."""
@@ -100,8 +98,15 @@ class Router:
             partial(self._pool.allowance, stage, (f"The KV cache of {label}", f"The prompt cache of {label}")),
             lambda: int(self.settings().prefix_cache_gb * GB),
             lambda: self.settings().max_batch_size or _MAX_BATCH_SIZE,
+            partial(self._others_running, stage),
         )
         return LLMEngine(selection, resources, self._on_error)
+
+    def _others_running(self, stage: Stage) -> bool:
+        engines = self._engines.copy().items()
+        return any(
+            engine.will_free_memory for other, engine in engines if other is not stage and other.ledger is stage.ledger
+        )
 
     def prepare(self, route: Route, task: Task) -> tuple[Base, Renderer]:
         base = advice.obtain(self._bases, self._pool, route.spec, task)
@@ -110,15 +115,15 @@ class Router:
         return base, self._bases.renderer(base, route.template)
 
     @contextlib.contextmanager
-    def seat(self, route: Route, base: Base, tokens: int, task: Task) -> Iterator[tuple[Resident, "LLMEngine"]]:
-        """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it."""
-        with contextlib.ExitStack() as held:
-            lease = partial(self._pool.lease, base, route.role, partial(base.folder.shape.cache_bytes, tokens), task)
-            # Left last, so that those who wait hear of the end only once the lease has gone.
-            counted = held.enter_context(contextlib.ExitStack())
-            resident = self._lobby.admit(base.key, lambda: held.enter_context(lease()), task)
-            if tokens:
-                counted.enter_context(self._lobby.replying(base.key))
+    def seat(
+        self, route: Route, base: Base, tokens: int, task: Task, *, brief: bool = False
+    ) -> Iterator[tuple[Resident, "LLMEngine"]]:
+        """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it.
+
+        Others wait for a `brief` lease, which must therefore end without waiting for another.
+        """
+        cache = partial(base.folder.shape.cache_bytes, tokens)
+        with self._pool.lease(base, route.role, cache, task, brief=brief) as resident:
             # Its weights are the job's, so it has nothing to keep loaded.
             resident.retired |= route.snapshot is not None
             yield resident, self.engine(resident.stage, base, task)

@@ -1,0 +1,96 @@
+"""Where work waits its turn for memory that replies under way will give back."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..schema.task import Task
+from .bases import BaseKey
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.1
+
+
+class OccupiedError(Exception):
+    """It will fit once some replies have ended."""
+
+    def __init__(self, blockers: Callable[[], Set[BaseKey]]) -> None:
+        self.blockers = blockers
+        """Gives the bases whose replies are still in the way."""
+
+
+@dataclass(eq=False)
+class _Ticket:
+    base: BaseKey
+    brief: bool
+    blockers: Set[BaseKey] = frozenset()
+    called: bool = False
+    """Its base has had its turn since it came. So it goes too, and one load serves all who waited for it."""
+
+
+class Lobby:
+    """Newcomers stay off a base that is in an earlier waiter's way, or a busy base would never make room."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._waiting: list[_Ticket] = []
+        self._admitted: list[_Ticket] = []
+
+    def bases(self, *, brief: bool) -> set[BaseKey]:
+        """The bases with a lease that will end by itself, as a reply's does; or those with another, such as a run's."""
+        return {ticket.base for ticket in self._admitted.copy() if ticket.brief == brief}
+
+    @contextlib.contextmanager
+    def admit(
+        self, base: BaseKey, lease: Callable[[], contextlib.AbstractContextManager[T]], task: Task, *, brief: bool
+    ) -> Iterator[T]:
+        """Enter `lease`, trying again for as long as it raises `OccupiedError`."""
+        ticket = _Ticket(base, brief)
+        with self._changed:
+            self._waiting.append(ticket)
+        try:
+            with contextlib.ExitStack() as held:
+                leased = self._take(ticket, lambda: held.enter_context(lease()), task)
+                with self._changed:
+                    self._waiting.remove(ticket)
+                    self._admitted.append(ticket)
+                    for other in self._waiting if ticket.blockers else ():
+                        other.called |= other.base == base
+                    self._changed.notify_all()
+                yield leased
+        finally:
+            with self._changed:
+                (self._waiting if ticket in self._waiting else self._admitted).remove(ticket)
+                self._changed.notify_all()
+
+    def _take(self, ticket: _Ticket, lease: Callable[[], T], task: Task) -> T:
+        self._wait_while(lambda: self._is_behind(ticket), task)
+        while True:
+            try:
+                return lease()
+            except OccupiedError as occupied:
+                blockers = occupied.blockers
+
+            def must_wait(blockers: Callable[[], Set[BaseKey]] = blockers) -> bool:
+                if self._is_behind(ticket):
+                    return True
+                # The last ones stay on the ticket, so that nobody slips in before it has its lease.
+                ticket.blockers = (found := blockers()) or ticket.blockers
+                return bool(found) or self._is_behind(ticket)
+
+            self._wait_while(must_wait, task)
+
+    def _is_behind(self, ticket: _Ticket) -> bool:
+        with self._changed:
+            earlier, wanted = self._waiting[: self._waiting.index(ticket)], {ticket.base, *ticket.blockers}
+        return not ticket.called and any(other.blockers & wanted for other in earlier)
+
+    def _wait_while(self, is_blocked: Callable[[], bool], task: Task) -> None:
+        if is_blocked():
+            task.report("Waiting for memory")
+            while is_blocked():
+                task.check()
+                with self._changed:
+                    self._changed.wait(_POLL_SECONDS)

@@ -1,0 +1,112 @@
+"""Work that needs the memory of a reply under way waits its turn."""
+
+import contextlib
+import threading
+
+import pytest
+
+from greenroom.core.models import advice
+from greenroom.core.schema.chat import Sampling
+from greenroom.core.schema.errors import CancelledError, DoesNotFitError
+from greenroom.core.schema.events import Progress
+from greenroom.core.schema.models import EstimateRequest
+from greenroom.core.schema.names import Target
+from greenroom.core.schema.task import Task, in_background
+from greenroom.core.schema.units import GB
+from greenroom.core.serving import local
+from greenroom.core.serving.question import Question
+from tests.support.engines import eventually
+from tests.support.models import make_base
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    root = tmp_path_factory.mktemp("bases")
+    return {name: make_base(root / f"base-{name}", seed=seed) for seed, name in enumerate("ab")}
+
+
+@pytest.fixture
+def size(hand, bases):
+    """The bytes of each of two bases."""
+    hand.set(dtype="float32")
+    for name, base in bases.items():
+        hand.add(name, base)
+    hand.load("a")
+    return hand.engine.monitor.status().bases[0].bytes
+
+
+@pytest.fixture(params=["budget", "count"])
+def room_for_one(request, hand, size):
+    hand.set(**{"available_vram_gb": 1.8 * size / GB} if request.param == "budget" else {"max_loaded_bases": 1})
+
+
+@contextlib.contextmanager
+def answering(hand, name, text="hello"):
+    """Hold a reply at its first token until the block ends."""
+    begun, go_on, router = threading.Event(), threading.Event(), hand.engine.router
+    question = Question(
+        Sampling(max_tokens=4, temperature=0),
+        [{"role": "user", "content": text}],
+        on_start=lambda _: (begun.set(), go_on.wait()),
+    )
+    reply = in_background(lambda: local.generate(router, router.resolve(Target(name)), question, Task()), name="reply")
+    try:
+        eventually(lambda: begun.is_set() or reply.done())
+        yield
+    finally:
+        go_on.set()
+    assert reply.result(60).tokens
+
+
+def waiting(work):
+    """Start work, and return its task and its future once it has said that it waits."""
+    news = []
+    task = Task(news.append)
+    outcome = in_background(lambda: work(task), name="waiter")
+    eventually(lambda: Progress(message="Waiting for memory") in news or outcome.done())
+    assert not outcome.done(), outcome.result()
+    return task, outcome
+
+
+def test_a_second_base_waits_and_later_requests_for_the_first_do_not_pass_it(hand, room_for_one):
+    with answering(hand, "a"):
+        replies = [waiting(lambda task, name=name: hand.chat(name, task=task))[1] for name in "bab"]
+    assert [reply.result(60).archetype for reply in replies] == list("bab")
+    loads = [line.split()[1] for line in hand.activity("load") if line.startswith("Loaded base-")]
+    assert loads[:3] == ["base-a", "base-b", "base-a"]
+
+
+def test_a_waiter_that_is_cancelled_holds_up_nobody(hand, room_for_one):
+    with answering(hand, "a"):
+        task, load = waiting(lambda task: hand.engine.residency.load(Target("b"), None, task))
+        task.stop.set()
+        with pytest.raises(CancelledError):
+            load.result(60)
+        assert hand.load("a").archetype == "a"
+
+
+def test_what_no_wait_would_help_is_refused_at_once(hand, room_for_one):
+    hand.load("a", pin=True)
+    with answering(hand, "a"), pytest.raises(DoesNotFitError, match="In use or pinned: base-a"):
+        hand.chat("b")
+
+
+def test_an_estimate_and_a_run_count_on_their_turn(hand, size, bases, rows_csv):
+    hand.set(max_loaded_bases=1)
+    engine, request = hand.engine, EstimateRequest(model=str(bases["b"]), quantization="none", context_length=16)
+    with answering(hand, "a"):
+        assert advice.estimate(engine.bases, engine.pool, engine.settings(), request).evicts == ["base-a"]
+        run = hand.start("b", rows_csv, max_steps=1)
+        eventually(lambda: engine.pool._lobby._waiting or not engine.store.runs.get(run).active)
+    assert hand.wait(run).status == "completed"
+
+
+def test_a_cache_waits_for_the_replies_of_another_base(hand, size):
+    hand.load("b")
+    # At 512 bytes a token, there is room for one of these prompts.
+    hand.set(available_vram_gb=(2 * size + 512 * 600) / GB)
+    with answering(hand, "a", "x" * 300):
+        reply = in_background(lambda: hand.chat("b", "x" * 300), name="waiter")
+        engine = hand.engine.router._engines[hand.engine.pool.residents("b")[0].stage]
+        eventually(lambda: reply.done() or any(core.scheduler._retry_in for core in engine._cores.copy().values()))
+    assert reply.result(60).tokens
