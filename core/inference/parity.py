@@ -30,6 +30,8 @@ _RANKS = (2, 17)
 _HEADROOM = 4
 """How many times the plain path's own rounding a runner may be off by."""
 _MIN_TOLERANCE = 1e-3
+_MAX_TOLERANCE = 0.2
+"""On SmolLM2-135M in bfloat16, right runners are off by up to 7%, and one that leaves out a layer's adapter by 36%."""
 _TOP_P = 0.5
 
 
@@ -61,6 +63,8 @@ def as_reference(tree: Any, *, weight_only: bool) -> Iterator[float]:
     8-bit layers round their inputs too, by enough to hide a fault. For a path that does not, `weight_only` stops that.
     """
     layers = [layer for layer in tree.modules() if weight_only and isinstance(layer, Linear8bitLt)]
+    # On a base that is spread, a layer has a forward of its own already.
+    own = {layer: vars(layer).get("forward") for layer in layers}
     for layer in layers:
         weight = LinearWeight(layer.state.CB, layer.bias, layer.state.SCB)
         # Checkpointed, or a backward pass would keep the whole model dequantized.
@@ -69,8 +73,10 @@ def as_reference(tree: Any, *, weight_only: bool) -> Iterator[float]:
     try:
         yield 2**-7 if is_8bit(tree) and not weight_only else 0 if dtype == torch.float32 else torch.finfo(dtype).eps
     finally:
-        for layer in layers:
+        for layer, forward in own.items():
             del layer.forward
+            if forward:
+                layer.forward = forward
 
 
 @contextlib.contextmanager
@@ -95,7 +101,7 @@ def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
 class ParityCheck:
     """Three texts, two of them with adapters, and their logits from transformers with no cache."""
 
-    def __init__(self, weights: Weights, weight_only: bool) -> None:
+    def __init__(self, weights: Weights) -> None:
         self._weights, numbers = weights, torch.Generator().manual_seed(0)
         tree = borrow(weights.model, for_serving=True)
         self._prompts = [length for length, _ in _TEXTS]
@@ -107,12 +113,12 @@ class ParityCheck:
         known = not family.why_not_known(weights.model)
         self._adapters = [*(trial_adapter(weights, rank) if known else None for rank in _RANKS), None]
         lora = LoRAManager(weights.device, tree)
-        with as_reference(tree, weight_only=weight_only) as last_bit:
+        with as_reference(tree, weight_only=True) as last_bit:
             self._expected, rounding = self._plain_logits(tree, lora), 0.0
             if last_bit:
                 with other_rounding(tree, last_bit):
                     rounding = _error(self._plain_logits(tree, lora), self._expected)
-        self.tolerance = max(_MIN_TOLERANCE, _HEADROOM * rounding)
+        self.tolerance = min(max(_MIN_TOLERANCE, _HEADROOM * rounding), _MAX_TOLERANCE)
 
     def _plain_logits(self, tree: torch.nn.Module, lora: LoRAManager) -> list[torch.Tensor]:
         found = []
@@ -124,6 +130,11 @@ class ParityCheck:
 
     def why_not(self, runner: ModelRunner) -> str | None:
         """Feed the texts through the runner and its sampler, and say what was wrong, if anything was."""
+        # bitsandbytes' 8-bit layers are not on trial, and their rounding would hide a fault in what is.
+        with as_reference(runner.tree, weight_only=True) if runner.tree else contextlib.nullcontext():
+            return self._why_not(runner)
+
+    def _why_not(self, runner: ModelRunner) -> str | None:
         texts = {
             Sequence(text[:prompt], len(text), adapter, temperature=number, top_p=_TOP_P, rng=random.Random(0)): text
             for number, (text, prompt, adapter) in enumerate(

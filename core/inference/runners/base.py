@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ class ModelRunner(ABC):
     limits: StepLimits
     is_batch_invariant = False
     """Whether a sequence's logits have the same bits, whatever else is in its steps."""
+    tree: Any = None
+    """transformers' layers, if it calls any."""
     reserved_bytes = 0
     """What it holds for as long as it lives, beyond the weights."""
 

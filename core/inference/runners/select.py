@@ -13,7 +13,7 @@ from ...models.loading import Weights
 from ...schema.task import Task
 from .. import failed_trials
 from ..device import CUDADevice, Device, open_device
-from ..parity import ParityCheck, is_8bit
+from ..parity import ParityCheck
 from ..sequence import Sequence
 from .base import ModelRunner
 from .torch import TorchRunner
@@ -98,7 +98,7 @@ class Trials:
         if candidate.why_not:
             return candidate.why_not
         # Outside the trial, as a failure of the plain path is no runner's fault.
-        parity = self._parity(is_8bit(self._weights.model) and candidate.name != TRANSFORMERS)
+        parity = self._parity()
 
         def trial() -> ModelRunner | str:
             self._task.report("Compiling GPU kernels" if candidate.name == CUDA else "Checking the fast paths")

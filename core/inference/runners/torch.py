@@ -53,7 +53,8 @@ class TorchRunner(ModelRunner):
     def __init__(self, weights: Weights, device: Device) -> None:
         super().__init__(device)
         self.cache, self.limits = DenseKVCache(device), torch_limits(device)
-        self._model = LlamaModel(borrow(weights.model, for_serving=True))
+        self.tree = borrow(weights.model, for_serving=True)
+        self._model = LlamaModel(self.tree)
         self._lora = LoRAManager(device.torch)
 
     def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:

@@ -31,9 +31,9 @@ class BatchedHFRunner(ModelRunner):
     def __init__(self, weights: Weights, device: Device) -> None:
         super().__init__(device)
         self.cache, self.limits = DenseKVCache(device), torch_limits(device)
-        self._tree = borrow(weights.model, for_serving=True)
-        self._tree.config._attn_implementation = attention.NAME
-        self._lora = LoRAManager(device.torch, self._tree)
+        self.tree = borrow(weights.model, for_serving=True)
+        self.tree.config._attn_implementation = attention.NAME
+        self._lora = LoRAManager(device.torch, self.tree)
         self._windows: list[int | None] = []
 
     def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:
@@ -43,14 +43,12 @@ class BatchedHFRunner(ModelRunner):
         options = {"logits_to_keep": self.device.upload(np.array(batch.logit_rows or [0])), "greenroom_attention": step}
         if len(batch.sampled) == batch.num_tokens:
             options["logits_to_keep"] = batch.num_tokens
-        logits: torch.Tensor = self._tree(
-            input_ids=input_ids, position_ids=positions, use_cache=False, **options
-        ).logits
+        logits: torch.Tensor = self.tree(input_ids=input_ids, position_ids=positions, use_cache=False, **options).logits
         self._windows = list(step.windows.values())
         return logits[0, : len(batch.sampled)].to(self.device.torch)
 
     def why_not_after_trial(self) -> str | None:
-        return family.why_not_by_layers(self._tree, self._windows)
+        return family.why_not_by_layers(self.tree, self._windows)
 
     def overhead(self, adapters: Iterable[Adapter | None]) -> int:
         return self._lora.overhead(adapters)
@@ -88,16 +86,16 @@ class HFRunner(ModelRunner):
         # The cache of some models cannot take a prompt in parts.
         chunk = sys.maxsize if family.why_not_by_design(weights.model) else 256
         self.limits = StepLimits(chunk, chunk, 4)
-        self._tree = borrow(weights.model, for_serving=True)
-        self._lora = LoRAManager(device.torch, self._tree)
-        arguments = inspect.signature(self._tree.forward).parameters
+        self.tree = borrow(weights.model, for_serving=True)
+        self._lora = LoRAManager(device.torch, self.tree)
+        arguments = inspect.signature(self.tree.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
 
     def _forward_one(self, sequence: Sequence, first: int, last: int) -> torch.Tensor:
         tree = sequence.adapter.tree if sequence.adapter else None
         if tree is None:
-            tree = self._tree
+            tree = self.tree
             self._lora.select_one(sequence.adapter)
         # No cache: this is the prompt's start, or the model keeps none and must read everything again.
         cache = self.cache.of.get(sequence)
