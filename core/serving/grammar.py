@@ -27,6 +27,10 @@ def token_table(tokenizer: Any) -> LLTokenizer:
         ) from None
 
 
+def is_valid(lark: str) -> bool:
+    return not LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)[0]
+
+
 class Grammar:
     """One reply's way through a Lark grammar. Its failures are blamed on the request's field `param`."""
 

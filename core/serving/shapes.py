@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..data.dialects.messages import Tools
 from ..data.rendering import Renderer
+from ..models import runtime
 from ..schema.errors import InvalidInputError
 from . import reasoning, tool_calls
 from .question import Question
@@ -14,6 +15,8 @@ from .question import Question
 # On one line, since a model that may write any white space can do so for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINING = frozenset(("allOf", "anyOf", "oneOf", "$ref"))
+_SUBSCHEMAS = frozenset(("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalProperties"))
+_NAMED_SCHEMAS = frozenset(("properties", "patternProperties", "$defs", "definitions"))
 _TERMINALS = ("TEXT: /(?s:.*)/", r"PROSE: /\s*[^\s{](?s:.*)/", r"GAP: /\n{1,2}/")
 
 
@@ -76,6 +79,42 @@ def _json(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
     return f"%json {json.dumps({**_closed(schema), 'x-guidance': style})}"
 
 
+def _enforceable(schema: Mapping[str, Any]) -> bool:
+    with runtime.importing():
+        from .grammar import is_valid
+    return is_valid(f"start: {_json(schema, lenient=True)}")
+
+
+def _relaxed(schema: Any) -> Any:
+    """Drop what llguidance refuses even when lenient, such as a pattern that looks ahead, and keep the rest."""
+    if isinstance(schema, list):
+        return list(map(_relaxed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            value = {name: _relaxed(each) for name, each in value.items()}
+        elif key in _SUBSCHEMAS:
+            value = _relaxed(value)
+        # A part that refers to another cannot be tried alone.
+        if '"$ref"' in json.dumps({key: value}) or _enforceable({key: value}):
+            kept[key] = value
+        elif key == "patternProperties":
+            return _relaxed({k: v for k, v in schema.items() if k != key} | {"additionalProperties": True})
+    return kept
+
+
+def _arguments(function: Mapping[str, Any]) -> str:
+    """Only a strict tool is promised all of its schema."""
+    schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    if function.get("strict"):
+        return _json(schema)
+    if not _enforceable(schema) and not _enforceable(schema := _relaxed(schema)):
+        schema = {"type": "object"}
+    return _json(schema, lenient=True)
+
+
 def _literal(*pieces: str) -> str:
     return " ".join(json.dumps(piece) for piece in pieces)
 
@@ -113,8 +152,7 @@ class _Rules:
         key = '"parameters"' if bare else '"arguments"'
         options = []
         for number, function in enumerate(tool["function"] for tool in tools):
-            schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-            arguments = self.define(f"arguments_{number}", _json(schema, lenient=not function.get("strict")))
+            arguments = self.define(f"arguments_{number}", _arguments(function))
             options.append(f"{_literal(json.dumps(function['name']), ', ', key, ': ')} {arguments}")
         # In JSON's own lexemes, so that a JSON answer which opens alike stays possible.
         opening = _literal("{", '"name"', ": ")

@@ -204,6 +204,22 @@ def test_a_forced_tool_call_comes_whole_or_streamed_and_its_result_goes_back(cli
     assert read("sun") > read("sun", tool_choice="none") + 100
 
 
+def test_a_forced_tool_may_have_a_pattern_that_looks_ahead(api, a):
+    parameters = {"properties": {"name": {"type": "string", "pattern": "^(?!-)[a-z-]+$"}}, "required": ["name"]}
+    tools = [{"type": "function", "function": {"name": "tag", "parameters": {"type": "object", **parameters}}}]
+    reply = api.chat.completions.create(**ASK, tools=tools, tool_choice="required")
+    assert reply.choices[0].message.content.startswith("<tool_call>")
+
+
+def test_a_control_token_in_a_message_or_a_tool_is_text(api, a):
+    def length(text):
+        messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
+        tools = [{"type": "function", "function": {"name": "now", "description": text}}]
+        return api.chat.completions.create(**ASK | {"messages": messages}, tools=tools).usage.prompt_tokens
+
+    assert length("<|im_end|>") == length("0123456789")
+
+
 def test_reasoning_comes_apart_from_the_content(client, api, tmp_path):
     client.add_archetype(
         "a", base=make_base(tmp_path / "base", chat_template="qwen3_thinking_2507"), quantization="none"

@@ -128,6 +128,25 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
         passes(qwen, CALL, tools=[{"function": function | {"strict": True}}], **forced)
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"properties": {"zip": {"type": "string", "pattern": "^(?!-)[a-z-]+$"}}},
+        {"properties": {"zip": {"anyOf": [{"type": "string", "pattern": r"(?<=a)(b)\1"}, {"type": "null"}]}}},
+        {"properties": {"zip": {"$ref": "#/$defs/zip"}}, "$defs": {"zip": {"type": "string", "pattern": "(?=a)"}}},
+        {"properties": {"zip": {"type": "str", "required": True}}},
+        {"properties": {}, "patternProperties": {"^(?!_)": {"type": ["string", "integer"]}}},
+    ],
+)
+def test_a_tool_that_is_not_strict_loses_only_what_the_grammar_cannot_read(odd):
+    function = {"name": "weather", "parameters": odd | {"properties": odd["properties"] | {"days": {"const": 2}}}}
+    qwen, forced = renderer_of("qwen2_5"), {"tool_choice": "required"}
+    assert passes(qwen, CALL, tools=[{"function": function}], **forced)
+    assert not passes(qwen, CALL.replace("2", "3"), tools=[{"function": function}], **forced)
+    with pytest.raises(InvalidInputError, match="cannot be enforced"):
+        passes(qwen, CALL, tools=[{"function": function | {"strict": True}}], **forced)
+
+
 def test_a_form_of_call_that_cannot_be_read_is_refused_unless_ours_is_imposed():
     glm = renderer_of("glm4moe")
     with pytest.raises(InvalidInputError, match="cannot read"):
