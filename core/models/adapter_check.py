@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from ..schema.errors import InvalidInputError
@@ -11,6 +12,12 @@ LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_([AB])\.weight")
 
 # PEFT rewrites the base's weights when it loads one of these.
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_VOCABULARY_LAYER = re.compile(r"\b(embed_tokens|embed_in|embed_out|lm_head|wte|word_embeddings|tok_embeddings)\.")
+_NOT_BY_TOKEN = re.compile(r"lora_A|lora_embedding_B|trainable_tokens")
+_MERGE = (
+    "Where you trained it, save PEFT's merge_and_unload() and the tokenizer to one folder with save_pretrained. "
+    "Then give that folder as the base, with no adapter."
+)
 
 
 def layer_of(name: str) -> str:
@@ -34,12 +41,44 @@ def check_adapter(
     for key in ("r", "lora_alpha"):
         if not isinstance(config.get(key, 8), int | float):
             raise InvalidInputError(f"This adapter's {key} is {config[key]!r:.40}, not a number. Correct its config.")
+    misfits = {name: why for name, shape in shapes.items() if (why := _misfit(name, shape, shapes, model_shapes))}
+    # Another model's vocabulary would come with other layers too.
+    if problem := next((why for name, why in misfits.items() if not _VOCABULARY_LAYER.search(name)), None):
+        raise InvalidInputError(f"This adapter does not fit {model}: {problem}. {_remedy(config, model)}")
+    if problem := _other_vocabulary(config, shapes, model_shapes):
+        raise InvalidInputError(
+            f"This adapter does not fit {model}: {problem}, as tokens were added or the embeddings were resized for "
+            f"its training. {_MERGE}"
+        )
+    if problem := next(iter(misfits.values()), None):
+        raise InvalidInputError(f"This adapter does not fit {model}: {problem}. {_remedy(config, model)}")
+
+
+def _remedy(config: Mapping[str, Any], model: str) -> str:
+    origin = str(config.get("base_model_name_or_path") or "")
+    if not origin:
+        return "Give the model that it was trained on as the base."
+    if PurePath(origin).name.lower() != PurePath(model).name.lower():
+        return f"It was made for {origin}; give that as the base."
+    return f"It names that model, so it was trained on an altered copy or as another class. {_MERGE}"
+
+
+def _other_vocabulary(
+    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], model_shapes: Mapping[str, tuple[int, ...]]
+) -> str | None:
+    size = next((shape[0] for name, shape in model_shapes.items() if _VOCABULARY_LAYER.search(name)), None)
+    if size is None:
+        return None
     for name, shape in shapes.items():
-        if problem := _misfit(name, shape, shapes, model_shapes):
-            origin = config.get("base_model_name_or_path") or "another model"
-            raise InvalidInputError(
-                f"This adapter does not fit {model}: {problem}. It was made for {origin}; give that as the base."
-            )
+        if len(shape) == 2 and _VOCABULARY_LAYER.search(name) and not _NOT_BY_TOKEN.search(name):
+            own = shape[1] if name.endswith("lora_embedding_A") else shape[0]
+            if own != size:
+                return f"it has {own:,} tokens and the model has {size:,}"
+    indices = config.get("trainable_token_indices") or []
+    for tokens in indices.values() if isinstance(indices, dict) else [indices]:
+        if isinstance(tokens, list) and any(isinstance(token, int) and token >= size for token in tokens):
+            return f"it trains tokens beyond the model's {size:,}"
+    return None
 
 
 def _misfit(
