@@ -130,6 +130,11 @@ def skips(listed: Sequence[SkippedRow], total: int) -> list[str]:
     return [*lines, f"{plural(rest, 'more row')} skipped."] if rest else lines
 
 
+def first_lines(lines: Sequence[str], count: int) -> list[str]:
+    """The first few, and how many more there are."""
+    return [*lines[:count], f"And {len(lines) - count:,} more."] if len(lines) > count else list(lines)
+
+
 def tooltip(text: str) -> str:
     """Tooltips have no plain mode: they guess. This is rich text that shows `text` as it is."""
     return f"<qt>{html.escape(text)}</qt>".replace("\n", "<br>") if text else ""

@@ -65,14 +65,16 @@ def show(number: IdArgument, reasoning: ReasoningOption = False) -> None:
 
 
 @conversation.command()
-def search(text: str, limit: int = 100) -> None:
+def search(text: str, limit: Annotated[int | None, typer.Option(min=1, help="Left out: every match.")] = None) -> None:
     """Find plain text in titles and turns, whatever its case."""
-    found = connect().search_conversations(text, limit=limit)
+    every = connect().search_conversations(text)
+    found = every[:limit]
     rows = (
         [m.conversation.id, m.conversation.title, m.turn and f"#{m.turn}{' (replaced)' * m.replaced}", m.excerpt]
         for m in found
     )
     output.result(found, output.table(["Id", "Title", "Turn", "Text"], rows) if found else "Nothing matches.")
+    output.note_cut(len(found), len(every), "matching conversations", "Leave out --limit for all.")
 
 
 @conversation.command()

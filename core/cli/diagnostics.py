@@ -32,6 +32,8 @@ def logs(
     tail: LogTail = read(lines=lines)
     output.remark(f"From {tail.path}:" if tail.lines else f"Nothing has been written to {tail.path}.")
     output.result(tail, "\n".join(tail.lines))
+    if tail.skipped and not follow:
+        output.note_cut(len(tail.lines), None, "lines", "--lines gives more.")
     while follow:
         sys.stdout.flush()
         time.sleep(FOLLOW_SECONDS)

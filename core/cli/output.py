@@ -39,6 +39,14 @@ def warn(warnings: Iterable[str]) -> None:
     remark(*(f"Warning: {warning}" for warning in warnings))
 
 
+def note_cut(shown: int, total: int | None, what: str, how: str) -> None:
+    """Say that a list is not whole, if it is not. `total` is None where it is only known that there are more."""
+    if total is None:
+        remark(f"The list is cut at {shown:,}, and there are more {what}. {how}")
+    elif shown < total:
+        remark(f"{shown:,} of {total:,} {what} are shown. {how}")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [list(header), *(["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]

@@ -116,7 +116,7 @@ class ChatCalls(DataCalls):
         """Bring back one of a turn's `takes`, with all that followed it."""
         return self._transport.one(Conversation, "POST", _turn_path(conversation, turn, "restore"))
 
-    def search_conversations(self, text: str, *, limit: int = 100) -> list[ConversationMatch]:
+    def search_conversations(self, text: str, *, limit: int | None = None) -> list[ConversationMatch]:
         """For plain text, whatever its case, in titles and turns. Newest first."""
         return self._transport.many(ConversationMatch, "POST", "/conversations/search", {"text": text, "limit": limit})
 

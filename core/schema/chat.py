@@ -131,7 +131,7 @@ class Conversation(Record):
 
 class ConversationSearch(Input):
     text: str = Field(max_length=1000, description="Plain text; case is ignored.")
-    limit: int = Field(default=100, ge=1, le=1000)
+    limit: int | None = Field(default=None, ge=1, description="Left out: every match.")
 
 
 class ConversationMatch(Record):

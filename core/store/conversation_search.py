@@ -11,7 +11,9 @@ from .turn_tree import read_tree
 _EXCERPT_BEFORE, _EXCERPT_LENGTH = 12, 120
 
 
-def search_among(database: Database, listed: list[Conversation], text: str, limit: int) -> list[ConversationMatch]:
+def search_among(
+    database: Database, listed: list[Conversation], text: str, limit: int | None
+) -> list[ConversationMatch]:
     if not (needle := text.strip().casefold()):
         raise InvalidInputError("There is nothing to search for. Give a word or a phrase.")
     _index_old_turns(database)

@@ -208,7 +208,7 @@ class ConversationStore:
         self._database.execute(sql, asked_of(last), json.dumps(list(map(asked_of, last.sides or [last]))), conversation)
         self._feed.changed("conversations")
 
-    def search(self, text: str, limit: int) -> list[ConversationMatch]:
+    def search(self, text: str, limit: int | None) -> list[ConversationMatch]:
         """In titles and in every turn, replaced or not. The newest conversation comes first."""
         return search_among(self._database, self.all(), text, limit)
 

@@ -20,6 +20,8 @@ from .remote_link import RemoteLinkThread
 T = TypeVar("T")
 OnError = Callable[[str], object]
 CLOSE_SECONDS = 5
+_LEAST_SECONDS, _LEAST_SHARE, _AMPLE_SECONDS = 2, 0.1, 30
+"""A pace is trusted once it has held for a little time and a share of the work, or for long."""
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +36,32 @@ class Job(Source):
         self.progress = Progress(message=message)
         self.running = True
         self.stopping = False
-        self._origin = (time.monotonic(), 0)
+        self._marks: list[tuple[float, int]] = []
+        """The time and the count at this part's first advance, and at its latest."""
 
     def report(self, progress: Progress) -> None:
         """For a client's `on_progress`: safe on any thread."""
         self._bridge.post(partial(self._advance, progress))
 
     def _advance(self, progress: Progress) -> None:
-        if progress.total != self.progress.total:
-            self._origin = (time.monotonic(), progress.done or 0)
+        done, before = progress.done or 0, self.progress.done or 0
+        if progress.total != self.progress.total or done < before:
+            self._marks = []
+        elif done > before:
+            # The wait for the first item is mostly for a load, or for a run to give way.
+            self._marks[1:] = [(time.monotonic(), done)]
         self.progress = progress
         self.changed.emit()
 
     @property
     def seconds_left(self) -> float | None:
-        began, start = self._origin
-        done, total = self.progress.done or 0, self.progress.total
-        return (time.monotonic() - began) * (total - done) / (done - start) if total and done > start else None
+        if len(self._marks) < 2 or not (total := self.progress.total):
+            return None
+        (began, start), (now, done) = self._marks
+        seconds = now - began
+        if seconds < (_LEAST_SECONDS if done - start >= _LEAST_SHARE * total else _AMPLE_SECONDS):
+            return None
+        return seconds * (total - done) / (done - start)
 
     def stop(self) -> None:
         if self.running and not self.stopping:

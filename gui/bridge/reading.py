@@ -16,11 +16,12 @@ class MappedData(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """What the Data page gives the Training form, so that a run learns what was shown."""
+    """What another page gives the Training form, so that a run learns what was shown."""
 
     data: MappedData
     archetype: str | None
     max_length: int | None
+    start_from: str | None = None
 
 
 class Reading(Source):

@@ -1,5 +1,6 @@
 """What the window knows of the engine. Widgets draw from here and keep no data of their own."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -100,6 +101,8 @@ class Store(QObject):
         self.datasets = Feed[list[Dataset]](bridge, Client.datasets, [])
         self.maps: dict[str, dict[str, str]] = {}
         """The column map last used with each dataset, by its id."""
+        self.trainees: dict[str | None, str] = {}
+        """The archetype last chosen to train on each dataset, by its original's id; and under None, on any."""
         self.settings = Feed[list[Setting]](bridge, Client.settings, [])
         self.runs = Feed[list[Run]](bridge, Client.runs, [])
         self._active: list[Run] = []
@@ -157,6 +160,20 @@ class Store(QObject):
     def training_run(self, archetype: str | None) -> Run | None:
         """The run that `NAME@training` would talk to."""
         return next((r for r in self.active_runs() if r.archetype == archetype and r.status == "training"), None)
+
+    def trainee(self, dataset: Dataset) -> str | None:
+        """The archetype that a dataset is meant for: the last that it went with, or else the last to be trained."""
+        original = dataset.original or dataset.id
+        # A run may be of an archetype that has gone, and whose name another has taken.
+        born = {archetype.name: archetype.created_at for archetype in self.archetypes.value}
+        runs = [run for run in self.runs.value if run.created_at >= born.get(run.archetype, math.inf)]
+        names = (
+            self.trainees.get(original),
+            *(run.archetype for run in runs if run.dataset in (dataset.id, original)),
+            self.trainees.get(None),
+            *(run.archetype for run in runs),
+        )
+        return next((name for name in names if name in born), None)
 
     def trace(self, run: int | None) -> Trace | None:
         """None unless the run is followed and has arrived."""

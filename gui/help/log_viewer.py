@@ -36,6 +36,7 @@ class LogViewer(Sheet):
     def __init__(self, parent: QWidget, context: Context) -> None:
         super().__init__(parent, "Log", 980, 600)
         self._bridge, self._cursor = context.bridge, ""
+        self._cut = False
         self._lines = deque[tuple[str, bool]](maxlen=KEPT_LINES)
         """Each with whether it tells of a problem, as the lines of a traceback do under their heading."""
         self._name, self._filter = Choice("Log", _LOGS), line_edit("Filter", "Filter")
@@ -97,10 +98,13 @@ class LogViewer(Sheet):
         for line in [SKIPPED] * (tail.skipped and bool(self._cursor)) + tail.lines:
             problem = head[1] in _TONES if (head := _LEVEL.match(line)) else problem
             fresh.append((line, problem))
-        if fresh or not self._cursor:
-            self.remark.setText(tail.path)
-        self._cursor = tail.cursor
+        if not self._cursor:
+            self._cut = False
+        self._cut |= tail.skipped or len(self._lines) + len(fresh) > KEPT_LINES
         self._lines.extend(fresh)
+        if fresh or not self._cursor:
+            self.remark.setText(f"The last {len(self._lines):,} lines of {tail.path}" if self._cut else tail.path)
+        self._cursor = tail.cursor
         self._append(fresh)
         self._wait()
 

@@ -1,5 +1,8 @@
 """Picks an archetype, each shown in its colour."""
 
+from PySide6.QtGui import QShowEvent
+
+from ..bridge.reading import Reading
 from ..bridge.store import Store
 from ..theme import theme
 from .basics import Choice
@@ -19,3 +22,24 @@ class ArchetypeChoice(Choice):
         self.offer((archetype.name, archetype.name) for archetype in archetypes)
         for place, archetype in enumerate(archetypes):
             self.setItemIcon(place, theme().icon("dot", archetype.color))
+
+
+class TraineeChoice(ArchetypeChoice):
+    """Turns to the archetype that the data in view is meant for, and remembers the user's own choice."""
+
+    def __init__(self, store: Store, reading: Reading) -> None:
+        super().__init__(store)
+        self._reading = reading
+        reading.changed.connect(self._follow)
+        self.activated.connect(self._remember)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._follow()
+
+    def _follow(self) -> None:
+        if self._reading.dataset:
+            self.choose(self._store.trainee(self._reading.dataset))
+
+    def _remember(self) -> None:
+        if dataset := self._reading.dataset:
+            self._store.trainees |= dict.fromkeys((dataset.original or dataset.id, None), self.value)

@@ -29,7 +29,7 @@ class ModelPicker(QWidget):
         self.context_length = Value[int | None](None)
         self._chosen = Value("")
         self._models = Choice("Base model")
-        self._models.activated.connect(self._pick)
+        self._models.activated.connect(self._pick_model)
         self._other = line_edit("Hub id or folder", f"A Hub id such as Qwen/Qwen3-0.6B, or a folder on {machine}")
         self._other.textEdited.connect(self.edited)
         # Not at every key: each estimate for an unknown id asks the Hub.
@@ -74,8 +74,14 @@ class ModelPicker(QWidget):
         self._chosen.set(model)
 
     def set_default(self) -> None:
-        if catalogue := self._context.store.catalogue.value:
-            self.set(catalogue.default_model, catalogue.default_quantization)
+        """The model of the settings, unless the user never chose it and a smaller one is suggested here."""
+        store = self._context.store
+        if catalogue := store.catalogue.value:
+            model, sizes = catalogue.default_model, {entry.model: entry.parameters for entry in catalogue.models}
+            settings = filter(None, map(store.setting, ("base_model", "model_tier")))
+            if model in sizes and all(setting.source == "default" for setting in settings):
+                model = min(model, catalogue.suggestion.model, key=sizes.__getitem__)
+            self.set(model, catalogue.default_quantization)
 
     def _offer(self) -> None:
         catalogue = self._context.store.catalogue.value
@@ -87,6 +93,12 @@ class ModelPicker(QWidget):
         self._models.offer([*options, ("Another Hub id or a folder…", "")])
         # What was set before the catalogue arrived may turn out to be in it.
         self._models.choose(self.model)
+
+    def _pick_model(self) -> None:
+        self._pick()
+        if not self._models.value:
+            self._other_row.show()
+            self._other.setFocus()
 
     def _pick(self) -> None:
         self._chosen.set(self.model)

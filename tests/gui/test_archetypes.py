@@ -71,3 +71,24 @@ def test_a_dropped_npc_file_becomes_an_archetype_that_leads_to_its_versions(clie
 
     user.click("Versions")
     user.wait(lambda: user.window.page("Releases").isVisible() and user.window.page("Releases").name.value == "sage")
+
+
+def test_a_new_archetype_is_offered_the_suggested_model_unless_a_setting_names_one(client, user):
+    client.update_settings(device="cpu")
+    user.wait(lambda: "No GPU" in user.store.catalogue.value.suggestion.reason)
+    user.go("Archetypes")
+    user.click("Create an archetype")
+    assert user.named("Base model").value == client.catalogue().suggestion.model
+    client.update_settings(model_tier="medium")
+    user.wait(lambda: "8B" in user.store.catalogue.value.default_model)
+    user.wait(lambda: user.store.setting("model_tier").value == "medium")
+    user.window.page("Archetypes").editor._model.set_default()
+    assert user.named("Base model").value == "Qwen/Qwen3-8B"
+
+
+def test_choosing_another_model_moves_the_focus_to_its_field(user):
+    user.go("Archetypes")
+    user.click("Create an archetype")
+    user.named("Base model").setFocus()
+    user.pick("Base model", "Another")
+    assert user.named("Hub id or folder") is user.window.focusWidget()

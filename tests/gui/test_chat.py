@@ -297,3 +297,11 @@ def test_a_batch_from_another_client_is_resumed_and_cancelled(client, endless, n
     user.button("Resume")
     # A reply that was cut short is not an answer.
     assert (client.batch(batch).status, client.batch(batch).answered) == ("stopped", 0)
+
+
+def test_a_temperature_is_sent_only_once_the_user_has_typed_one(cast, user):
+    composer = user.go("Chat").composer
+    user.click("Sampling")
+    assert composer.options["temperature"] is None
+    user.type("Temperature", "0.7")
+    assert composer.options["temperature"] == 0.7

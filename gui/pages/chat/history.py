@@ -55,7 +55,7 @@ class History(QFrame):
         bridge, text = self._context.bridge, self.search.text().strip()
         if text:
             bridge.call(
-                lambda client: client.search_conversations(text, limit=MATCHES_SHOWN),
+                lambda client: client.search_conversations(text, limit=MATCHES_SHOWN + 1),
                 self._found,
                 lambda problem: self._remark.say(problem, "danger"),
                 key=self,
@@ -66,8 +66,9 @@ class History(QFrame):
             self._list(self._context.store.conversations.value, _EMPTY, None)
 
     def _found(self, matches: list[ConversationMatch]) -> None:
+        cut = f"The newest {MATCHES_SHOWN} that match." if len(matches) > MATCHES_SHOWN else None
+        matches = matches[:MATCHES_SHOWN]
         self.matches = {match.conversation.id: match for match in matches}
-        cut = f"The newest {MATCHES_SHOWN} that match." if len(matches) == MATCHES_SHOWN else None
         self._list([match.conversation for match in matches], "Nothing matches.", cut)
 
     def _list(self, conversations: list[Conversation], empty: str, remark: str | None) -> None:

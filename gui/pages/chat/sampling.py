@@ -19,6 +19,8 @@ class SamplingFields(QWidget):
         super().__init__()
         self._store = store
         self._fields = {name: FieldInput(Sampling, name, title, unset="Random") for name, title in _TITLES.items()}
+        # Left empty, none is sent, and each version answers at its own.
+        self._fields["temperature"].set_placeholder("Automatic")
         inputs = ((column(captioned(field.title, field), None), 1) for field in self._fields.values())
         self.setLayout(row(*inputs, margin=margin))
         watch(self, self._show_defaults, store.settings)
@@ -32,6 +34,5 @@ class SamplingFields(QWidget):
         return all(field.valid for field in self._fields.values())
 
     def _show_defaults(self) -> None:
-        for name, field in self._fields.items():
-            if setting := self._store.setting(name):
-                field.set_placeholder(setting.value)
+        if setting := self._store.setting("max_tokens"):
+            self._fields["max_tokens"].set_placeholder(setting.value)

@@ -8,9 +8,11 @@ from PySide6.QtWidgets import QStackedWidget, QTabWidget
 
 from greenroom.core.client import Activity
 
+from ...bridge.store import ACTIVITY_ROWS
 from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN, PAD, TIGHT
+from ...widgets.basics import Label
 from ...widgets.layout import centered, column, frame, grid, row, scrolling
 from ...widgets.notices import Empty
 from ...widgets.table import Column, Table
@@ -58,9 +60,10 @@ class DashboardPage(Page):
         self.activity = Table("Activity", _ACTIVITY, lambda a: (a.time, a.message), empty)
         self.activity.setHeaderHidden(True)
         self.activity.setMinimumHeight(84)
+        self._cut = Label(kind="small")
         self._tabs = QTabWidget()
         self._tabs.tabBar().setAccessibleName("Activity and backends")
-        self._tabs.addTab(frame(column(self.activity, margin=(0, TIGHT, 0, 0))), "Activity")
+        self._tabs.addTab(frame(column(self.activity, self._cut, gap=0, margin=(0, TIGHT, 0, 0))), "Activity")
         self._tabs.addTab(self.backends, _BACKENDS)
         below = frame(column(self._tabs, margin=(PAD, TIGHT, PAD, 8)), "card")
         self._top = grid(12)
@@ -72,8 +75,13 @@ class DashboardPage(Page):
         self._stack.addWidget(self._board)
         self.setLayout(row(self._stack))
         watch(self, self._draw, store.status, context.bridge.link)
-        watch(self, lambda: self.activity.set_rows(store.activity.value), store.activity)
+        watch(self, self._draw_activity, store.activity)
         QTimer.singleShot(_PLOTS_AFTER_MS, self, lambda: self.history)
+
+    def _draw_activity(self) -> None:
+        entries = self.context.store.activity.value
+        self.activity.set_rows(entries)
+        self._cut.say(f"The newest {ACTIVITY_ROWS}." if len(entries) >= ACTIVITY_ROWS else None)
 
     @cached_property
     def history(self) -> "HistoryCard":

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from PySide6.QtCore import QTimer, Signal
+from PySide6.QtCore import Qt, QTimer, Signal
+from PySide6.QtGui import QHideEvent
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run, TrainingPlan
@@ -34,6 +35,7 @@ from .tinker_key import TinkerKey
 T = TypeVar("T")
 SAMPLE_ARCHETYPE = "support-triage"
 SETTLE_MS = 300
+_NAME_WIDTH = 200
 
 
 class RunForm(QWidget):
@@ -43,6 +45,8 @@ class RunForm(QWidget):
         super().__init__()
         self._context = context
         self.plan: TrainingPlan | None = None
+        self._of_a_run = False
+        """Whether the form holds a run's settings, which new work must not inherit, rather than a draft."""
         self.validation = DatasetPicker(context, "Validation data", "None: hold out a share of the training data")
         self.who = ArchetypeChoice(context.store)
         sample = Button("Use the sample", self._use_sample, tip="Model-written support messages with their queues")
@@ -58,6 +62,7 @@ class RunForm(QWidget):
         self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
         self._settle.timeout.connect(self._ask_plan)
         self.data.changed.connect(self._suit_data)
+        self.who.currentIndexChanged.connect(lambda: context.store.trainees.update({None: self.who.value}))
         for signal in (self.data.changed, self.validation.changed, self.recipe.edited, self._tinker_key.stored):
             signal.connect(self._edited)
 
@@ -82,7 +87,10 @@ class RunForm(QWidget):
 
     def repeat(self, run: Run) -> None:
         run = as_asked(run)
-        self.who.choose(run.archetype)
+        self._of_a_run = True
+        if not self.who.choose(run.archetype):
+            # It has been removed, and no other may be trained in its place by mistake.
+            self.who.setCurrentIndex(-1)
         self.data.choose_id(run.dataset or None, run.map)
         self.validation.choose_id(run.validation_dataset)
         self.recipe.set(run.recipe)
@@ -96,6 +104,7 @@ class RunForm(QWidget):
 
     def _opened(self, opened: Opened) -> None:
         self._opening.hide()
+        self._of_a_run = False
         if opened.archetype:
             self.who.choose(opened.archetype)
         if opened.dataset:
@@ -104,17 +113,36 @@ class RunForm(QWidget):
         self.recipe.set(opened.recipe)
 
     def take(self, handover: Handover) -> None:
-        self.who.choose(handover.archetype)
+        if self._of_a_run or handover.start_from or handover.archetype not in (None, self.who.value):
+            self._clear(handover.archetype, handover.start_from)
         self.data.choose(*handover.data)
         if handover.max_length:
             self.recipe.options.set({"max_length": handover.max_length})
+
+    def begin_for(self, archetype: str) -> None:
+        if archetype != self.who.value:
+            self.data.choose(None)
+        if self._of_a_run or archetype != self.who.value:
+            self._clear(archetype)
+
+    def _clear(self, archetype: str | None, start_from: str | None = None) -> None:
+        self._of_a_run = False
+        self._opening.hide()
+        self.who.choose(archetype)
+        self.validation.choose(None)
+        self.recipe.reset(start_from)
+
+    def hideEvent(self, event: QHideEvent) -> None:
+        if (dataset := self.data.dataset) and self.who.value:
+            self._context.store.trainees[dataset.original or dataset.id] = self.who.value
 
     def _suit_data(self) -> None:
         report = self.data.reading.report
         self.recipe.suit(report.kind if self.data.ready and report else None)
 
     def _show_data(self) -> None:
-        reading = self.data.reading
+        # Whoever leaves from here comes back to the same settings.
+        reading, self._of_a_run = self.data.reading, False
         self._context.go("Data", self.data.ready or reading.dataset)
 
     def _use_sample(self) -> None:
@@ -129,7 +157,7 @@ class RunForm(QWidget):
 
     def _missing(self) -> str | None:
         if not self.who.value:
-            return "Add an archetype to train."
+            return "Choose an archetype to train." if self.who.count() else "Add an archetype to train."
         if self.data.importing or self.validation.importing:
             return "Waiting for the import…"
         if not (self.data.dataset or self.recipe.plays):
@@ -146,6 +174,7 @@ class RunForm(QWidget):
     def _without_plan(self, message: str, tone: str = "danger") -> None:
         self.plan = None
         self._start.setEnabled(False)
+        self._label_start()
         self.figures.set(*(None for _ in self.figures.labels))
         self.budget.set(None)
         self._findings.set([])
@@ -173,14 +202,26 @@ class RunForm(QWidget):
         self._notes.say("\n".join(filter(None, [*stages, plan.time_basis, *plan.notes])))
         # What a run under way holds will be free by the time a queued one starts.
         queued = bool(self._context.store.active_runs())
-        self._start.relabel("Add to the queue" if queued else "Start training", "play-fill")
+        self._label_start()
         error = next((finding for finding in plan.findings if finding.severity == "error"), None)
         refusal = error.message if error else None if plan.fit.fits or queued else plan.fit.reason
         self._gist.say(*((refusal, "danger") if refusal else _gist(plan, time)))
         self._start.setEnabled(refusal is None)
 
+    def _label_start(self) -> None:
+        """Name the archetype, whose own field may be far up the form."""
+        name, queued = self.who.value or "", self._context.store.active_runs()
+        shown = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, _NAME_WIDTH)
+        self._start.relabel(
+            " ".join((f"Add {shown} to the queue" if queued else f"Start training {shown}").split()), "play-fill"
+        )
+        # For a screen reader the name stays, and the archetype is its description.
+        self._start.setAccessibleName("Add to the queue" if queued else "Start training")
+        self._start.setAccessibleDescription(name)
+
     def _submit(self) -> None:
         self._start.setEnabled(False)
+        self._of_a_run = True
         self._context.bridge.call(
             self._request(Client.train),
             self.started.emit,

@@ -1,5 +1,6 @@
 """The log of the run that is shown."""
 
+from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit
 
 from ...bridge.store import Store
@@ -32,4 +33,11 @@ class RunLog(QPlainTextEdit):
         lines = trace.log if trace else []
         if fresh := lines[written:][-LOG_LINES:]:
             self.appendPlainText("\n".join(f"{clock(line.time)}  {line.text}" for line in fresh))
+            if len(lines) > LOG_LINES:
+                self._note_cut(len(lines) - LOG_LINES + 1)
         self._logged = (trace, len(lines))
+
+    def _note_cut(self, count: int) -> None:
+        first = QTextCursor(self.document())
+        first.movePosition(QTextCursor.MoveOperation.EndOfBlock, QTextCursor.MoveMode.KeepAnchor)
+        first.insertText(f"{count:,} earlier lines are not shown.")

@@ -45,7 +45,7 @@ class TrainingPage(Page):
         self._turn_to(subject if isinstance(subject, int) else None)
         match subject:
             case str():
-                self.form.who.choose(subject)
+                self.form.begin_for(subject)
             case Handover():
                 self.form.take(subject)
             case Run():

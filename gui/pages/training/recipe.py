@@ -132,6 +132,12 @@ class RecipeFields(QWidget):
         self._copied = True
         self._offer_versions(None if start == BASE else start)
 
+    def reset(self, start_from: str | None = None) -> None:
+        """Return every key to its default, and let the method follow the data again."""
+        self.set(Recipe(start_from=start_from))
+        self._decided = self._copied = False
+        self.suit(self._kind)
+
     def suit(self, kind: Kind | None) -> None:
         """Take the method that reads this kind of data, unless the user has chosen one."""
         self._kind = kind

@@ -93,3 +93,11 @@ def test_a_batch_is_run_shown_resumed_exported_and_removed(client, cli, text, tm
 def test_a_mistake_is_explained_and_leaves_nothing(client, text, command, code, message):
     assert message in json.loads(text("--json", *command.split(), code=code).out)["error"]["message"]
     assert client.conversations() == client.batches() == []
+
+
+def test_a_search_gives_every_match_or_says_that_it_is_cut(client, cli, text):
+    for number in range(130):
+        client.new_conversation(f"Parcel {number}")
+    assert len(cli("conversation", "search", "parcel")) == len(client.search_conversations("parcel")) == 130
+    assert "5 of 130 matching conversations are shown" in text("conversation", "search", "parcel", "--limit", 5).err
+    assert not text("conversation", "search", "parcel", "--limit", 130).err
