@@ -35,7 +35,7 @@ def automation_routes(engine: Engine, operations: Operations) -> APIRouter:
         return automation.configure(name, changes)
 
     @routes.get("/pipelines/{name}/cycles")
-    def list_cycles(name: Name, limit: Annotated[int, Query(ge=1, le=5000)] = 50) -> list[Cycle]:
+    def list_cycles(name: Name, limit: Annotated[int, Query(ge=1, le=10_000)] = 50) -> list[Cycle]:
         return engine.store.cycles.of(engine.store.archetypes.get(name).name, limit)
 
     @routes.post("/pipelines/{name}/cycles")

@@ -143,6 +143,9 @@ def cancel(name: NameArgument) -> None:
 @pipeline.command()
 def cycles(name: NameArgument, limit: Annotated[int, typer.Option(min=1, max=5000, help="The newest.")] = 10) -> None:
     """List past cycles, with each step's outcome and reason."""
-    found = connect().cycles(name, limit=limit)
+    newest = connect().cycles(name, limit=limit + 1)
+    found = newest[:limit]
     told = (f"{format_moment(cycle.started_at)}  " + "\n".join(_steps(cycle)) for cycle in found)
     output.result(found, "\n\n".join(told) or f"{name} has had no cycle.")
+    if len(newest) > limit:
+        output.note_cut(limit, None, "cycles", "--limit gives more.")

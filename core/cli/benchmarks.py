@@ -133,6 +133,9 @@ def compare(
         parts.append(output.table(header, map(_summary, verdict.comparisons)))
     parts += [_side_by_side(one, changed[one.suite], names) for one in verdict.comparisons if changed[one.suite]]
     output.result({**dict(verdict), "items": changed}, "\n\n".join(parts))
+    for one in verdict.comparisons:
+        what = f"changed items of {one.suite}"
+        output.note_cut(len(changed[one.suite]), one.better + one.worse, what, "--items gives more.")
 
 
 def _summary(one: Comparison) -> list[object]:

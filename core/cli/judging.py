@@ -16,6 +16,7 @@ commands = group()
 commands.add_typer(judge, name="judge")
 commands.add_typer(trace, name="trace")
 WindowOption = Annotated[str | None, typer.Option(metavar="YYYY-MM-DDTHH:00", help="Only this hour, in UTC.")]
+_THE_REST = "`trajectory list --state judged` pages through every score."
 
 
 def _table(verdicts: Sequence[JudgedTrajectory]) -> str:
@@ -48,6 +49,7 @@ def run(
     output.warn(warning for warning in done.warnings if warning not in plan.warnings)
     tally = f"Scored {done.scored:,} of {done.trajectories:,}; {done.unscored:,} left unscored."
     text = f"{_table(done.verdicts)}\n{tally}" if done.verdicts else "Nothing was scored."
+    output.note_cut(len(done.verdicts), done.scored + done.unscored, "verdicts", _THE_REST)
     if done.stopped or (done.calls and not done.scored):
         message = f"{tally} The same command tries the rest."
         output.result(done.model_dump() | {"error": {"code": "failed", "message": message}}, text)
@@ -58,5 +60,8 @@ def run(
 @judge.command()
 def show(name: NameArgument, window: WindowOption = None) -> None:
     """List the stored scores with their explanations."""
-    found = connect().verdicts(name, window=window)
+    client = connect()
+    found = client.verdicts(name, window=window)
     output.result(found, _table(found) if found else f"No trajectory of {name} has been judged.")
+    total = client.trajectories(archetype=name, window_id=window, state="judged", limit=0).total
+    output.note_cut(len(found), total, "verdicts", _THE_REST)

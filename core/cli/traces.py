@@ -195,6 +195,7 @@ def show(number: IdArgument, offset: int = 0, limit: int = 20) -> None:
     table = output.table(["Row", "Target", "Turns", "Reward", "Answer", "Explanation"], map(_line, traces))
     lines = [_describe(found), *skips_and_warnings(found), *found.problems, *["", table] * bool(traces)]
     output.result(found.model_dump() | {"traces": traces}, "\n".join(lines))
+    output.note_cut(len(traces), found.played, "traces", "--offset and --limit give others.")
 
 
 @trace.command()

@@ -11,6 +11,7 @@ from ..client.recipe_file import RecipeFile, data_of_stages, plays, stages_in
 from ..schema.budget import CapReachedError
 from ..schema.errors import InvalidInputError, UnavailableError
 from ..schema.recipe import DATA_KEYS, with_preset
+from ..schema.training import ROWS_NAMED
 from ..schema.units import format_duration, plural
 from . import output
 from .common import DataOption, MapOption, connect, dataset, group, pairs, toml_pairs
@@ -132,7 +133,11 @@ def _describe_plan(plan: TrainingPlan) -> str:
 
 
 def _describe_finding(finding: Finding) -> str:
-    rows = f" Rows: {', '.join(map(str, finding.rows))}." if finding.rows else ""
+    rows = (
+        f" {'Rows' if len(finding.rows) < ROWS_NAMED else 'The first rows'}: {', '.join(map(str, finding.rows))}."
+        if finding.rows
+        else ""
+    )
     return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
 
 

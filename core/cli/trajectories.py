@@ -62,6 +62,7 @@ def import_file(
     output.warn(
         [*made.warnings, *(f"Row {s.row} was skipped because {s.reason}." for s in made.skipped[:_SKIPS_SHOWN])]
     )
+    output.note_cut(len(made.skipped[:_SKIPS_SHOWN]), made.skipped_rows, "skipped rows", "--json lists more.")
     others = f"{made.duplicates:,} already stored, {made.skipped_rows:,} skipped"
     output.result(made, f"Imported {count_trajectories(made.imported)}; {others}.")
 
@@ -223,7 +224,8 @@ def dataset(
         made = connect().trajectory_dataset(kind, use_judge=judge, on_progress=show, **given)
     output.warn(made.warnings)
     method = {"scored": "grpo", "chat": "sft", "preference": "dpo"}[kind]
-    command = f"greenroom train {archetype or 'NAME'} --method {method} --data {made.dataset.id[:12]}"
+    command = f"greenroom train {made.archetype or 'NAME'} --method {method} --data {made.dataset.id[:12]}"
+    command += f" --set start_from={made.start_from}" if made.start_from else ""
     output.result(made, f"Made {made.dataset.name}, with {plural(made.rows, 'row')}. To train on it: {command}")
 
 

@@ -29,6 +29,9 @@ class TrainRequest(Input):
     recipe: Recipe = Field(default_factory=lambda: Recipe())
 
 
+ROWS_NAMED = 20
+
+
 class Finding(Record):
     """Something that the check before a run noticed."""
 

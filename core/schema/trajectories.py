@@ -194,6 +194,8 @@ class TrajectoryDataset(Record):
     dataset: Dataset
     rows: int
     warnings: list[str] = Field(description="What was left out, counted by cause.")
+    archetype: str | None = Field(default=None, description="Whose they are, if that is one archetype.")
+    start_from: str | None = Field(default=None, description="Its version that last had feedback in chat.")
 
 
 class TrajectoryImportRequest(Input):

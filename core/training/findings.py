@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from ..schema.recipe import Recipe
-from ..schema.training import Finding
-
-ROWS_NAMED = 20
+from ..schema.training import ROWS_NAMED, Finding
 
 
 def refusal(code: str, message: str, fix: str) -> Finding:

@@ -53,3 +53,16 @@ def test_a_suite_is_added_and_two_versions_are_compared(client, user, tiny_base,
     user.click("Remove this suite")
     user.click("Remove")
     user.wait(lambda: [row[0] for row in cells(table)] == ["market"])
+
+
+def test_a_comparison_stays_open_when_another_version_arrives(client, cast, user, three_adapters, tmp_path):
+    for adapter in three_adapters[:2]:
+        client.import_version("ada", adapter)
+    client.benchmark("ada", held_out(tmp_path / "rows.csv", range(3)))
+    client.compare_versions("ada@v1.0.1")
+    user.go("Releases")
+    user.tab("Benchmarks")
+    user.sees("the same")
+    client.import_version("ada", three_adapters[2])
+    user.wait(lambda: user.named("Candidate").count() == 4)
+    assert (user.named("Candidate").value, user.named("Against").value) == ("v1.0.1", "v1.0.0")

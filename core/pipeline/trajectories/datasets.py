@@ -14,6 +14,7 @@ from ...schema.errors import InvalidInputError
 from ...schema.task import Task
 from ...schema.trajectories import Trajectory, TrajectoryDataset, TrajectoryDatasetRequest
 from ...store.store import Store
+from .rated_version import Feedback, rated_version
 from .selection import Selection
 
 _NOUNS = {"scored": "scored", "chat": "examples", "preference": "pairs"}
@@ -36,7 +37,11 @@ def make_dataset(store: Store, library: Library, request: TrajectoryDatasetReque
     warnings = maker.selection.warnings
     if request.kind == "preference" and dataset.records < FEW_PAIRS:
         warnings.append(f"Fewer than {FEW_PAIRS} pairs teach little. Collect more answers to each prompt.")
-    return TrajectoryDataset(dataset=dataset, rows=dataset.records, warnings=warnings)
+    owner = request.archetype or (next(iter(maker.owners)) if len(maker.owners) == 1 else None)
+    start = rated_version(store, owner, maker.feedback)
+    return TrajectoryDataset(
+        dataset=dataset, rows=dataset.records, warnings=warnings, archetype=owner, start_from=start
+    )
 
 
 class _Maker:
@@ -46,6 +51,8 @@ class _Maker:
         judged = store.trajectories.groups(request.model_copy(update={"state": "judged"}), rivals=True)
         self._judged = set(judged) if request.use_judge and request.state != "unscored" else set()
         self.used: set[str] = set()
+        self.owners: set[str | None] = set()
+        self.feedback: list[Feedback] = []
 
     def rows(self) -> Iterator[Content]:
         for group, ids in self.selection.groups.items():
@@ -93,4 +100,6 @@ class _Maker:
 
     def _row(self, sources: list[Trajectory], **fields: object) -> Content:
         self.used.update(source.trajectory_id for source in sources)
+        self.owners.update(source.archetype for source in sources)
+        self.feedback += [Feedback.of(source) for source in sources if source.source == "chat"]
         return {**fields, **({"tools": sources[0].tools} if sources[0].tools else {})}

@@ -11,7 +11,7 @@ from ...bridge.reading import Reading
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import theme
-from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.archetype_choice import TraineeChoice
 from ...widgets.basics import Button, Label
 from ...widgets.form import FieldInput
 from ...widgets.histogram import Histogram
@@ -42,7 +42,10 @@ class LengthsCard(QWidget):
         self._context, self._reading = context, reading
         self._asked: object = None
         self.measure, self.lengths = Value[Measure | None](None), Value[Lengths | None](None)
-        self.who, self._limit = ArchetypeChoice(context.store), FieldInput(Recipe, "max_length", "Maximum length")
+        self.who, self._limit = (
+            TraineeChoice(context.store, reading),
+            FieldInput(Recipe, "max_length", "Maximum length"),
+        )
         self._limit.setFixedWidth(60)
         self._limit.setToolTip(tooltip(f"max_length: {self._limit.description}"))
         self._choices = frame(row((column(self.who, None), 1), column(self._limit, None)))

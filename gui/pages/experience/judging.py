@@ -5,7 +5,7 @@ from functools import partial
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
-from greenroom.core.schema.judging import JudgedTrajectory, Judging, JudgingPlan
+from greenroom.core.schema.judging import VERDICTS_LISTED, JudgedTrajectory, Judging, JudgingPlan
 from greenroom.core.schema.units import plural
 
 from ...context import Context
@@ -59,12 +59,12 @@ class JudgingTab(Page):
         self._start = Button("Score them", self._score, icon="scales", kind="primary")
         self._job, self.advice, self.notice = JobRow(), Notice(dismissable=False), Notice()
         self.table = Table("Verdicts", _COLUMNS, lambda one: one.trajectory_id, "None has been judged yet.")
-        self._pane = ScoredPane()
+        self._pane, self._cut = ScoredPane(), Line(kind="small")
         edit = Button("Edit the rubric", lambda: context.go("Archetypes", self._who.value), kind="quiet")
         choices = ((captioned(one.accessibleName(), one), 1) for one in (self._who, self._window, self._judge))
         foot = row((self._summary, 1), self._again, self._start)
         form = card(row(*choices, gap=PAD), row((self._rubric, 1), edit), self.advice, foot, self._job, self.notice)
-        verdicts = frame(column(self.table, margin=6), "card")
+        verdicts = frame(column(self.table, self._cut, margin=6), "card")
         body = QWidget()
         body.setLayout(column(Line(_PURPOSE, tone="muted"), form, row((verdicts, 3), (self._pane, 2)), gap=PAD))
         self.setLayout(column(NeedsCast(context, body, "scales", "No one to judge yet", _PURPOSE)))
@@ -108,6 +108,7 @@ class JudgingTab(Page):
             self._refresh()
         judged = {one.trajectory_id for one in verdicts}
         self.table.set_rows([*(one for one in self._unscored if one.trajectory_id not in judged), *verdicts])
+        self._cut.say(f"The newest {VERDICTS_LISTED}." if len(verdicts) >= VERDICTS_LISTED else None)
         self._planned(plan)
         if self.table.selected is None:
             self._open()

@@ -16,7 +16,7 @@ from ...widgets.files import FileDialogs, file_stem, tell_written
 from ...widgets.layout import column, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice, ProgressRow, ask
 from ...widgets.table import Column, Table
-from ...wording import figure, joined, skips, time_left
+from ...wording import figure, first_lines, joined, skips, time_left
 from .trace_list import TraceList
 
 _FORMATS = {"csv": "CSV, as npcpy writes it", "jsonl": "JSON Lines, in full"}
@@ -69,8 +69,10 @@ class TraceMonitor(QWidget):
         self._status.say(status, _TONES[status])
         tally = f"{found.played:,} of {plural(found.total, 'trace')} played"
         self._about.setText(joined(tally, " + ".join(request.rewards) or "no reward", ", ".join(request.tools)))
-        self._remarks.say("\n".join([*skips(found.skipped, found.skipped_rows), *found.warnings[:_LINES_SHOWN]]))
-        self.problems.error("\n".join(filter(None, [error, *found.problems[:_LINES_SHOWN]])))
+        self._remarks.say(
+            "\n".join([*skips(found.skipped, found.skipped_rows), *first_lines(found.warnings, _LINES_SHOWN)])
+        )
+        self.problems.error("\n".join(filter(None, [error, *first_lines(found.problems, _LINES_SHOWN)])))
         unscored = bool(request.rewards) and found.scored < found.played
         self._resume.relabel("Resume" if status == "stopped" else "Retry the rest")
         self._resume.setVisible(status == "stopped" or (status == "completed" and (found.failed > 0 or unscored)))

@@ -184,7 +184,7 @@ class DatasetDialog(_WorkDialog):
         if self._made:
             self.accept()
             data = MappedData(self._made.dataset, self._made.dataset.guess)
-            self._context.go("Training", Handover(data, self._filters.get("archetype"), None))
+            self._context.go("Training", Handover(data, self._made.archetype, None, self._made.start_from))
             return
         kind = self._kind.value
         fields = self._filters | {field.name: field.value for field in self._limits.values()}

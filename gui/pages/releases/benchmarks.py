@@ -85,6 +85,8 @@ class BenchmarksTab(Page):
         self._name, self._policy = name, GatePolicy()
         self._listed: tuple[str, str, list[str]] | None = None
         self._verdict: Verdict | None = None
+        self._held = False
+        """Whether the user has chosen the two versions, or has had them in view while the versions changed."""
         self._candidate, self._against = Choice("Candidate"), Choice("Against")
         self._compare = Button("Compare", self._run, icon="scales", kind="primary")
         self._remove = Button("Remove this suite", self._ask_to_remove, icon="trash", kind="quiet")
@@ -96,7 +98,7 @@ class BenchmarksTab(Page):
         self._deploying = DeployDialog(context, self, self._notice)
         for choice in (self._candidate, self._against):
             choice.setMinimumWidth(140)
-            choice.activated.connect(self._refresh)
+            choice.activated.connect(self._hold)
         pair = (self._candidate, Label("against", tone="muted"), self._against, self._compare)
         tools = (Button("Add a suite…", self._add, icon="plus"), Button("Gate…", self._edit_gate, icon="sliders"))
         said = Bounded(column(self.verdict, self.warnings), 150)
@@ -110,6 +112,7 @@ class BenchmarksTab(Page):
         self.setLayout(column(self._notice, (self._stack, 1)))
         self.table.picked.connect(self._show_changes)
         name.changed.connect(self._notice.hide)
+        context.store.archetypes.changed.connect(self._hold_if_in_view)
         watch(self, self._refresh, name, context.store.archetypes, context.bridge.link)
 
     def open(self, subject: object) -> None:
@@ -117,20 +120,30 @@ class BenchmarksTab(Page):
         self._offer()
         self._candidate.choose(subject)
         self._settle_against()
+        self._hold()
+
+    def _hold(self) -> None:
+        self._held = True
         self._refresh()
 
+    def _hold_if_in_view(self) -> None:
+        self._held |= self.isVisible() and bool(self._verdict and self._verdict.comparisons)
+
     def _offer(self) -> None:
-        """The newest version against the live one, until the user chooses otherwise or the versions change."""
+        """The newest version against the live one, unless the user is at work on another pair."""
         if (archetype := self.context.store.archetype(self._name.value)) is None:
             self._listed = None
             return
         versions = [*(one.version for one in reversed(archetype.versions)), BASE]
         if (listed := (archetype.name, archetype.live_version, versions)) != self._listed:
-            self._listed = listed
+            pair = {self._candidate.value, self._against.value}
+            stands = self._listed is not None and self._listed[0] == archetype.name and len(pair & {*versions}) == 2
+            self._listed, self._held = listed, self._held and stands
             for choice in (self._candidate, self._against):
                 choice.offer((f"{one} (live)" if one == archetype.live_version else one, one) for one in versions)
-            self._candidate.choose(versions[0])
-            self._settle_against()
+            if not self._held:
+                self._candidate.choose(versions[0])
+                self._settle_against()
 
     def _settle_against(self) -> None:
         live = self._listed[1] if self._listed else BASE
@@ -184,6 +197,7 @@ class BenchmarksTab(Page):
 
     def _run(self) -> None:
         target, against = f"{self._name.value}@{self._candidate.value}", self._against.value
+        self._held = True
         self._notice.hide()
         job = self.context.bridge.start(
             f"Comparing {target}",

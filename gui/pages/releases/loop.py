@@ -14,7 +14,7 @@ from ...widgets.layout import card, column, row, scrolling
 from ...widgets.notices import Notice, ProgressRow, ask
 from ...wording import joined, moment
 from ..page import Page
-from .loop_cycles import LOOKS, Cycles, Marks, check_marks
+from .loop_cycles import CYCLES_SHOWN, LOOKS, Cycles, Marks, check_marks
 from .loop_diagram import LoopDiagram
 from .loop_settings import LoopSettings
 
@@ -74,7 +74,7 @@ class LoopTab(Page):
             self._asking = True
 
             def look(client: Client) -> tuple[PipelineStatus, dict[str, LoopStage], list[Cycle]]:
-                return client.pipeline(name), client.pipeline_stages(), client.cycles(name)
+                return client.pipeline(name), client.pipeline_stages(), client.cycles(name, limit=CYCLES_SHOWN + 1)
 
             bridge.call(look, lambda found: self._draw(name, *found), self._lost, always=self._answered)
 

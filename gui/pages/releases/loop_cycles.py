@@ -27,6 +27,7 @@ LOOKS = {
     "failed": ("Failed", "warning-circle", "danger"),
     "cancelled": ("Cancelled", "x-circle", "muted"),
 }
+CYCLES_SHOWN = 50
 _TITLES = {step: step.capitalize() for step in STEPS} | {"backfill": "Back-fill"}
 _COLUMNS: list[Column[Cycle]] = [
     Column("Cycle", lambda one: str(one.cycle), figure=lambda one: one.cycle),
@@ -91,13 +92,16 @@ class Cycles(QWidget):
         self._scores = Button("Show the benchmark", self._show_scores, icon="target")
         self._about = Label("Each cycle keeps its steps here, with what came of them and why.", tone="muted", wrap=True)
         detail = column(self._about, self._steps, row(self._run, self._scores, None), None)
-        self.setLayout(row(self.table, (detail, 1), gap=PAD))
+        self._cut = Label(kind="small")
+        self.setLayout(row(column(self.table, self._cut), (detail, 1), gap=PAD))
 
     def draw(self, cycles: Sequence[Cycle]) -> None:
-        self.table.set_rows(cycles)
-        if cycles and (self.table.selected is None or cycles[0].cycle != self._newest):
-            self._newest = cycles[0].cycle
-            self.table.select(self._newest)
+        self.table.set_rows(cycles[:CYCLES_SHOWN])
+        self._cut.say(f"The newest {CYCLES_SHOWN}." if len(cycles) > CYCLES_SHOWN else None)
+        # An older cycle that the user has opened stays open.
+        if cycles and (self.table.selected is None or self.table.selected.cycle == self._newest):
+            self.table.select(cycles[0].cycle)
+        self._newest = cycles[0].cycle if cycles else 0
         self._show()
 
     def _show(self) -> None:

@@ -15,6 +15,8 @@ def test_pipeline_commands(client, cli, text, tiny_base, tmp_path):
     assert "Training" in done.err
     assert "ada@v1.0.0 is in a test release" in done.out
     assert [cycle["status"] for cycle in cli("pipeline", "cycles", "ada")] == ["deployed", "not_ready"]
+    assert not text("pipeline", "cycles", "ada", "--limit", 2).err
+    assert "The list is cut at 1" in text("pipeline", "cycles", "ada", "--limit", 1).err
     assert [(one["archetype"], one["versions"]) for one in cli("pipeline", "status")] == [("ada", 1)]
 
     assert cli("pipeline", "set", "ada", "min_groups=", "recipe.max_steps=1000000")["min_groups"] == 10

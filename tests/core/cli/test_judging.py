@@ -31,6 +31,7 @@ def test_one_command_goes_from_tasks_to_a_version(client, server, cli, text, tmp
     (found,) = cli("trace", "list")
     assert cli("trace", "show", found["id"])["traces"][0]["reward"] == 2.1
     assert "It said Final answer: 10" in text("trace", "show", found["id"]).out
+    assert "2 of 6 traces are shown" in text("trace", "show", found["id"], "--limit", 2).err
     assert cli("trace", "export", found["id"], "--out", tmp_path / "all.jsonl")["rows"] == 6
     cli("trace", "remove", found["id"])
     assert cli("trace", "resume", found["id"], code=1)["error"]["code"] == "not_found"

@@ -100,13 +100,13 @@ def test_identical_chosen_and_rejected(plan):
     assert found(plan(pairs)) == {"converted": [], "identical_pair": [3]}
 
 
-def test_a_doubled_bos(plan, hand, tmp_path):
+def test_a_pasted_bos_is_text_and_doubles_nothing(plan, hand, tmp_path):
     base = make_base(tmp_path / "with-bos")
     tokenizer = make_tokenizer(special=(*CHATML, "<s>"), bos="<s>")
     tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
     tokenizer.save_pretrained(base)
     hand.add("b", base)
-    assert found(plan([*CLEAN, *chat(("<s>pasted", "a"))], "b")) == {"doubled_bos": [21]}
+    assert found(plan([*CLEAN, *chat(("<s>pasted", "a"))], "b")) == {}
 
 
 def test_a_missing_template(plan, hand, tmp_path):

@@ -16,7 +16,7 @@ from ....widgets.basics import Button, Label, Line
 from ....widgets.files import FileDialogs, file_stem, tell_written
 from ....widgets.layout import column, frame, row
 from ....widgets.notices import PATIENCE_MS, JobRow, Notice, ProgressRow, ask
-from ....wording import joined, skips, time_left
+from ....wording import first_lines, joined, skips, time_left
 from .items import Items
 
 _FORMATS = {"jsonl": "JSON Lines", "csv": "CSV"}
@@ -63,7 +63,9 @@ class BatchMonitor(QWidget):
         self._who.setText(f"{plural(batch.rows, 'row')} of {batch.dataset_name} to {names}")
         options = batch.sampling.model_dump(exclude_defaults=True)
         self._options.setText(joined(*(f"{key.replace('_', ' ')} {value}" for key, value in options.items())))
-        self._remarks.say("\n".join([*skips(batch.skipped, batch.skipped_rows), *batch.warnings[:_PROBLEMS_SHOWN]]))
+        self._remarks.say(
+            "\n".join([*skips(batch.skipped, batch.skipped_rows), *first_lines(batch.warnings, _PROBLEMS_SHOWN)])
+        )
         problems = batch.problems[:_PROBLEMS_SHOWN]
         if rest := len(batch.problems) - len(problems):
             problems.append(f"The items of {plural(rest, 'more target')} wait too.")
