@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ..schema.task import Task
 from .bases import BaseKey
+from .residents import Stage
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -25,6 +26,7 @@ class OccupiedError(Exception):
 class _Ticket:
     base: BaseKey
     brief: bool
+    """Its lease will end by itself, as a reply's does and a run's does not."""
     blockers: Set[BaseKey] = frozenset()
     called: bool = False
     """Its base has had its turn since it came. So it goes too, and one load serves all who waited for it."""
@@ -38,9 +40,21 @@ class Lobby:
         self._waiting: list[_Ticket] = []
         self._admitted: list[_Ticket] = []
 
-    def bases(self, *, brief: bool) -> set[BaseKey]:
-        """The bases with a lease that will end by itself, as a reply's does; or those with another, such as a run's."""
-        return {ticket.base for ticket in self._admitted.copy() if ticket.brief == brief}
+    @contextlib.contextmanager
+    def as_if_answered(self, stages: Mapping[BaseKey, Stage]) -> Iterator[None]:
+        """Let plans be made as though the replies under way had ended. For the holder of the pool's lock."""
+        admitted, leases = self._admitted.copy(), {}
+        kept = {ticket.base for ticket in admitted if not ticket.brief}
+        answering = {ticket.base for ticket in admitted if ticket.brief}
+        for key, stage in stages.items():
+            for holding in stage.ledger.family(stage.holding):
+                if key not in kept or (key in answering and holding.owner in ("adapter", "cache")):
+                    leases[holding], holding.leases = holding.leases, 0
+        try:
+            yield
+        finally:
+            for holding, count in leases.items():
+                holding.leases = count
 
     @contextlib.contextmanager
     def admit(

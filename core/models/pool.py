@@ -107,7 +107,7 @@ class Pool:
         """
         if (now := self._fit_now(what, key, shape, quantization, working, whole)).fits:
             return now
-        with self._as_if_answered():
+        with self._lock, self._lobby.as_if_answered(self._stages):
             return self._fit_now(what, key, shape, quantization, working, whole)
 
     def _fit_now(
@@ -148,28 +148,13 @@ class Pool:
 
     # Waiting
 
-    @contextlib.contextmanager
-    def _as_if_answered(self) -> Iterator[None]:
-        """Let plans be made as though the replies under way had ended."""
-        with self._lock:
-            kept, answering, leases = self._lobby.bases(brief=False), self._lobby.bases(brief=True), {}
-            for key, stage in self._stages.items():
-                for holding in stage.ledger.family(stage.holding):
-                    if key not in kept or (key in answering and holding.owner in ("adapter", "cache")):
-                        leases[holding], holding.leases = holding.leases, 0
-            try:
-                yield
-            finally:
-                for holding, count in leases.items():
-                    holding.leases = count
-
     def _blockers(self, plan: Plan) -> set[BaseKey]:
         """The bases whose replies must end before `plan` works. Raises `DoesNotFitError` if that would not help."""
         with self._lock:
             with contextlib.suppress(DoesNotFitError):
                 plan()
                 return set()
-            with self._as_if_answered():
+            with self._lobby.as_if_answered(self._stages):
                 victims = plan()
             busy = [victim.parent or victim for victim in victims if victim.leases]
             return {key for key, stage in self._stages.items() if stage.holding in busy}

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -110,3 +111,9 @@ def test_a_cache_waits_for_the_replies_of_another_base(hand, size):
         engine = hand.engine.router._engines[hand.engine.pool.residents("b")[0].stage]
         eventually(lambda: reply.done() or any(core.scheduler._retry_in for core in engine._cores.copy().values()))
     assert reply.result(60).tokens
+
+
+def test_many_clients_of_two_bases_are_all_answered(hand, room_for_one):
+    with ThreadPoolExecutor(12) as clients:
+        replies = clients.map(lambda name: hand.chat(name, max_tokens=4), names := "abbaab" * 4)
+        assert "".join(reply.archetype for reply in replies) == names
