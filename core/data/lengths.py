@@ -26,7 +26,6 @@ class RowLength(NamedTuple):
     sequences: tuple[tuple[int, int], ...] = ()
     """Each one's length, and the place of its first label."""
     is_text: bool = False
-    doubled_bos: bool = False
     refusal: str | None = None
     first_ends: tuple[int, ...] = ()
     """Where each sequence's first reply ends. Left out: where the sequence does."""
@@ -83,10 +82,7 @@ def _first_end(example: Example, first_label: int) -> int:
 def render(
     table: Table, rows: Sequence[Sketch], renderer: Renderer, system_prompt: str, task: Task
 ) -> Iterator[tuple[RowLength, list[Example]]]:
-    bos, is_text = renderer.tokenizer.bos_token_id, table.kind == "text"
-    # Where BOS also opens every turn, as in SmolLM2, a second one is normal.
-    opens_turns = renderer.prompt([{"role": "user", "content": "?"}])[2:].count(bos) > 0
-    bos_counts = bos is not None and bos != renderer.tokenizer.eos_token_id
+    is_text = table.kind == "text"
     for row, content in zip(rows, table.contents([row.position for row in rows]), strict=True):
         task.check()
         try:
@@ -94,11 +90,9 @@ def render(
         except InvalidInputError as error:
             yield RowLength(row.row, refusal=str(error)), []
             continue
-        ids = examples[-1].input_ids
-        doubled = bos_counts and (ids[:2] == [bos, bos] or (not opens_turns and not is_text and ids.count(bos) > 1))
         sizes = tuple(map(measure, examples))
         ends = tuple(_first_end(example, first) for example, (_, first) in zip(examples, sizes, strict=True))
-        yield RowLength(row.row, sizes, is_text, doubled, first_ends=ends), examples
+        yield RowLength(row.row, sizes, is_text, first_ends=ends), examples
 
 
 def measure(example: Example) -> tuple[int, int]:

@@ -92,9 +92,6 @@ def token_findings(tally: Tally, context: int, training: Tally) -> Iterator[Find
     if cut := [row for row in everything if row.is_cut(limit) and tally.kept_of(row)]:
         loss = "the end of a reply" if truncation else "the replies that do not end before that"
         yield finding("cut", cut, f"cut at {limit:,} tokens, losing {loss}.", room_for(cut))
-    if doubled := [row for row in everything if row.doubled_bos]:
-        message = "with the start-of-text token (BOS) twice, which chat never sends."
-        yield finding("doubled_bos", doubled, message, "Remove it from the text; the template adds its own.")
     # A sample of the training rows says nothing of the others; all of them, or of both sides, does.
     judged = training.lengths if training.scale == 1 else everything
     if judged and not any(map(tally.kept_of, judged)):

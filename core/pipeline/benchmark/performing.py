@@ -88,7 +88,7 @@ class Performance:
     def _replies(self, wanted: Sequence[int], renderer: Renderer) -> Results:
         metric = self.suite.metric
         rewards = None if metric == JUDGE else Rewards(recipe_for(self.suite), self.store.plugins)
-        most = self.suite.max_tokens or max(USUAL_TOKENS, 2 * len(renderer.encode(self.items.longest_reference)))
+        most = self.suite.max_tokens or max(USUAL_TOKENS, 2 * len(renderer.encode_text(self.items.longest_reference)))
         width = self.router.concurrency(self.route.role.archetype)
         replies = in_threads(partial(self._reply, renderer, most), wanted, width)
         with contextlib.closing(replies):
@@ -100,7 +100,7 @@ class Performance:
                         **prompt.columns,
                         "prompts": with_system_prompt(prompt.messages, self.route.system_prompt),
                         "completions": [{"role": "assistant", "content": result.reply}],
-                        "completion_ids": renderer.encode(result.reply),
+                        "completion_ids": renderer.encode_text(result.reply),
                         "response": prompt.reference,
                     }
                     (result.score,) = rewards.score({key: [value] for key, value in row.items()})[metric]
@@ -116,7 +116,7 @@ class Performance:
                 if "tool_calls" in messages[trained_turns(messages)[-1]]:
                     raise InvalidInputError("Its last reply is a tool call, and exact match compares text.")
                 # A reply much longer than the reference cannot match it, so it need not be finished.
-                most = len(renderer.encode((prompt.reference or "").strip())) + SPARE_TOKENS
+                most = len(renderer.encode_text((prompt.reference or "").strip())) + SPARE_TOKENS
             most += REASONING_TOKENS if "<think>" in renderer.template else 0
             sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item)
             offered = tools if isinstance(tools, list) else None
