@@ -11,6 +11,7 @@ from ..client.recipe_file import RecipeFile, data_of_stages, plays, stages_in
 from ..schema.budget import CapReachedError
 from ..schema.errors import InvalidInputError, UnavailableError
 from ..schema.recipe import DATA_KEYS, with_preset
+from ..schema.training import ROWS_NAMED
 from ..schema.units import format_duration, plural
 from . import output
 from .common import DataOption, EncodingOption, MapOption, connect, dataset, group, pairs, toml_pairs
@@ -134,7 +135,11 @@ def _describe_plan(plan: TrainingPlan) -> str:
 
 
 def _describe_finding(finding: Finding) -> str:
-    rows = f" Rows: {', '.join(map(str, finding.rows))}." if finding.rows else ""
+    rows = (
+        f" {'Rows' if len(finding.rows) < ROWS_NAMED else 'The first rows'}: {', '.join(map(str, finding.rows))}."
+        if finding.rows
+        else ""
+    )
     return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
 
 
@@ -171,9 +176,13 @@ def follow(client: Client, started: Run, detach: bool) -> None:
     if ended.status == "completed":
         made = f"{ended.archetype}@{ended.version}"
         live = client.archetype(ended.archetype).live_version == ended.version
-        state = "It is live, and not benchmarked." if live else f"Make it live with `greenroom deploy {made}`."
+        state = "It is live." if live else f"Make it live with `greenroom deploy {made}`."
+        if ended.held:
+            state = f"It is held, and the base goes on answering. {ended.held}"
         averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
-        output.result(ended, f"Run {number} made {made}. {state}" + (averages and f"\nAverage rewards: {averages}."))
+        output.result(
+            ended, f"Run {number} made {ended.made}. {state}" + (averages and f"\nAverage rewards: {averages}.")
+        )
         return
     message = f"Run {number} was {ended.status}. {why_paused(ended) or ''}".strip()
     if ended.status == "failed":
