@@ -96,3 +96,17 @@ def test_ranked_replies_are_pairs_for_dpo(cli, text, tiny_base, tmp_path):
         "Go away.",
     ]
     assert json.loads(text("data", "convert", path, "--as", "preference").out.splitlines()[0]) == first
+    assert cli("train", "a", "--method", "dpo", "--data", path, "--set", "max_steps=1")["status"] == "completed"
+
+
+def test_a_folders_test_rows_validate_and_flagged_text_is_not_trained(cli, text, tiny_base, tmp_path):
+    parts = [{"type": "text", "text": "Cusco.", "weight": 0}, {"type": "text", "text": "No, Lima.", "weight": 1}]
+    (tmp_path / "data").mkdir()
+    for split, count in (("train", 5), ("test", 3)):
+        rows = chat(*((f"{split} {number}?", parts) for number in range(count)))
+        (tmp_path / "data" / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cli("archetype", "add", "a", "--base", tiny_base)
+    plan = cli("train", "a", "--data", tmp_path / "data", "--dry-run")
+    assert (plan["train_rows"], plan["validation_rows"]) == (5, 3)
+    shown = text("data", "tokens", tmp_path / "data", "a", "--index", "0").out
+    assert "assistant\nCusco.[[\nNo, Lima.<|im_end|>]]" in shown
