@@ -142,7 +142,7 @@ def tokens(
     index: Annotated[int | None, typer.Option(help="Show this row, token by token.")] = None,
     columns: MapOption = None,
     encoding: EncodingOption = None,
-    max_length: int = 1024,
+    max_length: Annotated[int | None, typer.Option(help="Left out: as in a run, the model's context.")] = None,
 ) -> None:
     """Show the rows' lengths in an archetype's tokens, or what is trained on in one row."""
     client = connect()

@@ -198,12 +198,14 @@ class DataCalls(Calls):
         changes = {"replace": dict(replace or {}), "exclude": list(exclude), "restore": list(restore)}
         return Dataset.model_validate(self._ask(data, "edit", map, None, None, **changes))
 
-    def data_lengths(self, data: Data, archetype: str, *, map: Columns = None, max_length: int = 1024) -> Lengths:
+    def data_lengths(
+        self, data: Data, archetype: str, *, map: Columns = None, max_length: int | None = None
+    ) -> Lengths:
         """Downloads the archetype's tokenizer if need be, but not its weights."""
         return Lengths.model_validate(self._ask(data, "lengths", map, archetype=archetype, max_length=max_length))
 
     def data_tokens(
-        self, data: Data, index: int, archetype: str, *, map: Columns = None, max_length: int = 1024
+        self, data: Data, index: int, archetype: str, *, map: Columns = None, max_length: int | None = None
     ) -> TokenView:
         found = self._ask(data, "tokens", map, index=index, archetype=archetype, max_length=max_length)
         return TokenView.model_validate(found)

@@ -13,6 +13,8 @@ from .index import Sketch
 from .rendering import IGNORED, Example, Renderer
 from .table import Table
 
+TEXT_PIECE_TOKENS = 1024
+"""What raw text is divided into, unless a length is given."""
 SAMPLE_ROWS = 3000
 SAMPLE_BYTES = 8_000_000
 LARGEST_ROWS = 20
@@ -59,14 +61,14 @@ def fit(examples: list[Example], max_length: int, is_text: bool, *, truncation: 
     Raw text is divided, so none is lost. A conversation is cut; without `truncation`, only after a whole reply.
     """
     if not is_text or not examples:
-        cut = (example.part(0, max_length if truncation else _last_end(example, max_length)) for example in examples)
+        cut = (example.part(0, max_length if truncation else last_end(example, max_length)) for example in examples)
         return [example for example in cut if any(label != IGNORED for label in example.labels)]
     (whole,) = examples
     pieces = (whole.part(start, max_length) for start in _piece_starts(len(whole.input_ids), max_length))
     return [Example(piece.input_ids, [IGNORED, *piece.labels[1:]]) for piece in pieces]
 
 
-def _last_end(example: Example, max_length: int) -> int:
+def last_end(example: Example, max_length: int) -> int:
     """Return where the last reply that is whole within `max_length` ends, or 0."""
     labels = example.labels
     if len(labels) <= max_length:

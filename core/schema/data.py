@@ -181,7 +181,7 @@ class Export(Record):
 
 class TokenQuery(DataQuery):
     archetype: Name = Field(description="Gives the tokenizer, the template and the system prompt.")
-    max_length: int = Field(default=1024, ge=2)
+    max_length: int | None = Field(default=None, ge=2, description="Left out: as in a run, the model's context.")
 
 
 class RowTokenQuery(TokenQuery):

@@ -4,8 +4,9 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from ..data.lengths import fit
+from ..data.lengths import TEXT_PIECE_TOKENS, fit, last_end
 from ..data.rendering import IGNORED, Example, Renderer
+from ..data.table import Table
 from ..models.bases import BaseSpec
 from ..schema.data import Lengths, RowTokenQuery, Span, TokenQuery, TokenSequence, TokenView
 from ..schema.errors import InvalidInputError
@@ -18,18 +19,19 @@ CUT_TOKENS_SHOWN = 1000
 _LONGEST_CHARACTER = 4
 
 
-def _setting(shop: Workshop, query: TokenQuery, task: Task) -> tuple[Renderer, str, str, int]:
+def _setting(shop: Workshop, table: Table, query: TokenQuery, task: Task) -> tuple[Renderer, str, str, int]:
     archetype = shop.store.archetypes.get(query.archetype)
     spec = BaseSpec.of(archetype)
     task.report("Loading the tokenizer")
     context = spec.context_length or shop.bases.shape(spec).context
-    return shop.bases.renderer_alone(spec), archetype.system_prompt, spec.model, min(query.max_length, context)
+    limit = min(query.max_length or (TEXT_PIECE_TOKENS if table.kind == "text" else context), context)
+    return shop.bases.renderer_alone(spec), archetype.system_prompt, spec.model, limit
 
 
 def lengths(shop: Workshop, dataset: str, query: TokenQuery, task: Task) -> Lengths:
     table = shop.library.open(dataset, query.map, task)
     table.report()
-    renderer, prompt, model, limit = _setting(shop, query, task)
+    renderer, prompt, model, limit = _setting(shop, table, query, task)
     measured = shop.ruler.measure(table, renderer, prompt, task)
     rows = [row for row in measured.sample.values() if not row.refusal]
     if not rows:
@@ -57,7 +59,7 @@ def tokens(shop: Workshop, dataset: str, query: RowTokenQuery, task: Task) -> To
     row = table.detail(query.index)
     if row.content is None:
         raise InvalidInputError(f"Row {row.row} was skipped because {row.reason}, so it has no tokens. Mend it first.")
-    renderer, prompt, model, limit = _setting(shop, query, task)
+    renderer, prompt, model, limit = _setting(shop, table, query, task)
     examples = renderer.row(row.content, prompt)
     if table.kind == "text":
         examples = fit(examples, limit, is_text=True)
@@ -69,7 +71,9 @@ def tokens(shop: Workshop, dataset: str, query: RowTokenQuery, task: Task) -> To
     if table.kind == "preference":
         rejected = renderer.row(row.content | {"chosen": row.content["rejected"]}, prompt)
         titled += [("Rejected", example) for example in rejected[:SEQUENCES_SHOWN]]
-    return TokenView(model=model, sequences=[_sequence(renderer, title, example, limit) for title, example in titled])
+    ends = [limit if query.max_length or table.kind == "prompts" else last_end(one, limit) for _, one in titled]
+    sequences = [_sequence(renderer, *each, end) for each, end in zip(titled, ends, strict=True)]
+    return TokenView(model=model, sequences=sequences)
 
 
 def _sequence(renderer: Renderer, title: str, example: Example, limit: int) -> TokenSequence:

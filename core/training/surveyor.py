@@ -7,6 +7,7 @@ from functools import partial, reduce
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
+from ..data.lengths import TEXT_PIECE_TOKENS
 from ..data.rendering import Renderer, shared_length
 from ..models import advice
 from ..models.bases import Base
@@ -42,7 +43,6 @@ from .workshop import Workshop
 _ROWS_COMPARED = 32
 _TASKS_SAMPLED = 256
 _OBSERVATION_TOKENS = 128
-_TEXT_PIECE_TOKENS = 1024
 _FEWEST_TOKENS = 256
 """With less memory than this takes, a run is refused."""
 _ATROPOS_TOKENS = 2048
@@ -142,7 +142,7 @@ class Surveyor:
         turns = max(environment.turns(task) or stage.recipe.max_turns for task in tasks) if environment else 0
         size = partial(self._size, choices.recipe, chosen, turns, measure)
         is_text = chosen.training.table.kind == "text"
-        sized = size(min(stage.recipe.max_length or (_TEXT_PIECE_TOKENS if is_text else self._context), self._context))
+        sized = size(min(stage.recipe.max_length or (TEXT_PIECE_TOKENS if is_text else self._context), self._context))
         reason = "Text is divided into pieces of" if is_text else "Rows are kept whole, up to the context of"
         if stage.recipe.max_length is None and (most := self._most_that_fits(sized)):
             sized, reason = size(most), "As memory allows, a row has up to"

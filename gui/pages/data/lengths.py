@@ -24,7 +24,7 @@ _NO_CAST = "Tokens depend on the model. Add an archetype to see the rows’ leng
 
 class Measure(NamedTuple):
     archetype: str
-    max_length: int
+    max_length: int | None
     setup: object
     """Whatever else changes the tokens."""
 
@@ -46,7 +46,7 @@ class LengthsCard(QWidget):
             TraineeChoice(context.store, reading),
             FieldInput(Recipe, "max_length", "Maximum length"),
         )
-        self._limit.setFixedWidth(60)
+        self._limit.setFixedWidth(84)
         self._limit.setToolTip(tooltip(f"max_length: {self._limit.description}"))
         self._choices = frame(row((column(self.who, None), 1), column(self._limit, None)))
         self.plot, self._summary = Histogram("Rows by length in tokens"), Label(kind="small", wrap=True)
@@ -68,7 +68,7 @@ class LengthsCard(QWidget):
     @property
     def limit(self) -> int | None:
         """None while it is left at the default."""
-        return None if self._limit.value == Recipe().max_length else int(self._limit.value)
+        return None if self._limit.value is None else int(self._limit.value)
 
     def _choose(self) -> None:
         found = self._context.store.archetype(self.who.value)

@@ -3,7 +3,10 @@
 import pytest
 
 from greenroom.core.data.rendering import IGNORED
+from greenroom.core.schema.data import NewDataset
 from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.schema.suites import NewSuite
+from greenroom.core.schema.task import Task
 from greenroom.core.schema.training import TrainRequest
 from greenroom.core.training.trainers.sft import Sft
 from tests.support.rows import assistant, chat, system, user
@@ -85,3 +88,17 @@ def test_validation_loses_the_rows_that_training_has_under_another_system_messag
     _, examples = learned(both, validation_split=0.5)
     asked = [tuple(example.input_ids[12:]) for example in examples]
     assert (len(asked), len(set(asked))) == (20, 10)
+
+
+def test_a_folders_test_split_validates_and_is_never_trained_on(hand, engine, tmp_path):
+    hand.add("a")
+    splits = {"train": range(12), "test": range(10, 15)}
+    paths = [jsonl(tmp_path / f"{name}.jsonl", chat(*((f"q{n}", "ok") for n in splits[name]))) for name in splits]
+    files = [{"upload": hand.upload(path), "name": path.name} for path in paths]
+    dataset = engine.library.add(NewDataset(name="folder", files=files), Task()).id
+    plans = [
+        engine.jobs.plan(TrainRequest(archetype="a", dataset=dataset, recipe=keys))
+        for keys in ({}, {"validation_split": 0})
+    ]
+    assert [(plan.train_rows, plan.validation_rows) for plan in plans] == [(12, 3), (12, 0)]
+    assert engine.suites.add("a", NewSuite(name="test", dataset=dataset), Task()).items == 5
