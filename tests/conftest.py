@@ -112,7 +112,7 @@ def far(far_machine):
     if not far_machine.is_running():
         far_machine.start()
     with far_machine.client() as client:
-        wipe(client)
+        wipe(client, far_machine.execute)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import shutil
 import sqlite3
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..schema.backups import DATABASE, FOLDERS, SETTINGS, Restored
+from ..schema.backups import DATABASE, FOLDERS, REPLACED_VERSIONS, SETTINGS, Restored
 from ..schema.errors import ConflictError, GreenroomError, InvalidInputError, UnavailableError
 from ..schema.home import Home, insist
 from ..schema.settings import Settings
@@ -62,6 +63,7 @@ def _restore(backup: BackupFile, home: Home, on_progress: OnProgress | None, can
             with contextlib.suppress(UnavailableError), Client.connect(home.root, start=False) as client:
                 client.stop_engine()
         with launch.without_engine(home):
+            _list_versions(home.root)
             aside = _exchange(home.root, unpacked)
     finally:
         shutil.rmtree(unpacked, ignore_errors=True)
@@ -92,6 +94,27 @@ def _check_settings(path: Path, home: Home) -> list[str]:
         problem = str(error).replace(str(path), SETTINGS)
         return [f"The engine will not start until you correct {home.settings}: {problem}"]
     return []
+
+
+def _list_versions(root: Path) -> None:
+    """Note the versions that the home knows, as the backup may be older than some, and would give their names again."""
+    bodies: list[str | bytes] = []
+    # Read-only, so that a damaged database is left as it is. Its versions' own files then say the most.
+    address = f"{(root / DATABASE).absolute().as_uri()}?mode=ro"
+    for table in ("versions", "reserved_versions", "deleted_versions"):
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            bodies += [body for (body,) in database.execute(f"SELECT body FROM {table} WHERE body NOT NULL")]
+    for pattern in ("versions/*/*/metadata.json", "trash/*/*/metadata.json", "trash/*/metadata.json"):
+        for file in root.glob(pattern):
+            with contextlib.suppress(OSError):
+                bodies.append(file.read_bytes())
+    if not bodies:
+        return
+    # Added to, in case no engine has started since the last restore.
+    with (root / REPLACED_VERSIONS).open("a", encoding="utf-8") as listed:
+        for body in bodies:
+            with contextlib.suppress(ValueError):
+                listed.write(f"\n{json.dumps(json.loads(body))}")
 
 
 def _exchange(root: Path, unpacked: Path) -> Path | None:

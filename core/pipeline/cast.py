@@ -16,7 +16,6 @@ from ..models.folder import DamagedFileError, tensor_shapes
 from ..schema.archetypes import AdapterUpload, Archetype, ArchetypeChanges, NewArchetype, Pack, Version
 from ..schema.errors import ConflictError, GreenroomError, InvalidInputError
 from ..schema.home import user_path
-from ..schema.training import RESUMABLE_STATUSES
 from ..serving.remote.registry import Registry
 from ..serving.residency import Residency
 from ..serving.routes import model_family
@@ -174,9 +173,7 @@ class Cast:
         store = self._store
         with store.database.transaction():
             store.archetypes.get(name)
-            for run in store.runs.all():
-                if run.archetype == name and (run.active or run.status in RESUMABLE_STATUSES):
-                    raise ConflictError(f"Run {run.run} of {name} is {run.status}. Cancel it first.")
+            store.in_use.require_unused("archetype", name)
             trash = store.archetypes.remove(name)
             store.feed.note("archetype", f"Removed {name}." + (f" Its versions are in {trash}." if trash else ""))
         self._residency.forget(name)

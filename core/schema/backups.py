@@ -11,6 +11,8 @@ from .units import format_bytes, plural
 MANIFEST = "greenroom-backup.json"
 DATABASE, SETTINGS = "greenroom.db", "settings.toml"
 FOLDERS = ("versions", "datasets", "runs", "plugins", "storage")
+REPLACED_VERSIONS = "replaced-versions.jsonl"
+"""The versions that a home knew before a restore. The engine reserves their names at its next start."""
 SIZE_HEADER = "Greenroom-Bytes"
 
 

@@ -6,6 +6,9 @@ from pydantic import Field
 
 from .base import Input, Record
 
+CHARACTER_OPTIONS = {"deduction": ("investigator", "judge")}
+"""By environment, the options that name an archetype for it to ask."""
+
 
 class EnvironmentOption(Record):
     name: str

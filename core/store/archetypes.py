@@ -76,9 +76,11 @@ class ArchetypeStore:
 
     def remove(self, name: str) -> Path | None:
         """Returns where its versions went."""
-        self._database.execute("DELETE FROM archetypes WHERE name = ?", name)
-        self._feed.changed("archetypes")
-        return self._versions.trash(name)
+        with self._database.transaction():
+            trash = self._versions.delete_all(name)
+            self._database.execute("DELETE FROM archetypes WHERE name = ?", name)
+            self._feed.changed("archetypes")
+        return trash
 
     def live_history(self, name: str) -> list[str]:
         """What was live, oldest first, less whatever was rolled back: the last is live now."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..schema.backups import REPLACED_VERSIONS
 from ..schema.home import Home
 from .archetypes import ArchetypeStore
 from .backends import BackendStore
@@ -12,6 +13,7 @@ from .database import Database
 from .datasets import DatasetStore
 from .feed import Feed
 from .files import Staging
+from .in_use import InUse
 from .keys import Keys
 from .outcomes import OutcomeStore
 from .plugins import PluginFolders
@@ -36,6 +38,7 @@ class Store:
         self.feed = Feed(self.database)
         self.versions_folder = home.root / "versions"
         self.versions = VersionStore(self.database, self.feed, self.staging, self.versions_folder)
+        self.versions.reserve_listed(home.root / REPLACED_VERSIONS)
         self.backends = BackendStore(self.database, self.settings)
         self.keys = Keys(home.root, environment)
         self.releases = ReleaseStore(self.database, self.feed)
@@ -49,3 +52,4 @@ class Store:
         self.batches = BatchStore(self.database, self.feed)
         self.traces = TraceStore(self.database, self.feed)
         self.cycles = CycleStore(self.database, self.feed)
+        self.in_use = InUse(self)

@@ -1,11 +1,14 @@
 """Versions: a folder that PEFT can load, never changed once it is in place."""
 
+import contextlib
 import logging
 import shutil
 import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from ..schema.archetypes import Version
 from ..schema.errors import DamagedError
@@ -30,8 +33,26 @@ class VersionStore:
         found = self._database.records(Version, "SELECT body FROM versions WHERE archetype = ?", archetype)
         return sorted(found, key=lambda version: ordinal(version.version))
 
-    def deleted(self, archetype: str) -> list[Version]:
-        return self._database.records(Version, "SELECT body FROM deleted_versions WHERE archetype = ?", archetype)
+    def reserved(self, archetype: str) -> list[Version]:
+        """Those that are not here and keep their names: deleted, replaced by a restore, or seen at a store."""
+        sql = "SELECT body FROM reserved_versions WHERE archetype = ? AND body NOT NULL"
+        return self._database.records(Version, sql, archetype)
+
+    def reserve(self, version: Version) -> None:
+        """Keep its name for its weights, unless the name is known already."""
+        here = "SELECT 1 FROM versions WHERE archetype = ?1 AND version = ?2"
+        sql = f"INSERT OR IGNORE INTO reserved_versions SELECT ?1, ?2, ?3 WHERE NOT EXISTS ({here})"
+        self._database.execute(sql, version.archetype, version.version, _body(version))
+
+    def reserve_listed(self, file: Path) -> None:
+        """Reserve the versions in a file, one to a line, and delete it."""
+        if file.exists():
+            with self._database.transaction():
+                for line in file.read_bytes().splitlines():
+                    # They may have come from a damaged home.
+                    with contextlib.suppress(ValidationError):
+                        self.reserve(Version.model_validate_json(line))
+            file.unlink()
 
     def folder(self, version: Version) -> Path:
         return self._root / version.archetype / version.version
@@ -40,7 +61,8 @@ class VersionStore:
         """Take over a staged adapter folder as the archetype's next version."""
         digests = {"sha256": sha256_of(staged / WEIGHTS), "config_sha256": sha256_of(staged / CONFIG)}
         with self._database.transaction():
-            earlier = [version.version for version in (*self.of(archetype), *self.deleted(archetype))]
+            names = (f"SELECT version FROM {table} WHERE archetype = ?1" for table in ("versions", "reserved_versions"))
+            earlier = [row[0] for row in self._database.rows(" UNION ".join(names), archetype)]
             name = _next_after(max(earlier, key=ordinal)) if earlier else "v1.0.0"
             version = Version(
                 archetype=archetype,
@@ -56,10 +78,7 @@ class VersionStore:
 
     def restore(self, version: Version, staged: Path) -> None:
         """Take over a staged folder under the version's own name, which no other weights may have had here."""
-        key, body = (
-            (version.archetype, version.version),
-            version.model_dump_json(indent=2, exclude={"live", "benchmark"}),
-        )
+        key, body = (version.archetype, version.version), _body(version)
         (staged / "metadata.json").write_text(body, encoding="utf-8")
         with self._database.transaction():
             # Damaged files, or a folder that no row names after a crash between the rename and the commit.
@@ -67,7 +86,7 @@ class VersionStore:
             put_in_place(staged, self.folder(version))
             for file in self.folder(version).iterdir():
                 file.chmod(0o444)
-            self._database.execute("DELETE FROM deleted_versions WHERE archetype = ? AND version = ?", *key)
+            self._database.execute("DELETE FROM reserved_versions WHERE archetype = ? AND version = ?", *key)
             self._database.execute("INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", *key, body)
             self._feed.changed("archetypes")
 
@@ -75,7 +94,9 @@ class VersionStore:
         """Into the trash. Whoever calls has made sure that nothing needs it."""
         key, row = (version.archetype, version.version), "FROM versions WHERE archetype = ? AND version = ?"
         with self._database.transaction():
-            self._database.execute(f"INSERT INTO deleted_versions SELECT archetype, version, body {row}", *key)
+            self._database.execute(
+                f"INSERT OR REPLACE INTO reserved_versions SELECT archetype, version, body {row}", *key
+            )
             self._database.execute(f"DELETE {row}", *key)
             self._trash_once_unlisted(self.folder(version), "-".join(key))
             self._feed.changed("archetypes")
@@ -91,7 +112,10 @@ class VersionStore:
                     f"Restore it, or run `greenroom rollback {version.archetype}`."
                 )
 
-    def trash(self, archetype: str) -> Path | None:
+    def delete_all(self, archetype: str) -> Path | None:
+        """Into the trash, in the transaction that removes their archetype. Returns where they go."""
+        rows = "SELECT archetype, version, body FROM versions WHERE archetype = ?"
+        self._database.execute(f"INSERT OR REPLACE INTO reserved_versions {rows}", archetype)
         return self._trash_once_unlisted(self._root / archetype, archetype)
 
     def _trash_once_unlisted(self, folder: Path, label: str) -> Path | None:
@@ -99,6 +123,10 @@ class VersionStore:
         if target := self._staging.place_in_trash(folder, label):
             self._database.after_commit(partial(_move, folder, target))
         return target
+
+
+def _body(version: Version) -> str:
+    return version.model_dump_json(indent=2, exclude={"live", "benchmark"})
 
 
 def _move(folder: Path, target: Path) -> None:

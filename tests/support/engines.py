@@ -1,11 +1,14 @@
 """Helpers for tests that talk to a real engine process."""
 
 import contextlib
+import sqlite3
 import time
+from pathlib import Path
 
 import psutil
 
 from greenroom.core.client import Client, GreenroomError, launch
+from greenroom.core.schema.errors import ConflictError
 from greenroom.core.schema.home import Home
 from greenroom.core.schema.training import RESUMABLE_STATUSES
 
@@ -30,17 +33,33 @@ def kill_engine(client, folder):
     eventually(lambda: not launch.is_running(Home.find(folder)))
 
 
-def wipe(client):
+def _remove_archetypes(client):
+    """A judge can go only after those that it judges."""
+    for archetype in client.archetypes():
+        with contextlib.suppress(ConflictError):
+            client.remove_archetype(archetype.name)
+    return not client.archetypes()
+
+
+def _execute(path, sql):
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute(sql)
+
+
+def wipe(client, execute=_execute):
     """Leave an engine as new, but for its past runs, datasets and activity."""
     for batch in client.batches():
         client.delete_batch(client.stop_batch(batch.id).id)
+    for found in client.trace_sets():
+        client.delete_trace_set(client.stop_trace_set(found.id).id)
     for run in client.runs():
         if run.active or run.status in RESUMABLE_STATUSES:
             with contextlib.suppress(GreenroomError):
                 client.cancel_run(run.run)
             client.wait_for_run(run.run)
-    for archetype in client.archetypes():
-        client.remove_archetype(archetype.name)
+    eventually(lambda: _remove_archetypes(client))
+    # No command frees a version's name, and each test expects its first to be v1.0.0.
+    execute(Path(client.info().home, "greenroom.db"), "DELETE FROM reserved_versions")
     for backend in client.backends():
         if not backend.from_settings:
             client.remove_backend(backend.name)

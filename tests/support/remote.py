@@ -71,6 +71,10 @@ class FarMachine:
     def greenroom(self, arguments):
         return self.run(f"{_PYTHON} -m greenroom.core.cli {arguments}")
 
+    def execute(self, database, sql):
+        code = "import sqlite3, sys; sqlite3.connect(sys.argv[1], isolation_level=None).execute(sys.argv[2])"
+        self.run(f"{_PYTHON} -c {shlex.join([code, str(database), sql])}")
+
     def start(self):
         address = json.loads(self.greenroom("address --json"))
         self.url, self.token = address["url"], address["token"]

@@ -10,6 +10,7 @@ from ...schema.names import TRAINING, Target
 from ...schema.task import Task
 from ...serving.dispatch import Dispatcher
 from ...serving.routes import resolve
+from ...store.in_use import of_batch
 from ...store.store import Store
 from ..running import Running
 from .prompts import PromptFile
@@ -77,7 +78,10 @@ class Batches:
         """Answer the items that wait or have failed, until all are done or the task is stopped."""
         try:
             with self._running.claim(batch, task, _busy(batch, "Wait for it, or stop it")):
-                BatchRun(self._store, self._dispatcher, self._stored.get(batch), task).run()
+                found = self._stored.get(batch)
+                # One whose failed items are tried again is stored as completed.
+                with self._store.in_use.holding(of_batch(found)):
+                    BatchRun(self._store, self._dispatcher, found, task).run()
                 return self._stored.get(batch)
         finally:
             self._store.feed.changed("batches")

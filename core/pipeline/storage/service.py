@@ -94,7 +94,7 @@ class Storage:
         # What a cut upload left behind is no copy of anything.
         here = next((one for one in store.versions.of(item.archetype) if one.version == item.name), None)
         if copy.manifest and here and not holds_other_weights(copy, here):
-            self._require_spare(item)
+            store.in_use.require_unused("version", str(item))
         shelf.delete(copy)
         message = f"Deleted {item} from {shelf.url}."
         return StorageResult(target=str(item), url=shelf.url, changed=True, bytes=copy.bytes, message=message)
@@ -103,38 +103,17 @@ class Storage:
         """From the home. It goes to the trash, and its name is never used again."""
         store, item = self._store, Item.parse(target)
         with self._holding(item):
-            self._require_spare(item)
+            store.in_use.require_unused("version", str(item))
             self._residency.unload(Target(item.archetype, item.name))
             with store.database.transaction():
                 # A deploy is one transaction too, so none comes between this and the deletion.
-                self._require_spare(item)
+                store.in_use.require_unused("version", str(item))
                 version = find_version(store.archetypes.get(item.archetype), item.name)
                 assert version, "an item is never the base"
                 store.versions.delete(version)
                 message = f"Deleted {item} from the home. It is in the trash until that is pruned."
                 store.feed.note("storage", message)
         return StorageResult(target=str(item), url=None, changed=True, bytes=version.bytes, message=message)
-
-    def _require_spare(self, item: Item) -> None:
-        store, name = self._store, item.archetype
-        if item.name in self._releases.in_use(name):
-            raise ConflictError(f"{item} is live, so it cannot be deleted. Deploy another version, or roll back.")
-        archetype = store.archetypes.get(name)
-        if item.name == store.settings.current.rl_model_version:
-            raise ConflictError(f"The rl_model_version setting makes {item} answer, so it cannot be deleted. Unset it.")
-        for other in store.archetypes.names():
-            suites = (suite.definition.judge_model for suite in store.suites.of(other))
-            judges = filter(None, [store.cycles.settings(other).judge_model, *suites])
-            if Target(name, item.name) in map(Target.parse, judges):
-                raise ConflictError(f"{item} judges for {other}, so it cannot be deleted. Choose another judge first.")
-        for run in store.runs.all():
-            # Runs outlive their archetype, whose name another may have by now.
-            ours = run.archetype == name and run.created_at >= archetype.created_at
-            if ours and run.recipe.start_from == item.name and (run.active or run.resumable):
-                raise ConflictError(
-                    f"Run {run.run} is {run.status} and starts from {item}, which therefore cannot be deleted. "
-                    "Let it finish, or cancel it."
-                )
 
 
 def _age(item: Item) -> tuple[tuple[int, ...], str]:

@@ -12,7 +12,7 @@ from ...schema.storage import Item, StorageResult
 from ...serving.routes import find_version
 from ...store.shelf import MANIFEST, METADATA, Copy, Shelf
 from ...store.store import Store
-from ...store.versions import CONFIG, WEIGHTS
+from ...store.versions import CONFIG, WEIGHTS, ordinal
 from .definition import Definition, base_warnings, ensure_archetype, read_metadata
 
 
@@ -78,14 +78,26 @@ def pull_version(store: Store, shelf: Shelf, item: Item) -> StorageResult:
         if (metadata.archetype, metadata.version, _digests(metadata)) != (*item[::2], _listed_digests(copy)):
             raise shelf.damaged(copy, f"{METADATA} describes another version")
         result = StorageResult(target=str(item), url=shelf.url, changed=True, bytes=copy.bytes, message="")
+        _reserve_newest(store, shelf, item)
         _take_in(store, shelf, copy, metadata, folder, result)
     return result
+
+
+def _reserve_newest(store: Store, shelf: Shelf, pulled: Item) -> None:
+    """So that the next version made here does not take a name that the store has for other weights."""
+    copies = [copy for copy in shelf.copies(pulled.archetype) if copy.item.kind == "version"]
+    newest = max(copies, key=lambda copy: ordinal(copy.item.name), default=None)
+    if newest and newest.item != pulled:
+        with contextlib.suppress(ValidationError):
+            version = Version.model_validate_json(shelf.peek(newest, METADATA))
+            if (version.archetype, version.version) == newest.item[::2]:
+                store.versions.reserve(version)
 
 
 def _known_here(store: Store, shelf: Shelf, copy: Copy) -> Version | None:
     """What has, or had, its name in this home."""
     name, versions = copy.item.archetype, store.versions
-    for known in (*versions.of(name), *versions.deleted(name)):
+    for known in (*versions.of(name), *versions.reserved(name)):
         if known.version == copy.item.name:
             if holds_other_weights(copy, known):
                 raise ConflictError(

@@ -14,6 +14,7 @@ from ...schema.traces import NewTraces, TraceSet
 from ...schema.units import plural
 from ...serving.dispatch import Dispatcher
 from ...serving.routes import resolve
+from ...store.in_use import of_trace_set
 from ...store.store import Store
 from ...store.traces import TOPIC
 from ..batches.service import SKIPS_KEPT
@@ -93,7 +94,9 @@ class Traces:
         try:
             with self._running.claim(number, task, _busy(number)):
                 found = self._stored.get(number)
-                TraceRun(self._store, self._dispatcher, TaskFile(self._library, found.request, task), found, task).run()
+                with self._store.in_use.holding(of_trace_set(found)):
+                    file = TaskFile(self._library, found.request, task)
+                    TraceRun(self._store, self._dispatcher, file, found, task).run()
                 found = self._stored.get(number)
                 tally = f"{found.played:,} of {found.total:,} played, {found.scored:,} scored, {found.failed:,} failed"
                 self._store.feed.note("traces", f"Trace set {number} on {found.dataset_name} {found.status}: {tally}.")

@@ -17,6 +17,7 @@ from ...schema.judging import VERDICTS_LISTED, JudgedTrajectory, JudgeRequest, J
 from ...schema.task import Task
 from ...schema.trajectories import Trajectory, TrajectoryFilter, TrajectoryQuery
 from ...serving.dispatch import Dispatcher
+from ...store.in_use import of_judging
 from ...store.store import Store
 
 # A judge that is down, or never answers in form, should not be paid for each of a thousand groups.
@@ -111,7 +112,7 @@ class JudgingRun:
     def run(self) -> Judging:
         result, request = self._result, self._request
         self._report()
-        with ThreadPoolExecutor(self._width, "judge") as threads:
+        with self._store.in_use.holding(of_judging(request)), ThreadPoolExecutor(self._width, "judge") as threads:
             list(threads.map(self._attempt, self._calls))
         result.verdicts = _ranked(result.verdicts)[:VERDICTS_LISTED]
         if result.trajectories:

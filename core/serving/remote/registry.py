@@ -181,9 +181,7 @@ class Registry:
                 how = "Turn it off" if name == HOSTED else "Unset vllm_base_url and vllm_port, or turn it off"
                 raise ConflictError(f"{name} comes from the settings, and cannot be removed. {how}.")
             with store.database.transaction():
-                cast = store.archetypes.all()
-                if users := [a.name for a in cast if any(Entry.parse(e).backend == name for e in a.backends)]:
-                    raise ConflictError(f"{name} is a backend of {', '.join(users)}. Take it off their lists first.")
+                store.in_use.require_unused("backend", name)
                 store.backends.remove(name)
             self._see_off()
             self._quotas.pop(name, None)
