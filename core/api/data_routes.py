@@ -64,7 +64,9 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.delete("/datasets/{dataset}")
     def remove_dataset(dataset: str) -> None:
-        engine.store.datasets.remove(dataset)
+        with engine.store.database.transaction():
+            engine.store.in_use.require_unused("dataset", dataset, engine.store.datasets.get(dataset).name)
+            engine.store.datasets.remove(dataset)
 
     # Each of these may have to index the data first, so each is a long request.
 

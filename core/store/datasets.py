@@ -20,6 +20,8 @@ _NAMED_ELSEWHERE = """
     UNION SELECT atom FROM runs, json_tree(body, '$.recipe.stages') WHERE key IN ('data', 'validation_data')
     UNION SELECT json_extract(body, '$.dataset') FROM benchmarks
     UNION SELECT json_extract(body, '$.dataset') FROM suites
+    UNION SELECT json_extract(body, '$.request.dataset') FROM trace_sets
+    UNION SELECT atom FROM automation, json_tree(body, '$.recipe.stages') WHERE key IN ('data', 'validation_data')
 """
 
 

@@ -51,6 +51,7 @@ class Suites:
 
     def remove(self, name: str, suite: str) -> None:
         with self._store.database.transaction():
+            self._store.in_use.require_unused("suite", f"{name}/{suite}", f"The suite {suite}")
             self._store.suites.remove(self._store.archetypes.get(name).name, suite)
             self._store.feed.note("benchmark", f"The suite {suite} of {name} was removed.")
 

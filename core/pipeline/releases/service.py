@@ -20,8 +20,6 @@ from ..benchmark.gate import Gatekeeper
 from .report import check_usage, describe_release, overrides, rollback_target, split_warnings
 from .split_watch import SplitWatch, why_worse
 
-FIRST_VERSION = "v1.0.0"
-
 
 class Releases:
     def __init__(self, store: Store, residency: Residency, gatekeeper: Gatekeeper, traffic: Traffic) -> None:
@@ -72,7 +70,7 @@ class Releases:
         automatic = version.run is not None and self._store.runs.get(version.run).automatic
         # Earlier ones may have been deleted, but not from the trail.
         earlier = any(entry.version != BASE for entry in self._records.trail(name))
-        first = version.version == FIRST_VERSION and len(self._store.versions.of(name)) == 1 and not earlier
+        first = len(self._store.versions.of(name)) == 1 and not earlier
         if first and not automatic and not self.is_pinned(name):
             reason = "It is the first version, and is not benchmarked."
             self._archetypes.set_live(name, version.version, "deploy", reason, actor="engine")
