@@ -83,6 +83,11 @@ class Reply(Record):
     fallback: str | None = Field(default=None, description="Why something other than the version asked for answered.")
     error: str | None = Field(default=None, description="Set only in a batch; a single request raises.")
 
+    @property
+    def is_cut_off(self) -> bool:
+        """It reached the length limit, or was stopped, before the model had ended it."""
+        return self.finish_reason in ("length", "cancelled")
+
 
 class SideDelta(Delta):
     """News of one among several replies that stream at once."""

@@ -159,6 +159,17 @@ class RunStore:
                 sql = "INSERT INTO run_rollouts VALUES (NULL, ?, ?, ?, ?, ?)"
                 self._database.execute(sql, run, one.step, one.kind, one.reward, one.model_dump_json())
 
+    def rewards(self, run: int, after: int) -> dict[int, list[list[float | None]]]:
+        """Of the rollouts that were learned from, by step and then by group."""
+        source = "FROM run_rollouts WHERE run = ? AND step > ? AND kind = 'rollout'"
+        found: dict[int, list[list[float | None]]] = {}
+        sql = f"SELECT step, json_extract(body, '$.group'), reward {source}"
+        for step, group, reward in self._database.rows(sql, run, after):
+            groups = found.setdefault(step, [])
+            groups += [[] for _ in range(group + 1 - len(groups))]
+            groups[group].append(reward)
+        return found
+
     def rollouts(self, run: int, query: RolloutQuery) -> RolloutPage:
         self.get(run)
         text = "json_extract(body, '$.prompt') || char(10) || json_extract(body, '$.completion')"

@@ -128,6 +128,11 @@ class Recorder:
             )
             self.warn([warning("failed_episodes", message, "")])
 
+    def rewards_by_step(self) -> dict[int, list[list[float | None]]]:
+        """Of the stage's recorded steps, group by group."""
+        found = self._runs.rewards(self._run, after=self._before)
+        return {step - self._before: groups for step, groups in found.items()}
+
     def finish(self) -> None:
         if averages := self._averages():
             shown = ", ".join(f"{name} {value:.3f}" for name, value in averages.items())

@@ -27,11 +27,14 @@ def grpo(
     reference: torch.Tensor | None,
     config: Any,
 ) -> Figures:
-    """The DAPO loss, with a value for each token. `old` is under the weights that played, and NaN where not known."""
+    """The DAPO or CISPO loss, from a value for each token. `old` is under the weights that played, or else NaN."""
     now, figures = log_probs.detach(), {}
     ratio = (log_probs - (now if old is None else torch.where(old.isnan(), now, old))).exp()
-    clipped = ratio.clamp(1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
-    losses = -torch.min(ratio * advantages, clipped * advantages)
+    if config.loss_type == "cispo":
+        losses = -ratio.detach().clamp(max=config.epsilon_high) * advantages * log_probs
+    else:
+        clipped = ratio.clamp(1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
+        losses = -torch.min(ratio * advantages, clipped * advantages)
     if old is not None:
         figures["importance_ratio"] = ratio.mean()
     if reference is not None:
