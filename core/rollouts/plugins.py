@@ -1,8 +1,10 @@
 """Users' functions, from the .py files in the home's plugins folder."""
 
 import ast
+import contextlib
 import hashlib
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Callable, Sequence
@@ -11,6 +13,9 @@ from typing import Any, NamedTuple
 
 from ..schema.errors import InvalidInputError, did_you_mean
 from ..store.plugins import Plugins
+
+THREAD_SAFE = "THREAD_SAFE"
+"""A file that sets this to True may be called from several threads at once."""
 
 
 class Found(NamedTuple):
@@ -61,7 +66,8 @@ def describe_failure(error: BaseException, file: Path) -> str:
 class Plugin:
     """A file, run afresh each time, so that a correction needs no restart."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, lock: "threading.Lock | None" = None) -> None:
+        """Files that one job calls share a `lock`, as they may share state through a module that both import."""
         self.file = file
         source = file.read_bytes()
         self.sha256 = hashlib.sha256(source).hexdigest()
@@ -76,6 +82,11 @@ class Plugin:
             exec(compile(source, str(file), "exec", dont_inherit=True), vars(self._module))
         except (Exception, SystemExit) as error:
             raise InvalidInputError(f"A plug-in failed to load: {describe_failure(error, file)}. Correct it.") from None
+        self.lock = None if vars(self._module).get(THREAD_SAFE) is True else lock or threading.Lock()
+        """To hold for each call, unless the file says that it is thread-safe."""
+
+    def turn(self) -> contextlib.AbstractContextManager[object]:
+        return self.lock or contextlib.nullcontext()
 
     def function(self, name: str) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(self._module, name)

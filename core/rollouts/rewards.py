@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..schema.errors import GreenroomError, InvalidInputError
+from ..schema.errors import GreenroomError, InvalidInputError, did_you_mean
 from ..schema.judging import JUDGE
 from ..schema.recipe import Recipe
 from ..schema.training import RewardInfo
@@ -38,12 +39,21 @@ class Rewards:
             raise InvalidInputError(f"GRPO needs a reward to learn from. Set rewards to one or more of: {known}.")
         if JUDGE in recipe.rewards and not recipe.judge_model:
             raise InvalidInputError("The reward judge needs a model. Set judge_model to an archetype, local or remote.")
+        # An environment's statistics are known only once it has been played, and some come only now and then.
+        statistics = ["tokens", "turns", *recipe.rewards]
+        for key in () if recipe.environment else (step.stats_key for step in recipe.reward_shaping):
+            if key not in statistics:
+                raise InvalidInputError(
+                    f"reward_shaping names {key[:80]!r}, which no answer has.{did_you_mean(key, statistics)} "
+                    f"Without an environment there are: {', '.join(statistics)}."
+                )
         self._recipe = recipe
         self.names = recipe.rewards
         self._weights = recipe.reward_weights or [1.0] * len(self.names)
         own = (*BUILT_IN, JUDGE)
         self._files = {name: find(folder, PREFIX, name, own).file for name in self.names if name not in own}
-        self.plugins = {file: Plugin(file) for file in self._files.values()}
+        lock = threading.Lock()
+        self.plugins = {file: Plugin(file, lock) for file in dict.fromkeys(self._files.values())}
 
     def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
         """For each built-in reward, the rows that it cannot score. Raises for a bad pattern or schema."""
@@ -80,8 +90,11 @@ class Rewards:
         file = self._files[name]
         try:
             function = self.plugins[file].function(name)
-            result = function(**_accepted(function, arguments))
-            return asyncio.run(result) if inspect.iscoroutine(result) else result
+            with self.plugins[file].turn():
+                result = function(**_accepted(function, arguments))
+                result = asyncio.run(result) if inspect.iscoroutine(result) else result
+                # A generator's code runs only now, and a list may be one that the next call fills again.
+                return list(result) if isinstance(result, Iterator | list) else result
         except (Exception, SystemExit) as error:
             log.exception("The reward %s failed", name)
             raise GreenroomError(f"The reward {name} raised {describe_failure(error, file)}. Correct it.") from None

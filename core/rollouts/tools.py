@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import re
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from .plugins import Plugin, describe_failure, find, scan
 PREFIX = "tool_"
 PATIENCE_SECONDS = 60.0
 MOST_CHARACTERS = 8000
+_POLL_SECONDS = 0.1
 _SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns|Raises):\s*$|:param )", re.MULTILINE)
 
 
@@ -34,7 +36,7 @@ def list_tools(folder: Plugins) -> list[ToolInfo]:
 
 class _Tool:
     def __init__(self, name: str, plugin: Plugin) -> None:
-        self._file = plugin.file
+        self._file, self.lock = plugin.file, plugin.lock
         try:
             function: Any = plugin.function(name)
             # Over a function, it checks and converts the arguments and then makes the call.
@@ -69,7 +71,8 @@ class _Tool:
 class Toolbox:
     def __init__(self, names: Sequence[str], folder: Plugins) -> None:
         files = {name: find(folder, PREFIX, name).file for name in names}
-        plugins = {file: Plugin(file) for file in dict.fromkeys(files.values())}
+        lock = threading.Lock()
+        plugins = {file: Plugin(file, lock) for file in dict.fromkeys(files.values())}
         self._tools = {name: _Tool(name, plugins[file]) for name, file in files.items()}
         self.offered: Tools = [{"type": "function", "function": tool.schema} for tool in self._tools.values()]
 
@@ -77,6 +80,9 @@ class Toolbox:
         """From any thread. Raises only if the task is stopped."""
         if (tool := self._tools.get(name)) is None:
             return f"Error: there is no tool {name[:80]!r}. The tools are: {', '.join(self._tools) or 'none'}."
+        # Taken here, so that waiting is no part of the time allowed, and a call that hangs does not hold up the rest.
+        while tool.lock and not tool.lock.acquire(timeout=_POLL_SECONDS):
+            task.check()
         deadline = time.monotonic() + PATIENCE_SECONDS
 
         def check() -> None:
@@ -85,9 +91,13 @@ class Toolbox:
                 raise TimeoutError
 
         try:
-            text = abandonable(lambda: tool.run(arguments), check, name=name, seconds=0.1)
+            task.check()
+            text = abandonable(lambda: tool.run(arguments), check, name=name, seconds=_POLL_SECONDS)
         except TimeoutError:
             return f"Error: {name} gave no result in {PATIENCE_SECONDS:g} seconds."
+        finally:
+            if tool.lock:
+                tool.lock.release()
         rest = len(text) - MOST_CHARACTERS
         kept = storable(text[:MOST_CHARACTERS])
         return f"{kept}\n[{rest:,} more characters left out]" if rest > 0 else kept

@@ -69,6 +69,8 @@ def at_step(monkeypatch, number, action):
 ECHO = '''
 import os, time
 
+THREAD_SAFE = True
+
 
 class Echo:
     def __init__(self, task, turns, broken, seconds):

@@ -73,9 +73,10 @@ class PluggedEnvironment:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Around the user's code."""
+        """Around the user's code, which runs one call at a time unless its file says that it is thread-safe."""
         try:
-            yield
+            with self.plugin.turn():
+                yield
         except (Exception, SystemExit) as error:
             log.exception("The environment %s failed", self.name)
             failure = describe_failure(error, self.plugin.file)

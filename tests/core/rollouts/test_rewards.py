@@ -105,3 +105,8 @@ def test_listing_plug_ins_runs_none_of_them(tmp_path):
     plug_in(tmp_path, "def reward_y(:", "broken.py")
     listed = [reward for reward in list_rewards(tmp_path / "plugins") if reward.plugin]
     assert [(reward.name, bool(reward.problem)) for reward in listed] == [("reward_x", False), ("broken.py", True)]
+
+
+def test_shaping_by_a_statistic_that_no_answer_has_is_refused(tmp_path):
+    with pytest.raises(GreenroomError, match="Did you mean 'tokens'"):
+        score(tmp_path, "exact", "a", "a", reward_shaping=[{"stats_key": "token"}])
