@@ -12,6 +12,9 @@ from ..schema.base import Record
 from ..schema.exploration import Shaping
 from ..schema.training import Rollout
 
+LARGEST_RATIO = 1.2
+"""The most that a token of a stored group weighs, however much likelier it has become since the start."""
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
@@ -45,6 +48,10 @@ class Batch(Record):
     version: int
     """The steps that the weights which played had taken."""
     groups: list[list[Experience]]
+
+    @property
+    def rewards(self) -> list[list[float | None]]:
+        return [[one.rollout.reward for one in group] for group in self.groups]
 
 
 def why_unscored(rollout: Rollout) -> str | None:

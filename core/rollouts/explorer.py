@@ -89,13 +89,12 @@ class Explorer:
             finally:
                 if before:
                     before.result()
-            self._hand_over(step, version, tasks, groups)
+            self._hand_over(Batch(step=step, version=version, groups=groups))
         except BaseException as error:
             self._relay.explorer_ended(error)
             raise
 
-    def _hand_over(self, step: int, version: int, tasks: list[Prompt], groups: list[list[Experience]]) -> None:
-        for task, group in zip(tasks, groups, strict=True):
-            self._selector.tell(task, [one.rollout.reward for one in group])
-        self._failures.count(groups, is_last=step == self._steps[-1])
-        self._relay.put(Batch(step=step, version=version, groups=groups))
+    def _hand_over(self, batch: Batch) -> None:
+        self._selector.tell(batch.step, batch.rewards)
+        self._failures.count(batch.groups, is_last=batch.step == self._steps[-1])
+        self._relay.put(batch)

@@ -16,7 +16,7 @@ from ..rollouts.episodes import Table
 from ..rollouts.experience import Batch, Experience, Prompt
 from ..rollouts.explorer import Explorer, Fetch
 from ..rollouts.players import Players
-from ..rollouts.relay import Relay
+from ..rollouts.relay import Relay, staleness_bound
 from ..rollouts.scoring import Scorer
 from ..rollouts.selector import Selector
 from ..schema.budget import CapReachedError
@@ -78,11 +78,15 @@ class Exploring:
         buffer = open_buffer(recipe.storage_type, self._buffer_folder or folder / "buffer", steps_done)
         if kept := len(buffer):
             self._recorder.log(f"The buffer still holds the experience for {kept:,} of the steps to come.")
+        history = None
+        if recipe.task_selector == "signal":
+            history = self._recorder.rewards_by_step() | {step: batch.rewards for step, batch in buffer.items()}
+        # Where the explorer can run ahead, the batch before may or may not have ended, so it never counts.
+        delay = min(staleness_bound(recipe) if recipe.sync_style != "fixed" else recipe.scheduled_lag, 1)
+        selector = Selector(tasks, rows_in_a_step(recipe), recipe.seed, steps_done, history, delay)
         self._relay = relay = Relay[Fetch](
             recipe, buffer, steps_done, lambda state: self._recorder.update(exploration=state)
         )
-        skips = recipe.task_selector == "signal"
-        selector = Selector(tasks, rows_in_a_step(recipe), recipe.seed, steps_done, skips=skips)
         steps = range(steps_done + 1, self._steps + 1)
         explorer = Explorer(relay, selector, functools.partial(self._roll, "rollout"), steps, recipe.max_failed_share)
         try:

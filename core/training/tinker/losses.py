@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...data.rendering import IGNORED, Example
-from ...rollouts.experience import Experience, Track
+from ...rollouts.experience import LARGEST_RATIO, Experience, Track
 from ...schema.recipe import Recipe
 from ..items import Pair
 from .service import Check, Session
@@ -114,13 +114,11 @@ class Losses:
         rows, beta = [Row.played(track) for track, _ in scored], self.recipe.beta or 0
         total = sum(float(row.mask.sum()) for row in rows)
         shares = [row.mask / total for row in rows]
-        # A sampler's figures at another temperature are not the trainer's, and stored groups have none.
-        if self.recipe.temperature == 1 and all(len(track.logprobs) == len(track.ids) for track, _ in scored):
-            old = [torch.tensor([0.0] * (len(track.prompt) - 1) + track.logprobs) for track, _ in scored]
-        else:
-            old, stale = self.present(rows), False
-        start = self._at_start(rows) if beta else old
         gains = [advantage * share for (_, advantage), share in zip(scored, shares, strict=True)]
+        if any(len(track.logprobs) != len(track.ids) for track, _ in scored):
+            return self._offline(rows, gains, shares)
+        old = [torch.tensor([0.0] * (len(track.prompt) - 1) + track.logprobs) for track, _ in scored]
+        start = self._at_start(rows) if beta else old
         # The derivative of TRL's ratio × KL is ratio × the log of the ratio to the start.
         pulled = [
             gain - beta * (was - first) * share
@@ -136,6 +134,17 @@ class Losses:
             return shown | ({"kl": kl} if beta else {}) | ({"importance_ratio": float(ratio @ share)} if stale else {})
 
         return Lesson(rows, "ppo" if stale else "importance_sampling", {"logprobs": old, "advantages": pulled}, figures)
+
+    def _offline(self, rows: list[Row], gains: list[torch.Tensor], shares: list[torch.Tensor]) -> Lesson:
+        """TRL's CISPO loss against the starting weights, for groups that do not say who wrote them."""
+        beta, present, start = self.recipe.beta or 0, self.present(rows), self._at_start(rows)
+        now, share, gain = torch.cat(present), torch.cat(shares), torch.cat(gains)
+        gap = (now - torch.cat(start)) * (share > 0)
+        push, kl = gap.exp().clamp(max=LARGEST_RATIO) * gain, float(((-gap).exp() + gap - 1) @ share) if beta else 0
+        weights = push - beta * (1 - (-gap).exp()) * share if beta else push
+        figures = {"loss": beta * kl - float(push @ now), "importance_ratio": float(gap.exp() @ share)}
+        inputs = {"weights": list(weights.split([len(row.mask) for row in rows]))}
+        return Lesson(rows, "cross_entropy", inputs, lambda _: figures | ({"kl": kl} if beta else {}))
 
 
 def _dot(values: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> float:

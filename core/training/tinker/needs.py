@@ -87,8 +87,8 @@ def _differences(spec: BaseSpec, stages: Sequence[Recipe]) -> Iterator[Finding]:
         message = "Tinker trains all of the attention's layers or none, and the same for the MLP's."
         yield warning("adapter_layers", message, "The adapter will have more layers than lora_target_modules names.")
     if any(stage.plays and stage.temperature != 1 for stage in stages):
-        message = "Tinker samples at this temperature but learns at 1, and does not correct for older weights then."
-        yield warning("tinker_temperature", message, "Set temperature to 1 for the usual GRPO.")
+        message = "Tinker would sample at this temperature and learn at 1, so it would follow the wrong gradient."
+        yield refusal("tinker_temperature", message, "Set temperature to 1, or launcher to thread.")
     if spec.quantization != "none":
         message = f"Tinker trains on the unquantized base, and the version will be served on a {spec.quantization} one."
         yield info("quantization", message, "Benchmark it before you deploy it.")

@@ -14,14 +14,14 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from ...data.rendering import IGNORED, Example
-from ...rollouts.experience import Experience, Track
+from ...rollouts.experience import LARGEST_RATIO, Experience, Track
 from ...schema.recipe import Recipe
 from ..course import Course
 from ..exploring import Exploring
 from ..fast import losses
 from ..fast.scorer import Scorer
 from ..items import StoredGroup
-from ..lora import reference_name
+from ..lora import OWN, REFERENCE, reference_name
 from ..steps import fetch_groups
 from .batches import labelled
 from .steered import Part, Steered
@@ -62,6 +62,16 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
 
     def __init__(self, course: Course, supervision: Supervision, **arguments: Any) -> None:
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+        self._is_offline = supervision.exploring is None
+        """Stored groups do not say who wrote them, so the clipped ratio is to the starting weights."""
+        if self._is_offline:
+            # CISPO weighs a token by its clipped ratio. PPO's clip would stop each a fifth from where it began, for the
+            # whole run, and a KL times a ratio that large would undo the rest.
+            config = arguments["args"]
+            config.loss_type, config.epsilon_high, config.use_bias_correction_kl = "cispo", LARGEST_RATIO, False
+        if self._is_offline and course.is_continued and not course.recipe.beta:
+            # TRL keeps the starting weights only for a beta. `build_trainer` fills them in.
+            (model := arguments["model"]).add_adapter(REFERENCE, model.peft_config[OWN])
         super().__init__(course, supervision, **arguments, reward_funcs=_scored_elsewhere)
         self._part: dict[str, Any] = {}
         self._is_stale = False
@@ -107,7 +117,8 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         counts = [labelled(each.example) for each in piece]
         advantages = self.device.upload(np.array([each.advantage for each in piece], np.float32).repeat(counts))
         old = self.device.upload(np.concatenate([each.old_log_probs for each in piece])) if self._is_stale else None
-        reference = scorer.score_reference([each.example for each in piece]) if self.beta else None
+        start = scorer.score_reference([each.example for each in piece]) if self.beta or self._is_offline else None
+        old, reference = start if self._is_offline else old, start if self.beta else None
         return lambda log_probs: losses.grpo(log_probs, advantages, old, reference, self.args)
 
     def trl_inputs(self, piece: Sequence[_Scored]) -> dict[str, Any]:
@@ -127,10 +138,12 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         }
         part["num_items_in_batch"] = part["tool_mask"].sum()
         part["advantages"] = torch.tensor([each.advantage for each in piece], device=self.args.device)
-        if self.beta:
+        if self.beta or self._is_offline:
             with torch.no_grad(), use_adapter(self.model, reference_name(self.model)):
                 part["ref_per_token_logps"] = self._logprobs()
-        if self._is_stale:
+        if self._is_offline:
+            part["old_per_token_logps"] = part["ref_per_token_logps"]
+        elif self._is_stale:
             # Left out, TRL takes the ratio to be 1, as it is for the weights that played.
             part["old_per_token_logps"] = table((t.logprobs or [math.nan] * len(t.ids) for t in tracks), after)
         return part

@@ -10,7 +10,7 @@ from greenroom.core.schema.errors import InvalidInputError
 from greenroom.core.schema.training import TrainRequest
 from greenroom.core.training.trainers.steered import Steered
 from tests.support.models import make_adapter, make_base
-from tests.support.runs import LETTERS, jsonl, play, plug_in, rollouts_of
+from tests.support.runs import LETTERS, jsonl, off_by, play, plug_in, rollouts_of
 
 
 @pytest.fixture
@@ -227,3 +227,38 @@ def test_stored_groups_are_learned_from_offline(hand, tmp_path):
     with pytest.raises(InvalidInputError, match="no such group"):
         flat = hand.dataset(jsonl(tmp_path / "flat.jsonl", [scored(0, "a", 1), scored(0, "b", 1)]))
         hand.engine.jobs.plan(TrainRequest(archetype="a", dataset=flat, recipe={"method": "grpo"}))
+
+
+@pytest.mark.parametrize("way", ["plain", "fast", "cuda"])
+def test_a_stored_token_weighs_its_clipped_ratio_to_the_starting_weights(
+    hand, tmp_path, three_adapters, gradients, request, way
+):
+    if way == "cuda":
+        request.getfixturevalue("cuda_path")
+    hand.add("a", adapter=three_adapters[0])
+    rows = [{"prompt": "Well?", "response": text, "reward": reward} for text, reward in (("yes", 1), ("no", 0))]
+    keys = {"start_from": "live", "fast_path": way != "plain", "beta": 0, "num_samples": 0, "max_grad_norm": 0}
+    keys |= {"method": "grpo", "learning_rate": 2e-2, "lr_scheduler_type": "constant_with_warmup"}
+    path = jsonl(tmp_path / "groups.jsonl", rows)
+    before, run = (hand.train("a", path, max_steps=steps, **keys) for steps in (3, 4))
+    tokenizer, question = AutoTokenizer.from_pretrained(hand.base), [{"role": "user", "content": "Well?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+
+    def log_probs(version):
+        folder = hand.engine.store.versions_folder / "a" / version
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(hand.base), folder, is_trainable=True)
+        found = []
+        for row in rows:
+            reply = [*tokenizer.encode(row["response"]), tokenizer.eos_token_id]
+            logits = model.eval()(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+            found.append(logits.log_softmax(-1)[range(len(reply)), reply])
+        return torch.cat(found), [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    (now, weights), (start, _) = log_probs(before.version), log_probs("v1.0.0")
+    ratio = (now - start).detach().exp()
+    assert ratio.min() < 0.8 and ratio.max() > 1.3
+    advantage = max(rollout.advantage for rollout in rollouts_of(hand, run))
+    loss = -(ratio.clamp(max=1.2) * advantage * torch.tensor([1] * 4 + [-1] * 3) * now).mean()
+    expected = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, weights)])
+    assert run.metrics[-1].importance_ratio == pytest.approx(float(ratio.mean()), rel=1e-3)
+    assert off_by(gradients[-1], expected) < 1e-3

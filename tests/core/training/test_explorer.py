@@ -136,3 +136,22 @@ def reward_some(prompts, completion_ids, **_):
         assert run.episodes == run.budget.episodes == 96
         shares[selector] = sum("dead" in rollout.prompt for rollout in rollouts_of(hand, run)) / 96
     assert shares["shuffle"] == 0.5 and 0 < shares["signal"] <= 0.25
+
+
+@pytest.mark.parametrize("keys", [{}, {"sync_offset": 1}, {"sync_offset": 2, "storage_type": "file"}])
+def test_a_resumed_selector_chooses_as_an_uninterrupted_one(hand, tmp_path, monkeypatch, keys):
+    source = """
+def reward_some(prompts, **_):
+    return [place * ("live" in prompt[-1]["content"]) for place, prompt in enumerate(prompts)]
+"""
+    plug_in(hand.engine.store.home.root, source)
+    tasks = jsonl(tmp_path / "tasks.jsonl", [{"prompt": f"{kind} {n}"} for kind in ("live", "dead") for n in range(3)])
+    recipe = {"environment": None, "rewards": ["reward_some"], "task_selector": "signal", "max_steps": 9, **keys}
+    whole = play(hand, data=tasks, **recipe)
+    at_step(monkeypatch, 4, lambda: hand.engine.jobs.pause(whole.run + 1))
+    assert play(hand, data=tasks, **recipe).status == "paused"
+    resumed = hand.wait(hand.engine.jobs.resume(whole.run + 1).run)
+    first, second = ([(one.step, one.prompt) for one in rollouts_of(hand, run)] for run in (whole, resumed))
+    assert resumed.status == "completed" and first == second
+    if not keys:
+        assert len({version.sha256 for version in hand.engine.store.versions.of("a")}) == 1

@@ -48,6 +48,10 @@ def test_keys_that_tinker_cannot_honour_are_named(plan):
     assert "cannot single out the layer lm_head" in refusal(plan(lora_target_modules="lm_head"))
 
 
+def test_a_temperature_that_tinker_would_not_learn_at_is_refused(plan):
+    assert "learn at 1" in refusal(plan(method="grpo", rewards=["exact"], temperature=0.7))
+
+
 def test_what_is_only_on_this_machine_is_refused_without_a_word_to_tinker(
     hand, plan, tinker, tiny_base, three_adapters, rows_csv
 ):
