@@ -38,4 +38,9 @@ class BackupCalls(Calls):
             # Before it takes the place of an earlier backup.
             made = BackupFile(file, "What the engine sent")
             made.verify(Meter("Checking the backup", made.bytes, on_progress, cancel))
+            if not made.manifest.whole and os.path.lexists(path):
+                raise ConflictError(
+                    f"{path} may hold what the home has lost, so it is not overwritten. Choose another name. "
+                    f"{made.manifest.warnings[-1]}"
+                )
         return Backup(**dict(made.manifest), path=str(path), bytes=size)

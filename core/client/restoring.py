@@ -99,8 +99,8 @@ def _check_settings(path: Path, home: Home) -> list[str]:
 def _list_versions(root: Path) -> None:
     """Note the versions that the home knows, as the backup may be older than some, and would give their names again."""
     bodies: list[str | bytes] = []
-    # Read-only, so that a damaged database is left as it is. Its versions' own files then say the most.
-    address = f"{(root / DATABASE).absolute().as_uri()}?mode=ro"
+    # So that a damaged database is left as it is. The versions' own files tell of what it or its log cannot.
+    address = f"{(root / DATABASE).absolute().as_uri()}?immutable=1"
     for table in ("versions", "reserved_versions", "deleted_versions"):
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, uri=True)) as database:
             bodies += [body for (body,) in database.execute(f"SELECT body FROM {table} WHERE body NOT NULL")]

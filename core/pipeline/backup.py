@@ -48,6 +48,7 @@ class Snapshot:
         self._files = {DATABASE: folder / DATABASE}
         self._expected: dict[str, str] = {}
         self._warnings: list[str] = []
+        self._damage: list[str] = []
         source = sqlite3.connect(store.home.root / DATABASE, isolation_level=None)
         try:
             # Versions and datasets come and go only in transactions, so this holds them still with their rows.
@@ -157,12 +158,13 @@ class Snapshot:
             for name, expected in self._expected.items():
                 if digests.get(name) != expected:
                     state = "does not match its checksum" if name in digests else "is missing"
-                    self._warnings.append(f"{name} {state} in the home, and so in this backup. Keep earlier backups.")
+                    self._damage.append(f"{name} {state} in the home, and so in this backup. Keep earlier backups.")
             manifest = Manifest(
                 release=VERSION,
                 format=self._format,
                 created_at=self._read_at,
-                warnings=self._warnings,
+                warnings=[*self._warnings, *self._damage],
+                whole=not self._damage,
                 sha256=digests,
                 **self._counts,
             )
@@ -181,4 +183,4 @@ class Snapshot:
         except OSError as error:
             if name == DATABASE:
                 raise
-            self._warnings.append(f"{name} could not be read ({error.strerror}), so it is incomplete in this backup.")
+            self._damage.append(f"{name} could not be read ({error.strerror}), so it is incomplete in this backup.")

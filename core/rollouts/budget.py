@@ -12,7 +12,7 @@ from ..schema.names import TRAINING, Target
 from ..schema.recipe import Recipe
 from ..schema.training import Finding
 from ..store.store import Store
-from .caps import amount, caps_of
+from .caps import amount, caps_of, without_prices
 from .consulting import Demand
 
 REPLY_SHARE = 0.2
@@ -95,9 +95,4 @@ def _beyond_the_caps(recipe: Recipe, budget: Budget, unpriced: list[str]) -> Ite
                 fix=f"It will pause about {cap / needed:.0%} of the way. Raise the cap, or take fewer steps.",
             )
     for name in unpriced if recipe.cap_cost else ():
-        yield Finding(
-            code="no_prices",
-            severity="warning",
-            message=f"{name} has no prices, so its calls do not count towards cap_cost.",
-            fix=f"Give them with `greenroom backend edit {name} --input-price P --output-price P`.",
-        )
+        yield Finding(code="no_prices", severity="error", message=without_prices(name), fix="")

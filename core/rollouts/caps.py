@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from ..schema.backends import BackendSetup
 from ..schema.budget import BudgetKeys, Spent, dollars
 from ..schema.errors import ConflictError
 from ..schema.task import Task
@@ -23,6 +24,13 @@ def amount(what: str, value: float) -> str:
 def caps_of(keys: BudgetKeys) -> dict[str, float]:
     """Those that are set, by the field of `Spent` that each limits."""
     return {key.removeprefix("cap_"): cap for key in BudgetKeys.model_fields if (cap := getattr(keys, key))}
+
+
+def without_prices(backend: str) -> str:
+    return (
+        f"{backend} has no prices, so cap_cost could not limit what it charges. Give them with `greenroom backend "
+        f"edit {backend} --input-price P --output-price P`, or use cap_tokens in place of cap_cost."
+    )
 
 
 def change_caps(store: Store, number: int, caps: BudgetKeys) -> Run:
@@ -48,6 +56,10 @@ class Caps:
 
     @contextlib.contextmanager
     def meter(self, call: Call) -> Iterator[None]:
+        # The check before the run sees only the first backend of each list.
+        terms = call.terms
+        if isinstance(terms, BackendSetup) and not terms.has_prices and self._store.runs.get(self._run).recipe.cap_cost:
+            raise RunCapError(without_prices(terms.name))
         while (hold := self._hold(_priced(call, call.most))) is None:
             self._task.stop.wait(_POLL_SECONDS)
         try:

@@ -41,6 +41,7 @@ class Contents(Record):
     versions: int
     runs: int
     warnings: list[str] = Field(default=[], description="What the home needs that is not in the backup, or is damaged.")
+    whole: bool = Field(default=True, description="False if a file of the home was missing, damaged or unreadable.")
 
     @property
     def counts(self) -> str:

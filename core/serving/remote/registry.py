@@ -18,6 +18,7 @@ from ...schema.errors import (
     UnavailableError,
     did_you_mean,
 )
+from ...schema.hosts import host_of
 from ...schema.task import Task
 from ...store.keys import key_variable
 from ...store.store import Store
@@ -145,6 +146,11 @@ class Registry:
             given = {key: value for key, value in changes if value not in (None, getattr(before, key))}
             after = before.model_copy(update=given)
             _check(after)
+            if before.key_stored and (host := host_of(after.url)) != host_of(before.url):
+                raise ConflictError(
+                    f"The stored key of {name} was given for {host_of(before.url)}, and would be sent to {host}. "
+                    f"Take it out first, with `greenroom backend key {name} --remove`."
+                )
             settings: dict[str, Any] = {}
             if "url" in given and name in self._store.backends.addresses_in_settings():
                 settings["groq_api_url" if name == HOSTED else "vllm_base_url"] = after.url

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from ...schema.backends import BackendSetup, State
 from ...schema.base import Record
 from ...schema.errors import GreenroomError, InvalidInputError, UnavailableError
+from ...schema.hosts import host_of, is_private
 from ...schema.task import Task, abandonable
 from ...schema.text import storable
 from ...schema.units import format_duration
@@ -155,6 +156,11 @@ class Server:
 
     def _credential(self, task: Task) -> str | None:
         if self._key is None and self._keys.source(self.setup):
+            if self.setup.url.startswith("http:") and not is_private(host := host_of(self.setup.url)):
+                raise UnavailableError(
+                    f"The key of {self.name} would cross the internet to {host} unencrypted, so nothing is sent. "
+                    "Give an https:// address, or one on a private network or through an SSH tunnel."
+                )
             # A locked keyring waits for its owner.
             self._key = abandonable(partial(self._keys.get, self.setup), task.check, name="keyring", seconds=0.05)
         if self._key is None and self.setup.kind == "hosted":

@@ -1,7 +1,7 @@
 """Atropos's scored groups as experience. Nothing in one is taken on trust."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from ...schema.errors import InvalidInputError, describe_problems
 from ...schema.training import Finding, Rollout
 from ..findings import warning
 
-_UNREAD = ("advantages", "ref_logprobs", "distill_logprobs")
+_OTHER_SIGNALS = ("advantages", "distill_logprobs")
+"""What an environment may mean to be learned in place of its scores."""
 
 
 class _Group(Record):
@@ -57,7 +58,11 @@ class GroupReader:
         for place, advantage in enumerate(advantages([one.rollout.reward for one in members])):
             muted = advantage is not None and group.options(place).get("set_advantage_to_zero")
             members[place].rollout.advantage = 0.0 if muted else advantage
-        self.warn(list(self._doubts(sent, group, members)))
+        self._require_learnable(sent, group)
+        if any(not track.logprobs for one in members for track in one.tracks):
+            message = "Some groups have no usable inference_logprobs, so nothing corrects for their older weights."
+            fix = "Have the environment send one for each token, or keep sync_interval and max_batches_offpolicy at 1."
+            self.warn([warning("uncorrected", message, fix)])
         return members
 
     def _member(self, group: _Group, place: int, blank: Rollout) -> Experience:
@@ -95,20 +100,18 @@ class GroupReader:
             return "Its mask leaves no token to learn."
         return "Its score is not a number." if score is None or not math.isfinite(score) else None
 
-    def _doubts(self, sent: dict[str, Any], group: _Group, members: list[Experience]) -> Iterator[Finding]:
-        if any(not track.logprobs for one in members for track in one.tracks):
-            message = "Some groups have no usable inference_logprobs, so nothing corrects for their older weights."
-            fix = "Have the environment send one for each token, or keep sync_interval and max_batches_offpolicy at 1."
-            yield warning("uncorrected", message, fix)
-        stated = (group.options(place).get("temperature") for place in range(len(members)))
+    def _require_learnable(self, sent: dict[str, Any], group: _Group) -> None:
+        stated = (group.options(place).get("temperature") for place in range(len(group.tokens)))
         if other := [one for one in stated if isinstance(one, int | float) and abs(one - self.temperature) > 1e-6]:
-            message = (
-                f"An environment samples at temperature {other[0]:g}, and this run learns at {self.temperature:g}."
+            raise InvalidInputError(
+                f"An environment samples at temperature {other[0]:g}, and this run learns at {self.temperature:g}, "
+                "so it would follow the wrong gradient. Make the two the same, and restart Atropos."
             )
-            yield warning("temperature", message, "Make the two the same.")
-        if unread := [name for name in _UNREAD if sent.get(name)]:
-            message = f"An environment sends {' and '.join(unread)}, and this run learns from the scores alone."
-            yield warning("unread_field", message, "")
+        if unread := [name for name in _OTHER_SIGNALS if sent.get(name)]:
+            raise InvalidInputError(
+                f"An environment sends {' and '.join(unread)}, and Greenroom learns from scores alone. "
+                "Have it send only scores, restart Atropos, and resume."
+            )
 
 
 def _failed(rollout: Rollout, reason: str) -> Experience:

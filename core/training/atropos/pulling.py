@@ -11,6 +11,7 @@ from ...models.adapters import Adapter
 from ...rollouts.experience import Prompt
 from ...rollouts.explorer import Failures
 from ...schema.atropos import AtroposQueue
+from ...schema.errors import ConflictError
 from ...schema.exploration import Exploration, RoleStatus
 from ...schema.names import TRAINING
 from ...schema.training import Run
@@ -18,7 +19,6 @@ from ...schema.units import plural
 from ...serving.remote.exchange import ExchangeError
 from ..course import Course
 from ..exploring import Groups
-from ..findings import warning
 from ..progress import Recorder
 from ..servers import trouble
 from ..speaker import Speaker
@@ -48,6 +48,11 @@ class Pulling:
         self._published: tuple[int, Adapter] | None = None
         self._state = Exploration()
         self._has_joined = False
+        earlier = run.recipe.in_stages()[: sum(stage.first_step <= recorder.in_run(0) for stage in run.stages)]
+        self._is_newcomer = not (run.exploration and run.exploration.atropos) and not any(
+            stage.recipe.pulls for stage in earlier
+        )
+        """Neither this stage, before a pause, nor an earlier one has been the server's trainer."""
         self._taken: int | None = None
         """What the server's count of batches is when none waits. None until it has answered, and after it fails."""
 
@@ -112,9 +117,11 @@ class Pulling:
                     raise ExchangeError("does not keep the registration")
             again = " It had been restarted, so its environments must be too." if self._has_joined else ""
             recorder.log(f"Registered with Atropos at {server.url}. Its environments can play {self._target}.{again}")
-        elif not (steps_done or self._has_joined):
-            message = "The Atropos server has had a trainer before, and any groups left from then are learned from."
-            recorder.warn([warning("earlier_trainer", message, f"If that was another model: {START_AFRESH}")])
+        elif self._is_newcomer and not self._has_joined and (server.status()[1] or server.batch()):
+            raise ConflictError(
+                f"The Atropos server at {server.url} holds groups that were played for an earlier trainer, perhaps by "
+                f"another model. {START_AFRESH} Then resume the run."
+            )
         self._has_joined = True
         return server.status()[0]
 

@@ -4,8 +4,10 @@ import importlib.util
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from ...schema.extras import missing_extra
+from ...schema.hosts import host_of
 from ...schema.recipe import Recipe
 from ...schema.training import Finding
 from ...serving.remote.exchange import ExchangeError
@@ -29,7 +31,7 @@ def vllm_findings(shop: Workshop, recipe: Recipe, model: str, tokens: int) -> It
     if not (url := recipe.vllm_server_base_url):
         message = "The sync method nccl needs a vLLM server, and Greenroom starts none."
         yield refusal(_CODE, message, f"Run {command} on another GPU, and set vllm_server_base_url.")
-    elif chats := next((one.name for one in shop.store.backends.all().values() if one.url == f"{url}/v1"), None):
+    elif chats := next((one.name for one in shop.store.backends.all().values() if _is_at(one.url, url)), None):
         message = f"The server at {url} answers chats as the backend {chats}, and the run would overwrite its weights."
         yield refusal(_CODE, message, "Give the run a server of its own.")
     elif flaw := _flaw(url, recipe, model, tokens):
@@ -73,6 +75,12 @@ def _misconfigured(url: str, recipe: Recipe) -> str | None:
     if recipe.temperature != 1 and config["model_config"].get("logprobs_mode") != "processed_logprobs":
         return "gives log-probabilities from before the temperature, which cannot correct its samples"
     return None
+
+
+def _is_at(backend: str, server: str) -> bool:
+    """However this machine is spelt in each."""
+    one, other = ((host_of(url), urlsplit(url).port, urlsplit(url).path) for url in (backend, f"{server}/v1"))
+    return one == other
 
 
 def _is_same(served: str, model: str) -> bool:

@@ -66,6 +66,17 @@ def test_it_is_private_holds_no_secret_and_overwrites_only_when_told(backup, cli
     assert (made["archetypes"], made["bytes"]) == (1, backup.stat().st_size)
 
 
+def test_a_backup_of_a_damaged_home_does_not_take_an_earlier_ones_place(
+    backup, client, shared_home, three_adapters, tmp_path
+):
+    client.import_version("ada", three_adapters[0])
+    before = backup.read_bytes()
+    (shared_home / "versions/ada/v1.0.0/adapter_model.safetensors").unlink()
+    with pytest.raises(ConflictError, match="not overwritten.*is missing"):
+        client.backup(backup, overwrite=True)
+    assert backup.read_bytes() == before and not client.backup(tmp_path / "other.zip").whole
+
+
 def test_a_cancelled_one_leaves_the_earlier_file_and_nothing_on_the_engine(backup, client, shared_home):
     # More than the sockets hold, so that the engine is still sending.
     plug_in(shared_home, "#" * 40_000_000, "large.py")

@@ -225,3 +225,12 @@ def test_a_run_is_projected_against_quotas_prices_and_caps(world):
     assert projected(1000)[1] == ["beyond_quota"]
     assert projected(400, Demand("free", 1, 1), cap_cost=1)[1] == ["beyond_cap", "no_prices"]
     assert projected(1, Demand("nobody", 1, 1))[1] == ["unknown_model"]
+
+
+def test_a_cap_on_cost_lets_nothing_go_to_a_backend_with_no_prices(world):
+    server = world.provider()
+    (finding,) = project(world.engine.store, Recipe(cap_cost=1), 1, 1, [Demand("far", 1, 1)])[1]
+    assert finding.severity == "error"
+    with pytest.raises(CapReachedError, match="far has no prices"):
+        world.ask(run=world.run(cap_cost=1))
+    assert not server.bodies("chat/completions")

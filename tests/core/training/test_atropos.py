@@ -60,6 +60,7 @@ def test_it_registers_learns_and_publishes_at_the_interval(hand, atropos):
 
 def test_the_samplers_log_probabilities_correct_only_the_sequences_that_have_them(hand, atropos, gradients):
     def first_step(sent):
+        atropos.terms = None
         atropos.batches.append([sent])
         return hand.wait(pull(hand, max_steps=1, beta=0, max_grad_norm=0)).metrics[0], gradients.pop()
 
@@ -83,18 +84,37 @@ def test_what_is_unsound_is_left_out_with_its_reason(hand, atropos):
         "images": group((1,), images=["x"]),
         "malformed": {"tokens": "x"},
     }
-    flat = group((1,) * 4, generation_params={"temperature": 0.5}, advantages=[[1.0]])
+    flat = group((1,) * 4, ref_logprobs=[[-1.0]])
     atropos.batches += [list(unsound.values()), [flat, group()], [group()]]
     done = hand.wait(pull(hand, max_steps=3, max_length=16))
     errors = {one.group: one.error for one in rollouts_of(hand, done, step=1)}
     assert [words in errors[place] for place, words in enumerate(unsound)] == [True] * 8, errors
     assert (done.error, done.failed_episodes, done.metrics[1].flat_share) == (None, 8, 0.5)
-    assert {"failed_episodes", "temperature", "unread_field"} <= {finding.code for finding in done.findings}
+    assert "failed_episodes" in {finding.code for finding in done.findings}
 
-    atropos.batches += [[shifted]] * 2
+    atropos.terms, atropos.batches = None, [[shifted]] * 2
     assert "more than max_failed_share" in hand.wait(pull(hand, max_length=16)).error
-    atropos.batches.append([group(length=300)])
-    assert "another tokenizer" in hand.wait(pull(hand, max_length=16)).error
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        ({"length": 300}, "another tokenizer"),
+        ({"generation_params": {"temperature": 0.5}}, "samples at temperature 0.5"),
+        ({"advantages": [[1.0]]}, "sends advantages"),
+    ],
+)
+def test_groups_that_would_teach_the_wrong_thing_fail_the_run(hand, atropos, sent, cause):
+    atropos.batches.append([group(**sent)])
+    assert cause in hand.wait(pull(hand, max_steps=1, max_length=16)).error
+
+
+def test_groups_left_from_an_earlier_trainer_are_not_learned_from(hand, atropos):
+    atropos.terms, atropos.batches = {"batch_size": 4, "max_token_len": 16}, [[group()]] * 2
+    failed = hand.wait(pull(hand, max_steps=1, max_length=16))
+    assert failed.step == 0 and "played for an earlier trainer" in failed.error
+    atropos.terms = None
+    assert hand.wait(hand.engine.jobs.resume(failed.run).run).status == "completed"
 
 
 def test_it_outlasts_a_restart_and_can_be_paused_or_cancelled_while_it_waits(hand, atropos):
@@ -131,7 +151,7 @@ def test_it_outlasts_a_restart_and_can_be_paused_or_cancelled_while_it_waits(han
     hand.engine.jobs.cancel(run)
     cancelled = hand.wait(run)
     released.set()
-    assert cancelled.status == "cancelled" and "has had a trainer before" in " ".join(cancelled.warnings)
+    assert cancelled.status == "cancelled"
 
 
 def test_a_stage_with_data_can_come_first(hand, atropos):

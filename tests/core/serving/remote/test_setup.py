@@ -1,5 +1,6 @@
 """Describing backends: addresses, variables, keys, and the hosted fallback."""
 
+import contextlib
 import logging
 
 import keyring
@@ -8,9 +9,11 @@ import keyring.backends.null
 import pytest
 
 from greenroom.core.schema.archetypes import ArchetypeChanges
-from greenroom.core.schema.backends import BackendChanges, NewBackend, clean_url
+from greenroom.core.schema.backends import BackendChanges, BackendSetup, NewBackend, clean_url
 from greenroom.core.schema.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from greenroom.core.schema.home import Home
+from greenroom.core.schema.task import Task
+from greenroom.core.serving.remote.server import Server
 from greenroom.core.store.store import Store
 from tests.support.keyring import MemoryKeyring
 from tests.support.servers import DONE, Refusal, piece
@@ -162,3 +165,30 @@ def test_a_gguf_as_a_base_is_told_where_it_can_go(caller, tmp_path):
     for base in (tmp_path / "model.gguf", tmp_path, "model.GGUF", "Org/Model-GGUF:Q4_K_M"):
         with pytest.raises(InvalidInputError, match="is a GGUF model.*greenroom backend add"):
             caller.archetype("cy", "local", base=str(base))
+
+
+def test_a_stored_key_does_not_follow_its_backend_to_another_host(ring, caller, stand_in):
+    # It is off, so no address is called.
+    backends, server = caller.engine.backends, stand_in("tiny.gguf")
+    caller.backend("far", server, enabled=False)
+    backends.set_key("far", KEY)
+    backends.edit("far", BackendChanges(url=server.url.replace("127.0.0.1", "localhost")))
+    with pytest.raises(ConflictError, match="would be sent to other.invalid"):
+        backends.edit("far", BackendChanges(url="https://other.invalid"))
+
+
+@pytest.mark.parametrize(
+    ("url", "given"),
+    [
+        ("http://models.invalid", False),
+        ("https://models.invalid", True),
+        ("http://10.0.0.7", True),
+        ("http://gpu", True),
+    ],
+)
+def test_a_key_is_not_given_out_for_plain_http_over_the_internet(store, monkeypatch, url, given):
+    """Only the key is asked for. Nothing is sent."""
+    monkeypatch.setenv("GREENROOM_KEY_FAR", KEY)
+    server = Server(BackendSetup(name="far", kind="openai", url=url), store.keys, print, float)
+    with contextlib.nullcontext() if given else pytest.raises(UnavailableError, match="unencrypted"):
+        assert server._credential(Task()) == KEY
