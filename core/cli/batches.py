@@ -31,8 +31,7 @@ FormatOption = Annotated[Format, typer.Option("--format", help="By default, from
 
 
 def _tally(found: Batch) -> str:
-    counts = f"{found.answered:,} of {plural(found.total, 'item')} answered, {found.failed:,} failed"
-    return f"Batch {found.id} is {found.status}: {counts}."
+    return f"Batch {found.id} is {found.status}: {found.tally}."
 
 
 def _finish(client: Client, number: int, out: Path | None, form: Format) -> None:
@@ -113,12 +112,13 @@ def list_batches() -> None:
             b.status,
             f"{b.answered:,}/{b.total:,}",
             b.failed,
+            b.cut_off,
             b.dataset_name,
             ", ".join(t.target for t in b.targets),
         ]
         for b in found
     )
-    header = ["Id", "Status", "Answered", "Failed", "Data", "Targets"]
+    header = ["Id", "Status", "Answered", "Failed", "Cut off", "Data", "Targets"]
     output.result(found, output.table(header, rows) if found else "There are no batches yet.")
 
 

@@ -37,7 +37,8 @@ RecipeOption = Annotated[
 
 def _tally(found: TraceSet) -> str:
     counts = f"{found.played:,} of {plural(found.total, 'trace')} played, {found.scored:,} scored"
-    return f"Trace set {found.id} is {found.status}: {counts}, {found.failed:,} failed."
+    cut = f", {found.cut_off:,} cut off at the length limit" if found.cut_off else ""
+    return f"Trace set {found.id} is {found.status}: {counts}, {found.failed:,} failed{cut}."
 
 
 def _describe(found: TraceSet) -> str:
@@ -46,13 +47,14 @@ def _describe(found: TraceSet) -> str:
             one.target,
             one.played,
             one.completed,
+            one.cut_off,
             one.scored,
             one.failed,
             None if one.reward is None else f"{one.reward:.3f}",
         ]
         for one in found.standings
     )
-    header = ["Target", "Played", "Final answers", "Scored", "Failed", "Mean reward"]
+    header = ["Target", "Played", "Final answers", "Cut off", "Scored", "Failed", "Mean reward"]
     return "\n".join([_tally(found), *[output.table(header, rows)] * bool(found.standings)])
 
 

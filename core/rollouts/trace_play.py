@@ -68,6 +68,7 @@ def play(trace: Trace, request: NewTraces, ask: Callable[[Messages, int], Reply]
         trace.messages.append(_message(reply))
         trace.turns, trace.tokens, trace.backend = turn, reply.tokens, reply.backend
         trace.fallback = reply.fallback or trace.fallback
+        trace.finish_reason = "length" if reply.is_cut_off else trace.finish_reason
         answer = None if reply.tool_calls else final_answer(reply.text, request.markers)
         trace.answer, trace.completed = answer or reply.text.strip(), answer is not None
         # A tool may act on the world, so none is run when no turn is left to read its result.

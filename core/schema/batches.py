@@ -7,6 +7,7 @@ from pydantic import Field
 from .base import Input, Record, RowId
 from .chat import Reply, Sampling
 from .data import ColumnMap, SkippedRow
+from .units import plural
 
 
 class NewBatch(Sampling):
@@ -42,7 +43,13 @@ class Batch(Record):
     total: int = Field(default=0, description="Items.")
     answered: int = 0
     failed: int = 0
+    cut_off: int = Field(default=0, description="Of those answered, the replies that reached the length limit.")
     problems: list[str] = Field(default=[], description="Why the last run left a target's items unanswered.")
+
+    @property
+    def tally(self) -> str:
+        cut = f", {self.cut_off:,} cut off at the length limit" if self.cut_off else ""
+        return f"{self.answered:,} of {plural(self.total, 'item')} answered, {self.failed:,} failed{cut}"
 
 
 class BatchItem(Record):

@@ -70,6 +70,7 @@ class Standing(Record):
     target: str
     played: int = Field(description="Traces that did not fail.")
     completed: int = Field(description="Of those, the ones that reached a final answer.")
+    cut_off: int = Field(default=0, description="Of those played, the ones with a reply that reached the length limit.")
     scored: int
     failed: int
     reward: float | None = Field(description="The mean of those that are scored.")
@@ -91,6 +92,7 @@ class TraceSet(Record):
     played: int = 0
     scored: int = 0
     failed: int = 0
+    cut_off: int = Field(default=0, description="Played, but never trained on: a reply reached the length limit.")
     standings: list[Standing] = []
     problems: list[str] = Field(default=[], description="What went wrong when it was last run.")
 
@@ -110,6 +112,7 @@ class Trace(Record):
     completed: bool = Field(default=False, description="It reached a final answer.")
     answer: str = Field(default="", description="What follows the marker; without one, the whole last reply.")
     tokens: int = Field(default=0, description="In the last reply.")
+    finish_reason: Literal["stop", "length"] = Field(default="stop", description="length if any reply was cut off.")
     backend: str | None = None
     fallback: str | None = None
     error: str | None = Field(default=None, description="Why it failed. A failed trace is never scored.")
@@ -117,6 +120,10 @@ class Trace(Record):
     rewards: dict[str, float | None] = Field(default={}, description="Each, before its weight.")
     explanation: str | None = Field(default=None, description="The judge's, or why it is unscored.")
     trajectory: str | None = Field(default=None, description="The id that it is stored under.")
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.finish_reason == "length" and self.error is None
 
 
 class TracesQuery(Input):

@@ -13,6 +13,9 @@ from .names import Name
 from .windows import WindowId
 
 MOST_LEVELS = 64
+# As OpenAI's, Anthropic's, Gemini's and Ollama's APIs say it, folded and without underscores.
+_ENDING_KEYS = ("finishreason", "stopreason", "donereason")
+_CUT_ENDINGS = ("length", "maxtokens", "maxoutputtokens", "cancelled")
 
 
 def _storable(value: Any) -> Any:
@@ -58,6 +61,7 @@ class ModelCall(Input):
     temperature: float | None = None
     max_tokens: int | None = None
     latency_ms: float | None = None
+    finish_reason: str | None = Field(default=None, description="With length, it is kept out of training data.")
     purpose: Literal["action", "reasoning", "evaluation", "response"] = "action"
     action_type: str | None = None
 
@@ -230,6 +234,18 @@ class WindowSummary(Record):
 
 def count_trajectories(count: int) -> str:
     return f"{count:,} {'trajectory' if count == 1 else 'trajectories'}"
+
+
+def is_cut_off(trajectory: Trajectory | NewTrajectory) -> bool:
+    """Whether one of its own replies ended before the model did. Trained on, that would teach it to stop there."""
+
+    def folded(text: object) -> str:
+        return text.replace("_", "").strip().lower() if isinstance(text, str) else ""
+
+    records = [trajectory.metadata, *(message for message in trajectory.messages if message.get("weight") != 0)]
+    endings = [value for record in records for key, value in record.items() if folded(key) in _ENDING_KEYS]
+    endings += [call.finish_reason for step in trajectory.steps for call in step.llm_calls]
+    return any(folded(ending) in _CUT_ENDINGS for ending in endings)
 
 
 def dialogue(calls: Iterable[ModelCall]) -> list[dict[str, Any]]:

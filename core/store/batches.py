@@ -65,7 +65,7 @@ class BatchStore:
         return self.get(batch)
 
     def save(self, batch: Batch) -> None:
-        body = batch.model_dump_json(exclude={"status", "answered", "failed"})
+        body = batch.model_dump_json(exclude={"status", "answered", "failed", "cut_off"})
         self._database.execute("UPDATE batches SET body = ? WHERE id = ?", body, batch.id)
         self._feed.changed("batches")
 
@@ -89,8 +89,8 @@ class BatchStore:
                 return
             sql = "INSERT OR REPLACE INTO batch_replies VALUES (?, ?, ?, ?)"
             self._database.execute(sql, batch, index, failed, reply.model_dump_json())
-            sql = "UPDATE batches SET answered = answered + ?, failed = failed + ? WHERE id = ?"
-            self._database.execute(sql, not failed, failed - len(before), batch)
+            sql = "UPDATE batches SET answered = answered + ?, failed = failed + ?, cut_off = cut_off + ? WHERE id = ?"
+            self._database.execute(sql, not failed, failed - len(before), reply.is_cut_off, batch)
 
     def unanswered(self, batch: Batch, sides: Sequence[int]) -> Iterator[tuple[int, Prompt]]:
         """The items of these targets that wait or have failed, each with its index, in request order."""
@@ -135,6 +135,6 @@ class BatchStore:
 
 def _batch(row: sqlite3.Row) -> Batch:
     batch = Batch.model_validate_json(row["body"])
-    batch.answered, batch.failed = row["answered"], row["failed"]
+    batch.answered, batch.failed, batch.cut_off = row["answered"], row["failed"], row["cut_off"]
     batch.status = "completed" if batch.answered + batch.failed == batch.total else "stopped"
     return batch

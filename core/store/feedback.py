@@ -76,6 +76,8 @@ def _examples(place: Place) -> Iterator[NewTrajectory]:
             # A correction is the user's work, and earns the version nothing.
             if turn.reply.split is not None and not suffix:
                 about["greenroom_split"] = turn.reply.split
+            if turn.reply.is_cut_off and not suffix:
+                about["finish_reason"] = turn.reply.finish_reason
             yield NewTrajectory(
                 trajectory_id=f"{_scenario(place)}-{turn.id}{suffix}",
                 archetype=turn.reply.archetype,

@@ -12,7 +12,7 @@ TOPIC = "traces"
 _AT_ONCE = 200
 _STANDINGS = """
     SELECT target, sum(NOT failed) AS played, sum(completed) AS completed, count(reward) AS scored,
-        sum(failed) AS failed, avg(reward) AS reward
+        sum(failed) AS failed, sum(cut_off) AS cut_off, avg(reward) AS reward
     FROM traces WHERE trace_set = ? GROUP BY target ORDER BY min(place)"""
 
 
@@ -31,7 +31,8 @@ class TraceStore:
 
     def _counted(self, row: sqlite3.Row) -> TraceSet:
         standings = [Standing(**one) for one in self._database.rows(_STANDINGS, row["id"])]
-        counts = {key: sum(getattr(one, key) for one in standings) for key in ("played", "scored", "failed")}
+        keys = ("played", "scored", "failed", "cut_off")
+        counts = {key: sum(getattr(one, key) for one in standings) for key in keys}
         found = TraceSet.model_validate_json(row["body"])
         return found.model_copy(update={"id": row["id"], "standings": standings, **counts})
 
@@ -50,8 +51,8 @@ class TraceStore:
 
     def put(self, number: int, trace: Trace) -> None:
         facts = trace.index, trace.target, trace.completed, trace.error is not None, trace.reward
-        sql = "INSERT OR REPLACE INTO traces VALUES (?, ?, ?, ?, ?, ?, ?)"
-        self._database.execute(sql, number, *facts, trace.model_dump_json())
+        sql = "INSERT OR REPLACE INTO traces VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        self._database.execute(sql, number, *facts, trace.model_dump_json(), trace.is_cut_off)
 
     def page(self, number: int, offset: int, limit: int) -> list[Trace]:
         sql = "SELECT body FROM traces WHERE trace_set = ? ORDER BY place LIMIT ? OFFSET ?"

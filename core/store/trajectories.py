@@ -17,6 +17,7 @@ from ..schema.trajectories import (
     TrajectoryStep,
     TrajectorySummary,
     dialogue,
+    is_cut_off,
 )
 from ..schema.windows import now_ms, window_of
 from .database import Database
@@ -98,6 +99,9 @@ class TrajectoryStore(TrajectoryReading):
         if len({step.step_number for step in steps}) < len(steps):
             raise InvalidInputError("Two of its steps have the same number. Give each step a number of its own.")
         messages = new.messages or dialogue_of(steps)
+        if is_cut_off(new):
+            # So that automation does not count it as data.
+            new = new.model_copy(update={"is_training_data": False})
         with self._database.transaction():
             if self._find(new.trajectory_id) is not None:
                 known = self.get(new.trajectory_id)

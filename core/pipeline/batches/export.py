@@ -30,16 +30,17 @@ _OF_THE_REPLY = (
 
 
 def export_batch(stored: BatchStore, batch: Batch, request: BatchExportRequest, target: Path, task: Task) -> Written:
-    written = failed = 0
+    written = failed = cut = 0
 
     def results() -> Iterator[dict[str, Any]]:
-        nonlocal written, failed
+        nonlocal written, failed, cut
         for offset in range(0, batch.total, ROWS_AT_ONCE):
             task.check()
             task.report("Writing the results", offset, batch.total)
             for item in stored.items(batch, BatchItemsQuery(offset=offset, limit=ROWS_AT_ONCE)):
                 if reply := item.reply:
                     written, failed = written + 1, failed + (reply.error is not None)
+                    cut += reply.is_cut_off
                     facts = reply.model_dump() | {"latency_ms": round(reply.latency_ms, 1)}
                     said = {"row": item.row, "target": item.target, "prompt": item.prompt, "response": reply.text}
                     yield said | {name: facts[name] for name in _OF_THE_REPLY} | {"source": item.source}
@@ -51,6 +52,8 @@ def export_batch(stored: BatchStore, batch: Batch, request: BatchExportRequest, 
             with target.open("wb") as file:
                 file.writelines(map(json_line, results()))
     warnings = [f"{plural(failed, 'item')} failed; the error column says why."] * bool(failed)
+    if cut:
+        warnings.append(f"{plural(cut, 'item')} cut off at the length limit, as finish_reason says; not for training.")
     if waiting := batch.total - written:
         warnings.append(f"{plural(waiting, 'item')} left out, with no answer yet.")
     return Written(id=target.name, rows=written, warnings=warnings)

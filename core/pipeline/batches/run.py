@@ -13,7 +13,6 @@ from ...schema.chat import Reply
 from ...schema.errors import GreenroomError, InvalidInputError
 from ...schema.names import Target
 from ...schema.task import Task
-from ...schema.units import plural
 from ...serving.chat import failed_reply
 from ...serving.dispatch import Dispatcher
 from ...serving.question import Question
@@ -65,8 +64,7 @@ class BatchRun:
         problems = [self._problems[side] for side in sorted(self._problems)]
         self._stored.save(batch.model_copy(update={"problems": problems}))
         now = self._stored.get(batch.id)
-        tally = f"{now.answered:,} of {plural(now.total, 'item')} answered, {now.failed:,} failed"
-        self._store.feed.note("batch", f"Batch {now.id} on {now.dataset_name} {now.status}: {tally}.")
+        self._store.feed.note("batch", f"Batch {now.id} on {now.dataset_name} {now.status}: {now.tally}.")
 
     def _unchanged(self, side: int) -> Route | None:
         """The target's route, if it is still what began the batch."""

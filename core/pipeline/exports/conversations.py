@@ -22,7 +22,7 @@ _PUNCTUATION = re.compile(r"[\\`*_\[\]<>&#|~!$]")
 _ENDINGS = {"length": "cut off at the length limit", "cancelled": "stopped"}
 _REMARKS = {
     "empty": "{} with an empty reply left out.",
-    "cut": "{} with a reply that was stopped or cut off at the length limit: read before training.",
+    "cut": "{} with a reply that was stopped or cut off, whose weight of 0 leaves it out of training.",
 }
 
 
@@ -61,7 +61,9 @@ def _messages(conversation: Conversation, remarks: Counter[str]) -> list[dict[st
                 {"reasoning_content": turn.reply.reasoning} if turn.reply and turn.reply.reasoning.strip() else {}
             )
             messages.append({"role": turn.role, "content": turn.content, **reasoning})
-            if turn.reply and turn.reply.finish_reason in _ENDINGS:
+            if turn.reply and turn.reply.is_cut_off:
+                # Later replies were written with it in view, so it stays as their context.
+                messages[-1]["weight"] = 0
                 remarks["cut"] += 1
         elif turn.role == "assistant":
             remarks["empty"] += 1

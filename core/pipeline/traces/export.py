@@ -40,12 +40,16 @@ def export_traces(
             # Excel needs the byte-order mark to see UTF-8.
             with target.open("w", encoding="utf-8-sig", newline="") as file:
                 writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-                writer.writerow(COLUMNS)
-                writer.writerows(map(spreadsheet_cell, _cells(trace, names)) for trace in traces())
+                # npcpy's own form has no such column, so only a set that needs it gets it.
+                columns = [*COLUMNS, *["finish_reason"] * bool(found.cut_off)]
+                writer.writerow(columns)
+                writer.writerows(map(spreadsheet_cell, _cells(trace, names)[: len(columns)]) for trace in traces())
         else:
             with target.open("wb") as lines:
                 lines.writelines(json_line(trace.model_dump()) for trace in traces())
     warnings = [f"{plural(failed, 'failed trace')} left out; the JSON Lines form has those too."] * bool(failed)
+    if cut := found.cut_off:
+        warnings.append(f"{plural(cut, 'trace')} cut off at the length limit, as finish_reason says; not for training.")
     if waiting := found.total - written - failed:
         warnings.append(f"{plural(waiting, 'trace')} left out, not played yet.")
     return Written(id=target.name, rows=written, warnings=warnings)
@@ -64,4 +68,5 @@ def _cells(trace: Trace, names: list[str]) -> list[Any]:
         trace.completed,
         repr(trace.source),
         trace.reward,
+        trace.finish_reason,
     ]

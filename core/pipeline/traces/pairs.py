@@ -22,7 +22,7 @@ def _conversation(trace: Trace) -> Messages:
 
 def _rows(stored: TraceStore, found: TraceSet) -> Iterator[Content]:
     for trace in stored.each(found):
-        if trace.reward is not None:
+        if trace.reward is not None and not trace.is_cut_off:
             group = f"task-{trace.index // found.request.tries + 1}"
             tools = {"tools": trace.tools} if trace.tools else {}
             yield {"messages": _conversation(trace), "reward": trace.reward, "group": group, **tools}
@@ -36,10 +36,22 @@ def train_on_traces(
         raise InvalidInputError("Pairs are learned from by one stage of DPO. Leave method and stages out.")
     if not found.scored:
         raise InvalidInputError(f"No trace of set {found.id} has a reward, so none can be paired. Run it with one.")
+    if next(_rows(stored, found), None) is None:
+        raise InvalidInputError(
+            f"Every scored trace of set {found.id} was cut off at the length limit, so none can be learned from. "
+            "Trace again with a higher max_tokens."
+        )
     name = f"Traces {found.id} of {found.dataset_name}"
-    table = library.open(library.add_rows(name, _rows(stored, found), task).id, {}, task)
-    rows, remarks = convert(table, "preference", recipe.max_pairs)
-    pairs, report = list(rows), table.report()
+    cut = [f"{plural(found.cut_off, 'trace')} not paired, cut off at the length limit."] * bool(found.cut_off)
+    try:
+        table = library.open(library.add_rows(name, _rows(stored, found), task).id, {}, task)
+        rows, remarks = convert(table, "preference", recipe.max_pairs)
+        pairs, report = list(rows), table.report()
+    except InvalidInputError as error:
+        if not cut:
+            raise
+        raise InvalidInputError(f"{cut[0]} Trace again with a higher max_tokens. Of the rest: {error}") from None
+    remarks += cut
     if report.skipped:
         remarks.append(f"{plural(report.skipped_rows, 'trace')} not paired; in the first, {report.skipped[0].reason}.")
     if unscored := found.played - found.scored:

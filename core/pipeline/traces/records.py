@@ -7,6 +7,8 @@ from ...schema.names import Target
 from ...schema.traces import Trace, TraceSet
 from ...schema.trajectories import NewTrajectory
 
+_NOTED = {"row", "sample", "finish_reason"}
+
 
 def _steps(trace: Trace, found: TraceSet) -> list[dict[str, Any]]:
     """One for each reply, and one for each tool's result."""
@@ -47,6 +49,6 @@ def as_trajectory(trace: Trace, found: TraceSet) -> NewTrajectory:
             "ai_judge_reward": trace.rewards[JUDGE] if judged else None,
             "ai_judge_reasoning": trace.explanation if trace.rewards.get(JUDGE) is not None else None,
             "metrics": {"turns": trace.turns},
-            "metadata": {"trace_set": found.id, "data": found.dataset_name, "row": trace.row, "sample": trace.sample},
+            "metadata": {"trace_set": found.id, "data": found.dataset_name, **trace.model_dump(include=_NOTED)},
         }
     )

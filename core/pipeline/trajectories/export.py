@@ -10,7 +10,7 @@ from ...data.export import json_line
 from ...schema.chat import Written
 from ...schema.errors import InvalidInputError
 from ...schema.task import Task
-from ...schema.trajectories import Trajectory, TrajectoryExportRequest, TrajectoryStep, dialogue
+from ...schema.trajectories import Trajectory, TrajectoryExportRequest, TrajectoryStep, dialogue, is_cut_off
 from ...store.files import removed_on_failure
 from ...store.store import Store
 from .selection import Selection
@@ -65,7 +65,9 @@ def full_record(trajectory: Trajectory) -> Json:
     if trajectory.messages != dialogue(call for step in trajectory.steps for call in step.llm_calls):
         record["messages"] = trajectory.messages
     calls = [call | {"stepNumber": step["stepNumber"]} for step in steps for call in step["llmCalls"]]
-    return {"trajectory": record | _tools(trajectory), "llmCalls": calls}
+    # Beside the record too, where a file that is read as rows has it.
+    ending = {"finish_reason": "length"} if is_cut_off(trajectory) else {}
+    return {"trajectory": record | _tools(trajectory), "llmCalls": calls, **ending}
 
 
 def _art(trajectory: Trajectory) -> Json:

@@ -7,7 +7,7 @@ from ...data.dialects.messages import conversation, trained_turns
 from ...data.dialects.values import BadRowError
 from ...schema.errors import NotFoundError
 from ...schema.task import Task
-from ...schema.trajectories import Trajectory, TrajectoryFilter
+from ...schema.trajectories import Trajectory, TrajectoryFilter, is_cut_off
 from ...store.trajectories import TrajectoryStore
 
 _REPORT_EVERY = 200
@@ -37,6 +37,9 @@ class Selection:
     def conversations(self, ids: Iterable[str]) -> Iterator[Trajectory]:
         """Those whose messages would be a usable row of a dataset."""
         for trajectory in self.read(ids):
+            if is_cut_off(trajectory):
+                self.left_out["with a reply that was cut off before its end"] += 1
+                continue
             try:
                 trajectory.messages = conversation(trajectory.messages, "")
             except BadRowError:

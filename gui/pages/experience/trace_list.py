@@ -79,6 +79,7 @@ class TraceList(QWidget):
             return
         outcome = "Failed" if one.error else "Unscored" if one.reward is None else f"Reward {figure(one.reward, 3)}"
         parts = [f"{name} {figure(score, 3)}" for name, score in one.rewards.items()] * (len(one.rewards) > 1)
-        heading = joined(outcome, *parts, None if one.completed or one.error else "no final answer", one.backend)
+        ending = "cut off" if one.is_cut_off else None if one.completed or one.error else "no final answer"
+        heading = joined(outcome, *parts, ending, one.backend)
         why = "\n".join(filter(None, [one.error, one.explanation, one.fallback]))
         self._pane.draw(heading, why, one.prompt + one.messages)

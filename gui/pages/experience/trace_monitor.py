@@ -32,6 +32,7 @@ _COLUMNS: list[Column[Standing]] = [
     Column("Target", lambda one: one.target, wide=True),
     _count("Played", lambda one: one.played),
     _count("Final answers", lambda one: one.completed),
+    _count("Cut off", lambda one: one.cut_off),
     _count("Scored", lambda one: one.scored),
     _count("Failed", lambda one: one.failed),
     Column("Mean reward", lambda one: figure(one.reward, 3), figure=lambda one: one.reward),

@@ -6,7 +6,7 @@ from typing import Any
 
 from PySide6.QtWidgets import QFrame, QWidget
 
-from greenroom.core.schema.trajectories import Trajectory, TrajectoryStep
+from greenroom.core.schema.trajectories import Trajectory, TrajectoryStep, is_cut_off
 
 from ...theme import GAP, PAD, TIGHT, theme
 from ...widgets.basics import Button, Glyph, Label, Line
@@ -118,7 +118,10 @@ class TrajectoryView(QFrame):
         self._title.setText(found.trajectory_id)
         names = {"agent": found.agent_id, "scenario": found.scenario_id, "window": found.window_id}
         status = found.final_status or "still being recorded"
-        standing = ["used in training" * found.used_in_training, "not for training" * (not found.is_training_data)]
+        barred = (
+            "cut off, so not for training" if is_cut_off(found) else "not for training" * (not found.is_training_data)
+        )
+        standing = ["used in training" * found.used_in_training, barred]
         self._facts.setText(joined(found.archetype, *(v and f"{k} {v}" for k, v in names.items()), status, *standing))
         scores = {"Reward": found.total_reward, "Judge": found.ai_judge_reward, "P&L": found.final_pnl}
         self._scores.setText(

@@ -41,7 +41,8 @@ def test_a_saved_comparison_is_picked_edited_found_restored_and_exported(cli, te
     assert "Words" in text("conversation", "list").out
     assert text("conversation", "export").out.startswith("# Words\n")
     assert cli("conversation", "export", number, "--out", tmp_path / "chat.jsonl")["rows"] == 1
-    assert cli("data", "inspect", tmp_path / "chat.jsonl")["kind"] == "chat"
+    # The random model never ends a reply.
+    assert "a weight of 0" in cli("data", "inspect", tmp_path / "chat.jsonl", code=1)["error"]["message"]
     cli("conversation", "remove", number)
     assert cli("conversation", "list") == []
 

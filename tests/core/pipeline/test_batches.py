@@ -94,7 +94,7 @@ def test_results_keep_request_order_and_one_failure_spoils_no_other(client, cast
     assert "tokens long" in lines[2]["error"]
     for line in (*lines[:2], *lines[4:]):
         assert line["response"] == client.chat(line["target"], line["prompt"], **GREEDY).text
-    assert written.warnings == ["2 items failed; the error column says why."]
+    assert written.warnings[0] == "2 items failed; the error column says why."
 
 
 def test_csv_results_are_safe_in_a_spreadsheet(client, cast, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from greenroom.core.client import Client, ConflictError, InvalidInputError, NotFoundError
 from greenroom.core.schema.trajectories import ModelCall
 from tests.support.engines import kill_engine
-from tests.support.models import make_base
+from tests.support.players import playing
 from tests.support.runs import jsonl
 
 HOUR, TWO_PM = "2026-01-31T14:00", 1_769_868_000_000
@@ -245,9 +245,13 @@ def test_a_dataset_keeps_one_scale_in_a_group_and_pairs_only_within_a_prompt(cli
         client.remove_dataset(made.dataset)
 
 
-def test_feedback_in_chat_is_kept_as_trajectories_and_follows_changes_of_mind(client, tiny_base, tmp_path):
-    for name, base in (("ada", tiny_base), ("bob", make_base(tmp_path / "other", seed=1))):
-        client.add_archetype(name, base=base, quantization="none")
+@pytest.fixture
+def talkers(client):
+    with playing(client, ada=lambda _: "Maybe.", bob=lambda _: "Yes."):
+        yield
+
+
+def test_feedback_in_chat_is_kept_as_trajectories_and_follows_changes_of_mind(client, talkers):
     talk, how = client.new_conversation().id, {"max_tokens": 8, "temperature": 0}
     client.chat("ada", "First", conversation=talk, **how)
     client.compare(["ada", "bob", "ada"], "Second", conversation=talk, **how)

@@ -16,6 +16,7 @@ from greenroom.core.schema.task import Task
 from greenroom.core.store.database import MIGRATIONS, Database
 from greenroom.core.store.store import Store
 from tests.support.models import make_adapter, make_base
+from tests.support.players import playing
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 ENDLESS = {"temperature": 0, "max_tokens": 90_000}
@@ -205,8 +206,9 @@ def test_search_takes_its_text_as_text_whatever_the_case(store, text, titles):
 
 
 def test_exported_json_lines_are_imported_as_the_same_chat(client, talk, tmp_path):
-    first = client.compare(["a", "a@base"], "one\u2028", conversation=talk, **GREEDY)[0]
-    second = client.chat("a", "two", conversation=talk, **GREEDY)
+    with playing(client, far=lambda messages: f"Reply {len(messages)}."):
+        first = client.compare(["far", "a@base"], "one\u2028", conversation=talk, **GREEDY)[0]
+        second = client.chat("far", "two", conversation=talk, **GREEDY)
     client.new_conversation("Nothing said")
     made = client.export_conversations(tmp_path / "chats.jsonl")
     assert (made.rows, made.warnings[-1]) == (1, "1 conversation with no reply left out.")

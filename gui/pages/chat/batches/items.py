@@ -17,7 +17,9 @@ PAGE_ITEMS = 200
 
 
 def _outcome(item: BatchItem) -> str:
-    return "waiting" if item.reply is None else one_line(item.reply.error or item.reply.text)
+    if item.reply is None:
+        return "waiting"
+    return "(cut off) " * item.reply.is_cut_off + one_line(item.reply.error or item.reply.text)
 
 
 def _tone(item: BatchItem) -> str | None:

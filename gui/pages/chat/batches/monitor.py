@@ -26,7 +26,8 @@ _PROBLEMS_SHOWN = 3
 
 def _tally(batch: Batch) -> str:
     failed = f"{batch.failed:,} failed" if batch.failed else None
-    return joined(f"{batch.answered:,} of {batch.total:,} answered", failed)
+    cut = f"{batch.cut_off:,} cut off at the length limit" if batch.cut_off else None
+    return joined(f"{batch.answered:,} of {batch.total:,} answered", failed, cut)
 
 
 class BatchMonitor(QWidget):
