@@ -82,8 +82,7 @@ def run(
     data = dataset(client, source)
     with output.progress() as show:
         made = client.new_batch(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
-    names = ", ".join(pinned.target for pinned in made.targets)
-    output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {names}.")
+    output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {made.names}.")
     output.warn(skips_and_warnings(made))
     _finish(client, made.id, out, form)
 
@@ -127,8 +126,7 @@ def show(number: IdArgument) -> None:
     """Say how far one is, with its versions and options."""
     found = connect().batch(number)
     options = ", ".join(f"{key}={value}" for key, value in found.sampling.model_dump(exclude_defaults=True).items())
-    names = ", ".join(pinned.target for pinned in found.targets)
-    asked = f"{plural(found.rows, 'row')} of {found.dataset_name} to {names}, with {options}."
+    asked = f"{plural(found.rows, 'row')} of {found.dataset_name} to {found.names}, with {options}."
     output.result(found, "\n".join([_tally(found), asked, *skips_and_warnings(found), *found.problems]))
 
 

@@ -20,6 +20,9 @@ class BatchTarget(Record):
     target: str = Field(description="NAME@VERSION: a bare name is held to the version that was live at the start.")
     fingerprint: str = Field(description="Of the weights, base, template and system prompt that must answer.")
     fallback: str | None = None
+    sampling: Sampling | None = Field(
+        default=None, description="Set where its version's defaults differ from the batch's."
+    )
 
 
 class Batch(Record):
@@ -30,7 +33,7 @@ class Batch(Record):
     dataset_name: str
     map: dict[str, str]
     targets: list[BatchTarget]
-    sampling: Sampling = Field(description="With the settings of the start filled in.")
+    sampling: Sampling = Field(description="With the first target's defaults filled in, as they were at the start.")
     rows: int = 0
     columns: list[str] = Field(default=[], description="The keys of its items' `source`.")
     skipped: list[SkippedRow] = Field(default=[], description="The first 100 rows that hold no prompt.")
@@ -45,6 +48,16 @@ class Batch(Record):
     failed: int = 0
     cut_off: int = Field(default=0, description="Of those answered, the replies that reached the length limit.")
     problems: list[str] = Field(default=[], description="Why the last run left a target's items unanswered.")
+
+    @property
+    def names(self) -> str:
+        """Of its targets, each with any options that are its own."""
+
+        def named(pinned: BatchTarget) -> str:
+            own = [f"{key}={value:g}" for key, value in pinned.sampling or () if value != getattr(self.sampling, key)]
+            return f"{pinned.target} ({', '.join(own)})" if own else pinned.target
+
+        return ", ".join(map(named, self.targets))
 
     @property
     def tally(self) -> str:

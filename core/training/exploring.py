@@ -148,7 +148,9 @@ class Exploring:
         self._recorder.rollouts(rollouts)
         self._recorder.count_validation(len(rollouts), sum(bool(rollout.error) for rollout in rollouts))
         totals = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-        return Evaluation({"eval_reward": fmean(totals)} if totals else {}, [rollout.reward for rollout in rollouts])
+        # A judge scores only groups. What is left of the reward may fall as the whole rises, so it chooses no step.
+        scores = [] if self._recipe.judge else [rollout.reward for rollout in rollouts]
+        return Evaluation({"eval_reward": fmean(totals)} if totals else {}, scores)
 
 
 def _joined(parts: Sequence[Groups]) -> Groups:

@@ -124,7 +124,9 @@ def _questions(layout: Layout, chosen: Selection, reader: Reader) -> tuple[list[
     """Return the held-out prompts that have a score, and their longest reference in tokens."""
     if layout.recipe.method != "sft" or layout.answers not in ("label", "json"):
         return [], 0
-    sized = [(one, len(reader.renderer.encode_text(one.reference or ""))) for one in reader.questions(chosen.validation)]
+    sized = [
+        (one, len(reader.renderer.encode_text(one.reference or ""))) for one in reader.questions(chosen.validation)
+    ]
     short = [(prompt, tokens) for prompt, tokens in sized if tokens <= _LONGEST_SCORED]
     if len(short) <= len(sized) / 2:
         return [], 0

@@ -233,7 +233,7 @@ def test_a_search_leads_into_a_long_conversation_of_which_only_a_stretch_is_buil
     assert saved_as.read_text(encoding="utf-8").startswith("# Long")
     user.menu("Export", "All conversations as JSON Lines…")
     user.sees("Wrote 2 conversations")
-    assert client.inspect_data(saved_as).kind == "chat"
+    assert saved_as.read_text(encoding="utf-8").count('{"messages":') == 2
 
 
 def test_reasoning_stays_folded_until_asked_for_and_a_fallback_is_named(qtbot):

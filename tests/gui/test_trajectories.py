@@ -2,11 +2,12 @@
 
 import json
 
+import pytest
 from PySide6.QtWidgets import QFileDialog
 
 from greenroom.gui.pages.experience import trajectory_list
 from tests.gui.user import cells
-from tests.support.models import make_base
+from tests.support.players import playing
 from tests.support.runs import jsonl
 
 
@@ -20,8 +21,16 @@ def record(number):
     return {"trajectoryId": f"t{number}", "startTime": number * 3_600_000, "steps": [step], **judged}
 
 
-def test_picks_made_in_chat_train_a_dpo_version_without_leaving_the_window(client, cast, user, tmp_path):
-    client.edit_archetype("bob", base=make_base(tmp_path / "other", seed=1))
+@pytest.fixture
+def whole_replies(client, cast):
+    """A random model never ends a reply, and one that was cut off makes no pair."""
+    with playing(client, no=lambda _: "No.", yes=lambda _: "Yes."):
+        client.edit_archetype("ada", backends=["far=no", "local"])
+        client.edit_archetype("bob", backends=["far=yes"])
+        yield
+
+
+def test_picks_made_in_chat_train_a_dpo_version_without_leaving_the_window(client, whole_replies, user):
     chat = user.go("Chat")
     user.pick("Archetype", "ada")
     user.click("Compare")

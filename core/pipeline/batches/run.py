@@ -119,7 +119,7 @@ class BatchRun:
     def _ask(self, index: int, prompt: Prompt) -> tuple[Reply, bool]:
         """The reply, and whether it failed through no fault of its prompt."""
         place, side = divmod(index, len(self._targets))
-        sampling, target = self._batch.sampling, self._targets[side]
+        sampling, target = self._batch.targets[side].sampling or self._batch.sampling, self._targets[side]
         if sampling.seed is not None:
             # Rows draw differently from one another, but the same however often the batch is resumed.
             sampling = sampling.model_copy(update={"seed": (sampling.seed + place) % 2**63})

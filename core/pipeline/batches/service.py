@@ -39,14 +39,14 @@ class Batches:
 
     def add(self, request: NewBatch, task: Task) -> Batch:
         """Fix the prompts, the versions and the options. Nothing is answered until it is run."""
-        targets = [self._pin(name) for name in request.targets]
+        asked = Sampling(**request.model_dump(include=set(Sampling.model_fields)))
+        targets = [self._pin(name, asked) for name in request.targets]
         names = [pinned.target for pinned in targets]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InvalidInputError(f"{twice} is named twice. Name each version once.")
-        settings = self._store.settings.current
-        sampling = Sampling(**request.model_dump(include=set(Sampling.model_fields)))
-        sampling.max_tokens = sampling.max_tokens or settings.max_tokens
-        sampling.temperature = settings.temperature if sampling.temperature is None else sampling.temperature
+        sampling = targets[0].sampling or asked
+        for pinned in targets:
+            pinned.sampling = None if pinned.sampling == sampling else pinned.sampling
         file = PromptFile(self._library, request.dataset, request.map, task)
         report = file.table.report()
         draft = Batch(
@@ -63,7 +63,7 @@ class Batches:
         )
         return self._stored.add(draft, file.prompts(task))
 
-    def _pin(self, name: str) -> BatchTarget:
+    def _pin(self, name: str, asked: Sampling) -> BatchTarget:
         target = Target.parse(name)
         if target.version == TRAINING:
             raise InvalidInputError(
@@ -72,7 +72,11 @@ class Batches:
             )
         route = resolve(self._store, target)
         pinned = f"{target.name}@{route.role.version}"
-        return BatchTarget(target=pinned, fingerprint=fingerprint(route), fallback=route.fallback)
+        settings = self._store.settings.current
+        sampling = route.sampling_for(asked, settings).model_copy()
+        sampling.max_tokens = sampling.max_tokens or settings.max_tokens
+        sampling.temperature = settings.temperature if sampling.temperature is None else sampling.temperature
+        return BatchTarget(target=pinned, fingerprint=fingerprint(route), fallback=route.fallback, sampling=sampling)
 
     def run(self, batch: int, task: Task) -> Batch:
         """Answer the items that wait or have failed, until all are done or the task is stopped."""

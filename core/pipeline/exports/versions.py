@@ -144,6 +144,8 @@ class Export:
                 companions.copy_files(scratch, out, "LICENSE*", "NOTICE*")
         stops = [tokenizer.decode([token]) for token in companions.stop_ids(base, renderer)]
         text = modelfile(source, frame, self._route.system_prompt, stops, self._spec.context_length)
+        if self._route.temperature is not None:
+            text += f"PARAMETER temperature {self._route.temperature:g}\n"
         companions.write_text(out / "Modelfile", text)
         return block(f"ollama create {self._version.archetype}\nollama run {self._version.archetype}", "sh")
 

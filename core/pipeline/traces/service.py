@@ -45,7 +45,11 @@ class Traces:
         request = request.model_copy(update={"targets": [self._pin(name, warnings) for name in request.targets]})
         if twice := next((name for name in request.targets if request.targets.count(name) > 1), None):
             raise InvalidInputError(f"{twice} is named twice. Name each version once, and raise samples.")
-        request.max_tokens = request.max_tokens or settings.max_tokens
+        # Room for each version's longest reply. Its temperature is not taken, as tries must differ.
+        routes = (resolve(self._store, Target.parse(name)) for name in request.targets)
+        request.max_tokens = max(
+            one.sampling_for(request, settings).max_tokens or settings.max_tokens for one in routes
+        )
         request.temperature = settings.temperature if request.temperature is None else request.temperature
         if request.temperature == 0 and request.samples > 1:
             warnings.append("At temperature 0 the samples of a task are all alike. Raise it, or take one sample.")

@@ -264,3 +264,13 @@ def test_memory_does_not_grow_with_the_file_and_deleting_leaves_nothing(hand, tm
     assert [database.rows(f"SELECT * FROM {table}") for table in ("batches", "batch_prompts", "batch_replies")] == [
         []
     ] * 3
+
+
+def test_each_version_answers_a_batch_as_it_was_scored(client, tiny_base, three_adapters, rows_csv):
+    client.add_archetype("ada", base=tiny_base, quantization="none", adapter=three_adapters[0])
+    client.add_suite("ada", "exact", rows_csv)
+    made = client.run_batch(client.new_batch(rows_csv, ["ada@base", "ada"], max_tokens=4).id)
+    assert made.names == "ada@base, ada@v1.0.0 (temperature=0)"
+    greedy = client.run_batch(client.new_batch(rows_csv, "ada", max_tokens=4, temperature=0).id)
+    texts = [[item.reply.text for item in client.batch_items(batch.id)] for batch in (made, greedy)]
+    assert texts[0][1::2] == texts[1]

@@ -57,6 +57,12 @@ def test_a_model_with_no_gguf_writer_is_left_for_ollama_to_convert(hand, tmp_pat
     assert "Ollama must convert it" in (out / "README.md").read_text()
 
 
+def test_a_greedy_version_is_greedy_in_ollama(hand, rows_csv, tmp_path):
+    hand.add("ada")
+    hand.train("ada", rows_csv, max_steps=1, num_samples=0)
+    assert "PARAMETER temperature 0\n" in (export(hand, "ada", "ollama", tmp_path) / "Modelfile").read_text()
+
+
 @pytest.fixture
 def ollama(tmp_path):
     """A way to create the model `ada` from a folder, and a client."""

@@ -5,6 +5,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from greenroom.core.rollouts.judge import Judge, Verdict
 from greenroom.core.rollouts.relay import Relay
 from greenroom.core.schema.errors import InvalidInputError
 from greenroom.core.schema.training import TrainRequest
@@ -143,6 +144,16 @@ def environment_coin(task):
     plug_in(hand.engine.store.home.root, source, "coin.py")
     run = play(hand, environment="environment_coin", max_steps=1)
     assert {rollout.reward for rollout in rollouts_of(hand, run)} == {0, 1} and run.metrics[0].grad_norm > 0
+
+
+def test_validation_without_the_judge_neither_chooses_the_step_nor_holds_the_version(hand, monkeypatch):
+    hand.add("a")
+    monkeypatch.setattr(Judge, "score", lambda _, group: [Verdict(n / 8, "") for n in range(len(group))])
+    falling = "def reward_falling(completions, trainer_state): return [-trainer_state.global_step] * len(completions)"
+    plug_in(hand.engine.store.home.root, falling)
+    run = play(hand, rewards=["judge", "reward_falling"], judge_model="a", validation_split=0.5, eval_steps=1)
+    assert run.metrics[0].eval_reward > run.metrics[-1].eval_reward + 1
+    assert (run.best_step, hand.engine.store.archetypes.get("a").live_version) == (4, "v1.0.0")
 
 
 def test_a_judge_that_never_answers_fails_the_run(hand):

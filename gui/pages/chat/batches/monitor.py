@@ -60,8 +60,7 @@ class BatchMonitor(QWidget):
         self._title.setText(f"Batch {batch.id}")
         self._status.say(status, _TONES[status])
         self._tally.setText(_tally(batch))
-        names = ", ".join(pinned.target for pinned in batch.targets)
-        self._who.setText(f"{plural(batch.rows, 'row')} of {batch.dataset_name} to {names}")
+        self._who.setText(f"{plural(batch.rows, 'row')} of {batch.dataset_name} to {batch.names}")
         options = batch.sampling.model_dump(exclude_defaults=True)
         self._options.setText(joined(*(f"{key.replace('_', ' ')} {value}" for key, value in options.items())))
         self._remarks.say(
