@@ -4,6 +4,8 @@ The tiny base stands in for each model of the catalogue, and one server for ever
 further keys to suit that base. A block that starts with a file's name is saved as that file.
 """
 
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -20,6 +22,7 @@ from greenroom.core.client import Client
 from tests.support import keyring, manual
 from tests.support.engines import stop_engine, wipe
 from tests.support.manual import PAGES, ROOT
+from tests.support.players import playing
 from tests.support.servers import StandIn
 
 pytestmark = pytest.mark.skipif(not (shutil.which("bash") and shutil.which("curl")), reason="needs bash and curl")
@@ -30,6 +33,8 @@ SHORT = "--set max_steps=2 --set max_completion_length=4 --set max_length=4096 -
 # The tutorial's second version must pass the gate, so the tiny base has to learn at least to spell the queues.
 TO_LEARN = "--set learning_rate=0.01 --set num_train_epochs=12"
 MESSAGES = [f"Where is parcel {number}?" for number in range(20)]
+
+PAIRING = {"docs/chat.md": "triage", "docs/traces.md": "critic"}
 
 
 def table(header, rows):
@@ -190,9 +195,21 @@ def test_the_readme(reader, home, capfd):
     assert "support-triage@v1.0.0 · local" in capfd.readouterr().err
 
 
+@pytest.fixture
+def whole_replies(page, cast):
+    """The tiny base never ends a reply, so it makes no pairs. On the pages that need some, a server answers for it."""
+    answers = itertools.cycle((7, 0))
+    with (
+        playing(cast, sums=lambda _: f"Final answer: {next(answers)}") if page in PAIRING else contextlib.nullcontext()
+    ):
+        if page in PAIRING:
+            cast.edit_archetype(PAIRING[page], backends=["far=sums", "local"])
+        yield
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", TOPICS)
-def test_a_page(page, reader, cast):
+def test_a_page(page, reader, cast, whole_replies):
     earlier = {run.run for run in cast.runs()}
     reader.follow(page, SHORT)
     # A command that fails has raised; a run that Python waited for has not.
