@@ -32,8 +32,7 @@ FormatOption = Annotated[Format, typer.Option("--format", help="By default, from
 
 
 def _tally(found: Batch) -> str:
-    counts = f"{found.answered:,} of {plural(found.total, 'item')} answered, {found.failed:,} failed"
-    return f"Batch {found.id} is {found.status}: {counts}."
+    return f"Batch {found.id} is {found.status}: {found.tally}."
 
 
 def _finish(client: Client, number: int, out: Path | None, form: Format) -> None:
@@ -85,8 +84,7 @@ def run(
     data = dataset(client, source, encoding)
     with output.progress() as show:
         made = client.new_batch(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
-    names = ", ".join(pinned.target for pinned in made.targets)
-    output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {names}.")
+    output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {made.names}.")
     output.warn(skips_and_warnings(made))
     _finish(client, made.id, out, form)
 
@@ -115,12 +113,13 @@ def list_batches() -> None:
             b.status,
             f"{b.answered:,}/{b.total:,}",
             b.failed,
+            b.cut_off,
             b.dataset_name,
             ", ".join(t.target for t in b.targets),
         ]
         for b in found
     )
-    header = ["Id", "Status", "Answered", "Failed", "Data", "Targets"]
+    header = ["Id", "Status", "Answered", "Failed", "Cut off", "Data", "Targets"]
     output.result(found, output.table(header, rows) if found else "There are no batches yet.")
 
 
@@ -129,8 +128,7 @@ def show(number: IdArgument) -> None:
     """Say how far one is, with its versions and options."""
     found = connect().batch(number)
     options = ", ".join(f"{key}={value}" for key, value in found.sampling.model_dump(exclude_defaults=True).items())
-    names = ", ".join(pinned.target for pinned in found.targets)
-    asked = f"{plural(found.rows, 'row')} of {found.dataset_name} to {names}, with {options}."
+    asked = f"{plural(found.rows, 'row')} of {found.dataset_name} to {found.names}, with {options}."
     output.result(found, "\n".join([_tally(found), asked, *skips_and_warnings(found), *found.problems]))
 
 

@@ -11,6 +11,8 @@ from .units import format_bytes, plural
 MANIFEST = "greenroom-backup.json"
 DATABASE, SETTINGS = "greenroom.db", "settings.toml"
 FOLDERS = ("versions", "datasets", "runs", "plugins", "storage")
+REPLACED_VERSIONS = "replaced-versions.jsonl"
+"""The versions that a home knew before a restore. The engine reserves their names at its next start."""
 SIZE_HEADER = "Greenroom-Bytes"
 
 
@@ -39,6 +41,7 @@ class Contents(Record):
     versions: int
     runs: int
     warnings: list[str] = Field(default=[], description="What the home needs that is not in the backup, or is damaged.")
+    whole: bool = Field(default=True, description="False if a file of the home was missing, damaged or unreadable.")
 
     @property
     def counts(self) -> str:

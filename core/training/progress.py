@@ -136,6 +136,11 @@ class Recorder:
             )
             self.warn([warning("failed_episodes", message, "")])
 
+    def rewards_by_step(self) -> dict[int, list[list[float | None]]]:
+        """Of the stage's recorded steps, group by group."""
+        found = self._runs.rewards(self._run, after=self._before)
+        return {step - self._before: groups for step, groups in found.items()}
+
     def finish(self, choice: Choice) -> None:
         kept, step = choice.evaluation, self.in_run(choice.step)
         self.update(best_step=step, eval_loss=kept.loss, score=kept.score)

@@ -86,6 +86,8 @@ def at_step(monkeypatch, number, action):
 ECHO = '''
 import os, time
 
+THREAD_SAFE = True
+
 
 class Echo:
     def __init__(self, task, turns, broken, seconds):

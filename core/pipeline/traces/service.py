@@ -14,6 +14,7 @@ from ...schema.traces import NewTraces, TraceSet
 from ...schema.units import plural
 from ...serving.dispatch import Dispatcher
 from ...serving.routes import resolve
+from ...store.in_use import of_trace_set
 from ...store.store import Store
 from ...store.traces import TOPIC
 from ..batches.service import SKIPS_KEPT
@@ -44,7 +45,11 @@ class Traces:
         request = request.model_copy(update={"targets": [self._pin(name, warnings) for name in request.targets]})
         if twice := next((name for name in request.targets if request.targets.count(name) > 1), None):
             raise InvalidInputError(f"{twice} is named twice. Name each version once, and raise samples.")
-        request.max_tokens = request.max_tokens or settings.max_tokens
+        # Room for each version's longest reply. Its temperature is not taken, as tries must differ.
+        routes = (resolve(self._store, Target.parse(name)) for name in request.targets)
+        request.max_tokens = max(
+            one.sampling_for(request, settings).max_tokens or settings.max_tokens for one in routes
+        )
         request.temperature = settings.temperature if request.temperature is None else request.temperature
         if request.temperature == 0 and request.samples > 1:
             warnings.append("At temperature 0 the samples of a task are all alike. Raise it, or take one sample.")
@@ -93,7 +98,9 @@ class Traces:
         try:
             with self._running.claim(number, task, _busy(number)):
                 found = self._stored.get(number)
-                TraceRun(self._store, self._dispatcher, TaskFile(self._library, found.request, task), found, task).run()
+                with self._store.in_use.holding(of_trace_set(found)):
+                    file = TaskFile(self._library, found.request, task)
+                    TraceRun(self._store, self._dispatcher, file, found, task).run()
                 found = self._stored.get(number)
                 tally = f"{found.played:,} of {found.total:,} played, {found.scored:,} scored, {found.failed:,} failed"
                 self._store.feed.note("traces", f"Trace set {number} on {found.dataset_name} {found.status}: {tally}.")

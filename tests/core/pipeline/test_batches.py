@@ -94,7 +94,7 @@ def test_results_keep_request_order_and_one_failure_spoils_no_other(client, cast
     assert "tokens long" in lines[2]["error"]
     for line in (*lines[:2], *lines[4:]):
         assert line["response"] == client.chat(line["target"], line["prompt"], **GREEDY).text
-    assert written.warnings == ["2 items failed; the error column says why."]
+    assert written.warnings[0] == "2 items failed; the error column says why."
 
 
 def test_csv_results_are_safe_in_a_spreadsheet(client, cast, tmp_path):
@@ -264,3 +264,13 @@ def test_memory_does_not_grow_with_the_file_and_deleting_leaves_nothing(hand, tm
     assert [database.rows(f"SELECT * FROM {table}") for table in ("batches", "batch_prompts", "batch_replies")] == [
         []
     ] * 3
+
+
+def test_each_version_answers_a_batch_as_it_was_scored(client, tiny_base, three_adapters, rows_csv):
+    client.add_archetype("ada", base=tiny_base, quantization="none", adapter=three_adapters[0])
+    client.add_suite("ada", "exact", rows_csv)
+    made = client.run_batch(client.new_batch(rows_csv, ["ada@base", "ada"], max_tokens=4).id)
+    assert made.names == "ada@base, ada@v1.0.0 (temperature=0)"
+    greedy = client.run_batch(client.new_batch(rows_csv, "ada", max_tokens=4, temperature=0).id)
+    texts = [[item.reply.text for item in client.batch_items(batch.id)] for batch in (made, greedy)]
+    assert texts[0][1::2] == texts[1]
