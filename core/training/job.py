@@ -38,10 +38,7 @@ _KEPT = {
     "out_of_memory",
     "damaged_checkpoint",
     "failed_episodes",
-    "earlier_trainer",
     "uncorrected",
-    "temperature",
-    "unread_field",
     "lost_worker",
     REGRESSED,
 }

@@ -68,7 +68,9 @@ def test_it_holds_all_that_it_held(number, report, home):
     assert (home / f"greenroom.db.format-{number}").exists() == (number < newest_format())
 
 
-@pytest.mark.parametrize("number", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in HOMES])
+@pytest.mark.parametrize(
+    "number", [pytest.param(n, marks=[pytest.mark.slow] * (min(HOMES) < n < max(HOMES))) for n in HOMES]
+)
 def test_it_answers_as_it_did_and_its_paused_run_goes_on(number, report):
     with Client.connect() as client:
         for target, prompt, text in report["replies"]:

@@ -28,7 +28,7 @@ def test_it_learns_turn_by_turn_and_plays_the_episodes_that_it_projected(hand):
     run = play(hand, max_steps=30, **keys)
     assert (run.error, run.exploration.explorer, run.exploration.trainer) == (None, "stopped", "stopped")
     assert run.reward_averages["letters"] > run.metrics[0].rewards["letters"].mean + 0.2
-    assert run.budget.episodes == run.episodes == len(rollouts_of(hand, run)) == 53 * 8 + 4 * 3
+    assert run.budget.episodes == run.episodes == len(rollouts_of(hand, run)) == 53 * 8 + 5 * 3
     assert (run.failed_episodes, run.metrics[-1].turns, run.metrics[-1].policy_lag) == (0, 2, 0)
     assert run.metrics[-1].eval_reward is not None and not hand.engine.store.datasets.all()
 
