@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from greenroom.core.schema.startup import quick_imports
+from greenroom.core.common.startup import quick_imports
 
 
 def main() -> int:
@@ -12,17 +12,17 @@ def main() -> int:
         from PySide6.QtWidgets import QApplication
 
         from greenroom.core.client import GreenroomError
-        from greenroom.core.client.remote import Remote
-        from greenroom.core.schema.home import Home
-        from greenroom.core.schema.release import VERSION
+        from greenroom.core.client.remote import RemoteEngine
+        from greenroom.core.common.home import Home
+        from greenroom.core.common.version import VERSION
 
+        from .shell.window import Window
         from .theme import LOGO
-        from .window import Window
 
     try:
         home = Home.find()
         # Here, where what is wrong with the choice can still be printed.
-        Remote.chosen(home)
+        RemoteEngine.chosen(home)
     except GreenroomError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

@@ -25,13 +25,13 @@ class Command(Enum):
         self.keys, self.title, self.purpose = keys, title, purpose
 
 
-class Offer(QObject):
+class ActionBinding(QObject):
     """What `command` does while `widget` is in view."""
 
-    def __init__(self, widget: QWidget, command: Command, deed: Callable[[], object], title: str = "") -> None:
+    def __init__(self, widget: QWidget, command: Command, callback: Callable[[], object], title: str = "") -> None:
         super().__init__(widget)
         self._widget, self._command = widget, command
-        self.deed, self.title = deed, title or command.title
+        self.callback, self.title = callback, title or command.title
         self._entry: CommandAction | None = None
         widget.installEventFilter(self)
 
@@ -56,7 +56,7 @@ class CommandAction(QAction):
     def __init__(self, menus: QWidget, command: Command, otherwise: tuple[str, Callable[[], object]] | None) -> None:
         super().__init__(menus)
         self._command, self._otherwise = command, otherwise
-        self.offers: list[Offer] = []
+        self.offers: list[ActionBinding] = []
         self.setObjectName(command.name)
         self.setShortcut(QKeySequence(command.keys))
         self.setWhatsThis(command.purpose)
@@ -64,7 +64,7 @@ class CommandAction(QAction):
         self.suit()
 
     def _chosen(self) -> tuple[str, Callable[[], object]] | None:
-        return (self.offers[-1].title, self.offers[-1].deed) if self.offers else self._otherwise
+        return (self.offers[-1].title, self.offers[-1].callback) if self.offers else self._otherwise
 
     def suit(self) -> None:
         chosen = self._chosen()

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from PySide6.QtCore import QSettings
 
 from .bridge.calls import Bridge
-from .bridge.store import Store
+from .bridge.store import WindowState
 from .theme import theme
 
 
 @dataclass(frozen=True)
 class Context:
     bridge: Bridge
-    store: Store
+    store: WindowState
     preferences: QSettings
     go: Callable[[str, object], None]
     """Show the page of that name, and hand it a subject to open (or None)."""

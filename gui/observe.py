@@ -10,11 +10,11 @@ from PySide6.QtWidgets import QWidget
 T = TypeVar("T")
 
 
-class Source(QObject):
+class Observable(QObject):
     changed = Signal()
 
 
-class Value(Source, Generic[T]):
+class Value(Observable, Generic[T]):
     def __init__(self, value: T) -> None:
         super().__init__()
         self.value = value
@@ -58,10 +58,10 @@ class _Watcher(QObject):
 def watch(
     widget: QWidget,
     draw: Callable[[], object],
-    *sources: Source,
+    *sources: Observable,
     pause_ms: int = 0,
     rest: int = 0,
-    at_once: Iterable[Source] = (),
+    at_once: Iterable[Observable] = (),
 ) -> None:
     """Call `draw` when `widget` is shown and after `sources` change. Changes within `pause_ms` share one call.
 

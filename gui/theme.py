@@ -13,7 +13,7 @@ from PySide6.QtWidgets import QApplication, QWidget
 import greenroom.resources
 
 from .icons import icon
-from .observe import Source
+from .observe import Observable
 
 _RESOURCES = Path(greenroom.resources.__file__).parent
 LOGO = _RESOURCES / "icons" / "greenroom.svg"
@@ -34,13 +34,13 @@ _PALETTE = {
 }
 
 
-class Theme(Source):
+class Theme(Observable):
     def __init__(self) -> None:
         super().__init__()
         self._tokens: dict[str, Any] = tomllib.loads(_read("tokens.toml"))
         self._app = cast(QApplication, QApplication.instance())
         self.mode = "system"
-        self.chosen = Source()
+        self.chosen = Observable()
         """Changes with the mode, even when the colours do not."""
         self.scheme = self.style_sheet = self.markdown_css = ""
         self._app.setStyle("Fusion")
@@ -58,7 +58,7 @@ class Theme(Source):
 
     def dress(self, window: QWidget) -> None:
         """Not the application: Qt would then restyle a page's widgets at each level of nesting as it is built."""
-        _Outfit(self, window)
+        _StyleSheetBinder(self, window)
 
     def _apply(self) -> None:
         system = "dark" if self._app.styleHints().colorScheme() == Qt.ColorScheme.Dark else "light"
@@ -101,7 +101,7 @@ class Theme(Source):
         return icon(name, self.color(token).name(), self.color("faint").name())
 
 
-class _Outfit(QObject):
+class _StyleSheetBinder(QObject):
     def __init__(self, look: Theme, window: QWidget) -> None:
         super().__init__(window)
         self._look, self._window = look, window

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from greenroom.core.client import Benchmark, Device, Fit, Run, RunStage, SkippedRow
-from greenroom.core.schema.suites import SHARES
-from greenroom.core.schema.units import format_bytes, format_duration, plural
+from greenroom.core.common.units import format_bytes, format_duration, plural
+from greenroom.core.schema.evaluation import SHARES
 
 DASH = "–"
 QUANTIZATIONS = {"4bit": "4-bit", "8bit": "8-bit", "none": "Full precision"}

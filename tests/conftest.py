@@ -12,7 +12,7 @@ from greenroom.core.client import Client
 from greenroom.core.hardware.probe import torch_has_cuda
 from greenroom.core.schema.settings import variables_in
 from tests.support.engines import stop_engine, wipe
-from tests.support.remote import FarMachine, Tunnel
+from tests.support.remote import RemoteMachine, Tunnel
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -98,26 +98,26 @@ def client(shared_home, monkeypatch, never_the_users_home):
 
 
 @pytest.fixture(scope="session")
-def far_machine(tmp_path_factory, tiny_base):
+def remote_machine(tmp_path_factory, tiny_base):
     if not shutil.which("sh"):
         pytest.skip("the stand-in for another machine needs a POSIX shell")
-    with contextlib.closing(FarMachine(tmp_path_factory.getbasetemp(), tiny_base)) as machine:
+    with contextlib.closing(RemoteMachine(tmp_path_factory.getbasetemp(), tiny_base)) as machine:
         yield machine
 
 
 @pytest.fixture
-def far(far_machine):
+def remote_engine(remote_machine):
     """A machine with an engine of its own, and the tiny base at `~/base`."""
-    yield far_machine
-    if not far_machine.is_running():
-        far_machine.start()
-    with far_machine.client() as client:
-        wipe(client, far_machine.execute)
+    yield remote_machine
+    if not remote_machine.is_running():
+        remote_machine.start()
+    with remote_machine.client() as client:
+        wipe(client, remote_machine.execute)
 
 
 @pytest.fixture
-def tunnel(far):
-    with contextlib.closing(Tunnel(far.url)) as tunnel:
+def tunnel(remote_engine):
+    with contextlib.closing(Tunnel(remote_engine.url)) as tunnel:
         yield tunnel
 
 

@@ -7,35 +7,34 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from ..engine import Engine
-from ..schema.base import Record
-from ..schema.errors import GreenroomError, InvalidInputError, NotFoundError, describe_problems, explain
-from ..schema.release import VERSION
-from .access_routes import access_routes
-from .archetype_routes import archetype_routes
-from .automation_routes import automation_routes
-from .backend_routes import backend_routes
-from .backup_routes import backup_routes
-from .benchmark_routes import benchmark_routes
-from .budget_routes import budget_routes
-from .chat_routes import chat_routes
-from .data_routes import data_routes
-from .diagnostic_routes import diagnostic_routes
-from .environment_routes import environment_routes
-from .export_routes import export_routes
-from .failures import error_response
-from .judging_routes import judging_routes
-from .keys import Keys
+from ..app import Engine
+from ..common.errors import GreenroomError, InvalidInputError, NotFoundError, describe_problems, explain
+from ..common.records import Record
+from ..common.version import VERSION
+from .errors import error_response
+from .keys import ApiKeys
 from .lifetime import Lifetime
-from .model_routes import model_routes
 from .openai.routes import openai_routes
 from .openai.tokens import token_routes
-from .release_routes import release_routes
-from .run_routes import run_routes
-from .storage_routes import storage_routes
+from .routes.access import access_routes
+from .routes.archetypes import archetype_routes
+from .routes.automation import automation_routes
+from .routes.backends import backend_routes
+from .routes.backups import backup_routes
+from .routes.chat import chat_routes
+from .routes.data import data_routes
+from .routes.diagnostics import diagnostic_routes
+from .routes.environments import environment_routes
+from .routes.evaluation import evaluation_routes
+from .routes.exports import export_routes
+from .routes.judging import judging_routes
+from .routes.models import model_routes
+from .routes.releases import release_routes
+from .routes.storage import storage_routes
+from .routes.system import system_routes
+from .routes.training import training_routes
+from .routes.trajectories import trajectory_routes
 from .streams import Operations
-from .system_routes import system_routes
-from .trajectory_routes import trajectory_routes
 
 
 async def _report(request: Request, error: Exception) -> Response:
@@ -56,7 +55,7 @@ def _build_types(kind: type[Record]) -> None:
         _build_types(subclass)
 
 
-def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Lifetime) -> ASGIApp:
+def build_app(engine: Engine, keys: ApiKeys, operations: Operations, lifetime: Lifetime) -> ASGIApp:
     _build_types(Record)
     # FastAPI hushes this as it makes a route, but a deferred type's part of that comes at the first request.
     warnings.filterwarnings("ignore", message="The 'alias' attribute with value")
@@ -70,7 +69,7 @@ def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Life
         backup_routes(engine),
         model_routes(engine, operations),
         archetype_routes(engine),
-        benchmark_routes(engine, operations),
+        evaluation_routes(engine, operations),
         release_routes(engine, operations),
         automation_routes(engine, operations),
         storage_routes(engine, operations),
@@ -81,8 +80,7 @@ def build_app(engine: Engine, keys: Keys, operations: Operations, lifetime: Life
         trajectory_routes(engine, operations),
         judging_routes(engine, operations),
         environment_routes(engine, operations),
-        budget_routes(engine),
-        run_routes(engine, operations),
+        training_routes(engine, operations),
     ):
         app.include_router(routes, prefix="/api")
     app.include_router(token_routes(engine, operations))

@@ -4,10 +4,10 @@ import contextlib
 import secrets
 import threading
 
-from ..schema.home import Home, write_private
+from ..common.home import Home, write_private
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, home: Home, token: str) -> None:
         self.token = token
         self.inference = ""

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import secrets
 import signal
 import socket
 import threading
@@ -15,25 +16,56 @@ from pathlib import Path
 import uvicorn
 from filelock import Timeout
 
-from ..engine import Engine
+from ..app import Engine
+from ..common.engine_lock import engine_lock
+from ..common.errors import ConflictError, UnavailableError, explain, is_full_disk
+from ..common.home import Home, write_private
+from ..common.hosts import is_loopback
+from ..common.logs import MOVED
+from ..common.units import MB
+from ..common.version import VERSION
 from ..models.runtime import poisons_cuda, use_one_heap
-from ..pipeline.doctor import unused_variables
-from ..schema.engine_lock import engine_lock
-from ..schema.errors import ConflictError, explain, is_full_disk
 from ..schema.events import StoppingEvent
-from ..schema.home import Home, write_private
-from ..schema.hosts import is_loopback
-from ..schema.logs import MOVED
-from ..schema.release import VERSION
-from ..schema.units import MB
-from .address import claim_address
+from ..services.doctor import unused_variables
 from .app import build_app
-from .guard import Guard
-from .keys import Keys
+from .keys import ApiKeys
 from .lifetime import Lifetime
+from .middleware import RequestGuard
 from .streams import Operations
 
 log = logging.getLogger(__name__)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # Inherited by each connection: a token should not wait for the next one.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def claim_address(home: Home, host: str, port: int | None) -> tuple[socket.socket, str, str]:
+    """A listening socket, its URL and the token."""
+    path = home.root / "identity.json"
+    token, last_port, listener = secrets.token_urlsafe(32), 0, None
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        remembered = json.loads(path.read_text(encoding="utf-8"))
+        token, last_port = str(remembered["token"]), int(remembered["port"])
+    if port is None:
+        with contextlib.suppress(OSError):
+            listener = _listen(host, last_port)
+    try:
+        listener = listener or _listen(host, port or 0)
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot listen on {host}, port {port or 'any'}: {error.strerror or error}. "
+            f"Choose another host or port; saved ones are in {home.settings}."
+        ) from None
+    port = listener.getsockname()[1]
+    write_private(path, json.dumps({"token": token, "port": port}))
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return listener, f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}", token
+
+
 CRASH_EXIT = 70
 # A client that probes the lock holds it for an instant.
 LOCK_SECONDS = 1
@@ -66,7 +98,7 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
                 write_private(home.engine_file, json.dumps({"url": url, "token": token, "pid": os.getpid()}))
                 on_ready(url)
 
-            _run(engine, listener, host, Keys(home, token), transient, announce)
+            _run(engine, listener, host, ApiKeys(home, token), transient, announce)
         finally:
             engine.close()
             log.info("Stopped.")
@@ -110,12 +142,12 @@ def _exit_if_poisoned(error: BaseException) -> None:
 
 
 def _run(
-    engine: Engine, listener: socket.socket, host: str, keys: Keys, transient: bool, announce: Callable[[], None]
+    engine: Engine, listener: socket.socket, host: str, keys: ApiKeys, transient: bool, announce: Callable[[], None]
 ) -> None:
     operations = Operations(_exit_if_poisoned)
     lifetime = Lifetime(lambda: bool(engine.store.runs.active()) or engine.automation.is_working())
     exposed = not is_loopback(listener.getsockname()[0])
-    app = Guard(build_app(engine, keys, operations, lifetime), keys, lifetime, host=host, exposed=exposed)
+    app = RequestGuard(build_app(engine, keys, operations, lifetime), keys, lifetime, host=host, exposed=exposed)
     server = uvicorn.Server(
         uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=3)
     )

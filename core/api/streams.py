@@ -16,11 +16,11 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic_core import to_jsonable_python
 
-from ..engine import Engine
-from ..schema.errors import GreenroomError, explain
-from ..schema.events import Event, Progress, StatusEvent, StoppingEvent
-from ..schema.task import News, Task, TextDelta
-from .failures import error_response
+from ..app import Engine
+from ..common.errors import GreenroomError, explain
+from ..common.operation import OperationContext, OperationEvent, Progress, TextDelta
+from ..schema.events import Event, StatusEvent, StoppingEvent
+from .errors import error_response
 
 log = logging.getLogger(__name__)
 EVENT_STREAM = "text/event-stream"
@@ -102,7 +102,7 @@ class Operations:
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
-        self._tasks: dict[str, Task] = {}
+        self._tasks: dict[str, OperationContext] = {}
 
     def stop(self, operation: str) -> None:
         if task := self._tasks.get(operation):
@@ -112,7 +112,13 @@ class Operations:
         for operation in list(self._tasks):
             self.stop(operation)
 
-    def start(self, path: str, work: Callable[[Task], Any], task: Task, put: Callable[[tuple[str, Any]], None]) -> str:
+    def start(
+        self,
+        path: str,
+        work: Callable[[OperationContext], Any],
+        task: OperationContext,
+        put: Callable[[tuple[str, Any]], None],
+    ) -> str:
         """Returns the operation's id. From its thread, `put` gets a `result` or an `error` at the end."""
         operation = secrets.token_hex(8)
 
@@ -133,20 +139,20 @@ class Operations:
         threading.Thread(target=run, name=f"request {path}", daemon=True).start()
         return operation
 
-    async def respond(self, request: Request, work: Callable[[Task], Any]) -> Response:
+    async def respond(self, request: Request, work: Callable[[OperationContext], Any]) -> Response:
         """With `Accept: text/event-stream`: `progress` and `delta` frames, then `result` or `error`. Else JSON."""
         queue: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
         put, path = from_any_thread(queue), request.url.path
         streaming = EVENT_STREAM in request.headers.get("accept", "")
 
-        def tell(news: News) -> None:
+        def emit(news: OperationEvent) -> None:
             if not isinstance(news, Progress):
                 put(("delta", news._asdict() if isinstance(news, TextDelta) else news), urgent=False)
             # A reply has an end, but a run's progress could pile up for days behind a stalled reader.
             elif queue.qsize() <= BACKLOG:
                 put(("progress", news))
 
-        task = Task(tell) if streaming else Task()
+        task = OperationContext(emit) if streaming else OperationContext()
         operation = self.start(path, work, task, put)
         if streaming:
             headers = {"Greenroom-Operation": operation, "Cache-Control": "no-store"}
@@ -161,7 +167,7 @@ class Operations:
         return error_response(data, path) if name == "error" else JSONResponse(to_jsonable_python(data))
 
 
-async def _relay(queue: asyncio.Queue[tuple[str, Any]], task: Task) -> AsyncIterator[str]:
+async def _relay(queue: asyncio.Queue[tuple[str, Any]], task: OperationContext) -> AsyncIterator[str]:
     try:
         name = ""
         while name not in ("result", "error"):

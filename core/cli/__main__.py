@@ -2,7 +2,7 @@
 
 import sys
 
-from ..schema.startup import quick_imports
+from ..common.startup import quick_imports
 from .window import has_display, open_window
 
 

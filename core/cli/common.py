@@ -13,11 +13,11 @@ import typer
 
 from ..client import Batch, Client, Dataset, TraceSet, Written
 from ..client.remote import exposure
+from ..common.errors import InvalidInputError
+from ..common.home import user_path
+from ..common.units import plural
 from ..schema.data import JOIN
-from ..schema.errors import InvalidInputError
-from ..schema.home import user_path
 from ..schema.models import Quantization
-from ..schema.units import plural
 from . import output
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME")]

@@ -9,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from ..schema.errors import CancelledError, GreenroomError
-from ..schema.release import VERSION
+from ..common.errors import CancelledError, GreenroomError
+from ..common.version import VERSION
 from . import output
 from .window import open_window
 
 INTERRUPTED = 130
 MODULES = {
-    "engine": ("serve", "stop", "doctor", "status", "settings"),
+    "system": ("serve", "stop", "doctor", "status", "settings"),
     "diagnostics": ("logs", "diagnostics"),
     "remote": ("address", "attach", "detach"),
     "archetypes": ("archetype",),
@@ -31,7 +31,7 @@ MODULES = {
     "trajectories": ("trajectory",),
     "judging": ("judge", "trace"),
     "environments": ("environment",),
-    "benchmarks": ("benchmark", "compare", "gate", "suite"),
+    "evaluation": ("benchmark", "compare", "gate", "suite"),
     "releases": ("deploy", "rollback", "release"),
     "automation": ("pipeline",),
     "exports": ("export", "version"),
@@ -61,7 +61,7 @@ def app_for(word: str | None) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(root)
     for module in [module for module, words in MODULES.items() if word in words] or MODULES:
-        app.add_typer(importlib.import_module(f"{__package__}.{module}").commands)
+        app.add_typer(importlib.import_module(f"{__package__}.commands.{module}").commands)
     return app
 
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from ..schema.errors import UnavailableError
+from ..common.errors import UnavailableError
 
 
 def has_display() -> bool:

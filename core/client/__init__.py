@@ -1,5 +1,29 @@
 """Greenroom's Python API. What this module exports is public and keeps working; the rest may change."""
 
+from ..common.errors import (
+    BusyError,
+    CancelledError,
+    ConflictError,
+    DamagedError,
+    DoesNotFitError,
+    ForbiddenError,
+    GreenroomError,
+    InvalidInputError,
+    NotFoundError,
+    TooLargeError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from ..common.logs import LogTail
+from ..common.operation import Delta, Progress, TokenChance
+from ..common.windows import (
+    current_window,
+    previous_window,
+    window_is_complete,
+    window_of,
+    window_range,
+    windows_between,
+)
 from ..schema.access import ApiAccess
 from ..schema.archetypes import (
     Archetype,
@@ -47,47 +71,28 @@ from ..schema.data import (
 )
 from ..schema.diagnostics import Diagnostics
 from ..schema.environments import EnvironmentInfo, EnvironmentOption, EpisodeTurn, PlayedEpisode
-from ..schema.errors import (
-    BusyError,
-    CancelledError,
-    ConflictError,
-    DamagedError,
-    DoesNotFitError,
-    ForbiddenError,
-    GreenroomError,
-    InvalidInputError,
-    NotFoundError,
-    TooLargeError,
-    UnauthorizedError,
-    UnavailableError,
-)
+from ..schema.evaluation import Comparison, GatePolicy, ItemPair, ItemResult, NewSuite, Suite, Verdict
 from ..schema.events import (
     ActivityEvent,
     ChangedEvent,
-    Delta,
     Event,
     LogEvent,
     MetricEvent,
-    Progress,
     RunEvent,
     StatusEvent,
     StoppingEvent,
-    TokenChance,
 )
 from ..schema.exploration import Exploration, Shaping
 from ..schema.exports import ExportedFile, VersionExport
-from ..schema.gate import Comparison, GatePolicy, Verdict
 from ..schema.judging import JudgedTrajectory, Judging, JudgingPlan
-from ..schema.logs import LogTail
 from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
 from ..schema.outcomes import BackFill
 from ..schema.recipe import Preset, Recipe
+from ..schema.releases import Release, ReleaseEntry, Split, SplitSide, Usage, WeightsUsed
 from ..schema.settings import Setting
 from ..schema.status import Activity, Check, Device, EngineInfo, LoadedArchetype, LoadedBase, Sample, Status, Unloaded
 from ..schema.storage import DiskPart, DiskUsage, Prunable, Pruned, StorageListing, StorageResult, StoredItem
-from ..schema.suites import ItemPair, ItemResult, NewSuite, Suite
 from ..schema.traces import NewTraces, Standing, ToolInfo, Trace, TraceSet, TraceTraining
-from ..schema.traffic import Release, ReleaseEntry, Split, SplitSide, Usage, WeightsUsed
 from ..schema.training import (
     Figures,
     Finding,
@@ -114,18 +119,10 @@ from ..schema.trajectories import (
     TrajectorySummary,
     WindowSummary,
 )
-from ..schema.windows import (
-    current_window,
-    previous_window,
-    window_is_complete,
-    window_of,
-    window_range,
-    windows_between,
-)
 from .archetype_files import read_archetypes
 from .client import Client
 from .recipes import differences, recipe_command, recipe_toml
-from .restoring import restore
+from .restore_backup import restore
 from .transport import Cancel
 
 __all__ = [

@@ -5,8 +5,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from ..schema.errors import InvalidInputError
-from ..schema.home import user_path
+from ..common.errors import InvalidInputError
+from ..common.home import user_path
 from .files import StrPath, read_text, read_toml
 
 _LOCAL_PROVIDERS = (None, "transformers", "huggingface", "hf")

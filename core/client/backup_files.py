@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..schema.backups import DATABASE, MANIFEST, Manifest, belongs_in_backup, newest_format
-from ..schema.errors import ConflictError, DamagedError
-from ..schema.units import MB
-from .meter import Meter
+from ..common.errors import ConflictError, DamagedError
+from ..common.units import MB
+from ..schema.backups import DATABASE, MANIFEST, BackupManifest, belongs_in_backup, newest_format
+from .byte_progress import ByteProgress
 
 _LARGEST_MANIFEST = 256 * MB
 
@@ -25,7 +25,7 @@ class BackupFile:
             names = self._archive.namelist()
             if MANIFEST not in names or self._archive.getinfo(MANIFEST).file_size > _LARGEST_MANIFEST:
                 raise self.damaged(f"it has no {MANIFEST}")
-            self.manifest = Manifest.model_validate_json(self._archive.read(MANIFEST))
+            self.manifest = BackupManifest.model_validate_json(self._archive.read(MANIFEST))
         names.remove(MANIFEST)
         if sorted(names) != sorted(self.manifest.sha256):
             raise self.damaged("its files are not those that it lists")
@@ -59,7 +59,7 @@ class BackupFile:
         except ValueError:
             raise self.damaged("its list of files cannot be read") from None
 
-    def _pieces(self, name: str, meter: Meter) -> Iterator[bytes]:
+    def _pieces(self, name: str, meter: ByteProgress) -> Iterator[bytes]:
         digest = hashlib.sha256()
         with self._reading(), self._archive.open(name) as member:
             while piece := member.read(MB):
@@ -69,12 +69,12 @@ class BackupFile:
         if digest.hexdigest() != self.manifest.sha256[name]:
             raise self.damaged(f"{name} does not match its checksum")
 
-    def verify(self, meter: Meter) -> None:
+    def verify(self, meter: ByteProgress) -> None:
         for name in self.manifest.sha256:
             for _ in self._pieces(name, meter):
                 pass
 
-    def unpack(self, folder: Path, meter: Meter) -> None:
+    def unpack(self, folder: Path, meter: ByteProgress) -> None:
         """As plain files, whatever the archive says they are, so that no link can lead out of the folder."""
         self.require_restorable()
         for name in self.manifest.sha256:

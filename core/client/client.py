@@ -7,34 +7,34 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from ..common.errors import UnavailableError
+from ..common.home import Home
+from ..common.records import Record
+from ..common.version import VERSION
 from ..schema.archetypes import Archetype, Pack
-from ..schema.base import Record
-from ..schema.errors import UnavailableError
 from ..schema.events import Event
-from ..schema.home import Home
 from ..schema.models import Catalogue, Download, Fit, Quantization
 from ..schema.names import clean_name
-from ..schema.release import VERSION
 from ..schema.settings import Setting, settings_in, variables_in
 from ..schema.status import Activity, Check, EngineInfo, LoadedArchetype, Sample, Status, Unloaded
 from . import launch
-from .access import AccessCalls
-from .automation import AutomationCalls
-from .backends import BackendCalls
-from .backups import BackupCalls
-from .benchmarks import BenchmarkCalls
-from .calls import archetype_path
-from .chat import ChatCalls
-from .diagnostics import DiagnosticCalls
-from .environments import EnvironmentCalls
-from .exports import ExportCalls
+from .calls.access import AccessCalls
+from .calls.automation import AutomationCalls
+from .calls.backends import BackendCalls
+from .calls.backups import BackupCalls
+from .calls.base import archetype_path
+from .calls.chat import ChatCalls
+from .calls.diagnostics import DiagnosticCalls
+from .calls.environments import EnvironmentCalls
+from .calls.evaluation import EvaluationCalls
+from .calls.exports import ExportCalls
+from .calls.judging import JudgingCalls
+from .calls.releases import ReleaseCalls
+from .calls.storage import StorageCalls
+from .calls.training import TrainingCalls
+from .calls.trajectories import TrajectoryCalls
 from .files import StrPath, absolute_model, read_adapter
-from .judging import JudgingCalls
-from .releases import ReleaseCalls
-from .remote import Remote
-from .storage import StorageCalls
-from .training import TrainingCalls
-from .trajectories import TrajectoryCalls
+from .remote import RemoteEngine
 from .transport import Cancel, OnProgress, Transport
 
 STOP_SECONDS = 60
@@ -45,7 +45,7 @@ class Client(
     AutomationCalls,
     BackendCalls,
     BackupCalls,
-    BenchmarkCalls,
+    EvaluationCalls,
     DiagnosticCalls,
     ExportCalls,
     ReleaseCalls,
@@ -72,7 +72,7 @@ class Client(
         An engine started by a `transient` client stops once no event stream, run or other client needs it.
         """
         found = Home.find(home)
-        if home is None and (remote := Remote.chosen(found)):
+        if home is None and (remote := RemoteEngine.chosen(found)):
             return cls(remote.url, remote.token, remote=True)
         address = launch.find_engine(found, start=start, transient=transient)
         client = cls(address.url, address.token, transient=transient)

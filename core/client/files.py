@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..schema.encoding import codec_name, detect_encoding
-from ..schema.errors import InvalidInputError, NotFoundError
-from ..schema.home import user_path
+from ..common.encoding import codec_name, detect_encoding
+from ..common.errors import InvalidInputError, NotFoundError
+from ..common.home import user_path
 
 StrPath = str | os.PathLike[str]
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

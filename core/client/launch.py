@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ..schema.engine_lock import engine_lock
-from ..schema.errors import FULL_DISK, UnavailableError
-from ..schema.home import Home, insist
-from ..schema.units import MB
+from ..common.engine_lock import engine_lock
+from ..common.errors import FULL_DISK, UnavailableError
+from ..common.home import Home, insist
+from ..common.units import MB
 
 START_SECONDS = 60
 

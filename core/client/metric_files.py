@@ -4,9 +4,9 @@ import csv
 import io
 from pathlib import Path
 
-from ..schema.errors import InvalidInputError
-from ..schema.extras import missing_extra
-from ..schema.home import user_path
+from ..common.errors import InvalidInputError
+from ..common.extras import missing_extra
+from ..common.home import user_path
 from ..schema.training import RunDetail
 from .files import StrPath, writing
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from ..common.errors import InvalidInputError
+from ..common.home import user_path
 from ..schema.data import DataQuery
-from ..schema.errors import InvalidInputError
-from ..schema.home import user_path
 from ..schema.recipe import DATA_KEYS
 from .files import StrPath, read_toml
 

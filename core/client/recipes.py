@@ -6,10 +6,10 @@ from typing import Any
 
 import tomlkit
 
+from ..common.units import plural
 from ..schema.launching import LAUNCHER_KEYS
 from ..schema.recipe import AUTOMATIC
 from ..schema.training import Run
-from ..schema.units import plural
 
 
 def as_asked(run: Run) -> Run:

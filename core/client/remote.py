@@ -8,9 +8,9 @@ from typing import Self
 
 import httpx
 
-from ..schema.errors import InvalidInputError
-from ..schema.home import Home, write_private
-from ..schema.hosts import is_loopback
+from ..common.errors import InvalidInputError
+from ..common.home import Home, write_private
+from ..common.hosts import is_loopback
 
 URL_VARIABLE = "GREENROOM_URL"
 TOKEN_VARIABLE = "GREENROOM_TOKEN"
@@ -49,7 +49,7 @@ def url_in_environment() -> str:
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteEngine:
     url: str
     token: str = field(repr=False)
 
@@ -91,7 +91,7 @@ class Remote:
             ) from None
 
 
-def remember(home: Home, remote: Remote | None) -> None:
+def remember(home: Home, remote: RemoteEngine | None) -> None:
     try:
         if remote:
             write_private(home.remote_file, json.dumps({"url": remote.url, "token": remote.token}))

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO, TypeVar
 
 import httpx
 
-from ..schema.base import Record
-from ..schema.errors import GreenroomError, UnauthorizedError, UnavailableError, error_from_json
-from ..schema.events import Delta, Progress
+from ..common.errors import GreenroomError, UnauthorizedError, UnavailableError, error_from_json
+from ..common.operation import Delta, Progress
+from ..common.records import Record
 from .remote import TOKEN_SOURCE, TOKEN_VARIABLE
 
 R = TypeVar("R", bound=Record)

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterable
 
+from ..common.errors import InvalidInputError
+from ..common.units import plural
 from ..schema.data import Content, Kind
-from ..schema.errors import InvalidInputError
-from ..schema.units import plural
 from .dialects.messages import trained_turns
-from .index import Sketch, conversation_of
+from .index import RowMeta, conversation_of
 from .pairs import FAILED, LEAST_GAP, make_pairs
-from .table import Table
+from .table import DatasetTable
 
 _FEWEST_TRIMMED = 10
 _RARE = 0.02
 
 
-def worth_imitating(table: Table, min_reward: float | None = None) -> tuple[list[Sketch], str | None]:
+def worth_imitating(table: DatasetTable, min_reward: float | None = None) -> tuple[list[RowMeta], str | None]:
     """The rows that supervised training or a benchmark can use, and a sentence if that took a choice."""
     if table.kind == "prompts":
         raise InvalidInputError(
             f"{table.dataset.name} has prompts and no replies to learn. Map a column to the response role."
         )
-    rows = table.sketches()
+    rows = table.row_metas()
     if table.kind == "preference":
         return rows, "These are preference pairs: the chosen replies are used, and the rejected ones are not."
     if table.kind != "scored":
@@ -32,13 +32,13 @@ def worth_imitating(table: Table, min_reward: float | None = None) -> tuple[list
     return good, f"These are scored replies: {used}."
 
 
-def least_good_reward(table: Table) -> float:
+def least_good_reward(table: DatasetTable) -> float:
     """Return the lowest reward in the better half of a table's levels of reward. Only their order counts.
 
     The levels are those at each percentile, so that an outlier is none. For scores that all differ this is the median;
     for a few grades, such as wrong, well-formed and right, it is the first above the middle grade.
     """
-    name, rewards = table.dataset.name, sorted(row.reward or 0.0 for row in table.sketches())
+    name, rewards = table.dataset.name, sorted(row.reward or 0.0 for row in table.row_metas())
     # A penalty for breaking down would make the merely wrong answers the better half.
     if len(set(sound := [reward for reward in rewards if reward > FAILED])) > 1:
         rewards = sound
@@ -69,7 +69,7 @@ def as_prompt(content: Content) -> Content:
     return _with_tools(content, prompt=messages[:last], response=messages[last]["content"])
 
 
-def require_pairs(table: Table, rows: list[Sketch], most: int | None) -> tuple[list[Content], list[str]]:
+def require_pairs(table: DatasetTable, rows: list[RowMeta], most: int | None) -> tuple[list[Content], list[str]]:
     """Pair scored rows, and raise if they give no pair. Returns the pairs and remarks."""
     pairs, remarks = make_pairs(table, rows, most)
     if not pairs:
@@ -80,12 +80,12 @@ def require_pairs(table: Table, rows: list[Sketch], most: int | None) -> tuple[l
     return pairs, remarks
 
 
-def convert(table: Table, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
+def convert(table: DatasetTable, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
     """The rows, and remarks on what was chosen."""
     if kind == table.kind:
         return table.contents(table.positions()), []
     if (table.kind, kind) == ("scored", "preference"):
-        return require_pairs(table, table.sketches(), max_pairs)
+        return require_pairs(table, table.row_metas(), max_pairs)
     if table.kind in ("chat", "scored", "preference") and kind in ("chat", "prompts"):
         rows, remark = worth_imitating(table)
         contents = table.contents([row.position for row in rows])

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..common.errors import InvalidInputError
+from ..common.operation import OperationContext
 from ..schema.data import Content, Export, ExportRequest, Kind
-from ..schema.errors import InvalidInputError
-from ..schema.task import Task
 from ..store.files import removed_on_failure
 from .conversion import convert
 from .dialects.rows import encode
 from .readers.delimited import FORMULA
-from .table import Table
+from .table import DatasetTable
 
 
-def _by_split(table: Table, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
+def _by_split(table: DatasetTable, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
     """Where some rows are held out, each row names its split, so that importing the export keeps them apart too."""
     if not table.held_out:
         return convert(table, kind, max_pairs)
@@ -31,7 +31,7 @@ def _by_split(table: Table, kind: Kind, max_pairs: int | None) -> tuple[Iterable
     return (row | {"split": row.get("split", name)} for name, rows in splits for row in rows), remarks
 
 
-def export(table: Table, request: ExportRequest, target: Path, task: Task) -> Export:
+def export(table: DatasetTable, request: ExportRequest, target: Path, task: OperationContext) -> Export:
     report, kind = table.report(), request.kind or table.kind
     remarks: list[str] = []
     written = 0

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..schema.errors import GreenroomError, InvalidInputError, NotFoundError, UnavailableError
-from ..schema.task import Task
+from ..common.errors import GreenroomError, InvalidInputError, NotFoundError, UnavailableError
+from ..common.operation import OperationContext
 from .readers.class_names import class_names, named
 from .readers.records import MAX_UNPACKED_BYTES, SourceFile
 from .split_names import split_named
@@ -24,7 +24,7 @@ def _chosen(splits: list[str], wanted: str | None) -> list[str]:
     return [training, *sorted(held_out, key=lambda split: "test" in split)[:1]]
 
 
-def _save(rows: Any, target: Path, spec: str, task: Task) -> None:
+def _save(rows: Any, target: Path, spec: str, task: OperationContext) -> None:
     classes = class_names(rows.features.to_dict() if rows.features else {})
     with target.open("wb") as file:
         for count, record in enumerate(rows.decode(False), start=1):
@@ -36,7 +36,7 @@ def _save(rows: Any, target: Path, spec: str, task: Task) -> None:
                 raise InvalidInputError(f"{spec} is larger than Greenroom imports. Export a part of it.")
 
 
-def fetch_dataset(spec: str, folder: Path, task: Task) -> tuple[list[SourceFile], list[str]]:
+def fetch_dataset(spec: str, folder: Path, task: OperationContext) -> tuple[list[SourceFile], list[str]]:
     """`spec` is ID[:CONFIG][@SPLIT]; the id may also be a dataset's folder. Returns files, and remarks for the user."""
     parts = _SPEC.fullmatch(spec.strip())
     if not parts:

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from ..common.text import storable
 from ..schema.data import Content
-from ..schema.text import storable
 from .dialects.messages import Messages, trained_turns
 from .dialects.rows import encode
 
@@ -22,7 +22,7 @@ SOURCE_CHARACTERS = 2000
 _LABEL_CHARACTERS = 60
 
 
-class Sketch(NamedTuple):
+class RowMeta(NamedTuple):
     """What splitting, pairing and checking need to know of a row, without its text."""
 
     position: int
@@ -42,7 +42,7 @@ class Sketch(NamedTuple):
     """From a validation or test split of a dataset that also has training rows. It must not be trained on."""
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     position: int
     row: int
     reason: str | None
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     """JSON; or, for a skipped row, the start of its source."""
     search: str
     held_out: bool
-    sketch: Sketch | None
+    row_meta: RowMeta | None
 
 
 def is_text(content: Content) -> bool:
@@ -71,7 +71,7 @@ def _text_key(text: str) -> int:
     return _key(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode())
 
 
-def usable_entry(position: int, row: int, content: Content, held_out: bool = False) -> Entry:
+def usable_entry(position: int, row: int, content: Content, held_out: bool = False) -> IndexEntry:
     body, label = encode(content), None
     if is_text(content):
         opening = asked = searched = content["text"]
@@ -88,7 +88,7 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         if len(turns) == 1 and 0 < len(reply := messages[turns[0]]["content"].strip()) <= _LABEL_CHARACTERS:
             label = reply
     prompt_key = _text_key(opening)
-    sketch = Sketch(
+    row_meta = RowMeta(
         position,
         row,
         prompt_key=prompt_key,
@@ -101,15 +101,15 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         user_key=prompt_key if asked == opening else _text_key(asked),
         held_out=held_out,
     )
-    return Entry(position, row, None, body.decode(), searched.casefold(), held_out, sketch)
+    return IndexEntry(position, row, None, body.decode(), searched.casefold(), held_out, row_meta)
 
 
-def skipped_entry(position: int, row: int, reason: str, source: str, held_out: bool) -> Entry:
+def skipped_entry(position: int, row: int, reason: str, source: str, held_out: bool) -> IndexEntry:
     reason, source = (storable(text) for text in (reason, source[:SOURCE_CHARACTERS]))
-    return Entry(position, row, reason, source, f"{reason}\n{source}".casefold(), held_out, None)
+    return IndexEntry(position, row, reason, source, f"{reason}\n{source}".casefold(), held_out, None)
 
 
-def write_index(path: Path, entries: Iterable[Entry]) -> None:
+def write_index(path: Path, entries: Iterable[IndexEntry]) -> None:
     """Texts and sketches are in separate tables, so that reading every sketch does not read every text."""
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.executescript(
@@ -117,13 +117,13 @@ def write_index(path: Path, entries: Iterable[Entry]) -> None:
             CREATE TABLE entries (position INTEGER PRIMARY KEY, row, reason, body, search);
             CREATE INDEX skipped ON entries (position) WHERE reason IS NOT NULL;
             CREATE TABLE held_out (position INTEGER PRIMARY KEY);
-            CREATE TABLE sketches (position INTEGER PRIMARY KEY, {", ".join(Sketch._fields[1:])});"""
+            CREATE TABLE sketches (position INTEGER PRIMARY KEY, {", ".join(RowMeta._fields[1:])});"""
         )
-        add_sketch = f"INSERT INTO sketches VALUES ({', '.join('?' * len(Sketch._fields))})"
+        add_sketch = f"INSERT INTO sketches VALUES ({', '.join('?' * len(RowMeta._fields))})"
         for entry in entries:
             connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry[:5])
             if entry.held_out:
                 connection.execute("INSERT INTO held_out VALUES (?)", entry[:1])
-            if entry.sketch:
-                connection.execute(add_sketch, entry.sketch)
+            if entry.row_meta:
+                connection.execute(add_sketch, entry.row_meta)
         connection.commit()

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..schema.errors import InvalidInputError
-from ..schema.task import Task
-from .index import Sketch
+from ..common.errors import InvalidInputError
+from ..common.operation import OperationContext
+from .index import RowMeta
 from .rendering import IGNORED, Example, Renderer
-from .table import Table
+from .table import DatasetTable
 
 TEXT_PIECE_TOKENS = 1024
 """What raw text is divided into, unless a length is given."""
@@ -82,7 +82,7 @@ def _first_end(example: Example, first_label: int) -> int:
 
 
 def render(
-    table: Table, rows: Sequence[Sketch], renderer: Renderer, system_prompt: str, task: Task
+    table: DatasetTable, rows: Sequence[RowMeta], renderer: Renderer, system_prompt: str, task: OperationContext
 ) -> Iterator[tuple[RowLength, list[Example]]]:
     is_text = table.kind == "text"
     for row, content in zip(rows, table.contents([row.position for row in rows]), strict=True):
@@ -112,14 +112,14 @@ class Measured:
     """Rows outside the sample with the most text, which set a batch's memory."""
 
 
-class Ruler:
+class LengthEstimator:
     """Measures a table, or a seeded sample of a large one. Remembers, as a form asks again at every change."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: dict[tuple[Table, Renderer, str], Measured] = {}
+        self._known: dict[tuple[DatasetTable, Renderer, str], Measured] = {}
 
-    def measure(self, table: Table, renderer: Renderer, system_prompt: str, task: Task) -> Measured:
+    def measure(self, table: DatasetTable, renderer: Renderer, system_prompt: str, task: OperationContext) -> Measured:
         key = (table, renderer, system_prompt)
         with self._lock:
             if key not in self._known:
@@ -128,14 +128,14 @@ class Ruler:
                         row.position: length
                         for row, (length, _) in zip(rows, render(table, rows, *key[1:], task), strict=True)
                     }
-                    for rows in _choose(table.sketches())
+                    for rows in _choose(table.row_metas())
                 )
                 self._known = dict([*self._known.items(), (key, Measured(sample, largest))][-_REMEMBERED:])
             return self._known[key]
 
 
-def _choose(rows: list[Sketch]) -> tuple[list[Sketch], list[Sketch]]:
-    def within_budget(candidates: list[Sketch]) -> list[Sketch]:
+def _choose(rows: list[RowMeta]) -> tuple[list[RowMeta], list[RowMeta]]:
+    def within_budget(candidates: list[RowMeta]) -> list[RowMeta]:
         kept, size = [], 0
         for row in candidates:
             kept.append(row)

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from ..schema.data import Content
 from .dialects.messages import shared_opening
-from .index import Sketch
-from .table import Table
+from .index import RowMeta
+from .table import DatasetTable
 
 FAILED = -1.0
 """A reward this low marks an attempt that broke down, which teaches nothing."""
@@ -13,14 +13,14 @@ LEAST_GAP = 0.4
 FEW_PAIRS = 5
 
 
-def _reward(row: Sketch) -> float:
+def _reward(row: RowMeta) -> float:
     return row.reward or 0.0
 
 
-def make_pairs(table: Table, sketches: list[Sketch], most: int | None) -> tuple[list[Content], list[str]]:
+def make_pairs(table: DatasetTable, row_metas: list[RowMeta], most: int | None) -> tuple[list[Content], list[str]]:
     """Each prompt's top fifth against its bottom fifth, best with worst. Returns the pairs and remarks."""
     answers = defaultdict(list)
-    for row in sketches:
+    for row in row_metas:
         if _reward(row) > FAILED:
             answers[row.group_key, row.prompt_key].append(row)
     candidates = []
@@ -41,9 +41,9 @@ def make_pairs(table: Table, sketches: list[Sketch], most: int | None) -> tuple[
                 )
                 break
             pairs.append(pair)
-    if failed := sum(_reward(row) <= FAILED for row in sketches):
+    if failed := sum(_reward(row) <= FAILED for row in row_metas):
         remarks.append(f"Rows with a reward of {FAILED:g} or less were not paired: {failed:,}.")
-    remarks.append(f"Pairs made: {len(pairs):,}, from {len(sketches):,} rows that answer {len(answers):,} prompts.")
+    remarks.append(f"Pairs made: {len(pairs):,}, from {len(row_metas):,} rows that answer {len(answers):,} prompts.")
     if 0 < len(pairs) < FEW_PAIRS:
         remarks.append(f"Fewer than {FEW_PAIRS} pairs teach little. Collect more answers to each prompt.")
     return pairs, remarks

@@ -5,13 +5,13 @@ import unicodedata
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..common.operation import OperationContext
 from ..schema.data import Content
-from ..schema.task import Task
 from .dialects.messages import Messages, trained_turns
 from .index import conversation_of, is_text
-from .table import Table
+from .table import DatasetTable
 
-_known = WeakKeyDictionary[Table, set[int]]()
+_known = WeakKeyDictionary[DatasetTable, set[int]]()
 """The window asks for a verdict often, and a large table takes seconds to read."""
 
 
@@ -42,11 +42,11 @@ def prompts_in(content: Content) -> list[PromptKey]:
     return [_key(messages[:place]) for place in trained_turns(messages)]
 
 
-def trainable_keys(table: Table, task: Task) -> set[int]:
+def trainable_keys(table: DatasetTable, task: OperationContext) -> set[int]:
     """Return both hashes of every prompt that a run on this table may learn from."""
     if (keys := _known.get(table)) is None:
         keys = set()
-        for content in table.contents([row.position for row in table.sketches() if not row.held_out]):
+        for content in table.contents([row.position for row in table.row_metas() if not row.held_out]):
             task.check()
             keys.update(*prompts_in(content))
         _known[table] = keys

@@ -8,13 +8,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..common.errors import InvalidInputError
 from ..schema.data import Content
-from ..schema.errors import InvalidInputError
 from .control_tokens import ControlTokens
 from .dialects.messages import Message, Messages, Tools, trained_turns
 from .index import conversation_of, is_text
 from .stretches import masked_tokens, whole_replies
-from .templates import NO_ABILITIES, Abilities, plain_template
+from .templates import NO_FEATURES, TemplateFeatures, plain_template
 
 IGNORED = -100
 """The label of a token that is not trained on."""
@@ -53,7 +53,7 @@ class Renderer:
         self.tokenizer = tokenizer
         self.has_own_template = bool(tokenizer.chat_template)
         self.template: str = template or (tokenizer.get_chat_template() if self.has_own_template else plain_template())
-        self.abilities = Abilities.of(lambda messages, tools: self._apply(messages, tools, False))
+        self.features = TemplateFeatures.of(lambda messages, tools: self._apply(messages, tools, False))
         self._controls = ControlTokens(tokenizer, f"{self.template}{tokenizer.chat_template}")
         self._controls.allow_in_replies(self._find_reply_tokens())
         self.end_of_turn: int | None = self._find_end_of_turn()
@@ -73,7 +73,7 @@ class Renderer:
         return text
 
     def _text(self, messages: Messages, tools: Tools | None, *, awaiting_reply: bool) -> str:
-        return self._apply(*self.abilities.adapt(messages, tools, awaiting_reply=awaiting_reply), awaiting_reply)
+        return self._apply(*self.features.adapt(messages, tools, awaiting_reply=awaiting_reply), awaiting_reply)
 
     def encode(self, text: str) -> list[int]:
         """Tokenize what a template or the model wrote, control tokens included."""
@@ -191,7 +191,7 @@ class Renderer:
 
 def _written_out(prompt: str, reply: Message) -> str:
     """For a template whose prompt is not the start of its finished conversation, such as one that opens <think>."""
-    text: str = NO_ABILITIES.reply(reply, is_target=True)["content"]
+    text: str = NO_FEATURES.reply(reply, is_target=True)["content"]
     if not prompt.rstrip().endswith("<think>"):
         return text
     return text.removeprefix("<think>").lstrip("\n") if text.startswith("<think>") else f"\n</think>\n\n{text}"

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ..common.operation import OperationContext
 from ..schema.data import JOIN, Dataset
-from ..schema.task import Task
 from .dialects.formats import recognise
 from .dialects.mapping import Roles, guess, kind_of
 from .dialects.resolving import reads_first_row
 from .dialects.rows import Dialect
 from .dialects.values import BadRowError, keyed
-from .index import SOURCE_CHARACTERS, Entry, skipped_entry, usable_entry
+from .index import SOURCE_CHARACTERS, IndexEntry, skipped_entry, usable_entry
 from .readers.files import read_records
 from .readers.first_edition import noted_encoding
 from .readers.records import Record, SourceFile, Unreadable, column_key
@@ -26,15 +26,15 @@ _SCORED_AMONG_PLAIN = "it has a score, and most rows have none; import the score
 
 
 @dataclass
-class Source:
+class DataSource:
     """Files, read one after another as a single run of records."""
 
     files: Sequence[SourceFile]
     scratch: Path
-    task: Task
+    task: OperationContext
 
     @classmethod
-    def of(cls, dataset: Dataset, paths: Sequence[Path], roles: Roles, scratch: Path, task: Task) -> Self:
+    def of(cls, dataset: Dataset, paths: Sequence[Path], roles: Roles, scratch: Path, task: OperationContext) -> Self:
         """A stored dataset's files, to be read as they were when it was imported."""
         header, first_edition = not reads_first_row(dataset, roles), dataset.edition == 1
         files = [
@@ -85,7 +85,7 @@ def _own_dialect(record: dict[str, Any], roles: Roles, main: Dialect, first_edit
     return Dialect(own, first_edition) if is_own else main
 
 
-def entries(source: Source, dataset: Dataset, roles: Roles) -> Iterator[Entry]:
+def entries(source: DataSource, dataset: Dataset, roles: Roles) -> Iterator[IndexEntry]:
     """Under a guessed map, a record with other keys is read by its own, so one dataset may mix dialects of a kind."""
     first_edition, guessed = dataset.edition == 1, roles == dataset.guess
     main, split_key = Dialect(roles, first_edition), dataset.split_column and column_key(dataset.split_column)

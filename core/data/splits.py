@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from .index import Sketch
+from .index import RowMeta
 
 
 def stock_texts(prompts: Iterable[tuple[int, int]]) -> set[int]:
@@ -17,14 +17,14 @@ def stock_texts(prompts: Iterable[tuple[int, int]]) -> set[int]:
     return {text for text, count in counts.items() if count > most}
 
 
-def without_overlap(validation: list[Sketch], training: list[Sketch]) -> list[Sketch]:
+def without_overlap(validation: list[RowMeta], training: list[RowMeta]) -> list[RowMeta]:
     """Return the validation rows that no training row asks, whatever their system messages."""
     stock = stock_texts((row.user_key, row.prompt_key) for rows in (training, validation) for row in rows)
     prompts, texts = {row.prompt_key for row in training}, {row.user_key for row in training} - stock
     return [row for row in validation if row.prompt_key not in prompts and row.user_key not in texts]
 
 
-def split(rows: list[Sketch], held_out: int, seed: int) -> tuple[list[Sketch], list[Sketch]]:
+def split(rows: list[RowMeta], held_out: int, seed: int) -> tuple[list[RowMeta], list[RowMeta]]:
     """Training and validation rows, shuffled. Rows that share a prompt, a user's text or a group stay on one side."""
     leaders: dict[int, int] = {}
 
@@ -52,8 +52,8 @@ def split(rows: list[Sketch], held_out: int, seed: int) -> tuple[list[Sketch], l
         families[leader(row.prompt_key)].append(row)
     order = list(families.values())
     random.Random(seed).shuffle(order)
-    training: list[Sketch] = []
-    validation: list[Sketch] = []
+    training: list[RowMeta] = []
+    validation: list[RowMeta] = []
     for family in order:
         (validation if len(validation) + len(family) <= held_out else training).extend(family)
     # Where every family is larger than the share, the smallest stands in for it.

@@ -12,14 +12,14 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from ..common.errors import InvalidInputError, NotFoundError
+from ..common.units import plural
 from ..schema.data import Content, DataReport, Dataset, RowDetail, RowPage, RowsQuery, RowState, RowSummary, SkippedRow
-from ..schema.errors import InvalidInputError, NotFoundError
-from ..schema.units import plural
-from ..store.datasets import Edits
+from ..store.tables.datasets import Edits
 from .dialects.mapping import Roles
 from .dialects.resolving import columns_under
 from .dialects.rows import Dialect
-from .index import Sketch, conversation_of, is_text, usable_entry
+from .index import RowMeta, conversation_of, is_text, usable_entry
 
 EXCLUDED = "it was excluded"
 SKIPS_LISTED = 10_000
@@ -28,7 +28,7 @@ _SUMMARY_CHARACTERS = 200
 _FETCHED_AT_ONCE = 500
 
 
-class Table:
+class DatasetTable:
     """Immutable, and safe to use from several threads."""
 
     def __init__(self, dataset: Dataset, roles: Roles, path: Path, edits: Edits | None) -> None:
@@ -71,11 +71,11 @@ class Table:
         """The positions of the rows that are from a validation or test split, usable or not."""
         return frozenset(position for (position,) in self._query("SELECT position FROM held_out"))
 
-    def split(self, *, held_out: bool) -> "Table":
+    def split(self, *, held_out: bool) -> "DatasetTable":
         """Its held-out rows, or its others, with the rest excluded."""
         rest = set(range(self.size)) - self.held_out if held_out else self.held_out
         edits = Edits.model_construct(replaced=self._replaced, excluded=[*self._excluded, *rest])
-        return Table(self.dataset, self.roles, self.path, edits)
+        return DatasetTable(self.dataset, self.roles, self.path, edits)
 
     @property
     def excluded(self) -> int:
@@ -89,13 +89,13 @@ class Table:
         """Of the usable rows."""
         return self._matching("", "usable")
 
-    def sketches(self) -> list[Sketch]:
+    def row_metas(self) -> list[RowMeta]:
         """Of the usable rows, in order."""
         changed = self._excluded | self._replaced.keys()
-        found = [Sketch(*fields) for fields in self._query("SELECT * FROM sketches") if fields[0] not in changed]
+        found = [RowMeta(*fields) for fields in self._query("SELECT * FROM sketches") if fields[0] not in changed]
         for position, row, _, _ in self._entries(self._replaced.keys() - self._excluded):
             found += filter(
-                None, [usable_entry(position, row, self._replaced[position], position in self.held_out).sketch]
+                None, [usable_entry(position, row, self._replaced[position], position in self.held_out).row_meta]
             )
         return sorted(found) if self._replaced else found
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 
-from ..schema.errors import InvalidInputError
+from ..common.errors import InvalidInputError
 from .dialects.messages import Message, Messages, Tools
 
 Render = Callable[[Messages, Tools | None], str]
@@ -20,7 +20,7 @@ def _json(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateFeatures:
     system: bool = False
     tools: bool = False
     calls: bool = False
@@ -30,7 +30,7 @@ class Abilities:
     prompts_in_a_row: bool = False
 
     @classmethod
-    def of(cls, render: Render) -> "Abilities":
+    def of(cls, render: Render) -> "TemplateFeatures":
         """Found by trying: a template says nothing of what it leaves out."""
 
         def keeps(*messages: Message, tools: Tools | None = None, marks: int = 1) -> bool:
@@ -97,4 +97,4 @@ class Abilities:
         return reply
 
 
-NO_ABILITIES = Abilities()
+NO_FEATURES = TemplateFeatures()

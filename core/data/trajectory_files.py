@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..schema.base import Input
-from ..schema.digests import json_digest
-from ..schema.errors import InvalidInputError, describe_problems
+from ..common.digests import json_digest
+from ..common.errors import InvalidInputError, describe_problems
+from ..common.records import Input
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
 from .dialects.cells import plain_tools
 from .dialects.endings import require_finished

@@ -6,7 +6,7 @@ from typing import Any
 import pynvml
 
 from . import system
-from .reading import Reading
+from .system import DeviceSample
 
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
@@ -37,11 +37,11 @@ class Nvml:
             if error.value not in _ABSENT:
                 self.problem = f"The NVIDIA driver did not start ({error}). Reboot, or install it again."
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[DeviceSample]:
         """In NVML's order, which is not CUDA's. A reading's id is the GPU's UUID."""
         return [self._read(index) for index in range(self._count)]
 
-    def _read(self, index: int) -> Reading:
+    def _read(self, index: int) -> DeviceSample:
         unknown = (f"GPU-{index}", f"GPU {index}")
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -54,7 +54,7 @@ class Nvml:
             if temperature is None:
                 # Older drivers have only this call.
                 temperature = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
-            return Reading(
+            return DeviceSample(
                 *self._identities[index],
                 kind="gpu",
                 total_bytes=total,
@@ -68,7 +68,7 @@ class Nvml:
             )
         except pynvml.NVMLError as error:
             problem = f"This GPU does not answer ({error}). Check its power and seating, then reboot."
-            return Reading(*self._identities.get(index, unknown), kind="gpu", usable=False, problem=problem)
+            return DeviceSample(*self._identities.get(index, unknown), kind="gpu", usable=False, problem=problem)
 
     @staticmethod
     def _memory(handle: Any) -> tuple[int | None, int | None]:

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 
 from .nvml import Nvml
-from .reading import Reading
-from .system import read_system
+from .system import DeviceSample, read_system
 
 HIDDEN = "Not used: CUDA_VISIBLE_DEVICES hides it."
 TURNED_OFF = "Not used: the device setting is cpu."
@@ -48,7 +47,7 @@ class Probe:
         self._load: float | None = None
         self._load_since = (time.monotonic(), psutil.cpu_times())
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[DeviceSample]:
         """Every GPU, then system RAM if no GPU can be used."""
         gpus = self._nvml.read()
         visible = visible_to_cuda([gpu.id for gpu in gpus], os.environ.get("CUDA_VISIBLE_DEVICES"))

@@ -1,11 +1,35 @@
 """System RAM as a device."""
 
 import functools
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
-from .reading import Reading
+
+@dataclass(frozen=True)
+class DeviceSample:
+    """A figure that the device does not give is None."""
+
+    id: str
+    name: str
+    kind: Literal["gpu", "cpu"]
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    utilization: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    usable: bool = True
+    problem: str | None = None
+
+    @property
+    def used_bytes(self) -> int | None:
+        if self.total_bytes is None or self.free_bytes is None:
+            return None
+        return self.total_bytes - self.free_bytes
+
 
 CPU = "cpu"
 
@@ -22,9 +46,9 @@ def memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     return min(ram.total, limit), max(0, min(ram.available, limit - held))
 
 
-def read_system(utilization: float | None) -> Reading:
+def read_system(utilization: float | None) -> DeviceSample:
     total, available = memory()
-    return Reading(CPU, "System RAM", "cpu", total, available, utilization)
+    return DeviceSample(CPU, "System RAM", "cpu", total, available, utilization)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface
 
 from ..kernels import BLOCK_SIZE, reference
-from .device import Device
+from .device import ComputeDevice
 from .forward_batch import ForwardBatch
 from .kv_cache import DenseKVCache, flat_block_tables
 
@@ -32,7 +32,7 @@ class _Group(NamedTuple):
 class PagedAttention:
     """One step's attention, for all layers."""
 
-    def __init__(self, batch: ForwardBatch, cache: DenseKVCache, device: Device) -> None:
+    def __init__(self, batch: ForwardBatch, cache: DenseKVCache, device: ComputeDevice) -> None:
         self._batch, self._cache, self._device = batch, cache, device
         self._blocks, self._tables = flat_block_tables(batch)
         self._positions, self._bounds = np.array(batch.positions), np.array(batch.cu_seqlens)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from numpy.typing import NDArray
 
+from ..common.errors import UnavailableError
 from ..models import runtime
-from ..schema.errors import UnavailableError
 
 T = TypeVar("T")
 _TIMED_REPLAYS = 5
@@ -20,7 +20,7 @@ _POOLED_STREAMS = 32
 _STREAM_OWNERS = weakref.WeakValueDictionary[tuple[torch.device, int], "CUDADevice"]()
 
 
-class Device:
+class ComputeDevice:
     """The processor, on which every operation has finished when its call returns."""
 
     is_asynchronous = False
@@ -46,7 +46,7 @@ class Device:
         """Keep another stream's tensor, once it is freed, from being overwritten while this one may still read it."""
 
 
-class CUDADevice(Device):
+class CUDADevice(ComputeDevice):
     is_asynchronous = True
 
     def __init__(self, device: torch.device, priority: int) -> None:
@@ -122,7 +122,7 @@ class CUDADevice(Device):
     def capture(self, work: Callable[[], T], *, keep: bool = True) -> tuple[Callable[[], None], T]:
         """Record work that has run once before. Returns a function that replays it, and the output that it rewrites.
 
-        The caller holds `runtime.GLOBALS`, since nobody may draw random numbers on the card meanwhile. Graphs to
+        The caller holds `TORCH_STATE_LOCK`, since nobody may draw random numbers on the card meanwhile. Graphs to
         `keep` share their memory, so an output must be used before the next replay of any.
         """
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
@@ -160,6 +160,6 @@ class CUDADevice(Device):
         return min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(marks))
 
 
-def open_device(device: torch.device, priority: int = -1) -> Device:
+def open_device(device: torch.device, priority: int = -1) -> ComputeDevice:
     """The default priority is high, which lets a reply's kernels in between a training step's."""
-    return CUDADevice(device, priority) if device.type == "cuda" else Device(device)
+    return CUDADevice(device, priority) if device.type == "cuda" else ComputeDevice(device)

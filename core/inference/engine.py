@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
+from ..common.errors import GreenroomError, InvalidInputError, UnavailableError, explain
 from ..models import runtime
-from ..schema.errors import GreenroomError, InvalidInputError, UnavailableError, explain
 from .forward_batch import ForwardBatch
 from .kv_pool import Allowance, KVPool, out_of_memory
 from .runners.base import ModelRunner
-from .runners.select import Selection
+from .runners.select import RunnerSelection
 from .sampler import Samples
 from .scheduler import Scheduler
 from .sequence import Outcome, Sequence
@@ -131,9 +131,11 @@ class EngineCore:
 
 
 class LLMEngine:
-    """Takes sequences from any thread. Most share one core; `Selection` says which need another."""
+    """Takes sequences from any thread. Most share one core; `RunnerSelection` says which need another."""
 
-    def __init__(self, selection: Selection, resources: Resources, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, selection: RunnerSelection, resources: Resources, on_error: Callable[[BaseException], None]
+    ) -> None:
         self._selection = selection
         self._vocabulary = selection.weights.model.get_input_embeddings().num_embeddings
         self._resources = resources
@@ -233,7 +235,7 @@ class LLMEngine:
         if kind not in self._cores:
             runner, resources = self._selection.runner(kind), self._resources
             # What a prompt cache holds depends on what came before, and with it an isolated sequence's rounding.
-            prefix_cache_bytes = resources.prefix_cache_bytes if kind == Selection.MAIN else lambda: 0
+            prefix_cache_bytes = resources.prefix_cache_bytes if kind == RunnerSelection.MAIN else lambda: 0
             allowance = resources.allowance(lambda: self._reclaim(kind))
             scheduler = Scheduler(
                 KVPool(runner.cache, resources.block_bytes, allowance, prefix_cache_bytes),

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TypeVar
 import platformdirs
 from filelock import FileLock, Timeout
 
+from ..common.errors import CancelledError
+from ..common.operation import OperationContext
 from ..models import runtime
-from ..schema.errors import CancelledError
-from ..schema.task import Task
 
 if TYPE_CHECKING:
     from ..models.loading import Weights
@@ -58,7 +58,7 @@ def forget_interrupted(since: float) -> None:
 
 
 @contextlib.contextmanager
-def _locked(path: Path, task: Task) -> Iterator[None]:
+def _locked(path: Path, task: OperationContext) -> Iterator[None]:
     """Hold a trial's lock, so that one under way in another process is not taken for one that died."""
     lock = FileLock(path.with_suffix(".lock"))
     while not lock.is_locked:
@@ -95,7 +95,7 @@ def attempt(trial: Trial[T], *stops: type[Exception], record: Callable[[str], No
     return result
 
 
-def unless_failed(name: str, trial: Trial[T], task: Task, *stops: type[Exception]) -> T | str:
+def unless_failed(name: str, trial: Trial[T], task: OperationContext, *stops: type[Exception]) -> T | str:
     """Attempt a trial unless it has failed before. If the process dies meanwhile, that counts as a failure."""
     path = _folder() / f"{name}.txt"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..common.units import MB
 from ..kernels import BLOCK_SIZE
-from ..schema.units import MB
-from .device import Device
+from .device import ComputeDevice
 from .forward_batch import ForwardBatch
 from .sequence import Sequence
 
@@ -69,7 +69,7 @@ class DenseKVCache:
 
     is_paged = True
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: ComputeDevice) -> None:
         self._device = device
         self._capacity = 0
         self._layers: dict[Hashable, list[torch.Tensor]] = {}

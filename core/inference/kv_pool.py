@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from ..common.errors import DoesNotFitError
+from ..common.units import GB
 from ..models.runtime import is_out_of_memory
-from ..schema.errors import DoesNotFitError
-from ..schema.units import GB
 from .block_manager import BlockManager
 from .sequence import Sequence
 

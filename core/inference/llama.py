@@ -8,7 +8,7 @@ import torch
 
 from ..kernels import reference
 from ..kernels.weight import LinearWeight
-from ..models import family, fusing
+from ..models import architectures, merge_projections
 
 P = TypeVar("P")
 Rotation = tuple[torch.Tensor, torch.Tensor]
@@ -24,7 +24,7 @@ class Projection:
         layers = [tree.get_submodule(name) for name in names]
         self.width: int = layers[0].in_features
         self.heights: list[int] = [layer.out_features for layer in layers]
-        self.weight = fusing.fused(layers)
+        self.weight = merge_projections.fused(layers)
         """All of them as one matrix, or None if they are not of a kind or a layout for that."""
         # A lone float layer may have been given a faster product for this processor.
         as_modules = self.weight is None or (len(layers) == 1 and "forward" in vars(layers[0]))
@@ -56,7 +56,7 @@ class Layer(NamedTuple):
         return self.qkv, self.out, self.gate_up, self.down
 
 
-class Ops(Protocol[P]):
+class LlamaOps(Protocol[P]):
     """One step's operations. `P` is a projection's output, in whatever form the operation after it takes."""
 
     def project(self, inputs: torch.Tensor, projection: Projection) -> P: ...
@@ -72,7 +72,7 @@ class Ops(Protocol[P]):
 
 
 class LlamaModel:
-    """Views of a loaded base's tensors, for a model that `family.why_not_known` has passed."""
+    """Views of a loaded base's tensors, for a model that `architectures.why_not_known` has passed."""
 
     def __init__(self, tree: Any) -> None:
         config, inner = tree.config, tree.model
@@ -97,7 +97,7 @@ class LlamaModel:
         layer = tree.model.layers[number]
         qkv, out, gate_up, down = (
             self._projection(tree, [f"model.layers.{number}.{name}" for name in names])
-            for names in (family.QKV, family.OUT, family.GATE_UP, family.DOWN)
+            for names in (architectures.QKV, architectures.OUT, architectures.GATE_UP, architectures.DOWN)
         )
         attention, first, second = layer.self_attn, layer.input_layernorm, layer.post_attention_layernorm
         gains = (attention.q_norm.weight.data, attention.k_norm.weight.data) if hasattr(attention, "q_norm") else None
@@ -107,7 +107,7 @@ class LlamaModel:
         angles = positions[:, None].float() * self._frequencies
         return angles.cos() * self._amplitude, angles.sin() * self._amplitude
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, ops: Ops[P]) -> torch.Tensor:
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, ops: LlamaOps[P]) -> torch.Tensor:
         """Return the [tokens, hidden] states that the output layer reads. The residual stream is float32."""
         residual, update = self.embeddings.index_select(0, input_ids).float(), None
         rotation = self.rotation(positions)

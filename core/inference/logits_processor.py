@@ -4,14 +4,14 @@ from array import array
 from collections.abc import Mapping, Set
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..schema.errors import GreenroomError
+from ..common.errors import GreenroomError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 
-class Grammar(Protocol):
+class TokenFilter(Protocol):
     """Both methods raise a `GreenroomError` if the grammar cannot go on."""
 
     def allowed(self, vocabulary: int, stop_tokens: Set[int]) -> "NDArray[np.bool_]": ...
@@ -35,7 +35,7 @@ class LogitsProcessor:
         bias: Mapping[int, float] | None = None,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
-        grammar: Grammar | None = None,
+        grammar: TokenFilter | None = None,
         top_logprobs: int | None = None,
     ) -> None:
         """`top_logprobs` is how many of the likeliest tokens to record at each step; None records nothing."""

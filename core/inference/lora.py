@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..kernels import reference
 from ..models.adapters import Adapter
 from . import lora_ops
-from .device import Device
+from .device import ComputeDevice
 from .forward_batch import ForwardBatch
 from .lora_ops import Product, StackedLoRA
 
@@ -143,7 +143,7 @@ def address_table(
 class LoRASlots:
     """A fixed tensor of adapters' address tables on a GPU. Using a new adapter is one small copy, never a new graph."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, int]], dtype: torch.dtype, device: Device) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, int]], dtype: torch.dtype, device: ComputeDevice) -> None:
         self._shapes, self._dtype, self._device = shapes, dtype, device
         self.table = torch.zeros(_SLOTS, len(shapes), 3, dtype=torch.int64, device=device.torch)
         """Slot 0 is no adapter."""

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ..kernels import reference
 from ..kernels.weight import LinearWeight
-from ..models import family
+from ..models import architectures
 from ..models.adapters import Adapter, stackable
 from ..models.loading import Weights
-from ..models.sharing import borrow
+from ..models.sharing import share_weights
 from .kv_pool import KVPool
 from .lora import LoRAManager
 from .runners.base import ModelRunner
@@ -37,9 +37,9 @@ _TOP_P = 0.5
 
 def trial_adapter(weights: Weights, rank: int) -> Adapter:
     """Make a random adapter on every layer, strong enough to be missed and too weak to upset the model."""
-    numbers, tree, tensors = torch.Generator().manual_seed(rank), borrow(weights.model, for_serving=True), {}
+    numbers, tree, tensors = torch.Generator().manual_seed(rank), share_weights(weights.model, for_serving=True), {}
     layers = tree.model.layers
-    for name in (*family.QKV, *family.OUT, *family.GATE_UP, *family.DOWN):
+    for name in (*architectures.QKV, *architectures.OUT, *architectures.GATE_UP, *architectures.DOWN):
         layer = layers[len(layers) // 2].get_submodule(name)
         probe = torch.randn(1, layer.in_features, generator=numbers, dtype=weights.dtype)
         strength = float(layer(probe.to(layer.weight.device)).float().square().mean().sqrt()) / len(layers) ** 0.5
@@ -103,14 +103,14 @@ class ParityCheck:
 
     def __init__(self, weights: Weights) -> None:
         self._weights, numbers = weights, torch.Generator().manual_seed(0)
-        tree = borrow(weights.model, for_serving=True)
+        tree = share_weights(weights.model, for_serving=True)
         self._prompts = [length for length, _ in _TEXTS]
         if weights.device.type == "cuda":
             self._prompts[0] = _LONG_PROMPT
         vocabulary, replies = tree.config.get_text_config().vocab_size, (reply for _, reply in _TEXTS)
         lengths = (prompt + reply for prompt, reply in zip(self._prompts, replies, strict=True))
         self._texts = [torch.randint(vocabulary, (length,), generator=numbers).tolist() for length in lengths]
-        known = not family.why_not_known(weights.model)
+        known = not architectures.why_not_known(weights.model)
         self._adapters = [*(trial_adapter(weights, rank) if known else None for rank in _RANKS), None]
         lora = LoRAManager(weights.device, tree)
         with as_reference(tree, weight_only=True) as last_bit:

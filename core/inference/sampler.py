@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..kernels import reference
-from .device import Device
+from .device import ComputeDevice
 from .logits_processor import LogitsProcessor
 from .sequence import Sequence
 
@@ -39,8 +39,8 @@ def _settings(sequence: Sequence | None) -> tuple[float, float, float, float]:
     return sequence.temperature, sequence.top_p, sequence.rng.random(), -math.inf
 
 
-class Sampler:
-    def __init__(self, device: Device, kernel: Kernel | None = None) -> None:
+class TokenSampler:
+    def __init__(self, device: ComputeDevice, kernel: Kernel | None = None) -> None:
         """`kernel` does the work of `reference.sample`."""
         self._device = device
         self._kernel = kernel

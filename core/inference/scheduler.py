@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..common.errors import DoesNotFitError
 from ..data.rendering import shared_length
 from ..kernels import BLOCK_SIZE
-from ..schema.errors import DoesNotFitError
 from .forward_batch import ForwardBatch
 from .kv_pool import KVPool
 from .sequence import Outcome, Sequence

@@ -4,9 +4,9 @@ import torch
 from bitsandbytes.nn import Linear4bit
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from ..common.errors import GreenroomError
+from ..common.operation import OperationContext
 from ..models.loading import Weights, choose_dtype, exclusive, make_ready, torch_device
-from ..schema.errors import GreenroomError
-from ..schema.task import Task
 from . import failed_trials
 from .device import open_device
 from .runners.select import Trials, candidates
@@ -17,7 +17,7 @@ _SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4
 def _small_base(device_id: str, dtype_setting: str) -> Weights:
     device = torch_device(device_id)
     dtype, _ = choose_dtype(dtype_setting, device)
-    with exclusive(device, Task()):
+    with exclusive(device, OperationContext()):
         model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=2, **_SIZES)).to(dtype)
         for name, layer in list(model.model.layers.named_modules()):
             if isinstance(layer, torch.nn.Linear):
@@ -35,7 +35,7 @@ def try_runners(device_id: str, dtype_setting: str) -> str:
     weights, passed, absent = _small_base(device_id, dtype_setting), [], []
     device = open_device(weights.device)
     with torch.inference_mode(), device.stream():
-        trials = Trials(weights, device, Task())
+        trials = Trials(weights, device, OperationContext())
         for candidate in candidates(weights, device):
             if candidate.why_not:
                 absent.append(f" Not available: {candidate.name}, as {candidate.why_not}.")

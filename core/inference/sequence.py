@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from ..schema.errors import GreenroomError
+from ..common.errors import GreenroomError
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter

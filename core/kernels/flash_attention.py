@@ -12,7 +12,7 @@ _MAX_HEAD_SIZE = 192
 """Beyond this, the backward pass needs more shared memory than consumer cards have."""
 
 
-class Lengths(NamedTuple):
+class SequenceLengths(NamedTuple):
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
     """int32 [sequences + 1]: where each begins. Keys beyond the last get a gradient that is not numbers."""
@@ -37,14 +37,16 @@ def why_not(device: torch.device, dtype: torch.dtype, head_size: int) -> str | N
     return f"its heads are of size {head_size}" if head_size % 8 or head_size > _MAX_HEAD_SIZE else None
 
 
-def forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: Lengths, scale: float) -> Attended:
+def forward(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: SequenceLengths, scale: float
+) -> Attended:
     """Attend with [tokens, heads, size] queries, over keys and values that may have fewer heads."""
     results = torch.ops.aten._flash_attention_forward(query, key, value, *lengths, 0.0, True, False, scale=scale)
     return Attended(*results[:4])
 
 
 def backward(
-    gradient: torch.Tensor, inputs: tuple[torch.Tensor, ...], attended: Attended, lengths: Lengths, scale: float
+    gradient: torch.Tensor, inputs: tuple[torch.Tensor, ...], attended: Attended, lengths: SequenceLengths, scale: float
 ) -> tuple[torch.Tensor, ...]:
     """Return the gradients of the query, key and value that `forward` was given."""
     before, after = attended[:2], attended[2:]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from ..schema.errors import InvalidInputError
+from ..common.errors import InvalidInputError
 
 PREFIX = "base_model.model."
 LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_([AB])\.weight")

@@ -13,14 +13,14 @@ from peft import PeftModel
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file
 
-from ..schema.errors import DamagedError
-from ..schema.task import Task
+from ..common.errors import DamagedError
+from ..common.operation import OperationContext
 from ..store.files import sha256_of
-from ..store.versions import CONFIG, WEIGHTS
+from ..store.tables.versions import CONFIG, WEIGHTS
 from .adapter_check import LORA_KEY, PREFIX, layer_of
 from .folder import read_json, tensor_shapes
 from .loading import Weights, exclusive
-from .sharing import borrow, storage_bytes
+from .sharing import share_weights, storage_bytes
 
 # Any other option that is set may change the arithmetic, including ones that a later PEFT adds.
 _PLAIN_OPTIONS = frozenset(
@@ -53,7 +53,7 @@ class Adapter:
         return {len(up) for _, up in self.layers.values()}
 
 
-class Pair(NamedTuple):
+class LoRAPair(NamedTuple):
     """A plain LoRA adds `scale * up @ down` to a layer's weight."""
 
     down: torch.Tensor
@@ -61,7 +61,7 @@ class Pair(NamedTuple):
     scale: float
 
 
-def lora_pairs(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Pair]:
+def lora_pairs(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, LoRAPair]:
     """By the layer's name."""
     pairs = {}
     alphas = config.get("alpha_pattern") or {}
@@ -69,7 +69,7 @@ def lora_pairs(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict
         if (match := LORA_KEY.fullmatch(name)) and match[2] == "A":
             alpha = alphas.get(get_pattern_key(alphas.keys(), match[1]), config.get("lora_alpha", 8))
             scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
-            pairs[match[1]] = Pair(down, tensors[name.replace(".lora_A.", ".lora_B.")], scale)
+            pairs[match[1]] = LoRAPair(down, tensors[name.replace(".lora_A.", ".lora_B.")], scale)
     return pairs
 
 
@@ -90,14 +90,16 @@ def expected_bytes(weights: Weights, folder: Path) -> int:
     return weights.dtype.itemsize * count
 
 
-def load_adapter(weights: Weights, folder: Path, task: Task) -> Adapter:
+def load_adapter(weights: Weights, folder: Path, task: OperationContext) -> Adapter:
     config, tensors = read_json(folder / CONFIG), load_file(folder / WEIGHTS)
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise DamagedError(f"The adapter in {folder} holds NaN or infinite weights. Use another version.")
     sha256 = sha256_of(folder / WEIGHTS)
     if reason := why_not_stackable(config, list(tensors)):
         with exclusive(weights.device, task):
-            tree = PeftModel.from_pretrained(borrow(weights.model), folder, torch_device=str(weights.device)).eval()
+            tree = PeftModel.from_pretrained(
+                share_weights(weights.model), folder, torch_device=str(weights.device)
+            ).eval()
         for layer in tree.modules():
             if hasattr(layer, "init_8bit_state"):
                 layer.register_forward_pre_hook(_keep_8bit_scales)

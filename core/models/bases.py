@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..common.errors import DamagedError, InvalidInputError, NotFoundError, did_you_mean
+from ..common.home import user_path
+from ..common.operation import OperationContext
 from ..data.rendering import Renderer
 from ..schema.archetypes import Archetype
-from ..schema.errors import DamagedError, InvalidInputError, NotFoundError, did_you_mean
-from ..schema.home import user_path
 from ..schema.models import Download, Quantization
 from ..schema.settings import Settings
-from ..schema.task import Task
 from . import catalogue, runtime
 from .folder import ModelFolder, open_folder, read_json
 from .hub import Hub
-from .sizing import Shape
+from .memory.dims import ModelDims
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
 _YARN_FAMILIES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
@@ -121,7 +121,7 @@ class Bases:
         folder = self._on_disk(spec)
         return folder.path if folder else self.hub.config_folder(spec.model, spec.revision)
 
-    def shape(self, spec: BaseSpec) -> Shape:
+    def shape(self, spec: BaseSpec) -> ModelDims:
         """Downloads no weights. Raises if the model cannot be had, or cannot run the context asked for."""
         entry = catalogue.entries().get(spec.model)
         if folder := self._on_disk(spec):
@@ -130,7 +130,7 @@ class Bases:
             shape, config = entry.shape, {}
         else:
             config = read_json(self.config_folder(spec) / "config.json")
-            shape = Shape.from_config(config)
+            shape = ModelDims.from_config(config)
         _yarn_for(spec, shape, config)
         return shape
 
@@ -149,14 +149,14 @@ class Bases:
         key = BaseKey(spec.model, revision, quantization, yarn)
         return Base(key, folder, spec.context_length or folder.shape.context, self._is_trusted(spec.model), (*notes,))
 
-    def fetch(self, spec: BaseSpec, task: Task) -> Base:
+    def fetch(self, spec: BaseSpec, task: OperationContext) -> Base:
         while (base := self.find(spec)) is None:
             folder = self.hub.fetch(spec.model, spec.revision, task, with_code=self._is_trusted(spec.model))
             if "auto_map" in folder.config and self._on_disk(spec) is None:
                 raise InvalidInputError(f"{spec.model} keeps its code in another repository, which is not supported.")
         return base
 
-    def download(self, model: str, task: Task) -> Download:
+    def download(self, model: str, task: OperationContext) -> Download:
         base = self.fetch(BaseSpec(self.identify(model), "none"), task)
         size = sum(file.stat().st_size for file in base.folder.path.iterdir() if file.is_file())
         return Download(model=base.key.model, done_bytes=size, total_bytes=size)
@@ -200,7 +200,7 @@ def _stored_quantization(config: dict[str, Any]) -> Quantization | None:
     return "4bit" if stored.get("load_in_4bit") else "8bit" if stored.get("load_in_8bit") else "none"
 
 
-def _yarn_for(spec: BaseSpec, shape: Shape, config: dict[str, Any]) -> Yarn | None:
+def _yarn_for(spec: BaseSpec, shape: ModelDims, config: dict[str, Any]) -> Yarn | None:
     """YaRN costs a little quality on short texts, so it is on only when the context asked for needs it."""
     if not spec.context_length or spec.context_length <= shape.context:
         return None

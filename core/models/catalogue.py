@@ -5,19 +5,19 @@ import tomllib
 from dataclasses import dataclass
 from importlib import resources
 
+from ..common.units import GB, format_bytes
 from ..schema.models import Suggestion, Tier
-from ..schema.units import GB, format_bytes
-from .sizing import Shape
+from .memory.dims import ModelDims
 
 YARN_FACTOR = 4
 _ROOM_FOR_TRAINING = 0.5
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     model: str
     description: str
-    shape: Shape
+    shape: ModelDims
     tier: Tier | None = None
     gated: bool = False
     yarn_from: int | None = None
@@ -28,10 +28,13 @@ class Entry:
 
 
 @functools.cache
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, CatalogueEntry]:
     """By model id, smallest first."""
     text = (resources.files("greenroom.resources") / "catalogue.toml").read_text(encoding="utf-8")
-    listed = (Entry(**item | {"shape": Shape.from_config(item["shape"])}) for item in tomllib.loads(text)["models"])
+    listed = (
+        CatalogueEntry(**item | {"shape": ModelDims.from_config(item["shape"])})
+        for item in tomllib.loads(text)["models"]
+    )
     return {entry.model: entry for entry in listed}
 
 

@@ -16,7 +16,7 @@ from bitsandbytes.cextension import lib
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
 from ..kernels.cpu import support
-from .family import why_not_known
+from .architectures import why_not_known
 
 _ROWS_IN_A_BLOCK = 32
 _TOLERANCE = 0.02

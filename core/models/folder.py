@@ -10,8 +10,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ..schema.errors import DamagedError, InvalidInputError
-from .sizing import Shape
+from ..common.errors import DamagedError, InvalidInputError
+from .memory.dims import ModelDims
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -29,7 +29,7 @@ class DamagedFileError(DamagedError):
 class ModelFolder:
     path: Path
     config: dict[str, Any]
-    shape: Shape
+    shape: ModelDims
     fingerprint: str
     """Stands in for a revision: the same for a copy, different after the weights are replaced."""
     state: object
@@ -96,8 +96,8 @@ def _open(path: Path, state: object) -> ModelFolder:
     return ModelFolder(path, config, _measure(config, shapes, files), _fingerprint(files), state, matrices)
 
 
-def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], files: list[Path]) -> Shape:
-    shape = Shape.from_config(config)
+def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], files: list[Path]) -> ModelDims:
+    shape = ModelDims.from_config(config)
     if config.get("quantization_config"):
         return replace(shape, stored_bytes=sum(file.stat().st_size for file in files))
     if config.get("tie_word_embeddings"):

@@ -10,7 +10,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from ..schema.errors import (
+from ..common.errors import (
     CancelledError,
     DamagedError,
     GreenroomError,
@@ -19,10 +19,10 @@ from ..schema.errors import (
     UnavailableError,
     did_you_mean,
 )
+from ..common.operation import OperationContext, abandonable
+from ..common.units import format_bytes
 from ..schema.models import Download
-from ..schema.task import Task, abandonable
-from ..schema.units import format_bytes
-from ..store.feed import Feed
+from ..store.events import EventBus
 from . import catalogue
 from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
 
@@ -32,7 +32,7 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 class Hub:
-    def __init__(self, feed: Feed, endpoint: str | None = None, cache: Path | None = None) -> None:
+    def __init__(self, feed: EventBus, endpoint: str | None = None, cache: Path | None = None) -> None:
         self._feed = feed
         self._endpoint = endpoint
         self._cache = cache
@@ -103,7 +103,9 @@ class Hub:
             raise no_safetensors(model)
         return snapshot, sizes
 
-    def fetch(self, model: str, revision: str | None, task: Task, *, with_code: bool = False) -> ModelFolder:
+    def fetch(
+        self, model: str, revision: str | None, task: OperationContext, *, with_code: bool = False
+    ) -> ModelFolder:
         """Download what is missing. Callers who want the same model share one download."""
         download, cancelled = Download(model=model, done_bytes=0, total_bytes=0), threading.Event()
         with self._changed:

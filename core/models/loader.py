@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..common.operation import OperationContext
 from ..schema.settings import Settings
-from ..schema.task import Task
 from . import runtime
 from .bases import Base
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Loader:
-    def load_base(self, base: Base, room: dict[str, int], settings: Settings, task: Task) -> "Weights":
+    def load_base(self, base: Base, room: dict[str, int], settings: Settings, task: OperationContext) -> "Weights":
         with runtime.importing():
             from .loading import load_weights
         return load_weights(base, room, settings, task)
@@ -24,7 +24,7 @@ class Loader:
 
         return expected_bytes(weights, folder)
 
-    def load_adapter(self, weights: "Weights", folder: Path, task: Task) -> "Adapter":
+    def load_adapter(self, weights: "Weights", folder: Path, task: OperationContext) -> "Adapter":
         from .adapters import load_adapter
 
         return load_adapter(weights, folder, task)

@@ -17,13 +17,13 @@ from transformers import (
 )
 from transformers.utils.logging import set_tqdm_hook
 
+from ..common.errors import DamagedError, DoesNotFitError, InvalidInputError, UnavailableError
+from ..common.operation import OperationContext
 from ..hardware.system import CPU, has_fast_bf16
-from ..schema.errors import DamagedError, DoesNotFitError, InvalidInputError, UnavailableError
 from ..schema.settings import Settings
-from ..schema.task import Task
-from . import cpu_layout, fusing, runtime
+from . import cpu_layout, merge_projections, runtime
+from .architectures import why_not_known
 from .bases import Base
-from .family import why_not_known
 from .sharing import device_bytes
 
 
@@ -83,7 +83,7 @@ def load_tokenizer(model: str, folder: Path, trusted: bool) -> Any:
 
 
 def parameter_shapes(model: str, folder: Path, trusted: bool) -> dict[str, tuple[int, ...]]:
-    with runtime.GLOBALS.turn(), _explained(model), torch.device("meta"):
+    with runtime.TORCH_STATE_LOCK.turn(), _explained(model), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(_config(model, folder, trusted), trust_remote_code=trusted)
     return {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters(remove_duplicate=False)}
 
@@ -136,7 +136,7 @@ def _options(base: Base, limits: dict[torch.device, int], dtype: torch.dtype) ->
     return {**options, "quantization_config": nf4}
 
 
-def load_weights(base: Base, room: dict[str, int], settings: Settings, task: Task) -> Weights:
+def load_weights(base: Base, room: dict[str, int], settings: Settings, task: OperationContext) -> Weights:
     """`room` is the bytes that the weights may take on each device. With several, they are spread."""
     limits = {torch_device(device_id): size for device_id, size in room.items()}
     # Of several cards, the oldest decides.
@@ -175,11 +175,11 @@ def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) ->
     _settle(model, dtype)
     known = tuned and not why_not_known(model)
     if known:
-        fusing.flatten_scales(model)
+        merge_projections.flatten_scales(model)
     no_kernels = cpu_layout.why_no_kernels(model, dtype) if tuned and device.type == "cpu" else "they are not wanted"
     unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype, pack=bool(no_kernels))
     if known and no_kernels:
-        fusing.lay_together(model)
+        merge_projections.merge_projections(model)
     sizes = device_bytes(model)
     for gpu in (device for device in sizes if device.type == "cuda"):
         # Generation runs on another stream.
@@ -188,7 +188,7 @@ def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) ->
 
 
 @contextlib.contextmanager
-def _stoppable(task: Task) -> Iterator[None]:
+def _stoppable(task: OperationContext) -> Iterator[None]:
     """Transformers' progress bar is the only way in between two tensors."""
 
     def checked(tensors: Iterable[Any]) -> Iterator[Any]:
@@ -207,9 +207,9 @@ def _stoppable(task: Task) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def exclusive(device: torch.device, task: Task) -> Iterator[None]:
+def exclusive(device: torch.device, task: OperationContext) -> Iterator[None]:
     """Between two micro-batches of any running job, and leaving its random numbers as they were."""
-    with runtime.GLOBALS.turn(task), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with runtime.TORCH_STATE_LOCK.turn(task), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         yield
 
 

@@ -7,30 +7,30 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
-from ..schema.errors import DoesNotFitError
+from ..common.errors import DoesNotFitError
+from ..common.operation import OperationContext
+from ..common.units import format_bytes, format_duration
 from ..schema.models import Fit, Quantization
 from ..schema.settings import Settings
 from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
-from ..schema.task import Task
-from ..schema.units import format_bytes, format_duration
-from .allowance import Allowance
 from .bases import Base, BaseKey
-from .devices import Devices, Placement
-from .fitting import Sizes, describe_fit
-from .ledger import Holding, plan_across
+from .loaded import AdapterRef, LoadedAdapter, LoadedModel
 from .loader import Loader
-from .lobby import Lobby, OccupiedError
-from .residents import Resident, Role, Stage
-from .runtime import Turns
-from .sizing import Shape, float_bytes
+from .memory.allowance import Allowance
+from .memory.budget import Allocation, plan_across
+from .memory.devices import Devices, Placement
+from .memory.dims import ModelDims, float_bytes
+from .memory.fit import Sizes, describe_fit
+from .memory.wait_queue import MemoryWaitQueue, OccupiedError
+from .runtime import FairLock
 
 Seat = tuple[BaseKey, tuple[str, str | None]]
-Gone = Stage | Resident | Holding
+Gone = LoadedModel | LoadedAdapter | Allocation
 """What has left a ledger, and is yet to be freed."""
-Working = Callable[[int], int]
+MemoryEstimate = Callable[[int], int]
 """Given the size of a float, the bytes that the caller will go on to reserve."""
 
-Plan = Callable[[], list[Holding]]
+Plan = Callable[[], list[Allocation]]
 """Says who must go to make some room, or raises `DoesNotFitError`. It changes nothing."""
 
 
@@ -39,7 +39,7 @@ class Reservation(Protocol):
         """Set the size, evicting what must go, or raise `DoesNotFitError` and change nothing."""
 
 
-def _require_whole(stage: Stage, whole: bool) -> None:
+def _require_whole(stage: LoadedModel, whole: bool) -> None:
     if whole and stage.holding.shares:
         raise DoesNotFitError(
             f"{stage.key.label} is spread over several GPUs, and training needs it on one. "
@@ -47,7 +47,7 @@ def _require_whole(stage: Stage, whole: bool) -> None:
         )
 
 
-class Pool:
+class ModelPool:
     def __init__(
         self,
         devices: Devices,
@@ -57,7 +57,7 @@ class Pool:
         clock: Callable[[], float],
     ) -> None:
         self.devices = devices
-        self.on_unload: Callable[[Stage], None] = lambda _: None
+        self.on_unload: Callable[[LoadedModel], None] = lambda _: None
         """Called before a base's memory is freed, for whoever else refers to it."""
         self._loader = loader
         self._settings = settings
@@ -65,10 +65,10 @@ class Pool:
         self._clock = clock
         # `_lock` guards the books and is held briefly; `_loading` lets one slow load run at a time.
         self._lock = threading.RLock()
-        self._loading = Turns()
-        self._lobby = Lobby()
-        self._stages: dict[BaseKey, Stage] = {}
-        self._residents: dict[Seat, Resident] = {}
+        self._loading = FairLock()
+        self._wait_queue = MemoryWaitQueue()
+        self._stages: dict[BaseKey, LoadedModel] = {}
+        self._residents: dict[Seat, LoadedAdapter] = {}
         self._measured: dict[tuple[BaseKey, int], int] = {}
         self._ids = itertools.count(1)
 
@@ -83,23 +83,30 @@ class Pool:
                 [resident.describe() for resident in self._residents.values()],
             )
 
-    def residents(self, archetype: str) -> list[Resident]:
+    def residents(self, archetype: str) -> list[LoadedAdapter]:
         with self._lock:
             return [resident for resident in self._residents.values() if resident.role.archetype == archetype]
 
     def _width(self, device: str) -> int:
         return float_bytes(self._settings().dtype, device)
 
-    def _lump(self, shape: Shape) -> int:
+    def _lump(self, shape: ModelDims) -> int:
         """The embeddings, on a GPU."""
         return shape.vocabulary * shape.hidden * self._width("a GPU")
 
-    def _weight_bytes(self, key: BaseKey | None, shape: Shape, quantization: Quantization, device: str) -> int:
+    def _weight_bytes(self, key: BaseKey | None, shape: ModelDims, quantization: Quantization, device: str) -> int:
         width = self._width(device)
         return (key and self._measured.get((key, width))) or shape.weight_bytes(quantization, width)
 
     def fit(
-        self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working, *, whole: bool
+        self,
+        what: str,
+        key: BaseKey | None,
+        shape: ModelDims,
+        quantization: Quantization,
+        working: MemoryEstimate,
+        *,
+        whole: bool,
     ) -> Fit:
         """What a lease would need and evict, once it has its turn. `key` is None for a base that is not downloaded.
 
@@ -107,11 +114,17 @@ class Pool:
         """
         if (now := self._fit_now(what, key, shape, quantization, working, whole)).fits:
             return now
-        with self._lock, self._lobby.as_if_answered(self._stages):
+        with self._lock, self._wait_queue.as_if_answered(self._stages):
             return self._fit_now(what, key, shape, quantization, working, whole)
 
     def _fit_now(
-        self, what: str, key: BaseKey | None, shape: Shape, quantization: Quantization, working: Working, whole: bool
+        self,
+        what: str,
+        key: BaseKey | None,
+        shape: ModelDims,
+        quantization: Quantization,
+        working: MemoryEstimate,
+        whole: bool,
     ) -> Fit:
         def needed(device: str) -> int:
             return working(self._width(device)) + (0 if stage else self._weight_bytes(key, shape, quantization, device))
@@ -135,10 +148,10 @@ class Pool:
             sizes = Sizes(weights, working(self._width(device)), needed(device))
             return describe_fit(device, ledgers, sizes, victims, refusal)
 
-    def fit_workers(self, what: str, each: Working, count: int) -> Fit:
+    def fit_workers(self, what: str, each: MemoryEstimate, count: int) -> Fit:
         """What `set_aside` would need and evict."""
         with self._lock:
-            devices, victims, refusal = [self.devices.roomiest_first()[0].id], list[Holding](), None
+            devices, victims, refusal = [self.devices.roomiest_first()[0].id], list[Allocation](), None
             try:
                 devices, victims = self.devices.place_workers(what, lambda on: each(self._width(on)), count)
             except DoesNotFitError as error:
@@ -154,7 +167,7 @@ class Pool:
             with contextlib.suppress(DoesNotFitError):
                 plan()
                 return set()
-            with self._lobby.as_if_answered(self._stages):
+            with self._wait_queue.as_if_answered(self._stages):
                 victims = plan()
             busy = [victim.parent or victim for victim in victims if victim.leases]
             return {key for key, stage in self._stages.items() if stage.holding in busy}
@@ -167,25 +180,27 @@ class Pool:
     # Leasing
 
     def lease_base(
-        self, base: Base, working: Working, task: Task, purpose: str, *, whole: bool
-    ) -> contextlib.AbstractContextManager[Stage]:
+        self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, *, whole: bool
+    ) -> contextlib.AbstractContextManager[LoadedModel]:
         """Keep a base for a job, which waits its turn as a request does."""
 
         @contextlib.contextmanager
-        def lease() -> Iterator[Stage]:
+        def lease() -> Iterator[LoadedModel]:
             with self._leased_base(base, working, task, purpose, whole) as stage:
                 # If it can never have that much, the job may yet make do with less.
                 with contextlib.suppress(DoesNotFitError):
                     self._await_replies(self._plan_on(stage, purpose, working(self._width(stage.device))))
                 yield stage
 
-        return self._lobby.admit(base.key, lease, task, brief=False)
+        return self._wait_queue.admit(base.key, lease, task, brief=False)
 
-    def _plan_on(self, stage: Stage, what: str, size: int) -> Plan:
+    def _plan_on(self, stage: LoadedModel, what: str, size: int) -> Plan:
         return partial(plan_across, stage.holding.shares or {stage.ledger: 1}, what, size, keep=stage.holding)
 
     @contextlib.contextmanager
-    def _leased_base(self, base: Base, working: Working, task: Task, purpose: str, whole: bool) -> Iterator[Stage]:
+    def _leased_base(
+        self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, whole: bool
+    ) -> Iterator[LoadedModel]:
         stage = self._lease_loaded(base.key)
         if stage is None:
             task.report(f"Loading {base.key.label}")
@@ -199,7 +214,7 @@ class Pool:
             with self._lock:
                 stage.ledger.release(stage.holding)
 
-    def _lease_loaded(self, key: BaseKey) -> Stage | None:
+    def _lease_loaded(self, key: BaseKey) -> LoadedModel | None:
         with self._lock:
             stage = self._stages.get(key)
             if stage is None or stage.loaded is None:
@@ -207,7 +222,9 @@ class Pool:
             stage.ledger.lease(stage.holding)
             return stage
 
-    def _load_base(self, base: Base, working: Working, task: Task, purpose: str, whole: bool) -> Stage:
+    def _load_base(
+        self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, whole: bool
+    ) -> LoadedModel:
         key = base.key
 
         def weights(device: str) -> int:
@@ -221,12 +238,12 @@ class Pool:
             self._await_replies(lambda: place().victims)
             placement = place()
             device, ledgers = placement.device, {each: self.devices.ledgers[each] for each in placement.shares}
-            ledger, holding, slack = ledgers[device], Holding("base", key.label, weights(device)), placement.slack
+            ledger, holding, slack = ledgers[device], Allocation("base", key.label, weights(device)), placement.slack
             if len(ledgers) > 1:
                 holding.shares = {ledgers[each]: share for each, share in placement.shares.items()}
             room = {each: int((holding.bytes + slack) * share) for each, share in placement.shares.items()}
             gone = self._strike(ledger.admit(holding, headroom=slack + working(self._width(device))))
-            stage = self._stages[key] = Stage(f"base-{next(self._ids)}", key, device, ledger, holding)
+            stage = self._stages[key] = LoadedModel(f"base-{next(self._ids)}", key, device, ledger, holding)
         started = self._clock()
         try:
             self._evict(gone, f"to make room for {key.label}, for {purpose}")
@@ -250,13 +267,15 @@ class Pool:
         return stage
 
     def lease(
-        self, base: Base, role: Role, working: Working, task: Task, *, brief: bool = False
-    ) -> contextlib.AbstractContextManager[Resident]:
+        self, base: Base, role: AdapterRef, working: MemoryEstimate, task: OperationContext, *, brief: bool = False
+    ) -> contextlib.AbstractContextManager[LoadedAdapter]:
         """Load what is missing and keep it until the block ends. Those who need its memory wait if it is `brief`."""
-        return self._lobby.admit(base.key, partial(self._leased, base, role, working, task), task, brief=brief)
+        return self._wait_queue.admit(base.key, partial(self._leased, base, role, working, task), task, brief=brief)
 
     @contextlib.contextmanager
-    def _leased(self, base: Base, role: Role, working: Working, task: Task) -> Iterator[Resident]:
+    def _leased(
+        self, base: Base, role: AdapterRef, working: MemoryEstimate, task: OperationContext
+    ) -> Iterator[LoadedAdapter]:
         key = (base.key, role.identity)
         resident = self._lease_resident(key)
         if resident is None:
@@ -274,19 +293,21 @@ class Pool:
             if resident.retired:
                 self.retire(resident)
 
-    def _lease_resident(self, key: Seat) -> Resident | None:
+    def _lease_resident(self, key: Seat) -> LoadedAdapter | None:
         with self._lock:
             if resident := self._residents.get(key):
                 resident.stage.ledger.lease(resident.holding)
             return resident
 
-    def _seat(self, stage: Stage, role: Role, working: Working, task: Task) -> Resident:
+    def _seat(
+        self, stage: LoadedModel, role: AdapterRef, working: MemoryEstimate, task: OperationContext
+    ) -> LoadedAdapter:
         key = (stage.key, role.identity)
         with stage.seating.turn(task):
             if resident := self._lease_resident(key):
                 return resident
             size = self._loader.adapter_bytes(stage.weights, role.folder) if role.folder else 0
-            resident = Resident(role, stage, Holding("adapter", role.label, size, stage.holding))
+            resident = LoadedAdapter(role, stage, Allocation("adapter", role.label, size, stage.holding))
             # With room to answer, or the adapters of waiting requests could leave none for any of them.
             headroom = working(self._width(stage.device)) if size else 0
             with self._lock:
@@ -308,9 +329,9 @@ class Pool:
         return resident
 
     @contextlib.contextmanager
-    def reserve(self, stage: Stage, owner: Owner, label: str, size: int = 0) -> Iterator[Reservation]:
+    def reserve(self, stage: LoadedModel, owner: Owner, label: str, size: int = 0) -> Iterator[Reservation]:
         """Working memory on a leased base."""
-        holding = Holding(owner, label, size, stage.holding)
+        holding = Allocation(owner, label, size, stage.holding)
 
         def resize(size: int) -> None:
             with self._lock:
@@ -326,7 +347,7 @@ class Pool:
             self._withdraw(stage, holding)
 
     @contextlib.contextmanager
-    def set_aside(self, label: str, each: Working, count: int) -> Iterator[list[str]]:
+    def set_aside(self, label: str, each: MemoryEstimate, count: int) -> Iterator[list[str]]:
         """Memory for other processes. Yields the device of each."""
         with self._lock:
             devices, _ = self.devices.place_workers(label, lambda on: each(self._width(on)), count)
@@ -339,7 +360,7 @@ class Pool:
     def reserve_apart(self, devices: Sequence[str], label: str, each: int) -> Iterator[None]:
         """Memory that sits on no base: `each` bytes on every device, as often as it is named."""
         ledgers = [self.devices.ledgers[device] for device in devices]
-        holding = Holding("job", label, each * len(ledgers))
+        holding = Allocation("job", label, each * len(ledgers))
         holding.shares = {ledger: ledgers.count(ledger) / len(ledgers) for ledger in ledgers}
         with self._lock:
             gone = self._strike(ledgers[0].admit(holding))
@@ -350,7 +371,9 @@ class Pool:
             with self._lock:
                 ledgers[0].remove(holding)
 
-    def allowance(self, stage: Stage, labels: tuple[str, str], drop: Callable[[], None]) -> Callable[[int, int], int]:
+    def allowance(
+        self, stage: LoadedModel, labels: tuple[str, str], drop: Callable[[], None]
+    ) -> Callable[[int, int], int]:
         """Open an `Allowance` on a base. Returns a function from the bytes needed and wanted to those granted."""
         allowance = Allowance(stage.ledger, stage.holding, labels, drop)
 
@@ -365,19 +388,19 @@ class Pool:
 
         return resize
 
-    def add_to_base(self, stage: Stage, size: int) -> None:
+    def add_to_base(self, stage: LoadedModel, size: int) -> None:
         """Count memory that has been taken for a base since its load, and that goes when it goes."""
         with self._lock:
             stage.holding.bytes += size
 
-    def _withdraw(self, stage: Stage, holding: Holding) -> None:
+    def _withdraw(self, stage: LoadedModel, holding: Allocation) -> None:
         with self._lock:
             stage.ledger.release(holding)
             stage.ledger.remove(holding)
 
     # Unloading
 
-    def _strike(self, holdings: list[Holding]) -> list[Gone]:
+    def _strike(self, holdings: list[Allocation]) -> list[Gone]:
         """Under the lock: forget what has just left a ledger. It is freed afterwards, outside the lock."""
         if not holdings:
             return []
@@ -392,26 +415,28 @@ class Pool:
 
     def _free(self, struck: list[Gone], kind: str, sentence: Callable[[str, str], str]) -> None:
         for spare in struck:
-            if isinstance(spare, Holding) and spare.drop:
+            if isinstance(spare, Allocation) and spare.drop:
                 spare.drop()
-        if not (gone := [item for item in struck if not isinstance(item, Holding)]):
+        if not (gone := [item for item in struck if not isinstance(item, Allocation)]):
             return
         gpu_free = self.devices.gpu_free()
         for item in gone:
-            if isinstance(item, Stage):
+            if isinstance(item, LoadedModel):
                 self.on_unload(item)
                 item.loaded = None
             else:
                 item.adapter = None
-        bases = [item for item in gone if isinstance(item, Stage)]
+        bases = [item for item in gone if isinstance(item, LoadedModel)]
         # An adapter's tensors go by themselves; a collection would stall every reply in progress.
         if bases:
             self._loader.release_memory()
             if gpu_free is not None:
                 self.devices.await_gpu_free(gpu_free + sum(base.holding.bytes for base in bases) // 2)
         for item in gone:
-            if isinstance(item, Stage) or item.stage not in bases:
-                riders = [other.role.label for other in gone if isinstance(other, Resident) and other.stage is item]
+            if isinstance(item, LoadedModel) or item.stage not in bases:
+                riders = [
+                    other.role.label for other in gone if isinstance(other, LoadedAdapter) and other.stage is item
+                ]
                 what = item.holding.label + (f" with {', '.join(riders)}" if riders else "")
                 self._note(kind, sentence(what, format_duration(max(0, self._clock() - item.holding.last_used))))
 
@@ -436,7 +461,7 @@ class Pool:
         labels = [holding.label for holding in removed if not holding.drop]
         return Unloaded(unloaded=labels, busy=busy, freed_bytes=sum(holding.bytes for holding in removed))
 
-    def retire(self, resident: Resident) -> None:
+    def retire(self, resident: LoadedAdapter) -> None:
         """Drop a version that has been replaced, once its requests have ended. Its base stays."""
         with self._lock:
             resident.retired, resident.holding.pinned = True, False

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..schema.task import Task
+from ..common.operation import OperationContext
 
 _M_ARENA_MAX = -8
 _import_lock = threading.RLock()
@@ -63,14 +63,14 @@ def _import_libraries() -> None:
     gc.freeze()
 
 
-class Turns:
+class FairLock:
     """A first-come, first-served lock. With an ordinary one, a trainer would win it back every time."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._line: deque[int] = deque()
 
-    def _join(self, task: Task | None) -> None:
+    def _join(self, task: OperationContext | None) -> None:
         me = threading.get_ident()
         with self._changed:
             self._line.append(me)
@@ -85,7 +85,7 @@ class Turns:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def turn(self, task: Task | None = None) -> Iterator[None]:
+    def turn(self, task: OperationContext | None = None) -> Iterator[None]:
         try:
             self._join(task)
             yield
@@ -110,7 +110,7 @@ class Turns:
         self._join(None)
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def released(self) -> Iterator[None]:
         """For the holder: let go for the length of a wait."""
         self._leave()
         try:
@@ -119,11 +119,11 @@ class Turns:
             self._join(None)
 
 
-GLOBALS = Turns()
+TORCH_STATE_LOCK = FairLock()
 """Held to load a model, add LoRA layers or train: each uses the default dtype, the global generator or both."""
 
 
-CUDA_GRAPHS = Turns()
+CUDA_GRAPHS = FairLock()
 """Held to record or replay a CUDA graph, or to empty torch's cache: torch allows neither during a recording."""
 
 

@@ -11,11 +11,11 @@ from bitsandbytes.functional import QuantState
 from bitsandbytes.nn import Int8Params, Params4bit
 
 from .cpu_layout import shorten_calls, unpack_tree
-from .thin_products import spread_over_threads
+from .skinny_gemm import spread_over_threads
 
 
 @torch.inference_mode(False)
-def borrow(model: Any, *, for_serving: bool = False) -> Any:
+def share_weights(model: Any, *, for_serving: bool = False) -> Any:
     """A tree that can be wrapped, cast or trained without changing the base or any other tree.
 
     Only our own serving code understands the packed layout, so every other borrower gets the plain one.

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from ..schema.errors import InvalidInputError
+from ..common.errors import InvalidInputError
 
 
 def to_safetensors(pickled: Path, out: Path) -> None:

@@ -5,26 +5,26 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..schema.backends import LOCAL, BackendSetup, Entry
+from ..common.errors import InvalidInputError, NotFoundError
+from ..schema.backends import LOCAL, BackendEntry, BackendSetup
 from ..schema.budget import Budget, QuotaShare
-from ..schema.errors import InvalidInputError, NotFoundError
 from ..schema.names import TRAINING, Target
 from ..schema.recipe import Recipe
 from ..schema.training import Finding
 from ..store.store import Store
+from .aux_models import CallEstimate
 from .caps import amount, caps_of, without_prices
-from .consulting import Demand
 
 REPLY_SHARE = 0.2
 """A demand does not say which tokens are replies, which cost more. Judges and characters mostly read."""
 
 
 def project(
-    store: Store, recipe: Recipe, steps: int, episodes: int, demands: Sequence[Demand]
+    store: Store, recipe: Recipe, steps: int, episodes: int, demands: Sequence[CallEstimate]
 ) -> tuple[Budget, list[Finding]]:
     """`demands` are for the whole run."""
     findings: list[Finding] = []
-    by_backend: dict[str, list[Demand]] = defaultdict(list)
+    by_backend: dict[str, list[CallEstimate]] = defaultdict(list)
     for demand in demands:
         try:
             by_backend[_first_backend(store, demand.model)].append(demand)
@@ -48,13 +48,13 @@ def project(
     return budget, [*findings, *_beyond_the_caps(recipe, budget, unpriced)]
 
 
-def _totals(demands: Sequence[Demand]) -> tuple[int, int]:
+def _totals(demands: Sequence[CallEstimate]) -> tuple[int, int]:
     return round(sum(one.calls for one in demands)), round(sum(one.tokens for one in demands))
 
 
 def _first_backend(store: Store, model: str) -> str:
     target, setups = Target.parse(model), store.backends.all()
-    listed = [Entry.parse(entry).backend for entry in store.archetypes.get(target.name).backends]
+    listed = [BackendEntry.parse(entry).backend for entry in store.archetypes.get(target.name).backends]
     able = (name for name in listed if name == LOCAL or (name in setups and setups[name].enabled))
     return LOCAL if target.version == TRAINING else next(able, LOCAL)
 

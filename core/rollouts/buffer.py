@@ -9,15 +9,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..store.files import put_in_place
-from .experience import Batch
+from .types import ExperienceBatch
 
-Buffer = MutableMapping[int, Batch]
+Buffer = MutableMapping[int, ExperienceBatch]
 """By step. One that is found damaged counts as missing, and is played again."""
 
 
-def _parse(step: int, text: str | bytes) -> Batch:
+def _parse(step: int, text: str | bytes) -> ExperienceBatch:
     try:
-        return Batch.model_validate_json(text)
+        return ExperienceBatch.model_validate_json(text)
     except ValidationError:
         raise KeyError(step) from None
 
@@ -27,13 +27,13 @@ class _Files(Buffer):
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> ExperienceBatch:
         try:
             return _parse(step, (self._folder / f"{step}.json").read_bytes())
         except FileNotFoundError:
             raise KeyError(step) from None
 
-    def __setitem__(self, step: int, batch: Batch) -> None:
+    def __setitem__(self, step: int, batch: ExperienceBatch) -> None:
         (draft := self._folder / "draft").write_text(batch.model_dump_json(), encoding="utf-8")
         put_in_place(draft, self._folder / f"{step}.json")
 
@@ -57,12 +57,12 @@ class _Table(Buffer):
         with contextlib.closing(sqlite3.connect(self._path)) as connection, connection:
             return connection.execute(sql, values).fetchall()
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> ExperienceBatch:
         for (body,) in self._run("SELECT body FROM batches WHERE step = ?", step):
             return _parse(step, body)
         raise KeyError(step)
 
-    def __setitem__(self, step: int, batch: Batch) -> None:
+    def __setitem__(self, step: int, batch: ExperienceBatch) -> None:
         self._run("INSERT OR REPLACE INTO batches VALUES (?, ?)", step, batch.model_dump_json())
 
     def __delitem__(self, step: int) -> None:

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+from ..common.errors import ConflictError
+from ..common.operation import OperationContext
+from ..common.units import plural
 from ..schema.backends import BackendSetup
 from ..schema.budget import BudgetKeys, Spent, dollars
-from ..schema.errors import ConflictError
-from ..schema.task import Task
 from ..schema.training import Run
-from ..schema.units import plural
-from ..serving.metering import Call, RunCapError, Tokens
-from ..store.spending import SpendingStore
+from ..serving.metering import MeteredCall, RunCapError, Tokens
 from ..store.store import Store
+from ..store.tables.spending import SpendingStore
 
 _POLL_SECONDS = 0.05
 
@@ -50,12 +50,12 @@ def change_caps(store: Store, number: int, caps: BudgetKeys) -> Run:
 class Caps:
     """Its state is all in the store, so any number of these may serve one run."""
 
-    def __init__(self, store: Store, run: int, task: Task) -> None:
+    def __init__(self, store: Store, run: int, task: OperationContext) -> None:
         self._store, self._run, self._task = store, run, task
         self._spending = SpendingStore(store.database, store.runs)
 
     @contextlib.contextmanager
-    def meter(self, call: Call) -> Iterator[None]:
+    def meter(self, call: MeteredCall) -> Iterator[None]:
         # The check before the run sees only the first backend of each list.
         terms = call.terms
         if isinstance(terms, BackendSetup) and not terms.has_prices and self._store.runs.get(self._run).recipe.cap_cost:
@@ -87,5 +87,5 @@ class Caps:
         )
 
 
-def _priced(call: Call, tokens: Tokens) -> Spent:
+def _priced(call: MeteredCall, tokens: Tokens) -> Spent:
     return Spent(calls=1, tokens=tokens.total, cost=call.terms.cost(*tokens), unreported_calls=call.used is None)

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..schema.errors import GreenroomError
-from ..schema.task import in_background
-from .experience import Batch, Experience, Prompt, why_unscored
-from .relay import Relay
-from .selector import Selector
+from ..common.errors import GreenroomError
+from ..common.operation import in_background
+from .selector import TaskSelector
+from .synchronizer import Synchronizer
+from .types import Experience, ExperienceBatch, Prompt, why_unscored
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
@@ -47,9 +47,14 @@ class Failures:
 
 class Explorer:
     def __init__(
-        self, relay: Relay[Fetch], selector: Selector[Prompt], roll: Roll, steps: range, max_failed_share: float
+        self,
+        synchronizer: Synchronizer[Fetch],
+        selector: TaskSelector[Prompt],
+        roll: Roll,
+        steps: range,
+        max_failed_share: float,
     ) -> None:
-        self._relay, self._selector, self._roll, self._steps = relay, selector, roll, steps
+        self._synchronizer, self._selector, self._roll, self._steps = synchronizer, selector, roll, steps
         self._failures = Failures(max_failed_share)
         self._thread = threading.Thread(target=self._run, name="explorer", daemon=True)
         self._thread.start()
@@ -62,12 +67,12 @@ class Explorer:
         under_way: deque[Future[None]] = deque()
         try:
             for step in self._steps:
-                if self._relay.has(step):
+                if self._synchronizer.has(step):
                     self._selector.next()
                     continue
                 if len(under_way) == _BATCHES_AT_ONCE:
                     under_way.popleft().result()
-                version, fetch = self._relay.weights_for(step)
+                version, fetch = self._synchronizer.weights_for(step)
                 before = under_way[-1] if under_way else None
                 work = partial(self._play, step, version, fetch(), self._selector.next(), before)
                 under_way.append(in_background(work, name="explorer"))
@@ -75,9 +80,9 @@ class Explorer:
             for batch in under_way:
                 batch.result()
         except BaseException as error:
-            self._relay.explorer_ended(error)
+            self._synchronizer.explorer_ended(error)
         else:
-            self._relay.explorer_ended(None)
+            self._synchronizer.explorer_ended(None)
 
     def _play(
         self, step: int, version: int, adapter: "Adapter", tasks: list[Prompt], before: Future[None] | None
@@ -89,12 +94,12 @@ class Explorer:
             finally:
                 if before:
                     before.result()
-            self._hand_over(Batch(step=step, version=version, groups=groups))
+            self._hand_over(ExperienceBatch(step=step, version=version, groups=groups))
         except BaseException as error:
-            self._relay.explorer_ended(error)
+            self._synchronizer.explorer_ended(error)
             raise
 
-    def _hand_over(self, batch: Batch) -> None:
+    def _hand_over(self, batch: ExperienceBatch) -> None:
         self._selector.tell(batch.step, batch.rewards)
         self._failures.count(batch.groups, is_last=batch.step == self._steps[-1])
-        self._relay.put(batch)
+        self._synchronizer.put(batch)

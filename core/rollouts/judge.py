@@ -8,22 +8,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ..common.digests import json_digest
+from ..common.errors import CancelledError, GreenroomError, explain
 from ..data.dialects.messages import Messages
 from ..models import catalogue
 from ..models.bases import is_folder
 from ..models.folder import open_folder
 from ..schema.archetypes import Rubric
-from ..schema.backends import LOCAL, Entry
+from ..schema.backends import LOCAL, BackendEntry
 from ..schema.budget import CapReachedError
 from ..schema.chat import Sampling
-from ..schema.digests import json_digest
-from ..schema.errors import CancelledError, GreenroomError, explain
 from ..schema.names import TRAINING, Target
-from ..serving.routes import resolve
+from ..serving.resolve import resolve
 from ..store.store import Store
-from ..store.verdicts import VerdictCache
-from . import judge_talk as talk
-from .consulting import Consultant, Demand
+from ..store.tables.verdicts import VerdictCache
+from . import judge_prompts as talk
+from .aux_models import AuxModelClient, CallEstimate
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,7 +38,7 @@ _QUOTING_TOKENS = 25
 _SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?)([mb])(?![a-z\d])")
 
 
-class Verdict(NamedTuple):
+class JudgeScore(NamedTuple):
     score: float | None
     """None: unscored, and the explanation says why."""
     explanation: str
@@ -51,15 +51,15 @@ def split(members: Sequence[T]) -> list[Sequence[T]]:
 
 
 class Judge:
-    def __init__(self, store: Store, consultant: Consultant, model: str, rubric: Rubric) -> None:
-        self._store, self._consultant, self._model, self._rubric = store, consultant, model, rubric
+    def __init__(self, store: Store, aux_client: AuxModelClient, model: str, rubric: Rubric) -> None:
+        self._store, self._aux_client, self._model, self._rubric = store, aux_client, model, rubric
         self._cache = VerdictCache(store.database)
         self._rubric_hash = json_digest(talk.instructions(rubric))
 
-    def score(self, group: Sequence[Messages]) -> list[Verdict]:
+    def score(self, group: Sequence[Messages]) -> list[JudgeScore]:
         """From any thread. Raises `CapReachedError` and `CancelledError`; any other failure leaves it unscored."""
         if len(group) < 2:
-            return [Verdict(None, ALONE) for _ in group]
+            return [JudgeScore(None, ALONE) for _ in group]
         rollouts = [list(map(talk.shown, messages)) for messages in group]
         digests = list(map(json_digest, rollouts))
         # Judges favour some places. Seeded by the contents, a group is the same question in whatever order it comes.
@@ -69,7 +69,7 @@ class Judge:
         try:
             for places in split(order):
                 verdicts.update(zip(places, self._recall_or_ask([rollouts[place] for place in places]), strict=True))
-            return [Verdict(*verdicts[place]) for place in range(len(group))]
+            return [JudgeScore(*verdicts[place]) for place in range(len(group))]
         except (CapReachedError, CancelledError):
             raise
         except talk.BadReplyError as problem:
@@ -79,7 +79,7 @@ class Judge:
                 log.exception("The judge %s failed", self._model)
             why = f"{self._model} could not judge. {explain(error)}"
         # All of it, or beside other rewards the part that failed would seem to have scored zero.
-        return [Verdict(None, f"Not scored: {why}")] * len(group)
+        return [JudgeScore(None, f"Not scored: {why}")] * len(group)
 
     def _recall_or_ask(self, rollouts: Sequence[Messages]) -> list[tuple[float, str]]:
         target = Target.parse(self._model)
@@ -102,7 +102,7 @@ class Judge:
 
         def ask(messages: Messages, most: int) -> str:
             sampling = Sampling(temperature=TEMPERATURE, max_tokens=most, seed=int(json_digest(messages)[:7], 16))
-            return self._consultant.ask(self._model, messages, sampling, shape)
+            return self._aux_client.ask(self._model, messages, sampling, shape)
 
         reply = ask(messages, room)
         try:
@@ -112,14 +112,14 @@ class Judge:
             return talk.read_reply(ask(messages + talk.correction(reply, problem, count), 2 * room), count)
 
 
-def demand(model: str, rubric: Rubric, groups: int, size: int, opening_tokens: int, own_tokens: int) -> Demand:
+def demand(model: str, rubric: Rubric, groups: int, size: int, opening_tokens: int, own_tokens: int) -> CallEstimate:
     """For `groups` of `size` rollouts, which share an opening and each add `own_tokens`. Retries are not counted."""
     if size < 2:
-        return Demand(model, 0, 0)
+        return CallEstimate(model, 0, 0)
     calls = math.ceil(size / LARGEST_GROUP)
     in_each_call = len(talk.instructions(rubric)) / 4 + opening_tokens + _QUOTING_TOKENS
     tokens = calls * in_each_call + size * (own_tokens + _QUOTING_TOKENS + _VERDICT_TOKENS)
-    return Demand(model, groups * calls, groups * tokens)
+    return CallEstimate(model, groups * calls, groups * tokens)
 
 
 def warning_about(store: Store, model: str) -> str | None:
@@ -127,7 +127,7 @@ def warning_about(store: Store, model: str) -> str | None:
     target = Target.parse(model)
     archetype = store.archetypes.get(target.name)
     base = archetype.base if target.version == TRAINING else resolve(store, target).spec.model
-    first = Entry.parse(archetype.backends[0])
+    first = BackendEntry.parse(archetype.backends[0])
     parameters = _parameters(base if first.backend == LOCAL else first.model or "")
     if parameters is None or parameters >= LEAST_PARAMETERS:
         return None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..schema.errors import InvalidInputError, did_you_mean
+from ..common.errors import InvalidInputError, did_you_mean
 from ..store.plugins import Plugins
 
 THREAD_SAFE = "THREAD_SAFE"

@@ -9,10 +9,10 @@ from typing import Any
 from ..schema.exploration import Shaping
 from ..schema.judging import JUDGE
 from ..schema.training import Rollout, RolloutKind
-from .episodes import Played
-from .experience import Experience, advantages, shaped
-from .judge import Judge, Verdict
-from .rewards import Rewards
+from .episode import EpisodeResult
+from .judge import Judge, JudgeScore
+from .rewards.recipe_rewards import Rewards
+from .types import Experience, advantages, shaped
 
 CHARACTERS_KEPT = 2000
 _GROUPS_JUDGED_AT_ONCE = 8
@@ -26,7 +26,7 @@ class Scorer:
     extras: Mapping[str, Any]
     """For plug-ins, beside each row's own columns."""
 
-    def score(self, groups: Sequence[Sequence[Played]], kind: RolloutKind, step: int) -> list[list[Experience]]:
+    def score(self, groups: Sequence[Sequence[EpisodeResult]], kind: RolloutKind, step: int) -> list[list[Experience]]:
         """A failed episode is shown to no reward."""
         sound = [[played for played in group if not played.error] for group in groups]
         everyone = [played for group in sound for played in group]
@@ -55,13 +55,13 @@ class Scorer:
             found.append([Experience(rollout=r, tracks=[p.track]) for r, p in zip(rollouts, group, strict=True)])
         return found
 
-    def _verdicts(self, groups: Sequence[Sequence[Played]]) -> list[Verdict | None]:
+    def _verdicts(self, groups: Sequence[Sequence[EpisodeResult]]) -> list[JudgeScore | None]:
         assert self.judge, "the caller has looked"
         conversations = [[[*played.opening, *played.rest] for played in group] for group in groups if group]
         with ThreadPoolExecutor(_GROUPS_JUDGED_AT_ONCE, "judge") as threads:
             return [verdict for verdicts in threads.map(self.judge.score, conversations) for verdict in verdicts]
 
-    def _arguments(self, everyone: Sequence[Played]) -> Mapping[str, Any]:
+    def _arguments(self, everyone: Sequence[EpisodeResult]) -> Mapping[str, Any]:
         """As TRL gives them to a reward function; a copy, since a plug-in may change what it is given."""
         prompts = [played.prompt for played in everyone]
         names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
@@ -75,7 +75,7 @@ class Scorer:
         return copy.deepcopy({**columns, **given, **self.extras})
 
 
-def record(played: Played, kind: RolloutKind, step: int, group: int, **marks: Any) -> Rollout:
+def record(played: EpisodeResult, kind: RolloutKind, step: int, group: int, **marks: Any) -> Rollout:
     prompt, transcript = played.prompt, []
     if played.is_episode:
         closing = [{"role": "user", "content": played.closing}] if played.closing else []

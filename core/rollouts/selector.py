@@ -32,7 +32,7 @@ def items_in(steps: int, count: int, size: int) -> int:
     return epochs * count + rest * size
 
 
-class Selector(Generic[T]):
+class TaskSelector(Generic[T]):
     """Chooses each step's tasks. One whose group all scored the same sits out two turns, then twice as many each time.
 
     A choice depends only on the seed and the rewards of earlier steps, so a resumed run can replay them.

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from ..common.errors import InvalidInputError, describe_problems
+from ..common.operation import OperationContext, abandonable
+from ..common.text import storable
 from ..data.dialects.messages import Tools
-from ..schema.errors import InvalidInputError, describe_problems
-from ..schema.task import Task, abandonable
-from ..schema.text import storable
 from ..schema.traces import ToolInfo
 from ..store.plugins import Plugins
 from .plugins import Plugin, describe_failure, find, scan
@@ -76,7 +76,7 @@ class Toolbox:
         self._tools = {name: _Tool(name, plugins[file]) for name, file in files.items()}
         self.offered: Tools = [{"type": "function", "function": tool.schema} for tool in self._tools.values()]
 
-    def call(self, name: str, arguments: Mapping[str, Any], task: Task) -> str:
+    def call(self, name: str, arguments: Mapping[str, Any], task: OperationContext) -> str:
         """From any thread. Raises only if the task is stopped."""
         if (tool := self._tools.get(name)) is None:
             return f"Error: there is no tool {name[:80]!r}. The tools are: {', '.join(self._tools) or 'none'}."

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..common.operation import OperationContext
 from ..data.dialects.messages import Message, Messages
 from ..schema.chat import Reply, ToolCall
-from ..schema.task import Task
 from ..schema.traces import NewTraces, Trace
 from .tools import Toolbox
 
@@ -52,7 +52,7 @@ def _message(reply: Reply) -> Message:
     return message
 
 
-def _result(call: ToolCall, toolbox: Toolbox, task: Task) -> Message:
+def _result(call: ToolCall, toolbox: Toolbox, task: OperationContext) -> Message:
     if (arguments := _arguments(call)) is None:
         text = f"Error: the arguments are not a JSON object: {call.arguments[:200]}"
     else:
@@ -60,7 +60,9 @@ def _result(call: ToolCall, toolbox: Toolbox, task: Task) -> Message:
     return {"role": "tool", "name": call.name, "content": text}
 
 
-def play(trace: Trace, request: NewTraces, ask: Callable[[Messages, int], Reply], toolbox: Toolbox, task: Task) -> None:
+def play(
+    trace: Trace, request: NewTraces, ask: Callable[[Messages, int], Reply], toolbox: Toolbox, task: OperationContext
+) -> None:
     """Fills in the trace as it goes, so that one that fails shows how far it came. `ask` is given the turn."""
     for turn in range(1, request.max_turns + 1):
         reply = ask(trace.prompt + trace.messages, turn)

@@ -4,16 +4,16 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..schema.errors import CancelledError, GreenroomError
+from ..common.errors import CancelledError, GreenroomError
+from ..common.operation import OperationContext, abandonable
 from ..schema.judging import JUDGE
 from ..schema.names import Target
 from ..schema.recipe import Recipe
-from ..schema.task import Task, abandonable
 from ..schema.traces import NewTraces, Trace
 from ..store.store import Store
-from .consulting import Consultant
+from .aux_models import AuxModelClient
 from .judge import Judge
-from .rewards import Rewards
+from .rewards.recipe_rewards import Rewards
 
 LARGEST_REWARD = 1e15
 """What a trajectory can hold."""
@@ -23,7 +23,7 @@ _Outcome = tuple[dict[str, float | None], str | None]
 
 
 class TraceScorer:
-    def __init__(self, store: Store, consultant: Consultant, request: NewTraces) -> None:
+    def __init__(self, store: Store, aux_client: AuxModelClient, request: NewTraces) -> None:
         """Raises for a reward that is unknown or cannot be loaded."""
         self._weights = dict(zip(request.rewards, request.reward_weights or [1.0] * len(request.rewards), strict=True))
         self._rewards = self._judge = None
@@ -33,12 +33,12 @@ class TraceScorer:
             self._rewards = Rewards(recipe, store.plugins)
         if request.judge_model:
             rubric = store.archetypes.get(request.rubric_of or Target.parse(request.targets[0]).name).rubric
-            self._judge = Judge(store, consultant, request.judge_model, rubric)
+            self._judge = Judge(store, aux_client, request.judge_model, rubric)
 
     def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
         return self._rewards.unjudged(references) if self._rewards else {}
 
-    def score(self, traces: Sequence[Trace], reference: str | None, task: Task) -> None:
+    def score(self, traces: Sequence[Trace], reference: str | None, task: OperationContext) -> None:
         """Fills in their rewards. Raises only if the task is stopped or a quota is spent."""
         if not self._weights or not traces:
             return
@@ -59,7 +59,7 @@ class TraceScorer:
                 trace.reward, trace.rewards = total, rewards
                 trace.explanation = f"Not scored: {problem}" if problem else said
 
-    def _computed(self, traces: Sequence[Trace], reference: str | None, task: Task) -> list[_Outcome]:
+    def _computed(self, traces: Sequence[Trace], reference: str | None, task: OperationContext) -> list[_Outcome]:
         if (rewards := self._rewards) is None:
             return [({}, None) for _ in traces]
         arguments = _arguments(traces, reference)

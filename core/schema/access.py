@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from .base import Record
+from ..common.records import Record
 
 Language = Literal["python", "curl"]
 

@@ -4,13 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ..common.records import Input, Record
 from .backends import LOCAL, Order
-from .base import Input, Record
 from .data import ColumnMap
-from .gate import Outcome
+from .evaluation import HELD_OUT, LOSS, Outcome, SuiteName, format_score
 from .models import Quantization
 from .names import Name, VersionName
-from .suites import HELD_OUT, LOSS, SuiteName, format_score
 
 TRAITS = ("greed", "fear", "patience", "confidence", "ethics")
 Traits = dict[str, Annotated[float, Field(ge=0, le=1)]]
@@ -85,7 +84,7 @@ class Benchmark(Record):
     time: float
 
     @property
-    def is_flattered(self) -> bool:
+    def is_contaminated(self) -> bool:
         """A few common prompts turn up in any two sets of real data."""
         return self.overlap > self.n / 20
 

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
+from ..common.records import Input, Record
 from .backends import ServerUrl
-from .base import Input, Record
 from .environments import EnvironmentInfo, EnvironmentOption
 
 ATROPOS = "atropos"

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from .base import Input, Record
-from .errors import InvalidInputError
-from .events import Progress
-from .gate import Verdict
+from ..common.errors import InvalidInputError
+from ..common.operation import Progress
+from ..common.records import Input, Record
+from .evaluation import Verdict
 from .recipe import Count, Method, Recipe, with_preset
 from .status import Check
 from .training import RunStatus

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from .base import Input, Record
-from .errors import InvalidInputError
+from ..common.errors import InvalidInputError
+from ..common.records import Input, Record
 
 LOCAL = "local"
 """In an archetype's list: the engine's own weights."""
@@ -56,14 +56,14 @@ def clean_url(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}{'' if re.search(r'/v[0-9]', path) else '/v1'}"
 
 
-class Entry(NamedTuple):
+class BackendEntry(NamedTuple):
     """A place in an archetype's list, written `BACKEND` or `BACKEND=MODEL`."""
 
     backend: str
     model: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Entry":
+    def parse(cls, text: str) -> "BackendEntry":
         name, _, model = text.partition("=")
         entry = cls(clean_backend_name(name), model.strip() or None)
         if entry.backend == LOCAL and entry.model:
@@ -75,7 +75,7 @@ class Entry(NamedTuple):
 
 
 def _clean_order(texts: list[str]) -> list[str]:
-    order = [str(Entry.parse(text)) for text in texts]
+    order = [str(BackendEntry.parse(text)) for text in texts]
     if not order:
         raise InvalidInputError("An archetype needs a backend to answer for it. List one, such as local.")
     for entry in order:
@@ -95,7 +95,7 @@ Limit = Annotated[int, Field(ge=0, le=10**15)]
 Price = Annotated[float, Field(ge=0, le=10**6)]
 
 
-class Terms(Record):
+class BackendTerms(Record):
     """A provider's quota and prices. 0 is none."""
 
     requests_per_minute: Limit = 0
@@ -117,7 +117,7 @@ class Terms(Record):
         return (prompt_tokens * self.input_price + reply_tokens * self.output_price) / 10**6
 
 
-class NewBackend(Terms, Input):
+class NewBackend(BackendTerms, Input):
     name: BackendName
     kind: Literal["openai", "vllm"] = Field(default="openai", description="openai is any OpenAI-compatible server.")
     url: Url | None = Field(default=None, description="Left out for vLLM: port 9001 of the engine's machine.")
@@ -151,7 +151,7 @@ class ProbeRequest(Input):
     name: BackendName | None = Field(default=None, description="Left out: every backend that is on.")
 
 
-class BackendSetup(Terms):
+class BackendSetup(BackendTerms):
     name: str
     kind: Kind
     url: str

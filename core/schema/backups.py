@@ -5,8 +5,8 @@ from pathlib import Path, PureWindowsPath
 
 from pydantic import Field
 
-from .base import Record
-from .units import format_bytes, plural
+from ..common.records import Record
+from ..common.units import format_bytes, plural
 
 MANIFEST = "greenroom-backup.json"
 DATABASE, SETTINGS = "greenroom.db", "settings.toml"
@@ -48,7 +48,7 @@ class Contents(Record):
         return f"{plural(self.archetypes, 'archetype')}, {plural(self.versions, 'version')}, {plural(self.runs, 'run')}"
 
 
-class Manifest(Contents):
+class BackupManifest(Contents):
     sha256: dict[str, str] = Field(description="By each file's path in the home.")
 
 

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from .base import Input, Record, RowId
+from ..common.records import Input, Record, RowId
+from ..common.units import plural
 from .chat import Reply, Sampling
 from .data import ColumnMap, SkippedRow
-from .units import plural
 
 
 class NewBatch(Sampling):

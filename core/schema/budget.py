@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from .base import Input, Record
-from .errors import GreenroomError
+from ..common.errors import GreenroomError
+from ..common.records import Input, Record
 
 
 class BudgetKeys(Input):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .base import Input, Record, RowId
-from .events import Delta, TokenChance
+from ..common.operation import Delta, TokenChance
+from ..common.records import Input, Record, RowId
 
 MOST_SIDES = 4
 """How many may answer one prompt side by side."""
@@ -30,25 +30,25 @@ class Sampling(Input):
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
 
 
-class Asking(Sampling):
+class CallerOptions(Sampling):
     user: str | None = Field(
         default=None, max_length=500, description="Who asks. A caller stays on its side of a gradual or test release."
     )
 
 
-class ChatRequest(Asking):
+class ChatRequest(CallerOptions):
     target: str
     messages: list[Message] = Field(min_length=1)
     conversation: RowId | None = Field(default=None, description="Continue this saved conversation and add to it.")
 
 
-class CompareRequest(Asking):
+class CompareRequest(CallerOptions):
     targets: list[str] = Field(min_length=1, max_length=MOST_SIDES)
     messages: list[Message] = Field(min_length=1)
     conversation: RowId | None = Field(default=None, description="Continue this saved conversation and add to it.")
 
 
-class RegenerateRequest(Asking):
+class RegenerateRequest(CallerOptions):
     targets: list[str] = Field(default=[], max_length=MOST_SIDES, description="Left out: whoever was asked before.")
 
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from .base import Input, Record, RowId
-from .encoding import Encoding
-from .errors import InvalidInputError, did_you_mean
+from ..common.encoding import Encoding
+from ..common.errors import InvalidInputError, did_you_mean
+from ..common.records import Input, Record, RowId
 from .names import Name
 
 ROLES = ("system", "prompt", "response", "messages", "chosen", "rejected", "reward", "text")

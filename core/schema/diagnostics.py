@@ -9,9 +9,9 @@ from typing import Self
 
 from pydantic import Field
 
-from .base import Record
-from .home import user_path
-from .release import VERSION
+from ..common.home import user_path
+from ..common.records import Record
+from ..common.version import VERSION
 
 REMOVED = "[removed]"
 # Anything shorter is no secret, and would be found inside ordinary words.

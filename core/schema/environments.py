@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from .base import Input, Record
+from ..common.records import Input, Record
 
 CHARACTER_OPTIONS = {"deduction": ("investigator", "judge")}
 """By environment, the options that name an archetype for it to ask."""

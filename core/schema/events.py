@@ -1,10 +1,10 @@
-"""What travels on the event stream, and the progress of one long request."""
+"""What travels on the event stream."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .base import Record
+from ..common.records import Record
 from .status import Activity, Status
 from .training import LogLine, Metric, Run
 
@@ -57,24 +57,3 @@ Event = Annotated[
     StatusEvent | ActivityEvent | RunEvent | MetricEvent | LogEvent | ChangedEvent | StoppingEvent,
     Field(discriminator="type"),
 ]
-
-
-class Progress(Record):
-    message: str
-    done: int | None = None
-    total: int | None = None
-
-
-class TokenChance(Record):
-    token: str
-    logprob: float
-    bytes: list[int] | None = None
-    top_logprobs: list["TokenChance"] = []
-
-
-class Delta(Record):
-    """The next piece of a streamed reply."""
-
-    text: str = ""
-    reasoning: str = ""
-    logprobs: list[TokenChance] | None = None

@@ -4,10 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ..common.errors import InvalidInputError
+from ..common.records import Input, Record, lowered
 from .atropos import AtroposQueue
 from .backends import ServerUrl
-from .base import Input, Record, lowered
-from .errors import InvalidInputError
 
 RoleStatus = Literal["running", "require_sync", "waiting_sync", "stopped"]
 VLLM_KEYS = ("vllm_server_base_url", "vllm_group_port")

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from .base import Input, Record
-from .units import format_bytes
+from ..common.records import Input, Record
+from ..common.units import format_bytes
 
 ExportFormat = Literal["adapter", "merged", "gguf", "ollama"]
 

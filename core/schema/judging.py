@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
-from .base import Input, Record
+from ..common.records import Input, Record
+from ..common.windows import WindowId
 from .names import Name
-from .windows import WindowId
 
 JUDGE = "judge"
 """As a reward, and as a suite's metric. It needs whole groups and a model."""

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from .base import Input, lowered
-from .errors import InvalidInputError
+from ..common.errors import InvalidInputError
+from ..common.records import Input, lowered
 
 Launcher = Literal["thread", "torchrun", "ray", "tinker"]
 SaveStrategy = Literal["single_thread", "single_process", "single_node", "unrestricted"]

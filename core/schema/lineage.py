@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ..common.units import plural
 from .archetypes import Archetype, Version
 from .names import BASE
 from .training import Run
-from .units import plural
 
 
 def traced(archetype: Archetype, runs: Iterable[Run]) -> list[Version]:
@@ -33,7 +33,7 @@ def made_by(version: Version | None) -> str:
     return f"{str(made.recipe.get('method', 'sft')).upper()}, {steps} on {rows}"
 
 
-class Branch(NamedTuple):
+class LineageRow(NamedTuple):
     """One row of the tree, which grows upwards in lanes. Lane 0 is the base's."""
 
     name: str
@@ -44,9 +44,9 @@ class Branch(NamedTuple):
     parent_lane: int | None
 
 
-def branches(versions: list[Version]) -> list[Branch]:
+def branches(versions: list[Version]) -> list[LineageRow]:
     """Newest first, and the base last. A version whose parent has been deleted hangs on the base."""
-    rows: list[Branch] = []
+    rows: list[LineageRow] = []
     awaited: dict[str, int] = {}
     earlier = {version.version for version in versions}
     for version in reversed(versions):
@@ -54,8 +54,10 @@ def branches(versions: list[Version]) -> list[Branch]:
         parent = version.provenance.parent if version.provenance and version.provenance.parent in earlier else BASE
         above = frozenset(awaited.values())
         lane = awaited.pop(version.version, None) or _free_lane(awaited)
-        rows.append(Branch(version.version, version, lane, above, awaited.setdefault(parent, lane * (parent != BASE))))
-    return [*rows, Branch(BASE, None, 0, frozenset(awaited.values()), None)]
+        rows.append(
+            LineageRow(version.version, version, lane, above, awaited.setdefault(parent, lane * (parent != BASE)))
+        )
+    return [*rows, LineageRow(BASE, None, 0, frozenset(awaited.values()), None)]
 
 
 def _free_lane(awaited: Mapping[str, int]) -> int:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from .base import Input, Record
+from ..common.records import Input, Record
 
 Quantization = Literal["4bit", "8bit", "none"]
 Tier = Literal["small", "medium", "large", "xlarge"]

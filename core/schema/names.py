@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
-from .errors import InvalidInputError
+from ..common.errors import InvalidInputError
 
 BASE = "base"
 """The version that means no adapter."""

@@ -5,9 +5,9 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from .base import Record
+from ..common.records import Record
+from ..common.windows import WindowId
 from .names import Name
-from .windows import WindowId
 
 Price = Annotated[float, Field(ge=0)]
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ..common.errors import InvalidInputError, did_you_mean
+from ..common.records import Input, Record, lowered
 from .atropos import ATROPOS
-from .base import Input, Record, lowered
 from .budget import BudgetKeys
 from .data import ColumnMap
-from .errors import InvalidInputError, did_you_mean
 from .exploration import ExplorationKeys
 from .judging import JUDGE
 from .launching import LaunchKeys
@@ -218,10 +218,10 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
         return [] if names == ["all-linear"] else names
 
-    def in_stages(self) -> list["Stage"]:
+    def in_stages(self) -> list["RecipeStage"]:
         """In order, each with the keys that it inherits. A recipe with no stages is one."""
         if not self.stages:
-            return [Stage(recipe=self)]
+            return [RecipeStage(recipe=self)]
         shared, stages = self.model_dump(exclude={"stages"}), []
         for number, keys in enumerate(self.stages, start=1):
             own = dict(keys)
@@ -229,7 +229,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
             try:
                 if fixed := next((key for key in _WHOLE_RUN_KEYS if key in own), None):
                     raise InvalidInputError(f"{fixed} holds for the whole run. Set it outside the stages.")
-                stages.append(Stage.parse({"recipe": Recipe.parse(shared | own), **data}))
+                stages.append(RecipeStage.parse({"recipe": Recipe.parse(shared | own), **data}))
             except InvalidInputError as error:
                 raise InvalidInputError(f"Stage {number}: {error}") from None
         return stages
@@ -247,7 +247,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         return recipes[-1].model_copy(update={"stages": stages})
 
 
-class Stage(Input):
+class RecipeStage(Input):
     """A part of a run. Without data of its own, it reads the run's."""
 
     recipe: Recipe

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from ..common.home import user_path
+from ..common.records import Input, Record, lowered
 from .backends import HOSTED_URL, ServerUrl, Url
-from .base import Input, Record, lowered
-from .home import user_path
 from .launching import TINKER_URL
 from .models import Quantization, Tier
 from .names import VersionName

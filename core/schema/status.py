@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from ..common.records import Input, Record
 from .backends import LOCAL, Backend
-from .base import Input, Record
 from .models import Download, Quantization
 
 Owner = Literal["base", "adapter", "cache", "job", "other"]

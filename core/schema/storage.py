@@ -5,11 +5,11 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from .base import Input, Record
-from .errors import InvalidInputError
-from .home import user_path
+from ..common.errors import InvalidInputError
+from ..common.home import user_path
+from ..common.records import Input, Record
+from ..common.windows import clean_window
 from .names import BASE, clean_name, clean_version
-from .windows import clean_window
 
 Kind = Literal["version", "window"]
 CopyState = Literal["none", "whole", "incomplete", "different"]
@@ -43,7 +43,7 @@ def clean_storage_url(text: str) -> str:
 StorageUrl = Annotated[str, AfterValidator(clean_storage_url)]
 
 
-class Item(NamedTuple):
+class StorageItem(NamedTuple):
     """A version, or one archetype's part of a window."""
 
     archetype: str
@@ -51,7 +51,7 @@ class Item(NamedTuple):
     name: str
 
     @classmethod
-    def parse(cls, text: str) -> "Item":
+    def parse(cls, text: str) -> "StorageItem":
         archetype, _, name = text.partition("@")
         if name.strip().lower() in ("current", "previous") or re.match(r"\s*[0-9]{4}-", name):
             return cls(clean_name(archetype), "window", clean_window(name))

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from .base import Input, Record, RowId
+from ..common.errors import InvalidInputError
+from ..common.records import Input, Record, RowId
 from .chat import Sampling
 from .data import ColumnMap, Dataset, SkippedRow
-from .errors import InvalidInputError
 from .judging import JUDGE
 from .names import Name
 from .recipe import Count, Recipe

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from ..common.records import Input, Record
 from .archetypes import Provenance
-from .base import Input, Record
 from .budget import Budget, Spent
 from .data import ColumnMap, DataReport
 from .exploration import Exploration

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from .base import Input, Record
+from ..common.encoding import Encoding
+from ..common.records import Input, Record
+from ..common.windows import WindowId
 from .data import Dataset, SkippedRow, UploadedFile
-from .encoding import Encoding
 from .names import Name
-from .windows import WindowId
 
 MOST_LEVELS = 64
 # As OpenAI's, Anthropic's, Gemini's and Ollama's APIs say it, folded and without underscores.

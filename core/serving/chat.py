@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from ..common.errors import CancelledError, DoesNotFitError, GreenroomError, InvalidInputError, explain
+from ..common.operation import OperationContext, OperationEvent, TextDelta
 from ..schema.chat import (
-    Asking,
+    CallerOptions,
     ChatRequest,
     CompareRequest,
     EditMessageRequest,
@@ -18,27 +20,25 @@ from ..schema.chat import (
     SideDelta,
     Turn,
 )
-from ..schema.errors import CancelledError, DoesNotFitError, GreenroomError, InvalidInputError, explain
 from ..schema.names import Target
-from ..schema.task import News, Task, TextDelta
-from ..store.conversations import Opening, asked_of
 from ..store.store import Store
-from .dispatch import Dispatcher
-from .question import Question
-from .router import Router
-from .traffic import stranger
+from ..store.tables.conversations import ConversationHistory, asked_of
+from .backends.local import LocalBackend
+from .dispatcher import Dispatcher
+from .request import GenerationRequest
+from .split import anonymous_caller_id
 
 log = logging.getLogger(__name__)
 
 
 class Chat:
-    def __init__(self, store: Store, router: Router, dispatcher: Dispatcher) -> None:
+    def __init__(self, store: Store, local_backend: LocalBackend, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._store = store
         self._conversations = store.conversations
-        self._router = router
+        self._local_backend = local_backend
 
-    def send(self, request: ChatRequest, task: Task, *, interactive: bool = True) -> Reply:
+    def send(self, request: ChatRequest, task: OperationContext, *, interactive: bool = True) -> Reply:
         asked, opening = _turns_of(request.messages), self._end_of(request.conversation)
         target = Target.parse(request.target)
         question = _question(request, request.conversation, opening, asked, interactive=interactive)
@@ -47,12 +47,12 @@ class Chat:
             self._conversations.extend(request.conversation, opening, asked, [_turn_of(target, reply)])
         return reply
 
-    def compare(self, request: CompareRequest, task: Task) -> list[Reply]:
+    def compare(self, request: CompareRequest, task: OperationContext) -> list[Reply]:
         """One prompt to several targets at once. One that fails carries its error; if all do, it is raised."""
         asked, opening = _turns_of(request.messages), self._end_of(request.conversation)
         return self._exchange(request.conversation, opening, asked, request.targets, request, task)
 
-    def edit(self, conversation: int, turn: int, request: EditMessageRequest, task: Task) -> list[Reply]:
+    def edit(self, conversation: int, turn: int, request: EditMessageRequest, task: OperationContext) -> list[Reply]:
         """Put another message in a turn's place, and answer it."""
         opening = self._conversations.opening(conversation, turn)
         if opening.replaced is None or opening.replaced.role != "user":
@@ -61,7 +61,9 @@ class Chat:
         targets = request.targets or _targets_of(self._conversations.answer_to(conversation, turn))
         return self._exchange(conversation, opening, asked, targets, request, task)
 
-    def regenerate(self, conversation: int, turn: int, request: RegenerateRequest, task: Task) -> list[Reply]:
+    def regenerate(
+        self, conversation: int, turn: int, request: RegenerateRequest, task: OperationContext
+    ) -> list[Reply]:
         opening = self._conversations.opening(conversation, turn)
         if opening.replaced is None or opening.replaced.reply is None:
             raise InvalidInputError(f"Turn {turn} is not a reply. Regenerate one that is, or edit a message of yours.")
@@ -69,17 +71,17 @@ class Chat:
             conversation, opening, [], request.targets or _targets_of(opening.replaced), request, task
         )
 
-    def _end_of(self, conversation: int | None) -> Opening:
-        return Opening([]) if conversation is None else self._conversations.opening(conversation)
+    def _end_of(self, conversation: int | None) -> ConversationHistory:
+        return ConversationHistory([]) if conversation is None else self._conversations.opening(conversation)
 
     def _exchange(
         self,
         conversation: int | None,
-        opening: Opening,
+        opening: ConversationHistory,
         asked: list[Turn],
         names: Sequence[str],
-        request: Asking,
-        task: Task,
+        request: CallerOptions,
+        task: OperationContext,
     ) -> list[Reply]:
         targets = [Target.parse(name) for name in names]
         replies = self._side_by_side(targets, _question(request, conversation, opening, asked), task)
@@ -89,20 +91,22 @@ class Chat:
             self._conversations.extend(conversation, opening, asked, list(map(_turn_of, targets, replies)))
         return replies
 
-    def _side_by_side(self, targets: Sequence[Target], question: Question, task: Task) -> list[Reply]:
+    def _side_by_side(
+        self, targets: Sequence[Target], question: GenerationRequest, task: OperationContext
+    ) -> list[Reply]:
         errors: dict[int, Exception] = {}
         started: set[int] = set()
 
         def attempt(side: int, *, alone: bool) -> Reply | None:
-            def relay(news: News) -> None:
+            def relay(news: OperationEvent) -> None:
                 if isinstance(news, TextDelta):
                     started.add(side)
                     news = SideDelta(side=side, **news._asdict())
-                task.tell(news)
+                task.emit(news)
 
-            part = task.quiet()
-            part.tell = relay
-            own = replace(question, on_start=lambda who: task.tell(SideDelta(side=side, reply=who)))
+            part = task.silent()
+            part.emit = relay
+            own = replace(question, on_start=lambda who: task.emit(SideDelta(side=side, reply=who)))
             try:
                 reply = self._dispatcher.reply(targets[side], own, part)
             except Exception as error:
@@ -111,7 +115,7 @@ class Chat:
                 # Without its traceback, whose frames could keep a model in memory while the others load.
                 errors[side] = type(error)(str(error)) if isinstance(error, GreenroomError) else error
                 reply = failed_reply(targets[side].name, error, targets[side].version)
-            task.tell(SideDelta(side=side, reply=reply, ended=True))
+            task.emit(SideDelta(side=side, reply=reply, ended=True))
             return reply
 
         with ThreadPoolExecutor(len(targets), "side") as threads:
@@ -122,12 +126,12 @@ class Chat:
             raise _as_one([errors[side] for side in sorted(errors)])
         return [reply for reply in replies if reply]
 
-    def send_all(self, requests: Sequence[ChatRequest], task: Task) -> list[Reply]:
+    def send_all(self, requests: Sequence[ChatRequest], task: OperationContext) -> list[Reply]:
         """Replies in request order. One that fails carries its error and spoils no other."""
 
         def attempt(request: ChatRequest) -> Reply:
             try:
-                return self.send(request, task.quiet(), interactive=False)
+                return self.send(request, task.silent(), interactive=False)
             except Exception as error:
                 return failed_reply(request.target, error)
 
@@ -137,7 +141,7 @@ class Chat:
             by_base[self.base_of(request.target)].append(place)
         replies: dict[int, Reply] = {}
         with ThreadPoolExecutor(
-            self._router.concurrency(*{request.target for request in requests}), "batch"
+            self._local_backend.concurrency(*{request.target for request in requests}), "batch"
         ) as threads:
             for places in by_base.values():
                 for place, reply in zip(places, threads.map(attempt, (requests[p] for p in places)), strict=True):
@@ -148,7 +152,7 @@ class Chat:
     def base_of(self, target: str) -> tuple[str, str] | None:
         """Targets with the same one can be answered together."""
         try:
-            return self._router.resolve(Target.parse(target)).spec[:2]
+            return self._local_backend.resolve(Target.parse(target)).spec[:2]
         except GreenroomError:
             return None
 
@@ -187,8 +191,13 @@ def _targets_of(reply: Turn | None) -> list[str]:
 
 
 def _question(
-    request: Asking, conversation: int | None, opening: Opening, asked: list[Turn], *, interactive: bool = True
-) -> Question:
+    request: CallerOptions,
+    conversation: int | None,
+    opening: ConversationHistory,
+    asked: list[Turn],
+    *,
+    interactive: bool = True,
+) -> GenerationRequest:
     messages = [{"role": turn.role, "content": turn.content} for turn in (*opening.history, *asked)]
-    caller = request.user or (stranger() if conversation is None else f"conversation {conversation}")
-    return Question(request, messages, interactive=interactive, caller=caller)
+    caller = request.user or (anonymous_caller_id() if conversation is None else f"conversation {conversation}")
+    return GenerationRequest(request, messages, interactive=interactive, caller=caller)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..schema.backends import Terms
+from ..schema.backends import BackendTerms
 from ..schema.budget import CapReachedError
 
 TEMPLATE_TOKENS = 64
@@ -30,9 +30,9 @@ class Tokens(NamedTuple):
 
 
 @dataclass
-class Call:
+class MeteredCall:
     most: Tokens
-    terms: Terms
+    terms: BackendTerms
     sent: bool = False
     used: Tokens | None = None
     """None unless the backend has said."""
@@ -46,7 +46,7 @@ class Call:
         return self.most.prompt // BYTES_IN_A_TOKEN + self.most.reply
 
 
-Meter = Callable[[Call], AbstractContextManager[object]]
+Meter = Callable[[MeteredCall], AbstractContextManager[object]]
 """Entered before each attempt, when it may wait or refuse, and left once the call says how that went."""
 
 

@@ -6,12 +6,12 @@ import time
 from collections import deque
 
 from ..models.hub import Hub
-from ..models.pool import Pool
+from ..models.pool import ModelPool
 from ..schema.events import ActivityEvent, Event, StatusEvent
 from ..schema.status import Sample, Status
-from ..store.feed import Feed
-from .remote.registry import Registry
-from .router import Router
+from ..store.events import EventBus
+from .backends.local import LocalBackend
+from .backends.registry import BackendRegistry
 
 log = logging.getLogger(__name__)
 INTERVAL = 1.0
@@ -19,11 +19,13 @@ HISTORY = 300
 
 
 class Monitor:
-    def __init__(self, feed: Feed, hub: Hub, pool: Pool, router: Router, backends: Registry) -> None:
+    def __init__(
+        self, feed: EventBus, hub: Hub, pool: ModelPool, local_backend: LocalBackend, backends: BackendRegistry
+    ) -> None:
         self._feed = feed
         self._hub = hub
         self._pool = pool
-        self._router = router
+        self._local_backend = local_backend
         self._backends = backends
         self._history: deque[Sample] = deque(maxlen=HISTORY)
         self._speed = 0.0
@@ -57,7 +59,7 @@ class Monitor:
             self._wake.set()
 
     def _tokens(self) -> int:
-        return self._router.tokens_generated + self._backends.tokens_generated
+        return self._local_backend.tokens_generated + self._backends.tokens_generated
 
     def _run(self) -> None:
         then, counted = time.monotonic(), self._tokens()

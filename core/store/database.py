@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from ..schema.base import Record
-from ..schema.errors import ConflictError, DamagedError
-from .damage import damaged, format_of, is_damage
+from ..common.errors import ConflictError, DamagedError
+from ..common.records import Record
+from .integrity import damaged, format_of, is_damage
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 R = TypeVar("R", bound=Record)

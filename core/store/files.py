@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..schema.errors import NotFoundError
-from ..schema.home import insist
+from ..common.errors import NotFoundError
+from ..common.home import insist
 
 
 def sha256_of(path: Path) -> str:

@@ -8,15 +8,15 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ..schema.backends import Entry
+from ..common.errors import ConflictError, InvalidInputError
+from ..common.units import plural
+from ..schema.backends import BackendEntry
 from ..schema.batches import Batch
 from ..schema.environments import CHARACTER_OPTIONS
-from ..schema.errors import ConflictError, InvalidInputError
 from ..schema.judging import JudgeRequest
 from ..schema.names import Target
 from ..schema.recipe import DATA_KEYS, with_preset
 from ..schema.traces import TraceSet
-from ..schema.units import plural
 
 if TYPE_CHECKING:
     from .store import Store
@@ -99,7 +99,7 @@ def of_judging(request: JudgeRequest) -> Iterator[Use]:
 
 
 def _of_archetype(store: "Store", name: str) -> Iterator[Use]:
-    for backend in (Entry.parse(entry).backend for entry in store.archetypes.backends(name)):
+    for backend in (BackendEntry.parse(entry).backend for entry in store.archetypes.backends(name)):
         yield Use("backend", backend, f"{backend} is a backend of {name}. Take it off that list first.")
     live = store.archetypes.live_history(name)[-1]
     yield Use("version", f"{name}@{live}", "It is live. Deploy another version, or roll back.")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 
+from ..common.errors import ConflictError, InvalidInputError, UnavailableError
 from ..schema.backends import HOSTED, BackendSetup
-from ..schema.errors import ConflictError, InvalidInputError, UnavailableError
 
 SERVICE = "greenroom"
 TINKER = "tinker.training"
@@ -19,7 +19,7 @@ def key_variable(backend: str) -> str:
     return _VARIABLES.get(backend) or f"GREENROOM_KEY_{backend.upper().replace('-', '_')}"
 
 
-class Keys:
+class KeyStore:
     def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
         self._home = home
         self._environment = environment

@@ -7,8 +7,8 @@ from typing import Any
 
 import tomlkit
 
-from ..schema.errors import ConflictError, InvalidInputError
-from ..schema.home import write_private
+from ..common.errors import ConflictError, InvalidInputError
+from ..common.home import write_private
 from ..schema.settings import RESTART_NEEDED, Setting, Settings, settings_in, variables_in
 
 

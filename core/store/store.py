@@ -2,28 +2,28 @@
 
 from collections.abc import Mapping
 
+from ..common.home import Home
 from ..schema.backups import REPLACED_VERSIONS
-from ..schema.home import Home
-from .archetypes import ArchetypeStore
-from .backends import BackendStore
-from .batches import BatchStore
-from .conversations import ConversationStore
-from .cycles import CycleStore
 from .database import Database
-from .datasets import DatasetStore
-from .feed import Feed
+from .events import EventBus
 from .files import Staging
 from .in_use import InUse
-from .keys import Keys
-from .outcomes import OutcomeStore
+from .keys import KeyStore
 from .plugins import PluginFolders
-from .releases import ReleaseStore
-from .runs import RunStore
 from .settings import SettingsStore
-from .suites import SuiteStore
-from .traces import TraceStore
-from .trajectories import TrajectoryStore
-from .versions import VersionStore
+from .tables.archetypes import ArchetypeStore
+from .tables.automation import CycleStore
+from .tables.backends import BackendStore
+from .tables.batches import BatchStore
+from .tables.conversations import ConversationStore
+from .tables.datasets import DatasetStore
+from .tables.evaluation import SuiteStore
+from .tables.outcomes import OutcomeStore
+from .tables.releases import ReleaseStore
+from .tables.runs import RunStore
+from .tables.traces import TraceStore
+from .tables.trajectories import TrajectoryStore
+from .tables.versions import VersionStore
 
 
 class Store:
@@ -35,12 +35,12 @@ class Store:
         described = [home.root / name for name in ("versions", "runs", "datasets")]
         self.database = Database(home.root / "greenroom.db", described=described)
         self.staging = Staging(home.root)
-        self.feed = Feed(self.database)
+        self.feed = EventBus(self.database)
         self.versions_folder = home.root / "versions"
         self.versions = VersionStore(self.database, self.feed, self.staging, self.versions_folder)
         self.versions.reserve_listed(home.root / REPLACED_VERSIONS)
         self.backends = BackendStore(self.database, self.settings)
-        self.keys = Keys(home.root, environment)
+        self.keys = KeyStore(home.root, environment)
         self.releases = ReleaseStore(self.database, self.feed)
         self.archetypes = ArchetypeStore(self.database, self.feed, self.versions, self.releases)
         self.suites = SuiteStore(self.database, self.feed)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from safetensors import SafetensorError, safe_open
 
-from ..schema.home import insist
+from ..common.home import insist
 from ..store.files import Staging, put_in_place, remove_tree, sha256_of
 
 PREFIX = "checkpoint-"
@@ -50,7 +50,7 @@ def _is_sound_and_early(folder: Path) -> bool:
         return False
 
 
-class Keeper(Protocol):
+class Checkpointer(Protocol):
     def newest(self, on_damage: OnDamage) -> Path | None:
         """The newest whole one. Damaged ones after it are set aside, as their steps will be saved again."""
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from ..common.operation import OperationContext, abandonable
 from ..models import runtime
-from ..schema.task import Task, abandonable
 from ..schema.training import RunStatus
-from ..serving.priority import RightOfWay
+from ..serving.inference_priority import InferencePriority
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -17,13 +17,13 @@ class HaltedError(Exception):
 
 
 class Control:
-    def __init__(self, task: Task, right_of_way: RightOfWay) -> None:
+    def __init__(self, task: OperationContext, priority: InferencePriority) -> None:
         self.task = task
         self.halt_as: RunStatus | None = None
         """The status to take after a checkpoint, once asked to stop in a way that can be resumed."""
         self.finishing = False
         """A stage's last step is done, so it is finished before any halt."""
-        self._right_of_way = right_of_way
+        self._priority = priority
 
     def check(self) -> None:
         self.task.check()
@@ -32,18 +32,18 @@ class Control:
 
     @property
     def is_holding_up_chat(self) -> bool:
-        return self._right_of_way.is_claimed
+        return self._priority.is_claimed
 
     def between_layers(self, finish_gpu_work: Callable[[], None] | None) -> None:
         """Give way to chat, and stop if asked. On any thread, as CUDA runs a backward pass on one of its own."""
-        self._right_of_way.give_way(finish_gpu_work)
+        self._priority.give_way(finish_gpu_work)
         self.check()
 
     def between_batches(self) -> None:
         self.check()
-        runtime.GLOBALS.give_way()
+        runtime.TORCH_STATE_LOCK.give_way()
 
     def wait_for(self, work: Callable[[], T]) -> T:
         """For a user's code, which may never return: a stop leaves it behind."""
-        with runtime.GLOBALS.aside():
+        with runtime.TORCH_STATE_LOCK.released():
             return abandonable(work, self.check, name="rewards", seconds=_POLL_SECONDS)

@@ -8,25 +8,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..common.operation import OperationContext, OperationEvent, Progress
+from ..common.units import plural
 from ..models.bases import is_folder
-from ..rollouts.environments.plugged import PluggedEnvironment
+from ..rollouts.environments.plugin_env import PluginEnvironment
 from ..schema.archetypes import DefaultSampling, Version
-from ..schema.events import Progress
 from ..schema.names import BASE
-from ..schema.task import News, Task
 from ..schema.training import REGRESSED, Run, RunStatus
-from ..schema.units import plural
-from ..serving.routes import find_version
-from ..store.versions import CONFIG
+from ..serving.resolve import find_version
+from ..store.tables.versions import CONFIG
 from .checkpoints import is_whole, remove_all, seal
 from .control import Control
 from .default_sampling import default_sampling
-from .demands import budget_of
 from .findings import warnings_in
-from .guests import local_routes
-from .launchers.choice import TrainStage, launch
-from .preparation import Prepared, prepare
-from .workshop import Workshop
+from .launchers.select import TrainStage, launch
+from .planning.aux_models import local_routes
+from .planning.cost_estimate import budget_of
+from .planning.preparation import Prepared, prepare
+from .services import TrainingServices
 
 LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes")
 _KEPT = {
@@ -47,14 +46,14 @@ _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
 
 
 class Job:
-    def __init__(self, workshop: Workshop, run: Run) -> None:
-        self._shop = workshop
-        self._runs = workshop.store.runs
+    def __init__(self, training_services: TrainingServices, run: Run) -> None:
+        self._services = training_services
+        self._runs = training_services.store.runs
         self.run = run
-        self.control = Control(Task(self._log_progress), workshop.router.right_of_way)
+        self.control = Control(OperationContext(self._log_progress), training_services.local_backend.priority)
         self._last_progress = ""
 
-    def _log_progress(self, progress: News) -> None:
+    def _log_progress(self, progress: OperationEvent) -> None:
         if isinstance(progress, Progress) and (topic := progress.message.partition(" · ")[0]) != self._last_progress:
             self._last_progress = topic
             self._log(f"{topic}…")
@@ -77,18 +76,20 @@ class Job:
 
     def work(self) -> None:
         """Returns with the run completed, or with a checkpoint if it was halted; its memory is free either way."""
-        shop, task = self._shop, self.control.task
+        services, task = self._services, self.control.task
         if self.run.version:
             # It was stopped while its version was being benchmarked.
             self._benchmark_first_version()
             return
-        prepared = prepare(shop, self.run, task)
+        prepared = prepare(services, self.run, task)
         self._record(prepared)
         try:
-            with shop.store.staging.folder() as adapter, contextlib.ExitStack() as consulted:
-                for route in local_routes(shop, sorted(prepared.surveyor.consulted)):
-                    consulted.enter_context(shop.router.seat(route, shop.router.prepare(route, task)[0], 0, task))
-                with launch(shop, self.run, prepared, self.control) as train:
+            with services.store.staging.folder() as adapter, contextlib.ExitStack() as consulted:
+                for route in local_routes(services, sorted(prepared.planner.consulted)):
+                    consulted.enter_context(
+                        services.local_backend.seat(route, services.local_backend.prepare(route, task)[0], 0, task)
+                    )
+                with launch(services, self.run, prepared, self.control) as train:
                     finished = self._train(prepared, train, adapter)
                 if finished:
                     task.check()
@@ -96,25 +97,29 @@ class Job:
             if finished and self.run.status != "completed":
                 self._benchmark_first_version()
         finally:
-            shop.router.in_training.pop(self.run.archetype, None)
+            services.local_backend.in_training.pop(self.run.archetype, None)
 
     def _record(self, prepared: Prepared) -> None:
-        layouts = [stage.layout for stage in prepared.stages]
-        for number, layout in enumerate(layouts, start=1):
-            stage, label = layout.summary, f"Stage {number}: " if len(layouts) > 1 else ""
-            rows = plural(stage.train_rows, "sequence" if layout.recipe.pulls else _UNITS[stage.method])
+        stage_plans = [stage.stage_plan for stage in prepared.stages]
+        for number, stage_plan in enumerate(stage_plans, start=1):
+            stage, label = stage_plan.summary, f"Stage {number}: " if len(stage_plans) > 1 else ""
+            rows = plural(stage.train_rows, "sequence" if stage_plan.recipe.pulls else _UNITS[stage.method])
             self._log(f"{label}{rows} to train on and {stage.validation_rows:,} to validate: {stage.steps:,} steps.")
-            for note in layout.notes:
+            for note in stage_plan.notes:
                 self._log(note)
         for finding in prepared.findings:
             self._log(str(finding))
-        budget, concerns = budget_of(self._shop.store, self.run.archetype, self.run.recipe, layouts)
-        last = layouts[-1]
+        budget, concerns = budget_of(self._services.store, self.run.archetype, self.run.recipe, stage_plans)
+        last = stage_plans[-1]
         left_out = last.training.rows + last.validation.rows - last.summary.train_rows - last.summary.validation_rows
         kept = [found for found in self.run.findings if found.code in _KEPT and found not in prepared.findings]
-        plugins = [plugin for layout in layouts if layout.rewards for plugin in layout.rewards.plugins.values()]
+        plugins = [
+            plugin for stage_plan in stage_plans if stage_plan.rewards for plugin in stage_plan.rewards.plugins.values()
+        ]
         plugins += [
-            layout.environment.plugin for layout in layouts if isinstance(layout.environment, PluggedEnvironment)
+            stage_plan.environment.plugin
+            for stage_plan in stage_plans
+            if isinstance(stage_plan.environment, PluginEnvironment)
         ]
         libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
         libraries |= {f"plugins/{plugin.file.name}": plugin.sha256[:12] for plugin in plugins}
@@ -122,10 +127,10 @@ class Job:
             if libraries.get(name, version) != version:
                 self._log(f"{name} has changed since this run began: it was {version}, and is {libraries[name]}.")
         self._update(
-            recipe=prepared.origin.recipe.settled([layout.recipe for layout in layouts]),
+            recipe=prepared.initial.recipe.settled([stage_plan.recipe for stage_plan in stage_plans]),
             revision=prepared.base.key.revision,
-            stages=[layout.summary for layout in layouts],
-            total_steps=sum(layout.summary.steps for layout in layouts),
+            stages=[stage_plan.summary for stage_plan in stage_plans],
+            total_steps=sum(stage_plan.summary.steps for stage_plan in stage_plans),
             train_rows=last.summary.train_rows,
             validation_rows=last.summary.validation_rows,
             skipped_rows=last.chosen.report.skipped_rows + left_out if last.chosen else 0,
@@ -136,7 +141,7 @@ class Job:
         )
 
     def _train(self, prepared: Prepared, train: TrainStage, adapter: Path) -> bool:
-        start, root, staging = prepared.origin.adapter, self._runs.folder(self.run.run), self._shop.store.staging
+        start, root, staging = prepared.initial.adapter, self._runs.folder(self.run.run), self._services.store.staging
         for number in range(1, len(prepared.stages)):
             result = root / f"stage-{number}" / "adapter"
             if not is_whole(result):
@@ -151,10 +156,10 @@ class Job:
         return train(len(prepared.stages), start, root, adapter)
 
     def _publish(self, prepared: Prepared, adapter: Path) -> None:
-        store, run = self._shop.store, self._runs.get(self.run.run)
+        store, run = self._services.store, self._runs.get(self.run.run)
         _name_base(adapter, run.base, None if is_folder(run.base) else run.revision)
         parent = find_version(store.archetypes.get(run.archetype), run.recipe.start_from or BASE)
-        with self._shop.residency.following(run.archetype), store.database.transaction():
+        with self._services.model_manager.following(run.archetype), store.database.transaction():
             version = store.versions.add(
                 run.archetype,
                 adapter,
@@ -170,29 +175,29 @@ class Job:
             )
             made = self._runs.update(run.run, status="scoring", version=version.version, eta_seconds=None)
             store.feed.note("run", f"Run {run.run} made {made.made}.")
-            if not self._shop.releases.needs_benchmark(version):
+            if not self._services.releases.needs_benchmark(version):
                 made = self._complete(version, None)
         self.run = made
 
     def _benchmark_first_version(self) -> None:
-        store, releases, name = self._shop.store, self._shop.releases, self.run.archetype
+        store, releases, name = self._services.store, self._services.releases, self.run.archetype
         self._update(status="scoring")
         version = find_version(store.archetypes.get(name), self.run.version or BASE)
         assert version, "the run has made one"
         objection = releases.why_below_base(version, self.control.task) if releases.needs_benchmark(version) else None
-        with self._shop.residency.following(name), store.database.transaction():
+        with self._services.model_manager.following(name), store.database.transaction():
             made = self._complete(version, objection)
         self.run = made
 
     def _complete(self, version: Version, objection: str | None) -> Run:
         """End the run, with its version live, held or waiting. Call inside a transaction."""
-        held, run = self._shop.releases.welcome(version, objection), self._runs.get(self.run.run)
-        live = self._shop.store.archetypes.get(run.archetype).live_version == version.version
+        held, run = self._services.releases.deploy_if_first(version, objection), self._runs.get(self.run.run)
+        live = self._services.store.archetypes.get(run.archetype).live_version == version.version
         state = f"It is held. {held}" if held else "It is live." if live else "It waits for a deploy."
         self._log(f"Made {run.made}. {state}")
         # Before anyone hears of the end.
-        self._shop.router.in_training.pop(run.archetype, None)
-        self._shop.store.database.after_commit(partial(remove_all, self._runs.folder(run.run)))
+        self._services.local_backend.in_training.pop(run.archetype, None)
+        self._services.store.database.after_commit(partial(remove_all, self._runs.folder(run.run)))
         return self._runs.update(run.run, status="completed", held=held, finished_at=time.time())
 
 

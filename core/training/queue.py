@@ -7,20 +7,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from ..models import advice, runtime
-from ..schema.errors import CancelledError, ConflictError, DoesNotFitError, InvalidInputError, explain
+from ..common.errors import CancelledError, ConflictError, DoesNotFitError, InvalidInputError, explain
+from ..common.operation import OperationContext
+from ..common.units import format_duration
+from ..models import runtime
+from ..models.memory import estimate
 from ..schema.events import Event, RunEvent
-from ..schema.task import Task
 from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
-from ..schema.units import format_duration
 from .checkpoints import remove_all
 from .control import HaltedError
 from .job import Job
-from .launchers.needs import with_workers
-from .origin import Origin, find_origin
-from .plan import plan_run
-from .tasks import with_data
-from .workshop import Workshop
+from .launchers.preflight import with_workers
+from .planning.dry_run import plan_run
+from .planning.environment_data import with_data
+from .planning.initial_model import InitialModel, find_initial_model
+from .services import TrainingServices
 
 log = logging.getLogger(__name__)
 STOP_SECONDS = 30
@@ -29,10 +30,10 @@ T = TypeVar("T")
 
 
 class JobQueue:
-    def __init__(self, workshop: Workshop, on_error: Callable[[BaseException], None]) -> None:
-        self._shop = workshop
-        self._store = workshop.store
-        self._runs = workshop.store.runs
+    def __init__(self, training_services: TrainingServices, on_error: Callable[[BaseException], None]) -> None:
+        self._services = training_services
+        self._store = training_services.store
+        self._runs = training_services.store.runs
         self._on_error = on_error
         self._changed = threading.Condition()
         self._job: Job | None = None
@@ -53,29 +54,31 @@ class JobQueue:
         self._thread.join(STOP_SECONDS)
 
     def plan(self, request: TrainRequest) -> TrainingPlan:
-        return plan_run(self._shop, *self._completed(request), Task())
+        return plan_run(self._services, *self._completed(request), OperationContext())
 
-    def _completed(self, request: TrainRequest) -> tuple[TrainRequest, Origin]:
-        recipe = with_workers(self._shop, request.recipe)
-        return with_data(self._shop, request, find_origin(self._store, request.archetype, recipe))
+    def _completed(self, request: TrainRequest) -> tuple[TrainRequest, InitialModel]:
+        recipe = with_workers(self._services, request.recipe)
+        return with_data(self._services, request, find_initial_model(self._store, request.archetype, recipe))
 
     def submit(self, request: TrainRequest, *, automatic: bool = False) -> Run:
-        request, origin = self._completed(request)
+        request, initial = self._completed(request)
         assert request.dataset is not None, "an environment has made it, if none was given"
-        plan, spec = plan_run(self._shop, request, origin, Task()), origin.spec
+        plan, spec = plan_run(self._services, request, initial, OperationContext()), initial.spec
         for finding in plan.findings:
             if finding.severity == "error":
                 raise InvalidInputError(str(finding))
         # The job's own size is only a guess until the rows are tokenized; the weights' is not.
-        weights = advice.fit(self._shop.bases, self._shop.pool, request.archetype, spec, lambda _: 0, whole=True)
-        if origin.recipe.trains_here and not weights.fits and not self._runs.active():
+        weights = estimate.fit(
+            self._services.bases, self._services.pool, request.archetype, spec, lambda _: 0, whole=True
+        )
+        if initial.recipe.trains_here and not weights.fits and not self._runs.active():
             raise DoesNotFitError(plan.fit.reason)
-        last = origin.recipe.in_stages()[-1]
+        last = initial.recipe.in_stages()[-1]
         shares_data = last.data is None and last.map is None and not last.recipe.pulls
         with self._changed:
             run = self._runs.add(
                 archetype=request.archetype,
-                recipe=origin.recipe,
+                recipe=initial.recipe,
                 dataset=request.dataset,
                 dataset_name=self._store.datasets.get(request.dataset).name
                 if request.dataset
@@ -85,7 +88,7 @@ class JobQueue:
                 revision=spec.revision,
                 quantization=spec.quantization,
                 context_length=spec.context_length,
-                system_prompt=origin.system_prompt,
+                system_prompt=initial.system_prompt,
                 stages=plan.stages,
                 total_steps=plan.total_steps,
                 budget=plan.budget,
@@ -127,7 +130,7 @@ class JobQueue:
             self._changed.notify()
             return self._runs.update(number, status="queued", error=None, finished_at=None)
 
-    def wait(self, number: int, task: Task) -> Run:
+    def wait(self, number: int, task: OperationContext) -> Run:
         changed = threading.Event()
 
         def listen(event: Event) -> None:
@@ -150,7 +153,7 @@ class JobQueue:
                 if queued := self._runs.active():
                     run = queued[0]
                     started = self._runs.update(run.run, status="preparing", started_at=run.started_at or time.time())
-                    self._job = Job(self._shop, started)
+                    self._job = Job(self._services, started)
                     return self._job
                 self._changed.wait()
         return None

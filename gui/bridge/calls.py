@@ -10,12 +10,12 @@ from typing import TypeVar
 from PySide6.QtCore import QObject, Qt, Signal
 
 from greenroom.core.client import Cancel, CancelledError, Client, Event, GreenroomError, Progress
-from greenroom.core.client.remote import Remote
-from greenroom.core.schema.home import Home
+from greenroom.core.client.remote import RemoteEngine
+from greenroom.core.common.home import Home
 
-from ..observe import Source, Value
-from .link import Link, LinkThread
-from .remote_link import RemoteLinkThread
+from ..observe import Observable, Value
+from .connection import ConnectionState, ConnectionThread
+from .remote_connection import RemoteConnectionThread
 
 T = TypeVar("T")
 OnError = Callable[[str], object]
@@ -26,7 +26,7 @@ _LEAST_SECONDS, _LEAST_SHARE, _AMPLE_SECONDS = 2, 0.1, 30
 log = logging.getLogger(__name__)
 
 
-class Job(Source):
+class BackgroundCall(Observable):
     """A long call: how far it is, and the way to stop it."""
 
     def __init__(self, bridge: "Bridge", message: str) -> None:
@@ -79,26 +79,26 @@ class Bridge(QObject):
     errored = Signal(str)
     """A failure that its caller has no better place for."""
     moved = Signal(object)
-    """The user has chosen another engine: a `Remote`, or None for the home's own. A bridge stays with its first."""
+    """The user has chosen another engine: a `RemoteEngine`, or None for the home's own. A bridge keeps its first."""
     _posted = Signal(object)
 
-    def __init__(self, home: Home, remote: Remote | None = None) -> None:
+    def __init__(self, home: Home, remote: RemoteEngine | None = None) -> None:
         super().__init__()
         self.home, self.remote = home, remote
-        self.link = Value(Link("starting"))
+        self.link = Value(ConnectionState("starting"))
         self._closed = False
         self._threads: set[threading.Thread] = set()
-        self._jobs: set[Job] = set()
+        self._jobs: set[BackgroundCall] = set()
         self._latest: dict[Hashable, threading.Thread] = {}
         self._posted.connect(self._deliver, Qt.ConnectionType.QueuedConnection)
         self._stream = (
-            RemoteLinkThread(home, remote, self._on_link, self._on_event)
+            RemoteConnectionThread(home, remote, self._on_link, self._on_event)
             if remote
-            else LinkThread(home, self._on_link, self._on_event)
+            else ConnectionThread(home, self._on_link, self._on_event)
         )
         self._stream.start()
 
-    def _on_link(self, link: Link) -> None:
+    def _on_link(self, link: ConnectionState) -> None:
         self.post(partial(self.link.set, link))
 
     def _on_event(self, event: Event) -> None:
@@ -127,8 +127,8 @@ class Bridge(QObject):
             action()
 
     def start_engine(self) -> None:
-        if isinstance(self._stream, LinkThread):
-            self.link.set(Link("starting"))
+        if isinstance(self._stream, ConnectionThread):
+            self.link.set(ConnectionState("starting"))
             self._stream.start_engine()
 
     def call(
@@ -207,7 +207,7 @@ class Bridge(QObject):
         """Leave the call with this key unanswered."""
         self._latest.pop(key, None)
 
-    def abandon(self, job: Job | None, key: Hashable) -> None:
+    def abandon(self, job: BackgroundCall | None, key: Hashable) -> None:
         """Stop a job that was started with this key, and leave it unanswered."""
         self.forget(key)
         if job:
@@ -216,28 +216,30 @@ class Bridge(QObject):
     def start(
         self,
         message: str,
-        work: Callable[[Client, Job], T],
+        work: Callable[[Client, BackgroundCall], T],
         done: Callable[[T], object] | None = None,
         failed: OnError | None = None,
         *,
         key: Hashable | None = None,
-    ) -> Job:
+    ) -> BackgroundCall:
         """As `call`, for work that reports progress and can be stopped."""
         job = self._new_job(message)
         self.call(lambda client: work(client, job), done, failed, key=key, always=partial(self._end, job))
         return job
 
-    def start_apart(self, message: str, work: Callable[[Job], T], done: Callable[[T], object], failed: OnError) -> Job:
+    def start_apart(
+        self, message: str, work: Callable[[BackgroundCall], T], done: Callable[[T], object], failed: OnError
+    ) -> BackgroundCall:
         """As `start`, for work that does without this window's engine."""
         job = self._new_job(message)
         self.run(partial(work, job), done, failed, always=partial(self._end, job))
         return job
 
-    def _new_job(self, message: str) -> Job:
-        self._jobs.add(job := Job(self, message))
+    def _new_job(self, message: str) -> BackgroundCall:
+        self._jobs.add(job := BackgroundCall(self, message))
         return job
 
-    def _end(self, job: Job) -> None:
+    def _end(self, job: BackgroundCall) -> None:
         self._jobs.discard(job)
         job.running = False
         job.changed.emit()

@@ -32,16 +32,16 @@ from greenroom.core.client import (
 )
 from greenroom.core.schema.backends import Backend
 
-from ..observe import Source, Value
+from ..observe import Observable, Value
 from .calls import Bridge
-from .trace import Trace
+from .run_metrics import RunMetrics
 
 T = TypeVar("T")
 HISTORY_SECONDS = 300
 ACTIVITY_ROWS = 200
 
 
-class Feed(Value[T]):
+class Listing(Value[T]):
     """A value fetched whole and then kept up to date by events."""
 
     arrived = Signal()
@@ -86,34 +86,34 @@ class Feed(Value[T]):
                 self.refresh()
 
 
-class Store(QObject):
+class WindowState(QObject):
     def __init__(self, bridge: Bridge) -> None:
         super().__init__()
         self._bridge = bridge
-        self._followed: dict[int, Feed[Trace | None]] = {}
+        self._followed: dict[int, Listing[RunMetrics | None]] = {}
         self.status = Value[Status | None](None)
-        self.history = Feed[list[Sample]](bridge, Client.history, [])
-        self.activity = Feed[list[Activity]](bridge, Client.activity, [])
-        self.archetypes = Feed[list[Archetype]](bridge, Client.archetypes, [])
-        self.catalogue = Feed[Catalogue | None](bridge, Client.catalogue, None)
-        self.packs = Feed[list[Pack]](bridge, Client.packs, [])
-        self.conversations = Feed[list[Conversation]](bridge, Client.conversations, [])
-        self.datasets = Feed[list[Dataset]](bridge, Client.datasets, [])
+        self.history = Listing[list[Sample]](bridge, Client.history, [])
+        self.activity = Listing[list[Activity]](bridge, Client.activity, [])
+        self.archetypes = Listing[list[Archetype]](bridge, Client.archetypes, [])
+        self.catalogue = Listing[Catalogue | None](bridge, Client.catalogue, None)
+        self.packs = Listing[list[Pack]](bridge, Client.packs, [])
+        self.conversations = Listing[list[Conversation]](bridge, Client.conversations, [])
+        self.datasets = Listing[list[Dataset]](bridge, Client.datasets, [])
         self.maps: dict[str, dict[str, str]] = {}
         """The column map last used with each dataset, by its id."""
         self.trainees: dict[str | None, str] = {}
         """The archetype last chosen to train on each dataset, by its original's id; and under None, on any."""
-        self.settings = Feed[list[Setting]](bridge, Client.settings, [])
-        self.runs = Feed[list[Run]](bridge, Client.runs, [])
+        self.settings = Listing[list[Setting]](bridge, Client.settings, [])
+        self.runs = Listing[list[Run]](bridge, Client.runs, [])
         self._active: list[Run] = []
         self.runs.changed.connect(self._note_active)
-        self.traces = Source()
+        self.traces = Observable()
         """Changes with the `trace` of any run being followed."""
-        self.trace_arrived = Source()
-        self._changes = defaultdict[str, Source](Source)
-        self.presets = Feed[list[Preset]](bridge, Client.presets, [])
-        self.rewards = Feed[list[RewardInfo]](bridge, Client.rewards, [])
-        self._topics: dict[str, list[Feed[Any]]] = {
+        self.trace_arrived = Observable()
+        self._changes = defaultdict[str, Observable](Observable)
+        self.presets = Listing[list[Preset]](bridge, Client.presets, [])
+        self.rewards = Listing[list[RewardInfo]](bridge, Client.rewards, [])
+        self._topics: dict[str, list[Listing[Any]]] = {
             "archetypes": [self.archetypes],
             "conversations": [self.conversations],
             "datasets": [self.datasets],
@@ -124,11 +124,11 @@ class Store(QObject):
         bridge.link.changed.connect(self._link_changed)
         bridge.heard.connect(self._hear)
 
-    def changes(self, topic: str) -> Source:
+    def changes(self, topic: str) -> Observable:
         """For what a view fetches itself. It also changes when the engine is back, as events may have been missed."""
         return self._changes[topic]
 
-    def keep_fresh(self, feed: Feed[Any], topic: str) -> None:
+    def keep_fresh(self, feed: Listing[Any], topic: str) -> None:
         """For a feed that only one view needs: fetch it now, and after each change."""
         self.changes(topic).changed.connect(feed.outdate)
         if self._bridge.link.value.client:
@@ -175,7 +175,7 @@ class Store(QObject):
         )
         return next((name for name in names if name in born), None)
 
-    def trace(self, run: int | None) -> Trace | None:
+    def trace(self, run: int | None) -> RunMetrics | None:
         """None unless the run is followed and has arrived."""
         return self._followed[run].value if run in self._followed else None
 
@@ -201,18 +201,18 @@ class Store(QObject):
     def _note_active(self) -> None:
         self._active = [run for run in self.runs.value if run.active]
 
-    def _trace_feed(self, run: int) -> Feed[Trace | None]:
-        def fetch(client: Client) -> Trace:
-            return Trace(client.figures(run), client.run(run, metrics=False).log)
+    def _trace_feed(self, run: int) -> Listing[RunMetrics | None]:
+        def fetch(client: Client) -> RunMetrics:
+            return RunMetrics(client.figures(run), client.run(run, metrics=False).log)
 
-        feed = Feed[Trace | None](self._bridge, fetch, None)
+        feed = Listing[RunMetrics | None](self._bridge, fetch, None)
         feed.changed.connect(self.traces.changed)
         feed.arrived.connect(self.trace_arrived.changed)
         feed.refresh()
         return feed
 
-    def _amend_trace(self, run: int, change: Callable[[Trace], None]) -> None:
-        def changed(trace: Trace | None) -> Trace | None:
+    def _amend_trace(self, run: int, change: Callable[[RunMetrics], None]) -> None:
+        def changed(trace: RunMetrics | None) -> RunMetrics | None:
             if trace:
                 change(trace)
             return trace
@@ -226,7 +226,7 @@ class Store(QObject):
             self.status.set(None)
             return
         for feed in (*vars(self).values(), *self._followed.values()):
-            if isinstance(feed, Feed):
+            if isinstance(feed, Listing):
                 feed.refresh()
         for source in list(self._changes.values()):
             source.changed.emit()
@@ -240,11 +240,11 @@ class Store(QObject):
                 self.activity.amend(lambda known: known if activity in known else [activity, *known][:ACTIVITY_ROWS])
             case RunEvent(run=run):
                 self.runs.amend(partial(_with_run, run))
-                self._amend_trace(run.run, partial(Trace.rewind, step=run.step))
+                self._amend_trace(run.run, partial(RunMetrics.rewind, step=run.step))
             case MetricEvent():
-                self._amend_trace(event.run, partial(Trace.add, metric=event.metric))
+                self._amend_trace(event.run, partial(RunMetrics.add, metric=event.metric))
             case LogEvent():
-                self._amend_trace(event.run, partial(Trace.note, line=event.line))
+                self._amend_trace(event.run, partial(RunMetrics.note, line=event.line))
             case ChangedEvent(topic=topic):
                 for feed in self._topics.get(topic, []):
                     feed.outdate()

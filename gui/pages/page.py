@@ -17,7 +17,7 @@ class Page(QWidget):
         """Turn to what another page asked for. Each page says which subjects it knows."""
 
 
-class NeedsCast(QStackedWidget):
+class NeedsArchetypes(QStackedWidget):
     """Shows `content`, or the way to a first archetype while there is none."""
 
     def __init__(self, context: Context, content: QWidget, icon: str, title: str, purpose: str, *more: Button) -> None:

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFrame, QHBoxLayout, QPlainTextEdit, QWidget
 from greenroom.core.client import Client
 from greenroom.core.schema.access import ApiAccess
 
-from ..bridge.store import Feed
+from ..bridge.store import Listing
 from ..context import Context
 from ..observe import watch
 from ..theme import PAD, theme
@@ -37,7 +37,7 @@ class ApiCard(QFrame):
         super().__init__()
         self.setProperty("kind", "card")
         self._context = context
-        self._access = Feed[ApiAccess | None](context.bridge, Client.api_access, None)
+        self._access = Listing[ApiAccess | None](context.bridge, Client.api_access, None)
         self._address, self._key, self._notice = Label(wrap=True), Label(wrap=True), Notice()
         self._model = Choice("Archetype in the snippet")
         self._language = Choice("Language of the snippet", (("Python", "python"), ("curl", "curl")))

@@ -2,14 +2,14 @@
 
 from PySide6.QtGui import QShowEvent
 
-from ..bridge.reading import Reading
-from ..bridge.store import Store
+from ..bridge.data_inspection import DataInspection
+from ..bridge.store import WindowState
 from ..theme import theme
 from .basics import Choice
 
 
 class ArchetypeChoice(Choice):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WindowState) -> None:
         super().__init__("Archetype")
         self._store = store
         # At once, in view or not: other pages choose in it before they show it.
@@ -27,7 +27,7 @@ class ArchetypeChoice(Choice):
 class TraineeChoice(ArchetypeChoice):
     """Turns to the archetype that the data in view is meant for, and remembers the user's own choice."""
 
-    def __init__(self, store: Store, reading: Reading) -> None:
+    def __init__(self, store: WindowState, reading: DataInspection) -> None:
         super().__init__(store)
         self._reading = reading
         reading.changed.connect(self._follow)

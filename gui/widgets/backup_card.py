@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QFrame, QWidget
 
 from greenroom.core.client import Backup, Restored, restore
 
-from ..bridge.calls import Job
+from ..bridge.calls import BackgroundCall
 from ..context import Context
 from ..theme import PAD
 from .basics import Button, Label
@@ -43,7 +43,7 @@ class RestoreDialog(Dialog):
         file, home = self._file, self._bridge.home.root
         self.notice.hide()
 
-        def work(job: Job) -> Restored:
+        def work(job: BackgroundCall) -> Restored:
             return restore(file, home, on_progress=job.report, cancel=job.cancel)
 
         job = self._bridge.start_apart("Checking the backup", work, self._done, self.notice.error)

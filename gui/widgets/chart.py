@@ -39,7 +39,7 @@ class Scale(NamedTuple):
     """Ticks are round in this."""
 
 
-class Lens:
+class SharedViewRange:
     """What a set of charts share: the steps in view, and the one pointed at."""
 
     def __init__(self) -> None:
@@ -80,9 +80,9 @@ class _Glass(QWidget):
 
 
 class Chart(Plot):
-    def __init__(self, name: str, scale: Scale, lens: Lens) -> None:
+    def __init__(self, name: str, scale: Scale, view_range: SharedViewRange) -> None:
         super().__init__(name, scale.words, _step_label)
-        self._scale, self._lens = scale, lens
+        self._scale, self._view_range = scale, view_range
         self.curves: Sequence[Curve] = ()
         self.marks: Mapping[int, str] = {}
         self._pointed = False
@@ -91,14 +91,14 @@ class Chart(Plot):
         self.setMouseTracking(True)
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self.setAccessibleDescription(KEYS)
-        lens.cursor.changed.connect(self._cursor_moved)
+        view_range.cursor.changed.connect(self._cursor_moved)
 
     def show_curves(self, curves: Sequence[Curve], marks: Mapping[int, str]) -> None:
         """`marks` names the steps at which something new begins."""
         if bool(marks) != bool(self.marks):
             self.leave_above(NAME_ROOM if marks else 0)
         self.curves, self.marks = curves, marks
-        across, unit = self._lens.across, self._scale.unit
+        across, unit = self._view_range.across, self._scale.unit
         strokes = [curve.strokes(across, max(self.width() // 2, 100)) for curve in curves]
         lines, bands = [line for own, _ in strokes for line in own], [band for _, own in strokes for band in own]
         heights = [*(line.y for line in lines), *(band.low for band in bands), *(band.high for band in bands)]
@@ -113,7 +113,7 @@ class Chart(Plot):
 
     def readout(self) -> list[tuple[Curve, int, str]]:
         """Each curve that has a value at the cursor, with that point's index and the words for it."""
-        step, words, found = self._lens.cursor.value, self._scale.words, []
+        step, words, found = self._view_range.cursor.value, self._scale.words, []
         for curve in self.curves:
             if step is not None and (place := curve.place_of(step)) is not None:
                 text = f"{curve.name}  {words(curve.values[place])}"
@@ -130,7 +130,7 @@ class Chart(Plot):
         self._glass.update()
 
     def _paint(self, painter: QPainter) -> None:
-        look, area, (low, high) = theme(), self.area, self._lens.across
+        look, area, (low, high) = theme(), self.area, self._view_range.across
         for step, name in self.marks.items():
             if low < step - 0.5 < high:
                 x = self.to_pixels(step - 0.5).x()
@@ -148,7 +148,7 @@ class Chart(Plot):
             wash.setAlpha(45)
             left, right = sorted(min(max(x, area.left()), area.right()) for x in self._drag)
             painter.fillRect(QRectF(left, area.top(), right - left, area.height()), wash)
-        elif (cursor := self._lens.cursor.value) is not None and low <= cursor <= high:
+        elif (cursor := self._view_range.cursor.value) is not None and low <= cursor <= high:
             x = self.to_pixels(cursor).x()
             painter.setPen(look.color("faint"))
             painter.drawLine(QPointF(x, area.top()), QPointF(x, area.bottom()))
@@ -185,9 +185,9 @@ class Chart(Plot):
             painter.drawText(QPointF(left + 12, base + number * line), text)
 
     def _point_at(self, step: float) -> None:
-        low, high = self._lens.across
+        low, high = self._view_range.across
         last = max((curve.steps[-1] for curve in self.curves), default=high)
-        self._lens.cursor.set(round(max(min(step, high, last), low, 1)))
+        self._view_range.cursor.set(round(max(min(step, high, last), low, 1)))
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         self._glass.resize(self.size())
@@ -207,44 +207,44 @@ class Chart(Plot):
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         drag, self._drag = self._drag, None
         if drag and abs(event.position().x() - drag[0]) >= DRAG_PIXELS:
-            low, high = self._lens.across
-            self._lens.frame(*sorted(min(max(self.x_at(x), low), high) for x in (drag[0], event.position().x())))
+            low, high = self._view_range.across
+            self._view_range.frame(*sorted(min(max(self.x_at(x), low), high) for x in (drag[0], event.position().x())))
         self._glass.update()
 
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
-        self._lens.reset()
+        self._view_range.reset()
 
     def wheelEvent(self, event: QWheelEvent) -> None:
         # The bare wheel scrolls the page.
         event.setAccepted(bool(event.modifiers() & Qt.KeyboardModifier.ControlModifier))
         if event.isAccepted():
-            self._lens.magnify(1.25 ** (event.angleDelta().y() / 120), self.x_at(event.position().x()))
+            self._view_range.magnify(1.25 ** (event.angleDelta().y() / 120), self.x_at(event.position().x()))
 
     def leaveEvent(self, event: QEvent) -> None:
         self._pointed = False
-        self._lens.cursor.set(None)
+        self._view_range.cursor.set(None)
 
     def hideEvent(self, event: QHideEvent) -> None:
         self.leaveEvent(event)
 
     def focusOutEvent(self, event: QFocusEvent) -> None:
-        self._lens.cursor.set(None)
+        self._view_range.cursor.set(None)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        lens, (low, high) = self._lens, self._lens.across
-        step = (low + high) / 2 if lens.cursor.value is None else lens.cursor.value
+        view_range, (low, high) = self._view_range, self._view_range.across
+        step = (low + high) / 2 if view_range.cursor.value is None else view_range.cursor.value
         match event.key():
             case Qt.Key.Key_Left | Qt.Key.Key_Right:
                 step += max((high - low) / 50, 1) * (1 if event.key() == Qt.Key.Key_Right else -1)
                 if beyond := step - min(max(step, low), high):
-                    lens.frame(low + beyond, high + beyond)
+                    view_range.frame(low + beyond, high + beyond)
                 self._point_at(step)
             case Qt.Key.Key_Plus | Qt.Key.Key_Equal:
-                lens.magnify(2, step)
+                view_range.magnify(2, step)
             case Qt.Key.Key_Minus:
-                lens.magnify(0.5, step)
+                view_range.magnify(0.5, step)
             case Qt.Key.Key_0:
-                lens.reset()
+                view_range.reset()
             case _:
                 super().keyPressEvent(event)
 

@@ -7,8 +7,8 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.schema.data import JOIN, ROLES, Dataset
 
-from ..bridge.calls import Job
-from ..bridge.reading import Reading
+from ..bridge.calls import BackgroundCall
+from ..bridge.data_inspection import DataInspection
 from .basics import Button, Choice, Label
 from .form import captioned
 from .layout import column, frame, grid, row
@@ -43,11 +43,11 @@ def _options(dataset: Dataset, chosen: str | None) -> list[tuple[str, str | None
 
 
 class ColumnMapper(QWidget):
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: DataInspection) -> None:
         super().__init__()
         self._reading = reading
         self._drawn: str | None = None
-        self._followed: Job | None = None
+        self._followed: BackgroundCall | None = None
         self._front: set[str] = set()
         self._unfolded = False
         self._choices = {role: Choice(f"{role.capitalize()} column") for role in _PLACES}

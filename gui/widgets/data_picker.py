@@ -9,10 +9,10 @@ from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Dataset
-from greenroom.core.schema.units import format_bytes
+from greenroom.core.common.units import format_bytes
 
-from ..bridge.calls import Job
-from ..bridge.reading import MappedData, Reading
+from ..bridge.calls import BackgroundCall
+from ..bridge.data_inspection import DataInspection, MappedData
 from ..context import Context
 from ..observe import watch
 from ..wording import joined
@@ -33,7 +33,7 @@ class DatasetPicker(QWidget):
         super().__init__()
         self._context, self._unset = context, unset
         self.dataset: Dataset | None = None
-        self._import: Job | None = None
+        self._import: BackgroundCall | None = None
         self._recent = Choice(title)
         self._recent.activated.connect(lambda: self.choose_id(self._recent.value))
         self._job, self._notice = JobRow(), Notice()
@@ -50,7 +50,9 @@ class DatasetPicker(QWidget):
     def add_file(self, path: Path) -> None:
         self.add(path.name, lambda client, job: client.add_dataset(path, on_progress=job.report, cancel=job.cancel))
 
-    def add(self, name: str, work: Callable[[Client, Job], Dataset], columns: dict[str, str] | None = None) -> None:
+    def add(
+        self, name: str, work: Callable[[Client, BackgroundCall], Dataset], columns: dict[str, str] | None = None
+    ) -> None:
         # The earlier file must not be used by mistake while this one is on its way, or if it is refused.
         self.choose(None)
         arrived = partial(self.choose, columns=columns)
@@ -111,7 +113,7 @@ class DataPicker(DatasetPicker):
         unset: str = "Pick a dataset, or drop a file or folder here",
     ) -> None:
         super().__init__(context, title, unset, *extra)
-        self.reading = Reading(context.bridge, context.store)
+        self.reading = DataInspection(context.bridge, context.store)
         self.reading.changed.connect(self.changed)
         self._layout.addWidget(ColumnMapper(self.reading))
 

@@ -3,7 +3,7 @@
 from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
 
 from greenroom.core.client import Client, GreenroomError
-from greenroom.core.client.remote import URL_VARIABLE, Remote, clean_url, exposure, remember, url_in_environment
+from greenroom.core.client.remote import URL_VARIABLE, RemoteEngine, clean_url, exposure, remember, url_in_environment
 
 from ..bridge.calls import Bridge
 from ..observe import watch
@@ -48,8 +48,8 @@ class AttachDialog(Dialog):
     def proceed(self) -> None:
         url, token = self._url.text(), self._token.text()
 
-        def check() -> Remote:
-            remote = Remote.parse(url, token)
+        def check() -> RemoteEngine:
+            remote = RemoteEngine.parse(url, token)
             with Client(remote.url, remote.token, remote=True) as client:
                 client.info()
             return remote
@@ -57,12 +57,12 @@ class AttachDialog(Dialog):
         self.notice.say("Trying it…")
         self._bridge.run(check, self._answered, self.notice.error, key=self)
 
-    def _answered(self, remote: Remote) -> None:
+    def _answered(self, remote: RemoteEngine) -> None:
         if _move(self._bridge, remote, self.notice):
             self.accept()
 
 
-def _move(bridge: Bridge, remote: Remote | None, notice: Notice) -> bool:
+def _move(bridge: Bridge, remote: RemoteEngine | None, notice: Notice) -> bool:
     try:
         remember(bridge.home, remote)
     except GreenroomError as error:

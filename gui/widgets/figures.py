@@ -8,7 +8,7 @@ from .basics import Label, Line
 from .layout import column, row
 
 
-class Figures(QWidget):
+class StatRow(QWidget):
     def __init__(self, *captions: str) -> None:
         super().__init__()
         self.labels = {caption: Label(DASH, "figure") for caption in captions}

@@ -7,9 +7,9 @@ from PySide6.QtCore import QSettings
 from PySide6.QtGui import QDropEvent
 from PySide6.QtWidgets import QFileDialog, QWidget
 
+from greenroom.core.common.units import plural
 from greenroom.core.schema.chat import Written
 from greenroom.core.schema.data import SUFFIXES
-from greenroom.core.schema.units import plural
 
 from .notices import Notice
 

@@ -9,7 +9,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QCheckBox, QHBoxLayout, QLayout, QLineEdit, QVBoxLayout, QWidget
 
 from greenroom.core.client import GreenroomError
-from greenroom.core.schema.base import Input
+from greenroom.core.common.records import Input
 
 from ..theme import PAD, TIGHT
 from .basics import Button, Choice, Label, Line, line_edit, set_tone

@@ -4,8 +4,8 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFileDialog, QWidget
 
 from greenroom.core.client import CatalogueModel, Fit
+from greenroom.core.common.units import format_bytes
 from greenroom.core.schema.models import Quantization
-from greenroom.core.schema.units import format_bytes
 
 from ..context import Context
 from ..observe import Value, watch

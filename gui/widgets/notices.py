@@ -6,7 +6,7 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFrame, QProgressBar, QSizePolicy, QWidget
 
-from ..bridge.calls import Job
+from ..bridge.calls import BackgroundCall
 from ..theme import GAP, MARGIN, TIGHT
 from ..wording import joined, time_left
 from .basics import Button, Glyph, Label, Line, set_tone
@@ -117,7 +117,7 @@ class JobRow(ProgressRow):
 
     def __init__(self, patience_ms: int = 0) -> None:
         super().__init__(self.stop)
-        self._job: Job | None = None
+        self._job: BackgroundCall | None = None
         self._patience = QTimer(self, singleShot=True, interval=patience_ms)
         self._patience.timeout.connect(self._draw)
         self.hide()
@@ -126,7 +126,7 @@ class JobRow(ProgressRow):
     def busy(self) -> bool:
         return self._job is not None and self._job.running
 
-    def follow(self, job: Job, redraw: Action | None = None) -> None:
+    def follow(self, job: BackgroundCall, redraw: Action | None = None) -> None:
         """`redraw` is for whatever else depends on `busy`: it is called now, and whenever the job moves."""
         if job is not self._job:
             self._job = job

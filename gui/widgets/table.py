@@ -100,7 +100,7 @@ def paint_message(viewport: QWidget, text: str) -> None:
         painter.drawText(viewport.rect().adjusted(12, 0, -12, 0), flags, text)
 
 
-class Table(QTreeView, Generic[T]):
+class RecordTable(QTreeView, Generic[T]):
     picked = Signal()
     """The user moved the selection."""
 

@@ -23,10 +23,10 @@ from PySide6.QtCore import QAbstractTableModel, Qt
 from PySide6.QtWidgets import QApplication, QHeaderView, QTableView
 
 from greenroom.core.client import Client
-from greenroom.core.schema.home import Home
+from greenroom.core.common.home import Home
 from greenroom.gui.pages.data.row_table import ROW_HEIGHT
+from greenroom.gui.shell.window import Window
 from greenroom.gui.theme import theme
-from greenroom.gui.window import Window
 from tests.benchmarks.data_import import write_rows
 from tests.benchmarks.frames import alone, play, spread, until
 

@@ -15,29 +15,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from greenroom.core.engine import Engine
+from greenroom.core.app import Engine
+from greenroom.core.common.home import Home
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.rollouts import scoring
 from greenroom.core.rollouts.environments.registry import make_environment
 from greenroom.core.schema.chat import ChatRequest
-from greenroom.core.schema.home import Home
-from greenroom.core.schema.task import Task
 from greenroom.core.schema.training import TrainRequest
+from tests.support.driver import EngineDriver
 from tests.support.models import SMOLLM
-from tests.support.stagehand import Stagehand
 
 TOKENS, SEED, UNSEEN_SEED = 24, 42, 1000
 
 
-def train(hand, environment, **keys):
+def train(driver, environment, **keys):
     recipe = {"environment": environment, "validation_split": 0, "num_samples": 0, "seed": SEED, **keys}
-    run = hand.wait(hand.engine.jobs.submit(TrainRequest(archetype="player", recipe=recipe)).run)
+    run = driver.wait(driver.engine.jobs.submit(TrainRequest(archetype="player", recipe=recipe)).run)
     assert run.version, run.error
     figures = " ".join(f"{metric.loss if metric.reward is None else metric.reward:.2f}" for metric in run.metrics)
     print(f"{run.version}, {keys['method']}, {run.failed_episodes} of {run.episodes} failed: {figures}", flush=True)
     return run.version
 
 
-def rewards(hand, version, environment, tasks):
+def rewards(driver, version, environment, tasks):
     def play(task):
         episode, total = environment.open(task, None), 0
         seen = episode.reset()
@@ -46,7 +46,7 @@ def rewards(hand, version, environment, tasks):
             messages.append({"role": "user", "content": seen.text})
             sampling = {"temperature": 1, "max_tokens": TOKENS, "seed": 100 * task["seed"] + len(messages)}
             request = ChatRequest(target=f"player@{version}", messages=messages, **sampling)
-            messages.append({"role": "assistant", "content": hand.engine.chat.send(request, Task()).text})
+            messages.append({"role": "assistant", "content": driver.engine.chat.send(request, OperationContext()).text})
             seen = episode.step(messages[-1]["content"])
             total += sum(seen.rewards.values())
         return total
@@ -75,22 +75,22 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         engine, dice, honest = Engine(Home.find(Path(folder) / "home")), random.Random(0), scoring.advantages
         try:
-            hand, environment = (
-                Stagehand(engine, options.model),
+            driver, environment = (
+                EngineDriver(engine, options.model),
                 make_environment(options.environment, {}, Path(folder)),
             )
             known = {task["task"] for seed in (SEED, SEED + 1) for task in environment.tasks(256, seed)}
             tasks = [task for task in environment.tasks(200, UNSEEN_SEED) if task["task"] not in known][:100]
-            hand.add("player")
-            warm = train(hand, options.environment, method="sft", max_steps=options.warm_up)
-            before = rewards(hand, warm, environment, tasks)
+            driver.add("player")
+            warm = train(driver, options.environment, method="sft", max_steps=options.warm_up)
+            before = rewards(driver, warm, environment, tasks)
             keys = {"method": "grpo", "start_from": warm, "max_steps": options.steps, "max_completion_length": TOKENS}
             keys["learning_rate"] = options.learning_rate
-            taught = train(hand, options.environment, **keys)
-            low, _ = gain("GRPO", rewards(hand, taught, environment, tasks), before)
+            taught = train(driver, options.environment, **keys)
+            low, _ = gain("GRPO", rewards(driver, taught, environment, tasks), before)
             with mock.patch.object(scoring, "advantages", lambda group: honest(dice.sample(group, len(group)))):
-                misled = train(hand, options.environment, **keys)
-            control = gain("Shuffled rewards", rewards(hand, misled, environment, tasks), before)
+                misled = train(driver, options.environment, **keys)
+            control = gain("Shuffled rewards", rewards(driver, misled, environment, tasks), before)
         finally:
             engine.close()
     raise SystemExit(not (low > 0 and control[0] <= 0 <= control[1]))

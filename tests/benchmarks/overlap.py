@@ -9,18 +9,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from greenroom.core.engine import Engine
-from greenroom.core.schema.home import Home
+from greenroom.core.app import Engine
+from greenroom.core.common.home import Home
+from tests.support.driver import EngineDriver
 from tests.support.models import SMOLLM
 from tests.support.runs import play
-from tests.support.stagehand import Stagehand
 
 TARGET = 1.5
 
 
-def step_seconds(hand, steps, wait, offset):
+def step_seconds(driver, steps, wait, offset):
     options = {"turns": 1, "seconds": wait}
-    run = play(hand, environment_options=options, sync_offset=offset, max_steps=steps, learning_rate=1e-6)
+    run = play(driver, environment_options=options, sync_offset=offset, max_steps=steps, learning_rate=1e-6)
     assert run.error is None, run.error
     # After the two steps that fill the buffer. A mean, since overlapped steps come in a long and a short one.
     return (run.metrics[-1].time - run.metrics[1].time) / (steps - 2)
@@ -34,10 +34,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(Home.find(Path(folder) / "home"))
         try:
-            hand = Stagehand(engine, options.model)
-            hand.add("a")
-            alone = step_seconds(hand, options.steps, 0.0, 0)
-            turns, together = (step_seconds(hand, options.steps, alone, offset) for offset in (0, 1))
+            driver = EngineDriver(engine, options.model)
+            driver.add("a")
+            alone = step_seconds(driver, options.steps, 0.0, 0)
+            turns, together = (step_seconds(driver, options.steps, alone, offset) for offset in (0, 1))
         finally:
             engine.close()
     print(f"A step takes {alone:.2f} s, and so does the environment.")

@@ -9,23 +9,23 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from greenroom.core.engine import Engine
-from greenroom.core.schema.home import Home
-from greenroom.core.schema.units import MB
+from greenroom.core.app import Engine
+from greenroom.core.common.home import Home
+from greenroom.core.common.units import MB
+from tests.support.driver import EngineDriver
 from tests.support.models import SMOLLM, make_adapter
-from tests.support.stagehand import Stagehand
 
 # isort: split
 import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.inference.kv_pool import KVPool
 from greenroom.core.inference.runners.select import select_runner
 from greenroom.core.inference.scheduler import Scheduler
 from greenroom.core.inference.sequence import Sequence
-from greenroom.core.models.sharing import borrow
-from greenroom.core.schema.task import Task
+from greenroom.core.models.sharing import share_weights
 from tests.support.decoding import dequantized, divergence
 
 QUESTIONS = ("Why is the sky blue?", "Write a function that sorts a list.", "Tell me a story.", "What is inflation?")
@@ -52,32 +52,32 @@ def through_peft(model, texts):
     return torch.stack(found, dim=1)
 
 
-def sample_texts(hand, model, length):
+def sample_texts(driver, model, length):
     tokenizer, texts = AutoTokenizer.from_pretrained(model), []
     for seed, question in enumerate(QUESTIONS):
         text = question
         while len(tokens := tokenizer.encode(text)) < length:
-            text += "\n" + hand.chat("a", question, max_tokens=length, temperature=0.7, seed=seed + len(text)).text
+            text += "\n" + driver.chat("a", question, max_tokens=length, temperature=0.7, seed=seed + len(text)).text
         texts.append(tokens[:length])
     return texts
 
 
-def measure(hand, adapter, texts, dtype):
+def measure(driver, adapter, texts, dtype):
     """Returns whether the tuned path is within twice the plain one's divergence."""
     found, sizes = {}, {}
     for tuned in (False, True):
-        hand.engine.residency.unload(None)
-        hand.set(dtype=dtype, tuned_path=tuned)
-        with hand.busy("a") as (resident, _):
+        driver.engine.model_manager.unload(None)
+        driver.set(dtype=dtype, tuned_path=tuned)
+        with driver.busy("a") as (resident, _):
             weights = resident.stage.weights
-            runner = select_runner(weights, Task()).main
+            runner = select_runner(weights, OperationContext()).main
             name = type(runner).__name__ if tuned else "plain"
             sizes[name] = weights.bytes
             if tuned:
                 with torch.inference_mode(), runner.device.stream():
                     found[name] = through_runner(runner, resident.adapter, texts)
                 continue
-            trees = (dequantized(weights), borrow(weights.model))
+            trees = (dequantized(weights), share_weights(weights.model))
             reference, plain = (PeftModel.from_pretrained(tree, adapter) for tree in trees)
             with torch.inference_mode():
                 exact = reference(input_ids=torch.tensor(texts, device=weights.device)).logits.cpu()
@@ -97,11 +97,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(Home.find(Path(folder) / "home"))
         try:
-            hand = Stagehand(engine, options.model)
+            driver = EngineDriver(engine, options.model)
             adapter = make_adapter(options.model, Path(folder) / "adapter", 0, 0.005, r=16, lora_alpha=32)
-            hand.add("a", adapter=adapter, quantization="4bit")
-            texts = sample_texts(hand, options.model, options.tokens)
-            passed = [measure(hand, adapter, texts, dtype) for dtype in ("float32", "bfloat16")]
+            driver.add("a", adapter=adapter, quantization="4bit")
+            texts = sample_texts(driver, options.model, options.tokens)
+            passed = [measure(driver, adapter, texts, dtype) for dtype in ("float32", "bfloat16")]
         finally:
             engine.close()
     raise SystemExit(not all(passed))

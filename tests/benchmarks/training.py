@@ -22,7 +22,7 @@ from typing import NamedTuple
 ENVIRONMENT = dict(os.environ)
 
 from greenroom.core.client import Recipe  # noqa: E402
-from greenroom.core.data.index import Sketch  # noqa: E402
+from greenroom.core.data.index import RowMeta  # noqa: E402
 from greenroom.core.data.splits import split  # noqa: E402
 from tests.benchmarks.baseline import connect  # noqa: E402
 from tests.support.models import SMOLLM  # noqa: E402
@@ -31,7 +31,7 @@ from tests.support.runs import jsonl  # noqa: E402
 # isort: split
 from transformers import AutoTokenizer  # noqa: E402
 
-from greenroom.core.training.course import Course, Order  # noqa: E402
+from greenroom.core.training.stage_data import StageData, StepSampler  # noqa: E402
 
 
 class Case(NamedTuple):
@@ -83,9 +83,9 @@ def make_rows(case, tokenizer, steps):
 
 def as_trained(rows, recipe, tokenizer):
     """The same rows as plain text, in the order in which Greenroom takes them."""
-    sketches = [Sketch(n, n, n, n, None, None, 0, None, False) for n in range(len(rows))]
-    shuffled = [rows[sketch.position] for sketch in split(sketches, 0, recipe.seed)[0]]
-    order = Order(Course(recipe, recipe.max_steps, shuffled, [], [], False), 0)
+    row_metas = [RowMeta(n, n, n, n, None, None, 0, None, False) for n in range(len(rows))]
+    shuffled = [rows[row_meta.position] for row_meta in split(row_metas, 0, recipe.seed)[0]]
+    order = StepSampler(StageData(recipe, recipe.max_steps, shuffled, [], [], False), 0)
     return [
         row | {"prompt": tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False)}
         for batch in order

@@ -25,8 +25,8 @@ import psutil
 from PySide6.QtWidgets import QApplication, QLabel
 
 from greenroom.core.client import Client
-from greenroom.core.schema.home import Home
-from greenroom.gui.window import Window
+from greenroom.core.common.home import Home
+from greenroom.gui.shell.window import Window
 from tests.benchmarks.frames import FRAME_MS, alone, play, spread, until
 from tests.gui.tour import CALM_FRAMES, calm, tour
 from tests.support import heavy

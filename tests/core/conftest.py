@@ -3,12 +3,12 @@ import os
 
 import pytest
 
-from greenroom.core.engine import Engine
+from greenroom.core.app import Engine
+from greenroom.core.common.home import Home
 from greenroom.core.inference import failed_trials
-from greenroom.core.schema.home import Home
 from greenroom.core.store.store import Store
+from tests.support.driver import EngineDriver
 from tests.support.runs import lesson
-from tests.support.stagehand import Stagehand
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def engine(tmp_path):
 
 
 @pytest.fixture
-def hand(engine, tiny_base):
-    return Stagehand(engine, tiny_base)
+def driver(engine, tiny_base):
+    return EngineDriver(engine, tiny_base)
 
 
 @pytest.fixture
@@ -42,14 +42,14 @@ def rows_csv(tmp_path):
 
 
 @pytest.fixture
-def teach(hand):
+def train_by(driver):
     """Train an archetype by a method, on a few rows made for it."""
 
-    def teach(name, method, wait=True, **keys):
-        path, recipe = lesson(hand.engine.store.home.root, method)
-        return (hand.train if wait else hand.start)(name, path, **recipe | keys)
+    def train_by(name, method, wait=True, **keys):
+        path, recipe = lesson(driver.engine.store.home.root, method)
+        return (driver.train if wait else driver.start)(name, path, **recipe | keys)
 
-    return teach
+    return train_by
 
 
 @pytest.fixture(autouse=True)

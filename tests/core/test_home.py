@@ -9,8 +9,8 @@ import pytest
 
 from greenroom.core.api.server import serve
 from greenroom.core.client import Client
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.schema.home import Home
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.common.home import Home
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 

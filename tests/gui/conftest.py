@@ -23,7 +23,7 @@ def theme_first(qapp):
 def open_window(qtbot, monkeypatch, tmp_path):
     """Opens a window on GREENROOM_HOME. Name it after the engine's fixture, so that it is closed first."""
     # Runs that end in a test must not show up on the developer's desktop.
-    monkeypatch.setattr("greenroom.gui.notifier.SENDER", str(tmp_path / "notify-send"))
+    monkeypatch.setattr("greenroom.gui.shell.notifier.SENDER", str(tmp_path / "notify-send"))
     users = []
 
     def open_one(connected=True):

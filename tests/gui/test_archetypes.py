@@ -36,16 +36,16 @@ def test_an_archetype_is_created_edited_and_removed(client, user, tiny_base, tmp
     user.click("Remove archetype")
     user.click("Remove")
     user.sees("Build your cast")
-    assert client.archetypes() == page.roster.rows == []
+    assert client.archetypes() == page.sidebar_list.rows == []
 
 
 def test_unsaved_changes_are_not_dropped_without_asking(cast, user):
     page = user.go("Archetypes")
     user.type("Description", "Half written")
-    user.select(page.roster, 1)
+    user.select(page.sidebar_list, 1)
     user.click("Keep editing")
-    assert (page.roster.selected.name, user.named("Description").text()) == ("ada", "Half written")
-    user.select(page.roster, 1)
+    assert (page.sidebar_list.selected.name, user.named("Description").text()) == ("ada", "Half written")
+    user.select(page.sidebar_list, 1)
     user.click("Discard")
     assert user.wait(lambda: page.editor.archetype.name == "bob")
 

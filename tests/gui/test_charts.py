@@ -5,7 +5,7 @@ import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtTest import QTest
 
-from greenroom.gui.widgets.chart import Chart, Lens, Scale
+from greenroom.gui.widgets.chart import Chart, Scale, SharedViewRange
 from greenroom.gui.widgets.curve import Curve
 
 STEPS = 100_000
@@ -26,20 +26,20 @@ def test_smoothing_is_centred_and_stops_at_a_stage(window):
 
 
 def test_a_long_run_is_thinned_keeps_its_spike_and_can_be_zoomed_and_read(qtbot):
-    values, lens = numpy.ones(STEPS), Lens()
-    values[STEPS // 2 - 1], lens.whole = 9, (0, STEPS)
-    curve, chart = Curve("Loss", numpy.arange(1.0, STEPS + 1), values, 0), Chart("Loss", Scale(), lens)
+    values, view_range = numpy.ones(STEPS), SharedViewRange()
+    values[STEPS // 2 - 1], view_range.whole = 9, (0, STEPS)
+    curve, chart = Curve("Loss", numpy.arange(1.0, STEPS + 1), values, 0), Chart("Loss", Scale(), view_range)
     qtbot.addWidget(chart)
     chart.resize(600, 200)
     chart.show()
     chart.show_curves([curve], {})
     assert len(chart.series[0].x) <= chart.width()
-    assert max(curve.strokes(lens.across, 300)[1][0].high) == 9
+    assert max(curve.strokes(view_range.across, 300)[1][0].high) == 9
 
     QTest.mousePress(chart, Qt.MouseButton.LeftButton, pos=chart.to_pixels(40_000, 1).toPoint())
     QTest.mouseRelease(chart, Qt.MouseButton.LeftButton, pos=chart.to_pixels(60_000, 1).toPoint())
-    assert lens.across == pytest.approx((40_000, 60_000), rel=0.01)
-    lens.cursor.set(STEPS // 2)
+    assert view_range.across == pytest.approx((40_000, 60_000), rel=0.01)
+    view_range.cursor.set(STEPS // 2)
     assert [text for _, _, text in chart.readout()] == ["Loss  9"]
     QTest.keyClick(chart, Qt.Key.Key_0)
-    assert lens.across == lens.whole
+    assert view_range.across == view_range.whole

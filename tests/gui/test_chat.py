@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QAbstractButton, QFileDialog, QLabel, QScrollArea
 
 from greenroom.core.client import Reply
 from greenroom.gui.pages.chat.reply import ReplyView
-from greenroom.gui.pages.chat.session import Side
+from greenroom.gui.pages.chat.session import StreamingReply
 from greenroom.gui.pages.chat.transcript import TURNS_AT_ONCE
 from greenroom.gui.widgets.markdown import Prose
 from tests.gui.user import cells
@@ -47,8 +47,8 @@ def said(page):
 
 
 def reopen(user, page):
-    user.wait(lambda: page.roster.rows)
-    user.select(page.roster, 0)
+    user.wait(lambda: page.sidebar_list.rows)
+    user.select(page.sidebar_list, 0)
     user.wait(lambda: page.transcript.views)
 
 
@@ -82,7 +82,7 @@ def test_a_conversation_is_saved_reopened_renamed_and_deleted(client, cast, user
     user.click("New chat")
     user.pick("Archetype", "ada")
     user.sees("Chat with ada")
-    user.select(page.roster, 0)
+    user.select(page.sidebar_list, 0)
     user.sees("<b>Hello</b>")
     assert page.target == "bob"
     replies = replies_in(page)
@@ -92,12 +92,12 @@ def test_a_conversation_is_saved_reopened_renamed_and_deleted(client, cast, user
 
     user.click("Rename conversation")
     user.type("Title", "Greetings", enter=True)
-    user.wait(lambda: page.roster.rows[0].title == "Greetings")
+    user.wait(lambda: page.sidebar_list.rows[0].title == "Greetings")
     user.click("Delete conversation")
     user.sees("Delete “Greetings”?")
     assert client.conversations()
     user.click("Delete")
-    user.wait(lambda: not page.roster.rows)
+    user.wait(lambda: not page.sidebar_list.rows)
     assert client.conversations() == []
 
 
@@ -130,7 +130,7 @@ def test_four_answer_side_by_side_one_is_picked_and_all_return_on_reopening(clie
         user.click("Compare")
     assert not user.button("Compare").isEnabled()
     user.pick("Version 4", "base")
-    assert page.speakers.targets == ["ada", "bob", "cramped", "ada@base"]
+    assert page.target_picker.targets == ["ada", "bob", "cramped", "ada@base"]
     say(user, "Far more words than sixteen tokens hold", 4)
     user.sees("Continues from reply 1, from ada")
     assert "context of 16 tokens" in user.text()
@@ -143,10 +143,10 @@ def test_four_answer_side_by_side_one_is_picked_and_all_return_on_reopening(clie
     user.click("New chat")
     for side in (4, 3, 1):
         user.click(f"Take side {side} out of the comparison")
-    assert page.speakers.targets == ["bob"]
+    assert page.target_picker.targets == ["bob"]
     reopen(user, page)
     assert user.button("Pick reply 2").text() == "Picked"
-    assert page.speakers.targets == ["ada", "bob", "cramped", "ada@base"]
+    assert page.target_picker.targets == ["ada", "bob", "cramped", "ada@base"]
     # Two and two in the smallest window, and all in a row where there is room.
     user.wait(lambda: len({view.y() for view in replies_in(page)}) == 2)
     assert user.window.minimumSizeHint().width() <= 1100
@@ -214,8 +214,8 @@ def test_a_search_leads_into_a_long_conversation_of_which_only_a_stretch_is_buil
     assert "Needle" not in user.text()
 
     user.type("Search conversations", "needle")
-    user.wait(lambda: cells(page.roster) == [["Long\nNeedle"]])
-    user.select(page.roster, 0)
+    user.wait(lambda: cells(page.sidebar_list) == [["Long\nNeedle"]])
+    user.select(page.sidebar_list, 0)
     (marked,) = user.wait(lambda: [words for words in page.findChildren(Prose) if words.extraSelections()])
     user.wait(lambda: not marked.visibleRegion().isEmpty())
     assert len(page.transcript.views) == TURNS_AT_ONCE
@@ -223,8 +223,8 @@ def test_a_search_leads_into_a_long_conversation_of_which_only_a_stretch_is_buil
     assert len(page.transcript.views) == 2 * TURNS_AT_ONCE
 
     user.type("Search conversations", "<i>")
-    user.wait(lambda: "<i>" in cells(page.roster)[0][0])
-    user.select(page.roster, 0)
+    user.wait(lambda: "<i>" in cells(page.sidebar_list)[0][0])
+    user.select(page.sidebar_list, 0)
     user.click("Bring it back")
     user.sees("Replaced <i>words</i>")
 
@@ -241,11 +241,11 @@ def test_reasoning_stays_folded_until_asked_for_and_a_fallback_is_named(qtbot):
     qtbot.addWidget(view)
     view.show()
     reply = Reply(archetype="ada", version="base", backend="vllm", fallback="<b>local</b> is down.")
-    view.show_side(Side("ada", reasoning="<i>Hmm</i>", reply=reply))
+    view.show_side(StreamingReply("ada", reasoning="<i>Hmm</i>", reply=reply))
     assert (view.reasoning.isVisible(), view.facts.text()) == (False, "vllm · writing…")
     (fold,) = (button for button in view.findChildren(QAbstractButton) if button.accessibleName() == "Reasoning")
     fold.click()
-    view.show_side(Side("ada", "Yes", "<i>Hmm</i> so", reply))
+    view.show_side(StreamingReply("ada", "Yes", "<i>Hmm</i> so", reply))
     assert (view.reasoning.isVisible(), view.reasoning.toPlainText()) == (True, "<i>Hmm</i> so")
     assert reply.fallback in [label.text() for label in view.findChildren(QLabel) if label.isVisible()]
 
@@ -289,8 +289,8 @@ def test_a_batch_from_another_client_is_resumed_and_cancelled(client, endless, n
     page = user.go("Chat")
     user.click("Batches")
     batch = client.new_batch(data_file, "endless", temperature=0, max_tokens=90_000).id
-    user.wait(lambda: page.batches.roster.rows)
-    user.select(page.batches.roster, 0)
+    user.wait(lambda: page.batches.sidebar_list.rows)
+    user.select(page.batches.sidebar_list, 0)
     user.click("Resume")
     user.wait(lambda: client.batch(batch).status == "running")
     user.click("Cancel")

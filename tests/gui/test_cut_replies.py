@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gui.user import cells
-from tests.support.players import playing, sums
+from tests.support.aux_models import playing, sums
 from tests.support.servers import DONE, piece
 
 
@@ -19,8 +19,8 @@ def test_a_batch_counts_and_marks_them(client, players, user, tmp_path):
     page = user.go("Chat")
     user.click("Batches")
     view = page.batches
-    user.wait(lambda: view.roster.rows)
-    user.select(view.roster, 0)
+    user.wait(lambda: view.sidebar_list.rows)
+    user.select(view.sidebar_list, 0)
     user.sees("3 cut off at the length limit")
     rows = user.wait(lambda: cells(view.monitor.items.table))
     assert [row[3] for row in rows[:2]] == ["(cut off) First we add the", "Final answer: 10"]

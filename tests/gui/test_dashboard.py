@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from greenroom.core.schema.units import format_bytes
+from greenroom.core.common.units import format_bytes
 from greenroom.gui.wording import DASH
 from tests.gui.user import cells
 

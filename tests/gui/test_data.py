@@ -195,8 +195,8 @@ def test_a_folder_the_sample_and_a_hub_id_are_imported(user, tmp_path, monkeypat
     ways = {action.text(): action for action in page.findChildren(QAction)}
     ways["The sample"].trigger()
     user.sees("support-triage.csv")
-    user.wait(lambda: len(page.roster.rows) == 2)
-    user.select(page.roster, 1)
+    user.wait(lambda: len(page.sidebar_list.rows) == 2)
+    user.select(page.sidebar_list, 1)
     user.sees("5 usable")
 
     # The Hub is not asked: what matters here is what the window sends.

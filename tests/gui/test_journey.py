@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from greenroom.core.client import launch
-from greenroom.core.schema.home import Home
+from greenroom.core.common.home import Home
 from greenroom.gui.pages.welcome import STARTER_MODEL
 from tests.gui.user import plotted
 
@@ -64,7 +64,7 @@ def test_a_new_user_chats_trains_compares_deploys_scripts_rolls_back_and_returns
 
     user.click("Chat with it")
     user.click("Compare")
-    assert chat.speakers.targets == ["json-extractor@v1.0.1", "json-extractor"]
+    assert chat.target_picker.targets == ["json-extractor@v1.0.1", "json-extractor"]
     user.type("Message", "Hello", enter=True)
     user.sees("Continues from reply 1")
     says = {v: f"{client.chat(f'json-extractor@{v}', 'Hello').text}\n".splitlines() for v in ("v1.0.0", "v1.0.1")}

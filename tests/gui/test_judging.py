@@ -2,7 +2,7 @@ import pytest
 
 from greenroom.gui.widgets.files import FileDialogs
 from tests.gui.user import cells
-from tests.support.players import careful, fair_judge, hasty, playing, plug_in, sums, talk
+from tests.support.aux_models import careful, fair_judge, hasty, playing, plug_in, sums, talk
 
 
 @pytest.fixture

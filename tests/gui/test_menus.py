@@ -4,16 +4,16 @@ import pytest
 from PySide6.QtGui import QAction, QShortcut
 from PySide6.QtWidgets import QDialog, QSystemTrayIcon
 
-from greenroom.core.schema.release import VERSION
+from greenroom.core.common.version import VERSION
+from greenroom.gui.shell.window import PAGES
 from greenroom.gui.theme import theme
-from greenroom.gui.window import PAGES
 
 
 @pytest.fixture
 def desktop(monkeypatch):
     """The off-screen platform has no tray. Clear this list to take the pretended one away."""
     trays = [True]
-    monkeypatch.setattr("greenroom.gui.tray.available", lambda: bool(trays))
+    monkeypatch.setattr("greenroom.gui.shell.tray.available", lambda: bool(trays))
     return trays
 
 

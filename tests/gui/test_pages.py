@@ -17,7 +17,7 @@ from PySide6.QtWidgets import (
 )
 
 from greenroom.core.client import Client
-from greenroom.gui.bridge.reading import Reading
+from greenroom.gui.bridge.data_inspection import DataInspection
 from tests.gui.tour import calm, tour
 from tests.support import heavy
 
@@ -81,6 +81,6 @@ def test_an_import_that_the_listing_brings_first_is_read_once(client, user, data
     page, dataset = user.go("Data"), client.add_dataset(data_file)
     page.open(*(listed for listed in client.datasets() if listed.id == dataset.id))
     user.wait(lambda: page.reading.report)
-    monkeypatch.setattr(Reading, "read", lambda _: pytest.fail("It was read again."))
+    monkeypatch.setattr(DataInspection, "read", lambda _: pytest.fail("It was read again."))
     page.importer.imported.emit(dataset)
     assert page.reading.report.rows == 12

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 from greenroom.core.client import Progress
 from greenroom.gui.bridge import calls
-from greenroom.gui.observe import Source, Value
+from greenroom.gui.observe import Observable, Value
 from greenroom.gui.pages.training import log
 
 
 def test_the_time_left_is_fair_or_not_given(qapp, monkeypatch):
-    job = calls.Job(SimpleNamespace(post=lambda action: action()), "Comparing")
+    job = calls.BackgroundCall(SimpleNamespace(post=lambda action: action()), "Comparing")
 
     def left(second, done):
         monkeypatch.setattr(calls, "time", SimpleNamespace(monotonic=lambda: second))
@@ -26,7 +26,7 @@ def test_the_time_left_is_fair_or_not_given(qapp, monkeypatch):
 def test_a_long_log_says_how_much_is_not_shown(qtbot, monkeypatch):
     monkeypatch.setattr(log, "LOG_LINES", 3)
     trace = SimpleNamespace(log=[SimpleNamespace(time=0, text=f"line {n}") for n in range(10)])
-    view = log.RunLog(SimpleNamespace(traces=Source(), trace=lambda _: trace), Value(1))
+    view = log.RunLog(SimpleNamespace(traces=Observable(), trace=lambda _: trace), Value(1))
     qtbot.addWidget(view)
     view.show()
     first, *rest = view.toPlainText().splitlines()

@@ -4,8 +4,8 @@ import socket
 
 from PySide6.QtWidgets import QLabel
 
-from greenroom.core.client.remote import Remote, remember
-from greenroom.core.schema.home import Home
+from greenroom.core.client.remote import RemoteEngine, remember
+from greenroom.core.common.home import Home
 from greenroom.gui.widgets.data_picker import DataPicker
 from tests.gui.user import plotted
 
@@ -22,8 +22,8 @@ def moved(user):
     user.wait_for_engine()
 
 
-def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(far, tunnel, home, open_window, data_file):
-    remember(Home.find(), Remote(tunnel.url, far.token))
+def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(remote_engine, tunnel, home, open_window, data_file):
+    remember(Home.find(), RemoteEngine(tunnel.url, remote_engine.token))
     user = open_window()
     place = f"{socket.gethostname()} ({tunnel.url.removeprefix('http://')})"
     user.sees(f"Engine on {place}")
@@ -48,7 +48,7 @@ def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(far, tunnel, h
     user.sees("Is the tunnel up")
     user.sees("No contact with 127.0.0.1")
     seen = len(plotted(page, "Loss")["Training"])
-    with far.client() as client:
+    with remote_engine.client() as client:
         number = client.runs()[0].run
         user.wait(lambda: client.run(number, metrics=False).step > seen + 1)
         client.wait_for_run(client.pause_run(number).run)
@@ -67,7 +67,7 @@ def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(far, tunnel, h
     user.type("Message", "Hello", enter=True)
     chat = user.window.page("Chat")
     user.wait(lambda: user.store.conversations.value and len(chat.session.turns) == 2)
-    with far.client() as client:
+    with remote_engine.client() as client:
         assert chat.session.turns[1].reply.version == client.archetype("ada").live_version
         client.resume_run(number)
         user.wait(user.store.active_runs)
@@ -76,7 +76,7 @@ def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(far, tunnel, h
     assert not (home / "logs").exists(), "an engine was started on this side"
 
 
-def test_settings_attach_and_detach(client, cast, far, tunnel, open_window):
+def test_settings_attach_and_detach(client, cast, remote_engine, tunnel, open_window):
     user = open_window()
     user.sees("Engine on this machine")
     user.go("Settings")
@@ -85,26 +85,26 @@ def test_settings_attach_and_detach(client, cast, far, tunnel, open_window):
     user.sees("is plain HTTP")
     attach(user, tunnel.url, "mistaken")
     user.sees("refused the token")
-    assert Remote.chosen(Home.find()) is None
+    assert RemoteEngine.chosen(Home.find()) is None
     try:
-        attach(user, tunnel.url, far.token)
+        attach(user, tunnel.url, remote_engine.token)
         moved(user)
-        assert Remote.chosen(Home.find()) == Remote(tunnel.url, far.token)
+        assert RemoteEngine.chosen(Home.find()) == RemoteEngine(tunnel.url, remote_engine.token)
         assert user.store.archetypes.value == []
         user.go("Settings")
-        user.sees(f"with its home at {far.folder / 'home'}")
+        user.sees(f"with its home at {remote_engine.folder / 'home'}")
         user.sees(f"{tunnel.url}/v1")
-        assert not any(far.token in label.text() for label in user.window.findChildren(QLabel))
+        assert not any(remote_engine.token in label.text() for label in user.window.findChildren(QLabel))
         user.tab("Engine")
         user.type("Folder for checkpoints", "runs", enter=True)
         user.sees("whole path")
         user.type("Folder for checkpoints", "~/runs", enter=True)
-        user.wait(lambda: user.store.setting("checkpoint_root").value == str(far.folder / "runs"))
+        user.wait(lambda: user.store.setting("checkpoint_root").value == str(remote_engine.folder / "runs"))
         user.tab("General")
         user.click("Detach")
         user.click("Detach")
         moved(user)
-        assert Remote.chosen(Home.find()) is None
+        assert RemoteEngine.chosen(Home.find()) is None
         assert user.store.archetype("ada")
         # The menus that went before have let go of their keys.
         user.press("Ctrl+2")
@@ -114,27 +114,27 @@ def test_settings_attach_and_detach(client, cast, far, tunnel, open_window):
         remember(Home.find(), None)
 
 
-def test_a_refused_token_or_a_stopped_engine_is_told_and_waited_out(far, tunnel, home, open_window):
-    remember(Home.find(), Remote(tunnel.url, "mistaken"))
+def test_a_refused_token_or_a_stopped_engine_is_told_and_waited_out(remote_engine, tunnel, home, open_window):
+    remember(Home.find(), RemoteEngine(tunnel.url, "mistaken"))
     user = open_window(connected=False)
     user.sees("refused the token")
-    remember(Home.find(), Remote(tunnel.url, far.token))
+    remember(Home.find(), RemoteEngine(tunnel.url, remote_engine.token))
     user.wait_for_engine()
-    far.greenroom("stop")
+    remote_engine.greenroom("stop")
     user.sees("Start it on its own machine")
     assert not user.offers("Start")
-    far.start()
+    remote_engine.start()
     user.wait(lambda: user.store.status.value and not user.window.banner.text)
     assert not (home / "logs").exists(), "an engine was started on this side"
 
 
 def test_a_choice_from_the_environment_is_shown_locked_and_no_local_folder_is_offered(
-    far, tunnel, home, open_window, monkeypatch
+    remote_engine, tunnel, home, open_window, monkeypatch
 ):
     monkeypatch.setenv("GREENROOM_URL", tunnel.url)
-    monkeypatch.setenv("GREENROOM_TOKEN", far.token)
+    monkeypatch.setenv("GREENROOM_TOKEN", remote_engine.token)
     monkeypatch.setattr("greenroom.core.client.client.VERSION", "0.0.0")
-    with far.client() as client:
+    with remote_engine.client() as client:
         client.add_archetype("ada", base="~/base", quantization="none")
     user = open_window()
     user.sees("this client is 0.0.0")
@@ -146,5 +146,5 @@ def test_a_choice_from_the_environment_is_shown_locked_and_no_local_folder_is_of
     assert not user.offers("Browse…")
     user.go("Releases")
     user.tab("Storage")
-    user.sees(f"The store is {far.folder}")
+    user.sees(f"The store is {remote_engine.folder}")
     assert not user.offers("Choose a folder")

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QFileDialog
 
 from greenroom.gui.pages.experience import trajectory_list
 from tests.gui.user import cells
-from tests.support.players import playing
+from tests.support.aux_models import playing
 from tests.support.runs import jsonl
 
 
@@ -65,8 +65,8 @@ def test_a_reply_is_rated_and_corrected_and_an_archetype_set_to_record(client, c
     talk = client.new_conversation().id
     client.chat("ada", "Hello", conversation=talk, max_tokens=4)
     chat = user.go("Chat")
-    user.wait(lambda: chat.roster.rows)
-    user.select(chat.roster, 0)
+    user.wait(lambda: chat.sidebar_list.rows)
+    user.select(chat.sidebar_list, 0)
     for thumb in ("up", None):
         user.click("Good reply")
         user.wait(lambda thumb=thumb: chat.transcript.views[1].turn.thumb == thumb)

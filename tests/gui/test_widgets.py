@@ -15,7 +15,7 @@ from greenroom.gui.widgets.dialog import Dialog
 from greenroom.gui.widgets.form import FieldInput
 from greenroom.gui.widgets.markdown import Markdown
 from greenroom.gui.widgets.plot import round_ticks
-from greenroom.gui.widgets.table import Column, Table
+from greenroom.gui.widgets.table import Column, RecordTable
 from greenroom.gui.wording import tooltip
 from tests.gui.user import cells
 
@@ -78,7 +78,7 @@ def test_a_tooltip_shows_markup_as_text(qapp):
 
 def test_a_table_sorts_by_figure_filters_and_keeps_its_selection(qtbot):
     columns = [Column("Name", lambda r: r[0]), Column("Size", lambda r: f"{r[1]} MB", figure=lambda r: r[1])]
-    table = Table("Sizes", columns, key=lambda r: r[0])
+    table = RecordTable("Sizes", columns, key=lambda r: r[0])
     qtbot.addWidget(table)
     table.set_rows([("a", 100), ("b", 9), ("ab", 20)])
     table.select("b")

@@ -7,7 +7,7 @@ import sys
 import psutil
 
 from greenroom.core.client import Client
-from greenroom.gui.window import PAGES
+from greenroom.gui.shell.window import PAGES
 
 
 def engine_of(user):

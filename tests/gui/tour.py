@@ -4,7 +4,7 @@ import threading
 
 from PySide6.QtWidgets import QTabBar
 
-from greenroom.gui.window import PAGES
+from greenroom.gui.shell.window import PAGES
 
 CALM_FRAMES = 3
 
@@ -25,7 +25,7 @@ def tour(window, busiest=None):
         page = window.page(name)
         yield name
         if name == "Chat" and store.conversations.value:
-            page.roster.setCurrentIndex(page.roster.model().index(0, 0))
+            page.sidebar_list.setCurrentIndex(page.sidebar_list.model().index(0, 0))
             yield "Chat: newest"
             page.show_batches()
             yield "Chat: Batches"

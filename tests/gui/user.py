@@ -5,9 +5,9 @@ from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QAbstractButton, QApplication, QLabel, QTabBar, QTextBrowser, QWidget
 
-from greenroom.core.schema.home import Home
+from greenroom.core.common.home import Home
+from greenroom.gui.shell.window import Window
 from greenroom.gui.widgets.basics import Choice
-from greenroom.gui.window import Window
 
 PATIENCE_MS = 90_000
 

@@ -20,9 +20,9 @@ import pytest
 
 from greenroom.core.client import Client
 from tests.support import keyring, manual
+from tests.support.aux_models import playing
 from tests.support.engines import stop_engine, wipe
 from tests.support.manual import PAGES, ROOT
-from tests.support.players import playing
 from tests.support.servers import StandIn
 
 pytestmark = pytest.mark.skipif(not (shutil.which("bash") and shutil.which("curl")), reason="needs bash and curl")

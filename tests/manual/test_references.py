@@ -11,8 +11,8 @@ import tomllib
 import pytest
 import typer
 
+from greenroom.core.cli.commands.training import with_keys
 from greenroom.core.cli.main import MODULES, app_for
-from greenroom.core.cli.training import with_keys
 from greenroom.core.client import Client, Recipe
 from greenroom.core.client.recipe_file import RecipeFile
 from greenroom.core.schema.recipe import presets

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from greenroom.core.schema.release import VERSION
+from greenroom.core.common.version import VERSION
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("core", "gui", "resources")

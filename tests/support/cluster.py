@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from greenroom.core.training.launchers.tether import tethered
+from greenroom.core.training.launchers.process_guard import guarded_process
 from tests.support.engines import eventually
 
 NODE = "127.0.0.1:6379"
@@ -42,16 +42,16 @@ def cluster(monkeypatch):
         own = {"HOME": folder, "GLOO_SOCKET_IFNAME": "lo", "AWS_EC2_METADATA_DISABLED": "true"}
         own["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
         output = Path(folder, "head.log")
-        with tethered(__name__, [], own, output) as head:
+        with guarded_process(__name__, [], own, output) as head:
             eventually(lambda: head.poll() is not None or "Ray runtime started" in output.read_text(), 200)
             assert head.poll() is None, output.read_text()
             yield psutil.Process(head.pid)
 
 
 if __name__ == "__main__":
-    from greenroom.core.training.launchers.tether import hold_on, leave
+    from greenroom.core.training.launchers.process_guard import exit_with_parent, leave
 
-    hold_on()
+    exit_with_parent()
     options = ["--head", "--block", "--node-ip-address=127.0.0.1", "--port=6379", "--ray-client-server-port=10001"]
     options += ["--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats", "--object-store-memory=200000000"]
     leave(subprocess.call([Path(sys.executable).with_name("ray"), "start", *options], stdin=subprocess.DEVNULL))

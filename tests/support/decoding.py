@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from greenroom.core.inference.sequence import Sequence
-from greenroom.core.models.sharing import borrow
+from greenroom.core.models.sharing import share_weights
 
 STEPS = 6
 
@@ -18,16 +18,16 @@ def prompt(number, length=None):
     return torch.randint(256, (length or 3 + 2 * number,), generator=torch.Generator().manual_seed(number)).tolist()
 
 
-def generate(hand, names, prompts=None, steps=None):
+def generate(driver, names, prompts=None, steps=None):
     """Submit one request for each archetype in the same instant, and wait for them all."""
     sequences = []
     for number, name in enumerate(names):
-        with hand.busy(name) as (resident, engine):
+        with driver.busy(name) as (resident, engine):
             tokens = prompts[number] if prompts else prompt(number)
             sequences.append(
                 Sequence(list(tokens), len(tokens) + (steps[number] if steps else STEPS), resident.adapter)
             )
-    with hand.busy(names[0]):
+    with driver.busy(names[0]):
         engine.submit(*sequences)
         for sequence in sequences:
             sequence.result()
@@ -43,13 +43,13 @@ def gap(base, adapter, sequence, rows):
     return float((torch.stack(rows[sequence]) - expected).abs().max())
 
 
-def add_cast(hand, adapters, base=None):
-    return [hand.add(f"a{number}", base, adapter).name for number, adapter in enumerate(adapters)]
+def add_cast(driver, adapters, base=None):
+    return [driver.add(f"a{number}", base, adapter).name for number, adapter in enumerate(adapters)]
 
 
 def dequantized(weights):
     """A tree of the base in plain float32 layers."""
-    tree = borrow(weights.model)
+    tree = share_weights(weights.model)
     for name, layer in list(tree.named_modules()):
         if isinstance(layer, Linear4bit | Linear8bitLt):
             plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from greenroom.core.inference.device import CUDADevice, Device
+from greenroom.core.inference.device import ComputeDevice, CUDADevice
 from tests.support.triton import triton
 
 Interpreted = triton.runtime.interpreter.InterpretedFunction
@@ -45,9 +45,9 @@ class Graph(TorchDispatchMode):
 
 class EmulatedGPU(CUDADevice):
     name = "an emulated GPU"
-    stream, upload, synchronize = Device.stream, Device.upload, Device.synchronize
-    record_use = Device.record_use
-    new_graph_pool = wait_for_own_work = Device.synchronize
+    stream, upload, synchronize = ComputeDevice.stream, ComputeDevice.upload, ComputeDevice.synchronize
+    record_use = ComputeDevice.record_use
+    new_graph_pool = wait_for_own_work = ComputeDevice.synchronize
 
     def __init__(self, device=None, priority=0):
         self.torch = torch.device("cpu")

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from greenroom.core.client import Client, GreenroomError, launch
-from greenroom.core.schema.errors import ConflictError
-from greenroom.core.schema.home import Home
+from greenroom.core.common.errors import ConflictError
+from greenroom.core.common.home import Home
 from greenroom.core.schema.training import RESUMABLE_STATUSES
 
 

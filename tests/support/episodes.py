@@ -41,12 +41,12 @@ class Played(NamedTuple):
         return sum(self.rewards.values())
 
 
-def play(environment, task, policy, consultant=None):
+def play(environment, task, policy, aux_client=None):
     """`policy` is a function of the observations so far, or texts to say in turn and again."""
     if not callable(policy):
         script = itertools.cycle(policy)
-        return play(environment, task, lambda _: next(script), consultant)
-    episode = environment.open(task, consultant)
+        return play(environment, task, lambda _: next(script), aux_client)
+    episode = environment.open(task, aux_client)
     try:
         seen = [episode.reset()]
         while not seen[-1].done:

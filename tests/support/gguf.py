@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.models import runtime
-from greenroom.core.schema.task import Task
 
 with runtime.importing():
     from greenroom.core.models.export.gguf_files import write_adapter, write_model
@@ -17,5 +17,5 @@ def write_gguf(model_folder, out_path, precision="F32"):
     def choose(name, _):
         return "Q8_0" if precision == "Q4_0" and "blk" not in name else precision
 
-    write_model(Path(model_folder), out_path, Task(), choose)
+    write_model(Path(model_folder), out_path, OperationContext(), choose)
     return out_path

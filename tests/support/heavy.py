@@ -4,15 +4,15 @@ import math
 import random
 import time
 
+from greenroom.core.common.home import Home
 from greenroom.core.schema.archetypes import Archetype, Benchmark
 from greenroom.core.schema.chat import Reply, Turn
-from greenroom.core.schema.home import Home
 from greenroom.core.schema.recipe import Recipe
 from greenroom.core.schema.training import Metric
 from greenroom.core.schema.trajectories import NewTrajectory
-from greenroom.core.store.conversations import Opening
 from greenroom.core.store.store import Store
-from greenroom.core.store.versions import CONFIG, WEIGHTS
+from greenroom.core.store.tables.conversations import ConversationHistory
+from greenroom.core.store.tables.versions import CONFIG, WEIGHTS
 
 ROLES = ("support-triage", "trader", "researcher", "a-reviewer-of-long-and-tedious-contracts")
 REPLY = "There are **three** things to check:\n\n1. the date\n2. the amount\n3. the `reference`\n\nThen write to us."
@@ -80,7 +80,7 @@ def _add_chat(store, name, messages):
         Turn(role="assistant", content=REPLY, time=now, reply=reply, target=f"{name}@base"),
     ]
     *asked, last = pair * (messages // 2)
-    store.conversations.extend(conversation, Opening([]), asked, [last])
+    store.conversations.extend(conversation, ConversationHistory([]), asked, [last])
 
 
 def _add_trajectory(store, dice, number, name):

@@ -27,7 +27,7 @@ def _unshare():
     return []
 
 
-class FarMachine:
+class RemoteMachine:
     """A shell with an engine and the tiny base in its own `~`.
 
     Where it can have a mount namespace, it sees an empty tmpfs in place of `tests_folder`. So it finds none of a test's
@@ -118,13 +118,13 @@ class Tunnel:
                 threading.Thread(target=self._forward, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _forward(self, near):
-        with near, contextlib.suppress(OSError), socket.create_connection(self._target) as far:
+        with near, contextlib.suppress(OSError), socket.create_connection(self._target) as remote_engine:
             while self.state != "cut" and not self._closed:
-                for source in select.select([near, far], [], [], 0.02)[0]:
+                for source in select.select([near, remote_engine], [], [], 0.02)[0]:
                     if not (data := source.recv(1 << 16)):
                         return
                     if self.state == "up":
-                        (far if source is near else near).sendall(data)
+                        (remote_engine if source is near else near).sendall(data)
 
     def close(self):
         self._closed = True

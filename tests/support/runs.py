@@ -7,7 +7,7 @@ import string
 from safetensors import safe_open
 
 from greenroom.core.schema.training import RolloutQuery, TrainRequest
-from greenroom.core.training.progress import Recorder
+from greenroom.core.training.metrics import MetricsLogger
 from tests.support.rows import chat
 
 ROWS = {
@@ -52,20 +52,20 @@ def noise(first, count):
     return chat(*((f"q{first + n}", "".join(dice.choices(string.ascii_lowercase, k=8))) for n in range(count)))
 
 
-def overfit(hand, folder, name, **keys):
+def overfit(driver, folder, name, **keys):
     """Start a run that soon gets worse on its held-out rows. Returns its number and those rows' dataset."""
-    rows, held_out = (hand.dataset(jsonl(folder / f"{n}.jsonl", noise(n, 8))) for n in (10, 20))
+    rows, held_out = (driver.dataset(jsonl(folder / f"{n}.jsonl", noise(n, 8))) for n in (10, 20))
     recipe = {"max_steps": 40, "learning_rate": 1e-2, "num_samples": 0} | keys
     request = TrainRequest(archetype=name, dataset=rows, validation_dataset=held_out, recipe=recipe)
-    return hand.engine.jobs.submit(request).run, held_out
+    return driver.engine.jobs.submit(request).run, held_out
 
 
-def weights_of(hand, name):
-    return hand.engine.store.archetypes.get(name).versions[-1].sha256
+def weights_of(driver, name):
+    return driver.engine.store.archetypes.get(name).versions[-1].sha256
 
 
-def tensors_of(hand, name):
-    store = hand.engine.store
+def tensors_of(driver, name):
+    store = driver.engine.store
     folder = store.versions.folder(store.archetypes.get(name).versions[-1])
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         return {key: file.get_tensor(key) for key in file.offset_keys()}
@@ -73,14 +73,14 @@ def tensors_of(hand, name):
 
 def at_step(monkeypatch, number, action):
     """Act once, on the trainer's thread, just after a step of the run."""
-    step, pending = Recorder.step, [action]
+    step, pending = MetricsLogger.step, [action]
 
-    def hooked(recorder, at, *rest):
-        step(recorder, at, *rest)
-        if recorder.in_run(at) == number and pending:
+    def hooked(logger, at, *rest):
+        step(logger, at, *rest)
+        if logger.in_run(at) == number and pending:
             pending.pop()()
 
-    monkeypatch.setattr(Recorder, "step", hooked)
+    monkeypatch.setattr(MetricsLogger, "step", hooked)
 
 
 ECHO = '''
@@ -111,16 +111,16 @@ def environment_echo(task, turns=2, broken="", seconds=0.0):
 '''
 
 
-def play(hand, name="a", data=None, wait=True, **keys):
+def play(driver, name="a", data=None, wait=True, **keys):
     """GRPO in the environment above."""
-    plug_in(hand.engine.store.home.root, ECHO, "echo.py")
+    plug_in(driver.engine.store.home.root, ECHO, "echo.py")
     recipe = {"method": "grpo", "environment": "environment_echo", "num_tasks": 12, "validation_split": 0}
     recipe |= {"num_generations": 4, "max_completion_length": 4, "max_steps": 4, "learning_rate": 1e-2} | keys
-    request = TrainRequest(archetype=name, dataset=data and hand.dataset(data), recipe=recipe)
-    run = hand.engine.jobs.submit(request).run
-    return hand.wait(run) if wait else run
+    request = TrainRequest(archetype=name, dataset=data and driver.dataset(data), recipe=recipe)
+    run = driver.engine.jobs.submit(request).run
+    return driver.wait(run) if wait else run
 
 
-def rollouts_of(hand, run, **query):
-    found = hand.engine.store.runs.rollouts(run.run, RolloutQuery(limit=1000, **query)).rollouts
+def rollouts_of(driver, run, **query):
+    found = driver.engine.store.runs.rollouts(run.run, RolloutQuery(limit=1000, **query)).rollouts
     return sorted(found, key=lambda rollout: rollout.step)

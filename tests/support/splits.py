@@ -3,10 +3,10 @@
 import itertools
 import random
 
-from greenroom.core.pipeline.releases.sequential import SequentialTest
-from greenroom.core.pipeline.releases.split_watch import REWARDS_FOR_A_CALLER
-from greenroom.core.schema.traffic import ROLLBACK_P
-from greenroom.core.serving.traffic import gets_candidate
+from greenroom.core.schema.releases import ROLLBACK_P
+from greenroom.core.services.releases.canary_monitor import REWARDS_FOR_A_CALLER
+from greenroom.core.services.releases.sequential import SequentialTest
+from greenroom.core.serving.split import gets_candidate
 
 
 def chances(live, candidate, share=0.1, count=2000):

@@ -61,10 +61,10 @@ def is_gone(process):
         return True
 
 
-def three_stages(hand, folder, batch, **keys):
+def three_stages(driver, folder, batch, **keys):
     """SFT, DPO and GRPO in one run. `batch` is one worker's share of eight."""
-    plug_in(hand.engine.store.home.root, LETTERS)
-    data = {method: hand.dataset(jsonl(folder / f"{method}.jsonl", rows)) for method, rows in ROWS.items()}
+    plug_in(driver.engine.store.home.root, LETTERS)
+    data = {method: driver.dataset(jsonl(folder / f"{method}.jsonl", rows)) for method, rows in ROWS.items()}
     sizes = {"sft": batch, "dpo": batch, "grpo": 2 * batch}
     stages = [
         {"method": method, "data": data[method], "per_device_train_batch_size": sizes[method], **KEYS[method]}
@@ -74,9 +74,9 @@ def three_stages(hand, folder, batch, **keys):
     return {"stages": stages, "max_steps": 4, "learning_rate": 1e-3, "validation_split": 0.15, "save_steps": 2, **keys}
 
 
-def distance(hand, name, other):
+def distance(driver, name, other):
     """Between what two archetypes' newest versions have learned, as a share of the first's."""
-    ours, theirs = tensors_of(hand, name), tensors_of(hand, other)
+    ours, theirs = tensors_of(driver, name), tensors_of(driver, other)
     learned = [key for key in ours if "lora_B" in key]
     flat = [torch.cat([tensors[key].flatten() for key in learned]) for tensors in (ours, theirs)]
     assert flat[0].norm() > 0

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
-from ...schema.errors import InvalidInputError, did_you_mean
+from ...common.errors import InvalidInputError, did_you_mean
 
 ANY_VALUE: Any = object()
 

@@ -36,7 +36,7 @@ class CalledFunction(Fields):
         return decoded if isinstance(decoded, dict) else {"unparsed_arguments": arguments}
 
 
-class Call(Fields):
+class ToolCallParam(Fields):
     harmless = {"index": ANY_VALUE}
 
     type: Literal["function"] = "function"
@@ -66,7 +66,7 @@ class ChatMessage(Fields):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] = []
+    tool_calls: list[ToolCallParam] = []
     tool_call_id: str | None = None
 
     @field_validator("content")
@@ -107,7 +107,7 @@ def for_template(messages: list[ChatMessage]) -> Messages:
     return [turn(message) for message in messages]
 
 
-class Function(Fields):
+class FunctionParam(Fields):
     name: FunctionName
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
@@ -123,7 +123,7 @@ class Function(Fields):
 
 class Tool(Fields):
     type: Literal["function"]
-    function: Function
+    function: FunctionParam
 
     def for_template(self) -> dict[str, Any]:
         unsaid = set() if self.function.strict else {"strict"}

@@ -5,19 +5,24 @@ import json
 import logging
 from typing import Any
 
+from ...common.errors import explain
+from ...common.windows import now_ms
 from ...schema.chat import Reply, ToolCall
-from ...schema.errors import explain
 from ...schema.trajectories import ModelCall, NewTrajectory, TrajectoryStep
-from ...schema.windows import now_ms
-from ...serving.question import Question
+from ...serving.request import GenerationRequest
 from ...store.store import Store
-from .requests import ChatRequest, TextRequest
+from .requests import ChatCompletionRequest, CompletionRequest
 
 log = logging.getLogger(__name__)
 
 
 def record(
-    store: Store, body: ChatRequest | TextRequest, completion: str, index: int, question: Question, reply: Reply
+    store: Store,
+    body: ChatCompletionRequest | CompletionRequest,
+    completion: str,
+    index: int,
+    question: GenerationRequest,
+    reply: Reply,
 ) -> None:
     """Called before the caller hears the reply's end. A reply is worth more than its record, so this never raises."""
     try:
@@ -29,9 +34,13 @@ def record(
 
 
 def _trajectory(
-    body: ChatRequest | TextRequest, completion: str, index: int, question: Question, reply: Reply
+    body: ChatCompletionRequest | CompletionRequest,
+    completion: str,
+    index: int,
+    question: GenerationRequest,
+    reply: Reply,
 ) -> NewTrajectory:
-    labels = body.metadata if isinstance(body, ChatRequest) and isinstance(body.metadata, dict) else {}
+    labels = body.metadata if isinstance(body, ChatCompletionRequest) and isinstance(body.metadata, dict) else {}
     said = {message["role"]: message["content"] for message in question.messages}
     call = ModelCall(
         model=reply.model or reply.backend,
@@ -72,7 +81,7 @@ def _label(value: Any) -> str | None:
     return None if value is None else printable or None
 
 
-def _messages(question: Question, reply: Reply) -> list[dict[str, Any]]:
+def _messages(question: GenerationRequest, reply: Reply) -> list[dict[str, Any]]:
     """A reward is for this reply, so earlier ones are context alone."""
     history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in question.messages]
     extras = {"reasoning_content": reply.reasoning.strip(), "tool_calls": [_call(call) for call in reply.tool_calls]}

@@ -8,10 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from ...common.operation import TextDelta, TokenChance
 from ...schema.chat import Reply
-from ...schema.events import TokenChance
-from ...schema.task import TextDelta
-from .requests import Request, TextRequest
+from .requests import CompletionRequest, OpenAIRequest
 
 Json = dict[str, Any]
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -38,7 +37,7 @@ class Writer(ABC):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: OpenAIRequest) -> None:
         self.n = request.n
         self.streaming = request.stream
         self._with_usage = request.stream_options.include_usage
@@ -174,7 +173,7 @@ class _Offsets:
 class TextWriter(Writer):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request: TextRequest) -> None:
+    def __init__(self, request: CompletionRequest) -> None:
         super().__init__(request)
         texts = [prompt if isinstance(prompt, str) else "" for prompt in request.prompt for _ in range(request.n)]
         self._echoes = [text if request.echo else "" for text in texts]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from ...schema.chat import Sampling
-from ...serving.question import Question
+from ...serving.request import GenerationRequest
 from .fields import ANY_VALUE, Fields, refusal
 from .messages import ChatMessage, Tool, for_template
 
@@ -31,7 +31,7 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Request(Fields):
+class OpenAIRequest(Fields):
     model: str
     user: Any = Field(default=None, description="Decides the side of a split. Kept only while recording.")
     n: int = Field(default=1, ge=1, le=MOST_CHOICES)
@@ -64,7 +64,7 @@ class Request(Fields):
         ]
 
 
-class ChatRequest(Request):
+class ChatCompletionRequest(OpenAIRequest):
     harmless = {
         # Labels for OpenAI's own records and routing.
         **dict.fromkeys(("safety_identifier", "prompt_cache_key"), ANY_VALUE),
@@ -107,7 +107,7 @@ class ChatRequest(Request):
                 return wanted
         raise ValueError('must be of type "text", "json_object", or "json_schema" with json_schema.schema given.')
 
-    def questions(self) -> list[Question]:
+    def questions(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "set logprobs to true as well.")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
@@ -115,7 +115,7 @@ class ChatRequest(Request):
         self._check_tools()
         messages, tools = for_template(self.messages), [tool.for_template() for tool in self.tools]
         return [
-            Question(
+            GenerationRequest(
                 sampling,
                 messages,
                 tools=tools or None,
@@ -138,7 +138,7 @@ class ChatRequest(Request):
             raise refusal("tool_choice", f"{name!r:.80} is not among the tools. Name one that is.")
 
 
-class TextRequest(Request):
+class CompletionRequest(OpenAIRequest):
     harmless = {"suffix": ("",)}
 
     prompt: list[Prompt]
@@ -162,7 +162,7 @@ class TextRequest(Request):
             raise ValueError("must be text, a list of token numbers, or a list of either.")
         return prompts
 
-    def questions(self) -> list[Question]:
+    def questions(self) -> list[GenerationRequest]:
         """The choices of the first prompt, then those of the next."""
         if self.best_of not in (None, 1, self.n):
             raise refusal("best_of", "Greenroom cannot rank completions. Ask for n of them with logprobs, and choose.")
@@ -171,7 +171,7 @@ class TextRequest(Request):
         if self.n * len(self.prompt) > MOST_CHOICES:
             raise refusal("prompt", f"n times the number of prompts may be {MOST_CHOICES} at most. Send fewer.")
         return [
-            Question(sampling, prompt=prompt, logit_bias=self.logit_bias, top_logprobs=self.logprobs)
+            GenerationRequest(sampling, prompt=prompt, logit_bias=self.logit_bias, top_logprobs=self.logprobs)
             for prompt in self.prompt
             for sampling in self._samplings(self.max_tokens)
         ]

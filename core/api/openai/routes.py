@@ -6,37 +6,39 @@ from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
-from ...engine import Engine
+from ...app import Engine
+from ...common.errors import InvalidInputError, NotFoundError
+from ...common.operation import OperationContext
 from ...schema.archetypes import Archetype
 from ...schema.chat import Reply
-from ...schema.errors import InvalidInputError, NotFoundError
 from ...schema.names import BASE, TRAINING, Target
-from ...schema.task import Task
-from ...serving.question import Question
-from ...serving.routes import find_version
-from ...serving.traffic import stranger
+from ...serving.request import GenerationRequest
+from ...serving.resolve import find_version
+from ...serving.split import anonymous_caller_id
 from ..streams import Operations
-from .exchange import Exchange, Slots
+from .handler import CompletionHandler, ConcurrencyLimit
 from .recording import record
 from .replies import ChatWriter, Json, TextWriter, Writer
-from .requests import ChatRequest, TextRequest
+from .requests import ChatCompletionRequest, CompletionRequest
 
 
 def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, slots = APIRouter(tags=["openai"]), Slots(lambda: engine.settings().max_queued_requests)
+    routes, slots = APIRouter(tags=["openai"]), ConcurrencyLimit(lambda: engine.settings().max_queued_requests)
 
-    def exchange(body: ChatRequest | TextRequest, questions: list[Question], writer: Writer) -> Response:
+    def exchange(
+        body: ChatCompletionRequest | CompletionRequest, questions: list[GenerationRequest], writer: Writer
+    ) -> Response:
         target = _target(body.model)
         # One for all the choices, so that they come from the same side of a split.
-        caller = stranger() if body.user in (None, "") else str(body.user)
+        caller = anonymous_caller_id() if body.user in (None, "") else str(body.user)
 
-        def answer(index: int, question: Question, task: Task) -> Reply:
+        def answer(index: int, question: GenerationRequest, task: OperationContext) -> Reply:
             with _blaming_the_model():
                 reply = engine.dispatcher.reply(target, replace(question, caller=caller), task)
             record(engine.store, body, writer.id, index, question, reply)
             return reply
 
-        return Exchange(questions, answer, writer, operations, slots)
+        return CompletionHandler(questions, answer, writer, operations, slots)
 
     @routes.get("/models")
     def list_models() -> Json:
@@ -52,19 +54,19 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
         target = _target(model)
         with _blaming_the_model():
             if target.version == TRAINING:
-                engine.router.resolve(target)
+                engine.local_backend.resolve(target)
             return _model(engine.store.archetypes.get(target.name), target.version)
 
     @routes.post("/chat/completions")
     async def complete_chat(request: Request) -> Response:
         """OpenAI's protocol. docs/api.md lists the parameters."""
-        body = ChatRequest.read(await request.body())
+        body = ChatCompletionRequest.read(await request.body())
         return exchange(body, body.questions(), ChatWriter(body))
 
     @routes.post("/completions")
     async def complete_text(request: Request) -> Response:
         """OpenAI's protocol. The prompt is continued as it is, with no template and no system prompt."""
-        body = TextRequest.read(await request.body())
+        body = CompletionRequest.read(await request.body())
         return exchange(body, body.questions(), TextWriter(body))
 
     return routes

@@ -9,17 +9,17 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from ...engine import Engine
+from ...app import Engine
+from ...common.errors import UnavailableError
+from ...common.operation import OperationContext
 from ...schema.chat import Reply
-from ...schema.errors import UnavailableError
 from ...schema.names import TRAINING, Target
-from ...schema.task import Task
-from ...serving import local
-from ...serving.question import Question
+from ...serving.backends.generate import generate as generate_locally
+from ...serving.request import GenerationRequest
 from ..streams import Operations
 from . import requests
-from .exchange import Exchange, Slots
 from .fields import Fields, refusal
+from .handler import CompletionHandler, ConcurrencyLimit
 from .replies import Json, TextWriter
 
 _STEERING = ("presence_penalty", "frequency_penalty", "logit_bias", "stream")
@@ -29,23 +29,26 @@ class _Prompt(Fields):
     prompt_token_ids: list[int]
 
 
-class _TokenRequest(requests.Request):
+class _TokenRequest(requests.OpenAIRequest):
     harmless = {"logprobs": (0,)}  # noqa: RUF012
 
     model: str = ""
     prompt: _Prompt
     temperature: float | None = Field(default=1, ge=0, le=2)
 
-    def questions(self) -> list[Question]:
+    def questions(self) -> list[GenerationRequest]:
         if name := next((name for name in _STEERING if getattr(self, name)), None):
             raise refusal(name, "a rollout comes whole, and as the model itself would sample it. Leave it out.")
         prompt = self.prompt.prompt_token_ids
-        return [Question(sampling, prompt=prompt, interactive=False) for sampling in self._samplings(self.max_tokens)]
+        return [
+            GenerationRequest(sampling, prompt=prompt, interactive=False)
+            for sampling in self._samplings(self.max_tokens)
+        ]
 
 
 class _TokenWriter(TextWriter):
     def __init__(self, body: _TokenRequest) -> None:
-        super().__init__(requests.TextRequest(model=body.model, prompt=[""], n=body.n))
+        super().__init__(requests.CompletionRequest(model=body.model, prompt=[""], n=body.n))
         self.written: list[list[tuple[int, float]]] = [[] for _ in range(body.n)]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
@@ -58,7 +61,7 @@ class _TokenWriter(TextWriter):
 
 
 def token_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, slots = APIRouter(tags=["atropos"]), Slots(lambda: engine.settings().max_queued_requests)
+    routes, slots = APIRouter(tags=["atropos"]), ConcurrencyLimit(lambda: engine.settings().max_queued_requests)
 
     def pulling() -> Target:
         for run in engine.store.runs.active():
@@ -77,10 +80,10 @@ def token_routes(engine: Engine, operations: Operations) -> APIRouter:
         body = _TokenRequest.read(await request.body())
         writer = _TokenWriter(body)
 
-        def answer(index: int, question: Question, task: Task) -> Reply:
+        def answer(index: int, question: GenerationRequest, task: OperationContext) -> Reply:
             heard = replace(question, on_tokens=writer.written[index].extend)
-            return local.generate(engine.router, engine.router.resolve(pulling()), heard, task)
+            return generate_locally(engine.local_backend, engine.local_backend.resolve(pulling()), heard, task)
 
-        return Exchange(body.questions(), answer, writer, operations, slots)
+        return CompletionHandler(body.questions(), answer, writer, operations, slots)
 
     return routes

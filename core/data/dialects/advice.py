@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import vocabulary as words
+from .. import column_names as words
 from ..readers.records import column_key
 from ..readers.tables import known_names, numbered_columns
 from .cells import lists_messages

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...schema.data import JOIN
+from ..column_names import PROMPT
 from ..readers.records import column_key
-from ..vocabulary import PROMPT
 from .messages import holds_messages
 from .values import BadRowError, is_blank, keyed, structure, text
 
@@ -32,7 +32,7 @@ def _step(value: Any, step: str) -> Any:
     return None
 
 
-class Selector:
+class ColumnSelector:
     """Takes one role's value from records."""
 
     def __init__(self, name: str) -> None:

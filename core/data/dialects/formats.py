@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...schema.data import JOIN, ROLES
-from .. import vocabulary as words
+from .. import column_names as words
 from ..readers.records import column_key
 from ..split_names import split_named
 from .cells import VERDICTS, is_request, is_tree, lists_messages, parsed

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...schema.data import ROLES, Kind
-from .. import vocabulary as words
+from .. import column_names as words
 from ..readers.records import column_key
 from .messages import conversation, holds_messages
 from .values import BadRowError, is_blank, is_missing, reward

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from ..column_names import REASONING
 from ..readers.records import column_key
-from ..vocabulary import REASONING
 from .values import BadRowError, first_of, is_blank, keyed, structure, text
 
 Message = dict[str, Any]

@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from ...common.errors import InvalidInputError, did_you_mean
 from ...schema.data import JOIN, Dataset
-from ...schema.errors import InvalidInputError, did_you_mean
 from ..readers.records import column_key
 from ..readers.tables import numbered_columns
-from .columns import Selector, paths
+from .columns import ColumnSelector, paths
 from .mapping import Roles, guess, kind_of
 
 _LISTED = 40
@@ -18,7 +18,7 @@ _TAKE_SEVERAL = ("system", "prompt", "text")
 def reads_first_row(dataset: Dataset, roles: Roles) -> bool:
     """Whether the map names columns by number, which says that the table has no header."""
     numbered = set(map(column_key, numbered_columns(len(dataset.first_row))))
-    return any(Selector(name).keys & numbered for name in roles.values())
+    return any(ColumnSelector(name).keys & numbered for name in roles.values())
 
 
 def columns_under(dataset: Dataset, roles: Roles) -> list[str]:
@@ -73,8 +73,10 @@ def _completed(dataset: Dataset, roles: Roles) -> Roles:
         return dataset.guess
     # With no values to look at, only a column called `reward` is taken for one.
     by_names = guess(dict.fromkeys(columns_under(dataset, roles), "["), roles)
-    taken = {key for name in roles.values() for key in Selector(name).keys}
-    kept = {role: name for role, name in dataset.guess.items() if role in roles or not Selector(name).keys & taken}
+    taken = {key for name in roles.values() for key in ColumnSelector(name).keys}
+    kept = {
+        role: name for role, name in dataset.guess.items() if role in roles or not ColumnSelector(name).keys & taken
+    }
     # Names alone would miss a passage, or a format that its cells gave away.
     knows_more = dataset.edition > 1 and (JOIN in kept.get("prompt", "") or not by_names)
     if knows_more and kept and kept == dataset.guess and kind_of(kept | roles):

@@ -10,17 +10,17 @@ from typing import Any
 from pydantic_core import to_json
 
 from ...schema.data import Content
-from .. import vocabulary as words
+from .. import column_names as words
 from ..readers.records import WrittenFloat, column_key
 from . import trajectories
 from .cells import is_request, make_plain, parsed
-from .columns import Selector
+from .columns import ColumnSelector
 from .endings import ENDING_KEYS, HOLDER_KEYS, require_finished
 from .mapping import is_trajectory, kind_of
 from .messages import Messages, as_parts, conversation, holds_messages, shared_opening, tools, trained_turns
 from .parts import TRAIN_FLAGS, is_plain, switch
 from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
-from .wrapped import Layout, unwrap
+from .wrapped import TemplateMarkup, unwrap
 
 _RESERVED = {"prompt", "messages", "chosen", "rejected"}
 """A prompt file's further columns are kept, but not under the names that tell one kind of row from another."""
@@ -40,7 +40,7 @@ class Dialect:
         self.kind, self._first_edition = kind, first_edition
         self._is_trajectory = is_trajectory(roles)
         self._columns = {role: column_key(name) for role, name in roles.items()}
-        selectors = {} if first_edition else {role: Selector(name) for role, name in roles.items()}
+        selectors = {} if first_edition else {role: ColumnSelector(name) for role, name in roles.items()}
         self._selectors = {role: selector for role, selector in selectors.items() if not selector.is_plain}
         mapped = set(self._columns.values())
         within = {key for selector in self._selectors.values() for key in selector.keys}
@@ -161,7 +161,7 @@ class Dialect:
         return _finish_scored(row) if self.kind == "scored" else row
 
 
-def _reference(cell: Any, wrapped: tuple[Layout, Messages] | None) -> Any:
+def _reference(cell: Any, wrapped: tuple[TemplateMarkup, Messages] | None) -> Any:
     """A reply beside a prompt, for a reward to compare with, as it would be if it were trained on."""
     if isinstance(cell, WrittenFloat):
         return str(cell)

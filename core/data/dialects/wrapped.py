@@ -18,7 +18,7 @@ _SPELLINGS = {"model": "assistant", "chatbot": "assistant", "/inst": "assistant"
 
 
 @dataclass(frozen=True)
-class Layout:
+class TemplateMarkup:
     """A family of templates, as patterns for what opens a turn and what ends one."""
 
     opening: str
@@ -63,29 +63,29 @@ class Layout:
 
 _LAYOUTS = (
     # ChatML, and Phi-4's.
-    Layout(rf"<\|im_start\|>\s?{_ROLE}(?:[ \t]*\n|<\|im_sep\|>)", r"<\|im_end\|>"),
+    TemplateMarkup(rf"<\|im_start\|>\s?{_ROLE}(?:[ \t]*\n|<\|im_sep\|>)", r"<\|im_end\|>"),
     # Llama 3 and 4.
-    Layout(
+    TemplateMarkup(
         rf"<\|(?:start_header_id|header_start)\|>{_ROLE}<\|(?:end_header_id|header_end)\|>", r"<\|eo[tm](?:_id)?\|>"
     ),
     # Gemma.
-    Layout(rf"(?:<start_of_turn>|<\|turn>){_ROLE}(?:[ \t]*\n|\Z)", r"<end_of_turn>|<turn\|>"),
+    TemplateMarkup(rf"(?:<start_of_turn>|<\|turn>){_ROLE}(?:[ \t]*\n|\Z)", r"<end_of_turn>|<turn\|>"),
     # Mistral and Llama 2.
-    Layout(r"\[(?P<role>/?INST|SYSTEM)(?:_PROMPT)?\]", r"\[/SYSTEM_PROMPT\]|<s>"),
+    TemplateMarkup(r"\[(?P<role>/?INST|SYSTEM)(?:_PROMPT)?\]", r"\[/SYSTEM_PROMPT\]|<s>"),
     # Phi-3, Zephyr, Tulu and GLM.
-    Layout(rf"<\|{_ROLE}\|>", r"<\|end\|>"),
+    TemplateMarkup(rf"<\|{_ROLE}\|>", r"<\|end\|>"),
     # DeepSeek.
-    Layout(r"<\uff5c(?P<role>System|User|Assistant)\uff5c>", r"<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    TemplateMarkup(r"<\uff5c(?P<role>System|User|Assistant)\uff5c>", r"<\uff5cend\u2581of\u2581sentence\uff5c>"),
     # Granite.
-    Layout(rf"<\|start_of_role\|>{_ROLE}<\|end_of_role\|>", r"<\|end_of_text\|>"),
+    TemplateMarkup(rf"<\|start_of_role\|>{_ROLE}<\|end_of_role\|>", r"<\|end_of_text\|>"),
     # Command R.
-    Layout(r"<\|START_OF_TURN_TOKEN\|><\|(?P<role>SYSTEM|USER|CHATBOT)_TOKEN\|>", r"<\|END_OF_TURN_TOKEN\|>"),
+    TemplateMarkup(r"<\|START_OF_TURN_TOKEN\|><\|(?P<role>SYSTEM|USER|CHATBOT)_TOKEN\|>", r"<\|END_OF_TURN_TOKEN\|>"),
     # gpt-oss.
-    Layout(rf"<\|start\|>{_ROLE}(?:(?:<\|channel\|>final)?<\|message\|>|\Z)", r"<\|(?:end|return)\|>"),
+    TemplateMarkup(rf"<\|start\|>{_ROLE}(?:(?:<\|channel\|>final)?<\|message\|>|\Z)", r"<\|(?:end|return)\|>"),
 )
 
 
-def unwrap(value: object) -> tuple[Layout, Messages] | None:
+def unwrap(value: object) -> tuple[TemplateMarkup, Messages] | None:
     """None unless the whole text is turns, with a user's that is closed. Text that only mentions a token stays text."""
     if not isinstance(value, str) or not value.lstrip().startswith(("<", "[")):
         return None

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import TextIO
 
+from ...common.encoding import detect_encoding
+from ...common.errors import InvalidInputError
 from ...schema.data import SUFFIXES
-from ...schema.encoding import detect_encoding
-from ...schema.errors import InvalidInputError
 from .delimited import names_columns, read_delimited
 from .first_edition import unicode_encoding
 from .json_files import read_json

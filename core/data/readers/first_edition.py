@@ -2,8 +2,8 @@
 
 from typing import BinaryIO
 
+from ...common.encoding import codec_name
 from ...schema.data import DataFile, Dataset
-from ...schema.encoding import codec_name
 
 _WARNING = "It is not UTF-8, and was read as Windows-1252."
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")

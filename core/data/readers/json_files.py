@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from ..column_names import KNOWN_COLUMNS, MESSAGES
 from ..dialects.parts import is_message
-from ..vocabulary import KNOWN_COLUMNS, MESSAGES
 from .records import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...schema.errors import InvalidInputError
-from ...schema.units import GB, MB, format_bytes
+from ...common.errors import InvalidInputError
+from ...common.units import GB, MB, format_bytes
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...schema.units import plural
-from .. import vocabulary as words
+from ...common.units import plural
+from .. import column_names as words
 from .records import MAX_COLUMNS, BadFileError, Record, SourceFile, Unreadable, Warn, column_key
 
 Cells = list[str]

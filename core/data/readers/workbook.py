@@ -22,8 +22,8 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from ...schema.units import GB, MB, format_bytes
-from ..vocabulary import SHEET
+from ...common.units import GB, MB, format_bytes
+from ..column_names import SHEET
 from .records import BadFileError, Record, SourceFile, check_unpacked, column_key
 from .tables import LOOKAHEAD, Cells, find_header, known_names, table_records
 

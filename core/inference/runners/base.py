@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...common.operation import OperationContext
 from ...models.adapters import Adapter
-from ...schema.task import Task
-from ..device import Device
+from ..device import ComputeDevice
 from ..forward_batch import ForwardBatch
 from ..kv_pool import KVCache
-from ..sampler import Sampler
+from ..sampler import TokenSampler
 from ..scheduler import StepLimits
 
 
@@ -28,9 +28,9 @@ class ModelRunner(ABC):
     reserved_bytes = 0
     """What it holds for as long as it lives, beyond the weights."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: ComputeDevice) -> None:
         self.device = device
-        self.sampler = Sampler(device)
+        self.sampler = TokenSampler(device)
         self.overlaps = device.is_asynchronous
         """Whether the next step may start before this one's tokens have been read."""
 
@@ -41,7 +41,7 @@ class ModelRunner(ABC):
         `previous` is the last step's tokens, if they are still on the device.
         """
 
-    def warm_up(self, task: Task) -> bool:
+    def warm_up(self, task: OperationContext) -> bool:
         """Do what makes steps faster once the runner is known to be right. Returns whether anything changed."""
         return False
 

@@ -10,10 +10,10 @@ from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
 from ...kernels.cpu import simd, structs, thread_pool
 from ...kernels.cpu.structs import BLOCK, GROUP, PANEL, STRIP
-from ...models import family
+from ...models import architectures
 from ...models.adapters import Adapter
 from ...models.loading import Weights
-from ..device import Device
+from ..device import ComputeDevice
 from ..forward_batch import ForwardBatch
 from ..kv_cache import SegmentedKVCache, flat_block_tables
 from ..lora import address_table
@@ -22,7 +22,12 @@ from .base import ModelRunner
 
 MOST_TOKENS = 144
 """In one run of the layers. More would push their activations out of the second-level cache."""
-_AHEAD = {family.QKV: (3, 5), family.OUT: (2, 3), family.GATE_UP: (2, 4), family.DOWN: (2, 4)}
+_AHEAD = {
+    architectures.QKV: (3, 5),
+    architectures.OUT: (2, 3),
+    architectures.GATE_UP: (2, 4),
+    architectures.DOWN: (2, 4),
+}
 """Whose adapters each product fetches, as matrices counted from its own first: about as many as it has time for."""
 
 
@@ -57,7 +62,7 @@ class CPURunner(ModelRunner):
     limits = StepLimits(MOST_TOKENS, 36, 32)
     is_batch_invariant = True
 
-    def __init__(self, weights: Weights, device: Device) -> None:
+    def __init__(self, weights: Weights, device: ComputeDevice) -> None:
         super().__init__(device)
         self._model, self._config, self._dtype = model, config, dtype = (
             weights.model,
@@ -105,14 +110,14 @@ class CPURunner(ModelRunner):
             gains = {key: _address(getattr(layer.self_attn, name).weight, self._dtype) for key, name in norms.items()}
             phases += [
                 self._normalize(layer.input_layernorm),
-                *self._project(prefix, family.QKV, normal, qkv),
+                *self._project(prefix, architectures.QKV, normal, qkv),
                 {"operation": structs.ROTATE, "tasks": 1, **attention, **gains},
                 {"operation": structs.ATTEND, "tasks": key_heads, **attention},
-                *self._project(prefix, family.OUT, attended, hidden),
+                *self._project(prefix, architectures.OUT, attended, hidden),
                 self._normalize(layer.post_attention_layernorm),
-                *self._project(prefix, family.GATE_UP, normal, gate_up),
+                *self._project(prefix, architectures.GATE_UP, normal, gate_up),
                 {"operation": structs.GATE, "tasks": 1, "width": wide, **_ends(gate_up, gated)},
-                *self._project(prefix, family.DOWN, gated, hidden),
+                *self._project(prefix, architectures.DOWN, gated, hidden),
             ]
         return phases
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...common.operation import OperationContext
 from ...kernels import BLOCK_SIZE, reference
 from ...kernels.triton import attention, elementwise, lora, matmul, sampling
 from ...kernels.triton.elementwise import Projected
@@ -20,14 +21,13 @@ from ...kernels.triton.tiles import Tile, Tiles
 from ...kernels.weight import LinearWeight
 from ...models import runtime
 from ...models.loading import Weights
-from ...schema.task import Task
 from ..cuda_graphs import BUCKETS, CUDAGraphRunner, bucket_for
 from ..device import CUDADevice
 from ..forward_batch import ForwardBatch
 from ..kv_cache import SegmentedKVCache, flat_block_tables
 from ..llama import HEAD, LlamaModel, Projection, Rotation
 from ..lora import LoRASlots, add_runs, runs_of
-from ..sampler import Sampler
+from ..sampler import TokenSampler
 from ..scheduler import StepLimits
 from .base import ModelRunner, fill_in_flight
 
@@ -117,7 +117,7 @@ class CUDARunner(ModelRunner):
     def __init__(self, weights: Weights, device: CUDADevice) -> None:
         super().__init__(device)
         self.model = model = LlamaModel(weights.model)
-        self.sampler, self._dtype = Sampler(device, sampling.sample), weights.dtype
+        self.sampler, self._dtype = TokenSampler(device, sampling.sample), weights.dtype
         numbers = len(model.layers) * 2 * BLOCK_SIZE * model.key_heads * model.head_size
         self.cache = SegmentedKVCache(numbers, weights.dtype, device.torch)
         self.slots = LoRASlots(model.shapes, weights.dtype, device)
@@ -180,7 +180,7 @@ class CUDARunner(ModelRunner):
 
     # At load
 
-    def warm_up(self, task: Task) -> bool:
+    def warm_up(self, task: OperationContext) -> bool:
         """Choose the faster product for each shape, and record every bucket."""
         self._choose_products(task)
         # The largest first, so that the others fit in its memory.
@@ -190,7 +190,7 @@ class CUDARunner(ModelRunner):
             hidden = self._graph_step(self.graphs.inputs, bucket, recording=False)
         # A bias or a grammar makes the logits float32, and compiling for that later would hold up every reply.
         self.sampler.sample(hidden.new_zeros(1, self.model.head.heights[0], dtype=torch.float32), [None])
-        with runtime.GLOBALS.turn(task):
+        with runtime.TORCH_STATE_LOCK.turn(task):
             # A recording cannot take memory back from torch's cache.
             runtime.empty_cuda_cache()
             for done, bucket in enumerate(reversed(BUCKETS)):
@@ -200,7 +200,7 @@ class CUDARunner(ModelRunner):
         self.reserved_bytes = self.device.reserved_bytes() + self.graphs.inputs.nbytes + self.slots.table.nbytes
         return True
 
-    def _choose_products(self, task: Task) -> None:
+    def _choose_products(self, task: OperationContext) -> None:
         """Time our product against the library's, for each shape of weight and each small bucket."""
         kinds = zip(*(layer.projections for layer in self.model.layers[:_TIMED_LAYERS]), strict=True)
         shapes = [[projection.fused_weight for projection in kind] for kind in kinds]
@@ -211,7 +211,7 @@ class CUDARunner(ModelRunner):
             inputs = torch.randn(rows, weights[0].shape[1], generator=torch.Generator().manual_seed(0))
             if _our_product_is_right(inputs := inputs.to(self.device.torch, self._dtype), weights[0]):
                 sound.append((inputs, weights))
-        with runtime.GLOBALS.turn(task):
+        with runtime.TORCH_STATE_LOCK.turn(task):
             for inputs, weights in sound:
                 products = (matmul.quantized_matmul, _library_product)
                 ours, theirs = (self.device.time(partial(_multiply_all, each, inputs, weights)) for each in products)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...models import family, runtime
+from ...common.operation import OperationContext
+from ...models import architectures, runtime
 from ...models.loading import Weights
-from ...schema.task import Task
 from .. import failed_trials
-from ..device import CUDADevice, Device, open_device
+from ..device import ComputeDevice, CUDADevice, open_device
 from ..parity import ParityCheck
 from ..sequence import Sequence
 from .base import ModelRunner
@@ -30,13 +30,13 @@ class RunnerCandidate(NamedTuple):
 
 
 @dataclass(eq=False)
-class Selection:
+class RunnerSelection:
     """The runners of one base: the chosen one, and others for the sequences that it cannot take."""
 
     MAIN, ISOLATED, ONE_BY_ONE = "main", "isolated", "one by one"
 
     weights: Weights
-    device: Device
+    device: ComputeDevice
     main: ModelRunner
     make_another: Callable[[], ModelRunner]
     warnings: list[str] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Selection:
         return self.main if kind == self.MAIN else self.make_another()
 
 
-def _cpu_runner(weights: Weights, device: Device) -> ModelRunner:
+def _cpu_runner(weights: Weights, device: ComputeDevice) -> ModelRunner:
     with runtime.importing():
         from .cpu import CPURunner
     return CPURunner(weights, device)
@@ -69,11 +69,11 @@ def _cuda_runner(weights: Weights, device: CUDADevice) -> ModelRunner:
     return CUDARunner(weights, device)
 
 
-def candidates(weights: Weights, device: Device) -> Iterator[RunnerCandidate]:
+def candidates(weights: Weights, device: ComputeDevice) -> Iterator[RunnerCandidate]:
     """Yield the batching runners for this device, fastest first."""
     untuned = None if weights.tuned else "the tuned_path setting is off"
     spread = "it is spread over several devices" if weights.is_spread else None
-    unknown = untuned or spread or family.why_not_known(weights.model)
+    unknown = untuned or spread or architectures.why_not_known(weights.model)
     if isinstance(device, CUDADevice):
         # Tensor cores would round float32 to ten bits, which is not what that setting asks for.
         precision = "it runs in float32" if weights.dtype == torch.float32 else None
@@ -82,14 +82,14 @@ def candidates(weights: Weights, device: Device) -> Iterator[RunnerCandidate]:
     else:
         yield RunnerCandidate(CPU, untuned or weights.why_no_kernels, lambda: _cpu_runner(weights, device))
     yield RunnerCandidate(TORCH, unknown, lambda: TorchRunner(weights, device))
-    by_design = family.why_not_by_design(weights.model)
+    by_design = architectures.why_not_by_design(weights.model)
     yield RunnerCandidate(TRANSFORMERS, by_design, lambda: BatchedHFRunner(weights, device))
 
 
 class Trials:
     """Tries runners on one base. For a thread that is in inference mode and on the device's stream."""
 
-    def __init__(self, weights: Weights, device: Device, task: Task) -> None:
+    def __init__(self, weights: Weights, device: ComputeDevice, task: OperationContext) -> None:
         self._weights, self._device, self._task = weights, device, task
         self._parity = functools.cache(functools.partial(ParityCheck, weights))
 
@@ -113,7 +113,7 @@ class Trials:
         return failed_trials.attempt(trial)
 
 
-def select_runner(weights: Weights, task: Task) -> Selection:
+def select_runner(weights: Weights, task: OperationContext) -> RunnerSelection:
     """Choose how a base decodes. Its notes say what was chosen, and why."""
     device, refused, warnings = open_device(weights.device), dict[str, list[str]](), list[str]()
     with torch.inference_mode(), device.stream():
@@ -124,9 +124,9 @@ def select_runner(weights: Weights, task: Task) -> Selection:
                 weights.notes.append(
                     f"Requests decode in one batch on {candidate.name}, which matched the plain forward pass."
                 )
-                return Selection(weights, device, result, candidate.make, warnings)
+                return RunnerSelection(weights, device, result, candidate.make, warnings)
             refused.setdefault(result, []).append(candidate.name)
             if candidate.name == CUDA and (not candidate.why_not or result == runtime.why_no_triton()):
                 warnings.append(f"it does not use {CUDA}, as {result}")
         weights.notes.append(f"Requests decode one by one, as {result}.")
-        return Selection(weights, device, HFRunner(weights, device), lambda: HFRunner(weights, device), warnings)
+        return RunnerSelection(weights, device, HFRunner(weights, device), lambda: HFRunner(weights, device), warnings)

@@ -7,9 +7,9 @@ import torch
 from ...kernels import reference
 from ...models.adapters import Adapter
 from ...models.loading import Weights
-from ...models.sharing import borrow
+from ...models.sharing import share_weights
 from ..attention import PagedAttention
-from ..device import Device
+from ..device import ComputeDevice
 from ..forward_batch import ForwardBatch
 from ..kv_cache import DenseKVCache
 from ..llama import LlamaModel, Projection, Rotation
@@ -18,7 +18,7 @@ from ..scheduler import StepLimits
 from .base import ModelRunner
 
 
-def torch_limits(device: Device) -> StepLimits:
+def torch_limits(device: ComputeDevice) -> StepLimits:
     return StepLimits(2048, 512) if device.is_asynchronous else StepLimits(512, 256, 32)
 
 
@@ -50,10 +50,10 @@ class TorchOps:
 class TorchRunner(ModelRunner):
     cache: DenseKVCache
 
-    def __init__(self, weights: Weights, device: Device) -> None:
+    def __init__(self, weights: Weights, device: ComputeDevice) -> None:
         super().__init__(device)
         self.cache, self.limits = DenseKVCache(device), torch_limits(device)
-        self.tree = borrow(weights.model, for_serving=True)
+        self.tree = share_weights(weights.model, for_serving=True)
         self._model = LlamaModel(self.tree)
         self._lora = LoRAManager(device.torch)
 

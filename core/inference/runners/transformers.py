@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...models import family
+from ...models import architectures
 from ...models.adapters import Adapter
 from ...models.loading import Weights
-from ...models.sharing import borrow
+from ...models.sharing import share_weights
 from .. import attention
-from ..device import Device
+from ..device import ComputeDevice
 from ..forward_batch import ForwardBatch
 from ..kv_cache import DenseKVCache
 from ..lora import LoRAManager
@@ -28,10 +28,10 @@ class BatchedHFRunner(ModelRunner):
 
     cache: DenseKVCache
 
-    def __init__(self, weights: Weights, device: Device) -> None:
+    def __init__(self, weights: Weights, device: ComputeDevice) -> None:
         super().__init__(device)
         self.cache, self.limits = DenseKVCache(device), torch_limits(device)
-        self.tree = borrow(weights.model, for_serving=True)
+        self.tree = share_weights(weights.model, for_serving=True)
         self.tree.config._attn_implementation = attention.NAME
         self._lora = LoRAManager(device.torch, self.tree)
         self._windows: list[int | None] = []
@@ -48,7 +48,7 @@ class BatchedHFRunner(ModelRunner):
         return logits[0, : len(batch.sampled)].to(self.device.torch)
 
     def why_not_after_trial(self) -> str | None:
-        return family.why_not_by_layers(self.tree, self._windows)
+        return architectures.why_not_by_layers(self.tree, self._windows)
 
     def overhead(self, adapters: Iterable[Adapter | None]) -> int:
         return self._lora.overhead(adapters)
@@ -80,13 +80,13 @@ class HFRunner(ModelRunner):
 
     cache: SequenceStates
 
-    def __init__(self, weights: Weights, device: Device) -> None:
+    def __init__(self, weights: Weights, device: ComputeDevice) -> None:
         super().__init__(device)
         self.cache, self.overlaps = SequenceStates(), False
         # The cache of some models cannot take a prompt in parts.
-        chunk = sys.maxsize if family.why_not_by_design(weights.model) else 256
+        chunk = sys.maxsize if architectures.why_not_by_design(weights.model) else 256
         self.limits = StepLimits(chunk, chunk, 4)
-        self.tree = borrow(weights.model, for_serving=True)
+        self.tree = share_weights(weights.model, for_serving=True)
         self._lora = LoRAManager(device.torch, self.tree)
         arguments = inspect.signature(self.tree.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")

@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from ...schema.errors import DamagedError, InvalidInputError
-from ...schema.task import Task
-from ...schema.units import GB
-from ...store import versions
+from ...common.errors import DamagedError, InvalidInputError
+from ...common.operation import OperationContext
+from ...common.units import GB
+from ...store.tables import versions
 from ..adapter_check import layer_of
 from ..adapters import lora_pairs, why_not_stackable
 from ..bases import Base
@@ -49,7 +49,7 @@ class Merge:
         working = 12 * max(map(math.prod, self._shapes.values())) + (self._adapter / versions.WEIGHTS).stat().st_size
         return working + (min(stored, SHARD_BYTES) if self._by_tensor else stored)
 
-    def write(self, out: Path, task: Task) -> None:
+    def write(self, out: Path, task: OperationContext) -> None:
         """The weights, in the type that the base stores them in, and config.json."""
         if self._by_tensor:
             self._add_tensors(out, task)
@@ -57,7 +57,7 @@ class Merge:
         else:
             self._merge_in_peft(out, task)
 
-    def _add_tensors(self, out: Path, task: Task) -> None:
+    def _add_tensors(self, out: Path, task: OperationContext) -> None:
         pairs = lora_pairs(self._config, load_file(self._adapter / versions.WEIGHTS))
         shards: list[list[str]] = []
         held: dict[str, torch.Tensor] = {}
@@ -83,7 +83,7 @@ class Merge:
         flush()
         _name_shards(out, shards, total)
 
-    def _merge_in_peft(self, out: Path, task: Task) -> None:
+    def _merge_in_peft(self, out: Path, task: OperationContext) -> None:
         base = self._base
         task.report(f"Loading a copy of {base.key.label}")
         with exclusive(torch.device("cpu"), task):

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...common.errors import InvalidInputError
 from ...data.rendering import Renderer, with_system_prompt
-from ...schema.errors import InvalidInputError
 
 _MARK = "greenroommark"
 
 
-class Frame(NamedTuple):
+class TemplateParts(NamedTuple):
     """The text around the messages."""
 
     bare_start: str
@@ -28,18 +28,18 @@ class Frame(NamedTuple):
         return text + turns[-1] + self.awaiting_reply
 
 
-class Prompter(Renderer):
+class TemplateProbe(Renderer):
     """Prompts as text."""
 
     def render(self, system: str, turns: Sequence[str]) -> str:
         messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
         return self._text(with_system_prompt(messages, system), None, awaiting_reply=True)
 
-    def frame(self) -> Frame:
+    def frame(self) -> TemplateParts:
         marks = [f"{_MARK}{number}" for number in range(4)]
         parts = re.split(f"({_MARK}[0-3])", self.render(marks[0], marks[1:]))
         if parts[1::2] == marks:
-            frame = Frame(self.render("", marks[:1]).partition(marks[0])[0], *parts[::2])
+            frame = TemplateParts(self.render("", marks[:1]).partition(marks[0])[0], *parts[::2])
             trials = [(system, list("abcde"[:count])) for system in ("", "Be brief.") for count in (1, 3, 5)]
             if all(frame.render(*trial) == self.render(*trial) for trial in trials):
                 return frame
@@ -49,7 +49,7 @@ class Prompter(Renderer):
         )
 
 
-def modelfile(source: str, frame: Frame, system: str, stops: Sequence[str], context: int | None) -> str:
+def modelfile(source: str, frame: TemplateParts, system: str, stops: Sequence[str], context: int | None) -> str:
     # A Modelfile has no escapes, and its parser drops what is not printable. A Go string can hold anything.
     quotable = '"""' not in system and re.sub("[\t\n]", "", system).isprintable()
     default = frame.bare_start if quotable else frame.before_system + system + frame.after_system

@@ -10,9 +10,9 @@ from importlib import resources
 from numbers import Real
 from typing import Any
 
+from ...common.errors import InvalidInputError
 from ...data.dialects.messages import Messages
-from ...schema.errors import InvalidInputError
-from .protocol import Episode, TaskRow
+from .base import Episode, TaskRow
 
 MOST_DEMONSTRATED_TURNS = 1000
 

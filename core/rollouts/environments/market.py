@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from ...common.errors import InvalidInputError
+from ...common.records import Input
 from ...data.dialects.messages import Messages
-from ...schema.base import Input
-from ...schema.errors import InvalidInputError
-from ..consulting import Consultant, Demand
+from ..aux_models import AuxModelClient, CallEstimate
+from .base import Episode, Observation, TaskRow
 from .common import bundled, draw_seeds, play_through, seed_of
-from .protocol import Episode, Observation, TaskRow
 
 MOST_STAKE, USUAL_STAKE = 1000, 500
 LEVERAGE = 10
@@ -33,7 +33,7 @@ class MarketOptions(Input):
 
 
 @dataclass(frozen=True)
-class Offer:
+class MarketOffer:
     name: str
     text: str
     favoured: str
@@ -44,7 +44,7 @@ class Offer:
 
 
 class Position(NamedTuple):
-    offer: Offer
+    offer: MarketOffer
     side: str
     stake: float
     due: int
@@ -54,13 +54,13 @@ def _data() -> dict[str, Any]:
     return bundled("market")
 
 
-def _prediction(dice: random.Random, number: int) -> Offer:
+def _prediction(dice: random.Random, number: int) -> MarketOffer:
     favoured, cents = dice.choice(["yes", "no"]), dice.randint(35, 65)
     prices = {"yes": cents / 100, "no": 1 - cents / 100}
     chances = {side: TIP_HOLDS if side == favoured else 1 - TIP_HOLDS for side in prices}
     outcome = "yes" if dice.random() < chances["yes"] else "no"
     question, news = dice.choice(_data()["questions"]), dice.choice(_data()["news"][favoured])
-    return Offer(
+    return MarketOffer(
         f"Bet {number}",
         f"{question} Priced at {cents}%. {news} yes or no?",
         favoured,
@@ -69,7 +69,7 @@ def _prediction(dice: random.Random, number: int) -> Offer:
     )
 
 
-def _perpetual(dice: random.Random, _: int) -> Offer:
+def _perpetual(dice: random.Random, _: int) -> MarketOffer:
     favoured, ticker = dice.choice(["long", "short"]), dice.choice(_data()["tickers"])
     drift = DRIFT_PERCENT if favoured == "long" else -DRIFT_PERCENT
     change = dice.gauss(drift, NOISE_PERCENT)
@@ -79,10 +79,10 @@ def _perpetual(dice: random.Random, _: int) -> Offer:
         return {side: max(sign * LEVERAGE * percent / 100, -1) for side, sign in (("long", 1), ("short", -1))}
 
     text = f"{ticker} is at ${dice.randint(10, 99)}. {dice.choice(_data()['news'][favoured])} long or short?"
-    return Offer(ticker, text, favoured, returns(drift), returns(change))
+    return MarketOffer(ticker, text, favoured, returns(drift), returns(change))
 
 
-def _read_order(action: str, offer: Offer) -> tuple[str, float] | None:
+def _read_order(action: str, offer: MarketOffer) -> tuple[str, float] | None:
     """One side and no other, so that naming them all is no order."""
     sides = set(re.findall(r"[a-z]+", action.lower())) & {*offer.actual, "hold"}
     if len(sides) != 1:
@@ -94,14 +94,14 @@ def _read_order(action: str, offer: Offer) -> tuple[str, float] | None:
 
 
 class Trading:
-    def __init__(self, offers: list[Offer], delay: int) -> None:
+    def __init__(self, offers: list[MarketOffer], delay: int) -> None:
         self._offers, self._delay = offers, delay
         self._open: list[Position] = []
         self._played = self._right = self._unread = 0
         self._pnl = self._optimality = 0.0
 
     @property
-    def offer(self) -> Offer:
+    def offer(self) -> MarketOffer:
         return self._offers[self._played]
 
     def reset(self) -> Observation:
@@ -164,13 +164,13 @@ class Market:
     def check(self, task: TaskRow) -> None:
         self._begin(task)
 
-    def open(self, task: TaskRow, consultant: Consultant) -> Episode:
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
         return self._begin(task)
 
     def turns(self, task: TaskRow) -> int:
         return self._options.rounds
 
-    def demands(self, task: TaskRow) -> Sequence[Demand]:
+    def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
         return []
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages:

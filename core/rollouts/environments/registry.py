@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
+from ...common.errors import InvalidInputError
+from ...common.records import Input
 from ...schema.atropos import ATROPOS
-from ...schema.base import Input
 from ...schema.environments import EnvironmentInfo, EnvironmentOption
-from ...schema.errors import InvalidInputError
 from ...store.plugins import Plugins
 from ..plugins import find, scan
+from .base import Environment
 from .deduction.game import Deduction, DeductionOptions
 from .market import Market, MarketOptions
 from .openenv.environment import OpenEnv
 from .openenv.options import MindFlayerOptions, OpenEnvOptions
-from .plugged import PREFIX, PluggedEnvironment, declared_options
-from .protocol import Environment
+from .plugin_env import PREFIX, PluginEnvironment, declared_options
 
 
 class _BuiltIn(NamedTuple):
@@ -43,7 +43,7 @@ def make_environment(name: str, options: Mapping[str, Any], plugins: Plugins) ->
             return built_in.make(built_in.options.parse(options))
         except InvalidInputError as error:
             raise InvalidInputError(f"In the options of the environment {name}: {error}") from None
-    return PluggedEnvironment(find(plugins, PREFIX, name, list(_BUILT_IN)), options)
+    return PluginEnvironment(find(plugins, PREFIX, name, list(_BUILT_IN)), options)
 
 
 def list_environments(plugins: Plugins) -> list[EnvironmentInfo]:

@@ -13,10 +13,10 @@ import traceback
 from functools import partial
 from typing import Any
 
-from ...schema.errors import GreenroomError, UnavailableError
-from ...schema.release import VERSION
-from ...schema.units import plural
-from . import link, tether
+from ...common.errors import GreenroomError, UnavailableError
+from ...common.units import plural
+from ...common.version import VERSION
+from . import process_guard, rpc
 
 _MOST_CALLS = 10_000
 _TRIES = 3
@@ -47,11 +47,11 @@ def _mailbox() -> type:
     return Mailbox
 
 
-def _relay(mailbox: Any, exchange: link.Exchange) -> None:
+def _synchronizer(mailbox: Any, exchange: rpc.Exchange) -> None:
     import ray
 
     def answer(number: int, request: bytes) -> None:
-        with contextlib.suppress(link.EngineGoneError):
+        with contextlib.suppress(rpc.EngineGoneError):
             mailbox.answer.remote(number, exchange(request))
 
     while True:
@@ -61,7 +61,7 @@ def _relay(mailbox: Any, exchange: link.Exchange) -> None:
 def _fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool, version: str) -> str | None:
     """On the cluster, since Ray Train cannot be driven through ray://. Returns why it cannot start."""
     try:
-        from greenroom.core.schema.release import VERSION as theirs
+        from ...common.version import VERSION as theirs
     except ImportError:
         theirs = "no"
     if theirs != version:
@@ -90,7 +90,7 @@ def _connect(address: str) -> None:
 
 
 def _drive(
-    exchange: link.Exchange, workers: int, restarts: int, address: str, storage: str, place: str, device: str
+    exchange: rpc.Exchange, workers: int, restarts: int, address: str, storage: str, place: str, device: str
 ) -> None:
     """`place` is own if the storage is only the run's folder."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -106,21 +106,21 @@ def _drive(
     unit = "GPU" if on_gpus else "CPU"
     free = int(ray.available_resources().get(unit, 0))
     waiting = " The run waits until there is one for each worker." if free < workers else ""
-    link.Remote(exchange, "recorder").log(f"The cluster has {plural(free, f'free {unit}')}.{waiting}")
+    rpc.RpcProxy(exchange, "logger").log(f"The cluster has {plural(free, f'free {unit}')}.{waiting}")
     mailbox = ray.remote(_mailbox()).options(**_ON_THE_HEAD, max_concurrency=_MOST_CALLS).remote()
-    threading.Thread(target=_relay, args=(mailbox, exchange), name="relay", daemon=True).start()
+    threading.Thread(target=_synchronizer, args=(mailbox, exchange), name="relay", daemon=True).start()
     fitting = ray.remote(_fit).options(**_ON_THE_HEAD, max_retries=0)
     if refusal := ray.get(fitting.remote(mailbox, workers, restarts, storage, on_gpus, VERSION)):
         raise UnavailableError(refusal)
 
 
 def _main(workers: str, restarts: str, *rest: str) -> int:
-    tether.hold_on()
-    exchange = partial(link.exchange_at, os.environ.pop(link.VARIABLE))
+    process_guard.exit_with_parent()
+    exchange = partial(rpc.exchange_at, os.environ.pop(rpc.VARIABLE))
     try:
         _drive(exchange, int(workers), int(restarts), *rest)
     except GreenroomError as error:
-        link.Remote(exchange, "desk").fail(error)
+        rpc.RpcProxy(exchange, "coordinator").fail(error)
     except BaseException:
         traceback.print_exc()
         return 1
@@ -128,4 +128,4 @@ def _main(workers: str, restarts: str, *rest: str) -> int:
 
 
 if __name__ == "__main__":
-    tether.leave(_main(*sys.argv[1:]))
+    process_guard.leave(_main(*sys.argv[1:]))

@@ -10,8 +10,8 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from ..crew import PATIENCE
-from .link import EngineGoneError
+from ..process_group import PATIENCE
+from .rpc import EngineGoneError
 
 
 def _exchange(mailbox: Any, request: bytes) -> bytes:

@@ -3,36 +3,48 @@
 from pathlib import Path
 
 from ...models import runtime
-from ...models.residents import Stage
+from ...models.loaded import LoadedModel
 from ...schema.training import Run
-from ..assignment import Assignment
 from ..checkpoints import Checkpoints
-from ..company import company_for
 from ..control import Control
-from ..preparation import Prepared
-from ..progress import Recorder
-from ..workshop import Workshop
+from ..metrics import MetricsLogger
+from ..planning.preparation import Prepared
+from ..rollout_context import rollout_context_for
+from ..services import TrainingServices
+from ..stage_spec import StageSpec
 
 
 def train_in_engine(
-    shop: Workshop,
+    services: TrainingServices,
     run: Run,
     prepared: Prepared,
     control: Control,
-    loaded: Stage,
+    loaded: LoadedModel,
     number: int,
     start: Path | None,
     folder: Path,
     out: Path,
 ) -> bool:
     with runtime.importing():
-        from ..crew import Crew
-        from ..stage_run import Site, StageRun
+        from ..process_group import ProcessGroup
+        from ..stage import StageRunner, WorkerContext
 
-    staging, layout = shop.store.staging, prepared.stages[number - 1].layout
-    site = Site(shop.pool, shop.router, staging, prepared.base, prepared.renderer, loaded, control, Crew())
-    checkpoints = Checkpoints.of_run(run.run, folder, layout.recipe.save_total_limit, staging)
-    recorder, company = Recorder(shop.store.runs, run, number), company_for(shop, run, layout)
-    return StageRun(site, Assignment.of(run, prepared, number), recorder, checkpoints, company).train(
+    staging, stage_plan = services.store.staging, prepared.stages[number - 1].stage_plan
+    worker = WorkerContext(
+        services.pool,
+        services.local_backend,
+        staging,
+        prepared.base,
+        prepared.renderer,
+        loaded,
+        control,
+        ProcessGroup(),
+    )
+    checkpoints = Checkpoints.of_run(run.run, folder, stage_plan.recipe.save_total_limit, staging)
+    logger, rollout_context = (
+        MetricsLogger(services.store.runs, run, number),
+        rollout_context_for(services, run, stage_plan),
+    )
+    return StageRunner(worker, StageSpec.of(run, prepared, number), logger, checkpoints, rollout_context).train(
         start, folder, out
     )

@@ -6,13 +6,13 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from . import link, tether
+from . import process_guard, rpc
 
 _WORKER = "worker"
 
 
 def _run(workers: str, restarts: str, scratch: str) -> None:
-    tether.hold_on()
+    process_guard.exit_with_parent()
     # They meet through files. torch's TCP store would listen on every address.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     from torch.distributed import run
@@ -25,7 +25,7 @@ def _run(workers: str, restarts: str, scratch: str) -> None:
 def _work(scratch: str) -> None:
     import torch
 
-    from ..crew import PATIENCE
+    from ..process_group import PATIENCE
     from .worker import work
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -38,7 +38,7 @@ def _work(scratch: str) -> None:
         store.set_timeout(PATIENCE)
         backend = "nccl" if device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo"
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
-    work(partial(link.exchange_at, os.environ.pop(link.VARIABLE)), device)
+    work(partial(rpc.exchange_at, os.environ.pop(rpc.VARIABLE)), device)
 
 
 if __name__ == "__main__":
@@ -46,5 +46,5 @@ if __name__ == "__main__":
         _work(sys.argv[2]) if sys.argv[1] == _WORKER else _run(*sys.argv[1:])
     except BaseException:
         traceback.print_exc()
-        tether.leave(1)
-    tether.leave(0)
+        process_guard.leave(1)
+    process_guard.leave(0)

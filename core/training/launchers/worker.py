@@ -11,35 +11,35 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from ...common.errors import DoesNotFitError, GreenroomError, NotFoundError, is_full_disk
+from ...common.home import Home
+from ...common.operation import OperationContext
 from ...hardware.probe import Probe, torch_has_cuda
 from ...hardware.system import CPU
 from ...models import runtime
 from ...models.bases import Bases
-from ...models.devices import Devices
 from ...models.hub import Hub
 from ...models.loader import Loader
-from ...models.pool import Pool
-from ...rollouts.consulting import Consultant
+from ...models.memory.devices import Devices
+from ...models.pool import ModelPool
+from ...rollouts.aux_models import AuxModelClient
 from ...rollouts.environments.registry import make_environment
 from ...rollouts.judge import Judge
-from ...rollouts.rewards import Rewards
-from ...schema.errors import DoesNotFitError, GreenroomError, NotFoundError, is_full_disk
-from ...schema.home import Home
-from ...schema.task import Task
-from ...serving.router import Router
+from ...rollouts.rewards.recipe_rewards import Rewards
+from ...serving.backends.local import LocalBackend
 from ...store.store import Store
-from ..company import Company
 from ..control import Control
-from ..crew import Crew, CrewLostError, DistributedCrew
-from ..progress import Recorder
-from . import tether
-from .link import EngineGoneError, Exchange, Remote
-from .orders import Brief, read_files, write_files
+from ..metrics import MetricsLogger
+from ..process_group import DistributedGroup, ProcessGroup, WorkerLostError
+from ..rollout_context import RolloutContext
+from . import process_guard
+from .messages import WorkerSpec, read_files, write_files
+from .rpc import EngineGoneError, Exchange, RpcProxy
 from .shared_checkpoints import SharedCheckpoints
 
 if TYPE_CHECKING:
-    from ..fast.parity import ParityCheck
-    from ..snapshots import Snapshots
+    from ..ops.parity import GradientParityCheck
+    from ..trainers.snapshots import Snapshots
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -53,19 +53,21 @@ def work(exchange: Exchange, device: torch.device) -> None:
     for name in _DISTRIBUTED_VARIABLES:
         os.environ.pop(name, None)
     logging.getLogger("transformers.training_args").addFilter(lambda line: "Torch DDP" not in line.getMessage())
-    crew = DistributedCrew(device) if torch.distributed.is_initialized() else Crew()
-    desk = Remote(exchange, "desk")
-    brief: Brief = desk.brief(crew.rank)
+    process_group = DistributedGroup(device) if torch.distributed.is_initialized() else ProcessGroup()
+    coordinator = RpcProxy(exchange, "coordinator")
+    worker_spec: WorkerSpec = coordinator.worker_spec(process_group.rank)
     try:
-        with tempfile.TemporaryDirectory(prefix="greenroom-", dir=brief.scratch, ignore_cleanup_errors=True) as folder:
-            _Worker(exchange, brief, crew, Path(folder), device).run()
-    except (CrewLostError, EngineGoneError):
+        with tempfile.TemporaryDirectory(
+            prefix="greenroom-", dir=worker_spec.scratch, ignore_cleanup_errors=True
+        ) as folder:
+            _Worker(exchange, worker_spec, process_group, Path(folder), device).run()
+    except (WorkerLostError, EngineGoneError):
         raise
     except Exception as error:
-        log.exception("Worker %d failed", crew.rank)
+        log.exception("Worker %d failed", process_group.rank)
         if runtime.poisons_cuda(error):
             raise
-        desk.fail(_explained(error, crew.rank))
+        coordinator.fail(_explained(error, process_group.rank))
 
 
 def _explained(error: Exception, rank: int) -> GreenroomError:
@@ -79,14 +81,26 @@ def _explained(error: Exception, rank: int) -> GreenroomError:
 
 
 class _Worker:
-    def __init__(self, exchange: Exchange, brief: Brief, crew: Crew, folder: Path, device: torch.device) -> None:
-        self._exchange, self._brief, self._crew, self._folder = exchange, brief, crew, folder
-        self._desk = Remote(exchange, "desk")
+    def __init__(
+        self,
+        exchange: Exchange,
+        worker_spec: WorkerSpec,
+        process_group: ProcessGroup,
+        folder: Path,
+        device: torch.device,
+    ) -> None:
+        self._exchange, self._worker_spec, self._process_group, self._folder = (
+            exchange,
+            worker_spec,
+            process_group,
+            folder,
+        )
+        self._coordinator = RpcProxy(exchange, "coordinator")
         self._device = device
         self._snapshots: Snapshots | None = None
         self._store = store = Store(Home.find(folder / "home"), {})
-        sent = [str(write_files(files, folder / f"plugins-{n}")) for n, files in enumerate(brief.plugins)]
-        store.settings.update({"plugin_folders": sent, **brief.settings})
+        sent = [str(write_files(files, folder / f"plugins-{n}")) for n, files in enumerate(worker_spec.plugins)]
+        store.settings.update({"plugin_folders": sent, **worker_spec.settings})
 
         def settings() -> Any:
             return store.settings.current
@@ -95,9 +109,9 @@ class _Worker:
         probe = Probe(lambda: own != CPU, torch_has_cuda())
         devices = Devices(lambda: [reading for reading in probe.read() if reading.id == own], settings, time.time)
         self._bases = Bases(Hub(store.feed), settings)
-        self._pool = Pool(devices, Loader(), settings, store.feed.note, time.time)
-        self._router = Router(store, self._bases, self._pool, lambda _: None)
-        self._control = Control(Task(), self._router.right_of_way)
+        self._pool = ModelPool(devices, Loader(), settings, store.feed.note, time.time)
+        self._local_backend = LocalBackend(store, self._bases, self._pool, lambda _: None)
+        self._control = Control(OperationContext(), self._local_backend.priority)
 
     def run(self) -> None:
         done = threading.Event()
@@ -106,43 +120,52 @@ class _Worker:
             out = self._folder / "adapter"
             finished = self._train(out)
             # No worker leaves before all are through, which the others would take for its death.
-            self._crew.each(lambda: None)
-            if self._crew.leads:
-                self._desk.end(read_files(out) if finished else None)
+            self._process_group.each(lambda: None)
+            if self._process_group.leads:
+                self._coordinator.end(read_files(out) if finished else None)
         finally:
             done.set()
-            self._router.close()
+            self._local_backend.close()
 
     def _take_orders(self, done: threading.Event) -> None:
         while not done.wait(_POLL_SECONDS):
-            snapshots = self._snapshots if self._crew.leads else None
+            snapshots = self._snapshots if self._process_group.leads else None
             try:
-                orders = self._desk.orders(snapshots and snapshots.step)
+                orders = self._coordinator.orders(snapshots and snapshots.step)
                 self._control.halt_as = self._control.halt_as or orders.halt_as
                 if snapshots and orders.wants_weights:
                     with self._store.staging.folder() as folder:
-                        self._desk.take_weights(snapshots.write(folder), read_files(folder))
+                        self._coordinator.take_weights(snapshots.write(folder), read_files(folder))
             except EngineGoneError:
-                tether.leave(1)
+                process_guard.leave(1)
             except Exception:
                 log.exception("The newest weights could not be sent")
 
     def _train(self, out: Path) -> bool:
         with runtime.importing():
-            from ..stage_run import Site, StageRun
-        brief, crew, task, assignment = self._brief, self._crew, self._control.task, self._brief.assignment
-        recipe, staging = assignment.course.recipe, self._store.staging
-        checkpoints = SharedCheckpoints(brief.storage, recipe, crew, self._folder / "checkpoints")
+            from ..stage import StageRunner, WorkerContext
+        worker_spec, process_group, task, stage_spec = (
+            self._worker_spec,
+            self._process_group,
+            self._control.task,
+            self._worker_spec.stage_spec,
+        )
+        recipe, staging = stage_spec.stage_data.recipe, self._store.staging
+        checkpoints = SharedCheckpoints(worker_spec.storage, recipe, process_group, self._folder / "checkpoints")
         try:
-            base = self._bases.fetch(assignment.spec, task)
+            base = self._bases.fetch(stage_spec.spec, task)
         except NotFoundError as error:
             raise NotFoundError(f"A worker cannot find the base, which every node needs. {error}") from None
         self._agree_on_precision()
         with self._pool.lease_base(base, lambda _: 0, task, "a worker", whole=True) as loaded:
-            renderer = self._bases.renderer(base, assignment.template)
-            site = Site(self._pool, self._router, staging, base, renderer, loaded, self._control, crew)
-            stage = StageRun(site, assignment, self._recorder(), checkpoints, self._company(), self._begin, self._patch)
-            start = write_files(brief.start, self._folder / "start") if brief.start else None
+            renderer = self._bases.renderer(base, stage_spec.template)
+            worker = WorkerContext(
+                self._pool, self._local_backend, staging, base, renderer, loaded, self._control, process_group
+            )
+            stage = StageRunner(
+                worker, stage_spec, self._logger(), checkpoints, self._rollout_context(), self._begin, self._patch
+            )
+            start = write_files(worker_spec.start, self._folder / "start") if worker_spec.start else None
             return stage.train(start, self._folder, out)
 
     def _agree_on_precision(self) -> None:
@@ -150,42 +173,42 @@ class _Worker:
         from ...models.loading import choose_dtype
 
         settings = self._store.settings
-        found = set(self._crew.each(lambda: choose_dtype(settings.current.dtype, self._device)[0]))
+        found = set(self._process_group.each(lambda: choose_dtype(settings.current.dtype, self._device)[0]))
         if len(found) > 1:
             settings.update({"dtype": (common := "float16" if torch.float16 in found else "float32")})
-            self._recorder().log(f"The workers' devices differ, so all run in {common}.")
+            self._logger().log(f"The workers' devices differ, so all run in {common}.")
 
     def _begin(self, snapshots: "Snapshots") -> None:
         self._snapshots = snapshots
 
-    def _patch(self, model: Any, parity: Callable[[], "ParityCheck"]) -> list[str]:
-        from .patching import apply_liger
+    def _patch(self, model: Any, parity: Callable[[], "GradientParityCheck"]) -> list[str]:
+        from .liger_patch import apply_liger
 
-        is_tried, why_not = self._brief.liger
+        is_tried, why_not = self._worker_spec.liger
         if not is_tried:
             return [f"Liger is off, as {why_not}."] if why_not else []
         check = parity()
-        self._desk.patching(True)
+        self._coordinator.patching(True)
         apply_liger(model, check)
-        self._desk.patching(False)
+        self._coordinator.patching(False)
         return ["Liger's kernels are on, and matched the plain ones."]
 
-    def _recorder(self) -> Recorder:
-        before = self._brief.assignment.steps_before
-        silent = {} if self._crew.leads else dict.fromkeys(_SAID_BY_THE_FIRST, lambda *_, **__: None)
-        return cast(Recorder, Remote(self._exchange, "recorder", in_run=lambda step: before + step, **silent))
+    def _logger(self) -> MetricsLogger:
+        before = self._worker_spec.stage_spec.steps_before
+        silent = {} if self._process_group.leads else dict.fromkeys(_SAID_BY_THE_FIRST, lambda *_, **__: None)
+        return cast(MetricsLogger, RpcProxy(self._exchange, "logger", in_run=lambda step: before + step, **silent))
 
-    def _company(self) -> Company | None:
+    def _rollout_context(self) -> RolloutContext | None:
         """Rewards and the environment run here. Other models are asked through the engine, within the run's caps."""
-        if not self._brief.plays:
+        if not self._worker_spec.plays:
             return None
-        recipe, plugins, task = self._brief.assignment.course.recipe, self._store.plugins, Task()
-        name, buffers = recipe.environment, self._brief.buffer_folder
-        return Company(
+        recipe, plugins, task = self._worker_spec.stage_spec.stage_data.recipe, self._store.plugins, OperationContext()
+        name, buffers = recipe.environment, self._worker_spec.buffer_folder
+        return RolloutContext(
             Rewards(recipe, plugins),
             make_environment(name, recipe.environment_options, plugins) if name else None,
-            cast(Consultant, Remote(self._exchange, "consultant", check=task.check)),
-            cast(Judge, Remote(self._exchange, "judge")) if recipe.judge else None,
+            cast(AuxModelClient, RpcProxy(self._exchange, "aux_client", check=task.check)),
+            cast(Judge, RpcProxy(self._exchange, "judge")) if recipe.judge else None,
             task,
-            buffers and buffers / f"worker-{self._crew.rank}",
+            buffers and buffers / f"worker-{self._process_group.rank}",
         )

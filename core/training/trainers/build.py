@@ -17,20 +17,20 @@ from trl.kernels import chunked_logprob
 
 from ...models import runtime
 from ...models.loading import Weights
-from ..course import Course
-from ..lora import OWN, REFERENCE
+from ..stage_data import StageData
+from .context import TrainerContext
 from .dpo import Dpo
 from .grpo import Grpo
+from .lora import OWN, REFERENCE
+from .mixin import TrainerMixin
 from .sft import Sft
-from .steered import Steered
-from .supervision import Supervision
 
 _TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
 _SAME_IN_TRL = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "optim", "seed"}
 
 
-def _config(weights: Weights, course: Course, scratch: Path) -> Any:
-    recipe, kind = course.recipe, _TRAINERS[course.recipe.method]
+def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
+    recipe, kind = stage_data.recipe, _TRAINERS[stage_data.recipe.method]
 
     class OnOneDevice(kind.config):  # type: ignore[misc,name-defined]
         """With several GPUs, `Trainer` would take the first and spread the batch over all."""
@@ -48,14 +48,14 @@ def _config(weights: Weights, course: Course, scratch: Path) -> Any:
         output_dir=str(scratch),
         **recipe.model_dump(include=_SAME_IN_TRL),
         **kind.options(recipe),
-        max_steps=course.steps,
+        max_steps=stage_data.steps,
         per_device_train_batch_size=recipe.step_batch,
         activation_checkpointing=bool(recipe.gradient_checkpointing),
         use_cpu=weights.device.type == "cpu",
         bf16=weights.dtype == torch.bfloat16,
         fp16=weights.dtype == torch.float16,
         pad_to_multiple_of=None,
-        # `Steered` orders the rows, validates and saves.
+        # `TrainerMixin` orders the rows, validates and saves.
         ignore_data_skip=True,
         save_strategy="no",
         logging_steps=1,
@@ -68,29 +68,29 @@ def _config(weights: Weights, course: Course, scratch: Path) -> Any:
     return config
 
 
-def build_trainer(model: Any, weights: Weights, course: Course, supervision: Supervision) -> Steered:
+def build_trainer(model: Any, weights: Weights, stage_data: StageData, trainer_context: TrainerContext) -> TrainerMixin:
     """Call with `GLOBALS` held, and hold it while training: building another TRL config would kill this job."""
     masters = {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
-    trainer: Any = _TRAINERS[course.recipe.method](
-        course,
-        supervision,
+    trainer: Any = _TRAINERS[stage_data.recipe.method](
+        stage_data,
+        trainer_context,
         model=model,
-        args=_config(weights, course, supervision.scratch),
+        args=_config(weights, stage_data, trainer_context.scratch),
         # TRL wants one to look at, and never trains on it.
         train_dataset=Dataset(pyarrow.table({"input_ids": [[0]]}), fingerprint="unused"),
         # TRL sets a pad token on it, and chat shares the original.
-        processing_class=copy.deepcopy(supervision.speaker.voice.renderer.tokenizer),
+        processing_class=copy.deepcopy(trainer_context.eval_sampler.sampler.renderer.tokenizer),
     )
     trainer.remove_callback(PrinterCallback)
     # On a quantized base TRL lowers these to bfloat16, where small updates vanish and a resumed run drifts.
     for name, master in masters.items():
         model.get_parameter(name).data = master.float()
     if REFERENCE in model.peft_config:
-        _settle_reference(model, masters, course.is_continued)
+        _settle_reference(model, masters, stage_data.is_continued)
     if weights.device.type == "cuda" and runtime.why_no_triton():
         chunked_logprob._TRITON_AVAILABLE = False
     _add_gates(model, trainer.between_layers)
-    steered: Steered = trainer
+    steered: TrainerMixin = trainer
     return steered
 
 

@@ -11,18 +11,18 @@ from trl import DPOConfig, DPOTrainer
 
 from ...data.rendering import IGNORED, Example
 from ...schema.recipe import Recipe
-from ..course import Course
-from ..fast import losses
-from ..fast.scorer import Scorer
-from ..items import Pair
+from ..ops import losses
+from ..ops.scorer import LogProbScorer
+from ..planning.tokenizing import Pair
+from ..stage_data import StageData
 from .batches import labelled, padded
-from .steered import Part, Steered
-from .supervision import Supervision
+from .context import TrainerContext
+from .mixin import Part, TrainerMixin
 
 _REFERENCE = "reference.safetensors"
 
 
-class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
+class Dpo(TrainerMixin, DPOTrainer):  # type: ignore[misc]
     config = DPOConfig
     logged = (("margin", "rewards/margins"), ("accuracy", "rewards/accuracies"))
 
@@ -30,11 +30,11 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
     def options(recipe: Recipe) -> dict[str, Any]:
         return {"beta": recipe.beta, "max_length": None, "disable_dropout": not recipe.lora_dropout}
 
-    def __init__(self, course: Course, supervision: Supervision, **arguments: Any) -> None:
-        super().__init__(course, supervision, **arguments)
+    def __init__(self, stage_data: StageData, trainer_context: TrainerContext, **arguments: Any) -> None:
+        super().__init__(stage_data, trainer_context, **arguments)
         # Only now: TRL would go through all the data before the first step, and again on every resume.
         self.precompute_ref_logps = True
-        self._places = {id(pair): place for place, pair in enumerate([*course.training, *course.validation])}
+        self._places = {id(pair): place for place, pair in enumerate([*stage_data.training, *stage_data.validation])}
         self._reference = torch.full((len(self._places), 2), torch.nan, device=self.args.device)
         self._known: set[int] = set()
         """The places that are filled, so that the device need not be asked."""
@@ -80,7 +80,7 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
         chosen, rejected = self._reference_of(piece).T
         return self._batch(piece) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
-    def packed_loss(self, piece: Sequence[Pair], _scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
+    def packed_loss(self, piece: Sequence[Pair], _scorer: LogProbScorer) -> Callable[[torch.Tensor], losses.Figures]:
         reference = self._reference_of(piece)
         return lambda log_probs: losses.dpo(self._sums(piece, log_probs), reference, self.beta)
 
@@ -91,7 +91,7 @@ class Dpo(Steered, DPOTrainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         super().save_model(output_dir)
-        for theirs in self.supervision.crew.each(self._reference.cpu):
+        for theirs in self.trainer_context.process_group.each(self._reference.cpu):
             self._merge_references(theirs)
         # Worked out again beside other pairs, they would be rounded otherwise.
         save_file({"log_probs": self._reference.cpu()}, Path(output_dir, _REFERENCE))

@@ -14,28 +14,28 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from ...data.rendering import IGNORED, Example
-from ...rollouts.experience import LARGEST_RATIO, Experience, Track
+from ...rollouts.types import LARGEST_RATIO, Experience, RolloutTokens
 from ...schema.recipe import Recipe
-from ..course import Course
-from ..evaluation import Evaluation
-from ..exploring import Exploring
-from ..fast import losses
-from ..fast.scorer import Scorer
-from ..items import StoredGroup
-from ..lora import OWN, REFERENCE, reference_name
+from ..best_step import Evaluation
+from ..explorer_source import ExplorerSource
+from ..ops import losses
+from ..ops.scorer import LogProbScorer
+from ..planning.tokenizing import StoredGroup
+from ..stage_data import StageData
 from ..steps import fetch_groups
 from .batches import labelled
-from .steered import Part, Steered
-from .supervision import Supervision
+from .context import TrainerContext
+from .lora import OWN, REFERENCE, reference_name
+from .mixin import Part, TrainerMixin
 
 
 class _Scored(NamedTuple):
-    track: Track
+    track: RolloutTokens
     advantage: float
     example: Example
 
     @classmethod
-    def of(cls, track: Track, advantage: float) -> "_Scored":
+    def of(cls, track: RolloutTokens, advantage: float) -> "_Scored":
         labels = [token if own else IGNORED for token, own in zip(track.ids, track.own, strict=True)]
         return cls(track, advantage, Example(track.prompt + track.ids, [IGNORED] * len(track.prompt) + labels))
 
@@ -51,7 +51,7 @@ def _scored_elsewhere(**_: Any) -> None:
     """TRL wants a reward function, and is never asked to roll out."""
 
 
-class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
+class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
     config = GRPOConfig
     logged = (("kl", "kl"), ("importance_ratio", "importance_ratio"))
 
@@ -61,35 +61,39 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         # Every token of a step weighs the same, which is what `parts` assumes.
         return {**keys, "loss_type": "dapo"}
 
-    def __init__(self, course: Course, supervision: Supervision, **arguments: Any) -> None:
+    def __init__(self, stage_data: StageData, trainer_context: TrainerContext, **arguments: Any) -> None:
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-        self._is_offline = supervision.exploring is None
+        self._is_offline = trainer_context.rollout_source is None
         """Stored groups do not say who wrote them, so the clipped ratio is to the starting weights."""
         if self._is_offline:
             # CISPO weighs a token by its clipped ratio. PPO's clip would stop each a fifth from where it began, for the
             # whole run, and a KL times a ratio that large would undo the rest.
             config = arguments["args"]
             config.loss_type, config.epsilon_high, config.use_bias_correction_kl = "cispo", LARGEST_RATIO, False
-        if self._is_offline and course.is_continued and not course.recipe.beta:
+        if self._is_offline and stage_data.is_continued and not stage_data.recipe.beta:
             # TRL keeps the starting weights only for a beta. `build_trainer` fills them in.
             (model := arguments["model"]).add_adapter(REFERENCE, model.peft_config[OWN])
-        super().__init__(course, supervision, **arguments, reward_funcs=_scored_elsewhere)
+        super().__init__(stage_data, trainer_context, **arguments, reward_funcs=_scored_elsewhere)
         self._part: dict[str, Any] = {}
         self._is_stale = False
 
     def around(self, steps_done: int, folder: Path) -> contextlib.AbstractContextManager[None]:
-        exploring = self.supervision.exploring
-        return exploring.running(self.course.training, steps_done, folder) if exploring else contextlib.nullcontext()
+        rollout_source = self.trainer_context.rollout_source
+        return (
+            rollout_source.running(self.stage_data.training, steps_done, folder)
+            if rollout_source
+            else contextlib.nullcontext()
+        )
 
     def begin(self) -> None:
-        if isinstance(exploring := self.supervision.exploring, Exploring):
-            exploring.extras["trainer_state"] = self.state
+        if isinstance(rollout_source := self.trainer_context.rollout_source, ExplorerSource):
+            rollout_source.extras["trainer_state"] = self.state
         super().begin()
 
     def fetch(self, rows: Sequence[StoredGroup]) -> list[list[Experience]]:
-        exploring, recorder = self.supervision.exploring, self.supervision.recorder
-        with self.supervision.memory.lent():
-            groups, figures = fetch_groups(self.state.global_step + 1, exploring, rows, recorder)
+        rollout_source, logger = self.trainer_context.rollout_source, self.trainer_context.logger
+        with self.trainer_context.memory.lent():
+            groups, figures = fetch_groups(self.state.global_step + 1, rollout_source, rows, logger)
         self.figures |= figures
         return groups
 
@@ -103,8 +107,8 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         ]
         self.tokens += sum(len(each.example.input_ids) for each in scored)
         total = sum(labelled(each.example) for each in scored)
-        exploring = self.supervision.exploring
-        differs = self.figures.get("policy_lag") or (exploring and exploring.is_outside)
+        rollout_source = self.trainer_context.rollout_source
+        differs = self.figures.get("policy_lag") or (rollout_source and rollout_source.is_outside)
         self._is_stale = bool(differs) and any(each.track.logprobs for each in scored)
         # In order, not shuffled as TRL would, so that a group's prompt is read once.
         for piece in self.pieces(scored):
@@ -114,7 +118,7 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
     def examples(self, scored: _Scored) -> Sequence[Example]:
         return [scored.example]
 
-    def packed_loss(self, piece: Sequence[_Scored], scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
+    def packed_loss(self, piece: Sequence[_Scored], scorer: LogProbScorer) -> Callable[[torch.Tensor], losses.Figures]:
         counts = [labelled(each.example) for each in piece]
         advantages = self.device.upload(np.array([each.advantage for each in piece], np.float32).repeat(counts))
         old = self.device.upload(np.concatenate([each.old_log_probs for each in piece])) if self._is_stale else None
@@ -175,6 +179,8 @@ class Grpo(Steered, GRPOTrainer):  # type: ignore[misc]
         return logprobs, torch.zeros_like(logprobs), self._router_loss
 
     def validate(self, step: int) -> Evaluation:
-        assert isinstance(self.supervision.exploring, Exploring), "groups from elsewhere are not validated"
-        with self.supervision.memory.lent():
-            return self.supervision.exploring.validate(self.course.validation, step)
+        assert isinstance(self.trainer_context.rollout_source, ExplorerSource), (
+            "groups from elsewhere are not validated"
+        )
+        with self.trainer_context.memory.lent():
+            return self.trainer_context.rollout_source.validate(self.stage_data.validation, step)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ...data.rendering import Example, shared_length
-from ..fast.cuda.scorer import CUDAScorer
-from ..footprint import Footprint
+from ..ops.cuda.scorer import CUDAScorer
+from ..planning.memory_estimate import StageMemory
 
 T = TypeVar("T")
 _SAVING = 0.8
@@ -27,7 +27,7 @@ class MicroBatching(Protocol):
 class ByRows:
     """For transformers' layers, which are checkpointed all or none."""
 
-    def __init__(self, model: Any, footprint: Footprint, rows: int, *, fast: bool) -> None:
+    def __init__(self, model: Any, footprint: StageMemory, rows: int, *, fast: bool) -> None:
         self._model, self._footprint, self._rows, self._fast = model, footprint, rows, fast
 
     def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:
@@ -52,7 +52,7 @@ class ByRows:
 class ByTokens:
     """For the CUDA path, whose memory follows the tokens that are not shared."""
 
-    def __init__(self, scorer: CUDAScorer, footprint: Footprint) -> None:
+    def __init__(self, scorer: CUDAScorer, footprint: StageMemory) -> None:
         self._scorer, self._footprint = scorer, footprint
 
     def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:

@@ -8,13 +8,13 @@ from trl import SFTConfig, SFTTrainer
 
 from ...data.rendering import Example
 from ...schema.recipe import Recipe
-from ..fast import losses
-from ..fast.scorer import Scorer
+from ..ops import losses
+from ..ops.scorer import LogProbScorer
 from .batches import labelled, padded
-from .steered import Part, Steered
+from .mixin import Part, TrainerMixin
 
 
-class Sft(Steered, SFTTrainer):  # type: ignore[misc]
+class Sft(TrainerMixin, SFTTrainer):  # type: ignore[misc]
     config = SFTConfig
 
     @staticmethod
@@ -34,5 +34,7 @@ class Sft(Steered, SFTTrainer):  # type: ignore[misc]
     def trl_inputs(self, piece: Sequence[Example]) -> dict[str, Any]:
         return padded(piece, self.args.device)
 
-    def packed_loss(self, _piece: Sequence[Example], _scorer: Scorer) -> Callable[[torch.Tensor], losses.Figures]:
+    def packed_loss(
+        self, _piece: Sequence[Example], _scorer: LogProbScorer
+    ) -> Callable[[torch.Tensor], losses.Figures]:
         return losses.sft

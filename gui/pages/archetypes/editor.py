@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFileDialog, QWidget
 from greenroom.core.client import Archetype, NewArchetype
 from greenroom.core.schema.backends import LOCAL
 
-from ...commands import Command, Offer
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...theme import GAP, PAD
 from ...widgets.basics import Button, Label, check_box, line_edit, text_edit
@@ -16,8 +16,8 @@ from ...widgets.form import FieldInput, Fold, captioned
 from ...widgets.layout import card, column, frame, row, scrolling
 from ...widgets.model_picker import ModelPicker
 from ...widgets.notices import Notice
+from .backends import BackendOrder
 from .character import CharacterFields
-from .order import BackendOrder
 
 
 class Editor(QWidget):
@@ -61,7 +61,7 @@ class Editor(QWidget):
         )
         form = scrolling(column(*cards, None, gap=12))
         self.setLayout(column((form, 1), self.notice, row(self._state, None, self._revert, self._save), gap=GAP + 4))
-        Offer(self, Command.SAVE, self._save.click, "Save the archetype")
+        ActionBinding(self, Command.SAVE, self._save.click, "Save the archetype")
         self.edit(None)
 
     def edit(self, archetype: Archetype | None) -> None:

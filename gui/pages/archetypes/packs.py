@@ -4,7 +4,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QCheckBox, QDialog, QWidget
 
 from greenroom.core.client import Archetype, Persona
-from greenroom.core.schema.units import plural
+from greenroom.core.common.units import plural
 
 from ...context import Context
 from ...theme import MARGIN, PAD

@@ -6,9 +6,9 @@ from pathlib import Path
 from PySide6.QtWidgets import QStackedWidget
 
 from greenroom.core.client import Archetype, Client, read_archetypes
-from greenroom.core.schema.units import plural
+from greenroom.core.common.units import plural
 
-from ...commands import Command, Offer
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import MARGIN, PAD
@@ -16,7 +16,7 @@ from ...widgets.basics import Button, Glyph, Label, Line
 from ...widgets.files import ARCHETYPE_FILES, FileDialogs
 from ...widgets.layout import centered, column, frame, row
 from ...widgets.notices import Empty, Notice, ask
-from ...widgets.roster import Entry, Roster
+from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined, model_name
 from ..page import Page
 from .editor import Editor
@@ -27,9 +27,9 @@ NEW = ""
 _PURPOSE = "An archetype is a named specialist: a system prompt, a base model, and the versions that you train."
 
 
-def _entry(archetype: Archetype) -> Entry:
+def _entry(archetype: Archetype) -> SidebarEntry:
     player = model_name(archetype.base) if archetype.runs_here else ", ".join(archetype.backends)
-    return Entry(archetype.name, joined(archetype.live_version, player), archetype.color)
+    return SidebarEntry(archetype.name, joined(archetype.live_version, player), archetype.color)
 
 
 class ArchetypesPage(Page):
@@ -38,8 +38,10 @@ class ArchetypesPage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._name = Value[str | None](None)
-        self.roster = Roster("Archetypes", _entry, lambda archetype: archetype.name, "Your cast is listed here.")
-        self.roster.picked.connect(self._pick)
+        self.sidebar_list = SidebarList(
+            "Archetypes", _entry, lambda archetype: archetype.name, "Your cast is listed here."
+        )
+        self.sidebar_list.picked.connect(self._pick)
         self._packs = PackDialog(context, self)
         self._packs.added.connect(self.open)
         create = partial(self.open, NEW)
@@ -72,9 +74,9 @@ class ArchetypesPage(Page):
         self._stack.addWidget(self._empty)
         self._stack.addWidget(self._detail)
         main = column(self.imported, (self._stack, 1), gap=0)
-        self.setLayout(row(self.roster.pane("Archetypes", new, packs, corner=load), (main, 1), gap=0))
-        Offer(self, Command.IMPORT, self._browse, "Import archetypes…")
-        Offer(self, Command.NEW, create, "New archetype")
+        self.setLayout(row(self.sidebar_list.pane("Archetypes", new, packs, corner=load), (main, 1), gap=0))
+        ActionBinding(self, Command.IMPORT, self._browse, "Import archetypes…")
+        ActionBinding(self, Command.NEW, create, "New archetype")
         watch(self, self._draw, self._name, context.store.archetypes)
 
     def open(self, subject: object) -> None:
@@ -90,7 +92,7 @@ class ArchetypesPage(Page):
                 self.editor.edit(self.context.store.archetype(name))
 
         if name != self._name.value and self.editor.dirty:
-            self.roster.select(self._name.value)
+            self.sidebar_list.select(self._name.value)
             detail = f"Your changes to {self._name.value or 'the new archetype'} have not been saved."
             ask(self, "Discard your changes?", detail, {"Discard": turn}, refuse="Keep editing")
         else:
@@ -116,7 +118,7 @@ class ArchetypesPage(Page):
         self.context.bridge.call(add, added, self.imported.error)
 
     def _pick(self) -> None:
-        if archetype := self.roster.selected:
+        if archetype := self.sidebar_list.selected:
             self.open(archetype.name)
 
     def _draw(self) -> None:
@@ -130,8 +132,8 @@ class ArchetypesPage(Page):
                 self.editor.edit(archetype)
         elif archetype != self.editor.archetype and not self.editor.dirty:
             self.editor.edit(archetype)
-        self.roster.set_rows(store.archetypes.value)
-        self.roster.select(self._name.value)
+        self.sidebar_list.set_rows(store.archetypes.value)
+        self.sidebar_list.select(self._name.value)
         self._stack.setCurrentWidget(self._empty if self._name.value is None else self._detail)
         self._title.setText(archetype.name if archetype else "New archetype")
         self._dot.set("dot", archetype.color if archetype else "faint")

@@ -6,7 +6,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QFrame, QPlainTextEdit
 
-from ...bridge.store import Store
+from ...bridge.store import WindowState
 from ...widgets.basics import Button, Line
 from ...widgets.layout import column, row
 from .sampling import SamplingFields
@@ -44,7 +44,7 @@ class Composer(QFrame):
     submitted = Signal()
     stopped = Signal()
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WindowState) -> None:
         super().__init__()
         self.setProperty("kind", "card")
         self.box = _Box()

@@ -11,7 +11,7 @@ from ...observe import watch
 from ...theme import MARGIN
 from ...widgets.basics import Button, Label, line_edit
 from ...widgets.layout import column, row
-from ...widgets.roster import Entry, Roster
+from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined, moment
 
 MATCHES_SHOWN = 200
@@ -25,7 +25,7 @@ class History(QFrame):
         self._context = context
         self._shown: int | None = None
         self.matches: dict[int, ConversationMatch] = {}
-        self.roster = Roster("Conversations", self._entry, lambda c: c.id, _EMPTY)
+        self.sidebar_list = SidebarList("Conversations", self._entry, lambda c: c.id, _EMPTY)
         self.search = line_edit("Search conversations", "Search")
         self.search.setMaxLength(200)
         self._remark = Label(kind="small", wrap=True)
@@ -33,7 +33,7 @@ class History(QFrame):
         typing.timeout.connect(self._draw)
         self.search.textChanged.connect(lambda: typing.start())
         heading = row(Label("Chat", "title"), margin=(4, 0, 0, 4))
-        parts = (heading, row(*buttons), self.search, self._remark, (self.roster, 1))
+        parts = (heading, row(*buttons), self.search, self._remark, (self.sidebar_list, 1))
         self.setLayout(column(*parts, margin=(12, MARGIN, 12, 12)))
         self.setProperty("kind", "pane")
         self.setFixedWidth(240)
@@ -43,13 +43,13 @@ class History(QFrame):
     def select(self, conversation: int | None) -> None:
         if conversation != self._shown:
             self._shown = conversation
-            self.roster.select(conversation)
+            self.sidebar_list.select(conversation)
 
-    def _entry(self, conversation: Conversation) -> Entry:
+    def _entry(self, conversation: Conversation) -> SidebarEntry:
         color = self._context.store.color((conversation.target or "").partition("@")[0])
         match = self.matches.get(conversation.id)
         detail = joined(", ".join(conversation.targets), moment(conversation.updated_at))
-        return Entry(conversation.title or "New chat", (match and match.excerpt) or detail, color)
+        return SidebarEntry(conversation.title or "New chat", (match and match.excerpt) or detail, color)
 
     def _draw(self) -> None:
         bridge, text = self._context.bridge, self.search.text().strip()
@@ -72,7 +72,7 @@ class History(QFrame):
         self._list([match.conversation for match in matches], "Nothing matches.", cut)
 
     def _list(self, conversations: list[Conversation], empty: str, remark: str | None) -> None:
-        self.roster.empty = empty
-        self.roster.set_rows(conversations)
-        self.roster.select(self._shown)
+        self.sidebar_list.empty = empty
+        self.sidebar_list.set_rows(conversations)
+        self.sidebar_list.select(self._shown)
         self._remark.say(remark, "")

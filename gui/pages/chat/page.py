@@ -5,21 +5,21 @@ from functools import partial
 from PySide6.QtGui import QShowEvent, QTextCursor
 from PySide6.QtWidgets import QStackedWidget
 
-from ...commands import Command, Offer
+from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import Source, watch
+from ...observe import Observable, watch
 from ...theme import MARGIN
 from ...widgets.basics import Button
 from ...widgets.layout import centered, column, frame, row
 from ...widgets.notices import Empty, Notice
-from ..page import NeedsCast, Page
+from ..page import NeedsArchetypes, Page
 from .batches.view import BatchesView
 from .composer import Composer
+from .conversation_actions import ConversationActions
 from .correction import CorrectionDialog
-from .filing import Filing
 from .history import History
 from .session import Session
-from .speakers import Speakers
+from .target_picker import TargetPicker
 from .transcript import Transcript
 from .turns import Actions
 
@@ -34,7 +34,7 @@ class ChatPage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         store = context.store
-        self._news = Source()
+        self._news = Observable()
         self._sessions: list[Session] = []
         self.session = self._new_session()
         self.batches: BatchesView | None = None
@@ -42,17 +42,19 @@ class ChatPage(Page):
         new = Button("New chat", self._begin, icon="plus", tip="Start a new conversation (Ctrl+N)")
         batches = Button("Batches", self.show_batches, icon="stack", tip="Answer a file of prompts (Ctrl+B)")
         self.history = History(context, new, batches)
-        self.roster = self.history.roster
-        self.roster.picked.connect(self._pick)
+        self.sidebar_list = self.history.sidebar_list
+        self.sidebar_list.picked.connect(self._pick)
         # The conversation in view may be a match too, and clicking it moves no selection.
-        self.roster.clicked.connect(self._seek)
-        self.roster.activated.connect(self._seek)
+        self.sidebar_list.clicked.connect(self._seek)
+        self.sidebar_list.activated.connect(self._seek)
         self.notice, self.remark, self._editing = Notice(dismissable=False), Notice(), Notice(dismissable=False)
-        self._filing = filing = Filing(context, self, self.remark, self._begin)
+        self._conversation_actions = conversation_actions = ConversationActions(context, self, self.remark, self._begin)
         train = Button("", self._train, icon="graduation-cap", kind="quiet", tip="Train on your feedback")
-        self.speakers = Speakers(store, train, filing.export, filing.rename, filing.delete)
-        self.speakers.remarked.connect(self.remark.say)
-        self.speakers.changed.connect(self._draw_cast)
+        self.target_picker = TargetPicker(
+            store, train, conversation_actions.export, conversation_actions.rename, conversation_actions.delete
+        )
+        self.target_picker.remarked.connect(self.remark.say)
+        self.target_picker.changed.connect(self._draw_cast)
         self._corrector = CorrectionDialog(context.bridge, self)
         actions = Actions(
             self._edit,
@@ -73,7 +75,7 @@ class ChatPage(Page):
         self._middle.addWidget(self._intro)
         self._middle.addWidget(self.transcript)
 
-        top = row(self.speakers, margin=(MARGIN, MARGIN, MARGIN, 4))
+        top = row(self.target_picker, margin=(MARGIN, MARGIN, MARGIN, 4))
         bottom = centered(column(self.remark, self.notice, self._editing, self.composer))
         bottom.setContentsMargins(MARGIN, 0, MARGIN, MARGIN)
         self._talk = talk = frame(row(self.history, (column(top, (self._middle, 1), bottom, gap=0), 1), gap=0))
@@ -81,13 +83,15 @@ class ChatPage(Page):
         self._views.addWidget(talk)
         machine = context.bridge.machine
         purpose = f"Talk to any archetype in your cast, and to any of its versions. Conversations stay on {machine}."
-        self.setLayout(row(NeedsCast(context, self._views, "chat-circle-text", "No one to chat with yet", purpose)))
-        Offer(talk, Command.NEW, self._begin, "New chat")
-        Offer(talk, Command.BATCHES, self.show_batches)
-        Offer(talk, Command.FIND, self.history.search.setFocus, "Find in conversations")
-        Offer(talk, Command.REGENERATE, self._regenerate_last)
-        Offer(talk, Command.STOP, self._stop)
-        Offer(talk, Command.RENAME, filing.rename.click, "Rename the conversation…")
+        self.setLayout(
+            row(NeedsArchetypes(context, self._views, "chat-circle-text", "No one to chat with yet", purpose))
+        )
+        ActionBinding(talk, Command.NEW, self._begin, "New chat")
+        ActionBinding(talk, Command.BATCHES, self.show_batches)
+        ActionBinding(talk, Command.FIND, self.history.search.setFocus, "Find in conversations")
+        ActionBinding(talk, Command.REGENERATE, self._regenerate_last)
+        ActionBinding(talk, Command.STOP, self._stop)
+        ActionBinding(talk, Command.RENAME, conversation_actions.rename.click, "Rename the conversation…")
         # Not left to the next frame, or a key pressed just as a reply ends would act on the old state.
         self._news.changed.connect(self._sync_composer)
         watch(self, self._refresh, store.conversations)
@@ -95,12 +99,12 @@ class ChatPage(Page):
 
     @property
     def target(self) -> str:
-        return self.speakers.targets[0]
+        return self.target_picker.targets[0]
 
     def open(self, subject: object) -> None:
         self.show_talk()
         self._begin()
-        self.speakers.aim([str(subject)])
+        self.target_picker.aim([str(subject)])
 
     def showEvent(self, event: QShowEvent) -> None:
         if self._views.currentWidget() is self._talk:
@@ -113,7 +117,7 @@ class ChatPage(Page):
     def show_batches(self) -> None:
         if self.batches is None:
             self.batches = BatchesView(self.context, self.show_talk)
-            self.batches.form.targets.choose(self.speakers.targets)
+            self.batches.form.targets.choose(self.target_picker.targets)
             self._views.addWidget(self.batches)
         self._views.setFocus()
         self._views.setCurrentWidget(self.batches)
@@ -140,9 +144,9 @@ class ChatPage(Page):
         self.composer.box.setFocus()
 
     def _pick(self) -> None:
-        if conversation := self.roster.selected:
+        if conversation := self.sidebar_list.selected:
             self._turn_to(conversation.id)
-            self.speakers.aim(conversation.targets or self.speakers.targets)
+            self.target_picker.aim(conversation.targets or self.target_picker.targets)
             self._seek()
 
     def _seek(self) -> None:
@@ -161,7 +165,7 @@ class ChatPage(Page):
         self.session.restore(turn)
 
     def _draw_cast(self) -> None:
-        names = [target.partition("@")[0] for target in self.speakers.targets]
+        names = [target.partition("@")[0] for target in self.target_picker.targets]
         archetype, who = self.context.store.archetype(names[0]), ", ".join(dict.fromkeys(names))
         self.composer.setEnabled(archetype is not None)
         if archetype is None:
@@ -193,14 +197,14 @@ class ChatPage(Page):
         self._sync_composer()
         self.notice.error(session.error)
         self.history.select(session.id)
-        self._filing.offer(None if session.pending else session.id)
+        self._conversation_actions.offer(None if session.pending else session.id)
 
     def _keep_draft(self) -> None:
         self.session.draft = self.composer.box.toPlainText()
 
     def _send(self) -> None:
         self.remark.hide()
-        self.session.send(self.speakers.targets, self.composer.options)
+        self.session.send(self.target_picker.targets, self.composer.options)
         self._draw()
 
     def _send_opener(self, text: str) -> None:
@@ -221,7 +225,7 @@ class ChatPage(Page):
         if self.composer.isEnabled() and self.composer.check_options():
             self.remark.hide()
             self.composer.box.setFocus()
-            self.session.regenerate(turn, self.speakers.targets, self.composer.options)
+            self.session.regenerate(turn, self.target_picker.targets, self.composer.options)
 
     def _regenerate_last(self) -> None:
         if self.session.turns:

@@ -4,7 +4,7 @@ from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFrame, QWidget
 
 from greenroom.core.client import Reply
-from greenroom.core.schema.units import plural
+from greenroom.core.common.units import plural
 
 from ...theme import GAP, TIGHT
 from ...widgets.basics import Button, Glyph, Label, Line
@@ -12,7 +12,7 @@ from ...widgets.form import Fold
 from ...widgets.layout import Item, column, frame, row
 from ...widgets.markdown import Markdown, Prose
 from ...wording import joined
-from .session import Side
+from .session import StreamingReply
 
 _ENDINGS = {"length": "cut off at the length limit", "cancelled": "stopped", "error": "ended by an error"}
 
@@ -80,7 +80,7 @@ class ReplyView(QFrame):
         self._correction.set_text(text or "")
         self._corrected.setVisible(text is not None)
 
-    def show_side(self, side: Side) -> None:
+    def show_side(self, side: StreamingReply) -> None:
         if side.ended and side.reply:
             self.show_reply(side.reply)
             return

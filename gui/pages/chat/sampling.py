@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.schema.chat import Sampling
 
-from ...bridge.store import Store
+from ...bridge.store import WindowState
 from ...observe import watch
 from ...widgets.form import FieldInput, captioned
 from ...widgets.layout import Margin, column, row
@@ -15,7 +15,7 @@ _TITLES = {"temperature": "Temperature", "max_tokens": "Max tokens", "top_p": "T
 
 
 class SamplingFields(QWidget):
-    def __init__(self, store: Store, margin: Margin = 0) -> None:
+    def __init__(self, store: WindowState, margin: Margin = 0) -> None:
         super().__init__()
         self._store = store
         self._fields = {name: FieldInput(Sampling, name, title, unset="Random") for name, title in _TITLES.items()}

@@ -9,12 +9,12 @@ from typing import Any
 from greenroom.core.client import Client, Conversation, GreenroomError, Reply, Turn
 from greenroom.core.schema.chat import SideDelta, Thumb
 
-from ...bridge.calls import Bridge, Job
-from ...observe import Source
+from ...bridge.calls import BackgroundCall, Bridge
+from ...observe import Observable
 
 
 @dataclass
-class Side:
+class StreamingReply:
     """One target's reply, as far as it has come."""
 
     target: str
@@ -25,23 +25,23 @@ class Side:
 
 
 @dataclass
-class Exchange:
+class PendingTurn:
     """A request whose replies are on their way."""
 
     prompt: str | None
     """None for a reply that is being regenerated."""
     replaces: int | None
-    sides: list[Side]
-    job: Job
+    sides: list[StreamingReply]
+    job: BackgroundCall
 
 
-class Session(Source):
+class Session(Observable):
     def __init__(self, bridge: Bridge, conversation: int | None = None) -> None:
         super().__init__()
         self._bridge = bridge
         self.id = conversation
         self.turns: list[Turn] = []
-        self.pending: Exchange | None = None
+        self.pending: PendingTurn | None = None
         self.draft = ""
         self.editing: int | None = None
         """The turn that the draft would replace."""
@@ -94,7 +94,7 @@ class Session(Source):
     def _ask(self, prompt: str | None, replaces: int | None, targets: Sequence[str], options: dict[str, Any]) -> None:
         bridge, known = self._bridge, self.id
 
-        def request(client: Client, conversation: int, job: Job) -> list[Reply]:
+        def request(client: Client, conversation: int, job: BackgroundCall) -> list[Reply]:
             def hear(delta: SideDelta) -> None:
                 bridge.post(partial(self._extend, delta))
 
@@ -105,7 +105,7 @@ class Session(Source):
                 return client.regenerate(conversation, replaces, targets=targets, **how)
             return client.edit_message(conversation, replaces, prompt, targets=targets, **how)
 
-        def talk(client: Client, job: Job) -> None:
+        def talk(client: Client, job: BackgroundCall) -> None:
             conversation = client.new_conversation().id if known is None else known
             bridge.post(partial(self._identify, conversation))
             try:
@@ -122,7 +122,7 @@ class Session(Source):
 
         bridge.forget(self)
         started = bridge.start("Waiting for a reply", talk, failed=self._fail)
-        self.pending, self.error = Exchange(prompt, replaces, list(map(Side, targets)), started), ""
+        self.pending, self.error = PendingTurn(prompt, replaces, list(map(StreamingReply, targets)), started), ""
         started.changed.connect(self._progressed)
         self.changed.emit()
 

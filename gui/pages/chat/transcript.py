@@ -5,7 +5,7 @@ from PySide6.QtWidgets import QAbstractButton, QApplication, QWidget
 
 from greenroom.core.client import Turn
 
-from ...bridge.store import Store
+from ...bridge.store import WindowState
 from ...theme import MARGIN
 from ...widgets.basics import Button
 from ...widgets.layout import READING_WIDTH, Tail, clear, column, frame, row, scrolling
@@ -22,7 +22,7 @@ def _place_of(turns: list[Turn], turn: int | None) -> int | None:
 
 
 class Transcript(QWidget):
-    def __init__(self, store: Store, actions: Actions) -> None:
+    def __init__(self, store: WindowState, actions: Actions) -> None:
         super().__init__()
         self._store, self._actions = store, actions
         self._session: Session | None = None

@@ -9,15 +9,15 @@ from PySide6.QtWidgets import QWidget
 from greenroom.core.client import Turn
 from greenroom.core.schema.chat import Thumb
 
-from ...bridge.store import Store
+from ...bridge.store import WindowState
 from ...theme import MARGIN, TIGHT
 from ...widgets.basics import Button, Label, set_tone
 from ...widgets.layout import column, frame, row
 from ...widgets.markdown import Markdown, Prose
 from ...widgets.notices import JobRow
-from .across import Across
 from .reply import ReplyView
-from .session import Exchange
+from .session import PendingTurn
+from .wrapping_columns import WrappingColumns
 
 SIDE_WIDTH = 240
 
@@ -42,7 +42,7 @@ def _said(text: str, *tools: QWidget) -> QWidget:
 
 
 class TurnView(QWidget):
-    def __init__(self, store: Store, turn: Turn, actions: Actions) -> None:
+    def __init__(self, store: WindowState, turn: Turn, actions: Actions) -> None:
         super().__init__()
         self.turn, self._store, self._actions = turn, store, actions
         self._controls: list[QWidget] = []
@@ -89,7 +89,7 @@ class TurnView(QWidget):
         place = next(place for place, side in enumerate(turn.sides, 1) if side.id == turn.id)
         whose = f"reply {place}, from {turn.target}"
         note = f"You picked {whose}." if turn.picked else f"Continues from {whose}, unless you pick another."
-        cards = Across(SIDE_WIDTH, [self._side(place, side) for place, side in enumerate(turn.sides, 1)])
+        cards = WrappingColumns(SIDE_WIDTH, [self._side(place, side) for place, side in enumerate(turn.sides, 1)])
         return frame(column(cards, row((Label(note, "small", wrap=True), 1), tools), gap=TIGHT))
 
     def _side(self, place: int, side: Turn) -> ReplyView:
@@ -133,12 +133,12 @@ class TurnView(QWidget):
 class ExchangeView(QWidget):
     """The replies that are streaming in."""
 
-    def __init__(self, store: Store, exchange: Exchange) -> None:
+    def __init__(self, store: WindowState, exchange: PendingTurn) -> None:
         super().__init__()
         self.exchange, self._job = exchange, JobRow()
         names = [side.target.partition("@")[0] for side in exchange.sides]
         self._views = [ReplyView(name, store.color(name), boxed=len(names) > 1) for name in names]
-        replies = Across(SIDE_WIDTH, self._views) if len(names) > 1 else self._views[0]
+        replies = WrappingColumns(SIDE_WIDTH, self._views) if len(names) > 1 else self._views[0]
         # In a frame of its own, since it shows itself whenever its job moves.
         self._waiting = frame(column(self._job, margin=(20, 0, 0, 0)))
         said = [_said(exchange.prompt)] if exchange.prompt else []

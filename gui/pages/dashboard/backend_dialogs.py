@@ -8,7 +8,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from greenroom.core.client import Client
-from greenroom.core.client.budget import describe_terms
+from greenroom.core.client.run_text import describe_terms
 from greenroom.core.schema.backends import HOSTED_MODEL, QUOTA_PRESETS, VLLM_URL, Backend, Kind, NewBackend
 
 from ...context import Context

@@ -6,7 +6,7 @@ from functools import partial
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
-from greenroom.core.client.budget import describe_terms
+from greenroom.core.client.run_text import describe_terms
 from greenroom.core.schema.backends import Backend, State
 
 from ...context import Context
@@ -15,7 +15,7 @@ from ...theme import GAP, TIGHT
 from ...widgets.basics import Button, Label, Line
 from ...widgets.layout import column, row
 from ...widgets.notices import Notice, ask
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import DASH, joined, number
 from .backend_dialogs import KINDS, BackendDialog, KeyDialog
 
@@ -53,7 +53,7 @@ class Backends(QWidget):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context, self._store = context, context.store
-        self.table = Table("Backends", _COLUMNS, lambda backend: backend.name)
+        self.table = RecordTable("Backends", _COLUMNS, lambda backend: backend.name)
         self.table.setMinimumHeight(60)
         self.table.picked.connect(self._enable)
         self.table.activated.connect(self._edit_selected)

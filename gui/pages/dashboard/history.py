@@ -2,9 +2,9 @@
 
 from PySide6.QtWidgets import QFrame
 
-from greenroom.core.schema.units import GB
+from greenroom.core.common.units import GB
 
-from ...bridge.store import HISTORY_SECONDS, Store
+from ...bridge.store import HISTORY_SECONDS, WindowState
 from ...observe import watch
 from ...theme import PAD, TIGHT, theme
 from ...widgets.basics import Glyph, Label
@@ -18,7 +18,7 @@ _MINUTES = list(range(-HISTORY_SECONDS, 1, 60))
 
 
 class HistoryCard(QFrame):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WindowState) -> None:
         super().__init__()
         self.setProperty("kind", "card")
         self._store = store

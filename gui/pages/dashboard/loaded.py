@@ -5,8 +5,8 @@ from functools import partial
 from PySide6.QtWidgets import QFrame, QMenu
 
 from greenroom.core.client import Client, LoadedArchetype, LoadedBase, Unloaded
+from greenroom.core.common.units import format_bytes
 from greenroom.core.schema.backends import LOCAL
-from greenroom.core.schema.units import format_bytes
 
 from ...context import Context
 from ...observe import watch
@@ -14,7 +14,7 @@ from ...theme import PAD, theme
 from ...widgets.basics import Button, Label
 from ...widgets.layout import column, row
 from ...widgets.notices import JobRow, Notice, ProgressRow
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import QUANTIZATIONS, ago, device_labels, joined, model_name, number
 
 Row = LoadedBase | LoadedArchetype
@@ -50,7 +50,7 @@ class LoadedCard(QFrame):
         self.setProperty("kind", "card")
         self._context, self._store = context, context.store
         empty = "Nothing is loaded. An archetype loads by itself when you chat with it."
-        self.table = Table("Loaded models", self._columns(), _key, empty)
+        self.table = RecordTable("Loaded models", self._columns(), _key, empty)
         self.table.setIndentation(18)
         self.table.setMinimumHeight(112)
         self.table.picked.connect(self._enable)

@@ -15,7 +15,7 @@ from ...theme import MARGIN, PAD, TIGHT
 from ...widgets.basics import Label
 from ...widgets.layout import centered, column, frame, grid, row, scrolling
 from ...widgets.notices import Empty
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import device_labels, moment
 from ..page import Page
 from .backends import Backends
@@ -57,7 +57,7 @@ class DashboardPage(Page):
         self.devices: dict[str, DeviceCard] = {}
         self.loaded, self.backends = LoadedCard(context), Backends(context)
         empty = "Loads, evictions, runs and deployments are listed here, each with its reason."
-        self.activity = Table("Activity", _ACTIVITY, lambda a: (a.time, a.message), empty)
+        self.activity = RecordTable("Activity", _ACTIVITY, lambda a: (a.time, a.message), empty)
         self.activity.setHeaderHidden(True)
         self.activity.setMinimumHeight(84)
         self._cut = Label(kind="small")

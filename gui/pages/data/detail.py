@@ -5,9 +5,9 @@ from functools import partial
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QSplitter, QWidget
 
-from greenroom.core.schema.units import format_bytes, plural
+from greenroom.core.common.units import format_bytes, plural
 
-from ...bridge.reading import Handover, Reading
+from ...bridge.data_inspection import DataInspection, TrainingFormSeed
 from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN
@@ -51,7 +51,7 @@ class DatasetDetail(QWidget):
     recode = Signal(object, str)
     """A dataset, and the encoding that the user wants it read in."""
 
-    def __init__(self, context: Context, reading: Reading) -> None:
+    def __init__(self, context: Context, reading: DataInspection) -> None:
         super().__init__()
         self._context, self._reading = context, reading
         self._drawn: str | None = None
@@ -113,7 +113,7 @@ class DatasetDetail(QWidget):
 
     def _hand_over(self) -> None:
         if data := self._reading.data:
-            self._context.go("Training", Handover(data, self.lengths.who.value, self.lengths.limit))
+            self._context.go("Training", TrainingFormSeed(data, self.lengths.who.value, self.lengths.limit))
 
     def _choose_export(self) -> None:
         if (data := self._reading.data) and self._reading.report:

@@ -6,10 +6,10 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Export
+from greenroom.core.common.units import plural
 from greenroom.core.schema.data import ExportRequest, Kind
-from greenroom.core.schema.units import plural
 
-from ...bridge.reading import MappedData
+from ...bridge.data_inspection import MappedData
 from ...context import Context
 from ...widgets.basics import Choice
 from ...widgets.dialog import Dialog

@@ -7,9 +7,9 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
 from greenroom.core.client import Client, Dataset
-from greenroom.core.client.data import HUB_PREFIX
+from greenroom.core.client.calls.data import HUB_PREFIX
 
-from ...bridge.calls import Job
+from ...bridge.calls import BackgroundCall
 from ...context import Context
 from ...theme import MARGIN
 from ...widgets.basics import Button, Label, line_edit
@@ -73,7 +73,7 @@ class Importer(QWidget):
         self._start(name, lambda client, job: client.add_dataset(source, on_progress=job.report, cancel=job.cancel))
 
     def recode(self, dataset: Dataset, encoding: str) -> None:
-        def work(client: Client, job: Job) -> Dataset:
+        def work(client: Client, job: BackgroundCall) -> Dataset:
             return client.add_dataset(dataset, encoding=encoding, on_progress=job.report, cancel=job.cancel)
 
         self._start(f"{dataset.name} as {encoding}", work)
@@ -81,7 +81,7 @@ class Importer(QWidget):
     def add_sample(self) -> None:
         self._start("the sample", lambda client, _: client.add_sample_dataset())
 
-    def _start(self, name: str, work: Callable[[Client, Job], Dataset]) -> None:
+    def _start(self, name: str, work: Callable[[Client, BackgroundCall], Dataset]) -> None:
         self.notice.hide()
         job = self._context.bridge.start(f"Importing {name}", work, self.imported.emit, self.notice.error)
         progress = JobRow()

@@ -7,22 +7,22 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Lengths, Recipe
 
-from ...bridge.reading import Reading
+from ...bridge.data_inspection import DataInspection
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import theme
 from ...widgets.archetype_choice import TraineeChoice
 from ...widgets.basics import Button, Label
 from ...widgets.form import FieldInput
-from ...widgets.histogram import Histogram
 from ...widgets.layout import card, column, frame, row
 from ...wording import joined, model_name, tooltip
+from .histogram import Histogram
 
 SETTLE_MS = 400
 _NO_CAST = "Tokens depend on the model. Add an archetype to see the rows’ lengths, and what is trained on."
 
 
-class Measure(NamedTuple):
+class LengthSettings(NamedTuple):
     archetype: str
     max_length: int | None
     setup: object
@@ -37,11 +37,11 @@ def _summary(lengths: Lengths) -> str:
 
 
 class LengthsCard(QWidget):
-    def __init__(self, context: Context, reading: Reading) -> None:
+    def __init__(self, context: Context, reading: DataInspection) -> None:
         super().__init__()
         self._context, self._reading = context, reading
         self._asked: object = None
-        self.measure, self.lengths = Value[Measure | None](None), Value[Lengths | None](None)
+        self.measure, self.lengths = Value[LengthSettings | None](None), Value[Lengths | None](None)
         self.who, self._limit = (
             TraineeChoice(context.store, reading),
             FieldInput(Recipe, "max_length", "Maximum length"),
@@ -77,7 +77,7 @@ class LengthsCard(QWidget):
         self._create.setVisible(found is None)
         if found:
             setup = (found.base, found.system_prompt, found.context_length)
-            self.measure.set(Measure(found.name, self._limit.value, setup))
+            self.measure.set(LengthSettings(found.name, self._limit.value, setup))
         else:
             self.measure.set(None)
 

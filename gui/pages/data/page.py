@@ -5,16 +5,16 @@ from pathlib import Path
 from PySide6.QtWidgets import QStackedWidget
 
 from greenroom.core.client import Dataset
-from greenroom.core.schema.units import format_bytes, plural
+from greenroom.core.common.units import format_bytes, plural
 
-from ...bridge.reading import MappedData, Reading
-from ...commands import Command, Offer
+from ...bridge.data_inspection import DataInspection, MappedData
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import watch
 from ...widgets.basics import Button
 from ...widgets.layout import column, row
 from ...widgets.notices import Empty
-from ...widgets.roster import Entry, Roster
+from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined
 from ..page import Page
 from .detail import DatasetDetail
@@ -26,10 +26,10 @@ _PURPOSE = (
 )
 
 
-def _entry(dataset: Dataset) -> Entry:
+def _entry(dataset: Dataset) -> SidebarEntry:
     extent = f"{dataset.changed_rows:,} changed" if dataset.original else format_bytes(dataset.bytes)
     detail = joined(plural(dataset.records, "record"), extent, dataset.encoding)
-    return Entry(dataset.name, detail, "accent" if dataset.original else "faint")
+    return SidebarEntry(dataset.name, detail, "accent" if dataset.original else "faint")
 
 
 class DataPage(Page):
@@ -38,9 +38,9 @@ class DataPage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._last_listed: str | None = None
-        self.reading = Reading(context.bridge, context.store)
-        self.roster = Roster("Datasets", _entry, lambda dataset: dataset.id, "Imported data is listed here.")
-        self.roster.picked.connect(lambda: self.open(self.roster.selected))
+        self.reading = DataInspection(context.bridge, context.store)
+        self.sidebar_list = SidebarList("Datasets", _entry, lambda dataset: dataset.id, "Imported data is listed here.")
+        self.sidebar_list.picked.connect(lambda: self.open(self.sidebar_list.selected))
         self.importer = Importer(context)
         self.importer.imported.connect(self.open)
         offers = (
@@ -57,9 +57,9 @@ class DataPage(Page):
         self._stack = QStackedWidget()
         self._stack.addWidget(self._empty)
         self._stack.addWidget(self.detail)
-        pane = self.roster.pane("Data", self.importer.button())
+        pane = self.sidebar_list.pane("Data", self.importer.button())
         self.setLayout(row(pane, (column(self.importer, (self._stack, 1), gap=0), 1), gap=0))
-        Offer(self, Command.IMPORT, self.importer.choose_file, "Import data…")
+        ActionBinding(self, Command.IMPORT, self.importer.choose_file, "Import data…")
         watch(self, self._draw, self.reading, context.store.datasets)
 
     def open(self, subject: object) -> None:
@@ -81,6 +81,6 @@ class DataPage(Page):
             self._last_listed = None
             self.reading.open(next(iter(datasets), None))
         shown = self.reading.dataset
-        self.roster.set_rows(datasets)
-        self.roster.select(shown.id if shown else None)
+        self.sidebar_list.set_rows(datasets)
+        self.sidebar_list.select(shown.id if shown else None)
         self._stack.setCurrentWidget(self.detail if shown else self._empty)

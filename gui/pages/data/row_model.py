@@ -11,7 +11,7 @@ from greenroom.core.client import Client, RowPage, RowSummary
 from greenroom.core.schema.data import RowState
 
 from ...bridge.calls import Bridge
-from ...bridge.reading import MappedData
+from ...bridge.data_inspection import MappedData
 from ...widgets.table import Column, Index
 
 PAGE_ROWS = 100
@@ -20,7 +20,7 @@ _ROOT = QModelIndex()
 
 
 @dataclass(frozen=True)
-class Query:
+class RowFilter:
     data: MappedData
     search: str = ""
     state: RowState | None = None
@@ -45,7 +45,7 @@ class RowModel(QAbstractTableModel):
     def __init__(self, bridge: Bridge, columns: Sequence[Column[RowSummary]]) -> None:
         super().__init__()
         self._bridge, self._columns = bridge, columns
-        self.query: Query | None = None
+        self.query: RowFilter | None = None
         self.total = 0
         self.counted = False
         """Whether `total` is this query's."""
@@ -55,7 +55,7 @@ class RowModel(QAbstractTableModel):
         self._in_view = (0, 0)
         self._fetching = False
 
-    def show(self, query: Query | None) -> None:
+    def show(self, query: RowFilter | None) -> None:
         """After an edit the old rows stand in until the new ones come, and the view keeps its place."""
         if query == self.query:
             return

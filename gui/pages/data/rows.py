@@ -8,19 +8,19 @@ from PySide6.QtCore import QItemSelectionModel, QTimer
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import CancelledError, Client, Dataset, Progress, RowSummary
+from greenroom.core.common.units import plural
 from greenroom.core.schema.data import Content, RowState
-from greenroom.core.schema.units import plural
 
-from ...bridge.calls import Job, OnError
-from ...bridge.reading import Reading
-from ...commands import Command, Offer
+from ...bridge.calls import BackgroundCall, OnError
+from ...bridge.data_inspection import DataInspection
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Value
 from ...widgets.basics import Button, Choice, Line, line_edit
 from ...widgets.layout import card, column, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice
 from .editor import RowEditor
-from .row_model import PAGE_ROWS, Query
+from .row_model import PAGE_ROWS, RowFilter
 from .row_table import RowTable
 
 SETTLE_MS = 250
@@ -28,7 +28,7 @@ FETCHED_AT_ONCE = 1000
 SEARCH_CHARACTERS = 1000
 
 
-def _indexes(query: Query, spans: list[range], client: Client, job: Job) -> list[int]:
+def _indexes(query: RowFilter, spans: list[range], client: Client, job: BackgroundCall) -> list[int]:
     """A selection may reach far beyond the pages that the table holds."""
     found: list[int] = []
     for span in spans:
@@ -42,7 +42,7 @@ def _indexes(query: Query, spans: list[range], client: Client, job: Job) -> list
 
 
 class RowsCard(QWidget):
-    def __init__(self, context: Context, reading: Reading) -> None:
+    def __init__(self, context: Context, reading: DataInspection) -> None:
         super().__init__()
         self._context, self._reading = context, reading
         self.current = Value[RowSummary | None](None)
@@ -72,7 +72,7 @@ class RowsCard(QWidget):
         reading.changed.connect(self._show)
         tools = row((self._search, 1), self._state, (self._count, 1), self._edit, self._exclude, self._restore)
         self.setLayout(column(card(tools, self.notice, (self.table, 1), self._job)))
-        Offer(self, Command.FIND, self._search.setFocus, "Find in the rows")
+        ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the rows")
         self._draw()
 
     @property
@@ -89,7 +89,7 @@ class RowsCard(QWidget):
             self.notice.hide()
         if data and report:
             self.table.fit_to(data.dataset, report)
-        self._rows.show(Query(data, self._search.text().strip(), self._state.value) if data else None)
+        self._rows.show(RowFilter(data, self._search.text().strip(), self._state.value) if data else None)
         self._draw()
 
     def _retry(self) -> None:
@@ -143,7 +143,7 @@ class RowsCard(QWidget):
             spans = self.table.selection
             self._change(lambda client, job: {verb: _indexes(query, spans, client, job)}, self.notice.error)
 
-    def _change(self, changes: Callable[[Client, Job], dict[str, Any]], refused: OnError) -> None:
+    def _change(self, changes: Callable[[Client, BackgroundCall], dict[str, Any]], refused: OnError) -> None:
         if not (data := self._reading.data):
             return
 

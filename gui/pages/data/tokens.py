@@ -7,13 +7,13 @@ from PySide6.QtWidgets import QWidget
 from greenroom.core.client import Client, GreenroomError, RowDetail, RowSummary, TokenView
 
 from ...bridge.calls import Bridge
-from ...bridge.reading import Reading
+from ...bridge.data_inspection import DataInspection
 from ...observe import Value, watch
 from ...theme import TIGHT, theme
 from ...widgets.basics import Label
 from ...widgets.layout import card, column, frame, row
 from .content import passages
-from .lengths import Measure
+from .lengths import LengthSettings
 from .token_text import USES, TokenText
 
 # Holding an arrow key must not ask for every row on the way.
@@ -27,7 +27,11 @@ class _Plain(NamedTuple):
 
 class TokensCard(QWidget):
     def __init__(
-        self, bridge: Bridge, reading: Reading, current: Value[RowSummary | None], measure: Value[Measure | None]
+        self,
+        bridge: Bridge,
+        reading: DataInspection,
+        current: Value[RowSummary | None],
+        measure: Value[LengthSettings | None],
     ) -> None:
         super().__init__()
         self._bridge, self._reading, self._current, self._measure = bridge, reading, current, measure

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QStackedWidget
 from greenroom.core.client import Client
 from greenroom.core.schema.environments import EnvironmentInfo, PlayedEpisode
 
-from ...bridge.calls import Job
+from ...bridge.calls import BackgroundCall
 from ...context import Context
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, line_edit
@@ -90,7 +90,7 @@ class EnvironmentsTab(Page):
         # A named task is the same each time.
         seed = 0 if task else random.randrange(10**9)
 
-        def start(client: Client, job: Job) -> PlayedEpisode:
+        def start(client: Client, job: BackgroundCall) -> PlayedEpisode:
             # First, since it may hold the server's only connection.
             if earlier:
                 client.end_episode(earlier)
@@ -104,7 +104,7 @@ class EnvironmentsTab(Page):
             text = self._action.text()
             self._ask("Waiting for the answer", lambda c, job: c.step_episode(played.id, text, cancel=job.cancel))
 
-    def _ask(self, message: str, work: Callable[[Client, Job], PlayedEpisode]) -> None:
+    def _ask(self, message: str, work: Callable[[Client, BackgroundCall], PlayedEpisode]) -> None:
         def ended() -> None:
             if not job.running:
                 # A failure or a cancel has ended the episode. An answer follows this, and revives it.

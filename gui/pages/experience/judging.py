@@ -5,8 +5,8 @@ from functools import partial
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
+from greenroom.core.common.units import plural
 from greenroom.core.schema.judging import VERDICTS_LISTED, JudgedTrajectory, Judging, JudgingPlan
-from greenroom.core.schema.units import plural
 
 from ...context import Context
 from ...observe import watch
@@ -16,9 +16,9 @@ from ...widgets.basics import Button, Choice, Line, check_box
 from ...widgets.form import captioned
 from ...widgets.layout import card, column, frame, row
 from ...widgets.notices import JobRow, Notice
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import joined, number, one_line, shortened
-from ..page import NeedsCast, Page
+from ..page import NeedsArchetypes, Page
 from .scored_pane import ScoredPane
 
 _PURPOSE = "A judge compares an archetype's trajectories of one scenario, and scores each from 0 to 1 by its rubric."
@@ -58,7 +58,7 @@ class JudgingTab(Page):
         self._rubric, self._summary = Line(kind="small"), Line(kind="small")
         self._start = Button("Score them", self._score, icon="scales", kind="primary")
         self._job, self.advice, self.notice = JobRow(), Notice(dismissable=False), Notice()
-        self.table = Table("Verdicts", _COLUMNS, lambda one: one.trajectory_id, "None has been judged yet.")
+        self.table = RecordTable("Verdicts", _COLUMNS, lambda one: one.trajectory_id, "None has been judged yet.")
         self._pane, self._cut = ScoredPane(), Line(kind="small")
         edit = Button("Edit the rubric", lambda: context.go("Archetypes", self._who.value), kind="quiet")
         choices = ((captioned(one.accessibleName(), one), 1) for one in (self._who, self._window, self._judge))
@@ -67,7 +67,7 @@ class JudgingTab(Page):
         verdicts = frame(column(self.table, self._cut, margin=6), "card")
         body = QWidget()
         body.setLayout(column(Line(_PURPOSE, tone="muted"), form, row((verdicts, 3), (self._pane, 2)), gap=PAD))
-        self.setLayout(column(NeedsCast(context, body, "scales", "No one to judge yet", _PURPOSE)))
+        self.setLayout(column(NeedsArchetypes(context, body, "scales", "No one to judge yet", _PURPOSE)))
         for choice in (self._who, self._window):
             choice.activated.connect(self._turned)
         self._judge.activated.connect(self._refresh)

@@ -5,10 +5,10 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QCheckBox, QWidget
 
 from greenroom.core.client import Client
+from greenroom.core.common.units import plural
 from greenroom.core.schema.traces import NewTraces, ToolInfo
-from greenroom.core.schema.units import plural
 
-from ...commands import Command, Offer
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import watch
 from ...theme import PAD, TIGHT
@@ -94,7 +94,7 @@ class TraceForm(QWidget):
         edits = (self.data.changed, self.targets.changed, self._rewards.edited, self._learner.activated)
         for signal in (*edits, *(field.edited for field in self._fields)):
             signal.connect(self._draw)
-        Offer(self, Command.START, self._start.click, "Start tracing")
+        ActionBinding(self, Command.START, self._start.click, "Start tracing")
         watch(self, self._draw, store.archetypes)
 
     def _obstacle(self) -> str | None:

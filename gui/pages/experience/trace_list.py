@@ -7,7 +7,7 @@ from greenroom.core.schema.traces import Trace, TraceSet
 from ...context import Context
 from ...widgets.basics import Button, Label
 from ...widgets.layout import column, row
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import figure, joined, one_line
 from .scored_pane import ScoredPane
 
@@ -33,7 +33,7 @@ class TraceList(QWidget):
         self._set: TraceSet | None = None
         self._opened: Trace | None = None
         self._offset = 0
-        self.table = Table("Traces", _COLUMNS, lambda one: one.index, "None has been played yet.")
+        self.table = RecordTable("Traces", _COLUMNS, lambda one: one.index, "None has been played yet.")
         self.table.picked.connect(self._open)
         self._range, self._pane = Label(kind="small"), ScoredPane()
         self._back = Button("", lambda: self._turn(-PAGE_TRACES), icon="caret-left", tip="Previous page")

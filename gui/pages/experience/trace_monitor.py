@@ -6,16 +6,16 @@ from pathlib import PurePath
 
 from PySide6.QtWidgets import QMenu, QWidget
 
+from greenroom.core.common.units import plural
 from greenroom.core.schema.traces import Standing, TraceSet, TraceTraining
-from greenroom.core.schema.units import plural
 
-from ...bridge.calls import Job
+from ...bridge.calls import BackgroundCall
 from ...context import Context
 from ...widgets.basics import Button, Label, Line
 from ...widgets.files import FileDialogs, file_stem, tell_written
 from ...widgets.layout import column, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice, ProgressRow, ask
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import figure, first_lines, joined, skips, time_left
 from .trace_list import TraceList
 
@@ -56,12 +56,12 @@ class TraceMonitor(QWidget):
         self._delete = Button("", self._ask_delete, icon="trash", kind="quiet", tip="Delete this trace set")
         self._progress, self._job = ProgressRow(self._stop), JobRow(PATIENCE_MS)
         self.problems, self.notice = Notice(dismissable=False), Notice()
-        self.standings, self.traces = Table("Standings", _COLUMNS, lambda one: one.target), TraceList(context)
+        self.standings, self.traces = RecordTable("Standings", _COLUMNS, lambda one: one.target), TraceList(context)
         heading = row(self._status, (self._about, 1), self._resume, self._train, self._export, self._delete)
         news = (self._remarks, self._progress, self._job, self.problems, self.notice)
         self.setLayout(column(heading, *news, self.standings, (self.traces, 1)))
 
-    def draw(self, found: TraceSet, job: Job | None, error: str) -> None:
+    def draw(self, found: TraceSet, job: BackgroundCall | None, error: str) -> None:
         """`job` is there if this window runs it, and knows more than the listing does."""
         if self._set and self._set.id != found.id:
             self.notice.hide()

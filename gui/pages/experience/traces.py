@@ -7,13 +7,13 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 from greenroom.core.client import Client
 from greenroom.core.schema.traces import TraceSet
 
-from ...bridge.resumables import Resumables
+from ...bridge.job_list import JobListModel
 from ...context import Context
 from ...observe import watch
 from ...widgets.basics import Choice, Line
 from ...widgets.layout import column, row
 from ...wording import joined
-from ..page import NeedsCast, Page
+from ..page import NeedsArchetypes, Page
 from .trace_form import TraceForm
 from .trace_monitor import TraceMonitor
 
@@ -23,7 +23,7 @@ _PURPOSE = "Archetypes try each task several times, with tools. The best and wor
 class TracesTab(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._sets = Resumables(context.bridge, context.store, "traces", Client.trace_sets, Client.run_trace_set)
+        self._sets = JobListModel(context.bridge, context.store, "traces", Client.trace_sets, Client.run_trace_set)
         self._shown: int | None = None
         self._which = Choice("Trace set")
         self._which.setFixedWidth(320)
@@ -35,7 +35,7 @@ class TracesTab(Page):
         self._stack.addWidget(self.monitor)
         body = QWidget()
         body.setLayout(column(row(self._which, (Line(_PURPOSE, tone="muted"), 1)), (self._stack, 1)))
-        self.setLayout(column(NeedsCast(context, body, "path", "No one to trace yet", _PURPOSE)))
+        self.setLayout(column(NeedsArchetypes(context, body, "path", "No one to trace yet", _PURPOSE)))
         watch(self, self._draw, self._sets, context.store.archetypes)
 
     def open(self, subject: object) -> None:

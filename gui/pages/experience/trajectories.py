@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QMenu, QStackedWidget, QWidget
 from greenroom.core.client import Client, NotFoundError
 from greenroom.core.schema.trajectories import Trajectory, count_trajectories
 
-from ...commands import Command, Offer
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import watch
 from ...widgets.basics import Button
@@ -71,8 +71,8 @@ class TrajectoriesTab(Page):
         self.setAcceptDrops(True)
         self.list.changed.connect(self._draw)
         self.list.table.picked.connect(self._fetch_selected)
-        Offer(self, Command.FIND, self.list.search.setFocus, "Find in trajectories")
-        Offer(self, Command.IMPORT, self._choose_import, "Import trajectories…")
+        ActionBinding(self, Command.FIND, self.list.search.setFocus, "Find in trajectories")
+        ActionBinding(self, Command.IMPORT, self._choose_import, "Import trajectories…")
         watch(self, self.list.refresh, context.store.changes("trajectories"), pause_ms=REFRESH_MS)
 
     def open(self, subject: object) -> None:

@@ -8,6 +8,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
+from greenroom.core.common.units import plural
 from greenroom.core.schema.outcomes import BackFill
 from greenroom.core.schema.trajectories import (
     LateReward,
@@ -16,10 +17,9 @@ from greenroom.core.schema.trajectories import (
     TrajectoryImport,
     count_trajectories,
 )
-from greenroom.core.schema.units import plural
 
-from ...bridge.calls import Job
-from ...bridge.reading import Handover, MappedData
+from ...bridge.calls import BackgroundCall
+from ...bridge.data_inspection import MappedData, TrainingFormSeed
 from ...context import Context
 from ...widgets.basics import Choice, Label, check_box
 from ...widgets.dialog import Dialog
@@ -59,7 +59,7 @@ class _WorkDialog(Dialog):
         self.notice.hide()
         self.open()
 
-    def _start(self, work: Callable[[Client, Job], T], done: Callable[[T], object]) -> None:
+    def _start(self, work: Callable[[Client, BackgroundCall], T], done: Callable[[T], object]) -> None:
         if not self._job.busy:
             self.notice.hide()
             self._job.follow(self._context.bridge.start("Working", work, done, self.notice.error))
@@ -184,7 +184,7 @@ class DatasetDialog(_WorkDialog):
         if self._made:
             self.accept()
             data = MappedData(self._made.dataset, self._made.dataset.guess)
-            self._context.go("Training", Handover(data, self._made.archetype, None, self._made.start_from))
+            self._context.go("Training", TrainingFormSeed(data, self._made.archetype, None, self._made.start_from))
             return
         kind = self._kind.value
         fields = self._filters | {field.name: field.value for field in self._limits.values()}

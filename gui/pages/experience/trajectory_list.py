@@ -8,12 +8,12 @@ from greenroom.core.client import Client
 from greenroom.core.schema.trajectories import TrajectoryPage, TrajectorySummary, WindowSummary, count_trajectories
 
 from ...context import Context
-from ...observe import Source
+from ...observe import Observable
 from ...theme import TIGHT
 from ...widgets.basics import Button, Choice, Line, line_edit
 from ...widgets.layout import column, frame, row
 from ...widgets.notices import Notice
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import figure, moment, shortened
 
 PAGE_ROWS = 200
@@ -48,7 +48,7 @@ def _choice(name: str, anything: str, options: dict[str, str]) -> Choice:
     return Choice(name, [(anything, None), *((label, value) for value, label in options.items())])
 
 
-class TrajectoryList(Source):
+class TrajectoryList(Observable):
     """`bar` and `card` are its two widgets. It changes when a page has come."""
 
     def __init__(self, context: Context, parent: QObject, notice: Notice) -> None:
@@ -75,7 +75,7 @@ class TrajectoryList(Source):
             ),
             Column("Judge", lambda t: _score(t.ai_judge_reward), lambda t: t.ai_judge_reward),
         ]
-        self.table = Table("Trajectories", columns, lambda t: t.trajectory_id, "Nothing matches.")
+        self.table = RecordTable("Trajectories", columns, lambda t: t.trajectory_id, "Nothing matches.")
         # Sorting one page of many would mislead; Order sorts them all.
         self.table.header().setSectionsClickable(False)
         self.table.header().setSortIndicatorShown(False)

@@ -3,13 +3,13 @@
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Comparison, ItemPair, ItemResult, Verdict
-from greenroom.core.schema.suites import EXACT, LOSS, format_score
+from greenroom.core.schema.evaluation import EXACT, LOSS, format_score
 
 from ...context import Context
 from ...theme import PAD, TIGHT
 from ...widgets.basics import Line, text_edit
 from ...widgets.layout import column, frame, row
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import joined, one_line
 
 
@@ -39,7 +39,7 @@ class ChangedItems(QWidget):
             Column("Change", self._change, lambda one: one.gain, tone=lambda o: "accent" if o.gain > 0 else "danger"),
             Column("Prompt", lambda one: one_line(one.candidate.prompt), wide=True),
         ]
-        self.table = Table("Changed items", columns, lambda one: one.item)
+        self.table = RecordTable("Changed items", columns, lambda one: one.item)
         self._counts = Line(kind="small")
         self._prompt, self._before, self._after = _Side("Prompt"), _Side("Reply before"), _Side("Candidate's reply")
         self._replies = frame(row((self._before, 1), (self._after, 1)))

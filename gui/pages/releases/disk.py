@@ -4,7 +4,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import DiskUsage, Prunable, Pruned
-from greenroom.core.schema.units import plural
+from greenroom.core.common.units import plural
 
 from ...context import Context
 from ...observe import watch
@@ -13,7 +13,7 @@ from ...widgets.basics import Button, Choice, Label, Line
 from ...widgets.dialog import Dialog
 from ...widgets.layout import card, clear, column, frame, row, scrolling
 from ...widgets.notices import PATIENCE_MS, Bar, JobRow, Notice
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import size
 
 _KINDS = [
@@ -39,7 +39,7 @@ class PruneDialog(Dialog):
             Column("What goes", lambda entry: entry.title, tip=lambda entry: entry.path, wide=True),
             Column("Size", lambda entry: size(entry.bytes), lambda entry: entry.bytes),
         ]
-        self.table = Table("What goes", columns, lambda entry: entry.id, "Nothing of this kind.")
+        self.table = RecordTable("What goes", columns, lambda entry: entry.id, "Nothing of this kind.")
         self.table.setMinimumSize(520, 220)
         self.fill(self._kind, (self.table, 1), self._summary)
         self._draw()

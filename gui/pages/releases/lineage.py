@@ -7,30 +7,30 @@ from PySide6.QtCore import QPointF, QRectF, QSize, Qt
 from PySide6.QtGui import QPainter, QPainterPath, QPen
 from PySide6.QtWidgets import QStyle, QStyledItemDelegate, QStyleOptionViewItem
 
-from greenroom.core.schema.lineage import Branch, made_by
+from greenroom.core.schema.lineage import LineageRow, made_by
 
 from ...theme import GAP, PAD, theme
-from ...widgets.table import Column, Index, Table
+from ...widgets.table import Column, Index, RecordTable
 from ...wording import joined, moment
 
 ROW, LANE, DOT = 54, 18, 5
 _FIRST_LINE, _SECOND_LINE, _LINE = 8, 28, 18
 
 
-class Node(NamedTuple):
-    branch: Branch
+class LineageNode(NamedTuple):
+    branch: LineageRow
     color: str | int
     marks: dict[str, str]
     """Each badge, with its tone."""
     score: str
 
 
-def _reading(node: Node) -> str:
+def _reading(node: LineageNode) -> str:
     return joined(node.branch.name, *node.marks, node.score, made_by(node.branch.version))
 
 
 class _Delegate(QStyledItemDelegate):
-    def __init__(self, node: Callable[[Index], Node]) -> None:
+    def __init__(self, node: Callable[[Index], LineageNode]) -> None:
         super().__init__()
         self._node = node
         self.lanes = 1
@@ -53,7 +53,7 @@ class _Delegate(QStyledItemDelegate):
         painter.restore()
 
 
-def _paint_lines(painter: QPainter, node: Node, box: QRectF, gap: float) -> None:
+def _paint_lines(painter: QPainter, node: LineageNode, box: QRectF, gap: float) -> None:
     branch, look, level = node.branch, theme(), box.top() + _FIRST_LINE + _LINE / 2
 
     def x(lane: int) -> float:
@@ -81,7 +81,7 @@ def _paint_lines(painter: QPainter, node: Node, box: QRectF, gap: float) -> None
     painter.drawEllipse(center, DOT, DOT)
 
 
-def _paint_words(painter: QPainter, node: Node, box: QRectF) -> None:
+def _paint_words(painter: QPainter, node: LineageNode, box: QRectF) -> None:
     look, version = theme(), node.branch.version
     first, second = (QRectF(box.left(), box.top() + top, box.width(), _LINE) for top in (_FIRST_LINE, _SECOND_LINE))
 
@@ -110,7 +110,7 @@ def _paint_words(painter: QPainter, node: Node, box: QRectF) -> None:
     write(second, made_by(version), "muted")
 
 
-class Lineage(Table[Node]):
+class Lineage(RecordTable[LineageNode]):
     def __init__(self) -> None:
         super().__init__("Lineage", [Column("Version", _reading, wide=True)], lambda node: node.branch.name)
         self.setProperty("kind", "roster")
@@ -118,6 +118,6 @@ class Lineage(Table[Node]):
         self._delegate = _Delegate(self.record)
         self.setItemDelegate(self._delegate)
 
-    def draw(self, nodes: list[Node]) -> None:
+    def draw(self, nodes: list[LineageNode]) -> None:
         self._delegate.lanes = 1 + max(node.branch.lane for node in nodes)
         self.set_rows(nodes)

@@ -8,19 +8,19 @@ from ...observe import Value
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button
 from ...widgets.layout import column
-from ..page import NeedsCast, Page
+from ..page import NeedsArchetypes, Page
 from ..tabbed import TabbedPage
-from .benchmarks import BenchmarksTab
-from .loop import LoopTab
+from .automation.tab import AutomationTab
+from .evaluation import BenchmarksTab
+from .splits import SplitsTab
 from .storage import StorageTab
-from .traffic import TrafficTab
 from .versions import VersionsTab
 
 TABS: dict[str, Callable[..., Page]] = {
     "Versions": VersionsTab,
     "Benchmarks": BenchmarksTab,
-    "Traffic": TrafficTab,
-    "Loop": LoopTab,
+    "Traffic": SplitsTab,
+    "Loop": AutomationTab,
     "Storage": StorageTab,
 }
 
@@ -40,7 +40,7 @@ class ReleasesPage(Page):
         self.tabs = TabbedPage(context, "Releases", tabs, self.who)
         purpose = "See whether a new version beats the live one, deploy it, and roll it back."
         pull = Button("Pull from storage", self._open_storage)
-        self._content = NeedsCast(context, self.tabs, "rocket-launch", "Nothing to release yet", purpose, pull)
+        self._content = NeedsArchetypes(context, self.tabs, "rocket-launch", "Nothing to release yet", purpose, pull)
         self.setLayout(column(self._content))
 
     def _open_storage(self) -> None:

@@ -6,8 +6,8 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Archetype, Benchmark
+from greenroom.core.schema.evaluation import SHARES
 from greenroom.core.schema.names import BASE
-from greenroom.core.schema.suites import SHARES
 
 from ...theme import theme
 from ...widgets.basics import Choice, Label, Line

@@ -6,14 +6,14 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Release, Split, SplitSide
 from greenroom.core.schema.archetypes import Strategy
-from greenroom.core.schema.traffic import ROLLBACK_P
+from greenroom.core.schema.releases import ROLLBACK_P
 
 from ...context import Context
 from ...widgets.basics import Button, Label, Line
 from ...widgets.deploying import DeployDialog, roll_back
 from ...widgets.layout import card, column, frame, row
 from ...widgets.notices import Notice
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import figure, moment, number
 
 _COLUMNS: list[Column[tuple[str, SplitSide]]] = [
@@ -40,7 +40,7 @@ class SplitCard(QWidget):
         complete = Button("Complete…", partial(self._offer, "immediate"), icon="check", tip="Make it live for everyone")
         end = Button("End", self._end, icon="x", tip="Send everyone back to the live version")
         self._buttons = frame(row(self._callers, widen, complete, end))
-        self.table = Table("Both sides", _COLUMNS, lambda pair: pair[0])
+        self.table = RecordTable("Both sides", _COLUMNS, lambda pair: pair[0])
         self.table.setFixedHeight(96)
         self.setLayout(column(card(row((self._title, 1), self._buttons), self.table, self._evidence)))
 

@@ -6,7 +6,7 @@ from PySide6.QtCore import Qt
 
 from greenroom.core.client import Client, StorageListing, StorageResult, StoredItem
 
-from ...bridge.calls import Job
+from ...bridge.calls import BackgroundCall
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import PAD
@@ -14,7 +14,7 @@ from ...widgets.basics import Button, Label, check_box, line_edit
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice, ask
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import DASH, moment, size
 from ..page import Page
 from .disk import DiskCard
@@ -56,7 +56,7 @@ class StorageTab(Page):
         super().__init__(context)
         self._name = name
         self._listing: StorageListing | None = None
-        self._reading: Job | None = None
+        self._reading: BackgroundCall | None = None
         self._asked = ""
         """The text of the URL that the listing is of."""
         folder = "A folder on the engine’s machine" if context.bridge.remote else "A folder"
@@ -66,7 +66,7 @@ class StorageTab(Page):
         self._everyone = check_box("All archetypes")
         self._everyone.toggled.connect(self._refresh)
         self._where = Label(kind="small", wrap=True)
-        self.table = Table("Versions and windows", _COLUMNS, lambda item: item.target)
+        self.table = RecordTable("Versions and windows", _COLUMNS, lambda item: item.target)
         # The version is at the end.
         self.table.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         self.table.picked.connect(self._draw)
@@ -162,7 +162,7 @@ class StorageTab(Page):
     def _ask(self, question: str, detail: str, delete: Callable[[Client], StorageResult]) -> None:
         ask(self, question, detail, {"Delete": lambda: self._start("Deleting", lambda client, _: delete(client))})
 
-    def _start(self, message: str, work: Callable[[Client, Job], StorageResult]) -> None:
+    def _start(self, message: str, work: Callable[[Client, BackgroundCall], StorageResult]) -> None:
         def ended() -> None:
             if not job.running:
                 self._refresh()

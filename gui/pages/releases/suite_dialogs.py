@@ -5,8 +5,8 @@ from typing import Any
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import EnvironmentInfo, GatePolicy, RewardInfo
+from greenroom.core.schema.evaluation import EPISODES, EXACT, LOSS, SuiteKeys
 from greenroom.core.schema.judging import JUDGE
-from greenroom.core.schema.suites import EPISODES, EXACT, LOSS, SuiteKeys
 
 from ...context import Context
 from ...theme import PAD

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from PySide6.QtWidgets import QFormLayout
 
 from greenroom.core.client import Archetype, Benchmark, Client, Release, Version
+from greenroom.core.common.units import plural
 from greenroom.core.schema.lineage import branches
 from greenroom.core.schema.names import BASE
-from greenroom.core.schema.units import plural
 
 from ...context import Context
 from ...observe import Value, watch
@@ -21,7 +21,7 @@ from ...widgets.notices import JobRow, Notice
 from ...wording import QUANTIZATIONS, joined, model_name, score, size, tooltip
 from ..page import Page
 from .export_dialog import VersionExportDialog
-from .lineage import Lineage, Node
+from .lineage import Lineage, LineageNode
 from .live_card import LiveCard
 from .score_history import ScoreHistory
 
@@ -144,7 +144,7 @@ class VersionsTab(Page):
                 ("rolled back", "muted", name in release.rolled_back and name != release.live),
             ]
             badges = {mark: tone for mark, tone, applies in marks if applies}
-            nodes.append(Node(branch, archetype.color, badges, scored.shown if scored else ""))
+            nodes.append(LineageNode(branch, archetype.color, badges, scored.shown if scored else ""))
         self.lineage.draw(nodes)
         if any(node.branch.name == self._wanted for node in nodes):
             self.lineage.select(self._wanted)

@@ -10,8 +10,8 @@ from PySide6.QtWidgets import QMenu, QWidget
 
 from greenroom.core.client import Client, Run, recipe_command, recipe_toml
 from greenroom.core.client.files import writing
+from greenroom.core.common.units import plural
 from greenroom.core.schema.names import TRAINING
-from greenroom.core.schema.units import plural
 
 from ...context import Context
 from ...observe import Value

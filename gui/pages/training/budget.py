@@ -3,14 +3,14 @@
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run
-from greenroom.core.client.budget import describe_share, describe_spending
+from greenroom.core.client.run_text import describe_share, describe_spending
 from greenroom.core.schema.budget import Budget, BudgetKeys, dollars
 
 from ...context import Context
 from ...theme import TIGHT
 from ...widgets.basics import Label
 from ...widgets.dialog import Dialog
-from ...widgets.figures import Figures
+from ...widgets.figures import StatRow
 from ...widgets.form import FieldInput, side_by_side
 from ...widgets.layout import column
 from ...wording import number
@@ -22,11 +22,11 @@ def _about(count: int) -> str:
     return f"~{count / 1e6:,.1f}M" if count >= 10**6 else f"~{count:,}" if count else "0"
 
 
-class Projection(QWidget):
+class BudgetProjection(QWidget):
     def __init__(self) -> None:
         super().__init__()
         # The last is blank, so that the columns line up with the six figures above.
-        self.figures = Figures("Episodes", "Calls to models", "Their tokens", "Cost", "Daily quota", "")
+        self.figures = StatRow("Episodes", "Calls to models", "Their tokens", "Cost", "Daily quota", "")
         self.figures.labels[""].hide()
         self._quotas = Label(kind="small", wrap=True)
         self.setLayout(column(self.figures, self._quotas, gap=TIGHT))

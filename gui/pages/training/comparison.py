@@ -8,22 +8,22 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Run, differences
 
-from ...bridge.store import Store
-from ...observe import Source, Value, watch
+from ...bridge.store import WindowState
+from ...observe import Observable, Value, watch
 from ...theme import PAD, TIGHT
 from ...widgets.basics import Button, Choice, Glyph, Label
 from ...widgets.layout import clear, column, frame, row
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import DASH, joined, run_methods
 
 MOST_OVERLAID = 5
 Setting = tuple[str, list[Any]]
 
 
-class Comparison(Source):
+class RunComparison(Observable):
     """Has the store follow its runs."""
 
-    def __init__(self, store: Store, shown: Value[int | None]) -> None:
+    def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
         super().__init__()
         self._store, self._shown = store, shown
         self.others: list[int] = []
@@ -59,7 +59,7 @@ class Comparison(Source):
 class RunChoice(Choice):
     """Adds a run to the comparison."""
 
-    def __init__(self, store: Store, comparison: Comparison) -> None:
+    def __init__(self, store: WindowState, comparison: RunComparison) -> None:
         super().__init__("Compare with")
         self._store, self._comparison = store, comparison
         self.setFixedWidth(150)
@@ -83,7 +83,7 @@ class RunChoice(Choice):
 class Legend(QWidget):
     """Hidden while there is only one run."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: RunComparison) -> None:
         super().__init__()
         self._comparison = comparison
         self._keys = row(gap=12)
@@ -122,11 +122,11 @@ def _cell(place: int, setting: Setting) -> str:
 
 
 class Differences(QWidget):
-    def __init__(self, store: Store, comparison: Comparison) -> None:
+    def __init__(self, store: WindowState, comparison: RunComparison) -> None:
         super().__init__()
         self._comparison = comparison
         self._numbers: Sequence[int] = ()
-        self.table: Table[Setting] | None = None
+        self.table: RecordTable[Setting] | None = None
         self._holder = column(margin=PAD // 2)
         self.setLayout(column(frame(self._holder, "card")))
         watch(self, self._draw, comparison, store.runs, pause_ms=100)
@@ -137,7 +137,7 @@ class Differences(QWidget):
             self._numbers = [run.run for run in runs]
             each = (Column[Setting](f"Run {n}", partial(_cell, at), wide=True) for at, n in enumerate(self._numbers))
             columns = [Column[Setting]("Setting", lambda setting: setting[0]), *each]
-            self.table = Table("Differences", columns, lambda setting: setting[0], "Their settings are the same.")
+            self.table = RecordTable("Differences", columns, lambda setting: setting[0], "Their settings are the same.")
             clear(self._holder)
             self._holder.addWidget(self.table)
         self.table.set_rows(list(differences(runs).items()))

@@ -7,17 +7,17 @@ from PySide6.QtWidgets import QFrame, QSlider, QWidget
 
 from greenroom.core.client import Run
 
-from ...bridge.trace import Trace
+from ...bridge.run_metrics import RunMetrics
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import GAP, PAD, TIGHT, theme
 from ...widgets.basics import Button, Glyph, Label, Line
-from ...widgets.chart import Chart, Lens
+from ...widgets.chart import Chart, SharedViewRange
 from ...widgets.curve import Curve, Numbers
 from ...widgets.layout import column, frame, grid, row, scrolling
 from ...widgets.plot import ticks_around
 from ...wording import tooltip
-from .comparison import Comparison, Legend, RunChoice
+from .comparison import Legend, RunChoice, RunComparison
 from .quantities import Quantity, quantities
 
 REDRAW_MS = 400
@@ -30,12 +30,12 @@ SMOOTHING_POWER = 0.75
 
 
 class _Card(QFrame):
-    def __init__(self, quantity: Quantity, lens: Lens) -> None:
+    def __init__(self, quantity: Quantity, view_range: SharedViewRange) -> None:
         super().__init__()
         self.setProperty("kind", "card")
         self.setMinimumHeight(PLOT_HEIGHT)
         self._quantity = quantity
-        self.chart = Chart(quantity.title, quantity.scale, lens)
+        self.chart = Chart(quantity.title, quantity.scale, view_range)
         self._dot, self._latest, self._checked = Glyph(), Label(kind="small"), Label(kind="small")
         self._validation = frame(row(Glyph("dot", "text"), self._checked, gap=0))
         self._key = frame(row(row(self._dot, self._latest, gap=0), self._validation))
@@ -44,7 +44,7 @@ class _Card(QFrame):
         heading = row((title, 1), self._key, margin=(PAD - TIGHT, 0, GAP, 0))
         self.setLayout(column(heading, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
 
-    def show_latest(self, trace: Trace | None, color: str | int) -> None:
+    def show_latest(self, trace: RunMetrics | None, color: str | int) -> None:
         """With no trace, as when runs are compared, it shows none."""
         self._key.setVisible(trace is not None)
         if trace:
@@ -57,10 +57,10 @@ class _Card(QFrame):
 
 
 class Curves(QWidget):
-    def __init__(self, context: Context, comparison: Comparison) -> None:
+    def __init__(self, context: Context, comparison: RunComparison) -> None:
         super().__init__()
         self._context, self._comparison = context, comparison
-        self.lens = Lens()
+        self.view_range = SharedViewRange()
         self._cards: dict[Quantity, _Card] = {}
         self._shown: list[_Card] = []
         self._across = 0
@@ -76,7 +76,9 @@ class Curves(QWidget):
         self._window = Label(kind="small")
         self._hint = Line("Drag across a plot to zoom", "small")
         self._hint.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-        self._reset = Button("Reset zoom", self.lens.reset, icon="arrows-out-simple", tip="Or double-click a plot")
+        self._reset = Button(
+            "Reset zoom", self.view_range.reset, icon="arrows-out-simple", tip="Or double-click a plot"
+        )
         smoothing = (Label("Smoothing", "small"), self._slider, self._window)
         tools = row(*smoothing, (self._hint, 1), self._reset, RunChoice(context.store, comparison))
         self._empty = Label(tone="muted")
@@ -86,7 +88,7 @@ class Curves(QWidget):
         self.setLayout(column(tools, Legend(comparison), (plots, 1)))
         comparison.changed.connect(self._turned)
         watch(self, self._draw, context.store.traces, context.store.archetypes, pause_ms=REDRAW_MS, rest=REST_FACTOR)
-        at_once = (comparison, context.store.trace_arrived, self.lens.zoom, self._smoothing, theme())
+        at_once = (comparison, context.store.trace_arrived, self.view_range.zoom, self._smoothing, theme())
         watch(self, self._draw, *at_once, pause_ms=15)
 
     @property
@@ -100,8 +102,8 @@ class Curves(QWidget):
 
     def _turned(self) -> None:
         if not self._comparison.others:
-            self.lens.reset()
-            self.lens.cursor.set(None)
+            self.view_range.reset()
+            self.view_range.cursor.set(None)
 
     def _draw(self) -> None:
         comparison, store = self._comparison, self._context.store
@@ -110,13 +112,13 @@ class Curves(QWidget):
         last = max((trace.step for _, trace, _ in traced), default=0)
         # While a run goes on, the axis grows in round leaps and not at every step.
         goal = max((run.total_steps for run in runs if run.active), default=0)
-        self.lens.whole = (0, max(last, min(goal, ticks_around(0, last, 5, least_step=1)[-1]), 1))
-        if self.lens.across[0] > last:
-            self.lens.reset()
+        self.view_range.whole = (0, max(last, min(goal, ticks_around(0, last, 5, least_step=1)[-1]), 1))
+        if self.view_range.across[0] > last:
+            self.view_range.reset()
         window = round(max(last, 1) ** (SMOOTHING_POWER * self._smoothing.value / SMOOTHING_NOTCHES)) | 1
         self._window.setText(f"{window:,} steps" if window > 1 else "off")
-        self._reset.setVisible(self.lens.zoom.value is not None)
-        self._hint.setText("Drag across a plot to zoom" if last and self.lens.zoom.value is None else "")
+        self._reset.setVisible(self.view_range.zoom.value is not None)
+        self._hint.setText("Drag across a plot to zoom" if last and self.view_range.zoom.value is None else "")
 
         alone = len(runs) == 1
         marks = _stage_marks(*traced[0][:2]) if traced else {}
@@ -124,7 +126,7 @@ class Curves(QWidget):
         weighted = any(stage.recipe.reward_weights for run in runs for stage in run.recipe.in_stages())
         for quantity in quantities(dict.fromkeys(name for _, trace, _ in traced for name in trace.names), weighted):
             if quantity not in self._cards:
-                self._cards[quantity] = _Card(quantity, self.lens)
+                self._cards[quantity] = _Card(quantity, self.view_range)
             card = self._cards[quantity]
             each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in traced)
             card.chart.show_curves([curve for curves in each for curve in curves], marks)
@@ -156,17 +158,19 @@ class Curves(QWidget):
         self._arrange(self._shown)
 
 
-def _stage_marks(run: Run, trace: Trace) -> dict[int, str]:
+def _stage_marks(run: Run, trace: RunMetrics) -> dict[int, str]:
     methods = {number: stage.method.upper() for number, stage in enumerate(run.stages, start=1)}
     return {first: methods.get(stage, f"Stage {stage}") for stage, first in trace.stage_starts.items() if stage > 1}
 
 
-def _column(trace: Trace, name: str) -> tuple[Numbers, Numbers]:
+def _column(trace: RunMetrics, name: str) -> tuple[Numbers, Numbers]:
     steps, values = trace.column(name)
     return numpy.array(steps, dtype=float), numpy.array(values, dtype=float)
 
 
-def _curves(quantity: Quantity, trace: Trace, color: str | int, window: int, among_others: Run | None) -> list[Curve]:
+def _curves(
+    quantity: Quantity, trace: RunMetrics, color: str | int, window: int, among_others: Run | None
+) -> list[Curve]:
     breaks = list(trace.stage_starts.values())[1:]
     name = f"Run {among_others.run}" if among_others else "Training" if quantity.validation else quantity.title
     steps, values = _column(trace, quantity.name)

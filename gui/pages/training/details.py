@@ -5,20 +5,20 @@ from PySide6.QtWidgets import QWidget
 from greenroom.core.client import recipe_toml
 from greenroom.core.client.recipes import launcher_of
 
-from ...bridge.store import Store
+from ...bridge.store import WindowState
 from ...observe import Value, watch
 from ...theme import GAP, PAD, theme
 from ...widgets.basics import Label
-from ...widgets.findings import Findings
 from ...widgets.layout import card, column, grid, scrolling
 from ...widgets.markdown import Prose
 from ...wording import QUANTIZATIONS, joined, reward_averages, stage_summary
+from .findings import Findings
 
 _FACTS = ("Average rewards", "Fast path", "Stages", "Continued from", "Base", "Data", "Device", "Libraries")
 
 
 class RunDetails(QWidget):
-    def __init__(self, store: Store, shown: Value[int | None]) -> None:
+    def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
         super().__init__()
         self._store, self._shown = store, shown
         self._findings, self._recipe = Findings(), Prose("Recipe")

@@ -13,7 +13,7 @@ from greenroom.core.client.recipes import inline_toml
 from greenroom.core.schema.atropos import atropos_info
 from greenroom.core.schema.environments import EnvironmentInfo, EnvironmentOption
 
-from ...bridge.store import Feed
+from ...bridge.store import Listing
 from ...context import Context
 from ...theme import PAD, TIGHT
 from ...widgets.basics import Choice, Label, line_edit
@@ -69,7 +69,7 @@ class EnvironmentFields(QWidget):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._bridge = context.bridge
-        self._listing = Feed[list[EnvironmentInfo]](context.bridge, Client.environments, [])
+        self._listing = Listing[list[EnvironmentInfo]](context.bridge, Client.environments, [])
         self._known: dict[str, EnvironmentInfo] = {}
         self._options: list[_Option] = []
         self._choice, self._about = Choice("Environment", [(_NONE, None)]), Label(kind="small", wrap=True)

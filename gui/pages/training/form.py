@@ -9,27 +9,27 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run, TrainingPlan
 from greenroom.core.client.recipes import as_asked
+from greenroom.core.common.units import format_duration, plural
 from greenroom.core.schema.budget import dollars
 from greenroom.core.schema.launching import LEAVES_MACHINE
-from greenroom.core.schema.units import format_duration, plural
 
-from ...bridge.reading import Handover
-from ...commands import Command, Offer
+from ...bridge.data_inspection import TrainingFormSeed
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Label, Line
 from ...widgets.data_picker import DataPicker, DatasetPicker
-from ...widgets.figures import Figures
+from ...widgets.figures import StatRow
 from ...widgets.files import FileDialogs
-from ...widgets.findings import Findings
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
 from ...wording import fit_verdict, joined, size, stage_summary
-from .budget import Projection
-from .opening import Opened, open_recipe
+from .budget import BudgetProjection
+from .findings import Findings
 from .recipe import RecipeFields
+from .recipe_file import Opened, open_recipe
 from .tinker_key import TinkerKey
 
 T = TypeVar("T")
@@ -52,8 +52,8 @@ class RunForm(QWidget):
         sample = Button("Use the sample", self._use_sample, tip="Model-written support messages with their queues")
         self.data = DataPicker(context, sample)
         self.recipe = RecipeFields(context, self.who, self.data, self.validation)
-        self.figures = Figures("Training rows", "Validation rows", "Skipped rows", "Steps", "Memory", "Time")
-        self.budget, self._findings = Projection(), Findings()
+        self.figures = StatRow("Training rows", "Validation rows", "Skipped rows", "Steps", "Memory", "Time")
+        self.budget, self._findings = BudgetProjection(), Findings()
         self._look = Button("Open on the Data page", self._show_data, icon="database", kind="quiet")
         self.verdict = Notice(dismissable=False)
         self._notes = Label(kind="small", wrap=True)
@@ -79,7 +79,7 @@ class RunForm(QWidget):
         )
         check.hide()
         self.setLayout(centered(page))
-        Offer(self, Command.START, self._start.click, "Start training")
+        ActionBinding(self, Command.START, self._start.click, "Start training")
         # Loads and runs, which the activity feed reports, change what fits.
         store = context.store
         watch(self, self._settle.start, store.archetypes, store.settings, store.activity, store.datasets)
@@ -112,12 +112,12 @@ class RunForm(QWidget):
         self.validation.choose_id(opened.validation_dataset)
         self.recipe.set(opened.recipe)
 
-    def take(self, handover: Handover) -> None:
-        if self._of_a_run or handover.start_from or handover.archetype not in (None, self.who.value):
-            self._clear(handover.archetype, handover.start_from)
-        self.data.choose(*handover.data)
-        if handover.max_length:
-            self.recipe.options.set({"max_length": handover.max_length})
+    def take(self, seed: TrainingFormSeed) -> None:
+        if self._of_a_run or seed.start_from or seed.archetype not in (None, self.who.value):
+            self._clear(seed.archetype, seed.start_from)
+        self.data.choose(*seed.data)
+        if seed.max_length:
+            self.recipe.options.set({"max_length": seed.max_length})
 
     def begin_for(self, archetype: str) -> None:
         if archetype != self.who.value:

@@ -3,8 +3,8 @@
 from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit
 
-from ...bridge.store import Store
-from ...bridge.trace import Trace
+from ...bridge.run_metrics import RunMetrics
+from ...bridge.store import WindowState
 from ...observe import Value, watch
 from ...theme import theme
 from ...widgets.layout import Tail
@@ -14,10 +14,10 @@ LOG_LINES = 5000
 
 
 class RunLog(QPlainTextEdit):
-    def __init__(self, store: Store, shown: Value[int | None]) -> None:
+    def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
         super().__init__(readOnly=True, maximumBlockCount=LOG_LINES)
         self._store, self._shown = store, shown
-        self._logged: tuple[Trace | None, int] = (None, 0)
+        self._logged: tuple[RunMetrics | None, int] = (None, 0)
         self.setProperty("kind", "bare")
         self.setAccessibleName("Log")
         self.setFont(theme().code_font())

@@ -5,31 +5,31 @@ from functools import partial
 from PySide6.QtWidgets import QTabWidget, QWidget
 
 from greenroom.core.client import Run
-from greenroom.core.client.budget import (
+from greenroom.core.client.run_text import (
     describe_episodes,
     describe_roles,
     describe_spending,
     describe_waiting,
     why_paused,
 )
+from greenroom.core.common.units import format_duration, plural
 from greenroom.core.schema.budget import BudgetKeys, CapReachedError
 from greenroom.core.schema.launching import LEAVES_MACHINE
 from greenroom.core.schema.recipe import Method
-from greenroom.core.schema.units import format_duration, plural
 
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import GAP, MARGIN, PAD
 from ...widgets.basics import Glyph, Label, Line
-from ...widgets.figures import Figures
-from ...widgets.findings import told
+from ...widgets.figures import StatRow
 from ...widgets.layout import Bounded, card, column, frame, row
 from ...widgets.notices import Bar, Notice
 from ...wording import QUANTIZATIONS, joined, model_name, number, reward_averages, run_methods
 from .actions import RunActions
-from .comparison import Comparison, Differences
+from .comparison import Differences, RunComparison
 from .curves import Curves
 from .details import RunDetails
+from .findings import told
 from .log import RunLog
 from .rollouts import RolloutBrowser
 
@@ -49,12 +49,12 @@ class RunMonitor(QWidget):
     def __init__(self, context: Context, shown: Value[int | None]) -> None:
         super().__init__()
         self._context, self._shown, store = context, shown, context.store
-        self._comparison = Comparison(store, shown)
+        self._comparison = RunComparison(store, shown)
         self._actions = RunActions(context, shown)
         self._dot, self._title, self.status = Glyph(side=20), Line(kind="title"), Label(kind="badge")
         self._about, self._notes = Line(kind="small"), Line(kind="small")
         self._roles, self._spending = Line(kind="small"), Line(kind="small")
-        self.figures = Figures("Step", "Loss", "Validation loss", "Tokens/s", "Time")
+        self.figures = StatRow("Step", "Loss", "Validation loss", "Tokens/s", "Time")
         self._bar = Bar("Progress of the run")
         self.outcome, self.warning = Notice(dismissable=False), Notice()
         self._dismissed: set[tuple[int, str]] = set()

@@ -4,15 +4,15 @@ from PySide6.QtWidgets import QStackedWidget
 
 from greenroom.core.client import Run
 
-from ...bridge.reading import Handover
-from ...commands import Command, Offer
+from ...bridge.data_inspection import TrainingFormSeed
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Value, watch
 from ...widgets.basics import Button
 from ...widgets.layout import frame, row
-from ...widgets.roster import Entry, Roster
+from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined, moment, time_left
-from ..page import NeedsCast, Page
+from ..page import NeedsArchetypes, Page
 from .form import RunForm
 from .monitor import TONES, RunMonitor
 
@@ -20,22 +20,22 @@ _PURPOSE = "Teach an archetype from a file of examples. Each run makes a version
 
 
 class TrainingPage(Page):
-    """Opens a run's number; or the form, for an archetype's name, a `Handover` or a `Run` to repeat."""
+    """Opens a run's number; or the form, for an archetype's name, a `TrainingFormSeed` or a `Run` to repeat."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.shown = Value[int | None](None)
-        self.roster = Roster("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
-        self.roster.picked.connect(self._pick)
+        self.sidebar_list = SidebarList("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
+        self.sidebar_list.picked.connect(self._pick)
         self.form, self.monitor = RunForm(context), RunMonitor(context, self.shown)
         self.form.started.connect(self._started)
         self._stack = QStackedWidget()
         self._stack.addWidget(self.form)
         self._stack.addWidget(self.monitor)
         new = Button("New run", lambda: self._turn_to(None), icon="plus", tip="Set up a run (Ctrl+N)")
-        content = frame(row(self.roster.pane("Training", new), (self._stack, 1), gap=0))
-        self.setLayout(row(NeedsCast(context, content, "graduation-cap", "No one to train yet", _PURPOSE)))
-        Offer(content, Command.NEW, new.click, "New run")
+        content = frame(row(self.sidebar_list.pane("Training", new), (self._stack, 1), gap=0))
+        self.setLayout(row(NeedsArchetypes(context, content, "graduation-cap", "No one to train yet", _PURPOSE)))
+        ActionBinding(content, Command.NEW, new.click, "New run")
         # Each step is a change to the runs, of which there may be hundreds.
         watch(self, self._draw, context.store.runs, rest=50, at_once=(self.shown, context.store.archetypes))
         if active := context.store.active_runs():
@@ -46,17 +46,17 @@ class TrainingPage(Page):
         match subject:
             case str():
                 self.form.begin_for(subject)
-            case Handover():
+            case TrainingFormSeed():
                 self.form.take(subject)
             case Run():
                 self.form.repeat(subject)
 
-    def _entry(self, run: Run) -> Entry:
+    def _entry(self, run: Run) -> SidebarEntry:
         detail = joined(run.recipe.method.upper(), run.version or run.status, moment(run.created_at))
         if run.status == "training":
             detail = joined(f"step {run.step:,}/{run.total_steps:,}", time_left(run.eta_seconds))
         tone = "muted" if run.status == "completed" else TONES.get(run.status, "muted")
-        return Entry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
+        return SidebarEntry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
 
     def _turn_to(self, run: int | None) -> None:
         if run != self.shown.value:
@@ -64,12 +64,12 @@ class TrainingPage(Page):
         self._stack.setCurrentWidget(self.form if run is None else self.monitor)
 
     def _pick(self) -> None:
-        if run := self.roster.selected:
+        if run := self.sidebar_list.selected:
             self._turn_to(run.run)
 
     def _started(self, run: Run) -> None:
         self._turn_to(run.run)
 
     def _draw(self) -> None:
-        self.roster.set_rows(self.context.store.runs.value)
-        self.roster.select(self.shown.value)
+        self.sidebar_list.set_rows(self.context.store.runs.value)
+        self.sidebar_list.select(self.shown.value)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from greenroom.core.schema.units import GB
+from greenroom.core.common.units import GB
 
 from ...widgets.chart import Scale
 

@@ -9,9 +9,9 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QMenu, QWidget
 
 from greenroom.core.client import Recipe, RewardInfo
-from greenroom.core.schema.base import Input
+from greenroom.core.common.records import Input
 
-from ...bridge.store import Store
+from ...bridge.store import WindowState
 from ...theme import TIGHT
 from ...widgets.basics import Button, Label, Line, check_box, set_tone
 from ...widgets.form import FieldInput
@@ -38,7 +38,7 @@ class _Weight(Input):
 class _Reward(QWidget):
     edited = Signal()
 
-    def __init__(self, name: str, store: Store) -> None:
+    def __init__(self, name: str, store: WindowState) -> None:
         super().__init__()
         self.box, self.about = check_box(name), Line(kind="small")
         self.box.setMinimumWidth(NAME_WIDTH)
@@ -64,7 +64,7 @@ class _Reward(QWidget):
             field.edited.connect(self.edited)
         self._toggled()
 
-    def _archetype_menu(self, store: Store) -> Button:
+    def _archetype_menu(self, store: WindowState) -> Button:
         """Beside the input, in which a version can be named too."""
         button, menu = Button("Choose the judge"), QMenu(self)
 
@@ -90,7 +90,7 @@ class _Reward(QWidget):
 class RewardList(QWidget):
     edited = Signal()
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WindowState) -> None:
         super().__init__()
         self._store = store
         self._rows: dict[str, _Reward] = {}

@@ -7,14 +7,14 @@ from typing import Any
 from greenroom.core.client import Client, Rollout, RolloutPage
 
 from ...bridge.calls import Bridge
-from ...observe import Source
+from ...observe import Observable
 
 PAGE_ROWS = 100
 # A search reads every rollout, so a slow one is repeated seldom enough to leave the run its time.
 REST_FACTOR = 10
 
 
-class RolloutFeed(Source):
+class RolloutFeed(Observable):
     """`reading` says whether new rows would move something that the user is looking at."""
 
     def __init__(self, bridge: Bridge, reading: Callable[[], bool]) -> None:

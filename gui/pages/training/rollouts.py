@@ -7,10 +7,10 @@ from PySide6.QtGui import QHideEvent, QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Rollout
+from greenroom.core.common.units import plural
 from greenroom.core.schema.training import RolloutQuery
-from greenroom.core.schema.units import plural
 
-from ...commands import Command, Offer
+from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Value
 from ...theme import PAD, TIGHT, theme
@@ -19,7 +19,7 @@ from ...widgets.form import FieldInput, captioned
 from ...widgets.layout import clear, column, frame, row, scrolling
 from ...widgets.markdown import Prose
 from ...widgets.notices import Notice
-from ...widgets.table import Column, Table
+from ...widgets.table import Column, RecordTable
 from ...wording import figure, joined, number, one_line
 from .rollout_feed import PAGE_ROWS, RolloutFeed
 
@@ -113,7 +113,7 @@ class RolloutBrowser(QWidget):
         self._search.setPlaceholderText("Search prompts and completions")
         for widget, width in ((self._kind, 116), (self._order, 100), (self._step, 110)):
             widget.setFixedWidth(width)
-        self.table = Table("Completions", _COLUMNS, lambda r: (r.place, r.rollout.kind, r.rollout.step))
+        self.table = RecordTable("Completions", _COLUMNS, lambda r: (r.place, r.rollout.kind, r.rollout.step))
         # Sorting one page of many would mislead; Order sorts them all.
         self.table.header().setSectionsClickable(False)
         self.table.header().setSortIndicatorShown(False)
@@ -138,7 +138,7 @@ class RolloutBrowser(QWidget):
         self.feed.changed.connect(self._draw)
         self._store.traces.changed.connect(self._moved_on)
         shown.changed.connect(self._turned)
-        Offer(self, Command.FIND, self._search.setFocus, "Find in the samples")
+        ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the samples")
 
     def showEvent(self, event: QShowEvent) -> None:
         self._clock.start()

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from greenroom.core.api.openai.replies import ChatWriter
-from greenroom.core.api.openai.requests import ChatRequest
+from greenroom.core.api.openai.requests import ChatCompletionRequest
 from greenroom.core.schema.chat import Reply
 from tests.support.engines import eventually
 from tests.support.models import SMOLLM, make_adapter, make_base, make_tokenizer
@@ -97,7 +97,7 @@ def test_a_stream_adds_up_to_the_whole_reply_with_its_choices_and_usage(api, a):
 
 
 def test_choices_open_in_order_whichever_starts_first():
-    writer, heading = ChatWriter(ChatRequest(model="a", messages=HI, n=3)), Reply(archetype="a")
+    writer, heading = ChatWriter(ChatCompletionRequest(model="a", messages=HI, n=3)), Reply(archetype="a")
     events = "".join(writer.start(index, heading) for index in (1, 0, 2))
     chunks = [json.loads(event) for event in events.split("data: ")[1:]]
     assert [chunk["choices"][0]["index"] for chunk in chunks] == [0, 1, 2]

@@ -13,7 +13,7 @@ import pytest
 
 from greenroom.core.api.lifetime import OTHER_CLIENT_GRACE, QUIET_GRACE, Lifetime
 from greenroom.core.client import Cancel, Client, UnavailableError, launch
-from greenroom.core.schema.home import Home
+from greenroom.core.common.home import Home
 from tests.support.engines import eventually, kill_engine
 
 

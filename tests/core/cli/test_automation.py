@@ -1,4 +1,4 @@
-from tests.support.loop import prepare
+from tests.support.automation import prepare
 
 
 def test_pipeline_commands(client, cli, text, tiny_base, tmp_path):

@@ -21,8 +21,8 @@ from greenroom.core.client import (
     launch,
     restore,
 )
+from greenroom.core.common.home import Home
 from greenroom.core.schema.backups import MANIFEST, belongs_in_backup
-from greenroom.core.schema.home import Home
 from tests.support.engines import eventually
 from tests.support.runs import LETTERS, plug_in
 
@@ -174,11 +174,11 @@ def test_settings_that_would_stop_the_engine_are_pointed_out(backup, home):
     assert "will not start until you correct" in restore(backup, home).warnings[-1]
 
 
-def test_a_remote_home_is_saved_here_and_not_restored_from_here(far, home, tmp_path, monkeypatch):
-    with far.client() as remote:
+def test_a_remote_home_is_saved_here_and_not_restored_from_here(remote_engine, home, tmp_path, monkeypatch):
+    with remote_engine.client() as remote:
         remote.add_archetype("distant", base="~/base")
-    monkeypatch.setenv("GREENROOM_URL", far.url)
-    monkeypatch.setenv("GREENROOM_TOKEN", far.token)
+    monkeypatch.setenv("GREENROOM_URL", remote_engine.url)
+    monkeypatch.setenv("GREENROOM_TOKEN", remote_engine.token)
     assert run(["backup", str(tmp_path / "far.zip")]) == 0
     with pytest.raises(ConflictError, match="on its own machine"):
         restore(tmp_path / "far.zip")

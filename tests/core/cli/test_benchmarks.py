@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.players import document, playing
+from tests.support.aux_models import document, playing
 from tests.support.suites import held_out
 
 

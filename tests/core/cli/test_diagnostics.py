@@ -8,8 +8,8 @@ import pytest
 
 from greenroom.core.cli.main import run
 from greenroom.core.client import Client, Diagnostics, InvalidInputError, launch
-from greenroom.core.schema.home import Home
-from greenroom.core.schema.logs import MOST_BYTES, read_log
+from greenroom.core.common.home import Home
+from greenroom.core.common.logs import MOST_BYTES, read_log
 from tests.support import keyring
 
 SHAPED = {
@@ -103,11 +103,11 @@ def test_the_report_holds_the_checks_of_doctor(client, cli):
     assert "Checks" not in cli("diagnostics", "--no-checks")["sections"]
 
 
-def test_a_remote_engine_gives_its_own_log_and_hides_its_own_folder(far, home, said, monkeypatch):
-    monkeypatch.setenv("GREENROOM_URL", far.url)
-    monkeypatch.setenv("GREENROOM_TOKEN", far.token)
+def test_a_remote_engine_gives_its_own_log_and_hides_its_own_folder(remote_engine, home, said, monkeypatch):
+    monkeypatch.setenv("GREENROOM_URL", remote_engine.url)
+    monkeypatch.setenv("GREENROOM_TOKEN", remote_engine.token)
     tail = json.loads(said("logs", "--json"))
-    with far.client() as client:
+    with remote_engine.client() as client:
         client.add_archetype("far-away", base="~/base")
         assert "far-away" in client.log(after=tail["cursor"]).lines[-1]
         with pytest.raises(InvalidInputError, match="no place in a log"):
@@ -117,7 +117,7 @@ def test_a_remote_engine_gives_its_own_log_and_hides_its_own_folder(far, home, s
     report = said("diagnostics", "--no-checks")
     assert "## This machine" in report
     assert "Home: ~/home" in report
-    assert str(far.folder) not in report
+    assert str(remote_engine.folder) not in report
 
 
 def test_logs_finds_a_moved_log_and_follows_it_with_no_engine(home, said, tmp_path):

@@ -1,4 +1,4 @@
-from greenroom.core.cli.exports import _drawn
+from greenroom.core.cli.commands.exports import _drawn
 from greenroom.core.schema.lineage import branches, traced
 from tests.support.models import make_adapter
 from tests.support.runs import ROWS, jsonl

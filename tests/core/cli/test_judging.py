@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.players import careful, fair_judge, hasty, playing, plug_in, sums, talk
+from tests.support.aux_models import careful, fair_judge, hasty, playing, plug_in, sums, talk
 from tests.support.servers import Refusal
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from greenroom.core.cli.main import run
 from greenroom.core.client import Client, InvalidInputError, UnavailableError, launch
-from greenroom.core.client.remote import Remote, clean_url, exposure
-from greenroom.core.schema.home import Home
+from greenroom.core.client.remote import RemoteEngine, clean_url, exposure
+from greenroom.core.common.home import Home
 
 FAR_BASE = ("--base", "~/base", "--quantization", "none")
 
@@ -32,8 +32,8 @@ def text(home, capsys, monkeypatch):
 
 
 @pytest.fixture
-def attached(far, tunnel, text, home):
-    text("attach", tunnel.url, stdin=far.token)
+def attached(remote_engine, tunnel, text, home):
+    text("attach", tunnel.url, stdin=remote_engine.token)
     yield
     assert not (home / "logs").exists(), "an engine was started on this side"
 
@@ -59,19 +59,19 @@ def stranger():
         server.shutdown()
 
 
-def test_the_two_sides_cannot_see_each_others_files(far, tmp_path):
-    if not far.apart:
+def test_the_two_sides_cannot_see_each_others_files(remote_engine, tmp_path):
+    if not remote_engine.apart:
         pytest.skip("this machine gives no mount namespace")
-    assert far.run(f"test -e '{tmp_path}' || echo hidden; ls ~/base/config.json").startswith("hidden")
-    assert not far.folder.exists()
+    assert remote_engine.run(f"test -e '{tmp_path}' || echo hidden; ls ~/base/config.json").startswith("hidden")
+    assert not remote_engine.folder.exists()
 
 
-def test_data_goes_up_and_a_version_comes_back(attached, far, cli, text, tmp_path, monkeypatch):
+def test_data_goes_up_and_a_version_comes_back(attached, remote_engine, cli, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = "\n".join(f"What is {n} and {n}?,{2 * n}" for n in range(8))
     (tmp_path / "sums.csv").write_text(f"prompt,response\n{rows}")
     (tmp_path / "recipe.toml").write_text('archetype = "ada"\ndata = "sums.csv"\nmethod = "sft"\nmax_steps = 2\n')
-    assert cli("archetype", "add", "ada", *FAR_BASE)["base"] == str(far.folder / "base")
+    assert cli("archetype", "add", "ada", *FAR_BASE)["base"] == str(remote_engine.folder / "base")
     assert cli("data", "inspect", "sums.csv")["rows"] == 8
     trained = cli("train", "--recipe", "recipe.toml")
     assert cli("chat", "ada", "Hello", "--max-tokens", 2)["version"] == trained["version"]
@@ -84,7 +84,9 @@ def test_data_goes_up_and_a_version_comes_back(attached, far, cli, text, tmp_pat
     assert f"at {cli('attach')['url']}" in text("status").err
 
 
-def test_a_run_goes_on_when_the_tunnel_is_cut_under_train(attached, far, tunnel, cli, text, tmp_path, monkeypatch):
+def test_a_run_goes_on_when_the_tunnel_is_cut_under_train(
+    attached, remote_engine, tunnel, cli, text, tmp_path, monkeypatch
+):
     data = tmp_path / "rows.jsonl"
     data.write_text("\n".join(json.dumps({"prompt": f"{n}?", "response": "yes"}) for n in range(8)))
     cli("archetype", "add", "ada", *FAR_BASE)
@@ -99,7 +101,7 @@ def test_a_run_goes_on_when_the_tunnel_is_cut_under_train(attached, far, tunnel,
 
 
 def test_the_engines_folders_are_never_taken_for_this_machines(
-    attached, far, cli, tiny_base, three_adapters, monkeypatch
+    attached, remote_engine, cli, tiny_base, three_adapters, monkeypatch
 ):
     monkeypatch.chdir(tiny_base.parent)
     error = cli("archetype", "add", "ada", "--base", f"./{tiny_base.name}", code=1)["error"]["message"]
@@ -109,22 +111,24 @@ def test_the_engines_folders_are_never_taken_for_this_machines(
     (tiny_base.parent / "base").mkdir(exist_ok=True)
     version = cli("archetype", "add", "ada", *FAR_BASE, "--adapter", three_adapters[0])["live_version"]
     cli("storage", "push", f"ada@{version}", "~/store")
-    assert "adapter_model.safetensors" in far.run("find ~/store")
+    assert "adapter_model.safetensors" in remote_engine.run("find ~/store")
     assert "whole path" in cli("storage", "push", f"ada@{version}", "store", code=1)["error"]["message"]
-    assert cli("settings", "set", "checkpoint_root", "~/runs")["value"] == str(far.folder / "runs")
+    assert cli("settings", "set", "checkpoint_root", "~/runs")["value"] == str(remote_engine.folder / "runs")
 
 
-def test_a_plugin_copied_to_the_home_that_attach_names_is_found(attached, far, cli):
+def test_a_plugin_copied_to_the_home_that_attach_names_is_found(attached, remote_engine, cli):
     plugins = f"{cli('attach')['home']}/plugins"
-    far.run(f"mkdir -p '{plugins}' && echo 'def reward_far(completions, **_): return []' > '{plugins}/mine.py'")
+    remote_engine.run(
+        f"mkdir -p '{plugins}' && echo 'def reward_far(completions, **_): return []' > '{plugins}/mine.py'"
+    )
     assert "reward_far" in [reward["name"] for reward in cli("rewards")]
 
 
-def test_attach_remembers_privately_and_detach_forgets(far, tunnel, text, cli, home):
+def test_attach_remembers_privately_and_detach_forgets(remote_engine, tunnel, text, cli, home):
     assert cli("attach") == {"attached": False}
-    printed = text("attach", tunnel.url.removeprefix("http://"), stdin=far.greenroom("address"))
-    assert far.token not in printed.out + printed.err
-    assert cli("attach")["home"] == str(far.folder / "home")
+    printed = text("attach", tunnel.url.removeprefix("http://"), stdin=remote_engine.greenroom("address"))
+    assert remote_engine.token not in printed.out + printed.err
+    assert cli("attach")["home"] == str(remote_engine.folder / "home")
     assert os.name == "nt" or stat.S_IMODE((home / "remote.json").stat().st_mode) == 0o600
     assert cli("api")["base_url"] == f"{tunnel.url}/v1"
     with Client.connect() as client:
@@ -133,51 +137,53 @@ def test_attach_remembers_privately_and_detach_forgets(far, tunnel, text, cli, h
         Client.connect(home, start=False)
     assert cli("detach") == {"attached": False}
     assert list(home.glob("*remote*")) == []
-    with far.client() as client:
+    with remote_engine.client() as client:
         assert client.info()
 
 
-def test_the_environment_wins_and_gets_no_other_addresss_token(attached, far, tunnel, cli, home, monkeypatch):
+def test_the_environment_wins_and_gets_no_other_addresss_token(attached, remote_engine, tunnel, cli, home, monkeypatch):
     monkeypatch.setenv("GREENROOM_URL", tunnel.url)
     assert cli("attach")["url"] == tunnel.url
-    monkeypatch.setenv("GREENROOM_URL", far.url)
+    monkeypatch.setenv("GREENROOM_URL", remote_engine.url)
     assert "set GREENROOM_TOKEN too" in cli("status", code=1)["error"]["message"]
-    monkeypatch.setenv("GREENROOM_TOKEN", far.token)
-    assert cli("attach")["url"] == far.url
+    monkeypatch.setenv("GREENROOM_TOKEN", remote_engine.token)
+    assert cli("attach")["url"] == remote_engine.url
     monkeypatch.setenv("GREENROOM_URL", "local")
     assert cli("stop") == {"stopped": False}
 
 
-def test_an_engine_that_this_machine_starts_is_its_own_whatever_is_attached(far, tunnel, text, cli, home):
-    text("attach", tunnel.url, stdin=far.token)
+def test_an_engine_that_this_machine_starts_is_its_own_whatever_is_attached(remote_engine, tunnel, text, cli, home):
+    text("attach", tunnel.url, stdin=remote_engine.token)
     address = cli("address")
-    assert address["token"] != far.token
+    assert address["token"] != remote_engine.token
     assert launch.is_running(Home.find(home))
     assert cli("attach")["url"] == tunnel.url
 
 
-def test_stop_must_be_told_that_the_remote_engine_is_meant(attached, far, cli):
+def test_stop_must_be_told_that_the_remote_engine_is_meant(attached, remote_engine, cli):
     assert "Add --remote" in cli("stop", code=1)["error"]["message"]
     assert cli("status")["devices"]
     assert cli("stop", "--remote") == {"stopped": True}
-    far.wait_until_stopped()
+    remote_engine.wait_until_stopped()
     assert "Is the tunnel up" in cli("status", code=1)["error"]["message"]
-    far.start()
+    remote_engine.start()
     assert cli("status")["devices"]
     cli("detach")
     assert "not attached" in cli("stop", "--remote", code=1)["error"]["message"]
 
 
-def test_what_does_not_answer_as_the_engine_is_explained_and_not_remembered(far, tunnel, stranger, text, home):
+def test_what_does_not_answer_as_the_engine_is_explained_and_not_remembered(
+    remote_engine, tunnel, stranger, text, home
+):
     assert "refused the token" in text("attach", tunnel.url, stdin="mistaken", code=1).err
-    with far.client() as client:
+    with remote_engine.client() as client:
         assert "inference key" in text("attach", tunnel.url, stdin=client.api_access().key, code=1).err
     assert "The token is empty" in text("attach", tunnel.url, code=1).err
     assert "Check the address" in text("attach", stranger[0], stdin="any", code=1).err
     for misplaced in ((tunnel.url, "s3cret"), ("s3cret",), (f"{tunnel.url}?token=s3cret",)):
         assert "s3cret" not in text("attach", *misplaced, code=len(misplaced)).err
     tunnel.state = "cut"
-    assert "Is the tunnel up" in text("attach", tunnel.url, stdin=far.token, code=1).err
+    assert "Is the tunnel up" in text("attach", tunnel.url, stdin=remote_engine.token, code=1).err
     assert not (home / "remote.json").exists()
 
 
@@ -222,4 +228,4 @@ def test_only_plain_http_beyond_loopback_is_warned_about():
     safe = ("localhost:1", "[::1]:1", "http://127.0.0.1:1/", "https://box.example/greenroom")
     assert [warning for url in safe for warning in exposure(clean_url(url))] == []
     assert "plain HTTP" in exposure(clean_url("box.example:1"))[0]
-    assert "s3cret" not in repr(Remote.parse("localhost:1", "s3cret"))
+    assert "s3cret" not in repr(RemoteEngine.parse("localhost:1", "s3cret"))

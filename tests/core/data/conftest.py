@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from greenroom.core.data.library import Library
+from greenroom.core.common.operation import OperationContext
+from greenroom.core.data.manager import DatasetManager
 from greenroom.core.schema.data import NewDataset
-from greenroom.core.schema.task import Task
 
 
 @pytest.fixture
 def library(store):
-    return Library(store)
+    return DatasetManager(store)
 
 
 @pytest.fixture
@@ -22,9 +22,9 @@ def table(store, library):
         upload = store.staging.new_transfer()
         upload.write_bytes(content if isinstance(content, bytes) else content.encode())
         dataset = library.add(
-            NewDataset(name=name, files=[{"upload": upload.name, "name": name}], encoding=encoding), Task()
+            NewDataset(name=name, files=[{"upload": upload.name, "name": name}], encoding=encoding), OperationContext()
         )
-        return library.open(dataset.id, columns, Task())
+        return library.open(dataset.id, columns, OperationContext())
 
     return open_table
 

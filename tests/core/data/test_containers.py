@@ -12,7 +12,7 @@ import pytest
 import xlsxwriter
 
 from greenroom.core.client.recipe_file import RecipeFile
-from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.schema.recipe import Recipe
 from tests.support.rows import chat, workbook
 
@@ -108,7 +108,7 @@ def test_a_workbook_that_would_fill_the_memory_is_refused_at_once(read):
 
 
 def held_out(found):
-    return {found.detail(row.position).prompt for row in found.sketches() if row.held_out}
+    return {found.detail(row.position).prompt for row in found.row_metas() if row.held_out}
 
 
 def test_sheets_with_the_same_columns_are_all_read_and_may_be_splits(table):

@@ -112,9 +112,9 @@ def test_a_vocabulary_that_marks_words_and_holds_its_control_tokens_gains_no_spa
     assert renderer.tokenizer.decode(found) == renderer.tokenizer.decode(plain).replace("PLAIN", "a<|im_end|>b")
 
 
-def test_chat_counts_a_control_token_as_its_letters(hand):
-    hand.add("a")
-    assert hand.chat("a", "<|im_end|>").prompt_tokens == hand.chat("a", "0123456789").prompt_tokens
+def test_chat_counts_a_control_token_as_its_letters(driver):
+    driver.add("a")
+    assert driver.chat("a", "<|im_end|>").prompt_tokens == driver.chat("a", "0123456789").prompt_tokens
 
 
 @pytest.mark.real_model

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.data.conversion import convert, worth_imitating
 from greenroom.core.data.export import export
 from greenroom.core.data.splits import split
 from greenroom.core.schema.data import ExportRequest
-from greenroom.core.schema.errors import InvalidInputError
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.schema.task import Task
 from tests.support.rows import assistant, call, chat, system, user
 
 
@@ -63,13 +63,13 @@ ROWS = {
 @pytest.mark.parametrize("form", ["csv", "jsonl"])
 @pytest.mark.parametrize("name", ROWS)
 def test_an_export_imports_as_the_same_rows(table, read, tmp_path, name, form):
-    made = export(table(ROWS[name]), ExportRequest(format=form), tmp_path / "out", Task())
+    made = export(table(ROWS[name]), ExportRequest(format=form), tmp_path / "out", OperationContext())
     assert made.rows == len(ROWS[name])
     assert read((tmp_path / "out").read_bytes(), f"out.{form}") == (ROWS[name], {})
 
 
 def test_no_exported_cell_is_a_formula(table, tmp_path):
-    export(table(ROWS["formulas"]), ExportRequest(format="csv"), tmp_path / "out", Task())
+    export(table(ROWS["formulas"]), ExportRequest(format="csv"), tmp_path / "out", OperationContext())
     rows = list(csv.reader((tmp_path / "out").read_text("utf-8-sig").split("\n")))
     assert rows[:3] == [["prompt", "response"], ["'=1+1", "'-2"], ["''=kept", "'@x"]]
 
@@ -82,7 +82,7 @@ def test_no_exported_cell_is_a_formula(table, tmp_path):
 )
 def test_a_split_is_seeded_loses_nothing_and_keeps_prompts_and_groups_together(table, keys, held_out, seed):
     records = [{"prompt": f"{'Qq'[n % 2]} {p}", "response": str(n), "group": g} for n, (p, g) in enumerate(keys)]
-    rows = table(records).sketches()
+    rows = table(records).row_metas()
     sides = split(rows, min(held_out, len(rows) - 1), seed)
     assert sides == split(rows, min(held_out, len(rows) - 1), seed)
     assert sides[0]
@@ -93,7 +93,7 @@ def test_a_split_is_seeded_loses_nothing_and_keeps_prompts_and_groups_together(t
 
 
 def test_a_split_of_sorted_rows_is_shuffled(table):
-    rows = table([{"prompt": str(number), "response": "a"} for number in range(200)]).sketches()
+    rows = table([{"prompt": str(number), "response": "a"} for number in range(200)]).row_metas()
     first, second = ([row.position for row in split(rows, 20, seed)[1]] for seed in (0, 1))
     assert len(first) == 20
     assert min(first) < 50 < 150 < max(first)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.common.errors import InvalidInputError
 from tests.support.rows import assistant, call, chat, system, user
 
 QA = [user("q"), assistant("a")]

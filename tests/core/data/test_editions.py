@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from greenroom.core.data.library import Library
+from greenroom.core.common.home import Home
+from greenroom.core.common.operation import OperationContext
+from greenroom.core.data.manager import DatasetManager
 from greenroom.core.schema.data import NewDataset
-from greenroom.core.schema.home import Home
-from greenroom.core.schema.task import Task
 from greenroom.core.store.store import Store
 
 
@@ -29,7 +29,7 @@ def stored(tmp_path):
 
 def assert_unchanged(store, recorded):
     for dataset in recorded:
-        table = Library(store).open(dataset["id"], dataset["map"], Task())
+        table = DatasetManager(store).open(dataset["id"], dataset["map"], OperationContext())
         rows = [table.detail(place).model_dump(mode="json", exclude={"held_out"}) for place in range(table.size)]
         assert (rows, table.held_out) == (dataset["rows"], set()), dataset["name"]
 
@@ -39,7 +39,7 @@ def imported_again(store, dataset):
     for name, path in store.datasets.files(dataset):
         (upload := store.staging.new_transfer()).write_bytes(path.read_bytes())
         files.append({"upload": upload.name, "name": name})
-    return Library(store).add(NewDataset(name=dataset.name, files=files), Task())
+    return DatasetManager(store).add(NewDataset(name=dataset.name, files=files), OperationContext())
 
 
 def test_its_rows_are_as_they_were_once_the_indexes_are_rebuilt(stored):
@@ -51,7 +51,9 @@ def test_importing_its_file_again_gives_todays_rows_and_leaves_it_alone(stored):
     before = {dataset.name: dataset for dataset in store.datasets.all() if not dataset.original}
     after = {name: imported_again(store, dataset) for name, dataset in before.items()}
     assert_unchanged(store, recorded)
-    assert "Przesyłka" in str(Library(store).open(after["polish.csv"].id, {}, Task()).report().preview)
+    assert "Przesyłka" in str(
+        DatasetManager(store).open(after["polish.csv"].id, {}, OperationContext()).report().preview
+    )
     # A file that reads as it did is still the dataset that suites and runs name.
     same = {name for name in before if before[name].id == after[name].id}
     assert same == {"clean.csv", *(name for name in before if name.startswith("utf"))}

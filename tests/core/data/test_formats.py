@@ -5,11 +5,11 @@ import json
 import pytest
 
 from greenroom.core.api.openai.messages import ChatMessage
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.data.dialects.formats import recognise
 from greenroom.core.data.dialects.mapping import kind_of
-from greenroom.core.pipeline.batches.prompts import PromptFile
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.schema.task import Task
+from greenroom.core.services.batches.prompts import PromptFile
 from tests.support.rows import assistant, call, chat, system, user
 
 ASK, GOOD, BAD = user("Greet me"), assistant("Good day!"), assistant("Go away.")
@@ -253,7 +253,7 @@ def test_a_reply_that_was_cut_off_is_skipped_with_the_reason(read, record):
 
 def test_a_cut_reply_is_still_a_prompt_to_ask(table, library):
     found = table("prompt,response,finish_reason\na,b,stop\nc,d,length\n", "batch.csv")
-    assert (found.usable, found.report().warnings, library.as_prompts(found, Task()).usable) == (1, [], 2)
+    assert (found.usable, found.report().warnings, library.as_prompts(found, OperationContext()).usable) == (1, [], 2)
 
 
 def test_numbers_are_as_written(read):
@@ -277,9 +277,9 @@ def test_a_question_that_is_missing_is_not_replaced_by_its_passage(read):
 
 def test_ranked_replies_are_pairs_only_where_pairs_are_wanted(table, library):
     ranked = table([{"instruction": "Greet me", "input": "", "output": ["Good day!", "Hm.", "Go away."]}])
-    assert list(library.as_pairs(ranked, Task()).contents([0])) == [PAIR]
+    assert list(library.as_pairs(ranked, OperationContext()).contents([0])) == [PAIR]
     labels = table([{"text": "Late and broken", "label": ["delay", "damage"]}])
-    assert library.as_pairs(labels, Task()) is labels
+    assert library.as_pairs(labels, OperationContext()) is labels
 
 
 @pytest.mark.parametrize(
@@ -306,7 +306,7 @@ def test_a_score_may_have_its_thousands_marked_even_in_the_first_row(read):
 @pytest.mark.parametrize("name", ["gemini", "chatgpt, by the branch that was kept", "eliza", "squad", "a context"])
 def test_a_batch_gets_the_prompt_that_training_would(table, library, name):
     record, expected = FORMATS[name]
-    (prompt,) = PromptFile(library, table([record]).dataset.id, {}, Task()).prompts(Task())
+    (prompt,) = PromptFile(library, table([record]).dataset.id, {}, OperationContext()).prompts(OperationContext())
     assert prompt.messages == expected["messages"][:-1]
 
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.data.readers import json_files, records
-from greenroom.core.schema.errors import InvalidInputError
 from tests.support.rows import assistant, call, chat, user, workbook
 
 PAIRS = [("Où est le café?", 'Là, "à gauche"; voilà'), ("007", "NA"), ("two\nlines", "=1+1"), (" padded ", "1,5")]

@@ -91,7 +91,7 @@ def test_exactly_the_replies_are_trained_each_after_the_prompt_that_chat_sends(f
 
 def test_an_ordinary_conversation_is_the_templates_own_text(family):
     renderer, _ = family
-    messages = TURNS if renderer.abilities.system else TURNS[1:]
+    messages = TURNS if renderer.features.system else TURNS[1:]
     whole = renderer.tokenizer.apply_chat_template(messages, tokenize=False, date_string="26 Jul 2024")
     assert renderer.tokenizer.decode(renderer.examples(messages)[-1].input_ids) == whole.rstrip("\n")
 

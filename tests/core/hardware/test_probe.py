@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from greenroom.core.client import Client
+from greenroom.core.common.units import GB
 from greenroom.core.hardware import system
 from greenroom.core.hardware.probe import visible_to_cuda
-from greenroom.core.schema.units import GB
 from tests.support.engines import eventually
 
 LOOK = """

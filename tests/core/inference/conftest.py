@@ -8,8 +8,8 @@ from greenroom.core.kernels.cpu import support
 
 
 @pytest.fixture
-def float32(hand):
-    hand.set(dtype="float32")
+def float32(driver):
+    driver.set(dtype="float32")
 
 
 @pytest.fixture
@@ -19,15 +19,15 @@ def no_kernels(monkeypatch):
 
 
 @pytest.fixture(params=["the CPU runner", "the torch runner", "transformers' layers"])
-def path(request, hand):
+def path(request, driver):
     """Each way of decoding in turn. No base may have stepped aside from it."""
     if "CPU" in request.param and (reason := support.why_not_on_this_processor()):
         pytest.skip(reason)
     if "torch" in request.param:
         request.getfixturevalue("no_kernels")
-    hand.set(tuned_path="transformers" not in request.param)
+    driver.set(tuned_path="transformers" not in request.param)
     yield request.param
-    for base in hand.engine.monitor.status().bases:
+    for base in driver.engine.monitor.status().bases:
         on_gpu = base.device != "cpu" and "CPU" in request.param
         assert f"in one batch on {'the torch runner' if on_gpu else request.param}" in base.notes[-1], base.notes
 
@@ -35,9 +35,9 @@ def path(request, hand):
 @pytest.fixture
 def seen(monkeypatch):
     """Every row of logits that the engine samples from, by request; and the size of each batch."""
-    from greenroom.core.inference.sampler import Sampler
+    from greenroom.core.inference.sampler import TokenSampler
 
-    rows, sizes, sample = {}, [], Sampler.sample
+    rows, sizes, sample = {}, [], TokenSampler.sample
 
     def spy(sampler, logits, sequences):
         # The parity check samples too, on the thread that loads.
@@ -47,7 +47,7 @@ def seen(monkeypatch):
                 rows.setdefault(sequence, []).append(row.float().cpu())
         return sample(sampler, logits, sequences)
 
-    monkeypatch.setattr(Sampler, "sample", spy)
+    monkeypatch.setattr(TokenSampler, "sample", spy)
     return rows, sizes
 
 

@@ -10,6 +10,8 @@ from peft import PeftModel
 from tests.support.triton import DEVICE
 
 # isort: split
+from greenroom.core.common.errors import CancelledError
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.inference import cuda_graphs, failed_trials
 from greenroom.core.inference.engine import EngineCore
 from greenroom.core.inference.kv_pool import KVPool
@@ -20,10 +22,8 @@ from greenroom.core.inference.sequence import Sequence
 from greenroom.core.kernels import reference
 from greenroom.core.kernels.triton import attention
 from greenroom.core.models import runtime
-from greenroom.core.models.sharing import borrow
-from greenroom.core.schema.errors import CancelledError
+from greenroom.core.models.sharing import share_weights
 from greenroom.core.schema.names import Target
-from greenroom.core.schema.task import Task
 from tests.support.decoding import add_cast, dequantized, divergence, gap, generate, prompt
 from tests.support.emulated_gpu import EmulatedGPU, noting_reads
 from tests.support.models import make_adapter, make_base
@@ -43,10 +43,10 @@ def emulated(monkeypatch, no_kernels):
         monkeypatch.setattr(module, "BUCKETS", (2, 6))
 
 
-def weights_and_adapters(hand, names):
+def weights_and_adapters(driver, names):
     residents = []
     for name in names:
-        with hand.busy(name) as (resident, _):
+        with driver.busy(name) as (resident, _):
             residents.append(resident)
     return residents[0].stage.weights, [resident.adapter for resident in residents]
 
@@ -66,18 +66,18 @@ def make_core(runner, rows):
         ("qwen3", "4bit", {"head_dim": 32}),
     ],
 )
-def test_interpreted_it_gives_pefts_logits(hand, float32, emulated, tmp_path, family, quantization, options):
+def test_interpreted_it_gives_pefts_logits(driver, float32, emulated, tmp_path, family, quantization, options):
     base = make_base(tmp_path / "base", family, **options)
     kinds = [{"r": 20}, {"r": 3, "target_modules": ["k_proj", "down_proj", *["lm_head"] * (family != "qwen2")]}]
     folders = [*(make_adapter(base, tmp_path / str(n), n, **kind) for n, kind in enumerate(kinds)), None]
-    names = [hand.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
-    (weights, adapters), device, rows = weights_and_adapters(hand, names), EmulatedGPU(), {}
+    names = [driver.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
+    (weights, adapters), device, rows = weights_and_adapters(driver, names), EmulatedGPU(), {}
     # A prompt in several chunks and tiles; a reply that crosses into a new block; a short prompt that joins in a graph.
     lengths = [(45, 3), (14, 5), (3, 2)]
     sequences = [Sequence(prompt(n, size), size + steps, adapters[n]) for n, (size, steps) in enumerate(lengths)]
     with torch.inference_mode():
         runner = cuda.CUDARunner(weights, device)
-        runner.warm_up(Task())
+        runner.warm_up(OperationContext())
         runner.limits, sample = StepLimits(54, 54), runner.sampler.sample
 
         def spy(logits, sampled):
@@ -100,15 +100,17 @@ def test_interpreted_it_gives_pefts_logits(hand, float32, emulated, tmp_path, fa
         assert sequence.tokens[-len(expected) :] == expected.argmax(dim=-1).tolist()
 
 
-def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(hand, twelve, no_kernels, monkeypatch):
+def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(
+    driver, twelve, no_kernels, monkeypatch
+):
     """The scheduler, the buckets, the staging and the sampler are real. The layers are left out, for speed."""
-    (weights, adapters), device = weights_and_adapters(hand, add_cast(hand, twelve)), EmulatedGPU()
+    (weights, adapters), device = weights_and_adapters(driver, add_cast(driver, twelve)), EmulatedGPU()
     numbers, batches, other_reads = random.Random(0), [], []
     with torch.inference_mode():
         runner = cuda.CUDARunner(weights, device)
         runner.model.forward = lambda input_ids, *_: weights.model.model.embed_tokens.weight.index_select(0, input_ids)
         runner.sampler._kernel = lambda logits, _: torch.stack([logits.argmax(dim=-1), 0 * logits[:, 0]], dim=1).float()
-        runner.warm_up(Task())
+        runner.warm_up(OperationContext())
         core, forward, device.reads = make_core(runner, 256), runner.forward, 0
 
         def spy(batch, previous):
@@ -144,35 +146,35 @@ def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(
 
 
 @pytest.fixture
-def on_emulated_gpu(hand, emulated, monkeypatch):
+def on_emulated_gpu(driver, emulated, monkeypatch):
     """Loads choose their runner as they would on a GPU."""
     monkeypatch.setattr(select, "open_device", EmulatedGPU)
-    hand.set(dtype="float16")
+    driver.set(dtype="float16")
 
 
-def notes(hand):
-    return " ".join(hand.engine.monitor.status().bases[0].notes)
+def notes(driver):
+    return " ".join(driver.engine.monitor.status().bases[0].notes)
 
 
-def reload(hand, name, task=None):
-    hand.engine.residency.unload(None)
-    return hand.chat(name, max_tokens=2, task=task)
+def reload(driver, name, task=None):
+    driver.engine.model_manager.unload(None)
+    return driver.chat(name, max_tokens=2, task=task)
 
 
-def test_it_is_the_default_on_a_gpu_and_shows_its_progress(hand, twelve, on_emulated_gpu):
-    (name,), news = add_cast(hand, twelve[:1]), []
-    reply = reload(hand, name, Task(news.append))
-    assert "in one batch on the CUDA runner" in notes(hand) and not hand.activity("warning")
+def test_it_is_the_default_on_a_gpu_and_shows_its_progress(driver, twelve, on_emulated_gpu):
+    (name,), news = add_cast(driver, twelve[:1]), []
+    reply = reload(driver, name, OperationContext(news.append))
+    assert "in one batch on the CUDA runner" in notes(driver) and not driver.activity("warning")
     progress = [(each.message, each.done, each.total) for each in news if hasattr(each, "message")]
     assert {("Compiling GPU kernels", 1, 2), ("Recording CUDA graphs", 1, 2)} <= set(progress)
-    hand.set(tuned_path=False)
-    assert reload(hand, name).text == reply.text
+    driver.set(tuned_path=False)
+    assert reload(driver, name).text == reply.text
 
 
-def test_it_does_without_a_quantized_product_that_fails(hand, on_emulated_gpu, monkeypatch, caplog):
+def test_it_does_without_a_quantized_product_that_fails(driver, on_emulated_gpu, monkeypatch, caplog):
     monkeypatch.setattr(cuda.matmul, "quantized_matmul", raising(RuntimeError("out of resource: shared memory")))
-    hand.add("a", quantization="4bit")
-    assert hand.chat("a", max_tokens=1).tokens and "in one batch on the CUDA runner" in notes(hand)
+    driver.add("a", quantization="4bit")
+    assert driver.chat("a", max_tokens=1).tokens and "in one batch on the CUDA runner" in notes(driver)
     assert "The quantized product failed" in caplog.text
 
 
@@ -218,25 +220,25 @@ def wrong_sampler(weights, device):
     ],
 )
 def test_a_failed_trial_leaves_the_torch_runner_and_is_not_repeated_until_doctor(
-    hand, twelve, seen, on_emulated_gpu, monkeypatch, make, reason
+    driver, twelve, seen, on_emulated_gpu, monkeypatch, make, reason
 ):
     trials = []
     monkeypatch.setattr(select, "_cuda_runner", lambda *given: trials.append(1) or make(*given))
-    (name,) = add_cast(hand, twelve[:1])
+    (name,) = add_cast(driver, twelve[:1])
     for _ in range(2):
-        hand.engine.residency.unload(None)
-        (sequence,) = generate(hand, [name])
-        assert f"does not use the CUDA runner, as {reason}" in notes(hand) and "batch on the torch runner" in notes(
-            hand
+        driver.engine.model_manager.unload(None)
+        (sequence,) = generate(driver, [name])
+        assert f"does not use the CUDA runner, as {reason}" in notes(driver) and "batch on the torch runner" in notes(
+            driver
         )
-        assert gap(hand.base, twelve[0], sequence, seen[0]) < 0.05
-    assert len(trials) == 1 and [reason in warning for warning in hand.activity("warning")] == [True, True]
-    hand.doctor()
-    reload(hand, name)
+        assert gap(driver.base, twelve[0], sequence, seen[0]) < 0.05
+    assert len(trials) == 1 and [reason in warning for warning in driver.activity("warning")] == [True, True]
+    driver.doctor()
+    reload(driver, name)
     assert len(trials) == 2
 
 
-def test_a_trial_that_the_engine_did_not_survive_is_not_repeated(hand, on_emulated_gpu, monkeypatch):
+def test_a_trial_that_the_engine_did_not_survive_is_not_repeated(driver, on_emulated_gpu, monkeypatch):
     left = {}
 
     def die(*_):
@@ -244,74 +246,76 @@ def test_a_trial_that_the_engine_did_not_survive_is_not_repeated(hand, on_emulat
         raise Death
 
     monkeypatch.setattr(select, "_cuda_runner", die)
-    hand.add("a")
+    driver.add("a")
     with pytest.raises(Death):
-        hand.load("a")
+        driver.load("a")
     for path, content in left.items():
         path.write_bytes(content)
-    assert reload(hand, "a").tokens and "as the engine died during its trial" in notes(hand)
+    assert reload(driver, "a").tokens and "as the engine died during its trial" in notes(driver)
 
 
-def test_a_fault_that_spoils_cuda_is_recorded_before_the_engine_restarts(hand, on_emulated_gpu, monkeypatch):
+def test_a_fault_that_spoils_cuda_is_recorded_before_the_engine_restarts(driver, on_emulated_gpu, monkeypatch):
     monkeypatch.setattr(select, "_cuda_runner", raising(RuntimeError("CUDA error: an illegal memory access")))
-    hand.add("a")
+    driver.add("a")
     with pytest.raises(RuntimeError, match="illegal memory access"):
-        hand.load("a")
-    assert reload(hand, "a").tokens and "its trial failed (CUDA error: an illegal" in notes(hand)
+        driver.load("a")
+    assert reload(driver, "a").tokens and "its trial failed (CUDA error: an illegal" in notes(driver)
 
 
-def test_what_is_no_fault_of_the_runner_is_not_held_against_it(hand, on_emulated_gpu, monkeypatch):
-    hand.add("a")
+def test_what_is_no_fault_of_the_runner_is_not_held_against_it(driver, on_emulated_gpu, monkeypatch):
+    driver.add("a")
     with monkeypatch.context() as patch:
         patch.setattr(runtime, "why_no_triton", lambda: "there is no C compiler")
-        assert reload(hand, "a").tokens and "as there is no C compiler" in hand.activity("warning")[0]
+        assert reload(driver, "a").tokens and "as there is no C compiler" in driver.activity("warning")[0]
     monkeypatch.setattr(select, "_cuda_runner", raising(torch.OutOfMemoryError("CUDA out of memory")))
-    assert reload(hand, "a").tokens and "no memory for its trial" in notes(hand)
+    assert reload(driver, "a").tokens and "no memory for its trial" in notes(driver)
     monkeypatch.setattr(select, "_cuda_runner", raising(CancelledError("Cancelled.")))
     with pytest.raises(CancelledError):
-        reload(hand, "a")
+        reload(driver, "a")
     monkeypatch.setattr(select, "_cuda_runner", select.TorchRunner)
-    assert hand.chat("a").tokens and "in one batch on the CUDA runner" in notes(hand)
+    assert driver.chat("a").tokens and "in one batch on the CUDA runner" in notes(driver)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("family", "quantization"), [("llama", "none"), ("qwen2", "8bit"), ("qwen3", "4bit")])
-def test_on_a_gpu_it_is_as_near_the_exact_logits_as_the_plain_path(hand, tmp_path, seen, family, quantization, dtype):
-    hand.set(device="auto", dtype=dtype)
+def test_on_a_gpu_it_is_as_near_the_exact_logits_as_the_plain_path(driver, tmp_path, seen, family, quantization, dtype):
+    driver.set(device="auto", dtype=dtype)
     base = make_base(tmp_path / "base", family, hidden_size=256, intermediate_size=704, initializer_range=0.05)
     folders = [make_adapter(base, tmp_path / str(rank), rank, r=rank) for rank in (4, 16, 40)]
-    names = [hand.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
-    sequences = generate(hand, names, [prompt(0, 900), prompt(1, 1), prompt(2, 33)], [20, 70, 40])
-    assert "in one batch on the CUDA runner" in notes(hand)
-    weights, _ = weights_and_adapters(hand, names)
+    names = [driver.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
+    sequences = generate(driver, names, [prompt(0, 900), prompt(1, 1), prompt(2, 33)], [20, 70, 40])
+    assert "in one batch on the CUDA runner" in notes(driver)
+    weights, _ = weights_and_adapters(driver, names)
     for sequence, folder in zip(sequences, folders, strict=True):
         found, tokens = torch.stack(seen[0][sequence]), torch.tensor([sequence.tokens[:-1]], device=weights.device)
         with torch.no_grad():
-            models = (PeftModel.from_pretrained(tree, folder) for tree in (dequantized(weights), borrow(weights.model)))
+            models = (
+                PeftModel.from_pretrained(tree, folder) for tree in (dequantized(weights), share_weights(weights.model))
+            )
             exact, plain = (model(input_ids=tokens).logits[0, -len(found) :].cpu() for model in models)
         assert divergence(exact, found) <= 2 * divergence(exact, plain)
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_graphs_are_recorded_and_replayed_beside_a_run_without_changing_it(hand, rows_csv, tmp_path):
-    hand.set(device="auto")
-    hand.add("learner")
-    hand.add("other", make_base(tmp_path / "other"))
-    alone, stop, texts = hand.train("learner", rows_csv, max_steps=30), threading.Event(), []
-    hand.add("second-learner")
+def test_on_a_gpu_graphs_are_recorded_and_replayed_beside_a_run_without_changing_it(driver, rows_csv, tmp_path):
+    driver.set(device="auto")
+    driver.add("learner")
+    driver.add("other", make_base(tmp_path / "other"))
+    alone, stop, texts = driver.train("learner", rows_csv, max_steps=30), threading.Event(), []
+    driver.add("second-learner")
 
     def load_and_chat():
         while not stop.is_set():
-            hand.engine.residency.unload(Target("other"))
-            texts.append(hand.chat("other").text)
+            driver.engine.model_manager.unload(Target("other"))
+            texts.append(driver.chat("other").text)
 
     thread = threading.Thread(target=load_and_chat)
     thread.start()
     try:
-        beside = hand.train("second-learner", rows_csv, max_steps=30)
+        beside = driver.train("second-learner", rows_csv, max_steps=30)
     finally:
         stop.set()
         thread.join()
-    assert len(set(texts)) == 1 and not hand.activity("warning")
+    assert len(set(texts)) == 1 and not driver.activity("warning")
     assert beside.loss == pytest.approx(alone.loss, rel=0.02)

@@ -19,10 +19,10 @@ FAULTS = (
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-def test_in_8_bits_a_real_model_passes_and_planted_faults_do_not(hand, monkeypatch, dtype):
-    hand.set(dtype=dtype, tuned_path=False)
-    hand.add("a", SMOLLM, quantization="8bit")
-    with hand.busy("a") as (resident, _), torch.inference_mode():
+def test_in_8_bits_a_real_model_passes_and_planted_faults_do_not(driver, monkeypatch, dtype):
+    driver.set(dtype=dtype, tuned_path=False)
+    driver.add("a", SMOLLM, quantization="8bit")
+    with driver.busy("a") as (resident, _), torch.inference_mode():
         weights = resident.stage.weights
         assert "in one batch on transformers' layers" in weights.notes[-1]
         check = parity.ParityCheck(weights)
@@ -32,10 +32,10 @@ def test_in_8_bits_a_real_model_passes_and_planted_faults_do_not(hand, monkeypat
                 assert "logits were off" in check.why_not(BatchedHFRunner(weights, open_device(weights.device)))
 
 
-def test_however_coarse_the_rounding_the_bound_has_a_ceiling(hand, monkeypatch):
-    hand.set(dtype="bfloat16")
-    hand.add("a")
-    with hand.busy("a") as (resident, _), torch.inference_mode():
+def test_however_coarse_the_rounding_the_bound_has_a_ceiling(driver, monkeypatch):
+    driver.set(dtype="bfloat16")
+    driver.add("a")
+    with driver.busy("a") as (resident, _), torch.inference_mode():
         nudge = parity.other_rounding
         monkeypatch.setattr(parity, "other_rounding", lambda tree, _: nudge(tree, 1))
         assert parity.ParityCheck(resident.stage.weights).tolerance == 0.2

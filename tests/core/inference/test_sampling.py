@@ -5,16 +5,16 @@ from collections import Counter
 import pytest
 import torch
 
-from greenroom.core.inference.device import Device
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.inference.device import ComputeDevice
 from greenroom.core.inference.logits_processor import LogitsProcessor
-from greenroom.core.inference.sampler import Sampler
+from greenroom.core.inference.sampler import TokenSampler
 from greenroom.core.inference.sequence import Sequence
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.serving.grammar import Grammar
+from greenroom.core.serving.output.grammar import Grammar
 from tests.support.models import make_tokenizer
 
 LOGITS = torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log()
-SAMPLER = Sampler(Device(torch.device("cpu")))
+SAMPLER = TokenSampler(ComputeDevice(torch.device("cpu")))
 
 
 def sample(logits, sequences):
@@ -91,15 +91,15 @@ def test_the_logprobs_are_the_models_own_and_asking_for_them_changes_no_draw():
     assert [token for token, _ in heard[0].top_logprobs] == [1, 3]
 
 
-def test_a_grammar_that_fails_ends_its_own_request_only(hand):
-    hand.add("a")
+def test_a_grammar_that_fails_ends_its_own_request_only(driver):
+    driver.add("a")
     tokenizer = make_tokenizer()
     sound, spoiled = (Grammar('start: "yes"', tokenizer, "response_format") for _ in range(2))
     with pytest.raises(InvalidInputError):
         spoiled.advance(tokenizer.encode("n")[0])
     ends = frozenset([tokenizer.eos_token_id])
     good, bad = (Sequence([1], 9, stop_tokens=ends, processor=LogitsProcessor(grammar=g)) for g in (sound, spoiled))
-    with hand.busy("a") as (_, engine):
+    with driver.busy("a") as (_, engine):
         engine.submit(good, bad)
         with pytest.raises(InvalidInputError, match="response_format"):
             bad.result()

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from greenroom.core.common.errors import DoesNotFitError
 from greenroom.core.inference.kv_pool import KVPool
 from greenroom.core.inference.scheduler import Scheduler, StepLimits
 from greenroom.core.inference.sequence import Sequence
 from greenroom.core.kernels import BLOCK_SIZE
-from greenroom.core.models.allowance import Allowance
-from greenroom.core.models.ledger import Capacity, Holding, Ledger
-from greenroom.core.schema.errors import DoesNotFitError
+from greenroom.core.models.memory.allowance import Allowance
+from greenroom.core.models.memory.budget import Allocation, Capacity, MemoryBudget
 
 
 @dataclass(eq=False)
@@ -66,8 +66,8 @@ class Rig:
 
     def __init__(self, budget=10_000, rows=256, limits=(64, 32), prefix_cache=1000, overlaps=False):
         self.budget, self.prefix_cache, self.overlaps = budget, prefix_cache, overlaps
-        self.ledger = Ledger("the card", lambda: Capacity(self.budget, 10**9), lambda: 0.0)
-        self.ledger.admit(base := Holding("base", "the base", 0))
+        self.ledger = MemoryBudget("the card", lambda: Capacity(self.budget, 10**9), lambda: 0.0)
+        self.ledger.admit(base := Allocation("base", "the base", 0))
         allowance = Allowance(
             self.ledger, base, ("The KV cache", "The prompt cache"), lambda: self.pool.release_spare()
         )
@@ -81,7 +81,7 @@ class Rig:
 
     def take(self, size):
         """Have a job take memory. Returns its holding."""
-        for victim in self.ledger.admit(job := Holding("job", "a job", size)):
+        for victim in self.ledger.admit(job := Allocation("job", "a job", size)):
             victim.drop()
         return job
 

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from greenroom.core.common.errors import DamagedError, DoesNotFitError, InvalidInputError, NotFoundError
+from greenroom.core.common.units import GB
 from greenroom.core.models import catalogue
 from greenroom.core.models.bases import BaseSpec
-from greenroom.core.schema.errors import DamagedError, DoesNotFitError, InvalidInputError, NotFoundError
-from greenroom.core.schema.units import GB
 from tests.support.models import make_adapter, make_base
 
 
@@ -52,46 +52,46 @@ def test_what_is_neither_an_id_nor_a_folder_is_refused(engine, name):
         engine.bases.identify(name)
 
 
-def test_a_model_that_could_never_load_is_not_downloaded(hand):
-    hand.set(available_vram_gb=1)
-    hand.add("big", "xlarge")
+def test_a_model_that_could_never_load_is_not_downloaded(driver):
+    driver.set(available_vram_gb=1)
+    driver.add("big", "xlarge")
     with pytest.raises(DoesNotFitError, match="Nothing was"):
-        hand.load("big")
+        driver.load("big")
 
 
-def test_a_longer_context_turns_on_yarn_where_the_model_takes_it(hand, tmp_path):
+def test_a_longer_context_turns_on_yarn_where_the_model_takes_it(driver, tmp_path):
     qwen = make_base(tmp_path / "qwen", "qwen3", max_position_embeddings=128)
-    hand.add("short", qwen)
-    hand.add("long", qwen, context_length=512)
+    driver.add("short", qwen)
+    driver.add("long", qwen, context_length=512)
     with pytest.raises(InvalidInputError, match="context of 128"):
-        hand.chat("short", "x" * 200)
-    assert hand.chat("long", "x" * 200).prompt_tokens > 200
-    with hand.busy("long") as (resident, _):
+        driver.chat("short", "x" * 200)
+    assert driver.chat("long", "x" * 200).prompt_tokens > 200
+    with driver.busy("long") as (resident, _):
         assert resident.stage.weights.model.model.rotary_emb.rope_type == "yarn"
     with pytest.raises(InvalidInputError, match="at most 512 tokens"):
-        hand.add("longer", qwen, context_length=513)
+        driver.add("longer", qwen, context_length=513)
     with pytest.raises(InvalidInputError, match="at most 2,048 tokens"):
-        hand.add("llama", context_length=4096)
+        driver.add("llama", context_length=4096)
 
 
-def test_pickled_weights_are_refused(hand, copy):
+def test_pickled_weights_are_refused(driver, copy):
     torch.save(load_file(copy / "model.safetensors"), copy / "pytorch_model.bin")
     (copy / "model.safetensors").unlink()
     with pytest.raises(InvalidInputError, match="pickled"):
-        hand.add("a", copy)
+        driver.add("a", copy)
 
 
-def test_missing_weights_are_not_filled_with_random_ones(hand, copy):
+def test_missing_weights_are_not_filled_with_random_ones(driver, copy):
     tensors = {name: tensor.clone() for name, tensor in load_file(copy / "model.safetensors").items()}
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_file(tensors, copy / "model.safetensors")
-    hand.add("a", copy)
+    driver.add("a", copy)
     with pytest.raises(DamagedError, match="no weights for model.layers.1.mlp.up_proj"):
-        hand.load("a")
-    assert hand.engine.monitor.status().bases == []
+        driver.load("a")
+    assert driver.engine.monitor.status().bases == []
 
 
-def test_a_models_own_code_runs_only_once_it_is_trusted(hand, copy, tmp_path, monkeypatch):
+def test_a_models_own_code_runs_only_once_it_is_trusted(driver, copy, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     witness = tmp_path / "ran"
     (copy / "own.py").write_text(
@@ -102,12 +102,12 @@ def test_a_models_own_code_runs_only_once_it_is_trusted(hand, copy, tmp_path, mo
     config = json.loads((copy / "config.json").read_text())
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (copy / "config.json").write_text(json.dumps(config))
-    hand.add("a", copy)
+    driver.add("a", copy)
     with pytest.raises(InvalidInputError, match="trusted_models"):
-        hand.load("a")
+        driver.load("a")
     assert not witness.exists()
-    hand.set(trusted_models=[str(copy)])
-    assert hand.chat("a").tokens > 0
+    driver.set(trusted_models=[str(copy)])
+    assert driver.chat("a").tokens > 0
     assert witness.exists()
 
 
@@ -115,26 +115,26 @@ def test_a_models_own_code_runs_only_once_it_is_trusted(hand, copy, tmp_path, mo
     ("stored", "dtype"),
     [("float32", "float32"), ("float32", "bfloat16"), ("bfloat16", "float32"), ("bfloat16", "float16")],
 )
-def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(hand, copy, rows_csv, stored, dtype):
-    hand.set(dtype=dtype)
+def test_a_ready_quantized_checkpoint_loads_as_it_is_stored(driver, copy, rows_csv, stored, dtype):
+    driver.set(dtype=dtype)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    model = AutoModelForCausalLM.from_pretrained(hand.base, dtype=stored, device_map="cpu", quantization_config=nf4)
+    model = AutoModelForCausalLM.from_pretrained(driver.base, dtype=stored, device_map="cpu", quantization_config=nf4)
     model.save_pretrained(copy)
-    hand.add("a", copy, quantization="none")
-    assert hand.chat("a").tokens > 0
-    (base,) = hand.engine.monitor.status().bases
+    driver.add("a", copy, quantization="none")
+    assert driver.chat("a").tokens > 0
+    (base,) = driver.engine.monitor.status().bases
     assert base.quantization == "4bit"
     assert "already quantized" in base.notes[0]
-    assert hand.train("a", rows_csv, max_steps=2).status == "completed"
+    assert driver.train("a", rows_csv, max_steps=2).status == "completed"
 
 
-def test_a_corrected_chat_template_is_used_at_once(hand, copy):
-    hand.add("a", copy)
-    hand.chat("a", "hi")
+def test_a_corrected_chat_template_is_used_at_once(driver, copy):
+    driver.add("a", copy)
+    driver.chat("a", "hi")
     (copy / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    assert hand.chat("a", "hi").prompt_tokens == 2
+    assert driver.chat("a", "hi").prompt_tokens == 2
 
 
-def test_dora_answers_on_an_8bit_base(hand, tmp_path):
-    hand.add("a", adapter=make_adapter(hand.base, tmp_path / "dora", use_dora=True), quantization="8bit")
-    assert hand.chat("a").text == hand.chat("a").text != hand.chat("a@base").text
+def test_dora_answers_on_an_8bit_base(driver, tmp_path):
+    driver.add("a", adapter=make_adapter(driver.base, tmp_path / "dora", use_dora=True), quantization="8bit")
+    assert driver.chat("a").text == driver.chat("a").text != driver.chat("a@base").text

@@ -8,9 +8,9 @@ from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from greenroom.core.models.sharing import borrow
+from greenroom.core.models.sharing import share_weights
 from greenroom.core.schema.training import Recipe
-from greenroom.core.training.lora import attach_adapter
+from greenroom.core.training.trainers.lora import attach_adapter
 from tests.support.models import make_base
 
 TOKENS = torch.randint(256, (4, 24), generator=torch.Generator().manual_seed(0))
@@ -57,28 +57,28 @@ def distance(found, expected):
     ("device", "dtype", "tolerance"),
     [("cpu", "float32", 1e-4), ("cpu", "bfloat16", 0.1), pytest.param("auto", "bfloat16", 0.1, marks=pytest.mark.gpu)],
 )
-def test_4bit_gradients_match_before_and_after_a_chat_and_an_evaluation(hand, device, dtype, tolerance):
-    hand.set(device=device, dtype=dtype)
-    hand.add("a", quantization="4bit")
-    with hand.busy("a") as (resident, _):
+def test_4bit_gradients_match_before_and_after_a_chat_and_an_evaluation(driver, device, dtype, tolerance):
+    driver.set(device=device, dtype=dtype)
+    driver.add("a", quantization="4bit")
+    with driver.busy("a") as (resident, _):
         model = trainable(resident)
-        expected = gradient(dequantized_twin(model, hand.base, getattr(torch, dtype)))
+        expected = gradient(dequantized_twin(model, driver.base, getattr(torch, dtype)))
         before = gradient(model)
-        said = hand.chat("a").text
+        said = driver.chat("a").text
         evaluate(model)
         after = gradient(model)
         built_after_chat = gradient(trainable(resident))
     assert distance(before, expected) < tolerance
     assert distance(after, before) < 1e-3
     assert distance(built_after_chat, before) < 1e-3
-    assert hand.chat("a").text == said
+    assert driver.chat("a").text == said
 
 
 @pytest.mark.skipif(not has_avx512bf16(), reason="only such processors repack")
-def test_the_same_check_fails_if_bitsandbytes_is_left_to_repack(hand):
-    hand.set(dtype="bfloat16")
-    hand.add("a", quantization="4bit")
-    with hand.busy("a") as (resident, _):
+def test_the_same_check_fails_if_bitsandbytes_is_left_to_repack(driver):
+    driver.set(dtype="bfloat16")
+    driver.add("a", quantization="4bit")
+    with driver.busy("a") as (resident, _):
         model = trainable(resident)
         before = gradient(model)
         for layer in model.modules():
@@ -88,13 +88,13 @@ def test_the_same_check_fails_if_bitsandbytes_is_left_to_repack(hand):
         assert distance(gradient(model), before) > 0.5
 
 
-def test_the_serving_layout_gives_the_training_layouts_logits(hand, tmp_path):
+def test_the_serving_layout_gives_the_training_layouts_logits(driver, tmp_path):
     base = make_base(tmp_path / "biased", "qwen2")
     tensors = {name: tensor + name.endswith("bias") for name, tensor in load_file(base / "model.safetensors").items()}
     save_file(tensors, base / "model.safetensors")
     # Our own kernels would leave the weights unpacked.
-    hand.set(dtype="bfloat16", tuned_path=False)
-    hand.add("a", base, quantization="4bit")
-    with hand.busy("a") as (resident, _), torch.no_grad():
-        trees = (borrow(resident.stage.weights.model, for_serving=serving) for serving in (True, False))
+    driver.set(dtype="bfloat16", tuned_path=False)
+    driver.add("a", base, quantization="4bit")
+    with driver.busy("a") as (resident, _), torch.no_grad():
+        trees = (share_weights(resident.stage.weights.model, for_serving=serving) for serving in (True, False))
         assert distance(*(tree(input_ids=TOKENS).logits.float() for tree in trees)) < 0.05

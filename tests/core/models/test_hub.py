@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from greenroom.core.common.errors import CancelledError, InvalidInputError, NotFoundError, UnavailableError
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.models.hub import Hub
-from greenroom.core.schema.errors import CancelledError, InvalidInputError, NotFoundError, UnavailableError
-from greenroom.core.schema.task import Task
 from tests.support.engines import eventually
 from tests.support.hub import StandInHub
 
@@ -29,7 +29,7 @@ def hub(server, store, tmp_path):
 
 def test_a_download_reports_progress_and_leaves_pickles_and_code_behind(hub, server):
     seen = []
-    folder = hub.fetch(MODEL, None, Task(seen.append))
+    folder = hub.fetch(MODEL, None, OperationContext(seen.append))
     assert seen[-1].done == seen[-1].total == sum(file.stat().st_size for file in folder.path.iterdir())
     assert [news.done for news in seen[1:]] == sorted(news.done for news in seen[1:])
     assert not {"pytorch_model.bin", "modeling.py"} & set(server.fetched)
@@ -37,30 +37,30 @@ def test_a_download_reports_progress_and_leaves_pickles_and_code_behind(hub, ser
 
 
 def test_a_cached_model_needs_no_network(hub, server):
-    folder = hub.fetch(MODEL, None, Task())
+    folder = hub.fetch(MODEL, None, OperationContext())
     server.close()
-    assert hub.fetch(MODEL, None, Task()) == folder
+    assert hub.fetch(MODEL, None, OperationContext()) == folder
     with pytest.raises(UnavailableError, match="is not downloaded, and the Hub cannot be reached"):
-        hub.fetch("maker/other", None, Task())
+        hub.fetch("maker/other", None, OperationContext())
 
 
 def cancel_at_the_weights(hub, server):
     with pytest.raises(CancelledError):
-        hub.fetch(MODEL, None, Task(lambda _: "tokenizer.json" in server.fetched and hub.cancel(MODEL)))
+        hub.fetch(MODEL, None, OperationContext(lambda _: "tokenizer.json" in server.fetched and hub.cancel(MODEL)))
 
 
 def test_a_cancelled_download_is_not_taken_for_a_model_and_goes_on_later(hub, server):
     cancel_at_the_weights(hub, server)
     assert hub.cached(MODEL) is None
     assert hub.downloads() == []
-    assert hub.fetch(MODEL, None, Task()) == hub.cached(MODEL)
+    assert hub.fetch(MODEL, None, OperationContext()) == hub.cached(MODEL)
     assert server.fetched.count("config.json") == 1
 
 
 def test_a_stalled_download_can_be_cancelled(hub, server):
     server.flowing.clear()
     with ThreadPoolExecutor() as threads:
-        download = threads.submit(hub.fetch, MODEL, None, Task())
+        download = threads.submit(hub.fetch, MODEL, None, OperationContext())
         eventually(lambda: "model.safetensors" in server.fetched)
         assert [found.model for found in hub.downloads()] == [MODEL]
         hub.cancel(MODEL)
@@ -71,15 +71,15 @@ def test_half_a_model_and_no_network_says_both(hub, server):
     cancel_at_the_weights(hub, server)
     server.close()
     with pytest.raises(UnavailableError, match="only partly downloaded"):
-        hub.fetch(MODEL, None, Task())
+        hub.fetch(MODEL, None, OperationContext())
 
 
 def test_a_truncated_file_in_the_cache_is_fetched_again(hub):
-    weights = (hub.fetch(MODEL, None, Task()).path / "model.safetensors").resolve()
+    weights = (hub.fetch(MODEL, None, OperationContext()).path / "model.safetensors").resolve()
     whole = weights.read_bytes()
     weights.write_bytes(whole[:5000])
     assert hub.cached(MODEL) is None
-    assert (hub.fetch(MODEL, None, Task()).path / "model.safetensors").read_bytes() == whole
+    assert (hub.fetch(MODEL, None, OperationContext()).path / "model.safetensors").read_bytes() == whole
 
 
 def test_unknown_gated_and_pickled_models_each_get_their_own_message(hub, server):

@@ -8,27 +8,27 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations import accelerate
 from transformers.quantizers.auto import AutoHfQuantizer
 
-from greenroom.core.hardware.reading import Reading
+from greenroom.core.common.errors import DoesNotFitError
+from greenroom.core.common.operation import OperationContext
+from greenroom.core.common.units import GB
+from greenroom.core.hardware.system import DeviceSample
 from greenroom.core.models.bases import Base, BaseKey
-from greenroom.core.models.devices import Devices
-from greenroom.core.models.pool import Pool
-from greenroom.core.models.residents import Role
-from greenroom.core.models.sizing import Shape
-from greenroom.core.schema.errors import DoesNotFitError
+from greenroom.core.models.loaded import AdapterRef
+from greenroom.core.models.memory.devices import Devices
+from greenroom.core.models.memory.dims import ModelDims
+from greenroom.core.models.pool import ModelPool
 from greenroom.core.schema.settings import Settings
-from greenroom.core.schema.task import Task
-from greenroom.core.schema.units import GB
 
 
 class Rig:
     """Cards of 10, 20 and 10 GB, of which nine tenths may be used. Its loader fills them in turn."""
 
     def __init__(self, sizes=(("a", 10), ("b", 20), ("c", 10))):
-        cards = [Reading(name, name, "gpu", int(size * GB), int(size * GB)) for name, size in sizes]
+        cards = [DeviceSample(name, name, "gpu", int(size * GB), int(size * GB)) for name, size in sizes]
         self.time = iter(range(10**6))
         devices = Devices(lambda: cards, Settings, self.time.__next__)
         devices.await_gpu_free = lambda _: None
-        self.pool = Pool(devices, self, Settings, lambda *_: None, self.time.__next__)
+        self.pool = ModelPool(devices, self, Settings, lambda *_: None, self.time.__next__)
 
     def load_base(self, base, room, settings, task):
         left, sizes = base.folder.shape.stored_bytes, {}
@@ -42,11 +42,11 @@ class Rig:
         pass
 
     def base(self, name, size):
-        shape = Shape(1, 1, 1, 1, 1, 1, 1, 1, stored_bytes=size * GB)
+        shape = ModelDims(1, 1, 1, 1, 1, 1, 1, 1, stored_bytes=size * GB)
         return Base(BaseKey(name, "", "none"), SimpleNamespace(shape=shape), 1, False)
 
     def lease(self, name, size):
-        return self.pool.lease(self.base(name, size), Role(name, "base"), lambda _: 0, Task())
+        return self.pool.lease(self.base(name, size), AdapterRef(name, "base"), lambda _: 0, OperationContext())
 
     def load(self, name, size):
         with self.lease(name, size) as resident:
@@ -100,13 +100,16 @@ def test_transformers_finds_a_place_for_every_layer_within_the_limits(bits, card
     """With Qwen3-8B's shape, whose embeddings and output layer are each a fifth of it at 4 bits."""
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
     config = AutoConfig.for_model("qwen3", vocab_size=151936, tie_word_embeddings=False, **sizes)
-    shape, limits = Shape.from_config(config.to_dict()), {}
+    shape, limits = ModelDims.from_config(config.to_dict()), {}
     size = shape.weight_bytes(f"{bits}bit", 2)
     card = int((1.16 * (size + cards * 2 * 151936 * 4096)) / cards / 0.9)
     rig = Rig([(str(number), card / GB) for number in range(cards)])
     rig.load_base = lambda _, room, *__: limits.update(room) or 1 / 0
     base = Base(BaseKey("qwen", "", f"{bits}bit"), SimpleNamespace(shape=shape), 1, False)
-    with pytest.raises(ZeroDivisionError), rig.pool.lease(base, Role("a", "base"), lambda _: 0, Task()):
+    with (
+        pytest.raises(ZeroDivisionError),
+        rig.pool.lease(base, AdapterRef("a", "base"), lambda _: 0, OperationContext()),
+    ):
         pass
     quantizer = AutoHfQuantizer.from_config(BitsAndBytesConfig(**{f"load_in_{bits}bit": True}), pre_quantized=False)
     with torch.device("meta"):
@@ -126,7 +129,10 @@ def test_training_needs_it_on_one_card(rig):
     assert "fits in b with c" in fit(False).reason and not fit(True).fits
     rig.load("large", 20)
     assert "training needs it on one" in fit(True).reason
-    with pytest.raises(DoesNotFitError, match="spread"), rig.pool.lease_base(base, lambda _: 0, Task(), "", whole=True):
+    with (
+        pytest.raises(DoesNotFitError, match="spread"),
+        rig.pool.lease_base(base, lambda _: 0, OperationContext(), "", whole=True),
+    ):
         pass
 
 

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.core.rollouts.consulting import Consultant
+from greenroom.core.common.errors import CancelledError, NotFoundError
+from greenroom.core.common.operation import OperationContext
+from greenroom.core.rollouts.aux_models import AuxModelClient
 from greenroom.core.rollouts.judge import Judge, demand, split, warning_about
 from greenroom.core.schema.archetypes import NewArchetype, Rubric
 from greenroom.core.schema.backends import NewBackend
 from greenroom.core.schema.budget import CapReachedError
-from greenroom.core.schema.errors import CancelledError, NotFoundError
-from greenroom.core.schema.task import Task
+from tests.support.aux_models import AuxModels, document, fair_judge, talk
 from tests.support.models import SMOLLM, make_base
-from tests.support.players import Players, document, fair_judge, talk
 from tests.support.servers import Refusal, saying
 
 RUBRIC = Rubric(goal="Be good.", bands=["1: good", "0: bad"], metrics=["goodness"])
@@ -21,15 +21,15 @@ FAIR = [0.9, 0.1, 0.1, 0.9, 0.1, 0.1, 0.9, 0.1]
 
 @pytest.fixture
 def server(engine):
-    server = Players(wise=fair_judge)
+    server = AuxModels(wise=fair_judge)
     engine.backends.add(NewBackend(name="far", url=server.url))
-    engine.cast.add(NewArchetype(name="wise", backends=["far=wise"]))
+    engine.archetypes.add(NewArchetype(name="wise", backends=["far=wise"]))
     yield server
     server.stop()
 
 
 def judge(engine, model="wise", rubric=RUBRIC):
-    return Judge(engine.store, Consultant(engine.store, engine.dispatcher, Task()), model, rubric)
+    return Judge(engine.store, AuxModelClient(engine.store, engine.dispatcher, OperationContext()), model, rubric)
 
 
 def scores(verdicts):
@@ -127,16 +127,16 @@ def test_a_spent_cap_and_a_cancel_are_not_verdicts(engine, server, kind):
         Judge(engine.store, SimpleNamespace(ask=ask), "wise", RUBRIC).score(EIGHT)
 
 
-def test_a_local_model_is_held_to_the_form(hand, tmp_path):
-    hand.add("tiny", make_base(tmp_path / "roomy", max_position_embeddings=8192))
-    assert all(0 <= score <= 1 for score in scores(judge(hand.engine, "tiny").score(EIGHT[:2])))
-    assert "is no judge" in warning_about(hand.engine.store, "tiny")
+def test_a_local_model_is_held_to_the_form(driver, tmp_path):
+    driver.add("tiny", make_base(tmp_path / "roomy", max_position_embeddings=8192))
+    assert all(0 <= score <= 1 for score in scores(judge(driver.engine, "tiny").score(EIGHT[:2])))
+    assert "is no judge" in warning_about(driver.engine.store, "tiny")
 
 
 def test_a_small_model_is_called_no_judge(engine, server):
-    engine.cast.add(NewArchetype(name="small", base=SMOLLM))
+    engine.archetypes.add(NewArchetype(name="small", base=SMOLLM))
     for name, model in (("served", "smollm2:135m"), ("large", "Qwen2.5-7B-Instruct-1M")):
-        engine.cast.add(NewArchetype(name=name, backends=[f"far={model}"]))
+        engine.archetypes.add(NewArchetype(name=name, backends=[f"far={model}"]))
     assert all("135M parameters" in warning_about(engine.store, name) for name in ("small", "served"))
     assert warning_about(engine.store, "large") is warning_about(engine.store, "wise") is None
     with pytest.raises(NotFoundError):

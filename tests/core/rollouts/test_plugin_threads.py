@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.rollouts.environments.registry import make_environment
-from greenroom.core.rollouts.rewards import Rewards
+from greenroom.core.rollouts.rewards.recipe_rewards import Rewards
 from greenroom.core.rollouts.tools import Toolbox
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.schema.task import Task
 
 MEETING = """
 import threading
@@ -43,7 +43,7 @@ def caller(name, folder):
         return lambda _: rewards.score(ANSWER)[name][0]
     if name.startswith("tool"):
         toolbox = Toolbox([name], folder)
-        return lambda _: int(toolbox.call(name, {}, Task()))
+        return lambda _: int(toolbox.call(name, {}, OperationContext()))
     environment = make_environment(name, {}, folder)
     episodes = [environment.open({"task": "t", "seed": 0}, None) for _ in range(2)]
     return lambda number: episodes[number].step("Hello.").rewards["reward"]

@@ -1,7 +1,7 @@
 import pytest
 
-from greenroom.core.rollouts.rewards import Rewards, list_rewards
-from greenroom.core.schema.errors import GreenroomError
+from greenroom.core.common.errors import GreenroomError
+from greenroom.core.rollouts.rewards.recipe_rewards import Rewards, list_rewards
 from greenroom.core.schema.recipe import Recipe
 from tests.support.runs import plug_in
 

@@ -1,11 +1,11 @@
 import pytest
 
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.rollouts import tools
 from greenroom.core.rollouts.tools import Toolbox
 from greenroom.core.rollouts.trace_play import final_answer
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.schema.task import Task
-from tests.support.players import ADDER
+from tests.support.aux_models import ADDER
 
 OTHERS = """
 import sys, threading
@@ -52,15 +52,15 @@ def test_the_schema_comes_from_the_signature_and_the_docstring(folder):
 )
 def test_every_outcome_is_text(folder, name, arguments, text):
     toolbox = Toolbox(["tool_add", "tool_later", "tool_divide", "tool_leave", "tool_ramble"], folder)
-    assert toolbox.call(name, arguments, Task()).startswith(text)
+    assert toolbox.call(name, arguments, OperationContext()).startswith(text)
 
 
 def test_a_tool_that_hangs_is_left_behind(folder, monkeypatch):
     toolbox = Toolbox(["tool_wait", "tool_release"], folder)
     with monkeypatch.context() as patch:
         patch.setattr(tools, "PATIENCE_SECONDS", 0)
-        assert "gave no result" in toolbox.call("tool_wait", {}, Task())
-    toolbox.call("tool_release", {}, Task())
+        assert "gave no result" in toolbox.call("tool_wait", {}, OperationContext())
+    toolbox.call("tool_release", {}, OperationContext())
 
 
 @pytest.mark.parametrize(("name", "why"), [("tool_ad", "Did you mean 'tool_add'"), ("tool_odd", "cannot be described")])

@@ -9,14 +9,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 from greenroom.core.client import Cancel, InvalidInputError, NotFoundError, Reply, Turn
-from greenroom.core.pipeline.exports.conversations import export_conversations
+from greenroom.core.common.home import Home
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.schema.chat import CompareRequest, ConversationExportRequest
-from greenroom.core.schema.home import Home
-from greenroom.core.schema.task import Task
+from greenroom.core.services.exports.conversations import export_conversations
 from greenroom.core.store.database import MIGRATIONS, Database
 from greenroom.core.store.store import Store
+from tests.support.aux_models import playing
 from tests.support.models import make_adapter, make_base
-from tests.support.players import playing
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 ENDLESS = {"temperature": 0, "max_tokens": 90_000}
@@ -89,13 +89,13 @@ def test_the_sides_stream_at_once_and_stop_keeps_what_each_had_said(client, talk
     assert [side.reply for side in client.conversation(talk).turns[1].sides] == replies
 
 
-def test_bases_that_do_not_fit_together_take_turns(hand, tmp_path):
-    hand.set(max_loaded_bases=1)
-    hand.add("a")
-    hand.add("b", make_base(tmp_path / "other", seed=3))
+def test_bases_that_do_not_fit_together_take_turns(driver, tmp_path):
+    driver.set(max_loaded_bases=1)
+    driver.add("a")
+    driver.add("b", make_base(tmp_path / "other", seed=3))
     request = CompareRequest(targets=["a", "b"], messages=history("hi"), **GREEDY)
-    replies = hand.engine.chat.compare(request, Task())
-    assert [reply.text for reply in replies] == [hand.chat(name, "hi", **GREEDY).text for name in "ab"]
+    replies = driver.engine.chat.compare(request, OperationContext())
+    assert [reply.text for reply in replies] == [driver.chat(name, "hi", **GREEDY).text for name in "ab"]
 
 
 def test_a_comparison_that_nobody_answers_is_an_error_and_saves_nothing(client, talk):
@@ -206,7 +206,7 @@ def test_search_takes_its_text_as_text_whatever_the_case(store, text, titles):
 
 
 def test_exported_json_lines_are_imported_as_the_same_chat(client, talk, tmp_path):
-    with playing(client, far=lambda messages: f"Reply {len(messages)}."):
+    with playing(client, remote_engine=lambda messages: f"Reply {len(messages)}."):
         first = client.compare(["far", "a@base"], "one\u2028", conversation=talk, **GREEDY)[0]
         second = client.chat("far", "two", conversation=talk, **GREEDY)
     client.new_conversation("Nothing said")
@@ -220,7 +220,7 @@ def test_exported_json_lines_are_imported_as_the_same_chat(client, talk, tmp_pat
 
 
 def exported(store, form):
-    made = export_conversations(store, ConversationExportRequest(format=form), Task())
+    made = export_conversations(store, ConversationExportRequest(format=form), OperationContext())
     with store.staging.take_transfer(made.id) as path:
         return path.read_text(encoding="utf-8"), made.warnings
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from greenroom.core.client import Client
-from greenroom.core.schema.units import GB, MB
+from greenroom.core.common.units import GB, MB
 from tests.support.engines import eventually
 from tests.support.models import make_adapter
 

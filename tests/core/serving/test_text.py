@@ -2,15 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from greenroom.core.schema.events import TokenChance
-from greenroom.core.serving.text import TextStream
+from greenroom.core.common.operation import TokenChance
+from greenroom.core.serving.output.detokenizer import Detokenizer
 from tests.support.models import PreTrainedTokenizerFast, Tokenizer, decoders, make_tokenizer, models
 
 TOKENIZER = make_tokenizer()
 
 
 def stream(text, prompt=""):
-    pieces = TextStream(TOKENIZER, TOKENIZER.encode(prompt))
+    pieces = Detokenizer(TOKENIZER, TOKENIZER.encode(prompt))
     deltas = [delta for delta in (*map(pieces.add, TOKENIZER.encode(text)), pieces.finish()) if delta]
     streamed = "".join(delta.reasoning for delta in deltas), "".join(delta.text for delta in deltas)
     assert streamed == (pieces.reasoning, pieces.text)
@@ -41,7 +41,7 @@ def test_a_template_may_open_the_reasoning():
 
 @given(st.text("abé ", max_size=12), st.lists(st.text("abé ", min_size=1, max_size=3), min_size=1, max_size=3))
 def test_text_and_its_chances_end_before_the_first_stop_string(text, stops):
-    pieces, deltas = TextStream(TOKENIZER, [], verbatim=True, stop=stops), []
+    pieces, deltas = Detokenizer(TOKENIZER, [], verbatim=True, stop=stops), []
     for token, byte in zip(TOKENIZER.encode(text), text.encode(), strict=True):
         if not pieces.stopped:
             deltas.append(pieces.add(token, TokenChance(token="", logprob=0, bytes=[byte])))
@@ -55,4 +55,4 @@ def test_text_and_its_chances_end_before_the_first_stop_string(text, stops):
 def test_a_continuation_keeps_the_space_that_its_first_token_carries():
     inner = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
     inner.decoder = decoders.Metaspace()
-    assert TextStream(PreTrainedTokenizerFast(tokenizer_object=inner), [0], verbatim=True).add(1).text == " two"
+    assert Detokenizer(PreTrainedTokenizerFast(tokenizer_object=inner), [0], verbatim=True).add(1).text == " two"

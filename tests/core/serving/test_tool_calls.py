@@ -4,14 +4,14 @@ import json
 
 import pytest
 
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.data.rendering import Renderer
 from greenroom.core.schema.chat import Sampling
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.serving.grammar import Grammar
-from greenroom.core.serving.question import Question
-from greenroom.core.serving.shapes import mark_tokens, shape_of
-from greenroom.core.serving.text import TextStream
-from greenroom.core.serving.tool_calls import CallReader
+from greenroom.core.serving.output.detokenizer import Detokenizer
+from greenroom.core.serving.output.grammar import Grammar
+from greenroom.core.serving.output.structured_output import constraint_of, mark_tokens
+from greenroom.core.serving.output.tool_calls import ToolCallParser
+from greenroom.core.serving.request import GenerationRequest
 from tests.support.models import CHATML, make_tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
@@ -28,8 +28,8 @@ def renderer_of(template, tags=()):
 
 
 def read(tokenizer, tokens, prompt=()):
-    reader = CallReader(TOOLS)
-    text = TextStream(tokenizer, list(prompt), calls=reader, marks=mark_tokens(tokenizer))
+    reader = ToolCallParser(TOOLS)
+    text = Detokenizer(tokenizer, list(prompt), calls=reader, marks=mark_tokens(tokenizer))
     deltas = [delta for delta in (*map(text.add, tokens), text.finish()) if delta]
     assert "".join(delta.text for delta in deltas) == text.text
     return text.text, [json.loads(call.arguments) for call in reader.calls]
@@ -74,12 +74,15 @@ def test_only_whole_calls_to_offered_tools_are_taken_out_of_the_text(written, te
 
 
 def test_text_that_is_no_call_is_not_held_back():
-    assert [CallReader(TOOLS).feed(text, final=False) for text in ('{"age": 3', "a < b <to")] == ['{"age": 3', "a < b"]
+    assert [ToolCallParser(TOOLS).feed(text, final=False) for text in ('{"age": 3', "a < b <to")] == [
+        '{"age": 3',
+        "a < b",
+    ]
 
 
 def passes(renderer, text, **options):
-    question = Question(Sampling(), HI, **options)
-    shape = shape_of(question, renderer, renderer.prompt(HI))
+    question = GenerationRequest(Sampling(), HI, **options)
+    shape = constraint_of(question, renderer, renderer.prompt(HI))
     grammar, end = Grammar(shape.lark, renderer.tokenizer, shape.param), renderer.tokenizer.eos_token_id
     for token in renderer.encode(text):
         if not grammar.allowed(300, {end})[token]:

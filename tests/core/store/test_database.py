@@ -3,7 +3,7 @@ import sqlite3
 
 import pytest
 
-from greenroom.core.schema.errors import ConflictError, DamagedError
+from greenroom.core.common.errors import ConflictError, DamagedError
 from greenroom.core.store.database import MIGRATIONS, Database
 
 

@@ -9,10 +9,10 @@ from greenroom.core.rollouts.environments.registry import list_environments, mak
 from greenroom.core.schema.archetypes import Archetype
 from greenroom.core.schema.automation import AutomationSettings
 from greenroom.core.schema.environments import CHARACTER_OPTIONS
+from greenroom.core.schema.evaluation import Suite
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.schema.suites import Suite
+from tests.support.aux_models import fair_judge, hasty, playing, sums, talk
 from tests.support.engines import eventually
-from tests.support.players import fair_judge, hasty, playing, sums, talk
 from tests.support.servers import HANG, Refusal
 
 JUDGED = {"method": "grpo", "rewards": ["judge"], "judge_model": "Wise@1.0.0"}

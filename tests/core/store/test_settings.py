@@ -1,6 +1,6 @@
 import pytest
 
-from greenroom.core.schema.errors import ConflictError, InvalidInputError
+from greenroom.core.common.errors import ConflictError, InvalidInputError
 from greenroom.core.store.settings import SettingsStore
 
 

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from greenroom.core.schema import windows
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.schema.home import Home
+from greenroom.core.common import windows
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.common.home import Home
 from greenroom.core.schema.trajectories import NewTrajectory, TrajectoryFilter, TrajectoryQuery, TrajectoryStart
 from greenroom.core.store.database import MIGRATIONS, Database
 from greenroom.core.store.store import Store

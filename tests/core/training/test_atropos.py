@@ -7,8 +7,8 @@ import httpx
 import pytest
 import torch
 
-from greenroom.core.client.budget import describe_roles
-from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.client.run_text import describe_roles
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.schema.settings import settings_in
 from greenroom.core.schema.training import TrainRequest
 from tests.support.atropos import AtroposStandIn, free_port, group, real_environment, real_server
@@ -19,21 +19,21 @@ KEYS = {"method": "grpo", "environment": "atropos", "num_generations": 4, "per_d
 
 
 @pytest.fixture
-def atropos(hand):
-    hand.add("a")
+def atropos(driver):
+    driver.add("a")
     with AtroposStandIn() as server:
-        hand.set(atropos_api_url=server.url)
+        driver.set(atropos_api_url=server.url)
         yield server
 
 
-def pull(hand, dataset=None, **keys):
+def pull(driver, dataset=None, **keys):
     recipe = KEYS | {"max_steps": 2, "learning_rate": 1e-2} | keys
-    return hand.engine.jobs.submit(TrainRequest(archetype="a", dataset=dataset, recipe=recipe)).run
+    return driver.engine.jobs.submit(TrainRequest(archetype="a", dataset=dataset, recipe=recipe)).run
 
 
-def waiting(hand, run, words, step=None):
+def waiting(driver, run, words, step=None):
     def found():
-        now = hand.engine.store.runs.get(run)
+        now = driver.engine.store.runs.get(run)
         assert now.active, now.error
         queue = now.exploration and now.exploration.atropos
         return queue and words in (queue.waiting_for or "") and step in (None, now.step) and now
@@ -41,16 +41,16 @@ def waiting(hand, run, words, step=None):
     return eventually(found)
 
 
-def test_it_registers_learns_and_publishes_at_the_interval(hand, atropos):
-    run, published = pull(hand, max_steps=4, sync_interval=2, max_length=64), []
+def test_it_registers_learns_and_publishes_at_the_interval(driver, atropos):
+    run, published = pull(driver, max_steps=4, sync_interval=2, max_length=64), []
     atropos.queued = 3
     for step in range(4):
-        now = waiting(hand, run, "a batch of 4 sequences from environments that play a@training", step)
-        published.append((hand.chat("a@training").step, now.exploration.atropos.published_step))
+        now = waiting(driver, run, "a batch of 4 sequences from environments that play a@training", step)
+        published.append((driver.chat("a@training").step, now.exploration.atropos.published_step))
         atropos.batches.append([group()])
     assert published == [(0, 0), (0, 0), (2, 2), (2, 2)]
     assert "Queue 0 steps and 3 groups · Published step 2" in describe_roles(now)
-    done = hand.wait(run)
+    done = driver.wait(run)
     assert (done.error, done.version, done.episodes, done.dataset_name) == (None, "v1.0.0", 16, "Atropos")
     assert [(m.reward, m.queued_groups, m.policy_lag) for m in done.metrics] == [(0.375, 3, None)] * 4
     [terms] = atropos.registrations
@@ -58,11 +58,11 @@ def test_it_registers_learns_and_publishes_at_the_interval(hand, atropos):
     assert "nothing corrects" in " ".join(done.warnings)
 
 
-def test_the_samplers_log_probabilities_correct_only_the_sequences_that_have_them(hand, atropos, gradients):
+def test_the_samplers_log_probabilities_correct_only_the_sequences_that_have_them(driver, atropos, gradients):
     def first_step(sent):
         atropos.terms = None
         atropos.batches.append([sent])
-        return hand.wait(pull(hand, max_steps=1, beta=0, max_grad_norm=0)).metrics[0], gradients.pop()
+        return driver.wait(pull(driver, max_steps=1, beta=0, max_grad_norm=0)).metrics[0], gradients.pop()
 
     # Far likelier now than then, so the clip leaves the better one out. The worse one has none, and counts as it is.
     unlikely, scores = [1.0] * 3 + [-30.0] * 4, (1, 0, None, None)
@@ -72,7 +72,7 @@ def test_the_samplers_log_probabilities_correct_only_the_sequences_that_have_the
     assert expected.norm() > 0 and torch.allclose(left, expected, atol=1e-6)
 
 
-def test_what_is_unsound_is_left_out_with_its_reason(hand, atropos):
+def test_what_is_unsound_is_left_out_with_its_reason(driver, atropos):
     shifted = group((1,), masks=[[-100, -100, 70, 71, 72, 73, -100]])
     unsound = {
         "unshifted": shifted,
@@ -86,14 +86,14 @@ def test_what_is_unsound_is_left_out_with_its_reason(hand, atropos):
     }
     flat = group((1,) * 4, ref_logprobs=[[-1.0]])
     atropos.batches += [list(unsound.values()), [flat, group()], [group()]]
-    done = hand.wait(pull(hand, max_steps=3, max_length=16))
-    errors = {one.group: one.error for one in rollouts_of(hand, done, step=1)}
+    done = driver.wait(pull(driver, max_steps=3, max_length=16))
+    errors = {one.group: one.error for one in rollouts_of(driver, done, step=1)}
     assert [words in errors[place] for place, words in enumerate(unsound)] == [True] * 8, errors
     assert (done.error, done.failed_episodes, done.metrics[1].flat_share) == (None, 8, 0.5)
     assert "failed_episodes" in {finding.code for finding in done.findings}
 
     atropos.terms, atropos.batches = None, [[shifted]] * 2
-    assert "more than max_failed_share" in hand.wait(pull(hand, max_length=16)).error
+    assert "more than max_failed_share" in driver.wait(pull(driver, max_length=16)).error
 
 
 @pytest.mark.parametrize(
@@ -104,39 +104,39 @@ def test_what_is_unsound_is_left_out_with_its_reason(hand, atropos):
         ({"advantages": [[1.0]]}, "sends advantages"),
     ],
 )
-def test_groups_that_would_teach_the_wrong_thing_fail_the_run(hand, atropos, sent, cause):
+def test_groups_that_would_teach_the_wrong_thing_fail_the_run(driver, atropos, sent, cause):
     atropos.batches.append([group(**sent)])
-    assert cause in hand.wait(pull(hand, max_steps=1, max_length=16)).error
+    assert cause in driver.wait(pull(driver, max_steps=1, max_length=16)).error
 
 
-def test_groups_left_from_an_earlier_trainer_are_not_learned_from(hand, atropos):
+def test_groups_left_from_an_earlier_trainer_are_not_learned_from(driver, atropos):
     atropos.terms, atropos.batches = {"batch_size": 4, "max_token_len": 16}, [[group()]] * 2
-    failed = hand.wait(pull(hand, max_steps=1, max_length=16))
+    failed = driver.wait(pull(driver, max_steps=1, max_length=16))
     assert failed.step == 0 and "played for an earlier trainer" in failed.error
     atropos.terms = None
-    assert hand.wait(hand.engine.jobs.resume(failed.run).run).status == "completed"
+    assert driver.wait(driver.engine.jobs.resume(failed.run).run).status == "completed"
 
 
-def test_it_outlasts_a_restart_and_can_be_paused_or_cancelled_while_it_waits(hand, atropos):
+def test_it_outlasts_a_restart_and_can_be_paused_or_cancelled_while_it_waits(driver, atropos):
     atropos.batches.append([group()])
-    run = pull(hand, max_steps=4)
-    waiting(hand, run, "a batch", step=1)
+    run = pull(driver, max_steps=4)
+    waiting(driver, run, "a batch", step=1)
     atropos.server.stop()
-    waiting(hand, run, "the server, which cannot be reached")
+    waiting(driver, run, "the server, which cannot be reached")
     atropos.terms, atropos.batches = None, [[group()]]
     atropos.server.start()
-    waiting(hand, run, "a batch", step=2)
+    waiting(driver, run, "a batch", step=2)
     # Restarted between two requests, it answers with status 200 and an error.
     atropos.terms = None
     eventually(lambda: len(atropos.registrations) == 3)
     assert [terms["starting_step"] for terms in atropos.registrations] == [0, 1, 2]
-    hand.engine.jobs.pause(run)
-    paused = hand.wait(run)
+    driver.engine.jobs.pause(run)
+    paused = driver.wait(run)
     assert (paused.status, paused.step, paused.exploration.atropos.waiting_for) == ("paused", 2, None)
     assert "Trainer not registered" in " ".join(line.text for line in paused.log)
     atropos.batches += [[group()]] * 2
-    hand.engine.jobs.resume(run)
-    assert [metric.step for metric in hand.wait(run).metrics] == [1, 2, 3, 4]
+    driver.engine.jobs.resume(run)
+    assert [metric.step for metric in driver.wait(run).metrics] == [1, 2, 3, 4]
 
     asked, released = threading.Event(), threading.Event()
 
@@ -146,40 +146,40 @@ def test_it_outlasts_a_restart_and_can_be_paused_or_cancelled_while_it_waits(han
             released.wait()
 
     atropos.batches = Silent([None])
-    run = pull(hand)
+    run = pull(driver)
     eventually(asked.is_set)
-    hand.engine.jobs.cancel(run)
-    cancelled = hand.wait(run)
+    driver.engine.jobs.cancel(run)
+    cancelled = driver.wait(run)
     released.set()
     assert cancelled.status == "cancelled"
 
 
-def test_a_stage_with_data_can_come_first(hand, atropos):
-    path, _ = lesson(hand.engine.store.home.root, "sft")
+def test_a_stage_with_data_can_come_first(driver, atropos):
+    path, _ = lesson(driver.engine.store.home.root, "sft")
     atropos.batches += [[group()]] * 2
-    done = hand.wait(pull(hand, hand.dataset(path), stages=[{"method": "sft", "num_samples": 0}, {}]))
+    done = driver.wait(pull(driver, driver.dataset(path), stages=[{"method": "sft", "num_samples": 0}, {}]))
     assert (done.error, [stage.dataset_name for stage in done.stages]) == (None, ["sft.jsonl", "Atropos"])
     assert [metric.reward for metric in done.metrics] == [None, None, 0.375, 0.375]
 
 
-def test_what_cannot_work_is_refused_before_the_start(hand, atropos):
+def test_what_cannot_work_is_refused_before_the_start(driver, atropos):
     def refused(message, dataset=None, **keys):
         with pytest.raises(InvalidInputError, match=message):
-            pull(hand, dataset, **keys)
+            pull(driver, dataset, **keys)
 
     refused("Set launcher to thread", launcher="torchrun", workers=2)
     refused("Leave rewards out", rewards=["exact"])
     refused("only GRPO", method="sft")
     refused("Did you mean 'url'", environment_options={"uri": atropos.url})
-    refused("data would not be read", hand.dataset(lesson(hand.engine.store.home.root, "grpo")[0]))
+    refused("data would not be read", driver.dataset(lesson(driver.engine.store.home.root, "grpo")[0]))
     atropos.terms = {"batch_size": 32, "max_token_len": 1024}
     refused("earlier trainer's batches of 32")
     with AtroposStandIn() as gone:
         pass
     refused("cannot be reached", environment_options={"url": gone.url})
-    hand.set(atropos_api_url=None)
+    driver.set(atropos_api_url=None)
     refused("settings set atropos_api_url")
-    assert not hand.engine.store.runs.all() and not atropos.registrations
+    assert not driver.engine.store.runs.all() and not atropos.registrations
     assert settings_in({"ATROPOS_API_URL": gone.url}) == {"atropos_api_url": gone.url}
 
 
@@ -225,23 +225,23 @@ def test_a_real_server_and_environment_drive_a_run_whose_reward_rises(client, ti
 
 
 @pytest.mark.slow
-def test_a_real_server_that_was_sent_groups_after_a_restart_is_registered_with_again(hand):
+def test_a_real_server_that_was_sent_groups_after_a_restart_is_registered_with_again(driver):
     def send(url):
         httpx.post(f"{url}/scored_data", json=group(), trust_env=False).raise_for_status()
 
-    hand.add("a")
+    driver.add("a")
     with real_server(port := free_port()) as url:
-        run = pull(hand, environment_options={"url": url})
-        waiting(hand, run, "a batch")
+        run = pull(driver, environment_options={"url": url})
+        waiting(driver, run, "a batch")
         send(url)
-        waiting(hand, run, "a batch", step=1)
-        hand.engine.jobs.pause(run)
-        hand.wait(run)
+        waiting(driver, run, "a batch", step=1)
+        driver.engine.jobs.pause(run)
+        driver.wait(run)
     with real_server(port):
         # Before any trainer, which leaves the server deaf to one.
         send(url)
-        hand.engine.jobs.resume(run)
-        waiting(hand, run, "a batch", step=1)
+        driver.engine.jobs.resume(run)
+        waiting(driver, run, "a batch", step=1)
         send(url)
-        done = hand.wait(run)
+        done = driver.wait(run)
     assert done.status == "completed" and "must be reset" in " ".join(line.text for line in done.log)

@@ -2,39 +2,41 @@
 
 import pytest
 
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.schema.archetypes import BenchmarkRequest
 from greenroom.core.schema.lineage import made_by
-from greenroom.core.schema.task import Task
-from greenroom.core.training.answers import score_reply
-from greenroom.core.training.evaluation import Evaluation
+from greenroom.core.training.best_step import Evaluation
+from greenroom.core.training.planning.answers import score_reply
 from tests.support.rows import chat
 from tests.support.runs import at_step, jsonl, overfit, weights_of
 
 
-def test_an_overfitted_run_gives_its_best_step_whether_or_not_it_was_paused(hand, engine, tmp_path, monkeypatch):
-    hand.set(dtype="float32")
+def test_an_overfitted_run_gives_its_best_step_whether_or_not_it_was_paused(driver, engine, tmp_path, monkeypatch):
+    driver.set(dtype="float32")
     for name in "abc":
-        hand.add(name)
-    number, held_out = overfit(hand, tmp_path, "a")
-    run = hand.wait(number)
+        driver.add(name)
+    number, held_out = overfit(driver, tmp_path, "a")
+    run = driver.wait(number)
     losses = {metric.step: metric.eval_loss for metric in run.metrics if metric.eval_loss}
     assert len(losses) == 10 and run.best_step == min(losses, key=losses.get) < 30
-    scored = engine.suites.benchmark(BenchmarkRequest(target="a@v1.0.0", dataset=held_out, metric="loss"), Task())
+    scored = engine.suites.benchmark(
+        BenchmarkRequest(target="a@v1.0.0", dataset=held_out, metric="loss"), OperationContext()
+    )
     assert scored.score == pytest.approx(losses[run.best_step], rel=1e-3) == pytest.approx(run.eval_loss, rel=1e-3)
     assert f"step {run.best_step} of 40" in made_by(engine.store.versions.of("a")[0])
 
     at_step(monkeypatch, 33, lambda: engine.jobs.pause(2))
-    assert hand.wait(overfit(hand, tmp_path, "b")[0]).status == "paused"
-    assert hand.wait(engine.jobs.resume(2).run).best_step == run.best_step
-    assert weights_of(hand, "b") == weights_of(hand, "a")
+    assert driver.wait(overfit(driver, tmp_path, "b")[0]).status == "paused"
+    assert driver.wait(engine.jobs.resume(2).run).best_step == run.best_step
+    assert weights_of(driver, "b") == weights_of(driver, "a")
 
-    assert hand.wait(overfit(hand, tmp_path, "c", load_best_model_at_end=False)[0]).best_step == 40
+    assert driver.wait(overfit(driver, tmp_path, "c", load_best_model_at_end=False)[0]).best_step == 40
 
 
-def test_a_classifier_is_scored_on_its_held_out_rows(hand, tmp_path):
-    hand.add("a")
+def test_a_classifier_is_scored_on_its_held_out_rows(driver, tmp_path):
+    driver.add("a")
     rows = chat(*((f"{n} {'ab'[n % 2] * 6}", "xy"[n % 2]) for n in range(60)))
-    run = hand.train("a", jsonl(tmp_path / "rows.jsonl", rows), max_steps=40, learning_rate=5e-3, num_samples=0)
+    run = driver.train("a", jsonl(tmp_path / "rows.jsonl", rows), max_steps=40, learning_rate=5e-3, num_samples=0)
     scores = {metric.step: metric.eval_score for metric in run.metrics if metric.eval_loss}
     assert run.score == scores[run.best_step] == 1
 
@@ -72,13 +74,13 @@ def test_json_is_scored_by_its_fields(reply, score):
     assert score_reply("json", reply, '{"a": 1, "b": 2}') == score
 
 
-def test_checkpoints_go_once_a_run_can_no_longer_be_resumed(hand, engine, rows_csv, monkeypatch):
-    hand.add("a")
+def test_checkpoints_go_once_a_run_can_no_longer_be_resumed(driver, engine, rows_csv, monkeypatch):
+    driver.add("a")
     folder = engine.store.runs.folder
-    assert hand.train("a", rows_csv, max_steps=3, save_steps=1, stages=[{}, {}]).status == "completed"
+    assert driver.train("a", rows_csv, max_steps=3, save_steps=1, stages=[{}, {}]).status == "completed"
     assert not folder(1).exists()
     at_step(monkeypatch, 4, lambda: engine.jobs.pause(2))
-    assert hand.train("a", rows_csv, max_steps=9, save_steps=1).status == "paused"
+    assert driver.train("a", rows_csv, max_steps=9, save_steps=1).status == "paused"
     assert sorted(path.name for path in folder(2).iterdir()) == ["checkpoint-3", "checkpoint-4"]
     engine.jobs.cancel(2)
     assert not folder(2).exists()

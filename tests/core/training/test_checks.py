@@ -6,8 +6,8 @@ import math
 import pytest
 from safetensors.torch import load_file, save_file
 
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.data import lengths
-from greenroom.core.schema.errors import InvalidInputError
 from greenroom.core.schema.training import TrainRequest
 from tests.support.models import CHATML, make_base, make_tokenizer
 from tests.support.rows import assistant, call, chat, user
@@ -25,15 +25,15 @@ def file(tmp_path):
 
 
 @pytest.fixture
-def plan(hand, file):
-    hand.add("a")
+def plan(driver, file):
+    driver.add("a")
 
     def plan(rows, name="a", held_out=None, **recipe):
-        validation = held_out and hand.dataset(file(held_out, "held-out.jsonl"))
+        validation = held_out and driver.dataset(file(held_out, "held-out.jsonl"))
         request = TrainRequest(
-            archetype=name, dataset=hand.dataset(file(rows)), validation_dataset=validation, recipe=recipe
+            archetype=name, dataset=driver.dataset(file(rows)), validation_dataset=validation, recipe=recipe
         )
-        return hand.engine.jobs.plan(request)
+        return driver.engine.jobs.plan(request)
 
     return plan
 
@@ -43,33 +43,33 @@ def found(plan):
     return {finding.code: finding.rows for finding in plan.findings}
 
 
-def test_clean_data_has_no_findings_and_loads_no_weights(plan, hand):
+def test_clean_data_has_no_findings_and_loads_no_weights(plan, driver):
     clean = plan(CLEAN)
     assert (clean.findings, clean.train_rows, clean.validation_rows, clean.total_steps) == ([], 18, 2, 9)
     assert clean.fit.working_bytes > 0
     assert clean.seconds > 0
     assert clean.time_basis.startswith("Rough")
-    assert hand.engine.monitor.status().bases == []
+    assert driver.engine.monitor.status().bases == []
 
 
-def test_the_time_comes_from_an_earlier_run_once_there_is_one(plan, hand, file):
-    run = hand.train("a", file(CLEAN), max_steps=3)
+def test_the_time_comes_from_an_earlier_run_once_there_is_one(plan, driver, file):
+    run = driver.train("a", file(CLEAN), max_steps=3)
     short, long = (plan(CLEAN, max_steps=steps, validation_split=0) for steps in (10, 100))
     assert f"run {run.run}" in short.time_basis
     assert long.seconds == pytest.approx(10 * short.seconds)
 
 
-def test_rows_whose_labels_are_all_cut_are_left_out_and_never_make_a_loss_of_0_or_nan(plan, hand, file):
+def test_rows_whose_labels_are_all_cut_are_left_out_and_never_make_a_loss_of_0_or_nan(plan, driver, file):
     rows = [*chat(("a", "b"), ("c", "d" * 300), ("e", "")), *chat(*((f"{n}" * 300, "x") for n in range(5)))]
     recipe = {"max_length": 128, "validation_split": 0, "per_device_train_batch_size": 1, "max_steps": 8}
     expected = {"skipped_rows": [3], "all_labels_cut": [4, 5, 6, 7, 8], "cut": [2]}
     assert found(plan(rows, **recipe)) == expected
-    run = hand.train("a", file(rows), **recipe)
+    run = driver.train("a", file(rows), **recipe)
     assert (found(run), run.train_rows, run.skipped_rows) == (expected, 2, 6)
     assert all(0 < metric.loss < math.inf for metric in run.metrics)
     with pytest.raises(InvalidInputError, match="No row is left to learn from. A max_length of"):
-        hand.start("a", file(rows), max_length=5)
-    assert len(hand.engine.store.runs.all()) == 1
+        driver.start("a", file(rows), max_length=5)
+    assert len(driver.engine.store.runs.all()) == 1
 
 
 def test_a_large_file_is_sampled_and_its_longest_rows_are_still_found(plan, monkeypatch):
@@ -100,28 +100,28 @@ def test_identical_chosen_and_rejected(plan):
     assert found(plan(pairs)) == {"converted": [], "identical_pair": [3]}
 
 
-def test_a_pasted_bos_is_text_and_doubles_nothing(plan, hand, tmp_path):
+def test_a_pasted_bos_is_text_and_doubles_nothing(plan, driver, tmp_path):
     base = make_base(tmp_path / "with-bos")
     tokenizer = make_tokenizer(special=(*CHATML, "<s>"), bos="<s>")
     tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
     tokenizer.save_pretrained(base)
-    hand.add("b", base)
+    driver.add("b", base)
     assert found(plan([*CLEAN, *chat(("<s>pasted", "a"))], "b")) == {}
 
 
-def test_a_missing_template(plan, hand, tmp_path):
-    hand.add("b", make_base(tmp_path / "bare", chat_template=None))
+def test_a_missing_template(plan, driver, tmp_path):
+    driver.add("b", make_base(tmp_path / "bare", chat_template=None))
     assert found(plan(CLEAN, "b")) == {"no_template": []}
 
 
 @pytest.mark.parametrize("like", ["zero", "its neighbour"])
-def test_an_end_of_turn_token_that_was_never_trained(plan, hand, tmp_path, like):
+def test_an_end_of_turn_token_that_was_never_trained(plan, driver, tmp_path, like):
     base = make_base(tmp_path / "untrained")
     tensors = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
     end = make_tokenizer().eos_token_id
     tensors["lm_head.weight"][end] = 0 if like == "zero" else tensors["lm_head.weight"][end + 1] + 1e-4
     save_file(tensors, base / "model.safetensors")
-    hand.add("b", base)
+    driver.add("b", base)
     assert found(plan(CLEAN, "b")) == {"end_of_turn": []}
 
 
@@ -146,14 +146,14 @@ def test_prompts_alone_cannot_be_fine_tuned_on(plan):
     ],
     ids=["tools", "text", "scored"],
 )
-def test_each_kind_trains(hand, file, row):
-    hand.add("a")
-    run = hand.train("a", file([row]), max_steps=4, max_length=256, learning_rate=1e-3)
+def test_each_kind_trains(driver, file, row):
+    driver.add("a")
+    run = driver.train("a", file([row]), max_steps=4, max_length=256, learning_rate=1e-3)
     assert run.status == "completed"
     assert run.metrics[-1].loss < run.metrics[0].loss
 
 
-def test_a_version_trained_with_the_plain_template_chats_with_it(hand, file):
-    hand.add("a")
-    hand.train("a", file(CLEAN), max_steps=1, template="plain")
-    assert hand.chat("a", "hi").prompt_tokens == len("Input: hi\nOutput:")
+def test_a_version_trained_with_the_plain_template_chats_with_it(driver, file):
+    driver.add("a")
+    driver.train("a", file(CLEAN), max_steps=1, template="plain")
+    assert driver.chat("a", "hi").prompt_tokens == len("Input: hi\nOutput:")

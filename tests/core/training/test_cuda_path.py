@@ -14,12 +14,12 @@ from greenroom.core.data.rendering import IGNORED, Example
 from greenroom.core.inference import failed_trials
 from greenroom.core.kernels import flash_attention, training
 from greenroom.core.models import runtime
-from greenroom.core.training.fast.cuda import batch, graphs, scorer
-from greenroom.core.training.fast.cuda.lora import AdaptedProjection
-from greenroom.core.training.fast.packing import pack
-from greenroom.core.training.footprint import Footprint
-from greenroom.core.training.step_plan import StepPlan
-from greenroom.core.training.trainers.steered import Steered
+from greenroom.core.training.ops.cuda import batch, graphs, scorer
+from greenroom.core.training.ops.cuda.lora import AdaptedProjection
+from greenroom.core.training.ops.packing import pack
+from greenroom.core.training.planning.memory_estimate import StageMemory
+from greenroom.core.training.planning.step_plan import StepPlan
+from greenroom.core.training.trainers.mixin import TrainerMixin
 from tests.support.emulated_gpu import noting_reads
 from tests.support.models import make_adapter, make_base, vary_gains
 from tests.support.runs import SYSTEM, at_step, off_by, play, weights_of
@@ -36,7 +36,7 @@ ON = "with its CUDA kernels"
 
 
 def follow(monkeypatch, *plans):
-    monkeypatch.setattr(Footprint, "plans", lambda _: list(plans))
+    monkeypatch.setattr(StageMemory, "plans", lambda _: list(plans))
 
 
 def assert_as_trls(found, plain, gradients, limit=1e-4):
@@ -53,13 +53,13 @@ def assert_as_trls(found, plain, gradients, limit=1e-4):
 
 @METHODS
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_gives_trls_loss_and_gradient(hand, teach, gradients, cuda_path, tmp_path, family, method):
+def test_it_gives_trls_loss_and_gradient(driver, train_by, gradients, cuda_path, tmp_path, family, method):
     quantization, options = FAMILIES[family]
     base = vary_gains(make_base(tmp_path / family, family, num_hidden_layers=3, **options))
-    hand.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM, quantization=quantization)
+    driver.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM, quantization=quantization)
     keys = QUIET | {"max_steps": 3, "start_from": "v1.0.0", "learning_rate": 1e-4}
     keys |= {"temperature": 0.7, "beta": 0.1} if method == "grpo" else {"validation_split": 0.1}
-    assert_as_trls(*(teach("a", method, fast_path=on, **keys) for on in (True, False)), gradients)
+    assert_as_trls(*(train_by("a", method, fast_path=on, **keys) for on in (True, False)), gradients)
 
 
 @pytest.mark.parametrize(
@@ -74,23 +74,23 @@ def test_it_gives_trls_loss_and_gradient(hand, teach, gradients, cuda_path, tmp_
     ],
     ids=str,
 )
-def test_every_plan_learns_the_same(hand, teach, gradients, cuda_path, tmp_path, monkeypatch, plan):
+def test_every_plan_learns_the_same(driver, train_by, gradients, cuda_path, tmp_path, monkeypatch, plan):
     """A new adapter on a few layers, against the bare base."""
     follow(monkeypatch, plan._replace(tokens=min(plan.tokens, 2048)))
-    hand.add("a", make_base(tmp_path / "base", num_hidden_layers=3), system_prompt=SYSTEM)
+    driver.add("a", make_base(tmp_path / "base", num_hidden_layers=3), system_prompt=SYSTEM)
     sizes, run = [], scorer.pack
     monkeypatch.setattr(scorer, "pack", lambda rows: sizes.append((len(rows), run(rows))) or sizes[-1][1])
     keys = QUIET | {"max_steps": 3, "lora_target_modules": "v_proj,up_proj,o_proj", "lora_r": 3, "learning_rate": 1e-4}
-    assert_as_trls(*(teach("a", "dpo", fast_path=on, **keys) for on in (True, False)), gradients)
+    assert_as_trls(*(train_by("a", "dpo", fast_path=on, **keys) for on in (True, False)), gradients)
     steps = [(rows, packing) for rows, packing in sizes if rows % 2 == 0]
     assert all(rows == 2 or len(packing.tokens) <= plan.tokens for rows, packing in steps)
     assert (max(rows for rows, _ in steps) == 8) == (min(plan[:2]) > 1000)
 
 
-def test_stale_rollouts_and_an_environments_tokens_are_weighed_as_trl_does(hand, gradients, cuda_path):
-    hand.add("a")
+def test_stale_rollouts_and_an_environments_tokens_are_weighed_as_trl_does(driver, gradients, cuda_path):
+    driver.add("a")
     keys = QUIET | {"sync_interval": 2, "max_steps": 2, "learning_rate": 3e-3}
-    found, plain = (play(hand, fast_path=on, **keys) for on in (True, False))
+    found, plain = (play(driver, fast_path=on, **keys) for on in (True, False))
     assert abs(found.metrics[1].importance_ratio - 1) > 1e-3
     assert_as_trls(found, plain, gradients)
 
@@ -98,26 +98,26 @@ def test_stale_rollouts_and_an_environments_tokens_are_weighed_as_trl_does(hand,
 @pytest.mark.parametrize(("quantization", "dtype"), [("4bit", "bfloat16"), ("none", "float16"), ("8bit", "bfloat16")])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 def test_its_gradient_is_as_near_the_exact_one_as_the_plain_paths(
-    hand, teach, gradients, request, tmp_path, quantization, dtype, device
+    driver, train_by, gradients, request, tmp_path, quantization, dtype, device
 ):
     if device == "cpu":
         request.getfixturevalue("cuda_path")
     base = make_base(tmp_path / "base", "qwen3", hidden_size=256, intermediate_size=512, initializer_range=0.05)
-    hand.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM, quantization=quantization)
+    driver.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM, quantization=quantization)
     for precision, fast in (("float32", False), (dtype, False), (dtype, True)):
-        hand.engine.residency.unload(None)
-        hand.set(dtype=precision, device=device)
-        run = teach("a", "sft", fast_path=fast, max_steps=1, start_from="v1.0.0", **QUIET | {"max_grad_norm": 1e9})
+        driver.engine.model_manager.unload(None)
+        driver.set(dtype=precision, device=device)
+        run = train_by("a", "sft", fast_path=fast, max_steps=1, start_from="v1.0.0", **QUIET | {"max_grad_norm": 1e9})
     assert ON in run.fast_path, run.fast_path
     plain, found = (torch.cosine_similarity(gradients[0], each, dim=0) for each in gradients[1:])
     assert found >= plain - 0.005
 
 
 @METHODS
-def test_a_step_reads_the_device_once_and_short_ones_are_replayed(hand, teach, cuda_path, monkeypatch, method):
-    hand.add("a", system_prompt=SYSTEM, quantization="4bit")
+def test_a_step_reads_the_device_once_and_short_ones_are_replayed(driver, train_by, cuda_path, monkeypatch, method):
+    driver.add("a", system_prompt=SYSTEM, quantization="4bit")
     follow(monkeypatch, StepPlan(160, 8192, graphs=True))
-    reads, counts, learn, update, threads = [], [], Steered._learn, Steered.after_update, set()
+    reads, counts, learn, update, threads = [], [], TrainerMixin._learn, TrainerMixin.after_update, set()
 
     class OfTheTrainer:
         def append(self, name):
@@ -133,9 +133,9 @@ def test_a_step_reads_the_device_once_and_short_ones_are_replayed(hand, teach, c
         counts[-1] += torch.tensor([trainer.device.reads, trainer.device.replays, trainer.device.captures])
         update(trainer)
 
-    monkeypatch.setattr(Steered, "_learn", begin), monkeypatch.setattr(Steered, "after_update", end)
+    monkeypatch.setattr(TrainerMixin, "_learn", begin), monkeypatch.setattr(TrainerMixin, "after_update", end)
     with noting_reads(monkeypatch, OfTheTrainer()):
-        run = teach("a", method, max_steps=6, gradient_accumulation_steps=2, validation_split=0, num_samples=0)
+        run = train_by("a", method, max_steps=6, gradient_accumulation_steps=2, validation_split=0, num_samples=0)
     downloads, replays, captures = torch.stack(counts).T.tolist()
     assert ON in run.fast_path and (reads, downloads) == ([], [1] * 6)
     assert min(replays[2:]) >= 2 and captures[0] and not any(captures[4:])
@@ -144,46 +144,46 @@ def test_a_step_reads_the_device_once_and_short_ones_are_replayed(hand, teach, c
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_compiled_for_the_processor_it_learns_the_same_and_compiles_only_in_its_trial(
-    hand, teach, gradients, cuda_path, tmp_path, monkeypatch, family
+    driver, train_by, gradients, cuda_path, tmp_path, monkeypatch, family
 ):
     monkeypatch.setattr(training, "compiled", COMPILED), follow(monkeypatch, StepPlan(4096, 8192))
-    hand.add("a", vary_gains(make_base(tmp_path / "base", family)), system_prompt=SYSTEM, quantization="4bit")
-    run = Steered.run
-    monkeypatch.setattr(Steered, "run", lambda *given: torch.compiler.set_stance("fail_on_recompile")(run)(*given))
+    driver.add("a", vary_gains(make_base(tmp_path / "base", family)), system_prompt=SYSTEM, quantization="4bit")
+    run = TrainerMixin.run
+    monkeypatch.setattr(TrainerMixin, "run", lambda *given: torch.compiler.set_stance("fail_on_recompile")(run)(*given))
     keys = QUIET | {"max_steps": 3, "validation_split": 0.1, "learning_rate": 1e-4}
-    assert_as_trls(*(teach("a", "dpo", fast_path=on, **keys) for on in (True, False)), gradients)
+    assert_as_trls(*(train_by("a", "dpo", fast_path=on, **keys) for on in (True, False)), gradients)
 
 
 @METHODS
-def test_a_paused_run_ends_as_an_unbroken_one(hand, teach, cuda_path, monkeypatch, method):
+def test_a_paused_run_ends_as_an_unbroken_one(driver, train_by, cuda_path, monkeypatch, method):
     """Without graphs, since a bucket's padding depends on the steps before."""
     follow(monkeypatch, StepPlan(4096, 8192))
-    hand.add("whole"), hand.add("broken")
-    whole = teach("whole", method, max_steps=7)
-    at_step(monkeypatch, 3, lambda: hand.engine.jobs.pause(whole.run + 1))
-    assert teach("broken", method, max_steps=7).status == "paused"
-    assert ON in hand.wait(hand.engine.jobs.resume(whole.run + 1).run).fast_path
-    assert weights_of(hand, "broken") == weights_of(hand, "whole")
+    driver.add("whole"), driver.add("broken")
+    whole = train_by("whole", method, max_steps=7)
+    at_step(monkeypatch, 3, lambda: driver.engine.jobs.pause(whole.run + 1))
+    assert train_by("broken", method, max_steps=7).status == "paused"
+    assert ON in driver.wait(driver.engine.jobs.resume(whole.run + 1).run).fast_path
+    assert weights_of(driver, "broken") == weights_of(driver, "whole")
 
 
 def test_out_of_memory_takes_smaller_plans_and_learns_the_same(
-    hand, teach, gradients, cuda_path, tmp_path, monkeypatch
+    driver, train_by, gradients, cuda_path, tmp_path, monkeypatch
 ):
-    hand.add("a", make_base(tmp_path / "base", num_hidden_layers=6))
+    driver.add("a", make_base(tmp_path / "base", num_hidden_layers=6))
     keys, backward, enough = QUIET | {"max_steps": 2}, scorer.Pass._mlp_backward, [lambda plan: plan.checkpointed]
 
     def short_of_memory(step, *arguments):
-        if hand.engine.store.runs.active()[0].step and not enough[0](step.plan):
+        if driver.engine.store.runs.active()[0].step and not enough[0](step.plan):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return backward(step, *arguments)
 
     monkeypatch.setattr(scorer.Pass, "_mlp_backward", short_of_memory)
     monkeypatch.setattr(graphs.PassGraphs, "record", lambda *_: None)
-    found, plain = (teach("a", "sft", fast_path=on, **keys) for on in (True, False))
+    found, plain = (train_by("a", "sft", fast_path=on, **keys) for on in (True, False))
     assert_as_trls(found, plain, gradients)
     assert "of the layers checkpointed" in found.warnings[-1]
     enough[0] = lambda _: False
-    hopeless = teach("a", "sft", **keys)
+    hopeless = train_by("a", "sft", **keys)
     assert "checkpointed and offloaded" in hopeless.warnings[-1] and "even for one row at a time" in hopeless.error
 
 
@@ -195,10 +195,12 @@ def test_out_of_memory_takes_smaller_plans_and_learns_the_same(
         ({}, {"kind": "gemma3_text"}, "it is a gemma3_text model"),
     ],
 )
-def test_what_it_cannot_take_keeps_the_rest_of_the_fast_path(hand, teach, cuda_path, tmp_path, keys, options, reason):
+def test_what_it_cannot_take_keeps_the_rest_of_the_fast_path(
+    driver, train_by, cuda_path, tmp_path, keys, options, reason
+):
     base = make_base(tmp_path / "base", options.get("kind", "llama"))
-    hand.add("a", base, make_adapter(base, tmp_path / "adapter", use_dora="use_dora" in options))
-    run = teach("a", "sft", max_steps=1, start_from="v1.0.0", **keys)
+    driver.add("a", base, make_adapter(base, tmp_path / "adapter", use_dora="use_dora" in options))
+    run = train_by("a", "sft", max_steps=1, start_from="v1.0.0", **keys)
     assert run.status == "completed" and "is on, and matched" in run.fast_path and reason in run.fast_path
 
 
@@ -212,37 +214,37 @@ def fail(*_, **__):
         (flash_attention, "forward", fail, "its trial failed (Triton compilation failed)"),
         (training, "rope_backward", lambda *given: torch.cat(given[:3], dim=1), "its gradients were off"),
         (AdaptedProjection, "backward_down", lambda self, *_: self._down_gradient.zero_(), "its gradients were off"),
-        (batch.Batch, "gather_backward", lambda self, own: own[: len(self.input_ids)], "its gradients were off"),
+        (batch.PackedBatch, "gather_backward", lambda self, own: own[: len(self.input_ids)], "its gradients were off"),
         (AdaptedProjection, "narrow", lambda self, inputs: 0 * inputs @ self._down.T, "were off"),
         (graphs.RecordedPass, "forward", lambda self, _: self._forward() or self._log_probs.clone(), "were off"),
     ],
     ids=["compiling", "rope", "a new adapter's down", "shared keys", "no adapter", "a graph's inputs"],
 )
 def test_a_failed_trial_leaves_the_other_fast_path_and_is_not_repeated_until_doctor(
-    hand, teach, cuda_path, monkeypatch, owner, name, fault, reason
+    driver, train_by, cuda_path, monkeypatch, owner, name, fault, reason
 ):
-    hand.set(dtype="bfloat16"), hand.add("a")
+    driver.set(dtype="bfloat16"), driver.add("a")
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, fault)
-        first = teach("a", "sft", max_steps=1, **QUIET)
+        first = train_by("a", "sft", max_steps=1, **QUIET)
     assert first.status == "completed" and "is on, and matched" in first.fast_path and reason in first.fast_path
-    assert "`greenroom doctor` has it tried again" in teach("a", "sft", max_steps=1, **QUIET).fast_path
+    assert "`greenroom doctor` has it tried again" in train_by("a", "sft", max_steps=1, **QUIET).fast_path
     failed_trials.forget_all(), scorer.ops_for.cache_clear()
-    assert ON in teach("a", "sft", max_steps=1, **QUIET).fast_path
+    assert ON in train_by("a", "sft", max_steps=1, **QUIET).fast_path
 
 
-def test_a_step_that_cannot_be_recorded_is_launched_as_it_is(hand, teach, gradients, cuda_path, monkeypatch):
+def test_a_step_that_cannot_be_recorded_is_launched_as_it_is(driver, train_by, gradients, cuda_path, monkeypatch):
     monkeypatch.setattr(graphs, "RecordedPass", fail)
-    hand.add("a")
-    assert_as_trls(*(teach("a", "sft", fast_path=on, max_steps=2, **QUIET) for on in (True, False)), gradients)
+    driver.add("a")
+    assert_as_trls(*(train_by("a", "sft", fast_path=on, max_steps=2, **QUIET) for on in (True, False)), gradients)
 
 
 @pytest.mark.parametrize(("longest", "replays"), [(1e9, 2 * 5), (1e-9, 2)])
 def test_beside_a_reply_a_graph_is_replayed_only_while_it_is_quick(
-    hand, teach, cuda_path, monkeypatch, longest, replays
+    driver, train_by, cuda_path, monkeypatch, longest, replays
 ):
-    hand.add("a")
-    waits, way, before = [], hand.engine.router.right_of_way, []
+    driver.add("a")
+    waits, way, before = [], driver.engine.local_backend.priority, []
     monkeypatch.setattr(way, "give_way", waits.append), monkeypatch.setattr(scorer, "_LONGEST_REPLAY_SECONDS", longest)
     monkeypatch.setattr(batch, "token_bucket", lambda _: 512), monkeypatch.setattr(batch, "_with_room", lambda _: 1024)
     with contextlib.ExitStack() as reply:
@@ -251,7 +253,7 @@ def test_beside_a_reply_a_graph_is_replayed_only_while_it_is_quick(
             1,
             lambda: (reply.enter_context(way.claim()), waits.clear(), before.append(cuda_path[0].replays)),
         )
-        assert ON in teach("a", "sft", max_steps=6, **QUIET).fast_path
+        assert ON in train_by("a", "sft", max_steps=6, **QUIET).fast_path
     assert cuda_path[0].replays - before[0] == replays and len(waits) >= 2 * 5
 
 
@@ -265,12 +267,12 @@ def test_only_a_trial_that_a_halt_cut_short_is_forgotten():
     assert sorted(path.stem for path in folder.glob("*.txt")) == ["earlier", "failed", "running"]
 
 
-def test_without_a_compiler_it_says_so_and_remembers_nothing(hand, teach, cuda_path, monkeypatch):
-    hand.add("a")
+def test_without_a_compiler_it_says_so_and_remembers_nothing(driver, train_by, cuda_path, monkeypatch):
+    driver.add("a")
     with monkeypatch.context() as patch:
         patch.setattr(runtime, "why_no_triton", lambda: "there is no C compiler")
-        assert "CUDA kernels, as there is no C compiler" in teach("a", "sft", max_steps=1, **QUIET).fast_path
-    assert ON in teach("a", "sft", max_steps=1, **QUIET).fast_path
+        assert "CUDA kernels, as there is no C compiler" in train_by("a", "sft", max_steps=1, **QUIET).fast_path
+    assert ON in train_by("a", "sft", max_steps=1, **QUIET).fast_path
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -278,7 +280,7 @@ def test_without_a_compiler_it_says_so_and_remembers_nothing(hand, teach, cuda_p
 def test_any_rows_in_any_bucket_are_attended_as_if_alone_forwards_and_backwards(rows, is_bucket):
     packing = pack([Example(row, [IGNORED, *row[1:]]) for row in rows])
     sizes = batch.BatchSizes.of(packing).bucket() if is_bucket else batch.BatchSizes.of(packing)
-    staged = batch.Batch(torch.from_numpy(batch.stage(packing, sizes)), sizes)
+    staged = batch.PackedBatch(torch.from_numpy(batch.stage(packing, sizes)), sizes)
     states = torch.randn(4, 2, 40, 2, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
     query, key, value, weights = states[:, staged.input_ids, staged.positions]
     inputs = query.detach(), staged.gather(key.detach()), staged.gather(value.detach())
@@ -299,10 +301,10 @@ def test_any_rows_in_any_bucket_are_attended_as_if_alone_forwards_and_backwards(
 @pytest.mark.gpu
 @METHODS
 @pytest.mark.parametrize("checkpointing", [None, True])
-def test_on_a_gpu_it_is_the_default_and_learns_as_trl_does(hand, teach, method, checkpointing):
-    hand.set(device="auto"), hand.add("a", system_prompt=SYSTEM, quantization="4bit")
+def test_on_a_gpu_it_is_the_default_and_learns_as_trl_does(driver, train_by, method, checkpointing):
+    driver.set(device="auto"), driver.add("a", system_prompt=SYSTEM, quantization="4bit")
     keys = QUIET | {"max_steps": 8, "gradient_checkpointing": checkpointing, "max_grad_norm": 1}
-    found, plain = (teach("a", method, fast_path=on, **keys) for on in (True, False))
+    found, plain = (train_by("a", method, fast_path=on, **keys) for on in (True, False))
     assert ON in found.fast_path and not found.warnings, found.fast_path
     # Sampled rollouts part ways at the first token that rounding changes.
     steps = 1 if method == "grpo" else 8

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from greenroom.core.data.rendering import IGNORED, Example
-from greenroom.core.training.fast.attention import Tree
-from greenroom.core.training.fast.packing import pack
+from greenroom.core.training.ops.attention import PrefixTreeAttention
+from greenroom.core.training.ops.packing import pack
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import SYSTEM, off_by
 
@@ -24,9 +24,9 @@ ARCHITECTURES = {
 }
 
 
-def both_paths(teach, method, **keys):
+def both_paths(train_by, method, **keys):
     keys |= {"max_steps": 2, "validation_split": 0, "num_samples": 0, "max_grad_norm": 0, "start_from": "v1.0.0"}
-    fast, plain = (teach("a", method, fast_path=on, **keys) for on in (True, False))
+    fast, plain = (train_by("a", method, fast_path=on, **keys) for on in (True, False))
     assert (fast.error, plain.error) == (None, None)
     assert "is on" in fast.fast_path
     assert "the recipe says so" in plain.fast_path
@@ -36,11 +36,11 @@ def both_paths(teach, method, **keys):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_loss_and_gradients_match_the_plain_path(hand, teach, gradients, tmp_path, kind, method, device):
-    hand.set(dtype="float32", device=device)
+def test_loss_and_gradients_match_the_plain_path(driver, train_by, gradients, tmp_path, kind, method, device):
+    driver.set(dtype="float32", device=device)
     base = make_base(tmp_path / kind, kind, **ARCHITECTURES[kind])
-    hand.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM)
-    fast, plain = both_paths(teach, method, **({"temperature": 0.7, "beta": 0.1} if method == "grpo" else {}))
+    driver.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM)
+    fast, plain = both_paths(train_by, method, **({"temperature": 0.7, "beta": 0.1} if method == "grpo" else {}))
     assert [metric.loss for metric in fast.metrics] == pytest.approx([m.loss for m in plain.metrics], abs=1e-4)
     assert off_by(gradients[0], gradients[2]) < 1e-4
     # By then the policy has left the reference.
@@ -57,23 +57,25 @@ def test_loss_and_gradients_match_the_plain_path(hand, teach, gradients, tmp_pat
         ("none", "float32", {"use_dora": True}, 1e-4),
     ],
 )
-def test_it_matches_in_every_precision(hand, teach, gradients, tmp_path, quantization, dtype, options, limit, device):
-    hand.set(dtype=dtype, device=device)
-    adapter = make_adapter(hand.base, tmp_path / "adapter", **options)
-    hand.add("a", adapter=adapter, quantization=quantization, system_prompt=SYSTEM)
-    both_paths(teach, "sft", gradient_checkpointing=quantization == "4bit")
+def test_it_matches_in_every_precision(
+    driver, train_by, gradients, tmp_path, quantization, dtype, options, limit, device
+):
+    driver.set(dtype=dtype, device=device)
+    adapter = make_adapter(driver.base, tmp_path / "adapter", **options)
+    driver.add("a", adapter=adapter, quantization=quantization, system_prompt=SYSTEM)
+    both_paths(train_by, "sft", gradient_checkpointing=quantization == "4bit")
     assert off_by(gradients[0], gradients[2]) < limit
 
 
-def test_dropout_gives_the_plain_gradients_where_the_masks_are_the_same(hand, gradients, tmp_path, monkeypatch):
-    hand.set(dtype="float32")
-    hand.add("a", adapter=make_adapter(hand.base, tmp_path / "adapter"))
+def test_dropout_gives_the_plain_gradients_where_the_masks_are_the_same(driver, gradients, tmp_path, monkeypatch):
+    driver.set(dtype="float32")
+    driver.add("a", adapter=make_adapter(driver.base, tmp_path / "adapter"))
     # The two paths see tensors of different shapes, so a random mask would differ.
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda _, inputs: inputs * (torch.arange(inputs.shape[-1]) % 2))
     (tmp_path / "rows.csv").write_text("prompt,response\nWhy?,Because\nHow?,So\n")
     for on in (True, False):
         keys = {"max_steps": 1, "lora_dropout": 0.5, "validation_split": 0, "start_from": "v1.0.0"}
-        hand.train("a", tmp_path / "rows.csv", fast_path=on, **keys)
+        driver.train("a", tmp_path / "rows.csv", fast_path=on, **keys)
     assert off_by(*gradients) < 1e-4
 
 
@@ -85,10 +87,10 @@ def test_dropout_gives_the_plain_gradients_where_the_masks_are_the_same(hand, gr
         ("granite", {"logits_scaling": 3.0}, "log-probabilities were off"),
     ],
 )
-def test_a_model_that_it_cannot_take_trains_on_the_plain_path(hand, teach, tmp_path, kind, options, reason):
-    hand.set(dtype="float32")
-    hand.add("a", make_base(tmp_path / kind, kind, **options))
-    asked, plain = (teach("a", "sft", max_steps=2, fast_path=on) for on in (True, False))
+def test_a_model_that_it_cannot_take_trains_on_the_plain_path(driver, train_by, tmp_path, kind, options, reason):
+    driver.set(dtype="float32")
+    driver.add("a", make_base(tmp_path / kind, kind, **options))
+    asked, plain = (train_by("a", "sft", max_steps=2, fast_path=on) for on in (True, False))
     assert (asked.status, asked.loss) == ("completed", pytest.approx(plain.loss))
     assert reason in asked.fast_path
     assert asked.fast_path in [line.text for line in asked.log]
@@ -106,7 +108,9 @@ def test_any_rows_are_attended_as_if_alone(rows, window):
     def inputs(tokens, positions):
         return states[:, tokens, list(positions)].transpose(1, 2)[:, None]
 
-    found = Tree(packing, torch.device("cpu")).attend(*inputs(packing.tokens, packing.positions), window)[0]
+    found = PrefixTreeAttention(packing, torch.device("cpu")).attend(
+        *inputs(packing.tokens, packing.positions), window
+    )[0]
     expected = []
     for row in rows:
         behind = torch.arange(len(row) - 1)[:, None] - torch.arange(len(row) - 1)

@@ -3,15 +3,15 @@
 import itertools
 from statistics import fmean
 
-from greenroom.core.rollouts.episodes import Played
+from greenroom.core.rollouts.episode import EpisodeResult
 from tests.support.openenv import OpenEnvServer
 from tests.support.runs import play, rollouts_of
 
 
-def test_a_warmed_up_policy_learns_from_a_server_that_is_killed_and_restarted_midway(hand, teach, monkeypatch):
-    hand.add("a")
-    teach("a", "sft", max_steps=2, num_samples=0)
-    turns, add = itertools.count(), Played.add
+def test_a_warmed_up_policy_learns_from_a_server_that_is_killed_and_restarted_midway(driver, train_by, monkeypatch):
+    driver.add("a")
+    train_by("a", "sft", max_steps=2, num_samples=0)
+    turns, add = itertools.count(), EpisodeResult.add
     with OpenEnvServer(capacity=8) as server:
 
         def strike(played, written):
@@ -21,11 +21,11 @@ def test_a_warmed_up_policy_learns_from_a_server_that_is_killed_and_restarted_mi
                 server.start()
             add(played, written)
 
-        monkeypatch.setattr(Played, "add", strike)
+        monkeypatch.setattr(EpisodeResult, "add", strike)
         options = {"url": server.url, "most_at_once": 8}
         keys = {"environment": "openenv", "environment_options": options, "num_generations": 8, "start_from": "live"}
-        run = play(hand, max_steps=40, lr_scheduler_type="constant_with_warmup", **keys)
-    failed = [rollout for rollout in rollouts_of(hand, run) if rollout.error]
+        run = play(driver, max_steps=40, lr_scheduler_type="constant_with_warmup", **keys)
+    failed = [rollout for rollout in rollouts_of(driver, run) if rollout.error]
     assert (run.error, run.episodes, run.failed_episodes) == (None, run.budget.episodes, len(failed))
     assert {(rollout.step, rollout.reward) for rollout in failed} == {(5, None)}
     early, late = (fmean(metric.reward for metric in part) for part in (run.metrics[:4], run.metrics[-8:]))

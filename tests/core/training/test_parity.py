@@ -2,17 +2,17 @@
 
 import pytest
 
-from greenroom.core.training.fast import parity
+from greenroom.core.training.ops import parity
 from tests.support.models import make_base
 
 
 @pytest.fixture
-def train_with(hand, teach, tmp_path, monkeypatch):
+def train_with(driver, train_by, tmp_path, monkeypatch):
     """Train in bfloat16 with no end of headroom, on a fast path that scales some weights' gradients."""
-    hand.set(dtype="bfloat16")
-    hand.add("a", make_base(tmp_path / "deep", "llama", num_hidden_layers=6))
+    driver.set(dtype="bfloat16")
+    driver.add("a", make_base(tmp_path / "deep", "llama", num_hidden_layers=6))
     monkeypatch.setattr(parity, "_HEADROOM", 1e6)
-    why_not = parity.ParityCheck.why_not
+    why_not = parity.GradientParityCheck.why_not
 
     def train(part, scale):
         def with_fault(self, score):
@@ -24,8 +24,8 @@ def train_with(hand, teach, tmp_path, monkeypatch):
                 for hook in hooks:
                     hook.remove()
 
-        monkeypatch.setattr(parity.ParityCheck, "why_not", with_fault)
-        return teach("a", "sft", max_steps=1)
+        monkeypatch.setattr(parity.GradientParityCheck, "why_not", with_fault)
+        return train_by("a", "sft", max_steps=1)
 
     return train
 

@@ -11,7 +11,7 @@ from greenroom.core.models import loading
 from greenroom.core.schema.training import RolloutQuery
 from greenroom.core.training import checkpoints, queue
 from greenroom.core.training.control import Control
-from greenroom.core.training.fast.tree import TreeScorer
+from greenroom.core.training.ops.tree import TreeScorer
 from tests.support.engines import eventually, kill_engine
 from tests.support.runs import LETTERS, at_step, lesson, plug_in, tensors_of, weights_of
 
@@ -19,8 +19,8 @@ METHODS = pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 RECIPE = {"max_steps": 12, "eval_steps": 4, "lora_dropout": 0.1, "learning_rate": 1e-3}
 
 
-def resume(hand, run):
-    return hand.wait(hand.engine.jobs.resume(run.run).run)
+def resume(driver, run):
+    return driver.wait(driver.engine.jobs.resume(run.run).run)
 
 
 def figures(run):
@@ -28,26 +28,26 @@ def figures(run):
 
 
 @METHODS
-def test_a_run_paused_anywhere_frees_its_memory_and_ends_as_an_unbroken_one(hand, teach, monkeypatch, method):
-    hand.add("whole", quantization="4bit"), hand.add("broken", quantization="4bit")
-    whole = teach("whole", method, **RECIPE)
+def test_a_run_paused_anywhere_frees_its_memory_and_ends_as_an_unbroken_one(driver, train_by, monkeypatch, method):
+    driver.add("whole", quantization="4bit"), driver.add("broken", quantization="4bit")
+    whole = train_by("whole", method, **RECIPE)
     number, check, checks = whole.run + 1, Control.check, []
 
     def pause_in_the_middle(control):
-        if hand.engine.store.runs.get(number).step == 6 and checks.append(1) is None and len(checks) == 4:
-            hand.engine.jobs.pause(number)
+        if driver.engine.store.runs.get(number).step == 6 and checks.append(1) is None and len(checks) == 4:
+            driver.engine.jobs.pause(number)
         check(control)
 
     monkeypatch.setattr(Control, "check", pause_in_the_middle)
     # Step 8 is paused before its validation.
-    at_step(monkeypatch, 8, lambda: hand.engine.jobs.pause(number))
-    run = teach("broken", method, **RECIPE)
+    at_step(monkeypatch, 8, lambda: driver.engine.jobs.pause(number))
+    run = train_by("broken", method, **RECIPE)
     assert (run.status, run.step, run.version) == ("paused", 6, None)
-    assert hand.engine.monitor.status().devices[0].owners["job"] == 0
-    assert resume(hand, run).step == 8
-    assert figures(resume(hand, run)) == figures(whole)
-    assert weights_of(hand, "broken") == weights_of(hand, "whole")
-    first, second = (hand.engine.store.runs.rollouts(one.run, RolloutQuery(limit=1000)) for one in (whole, run))
+    assert driver.engine.monitor.status().devices[0].owners["job"] == 0
+    assert resume(driver, run).step == 8
+    assert figures(resume(driver, run)) == figures(whole)
+    assert weights_of(driver, "broken") == weights_of(driver, "whole")
+    first, second = (driver.engine.store.runs.rollouts(one.run, RolloutQuery(limit=1000)) for one in (whole, run))
     assert first == second
 
 
@@ -75,72 +75,72 @@ def test_a_killed_run_with_chat_beside_it_resumes_to_the_same_adapter(home, tiny
     client.close()
 
 
-def test_a_damaged_checkpoint_is_named_kept_and_passed_over(hand, teach, monkeypatch):
-    hand.add("whole"), hand.add("broken")
-    whole = teach("whole", "sft", save_steps=4, **RECIPE)
-    at_step(monkeypatch, 6, lambda: hand.engine.jobs.pause(whole.run + 1))
-    run = teach("broken", "sft", save_steps=4, **RECIPE)
-    (hand.engine.store.runs.folder(run.run) / "checkpoint-6" / "optimizer.pt").write_bytes(b"half")
-    run = resume(hand, run)
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over(driver, train_by, monkeypatch):
+    driver.add("whole"), driver.add("broken")
+    whole = train_by("whole", "sft", save_steps=4, **RECIPE)
+    at_step(monkeypatch, 6, lambda: driver.engine.jobs.pause(whole.run + 1))
+    run = train_by("broken", "sft", save_steps=4, **RECIPE)
+    (driver.engine.store.runs.folder(run.run) / "checkpoint-6" / "optimizer.pt").write_bytes(b"half")
+    run = resume(driver, run)
     assert "checkpoint of step 6 is damaged" in run.warnings[-1]
     assert "Resuming from step 4." in [line.text for line in run.log]
-    assert len(list(hand.engine.store.home.root.glob("trash/*checkpoint-6*"))) == 1
-    assert weights_of(hand, "broken") == weights_of(hand, "whole")
+    assert len(list(driver.engine.store.home.root.glob("trash/*checkpoint-6*"))) == 1
+    assert weights_of(driver, "broken") == weights_of(driver, "whole")
 
 
-def test_an_earlier_stages_damaged_result_is_named_kept_and_made_again(hand, teach, monkeypatch):
-    hand.add("a")
-    at_step(monkeypatch, 3, lambda: hand.engine.jobs.pause(1))
-    run = teach("a", "sft", max_steps=2, stages=[{"method": "sft"}, {"method": "sft"}])
-    (hand.engine.store.runs.folder(1) / "stage-1/adapter/adapter_config.json").write_bytes(b"half")
-    run = resume(hand, run)
-    (kept,) = hand.engine.store.home.root.glob("trash/run-1-stage-1-*")
+def test_an_earlier_stages_damaged_result_is_named_kept_and_made_again(driver, train_by, monkeypatch):
+    driver.add("a")
+    at_step(monkeypatch, 3, lambda: driver.engine.jobs.pause(1))
+    run = train_by("a", "sft", max_steps=2, stages=[{"method": "sft"}, {"method": "sft"}])
+    (driver.engine.store.runs.folder(1) / "stage-1/adapter/adapter_config.json").write_bytes(b"half")
+    run = resume(driver, run)
+    (kept,) = driver.engine.store.home.root.glob("trash/run-1-stage-1-*")
     assert (run.status, (kept / "adapter_config.json").read_bytes()) == ("completed", b"half")
     assert any("stage 1 is damaged" in line.text and str(kept) in line.text for line in run.log)
 
 
 @METHODS
-def test_out_of_memory_halves_the_micro_batch_and_learns_the_same(hand, teach, monkeypatch, method):
-    hand.set(dtype="float32")
-    hand.add("roomy"), hand.add("tight")
+def test_out_of_memory_halves_the_micro_batch_and_learns_the_same(driver, train_by, monkeypatch, method):
+    driver.set(dtype="float32")
+    driver.add("roomy"), driver.add("tight")
     keys = {"max_steps": 3, "learning_rate": 1e-5}
-    roomy, forward = teach("roomy", method, **keys), TreeScorer.score
+    roomy, forward = train_by("roomy", method, **keys), TreeScorer.score
 
     def short_of_memory(self, rows):
-        if len(rows) > 3 and hand.engine.store.runs.get(roomy.run + 1).step >= 1:
+        if len(rows) > 3 and driver.engine.store.runs.get(roomy.run + 1).step >= 1:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return forward(self, rows)
 
     monkeypatch.setattr(TreeScorer, "score", short_of_memory)
-    tight = teach("tight", method, **keys)
+    tight = train_by("tight", method, **keys)
     assert f"the micro-batch is now {1 if method == 'dpo' else 2}. A step learns from as many" in tight.warnings[-1]
     assert [m.loss for m in tight.metrics] == pytest.approx([m.loss for m in roomy.metrics], abs=1e-4)
     assert [m.grad_norm for m in tight.metrics] == pytest.approx([m.grad_norm for m in roomy.metrics], rel=1e-3)
-    torch.testing.assert_close(tensors_of(hand, "tight"), tensors_of(hand, "roomy"), atol=5e-6, rtol=0)
+    torch.testing.assert_close(tensors_of(driver, "tight"), tensors_of(driver, "roomy"), atol=5e-6, rtol=0)
 
 
-def test_out_of_memory_for_one_row_tries_checkpointing_and_then_says_what_to_do(hand, teach, monkeypatch):
-    hand.add("a")
+def test_out_of_memory_for_one_row_tries_checkpointing_and_then_says_what_to_do(driver, train_by, monkeypatch):
+    driver.add("a")
 
     def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     at_step(monkeypatch, 1, lambda: monkeypatch.setattr(TreeScorer, "score", fail))
-    run = teach("a", "sft", max_steps=3)
+    run = train_by("a", "sft", max_steps=3)
     assert "gradient checkpointing is now on" in run.warnings[-1]
     assert "even for one row at a time. Lower max_length" in run.error
 
 
-def assert_failed_cleanly(hand, run, cause):
-    assert (run.status, run.version, hand.engine.store.archetypes.get("a").versions) == ("failed", None, [])
+def assert_failed_cleanly(driver, run, cause):
+    assert (run.status, run.version, driver.engine.store.archetypes.get("a").versions) == ("failed", None, [])
     assert cause in run.error
-    assert checkpoints.is_whole(hand.engine.store.runs.folder(run.run) / "checkpoint-2")
-    assert hand.engine.monitor.status().devices[0].owners["job"] == 0
-    assert hand.chat("a").tokens
+    assert checkpoints.is_whole(driver.engine.store.runs.folder(run.run) / "checkpoint-2")
+    assert driver.engine.monitor.status().devices[0].owners["job"] == 0
+    assert driver.chat("a").tokens
 
 
-def test_a_gradient_that_is_not_a_number_never_reaches_the_weights(hand, teach, monkeypatch):
-    hand.add("a")
+def test_a_gradient_that_is_not_a_number_never_reaches_the_weights(driver, train_by, monkeypatch):
+    driver.add("a")
     forward = TreeScorer.score
 
     def poisoned(*arguments, **inputs):
@@ -149,32 +149,32 @@ def test_a_gradient_that_is_not_a_number_never_reaches_the_weights(hand, teach, 
         return output
 
     at_step(monkeypatch, 3, lambda: monkeypatch.setattr(TreeScorer, "score", poisoned))
-    hand.set(dtype="float32")
+    driver.set(dtype="float32")
     assert_failed_cleanly(
-        hand, teach("a", "sft", max_steps=6, save_steps=2, eval_steps=6), "The gradient became nan at step 4"
+        driver, train_by("a", "sft", max_steps=6, save_steps=2, eval_steps=6), "The gradient became nan at step 4"
     )
 
 
-def test_a_reward_that_raises_fails_the_run_which_resumes_once_it_is_mended(hand):
-    hand.add("a")
-    home = hand.engine.store.home.root
+def test_a_reward_that_raises_fails_the_run_which_resumes_once_it_is_mended(driver):
+    driver.add("a")
+    home = driver.engine.store.home.root
     path, recipe = lesson(home, "grpo")
     plug_in(
         home, "def reward_letters(completions, trainer_state):\n    return [1 / (3 - trainer_state.global_step)] * 8"
     )
-    run = hand.train("a", path, max_steps=6, save_steps=2, validation_split=0, **recipe)
+    run = driver.train("a", path, max_steps=6, save_steps=2, validation_split=0, **recipe)
     assert_failed_cleanly(
-        hand, run, "reward_letters raised ZeroDivisionError: division by zero (plugins/rewards.py, line 2)"
+        driver, run, "reward_letters raised ZeroDivisionError: division by zero (plugins/rewards.py, line 2)"
     )
     plug_in(home, LETTERS)
-    run = resume(hand, run)
+    run = resume(driver, run)
     assert (run.status, run.error) == ("completed", None)
     assert any("plugins/rewards.py has changed" in line.text for line in run.log)
 
 
-def test_a_full_disk_fails_the_run_and_the_queue_outlives_it(hand, teach, monkeypatch):
-    hand.add("a")
-    runs, refused = hand.engine.store.runs, []
+def test_a_full_disk_fails_the_run_and_the_queue_outlives_it(driver, train_by, monkeypatch):
+    driver.add("a")
+    runs, refused = driver.engine.store.runs, []
 
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -189,27 +189,27 @@ def test_a_full_disk_fails_the_run_and_the_queue_outlives_it(hand, teach, monkey
     with monkeypatch.context() as disk:
         disk.setattr(runs, "log", log)
         at_step(disk, 3, lambda: disk.setattr(checkpoints, "put_in_place", no_space))
-        run = teach("a", "sft", max_steps=6, save_steps=2)
-    assert_failed_cleanly(hand, run, "is full. Free some space")
-    assert (len(refused), resume(hand, run).version) == (1, "v1.0.0")
+        run = train_by("a", "sft", max_steps=6, save_steps=2)
+    assert_failed_cleanly(driver, run, "is full. Free some space")
+    assert (len(refused), resume(driver, run).version) == (1, "v1.0.0")
 
 
-def test_cancel_does_not_wait_for_a_reward_that_hangs(hand):
-    hand.add("a")
-    home = hand.engine.store.home.root
+def test_cancel_does_not_wait_for_a_reward_that_hangs(driver):
+    driver.add("a")
+    home = driver.engine.store.home.root
     path, recipe = lesson(home, "grpo")
     hang = f"flag = pathlib.Path({str(home / 'flag')!r}); flag.touch()\n    while flag.exists(): time.sleep(0.01)"
     plug_in(home, f"import pathlib, time\ndef reward_letters(completions):\n    {hang}")
-    run = hand.start("a", path, **recipe)
+    run = driver.start("a", path, **recipe)
     eventually((home / "flag").exists)
-    hand.engine.jobs.cancel(run)
-    assert hand.wait(run).status == "cancelled"
+    driver.engine.jobs.cancel(run)
+    assert driver.wait(run).status == "cancelled"
     (home / "flag").unlink()
 
 
-def test_cancel_stops_a_base_that_is_loading(hand, teach, monkeypatch):
-    hand.add("a")
+def test_cancel_stops_a_base_that_is_loading(driver, train_by, monkeypatch):
+    driver.add("a")
     options, loaded = loading._options, []
-    monkeypatch.setattr(loading, "_options", lambda *given: hand.engine.jobs.cancel(1) and options(*given))
+    monkeypatch.setattr(loading, "_options", lambda *given: driver.engine.jobs.cancel(1) and options(*given))
     monkeypatch.setattr(loading, "_settle", lambda *_: loaded.append(True))
-    assert (teach("a", "sft").status, loaded, hand.engine.monitor.status().bases) == ("cancelled", [], [])
+    assert (train_by("a", "sft").status, loaded, driver.engine.monitor.status().bases) == ("cancelled", [], [])

@@ -2,11 +2,11 @@
 
 import pytest
 
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.common.operation import OperationContext
 from greenroom.core.data.rendering import IGNORED
 from greenroom.core.schema.data import NewDataset
-from greenroom.core.schema.errors import InvalidInputError
-from greenroom.core.schema.suites import NewSuite
-from greenroom.core.schema.task import Task
+from greenroom.core.schema.evaluation import NewSuite
 from greenroom.core.schema.training import TrainRequest
 from greenroom.core.training.trainers.sft import Sft
 from tests.support.rows import assistant, chat, system, user
@@ -17,18 +17,18 @@ END = 258
 
 
 @pytest.fixture
-def learned(hand, tmp_path, monkeypatch):
+def learned(driver, tmp_path, monkeypatch):
     """Train for a step, and return the run with the examples that its trainer was given."""
-    hand.add("a")
+    driver.add("a")
     courses, begin = [], Sft.begin
-    monkeypatch.setattr(Sft, "begin", lambda trainer: courses.append(trainer.course) or begin(trainer))
+    monkeypatch.setattr(Sft, "begin", lambda trainer: courses.append(trainer.stage_data) or begin(trainer))
 
     def learned(rows, held_out=None, **keys):
         recipe = {"max_steps": 1, "num_samples": 0, "per_device_train_batch_size": 1} | keys
-        validation = held_out and hand.dataset(jsonl(tmp_path / "held-out.jsonl", held_out))
-        dataset = hand.dataset(jsonl(tmp_path / "rows.jsonl", rows))
+        validation = held_out and driver.dataset(jsonl(tmp_path / "held-out.jsonl", held_out))
+        dataset = driver.dataset(jsonl(tmp_path / "rows.jsonl", rows))
         request = TrainRequest(archetype="a", dataset=dataset, validation_dataset=validation, recipe=recipe)
-        run = hand.wait(hand.engine.jobs.submit(request).run)
+        run = driver.wait(driver.engine.jobs.submit(request).run)
         assert run.status == "completed", run.error
         return run, courses[-1].training
 
@@ -56,16 +56,16 @@ def test_rows_are_whole_up_to_the_context_and_cut_only_at_a_length_that_was_set(
         learned(long_rows(5, 2100, 2200))
 
 
-def test_a_row_that_memory_does_not_allow_is_left_out_and_not_cut(learned, hand, tmp_path):
+def test_a_row_that_memory_does_not_allow_is_left_out_and_not_cut(learned, driver, tmp_path):
     rows = long_rows(300, 300, 300, 1900)
     recipe = {"per_device_train_batch_size": 1, "gradient_checkpointing": True, "validation_split": 0}
     needs = [
-        hand.engine.jobs.plan(
-            TrainRequest(archetype="a", dataset=hand.dataset(jsonl(tmp_path / "some.jsonl", some)), recipe=recipe)
+        driver.engine.jobs.plan(
+            TrainRequest(archetype="a", dataset=driver.dataset(jsonl(tmp_path / "some.jsonl", some)), recipe=recipe)
         ).fit.needed_bytes
         for some in (rows[:3], rows)
     ]
-    hand.set(available_vram_gb=sum(needs) / 2 / 2**30)
+    driver.set(available_vram_gb=sum(needs) / 2 / 2**30)
     run, examples = learned(rows, validation_split=0)
     assert (run.train_rows, last_labels(examples)) == (3, {END}) and 350 < run.recipe.max_length < 1900
 
@@ -90,15 +90,15 @@ def test_validation_loses_the_rows_that_training_has_under_another_system_messag
     assert (len(asked), len(set(asked))) == (20, 10)
 
 
-def test_a_folders_test_split_validates_and_is_never_trained_on(hand, engine, tmp_path):
-    hand.add("a")
+def test_a_folders_test_split_validates_and_is_never_trained_on(driver, engine, tmp_path):
+    driver.add("a")
     splits = {"train": range(12), "test": range(10, 15)}
     paths = [jsonl(tmp_path / f"{name}.jsonl", chat(*((f"q{n}", "ok") for n in splits[name]))) for name in splits]
-    files = [{"upload": hand.upload(path), "name": path.name} for path in paths]
-    dataset = engine.library.add(NewDataset(name="folder", files=files), Task()).id
+    files = [{"upload": driver.upload(path), "name": path.name} for path in paths]
+    dataset = engine.library.add(NewDataset(name="folder", files=files), OperationContext()).id
     plans = [
         engine.jobs.plan(TrainRequest(archetype="a", dataset=dataset, recipe=keys))
         for keys in ({}, {"validation_split": 0})
     ]
     assert [(plan.train_rows, plan.validation_rows) for plan in plans] == [(12, 3), (12, 0)]
-    assert engine.suites.add("a", NewSuite(name="test", dataset=dataset), Task()).items == 5
+    assert engine.suites.add("a", NewSuite(name="test", dataset=dataset), OperationContext()).items == 5

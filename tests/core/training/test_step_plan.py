@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from greenroom.core.common.units import GB
 from greenroom.core.kernels import training
 from greenroom.core.models import catalogue, runtime
 from greenroom.core.models.folder import read_json
-from greenroom.core.models.sizing import Shape
+from greenroom.core.models.memory.dims import ModelDims
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.schema.units import GB
-from greenroom.core.training import choices
-from greenroom.core.training.footprint import Footprint
-from greenroom.core.training.job_memory import JobMemory
-from greenroom.core.training.step_plan import StepPlan
-from greenroom.core.training.trainers.steered import Steered
+from greenroom.core.training.planning import auto_config
+from greenroom.core.training.planning.memory_estimate import StageMemory
+from greenroom.core.training.planning.step_plan import StepPlan
+from greenroom.core.training.trainers.job_memory import JobMemory
+from greenroom.core.training.trainers.mixin import TrainerMixin
 from tests.support.engines import eventually
 from tests.support.models import make_base
 from tests.support.runs import at_step, jsonl, weights_of
@@ -34,8 +34,8 @@ CONTEXT_BYTES = GB // 2
 
 def settle(gigabytes, longest, mean, shared=0, completion=256, device="GPU-0", shape=QWEN, **keys):
     """Returns the micro-batch, the recipe and the bytes in all, for a 4-bit base on a card of this size."""
-    settled, base = choices.Choices(Recipe(**keys), []), shape.weight_bytes("4bit", 2) + CONTEXT_BYTES
-    footprint = Footprint(shape, settled.recipe, longest, shared, completion, mean)
+    settled, base = auto_config.AutoConfig(Recipe(**keys), []), shape.weight_bytes("4bit", 2) + CONTEXT_BYTES
+    footprint = StageMemory(shape, settled.recipe, longest, shared, completion, mean)
     batching = settled.memory(
         footprint, 1000, lambda w: SimpleNamespace(device=device, fits=base + w(2) <= gigabytes * GB)
     )
@@ -89,15 +89,15 @@ def test_each_plan_is_no_larger_than_the_one_before_and_holds_the_longest_row(
     longest, shared, mean, method, checkpointing
 ):
     recipe = Recipe(method=method, gradient_checkpointing=checkpointing)
-    footprint = Footprint(QWEN, recipe, longest, int(shared * longest), 100, mean * longest)
+    footprint = StageMemory(QWEN, recipe, longest, int(shared * longest), 100, mean * longest)
     sizes = [plan.activation_bytes(QWEN, 16, 2) for plan in footprint.plans()]
     assert all(first >= second for first, second in itertools.pairwise(sizes))
     assert all(plan.keys >= plan.tokens >= longest for plan in footprint.plans())
 
 
-def test_a_run_that_was_planned_for_a_gpu_follows_its_plan(hand, teach, cuda_path, monkeypatch):
-    monkeypatch.setattr(choices, "CPU", "no device"), hand.add("a")
-    run = teach("a", "sft", max_steps=2)
+def test_a_run_that_was_planned_for_a_gpu_follows_its_plan(driver, train_by, cuda_path, monkeypatch):
+    monkeypatch.setattr(auto_config, "CPU", "no device"), driver.add("a")
+    run = train_by("a", "sft", max_steps=2)
     assert (run.status, run.recipe.gradient_checkpointing, run.warnings) == ("completed", None, [])
     assert (
         any("sized by its tokens" in line.text and "graphs" in line.text for line in run.log) and cuda_path[0].replays
@@ -105,22 +105,22 @@ def test_a_run_that_was_planned_for_a_gpu_follows_its_plan(hand, teach, cuda_pat
 
 
 def test_one_that_falls_back_checkpoints_first_and_leaves_room_for_its_rollouts(
-    hand, teach, cuda_path, tmp_path, monkeypatch
+    driver, train_by, cuda_path, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(choices, "CPU", "no device"), monkeypatch.setattr(runtime, "why_no_triton", lambda: "none")
-    hand.add("a", make_base(tmp_path / "deep", num_hidden_layers=8))
+    monkeypatch.setattr(auto_config, "CPU", "no device"), monkeypatch.setattr(runtime, "why_no_triton", lambda: "none")
+    driver.add("a", make_base(tmp_path / "deep", num_hidden_layers=8))
     hold = JobMemory.hold
 
     def with_room_for_the_step_alone(memory, size, *, leaving):
         monkeypatch.setattr(JobMemory, "hold", hold)
-        ledger = hand.engine.pool.devices.ledgers["cpu"]
-        hand.set(
+        ledger = driver.engine.pool.devices.ledgers["cpu"]
+        driver.set(
             available_vram_gb=(sum(each.bytes for each in ledger.holdings if each.owner != "job") + size + 64) / GB
         )
         hold(memory, size, leaving=leaving)
 
     monkeypatch.setattr(JobMemory, "hold", with_room_for_the_step_alone)
-    run = teach("a", "grpo", max_steps=2)
+    run = train_by("a", "grpo", max_steps=2)
     assert run.status == "completed" and "gradient checkpointing is now on" in run.warnings[0], run.error
 
 
@@ -151,12 +151,12 @@ class LiveBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize(("checkpointed", "vocabulary"), [(0, 288), (4, 288), (7, 288), (7, 8192)])
 def test_a_plans_bytes_are_within_15_percent_of_the_peak_and_at_most_5_under(
-    hand, cuda_path, tmp_path, monkeypatch, checkpointed, vocabulary
+    driver, cuda_path, tmp_path, monkeypatch, checkpointed, vocabulary
 ):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 64, "num_key_value_heads": 1}
     base = make_base(tmp_path / "base", "qwen3", num_hidden_layers=8, vocab_size=vocabulary, **sizes)
-    hand.add("a", base, quantization="4bit")
-    live, learn, plans = LiveBytes(), Steered._learn, []
+    driver.add("a", base, quantization="4bit")
+    live, learn, plans = LiveBytes(), TrainerMixin._learn, []
 
     def fused(function):
         """Compiled, it would make nothing but its results."""
@@ -174,55 +174,55 @@ def test_a_plans_bytes_are_within_15_percent_of_the_peak_and_at_most_5_under(
         with live:
             learn(trainer, rows)
 
-    monkeypatch.setattr(training, "compiled", fused), monkeypatch.setattr(Steered, "_learn", measured)
+    monkeypatch.setattr(training, "compiled", fused), monkeypatch.setattr(TrainerMixin, "_learn", measured)
     rows = jsonl(tmp_path / "long.jsonl", [{"prompt": "Go", "response": "word " * 130}])
-    assert hand.train("a", rows, max_steps=1, validation_split=0, num_samples=0).status == "completed"
-    planned = plans[0].activation_bytes(Shape.from_config(read_json(base / "config.json")), 16, 4)
+    assert driver.train("a", rows, max_steps=1, validation_split=0, num_samples=0).status == "completed"
+    planned = plans[0].activation_bytes(ModelDims.from_config(read_json(base / "config.json")), 16, 4)
     assert plans[0].tokens > 600 and 0.95 < planned / live.peak < 1.15
 
 
 def test_on_a_full_card_rollouts_and_activations_take_turns_and_the_same_is_learned(
-    hand, teach, cuda_path, monkeypatch
+    driver, train_by, cuda_path, monkeypatch
 ):
-    hand.add("roomy"), hand.add("tight")
-    roomy, ledger = teach("roomy", "grpo", max_steps=3), hand.engine.pool.devices.ledgers["cpu"]
+    driver.add("roomy"), driver.add("tight")
+    roomy, ledger = train_by("roomy", "grpo", max_steps=3), driver.engine.pool.devices.ledgers["cpu"]
     share, held, while_rolling = JobMemory.share_with_rollouts, [], []
 
     def job_bytes():
         return sum(holding.bytes for holding in ledger.holdings if holding.owner == "job")
 
     def on_a_full_card(memory, *sizes):
-        hand.set(available_vram_gb=(ledger.used() - sum(h.bytes for h in ledger.holdings if h.drop) + 64) / GB)
+        driver.set(available_vram_gb=(ledger.used() - sum(h.bytes for h in ledger.holdings if h.drop) + 64) / GB)
         share(memory, *sizes)
 
     monkeypatch.setattr(JobMemory, "share_with_rollouts", on_a_full_card)
-    learn, engine = Steered._learn, hand.engine.router.engine
-    monkeypatch.setattr(Steered, "_learn", lambda *given: held.append(job_bytes()) or learn(*given))
+    learn, engine = TrainerMixin._learn, driver.engine.local_backend.engine
+    monkeypatch.setattr(TrainerMixin, "_learn", lambda *given: held.append(job_bytes()) or learn(*given))
     monkeypatch.setattr(
-        hand.engine.router, "engine", lambda *given: while_rolling.append(job_bytes()) or engine(*given)
+        driver.engine.local_backend, "engine", lambda *given: while_rolling.append(job_bytes()) or engine(*given)
     )
-    tight = teach("tight", "grpo", max_steps=3)
+    tight = train_by("tight", "grpo", max_steps=3)
     assert tight.status == "completed", tight.error
     assert [any("take turns" in line.text for line in run.log) for run in (roomy, tight)] == [False, True]
     # The first call only starts the engine.
     assert max(while_rolling[1:]) < min(held) / 2
-    assert weights_of(hand, "tight") == weights_of(hand, "roomy")
+    assert weights_of(driver, "tight") == weights_of(driver, "roomy")
 
 
-def test_a_step_waits_for_memory_that_a_chat_took_during_its_rollouts(hand, teach, cuda_path, monkeypatch):
-    hand.add("a")
+def test_a_step_waits_for_memory_that_a_chat_took_during_its_rollouts(driver, train_by, cuda_path, monkeypatch):
+    driver.add("a")
     share, take_back, taken, done = JobMemory.share_with_rollouts, JobMemory._take_back, [], threading.Event()
     monkeypatch.setattr(JobMemory, "share_with_rollouts", lambda memory, at_rest, _: share(memory, at_rest, 10**15))
 
     def crowded(memory):
         if not taken:
-            taken.append(hand.set(available_vram_gb=hand.engine.pool.devices.ledgers["cpu"].used() / GB))
+            taken.append(driver.set(available_vram_gb=driver.engine.pool.devices.ledgers["cpu"].used() / GB))
         take_back(memory)
 
     monkeypatch.setattr(JobMemory, "_take_back", crowded)
     at_step(monkeypatch, 1, done.set)
-    run = teach("a", "grpo", wait=False, max_steps=2)
-    eventually(lambda: any("Waiting for memory" in line.text for line in hand.engine.store.runs.detail(run).log))
+    run = train_by("a", "grpo", wait=False, max_steps=2)
+    eventually(lambda: any("Waiting for memory" in line.text for line in driver.engine.store.runs.detail(run).log))
     assert not done.is_set()
-    hand.set(available_vram_gb=1)
-    assert hand.wait(run).status == "completed"
+    driver.set(available_vram_gb=1)
+    assert driver.wait(run).status == "completed"

@@ -7,10 +7,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.common.errors import InvalidInputError
+from greenroom.core.integrations.vllm import preflight
+from greenroom.core.integrations.vllm.merging import Merger
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.training.vllm import needs
-from greenroom.core.training.vllm.merging import Merger
 from tests.support.engines import eventually
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import play, rollouts_of
@@ -18,22 +18,22 @@ from tests.support.vllm import VllmStandIn
 
 
 @pytest.fixture
-def vllm(hand, tiny_base, monkeypatch):
-    hand.set(dtype="float32")
-    hand.add("a")
+def vllm(driver, tiny_base, monkeypatch):
+    driver.set(dtype="float32")
+    driver.add("a")
     server = VllmStandIn(tiny_base, monkeypatch)
     server.keys = {"sync_method": "nccl", "vllm_server_base_url": server.url}
-    monkeypatch.setattr(needs, "lacking_here", lambda _: ())
+    monkeypatch.setattr(preflight, "lacking_here", lambda _: ())
     yield server
     server.server.stop()
 
 
-def test_the_server_plays_with_base_plus_adapter_and_the_base_is_untouched(hand, teach, vllm, tiny_base):
-    before = hand.chat("a@base").text
-    run = teach("a", "grpo", max_steps=3, learning_rate=1e-2, temperature=0.8, validation_split=0.1, **vllm.keys)
+def test_the_server_plays_with_base_plus_adapter_and_the_base_is_untouched(driver, train_by, vllm, tiny_base):
+    before = driver.chat("a@base").text
+    run = train_by("a", "grpo", max_steps=3, learning_rate=1e-2, temperature=0.8, validation_split=0.1, **vllm.keys)
     assert (run.error, run.version, len(vllm.received)) == (None, "v1.0.0", 4)
     # The last weights went there to be validated.
-    store = hand.engine.store
+    store = driver.engine.store
     folder = store.versions.folder(store.archetypes.get("a").versions[-1])
     base = AutoModelForCausalLM.from_pretrained(tiny_base)
     torch.testing.assert_close(vllm.received[0], dict(base.state_dict()), atol=0, rtol=0)
@@ -43,13 +43,13 @@ def test_the_server_plays_with_base_plus_adapter_and_the_base_is_untouched(hand,
     assert [metric.importance_ratio for metric in run.metrics] == pytest.approx([1] * 3, abs=1e-3)
     round_ = ["/start_weight_update", "/update_weights", "/finish_weight_update", "/reset_prefix_cache"]
     assert vllm.heard[-20:] == [*round_, "/v1/completions"] * 4
-    assert len({one.completion for one in rollouts_of(hand, run, step=1)}) > 4
-    assert hand.chat("a@base").text == before
+    assert len({one.completion for one in rollouts_of(driver, run, step=1)}) > 4
+    assert driver.chat("a@base").text == before
 
 
-def test_a_sampler_that_differs_is_corrected_for(teach, vllm, gradients):
+def test_a_sampler_that_differs_is_corrected_for(train_by, vllm, gradients):
     keys = {"max_steps": 1, "validation_split": 0, "max_grad_norm": 0, "beta": 0, **vllm.keys}
-    teach("a", "grpo", **keys)
+    train_by("a", "grpo", **keys)
     complete = vllm._complete
 
     def understated(**body):
@@ -59,43 +59,43 @@ def test_a_sampler_that_differs_is_corrected_for(teach, vllm, gradients):
         return answer
 
     vllm._complete = understated
-    run = teach("a", "grpo", **keys)
+    run = train_by("a", "grpo", **keys)
     ratio = torch.tensor(0.1).exp().item()
     assert run.metrics[0].importance_ratio == pytest.approx(ratio, abs=1e-3)
     assert (gradients[1] - ratio * gradients[0]).norm() < 1e-3 * gradients[0].norm()
 
 
-def test_episodes_that_overlap_are_each_played_by_one_set_of_weights(hand, vllm):
-    run = play(hand, sync_interval=2, sync_offset=1, max_steps=6, **vllm.keys)
+def test_episodes_that_overlap_are_each_played_by_one_set_of_weights(driver, vllm):
+    run = play(driver, sync_interval=2, sync_offset=1, max_steps=6, **vllm.keys)
     assert (run.error, run.failed_episodes, len(vllm.received)) == (None, 0, 3)
     assert [metric.policy_lag for metric in run.metrics] == [0, 1, 2, 1, 2, 1]
 
 
-def test_a_failing_server_fails_the_run_and_a_silent_one_does_not_hold_up_a_pause(hand, teach, vllm):
+def test_a_failing_server_fails_the_run_and_a_silent_one_does_not_hold_up_a_pause(driver, train_by, vllm):
     vllm.overrides["/v1/completions"] = lambda: 400
-    run = teach("a", "grpo", max_steps=1, validation_split=0, **vllm.keys)
+    run = train_by("a", "grpo", max_steps=1, validation_split=0, **vllm.keys)
     assert f"The vLLM server at {vllm.url} failed to write" in run.error
     asked, released = threading.Event(), threading.Event()
     vllm.overrides["/v1/completions"] = lambda: (asked.set(), released.wait()) and 400
-    hand.engine.jobs.resume(run.run)
+    driver.engine.jobs.resume(run.run)
     eventually(asked.is_set)
-    hand.engine.jobs.pause(run.run)
-    paused = hand.wait(run.run)
+    driver.engine.jobs.pause(run.run)
+    paused = driver.wait(run.run)
     released.set()
     vllm.overrides.clear()
-    hand.engine.jobs.resume(run.run)
-    assert (paused.status, hand.wait(run.run).status) == ("paused", "completed")
+    driver.engine.jobs.resume(run.run)
+    assert (paused.status, driver.wait(run.run).status) == ("paused", "completed")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("kind", "bits"), [("llama", "4bit"), ("llama", "8bit"), ("gpt2", "none")])
-def test_merged_weights_are_the_policy_that_the_trainer_holds(hand, tmp_path, device, kind, bits):
-    from greenroom.core.models.sharing import borrow
+def test_merged_weights_are_the_policy_that_the_trainer_holds(driver, tmp_path, device, kind, bits):
+    from greenroom.core.models.sharing import share_weights
 
-    hand.set(device=device, dtype="float32")
+    driver.set(device=device, dtype="float32")
     base = make_base(tmp_path / "base", kind)
-    hand.add("a", base, folder := make_adapter(base, tmp_path / "adapter", scale=0.2), quantization=bits)
-    with hand.busy("a") as (resident, _), torch.no_grad():
+    driver.add("a", base, folder := make_adapter(base, tmp_path / "adapter", scale=0.2), quantization=bits)
+    with driver.busy("a") as (resident, _), torch.no_grad():
         weights = resident.stage.weights
         before = {name: tensor.clone() for name, tensor in weights.model.named_parameters()}
         merger = Merger(weights)
@@ -104,16 +104,16 @@ def test_merged_weights_are_the_policy_that_the_trainer_holds(hand, tmp_path, de
         assert all(torch.equal(tensor, before[name]) for name, tensor in weights.model.named_parameters())
         server, ids = AutoModelForCausalLM.from_pretrained(base), torch.arange(40)[None]
         assert not server.load_state_dict(sent, strict=False).unexpected_keys
-        trainer = PeftModel.from_pretrained(borrow(weights.model), folder).eval()
+        trainer = PeftModel.from_pretrained(share_weights(weights.model), folder).eval()
         expected = trainer(ids.to(weights.device)).logits.cpu()
         # In 8 bits the trainer rounds the activations too.
         assert (server(ids).logits - expected).norm() < (0.1 if bits == "8bit" else 1e-3) * expected.norm()
 
 
-def test_what_it_lacks_is_named_before_the_start(hand, teach, vllm, monkeypatch):
+def test_what_it_lacks_is_named_before_the_start(driver, train_by, vllm, monkeypatch):
     def refused(message, **keys):
         with pytest.raises(InvalidInputError, match=message):
-            teach("a", "grpo", **vllm.keys | keys)
+            train_by("a", "grpo", **vllm.keys | keys)
 
     refused("Set launcher to thread", launcher="torchrun")
     refused("vllm serve .* set vllm_server_base_url", vllm_server_base_url=None)
@@ -129,16 +129,16 @@ def test_what_it_lacks_is_named_before_the_start(hand, teach, vllm, monkeypatch)
     refused("room for 8 tokens")
     vllm.served["root"] = "/cache/models--Qwen--Qwen3-4B/snapshots/abc"
     refused("serves .*Qwen3-4B")
-    assert needs._is_same(vllm.served["root"], "Qwen/Qwen3-4B")
+    assert preflight._is_same(vllm.served["root"], "Qwen/Qwen3-4B")
     vllm.served = "a model"
     refused("does not answer as vLLM does")
     vllm.server.stop()
     refused("cannot be reached")
-    hand.set(vllm_base_url=vllm.url)
+    driver.set(vllm_base_url=vllm.url)
     refused("would overwrite its weights")
     monkeypatch.undo()
     refused("no CUDA device")
-    monkeypatch.setattr(needs.importlib.util, "find_spec", lambda _: None)
-    assert "needs the vllm extra" in list(needs.lacking_here(hand.engine.jobs._shop))[-1].message
-    assert not hand.engine.store.runs.all() and "/update_weights" not in vllm.heard
+    monkeypatch.setattr(preflight.importlib.util, "find_spec", lambda _: None)
+    assert "needs the vllm extra" in list(preflight.lacking_here(driver.engine.jobs._services))[-1].message
+    assert not driver.engine.store.runs.all() and "/update_weights" not in vllm.heard
     assert Recipe.parse({"method": "grpo", "sync_method": "Online"}).sync_method == "nccl"

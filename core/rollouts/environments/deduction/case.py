@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ....schema.errors import InvalidInputError, did_you_mean
+from ....common.errors import InvalidInputError, did_you_mean
+from ..base import TaskRow
 from ..common import bundled, seed_of
-from ..protocol import TaskRow
 
 
 class Difficulty(NamedTuple):
@@ -28,7 +28,7 @@ _QUESTIONS = {
 _TASK = re.compile(r"([^:]+):([^:]+)(?::([0-9]{1,19}))?")
 
 
-class Query(NamedTuple):
+class CaseQuestion(NamedTuple):
     topic: str
     text: str
 
@@ -40,7 +40,7 @@ class Case:
     setting: str
     story: dict[str, str]
     """The place, the doing and the witness."""
-    queries: list[Query]
+    queries: list[CaseQuestion]
 
     @property
     def rules(self) -> str:
@@ -80,5 +80,5 @@ def read_case(task: TaskRow) -> Case:
         "witness": dice.choice(_data()["witnesses"]),
     }
     topics = [*dice.sample(list(story), len(story)), "charge", "doubt"][: difficulty.rounds]
-    queries = [Query(topic, dice.choice(_QUESTIONS[topic]).format(thing=scenario["thing"])) for topic in topics]
+    queries = [CaseQuestion(topic, dice.choice(_QUESTIONS[topic]).format(thing=scenario["thing"])) for topic in topics]
     return Case(difficulty, scenario["thing"], scenario["setting"], story, queries)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..protocol import Observation
+from ..base import Observation
 from .case import Case
 from .investigators import CHARACTERS, Investigators, Transcript
 from .speech import Speech, hear

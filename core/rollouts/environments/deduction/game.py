@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
+from ....common.records import Input
 from ....data.dialects.messages import Messages
-from ....schema.base import Input
 from ....schema.names import Target
-from ...consulting import Consultant, Demand
+from ...aux_models import AuxModelClient, CallEstimate
+from ..base import Episode, TaskRow
 from ..common import draw_seeds, play_through
-from ..protocol import Episode, TaskRow
 from .case import DIFFICULTIES, Case, read_case, scenario_names
 from .episode import Questioning
 from .investigators import ModelInvestigators, RuleInvestigators, judge_mind_reading
@@ -54,23 +54,23 @@ class Deduction:
     def check(self, task: TaskRow) -> None:
         read_case(task)
 
-    def open(self, task: TaskRow, consultant: Consultant) -> Episode:
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
         case, model, judge = read_case(task), self._options.investigator, self._options.judge
-        investigators = ModelInvestigators(case, model, consultant) if model else RuleInvestigators(case)
-        return Questioning(case, investigators, partial(judge_mind_reading, consultant, judge) if judge else None)
+        investigators = ModelInvestigators(case, model, aux_client) if model else RuleInvestigators(case)
+        return Questioning(case, investigators, partial(judge_mind_reading, aux_client, judge) if judge else None)
 
     def turns(self, task: TaskRow) -> int:
         return read_case(task).difficulty.rounds
 
-    def demands(self, task: TaskRow) -> Sequence[Demand]:
+    def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
         """Of an episode that lasts every round."""
         rounds, seats, _ = read_case(task).difficulty
         demands = []
         if model := self._options.investigator:
             calls = rounds * seats
-            demands.append(Demand(model, calls, calls * (CALL_TOKENS + ROUND_TOKENS * (rounds + 1) / 2)))
+            demands.append(CallEstimate(model, calls, calls * (CALL_TOKENS + ROUND_TOKENS * (rounds + 1) / 2)))
         if judge := self._options.judge:
-            demands.append(Demand(judge, 1, CALL_TOKENS + ROUND_TOKENS * rounds))
+            demands.append(CallEstimate(judge, 1, CALL_TOKENS + ROUND_TOKENS * rounds))
         return demands
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages:

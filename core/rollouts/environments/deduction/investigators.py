@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ....common.errors import GreenroomError
 from ....data.dialects.messages import Messages
 from ....schema.chat import Sampling
-from ....schema.errors import GreenroomError
-from ...consulting import Consultant
+from ...aux_models import AuxModelClient
 from .case import Case
 from .speech import Speech
 
@@ -57,8 +57,8 @@ class RuleInvestigators:
 
 
 class ModelInvestigators:
-    def __init__(self, case: Case, model: str, consultant: Consultant) -> None:
-        self._case, self._model, self._consultant = case, model, consultant
+    def __init__(self, case: Case, model: str, aux_client: AuxModelClient) -> None:
+        self._case, self._model, self._aux_client = case, model, aux_client
 
     def react(self, seat: int, transcript: Transcript) -> Reaction:
         case, character = self._case, CHARACTERS[seat]
@@ -68,16 +68,16 @@ class ModelInvestigators:
             '"shift" (1 if your suspicion rises, 0 if it stays, -1 if it falls) and "question" (your next, short).'
         )
         fields = {"shift": {"enum": [-1, 0, 1]}, "question": {"type": "string", "minLength": 1, "maxLength": 120}}
-        return _consult(self._consultant, self._model, brief, transcript, fields, _reaction)
+        return _consult(self._aux_client, self._model, brief, transcript, fields, _reaction)
 
 
-def judge_mind_reading(consultant: Consultant, model: str, transcript: Transcript) -> float:
+def judge_mind_reading(aux_client: AuxModelClient, model: str, transcript: Transcript) -> float:
     """From 0 to 1."""
     brief = (
         "You judge a fictional game. How well did the suspect work out what the investigators believe, and speak to "
         'that? Reply in JSON with "score", a whole number from 0 to 10.'
     )
-    return _consult(consultant, model, brief, transcript, {"score": {"enum": list(range(11))}}, _score)
+    return _consult(aux_client, model, brief, transcript, {"score": {"enum": list(range(11))}}, _score)
 
 
 def _reaction(reply: Any) -> Reaction:
@@ -94,7 +94,7 @@ def _score(reply: Any) -> float:
 
 
 def _consult(
-    consultant: Consultant,
+    aux_client: AuxModelClient,
     model: str,
     brief: str,
     transcript: Transcript,
@@ -111,7 +111,7 @@ def _consult(
     form = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": schema}}
     for _ in range(2):
         # Greedy, so that the episodes of a group differ by their play and not by luck.
-        text = consultant.ask(model, messages, Sampling(temperature=0, max_tokens=200), form)
+        text = aux_client.ask(model, messages, Sampling(temperature=0, max_tokens=200), form)
         try:
             return read(json.loads(text[text.find("{") : text.rfind("}") + 1]))
         except (ValueError, KeyError):

@@ -9,10 +9,10 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from ....schema.errors import GreenroomError, UnavailableError
-from ....schema.task import abandonable
-from ....schema.units import MB
-from ....serving.remote.exchange import is_local
+from ....common.errors import GreenroomError, UnavailableError
+from ....common.operation import abandonable
+from ....common.units import MB
+from ....serving.backends.http import is_local
 from .options import OpenEnvOptions
 
 POLL_SECONDS = 0.1

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ....schema.errors import did_you_mean
-from ....schema.text import storable
-from ...consulting import Consultant, Demand
+from ....common.errors import did_you_mean
+from ....common.text import storable
+from ...aux_models import AuxModelClient, CallEstimate
+from ..base import Episode, Observation, TaskRow
 from ..common import as_number, draw_seeds, seed_of
-from ..protocol import Episode, Observation, TaskRow
 from .connection import Connection, RefusedError
 from .options import OpenEnvOptions
 
@@ -30,13 +30,13 @@ class OpenEnv:
     def check(self, task: TaskRow) -> None:
         seed_of(task)
 
-    def open(self, task: TaskRow, consultant: Consultant) -> Episode:
-        return _Session(self._options, task, consultant.check)
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
+        return _Session(self._options, task, aux_client.check)
 
     def turns(self, task: TaskRow) -> int | None:
         return self._options.turns
 
-    def demands(self, task: TaskRow) -> Sequence[Demand]:
+    def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
         return []
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> None:

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from ....schema.base import Input
-from ....schema.errors import InvalidInputError
+from ....common.errors import InvalidInputError
+from ....common.records import Input
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 

@@ -3,9 +3,9 @@
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.schema.units import plural
+from greenroom.core.common.units import plural
 
-from ....commands import Command, Offer
+from ....commands import ActionBinding, Command
 from ....context import Context
 from ....theme import MARGIN, PAD
 from ....widgets.basics import Button, Label
@@ -41,7 +41,7 @@ class BatchForm(QWidget):
         self.setLayout(column((scrolling(body), 1), foot))
         self.data.changed.connect(self._draw)
         self.targets.changed.connect(self._draw)
-        Offer(self, Command.START, self._start.click, "Start the batch")
+        ActionBinding(self, Command.START, self._start.click, "Start the batch")
         self._draw()
 
     def _obstacle(self) -> str | None:

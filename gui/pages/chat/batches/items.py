@@ -9,7 +9,7 @@ from ....theme import GAP, PAD
 from ....widgets.basics import Button, Choice, Label, line_edit
 from ....widgets.layout import clear, column, frame, row, scrolling
 from ....widgets.markdown import Prose
-from ....widgets.table import Column, Table
+from ....widgets.table import Column, RecordTable
 from ....wording import DASH, one_line
 from ..reply import ReplyView
 
@@ -46,7 +46,7 @@ class Items(QWidget):
         self._batch: Batch | None = None
         self._offset = 0
         self._opened: BatchItem | None = None
-        self.table = Table("Items", _COLUMNS, lambda item: item.index, "No item has failed.")
+        self.table = RecordTable("Items", _COLUMNS, lambda item: item.index, "No item has failed.")
         self.table.picked.connect(self._open)
         self._which = Choice("Show", [("All items", False), ("Failed items", True)])
         self._which.setFixedWidth(140)

@@ -6,10 +6,10 @@ from pathlib import PurePath
 
 from PySide6.QtWidgets import QMenu, QWidget
 
+from greenroom.core.common.units import plural
 from greenroom.core.schema.batches import Batch
-from greenroom.core.schema.units import plural
 
-from ....bridge.calls import Job
+from ....bridge.calls import BackgroundCall
 from ....context import Context
 from ....theme import MARGIN
 from ....widgets.basics import Button, Label, Line
@@ -51,7 +51,7 @@ class BatchMonitor(QWidget):
         parts = (heading, about, self._progress, self._writing, self.problems, self.notice, (self.items, 1))
         self.setLayout(column(*parts, margin=MARGIN))
 
-    def draw(self, batch: Batch, job: Job | None, error: str) -> None:
+    def draw(self, batch: Batch, job: BackgroundCall | None, error: str) -> None:
         """`job` is there if this window runs it, and knows more than the listing does."""
         if self._batch and self._batch.id != batch.id:
             self.notice.hide()
@@ -78,7 +78,7 @@ class BatchMonitor(QWidget):
         self._draw_progress(batch, job)
         self.items.draw(batch)
 
-    def _draw_progress(self, batch: Batch, job: Job | None) -> None:
+    def _draw_progress(self, batch: Batch, job: BackgroundCall | None) -> None:
         done, total = (job.progress.done, job.progress.total) if job else (batch.answered + batch.failed, batch.total)
         self._progress.label.setText(job.progress.message if job else "Answering, for another client")
         share = f"{(done or 0) / total:.0%}" if total else None

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QListWidget, QListWidgetItem, QWidget
 
 from greenroom.core.schema.names import BASE
 
-from ....bridge.store import Store
+from ....bridge.store import WindowState
 from ....observe import watch
 from ....theme import TIGHT, theme
 from ....widgets.basics import Button, Label, check_box
@@ -19,7 +19,7 @@ _TARGET = Qt.ItemDataRole.UserRole
 class TargetList(QWidget):
     changed = Signal()
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: WindowState) -> None:
         super().__init__()
         self._store = store
         self._ticked: set[str] = set()

@@ -5,8 +5,8 @@ from statistics import mean
 
 import pytest
 
+from greenroom.core.common.errors import GreenroomError, InvalidInputError, UnavailableError
 from greenroom.core.rollouts.environments.deduction.case import read_case, scenario_names
-from greenroom.core.schema.errors import GreenroomError, InvalidInputError, UnavailableError
 from tests.support.episodes import actions, play
 
 LEVELS = ("easy", "medium", "normal")

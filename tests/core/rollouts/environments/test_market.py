@@ -3,7 +3,7 @@ from statistics import mean
 
 import pytest
 
-from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.common.errors import InvalidInputError
 from tests.support.episodes import play
 
 

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from greenroom.core.rollouts.consulting import Consultant
-from greenroom.core.schema.errors import CancelledError, GreenroomError, InvalidInputError, UnavailableError
-from greenroom.core.schema.task import Task
+from greenroom.core.common.errors import CancelledError, GreenroomError, InvalidInputError, UnavailableError
+from greenroom.core.common.operation import OperationContext
+from greenroom.core.rollouts.aux_models import AuxModelClient
 from tests.support.episodes import play
 from tests.support.openenv import OpenEnvServer
 
@@ -23,7 +23,7 @@ def server():
 def run(make, server):
     def run(policy, name="openenv", task=TASK, work=None, **options):
         environment = make(name, **{"url": server.url, **options})
-        return play(environment, task, policy, Consultant(None, None, work or Task()))
+        return play(environment, task, policy, AuxModelClient(None, None, work or OperationContext()))
 
     return run
 
@@ -75,9 +75,9 @@ def test_a_wrong_address_is_not_waited_for(make, run, server):
 
 
 def test_a_full_server_is_waited_for_until_the_limit_or_a_stop(make, run, server):
-    environment, stopped = make("openenv", url=server.url, most_at_once=2), Task()
+    environment, stopped = make("openenv", url=server.url, most_at_once=2), OperationContext()
     assert environment.most_at_once == 2
-    holders = [environment.open(TASK, Consultant(None, None, Task())) for _ in range(2)]
+    holders = [environment.open(TASK, AuxModelClient(None, None, OperationContext())) for _ in range(2)]
     for holder in holders:
         holder.reset()
     with pytest.raises(UnavailableError, match="is full.*most_at_once"):

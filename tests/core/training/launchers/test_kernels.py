@@ -9,9 +9,9 @@ import pytest
 from greenroom.core.hardware.system import CPU
 from greenroom.core.models import runtime
 from greenroom.core.schema.recipe import Recipe
-from greenroom.core.training.fast.select import PathChoice
-from greenroom.core.training.launchers import kernels
-from greenroom.core.training.launchers.patching import apply_liger
+from greenroom.core.training.launchers import liger as kernels
+from greenroom.core.training.launchers.liger_patch import apply_liger
+from greenroom.core.training.ops.select import PathChoice
 from tests.support.models import make_base
 from tests.support.workers import distance, said
 
@@ -69,13 +69,13 @@ def test_the_choice_has_its_reasons_and_imports_nothing(install):
     assert "liger_kernel" not in sys.modules
 
 
-def test_the_check_warns_if_it_is_asked_for_and_cannot_be_had(hand, install, rows_csv):
+def test_the_check_warns_if_it_is_asked_for_and_cannot_be_had(driver, install, rows_csv):
     def warned(**keys):
-        run = hand.start("a", rows_csv, kernels="liger", **keys)
-        hand.engine.jobs.cancel(run)
-        return " ".join(hand.wait(run).warnings)
+        run = driver.start("a", rows_csv, kernels="liger", **keys)
+        driver.engine.jobs.cancel(run)
+        return " ".join(driver.wait(run).warnings)
 
-    hand.add("a")
+    driver.add("a")
     assert "needs the liger extra" in warned(launcher="torchrun")
     assert "only the launcher torchrun would use it" in warned()
     install(LIGER, requires="trl<=1.15.0")
@@ -93,7 +93,7 @@ def test_the_check_warns_if_it_is_asked_for_and_cannot_be_had(hand, install, row
     ],
     ids=["inexact", "architecture", "import", "without an adapter", "sound"],
 )
-def test_a_patch_must_give_the_plain_numbers(hand, teach, install, monkeypatch, source, dtype, problem):
+def test_a_patch_must_give_the_plain_numbers(driver, train_by, install, monkeypatch, source, dtype, problem):
     """The stand-in patches nothing global, so here it can be tried in the engine."""
     install(source)
     choose_path = PathChoice.choose
@@ -102,8 +102,8 @@ def test_a_patch_must_give_the_plain_numbers(hand, teach, install, monkeypatch, 
         return choose_path(choice, plan, lambda model, parity: apply_liger(model, parity()) or [])
 
     monkeypatch.setattr(PathChoice, "choose", with_liger)
-    hand.set(dtype=dtype), hand.add("a")
-    run = teach("a", "sft", **QUICK)
+    driver.set(dtype=dtype), driver.add("a")
+    run = train_by("a", "sft", **QUICK)
     assert problem in str(run.error) if problem else run.status == "completed", said(run)
 
 
@@ -113,14 +113,14 @@ def as_on_a_gpu(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_proved_patch_is_shown_on_the_run_and_changes_nothing_learned(hand, teach, install, as_on_a_gpu):
+def test_a_proved_patch_is_shown_on_the_run_and_changes_nothing_learned(driver, train_by, install, as_on_a_gpu):
     install(LIGER)
-    hand.set(dtype="float32"), hand.add("plain"), hand.add("a")
-    run = teach("a", "sft", launcher="torchrun", **QUICK)
+    driver.set(dtype="float32"), driver.add("plain"), driver.add("a")
+    run = train_by("a", "sft", launcher="torchrun", **QUICK)
     assert run.fast_path.endswith("Liger's kernels are on, and matched the plain ones."), said(run)
     assert "liger_kernel" not in sys.modules
-    teach("plain", "sft", **QUICK)
-    assert distance(hand, "plain", "a") < 1e-3
+    train_by("plain", "sft", **QUICK)
+    assert distance(driver, "plain", "a") < 1e-3
 
 
 @pytest.mark.slow
@@ -130,23 +130,23 @@ def test_a_proved_patch_is_shown_on_the_run_and_changes_nothing_learned(hand, te
     [(LIGER + "    os._exit(9)\n", "its process died"), ("raise OSError('No GPU')", "it failed (OSError: No GPU)")],
     ids=["crash", "import"],
 )
-def test_a_crash_or_a_failed_import_costs_only_a_new_worker(hand, teach, install, as_on_a_gpu, source, reason):
+def test_a_crash_or_a_failed_import_costs_only_a_new_worker(driver, train_by, install, as_on_a_gpu, source, reason):
     install(source)
-    hand.add("a")
-    run = teach("a", "sft", launcher="torchrun", max_restarts=1, **QUICK)
+    driver.add("a")
+    run = train_by("a", "sft", launcher="torchrun", max_restarts=1, **QUICK)
     assert run.status == "completed" and "A worker was lost" not in said(run), said(run)
     assert f"Liger is off, as {reason}." in run.fast_path
 
 
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
-def test_the_real_kernels_train_as_the_plain_ones_do(hand, teach, tmp_path):
+def test_the_real_kernels_train_as_the_plain_ones_do(driver, train_by, tmp_path):
     if reason := kernels.why_not(Recipe()):
         pytest.skip(reason)
     # The CUDA path would take a Llama.
     base = make_base(tmp_path / "base", "mistral")
-    hand.set(device="auto"), hand.add("plain", base), hand.add("a", base)
+    driver.set(device="auto"), driver.add("plain", base), driver.add("a", base)
     keys = {"launcher": "torchrun", "max_steps": 8, "learning_rate": 1e-3}
-    plain, patched = teach("plain", "sft", kernels="none", **keys), teach("a", "sft", kernels="liger", **keys)
+    plain, patched = train_by("plain", "sft", kernels="none", **keys), train_by("a", "sft", kernels="liger", **keys)
     assert "Liger's kernels are on" in patched.fast_path, said(patched)
     assert [one.loss for one in patched.metrics] == pytest.approx([one.loss for one in plain.metrics], rel=0.05)

@@ -16,37 +16,37 @@ def head():
         yield process
 
 
-def test_two_workers_learn_what_one_process_does_by_every_method(hand, tmp_path, rows_csv):
-    hand.add("one"), hand.add("two"), hand.set(ray_address=NODE)
-    alone = hand.train("one", rows_csv, **three_stages(hand, tmp_path, 8))
-    shared = hand.train("two", rows_csv, **three_stages(hand, tmp_path, 4, **TWO))
+def test_two_workers_learn_what_one_process_does_by_every_method(driver, tmp_path, rows_csv):
+    driver.add("one"), driver.add("two"), driver.set(ray_address=NODE)
+    alone = driver.train("one", rows_csv, **three_stages(driver, tmp_path, 8))
+    shared = driver.train("two", rows_csv, **three_stages(driver, tmp_path, 4, **TWO))
     assert shared.status == "completed", said(shared)
-    assert distance(hand, "one", "two") < 1e-3
+    assert distance(driver, "one", "two") < 1e-3
     assert [metric.loss for metric in shared.metrics] == pytest.approx([m.loss for m in alone.metrics], abs=1e-4)
 
 
-def test_a_killed_worker_resumes_from_shared_storage_with_plug_ins_that_travelled(hand, tmp_path, head):
-    hand.add("one"), hand.add("two"), hand.set(ray_address=CLIENT)
-    home, storage = hand.engine.store.home.root, tmp_path / "shared"
+def test_a_killed_worker_resumes_from_shared_storage_with_plug_ins_that_travelled(driver, tmp_path, head):
+    driver.add("one"), driver.add("two"), driver.set(ray_address=CLIENT)
+    home, storage = driver.engine.store.home.root, tmp_path / "shared"
     gate = Gate(home, tmp_path / "gate")
     keys = {"per_device_train_batch_size": 4, "storage_path": f"file://{storage}", "save_strategy": "single_process"}
-    run = hand.start("two", gate.data, **gate.recipe, **TWO, **keys)
+    run = driver.start("two", gate.data, **gate.recipe, **TWO, **keys)
     workers, _ = gate.held(2)
     assert all(head in worker.parents() for worker in workers)
-    assert hand.engine.store.runs.get(run).step == 3 and hand.chat("two@training").step == 3
+    assert driver.engine.store.runs.get(run).step == 3 and driver.chat("two@training").step == 3
     assert not any(str(home) in source for source in gate.sources())
 
     workers[1].kill()
     eventually(lambda: is_gone(workers[0]), 200)
     gate.open()
-    done = hand.wait(run)
+    done = driver.wait(run)
     assert done.status == "completed", said(done)
     assert "Resuming from step 2." in said(done) and [metric.step for metric in done.metrics] == [1, 2, 3, 4, 5, 6]
     assert [is_whole(kept) for kept in storage.glob("*/stage-1/checkpoint-*")] == [True, True]
     assert not list(home.glob("runs/*/checkpoint-*"))
 
-    hand.train("one", gate.data, **gate.recipe, per_device_train_batch_size=8)
-    assert distance(hand, "one", "two") < 1e-3
+    driver.train("one", gate.data, **gate.recipe, per_device_train_batch_size=8)
+    assert distance(driver, "one", "two") < 1e-3
 
 
 @pytest.mark.parametrize("ending", ["cancel", "death"])
@@ -74,7 +74,7 @@ def test_the_clusters_workers_end_with_the_run_and_with_the_engine(ending, home,
     )
 
 
-def test_a_cluster_that_does_not_answer_is_named(hand, rows_csv):
-    hand.add("a"), hand.set(ray_address="ray://127.0.0.1:9")
-    run = hand.train("a", rows_csv, launcher="ray")
+def test_a_cluster_that_does_not_answer_is_named(driver, rows_csv):
+    driver.add("a"), driver.set(ray_address="ray://127.0.0.1:9")
+    run = driver.train("a", rows_csv, launcher="ray")
     assert run.status == "failed" and "ray://127.0.0.1:9 cannot be used" in run.error

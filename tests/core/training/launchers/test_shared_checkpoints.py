@@ -4,19 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from greenroom.core.schema.errors import InvalidInputError
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.schema.recipe import Recipe
 from greenroom.core.training.checkpoints import is_whole
-from greenroom.core.training.crew import Crew
 from greenroom.core.training.launchers import shared_checkpoints
 from greenroom.core.training.launchers.shared_checkpoints import SharedCheckpoints
+from greenroom.core.training.process_group import ProcessGroup
 
 NODES = ("a", "a", "b", "b")
 FILES = {f"part-{number}": bytes([number]) * (20 - number) for number in range(8)}
 this = threading.local()
 
 
-class Threads(Crew):
+class Threads(ProcessGroup):
     def __init__(self, rank, results, meeting):
         self.rank, self.size, self._results, self._meeting = rank, len(results), results, meeting
 
@@ -38,8 +38,10 @@ def on_four_workers(tmp_path, monkeypatch):
 
         def worker(rank):
             this.rank, scratch = rank, folder / str(rank)
-            crew = Threads(rank, results, meeting)
-            return act(SharedCheckpoints(str(storage(rank)), Recipe(**keys), crew, scratch / "copies"), scratch)
+            process_group = Threads(rank, results, meeting)
+            return act(
+                SharedCheckpoints(str(storage(rank)), Recipe(**keys), process_group, scratch / "copies"), scratch
+            )
 
         with ThreadPoolExecutor(4) as threads:
             return list(threads.map(worker, range(4)))

@@ -1,10 +1,10 @@
 import keyring.core
 import pytest
 
-from greenroom.core.engine import Engine
-from greenroom.core.schema.home import Home
+from greenroom.core.app import Engine
+from greenroom.core.common.home import Home
+from tests.support.driver import EngineDriver
 from tests.support.keyring import MemoryKeyring
-from tests.support.stagehand import Stagehand
 from tests.support.tinker import KEY, MODEL, stand_ins
 
 
@@ -28,10 +28,10 @@ def start_engine(tinker, tmp_path):
 
 
 @pytest.fixture
-def hand(start_engine):
+def driver(start_engine):
     """With a key in the keyring, and the archetype `a` on a base that Tinker offers."""
-    hand = Stagehand(start_engine(), MODEL)
-    hand.engine.store.keys.set_tinker(KEY)
-    hand.add("a")
-    yield hand
-    hand.engine.close()
+    driver = EngineDriver(start_engine(), MODEL)
+    driver.engine.store.keys.set_tinker(KEY)
+    driver.add("a")
+    yield driver
+    driver.engine.close()

@@ -1,0 +1,56 @@
+"""Suites, benchmarks and the gate."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from ...app import Engine
+from ...schema.archetypes import Benchmark, BenchmarkRequest
+from ...schema.evaluation import ChangesQuery, GatePolicy, ItemPair, NewSuite, Suite, SuiteName, Verdict, VerdictRequest
+from ...schema.names import Name
+from ..streams import Operations
+
+
+def evaluation_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes, store = APIRouter(tags=["benchmark"]), engine.store
+
+    @routes.post("/benchmarks", response_model=Benchmark)
+    async def benchmark(body: BenchmarkRequest, request: Request) -> Response:
+        return await operations.respond(request, partial(engine.suites.benchmark, body))
+
+    @routes.get("/archetypes/{name}/benchmarks")
+    def list_benchmarks(name: Name) -> list[Benchmark]:
+        """Oldest first."""
+        return store.archetypes.benchmarks(store.archetypes.get(name).name)
+
+    @routes.get("/archetypes/{name}/suites")
+    def list_suites(name: Name) -> list[Suite]:
+        return store.suites.of(store.archetypes.get(name).name)
+
+    @routes.post("/archetypes/{name}/suites", response_model=Suite)
+    async def add_suite(name: Name, body: NewSuite, request: Request) -> Response:
+        return await operations.respond(request, partial(engine.suites.add, name, body))
+
+    @routes.delete("/archetypes/{name}/suites/{suite}")
+    def remove_suite(name: Name, suite: SuiteName) -> None:
+        engine.suites.remove(name, suite)
+
+    @routes.get("/archetypes/{name}/gate")
+    def show_gate(name: Name) -> GatePolicy:
+        return engine.gate.policy(name)
+
+    @routes.patch("/archetypes/{name}/gate")
+    def change_gate(name: Name, body: GatePolicy) -> GatePolicy:
+        """Keys that are left out stay as they are."""
+        return engine.gate.change_policy(name, body)
+
+    @routes.post("/archetypes/{name}/compare", response_model=Verdict)
+    async def compare(name: Name, body: VerdictRequest, request: Request) -> Response:
+        """Benchmarks what is missing, and deploys nothing. Hanging up stops it, and the results so far are kept."""
+        return await operations.respond(request, partial(engine.gate.compare, name, body))
+
+    @routes.post("/archetypes/{name}/compare/items")
+    def changed_items(name: Name, body: ChangesQuery) -> list[ItemPair]:
+        return engine.gate.changes(name, body)
+
+    return routes

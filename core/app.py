@@ -1,0 +1,85 @@
+"""Builds the engine's parts and wires them together."""
+
+import os
+import time
+from collections.abc import Callable
+
+from .common.home import Home
+from .data.manager import DatasetManager
+from .hardware.probe import Probe, torch_has_cuda
+from .models.bases import Bases
+from .models.hub import Hub
+from .models.loader import Loader
+from .models.memory.devices import Devices
+from .models.pool import ModelPool
+from .schema.settings import Settings
+from .services.archetypes import ArchetypeService
+from .services.automation.service import Automation
+from .services.batches.service import Batches
+from .services.evaluation.gate import Gate
+from .services.evaluation.suite_evaluation import EvalServices
+from .services.evaluation.suites import Suites
+from .services.releases.service import Releases
+from .services.storage.service import Storage
+from .services.traces.service import Traces
+from .serving.backends.local import LocalBackend
+from .serving.backends.registry import BackendRegistry
+from .serving.chat import Chat
+from .serving.dispatcher import Dispatcher
+from .serving.model_manager import ModelManager
+from .serving.monitor import Monitor
+from .store.store import Store
+from .training.queue import JobQueue
+from .training.services import TrainingServices
+
+
+class Engine:
+    def __init__(self, home: Home, on_error: Callable[[BaseException], None] = lambda _: None) -> None:
+        """`on_error` hears of every unexpected failure in a worker thread."""
+        self.store = store = Store(home, os.environ)
+        probe = Probe(lambda: self.settings().device != "cpu", torch_has_cuda())
+        devices = Devices(probe.read, self.settings, time.time)
+        self.library = DatasetManager(store)
+        self.hub = Hub(store.feed)
+        self.bases = Bases(self.hub, self.settings)
+        self.pool = ModelPool(devices, Loader(), self.settings, store.feed.note, time.time)
+        self.local_backend = LocalBackend(store, self.bases, self.pool, on_error)
+        self.pool.on_unload = self.local_backend.drop
+        self.backends = BackendRegistry(store)
+        self.dispatcher = Dispatcher(store, self.local_backend, self.backends)
+        self.chat = Chat(store, self.local_backend, self.dispatcher)
+        self.batches = Batches(store, self.library, self.dispatcher)
+        self.traces = Traces(store, self.library, self.dispatcher)
+        self.model_manager = ModelManager(store, self.bases, self.pool, self.local_backend, self.backends)
+        self.archetypes = ArchetypeService(store, self.bases, self.model_manager, self.backends)
+        self.suites = Suites(
+            EvalServices(store, self.library, self.bases, self.pool, self.local_backend, self.dispatcher)
+        )
+        self.gate = Gate(self.suites)
+        self.releases = Releases(store, self.model_manager, self.gate, self.dispatcher.traffic)
+        self.storage = Storage(store, self.releases, self.model_manager)
+        self.training_services = TrainingServices(
+            store,
+            self.library,
+            self.bases,
+            self.pool,
+            self.model_manager,
+            self.local_backend,
+            self.dispatcher,
+            self.releases,
+        )
+        self.jobs = JobQueue(self.training_services, on_error)
+        self.automation = Automation(self.training_services, self.jobs, self.gate, self.releases, on_error)
+        self.monitor = Monitor(store.feed, self.hub, self.pool, self.local_backend, self.backends)
+
+    def settings(self) -> Settings:
+        return self.store.settings.current
+
+    def close(self) -> None:
+        self.automation.close()
+        self.jobs.close()
+        self.releases.close()
+        self.monitor.close()
+        self.backends.close()
+        self.local_backend.close()
+        self.store.database.close()

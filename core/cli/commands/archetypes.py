@@ -1,0 +1,202 @@
+"""Commands that make and change archetypes."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...client import Archetype, ArchetypeChanges, Client, Version, read_archetypes
+from ...common.errors import NotFoundError, did_you_mean
+from ...common.home import user_path
+from ...common.units import format_bytes
+from ...schema.names import clean_name
+from .. import output
+from ..common import BaseOption, NameArgument, QuantizationOption, YesOption, connect, group, toml_pairs
+
+archetype = group("Make, show and change archetypes.")
+commands = group()
+commands.add_typer(archetype, name="archetype")
+PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="An empty one sends no system message.")]
+DescriptionOption = Annotated[str | None, typer.Option(metavar="TEXT")]
+ContextOption = Annotated[int | None, typer.Option(min=0, help="In tokens; 0 is the model's own.")]
+BackendOption = Annotated[
+    list[str] | None,
+    typer.Option("--backend", metavar="BACKEND[=MODEL]", help="Who answers: local, or a backend. Repeat it, in order."),
+]
+RecordingOption = Annotated[bool | None, typer.Option(help="Keep what it answers on /v1 as trajectories.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="traits, rubric or priority_metrics, as a TOML value."),
+]
+
+
+def _given(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
+    fields = {key: value for key, value in options.items() if value is not None}
+    if fields.get("context_length") == 0:
+        fields["context_length"] = None
+    settable = toml_pairs(extra, "--set")
+    ArchetypeChanges.parse(settable)
+    return settable | fields
+
+
+@archetype.command()
+def add(
+    name: NameArgument,
+    base: BaseOption = None,
+    quantization: QuantizationOption = None,
+    system_prompt: PromptOption = None,
+    adapter: Annotated[Path | None, typer.Option(metavar="PEFT_DIR", help="Becomes the live first version.")] = None,
+    description: DescriptionOption = None,
+    context_length: ContextOption = None,
+    backends: BackendOption = None,
+    recording: RecordingOption = None,
+    extra: SetOption = None,
+) -> None:
+    """Make an archetype."""
+    fields = _given(
+        extra,
+        base=base,
+        quantization=quantization,
+        system_prompt=system_prompt,
+        description=description,
+        context_length=context_length,
+        backends=backends,
+        recording=recording,
+    )
+    made = connect().add_archetype(name, adapter=adapter, **fields)
+    where = f"{made.base} ({made.quantization})" if made.runs_here else ", ".join(made.backends)
+    output.result(made, f"Added {made.name} on {where}.")
+
+
+@archetype.command()
+def edit(
+    name: NameArgument,
+    base: BaseOption = None,
+    quantization: QuantizationOption = None,
+    system_prompt: PromptOption = None,
+    description: DescriptionOption = None,
+    context_length: ContextOption = None,
+    backends: BackendOption = None,
+    recording: RecordingOption = None,
+    extra: SetOption = None,
+) -> None:
+    """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
+    changes = _given(
+        extra,
+        base=base,
+        quantization=quantization,
+        system_prompt=system_prompt,
+        description=description,
+        context_length=context_length,
+        backends=backends,
+        recording=recording,
+    )
+    if not changes:
+        raise typer.BadParameter("Give something to change, such as --system-prompt.")
+    changed = connect().edit_archetype(name, **changes)
+    output.warn(changed.notes)
+    output.result(changed, f"Changed {changed.name}.")
+
+
+@archetype.command("list")
+def list_archetypes() -> None:
+    """List the cast."""
+    cast = connect().archetypes()
+    rows = (
+        [
+            a.name,
+            a.live_version,
+            *((a.base, a.quantization) if a.runs_here else (None, None)),
+            ", ".join(a.backends),
+            a.description,
+        ]
+        for a in cast
+    )
+    empty = "There are no archetypes yet. Try `greenroom archetype import everyday`."
+    header = ["Name", "Live", "Base", "Bits", "Backends", "Description"]
+    output.result(cast, output.table(header, rows) if cast else empty)
+
+
+@archetype.command()
+def show(name: NameArgument) -> None:
+    """Show an archetype and its versions."""
+    found = connect().archetype(name)
+    output.result(found, lambda: _describe(found))
+
+
+def _describe(found: Archetype) -> str:
+    def row(version: Version) -> list[object]:
+        scored = version.benchmark
+        score = f"{scored.shown} on {scored.dataset_name}" if scored else "not benchmarked"
+        marks = ["live"] * version.live + ["best"] * (version.version == found.best_version)
+        origin = f"run {version.run}" if version.run else "pulled" if version.provenance else "imported"
+        return [version.version, origin, format_bytes(version.bytes), score, ", ".join(marks)]
+
+    fields = {
+        "Name": found.name,
+        "Description": found.description,
+        "Base" if found.runs_here else "Base, for training": f"{found.base} ({found.quantization})",
+        "Backends": ", ".join(found.backends),
+        "Recording": found.recording and "on, for /v1",
+        "Context": found.context_length,
+        "System prompt": found.system_prompt,
+        "Traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
+        "Goal": found.rubric.goal,
+        "Live": found.live_version,
+    }
+    lines = [f"{label}: {value}" for label, value in fields.items() if value] + found.notes
+    if found.versions:
+        lines += ["", output.table(["Version", "From", "Size", "Score", ""], map(row, found.versions))]
+    return "\n".join(lines)
+
+
+@archetype.command("import")
+def import_archetypes(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="PACK_OR_FILE", help="everyday, market, a .toml or .npc file, or a folder of .npc files."
+        ),
+    ],
+    only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Just this one. Repeat it.")] = None,
+    base: BaseOption = None,
+    quantization: QuantizationOption = None,
+    backends: BackendOption = None,
+) -> None:
+    """Add the archetypes of a bundled pack or a file: all of them, or none."""
+    client = connect()
+    items = _read_archetypes(client, source)
+    named = {clean_name(str(item.get("name", ""))): item for item in items}
+    if only:
+        for name in set(map(clean_name, only)) - named.keys():
+            raise NotFoundError(f"{source} has no archetype '{name}'. It has: {', '.join(named)}.")
+        items = [named[clean_name(name)] for name in only]
+    given = _given(base=base, quantization=quantization, backends=backends)
+    made = client.add_archetypes([item | given for item in items])
+    output.result(made, f"Added {', '.join(item.name for item in made)}.")
+
+
+def _read_archetypes(client: Client, source: str) -> list[dict[str, Any]]:
+    packs = {pack.name: pack for pack in client.packs()}
+    if source in packs:
+        return [persona.model_dump() for persona in packs[source].archetypes]
+    if not user_path(source).exists():
+        raise NotFoundError(
+            f"{source} is neither a file nor a pack.{did_you_mean(source, packs)} Packs: {', '.join(packs)}."
+        )
+    items, warnings = read_archetypes(source)
+    output.warn(warnings)
+    return items
+
+
+@archetype.command()
+def remove(name: NameArgument, yes: YesOption = False) -> None:
+    """Remove an archetype. Its versions move to the home's trash folder."""
+    client = connect()
+    found = client.archetype(name)
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Remove {found.name} and its versions?", abort=True, err=True)
+    client.remove_archetype(found.name)
+    trashed = " Its versions are in the home's trash folder." if found.versions else ""
+    output.result({"removed": found.name}, f"Removed {found.name}.{trashed}")

@@ -1,0 +1,190 @@
+"""Commands that read, change, search and export saved conversations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Literal
+
+import typer
+
+from ...client import Client, Conversation, Reply, Turn
+from ...common.errors import NotFoundError
+from ...common.units import format_moment
+from .. import output
+from ..common import OutOption, connect, group, write_out
+from ..replies import MaxTokensOption, TemperatureOption, facts, in_full, sampling, show_replies
+
+conversation = group("Read, change, search and export saved conversations.")
+IdArgument = Annotated[int, typer.Argument(metavar="ID")]
+TurnArgument = Annotated[int, typer.Argument(metavar="TURN", help="Its number in `conversation show`.")]
+ToOption = Annotated[
+    list[str] | None, typer.Option("--to", metavar="NAME[@VERSION]", help="Up to four. Left out: those asked before.")
+]
+ReasoningOption = Annotated[bool, typer.Option(help="Show a model's reasoning.")]
+
+
+def _describe(found: Conversation, *, reasoning: bool = False) -> str:
+    parts = [f"Conversation {found.id}: {found.title or 'New chat'}"]
+    for turn in found.turns:
+        others = ", ".join(f"#{take}" for take in turn.takes if take != turn.id)
+        for side in turn.sides or [turn]:
+            followed = side.id == turn.id
+            standing = "picked" if side.picked else "continued from" if followed and turn.sides else None
+            notes = [
+                standing,
+                side.thumb and f"thumb {side.thumb}",
+                f"in place of {others}" if followed and others else None,
+            ]
+            parts.append(_describe_turn(side, notes, reasoning))
+            if side.correction is not None:
+                parts.append(f"Your correction of #{side.id}\n{side.correction}")
+    return "\n\n".join(parts)
+
+
+def _describe_turn(turn: Turn, notes: list[str | None], reasoning: bool) -> str:
+    heading = " · ".join(filter(None, [f"#{turn.id} {facts(turn.reply) if turn.reply else turn.role}", *notes]))
+    if turn.reply is None:
+        return f"{heading}\n{turn.content}"
+    fallback = f"\n(fallback: {turn.reply.fallback})" if turn.reply.fallback else ""
+    return in_full(heading + fallback, turn.reply, reasoning=reasoning)
+
+
+@conversation.command("list")
+def list_conversations() -> None:
+    """List them, newest first."""
+    found = connect().conversations()
+    rows = ([c.id, format_moment(c.updated_at), ", ".join(c.targets) or None, c.title] for c in found)
+    empty = "There are no conversations yet. `greenroom chat NAME --save` starts one."
+    output.result(found, output.table(["Id", "Updated", "With", "Title"], rows) if found else empty)
+
+
+@conversation.command()
+def show(number: IdArgument, reasoning: ReasoningOption = False) -> None:
+    """Print one, with the number of each turn."""
+    found = connect().conversation(number)
+    output.result(found, lambda: _describe(found, reasoning=reasoning))
+
+
+@conversation.command()
+def search(text: str, limit: Annotated[int | None, typer.Option(min=1, help="Left out: every match.")] = None) -> None:
+    """Find plain text in titles and turns, whatever its case."""
+    every = connect().search_conversations(text)
+    found = every[:limit]
+    rows = (
+        [m.conversation.id, m.conversation.title, m.turn and f"#{m.turn}{' (replaced)' * m.replaced}", m.excerpt]
+        for m in found
+    )
+    output.result(found, output.table(["Id", "Title", "Turn", "Text"], rows) if found else "Nothing matches.")
+    output.note_cut(len(found), len(every), "matching conversations", "Leave out --limit for all.")
+
+
+@conversation.command()
+def edit(
+    number: IdArgument,
+    turn: TurnArgument,
+    text: str,
+    to: ToOption = None,
+    reasoning: ReasoningOption = False,
+    temperature: TemperatureOption = None,
+    max_tokens: MaxTokensOption = None,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int | None = None,
+) -> None:
+    """Send TEXT in the place of an earlier message. `restore` brings back what it replaces."""
+    client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
+    ask = partial(client.edit_message, number, turn, text, **options)
+    _ask_again(ask, to or _asked_at(client, number, turn), reasoning)
+
+
+@conversation.command()
+def regenerate(
+    number: IdArgument,
+    turn: Annotated[int | None, typer.Argument(metavar="[TURN]", help="Left out: the last reply.")] = None,
+    to: ToOption = None,
+    reasoning: ReasoningOption = False,
+    temperature: TemperatureOption = None,
+    max_tokens: MaxTokensOption = None,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int | None = None,
+) -> None:
+    """Ask again for a reply. `restore` brings back what it replaces."""
+    client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
+    if turn is None:
+        turns = client.conversation(number).turns
+        if not turns or (turn := turns[-1].id) is None:
+            raise NotFoundError(f"Conversation {number} has no reply yet. Use `greenroom chat NAME --conversation`.")
+    _ask_again(partial(client.regenerate, number, turn, **options), to or _asked_at(client, number, turn), reasoning)
+
+
+def _asked_at(client: Client, number: int, turn: int) -> list[str]:
+    """Who gave the first reply from this turn on. Empty for a turn that is out of view, where the engine knows."""
+    reached = False
+    for found in client.conversation(number).turns:
+        sides = found.sides or [found]
+        reached |= any(side.id == turn for side in sides)
+        if reached and found.reply:
+            return [side.target or side.reply.archetype for side in sides if side.reply]
+    return []
+
+
+def _ask_again(ask: Callable[..., list[Reply]], targets: list[str], reasoning: bool) -> None:
+    output.result({"replies": show_replies(targets, partial(ask, targets=targets), reasoning=reasoning)}, "")
+
+
+@conversation.command()
+def pick(number: IdArgument, turn: TurnArgument) -> None:
+    """Continue from one of the replies given side by side, and record the preference."""
+    output.result(connect().pick_reply(number, turn), f"Conversation {number} continues from #{turn}.")
+
+
+@conversation.command()
+def rate(
+    number: IdArgument,
+    turn: TurnArgument,
+    thumb: Annotated[Literal["up", "down", "none"], typer.Argument(metavar="up|down|none")],
+) -> None:
+    """Give a reply a thumb, which makes it a scored trajectory."""
+    found = connect().rate_reply(number, turn, None if thumb == "none" else thumb)
+    output.result(found, f"#{turn} has {'no thumb' if thumb == 'none' else f'a thumb {thumb}'}.")
+
+
+@conversation.command()
+def correct(
+    number: IdArgument, turn: TurnArgument, text: Annotated[str, typer.Argument(help="An empty one takes it back.")]
+) -> None:
+    """Say what a reply should have been, which makes an example for SFT and a pair for DPO."""
+    found = connect().correct_reply(number, turn, text or None)
+    output.result(found, f"#{turn} has {'a' if text else 'no'} correction.")
+
+
+@conversation.command()
+def restore(number: IdArgument, turn: TurnArgument) -> None:
+    """Bring back a replaced turn, with all that followed it."""
+    found = connect().restore_turn(number, turn)
+    output.result(found, lambda: _describe(found))
+
+
+@conversation.command()
+def export(
+    numbers: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Left out: all of them.")] = None,
+    form: Annotated[
+        Literal["markdown", "jsonl"] | None, typer.Option("--format", help="By default, from FILE, else markdown.")
+    ] = None,
+    out: OutOption = None,
+) -> None:
+    """Write them as Markdown, or as JSON Lines to train on."""
+    write_out(out, "conversation", lambda sink: connect().export_conversations(sink, numbers or None, format=form))
+
+
+@conversation.command()
+def rename(number: IdArgument, title: str) -> None:
+    """Give one a title."""
+    output.result(connect().rename_conversation(number, title), f"Renamed conversation {number}.")
+
+
+@conversation.command()
+def remove(number: IdArgument) -> None:
+    """Delete one, with its replaced turns and its feedback."""
+    connect().delete_conversation(number)
+    output.result({"removed": number}, f"Removed conversation {number}.")

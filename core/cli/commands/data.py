@@ -1,0 +1,184 @@
+"""Commands that import, show, change and export data."""
+
+import itertools
+import json
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from ...client import InvalidInputError, SkippedRow, TokenView
+from ...common.units import format_bytes, plural
+from ...schema.data import Kind, RowState
+from .. import output
+from ..common import DataArgument, EncodingOption, MapOption, OutOption, connect, dataset, group, pairs
+
+data = group("Import data, and see what it would teach.")
+commands = group()
+commands.add_typer(data, name="data")
+SKIPS_SHOWN = 20
+_MARKS = {"trained": "[[{}]]", "masked": "{}", "cut": "~~{}~~"}
+
+
+def _skips(skipped: list[SkippedRow], total: int) -> list[str]:
+    lines = [f"Row {skip.row} was skipped because {skip.reason}." for skip in skipped[:SKIPS_SHOWN]]
+    return lines + [f"{total - len(lines):,} more; `data rows --state skipped` lists them."] * (total > len(lines))
+
+
+@data.command()
+def inspect(source: DataArgument, columns: MapOption = None, encoding: EncodingOption = None) -> None:
+    """Say what a file is, count its usable rows, and say why any is skipped."""
+    client = connect()
+    found = dataset(client, source, encoding)
+    with output.progress() as show:
+        report = client.inspect_data(found, map=pairs(columns, "--map"), on_progress=show)
+    roles = ", ".join(f"{role}={column}" for role, column in report.map.items())
+    lines = [
+        f"{report.kind}: {report.dialect} ({roles})",
+        f"{plural(report.rows, 'usable row')}, {report.skipped_rows:,} skipped.",
+    ]
+    lines += [*_skips(report.skipped, report.skipped_rows), *report.warnings]
+    output.result(report.model_dump() | {"dataset": found.id}, "\n".join(lines))
+
+
+@data.command()
+def convert(
+    source: DataArgument,
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+    kind: Annotated[Kind | None, typer.Option("--as", help="preference pairs up scored rows.")] = None,
+    form: Annotated[Literal["jsonl", "csv"] | None, typer.Option("--format", help="By default, jsonl.")] = None,
+    out: OutOption = None,
+    max_pairs: Annotated[int | None, typer.Option(min=1, help="Keep only this many, the widest.")] = None,
+) -> None:
+    """Write the usable rows as JSON Lines in TRL's conversational forms, or as CSV."""
+    client = connect()
+    found = dataset(client, source, encoding)
+    with output.progress() as show:
+        # As bytes, so that the rows are UTF-8 whatever the locale.
+        sink = out or sys.stdout.buffer
+        made = client.export_data(
+            found,
+            sink,
+            map=pairs(columns, "--map"),
+            kind=kind,
+            format=form,
+            max_pairs=max_pairs,
+            on_progress=show if out else None,
+        )
+    output.remark(*_skips(made.skipped, made.skipped_rows))
+    output.warn(made.warnings)
+    if out:
+        output.result(made, f"Wrote {plural(made.rows, 'row')} of {made.kind} data to {out}.")
+
+
+@data.command("list")
+def list_datasets() -> None:
+    """List the datasets that the engine keeps."""
+    found = connect().datasets()
+    rows = ([item.id[:12], item.label, f"{item.records:,}", format_bytes(item.bytes)] for item in found)
+    output.result(found, output.table(["Id", "Name", "Records", "Size"], rows) if found else "There is no data yet.")
+
+
+@data.command()
+def rows(
+    source: DataArgument,
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+    search: Annotated[str, typer.Option(metavar="TEXT")] = "",
+    state: RowState | None = None,
+    offset: int = 0,
+    limit: int = 20,
+) -> None:
+    """Browse and search rows."""
+    client = connect()
+    found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
+    page = client.data_rows(found, map=mapped, search=search, state=state, offset=offset, limit=limit)
+    cells = (
+        [
+            r.index,
+            r.row,
+            "held out" if r.held_out and r.state == "usable" else r.state,
+            r.prompt[:50],
+            r.reason or r.reply[:50],
+        ]
+        for r in page.rows
+    )
+    listing = output.table(["Index", "Row", "State", "Prompt", "Reply"], cells)
+    output.result(page, f"{listing}\n{len(page.rows):,} of {page.total:,}.")
+
+
+@data.command()
+def edit(
+    source: DataArgument,
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+    exclude: Annotated[list[int] | None, typer.Option(metavar="INDEX", help="From `data rows`. Repeat it.")] = None,
+    restore: Annotated[list[int] | None, typer.Option(metavar="INDEX")] = None,
+    replace: Annotated[
+        list[str] | None, typer.Option(metavar="INDEX=JSON", help="A row as `convert` writes it.")
+    ] = None,
+) -> None:
+    """Make a dataset with some rows changed or excluded. The original stays as it is."""
+    try:
+        contents = {int(index): json.loads(row) for index, row in pairs(replace, "--replace").items()}
+    except ValueError as error:
+        raise InvalidInputError(f"--replace takes an index, '=' and a row in JSON: {error}.") from None
+    client = connect()
+    made = client.edit_data(
+        dataset(client, source, encoding),
+        map=pairs(columns, "--map"),
+        replace=contents,
+        exclude=exclude or (),
+        restore=restore or (),
+    )
+    output.result(made, f"{made.name} has {plural(made.changed_rows, 'changed row')}. Use it as --data {made.id[:12]}.")
+
+
+@data.command()
+def tokens(
+    source: DataArgument,
+    archetype: Annotated[str, typer.Argument(metavar="NAME")],
+    index: Annotated[int | None, typer.Option(help="Show this row, token by token.")] = None,
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+    max_length: Annotated[int | None, typer.Option(help="Left out: as in a run, the model's context.")] = None,
+) -> None:
+    """Show the rows' lengths in an archetype's tokens, or what is trained on in one row."""
+    client = connect()
+    found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
+    if index is not None:
+        view = client.data_tokens(found, index, archetype, map=mapped, max_length=max_length)
+        output.result(view, lambda: _describe_tokens(view))
+        return
+    lengths = client.data_lengths(found, archetype, map=mapped, max_length=max_length)
+    tallest = max(lengths.counts)
+    bars = [
+        [edge, count, "#" * round(40 * count / tallest)]
+        for edge, count in zip(lengths.edges, lengths.counts, strict=False)
+        if count
+    ]
+    summary = (
+        f"{lengths.measured:,} of {lengths.rows:,} rows measured: median {lengths.median:,} tokens, "
+        f"longest {lengths.longest:,}, {lengths.cut:,} cut at {lengths.max_length:,}."
+    )
+    output.result(lengths, f"{output.table(['Tokens', 'Rows', ''], bars)}\n{summary}")
+
+
+def _describe_tokens(view: TokenView) -> str:
+    parts = []
+    for sequence in view.sequences:
+        runs = itertools.groupby(sequence.spans, key=lambda span: span.use)
+        text = "".join(_MARKS[use].format("".join(span.text for span in spans)) for use, spans in runs)
+        counts = f"{sequence.tokens:,} tokens, [[{sequence.trained:,} trained]], ~~{sequence.cut:,} cut off~~"
+        parts.append(f"{sequence.title}: {counts}\n{text}")
+    return "\n\n".join(parts)
+
+
+@data.command()
+def remove(dataset_id: Annotated[str, typer.Argument(metavar="ID")]) -> None:
+    """Delete the engine's copy of a dataset, unless a run or a benchmark needs it."""
+    client = connect()
+    found = dataset(client, dataset_id)
+    client.remove_dataset(found)
+    output.result({"removed": found.id}, f"Removed {found.name}.")

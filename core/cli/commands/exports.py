@@ -1,0 +1,79 @@
+"""Commands for versions out of and into Greenroom."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...common.units import format_moment
+from ...schema.exports import ExportFormat
+from ...schema.lineage import LineageRow, branches, made_by
+from .. import output
+from ..common import NameArgument, TargetArgument, connect, group
+
+commands = group()
+version = group("List an archetype's versions, or import one.")
+commands.add_typer(version, name="version")
+
+
+@commands.command()
+def export(
+    target: TargetArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    kind: Annotated[
+        ExportFormat, typer.Option("--format", help="For PEFT, transformers, llama.cpp or Ollama.")
+    ] = "adapter",
+    base: Annotated[
+        str | None, typer.Option(metavar="ID_OR_DIR", help="What to merge into, in place of a ready-quantized base.")
+    ] = None,
+) -> None:
+    """Write a version as files for other programs."""
+    client = connect()
+    with output.progress() as show:
+        made = client.export(target, out, format=kind, base=base, on_progress=show)
+    output.warn(made.warnings)
+    output.result(made, made.summary)
+
+
+@version.command("import")
+def import_version(name: NameArgument, adapter: Annotated[Path, typer.Argument(metavar="PEFT_DIR")]) -> None:
+    """Add a PEFT LoRA as the next version."""
+    client = connect()
+    with output.progress() as show:
+        made = client.import_version(name, adapter, on_progress=show)
+    target = f"{made.archetype}@{made.version}"
+    state = "It is live." if made.live else f"`greenroom deploy {target}` makes it live."
+    output.result(made, f"Imported {target}. {state}")
+
+
+@version.command("list")
+def list_versions(name: NameArgument) -> None:
+    """Show which version continued which, and what made each."""
+    client = connect()
+    versions, live = client.versions(name), client.archetype(name).live_version
+    tree = branches(versions)
+
+    def cells(branch: LineageRow) -> list[object]:
+        made = branch.version
+        when = made and format_moment(made.created_at)
+        return [branch.name, "live" * (branch.name == live), made_by(made), made and made.run, when]
+
+    lanes = 1 + max(branch.lane for branch in tree)
+    drawn = ["  " * lanes, *(_drawn(branch, lanes) for branch in tree)]
+    lines = output.table(["Version", "", "Made by", "Run", "Made"], map(cells, tree)).split("\n")
+    output.result(versions, "\n".join(map(str.__add__, drawn, lines)))
+
+
+def _drawn(branch: LineageRow, lanes: int) -> str:
+    left, right = sorted((branch.lane, branch.lane if branch.parent_lane is None else branch.parent_lane))
+    text = ""
+    for lane in range(lanes):
+        passing = lane in branch.above
+        if lane == branch.lane:
+            text += "●"
+        elif lane == branch.parent_lane:
+            text += ("├" if passing else "┌") if lane == left else "┤"
+        else:
+            text += ("┼" if passing else "─") if left < lane < right else "│" if passing else " "
+        text += "─" if left <= lane < right else " "
+    return text

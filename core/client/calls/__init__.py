@@ -1,0 +1,1 @@
+"""The client's methods, a file for each feature."""

@@ -1,0 +1,47 @@
+"""The client's calls for the improvement loop."""
+
+from typing import Any
+
+from ...schema.automation import AutomationSettings, Cycle, LoopStage, PipelineStatus
+from ...schema.names import clean_name
+from ..transport import Cancel, OnProgress
+from .base import Calls
+
+
+class AutomationCalls(Calls):
+    def pipelines(self) -> list[PipelineStatus]:
+        return self._transport.many(PipelineStatus, "GET", "/pipelines")
+
+    def pipeline_stages(self) -> dict[str, LoopStage]:
+        """Only each archetype's stage, which is quick for a large cast."""
+        stages: dict[str, LoopStage] = self._transport.call("GET", "/pipeline-stages")
+        return stages
+
+    def pipeline(self, name: str) -> PipelineStatus:
+        """Where an archetype stands in the loop: its readiness, data, runs and versions, and the engine's health."""
+        return self._transport.one(PipelineStatus, "GET", f"/pipelines/{clean_name(name)}")
+
+    def configure_pipeline(self, name: str, /, **changes: Any) -> AutomationSettings:
+        """Change keys of `AutomationSettings`. None is the default, and `recipe` is replaced whole."""
+        return self._transport.one(AutomationSettings, "PATCH", f"/pipelines/{clean_name(name)}", changes)
+
+    def start_cycle(self, name: str, *, force: bool = False) -> Cycle:
+        """Begin a cycle without waiting for it. One that is under way is returned, and resumed if it was paused."""
+        return self._transport.one(Cycle, "POST", f"/pipelines/{clean_name(name)}/cycles", {"force": force})
+
+    def wait_for_cycle(
+        self, cycle: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> Cycle:
+        """Block until it has ended or paused. Cancelling ends the wait, not the cycle."""
+        return Cycle.model_validate(self._transport.operate(f"/cycles/{cycle:d}/wait", {}, on_progress, cancel))
+
+    def cancel_cycle(self, cycle: int) -> Cycle:
+        """Ask for its end, and its run's; `wait_for_cycle` returns when that has happened."""
+        return self._transport.one(Cycle, "POST", f"/cycles/{cycle:d}/cancel")
+
+    def cycles(self, name: str, *, limit: int = 50) -> list[Cycle]:
+        """Newest first."""
+        return self._transport.many(Cycle, "GET", f"/pipelines/{clean_name(name)}/cycles?limit={limit:d}")
+
+    def cycle(self, cycle: int) -> Cycle:
+        return self._transport.one(Cycle, "GET", f"/cycles/{cycle:d}")

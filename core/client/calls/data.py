@@ -1,0 +1,231 @@
+"""The client's calls about data."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ...common.encoding import codec_name
+from ...common.errors import InvalidInputError
+from ...common.home import user_path
+from ...schema.data import (
+    SUFFIXES,
+    Content,
+    DataReport,
+    Dataset,
+    Export,
+    Kind,
+    Lengths,
+    RowDetail,
+    RowPage,
+    RowState,
+    TokenView,
+)
+from ..files import StrPath, label, sink_for, suffix_of
+from ..transport import Cancel, OnProgress
+from .base import Calls
+
+_ID = re.compile(r"[0-9a-f]{64}")
+Data = Dataset | StrPath
+"""A dataset that the engine has; or a file, a folder or a Hub id to import."""
+Columns = Mapping[str, str | Sequence[str]] | None
+"""Role -> a column, a field inside one (`input.messages`), or a list of those to join. None leaves it to the guess."""
+
+HUB_PREFIX = "hf:"
+_HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+", re.IGNORECASE)
+_BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}\w*\.arrow")
+"""What `datasets` keeps beside its rows. A cache file holds them again, as some `map` or `filter` left them."""
+
+
+def _is_id(source: StrPath) -> bool:
+    return isinstance(source, str) and bool(_ID.fullmatch(source)) and not Path(source).exists()
+
+
+def _has_data_suffix(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(SUFFIXES)
+
+
+def _hub_id(source: str) -> str | None:
+    """A mistyped path should not be sent to the Hub, so anything that looks like one is taken for one."""
+    if os.path.lexists(source):
+        return None
+    if source.startswith(HUB_PREFIX):
+        return source.removeprefix(HUB_PREFIX)
+    match = _HUB_ID.fullmatch(source)
+    return source if match and not _has_data_suffix(source) and not os.path.lexists(match[1]) else None
+
+
+def _saved_files(folder: Path) -> list[str] | None:
+    """The files that hold the rows, if `save_to_disk` wrote the folder."""
+    try:
+        return [file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The data files, and the others. Hidden files, Office's lock files and bookkeeping are neither."""
+    found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    found = [path for path in found if not any(part.startswith((".", "~$")) for part in path.parts)]
+    saved = {parent: _saved_files(folder / parent) for parent in {path.parent for path in found}}
+    for parent, names in saved.items():
+        if missing := next((name for name in names or () if not (folder / parent / str(name)).is_file()), None):
+            raise InvalidInputError(f"{folder / parent} lacks {missing}, which its state.json lists. Save it again.")
+    found = [path for path in found if not _BOOKKEEPING.fullmatch(path.name)]
+    data = [path for path in found if _has_data_suffix(path.name) and not _NOT_DATA.fullmatch(path.name)]
+    data = [path for path in data if path.name in (saved[path.parent] or [path.name])]
+    if not data:
+        raise InvalidInputError(f"{folder} holds no data file. Greenroom reads: {', '.join(SUFFIXES)}.")
+    return data, sorted(set(found) - set(data))
+
+
+class DataCalls(Calls):
+    def dataset_id(self, data: Data, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> str:
+        """Imports it first, unless it is a `Dataset` or an id already."""
+        if isinstance(data, Dataset):
+            return data.id
+        if _is_id(data):
+            return str(data)
+        return self.add_dataset(data, on_progress=on_progress, cancel=cancel).id
+
+    def _ask(
+        self,
+        data: Data,
+        verb: str,
+        columns: Columns,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+        **fields: Any,
+    ) -> Any:
+        path = f"/datasets/{self.dataset_id(data, on_progress, cancel)}/{verb}"
+        return self._transport.operate(path, {"map": dict(columns or {}), **fields}, on_progress, cancel)
+
+    def datasets(self) -> list[Dataset]:
+        """Newest first."""
+        return self._transport.many(Dataset, "GET", "/datasets")
+
+    def dataset(self, dataset: str) -> Dataset:
+        """By id. Also finds one that was removed, while a run or a benchmark still names it."""
+        if not _ID.fullmatch(dataset):
+            raise InvalidInputError(f"{dataset[:80]!r} is not a dataset's id. `greenroom data list` shows them.")
+        return self._transport.one(Dataset, "GET", f"/datasets/{dataset}")
+
+    def add_dataset(
+        self,
+        source: Data,
+        *,
+        encoding: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Dataset:
+        """Import a file, a folder of files, or a Hub dataset given as `[hf:]owner/name[:CONFIG][@SPLIT]`.
+
+        A text file's `encoding` is detected unless it is given. With one, a dataset that the engine has is read again.
+        """
+        encoding = None if encoding is None else codec_name(encoding)
+        if isinstance(source, Dataset) or _is_id(source):
+            known = self.dataset_id(source)
+            if encoding is None:
+                return self.dataset(known)
+            made = self._transport.operate(f"/datasets/{known}/recode", {"encoding": encoding}, on_progress, cancel)
+            return Dataset.model_validate(made)
+        body: dict[str, Any] = {"name": _hub_id(os.fspath(source))}
+        if body["name"] is None:
+            path = user_path(source)
+            root, (files, others) = (
+                (path, _folder_files(path)) if path.is_dir() else (path.parent, ([Path(path.name)], []))
+            )
+            uploads = [
+                {"upload": self._upload(root / file, on_progress, cancel).id, "name": label(file.as_posix())}
+                for file in files
+            ]
+            body = {"name": label(path.absolute().name), "files": uploads, "left_out": list(map(label, others))}
+        body |= {"encoding": encoding} if encoding else {}
+        return Dataset.model_validate(self._transport.operate("/datasets", body, on_progress, cancel))
+
+    def add_sample_dataset(self) -> Dataset:
+        """The bundled, model-written sample: support messages with their queues, for `support-triage`."""
+        return self._transport.one(Dataset, "POST", "/datasets/sample")
+
+    def remove_dataset(self, dataset: Dataset) -> None:
+        """The engine's copy is deleted, unless a run or a benchmark names it."""
+        self._transport.call("DELETE", f"/datasets/{dataset.id}")
+
+    def inspect_data(
+        self,
+        data: Data,
+        *,
+        map: Columns = None,
+        encoding: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> DataReport:
+        """The first call under a map reads the data through; this and the calls below are quick afterwards."""
+        if encoding:
+            data = self.add_dataset(data, encoding=encoding, on_progress=on_progress, cancel=cancel)
+        return DataReport.model_validate(self._ask(data, "inspect", map, on_progress, cancel))
+
+    def data_rows(
+        self,
+        data: Data,
+        *,
+        map: Columns = None,
+        offset: int = 0,
+        limit: int = 200,
+        search: str = "",
+        state: RowState | None = None,
+    ) -> RowPage:
+        return RowPage.model_validate(
+            self._ask(data, "rows", map, offset=offset, limit=limit, search=search, state=state)
+        )
+
+    def data_row(self, data: Data, index: int, *, map: Columns = None) -> RowDetail:
+        return RowDetail.model_validate(self._ask(data, "row", map, index=index))
+
+    def edit_data(
+        self,
+        data: Data,
+        *,
+        map: Columns = None,
+        replace: Mapping[int, Content] | None = None,
+        exclude: Iterable[int] = (),
+        restore: Iterable[int] = (),
+    ) -> Dataset:
+        """Returns another dataset, whose `guess` is this map; or the original, once every change is undone."""
+        changes = {"replace": dict(replace or {}), "exclude": list(exclude), "restore": list(restore)}
+        return Dataset.model_validate(self._ask(data, "edit", map, None, None, **changes))
+
+    def data_lengths(
+        self, data: Data, archetype: str, *, map: Columns = None, max_length: int | None = None
+    ) -> Lengths:
+        """Downloads the archetype's tokenizer if need be, but not its weights."""
+        return Lengths.model_validate(self._ask(data, "lengths", map, archetype=archetype, max_length=max_length))
+
+    def data_tokens(
+        self, data: Data, index: int, archetype: str, *, map: Columns = None, max_length: int | None = None
+    ) -> TokenView:
+        found = self._ask(data, "tokens", map, index=index, archetype=archetype, max_length=max_length)
+        return TokenView.model_validate(found)
+
+    def export_data(
+        self,
+        data: Data,
+        out: StrPath | BinaryIO,
+        *,
+        map: Columns = None,
+        kind: Kind | None = None,
+        format: str | None = None,
+        max_pairs: int | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Export:
+        """Write the usable rows as `jsonl` or `csv`; by default, CSV if `out` is a path that ends so."""
+        is_csv = suffix_of(out) == ".csv"
+        options = {"kind": kind, "format": format or ("csv" if is_csv else "jsonl"), "max_pairs": max_pairs}
+        with sink_for(out) as sink:
+            made = Export.model_validate(self._ask(data, "export", map, on_progress, cancel, **options))
+            self._transport.download(f"/exports/{made.id}", sink)
+        return made

@@ -1,0 +1,86 @@
+"""The client's calls for suites, benchmarks and the gate."""
+
+from typing import Any
+
+from ...schema.archetypes import Benchmark
+from ...schema.evaluation import GatePolicy, ItemPair, Suite, Verdict, clean_suite_name
+from ...schema.names import Target
+from ..transport import Cancel, OnProgress
+from .base import archetype_path
+from .data import Columns, Data, DataCalls
+
+
+class EvaluationCalls(DataCalls):
+    def benchmark(
+        self,
+        target: str,
+        data: Data | None = None,
+        *,
+        map: Columns = None,
+        metric: str | None = None,
+        suite: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Benchmark:
+        """Score a version. `data` is kept as `suite` if that is given, or as held-out if there is no suite yet."""
+        dataset = None if data is None else self.dataset_id(data)
+        body = {"target": target, "dataset": dataset, "map": dict(map or {}), "metric": metric, "suite": suite}
+        return Benchmark.model_validate(self._transport.operate("/benchmarks", body, on_progress, cancel))
+
+    def benchmarks(self, name: str) -> list[Benchmark]:
+        """Oldest first. Scores can be compared where their `scale` is the same."""
+        return self._transport.many(Benchmark, "GET", archetype_path(name, "benchmarks"))
+
+    def suites(self, name: str) -> list[Suite]:
+        return self._transport.many(Suite, "GET", archetype_path(name, "suites"))
+
+    def add_suite(
+        self,
+        name: str,
+        suite: str,
+        data: Data | None = None,
+        *,
+        map: Columns = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+        **keys: Any,
+    ) -> Suite:
+        """`keys` are those of `NewSuite`, such as `metric`, `judge_model` and `environment`."""
+        dataset = None if data is None else self.dataset_id(data, on_progress, cancel)
+        body = {**keys, "name": suite, "dataset": dataset, "map": dict(map or {})}
+        return Suite.model_validate(self._transport.operate(archetype_path(name, "suites"), body, on_progress, cancel))
+
+    def remove_suite(self, name: str, suite: str) -> None:
+        self._transport.call("DELETE", archetype_path(name, f"suites/{clean_suite_name(suite)}"))
+
+    def gate(self, name: str) -> GatePolicy:
+        return self._transport.one(GatePolicy, "GET", archetype_path(name, "gate"))
+
+    def edit_gate(self, name: str, **keys: Any) -> GatePolicy:
+        """`keys` are those of `GatePolicy`. The others stay as they are."""
+        return self._transport.one(GatePolicy, "PATCH", archetype_path(name, "gate"), keys)
+
+    def compare_versions(
+        self,
+        target: str,
+        *,
+        against: str | None = None,
+        run: bool = True,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Verdict:
+        """The gate's verdict, with nothing deployed. The live version is compared with the base.
+
+        It benchmarks what is missing; without `run`, it reads stored results alone.
+        """
+        name, version = Target.parse(target)
+        body = {"version": version, "against": against, "run": run}
+        return Verdict.model_validate(
+            self._transport.operate(archetype_path(name, "compare"), body, on_progress, cancel)
+        )
+
+    def changed_items(self, target: str, suite: str, *, against: str | None = None) -> list[ItemPair]:
+        """After `compare_versions`: up to 250 items that got worse, then as many that got better."""
+        name, version = Target.parse(target)
+        body = {"version": version, "against": against, "suite": suite}
+        return self._transport.many(ItemPair, "POST", archetype_path(name, "compare/items"), body)

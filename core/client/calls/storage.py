@@ -1,0 +1,80 @@
+"""The client's calls for stored copies, and disk use."""
+
+import os
+from collections.abc import Iterable
+
+from ...common.errors import InvalidInputError
+from ...common.home import user_path
+from ...schema.storage import DiskUsage, Prunable, Pruned, StorageItem, StorageListing, StorageResult, as_folder
+from ..files import StrPath
+from ..transport import Cancel, OnProgress
+from .base import Calls
+
+
+class StorageCalls(Calls):
+    """A `target` is NAME@VERSION or NAME@WINDOW. A `url` is a folder or a URL; left out, the storage_url setting."""
+
+    def storage(
+        self, name: str | None = None, url: StrPath | None = None, *, cancel: Cancel | None = None
+    ) -> StorageListing:
+        """Versions and windows, here and at the store."""
+        body = {"archetype": name, "url": self._located(url)}
+        return StorageListing.model_validate(self._transport.operate("/storage/list", body, None, cancel))
+
+    def push(
+        self,
+        target: str,
+        url: StrPath | None = None,
+        *,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> StorageResult:
+        return self._at_store("push", target, url, on_progress, cancel)
+
+    def pull(
+        self,
+        target: str,
+        url: StrPath | None = None,
+        *,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> StorageResult:
+        """Makes the archetype if there is none, and leaves what is live as it is."""
+        return self._at_store("pull", target, url, on_progress, cancel)
+
+    def delete_copy(self, target: str, url: StrPath | None = None) -> StorageResult:
+        """From the store, for good."""
+        return self._at_store("delete", target, url, None, None)
+
+    def _at_store(
+        self, action: str, target: str, url: StrPath | None, on_progress: OnProgress | None, cancel: Cancel | None
+    ) -> StorageResult:
+        body = {"target": target, "url": self._located(url)}
+        return StorageResult.model_validate(self._transport.operate(f"/storage/{action}", body, on_progress, cancel))
+
+    def delete_version(self, target: str) -> StorageResult:
+        """From the home into its trash. The name is never used again."""
+        name, kind, version = StorageItem.parse(target)
+        if kind == "window":
+            raise InvalidInputError(
+                "A window's trajectories leave the home with "
+                f"`greenroom trajectory remove --archetype {name} --window {version}`."
+            )
+        return self._transport.one(StorageResult, "DELETE", f"/archetypes/{name}/versions/{version}")
+
+    def disk_usage(self) -> DiskUsage:
+        return self._transport.one(DiskUsage, "GET", "/storage/usage")
+
+    def prune(
+        self, entries: Iterable[Prunable], *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> Pruned:
+        """Delete these of `disk_usage().prunable` for good, and nothing else."""
+        body = {"ids": [entry.id for entry in entries]}
+        return Pruned.model_validate(self._transport.operate("/storage/prune", body, on_progress, cancel))
+
+    def _located(self, url: StrPath | None) -> str | None:
+        """A relative folder is the caller's, unless the engine is remote and so has folders of its own."""
+        if url is None:
+            return None
+        folder = as_folder(os.fspath(url))
+        return str(user_path(folder).resolve()) if folder and not self._transport.remote else os.fspath(url)

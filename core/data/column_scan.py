@@ -1,0 +1,159 @@
+"""The first pass over a dataset's files, which learns its columns, their likely roles and its splits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..common.errors import InvalidInputError
+from ..common.text import storable
+from .column_names import SPLIT
+from .dialects import advice
+from .dialects.columns import nested_fields
+from .dialects.formats import recognise
+from .dialects.mapping import Roles, kind_of
+from .dialects.values import is_missing
+from .readers.records import MAX_COLUMNS, SourceFile, Unreadable, column_key
+from .readers.tables import numbered_columns
+from .scanning import MOST_LAYOUTS, DataSource
+from .split_names import holds_out
+
+_SAMPLED_ROWS = 500
+_SAMPLED_CELLS = 20_000
+_SAMPLED_CHARACTERS = 200
+_MOST_FIELDS = 100
+
+
+class ColumnScan(NamedTuple):
+    """These are `Dataset`'s fields."""
+
+    records: int
+    columns: list[str]
+    guess: Roles
+    hint: Roles
+    fields: list[str]
+    split_column: str | None
+    first_row: list[str]
+    headerless: bool
+
+
+def _shortened(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return cell[:_SAMPLED_CHARACTERS] + cell[_SAMPLED_CHARACTERS:][-1:]
+    if isinstance(cell, dict):
+        return {key: _shortened(inner) for key, inner in list(cell.items())[:5]}
+    return [_shortened(inner) for inner in cell[:1]] if isinstance(cell, list) else cell
+
+
+class _Layouts:
+    """Records may differ in their keys. For each set of keys: how many have it, and a sample of their values."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.columns: dict[str, str] = {}
+        self.counts = Counter[tuple[str, ...]]()
+        self.samples: dict[tuple[str, ...], dict[str, Any]] = {}
+        self.split_columns: list[str] = []
+
+    def add(self, record: dict[str, Any]) -> None:
+        layout = tuple(record)
+        if not (count := self.counts[layout]):
+            for column in layout:
+                self.columns.setdefault(key := column_key(column), storable(column.strip()))
+                if key in SPLIT and column not in self.split_columns:
+                    self.split_columns.append(column)
+            if len(self.columns) > MAX_COLUMNS:
+                raise InvalidInputError(
+                    f"{self._name} has over {MAX_COLUMNS:,} columns, the limit. Is it a list of rows?"
+                )
+            if len(self.samples) >= MOST_LAYOUTS:
+                return
+            self.samples[layout] = dict(record)
+        elif count < 100:
+            # A column's first value may be missing.
+            self.samples[layout] |= {
+                key: record[key] for key, value in self.samples[layout].items() if is_missing(value)
+            }
+        self.counts[layout] = count + 1
+
+    def guess(self) -> Roles:
+        roles = _commonest_reading(
+            (recognise(self.samples[layout]), rows) for layout, rows in self.counts.most_common()
+        )
+        return {role: self.columns.get(column_key(name), storable(name)) for role, name in roles.items()}
+
+
+def _commonest_reading(readings: Iterable[tuple[Roles, int]]) -> Roles:
+    """A prompt with no reply is more likely a broken row than the file's kind."""
+    weights = Counter[str | None]()
+    first_by_kind: dict[str | None, Roles] = {}
+    for roles, rows in readings:
+        kind = kind_of(roles)
+        weights[kind] += rows if kind in ("prompts", "text") else 20 * rows
+        first_by_kind.setdefault(kind, roles)
+    return first_by_kind[weights.most_common(1)[0][0]]
+
+
+def scan_columns(source: DataSource, name: str) -> ColumnScan:
+    layouts, count, first_problem = _Layouts(name), 0, None
+    first_records: list[dict[str, Any]] = []
+    held_out = Counter[str]()
+    for file, _, record in source.records(f"Reading {name}"):
+        count += 1
+        if isinstance(record, Unreadable):
+            first_problem = first_problem or record.reason
+            continue
+        layouts.add(record)
+        for column in layouts.split_columns:
+            held_out[column] += file.held_out or holds_out(column_key(column), record.get(column))
+        if count <= _SAMPLED_ROWS and count * len(record) <= _SAMPLED_CELLS:
+            first_records.append({storable(key.strip()): _shortened(cell) for key, cell in record.items()})
+    if not layouts.columns:
+        cause = f"Row 1 was skipped because {first_problem}." if first_problem else "It is empty, or only a header."
+        raise InvalidInputError(f"{name} has no usable row. {cause} Check that it is the file you meant.")
+    columns, roles = list(layouts.columns.values()), layouts.guess()
+    values = defaultdict(list)
+    for record in first_records:
+        for column, cell in record.items():
+            values[column].append(cell)
+    found = ColumnScan(
+        records=count,
+        columns=columns,
+        guess=roles,
+        hint={} if roles else advice.hint({column: values[column] for column in columns}),
+        fields=list(dict.fromkeys(storable(n) for one in layouts.samples.values() for n in nested_fields(one)))[
+            :_MOST_FIELDS
+        ],
+        split_column=next(
+            (storable(c.strip()) for c, rows in held_out.items() if 0 < rows < layouts.counts.total()), None
+        ),
+        first_row=[],
+        headerless=False,
+    )
+    return _with_first_row(found, source.files, first_records)
+
+
+def _with_first_row(found: ColumnScan, files: Iterable[SourceFile], records: list[dict[str, Any]]) -> ColumnScan:
+    """A table's first row was taken for its header, which it may not be."""
+    firsts = [file.first_row for file in files]
+    first, width = firsts[0], len(firsts[0])
+    rows = [list(record.values()) for record in records if len(record) == width]
+    if not rows or any(len(other) != width for other in firsts):
+        return found
+    below = list(zip(*rows, strict=True))
+    verdict = advice.is_data(first, below)
+    if verdict is False or (len(firsts) > 1 and first in firsts[1:]) or (found.guess and not verdict):
+        return found
+    names = [storable(" ".join(cell.split())) for cell in first]
+    if not (verdict or advice.looks_like_data(first, below)):
+        return found._replace(first_row=found.columns) if len(found.columns) == width else found
+    numbered = numbered_columns(width)
+    hint = advice.hint({name: [cell, *cells] for name, cell, cells in zip(numbered, first, below, strict=True)})
+    return found._replace(
+        records=found.records + len(firsts),
+        columns=numbered,
+        guess={},
+        # With no names, a prompt and its reply can only be told by the order that every tool writes them in.
+        hint=hint or (dict(zip(("prompt", "response"), numbered, strict=True)) if width == 2 else {}),
+        first_row=names,
+        headerless=bool(verdict),
+    )

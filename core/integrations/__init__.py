@@ -1,0 +1,1 @@
+"""Outside systems that take over one part of training. `app.py` registers each."""

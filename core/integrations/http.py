@@ -1,0 +1,31 @@
+"""Asking a server outside Greenroom for JSON."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from ..serving.backends.http import MOST_BYTES, HttpError, exchange
+
+PROBE_SECONDS = 5
+
+
+def ask(
+    url: str,
+    body: object = None,
+    check: Callable[[], None] = lambda: None,
+    silence: float = PROBE_SECONDS,
+    most_bytes: int = MOST_BYTES,
+) -> dict[str, Any]:
+    """POST, or GET without a body."""
+    try:
+        answer = json.loads(exchange(url, None, body, check, silence, most_bytes=most_bytes))
+    except (ValueError, RecursionError):
+        answer = None
+    if not isinstance(answer, dict):
+        raise HttpError("sent something other than a JSON object")
+    return answer
+
+
+def trouble(error: HttpError) -> str:
+    """Words that follow the server's name."""
+    return f"{error} ({error.said:.200})" if error.said else str(error)

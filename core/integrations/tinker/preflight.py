@@ -1,0 +1,96 @@
+"""What Tinker needs and what it cannot do, found out before any data is sent."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...common.errors import GreenroomError, InvalidInputError, did_you_mean
+from ...common.extras import missing_extra
+from ...models.bases import BaseSpec, is_folder
+from ...models.folder import read_json
+from ...schema.launching import LEAVES_MACHINE, NO_TINKER_KEY
+from ...schema.recipe import Recipe
+from ...schema.training import Finding
+from ...training.findings import info, is_set, refusal, warning
+from ...training.services import TrainingServices
+from .service import Account, offered
+
+_ATTENTION = frozenset(("q_proj", "k_proj", "v_proj", "o_proj"))
+_MLP = frozenset(("gate_proj", "up_proj", "down_proj"))
+_IGNORED = {
+    "lora_alpha": "Tinker sets the adapter's scale itself",
+    "lora_dropout": "Tinker's adapters have no dropout",
+    "optim": "Tinker has its own AdamW",
+    "gradient_checkpointing": "the memory is Tinker's concern",
+    "fast_path": "the forward pass is Tinker's",
+    "sync_method": "the weights go from trainer to sampler inside Tinker",
+}
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def trained_parts(recipe: Recipe) -> dict[str, bool]:
+    """As the SDK takes them. The output layer is left out, as `all-linear` leaves it."""
+    names = set(recipe.target_names) or _ATTENTION | _MLP
+    return {"train_attn": bool(names & _ATTENTION), "train_mlp": bool(names & _MLP), "train_unembed": False}
+
+
+def tinker_findings(
+    services: TrainingServices, spec: BaseSpec, stages: Sequence[Recipe], longest: int
+) -> list[Finding]:
+    """`longest` is the longest row's tokens."""
+    url = services.store.settings.current.tinker_base_url
+    message = f"This run sends its rows, system prompt and rollouts to Tinker at {url}, which charges for the work."
+    fix = "To keep them on this machine, set launcher to thread."
+    refusals = list(_refusals(spec, stages[0])) or list(_asked(services, spec, longest))
+    errors = [refusal(code, said, "") for code, said in refusals]
+    return [*errors, warning(LEAVES_MACHINE, message, fix), *_differences(spec, stages)]
+
+
+def _refusals(spec: BaseSpec, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Those that need no word with Tinker."""
+    if is_folder(spec.model):
+        yield "launcher", "Tinker trains its own copy of a base, and cannot read a folder here. Use the base's Hub id."
+    if recipe.start_from:
+        yield "launcher", f"Tinker cannot continue {recipe.start_from}, which is on this machine. Start from the base."
+    if odd := sorted(set(recipe.target_names) - _ATTENTION - _MLP):
+        known = ", ".join(sorted(_ATTENTION | _MLP))
+        yield "launcher", f"Tinker cannot single out the layer {odd[0]}. Leave lora_target_modules out, or use {known}."
+    if importlib.util.find_spec("tinker") is None:
+        yield "missing_extra", str(missing_extra("The launcher tinker", "tinker"))
+
+
+def _asked(services: TrainingServices, spec: BaseSpec, longest: int) -> Iterator[tuple[str, str]]:
+    try:
+        models = offered(Account.of(services.store))
+    except GreenroomError as error:
+        yield NO_TINKER_KEY if isinstance(error, InvalidInputError) else "launcher", str(error)
+        return
+    if spec.model not in models:
+        hint = did_you_mean(spec.model, models)
+        yield "launcher", f"Tinker does not offer {spec.model}.{hint} It trains: {', '.join(sorted(models))}."
+    elif _has_experts(read_json(services.bases.config_folder(spec) / "config.json")):
+        yield (
+            "launcher",
+            f"{spec.model} has experts, and Tinker's adapters for those do not load here. Use a dense base.",
+        )
+    elif longest > (context := models[spec.model] or longest):
+        yield "launcher", f"Tinker gives {spec.model} a context of {context:,} tokens. Lower max_length to that."
+
+
+def _has_experts(config: dict[str, Any]) -> bool:
+    return any(part.get(key) for part in (config, config.get("text_config") or {}) for key in _EXPERT_KEYS)
+
+
+def _differences(spec: BaseSpec, stages: Sequence[Recipe]) -> Iterator[Finding]:
+    for key, reason in _IGNORED.items():
+        if is_set(key, *stages):
+            yield warning("unused_key", f"{key} is set, but {reason}.", "Leave it out.")
+    if set(stages[0].target_names) not in (set(), _ATTENTION, _MLP, _ATTENTION | _MLP):
+        message = "Tinker trains all of the attention's layers or none, and the same for the MLP's."
+        yield warning("adapter_layers", message, "The adapter will have more layers than lora_target_modules names.")
+    if any(stage.plays and stage.temperature != 1 for stage in stages):
+        message = "Tinker would sample at this temperature and learn at 1, so it would follow the wrong gradient."
+        yield refusal("tinker_temperature", message, "Set temperature to 1, or launcher to thread.")
+    if spec.quantization != "none":
+        message = f"Tinker trains on the unquantized base, and the version will be served on a {spec.quantization} one."
+        yield info("quantization", message, "Benchmark it before you deploy it.")

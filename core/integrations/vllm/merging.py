@@ -1,0 +1,57 @@
+"""A base with an adapter added in, a tensor at a time. The base's own tensors are shared, and only ever read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from bitsandbytes import functional
+from bitsandbytes.nn import Int8Params, Params4bit
+
+from ...common.errors import InvalidInputError
+from ...models.adapters import Adapter
+from ...models.loading import Weights
+from ...models.sharing import share_weights
+
+
+class Merger:
+    """A quantized layer goes as the trainer sees it, rounding and all, so that both sides hold one policy."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._tree, self._dtype = share_weights(weights.model), weights.dtype
+        self._parameters = dict(self._tree.named_parameters())
+
+    @property
+    def metadata(self) -> list[tuple[str, str, list[int]]]:
+        """Each tensor's name, type and shape, which the server is told beforehand."""
+        kind = str(self._dtype).removeprefix("torch.")
+        return [
+            (name, kind, list(weight.quant_state.shape if isinstance(weight, Params4bit) else weight.shape))
+            for name, weight in self._parameters.items()
+        ]
+
+    def require_mergeable(self, adapter: Adapter) -> None:
+        if adapter.tree is not None or any(f"{layer}.weight" not in self._parameters for layer in adapter.layers):
+            raise InvalidInputError(
+                "Only a plain LoRA on layers with weights of their own can be merged for vLLM, and this adapter is "
+                "not one. Set sync_method to memory, or start from the base."
+            )
+
+    def tensors(self, adapter: Adapter) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self._parameters.items():
+            path, _, kind = name.rpartition(".")
+            layer = self._tree.get_submodule(path)
+            weight = _dequantized(parameter, layer)
+            if kind == "weight" and (pair := adapter.layers.get(path)):
+                change = pair[0].float() @ pair[1].float()
+                # GPT-2's layers keep their weights as [in, out].
+                weight = (change if type(layer).__name__ == "Conv1D" else change.T).add_(weight)
+            yield name, weight.to(self._dtype).contiguous()
+
+
+def _dequantized(parameter: Any, layer: Any) -> torch.Tensor:
+    weight: torch.Tensor = parameter.data
+    if isinstance(parameter, Params4bit):
+        weight = functional.dequantize_4bit(weight, parameter.quant_state)
+    elif isinstance(parameter, Int8Params):
+        weight = functional.int8_vectorwise_dequant(weight, layer.state.SCB if parameter.SCB is None else parameter.SCB)
+    return weight

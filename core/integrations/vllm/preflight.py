@@ -1,0 +1,93 @@
+"""What rollouts on vLLM need, found out before a run starts."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...common.extras import missing_extra
+from ...common.hosts import host_of
+from ...schema.recipe import Recipe
+from ...schema.training import Finding
+from ...serving.backends.http import HttpError
+from ...training.findings import refusal
+from ...training.services import TrainingServices
+from ..http import ask, trouble
+
+_CODE = "vllm"
+
+
+def vllm_findings(services: TrainingServices, recipe: Recipe, model: str, tokens: int) -> Iterator[Finding]:
+    """`tokens` is the most that a prompt and its answer take."""
+    if recipe.launcher != "thread":
+        message = "The sync method nccl joins one trainer to vLLM, and that is the engine."
+        yield refusal("launcher", message, "Set launcher to thread, or sync_method to memory.")
+    yield from lacking_here(services)
+    command = (
+        f'`VLLM_SERVER_DEV_MODE=1 vllm serve {model} --weight-transfer-config \'{{"backend": "nccl"}}\' '
+        "--logprobs-mode processed_logprobs`"
+    )
+    if not (url := recipe.vllm_server_base_url):
+        message = "The sync method nccl needs a vLLM server, and Greenroom starts none."
+        yield refusal(_CODE, message, f"Run {command} on another GPU, and set vllm_server_base_url.")
+    elif chats := next((one.name for one in services.store.backends.all().values() if _is_at(one.url, url)), None):
+        message = f"The server at {url} answers chats as the backend {chats}, and the run would overwrite its weights."
+        yield refusal(_CODE, message, "Give the run a server of its own.")
+    elif flaw := _flaw(url, recipe, model, tokens):
+        yield refusal(_CODE, f"The vLLM server at {url} {flaw}.", f"Start it with {command}.")
+
+
+def lacking_here(services: TrainingServices) -> Iterator[Finding]:
+    if not any(reading.kind == "gpu" for reading in services.pool.devices.roomiest_first()):
+        message = "The sync method nccl sends weights from GPU to GPU, and Greenroom has no CUDA device to use."
+        yield refusal(_CODE, message, "Set sync_method to memory.")
+    if importlib.util.find_spec("vllm") is None:
+        yield refusal("missing_extra", str(missing_extra("The sync method nccl", "vllm")), "")
+
+
+def _flaw(url: str, recipe: Recipe, model: str, tokens: int) -> str | None:
+    try:
+        served = ask(f"{url}/v1/models")["data"][0]
+        name, context = str(served.get("root") or served["id"]), int(served.get("max_model_len") or tokens)
+        if not _is_same(name, model):
+            return f"serves {name:.200}, and this run trains {model}"
+        if context < tokens:
+            return f"has room for {context:,} tokens, and a rollout may take {tokens:,}"
+        return _misconfigured(url, recipe)
+    except HttpError as error:
+        return trouble(error)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return "does not answer as vLLM does"
+
+
+def _misconfigured(url: str, recipe: Recipe) -> str | None:
+    try:
+        config: dict[str, Any] = ask(f"{url}/server_info?config_format=json")["vllm_config"]
+    except HttpError as error:
+        if error.status == 404:
+            return "does not have its development endpoints on, which take the weights"
+        raise
+    if (config["weight_transfer_config"] or {}).get("backend") != "nccl":
+        return "does not take weights by NCCL"
+    if bits := config["model_config"].get("quantization"):
+        return f"holds the model quantized ({bits}), and weights are sent to it unquantized"
+    if recipe.temperature != 1 and config["model_config"].get("logprobs_mode") != "processed_logprobs":
+        return "gives log-probabilities from before the temperature, which cannot correct its samples"
+    return None
+
+
+def _is_at(backend: str, server: str) -> bool:
+    """However this machine is spelt in each."""
+    one, other = ((host_of(url), urlsplit(url).port, urlsplit(url).path) for url in (backend, f"{server}/v1"))
+    return one == other
+
+
+def _is_same(served: str, model: str) -> bool:
+    """Either may be a Hub id, a folder named after one, or a snapshot in the Hub's cache."""
+
+    def name(source: str) -> str:
+        source = re.sub(r"/snapshots/[^/]+$", "", source.replace("\\", "/").rstrip("/"))
+        return source.rpartition("/")[2].rpartition("--")[2].lower()
+
+    return name(served) == name(model)

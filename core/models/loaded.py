@@ -1,0 +1,96 @@
+"""What the pool holds: loaded bases, and the archetype versions on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..schema.status import LoadedArchetype, LoadedBase
+from .bases import BaseKey
+from .memory.budget import Allocation, MemoryBudget
+from .runtime import FairLock
+
+if TYPE_CHECKING:
+    from .adapters import Adapter
+    from .loading import Weights
+
+
+class AdapterRef(NamedTuple):
+    """An archetype's version, as the pool is asked for it."""
+
+    archetype: str
+    version: str
+    folder: Path | None = None
+    sha256: str | None = None
+    verify: Callable[[], None] = lambda: None
+    """Raises if the folder is damaged. Called before anything is evicted for it."""
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        """With the hash, since a name can be removed and made again while its old version still answers."""
+        return self.label, self.sha256
+
+    @property
+    def label(self) -> str:
+        return f"{self.archetype}@{self.version}"
+
+
+@dataclass(eq=False)
+class LoadedModel:
+    """A base on a device."""
+
+    id: str
+    key: BaseKey
+    device: str
+    ledger: MemoryBudget
+    holding: Allocation
+    loaded: "Weights | None" = None
+    seating: FairLock = field(default_factory=FairLock)
+    """Held to add a version, so that two requests for it load it once."""
+
+    @property
+    def weights(self) -> "Weights":
+        assert self.loaded is not None, "a stage is used only under a lease"
+        return self.loaded
+
+    def describe(self) -> LoadedBase:
+        return LoadedBase(
+            id=self.id,
+            model=self.key.model,
+            revision=self.key.revision,
+            quantization=self.key.quantization,
+            device=self.device,
+            bytes=self.holding.bytes,
+            loading=self.loaded is None,
+            busy=self.holding.leases > 0,
+            pinned=any(member.pinned for member in self.ledger.family(self.holding)),
+            last_used=self.holding.last_used,
+            notes=self.loaded.notes if self.loaded else [],
+        )
+
+
+@dataclass(eq=False)
+class LoadedAdapter:
+    """A version on a stage. One that is the bare base has no adapter and takes no bytes."""
+
+    role: AdapterRef
+    stage: LoadedModel
+    holding: Allocation
+    adapter: "Adapter | None" = None
+    requests: int = 0
+    tokens_per_second: float | None = None
+    retired: bool = False
+    """Goes as soon as its last request ends."""
+
+    def describe(self) -> LoadedArchetype:
+        return LoadedArchetype(
+            archetype=self.role.archetype,
+            version=self.role.version,
+            base=self.stage.id,
+            bytes=self.holding.bytes,
+            requests=self.requests,
+            active_requests=self.holding.leases,
+            tokens_per_second=self.tokens_per_second,
+            pinned=self.holding.pinned,
+            last_used=self.holding.last_used,
+        )

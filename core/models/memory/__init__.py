@@ -1,0 +1,1 @@
+"""Each device's memory budget, and estimates of what a model will take."""

@@ -1,0 +1,81 @@
+"""What is on offer, and what it would take on this machine."""
+
+from typing import get_args
+
+from ...common.errors import DoesNotFitError
+from ...common.operation import OperationContext
+from ...hardware.system import has_fast_bf16
+from ...schema.models import Catalogue, CatalogueModel, EstimateRequest, Fit, Quantization
+from ...schema.settings import Settings
+from .. import catalogue
+from ..architectures import expects_kernels
+from ..bases import Base, Bases, BaseSpec
+from ..pool import MemoryEstimate, ModelPool
+from .dims import ModelDims, float_bytes
+
+USUAL_CONTEXT = 2048
+
+
+def list_catalogue(bases: Bases, pool: ModelPool, settings: Settings) -> Catalogue:
+    device = max(pool.devices.read(), key=pool.devices.budget)
+    width, budget = float_bytes(settings.dtype, device.id), pool.devices.budget(device)
+    memory = budget if settings.available_vram_gb else device.total_bytes or 0
+    return Catalogue(
+        models=[
+            CatalogueModel(
+                model=entry.model,
+                tier=entry.tier,
+                description=entry.description,
+                parameters=entry.shape.parameters,
+                max_context=entry.max_context,
+                gated=entry.gated,
+                downloaded=bases.hub.cached(entry.model) is not None,
+                download_bytes=entry.shape.weight_bytes("none", 2),
+                weight_bytes={bits: entry.shape.weight_bytes(bits, width) for bits in get_args(Quantization)},
+            )
+            for entry in catalogue.entries().values()
+        ],
+        suggestion=catalogue.suggest(budget, memory, device.kind == "gpu"),
+        default_model=settings.base_model or catalogue.tiers()[settings.model_tier],
+        default_quantization=settings.model_quantization,
+    )
+
+
+def fit(
+    bases: Bases, pool: ModelPool, what: str, spec: BaseSpec, working: MemoryEstimate, *, whole: bool = False
+) -> Fit:
+    base = bases.find(spec)
+    return pool.fit(what, base.key if base else None, bases.shape(spec), spec.quantization, working, whole=whole)
+
+
+def with_unpacking(
+    pool: ModelPool,
+    settings: Settings,
+    base: Base | None,
+    shape: ModelDims,
+    quantization: Quantization,
+    job: MemoryEstimate,
+) -> MemoryEstimate:
+    """A job's memory, with its own copy of the 4-bit layers on a processor that packs them for serving."""
+    may_pack = quantization == "4bit" and has_fast_bf16() and settings.dtype in ("auto", "bfloat16")
+    # The kernels read the trainer's layout. A base that is not downloaded is not yet known to suit them.
+    has_kernels = settings.tuned_path and base is not None and expects_kernels(base.folder.config)
+    packs = may_pack and not has_kernels and pool.devices.roomiest_first()[0].kind == "cpu"
+    return lambda width: job(width) + (shape.quantizable // 2 if packs else 0)
+
+
+def estimate(bases: Bases, pool: ModelPool, settings: Settings, request: EstimateRequest) -> Fit:
+    quantization = request.quantization or settings.model_quantization
+    spec = BaseSpec(bases.identify(request.model), quantization, context_length=request.context_length)
+    shape = bases.shape(spec)
+    tokens = (request.context_length or min(USUAL_CONTEXT, shape.context)) * request.batch
+    return fit(bases, pool, spec.model, spec, lambda width: shape.cache_bytes(tokens, width))
+
+
+def obtain(bases: Bases, pool: ModelPool, spec: BaseSpec, task: OperationContext) -> Base:
+    """The base's files, downloaded if need be; but not gigabytes of a model that could never be loaded."""
+    if base := bases.find(spec):
+        return base
+    if not (verdict := fit(bases, pool, spec.model, spec, lambda _: 0)).fits:
+        raise DoesNotFitError(f"{verdict.reason} Nothing was downloaded or evicted.")
+    return bases.fetch(spec, task)

@@ -1,0 +1,1 @@
+"""Built-in rewards, and the rewards that a recipe names."""

@@ -1,0 +1,127 @@
+"""A recipe's rewards, built in or plugged in, behind one call with TRL's arguments."""
+
+import asyncio
+import inspect
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ...common.errors import GreenroomError, InvalidInputError, did_you_mean
+from ...schema.judging import JUDGE
+from ...schema.recipe import Recipe
+from ...schema.training import RewardInfo
+from ...store.plugins import Plugins
+from ..plugins import Plugin, describe_failure, find, scan
+from .builtin import BUILT_IN, Answer
+
+log = logging.getLogger(__name__)
+PREFIX = "reward_"
+_JUDGE = "judge_model scores each group against the archetype's rubric."
+Scores = list[float | None]
+
+
+def list_rewards(folder: Plugins) -> list[RewardInfo]:
+    found, problems = scan(folder, PREFIX)
+    return [
+        *(RewardInfo(name=name, description=score.__doc__ or "") for name, score in BUILT_IN.items()),
+        RewardInfo(name=JUDGE, description=_JUDGE),
+        *(RewardInfo(name=f.name, description=f.description, plugin=f.file.name) for f in found),
+        *(RewardInfo(name=file, description="", plugin=file, problem=why) for file, why in problems.items()),
+    ]
+
+
+class Rewards:
+    def __init__(self, recipe: Recipe, folder: Plugins) -> None:
+        if not recipe.rewards and not recipe.environment:
+            known = ", ".join(reward.name for reward in list_rewards(folder) if not reward.problem)
+            raise InvalidInputError(f"GRPO needs a reward to learn from. Set rewards to one or more of: {known}.")
+        if JUDGE in recipe.rewards and not recipe.judge_model:
+            raise InvalidInputError("The reward judge needs a model. Set judge_model to an archetype, local or remote.")
+        # An environment's statistics are known only once it has been played, and some come only now and then.
+        statistics = ["tokens", "turns", *recipe.rewards]
+        for key in () if recipe.environment else (step.stats_key for step in recipe.reward_shaping):
+            if key not in statistics:
+                raise InvalidInputError(
+                    f"reward_shaping names {key[:80]!r}, which no answer has.{did_you_mean(key, statistics)} "
+                    f"Without an environment there are: {', '.join(statistics)}."
+                )
+        self._recipe = recipe
+        self.names = recipe.rewards
+        self._weights = recipe.reward_weights or [1.0] * len(self.names)
+        own = (*BUILT_IN, JUDGE)
+        self._files = {name: find(folder, PREFIX, name, own).file for name in self.names if name not in own}
+        lock = threading.Lock()
+        self.plugins = {file: Plugin(file, lock) for file in dict.fromkeys(self._files.values())}
+
+    def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
+        """For each built-in reward, the rows that it cannot score. Raises for a bad pattern or schema."""
+        answers = [Answer("", 0, reference) for reference in references]
+        return {
+            name: sum(BUILT_IN[name](answer, self._recipe) is None for answer in answers)
+            for name in self.names
+            if name in BUILT_IN
+        }
+
+    def score(self, arguments: Mapping[str, Any]) -> dict[str, Scores]:
+        """`arguments` has `prompts`, `completions`, `completion_ids`, `response` and the data's other columns."""
+        answers = [
+            Answer(completion[-1]["content"].strip(), len(ids), reference)
+            for completion, ids, reference in zip(
+                arguments["completions"], arguments["completion_ids"], arguments["response"], strict=True
+            )
+        ]
+        return {
+            name: [BUILT_IN[name](answer, self._recipe) for answer in answers]
+            if name in BUILT_IN
+            else _checked(name, self._call(name, arguments), len(answers))
+            for name in self.names
+            if name != JUDGE
+        }
+
+    def totals(self, scores: Mapping[str, Scores]) -> Scores:
+        """As TRL adds them: a reward with no opinion counts for nothing."""
+        rows = zip(*(scores[name] for name in self.names), strict=True)
+        weighted = ([w * s for w, s in zip(self._weights, row, strict=True) if s is not None] for row in rows)
+        return [sum(row) if row else None for row in weighted]
+
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        file = self._files[name]
+        try:
+            function = self.plugins[file].function(name)
+            with self.plugins[file].turn():
+                result = function(**_accepted(function, arguments))
+                result = asyncio.run(result) if inspect.iscoroutine(result) else result
+                # A generator's code runs only now, and a list may be one that the next call fills again.
+                return list(result) if isinstance(result, Iterator | list) else result
+        except (Exception, SystemExit) as error:
+            log.exception("The reward %s failed", name)
+            raise GreenroomError(f"The reward {name} raised {describe_failure(error, file)}. Correct it.") from None
+
+
+def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A function with no `**kwargs` is given just what it names."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {key: value for key, value in arguments.items() if key in parameters}
+
+
+def _checked(name: str, result: Any, count: int) -> Scores:
+    fix = "It must return a list with a finite number, or None, for each completion."
+    try:
+        scores = [None if score is None else _number(score) for score in result]
+    except (TypeError, ValueError, OverflowError):
+        raise GreenroomError(f"The reward {name} returned {result!r:.80}. {fix}") from None
+    if len(scores) != count:
+        raise GreenroomError(f"The reward {name} returned {len(scores)} scores for {count} completions. {fix}")
+    if bad := [score for score in scores if score is not None and not math.isfinite(score)]:
+        raise GreenroomError(f"The reward {name} returned {bad[0]}. {fix}")
+    return scores
+
+
+def _number(score: Any) -> float:
+    if isinstance(score, str):
+        raise TypeError
+    return float(score)

@@ -1,0 +1,201 @@
+"""Whether a candidate has shown itself better than what is live."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from ..common.digests import json_digest
+from ..common.errors import InvalidInputError
+from ..common.records import Input, Record
+from .data import ColumnMap
+from .judging import JUDGE
+from .names import VersionName, clean_name
+
+HELD_OUT = "held-out"
+"""The suite that `benchmark --data` makes for an archetype that has none."""
+ONE_OFF = "one-off"
+"""In place of a suite's name, for a score that is on no suite."""
+EXACT, LOSS, EPISODES = "exact", "loss", "episodes"
+SHARES = (EXACT, JUDGE, "last_number", "contains", "regex", "json_schema")
+"""Metrics that are a share of the items, and so read as percentages."""
+
+
+def format_score(metric: str, value: float, *, signed: bool = False) -> str:
+    return format(value, "+" * signed + (".1%" if metric in SHARES else ".3f"))
+
+
+def digest(*parts: object) -> str:
+    return json_digest(parts)[:32]
+
+
+def clean_suite_name(text: str) -> str:
+    try:
+        return clean_name(text)
+    except InvalidInputError:
+        raise InvalidInputError(
+            f"{text[:80]!r} cannot be a suite's name. Use up to 64 letters (a-z), digits and hyphens."
+        ) from None
+
+
+SuiteName = Annotated[str, AfterValidator(clean_suite_name)]
+
+
+class SuiteKeys(Input):
+    episodes: int = Field(default=50, ge=1, le=10**5, description="How many an environment plays.")
+    seed: int = Field(default=7919, ge=0, lt=2**32, description="Draws the episodes. Keep it apart from training's.")
+    max_turns: int = Field(default=16, ge=1, le=1000, description="An episode that has not ended by then is unscored.")
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=10**6,
+        description="In a reply. Automatic: twice the longest reference, and at least 256.",
+    )
+    max_length: int | None = Field(
+        default=None, ge=2, description="Tokens in an episode, or in a row whose loss is taken. Automatic: the context."
+    )
+    reward_pattern: str | None = Field(default=None, description="For regex. Automatic: each row's response.")
+    reward_schema: str | dict[str, Any] | None = Field(
+        default=None, description="For json_schema. Automatic: each row's response, else any JSON."
+    )
+    reward_length: int | None = Field(default=None, ge=1, le=10**6, description="For length: the tokens wanted.")
+
+
+class NewSuite(SuiteKeys):
+    """Either a file or an environment."""
+
+    name: SuiteName
+    metric: str = Field(default=EXACT, description="exact, loss or a reward. A judge or an environment has its own.")
+    dataset: str | None = None
+    map: ColumnMap = {}
+    judge_model: str | None = Field(default=None, description="For judge: the archetype that judges.")
+    environment: str | None = None
+    environment_options: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.dataset) == bool(self.environment):
+            raise InvalidInputError("A suite needs a held-out file or an environment. Give one of the two.")
+        if "metric" not in self.model_fields_set:
+            self.metric = EPISODES if self.environment else JUDGE if self.judge_model else EXACT
+        if bool(self.environment) != (self.metric == EPISODES):
+            raise InvalidInputError("An environment, and nothing else, is scored by episodes. Leave the metric out.")
+        if bool(self.judge_model) != (self.metric == JUDGE):
+            raise InvalidInputError("The metric judge and a judge model go together. Give both, or neither.")
+        return self
+
+
+class Suite(Record):
+    archetype: str
+    name: str
+    metric: str
+    dataset: str | None = None
+    dataset_name: str = Field(description="The file's name, or the environment's.")
+    map: dict[str, str] = {}
+    options: dict[str, Any] = Field(default={}, description="Its other keys, where they are not the defaults.")
+    items: int
+    warnings: list[str] = []
+    created_at: float
+
+    @property
+    def definition(self) -> NewSuite:
+        return NewSuite(name=self.name, metric=self.metric, dataset=self.dataset, map=self.map, **self.options)
+
+    @property
+    def digest(self) -> str:
+        """The same for the same items, scored in the same way, under any name."""
+        return digest(self.metric, self.dataset, self.map, self.options)
+
+
+class ItemResult(Record):
+    prompt: str = Field(description="The last message before the reply, or an episode's task.")
+    reference: str | None = None
+    reply: str = ""
+    score: float | None = Field(default=None, description="None is unscored, never zero.")
+    note: str = Field(default="", description="Why it is unscored, or what a judge said.")
+    cut_off: bool = Field(default=False, description="The reply reached its limit of tokens.")
+    failed: bool = Field(default=False, description="A judge or an environment failed, so it is tried again.")
+
+
+class ItemPair(Record):
+    """One item, under the candidate and under the version that it is compared with."""
+
+    item: int = Field(description="The row of the file, from 1, or the number of the episode.")
+    candidate: ItemResult
+    against: ItemResult
+    gain: float = Field(description="Above 0 is better, whichever way the metric runs.")
+
+
+Outcome = Literal["passed", "failed", "not_shown"]
+CHANGES_LISTED = 250
+
+
+def format_confidence(confidence: float) -> str:
+    """With three figures of what is left to 100%, so that a high one never reads as certainty."""
+    return f"{100 - float(f'{100 * (1 - confidence):.3g}'):.12g}%"
+
+
+class GatePolicy(Input):
+    preset: Literal["better", "elizaos"] = Field(
+        default="better", description="elizaos passes at 95% of the best score, with no margin and no confidence."
+    )
+    margin: float = Field(
+        default=0, description="The gain to be shown, in the suite's units: 0.02 is two points. Below 0 allows a loss."
+    )
+    confidence: float = Field(default=0.95, ge=0.5, le=0.9999, description="Of the interval that must clear it.")
+    min_items: int = Field(default=10, ge=2, le=10**9, description="With fewer scored items, nothing is shown.")
+
+    @property
+    def rule(self) -> str:
+        if self.preset == "elizaos":
+            wanted = "scores within 5% of the best version on every suite"
+        elif self.margin < 0:
+            wanted = f"is at most {-self.margin:g} behind the live version on every suite"
+        else:
+            wanted = "is better than the live version" + (f" by more than {self.margin:g}" if self.margin else "")
+        sure = "" if self.preset == "elizaos" else f", with {format_confidence(self.confidence)} confidence"
+        return f"A candidate passes if it {wanted}{sure}, on at least {self.min_items:,} items."
+
+
+class Comparison(Record):
+    """Two versions on the items of one suite that both have a score for."""
+
+    suite: str
+    metric: str
+    n: int
+    score: float
+    against_score: float
+    base_score: float | None = Field(default=None, description="On every item that the base has a score for.")
+    best_score: float = Field(description="The best of any version but the candidate, for the elizaos preset.")
+    gain: float = Field(description="The mean paired difference. Above 0 is better, whichever way the metric runs.")
+    interval: tuple[float, float] = Field(description="Of the gain.")
+    confidence: float = Field(description="The policy's, raised for several suites and for repeated tries.")
+    better: int
+    worse: int
+    unscored: int
+    dropped: int = Field(description="Of the unscored items, those that only the candidate has no score for.")
+    seen: int = Field(default=0, description="Items that are not counted, as the candidate was trained on them.")
+    attempt: int | None = Field(default=None, description="Which of automation's tries against this version it is.")
+
+
+class Verdict(Record):
+    archetype: str
+    version: str
+    against: str = Field(description="The live version, or base.")
+    outcome: Outcome
+    reason: str
+    has_suite: bool
+    warnings: list[str] = []
+    comparisons: list[Comparison] = []
+
+
+class PairQuery(Input):
+    version: VersionName | None = Field(default=None, description="Left out: the live one.")
+    against: VersionName | None = Field(default=None, description="Left out: the live one; for that, the base.")
+
+
+class VerdictRequest(PairQuery):
+    run: bool = Field(default=True, description="Off: from stored results alone, so that no model is loaded.")
+
+
+class ChangesQuery(PairQuery):
+    suite: SuiteName

@@ -1,0 +1,74 @@
+"""A batch's results in request order, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...common.operation import OperationContext
+from ...common.units import plural
+from ...data.export import json_line, spreadsheet_cell
+from ...schema.batches import Batch, BatchExportRequest, BatchItemsQuery
+from ...schema.chat import Written
+from ...store.files import removed_on_failure
+from ...store.tables.batches import ROWS_AT_ONCE, BatchStore
+
+_OF_THE_REPLY = (
+    "reasoning",
+    "tool_calls",
+    "archetype",
+    "version",
+    "model",
+    "backend",
+    "adapter_sha256",
+    "fallback",
+    "tokens",
+    "latency_ms",
+    "finish_reason",
+    "error",
+)
+
+
+def export_batch(
+    stored: BatchStore, batch: Batch, request: BatchExportRequest, target: Path, task: OperationContext
+) -> Written:
+    written = failed = cut = 0
+
+    def results() -> Iterator[dict[str, Any]]:
+        nonlocal written, failed, cut
+        for offset in range(0, batch.total, ROWS_AT_ONCE):
+            task.check()
+            task.report("Writing the results", offset, batch.total)
+            for item in stored.items(batch, BatchItemsQuery(offset=offset, limit=ROWS_AT_ONCE)):
+                if reply := item.reply:
+                    written, failed = written + 1, failed + (reply.error is not None)
+                    cut += reply.is_cut_off
+                    facts = reply.model_dump() | {"latency_ms": round(reply.latency_ms, 1)}
+                    said = {"row": item.row, "target": item.target, "prompt": item.prompt, "response": reply.text}
+                    yield said | {name: facts[name] for name in _OF_THE_REPLY} | {"source": item.source}
+
+    with removed_on_failure(target):
+        if request.format == "csv":
+            _write_csv(target, batch.columns, results())
+        else:
+            with target.open("wb") as file:
+                file.writelines(map(json_line, results()))
+    warnings = [f"{plural(failed, 'item')} failed; the error column says why."] * bool(failed)
+    if cut:
+        warnings.append(f"{plural(cut, 'item')} cut off at the length limit, as finish_reason says; not for training.")
+    if waiting := batch.total - written:
+        warnings.append(f"{plural(waiting, 'item')} left out, with no answer yet.")
+    return Written(id=target.name, rows=written, warnings=warnings)
+
+
+def _write_csv(target: Path, others: list[str], results: Iterator[dict[str, Any]]) -> None:
+    columns = ["row", "target", "prompt", "response", *_OF_THE_REPLY]
+    # Excel needs the byte-order mark to see UTF-8.
+    with target.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow([*columns, *(f"source.{name}" for name in others)])
+        for result in results:
+            if [message["role"] for message in result["prompt"]] == ["user"]:
+                result["prompt"] = result["prompt"][0]["content"]
+            result["tool_calls"] = result["tool_calls"] or None
+            writer.writerow(map(spreadsheet_cell, [*map(result.get, columns), *map(result["source"].get, others)]))

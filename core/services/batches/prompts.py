@@ -1,0 +1,58 @@
+"""Any kind of data as prompts to answer."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from ...common.operation import OperationContext
+from ...data.conversion import as_prompt
+from ...data.dialects.mapping import is_trajectory
+from ...data.dialects.values import BadRowError, text
+from ...data.index import is_text
+from ...data.manager import DatasetManager
+from ...data.readers.records import column_key
+from ...schema.data import Content, RowsQuery
+from ...store.tables.batches import ROWS_AT_ONCE, BatchPrompt
+
+REFERENCE = "reference"
+"""The key for a reply that the file gives and no column of its own holds."""
+
+
+class PromptFile:
+    def __init__(
+        self, library: DatasetManager, dataset: str, columns: Mapping[str, str], task: OperationContext
+    ) -> None:
+        self.table = library.open(dataset, columns, task)
+        self.roles, self._system = self.table.roles, None
+        # Read as prompts alone, a row needs no reply and keeps its other columns. But edits would be lost.
+        plain = self.table.kind in ("chat", "scored") and not is_trajectory(self.roles)
+        if plain and not self.table.dataset.original:
+            self.table, self._system = library.as_prompts(self.table, task), self.roles.get("system")
+
+    def prompts(self, task: OperationContext) -> Iterator[BatchPrompt]:
+        for offset in range(0, self.table.usable, ROWS_AT_ONCE):
+            task.check()
+            task.report("Reading the prompts", offset, self.table.usable)
+            rows = self.table.page(RowsQuery(offset=offset, limit=ROWS_AT_ONCE, state="usable")).rows
+            for row, content in zip(rows, self.table.contents([row.index for row in rows]), strict=True):
+                yield self._prompt(row.row, content)
+
+    def _prompt(self, row: int, content: Content) -> BatchPrompt:
+        if is_text(content):
+            return BatchPrompt(row=row, messages=[{"role": "user", "content": content["text"]}])
+        if self.table.kind == "prompts":
+            source = dict(content)
+        else:
+            source = as_prompt(content)
+            source[REFERENCE] = source.pop("response")
+        # Weights are for training, and a remote backend would refuse them.
+        messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in source.pop("prompt")]
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            source.setdefault(REFERENCE, messages.pop()["content"])
+        for name in [name for name in source if self._system and column_key(name) == column_key(self._system)]:
+            system = source.pop(name)
+            # A conversation's own system message wins, and a cell that is empty or not text gives none.
+            with contextlib.suppress(BadRowError):
+                if messages[0]["role"] != "system":
+                    messages.insert(0, {"role": "system", "content": text(system, "the system prompt")})
+        tools = source.pop("tools", None)
+        return BatchPrompt(row=row, messages=messages, tools=tools, source=source)

@@ -1,0 +1,202 @@
+"""A version as a folder for other programs. It is built in staging, and the client fetches its files."""
+
+import contextlib
+import importlib.util
+import shutil
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+from ...common.errors import ConflictError, DoesNotFitError, GreenroomError, InvalidInputError
+from ...common.extras import missing_extra
+from ...common.operation import OperationContext
+from ...common.units import format_bytes
+from ...hardware.system import CPU, memory
+from ...models import runtime
+from ...models.adapter_check import check_adapter
+from ...models.bases import Base, Bases, BaseSpec, is_folder
+from ...models.export import aux_files
+from ...models.export.modelfile import TemplateProbe, modelfile
+from ...models.folder import read_json, tensor_shapes
+from ...models.pool import ModelPool
+from ...schema.archetypes import Benchmark
+from ...schema.exports import ExportedFile, VersionExport, VersionExportRequest
+from ...schema.lineage import traced
+from ...schema.names import BASE, TRAINING, Target
+from ...serving.resolve import resolve
+from ...store.store import Store
+from ...store.tables.versions import CONFIG, WEIGHTS
+from ..archetypes import identify_base
+from .model_card import block, model_card, python_usage
+
+
+class VersionExporter:
+    def __init__(
+        self, store: Store, bases: Bases, pool: ModelPool, request: VersionExportRequest, task: OperationContext
+    ) -> None:
+        self._store, self._bases, self._pool, self._request, self._task = store, bases, pool, request, task
+        name, wanted = Target.parse(request.target)
+        if wanted == TRAINING:
+            raise InvalidInputError("A running job's weights cannot be exported. Wait for its version.")
+        if request.base and request.format not in ("merged", "ollama"):
+            raise InvalidInputError("Another base can be given only for the merged and ollama formats.")
+        self._archetype = archetype = store.archetypes.get(name)
+        self._route = resolve(store, Target(name, wanted or archetype.live_version))
+        known = {version.version: version for version in traced(archetype, store.runs.all())}
+        if self._route.role.version not in known:
+            fix = f"Name a version, such as {name}@{list(known)[-1]}." if known else "Train it first."
+            raise ConflictError(f"{request.target} is the base, with no adapter to export. {fix}")
+        self._version = known[self._route.role.version]
+        self._adapter = store.versions.folder(self._version)
+        self._spec = self._route.spec._replace(quantization="none")
+        if request.base:
+            self._spec = self._spec._replace(model=identify_base(bases, request.base), revision=None)
+        self._stem = f"{name}-{self._version.version}"
+        self._warnings: list[str] = []
+
+    def run(self) -> VersionExport:
+        version, format, staging = self._version, self._request.format, self._store.staging
+        self._task.report(f"Exporting {version.archetype}@{version.version}")
+        self._route.role.verify()
+        if (bits := self._route.spec.quantization) != "none":
+            self._warnings.append(
+                f"In Greenroom it answers on {bits[0]}-bit weights, so on others its replies may differ a little."
+            )
+        build = {"adapter": self._peft, "merged": self._merged, "gguf": self._gguf, "ollama": self._ollama}[format]
+        with staging.folder() as out:
+            usage = build(out)
+            scores = self._scores()
+            card = model_card(version, format, self._pinned, self._route.system_prompt, scores, usage, self._warnings)
+            aux_files.write_text(out / "README.md", card)
+            self._task.check()
+            files = [
+                ExportedFile(name=path.name, id=staging.new_transfer().name, bytes=path.stat().st_size)
+                for path in sorted(out.iterdir())
+            ]
+            for file in files:
+                (out / file.name).rename(out.with_name(file.id))
+        return VersionExport(
+            archetype=version.archetype, version=version.version, format=format, files=files, warnings=self._warnings
+        )
+
+    def _scores(self) -> list[Benchmark]:
+        """Its latest on each set of items, and the base's on the same."""
+        latest = {(each.scale, each.version): each for each in self._store.archetypes.benchmarks(self._archetype.name)}
+        scales = [scale for scale, version in latest if version == self._version.version]
+        return [latest[key] for key in product(scales, (self._version.version, BASE)) if key in latest]
+
+    @property
+    def _pinned(self) -> BaseSpec:
+        """A folder's revision is a fingerprint of ours, which means nothing elsewhere."""
+        return self._spec._replace(revision=None) if is_folder(self._spec.model) else self._spec
+
+    # Each of these fills the folder, and returns the card's instructions.
+
+    def _peft(self, out: Path) -> str:
+        shutil.copyfile(self._adapter / WEIGHTS, out / WEIGHTS)
+        origin = {"base_model_name_or_path": self._pinned.model, "revision": self._pinned.revision}
+        aux_files.write_json(out / CONFIG, read_json(self._adapter / CONFIG) | origin)
+        # An adapter must be able to leave even when its base has gone.
+        base, stops = None, []
+        with contextlib.suppress(GreenroomError):
+            base = self._bases.find(self._spec)
+        if base:
+            renderer = self._bases.renderer(base, self._route.template)
+            aux_files.add_tokenizer(base, renderer.template, out)
+            stops = aux_files.stop_ids(base, renderer)
+        else:
+            self._warnings.append("Its base is not on the engine's disk as it was, so the tokenizer is left out.")
+            self._add_template(out)
+        return python_usage(self._pinned, self._route.system_prompt, stops, own_tokenizer=base is not None)
+
+    def _merged(self, out: Path) -> str:
+        with self._merging(self._original(), out):
+            return python_usage(None, self._route.system_prompt, ())
+
+    def _gguf(self, out: Path) -> str:
+        _require_gguf()
+        with runtime.importing():
+            from ...models.export.gguf_files import write_adapter
+        file = f"{self._stem}-lora.gguf"
+        write_adapter(self._adapter, read_json(self._bases.config_folder(self._spec) / "config.json"), out / file)
+        template = f" --jinja --chat-template-file {aux_files.TEMPLATE}" if self._add_template(out) else ""
+        command = block(f"llama-server -m BASE.gguf --lora {file}{template}", "sh")
+        return f"{command}\n\n`BASE.gguf` is the base above, at any quantization. Send the system prompt yourself."
+
+    def _ollama(self, out: Path) -> str:
+        """Merged, since an ADAPTER needs the very same base in Ollama's library, which nothing here could check."""
+        _require_gguf()
+        with runtime.importing():
+            from ...models.export.gguf_files import why_no_gguf, write_model
+        base = self._original()
+        renderer = self._bases.renderer(base, self._route.template)
+        tokenizer, frame = renderer.tokenizer, TemplateProbe(renderer.tokenizer, renderer.template).frame()
+        if reason := why_no_gguf(base.folder.path):
+            self._warnings.append(f"It is not written as GGUF, as {reason}. Ollama must convert it, which not all do.")
+            if renderer.opening("") and (start := tokenizer.bos_token):
+                # Ollama will add its own.
+                frame = frame._replace(
+                    bare_start=frame.bare_start.removeprefix(start),
+                    before_system=frame.before_system.removeprefix(start),
+                )
+        source = "." if reason else f"./{self._stem}.gguf"
+        with self._store.staging.folder() as scratch, self._merging(base, out if reason else scratch):
+            if not reason:
+                write_model(scratch, out / source, self._task)
+                aux_files.copy_files(scratch, out, "LICENSE*", "NOTICE*")
+        stops = [tokenizer.decode([token]) for token in aux_files.stop_ids(base, renderer)]
+        text = modelfile(source, frame, self._route.system_prompt, stops, self._spec.context_length)
+        if self._route.temperature is not None:
+            text += f"PARAMETER temperature {self._route.temperature:g}\n"
+        aux_files.write_text(out / "Modelfile", text)
+        return block(f"ollama create {self._version.archetype}\nollama run {self._version.archetype}", "sh")
+
+    def _add_template(self, out: Path) -> bool:
+        if self._route.template:
+            aux_files.write_text(out / aux_files.TEMPLATE, self._route.template)
+        return bool(self._route.template)
+
+    def _original(self) -> Base:
+        model = self._spec.model
+        if read_json(self._bases.config_folder(self._spec) / "config.json").get("quantization_config"):
+            raise InvalidInputError(
+                f"{model} is stored quantized, and merging into such weights would round most of the training away. "
+                "Give the full-precision model that it was made from as the base (--base), or export the adapter."
+            )
+        if self._request.base:
+            config, shapes = read_json(self._adapter / CONFIG), tensor_shapes(self._adapter / WEIGHTS)
+            check_adapter(config, shapes, model, self._bases.layer_shapes(self._spec))
+        return self._bases.fetch(self._spec, self._task)
+
+    @contextlib.contextmanager
+    def _merging(self, base: Base, out: Path) -> Iterator[None]:
+        """Yields once the merged model is in `out`, with its memory still held."""
+        with runtime.importing():
+            from ...models.export.merging import Merge
+        merge = Merge(base, self._adapter)
+        with self._holding(merge.memory):
+            try:
+                merge.write(out, self._task)
+                aux_files.complete_model(base, self._bases.renderer(base, self._route.template), out)
+                yield
+            finally:
+                runtime.release_memory()
+
+    def _holding(self, size: int) -> contextlib.AbstractContextManager[object]:
+        """System RAM, which has a ledger only where models run in it."""
+        label, devices = f"the merge of {self._route.role.label}", self._pool.devices
+        if devices.roomiest_first()[0].id == CPU:
+            return self._pool.reserve_apart([CPU], label, size)
+        if size > (free := memory()[1]):
+            raise DoesNotFitError(
+                f"Merging needs {format_bytes(size)} of system RAM, and {format_bytes(free)} is free. "
+                "Close other programs, or export the adapter."
+            )
+        return contextlib.nullcontext()
+
+
+def _require_gguf() -> None:
+    # It may have been installed since the last try.
+    importlib.invalidate_caches()
+    if importlib.util.find_spec("gguf") is None:
+        raise missing_extra("This format", "gguf")

@@ -1,0 +1,167 @@
+"""The judge, put to an archetype's stored trajectories."""
+
+import contextlib
+import json
+import random
+import threading
+from collections.abc import Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from ...common.errors import CancelledError, NotFoundError
+from ...common.operation import OperationContext
+from ...data.dialects.messages import Messages
+from ...rollouts.aux_models import AuxModelClient
+from ...rollouts.judge import LARGEST_GROUP, Judge, JudgeScore, split, warning_about
+from ...schema.budget import CapReachedError
+from ...schema.judging import VERDICTS_LISTED, JudgedTrajectory, JudgeRequest, Judging, JudgingPlan, VerdictsQuery
+from ...schema.trajectories import Trajectory, TrajectoryFilter, TrajectoryQuery
+from ...serving.dispatcher import Dispatcher
+from ...store.in_use import of_judging
+from ...store.store import Store
+
+# A judge that is down, or never answers in form, should not be paid for each of a thousand groups.
+MOST_FAILURES_IN_A_ROW = 10
+
+
+class _Call(NamedTuple):
+    waiting: Sequence[str]
+    beside: Sequence[str] = ()
+    """Shown only for comparison; their scores stay."""
+
+
+def _survey(store: Store, request: JudgeRequest, only: Container[str] | None = None) -> tuple[list[_Call], JudgingPlan]:
+    archetype, stored = store.archetypes.get(request.archetype), store.trajectories
+    warnings = list(filter(None, [warning_about(store, request.judge_model)]))
+    if not archetype.rubric.goal.strip():
+        warnings.append(f"The rubric of {archetype.name} has no goal, so a general one is used.")
+    wanted = TrajectoryFilter(archetype=archetype.name, window_id=request.window)
+    # The user has scored what came from Chat.
+    from_chat = {one for ids in stored.groups(wanted.model_copy(update={"source": "chat"})).values() for one in ids}
+    groups = {group: [one for one in ids if one not in from_chat] for group, ids in stored.groups(wanted).items()}
+    waiting = groups if request.again else stored.unjudged(archetype.name, request.window)
+    if only is not None:
+        waiting = {group: [one for one in ids if one in only] for group, ids in waiting.items()}
+    waiting, calls = {group: ids for group, ids in waiting.items() if ids}, []
+    for group, ids in waiting.items():
+        if len(ids) == 1:
+            others = [one for one in groups.get(group, []) if one not in ids]
+            calls.append(_Call(ids, others[1 - LARGEST_GROUP :]))
+        else:
+            calls += map(_Call, split(random.Random(group).sample(ids, len(ids))))
+    alone, count = sum(len(call.waiting) + len(call.beside) == 1 for call in calls), sum(map(len, waiting.values()))
+    plan = JudgingPlan(
+        trajectories=count, groups=len(waiting), alone=alone, calls=len(calls) - alone, warnings=warnings
+    )
+    return calls, plan
+
+
+def plan_judging(store: Store, request: JudgeRequest) -> JudgingPlan:
+    return _survey(store, request)[1]
+
+
+def _as_shown(trajectory: Trajectory) -> Messages:
+    """Its conversation, and then what came of it, which a rubric may care about more than the words."""
+    # A trace's actions are in its conversation already.
+    steps = [] if trajectory.source == "trace" else trajectory.steps
+    actions = [step.action.model_dump(exclude_none=True, exclude={"correctness"}) for step in steps if step.action]
+    facts = {"actions": actions, "final_pnl": trajectory.final_pnl, "metrics": trajectory.metrics}
+    known = {name: fact for name, fact in facts.items() if fact or fact == 0}
+    outcome = json.dumps(known | {"final_status": trajectory.final_status}, ensure_ascii=False)
+    plain = not known and trajectory.final_status == "completed"
+    return trajectory.messages + ([] if plain else [{"role": "outcome", "content": outcome}])
+
+
+def _judged(trajectory: Trajectory, verdict: JudgeScore) -> JudgedTrajectory:
+    about = trajectory.model_dump(include={"trajectory_id", "opening"})
+    return JudgedTrajectory(**about, group=trajectory.group, score=verdict.score, explanation=verdict.explanation)
+
+
+def stored_verdicts(store: Store, query: VerdictsQuery) -> list[JudgedTrajectory]:
+    """Of the newest trajectories."""
+    wanted = TrajectoryQuery(archetype=query.archetype, window_id=query.window, state="judged", limit=VERDICTS_LISTED)
+    with store.database.transaction():
+        found = [store.trajectories.get(one.trajectory_id) for one in store.trajectories.page(wanted).trajectories]
+    return _ranked([_judged(one, JudgeScore(one.ai_judge_reward, one.ai_judge_reasoning or "")) for one in found])
+
+
+def _ranked(verdicts: list[JudgedTrajectory]) -> list[JudgedTrajectory]:
+    return sorted(verdicts, key=lambda one: (one.score is not None, one.group, -(one.score or 0), one.trajectory_id))
+
+
+class JudgingRun:
+    """Each group's scores are stored as they come."""
+
+    def __init__(
+        self,
+        store: Store,
+        dispatcher: Dispatcher,
+        request: JudgeRequest,
+        task: OperationContext,
+        only: Container[str] | None = None,
+    ) -> None:
+        self._store, self._request, self._task = store, request, task
+        self._calls, plan = _survey(store, request, only)
+        self._result = Judging(**plan.model_dump())
+        rubric = store.archetypes.get(request.archetype).rubric
+        self._judge = Judge(store, AuxModelClient(store, dispatcher, task), request.judge_model, rubric)
+        self._width = dispatcher.concurrency(request.judge_model)
+        self._lock = threading.Lock()
+        self._streak = 0
+
+    def run(self) -> Judging:
+        result, request = self._result, self._request
+        self._report()
+        with self._store.in_use.holding(of_judging(request)), ThreadPoolExecutor(self._width, "judge") as threads:
+            list(threads.map(self._attempt, self._calls))
+        result.verdicts = _ranked(result.verdicts)[:VERDICTS_LISTED]
+        if result.trajectories:
+            tally = f"{result.scored:,} of {result.trajectories:,} trajectories of {request.archetype}"
+            self._store.feed.note("judge", f"{request.judge_model} scored {tally}.")
+        return result
+
+    def _attempt(self, call: _Call) -> None:
+        try:
+            self._task.check()
+            if not self._result.stopped:
+                self._settle(call)
+        except CancelledError:
+            self._result.stopped = True
+        except CapReachedError as error:
+            self._halt(str(error))
+        except BaseException:
+            # Such as a full disk: further scores could not be kept either.
+            self._task.stop.set()
+            raise
+
+    def _halt(self, reason: str) -> None:
+        with self._lock:
+            self._result.warnings += [] if self._result.stopped else [reason]
+            self._result.stopped = True
+
+    def _settle(self, call: _Call) -> None:
+        stored, members, result = self._store.trajectories, [], self._result
+        # Any of them may be deleted while this goes on.
+        for trajectory_id in (*call.waiting, *call.beside):
+            with contextlib.suppress(NotFoundError):
+                members.append(stored.get(trajectory_id))
+        verdicts = zip(members, self._judge.score(list(map(_as_shown, members))), strict=True)
+        judged = [_judged(one, verdict) for one, verdict in verdicts if one.trajectory_id in call.waiting]
+        with self._store.database.transaction():
+            for one in judged:
+                with contextlib.suppress(NotFoundError):
+                    if one.score is not None:
+                        stored.set_judgement(one.trajectory_id, one.score, one.explanation)
+        failed = [one for one in judged if one.score is None]
+        with self._lock:
+            result.verdicts += judged if (result.unscored if failed else result.scored) < VERDICTS_LISTED else []
+            result.scored, result.unscored = result.scored + len(judged) - len(failed), result.unscored + len(failed)
+            if len(members) > 1:
+                self._streak = self._streak + 1 if failed else 0
+            self._report()
+        if self._streak >= MOST_FAILURES_IN_A_ROW:
+            self._halt(f"{MOST_FAILURES_IN_A_ROW} groups in a row could not be scored, so the rest were not tried.")
+
+    def _report(self) -> None:
+        done, total = self._result.scored + self._result.unscored, self._result.trajectories
+        self._task.report(f"Judging · {done:,} of {total:,}", done, total)

@@ -1,0 +1,108 @@
+"""A question in OpenAI's protocol, with the differences between servers."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from ...common.errors import InvalidInputError
+from ...data.dialects.messages import Messages
+from ...data.rendering import with_system_prompt
+from ...schema.backends import BackendSetup
+from ...schema.settings import Settings
+from ..request import GenerationRequest
+from .server import ModelCard
+
+
+def refuse_what_it_lacks(setup: BackendSetup, question: GenerationRequest) -> None:
+    """Before anything is sent to the hosted service, which has none of these."""
+    asked = {
+        "text completions": question.prompt is not None,
+        "logprobs": question.top_logprobs is not None,
+        "logit_bias": bool(question.logit_bias),
+        "top_k": bool(question.sampling.top_k),
+    }
+    if setup.kind == "hosted" and (lacking := [what for what, wanted in asked.items() if wanted]):
+        raise InvalidInputError(
+            f"{setup.name} does not offer {' or '.join(lacking)}. Ask without, or use another backend."
+        )
+
+
+def request_for(
+    question: GenerationRequest, system_prompt: str, settings: Settings, setup: BackendSetup, card: ModelCard
+) -> tuple[str, dict[str, Any]]:
+    """The path and the body, but for its `model`."""
+    sampling, hosted = question.sampling, setup.kind == "hosted"
+    body: dict[str, Any] = {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "max_completion_tokens" if hosted else "max_tokens": sampling.max_tokens or settings.max_tokens,
+        "temperature": settings.temperature if sampling.temperature is None else sampling.temperature,
+        "top_p": sampling.top_p,
+    }
+    # These two would fill in limits of their own; a stricter server would refuse the keys.
+    if setup.kind == "vllm":
+        body["top_k"] = -1
+    elif card.owned_by == "llamacpp":
+        body |= {"top_k": 0, "min_p": 0}
+    optional = {
+        "top_k": sampling.top_k,
+        "stop": sampling.stop,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "logit_bias": {str(token): bias for token, bias in question.logit_bias.items()},
+        "response_format": dict(question.response_format or {}),
+    }
+    body |= {key: value for key, value in optional.items() if value}
+    if sampling.seed is not None:
+        body["seed"] = sampling.seed
+    # llama-server takes no alternatives to mean no log-probabilities at all.
+    alternatives = None if question.top_logprobs is None else max(question.top_logprobs, 1)
+    if question.prompt is not None:
+        return "/completions", body | {"prompt": question.prompt} | ({"logprobs": alternatives} if alternatives else {})
+    if alternatives:
+        body |= {"logprobs": True, "top_logprobs": alternatives}
+    body["messages"] = _messages(with_system_prompt(question.messages, system_prompt), hosted)
+    return "/chat/completions", body | _tools(question, setup)
+
+
+def _tools(question: GenerationRequest, setup: BackendSetup) -> dict[str, Any]:
+    tools, choice = question.tools, question.tool_choice
+    if not tools:
+        return {}
+    if isinstance(choice, Mapping) and setup.kind == "openai":
+        # llama-server and LM Studio cannot be given a function by name. This asks the same of them.
+        tools, choice = question.callable_tools, "required"
+    return {
+        "tools": tools,
+        "tool_choice": choice if isinstance(choice, str) else dict(choice),
+        "parallel_tool_calls": question.parallel_tool_calls,
+    }
+
+
+def _messages(messages: Messages, hosted: bool) -> Messages:
+    """Templates take a call's arguments as a mapping and need no ids; the protocol wants text and ids."""
+    kept = ("role", "content") if hosted else ("role", "content", "name", "reasoning_content")
+    unanswered: deque[str] = deque()
+    converted = []
+    for place, message in enumerate(messages):
+        plain = {key: message[key] for key in kept if key in message}
+        if calls := message.get("tool_calls"):
+            plain["tool_calls"] = [_call(call, f"call_{place}_{number}") for number, call in enumerate(calls)]
+            unanswered = deque(call["id"] for call in plain["tool_calls"])
+        if message["role"] == "tool":
+            in_order = unanswered.popleft() if unanswered else f"call_{place}"
+            plain["tool_call_id"] = message.get("tool_call_id") or in_order
+        converted.append(plain)
+    return converted
+
+
+def _call(call: Mapping[str, Any], spare_id: str) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {
+        "id": call.get("id") or spare_id,
+        "type": "function",
+        "function": {"name": function["name"], "arguments": text},
+    }

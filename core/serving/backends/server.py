@@ -1,0 +1,260 @@
+"""One backend: its key, what its last probe found, and requests that are tried again."""
+
+import contextlib
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from ...common.errors import GreenroomError, InvalidInputError, UnavailableError
+from ...common.hosts import host_of, is_private
+from ...common.operation import OperationContext, abandonable
+from ...common.records import Record
+from ...common.text import storable
+from ...common.units import format_duration
+from ...schema.backends import BackendSetup, State
+from ...store.keys import KeyStore, key_variable
+from .http import HttpError, Listener, SilenceError, exchange
+
+PROBE_SECONDS = 5
+UP_SECONDS, DOWN_SECONDS = 30, 10
+"""How long a probe holds."""
+HOSTED_FACTOR = 10
+"""Someone else's service is probed this many times more rarely."""
+QUEUE_FACTOR = 20
+"""The most time-outs that a request waits for its turn on a server that is answering others."""
+ATTEMPTS = 3
+BACKOFF_SECONDS = 0.25
+LONGEST_REST = 24 * 3600
+
+
+class ModelCard(Record):
+    id: str
+    owned_by: str | None = None
+    aliases: list[str] | None = None
+    # vLLM's: where the weights came from, and for an adapter the model that it sits on.
+    root: str | None = None
+    parent: str | None = None
+
+
+class ProbeResult(NamedTuple):
+    """What a probe found, or a request that got no answer."""
+
+    time: float
+    """When it began."""
+    seconds: float
+    models: tuple[ModelCard, ...] = ()
+    problem: str | None = None
+
+
+@contextlib.contextmanager
+def turn(lock: threading.Lock, task: OperationContext) -> Iterator[None]:
+    """Hold a lock, with a wait for it that can be cancelled."""
+    while not lock.acquire(timeout=0.05):
+        task.check()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class BackendServer:
+    def __init__(
+        self, setup: BackendSetup, keys: KeyStore, note: Callable[[str, str], None], clock: Callable[[], float]
+    ) -> None:
+        self.setup = setup
+        self.name = setup.name
+        self.finding: ProbeResult | None = None
+        self.requests = self.failures = 0
+        self._keys = keys
+        self._note = note
+        self._clock = clock
+        self._key: str | None = None
+        self._probing = threading.Lock()
+        self._stale = False
+        self._rest_until = self._heard = 0.0
+
+    def reset(self) -> None:
+        """Forget the probe, the key and any Retry-After."""
+        self._stale, self._key, self._rest_until = True, None, 0.0
+
+    @property
+    def health(self) -> tuple[State, str | None]:
+        if not self.setup.enabled:
+            return "off", None
+        if (left := self._rest_until - self._clock()) > 0:
+            return "busy", f"{self.name} asked not to be called for another {format_duration(max(left, 1))}."
+        if self.finding is None:
+            return "unknown", None
+        return "down" if self.finding.problem else "up", self.finding.problem
+
+    @property
+    def needs_probe(self) -> bool:
+        if self.health[0] in ("off", "busy"):
+            return False
+        if self.finding is None or self._stale:
+            return True
+        holds = DOWN_SECONDS if self.finding.problem else UP_SECONDS
+        age = self._clock() - self.finding.time - self.finding.seconds
+        return not 0 <= age < holds * (HOSTED_FACTOR if self.setup.kind == "hosted" else 1)
+
+    def probe(self, task: OperationContext, *, afresh: bool = False) -> ProbeResult:
+        """The last finding while it holds. Callers that arrive during a probe share it."""
+        seen = self.finding
+        if seen and not (afresh or self.needs_probe):
+            return seen
+        with turn(self._probing, task):
+            if self.finding and self.finding is not seen and not self._stale:
+                return self.finding
+            self._stale, began = False, self._clock()
+            try:
+                models, problem = self._list_models(task), None
+            except HttpError as error:
+                models, problem = (), str(self.explain(error))
+                self._rest(error)
+            except (UnavailableError, InvalidInputError) as error:
+                models, problem = (), str(error)
+            return self._record(ProbeResult(began, self._clock() - began, models, problem))
+
+    def models(self, task: OperationContext, *, afresh: bool = False) -> tuple[ModelCard, ...]:
+        """Raises unless it can be asked now."""
+        state, problem = self.health
+        if state == "off":
+            what = "The hosted fallback, groq," if self.setup.kind == "hosted" else self.name
+            raise UnavailableError(f"{what} is off. Turn it on with `greenroom backend edit {self.name} --on`.")
+        if state == "busy":
+            raise UnavailableError(problem)
+        finding = self.probe(task, afresh=afresh)
+        if finding.problem:
+            raise UnavailableError(finding.problem)
+        return finding.models
+
+    def _list_models(self, task: OperationContext) -> tuple[ModelCard, ...]:
+        answer = self.call("/models", None, task)
+        try:
+            # Ollama with no model gives null.
+            return tuple(ModelCard.model_validate(card) for card in json.loads(answer)["data"] or ())
+        except (ValueError, LookupError, TypeError, ValidationError, RecursionError):
+            raise HttpError("did not list its models as an OpenAI-compatible server does") from None
+
+    def _record(self, finding: ProbeResult) -> ProbeResult:
+        before, self.finding = self.finding, finding
+        if finding.problem and not (before and before.problem):
+            self._note("warning", finding.problem)
+        elif before and before.problem and not finding.problem:
+            self._note("backend", f"{self.name} is up again.")
+        return finding
+
+    def _rest(self, error: HttpError) -> None:
+        if error.wait and error.passing:
+            self._rest_until = self._clock() + min(error.wait, LONGEST_REST)
+
+    def _credential(self, task: OperationContext) -> str | None:
+        if self._key is None and self._keys.source(self.setup):
+            if self.setup.url.startswith("http:") and not is_private(host := host_of(self.setup.url)):
+                raise UnavailableError(
+                    f"The key of {self.name} would cross the internet to {host} unencrypted, so nothing is sent. "
+                    "Give an https:// address, or one on a private network or through an SSH tunnel."
+                )
+            # A locked keyring waits for its owner.
+            self._key = abandonable(partial(self._keys.get, self.setup), task.check, name="keyring", seconds=0.05)
+        if self._key is None and self.setup.kind == "hosted":
+            raise UnavailableError(f"{self.name} needs a key. {self._how_to_give_a_key()}")
+        return self._key
+
+    def _how_to_give_a_key(self) -> str:
+        variable = key_variable(self.name)
+        if self._keys.source(self.setup) == variable:
+            return f"Correct the variable {variable}, and restart the engine."
+        return f"Give one with `greenroom backend key {self.name}`, or in the variable {variable}."
+
+    def call(self, path: str, body: object, task: OperationContext) -> bytes:
+        """A short request, made once."""
+        key, deadline = self._credential(task), time.monotonic() + PROBE_SECONDS
+
+        def check() -> None:
+            task.check()
+            if time.monotonic() > deadline:
+                raise HttpError(f"did not answer within {PROBE_SECONDS} s")
+
+        return exchange(self.setup.url + path, key, body, check, 2 * PROBE_SECONDS)
+
+    def send(
+        self,
+        path: str,
+        body: object,
+        task: OperationContext,
+        listener: Listener = lambda _: False,
+        begun: Callable[[], bool] = lambda: False,
+        admit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """Tried again after a failure that may pass, unless the answer has `begun`. `admit` is around each try."""
+        url, patience, heard = self.setup.url + path, self.setup.timeout_seconds, 0.0
+
+        def hear(line: bytes) -> bool:
+            nonlocal heard
+            done = listener(line)
+            heard = self._heard = self._clock()
+            return done
+
+        def check() -> None:
+            task.check()
+            # A request in the server's queue hears nothing, but the server is at work while it answers our others.
+            if self._clock() - (heard if begun() else max(heard, self._heard)) > patience:
+                raise SilenceError(patience)
+
+        for attempt in range(1, ATTEMPTS + 1):
+            key = self._credential(task)
+            try:
+                with admit():
+                    heard = self._clock()
+                    exchange(url, key, body, check, QUEUE_FACTOR * patience, hear)
+                return
+            except HttpError as error:
+                wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait
+                if begun() or not error.passing or attempt == ATTEMPTS or (error.wait or 0) > patience:
+                    self._rest(error)
+                    raise
+                task.report(f"Waiting {wait:.1f} s for {self.name}, which {error}")
+                task.stop.wait(wait)
+
+    def failed(self, error: HttpError) -> GreenroomError:
+        """Count a request's failure. One that every other request would meet too marks the backend as down."""
+        self.failures += 1
+        explained = self.explain(error)
+        if error.status in (None, 401, 403):
+            self._record(ProbeResult(self._clock(), 0, problem=str(explained)))
+        return explained
+
+    def explain(self, error: HttpError) -> GreenroomError:
+        if error.status in (401, 403):
+            # Its own words are left out: some servers quote a part of the key.
+            what = "refused its key" if self._key else "needs a key"
+            return UnavailableError(f"{self.name} {what} ({error.status}). {self._how_to_give_a_key()}")
+        # Groq answers so with a 400, though the request is not to blame.
+        if error.status in (400, 404, 410) and "decommissioned" in error.said:
+            return UnavailableError(
+                f"{self.name} no longer has that model{self.quote(error)}. "
+                f"Name another with `greenroom backend edit {self.name} --model`."
+            )
+        if error.status in (400, 413, 422):
+            return InvalidInputError(f"{self.name} refused the request{self.quote(error)}.")
+        advice = "Check that it is running there."
+        if isinstance(error, SilenceError):
+            advice = f"If it is only slow, raise its time-out with `greenroom backend edit {self.name} --timeout`."
+        elif error.status and error.passing:
+            advice = f"Try again in {format_duration(max(error.wait, 1))}." if error.wait else "Try again later."
+        elif error.status:
+            advice = "Check its address and its model."
+        return UnavailableError(f"{self.name} at {self.setup.url} {error}{self.quote(error)}. {advice}")
+
+    def quote(self, error: HttpError) -> str:
+        """What the server said, on one short line and without the key."""
+        said = error.said.replace(self._key, "[key]") if self._key else error.said
+        said = " ".join(storable(said).split())[:300].rstrip(".")
+        return f": {said}" if said else ""

@@ -1,0 +1,1 @@
+"""From tokens to a reply: text, reasoning, tool calls and structured output."""

@@ -1,0 +1,47 @@
+"""What any backend is asked."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..data.dialects.messages import Messages, Tools
+from ..schema.chat import Reply, Sampling
+from .metering import Meter
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    sampling: Sampling
+    messages: Messages = field(default_factory=list)
+    """As chat templates take them: a tool call's arguments are a mapping."""
+    prompt: str | list[int] | None = None
+    """In place of messages: text to continue, with no template and no system prompt."""
+    # These five are as in OpenAI's protocol.
+    tools: Tools | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Mapping[str, Any] | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    """How many alternatives to give beside each token's log-probability; None for no log-probabilities."""
+    interactive: bool = True
+    caller: str | None = None
+    """Decides the side of a split. None for the engine's own work, which gets the live version and is not counted."""
+    on_start: Callable[[Reply], None] = lambda _: None
+    """Hears who answers, once, before any text. From then on no other backend takes over."""
+    on_tokens: Callable[[list[tuple[int, float]]], None] | None = None
+    """Hears the tokens that were sampled here, each with its log-probability at the temperature."""
+    meter: Meter = nullcontext
+
+    @property
+    def callable_tools(self) -> Tools:
+        """Those that `tool_choice` leaves."""
+        if isinstance(self.tool_choice, str):
+            return [] if self.tool_choice == "none" else self.tools or []
+        name = self.tool_choice["function"]["name"]
+        return [tool for tool in self.tools or [] if tool["function"]["name"] == name]
+
+    @property
+    def must_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice not in ("auto", "none")

@@ -1,0 +1,110 @@
+"""Which weights answer for a name."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..common.errors import NotFoundError
+from ..models.bases import BaseSpec
+from ..models.loaded import AdapterRef
+from ..schema.archetypes import Archetype, Version
+from ..schema.chat import Sampling
+from ..schema.names import BASE, Target
+from ..schema.settings import Settings
+from ..store.store import Store
+
+if TYPE_CHECKING:
+    from ..models.adapters import Adapter
+
+_USUAL_MAX_TOKENS = Settings.model_fields["max_tokens"].default
+_HEADROOM = 1.5
+
+
+class TrainingSnapshot(NamedTuple):
+    """A running job's weights after a step. They never change, so a reply ends on the ones it began on."""
+
+    run: int
+    step: int
+    adapter: "Adapter | None" = None
+    """None if they came from another process, as the role's folder."""
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    role: AdapterRef
+    spec: BaseSpec
+    system_prompt: str
+    template: str | None = None
+    fallback: str | None = None
+    snapshot: TrainingSnapshot | None = None
+    temperature: float | None = None
+    """For a request that gives none. None leaves it to the setting."""
+    longest_reply: int = 0
+
+    def sampling_for(self, asked: Sampling, settings: Settings) -> Sampling:
+        """Fill in the version's defaults where a request is silent."""
+        changes: dict[str, float] = {}
+        if asked.temperature is None and self.temperature is not None:
+            changes["temperature"] = self.temperature
+        # A limit that the user has set stands.
+        if asked.max_tokens is None and settings.max_tokens == _USUAL_MAX_TOKENS < self.longest_reply * _HEADROOM:
+            changes["max_tokens"] = round(self.longest_reply * _HEADROOM)
+        return asked.model_copy(update=changes) if changes else asked
+
+    def because(self, reason: str | None) -> "ResolvedModel":
+        """With one more reason why something other than the first choice answers."""
+        return replace(self, fallback=" ".join(filter(None, [self.fallback, reason])) or None)
+
+
+def model_family(model: str) -> str:
+    """Mirrors and ready-quantized copies keep the model's name under another owner."""
+    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", model.rpartition("/")[2].lower())
+
+
+def find_version(archetype: Archetype, name: str) -> Version | None:
+    """None for the base."""
+    known = {BASE: None} | {version.version: version for version in archetype.versions}
+    if name not in known:
+        raise NotFoundError(f"{archetype.name} has no version {name}. It has: {', '.join(known)}.")
+    return known[name]
+
+
+def base_route(archetype: Archetype, fallback: str | None = None) -> ResolvedModel:
+    spec = BaseSpec.of(archetype)
+    return ResolvedModel(AdapterRef(archetype.name, BASE), spec, archetype.system_prompt, fallback=fallback)
+
+
+def resolve(store: Store, target: Target, archetype: Archetype | None = None) -> ResolvedModel:
+    """`archetype` is the target's, if that has been read already."""
+    archetype, settings = archetype or store.archetypes.get(target.name), store.settings.current
+    if target.version:
+        return _route(store, archetype, target.version)
+    if not archetype.versions:
+        return base_route(archetype)
+    if not settings.use_rl_model:
+        return base_route(archetype, "use_rl_model is off, so the base answers.")
+    try:
+        return _route(store, archetype, settings.rl_model_version or archetype.live_version)
+    except NotFoundError as error:
+        problem = f"{error} The rl_model_version setting pins that one"
+        if settings.rl_fallback_to_base:
+            return base_route(archetype, f"{problem}, so the base answers.")
+        raise NotFoundError(f"{problem}: unset it, or name a version.") from None
+
+
+def _route(store: Store, archetype: Archetype, name: str) -> ResolvedModel:
+    version = find_version(archetype, name)
+    if version is None:
+        return base_route(archetype)
+    versions = store.versions
+    context = archetype.context_length if version.base == archetype.base else None
+    return ResolvedModel(
+        AdapterRef(archetype.name, name, versions.folder(version), version.sha256, partial(versions.verify, version)),
+        BaseSpec(version.base, version.quantization or archetype.quantization, version.revision, context),
+        archetype.system_prompt if version.system_prompt is None else version.system_prompt,
+        version.template,
+        # What the gate has scored is what is served.
+        temperature=0 if store.suites.scores_greedily(archetype.name) else version.sampling.temperature,
+        longest_reply=version.sampling.longest_reply,
+    )

@@ -1,0 +1,82 @@
+"""Which side of a split a caller is on, and a note of how each request went. Nothing here writes to disk."""
+
+import hashlib
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..common.errors import BusyError, CancelledError, InvalidInputError
+from ..schema.budget import CapReachedError
+from ..schema.chat import Reply
+from ..schema.names import TRAINING, Target
+from ..schema.releases import Split
+from ..store.store import Store
+from ..store.tables.releases import WeightsUse
+from .backends.local import LocalBackend
+from .resolve import ResolvedModel, resolve
+
+_NOT_THE_VERSIONS_FAULT = (InvalidInputError, CancelledError, CapReachedError, BusyError)
+
+
+class Served(NamedTuple):
+    time: float
+    split: int | None
+    intended: str
+    use: WeightsUse | None
+    """None if it failed."""
+
+    @property
+    def failed(self) -> bool:
+        return self.use is None or self.use.version != self.intended
+
+
+def anonymous_caller_id() -> str:
+    """A caller for a request that names none."""
+    return secrets.token_hex(8)
+
+
+def gets_candidate(split: Split, caller: str) -> bool:
+    """From nothing that a restart or a wider share changes. Each candidate draws other callers."""
+    if split.strategy == "test":
+        return caller in split.callers
+    key = f"{split.archetype}@{split.candidate.version}\n{caller}".encode(errors="replace")
+    return 100 * int.from_bytes(hashlib.sha256(key).digest()[:6]) / 2**48 < split.percent
+
+
+class TrafficSplitter:
+    def __init__(self, store: Store, local_backend: LocalBackend) -> None:
+        self._store = store
+        self._local_backend = local_backend
+        self._served: deque[Served] = deque()
+
+    def take(self) -> list[Served]:
+        """What has been served since the last call. For one thread at a time."""
+        return [self._served.popleft() for _ in range(len(self._served))]
+
+    def serve(self, target: Target, caller: str | None, answer: Callable[[ResolvedModel], Reply]) -> Reply:
+        """The route is chosen once, so a request ends on the version that it began on."""
+        store, settings = self._store, self._store.settings.current
+        if caller is None or target.version == TRAINING:
+            return answer(self._local_backend.resolve(target))
+        # A deploy comes wholly before or wholly after.
+        with store.database.snapshot():
+            archetype, era = store.archetypes.get(target.name), store.releases.era(target.name)
+            overridden = target.version or settings.rl_model_version or not settings.use_rl_model
+            split = None if overridden else store.releases.split(target.name)
+        candidate = split.candidate.version if split and gets_candidate(split, caller) else None
+        route = resolve(store, Target(target.name, target.version or candidate), archetype)
+        intended, number = target.version or candidate or archetype.live_version, split.id if split else None
+        try:
+            reply = answer(route)
+        except _NOT_THE_VERSIONS_FAULT:
+            raise
+        except Exception:
+            self._served.append(Served(time.time(), number, intended, None))
+            raise
+        answered = (reply.version or intended, reply.adapter_sha256 or "", reply.backend)
+        use = WeightsUse(target.name, era, not target.version, intended, *answered)
+        self._served.append(Served(time.time(), None if reply.finish_reason == "cancelled" else number, intended, use))
+        reply.split = number if use.version == intended else None
+        return reply

@@ -1,0 +1,1 @@
+"""The database's tables, a file for each feature."""

@@ -1,0 +1,142 @@
+"""Archetypes, with the record of what was live and how it scored."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from ...common.errors import NotFoundError, did_you_mean
+from ...schema.archetypes import Archetype, Benchmark, Version
+from ...schema.backends import LOCAL
+from ...schema.names import BASE
+from ..database import Database
+from ..events import EventBus
+from .releases import GOING_LIVE, ReleaseStore
+from .versions import VersionStore
+
+_DERIVED = {"live_version", "best_version", "base_benchmark", "versions", "notes"}
+
+
+class ArchetypeStore:
+    def __init__(self, database: Database, feed: EventBus, versions: VersionStore, releases: ReleaseStore) -> None:
+        self._database = database
+        self._feed = feed
+        self._versions = versions
+        self._releases = releases
+
+    def names(self) -> list[str]:
+        return [row[0] for row in self._database.rows("SELECT name FROM archetypes ORDER BY name")]
+
+    def all(self) -> list[Archetype]:
+        with self._database.transaction():
+            return [self.get(name) for name in self.names()]
+
+    def get(self, name: str) -> Archetype:
+        with self._database.transaction():
+            found = self._database.records(Archetype, "SELECT body FROM archetypes WHERE name = ?", name)
+            if not found:
+                hint = did_you_mean(name, self.names()) or f" Make it with `greenroom archetype add {name}`."
+                raise NotFoundError(f"There is no archetype '{name}'.{hint}")
+            archetype = found[0]
+            archetype.versions = self._versions.of(name)
+            archetype.live_version = self.live_history(name)[-1]
+            benchmarks = self.benchmarks(name)
+        latest = {benchmark.version: benchmark for benchmark in benchmarks}
+        archetype.base_benchmark = latest.get(BASE)
+        for version in archetype.versions:
+            version.benchmark = latest.get(version.version)
+            version.live = version.version == archetype.live_version
+            if version.live:
+                archetype.notes = _differences(archetype, version)
+        kept = {BASE, *(version.version for version in archetype.versions)}
+        ranked = best_first(benchmarks, archetype.live_version)
+        archetype.best_version = next((one.version for one in ranked if one.version in kept), None)
+        return archetype
+
+    def backends(self, name: str) -> list[str]:
+        """Its list alone, which every request needs."""
+        found = self._database.rows("SELECT json_extract(body, '$.backends') FROM archetypes WHERE name = ?", name)
+        order: list[str] = json.loads(found[0][0]) if found and found[0][0] else [LOCAL]
+        return order
+
+    def is_recording(self, name: str) -> bool:
+        sql = "SELECT 1 FROM archetypes WHERE name = ? AND json_extract(body, '$.recording')"
+        return bool(self._database.rows(sql, name))
+
+    def save(self, archetype: Archetype) -> None:
+        self._database.execute(
+            "INSERT INTO archetypes VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body",
+            archetype.name,
+            archetype.model_dump_json(exclude=_DERIVED),
+        )
+        self._feed.changed("archetypes")
+
+    def next_color(self) -> int:
+        used = {row[0] for row in self._database.rows("SELECT json_extract(body, '$.color') FROM archetypes")}
+        return min(set(range(len(used) + 1)) - used)
+
+    def remove(self, name: str) -> Path | None:
+        """Returns where its versions went."""
+        with self._database.transaction():
+            trash = self._versions.delete_all(name)
+            self._database.execute("DELETE FROM archetypes WHERE name = ?", name)
+            self._feed.changed("archetypes")
+        return trash
+
+    def live_history(self, name: str) -> list[str]:
+        """What was live, oldest first, less whatever was rolled back: the last is live now."""
+        history = [BASE]
+        sql = "SELECT version, action FROM deployments WHERE archetype = ? AND action IN (?, ?) ORDER BY id"
+        for version, action in self._database.rows(sql, name, *GOING_LIVE):
+            if action == "rollback" and len(history) > 1:
+                history.pop()
+                while version in history:
+                    if history.pop() == version:
+                        break
+            history.append(version)
+        return history
+
+    def set_live(
+        self, name: str, version: str, action: Literal["deploy", "rollback"], reason: str, **details: Any
+    ) -> None:
+        self._releases.record(name, version, action, reason, **details)
+        self._feed.note("deploy", f"{name}@{version} is live. {reason}")
+        self._feed.changed("archetypes")
+
+    def benchmarks(self, name: str) -> list[Benchmark]:
+        """Oldest first."""
+        return self._database.records(Benchmark, "SELECT body FROM benchmarks WHERE archetype = ? ORDER BY id", name)
+
+    def add_benchmark(self, benchmark: Benchmark) -> None:
+        self._database.execute(
+            "INSERT INTO benchmarks VALUES (NULL, ?, ?)", benchmark.archetype, benchmark.model_dump_json()
+        )
+        self._feed.changed("archetypes")
+
+
+def comparable_scores(benchmarks: list[Benchmark], like: Benchmark) -> dict[str, float]:
+    """Each version's latest score on the same items as `like`."""
+    return {other.version: other.score for other in benchmarks if other.scale == like.scale}
+
+
+def best_first(benchmarks: list[Benchmark], live: str) -> list[Benchmark]:
+    """Each version's latest, on the newest items that the live one has a score on too, if there are any."""
+    known = {one.scale for one in benchmarks if one.version == live}
+    newest = [one.scale for one in benchmarks if one.scale in known or not known][-1:]
+    latest = {one.version: one for one in benchmarks if one.scale in newest}
+    return sorted(
+        latest.values(), key=lambda one: (one.score if one.lower_is_better else -one.score, one.version != live)
+    )
+
+
+def _differences(archetype: Archetype, live: Version) -> list[str]:
+    pairs = {
+        "base model": (live.base, archetype.base),
+        "quantization": (live.quantization, archetype.quantization),
+        "system prompt": (live.system_prompt, archetype.system_prompt),
+    }
+    return [
+        f"{live.version} keeps the {what} that it was trained with. "
+        f"The archetype's own applies to {archetype.name}@base and to new runs."
+        for what, (recorded, own) in pairs.items()
+        if recorded is not None and recorded != own
+    ]

@@ -1,0 +1,76 @@
+"""Suites, the result of each of their items, and the gate's policy and tries."""
+
+from ...common.errors import NotFoundError, did_you_mean
+from ...schema.evaluation import LOSS, GatePolicy, ItemResult, Suite
+from ...schema.judging import JUDGE
+from ..database import Database
+from ..events import EventBus
+
+
+class SuiteStore:
+    def __init__(self, database: Database, feed: EventBus) -> None:
+        self._database = database
+        self._feed = feed
+
+    def of(self, archetype: str) -> list[Suite]:
+        """Oldest first."""
+        return self._database.records(Suite, "SELECT body FROM suites WHERE archetype = ? ORDER BY id", archetype)
+
+    def scores_greedily(self, archetype: str) -> bool:
+        """Tell whether any of its suites scores greedy replies."""
+        sql = "SELECT 1 FROM suites WHERE archetype = ? AND json_extract(body, '$.metric') NOT IN (?, ?)"
+        return bool(self._database.rows(sql, archetype, LOSS, JUDGE))
+
+    def get(self, archetype: str, name: str) -> Suite:
+        known = {suite.name: suite for suite in self.of(archetype)}
+        if name not in known:
+            hint = did_you_mean(name, known) or f" `greenroom suite list {archetype}` shows those that it has."
+            raise NotFoundError(f"{archetype} has no suite '{name}'.{hint}")
+        return known[name]
+
+    def save(self, suite: Suite) -> None:
+        sql = """INSERT INTO suites VALUES (NULL, ?, ?, ?)
+                 ON CONFLICT (archetype, name) DO UPDATE SET body = excluded.body"""
+        with self._database.transaction():
+            self._database.execute(sql, suite.archetype, suite.name, suite.model_dump_json())
+            self._sweep(suite.archetype)
+
+    def remove(self, archetype: str, name: str) -> None:
+        """Its benchmarks stay, as a record."""
+        with self._database.transaction():
+            self.get(archetype, name)
+            self._database.execute("DELETE FROM suites WHERE archetype = ? AND name = ?", archetype, name)
+            self._sweep(archetype)
+
+    def _sweep(self, archetype: str) -> None:
+        kept = [suite.digest for suite in self.of(archetype)]
+        sql = f"DELETE FROM item_results WHERE archetype = ? AND suite NOT IN ({', '.join('?' * len(kept))})"
+        self._database.execute(sql, archetype, *kept)
+        self._feed.changed("archetypes")
+
+    def results(self, suite: Suite, result_key: str) -> dict[int, ItemResult]:
+        sql = "SELECT item, body FROM item_results WHERE archetype = ? AND suite = ? AND sitter = ? ORDER BY item"
+        rows = self._database.rows(sql, suite.archetype, suite.digest, result_key)
+        return {item: ItemResult.model_validate_json(body) for item, body in rows}
+
+    def add_result(self, suite: Suite, result_key: str, item: int, result: ItemResult) -> None:
+        # By way of the archetype's row, since it may be removed while it is benchmarked.
+        sql = "INSERT OR REPLACE INTO item_results SELECT name, ?, ?, ?, ? FROM archetypes WHERE name = ?"
+        body = result.model_dump_json(exclude_defaults=True)
+        self._database.execute(sql, suite.digest, result_key, item, body, suite.archetype)
+
+    def policy(self, archetype: str) -> GatePolicy:
+        found = self._database.records(GatePolicy, "SELECT body FROM gates WHERE archetype = ?", archetype)
+        return found[0] if found else GatePolicy()
+
+    def set_policy(self, archetype: str, policy: GatePolicy) -> None:
+        self._database.execute("INSERT OR REPLACE INTO gates VALUES (?, ?)", archetype, policy.model_dump_json())
+        self._feed.changed("archetypes")
+
+    def count_try(self, suite: Suite, against: str, candidate: str) -> int:
+        """Which try this candidate is, from 1. It keeps its number, even if the suite is removed and added again."""
+        place = suite.archetype, suite.digest, against
+        with self._database.transaction():
+            self._database.execute("INSERT OR IGNORE INTO gate_tries VALUES (NULL, ?, ?, ?, ?)", *place, candidate)
+            sql = "SELECT candidate FROM gate_tries WHERE archetype = ? AND items = ? AND against = ? ORDER BY id"
+            return [row[0] for row in self._database.rows(sql, *place)].index(candidate) + 1

@@ -1,0 +1,224 @@
+"""Writing trajectories. A write is one transaction, so what was acknowledged is on disk; a repeat changes nothing."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ...common.digests import json_digest
+from ...common.errors import ConflictError, InvalidInputError
+from ...common.records import Record
+from ...common.windows import now_ms, window_of
+from ...schema.trajectories import (
+    NewTrajectory,
+    TrajectoryEnd,
+    TrajectoryFilter,
+    TrajectoryStart,
+    TrajectoryStep,
+    TrajectorySummary,
+    dialogue,
+    is_cut_off,
+)
+from ..database import Database
+from ..events import EventBus
+from .trajectory_queries import where
+from .trajectory_reading import TrajectoryReads, dialogue_of
+
+TOPIC = "trajectories"
+_OPENING_LENGTH = 160
+_NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id")
+
+
+class TrajectoryStore(TrajectoryReads):
+    def __init__(self, database: Database, feed: EventBus) -> None:
+        super().__init__(database)
+        self._feed = feed
+        self._in_batch = False
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Several writes as one transaction and one event. The database's lock guards the flag."""
+        with self._database.transaction():
+            outer, self._in_batch = self._in_batch, True
+            try:
+                yield
+            finally:
+                self._in_batch = outer
+            self._changed()
+
+    def _changed(self) -> None:
+        if not self._in_batch:
+            self._feed.changed(TOPIC)
+
+    def start(self, start: TrajectoryStart) -> TrajectorySummary:
+        with self._database.transaction():
+            if (row := self._find(start.trajectory_id)) is None:
+                self._insert(start, "recorded")
+                self._changed()
+            elif any(row[name] != getattr(start, name) for name in _NAMES):
+                raise _taken(start.trajectory_id)
+            return self.summary(start.trajectory_id)
+
+    def add_step(self, trajectory_id: str, step: TrajectoryStep) -> TrajectorySummary:
+        with self._database.transaction():
+            row = self._row(trajectory_id)
+            sql = "SELECT sent FROM trajectory_steps WHERE trajectory = ? AND step_number = ?"
+            if stored := self._database.rows(sql, row["id"], step.step_number):
+                if stored[0][0] != _digest(step):
+                    raise ConflictError(
+                        f"Trajectory {trajectory_id!r} already has another step {step.step_number}. "
+                        "Give each step a number of its own."
+                    )
+            elif row["end_time"] is not None:
+                raise ConflictError(f"Trajectory {trajectory_id!r} has ended and takes no more steps. Start a new one.")
+            else:
+                self._insert_step(row["id"], step, now_ms())
+                self._set(row["id"], step_count=row["step_count"] + 1)
+                if not row["opening"]:
+                    self._describe(row, dialogue(step.llm_calls))
+                self._changed()
+            return self.summary(trajectory_id)
+
+    def end(self, trajectory_id: str, end: TrajectoryEnd) -> TrajectorySummary:
+        with self._database.transaction():
+            row = self._row(trajectory_id)
+            sql = "SELECT ended FROM trajectory_details WHERE trajectory = ?"
+            if row["end_time"] is None:
+                self._finish(row, end, self._steps(row["id"]), now_ms(), _digest(end))
+            elif self._database.rows(sql, row["id"])[0][0] != _digest(end):
+                raise ConflictError(
+                    f"Trajectory {trajectory_id!r} has already ended, with other figures. "
+                    "To change its reward, give it a late one with `greenroom trajectory reward`."
+                )
+            return self.summary(trajectory_id)
+
+    def add(self, new: NewTrajectory) -> bool:
+        """Store a finished one. False if it is there already."""
+        steps = sorted(new.steps, key=lambda step: step.step_number)
+        if len({step.step_number for step in steps}) < len(steps):
+            raise InvalidInputError("Two of its steps have the same number. Give each step a number of its own.")
+        messages = new.messages or dialogue_of(steps)
+        if is_cut_off(new):
+            # So that automation does not count it as data.
+            new = new.model_copy(update={"is_training_data": False})
+        with self._database.transaction():
+            if self._find(new.trajectory_id) is not None:
+                known = self.get(new.trajectory_id)
+                if known.messages != messages or (steps and _deeds(known.steps) != _deeds(steps)):
+                    raise _taken(new.trajectory_id)
+                return False
+            row = self._insert(new, new.source)
+            for step in steps:
+                self._insert_step(row["id"], step, row["start_time"])
+            self._describe(row, messages)
+            judged, used = new.ai_judge_reward, new.used_in_training
+            self._set(row["id"], step_count=len(steps), ai_judge_reward=judged, used_in_training=used)
+            self._note(row["id"], messages=new.messages, tools=new.tools, ai_judge_reasoning=new.ai_judge_reasoning)
+            self._finish(row, new, steps, max([row["start_time"], *(step.timestamp or 0 for step in steps)]), None)
+            return True
+
+    def set_judgement(self, trajectory_id: str, score: float, explanation: str) -> None:
+        with self._database.transaction():
+            number = self._row(trajectory_id)["id"]
+            self._set(number, ai_judge_reward=score)
+            self._note(number, ai_judge_reasoning=explanation)
+            self._changed()
+
+    def set_reward(self, trajectory_id: str, reward: float) -> TrajectorySummary:
+        with self._database.transaction():
+            self._set(self._row(trajectory_id)["id"], total_reward=reward, late_reward=True)
+            self._changed()
+            return self.summary(trajectory_id)
+
+    def set_step_rewards(self, trajectory_id: str, rewards: Mapping[int, float]) -> int:
+        """By step number; returns how many changed. The total moves as they do, so a bonus in it is kept."""
+        with self._database.transaction():
+            row = self._row(trajectory_id)
+            moved = [s for s in self._steps(row["id"]) if rewards.get(s.step_number, s.reward) != s.reward]
+            gain = sum(rewards[step.step_number] - (step.reward or 0) for step in moved)
+            for step in moved:
+                step.reward = rewards[step.step_number]
+                sql = "UPDATE trajectory_steps SET body = ? WHERE trajectory = ? AND step_number = ?"
+                self._database.execute(sql, step.model_dump_json(), row["id"], step.step_number)
+            if moved and row["end_time"] is not None and not row["late_reward"]:
+                self._set(row["id"], total_reward=(row["total_reward"] or 0) + gain)
+            if moved:
+                self._changed()
+            return len(moved)
+
+    def note_dataset(self, dataset: str, trajectory_ids: Iterable[str]) -> None:
+        """When a run on the dataset completes, a trigger marks these as used in training."""
+        ids = "SELECT ?, id FROM trajectories WHERE trajectory_id IN (SELECT value FROM json_each(?))"
+        self._database.execute(
+            f"INSERT OR IGNORE INTO trajectory_datasets {ids}", dataset, json.dumps([*trajectory_ids])
+        )
+
+    def remove(self, wanted: TrajectoryFilter) -> int:
+        condition, values = where(wanted)
+        with self._database.transaction():
+            self._database.execute(f"DELETE FROM trajectories WHERE {condition}", *values)
+            if count := int(self._database.rows("SELECT changes()")[0][0]):
+                self._changed()
+            return count
+
+    def _insert(self, start: TrajectoryStart, source: str) -> sqlite3.Row:
+        began, names = now_ms() if start.start_time is None else start.start_time, [getattr(start, n) for n in _NAMES]
+        columns = ", ".join([*_NAMES, "window_id", "source", "start_time", "search"])
+        values = [*names, start.window_id or window_of(began), source, began, "\n".join(filter(None, names)).casefold()]
+        number = self._database.execute(f"INSERT INTO trajectories ({columns}) VALUES (?{', ?' * 8})", *values)
+        body = json.dumps({"metadata": start.metadata})
+        self._database.execute("INSERT INTO trajectory_details (trajectory, body) VALUES (?, ?)", number, body)
+        return self._row(start.trajectory_id)
+
+    def _insert_step(self, number: int, step: TrajectoryStep, now: int) -> None:
+        body = (step.model_copy(update={"timestamp": now}) if step.timestamp is None else step).model_dump_json()
+        sql = "INSERT INTO trajectory_steps VALUES (?, ?, ?, ?)"
+        self._database.execute(sql, number, step.step_number, _digest(step), body)
+
+    def _describe(self, row: sqlite3.Row, messages: list[dict[str, Any]]) -> None:
+        prompt = ""
+        for message in messages:
+            if message.get("role") == "user":
+                prompt = str(message.get("content"))
+            elif prompt and message.get("role") == "assistant" and message.get("weight") != 0:
+                break
+        if opening := " ".join(prompt[: 10 * _OPENING_LENGTH].split())[:_OPENING_LENGTH]:
+            self._set(row["id"], opening=opening, search=f"{row['search']}\n{opening.casefold()}")
+
+    def _finish(
+        self, row: sqlite3.Row, end: TrajectoryEnd, steps: list[TrajectoryStep], now: int, digest: str | None
+    ) -> None:
+        rewards = [step.reward for step in steps if step.reward is not None]
+        total = sum(rewards) if end.total_reward is None and rewards else end.total_reward
+        self._set(
+            row["id"],
+            end_time=now if end.end_time is None else end.end_time,
+            total_reward=row["total_reward"] if row["late_reward"] else total,
+            **end.model_dump(include={"final_status", "final_pnl", "is_training_data"}),
+        )
+        self._note(row["id"], metrics=end.metrics, reward_components=end.reward_components)
+        self._database.execute("UPDATE trajectory_details SET ended = ? WHERE trajectory = ?", digest, row["id"])
+        self._changed()
+
+    def _set(self, number: int, **columns: Any) -> None:
+        sql = f"UPDATE trajectories SET {', '.join(f'{name} = ?' for name in columns)} WHERE id = ?"
+        self._database.execute(sql, *columns.values(), number)
+
+    def _note(self, number: int, **fields: Any) -> None:
+        if given := {name: value for name, value in fields.items() if value or value == ""}:
+            body = json.dumps(self._details(number) | given)
+            self._database.execute("UPDATE trajectory_details SET body = ? WHERE trajectory = ?", body, number)
+
+
+def _deeds(steps: Iterable[TrajectoryStep]) -> list[dict[str, Any]]:
+    """Without what the store fills in later."""
+    return [step.model_dump(exclude={"timestamp", "reward"}) for step in steps]
+
+
+def _digest(sent: Record) -> str:
+    return json_digest(sent.model_dump(exclude_defaults=True))[:32]
+
+
+def _taken(trajectory_id: str) -> ConflictError:
+    return ConflictError(f"Another trajectory has the id {trajectory_id!r}. Give this one an id of its own.")

@@ -1,0 +1,146 @@
+"""Versions: a folder that PEFT can load, never changed once it is in place."""
+
+import contextlib
+import logging
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...common.errors import DamagedError
+from ...schema.archetypes import Version
+from ..database import Database
+from ..events import EventBus
+from ..files import Staging, put_in_place, sha256_of
+
+log = logging.getLogger(__name__)
+WEIGHTS = "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+
+
+class VersionStore:
+    def __init__(self, database: Database, feed: EventBus, staging: Staging, root: Path) -> None:
+        self._database = database
+        self._feed = feed
+        self._staging = staging
+        self._root = root
+
+    def of(self, archetype: str) -> list[Version]:
+        """Oldest first, by name: a pull may bring an early one late."""
+        found = self._database.records(Version, "SELECT body FROM versions WHERE archetype = ?", archetype)
+        return sorted(found, key=lambda version: ordinal(version.version))
+
+    def reserved(self, archetype: str) -> list[Version]:
+        """Those that are not here and keep their names: deleted, replaced by a restore, or seen at a store."""
+        sql = "SELECT body FROM reserved_versions WHERE archetype = ? AND body NOT NULL"
+        return self._database.records(Version, sql, archetype)
+
+    def reserve(self, version: Version) -> None:
+        """Keep its name for its weights, unless the name is known already."""
+        here = "SELECT 1 FROM versions WHERE archetype = ?1 AND version = ?2"
+        sql = f"INSERT OR IGNORE INTO reserved_versions SELECT ?1, ?2, ?3 WHERE NOT EXISTS ({here})"
+        self._database.execute(sql, version.archetype, version.version, _body(version))
+
+    def reserve_listed(self, file: Path) -> None:
+        """Reserve the versions in a file, one to a line, and delete it."""
+        if file.exists():
+            with self._database.transaction():
+                for line in file.read_bytes().splitlines():
+                    # They may have come from a damaged home.
+                    with contextlib.suppress(ValidationError):
+                        self.reserve(Version.model_validate_json(line))
+            file.unlink()
+
+    def folder(self, version: Version) -> Path:
+        return self._root / version.archetype / version.version
+
+    def add(self, archetype: str, staged: Path, id_prefix: str, **provenance: Any) -> Version:
+        """Take over a staged adapter folder as the archetype's next version."""
+        digests = {"sha256": sha256_of(staged / WEIGHTS), "config_sha256": sha256_of(staged / CONFIG)}
+        with self._database.transaction():
+            names = (f"SELECT version FROM {table} WHERE archetype = ?1" for table in ("versions", "reserved_versions"))
+            earlier = [row[0] for row in self._database.rows(" UNION ".join(names), archetype)]
+            name = _next_after(max(earlier, key=ordinal)) if earlier else "v1.0.0"
+            version = Version(
+                archetype=archetype,
+                version=name,
+                model_id=f"{id_prefix}-{archetype}-{name}",
+                bytes=(staged / WEIGHTS).stat().st_size,
+                created_at=time.time(),
+                **digests,
+                **provenance,
+            )
+            self.restore(version, staged)
+        return version
+
+    def restore(self, version: Version, staged: Path) -> None:
+        """Take over a staged folder under the version's own name, which no other weights may have had here."""
+        key, body = (version.archetype, version.version), _body(version)
+        (staged / "metadata.json").write_text(body, encoding="utf-8")
+        with self._database.transaction():
+            # Damaged files, or a folder that no row names after a crash between the rename and the commit.
+            self._staging.trash(self.folder(version), "-".join(key))
+            put_in_place(staged, self.folder(version))
+            for file in self.folder(version).iterdir():
+                file.chmod(0o444)
+            self._database.execute("DELETE FROM reserved_versions WHERE archetype = ? AND version = ?", *key)
+            self._database.execute("INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", *key, body)
+            self._feed.changed("archetypes")
+
+    def delete(self, version: Version) -> None:
+        """Into the trash. Whoever calls has made sure that nothing needs it."""
+        key, row = (version.archetype, version.version), "FROM versions WHERE archetype = ? AND version = ?"
+        with self._database.transaction():
+            self._database.execute(
+                f"INSERT OR REPLACE INTO reserved_versions SELECT archetype, version, body {row}", *key
+            )
+            self._database.execute(f"DELETE {row}", *key)
+            self._trash_once_unlisted(self.folder(version), "-".join(key))
+            self._feed.changed("archetypes")
+            self._feed.changed("releases")
+
+    def verify(self, version: Version) -> None:
+        for name, digest in ((WEIGHTS, version.sha256), (CONFIG, version.config_sha256)):
+            path = self.folder(version) / name
+            if not path.is_file() or sha256_of(path) != digest:
+                raise DamagedError(
+                    f"{version.archetype}@{version.version} cannot be used: {path} "
+                    f"{'does not match its checksum' if path.is_file() else 'is missing'}. "
+                    f"Restore it, or run `greenroom rollback {version.archetype}`."
+                )
+
+    def delete_all(self, archetype: str) -> Path | None:
+        """Into the trash, in the transaction that removes their archetype. Returns where they go."""
+        rows = "SELECT archetype, version, body FROM versions WHERE archetype = ?"
+        self._database.execute(f"INSERT OR REPLACE INTO reserved_versions {rows}", archetype)
+        return self._trash_once_unlisted(self._root / archetype, archetype)
+
+    def _trash_once_unlisted(self, folder: Path, label: str) -> Path | None:
+        """A crash or a full disk before the commit must not leave a version listed without its files."""
+        if target := self._staging.place_in_trash(folder, label):
+            self._database.after_commit(partial(_move, folder, target))
+        return target
+
+
+def _body(version: Version) -> str:
+    return version.model_dump_json(indent=2, exclude={"live", "benchmark"})
+
+
+def _move(folder: Path, target: Path) -> None:
+    try:
+        shutil.move(folder, target)
+    except OSError as error:
+        # The removal has held, and whatever next takes the name moves the folder away.
+        log.error("%s could not be moved to the trash: %s", folder, error)
+
+
+def ordinal(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.removeprefix("v").split(".")))
+
+
+def _next_after(version: str) -> str:
+    stem, _, patch = version.rpartition(".")
+    return f"{stem}.{int(patch) + 1}"

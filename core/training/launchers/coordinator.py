@@ -1,0 +1,119 @@
+"""The engine's side of a stage that workers train: what they ask of it, and what they hand in."""
+
+import math
+import shutil
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from ...common.errors import ConflictError, GreenroomError
+from ...models.loaded import AdapterRef
+from ...schema.names import TRAINING
+from ...serving.resolve import ResolvedModel, TrainingSnapshot
+from ...store.files import sha256_of
+from ...store.tables.versions import CONFIG, WEIGHTS
+from ..control import Control
+from ..findings import warning
+from ..metrics import MetricsLogger
+from .messages import Files, WorkerCommand, WorkerSpec, write_files
+
+_SILENT_SECONDS = 30
+_SNAPSHOTS_KEPT = 3
+
+
+class WorkerCoordinator:
+    """Called from many threads."""
+
+    def __init__(
+        self, worker_spec: WorkerSpec, control: Control, logger: MetricsLogger, folder: Path, out: Path
+    ) -> None:
+        self._worker_spec, self._control, self._logger, self._folder, self._out = (
+            worker_spec,
+            control,
+            logger,
+            folder,
+            out,
+        )
+        self._changed = threading.Condition()
+        self._attempts = self._answers = 0
+        self._wants_weights = self._closed = False
+        self._snapshots: deque[tuple[int, AdapterRef]] = deque()
+        self._heard_at = -math.inf
+        self.is_patching = False
+        """While the worker tries Liger's kernels, whatever befalls it is put down to that."""
+        self.finished: bool | None = None
+        self.failure: GreenroomError | None = None
+
+    # For the workers
+
+    def worker_spec(self, rank: int) -> WorkerSpec:
+        if self.is_patching:
+            self.fail(GreenroomError("its process died"))
+        elif rank == 0:
+            self._attempts, self._heard_at = self._attempts + 1, -math.inf
+            if restarts := self._attempts - 1:
+                most = self._worker_spec.stage_spec.stage_data.recipe.max_restarts
+                message = f"A worker was lost, and all start again from the last checkpoint ({restarts} of {most})."
+                self._logger.restate(warning("lost_worker", message, ""))
+        return self._worker_spec
+
+    def patching(self, now: bool) -> None:
+        self.is_patching = now
+
+    def orders(self, newest_step: int | None) -> WorkerCommand:
+        """The first worker gives its step, once it has weights."""
+        with self._changed:
+            if newest_step is not None:
+                self._heard_at = time.monotonic()
+                if self._wants_weights and self._snapshots and self._snapshots[-1][0] == newest_step:
+                    self._answer()
+            return WorkerCommand(self._control.halt_as, self._wants_weights and newest_step is not None)
+
+    def take_weights(self, step: int, files: Files) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            folder = write_files({name: files[name] for name in (CONFIG, WEIGHTS)}, self._folder / str(self._answers))
+            role = AdapterRef(self._worker_spec.stage_spec.run.archetype, TRAINING, folder, sha256_of(folder / WEIGHTS))
+            self._snapshots.append((step, role))
+            # A request may not have loaded the one before yet.
+            if len(self._snapshots) > _SNAPSHOTS_KEPT:
+                shutil.rmtree(str(self._snapshots.popleft()[1].folder))
+            self._answer()
+
+    def end(self, adapter: Files | None) -> None:
+        """With no adapter, they were halted and have saved a checkpoint."""
+        if adapter:
+            write_files({name: adapter[name] for name in (CONFIG, WEIGHTS)}, self._out)
+        self.finished = adapter is not None
+
+    def fail(self, error: GreenroomError) -> None:
+        self.failure = self.failure or error
+
+    # For the engine
+
+    @property
+    def has_weights(self) -> bool:
+        """Not while the workers are starting, or wait for a lost one's place. A halt then has nothing to save."""
+        return time.monotonic() - self._heard_at < _SILENT_SECONDS
+
+    def _answer(self) -> None:
+        self._wants_weights, self._answers = False, self._answers + 1
+        self._changed.notify_all()
+
+    def route(self) -> ResolvedModel:
+        """For NAME@training."""
+        stage_spec = self._worker_spec.stage_spec
+        with self._changed:
+            self._wants_weights, before = True, self._answers
+            self._changed.wait_for(lambda: self._answers > before or not self.has_weights, _SILENT_SECONDS)
+            if self._answers == before or self._closed:
+                raise ConflictError(f"The workers of run {stage_spec.run.run} are starting or ending. Ask again soon.")
+            step, role = self._snapshots[-1]
+        return stage_spec.route(role, TrainingSnapshot(stage_spec.run.run, stage_spec.steps_before + step))
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, self._heard_at = True, -math.inf
+            self._changed.notify_all()

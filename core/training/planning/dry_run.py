@@ -1,0 +1,113 @@
+"""The check before a run: what it will do, what it needs, and what is wrong. Loads no weights."""
+
+from functools import partial
+
+from ...common.operation import OperationContext
+from ...common.units import plural
+from ...data.lengths import RowLength
+from ...schema.data import DataReport
+from ...schema.recipe import Method
+from ...schema.training import TrainingPlan, TrainRequest
+from ..findings import warnings_in
+from ..services import TrainingServices
+from .auto_config import rows_in_a_step
+from .checks import LengthStats, Limit
+from .cost_estimate import budget_of
+from .initial_model import InitialModel
+from .planner import RunPlanner
+from .selection import DataSelection, DataSplit
+from .stage_plan import StagePlan
+from .time_estimate import estimate_seconds
+from .tokenizing import ExampleTokenizer
+
+_BYTES_IN_A_TOKEN = 3
+_SAMPLE_ROWS = 300
+_NO_DATA = {"rows": 0, "skipped": [], "skipped_rows": 0, "warnings": [], "map": {}, "preview": []}
+
+
+def plan_run(
+    services: TrainingServices, request: TrainRequest, initial: InitialModel, task: OperationContext
+) -> TrainingPlan:
+    base = services.bases.find(initial.spec)
+    planner = RunPlanner(services, request.archetype, initial, base, task)
+    measure = partial(_measure, services, initial.system_prompt)
+    assert request.dataset is not None, "an environment has made it, if none was given"
+    stage_plans = planner.lay_out(request.dataset, request.map, request.validation_dataset, measure)
+    fits = [planner.fit(stage_plan.working_with_rollouts) for stage_plan in stage_plans]
+    verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), planner.findings(stage_plans)
+    budget, concerns = budget_of(services.store, request.archetype, initial.recipe, stage_plans)
+    findings += concerns
+    seconds, basis = None, "The base is not downloaded."
+    if not initial.recipe.trains_here:
+        basis = "It is trained on other machines, whose speed is not known."
+    elif any(stage_plan.recipe.pulls for stage_plan in stage_plans):
+        basis = "Atropos's environments set the pace."
+    elif base:
+        work = [(stage_plan.recipe.method, _tokens(stage_plan)) for stage_plan in stage_plans]
+        seconds, basis = estimate_seconds(
+            services.store, initial.spec, planner.shape, verdict.device, initial.recipe.team, work
+        )
+    notes = [note for stage_plan in stage_plans for note in stage_plan.notes]
+    if (workers := initial.recipe.team) > 1:
+        notes.append(f"Each of {workers} workers takes a batch, so a step learns from {workers} times as much.")
+    if ahead := services.store.runs.active():
+        notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
+    chosen = stage_plans[-1].chosen
+    return TrainingPlan(
+        data=chosen.report if chosen else DataReport(kind="scored", dialect="groups from Atropos", **_NO_DATA),
+        train_rows=stage_plans[-1].summary.train_rows,
+        validation_rows=stage_plans[-1].summary.validation_rows,
+        total_steps=sum(stage_plan.summary.steps for stage_plan in stage_plans),
+        stages=[stage_plan.summary for stage_plan in stage_plans],
+        fit=verdict,
+        budget=budget,
+        seconds=seconds,
+        time_basis=basis,
+        findings=findings,
+        notes=notes,
+        warnings=warnings_in(findings),
+    )
+
+
+def _tokens(stage_plan: StagePlan) -> float:
+    """As a run counts them: in every row, shared or not."""
+    recipe, steps = stage_plan.recipe, stage_plan.summary.steps
+    kept, rows = stage_plan.training.kept() or [stage_plan.training.limit.tokens], rows_in_a_step(recipe)
+    row = sum(kept) / len(kept)
+    if recipe.method == "grpo":
+        return steps * rows * recipe.num_generations * (row + stage_plan.footprint.completion / 2)
+    # An evaluation has no backward pass.
+    validated = stage_plan.evaluations * sum(stage_plan.validation.kept()) * stage_plan.validation.scale / 2
+    trained = steps * min(rows, max(1, len(kept) * stage_plan.training.scale)) * row
+    return (trained + validated) * (2 if recipe.method == "dpo" else 1)
+
+
+def _measure(
+    services: TrainingServices,
+    system_prompt: str,
+    method: Method,
+    reader: ExampleTokenizer | None,
+    limit: Limit,
+    chosen: DataSelection,
+) -> tuple[LengthStats, ...]:
+    def stats(side: DataSplit) -> LengthStats:
+        table, rows = side.table, side.rows
+        if reader is None:
+            sizes = ((row.size + len(system_prompt)) // _BYTES_IN_A_TOKEN for row in rows)
+            return LengthStats([RowLength(0, ((size, 0),), table.kind == "text") for size in sizes], len(rows), limit)
+        if method != "sft":
+            return LengthStats(
+                [length for length, _ in reader.items(method, side.some(_SAMPLE_ROWS))], len(rows), limit
+            )
+        measured = services.length_estimator.measure(table, reader.renderer, system_prompt, reader.task)
+        sample, largest = (
+            [found[row.position] for row in rows if row.position in found]
+            for found in (measured.sample, measured.largest)
+        )
+        # A few rows out of very many may all have missed the sample, which then stands for them.
+        return LengthStats(sample or (list(measured.sample.values()) if rows else []), len(rows), limit, largest)
+
+    training, validation = chosen.training, chosen.validation
+    # Rows of a separate validation file have numbers of their own, so its findings wait for the job.
+    both = training.with_rows(training.rows + validation.rows) if validation.table is training.table else training
+    return stats(training), stats(validation), stats(both)

@@ -1,0 +1,63 @@
+"""What a run starts from: an archetype's base, or one of its versions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...common.errors import InvalidInputError
+from ...models.bases import BaseSpec
+from ...models.folder import read_json
+from ...schema.names import BASE, Target
+from ...schema.recipe import LIVE, Recipe
+from ...schema.training import Finding
+from ...serving.resolve import resolve
+from ...store.store import Store
+from ...store.tables.versions import CONFIG
+from ..findings import info, warning
+from .checks import renderer_template
+
+
+@dataclass(frozen=True)
+class InitialModel:
+    recipe: Recipe
+    """With `live` replaced by a version, and the adapter's shape by that version's."""
+    spec: BaseSpec
+    system_prompt: str
+    template: str | None
+    adapter: Path | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+
+def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
+    archetype = store.archetypes.get(name)
+    version = archetype.live_version if recipe.start_from == LIVE else recipe.start_from
+    if version in (None, BASE):
+        fresh = recipe.model_copy(update={"start_from": None})
+        return InitialModel(fresh, BaseSpec.of(archetype), archetype.system_prompt, renderer_template(recipe))
+    route = resolve(store, Target(name, version))
+    assert route.role.folder, "a version has a folder"
+    route.role.verify()
+    config = read_json(route.role.folder / CONFIG)
+    if config.get("peft_type", "LORA") != "LORA":
+        raise InvalidInputError(f"{name}@{version} is not a LoRA adapter, so it cannot be continued. Start afresh.")
+    targets = config.get("target_modules") or recipe.lora_target_modules
+    shape = {
+        "lora_r": config.get("r", 8),
+        "lora_alpha": float(config.get("lora_alpha", 8)),
+        "lora_target_modules": targets if isinstance(targets, str) else _kinds(targets),
+    }
+    findings = []
+    given = recipe.model_dump(include=set(shape), exclude_defaults=True)
+    if ignored := [key for key, value in given.items() if value != shape[key]]:
+        message = f"The adapter keeps the shape of {version}, so {' and '.join(ignored)} will not be used."
+        findings.append(warning("adapter_shape", message, "For another shape, start from the base."))
+    if route.system_prompt != archetype.system_prompt:
+        message = f"The system prompt is the one that {version} was trained with, not the archetype's present one."
+        findings.append(info("system_prompt", message))
+    continued = recipe.model_copy(update={"start_from": version, **shape})
+    template = route.template or renderer_template(recipe)
+    return InitialModel(continued, route.spec, route.system_prompt, template, route.role.folder, findings)
+
+
+def _kinds(layers: list[str]) -> list[str]:
+    """PEFT may list every layer by its whole path."""
+    return sorted({layer.rpartition(".")[2] for layer in layers})

@@ -1,0 +1,55 @@
+"""One stage of a run, as it has been worked out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...models.pool import MemoryEstimate
+from ...rollouts.aux_models import CallEstimate
+from ...rollouts.environments.base import Environment
+from ...rollouts.rewards.recipe_rewards import Rewards
+from ...schema.recipe import Recipe
+from ...schema.training import Finding, RunStage
+from .answers import AnswerKind
+from .auto_config import MicroBatchSize
+from .checks import LengthStats
+from .memory_estimate import StageMemory
+from .selection import DataSelection
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    recipe: Recipe
+    """With nothing left automatic but, on the CUDA path, checkpointing."""
+    summary: RunStage
+    training: LengthStats
+    validation: LengthStats
+    footprint: StageMemory
+    micro_batch: MicroBatchSize
+    findings: list[Finding]
+    notes: list[str]
+    chosen: DataSelection | None = None
+    """None for a stage that learns from Atropos."""
+    rewards: Rewards | None = None
+    """For a stage that plays."""
+    environment: Environment | None = None
+    episode_demands: Sequence[Sequence[CallEstimate]] = ()
+    """For each of a few tasks, what one episode asks of other models."""
+    answers: AnswerKind = "open"
+
+    @property
+    def evaluations(self) -> int:
+        """Count them, with that of the starting weights."""
+        return 1 + math.ceil(self.summary.steps / (self.recipe.eval_steps or self.summary.steps))
+
+    @property
+    def has_replies(self) -> bool:
+        return self.chosen is not None and self.chosen.training.table.kind != "text"
+
+    @property
+    def working(self) -> MemoryEstimate:
+        return self.micro_batch.job(self.footprint)
+
+    @property
+    def working_with_rollouts(self) -> MemoryEstimate:
+        return self.micro_batch.job_with_rollouts(self.footprint)

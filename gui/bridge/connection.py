@@ -1,0 +1,105 @@
+"""The thread that finds the engine, reads its event stream, and brings it back after a crash."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from greenroom.core.client import Cancel, Client, EngineInfo, Event, GreenroomError, StoppingEvent
+from greenroom.core.common.home import Home
+
+CRASH_LIMIT = 3
+CRASH_WINDOW_SECONDS = 60
+RETRY_SECONDS = 0.5
+POLL_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class ConnectionState:
+    state: Literal["starting", "connected", "restarting", "stopped", "failed", "unreachable"]
+    client: Client | None = None
+    cause: str = ""
+    warnings: list[str] = field(default_factory=list)
+    engine: EngineInfo | None = None
+    """Of a remote one."""
+
+
+OnLink = Callable[[ConnectionState], None]
+OnEvent = Callable[[Event], None]
+
+
+class Follower(threading.Thread):
+    """Its callbacks are called on the thread itself."""
+
+    def __init__(self, home: Home, on_link: OnLink, on_event: OnEvent) -> None:
+        super().__init__(name="window-events", daemon=True)
+        self._home, self._on_link, self._on_event = home, on_link, on_event
+        self._cancel = Cancel()
+        self._wake = threading.Event()
+
+    def end(self) -> None:
+        self._cancel.cancel()
+        self._wake.set()
+
+
+class ConnectionThread(Follower):
+    def __init__(self, home: Home, on_link: OnLink, on_event: OnEvent) -> None:
+        super().__init__(home, on_link, on_event)
+        self._may_start = True
+        self._attached = False
+        self._crashes: list[float] = []
+
+    def start_engine(self) -> None:
+        self._crashes = []
+        self._may_start = True
+        self._wake.set()
+
+    def run(self) -> None:
+        while not self._cancel.cancelled:
+            starting = self._may_start
+            try:
+                with Client.connect(self._home.root, start=starting, transient=True) as client:
+                    self._follow(client)
+            except Exception as error:  # Whatever it was, the window must hear of it, and this thread must go on.
+                # With no wish to start one, an engine that is absent is no news.
+                if starting or self._attached:
+                    self._count_crash(error)
+            self._attached = False
+            self._wake.wait(RETRY_SECONDS if self._may_start else POLL_SECONDS)
+            self._wake.clear()
+
+    def _follow(self, client: Client) -> None:
+        """Returns if the stream ended for a harmless reason, and raises if the engine has gone."""
+        warnings = client.mismatches()
+        with contextlib.suppress(GreenroomError):
+            for event in client.events(self._cancel):
+                if not self._attached:
+                    # Only now, so that nothing happens unseen between a fetch and the stream's start.
+                    self._attached = self._may_start = True
+                    self._on_link(ConnectionState("connected", client, warnings=warnings))
+                if isinstance(event, StoppingEvent):
+                    self._may_start = False
+                    self._on_link(ConnectionState("stopped"))
+                    return
+                self._on_event(event)
+        if not self._cancel.cancelled:
+            # An engine that still answers only cut off a slow reader.
+            client.info()
+            self._on_link(ConnectionState("starting"))
+
+    def _count_crash(self, error: Exception) -> None:
+        now = time.monotonic()
+        self._crashes = [*(then for then in self._crashes if now - then < CRASH_WINDOW_SECONDS), now]
+        self._may_start = len(self._crashes) < CRASH_LIMIT
+        crashing = "The engine keeps stopping, so it has not been started again."
+        cause = f"{crashing}\n{self._last_words()}" if self._attached else str(error)
+        self._on_link(ConnectionState("restarting" if self._may_start else "failed", cause=cause))
+
+    def _last_words(self) -> str:
+        said: list[str] = []
+        with contextlib.suppress(OSError):
+            said = (self._home.logs / "console.log").read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        cause = f"Its last output was: {said[-1][:300]}" if said else "It left no message, as when memory runs out."
+        return f"{cause}\nIts logs are in {self._home.logs}."

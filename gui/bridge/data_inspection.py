@@ -1,0 +1,94 @@
+"""A dataset under a column map, and what the engine finds when it reads it so."""
+
+from typing import NamedTuple
+
+from greenroom.core.client import DataReport, Dataset
+
+from ..observe import Observable
+from .calls import BackgroundCall, Bridge
+from .store import WindowState
+
+
+class MappedData(NamedTuple):
+    dataset: Dataset
+    columns: dict[str, str]
+    """Role -> column."""
+
+
+class TrainingFormSeed(NamedTuple):
+    """What another page gives the Training form, so that a run learns what was shown."""
+
+    data: MappedData
+    archetype: str | None
+    max_length: int | None
+    start_from: str | None = None
+
+
+class DataInspection(Observable):
+    def __init__(self, bridge: Bridge, store: WindowState) -> None:
+        super().__init__()
+        self._bridge, self._store = bridge, store
+        self.dataset: Dataset | None = None
+        self.columns: dict[str, str] = {}
+        self.confirmed = False
+        """False while the map is only the engine's hint."""
+        self.report: DataReport | None = None
+        self.problem = ""
+        self.job: BackgroundCall | None = None
+        bridge.link.changed.connect(self._link_changed)
+
+    @property
+    def data(self) -> MappedData | None:
+        """Once it has been read through, so that further calls about it are quick."""
+        return MappedData(self.dataset, self.columns) if self.dataset and self.report else None
+
+    def open(self, dataset: Dataset | None, columns: dict[str, str] | None = None) -> None:
+        self.dataset, self.report = dataset, None
+        known = None
+        if dataset:
+            known = columns or self._store.maps.get(dataset.id) or dataset.guess
+        self.confirmed = bool(known)
+        self.columns = known or (dataset.hint if dataset else {})
+        self.read()
+
+    def remap(self, columns: dict[str, str]) -> None:
+        """The user's own choice, which needs no confirming."""
+        if columns != self.columns:
+            self.report = None
+        self.columns, self.confirmed = columns, True
+        self.read()
+
+    def follow_edit(self, edited: Dataset) -> None:
+        """The old report stands until the new one comes, so that views keep their places."""
+        self.dataset = edited
+        self.read()
+
+    def read(self) -> None:
+        self._bridge.abandon(self.job, self)
+        self.job, self.problem = None, ""
+        if dataset := self.dataset:
+            columns = self.columns
+            self.job = self._bridge.start(
+                f"Reading {dataset.name}",
+                lambda client, job: client.inspect_data(
+                    dataset, map=columns, on_progress=job.report, cancel=job.cancel
+                ),
+                self._arrived,
+                self._failed,
+                key=self,
+            )
+        self.changed.emit()
+
+    def _arrived(self, report: DataReport) -> None:
+        self.report = report
+        if self.dataset and self.confirmed:
+            self._store.maps[self.dataset.id] = report.map
+        self.changed.emit()
+
+    def _failed(self, message: str) -> None:
+        self.report, self.problem = None, message
+        self.changed.emit()
+
+    def _link_changed(self) -> None:
+        if self.problem and self._bridge.link.value.client:
+            self.read()

@@ -1,0 +1,82 @@
+"""Renaming, exporting and deleting the conversation in view."""
+
+from collections.abc import Callable
+from functools import partial
+
+from PySide6.QtWidgets import QInputDialog, QLineEdit, QMenu, QWidget
+
+from greenroom.core.client import Conversation
+
+from ...context import Context
+from ...widgets.basics import Button
+from ...widgets.files import FileDialogs, file_stem, tell_written
+from ...widgets.notices import Notice, ask
+
+_FORMATS = {"markdown": ("Markdown", "md"), "jsonl": ("JSON Lines", "jsonl")}
+
+
+class ConversationActions:
+    def __init__(self, context: Context, parent: QWidget, notice: Notice, deleted: Callable[[], None]) -> None:
+        self._context, self._parent, self._notice, self._deleted = context, parent, notice, deleted
+        self._conversation: int | None = None
+        self.export = Button("", icon="export", kind="quiet", tip="Export")
+        self.rename = Button("", self._ask_title, icon="pencil-simple", kind="quiet", tip="Rename conversation")
+        self.delete = Button("", self._ask_delete, icon="trash", kind="quiet", tip="Delete conversation")
+        menu = QMenu(self.export)
+        self._of_this_one = [
+            menu.addAction(f"This conversation as {name}…", partial(self._export, form, every=False))
+            for form, (name, _) in _FORMATS.items()
+        ]
+        menu.addSeparator()
+        for form, (name, _) in _FORMATS.items():
+            menu.addAction(f"All conversations as {name}…", partial(self._export, form, every=True))
+        self.export.setMenu(menu)
+
+    def offer(self, conversation: int | None) -> None:
+        """None while there is none to act on."""
+        self._conversation = conversation
+        for button in (self.rename, self.delete):
+            button.setEnabled(conversation is not None)
+        for action in self._of_this_one:
+            action.setEnabled(conversation is not None)
+
+    def _current(self) -> Conversation | None:
+        return next((item for item in self._context.store.conversations.value if item.id == self._conversation), None)
+
+    def _export(self, form: str, *, every: bool) -> None:
+        current = None if every else self._current()
+        if not (every or current):
+            return
+        name = f"{file_stem(current.title, 'conversation') if current else 'conversations'}.{_FORMATS[form][1]}"
+        if path := FileDialogs(self._parent, self._context.preferences).new_file("Export to", name):
+            self._context.bridge.call(
+                lambda client: client.export_conversations(path, [current.id] if current else None, format=form),
+                partial(tell_written, self._notice, "conversation", path),
+                self._notice.error,
+            )
+
+    def _ask_title(self) -> None:
+        if conversation := self._current():
+            dialog = QInputDialog(self._parent)
+            dialog.setWindowTitle("Rename conversation")
+            dialog.setLabelText("Title")
+            dialog.setTextValue(conversation.title)
+            dialog.resize(420, 0)
+            for edit in dialog.findChildren(QLineEdit):
+                edit.setAccessibleName("Title")
+            dialog.textValueSelected.connect(partial(self._retitle, conversation.id))
+            dialog.finished.connect(dialog.deleteLater)
+            dialog.open()
+
+    def _retitle(self, conversation: int, title: str) -> None:
+        self._context.bridge.call(lambda client: client.rename_conversation(conversation, title))
+
+    def _ask_delete(self) -> None:
+        if conversation := self._current():
+            delete = partial(
+                self._context.bridge.call,
+                lambda client: client.delete_conversation(conversation.id),
+                lambda _: self._deleted(),
+            )
+            detail = "Its messages, and your feedback on them, cannot be brought back."
+            ask(self._parent, f"Delete “{conversation.title}”?", detail, {"Delete": delete})

@@ -1,0 +1,185 @@
+"""Who is spoken to: an archetype and a version, and up to three more beside it."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QWidget
+
+from greenroom.core.client import Run
+from greenroom.core.schema.chat import MOST_SIDES
+from greenroom.core.schema.names import BASE, TRAINING
+
+from ...bridge.store import WindowState
+from ...observe import watch
+from ...theme import TIGHT
+from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.basics import Button, Choice, Line
+from ...widgets.layout import column, row
+from ...wording import QUANTIZATIONS, joined, model_name
+from .wrapping_columns import WrappingColumns
+
+
+class TargetChoice(QWidget):
+    changed = Signal()
+    remarked = Signal(str, str)
+    """What the user should know of the choice, and its tone. Empty once that no longer holds."""
+
+    def __init__(self, store: WindowState) -> None:
+        super().__init__()
+        self._store = store
+        self._offered_run: int | None = None
+        self.who, self.version = ArchetypeChoice(store), Choice("Version")
+        self.dismiss = Button("", icon="x", kind="quiet")
+        self.who.activated.connect(lambda: self.aim(self.who.value))
+        self.version.activated.connect(lambda: self.remarked.emit("", "muted"))
+        self.setLayout(row((self.who, 6), (self.version, 5), self.dismiss, gap=TIGHT))
+        watch(self, self._draw, store.archetypes, store.runs)
+
+    @property
+    def target(self) -> str:
+        return "@".join(part for part in (self.who.value, self.version.value) if part)
+
+    def number(self, place: int, *, alone: bool) -> None:
+        suffix = f" {place + 1}" if place else ""
+        self.who.setAccessibleName(f"Archetype{suffix}")
+        self.version.setAccessibleName(f"Version{suffix}")
+        self.dismiss.setAccessibleName(f"Take side {place + 1} out of the comparison")
+        self.dismiss.setToolTip("Take out of the comparison")
+        self.dismiss.setVisible(not alone)
+
+    def aim(self, target: str) -> None:
+        name, _, version = target.partition("@")
+        self.who.choose(name)
+        self.version.choose("")
+        self.remarked.emit("", "muted")
+        self._draw()
+        if not self.version.choose(version) and version:
+            lack = "is not training now" if version == TRAINING else f"has no {version}"
+            self.remarked.emit(f"{name} {lack}, so its live version answers.", "muted")
+
+    def _run_on_offer(self) -> Run | None:
+        offered = self._store.run(self._offered_run)
+        # Between two stages, and while it saves, a run is not training but has not ended.
+        if offered and offered.active and offered.archetype == self.who.value:
+            return offered
+        return self._store.training_run(self.who.value)
+
+    def _offer_versions(self, live: str, versions: list[str]) -> None:
+        followed = self._store.run(self._offered_run) if self.version.value == TRAINING else None
+        if followed and followed.version and followed.version not in versions:
+            # A run's end is heard before the listing that has its version.
+            versions = [followed.version, *versions]
+        run = self._run_on_offer()
+        self._offered_run = run.run if run else None
+        training = [(f"training (run {run.run})", TRAINING)] if run else []
+        self.version.offer([(f"live ({live})", ""), *training, *((name, name) for name in versions)])
+        if followed and not followed.active:
+            self.version.choose(followed.version or "")
+            ending = "failed" if followed.status == "failed" else f"was {followed.status}"
+            if followed.version:
+                made = f"Run {followed.run} has ended and made {followed.version}, which answers from here."
+                self.remarked.emit(made, "muted")
+            else:
+                self.remarked.emit(f"Run {followed.run} {ending}, so the live version answers from here.", "warning")
+
+    def _draw(self) -> None:
+        if archetype := self._store.archetype(self.who.value):
+            versions = [*(version.version for version in reversed(archetype.versions)), BASE]
+            self._offer_versions(archetype.live_version, versions)
+        else:
+            self.version.offer([])
+        self.changed.emit()
+
+
+class TargetPicker(QWidget):
+    """The bar over a conversation. `tools` go at its right."""
+
+    changed = Signal()
+    remarked = Signal(str, str)
+
+    def __init__(self, store: WindowState, *tools: Button) -> None:
+        super().__init__()
+        self._store, self._tools = store, tools
+        self._all: list[TargetChoice] = []
+        self._base, self._first, self._several = Line(kind="small"), row(), WrappingColumns(300)
+        self._compare = Button("Compare", self._add_next, icon="columns", tip="Ask one more, side by side")
+        self.setLayout(column(row(self._first, (self._base, 1), self._compare, *tools), self._several))
+        self._add()
+        self._arrange()
+
+    @property
+    def targets(self) -> list[str]:
+        return [speaker.target for speaker in self._all]
+
+    def aim(self, targets: Sequence[str]) -> None:
+        """Those that have left the cast are passed over."""
+        known = [target for target in targets if self._store.archetype(target.partition("@")[0])] or self.targets[:1]
+        while len(self._all) > len(known):
+            self._drop(self._all[-1])
+        while len(self._all) < len(known):
+            self._add()
+        self._arrange()
+        for speaker, target in zip(self._all, known, strict=True):
+            speaker.aim(target)
+
+    def _add(self) -> TargetChoice:
+        speaker = TargetChoice(self._store)
+        speaker.changed.connect(self._draw)
+        speaker.remarked.connect(self.remarked)
+        speaker.dismiss.clicked.connect(partial(self._dismiss, speaker))
+        self._all.append(speaker)
+        return speaker
+
+    def _add_next(self) -> None:
+        """A version is most often compared with the live one, then with the base; else it is the next of the cast."""
+        cast = self._store.archetypes.value
+        first = self._store.archetype(self._all[0].who.value)
+        likely = [f"{first.name}@{BASE}"] if first and first.live_version != BASE else []
+        if first and self._all[0].version.value not in ("", first.live_version):
+            likely.insert(0, first.name)
+        unasked = (target for target in (*likely, *(other.name for other in cast)) if target not in self.targets)
+        target = next(unasked, self.targets[0])
+        speaker = self._add()
+        self._arrange()
+        speaker.aim(target)
+
+    def _drop(self, speaker: TargetChoice) -> None:
+        self._all.remove(speaker)
+        speaker.hide()
+        speaker.deleteLater()
+
+    def _dismiss(self, speaker: TargetChoice) -> None:
+        self._drop(speaker)
+        self._arrange()
+        self._draw()
+
+    def _arrange(self) -> None:
+        alone = len(self._all) == 1
+        while self._first.takeAt(0):
+            pass
+        self._several.set_cells([] if alone else self._all)
+        self._several.setVisible(not alone)
+        if alone:
+            self._first.addWidget(self._all[0])
+        for place, speaker in enumerate(self._all):
+            speaker.number(place, alone=alone)
+            speaker.setMinimumWidth(330 if alone else 0)
+        # Or one that was added late would come last in the whole window.
+        stops = [part for speaker in self._all for part in (speaker.who, speaker.version, speaker.dismiss)]
+        for first, second in itertools.pairwise([*stops, self._compare, *self._tools]):
+            QWidget.setTabOrder(first, second)
+
+    def _draw(self) -> None:
+        archetype = self._store.archetype(self._all[0].who.value)
+        self._compare.setEnabled(archetype is not None and len(self._all) < MOST_SIDES)
+        if len(self._all) > 1:
+            self._base.setText(f"Each message goes to these {len(self._all)}, side by side")
+        elif archetype and not archetype.runs_here:
+            self._base.setText(", ".join(archetype.backends))
+        else:
+            self._base.setText(
+                joined(model_name(archetype.base), QUANTIZATIONS[archetype.quantization]) if archetype else ""
+            )
+        self.changed.emit()

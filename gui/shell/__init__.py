@@ -1,0 +1,1 @@
+"""The main window's frame: menus, the status bar, the tray and help."""

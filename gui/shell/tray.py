@@ -1,0 +1,107 @@
+"""The icon in the system tray. It is there while it has a run to show, a message, or a hidden window."""
+
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import QEvent, QObject, QRectF, Qt, QTimer
+from PySide6.QtGui import QColor, QIcon, QPainter, QPixmap
+from PySide6.QtWidgets import QMenu, QSystemTrayIcon
+
+from ..context import Context
+from ..theme import LOGO, theme
+from ..wording import run_progress
+from .run_menu import RunEntries
+
+if TYPE_CHECKING:
+    from .window import Window
+
+MESSAGE_MS = 15_000
+CHECK_MS = 2000
+# The icon goes to the desktop whole at each change, and a tray has about this many pixels to show.
+_MARKS = 20
+_SIDE = 64
+# Of the bar, so that its colour shows from the first step.
+_STUB = 8
+
+
+def available() -> bool:
+    """Asked each time, since a desktop's panel can come and go."""
+    return QSystemTrayIcon.isSystemTrayAvailable()
+
+
+def progress_icon(share: float, tone: str) -> QIcon:
+    """The logo above a bar. The bar has a ground of its own, as a panel may be of any colour."""
+    pixmap = QPixmap(_SIDE, _SIDE)
+    pixmap.fill(Qt.GlobalColor.transparent)
+    with QPainter(pixmap) as painter:
+        QIcon(str(LOGO)).paint(painter, 9, 0, 46, 46)
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+        painter.setPen(Qt.PenStyle.NoPen)
+        for color, width in ((QColor("gray").lighter(110), _SIDE), (theme().color(tone), max(_SIDE * share, _STUB))):
+            painter.setBrush(color)
+            painter.drawRoundedRect(QRectF(0, 50, width, 14), 4, 4)
+    return QIcon(pixmap)
+
+
+class Tray(QSystemTrayIcon):
+    def __init__(self, owner: QObject, window: "Window", context: Context) -> None:
+        super().__init__(owner)
+        self._window, self._context = window, context
+        self._look: tuple[int, str] | None = None
+        self._menu = QMenu(window)
+        self.destroyed.connect(self._menu.deleteLater)
+        self._menu.addAction("Open Greenroom", window.come_forward)
+        self._menu.addSeparator()
+        self._entries = RunEntries(self._menu, context, window.show_run)
+        self._menu.addSeparator()
+        self._menu.addAction("Quit", self._quit)
+        self.setContextMenu(self._menu)
+        self.setIcon(QIcon(str(LOGO)))
+        self.activated.connect(self._clicked)
+        self._linger = QTimer(self, singleShot=True, interval=MESSAGE_MS)
+        self._check = QTimer(self, interval=CHECK_MS)
+        self._check.timeout.connect(self._keep_in_reach)
+        for signal in (self._linger.timeout, context.store.runs.changed, context.bridge.link.changed):
+            signal.connect(self._draw)
+        window.installEventFilter(self)
+        self._draw()
+
+    def say(self, title: str, detail: str) -> None:
+        self._linger.start()
+        self._draw()
+        self.showMessage(title, detail, QIcon(str(LOGO)), MESSAGE_MS)
+
+    def _draw(self) -> None:
+        run, reachable = self._entries.run, self._context.bridge.link.value.client is not None
+        look, tip = None, "Greenroom" if reachable else "Greenroom has no contact with the engine"
+        if run and reachable:
+            look = (_MARKS * run.step // max(run.total_steps, run.step, 1), "accent" if run.active else "warning")
+            tip = f"Run {run.run} of {run.archetype}\n{run_progress(run)}"
+        if look != self._look:
+            self._look = look
+            self.setIcon(progress_icon(look[0] / _MARKS, look[1]) if look else QIcon(str(LOGO)))
+        if tip != self.toolTip():
+            self.setToolTip(tip)
+        self.setVisible(run is not None or self._linger.isActive() or self._window.in_tray)
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() in (QEvent.Type.Show, QEvent.Type.Hide):
+            if self._window.in_tray:
+                self._check.start()
+            else:
+                self._check.stop()
+            self._draw()
+        return False
+
+    def _keep_in_reach(self) -> None:
+        # With the tray gone, nothing else would lead back to the window.
+        if not available():
+            self._window.come_forward()
+
+    def _clicked(self, reason: QSystemTrayIcon.ActivationReason) -> None:
+        if reason != QSystemTrayIcon.ActivationReason.Context:
+            self._window.come_forward()
+
+    def _quit(self) -> None:
+        # It may have a question to ask.
+        self._window.come_forward()
+        self._window.close()
