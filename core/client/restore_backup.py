@@ -100,7 +100,7 @@ def _list_versions(root: Path) -> None:
     """Note the versions that the home knows, as the backup may be older than some, and would give their names again."""
     bodies: list[str | bytes] = []
     # So that a damaged database is left as it is. The versions' own files tell of what it or its log cannot.
-    address = f"{(root / DATABASE).absolute().as_uri()}?immutable=1"
+    address = f"{(root / DATABASE).absolute().as_uri()}?mode=ro&immutable=1"
     for table in ("versions", "reserved_versions", "deleted_versions"):
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, uri=True)) as database:
             bodies += [body for (body,) in database.execute(f"SELECT body FROM {table} WHERE body NOT NULL")]

@@ -12,7 +12,7 @@ from ..common.errors import InvalidInputError, describe_problems
 from ..common.records import Input
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
 from .dialects.cells import plain_tools
-from .dialects.endings import require_finished
+from .dialects.endings import cut_off
 from .dialects.messages import tools
 from .dialects.trajectories import list_in, messages_of, object_in
 from .dialects.values import BadRowError, first_of, is_blank, keyed, reward, structure, text
@@ -119,8 +119,10 @@ class TrajectoryReader:
         return step
 
     def _call(self, written: Any) -> Fields:
-        require_finished(object_in(written, "a call"))
         call = self._part(ModelCall, written, "a call")
+        # It is stored with the rest, and left out of datasets.
+        if cut_off(object_in(written, "a call")) and call.get("finish_reason") != "cancelled":
+            call["finish_reason"] = "length"
         for name in ("system_prompt", "user_prompt", "response"):
             call[name] = "" if is_blank(call.get(name)) else text(call[name], "")
         if call.get("purpose", "action") not in ("action", "reasoning", "evaluation", "response"):

@@ -15,6 +15,10 @@ def test_a_run_needs_no_file_shows_the_queue_and_can_be_repeated(client, cli, te
         queue = eventually(lambda: (cli("run", "show", run)["exploration"] or {}).get("atropos"))
         assert (queue["url"], queue["groups"], queue["published_step"]) == (atropos.url, 2, 0)
         assert "and 2 groups · Published step 0\nWaiting for a batch of 16" in text("run", "show", run).out
-        atropos.batches += [[group()] * 4] * 2
+        atropos.batches.append([group()] * 4)
         client.wait_for_run(run)
-        assert cli("run", "again", run)["version"] == "v1.0.1"
+        atropos.queued = 0
+        again = cli("run", "again", run, "--detach")["run"]
+        eventually(lambda: (cli("run", "show", again)["exploration"] or {}).get("atropos"))
+        atropos.batches.append([group()] * 4)
+        assert client.wait_for_run(again).version == "v1.0.1"

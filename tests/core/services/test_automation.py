@@ -68,7 +68,7 @@ def test_a_first_version_from_shuffled_labels_is_refused_though_it_beats_the_bas
     assert (cycle.status, client.archetype("ada").live_version) == ("refused", "base")
     assert "better than guessing" in cycle.verdict.reason
     by_hand = client.deploy("ada@v1.0.0")
-    assert by_hand.deployed and "better than guessing" in " ".join(by_hand.warnings)
+    assert not by_hand.deployed and "better than guessing" in by_hand.reason
 
 
 def test_readiness_gives_its_reasons_and_a_forced_first_version_is_still_gated(client, tiny_base):
