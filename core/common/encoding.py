@@ -1,4 +1,4 @@
-"""The encoding of a user's text file."""
+"""Detects and names the encoding of a user's text file."""
 
 import codecs
 import subprocess
@@ -15,7 +15,7 @@ _SMALL_FILE = 2 * MB
 
 
 def codec_name(name: str) -> str:
-    """One name for each encoding, so that `cp1250` is `Windows-1250`."""
+    """Return an encoding's canonical name, such as `Windows-1250` for `cp1250`."""
     try:
         "a".encode(name.strip())
     except (LookupError, ValueError):
@@ -29,17 +29,17 @@ Encoding = Annotated[str, AfterValidator(codec_name)]
 
 
 def _without_ascii_runs(file: BinaryIO) -> bytearray:
-    """chardet scores only the start of what it is given, and a file's first accent may be on its last line."""
-    sample, telling = bytearray(), True
+    """Sample the blocks that are not ASCII: chardet scores only a start, and the first accent may come late."""
+    sample, non_ascii = bytearray(), True
     while len(sample) < _SMALL_FILE and (block := file.read(_BLOCK)):
-        follows, telling = telling, not block.isascii()
-        if follows or telling:
+        follows, non_ascii = non_ascii, not block.isascii()
+        if follows or non_ascii:
             sample += block
     return sample
 
 
 def detect_encoding(file: BinaryIO) -> str | None:
-    """What chardet takes the whole file for; None if it is not text."""
+    """Return the whole file's encoding according to chardet, or None if it is not text."""
     # To chardet, a terminal's colour codes are a sign of a binary file.
     sample = _without_ascii_runs(file).replace(b"\x1b[", b"  ")
     if file.tell() < _SMALL_FILE:

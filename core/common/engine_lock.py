@@ -1,4 +1,4 @@
-"""The lock that keeps a home to one engine."""
+"""The file lock that allows one engine for each home."""
 
 import contextlib
 import os

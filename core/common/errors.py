@@ -1,4 +1,4 @@
-"""One error root with a few kinds. A message names the cause and the fix."""
+"""`GreenroomError` and its kinds, each with a code and an HTTP status. A message names the cause and the fix."""
 
 import errno
 from collections.abc import Iterable, Mapping
@@ -47,7 +47,7 @@ class NotFoundError(GreenroomError):
 
 
 class ConflictError(GreenroomError):
-    """The request is sound, but the present state forbids it."""
+    """The request is valid, but conflicts with the present state."""
 
     code = "conflict"
     http_status = 409
@@ -95,7 +95,7 @@ def error_from_json(body: Mapping[str, str]) -> GreenroomError:
 
 
 def is_full_disk(error: BaseException | None) -> bool:
-    """In the words of the system, safetensors, SQLite and torch, of which only the first raises an OSError."""
+    """Tell whether an error, or its cause, means a full disk. safetensors, SQLite and torch raise no OSError."""
     signs = (
         "No space left on device",
         "not enough space on the disk",
@@ -114,7 +114,7 @@ def is_full_disk(error: BaseException | None) -> bool:
 
 
 def explain(error: BaseException) -> GreenroomError:
-    """Any failure as one that can be shown to a user."""
+    """Convert any exception into a `GreenroomError` that can be shown to a user."""
     if isinstance(error, GreenroomError):
         return error
     if is_full_disk(error):
@@ -123,17 +123,17 @@ def explain(error: BaseException) -> GreenroomError:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that suggests the nearest known word; empty if none is near."""
+    """Return a sentence, with a leading space, that suggests the nearest known word; empty if none is near."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def describe_problems(problems: Iterable[Mapping[str, Any]]) -> str:
-    """Pydantic's list of validation errors as one line."""
+    """Format pydantic's list of validation errors as one line."""
     lines = []
     for problem in problems:
-        place = ".".join(str(part) for part in problem["loc"] if part != "body")
+        location = ".".join(str(part) for part in problem["loc"] if part != "body")
         given = problem.get("input")
         shown = f" (got {given!r:.60})" if isinstance(given, str | int | float) else ""
-        lines.append(f"{place}: {problem['msg']}{shown}" if place else problem["msg"])
+        lines.append(f"{location}: {problem['msg']}{shown}" if location else problem["msg"])
     return "; ".join(lines)

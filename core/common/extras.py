@@ -1,4 +1,4 @@
-"""Libraries that only some features need."""
+"""The error for an optional dependency that is not installed."""
 
 import importlib.metadata
 import re
@@ -11,7 +11,7 @@ from .errors import UnavailableError
 
 
 def _install_command(extra: str, exact: Sequence[str]) -> str:
-    """Greenroom is not on PyPI, so it names the extra's libraries, and this process's own Python."""
+    """Return a pip command for this Python. It names the extra's libraries, as Greenroom is not on PyPI."""
     declared = (line.partition(";") for line in importlib.metadata.requires("greenroom") or [])
     libraries = [library.strip() for library, _, marker in declared if re.search(rf"extra == .{extra}.$", marker)]
     command = [sys.executable, "-m", "pip", "install", *(exact or libraries or [extra])]
@@ -19,7 +19,7 @@ def _install_command(extra: str, exact: Sequence[str]) -> str:
 
 
 def missing_extra(what: str, extra: str, *exact: str) -> UnavailableError:
-    """`exact` is for a library whose version must match one that is installed."""
+    """Return an error that says how to install an extra. `exact` replaces its requirements with pinned ones."""
     return UnavailableError(
         f"{what} needs the {extra} extra. Install it with `{_install_command(extra, exact)}`, and try again."
     )

@@ -15,11 +15,11 @@ from .errors import InvalidInputError
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. pathlib's own way raises for an unknown user, where a missing file is the better message."""
+    """Expand `~`. Unlike `Path.expanduser`, this does not raise for an unknown user: "no such file" is clearer."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _close_to_others(folder: Path) -> None:
+def _make_private(folder: Path) -> None:
     facts = folder.stat()
     if sys.platform == "win32" or not facts.st_mode & 0o077:
         return
@@ -38,12 +38,12 @@ class Home:
 
     @classmethod
     def find(cls, path: str | os.PathLike[str] | None = None) -> "Home":
-        """The given folder, else `GREENROOM_HOME`, else the platform's; made if missing, and private."""
+        """Return the given folder, else `GREENROOM_HOME`, else the platform's. It is created, and made private."""
         chosen = path or os.environ.get("GREENROOM_HOME") or user_data_path("greenroom", appauthor=False)
         root = user_path(chosen).resolve()
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _close_to_others(root)
+            _make_private(root)
         except OSError as error:
             raise InvalidInputError(
                 f"Cannot use {root} as Greenroom's home: {error.strerror}. Set GREENROOM_HOME to a folder of yours."
@@ -86,7 +86,7 @@ class Home:
 
 
 def insist(change: Callable[[], object]) -> None:
-    """Windows will not rename or delete a file that is open, as it is for a moment to a client or a virus scanner."""
+    """Retry a rename or a deletion on Windows, which refuses while a client or a virus scanner has the file open."""
     for _ in range(40 if sys.platform == "win32" else 0):
         try:
             change()
@@ -97,7 +97,7 @@ def insist(change: Callable[[], object]) -> None:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replace a file in one step, readable by its owner alone."""
+    """Replace a file atomically with one that only its owner can read."""
     beside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with os.fdopen(os.open(beside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:

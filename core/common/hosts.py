@@ -1,4 +1,4 @@
-"""Host names."""
+"""Tells loopback and private host names from public ones."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -14,7 +14,7 @@ def is_loopback(name: str) -> bool:
 
 
 def is_private(name: str) -> bool:
-    """Whether it is this machine or on a private network, going by the name alone."""
+    """Tell whether a host is this machine or on a private network, without a DNS lookup."""
     try:
         return not ipaddress.ip_address(name).is_global
     except ValueError:
@@ -22,6 +22,6 @@ def is_private(name: str) -> bool:
 
 
 def host_of(url: str) -> str:
-    """Every spelling of this machine is `localhost`."""
+    """Return a URL's host, with every loopback address as `localhost`."""
     name = urlsplit(url).hostname or ""
     return "localhost" if is_loopback(name) else name

@@ -1,4 +1,4 @@
-"""The engine's logs, read from the end. The engine serves them, and a client reads them itself while none runs."""
+"""Reads the end of the engine's logs: for the API, and for a client while no engine runs."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .records import Record
 from .units import MB
 
 LogName = Literal["engine", "console", "console.previous"]
-"""What the engine logs; what its process printed, such as a crash's last words; what the one before it printed."""
+"""The engine's log, its process's stdout and stderr, and those of the previous process."""
 MOST_LINES = 10_000
 MOST_BYTES = 1 * MB
 FOLLOW_SECONDS = 0.5
@@ -22,14 +22,14 @@ MOVED = "The log goes on in "
 
 
 class LogTail(Record):
-    path: str = Field(description="On the engine's machine.")
+    path: str = Field(description="The file's path on the engine's machine.")
     lines: list[str]
-    cursor: str = Field(description="Give it as `after` to get only what is written next.")
-    skipped: bool = Field(description="Whether lines that came before these were left out.")
+    cursor: str = Field(description="Pass it as `after` to get only the lines written since.")
+    skipped: bool = Field(description="Whether earlier lines were omitted.")
 
 
 def read_log(path: Path, lines: int, after: str = "") -> LogTail:
-    """The last `lines` of those written since `after`. It never reads more than the last megabyte of a file."""
+    """Return the last `lines` lines written since the cursor `after`. At most the file's last megabyte is read."""
     known, offset = _parse(after)
     try:
         identity, text, end, skipped = _read_on(path, known, offset)
@@ -48,7 +48,7 @@ def read_log(path: Path, lines: int, after: str = "") -> LogTail:
 
 
 def recent_lines(path_of: Callable[[LogName], Path]) -> dict[str, list[str]]:
-    """The end of each log that has any lines, by its file's name."""
+    """Return the end of each log that has any lines, by its file's name."""
     found = {}
     for name in get_args(LogName):
         try:
@@ -64,12 +64,12 @@ def _parse(cursor: str) -> tuple[int, int]:
     try:
         identity, offset = map(int, (cursor or "0-0").split("-"))
     except ValueError:
-        raise InvalidInputError("That is no place in a log. Give `after` the cursor of an earlier answer.") from None
+        raise InvalidInputError("That is not a log cursor. Give `after` the cursor of an earlier answer.") from None
     return identity, offset
 
 
 def _read_on(path: Path, known: int, offset: int) -> tuple[int, bytes, int, bool]:
-    """The file's identity, its new bytes, where they end, and whether some were passed over."""
+    """Return the file's inode, its bytes after `offset`, where they end, and whether some were skipped."""
     try:
         file = path.open("rb")
     except FileNotFoundError:

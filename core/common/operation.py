@@ -1,4 +1,4 @@
-"""How long work inside the engine reports to, and is stopped by, whoever asked for it."""
+"""Progress, streamed output and cancellation for long operations, and helpers that run them on threads."""
 
 import threading
 from collections.abc import Callable
@@ -18,6 +18,8 @@ class Progress(Record):
 
 
 class TokenChance(Record):
+    """A token's log-probability, with the most likely alternatives."""
+
     token: str
     logprob: float
     bytes: list[int] | None = None
@@ -33,7 +35,7 @@ class Delta(Record):
 
 
 class TextDelta(NamedTuple):
-    """A `Delta` inside the engine, where one is made for every token and needs no validation."""
+    """A `Delta` without validation, for the engine's own use, as one is made for every token."""
 
     text: str = ""
     reasoning: str = ""
@@ -44,8 +46,10 @@ OperationEvent = Progress | TextDelta | Delta
 
 
 class OperationContext:
+    """Lets an operation report to its caller, and the caller cancel it by setting `stop`."""
+
     def __init__(self, listener: Callable[[OperationEvent], None] = lambda _: None) -> None:
-        """`listener` may be called on the thread that steps every reply, so it must not block."""
+        """`listener` may be called on the inference thread, so it must not block."""
         self.stop = threading.Event()
         self.emit = listener
 
@@ -53,23 +57,25 @@ class OperationContext:
         self.emit(Progress(message=message, done=done, total=total))
 
     def silent(self) -> "OperationContext":
-        """For a part of this work: stopped with it, but reporting nothing."""
+        """Return a child context that is cancelled with this one and reports nothing."""
         part = OperationContext()
         part.stop = self.stop
         return part
 
     def without_deltas(self) -> "OperationContext":
-        """A part that tells only of downloads, loads and quotas, which may take longer than its reply."""
+        """Return a child context that reports progress, such as downloads and loads, but no generated text."""
         part = self.silent()
-        part.emit = lambda news: self.emit(news) if isinstance(news, Progress) else None
+        part.emit = lambda event: self.emit(event) if isinstance(event, Progress) else None
         return part
 
     def check(self) -> None:
+        """Raise `CancelledError` if the operation has been cancelled."""
         if self.stop.is_set():
             raise CancelledError("Cancelled.")
 
 
 def settle(outcome: Future[T], work: Callable[[], T]) -> None:
+    """Run `work`, and put its result or its exception in `outcome`."""
     try:
         outcome.set_result(work())
     except BaseException as error:
@@ -77,14 +83,14 @@ def settle(outcome: Future[T], work: Callable[[], T]) -> None:
 
 
 def in_background(work: Callable[[], T], *, name: str) -> Future[T]:
-    """On a daemon thread, unlike an executor's, since work that hangs must not keep the engine alive."""
+    """Run `work` on a daemon thread. An executor's thread would keep the engine alive if the work hung."""
     outcome: Future[T] = Future()
     threading.Thread(target=lambda: settle(outcome, work), name=name, daemon=True).start()
     return outcome
 
 
 def abandonable(work: Callable[[], T], check: Callable[[], None], *, name: str, seconds: float) -> T:
-    """For work that may never return. `check` is called this often, and raises to leave the work's thread behind."""
+    """Run work that may hang, calling `check` every `seconds`. If that raises, the work's thread is abandoned."""
     outcome = in_background(work, name=name)
     while not wait([outcome], seconds).done:
         check()

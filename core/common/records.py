@@ -1,4 +1,4 @@
-"""The two kinds of model: what the engine reports, and what users ask for."""
+"""Pydantic base classes: `Record` for what the engine reports, and `Input` for what users send."""
 
 import unicodedata
 from collections.abc import Mapping
@@ -12,19 +12,19 @@ RowId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 def lowered(value: Any) -> Any:
-    """Before a choice among words is validated, so that it may be written in any case or width."""
+    """Normalize a word's case, width and spacing before it is validated against a `Literal`."""
     return unicodedata.normalize("NFKC", value).strip().removesuffix(".").lower() if isinstance(value, str) else value
 
 
 class Record(BaseModel):
-    """Reported by the engine. Unknown keys are ignored, so an older client reads a newer engine."""
+    """A model that the engine reports. Unknown keys are ignored, so an older client reads a newer engine."""
 
     # Deferred, so that a command pays only for the types that it uses.
     model_config = ConfigDict(defer_build=True, protected_namespaces=())
 
 
 class Input(Record):
-    """Written by a user. An unknown key is a mistake, never ignored."""
+    """A model that a user writes. Unknown keys are refused."""
 
     # The length limit also makes pydantic refuse lone surrogates, which could not be stored.
     model_config = ConfigDict(allow_inf_nan=False, str_max_length=50_000_000)
@@ -47,3 +47,8 @@ class Input(Record):
             return cls.model_validate(values)
         except ValidationError as error:
             raise InvalidInputError(describe_problems(error.errors())) from None
+
+
+def form_field(default: Any, title: str, description: str, **limits: Any) -> Any:
+    """Return a `Field` with the label and the help text that the window's forms show."""
+    return Field(default=default, title=title, description=description, **limits)

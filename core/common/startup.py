@@ -1,4 +1,4 @@
-"""What Greenroom's own programs do to start sooner. The client does not, as it runs in other people's."""
+"""Faster start-up for Greenroom's own programs. The client does not use it, as it runs inside other people's."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quick_imports() -> Iterator[None]:
-    """For a program's first imports. What they make lasts, so the collector need never walk it."""
+    """Speed up a program's first imports. Their objects live for good, so the garbage collector skips them."""
     # httpx imports rich, click and pygments for a command line of its own, and does without one that is missing.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     # pydantic would read every installed package's metadata, in search of plug-ins.

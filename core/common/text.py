@@ -1,6 +1,6 @@
-"""Text from files, models and other programs."""
+"""Cleans text from files, models and other programs."""
 
 
 def storable(text: str) -> str:
-    """Without lone surrogates, which neither SQLite nor JSON takes."""
+    """Replace lone surrogates, which neither SQLite nor JSON accepts."""
     return text.encode(errors="replace").decode()

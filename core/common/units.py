@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats sizes, durations, counts and times for people."""
 
 import time
 
@@ -29,5 +29,5 @@ def plural(count: int, noun: str) -> str:
 
 
 def format_moment(seconds: float) -> str:
-    """In local time."""
+    """Format Unix seconds in local time."""
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

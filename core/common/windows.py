@@ -1,4 +1,4 @@
-"""Hourly windows, named `YYYY-MM-DDTHH:00` in UTC. A window holds its start and not its end. Times are Unix ms."""
+"""Hourly time windows, named `YYYY-MM-DDTHH:00` in UTC. Each includes its start and not its end. Times are Unix ms."""
 
 import re
 import time
@@ -48,7 +48,7 @@ def window_is_complete(window: str) -> bool:
 
 
 def windows_between(start: int, end: int) -> list[str]:
-    """Those that hold any moment from `start` up to, and without, `end`."""
+    """Return the windows that overlap the span from `start` up to, but not including, `end`."""
     hours = range(start - start % HOUR, end, HOUR) if start < end else range(0)
     if len(hours) > LONGEST_SPAN:
         raise InvalidInputError(f"That span has {len(hours):,} windows. Ask for at most {LONGEST_SPAN:,} at a time.")

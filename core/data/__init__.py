@@ -1,4 +1,4 @@
-"""Reading users' files and rendering them as tokens."""
+"""Imports users' data files, and renders their rows as tokens."""
 
 import os
 

@@ -29,23 +29,8 @@ SHEET = "sheet"
 """The column that names each row's sheet, where several are read."""
 SPLIT = ("split", "datasplit", "set", "subset", "partition", SHEET)
 
-METADATA = (
-    "id",
-    "idx",
-    "index",
-    "uuid",
-    "url",
-    "source",
-    "title",
-    "date",
-    "timestamp",
-    "meta",
-    "metadata",
-    "language",
-    "column1",
-    "unnamed0",
-    "indexlevel0",
-)
+METADATA = ("id", "idx", "index", "uuid", "url", "source", "title", "date", "timestamp", "meta", "metadata",
+            "language", "column1", "unnamed0", "indexlevel0")  # fmt: skip
 
 KNOWN_COLUMNS = frozenset(
     (*MESSAGES, *TRAJECTORY, *SYSTEM, *PROMPT, *RESPONSE, *CHOSEN, *REJECTED, *REWARD, *TEXT, *LIKE_PROMPT,

@@ -8,9 +8,8 @@ from ..common.errors import InvalidInputError
 from ..common.text import storable
 from .column_names import SPLIT
 from .dialects import advice
-from .dialects.columns import nested_fields
 from .dialects.formats import recognise
-from .dialects.mapping import Roles, kind_of
+from .dialects.mapping import Roles, kind_of, nested_fields
 from .dialects.values import is_missing
 from .readers.records import MAX_COLUMNS, SourceFile, Unreadable, column_key
 from .readers.tables import numbered_columns
@@ -24,7 +23,7 @@ _MOST_FIELDS = 100
 
 
 class ColumnScan(NamedTuple):
-    """These are `Dataset`'s fields."""
+    """What the scan found, as fields of `Dataset`."""
 
     records: int
     columns: list[str]
@@ -45,7 +44,7 @@ def _shortened(cell: Any) -> Any:
 
 
 class _Layouts:
-    """Records may differ in their keys. For each set of keys: how many have it, and a sample of their values."""
+    """Counts the records that have each set of keys, and keeps a sample of their values."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -70,20 +69,18 @@ class _Layouts:
             self.samples[layout] = dict(record)
         elif count < 100:
             # A column's first value may be missing.
-            self.samples[layout] |= {
-                key: record[key] for key, value in self.samples[layout].items() if is_missing(value)
-            }
+            sample = self.samples[layout]
+            sample |= {key: record[key] for key, value in sample.items() if is_missing(value)}
         self.counts[layout] = count + 1
 
     def guess(self) -> Roles:
-        roles = _commonest_reading(
-            (recognise(self.samples[layout]), rows) for layout, rows in self.counts.most_common()
-        )
+        readings = ((recognise(self.samples[layout]), rows) for layout, rows in self.counts.most_common())
+        roles = _commonest_reading(readings)
         return {role: self.columns.get(column_key(name), storable(name)) for role, name in roles.items()}
 
 
 def _commonest_reading(readings: Iterable[tuple[Roles, int]]) -> Roles:
-    """A prompt with no reply is more likely a broken row than the file's kind."""
+    """Return the roles of the commonest kind of row. Prompts without replies weigh less: they are often broken rows."""
     weights = Counter[str | None]()
     first_by_kind: dict[str | None, Roles] = {}
     for roles, rows in readings:
@@ -115,17 +112,15 @@ def scan_columns(source: DataSource, name: str) -> ColumnScan:
     for record in first_records:
         for column, cell in record.items():
             values[column].append(cell)
+    fields = dict.fromkeys(storable(name) for sample in layouts.samples.values() for name in nested_fields(sample))
+    splitting = (storable(column.strip()) for column, rows in held_out.items() if 0 < rows < layouts.counts.total())
     found = ColumnScan(
         records=count,
         columns=columns,
         guess=roles,
         hint={} if roles else advice.hint({column: values[column] for column in columns}),
-        fields=list(dict.fromkeys(storable(n) for one in layouts.samples.values() for n in nested_fields(one)))[
-            :_MOST_FIELDS
-        ],
-        split_column=next(
-            (storable(c.strip()) for c, rows in held_out.items() if 0 < rows < layouts.counts.total()), None
-        ),
+        fields=list(fields)[:_MOST_FIELDS],
+        split_column=next(splitting, None),
         first_row=[],
         headerless=False,
     )
@@ -133,7 +128,7 @@ def scan_columns(source: DataSource, name: str) -> ColumnScan:
 
 
 def _with_first_row(found: ColumnScan, files: Iterable[SourceFile], records: list[dict[str, Any]]) -> ColumnScan:
-    """A table's first row was taken for its header, which it may not be."""
+    """Correct the scan if a table's first row, which was read as its header, may be data."""
     firsts = [file.first_row for file in files]
     first, width = firsts[0], len(firsts[0])
     rows = [list(record.values()) for record in records if len(record) == width]

@@ -41,7 +41,7 @@ def _broken(pattern: re.Pattern[str], text: str) -> str:
 
 
 class ControlTokens:
-    """A tokenizer's special tokens, and those of its other added tokens that give a conversation its structure."""
+    """Escapes a tokenizer's special tokens, and its other added tokens that structure a conversation."""
 
     def __init__(self, tokenizer: Any, templates: str) -> None:
         self._tokenizer = tokenizer
@@ -73,7 +73,7 @@ class ControlTokens:
         return list(map(self.escape, value)) if isinstance(value, list | tuple) else value
 
     def escape_message(self, message: Message) -> Message:
-        """As `escape`, but a reply keeps the tags of its opening reasoning and of its calls."""
+        """Escape a message. A reply keeps the tags of its leading reasoning block and of its tool calls."""
         escaped: Message = self.escape(message)
         text = message["content"]
         if message["role"] != "assistant" or escaped["content"] == text:
@@ -91,37 +91,36 @@ class ControlTokens:
             return ids
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return [token for piece in text.split(_BREAK) for token in self.encode(piece)]
-        (mender, numbers), ids = self._mender, []
-        encoding = mender.encode(text, add_special_tokens=False)
+        (unescaper, numbers), ids = self._unescaper, []
+        encoding = unescaper.encode(text, add_special_tokens=False)
         for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             token = numbers.get(number, number)
             if token in self.by_id and self.by_id[token] not in text[start:end]:
                 # A Unigram vocabulary holds its control tokens as pieces too.
-                ids += [piece.id for character in self.by_id[token] for piece in mender.model.tokenize(character)]
+                ids += [piece.id for character in self.by_id[token] for piece in unescaper.model.tokenize(character)]
             else:
                 ids.append(token)
         return ids
 
     @functools.cached_property
-    def _mender(self) -> tuple[Any, dict[int | None, int]]:
-        """A tokenizer over the same vocabulary that drops the breaks, and the true number of each added token."""
+    def _unescaper(self) -> tuple[Any, dict[int | None, int]]:
+        """Return a tokenizer with the same vocabulary that drops the breaks, and the true id of each added token."""
         from tokenizers import AddedToken, Tokenizer, normalizers
 
         backend, added = self._tokenizer.backend_tokenizer, self._tokenizer.added_tokens_decoder
-        mender = Tokenizer(backend.model)
+        unescaper = Tokenizer(backend.model)
         steps = [normalizers.Replace(_BREAK, ""), *([] if backend.normalizer is None else [backend.normalizer])]
-        mender.normalizer, mender.pre_tokenizer = normalizers.Sequence(steps), backend.pre_tokenizer
-        mender.add_tokens(
-            [
-                AddedToken(
-                    token.content,
-                    single_word=token.single_word,
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    # Control tokens are matched while the breaks are still there.
-                    normalized=token.normalized and number not in self.by_id,
-                )
-                for number, token in added.items()
-            ]
-        )
-        return mender, {mender.token_to_id(token.content): number for number, token in added.items()}
+        unescaper.normalizer, unescaper.pre_tokenizer = normalizers.Sequence(steps), backend.pre_tokenizer
+        tokens = [
+            AddedToken(
+                token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                # Control tokens are matched while the breaks are still there.
+                normalized=token.normalized and number not in self.by_id,
+            )
+            for number, token in added.items()
+        ]
+        unescaper.add_tokens(tokens)
+        return unescaper, {unescaper.token_to_id(token.content): number for number, token in added.items()}

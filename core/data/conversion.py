@@ -1,4 +1,4 @@
-"""One kind of data as another."""
+"""Converts rows from one kind to another, such as scored replies to chat rows or to preference pairs."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ _RARE = 0.02
 
 
 def worth_imitating(table: DatasetTable, min_reward: float | None = None) -> tuple[list[RowMeta], str | None]:
-    """The rows that supervised training or a benchmark can use, and a sentence if that took a choice."""
+    """Return the rows that SFT or a benchmark can use, and a remark if some had to be chosen."""
     if table.kind == "prompts":
         raise InvalidInputError(
             f"{table.dataset.name} has prompts and no replies to learn. Map a column to the response role."
@@ -63,14 +63,14 @@ def _with_tools(content: Content, **fields: object) -> Content:
 
 
 def as_prompt(content: Content) -> Content:
-    """The last reply stays, as the reference for a reward."""
+    """Convert a row to a prompt, with its last reply as the reference for rewards."""
     messages = conversation_of(content)
     last = trained_turns(messages)[-1] if "chosen" not in content else len(content["prompt"])
     return _with_tools(content, prompt=messages[:last], response=messages[last]["content"])
 
 
 def require_pairs(table: DatasetTable, rows: list[RowMeta], most: int | None) -> tuple[list[Content], list[str]]:
-    """Pair scored rows, and raise if they give no pair. Returns the pairs and remarks."""
+    """Return pairs made from scored rows, and remarks. Raise if there are none."""
     pairs, remarks = make_pairs(table, rows, most)
     if not pairs:
         raise InvalidInputError(
@@ -81,7 +81,7 @@ def require_pairs(table: DatasetTable, rows: list[RowMeta], most: int | None) ->
 
 
 def convert(table: DatasetTable, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
-    """The rows, and remarks on what was chosen."""
+    """Return a table's rows as another kind, and remarks on what was chosen."""
     if kind == table.kind:
         return table.contents(table.positions()), []
     if (table.kind, kind) == ("scored", "preference"):

@@ -1,4 +1,4 @@
-"""Rows written out, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
+"""Exports rows as JSON Lines, or as CSV that is safe to open in a spreadsheet."""
 
 import csv
 import json
@@ -71,12 +71,12 @@ def json_line(content: Content) -> bytes:
 
 
 def _roles(messages: list[dict[str, Any]]) -> tuple[str, ...] | None:
-    """None if a message has more to it than its text."""
+    """Return the messages' roles, or None if one has more than a role and a text."""
     return tuple(message["role"] for message in messages) if all(len(message) == 2 for message in messages) else None
 
 
 def _flat(content: Content) -> dict[str, Any] | None:
-    """A single exchange as plain columns; None for anything richer."""
+    """Return a single exchange as plain columns, or None for anything richer."""
     fields = dict(content)
     if "messages" in fields or "prompt" in fields:
         messages = fields.pop("messages", None) or fields.pop("prompt")

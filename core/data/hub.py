@@ -1,4 +1,4 @@
-"""A Hub dataset as JSON Lines files, through `datasets`."""
+"""Downloads a Hub dataset as JSON Lines files, through `datasets`."""
 
 import json
 import re
@@ -7,15 +7,14 @@ from typing import Any
 
 from ..common.errors import GreenroomError, InvalidInputError, NotFoundError, UnavailableError
 from ..common.operation import OperationContext
-from .readers.class_names import class_names, named
-from .readers.records import MAX_UNPACKED_BYTES, SourceFile
+from .readers.records import MAX_UNPACKED_BYTES, SourceFile, class_names, with_class_names
 from .split_names import split_named
 
 _SPEC = re.compile(r"(?P<id>.+?)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?")
 
 
 def _chosen(splits: list[str], wanted: str | None) -> list[str]:
-    """The split to train on, and then the one to validate on, if it has one."""
+    """Return the split to train on, and then the one to validate on, if it has one."""
     if wanted:
         return [wanted]
     training = "train" if "train" in splits else next((s for s in splits if split_named(s) == "train"), splits[0])
@@ -28,7 +27,7 @@ def _save(rows: Any, target: Path, spec: str, task: OperationContext) -> None:
     classes = class_names(rows.features.to_dict() if rows.features else {})
     with target.open("wb") as file:
         for count, record in enumerate(rows.decode(False), start=1):
-            file.write(json.dumps(named(record, classes), default=lambda _: None).encode() + b"\n")
+            file.write(json.dumps(with_class_names(record, classes), default=lambda _: None).encode() + b"\n")
             if count % 500 == 0:
                 task.check()
                 task.report(f"Fetching {spec} · {count:,} records")
@@ -37,7 +36,7 @@ def _save(rows: Any, target: Path, spec: str, task: OperationContext) -> None:
 
 
 def fetch_dataset(spec: str, folder: Path, task: OperationContext) -> tuple[list[SourceFile], list[str]]:
-    """`spec` is ID[:CONFIG][@SPLIT]; the id may also be a dataset's folder. Returns files, and remarks for the user."""
+    """Download ID[:CONFIG][@SPLIT], where the id may also be a folder. Return the files, and remarks for the user."""
     parts = _SPEC.fullmatch(spec.strip())
     if not parts:
         raise InvalidInputError("Give files, or a Hub dataset as owner/name[:CONFIG][@SPLIT].")

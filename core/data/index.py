@@ -23,7 +23,7 @@ _LABEL_CHARACTERS = 60
 
 
 class RowMeta(NamedTuple):
-    """What splitting, pairing and checking need to know of a row, without its text."""
+    """What splitting, pairing and checks need to know about a row, without its text."""
 
     position: int
     row: int
@@ -35,11 +35,11 @@ class RowMeta(NamedTuple):
     size: int
     reward: float | None
     identical: bool
-    """A pair whose chosen and rejected replies are the same."""
+    """Whether it is a pair whose chosen and rejected replies are the same."""
     user_key: int = 0
     """A hash of the user's turns before the last reply, or of raw text, whatever their case and spacing."""
     held_out: bool = False
-    """From a validation or test split of a dataset that also has training rows. It must not be trained on."""
+    """Whether it is from a validation or test split, and so must not be trained on."""
 
 
 class IndexEntry(NamedTuple):
@@ -58,7 +58,7 @@ def is_text(content: Content) -> bool:
 
 
 def conversation_of(content: Content) -> Messages:
-    """The messages that supervised training would see: for a pair, the chosen side."""
+    """Return the messages that supervised training would see: for a pair, the chosen side."""
     messages: Messages = content.get("messages") or content["prompt"] + content.get("chosen", [])
     return messages
 
@@ -74,11 +74,11 @@ def _text_key(text: str) -> int:
 def usable_entry(position: int, row: int, content: Content, held_out: bool = False) -> IndexEntry:
     body, label = encode(content), None
     if is_text(content):
-        opening = asked = searched = content["text"]
+        prompt = asked = searched = content["text"]
     else:
         messages = conversation_of(content)
         turns = trained_turns(messages)
-        opening = " ".join(message["content"] for message in messages[: turns[0] if turns else None])
+        prompt = " ".join(message["content"] for message in messages[: turns[0] if turns else None])
         answered = messages[: turns[-1]] if turns and ("messages" in content or "chosen" in content) else messages
         asked = " ".join([message["content"] for message in answered if message["role"] == "user"])
         searched = "\n".join(
@@ -87,7 +87,7 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         )
         if len(turns) == 1 and 0 < len(reply := messages[turns[0]]["content"].strip()) <= _LABEL_CHARACTERS:
             label = reply
-    prompt_key = _text_key(opening)
+    prompt_key = _text_key(prompt)
     row_meta = RowMeta(
         position,
         row,
@@ -98,7 +98,7 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         size=len(body),
         reward=content.get("reward") if "messages" in content else None,
         identical="chosen" in content and content["chosen"] == content["rejected"],
-        user_key=prompt_key if asked == opening else _text_key(asked),
+        user_key=prompt_key if asked == prompt else _text_key(asked),
         held_out=held_out,
     )
     return IndexEntry(position, row, None, body.decode(), searched.casefold(), held_out, row_meta)
@@ -110,7 +110,7 @@ def skipped_entry(position: int, row: int, reason: str, source: str, held_out: b
 
 
 def write_index(path: Path, entries: Iterable[IndexEntry]) -> None:
-    """Texts and sketches are in separate tables, so that reading every sketch does not read every text."""
+    """Write an index. Texts and `RowMeta`s are in separate tables, so that reading all metadata reads no text."""
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.executescript(
             f"""PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -119,11 +119,11 @@ def write_index(path: Path, entries: Iterable[IndexEntry]) -> None:
             CREATE TABLE held_out (position INTEGER PRIMARY KEY);
             CREATE TABLE sketches (position INTEGER PRIMARY KEY, {", ".join(RowMeta._fields[1:])});"""
         )
-        add_sketch = f"INSERT INTO sketches VALUES ({', '.join('?' * len(RowMeta._fields))})"
+        add_meta = f"INSERT INTO sketches VALUES ({', '.join('?' * len(RowMeta._fields))})"
         for entry in entries:
             connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry[:5])
             if entry.held_out:
                 connection.execute("INSERT INTO held_out VALUES (?)", entry[:1])
             if entry.row_meta:
-                connection.execute(add_sketch, entry.row_meta)
+                connection.execute(add_meta, entry.row_meta)
         connection.commit()

@@ -1,4 +1,4 @@
-"""Rows measured in tokens, and fitted to a length."""
+"""Measures rows in tokens, and fits them to a maximum length."""
 
 import heapq
 import random
@@ -14,7 +14,7 @@ from .rendering import IGNORED, Example, Renderer
 from .table import DatasetTable
 
 TEXT_PIECE_TOKENS = 1024
-"""What raw text is divided into, unless a length is given."""
+"""The length into which raw text is divided, unless one is given."""
 SAMPLE_ROWS = 3000
 SAMPLE_BYTES = 8_000_000
 LARGEST_ROWS = 20
@@ -26,11 +26,11 @@ class RowLength(NamedTuple):
 
     row: int
     sequences: tuple[tuple[int, int], ...] = ()
-    """Each one's length, and the place of its first label."""
+    """Each sequence's length, and the index of its first label."""
     is_text: bool = False
     refusal: str | None = None
     first_ends: tuple[int, ...] = ()
-    """Where each sequence's first reply ends. Left out: where the sequence does."""
+    """Where each sequence's first reply ends. If empty, where the sequence does."""
 
     @property
     def longest(self) -> int:
@@ -98,14 +98,14 @@ def render(
 
 
 def measure(example: Example) -> tuple[int, int]:
-    """Its length, and the place of its first label."""
+    """Return an example's length, and the index of its first label."""
     labelled = (place for place, label in enumerate(example.labels) if label != IGNORED)
     return len(example.input_ids), next(labelled, len(example.input_ids))
 
 
 @dataclass(frozen=True)
 class Measured:
-    """By position."""
+    """The lengths of some of a table's rows, by position."""
 
     sample: dict[int, RowLength]
     largest: dict[int, RowLength]
@@ -113,7 +113,7 @@ class Measured:
 
 
 class LengthEstimator:
-    """Measures a table, or a seeded sample of a large one. Remembers, as a form asks again at every change."""
+    """Measures a table, or a seeded sample of a large one. Results are cached, as a form asks at every change."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -121,15 +121,14 @@ class LengthEstimator:
 
     def measure(self, table: DatasetTable, renderer: Renderer, system_prompt: str, task: OperationContext) -> Measured:
         key = (table, renderer, system_prompt)
+
+        def lengths(rows: list[RowMeta]) -> dict[int, RowLength]:
+            rendered = render(table, rows, renderer, system_prompt, task)
+            return {row.position: length for row, (length, _) in zip(rows, rendered, strict=True)}
+
         with self._lock:
             if key not in self._known:
-                sample, largest = (
-                    {
-                        row.position: length
-                        for row, (length, _) in zip(rows, render(table, rows, *key[1:], task), strict=True)
-                    }
-                    for rows in _choose(table.row_metas())
-                )
+                sample, largest = map(lengths, _choose(table.row_metas()))
                 self._known = dict([*self._known.items(), (key, Measured(sample, largest))][-_REMEMBERED:])
             return self._known[key]
 

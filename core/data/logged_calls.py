@@ -1,4 +1,4 @@
-"""elizaOS's native files have a line for each model call. The calls with one `trajectoryId` are a trajectory."""
+"""Groups elizaOS's logged model calls, one to a line, into trajectories by their `trajectoryId`."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ _SCORES = ("totalreward", "reward", "aijudgereward")
 
 
 def whole_trajectories(records: Iterable[Record], scratch: Path) -> Iterator[tuple[int, Record]]:
-    """Each record with its number, but logged calls gathered into trajectories, which come last."""
+    """Yield each record with its number. Logged calls are grouped into trajectories, which come last."""
     # On disk, since the calls of several agents may be interleaved all through a large file.
     with contextlib.closing(sqlite3.connect(scratch / "calls")) as calls:
         calls.execute("CREATE TABLE calls (row INTEGER PRIMARY KEY, trajectory, body)")

@@ -1,4 +1,4 @@
-"""Importing, opening and editing datasets."""
+"""Imports, opens and edits datasets."""
 
 import contextlib
 import filecmp
@@ -56,14 +56,10 @@ class DatasetManager:
     def add(self, request: NewDataset, task: OperationContext) -> Dataset:
         staging = self._store.staging
         with contextlib.ExitStack() as held:
-            files = [
-                SourceFile(
-                    file.name, held.enter_context(staging.take_transfer(file.upload)), request.encoding, held_out=apart
-                )
-                for file, apart in zip(
-                    request.files, held_out_files([file.name for file in request.files]), strict=True
-                )
-            ]
+            files, held_out = [], held_out_files([file.name for file in request.files])
+            for file, apart in zip(request.files, held_out, strict=True):
+                path = held.enter_context(staging.take_transfer(file.upload))
+                files.append(SourceFile(file.name, path, request.encoding, held_out=apart))
             remarks: list[str] = []
             if not files:
                 files, remarks = fetch_dataset(request.name, held.enter_context(staging.folder()), task)
@@ -88,14 +84,13 @@ class DatasetManager:
     def add_sample(self) -> Dataset:
         with self._store.staging.folder() as folder:
             sample = resources.files("greenroom.resources") / "samples" / SAMPLE
-            return self._adopt(
-                SAMPLE, [SourceFile(SAMPLE, shutil.copyfile(str(sample), folder / SAMPLE))], [], OperationContext()
-            )
+            file = SourceFile(SAMPLE, shutil.copyfile(str(sample), folder / SAMPLE))
+            return self._adopt(SAMPLE, [file], [], OperationContext())
 
     def add_rows(
         self, name: str, rows: Iterable[Mapping[str, Any]], task: OperationContext, *, listed: bool = True
     ) -> Dataset:
-        """Rows that Greenroom itself has made, as a JSON Lines file. The same rows are the same dataset."""
+        """Import rows that Greenroom has made, as a JSON Lines file. The same rows give the same dataset."""
         with self._store.staging.folder() as folder:
             with (folder / "rows").open("wb") as file:
                 file.writelines(json_line(dict(row)) for row in rows)
@@ -132,7 +127,7 @@ class DatasetManager:
         return dataset
 
     def _beside_stored(self, new: Dataset, files: list[SourceFile], task: OperationContext) -> Dataset:
-        """Edits and runs refer to a stored dataset's rows, so the same bytes read in another way get another id."""
+        """Choose the id. Edits and runs refer to a stored dataset's rows, so the same bytes read otherwise get another."""
         apart = new.model_copy(update={"id": json_digest([new.id, _reading(new)])})
         if self._datasets.find(apart.id):
             return apart
@@ -147,7 +142,7 @@ class DatasetManager:
         return apart
 
     def open(self, dataset_id: str, given: Mapping[str, str], task: OperationContext) -> DatasetTable:
-        """The first use of a map reads the files through; later ones are at once."""
+        """Open a dataset under a map. The first use of a map reads the files and builds an index."""
         dataset, edits = self._datasets.get(dataset_id), self._datasets.edits(dataset_id)
         roles = resolve(dataset, given)
         if edits and roles != dataset.guess:
@@ -157,9 +152,9 @@ class DatasetManager:
         return self._table(dataset, roles, edits, task)
 
     def as_prompts(self, table: DatasetTable, task: OperationContext) -> DatasetTable:
-        """The same records, unedited, read as prompts alone, which keeps every other column.
+        """Reopen the unedited records as prompts alone, which keeps every other column.
 
-        Where a part of each row had to be dug out of its cell, the other columns would not give it, so nothing changes.
+        A table whose prompts or replies are nested inside cells is returned unchanged, as no column holds them.
         """
         if table.dialect.format or table.roles.get("response") not in (None, *table.columns):
             return table
@@ -167,7 +162,7 @@ class DatasetManager:
         return self._table(original, {"prompt": table.roles.get("prompt") or table.roles["messages"]}, None, task)
 
     def as_pairs(self, table: DatasetTable, task: OperationContext) -> DatasetTable:
-        """If each reply is a list of replies, best first: the first against the last. Else the table as it is."""
+        """Reopen rows whose reply is a ranked list as pairs of its first and last. Other tables are unchanged."""
         roles, dataset = dict(table.roles), table.dataset
         reply = roles.pop("response", "")
         if table.kind != "chat" or column_key(reply) not in RESPONSE or dataset.original or dataset.edition == 1:
@@ -187,7 +182,7 @@ class DatasetManager:
         return table
 
     def _index(self, dataset: Dataset, roles: Roles, task: OperationContext, staged: Sequence[SourceFile] = ()) -> Path:
-        """Built if it is missing: from the stored files, or from `staged` copies of them."""
+        """Return the index's path, building it if needed from the stored files, or from `staged` copies of them."""
         variant = json_digest([index.FORMAT, roles, [file.name for file in dataset.files], _reading(dataset)])
         path = self._datasets.index_path(dataset, variant)
         with self._lock:
@@ -202,7 +197,7 @@ class DatasetManager:
         return path
 
     def edit(self, dataset_id: str, request: EditRequest, task: OperationContext) -> Dataset:
-        """Returns the dataset that results. The one edited stays as it is, for the runs that used it."""
+        """Return a new dataset with these edits. The edited one is unchanged, for the runs that used it."""
         table = self.open(dataset_id, request.map, task)
         before = self._datasets.edits(dataset_id) or Edits()
         for position in (*request.replace, *request.exclude, *request.restore):
@@ -233,13 +228,13 @@ class DatasetManager:
 
 
 def _reading(dataset: Dataset) -> list[Any]:
-    """All that decides its rows, apart from its bytes and a map."""
+    """Return everything that decides a dataset's rows, apart from its bytes and a map."""
     files = [[suffix_of(file.name), file.encoding, file.held_out] for file in dataset.files]
     return [dataset.edition, files]
 
 
 def _checked(kind: Kind, content: Content) -> Content:
-    """An edited row passes the same test as an imported one."""
+    """Validate an edited row in the same way as an imported one."""
     try:
         (row,) = Dialect({role: role for role in _CANONICAL[kind]}).rows(content)
         if isinstance(row, BadRowError):

@@ -1,4 +1,4 @@
-"""Preference pairs from scored rows. Only answers to the same prompt are ever paired."""
+"""Makes preference pairs from scored rows. Only answers to the same prompt are paired."""
 
 from collections import defaultdict
 
@@ -18,7 +18,7 @@ def _reward(row: RowMeta) -> float:
 
 
 def make_pairs(table: DatasetTable, row_metas: list[RowMeta], most: int | None) -> tuple[list[Content], list[str]]:
-    """Each prompt's top fifth against its bottom fifth, best with worst. Returns the pairs and remarks."""
+    """Pair each prompt's top fifth with its bottom fifth, best with worst. Return the pairs and remarks."""
     answers = defaultdict(list)
     for row in row_metas:
         if _reward(row) > FAILED:

@@ -1,4 +1,4 @@
-"""Hashes by which a prompt is known again in other data, whatever its case, spacing and final punctuation."""
+"""Hashes that find the same prompt in other data, whatever its case, spacing and final punctuation."""
 
 import hashlib
 import unicodedata
@@ -12,12 +12,12 @@ from .index import conversation_of, is_text
 from .table import DatasetTable
 
 _known = WeakKeyDictionary[DatasetTable, set[int]]()
-"""The window asks for a verdict often, and a large table takes seconds to read."""
+"""Cached keys: the window asks for a verdict often, and a large table takes seconds to read."""
 
 
 class PromptKey(NamedTuple):
     text: int
-    """Of the user's turns alone. Recorded traffic has system messages, and a held-out file mostly has none."""
+    """The hash of the user's turns alone. Recorded traffic has system messages, and held-out files rarely do."""
     whole: int
 
 

@@ -1,8 +1,9 @@
-"""Rows and conversations as tokens. Chat and training both come through here, so they cannot disagree."""
+"""Renders rows and conversations as tokens and labels. Chat and training both use it, so they cannot disagree."""
 
+import bisect
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,6 @@ from ..schema.data import Content
 from .control_tokens import ControlTokens
 from .dialects.messages import Message, Messages, Tools, trained_turns
 from .index import conversation_of, is_text
-from .stretches import masked_tokens, whole_replies
 from .templates import NO_FEATURES, TemplateFeatures, plain_template
 
 IGNORED = -100
@@ -34,20 +34,20 @@ class Example:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences open with alike."""
+    """Return the length of two token sequences' common prefix."""
     differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
 
 def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:
-    """A conversation's own system message wins."""
+    """Prepend a system prompt, unless the conversation has its own."""
     if not system_prompt or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system_prompt}, *messages]
 
 
 class Renderer:
-    """Only the template writes control tokens. In a message, a tool or a document, what spells one is text."""
+    """Applies a chat template and tokenizes. Only the template writes control tokens: in users' text they are text."""
 
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
         self.tokenizer = tokenizer
@@ -87,7 +87,7 @@ class Renderer:
         return list(map(self._controls.escape_message, messages)), self._controls.escape(tools)
 
     def _find_reply_tokens(self) -> set[str]:
-        """The control tokens that the template writes only for reasoning and calls, such as Mistral's [TOOL_CALLS]."""
+        """Find the control tokens that the template writes only for reasoning and calls, such as [TOOL_CALLS]."""
 
         def written(*messages: Message) -> list[str]:
             ids = self.encode(self._text(list(messages), None, awaiting_reply=False))
@@ -103,7 +103,7 @@ class Renderer:
         return found
 
     def _find_end_of_turn(self) -> int | None:
-        """The first special token after a reply. It is often not the tokenizer's EOS."""
+        """Find the first special token after a reply. It is often not the tokenizer's EOS."""
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
         after = self.encode(self._text(probe, None, awaiting_reply=False).rpartition(_MARK)[2])
         added = self.tokenizer.added_tokens_decoder
@@ -114,14 +114,14 @@ class Renderer:
         return self.encode(self._text(*self._escape(messages, tools), awaiting_reply=True))
 
     def after_reply(self, before: Messages, then: Message) -> list[int]:
-        """What stands between a reply to `before` and the reply to `then`, from the first one's end-of-turn token."""
+        """Return the tokens between a reply to `before` and the reply to `then`, from the first's end-of-turn token."""
         messages = [*before, {"role": "assistant", "content": _MARK}, then]
         text = self._text(*self._escape(messages, None), awaiting_reply=True)
         marks = sum(message["content"].count(_MARK) for message in before)
         return self.encode(text.split(_MARK, marks + 1)[-1])
 
     def _reply(self, prompt: str, messages: Messages, tools: Tools | None) -> list[int]:
-        """The last message as the model should write it after `prompt`, through its end-of-turn token."""
+        """Tokenize the last message as the model should write it after `prompt`, through its end-of-turn token."""
         whole = self._text(messages, tools, awaiting_reply=False)
         if not whole.startswith(prompt):
             whole = prompt + _written_out(prompt, messages[-1])
@@ -133,11 +133,11 @@ class Renderer:
         return [*ids, self.end_of_turn]
 
     def examples(self, messages: Messages, tools: Tools | None = None) -> list[Example]:
-        """Each reply after exactly the prompt that chat would send for it.
+        """Tokenize and label each reply, after exactly the prompt that chat would send for it.
 
         That is one sequence, unless the template rewrites earlier turns, as Qwen3's does to drop their reasoning.
         """
-        messages, stretches = whole_replies(messages)
+        messages, segments = _join_segments(messages)
         examples: list[Example] = []
         messages, tools = self._escape(messages, tools)
         for place in trained_turns(messages):
@@ -147,22 +147,20 @@ class Renderer:
             if examples and prompt[: len(examples[-1].input_ids)] == examples[-1].input_ids:
                 earlier = examples.pop().labels
                 labels[: len(earlier)] = earlier
-            masked = masked_tokens(reply, stretches.get(place, []), self.tokenizer.decode)
+            masked = _masked_tokens(reply, segments.get(place, []), self.tokenizer.decode)
             labels += [IGNORED if at in masked else token for at, token in enumerate(reply)]
             examples.append(Example(prompt + reply, labels))
         return examples
 
     def row(self, content: Content, system_prompt: str) -> list[Example]:
-        """Whole, however long. A prompt with no reply has nothing labelled."""
+        """Tokenize a row in full, however long. A prompt with no reply has no labels."""
         if is_text(content):
             return [self._document(content["text"])]
         messages = conversation_of(content)
         # Replies inside a pair's prompt were not judged, and an opening greeting answers nothing.
         given = len(content["prompt"]) if "prompt" in content else 1
-        messages = [
-            turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:given]
-        ] + messages[given:]
-        messages = with_system_prompt(messages, system_prompt)
+        context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:given]]
+        messages = with_system_prompt(context + messages[given:], system_prompt)
         if examples := self.examples(messages, content.get("tools")):
             return examples
         prompt = self.prompt(messages, content.get("tools"))
@@ -170,12 +168,12 @@ class Renderer:
 
     @functools.cached_property
     def _start(self) -> list[int]:
-        """BOS, for a model whose documents open with it."""
+        """Return [BOS] for a model whose documents start with it, else an empty list."""
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer.encode("")[:1] == [bos] else []
 
     def opening(self, text: str) -> list[int]:
-        """A prompt with no template. Its writer lays out the turns, so its control tokens count."""
+        """Tokenize a raw prompt, with no template. The caller lays out the turns, so its control tokens count."""
         ids = self.encode(text)
         return ids if ids[:1] == self._start else [*self._start, *ids]
 
@@ -190,8 +188,45 @@ class Renderer:
 
 
 def _written_out(prompt: str, reply: Message) -> str:
-    """For a template whose prompt is not the start of its finished conversation, such as one that opens <think>."""
+    """Write a reply by hand, for a template whose prompt is no prefix of the whole, as when it opens <think>."""
     text: str = NO_FEATURES.reply(reply, is_target=True)["content"]
     if not prompt.rstrip().endswith("<think>"):
         return text
     return text.removeprefix("<think>").lstrip("\n") if text.startswith("<think>") else f"\n</think>\n\n{text}"
+
+
+def _join_segments(messages: Messages) -> tuple[Messages, dict[int, Messages]]:
+    """Join partly masked replies, which are stored in segments. Also return the segments, by their reply's index."""
+    whole: Messages = []
+    segments: dict[int, Messages] = {}
+    for message in messages:
+        if not (message.get("continues") and whole and whole[-1]["role"] == "assistant"):
+            whole.append(message)
+            continue
+        parts = segments.setdefault(len(whole) - 1, [whole[-1]])
+        parts.append(message)
+        weight = max(part.get("weight", 1) for part in parts)
+        whole[-1] = whole[-1] | message | {"content": whole[-1]["content"] + message["content"], "weight": weight}
+    return whole, segments
+
+
+def _masked_tokens(reply: list[int], segments: Messages, decode: Callable[[list[int]], str]) -> set[int]:
+    """Return the indexes of the tokens that overlap a segment with a weight of 0."""
+    if not segments:
+        return set()
+
+    def token_at(character: int) -> int:
+        return bisect.bisect_right(range(len(reply)), character, key=lambda place: len(decode(reply[: place + 1])))
+
+    text, masked = decode(reply), set[int]()
+    # The reasoning comes first, and may quote the reply.
+    end = max(0, text.rfind("".join(segment["content"] for segment in segments).strip()))
+    for segment in segments:
+        said = segment["content"].strip()
+        if (start := text.find(said, end)) < 0:
+            # The template has rewritten it, so nothing that is left can be told to be safe.
+            return masked | set(range(token_at(end), len(reply)))
+        end = start + len(said)
+        if not segment.get("weight", 1):
+            masked |= set(range(token_at(start), token_at(end - 1) + 1))
+    return masked

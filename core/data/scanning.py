@@ -1,4 +1,4 @@
-"""Reading a dataset's files through, and making index entries of their records under a map."""
+"""Reads a dataset's files, and makes index entries of their records under a map."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,7 @@ from .dialects.resolving import reads_first_row
 from .dialects.rows import Dialect
 from .dialects.values import BadRowError, keyed
 from .index import SOURCE_CHARACTERS, IndexEntry, skipped_entry, usable_entry
-from .readers.files import read_records
-from .readers.first_edition import noted_encoding
+from .readers.files import noted_encoding, read_records
 from .readers.records import Record, SourceFile, Unreadable, column_key
 from .split_names import holds_out
 
@@ -27,7 +26,7 @@ _SCORED_AMONG_PLAIN = "it has a score, and most rows have none; import the score
 
 @dataclass
 class DataSource:
-    """Files, read one after another as a single run of records."""
+    """A dataset's files, read one after another as one stream of records."""
 
     files: Sequence[SourceFile]
     scratch: Path
@@ -35,18 +34,15 @@ class DataSource:
 
     @classmethod
     def of(cls, dataset: Dataset, paths: Sequence[Path], roles: Roles, scratch: Path, task: OperationContext) -> Self:
-        """A stored dataset's files, to be read as they were when it was imported."""
-        header, first_edition = not reads_first_row(dataset, roles), dataset.edition == 1
-        files = [
-            SourceFile(
-                file.name, path, file.encoding or noted_encoding(dataset, file), header, file.held_out, first_edition
-            )
-            for file, path in zip(dataset.files, paths, strict=True)
-        ]
+        """Return a stored dataset's files, to be read as they were when it was imported."""
+        header, first_edition, files = not reads_first_row(dataset, roles), dataset.edition == 1, []
+        for file, path in zip(dataset.files, paths, strict=True):
+            encoding = file.encoding or noted_encoding(dataset, file)
+            files.append(SourceFile(file.name, path, encoding, header, file.held_out, first_edition))
         return cls(files, scratch, task)
 
     def records(self, doing: str, total: int | None = None) -> Iterator[tuple[SourceFile, int, Record]]:
-        """Each with its file, and its number there."""
+        """Yield each record with its file and its number in that file."""
         count = 0
         for file in self.files:
             for number, record in enumerate(read_records(file, self.scratch), start=1):
@@ -57,7 +53,7 @@ class DataSource:
                 yield file, number, record
 
     def remarks(self) -> list[str]:
-        """Once the files have been read. What is true of several is said once."""
+        """Return the remarks from reading the files. One that applies to several files is given once."""
         subjects = defaultdict(list)
         for file in self.files:
             for remark in dict.fromkeys(file.remarks):
@@ -72,21 +68,17 @@ class DataSource:
 
 def _own_dialect(record: dict[str, Any], roles: Roles, main: Dialect, first_edition: bool) -> Dialect:
     own = guess(record) if first_edition else recognise(record)
-    # One record's cells may hide a passage that the survey of many has shown.
-    if (
-        own.keys() == roles.keys()
-        and JOIN in roles.get("prompt", "")
-        and not first_edition
-        and {*roles["prompt"].split(JOIN)} <= {*record}
-    ):
-        own |= {"prompt": roles["prompt"]}
+    # One record's cells may hide a passage that the scan of many has found.
+    prompt = roles.get("prompt", "")
+    if not first_edition and own.keys() == roles.keys() and JOIN in prompt and {*prompt.split(JOIN)} <= {*record}:
+        own |= {"prompt": prompt}
     # A scored record among plain ones is told apart, or a bad answer would be learned as a good one.
     is_own = kind_of(own) == main.kind or (kind_of(own), main.kind) == ("scored", "chat")
     return Dialect(own, first_edition) if is_own else main
 
 
 def entries(source: DataSource, dataset: Dataset, roles: Roles) -> Iterator[IndexEntry]:
-    """Under a guessed map, a record with other keys is read by its own, so one dataset may mix dialects of a kind."""
+    """Yield the index entries. Under a guessed map each set of keys gets its own, so a dataset may mix dialects."""
     first_edition, guessed = dataset.edition == 1, roles == dataset.guess
     main, split_key = Dialect(roles, first_edition), dataset.split_column and column_key(dataset.split_column)
     by_layout: dict[tuple[str, ...], Dialect] = {}

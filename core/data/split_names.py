@@ -1,4 +1,4 @@
-"""Which files, sheets and values of a `split` column hold rows to validate on, by their names."""
+"""Tells from their names which files, sheets and values of a `split` column hold validation rows."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ _FILLER = {"set", "data", "split", "of", "out", "rows"}
 
 @functools.lru_cache(maxsize=1024)
 def split_named(name: str, *, alone: bool = False) -> Split | None:
-    """`alone` counts a name only if it says nothing else: `test-00001` then does, and `blood-test` does not."""
+    """Return the split that a name means. With `alone` it may say nothing else: `test-01`, but not `blood-test`."""
     found = [word for word in map(str.lower, _WORD.findall(name)) if word not in _FILLER]
     for word in reversed(found) if len(found) == 1 or not alone else ():
         if _TRAIN.fullmatch(word):
@@ -25,12 +25,12 @@ def split_named(name: str, *, alone: bool = False) -> Split | None:
 
 
 def holds_out(key: str, cell: object) -> bool:
-    """For a cell of a column that may name splits. A sheet or a subset may as well be called `unit test`."""
+    """Tell whether a cell names a held-out split. A sheet or a subset may as well be called `unit test`."""
     return split_named(str(cell)[:80], alone="split" not in key) == "held out"
 
 
 def held_out_files(names: Sequence[str]) -> list[bool]:
-    """For each of a dataset's files. If there are no others to train on, none is held out."""
+    """Tell for each file whether it is held out. None is if that would leave nothing to train on."""
 
     def split_of(name: str, alone: bool) -> Split | None:
         *folders, file = name.split("/")

@@ -1,4 +1,4 @@
-"""Holding rows out for validation."""
+"""Splits rows into training and validation sets that share no prompt."""
 
 import random
 from collections import Counter, defaultdict
@@ -25,7 +25,7 @@ def without_overlap(validation: list[RowMeta], training: list[RowMeta]) -> list[
 
 
 def split(rows: list[RowMeta], held_out: int, seed: int) -> tuple[list[RowMeta], list[RowMeta]]:
-    """Training and validation rows, shuffled. Rows that share a prompt, a user's text or a group stay on one side."""
+    """Return shuffled training and validation rows. Those that share a prompt, a user's text or a group stay together."""
     leaders: dict[int, int] = {}
 
     def leader(key: int) -> int:

@@ -1,4 +1,4 @@
-"""Reading an index, with the user's edits laid over it."""
+"""Reads a dataset's rows from its index, with the user's edits applied."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ _FETCHED_AT_ONCE = 500
 
 
 class DatasetTable:
-    """Immutable, and safe to use from several threads."""
+    """A dataset's rows under one map. It is immutable, and safe to use from several threads."""
 
     def __init__(self, dataset: Dataset, roles: Roles, path: Path, edits: Edits | None) -> None:
         self.dataset = dataset
@@ -47,14 +47,14 @@ class DatasetTable:
             yield from connection.execute(sql, values)
 
     def _entries(self, positions: Iterable[int]) -> list[tuple[int, int, str | None, str]]:
-        """In the order asked for."""
+        """Return the entries at these positions, in that order."""
         sql = """SELECT position, row, reason, body FROM json_each(?) AS wanted
                  JOIN entries ON position = wanted.value ORDER BY wanted.key"""
         return list(self._query(sql, json.dumps(list(positions))))
 
     @cached_property
     def size(self) -> int:
-        """Rows of every state."""
+        """Return the number of rows, including skipped and excluded ones."""
         return int(next(self._query("SELECT coalesce(max(position) + 1, 0) FROM entries"))[0])
 
     @cached_property
@@ -68,11 +68,11 @@ class DatasetTable:
 
     @cached_property
     def held_out(self) -> frozenset[int]:
-        """The positions of the rows that are from a validation or test split, usable or not."""
+        """Return the positions of the rows that are from a validation or test split, usable or not."""
         return frozenset(position for (position,) in self._query("SELECT position FROM held_out"))
 
     def split(self, *, held_out: bool) -> "DatasetTable":
-        """Its held-out rows, or its others, with the rest excluded."""
+        """Return a table of only the held-out rows, or of only the others."""
         rest = set(range(self.size)) - self.held_out if held_out else self.held_out
         edits = Edits.model_construct(replaced=self._replaced, excluded=[*self._excluded, *rest])
         return DatasetTable(self.dataset, self.roles, self.path, edits)
@@ -86,27 +86,26 @@ class DatasetTable:
         return self.size - len(self._left_out)
 
     def positions(self) -> Sequence[int]:
-        """Of the usable rows."""
+        """Return the positions of the usable rows."""
         return self._matching("", "usable")
 
     def row_metas(self) -> list[RowMeta]:
-        """Of the usable rows, in order."""
+        """Return the metadata of the usable rows, in order."""
         changed = self._excluded | self._replaced.keys()
         found = [RowMeta(*fields) for fields in self._query("SELECT * FROM sketches") if fields[0] not in changed]
         for position, row, _, _ in self._entries(self._replaced.keys() - self._excluded):
-            found += filter(
-                None, [usable_entry(position, row, self._replaced[position], position in self.held_out).row_meta]
-            )
+            entry = usable_entry(position, row, self._replaced[position], position in self.held_out)
+            found += filter(None, [entry.row_meta])
         return sorted(found) if self._replaced else found
 
     def contents(self, positions: Sequence[int]) -> Iterator[Content]:
-        """For usable rows."""
+        """Yield the contents of the usable rows at these positions."""
         for start in range(0, len(positions), _FETCHED_AT_ONCE):
             for position, _, _, body in self._entries(positions[start : start + _FETCHED_AT_ONCE]):
                 yield self._replaced.get(position) or from_json(body)
 
     def report(self) -> DataReport:
-        """Raises if no row can be used."""
+        """Summarize the table, or raise if it has no usable row."""
         skipped = [
             SkippedRow(row=row, reason=EXCLUDED if position in self._excluded else reason or "")
             for position, row, reason, _ in self._entries(self._left_out[:SKIPS_LISTED])
@@ -123,9 +122,8 @@ class DatasetTable:
         if self.kind == "prompts" and self.roles["prompt"].endswith(".0"):
             warnings.append("Only the first turn of each row is used, as its prompt.")
         if unused := [name for name in self.dialect.unused(self.columns) if name != self.dataset.split_column]:
-            warnings.append(
-                f"{plural(len(unused), 'column')} not used: {', '.join(name[:80] for name in unused[:20])}."
-            )
+            names = ", ".join(name[:80] for name in unused[:20])
+            warnings.append(f"{plural(len(unused), 'column')} not used: {names}.")
         if len(self._left_out) > SKIPS_LISTED:
             warnings.append(f"{len(self._left_out):,} rows were skipped; only the first {SKIPS_LISTED:,} are listed.")
         shown = (position for position in self.positions() if position not in self.held_out)
@@ -152,7 +150,7 @@ class DatasetTable:
         return self._detail(self._entries([position])[0])
 
     def _matching(self, search: str, state: RowState | None) -> Sequence[int]:
-        """Remembered, since scrolling asks for page after page of the same search."""
+        """Return the matching positions. The last result is cached, since scrolling repeats the same search."""
         if (last := self._last_match) and last[0] == (search, state):
             return last[1]
         found: Sequence[int] = range(self.size)

@@ -1,4 +1,4 @@
-"""Chat templates differ in what they can express. What one would drop or refuse is written into plain turns."""
+"""Finds what a chat template can express, and rewrites what it would drop or refuse as plain turns."""
 
 import json
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class TemplateFeatures:
 
     @classmethod
     def of(cls, render: Render) -> "TemplateFeatures":
-        """Found by trying: a template says nothing of what it leaves out."""
+        """Probe a template by rendering marked messages, since it does not declare what it drops."""
 
         def keeps(*messages: Message, tools: Tools | None = None, marks: int = 1) -> bool:
             try:

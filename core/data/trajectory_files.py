@@ -1,4 +1,4 @@
-"""Trajectory files read whole, with their steps, in either spelling. `dialects/` reads the same files as mere rows."""
+"""Reads trajectory files in full, with their steps, in camelCase or snake_case. `dialects/` reads them as rows."""
 
 import re
 from collections import Counter
@@ -12,32 +12,31 @@ from ..common.errors import InvalidInputError, describe_problems
 from ..common.records import Input
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
 from .dialects.cells import plain_tools
-from .dialects.endings import require_finished
 from .dialects.messages import tools
+from .dialects.parts import require_finished
 from .dialects.trajectories import list_in, messages_of, object_in
-from .dialects.values import BadRowError, first_of, is_blank, keyed, reward, structure, text
+from .dialects.values import BadRowError, Fields, first_of, is_blank, keyed, reward, structure, text
 from .readers.records import column_key
 
-Fields = dict[str, Any]
 _NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id", "window_id")
 _OBJECTS = ("metadata", "metrics", "reward_components")
-_OWN = {column_key(name) for name in NewTrajectory.model_fields}
-_READ = _OWN | {column_key(f"{name}Json") for name in (*_OBJECTS, "steps")} | {"id", "reward", "llmcalls", "trajectory"}
+_OWN = {column_key(name): name for name in NewTrajectory.model_fields}
+_READ = {*_OWN, *(column_key(f"{name}Json") for name in (*_OBJECTS, "steps")), "id", "reward", "llmcalls", "trajectory"}
 _LINKS = {"id", "stepid", "stepnumber", "callid", "providerid", "trajectoryid", "timestamp"}
 """Keys that only tie records together in the program that wrote them."""
 
 
 class TrajectoryReader:
-    """Of one file."""
+    """Reads the trajectories of one file."""
 
     def __init__(self, archetype: str | None) -> None:
         self._archetype = archetype
         self._seen = Counter[str]()
         self.dropped: set[str] = set()
-        """Keys inside steps that have no place here."""
+        """The keys inside steps that were not recognized."""
 
     def read(self, member: Any, record: Fields) -> NewTrajectory:
-        """`member` is one of `members_of(record)`, whose keys are as `keyed` makes them."""
+        """Parse one of `members_of(record)`. The record's keys are as `keyed` makes them."""
         try:
             return NewTrajectory.model_validate(self._fields(member, record))
         except ValidationError as error:
@@ -54,14 +53,9 @@ class TrajectoryReader:
         # An ART line keeps these in its metadata.
         lifted = {key: value for key, value in objects["metadata"].items() if column_key(key) in _OWN}
         given = (keyed(lifted) if "messages" in own else {}) | {k: v for k, v in own.items() if not is_blank(v)}
-        found = {
-            name: given[key] for name in NewTrajectory.model_fields if given.get(key := column_key(name)) is not None
-        }
-        found |= objects | {
-            "source": "imported",
-            "steps": self._steps(own, record),
-            "tools": tools(plain_tools(own.get("tools") or None)),
-        }
+        found = {name: given[key] for key, name in _OWN.items() if given.get(key) is not None} | objects
+        found["source"], found["steps"] = "imported", self._steps(own, record)
+        found["tools"] = tools(plain_tools(own.get("tools") or None))
         found["messages"] = messages_of(own, record) if own.get("messages") else []
         if not found["messages"] and not found["steps"]:
             raise BadRowError("it has no steps, model calls or messages")
@@ -71,15 +65,14 @@ class TrajectoryReader:
         found |= {name: _moment(found[name], name) for name in ("start_time", "end_time") if name in found}
         found["archetype"] = self._archetype or found.get("archetype") or keyed(lifted).get("archetype")
         if not found.get("scenario_id"):
-            group = first_of(record, "scenarioid", "groupid") or first_of(
-                keyed(objects["metadata"]), "scenarioid", "groupid"
-            )
+            metadata = keyed(objects["metadata"])
+            group = first_of(record, "scenarioid", "groupid") or first_of(metadata, "scenarioid", "groupid")
             found["scenario_id"] = None if group == found.get("window_id") else group
         found["trajectory_id"] = found.get("trajectory_id") or first_of(own, "id") or self._id_of(written, found)
         return found | {name: str(found[name]) for name in _NAMES if found.get(name) is not None}
 
     def _id_of(self, written: Fields, found: Fields) -> str:
-        """The same file gives the same ids. Rollouts that came out alike are still several."""
+        """Derive an id from the contents, so that a file always gives the same ids. Identical rollouts are numbered."""
         parts = [written, found["archetype"], found.get("scenario_id"), found["messages"], found["steps"]]
         digest = json_digest(parts)[:24]
         self._seen[digest] += 1
@@ -144,7 +137,7 @@ def _either(own: Fields, name: str) -> Any:
 
 
 def _mapping(value: Any, what: str) -> Fields:
-    """With its keys as they were written."""
+    """Parse a JSON object, keeping its keys as they were written."""
     found = structure(value or {}, what)
     if not isinstance(found, dict | None):
         raise BadRowError(f"{what} is not a JSON object")
@@ -152,7 +145,7 @@ def _mapping(value: Any, what: str) -> Fields:
 
 
 def _moment(value: Any, what: str) -> int:
-    """Unix milliseconds, or ISO 8601, which is UTC unless it says otherwise."""
+    """Parse Unix milliseconds, or ISO 8601, which is UTC unless it says otherwise."""
     try:
         if isinstance(value, str):
             value = int(value) if value.isdigit() else datetime.fromisoformat(value)

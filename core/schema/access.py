@@ -1,4 +1,4 @@
-"""How other programs reach the OpenAI-compatible API."""
+"""The address and key with which other programs reach the OpenAI-compatible API."""
 
 import json
 import shlex
@@ -12,15 +12,15 @@ Language = Literal["python", "curl"]
 
 
 class ApiAccess(Record):
-    base_url: str = Field(description="As the caller reached the engine, so it holds through a tunnel.")
-    key: str = Field(repr=False, description="Opens only /v1, and /generate and /health for Atropos.")
+    base_url: str = Field(description="The address that the caller used, so it also works through a tunnel.")
+    key: str = Field(repr=False, description="Valid only for /v1, and for Atropos's /generate and /health.")
 
     def masked(self) -> "ApiAccess":
-        """Fit to be seen over a shoulder."""
+        """Return a copy with most of the key hidden."""
         return ApiAccess(base_url=self.base_url, key=f"{self.key[:3]}{'•' * 12}{self.key[-4:]}")
 
     def snippet(self, model: str, language: Language = "python") -> str:
-        """A first request, ready to run."""
+        """Return example code that sends one chat request."""
         messages = [{"role": "user", "content": "Hello"}]
         if language == "curl":
             return " \\\n  ".join(

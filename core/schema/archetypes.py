@@ -1,4 +1,4 @@
-"""Archetypes, their versions, and what decides which version is live."""
+"""Archetypes, their versions and benchmark scores, and requests to deploy or roll back."""
 
 from typing import Annotated, Any, Literal
 
@@ -21,15 +21,15 @@ class Rubric(Input):
 
     goal: str = ""
     bands: list[str] = Field(default=[], description="Score bands, best first.")
-    metrics: list[str] = Field(default=[], description="What to weigh, most important first.")
+    metrics: list[str] = Field(default=[], description="What the judge should weigh, most important first.")
 
 
 class Persona(Input):
-    """An archetype apart from the model that plays it."""
+    """The parts of an archetype that do not depend on its model."""
 
     name: Name
     description: str = ""
-    system_prompt: str | None = Field(default=None, description="Left out: one naming the archetype. Empty: none.")
+    system_prompt: str | None = Field(default=None, description="Default: one that names the archetype. Empty: none.")
     traits: Traits = {}
     rubric: Rubric = Field(default_factory=lambda: Rubric())
     priority_metrics: list[str] = []
@@ -43,14 +43,14 @@ class AdapterUpload(Input):
 class NewArchetype(Persona):
     base: str | None = Field(default=None, description="A Hub id, a tier, or a folder on the engine's machine.")
     quantization: Quantization | None = None
-    context_length: ContextLength | None = Field(default=None, description="Left out: the model's own.")
+    context_length: ContextLength | None = Field(default=None, description="Default: the model's own.")
     adapter: AdapterUpload | None = None
     backends: Order = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
-    recording: bool = Field(default=False, description="Keep what it answers on /v1 as trajectories.")
+    recording: bool = Field(default=False, description="Record its replies on /v1 as trajectories.")
 
 
 class ArchetypeChanges(Input):
-    """Fields left out stay as they are; a `context_length` of null returns to the model's own."""
+    """Changes to an archetype. Omitted fields are kept, and a null `context_length` resets it to the model's own."""
 
     description: str | None = None
     system_prompt: str | None = None
@@ -71,26 +71,26 @@ class Benchmark(Record):
     metric: str
     score: float
     n: int
-    interval: tuple[float, float] = Field(description="At 95%: Wilson's for scores of 0 or 1, else Student's.")
+    interval: tuple[float, float] = Field(description="95% interval: Wilson's for scores of 0 or 1, else Student's.")
     dataset: str = Field(description="Empty for an environment.")
     dataset_name: str
     map: dict[str, str]
     setup: str = Field(default="", description="A hash of the suite's options, plug-in, judge and rubric, if any.")
-    results: str = Field(default="", description="Names the results of its items. Empty if they were not kept.")
+    results: str = Field(default="", description="The key of its per-item results. Empty if they were not kept.")
     skipped: int = 0
-    cut_off: int = Field(default=0, description="Replies that reached the limit of tokens before they ended.")
+    cut_off: int = Field(default=0, description="The number of replies that were cut off at the token limit.")
     overlap: int = Field(default=0, description="Items that are in the training data of the version or its ancestors.")
     warnings: list[str] = []
     time: float
 
     @property
     def is_contaminated(self) -> bool:
-        """A few common prompts turn up in any two sets of real data."""
+        """Tell whether over 5% of the items were trained on. A few common prompts occur in any two real datasets."""
         return self.overlap > self.n / 20
 
     @property
     def scale(self) -> tuple[object, ...]:
-        """Equal for scores that can be compared."""
+        """Return a key that is equal for scores that can be compared."""
         return self.dataset, tuple(sorted(self.map.items())), self.metric, self.setup
 
     @property
@@ -99,22 +99,20 @@ class Benchmark(Record):
 
     @property
     def shown(self) -> str:
-        """The score, as a percentage if it is a share."""
+        """Return the score, as a percentage if it is a share."""
         return format_score(self.metric, self.score)
 
 
 class BenchmarkRequest(Input):
     target: str
-    dataset: str | None = Field(
-        default=None, description="Kept as the suite if that is named, or there is none yet. Left out: the suite's own."
-    )
+    dataset: str | None = Field(default=None, description="Saved as the suite if one is named, or none exists yet.")
     map: ColumnMap = {}
-    metric: str | None = Field(default=None, description="exact, loss or a reward. Left out: exact, or the suite's.")
-    suite: SuiteName | None = Field(default=None, description="Left out: held-out, else the archetype's first.")
+    metric: str | None = Field(default=None, description="exact, loss or a reward. Default: the suite's, else exact.")
+    suite: SuiteName | None = Field(default=None, description="Default: held-out, else the archetype's first.")
 
 
 class Provenance(Record):
-    """What made a version. It travels with the version, where the run's number would mean nothing."""
+    """How a version was trained. It is exported with the version, as a run's number means nothing elsewhere."""
 
     parent: str = Field(description="The version that it continued, or base.")
     dataset: str
@@ -126,12 +124,10 @@ class Provenance(Record):
 
 
 class DefaultSampling(Record):
-    """What a version does where a request does not say."""
+    """A version's sampling defaults, for requests that give none."""
 
-    temperature: float | None = Field(
-        default=None, description="0 for a task with one right answer. None: the setting."
-    )
-    longest_reply: int = Field(default=0, description="The most tokens that it was taught to write.")
+    temperature: float | None = Field(default=None, description="0 for a task with one answer. None: the setting.")
+    longest_reply: int = Field(default=0, description="The length of its longest training reply, in tokens.")
 
 
 class Version(Record):
@@ -140,7 +136,7 @@ class Version(Record):
     archetype: str
     version: str
     model_id: str
-    sha256: str = Field(description="Of the adapter's weights.")
+    sha256: str = Field(description="The hash of the adapter's weights.")
     config_sha256: str
     bytes: int
     base: str
@@ -154,7 +150,7 @@ class Version(Record):
     provenance: Provenance | None = None
     created_at: float
     live: bool = False
-    benchmark: Benchmark | None = Field(default=None, description="The latest; None means not benchmarked.")
+    benchmark: Benchmark | None = Field(default=None, description="Its latest score. None if it has none.")
 
 
 class Archetype(Record):
@@ -168,18 +164,18 @@ class Archetype(Record):
     quantization: Quantization
     context_length: int | None = None
     backends: list[str] = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
-    recording: bool = Field(default=False, description="What it answers on /v1 is kept as trajectories.")
+    recording: bool = Field(default=False, description="Whether its replies on /v1 are recorded as trajectories.")
     color: int = Field(default=0, description="An index for a palette, fixed at creation.")
     created_at: float
     live_version: str = "base"
-    best_version: str | None = Field(default=None, description="The top score on the items last shared with live.")
-    base_benchmark: Benchmark | None = Field(default=None, description="The latest with no adapter.")
+    best_version: str | None = Field(default=None, description="The best on the newest items that live has a score on.")
+    base_benchmark: Benchmark | None = Field(default=None, description="The base model's latest score.")
     versions: list[Version] = []
     notes: list[str] = Field(default=[], description="Where the live version differs from the fields above.")
 
     @property
     def runs_here(self) -> bool:
-        """False if only other servers answer for it, so that chat never needs its base."""
+        """Tell whether the local backend is among its backends. If not, chat never loads its base."""
         return LOCAL in self.backends
 
 
@@ -192,7 +188,7 @@ class Pack(Record):
 
 
 Strategy = Literal["immediate", "gradual", "test"]
-Note = Annotated[str, Field(max_length=1000, description="Why, in your own words. It is kept in the audit trail.")]
+Note = Annotated[str, Field(max_length=1000, description="Your reason, which is kept in the audit trail.")]
 
 
 class DeployRequest(Input):
@@ -200,10 +196,10 @@ class DeployRequest(Input):
     strategy: Strategy = "immediate"
     percent: float = Field(default=10, ge=0, le=100, description="For gradual: the candidate's share of callers.")
     callers: list[Annotated[str, Field(min_length=1, max_length=500)]] = Field(
-        default=[], max_length=1000, description="For test: those who get the candidate, by their `user` field."
+        default=[], max_length=1000, description="For test: the `user` values that get the candidate."
     )
     complete_after_hours: float = Field(
-        default=24, ge=0, le=10**6, description="For gradual: when it may go to everyone by itself. 0 is never."
+        default=24, ge=0, le=10**6, description="For gradual: hours until it goes live for everyone. 0 is never."
     )
     force: bool = False
     note: Note = ""
@@ -221,7 +217,7 @@ class Deployment(Record):
     deployed: bool
     reason: str
     strategy: Strategy = "immediate"
-    gate: Outcome | None = Field(default=None, description="None if the gate was not asked.")
+    gate: Outcome | None = Field(default=None, description="The gate's result. None if the gate was not run.")
     forced: bool = False
     warnings: list[str] = []
 

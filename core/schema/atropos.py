@@ -1,4 +1,4 @@
-"""Atropos as a recipe names it, and its queue as a run reports it."""
+"""The recipe's options for Atropos, and the state of its queue during a run."""
 
 from pydantic import Field
 
@@ -7,7 +7,7 @@ from .backends import ServerUrl
 from .environments import EnvironmentInfo, EnvironmentOption
 
 ATROPOS = "atropos"
-"""In place of an environment's name: those that report to an Atropos server play, outside Greenroom."""
+"""The environment name that makes a run take its rollouts from an Atropos server."""
 _URL = "The API server's address. Unset: the atropos_api_url setting."
 
 
@@ -17,12 +17,12 @@ class AtroposOptions(Input):
 
 class AtroposQueue(Record):
     url: str
-    groups: int | None = Field(default=None, description="Not yet made into batches. None: the server did not say.")
-    published_step: int = Field(description="Of the weights that answer for NAME@training.")
-    waiting_for: str | None = Field(default=None, description="While the trainer has nothing to learn from.")
+    groups: int | None = Field(default=None, description="Groups that are in no batch yet. None if unknown.")
+    published_step: int = Field(description="The step of the weights that serve NAME@training.")
+    waiting_for: str | None = Field(default=None, description="What the trainer is waiting for, while it is idle.")
 
 
 def atropos_info() -> EnvironmentInfo:
-    """For a form. It is not among the environments that can be played here."""
-    about = "An Atropos server, whose environments play NAME@training."
+    """Describe Atropos for the training form. It is not listed among the local environments."""
+    about = "An Atropos server, whose environments collect rollouts from NAME@training."
     return EnvironmentInfo(name=ATROPOS, description=about, options=[EnvironmentOption(name="url", description=_URL)])

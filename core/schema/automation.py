@@ -1,4 +1,4 @@
-"""The improvement loop: its settings, its cycles, and where an archetype stands in it."""
+"""Automation: its settings, its cycles of scoring, training and deploying, and each archetype's status."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from ..common.errors import InvalidInputError
 from ..common.operation import Progress
-from ..common.records import Input, Record
+from ..common.records import Input, Record, form_field
 from .evaluation import Verdict
 from .recipe import Count, Method, Recipe, with_preset
 from .status import Check
@@ -17,54 +17,44 @@ StepName = Literal["backfill", "score", "readiness", "select", "train", "benchma
 CycleStatus = Literal["running", "paused", "deployed", "held", "refused", "not_ready", "failed", "cancelled"]
 STEPS: tuple[StepName, ...] = get_args(StepName)
 TOPIC = "automation"
-_ELSEWHERE = {
+_NOT_IN_RECIPE = {
     "method": "Set it beside the recipe, not in it.",
     "start_from": "Each cycle chooses that, by continue_from.",
 }
 
 
 class AutomationSettings(Input):
-    enabled: bool = Field(default=False, title="On", description="Begin a cycle after each interval.")
-    interval_hours: float = Field(
-        default=24, ge=0.001, le=87_600, title="Hours between cycles", description="From the end of the last cycle."
+    enabled: bool = form_field(False, "On", "Start a cycle after each interval.")
+    interval_hours: float = form_field(24, "Hours between cycles", "Counted from a cycle's end.", ge=0.001, le=87_600)
+    min_trajectories: Count = form_field(100, "New trajectories", "Scored, unused trajectories needed to train.")
+    min_groups: Count = form_field(10, "Scenario groups", "Different scenarios needed among the new trajectories.")
+    min_quality: float = form_field(0.95, "Data quality", "The share of data checks that must pass.", ge=0, le=1)
+    judge_model: str | None = form_field(None, "Judge", "The archetype that scores trajectories.", max_length=100)
+    method: Method = form_field("sft", "Method", "SFT trains on good replies, DPO on pairs, GRPO on scored groups.")
+    min_reward: float = form_field(0.7, "Minimum score", "For SFT: only replies with at least this score are used.")
+    min_gap: float = form_field(0.4, "Minimum score gap", "For DPO: how far apart a pair's scores must be.", gt=0)
+    continue_from: Count = form_field(1000, "Examples to continue", "With this many, start from the best version.")
+    max_examples: Count = form_field(2000, "Maximum examples", "If there are more, the newest are used.")
+    recipe: dict[str, Any] = form_field({}, "Recipe keys", "The same keys as `greenroom train --set` takes.")
+    strategy: Literal["immediate", "gradual", "test", "manual"] = form_field(
+        "immediate", "Deploy", "How a version that passes the gate goes live. With manual, you deploy it."
     )
-    min_trajectories: Count = Field(
-        default=100, title="New trajectories", description="Scored ones that no run or cycle has used."
-    )
-    min_groups: Count = Field(default=10, title="Scenario groups", description="Among the new trajectories.")
-    min_quality: float = Field(
-        default=0.95, ge=0, le=1, title="Data quality", description="The share of structural checks that pass."
-    )
-    judge_model: str | None = Field(
-        default=None, max_length=100, title="Judge", description="The archetype that scores closed windows."
-    )
-    method: Method = Field(default="sft", title="Method", description="Good replies, pairs, or scored groups.")
-    min_reward: float = Field(default=0.7, title="Least score", description="For SFT: the least that is imitated.")
-    min_gap: float = Field(default=0.4, gt=0, title="Least gap", description="For DPO: between a pair's scores.")
-    continue_from: Count = Field(
-        default=1000, title="Continue from", description="With this many examples, the best version is continued."
-    )
-    max_examples: Count = Field(default=2000, title="Most examples", description="The newest are taken.")
-    recipe: dict[str, Any] = Field(default={}, title="Recipe keys", description="As for `greenroom train --set`.")
-    strategy: Literal["immediate", "gradual", "test", "manual"] = Field(
-        default="immediate", title="Deploy", description="With manual, a version that passes waits for you."
-    )
-    percent: float = Field(default=10, gt=0, lt=100, title="Percent", description="For gradual: the first share.")
-    callers: list[Annotated[str, Field(min_length=1, max_length=500)]] = Field(
-        default=[], max_length=1000, title="Test callers", description="For test: those who get the new version."
+    percent: float = form_field(10, "Percent", "For gradual: the share of callers who get it first.", gt=0, lt=100)
+    callers: list[Annotated[str, Field(min_length=1, max_length=500)]] = form_field(
+        [], "Test callers", "For test: the callers who get the new version.", max_length=1000
     )
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, values: Any) -> Any:
-        """Null is the default."""
+        """Drop null values, so that they take their defaults."""
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
     def checked(self) -> Self:
-        """The settings against each other, so that a mistake shows now and not in the night."""
-        for key, advice in _ELSEWHERE.items():
+        """Check that the settings agree with each other, so that a mistake shows now and not in a later cycle."""
+        for key, advice in _NOT_IN_RECIPE.items():
             if key in self.recipe:
                 raise InvalidInputError(f"An automatic recipe cannot hold {key}. {advice}")
         if (method := with_preset(self.recipe).get("method", self.method)) != self.method:
@@ -76,7 +66,7 @@ class AutomationSettings(Input):
 
 
 class CycleRequest(Input):
-    force: bool = Field(default=False, description="Train though it is not ready. The gate still decides.")
+    force: bool = Field(default=False, description="Train even if the data is not ready. The gate still applies.")
 
 
 class CycleStep(Record):
@@ -88,7 +78,7 @@ class CycleStep(Record):
 
 
 class Cycle(Record):
-    """One time round the loop."""
+    """One pass of automation for an archetype, from scoring to deployment."""
 
     cycle: int
     archetype: str
@@ -97,9 +87,9 @@ class Cycle(Record):
     trigger: Literal["interval", "manual"]
     forced: bool = False
     cancelling: bool = False
-    steps: list[CycleStep] = Field(default=[], description="Those that are over, in order.")
+    steps: list[CycleStep] = Field(default=[], description="The finished steps, in order.")
     dataset: str | None = None
-    recipe: dict[str, Any] = Field(default={}, description="The keys that its run is given.")
+    recipe: dict[str, Any] = Field(default={}, description="The recipe keys of its training run.")
     run: int | None = None
     version: str | None = None
     verdict: Verdict | None = None
@@ -117,7 +107,7 @@ class Cycle(Record):
 
 class Readiness(Record):
     ready: bool
-    trajectories: int = Field(description="Scored, and used by no run or cycle.")
+    trajectories: int = Field(description="The number of scored trajectories that no run or cycle has used.")
     groups: int
     quality: float | None = Field(description="None with no data.")
     conditions: list[Check]
@@ -128,7 +118,7 @@ class Readiness(Record):
 
 
 class DataCounts(Record):
-    """Finished trajectories."""
+    """Counts of an archetype's finished trajectories."""
 
     total: int
     scored: int
@@ -144,7 +134,7 @@ class JobStatus(Record):
     step: int
     total_steps: int
     eta_seconds: float | None
-    silent_seconds: float | None = Field(description="Since its last step or log line; None unless it is at work.")
+    silent_seconds: float | None = Field(description="Since its last step or log line. None unless it is running.")
     stuck: bool
 
 
@@ -159,7 +149,7 @@ class PipelineStatus(Record):
     versions: int
     live_version: str
     best_version: str | None
-    cycle: Cycle | None = Field(description="The newest.")
-    progress: Progress | None = Field(description="Of a cycle that is running.")
+    cycle: Cycle | None = Field(description="The latest cycle.")
+    progress: Progress | None = Field(description="The running cycle's progress.")
     next_cycle_at: float | None = Field(description="None while it is off, or a cycle is under way.")
     health: list[Check]

@@ -1,4 +1,4 @@
-"""Servers that can answer for an archetype in place of the engine's own weights."""
+"""Backends: other inference servers that can serve an archetype in place of the local model."""
 
 import re
 from typing import Annotated, Literal, NamedTuple
@@ -10,7 +10,7 @@ from ..common.errors import InvalidInputError
 from ..common.records import Input, Record
 
 LOCAL = "local"
-"""In an archetype's list: the engine's own weights."""
+"""The backend that is the engine's own model."""
 VLLM = "vllm"
 """The backend that the vllm_base_url and vllm_port settings describe."""
 HOSTED = "groq"
@@ -40,13 +40,13 @@ def clean_backend_name(text: str) -> str:
 
 
 def clean_url(text: str) -> str:
-    """The address that /models and /chat/completions are under."""
+    """Validate a server's address, and return the base URL of its /models and /chat/completions routes."""
     try:
         parts = urlsplit(text.strip())
-        sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
-        sound = False
-    if not sound or not re.fullmatch(r"[!-~]{1,2000}", text.strip()):
+        valid = False
+    if not valid or not re.fullmatch(r"[!-~]{1,2000}", text.strip()):
         raise InvalidInputError("That is not a server's address. Write one such as http://127.0.0.1:8080")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InvalidInputError(
@@ -57,7 +57,7 @@ def clean_url(text: str) -> str:
 
 
 class BackendEntry(NamedTuple):
-    """A place in an archetype's list, written `BACKEND` or `BACKEND=MODEL`."""
+    """An entry in an archetype's list of backends, written `BACKEND` or `BACKEND=MODEL`."""
 
     backend: str
     model: str | None = None
@@ -87,7 +87,7 @@ def _clean_order(texts: list[str]) -> list[str]:
 BackendName = Annotated[str, AfterValidator(clean_backend_name)]
 Url = Annotated[str, AfterValidator(clean_url)]
 ServerUrl = Annotated[str, AfterValidator(lambda text: clean_url(text).removesuffix("/v1"))]
-"""For a server whose routes are not all under /v1."""
+"""The address of a server whose routes are not all under /v1."""
 Order = Annotated[list[str], AfterValidator(_clean_order)]
 Timeout = Annotated[float, Field(gt=0, le=3600)]
 Text = Annotated[str, Field(max_length=2000), AfterValidator(str.strip)]
@@ -96,14 +96,14 @@ Price = Annotated[float, Field(ge=0, le=10**6)]
 
 
 class BackendTerms(Record):
-    """A provider's quota and prices. 0 is none."""
+    """A provider's rate limits and prices. 0 means no limit, or no price."""
 
     requests_per_minute: Limit = 0
     tokens_per_minute: Limit = 0
     requests_per_day: Limit = 0
     tokens_per_day: Limit = 0
-    input_price: Price = Field(default=0, description="Dollars for a million tokens of prompt.")
-    output_price: Price = Field(default=0, description="Dollars for a million tokens of reply.")
+    input_price: Price = Field(default=0, description="Dollars per million prompt tokens.")
+    output_price: Price = Field(default=0, description="Dollars per million generated tokens.")
 
     @property
     def has_quota(self) -> bool:
@@ -120,15 +120,15 @@ class BackendTerms(Record):
 class NewBackend(BackendTerms, Input):
     name: BackendName
     kind: Literal["openai", "vllm"] = Field(default="openai", description="openai is any OpenAI-compatible server.")
-    url: Url | None = Field(default=None, description="Left out for vLLM: port 9001 of the engine's machine.")
-    model: Text = Field(default="", description="Empty: the one that the server has.")
-    timeout_seconds: Timeout = Field(default=TIMEOUT_SECONDS, description="The longest that it may stay silent.")
+    url: Url | None = Field(default=None, description="Default for vLLM: port 9001 on the engine's machine.")
+    model: Text = Field(default="", description="The model to request. Empty: the one that the server has.")
+    timeout_seconds: Timeout = Field(default=TIMEOUT_SECONDS, description="The longest wait for its next output.")
     versions_folder: Text = Field(default="", description="Where vLLM sees the home's versions folder, if elsewhere.")
     enabled: bool = True
 
 
 class BackendChanges(Input):
-    """Fields left out stay as they are."""
+    """Changes to a backend. Omitted fields are kept."""
 
     url: Url | None = None
     model: Text | None = None
@@ -148,7 +148,7 @@ class BackendKey(Input):
 
 
 class ProbeRequest(Input):
-    name: BackendName | None = Field(default=None, description="Left out: every backend that is on.")
+    name: BackendName | None = Field(default=None, description="Default: every enabled backend.")
 
 
 class BackendSetup(BackendTerms):
@@ -159,22 +159,22 @@ class BackendSetup(BackendTerms):
     timeout_seconds: float = TIMEOUT_SECONDS
     versions_folder: str = ""
     enabled: bool = True
-    key_stored: bool = Field(default=False, description="Whether the system keyring was given a key for it.")
+    key_stored: bool = Field(default=False, description="Whether the system keyring holds its key.")
 
 
 class Backend(BackendSetup):
     """A backend with its health."""
 
-    state: State = Field(description="busy: it asked to be left alone for a while. unknown: not probed yet.")
+    state: State = Field(description="busy: it asked for requests to pause. unknown: not probed yet.")
     problem: str | None = None
     probed_at: float | None = None
     latency_ms: float | None = Field(default=None, description="Of the last probe.")
     models: list[str] = []
-    adapters: list[str] = Field(default=[], description="The versions that are pushed to it now, as NAME@VERSION.")
-    requests: int = Field(default=0, description="Answered since the engine started.")
+    adapters: list[str] = Field(default=[], description="The versions that are loaded on it now, as NAME@VERSION.")
+    requests: int = Field(default=0, description="Requests served since the engine started.")
     failures: int = 0
     day_requests: int = Field(default=0, description="In the last 24 hours, counted while it has a quota.")
     day_tokens: int = 0
     key_source: str | None = Field(default=None, description="'keyring', or the variable that gives the key.")
     key_variable: str = Field(description="The environment variable that can give its key.")
-    from_settings: bool = Field(default=False, description="Its address is a setting, so it cannot be removed.")
+    from_settings: bool = Field(default=False, description="Whether a setting defines it, so it cannot be removed.")

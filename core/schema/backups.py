@@ -1,4 +1,4 @@
-"""A home in one file: a ZIP archive that ends with a list of its files' checksums."""
+"""The backup format: a ZIP archive of a home that ends with a manifest of its files' checksums."""
 
 import sys
 from pathlib import Path, PureWindowsPath
@@ -17,12 +17,12 @@ SIZE_HEADER = "Greenroom-Bytes"
 
 
 def newest_format() -> int:
-    """A home's format is the number of migrations that it has had."""
+    """Return the newest home format, which is the number of migrations."""
     return len(list((Path(__file__).parents[1] / "store" / "migrations").glob("*.sql")))
 
 
 def belongs_in_backup(name: str) -> bool:
-    """Whether a path in an archive is one of a home's, and stays inside it on this system."""
+    """Tell whether a path in an archive belongs to a home, and stays inside it on this operating system."""
     top, *rest = parts = name.split("/")
     if "\\" in name or not name.isprintable() or any(not part or part.startswith(".") for part in parts):
         return False
@@ -34,7 +34,7 @@ def belongs_in_backup(name: str) -> bool:
 
 
 class Contents(Record):
-    release: str = Field(description="Of the Greenroom that made it.")
+    release: str = Field(description="The Greenroom release that made the backup.")
     format: int
     created_at: float
     archetypes: int
@@ -49,7 +49,7 @@ class Contents(Record):
 
 
 class BackupManifest(Contents):
-    sha256: dict[str, str] = Field(description="By each file's path in the home.")
+    sha256: dict[str, str] = Field(description="Each file's checksum, by its path in the home.")
 
 
 class Backup(Contents):
@@ -65,7 +65,7 @@ class Backup(Contents):
 
 class Restored(Contents):
     home: str
-    moved_to: str | None = Field(description="Where what the home held is now. None if it held nothing.")
+    moved_to: str | None = Field(description="Where the home's earlier contents went. None if it was empty.")
     stopped_engine: bool
 
     @property

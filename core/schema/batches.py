@@ -1,4 +1,4 @@
-"""A file of prompts, each answered by several archetypes."""
+"""Batch inference: a file of prompts, each answered by several archetypes."""
 
 from typing import Any, Literal
 
@@ -17,16 +17,14 @@ class NewBatch(Sampling):
 
 
 class BatchTarget(Record):
-    target: str = Field(description="NAME@VERSION: a bare name is held to the version that was live at the start.")
-    fingerprint: str = Field(description="Of the weights, base, template and system prompt that must answer.")
+    target: str = Field(description="NAME@VERSION. A bare name is pinned to the version that was live at the start.")
+    fingerprint: str = Field(description="A hash of the weights, base, template and system prompt to use.")
     fallback: str | None = None
-    sampling: Sampling | None = Field(
-        default=None, description="Set where its version's defaults differ from the batch's."
-    )
+    sampling: Sampling | None = Field(default=None, description="Set if its defaults differ from the batch's.")
 
 
 class Batch(Record):
-    """An item is one row put to one target."""
+    """A batch job. It has one item for each pair of a row and a target."""
 
     id: int
     dataset: str
@@ -43,15 +41,15 @@ class Batch(Record):
     status: Literal["running", "stopped", "completed"] = Field(
         default="stopped", description="Completed: every item has a reply or an error."
     )
-    total: int = Field(default=0, description="Items.")
+    total: int = Field(default=0, description="The number of items.")
     answered: int = 0
     failed: int = 0
-    cut_off: int = Field(default=0, description="Of those answered, the replies that reached the length limit.")
+    cut_off: int = Field(default=0, description="The number of replies that were cut off at the length limit.")
     problems: list[str] = Field(default=[], description="Why the last run left a target's items unanswered.")
 
     @property
     def names(self) -> str:
-        """Of its targets, each with any options that are its own."""
+        """Return its targets as text, each with the sampling options in which it differs."""
 
         def named(pinned: BatchTarget) -> str:
             own = [f"{key}={value:g}" for key, value in pinned.sampling or () if value != getattr(self.sampling, key)]
@@ -66,12 +64,12 @@ class Batch(Record):
 
 
 class BatchItem(Record):
-    index: int = Field(description="Its place in request order: row by row, and within a row target by target.")
-    row: int = Field(description="Counts the file's records from 1.")
+    index: int = Field(description="Its position in request order: by row, then by target.")
+    row: int = Field(description="The record's number in the file, from 1.")
     target: str
-    prompt: list[dict[str, Any]] = Field(description="Messages.")
+    prompt: list[dict[str, Any]] = Field(description="The prompt, as messages.")
     source: dict[str, Any] = Field(description="The row's other columns.")
-    reply: Reply | None = Field(description="None while it waits.")
+    reply: Reply | None = Field(description="None until it is answered.")
 
 
 class BatchItemsQuery(Input):

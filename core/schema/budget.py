@@ -1,4 +1,4 @@
-"""What a run asks of other models: the recipe's limits, the projection, and what has been spent."""
+"""A run's use of auxiliary models such as judges: the recipe's caps, the estimate, and what has been spent."""
 
 from pydantic import Field
 
@@ -7,15 +7,15 @@ from ..common.records import Input, Record
 
 
 class BudgetKeys(Input):
-    """They hold for the whole run, which pauses before it would pass one."""
+    """The recipe's spending caps. They cover the whole run, which pauses before it would exceed one."""
 
     cap_calls: int | None = Field(
         default=None, ge=1, le=10**15, description="Pause at this many calls to judges and other models."
     )
     cap_tokens: int | None = Field(
-        default=None, ge=1, le=10**15, description="Pause at this many tokens, sent to them and received."
+        default=None, ge=1, le=10**15, description="Pause at this many tokens sent to and received from them."
     )
-    cap_cost: float | None = Field(default=None, gt=0, description="Pause at this many dollars, by backends' prices.")
+    cap_cost: float | None = Field(default=None, gt=0, description="Pause at this many dollars, at backends' prices.")
 
 
 class QuotaShare(Record):
@@ -24,24 +24,24 @@ class QuotaShare(Record):
     backend: str
     calls: int
     tokens: int
-    share_of_day: float | None = Field(description="Of the tighter daily limit; above 1, it takes more than a day.")
-    least_seconds: float = Field(description="The time that the limits for a minute alone make it take.")
+    share_of_day: float | None = Field(description="Its share of the tighter daily limit. Above 1, it takes days.")
+    least_seconds: float = Field(description="The shortest time that the per-minute limits allow.")
 
 
 class Budget(Record):
     steps: int
-    episodes: int = Field(description="Played or answered in the GRPO stages, validation included.")
-    calls: int = Field(default=0, description="To other models, such as a judge. An estimate, as are the rest.")
+    episodes: int = Field(description="Episodes in the GRPO stages, including validation.")
+    calls: int = Field(default=0, description="Estimated calls to other models, such as a judge.")
     tokens: int = 0
     cost: float | None = Field(default=None, description="In dollars. None if no backend that it uses has prices.")
     quotas: list[QuotaShare] = []
 
 
 class Spent(Record):
-    calls: int = Field(default=0, description="Every attempt counts.")
+    calls: int = Field(default=0, description="Calls made, including retries.")
     tokens: int = 0
     cost: float = Field(default=0, description="In dollars.")
-    unreported_calls: int = Field(default=0, description="Their use is unknown, so each counts as the most possible.")
+    unreported_calls: int = Field(default=0, description="Calls with unknown usage, each counted at its maximum.")
 
 
 class CapReachedError(GreenroomError):

@@ -1,4 +1,4 @@
-"""Requests, replies and saved conversations."""
+"""Chat requests, replies and saved conversations."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ from ..common.operation import Delta, TokenChance
 from ..common.records import Input, Record, RowId
 
 MOST_SIDES = 4
-"""How many may answer one prompt side by side."""
+"""The maximum number of targets that answer one prompt side by side."""
 Thumb = Literal["up", "down"]
 
 
@@ -19,20 +19,22 @@ class Message(Input):
 
 class Sampling(Input):
     temperature: float | None = Field(
-        default=None, ge=0, le=5, description="0 is greedy. Left out: the version's, else the setting."
+        default=None, ge=0, le=5, description="0 is greedy. Default: the version's, else the setting."
     )
-    max_tokens: int | None = Field(default=None, ge=1, description="Left out: the setting.")
+    max_tokens: int | None = Field(default=None, ge=1, description="Default: the max_tokens setting.")
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, description="0 keeps every token.")
     seed: int | None = Field(default=None, ge=0, lt=2**63)
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], description="The reply ends before these.")
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(
+        default=[], description="The reply ends before any of these."
+    )
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
 
 
 class CallerOptions(Sampling):
     user: str | None = Field(
-        default=None, max_length=500, description="Who asks. A caller stays on its side of a gradual or test release."
+        default=None, max_length=500, description="The caller's id. In a gradual or test release it keeps one version."
     )
 
 
@@ -49,7 +51,7 @@ class CompareRequest(CallerOptions):
 
 
 class RegenerateRequest(CallerOptions):
-    targets: list[str] = Field(default=[], max_length=MOST_SIDES, description="Left out: whoever was asked before.")
+    targets: list[str] = Field(default=[], max_length=MOST_SIDES, description="Default: the same targets as before.")
 
 
 class EditMessageRequest(RegenerateRequest):
@@ -70,14 +72,14 @@ class Reply(Record):
     logprobs: list[TokenChance] | None = Field(default=None, description="One for each token, if asked for.")
     version: str | None = None
     run: int | None = Field(default=None, description="For NAME@training: the run whose weights answered.")
-    step: int | None = Field(default=None, description="For NAME@training: the steps that they had taken.")
+    step: int | None = Field(default=None, description="For NAME@training: the step of those weights.")
     split: int | None = Field(default=None, description="The gradual or test release that chose the version.")
     model: str | None = Field(default=None, description="The base model.")
     backend: str = "local"
     adapter_sha256: str | None = None
     tokens: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = Field(default=0, description="Of the prompt, those that did not have to be read again.")
+    cached_tokens: int = Field(default=0, description="Prompt tokens that were served from the prefix cache.")
     latency_ms: float = 0
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
@@ -87,15 +89,15 @@ class Reply(Record):
 
     @property
     def is_cut_off(self) -> bool:
-        """It reached the length limit, or was stopped, before the model had ended it."""
+        """Tell whether the length limit or a cancel ended the reply before the model did."""
         return self.finish_reason in ("length", "cancelled")
 
 
 class SideDelta(Delta):
-    """News of one among several replies that stream at once."""
+    """A delta of one of several replies that stream side by side."""
 
-    side: int = Field(description="Its place among the targets, from 0.")
-    reply: Reply | None = Field(default=None, description="Before any text, who answers; at the end, the whole reply.")
+    side: int = Field(description="The index of its target, from 0.")
+    reply: Reply | None = Field(default=None, description="The header before any text; the whole reply at the end.")
     ended: bool = False
 
 
@@ -105,22 +107,20 @@ class Turn(Record):
     time: float
     reply: Reply | None = None
     id: int | None = None
-    target: str | None = Field(default=None, description="Who was asked for this reply.")
+    target: str | None = Field(default=None, description="The target that was asked for this reply.")
     sides: list["Turn"] = Field(default=[], description="The replies given side by side here, this one among them.")
     picked: bool = Field(default=False, description="The user preferred this reply to those beside it.")
     thumb: Thumb | None = None
     correction: str | None = Field(default=None, description="What the user says that this reply should have been.")
-    takes: list[int] = Field(
-        default=[], description="If it was edited or regenerated: every turn that has stood here, oldest first."
-    )
+    takes: list[int] = Field(default=[], description="If edited or regenerated: each alternative's id, oldest first.")
 
 
 class Rating(Input):
-    thumb: Thumb | None = Field(description="Null takes it back.")
+    thumb: Thumb | None = Field(description="Null removes the rating.")
 
 
 class Correction(Input):
-    text: str | None = Field(description="Null takes it back.")
+    text: str | None = Field(description="Null removes the correction.")
 
 
 class ConversationTitle(Input):
@@ -130,32 +130,32 @@ class ConversationTitle(Input):
 class Conversation(Record):
     id: int
     title: str
-    target: str | None = Field(description="Who was last spoken to.")
-    targets: list[str] = Field(default=[], description="The same, with any who answered beside it.")
+    target: str | None = Field(description="The target of the latest reply.")
+    targets: list[str] = Field(default=[], description="That target, and any that answered side by side with it.")
     updated_at: float
-    turns: list[Turn] = Field(default=[], description="Those that it continues from. Empty in a listing.")
+    turns: list[Turn] = Field(default=[], description="The turns of its current branch. Empty in a listing.")
 
 
 class ConversationSearch(Input):
     text: str = Field(max_length=1000, description="Plain text; case is ignored.")
-    limit: int | None = Field(default=None, ge=1, description="Left out: every match.")
+    limit: int | None = Field(default=None, ge=1, description="Default: every match.")
 
 
 class ConversationMatch(Record):
     conversation: Conversation
     count: int = Field(description="Turns that hold the text; 0 if only the title does.")
-    turn: int | None = Field(default=None, description="The first of them; a replaced one only if there is no other.")
-    replaced: bool = Field(default=False, description="That turn is out of view until it is restored.")
+    turn: int | None = Field(default=None, description="The first match, preferring the current branch.")
+    replaced: bool = Field(default=False, description="Whether that turn is off the current branch.")
     excerpt: str = ""
 
 
 class ConversationExportRequest(Input):
-    conversations: list[RowId] | None = Field(default=None, description="Left out: all of them.")
+    conversations: list[RowId] | None = Field(default=None, description="Default: all of them.")
     format: Literal["markdown", "jsonl"] = "markdown"
 
 
 class Written(Record):
-    """A file of conversations, or of a batch's results."""
+    """An exported file of conversations, or of a batch's results."""
 
     id: str = Field(description="Fetch it once, from /api/exports/ID.")
     rows: int

@@ -1,4 +1,4 @@
-"""Imported data, and what can be learned from it."""
+"""Datasets: imports, column maps, rows, edits, exports and token views."""
 
 from typing import Annotated, Any, Literal
 
@@ -13,9 +13,9 @@ ROLES = ("system", "prompt", "response", "messages", "chosen", "rejected", "rewa
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".md", ".xlsx", ".parquet", ".arrow")
 """The text formats may also end in .gz."""
 EDITION = 2
-"""Of the rules by which a new dataset's files become rows."""
+"""The version of the rules by which a new dataset's files become rows."""
 JOIN = " + "
-"""Between the columns of a role that takes several."""
+"""The separator between the columns of a role that takes several."""
 
 Kind = Literal["chat", "preference", "prompts", "text", "scored"]
 RowState = Literal["usable", "edited", "excluded", "skipped"]
@@ -46,16 +46,16 @@ class Upload(Record):
 
 class UploadedFile(Input):
     upload: str
-    name: str = Field(description="Its ending is a hint to the format.")
+    name: str = Field(description="The file's name. Its extension is a hint to the format.")
 
 
 class NewDataset(Input):
-    """Either uploaded files, or a Hub dataset."""
+    """A dataset to import: either uploaded files, or a Hub dataset."""
 
     name: str = Field(description="A label; with no files, the Hub id, as owner/name[:CONFIG][@SPLIT].")
     files: list[UploadedFile] = []
     left_out: list[str] = Field(default=[], description="A folder's other files, to be named in the warnings.")
-    encoding: Encoding | None = Field(default=None, description="Of the text files. Left out: it is detected.")
+    encoding: Encoding | None = Field(default=None, description="The text files' encoding. Default: detected.")
 
 
 class Recoding(Input):
@@ -66,12 +66,12 @@ class DataFile(Record):
     name: str
     sha256: str
     bytes: int
-    encoding: str | None = Field(default=None, description="What it is read as, if it is text.")
-    held_out: bool = Field(default=False, description="A validation or test split, beside files to train on.")
+    encoding: str | None = Field(default=None, description="The encoding that it is read in, if it is text.")
+    held_out: bool = Field(default=False, description="Whether it is a validation or test split.")
 
 
 class Dataset(Record):
-    """Data kept by the hash of its contents. It never changes: an edit makes another dataset."""
+    """An imported dataset, identified by the hash of its contents. It is immutable: an edit makes another."""
 
     id: str
     name: str
@@ -80,14 +80,14 @@ class Dataset(Record):
     records: int
     columns: list[str]
     guess: dict[str, str] = Field(description="The map used when none is given; empty if the columns are ambiguous.")
-    hint: dict[str, str] = Field(default={}, description="Where they are: a start for the user to correct.")
+    hint: dict[str, str] = Field(default={}, description="If they are ambiguous: a map for the user to confirm.")
     fields: list[str] = Field(default=[], description="Nested fields that a map can name, as seen in the first rows.")
     first_row: list[str] = Field(
-        default=[], description="Of a table, if it may be data. A map that names `column 1` and so on reads it as data."
+        default=[], description="A table's first row, if it may be data. Mapping `column 1` and so on reads it so."
     )
     headerless: bool = Field(default=False, description="The first row is certainly data, whatever a map calls it.")
-    split_column: str | None = Field(default=None, description="The one that says which rows are held out.")
-    edition: int = Field(default=1, description="Of the rules that it was imported by, and is read by for good.")
+    split_column: str | None = Field(default=None, description="The column that marks rows as held out.")
+    edition: int = Field(default=1, description="The version of the import rules, by which it is always read.")
     warnings: list[str] = []
     original: str | None = Field(default=None, description="The dataset that this is an edit of.")
     changed_rows: int = 0
@@ -95,13 +95,13 @@ class Dataset(Record):
 
     @property
     def encoding(self) -> str | None:
-        """The first among its files that is not Unicode."""
+        """Return the first of its files' encodings that is not Unicode."""
         named = (file.encoding for file in self.files if file.encoding)
         return next((name for name in named if not name.startswith(("utf", "ascii"))), None)
 
     @property
     def label(self) -> str:
-        """Its name, and what tells it from the same file read in another encoding."""
+        """Return its name, with the encoding that tells it from another import of the same file."""
         return f"{self.name} ({self.encoding})" if self.encoding else self.name
 
 
@@ -110,7 +110,7 @@ class DataQuery(Input):
 
 
 class SkippedRow(Record):
-    row: int = Field(description="Counts records from 1.")
+    row: int = Field(description="The record's number, from 1.")
     reason: str
 
 
@@ -118,7 +118,7 @@ class DataReport(Record):
     kind: Kind
     dialect: str = Field(description="What the rows were recognised as, in words.")
     rows: int = Field(description="Usable rows.")
-    held_out_rows: int = Field(default=0, description="Those of them that are from a validation or test split.")
+    held_out_rows: int = Field(default=0, description="Usable rows that are from a validation or test split.")
     skipped: list[SkippedRow] = Field(description="The first 10,000, with excluded rows.")
     skipped_rows: int
     warnings: list[str]
@@ -134,13 +134,13 @@ class RowsQuery(DataQuery):
 
 
 class RowSummary(Record):
-    index: int = Field(description="Names the row. It differs from `row` where one record holds several rows.")
+    index: int = Field(description="The row's id. It differs from `row` where one record holds several rows.")
     row: int
     state: RowState
     reason: str | None = None
     held_out: bool = False
     prompt: str = Field(default="", description="The start of the last prompt or the text, on one line.")
-    reply: str = Field(default="", description="The same for the last, or the chosen, reply.")
+    reply: str = Field(default="", description="The start of the last reply, or of the chosen one.")
     reward: float | None = None
 
 
@@ -159,13 +159,13 @@ class RowDetail(RowSummary):
 
 
 class EditRequest(DataQuery):
-    replace: dict[RowId, Content] = Field(default={}, description="By index. A skipped row can be mended so.")
+    replace: dict[RowId, Content] = Field(default={}, description="New contents by index, also for skipped rows.")
     exclude: list[RowId] = []
     restore: list[RowId] = Field(default=[], description="An excluded row comes back; an edited one is as imported.")
 
 
 class ExportRequest(DataQuery):
-    kind: Kind | None = Field(default=None, description="Left out: the data's own.")
+    kind: Kind | None = Field(default=None, description="Default: the dataset's own kind.")
     format: Literal["jsonl", "csv"] = "jsonl"
     max_pairs: int | None = Field(default=None, ge=1, description="For scored rows exported as preference. Unset: all.")
 
@@ -181,7 +181,7 @@ class Export(Record):
 
 class TokenQuery(DataQuery):
     archetype: Name = Field(description="Gives the tokenizer, the template and the system prompt.")
-    max_length: int | None = Field(default=None, ge=2, description="Left out: as in a run, the model's context.")
+    max_length: int | None = Field(default=None, ge=2, description="Default: the model's context, as in a run.")
 
 
 class RowTokenQuery(TokenQuery):
@@ -189,21 +189,21 @@ class RowTokenQuery(TokenQuery):
 
 
 class Lengths(Record):
-    """Rows by their length in tokens."""
+    """A histogram of row lengths, in tokens."""
 
     model: str
     rows: int
-    measured: int = Field(description="Fewer than `rows` where a seeded sample stands for them.")
+    measured: int = Field(description="The number of rows measured: a seeded sample of a large dataset.")
     edges: list[int] = Field(description="Bin i holds lengths from edges[i] up to, but not including, edges[i + 1].")
     counts: list[int]
     median: int
-    longest: int = Field(description="Of the measured rows and those with the most text.")
-    max_length: int = Field(description="The one asked for, or the model's context if that is less.")
+    longest: int = Field(description="The longest among the measured rows and the rows with the most text.")
+    max_length: int = Field(description="The requested length, or the model's context if that is less.")
     cut: int = Field(description="Measured rows longer than that.")
 
 
 class Span(Record):
-    """One token; or several, where it takes them all to make a character or the cut-off part is long."""
+    """One token's text; or several tokens', where they make one character or a long part is cut off."""
 
     text: str
     use: Literal["trained", "masked", "cut"]
@@ -219,7 +219,7 @@ class TokenSequence(Record):
 
 
 class TokenView(Record):
-    """A row as the trainer is given it. A template that rewrites earlier turns makes several sequences of one."""
+    """A row's tokens as the trainer gets them. A template that rewrites earlier turns gives several sequences."""
 
     model: str
     sequences: list[TokenSequence]

@@ -1,4 +1,4 @@
-"""Environments as they are listed, and an episode that is played by hand."""
+"""Environments as they are listed, and episodes that a user plays interactively."""
 
 from typing import Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from ..common.records import Input, Record
 
 CHARACTER_OPTIONS = {"deduction": ("investigator", "judge")}
-"""By environment, the options that name an archetype for it to ask."""
+"""For each environment, the options that name an archetype to play a character."""
 
 
 class EnvironmentOption(Record):
@@ -15,7 +15,7 @@ class EnvironmentOption(Record):
     default: Any = None
     description: str = ""
     required: bool = False
-    choices: list[str] = Field(default=[], description="Its only values, if they are few.")
+    choices: list[str] = Field(default=[], description="The allowed values, if there are few.")
 
 
 class EnvironmentInfo(Record):
@@ -29,7 +29,7 @@ class EnvironmentInfo(Record):
 class NewEpisode(Input):
     environment: str
     options: dict[str, Any] = {}
-    task: str | None = Field(default=None, description="Left out: one of the environment's own, chosen by the seed.")
+    task: str | None = Field(default=None, description="Default: one that the seed picks from the environment.")
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
@@ -40,7 +40,7 @@ class EpisodeAction(Input):
 class EpisodeTurn(Record):
     role: Literal["system", "user", "assistant"] = Field(description="The rules, the environment, or the player.")
     content: str
-    rewards: dict[str, float] = Field(default={}, description="What came with this observation.")
+    rewards: dict[str, float] = Field(default={}, description="The rewards that came with this observation.")
 
 
 class PlayedEpisode(Record):

@@ -1,4 +1,4 @@
-"""Whether a candidate has shown itself better than what is live."""
+"""Evaluation: suites and their per-item results, the gate's policy, and its verdict on a candidate version."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,18 +10,26 @@ from ..common.records import Input, Record
 from .data import ColumnMap
 from .judging import JUDGE
 from .names import VersionName, clean_name
+from .recipe import RewardPattern, RewardSchema
 
 HELD_OUT = "held-out"
 """The suite that `benchmark --data` makes for an archetype that has none."""
 ONE_OFF = "one-off"
-"""In place of a suite's name, for a score that is on no suite."""
+"""The suite name of a score that belongs to no suite."""
 EXACT, LOSS, EPISODES = "exact", "loss", "episodes"
 SHARES = (EXACT, JUDGE, "last_number", "contains", "regex", "json_schema")
-"""Metrics that are a share of the items, and so read as percentages."""
+"""Metrics that are a share of the items, and are shown as percentages."""
+CHANGES_LISTED = 250
+Outcome = Literal["passed", "failed", "not_shown"]
 
 
 def format_score(metric: str, value: float, *, signed: bool = False) -> str:
     return format(value, "+" * signed + (".1%" if metric in SHARES else ".3f"))
+
+
+def format_confidence(confidence: float) -> str:
+    """Format a percentage with three digits of its distance from 100%, so that it never reads as certainty."""
+    return f"{100 - float(f'{100 * (1 - confidence):.3g}'):.12g}%"
 
 
 def digest(*parts: object) -> str:
@@ -41,27 +49,22 @@ SuiteName = Annotated[str, AfterValidator(clean_suite_name)]
 
 
 class SuiteKeys(Input):
-    episodes: int = Field(default=50, ge=1, le=10**5, description="How many an environment plays.")
-    seed: int = Field(default=7919, ge=0, lt=2**32, description="Draws the episodes. Keep it apart from training's.")
-    max_turns: int = Field(default=16, ge=1, le=1000, description="An episode that has not ended by then is unscored.")
+    episodes: int = Field(default=50, ge=1, le=10**5, description="The number of episodes to play.")
+    seed: int = Field(default=7919, ge=0, lt=2**32, description="Picks the episodes. Use another than in training.")
+    max_turns: int = Field(default=16, ge=1, le=1000, description="An episode that takes more turns is unscored.")
     max_tokens: int | None = Field(
-        default=None,
-        ge=1,
-        le=10**6,
-        description="In a reply. Automatic: twice the longest reference, and at least 256.",
+        default=None, ge=1, le=10**6, description="The reply limit. Automatic: twice the longest reference, or 256."
     )
     max_length: int | None = Field(
-        default=None, ge=2, description="Tokens in an episode, or in a row whose loss is taken. Automatic: the context."
+        default=None, ge=2, description="The token limit of an episode, or of a row for loss. Automatic: the context."
     )
-    reward_pattern: str | None = Field(default=None, description="For regex. Automatic: each row's response.")
-    reward_schema: str | dict[str, Any] | None = Field(
-        default=None, description="For json_schema. Automatic: each row's response, else any JSON."
-    )
-    reward_length: int | None = Field(default=None, ge=1, le=10**6, description="For length: the tokens wanted.")
+    reward_pattern: RewardPattern = None
+    reward_schema: RewardSchema = None
+    reward_length: int | None = Field(default=None, ge=1, le=10**6, description="For length: the target, in tokens.")
 
 
 class NewSuite(SuiteKeys):
-    """Either a file or an environment."""
+    """A suite to add: either a held-out dataset or an environment."""
 
     name: SuiteName
     metric: str = Field(default=EXACT, description="exact, loss or a reward. A judge or an environment has its own.")
@@ -102,7 +105,7 @@ class Suite(Record):
 
     @property
     def digest(self) -> str:
-        """The same for the same items, scored in the same way, under any name."""
+        """Return a hash of the suite's items and scoring, which does not depend on its name."""
         return digest(self.metric, self.dataset, self.map, self.options)
 
 
@@ -110,28 +113,19 @@ class ItemResult(Record):
     prompt: str = Field(description="The last message before the reply, or an episode's task.")
     reference: str | None = None
     reply: str = ""
-    score: float | None = Field(default=None, description="None is unscored, never zero.")
+    score: float | None = Field(default=None, description="None means unscored, which is not zero.")
     note: str = Field(default="", description="Why it is unscored, or what a judge said.")
     cut_off: bool = Field(default=False, description="The reply reached its limit of tokens.")
-    failed: bool = Field(default=False, description="A judge or an environment failed, so it is tried again.")
+    failed: bool = Field(default=False, description="Whether a judge or an environment failed. It is then retried.")
 
 
 class ItemPair(Record):
-    """One item, under the candidate and under the version that it is compared with."""
+    """One item's results for the candidate and for the version that it is compared with."""
 
     item: int = Field(description="The row of the file, from 1, or the number of the episode.")
     candidate: ItemResult
     against: ItemResult
-    gain: float = Field(description="Above 0 is better, whichever way the metric runs.")
-
-
-Outcome = Literal["passed", "failed", "not_shown"]
-CHANGES_LISTED = 250
-
-
-def format_confidence(confidence: float) -> str:
-    """With three figures of what is left to 100%, so that a high one never reads as certainty."""
-    return f"{100 - float(f'{100 * (1 - confidence):.3g}'):.12g}%"
+    gain: float = Field(description="The candidate's gain. Above 0 is better, for any metric.")
 
 
 class GatePolicy(Input):
@@ -139,10 +133,10 @@ class GatePolicy(Input):
         default="better", description="elizaos passes at 95% of the best score, with no margin and no confidence."
     )
     margin: float = Field(
-        default=0, description="The gain to be shown, in the suite's units: 0.02 is two points. Below 0 allows a loss."
+        default=0, description="The gain required, in the suite's units: 0.02 is two points. Below 0 allows a loss."
     )
-    confidence: float = Field(default=0.95, ge=0.5, le=0.9999, description="Of the interval that must clear it.")
-    min_items: int = Field(default=10, ge=2, le=10**9, description="With fewer scored items, nothing is shown.")
+    confidence: float = Field(default=0.95, ge=0.5, le=0.9999, description="How sure the gain must be.")
+    min_items: int = Field(default=10, ge=2, le=10**9, description="The scored items needed to pass.")
 
     @property
     def rule(self) -> str:
@@ -157,24 +151,24 @@ class GatePolicy(Input):
 
 
 class Comparison(Record):
-    """Two versions on the items of one suite that both have a score for."""
+    """A paired comparison of two versions, on the items of one suite that both have a score for."""
 
     suite: str
     metric: str
     n: int
     score: float
     against_score: float
-    base_score: float | None = Field(default=None, description="On every item that the base has a score for.")
+    base_score: float | None = Field(default=None, description="The base model's score, on all its scored items.")
     best_score: float = Field(description="The best of any version but the candidate, for the elizaos preset.")
-    gain: float = Field(description="The mean paired difference. Above 0 is better, whichever way the metric runs.")
-    interval: tuple[float, float] = Field(description="Of the gain.")
-    confidence: float = Field(description="The policy's, raised for several suites and for repeated tries.")
+    gain: float = Field(description="The mean paired difference. Above 0 is better, for any metric.")
+    interval: tuple[float, float] = Field(description="The gain's confidence interval.")
+    confidence: float = Field(description="The policy's confidence, corrected for several suites and attempts.")
     better: int
     worse: int
     unscored: int
-    dropped: int = Field(description="Of the unscored items, those that only the candidate has no score for.")
+    dropped: int = Field(description="Unscored items that only the candidate has no score for.")
     seen: int = Field(default=0, description="Items that are not counted, as the candidate was trained on them.")
-    attempt: int | None = Field(default=None, description="Which of automation's tries against this version it is.")
+    attempt: int | None = Field(default=None, description="Counts automation's attempts against this version.")
 
 
 class Verdict(Record):
@@ -189,12 +183,12 @@ class Verdict(Record):
 
 
 class PairQuery(Input):
-    version: VersionName | None = Field(default=None, description="Left out: the live one.")
-    against: VersionName | None = Field(default=None, description="Left out: the live one; for that, the base.")
+    version: VersionName | None = Field(default=None, description="Default: the live version.")
+    against: VersionName | None = Field(default=None, description="Default: the live version; for that, the base.")
 
 
 class VerdictRequest(PairQuery):
-    run: bool = Field(default=True, description="Off: from stored results alone, so that no model is loaded.")
+    run: bool = Field(default=True, description="Off: use stored results only, so that no model is loaded.")
 
 
 class ChangesQuery(PairQuery):

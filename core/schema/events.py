@@ -1,4 +1,4 @@
-"""What travels on the event stream."""
+"""The events that the engine streams to its clients."""
 
 from typing import Annotated, Literal
 
@@ -10,7 +10,7 @@ from .training import LogLine, Metric, Run
 
 
 class StatusEvent(Record):
-    """Opens every stream, then comes once a second and whenever something is loaded or unloaded."""
+    """The engine's status. It is sent first, then once a second and after each load or unload."""
 
     type: Literal["status"] = "status"
     status: Status
@@ -27,7 +27,7 @@ class RunEvent(Record):
 
 
 class MetricEvent(Record):
-    """A step's figures. One for a step already seen replaces it and every later step."""
+    """A step's metrics. If the step was already sent, this replaces it and every later step."""
 
     type: Literal["metric"] = "metric"
     run: int

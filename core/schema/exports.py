@@ -1,4 +1,4 @@
-"""A version as files for other programs."""
+"""Exports of a version as an adapter, merged weights, GGUF or an Ollama model."""
 
 from typing import Literal
 
@@ -13,11 +13,11 @@ ExportFormat = Literal["adapter", "merged", "gguf", "ollama"]
 class VersionExportRequest(Input):
     target: str
     format: ExportFormat = "adapter"
-    base: str | None = Field(default=None, description="What to merge into, in place of a ready-quantized base.")
+    base: str | None = Field(default=None, description="The model to merge into, if the base is pre-quantized.")
 
 
 class ExportedFile(Record):
-    name: str = Field(pattern=r"^[^./\\:][^/\\:]*$", description="Never a path.")
+    name: str = Field(pattern=r"^[^./\\:][^/\\:]*$", description="A file name, never a path.")
     id: str = Field(description="Fetch it once from /api/exports/{id}, or delete it there.")
     bytes: int
 

@@ -1,4 +1,4 @@
-"""Stored trajectories, scored by a judge."""
+"""Requests to score stored trajectories with a judge model, and their results."""
 
 from pydantic import Field
 
@@ -7,7 +7,7 @@ from ..common.windows import WindowId
 from .names import Name
 
 JUDGE = "judge"
-"""As a reward, and as a suite's metric. It needs whole groups and a model."""
+"""The name of the judge, as a reward and as a suite's metric. It needs whole groups and a model."""
 VERDICTS_LISTED = 500
 
 
@@ -21,26 +21,26 @@ class JudgeAdvice(Record):
 
 class VerdictsQuery(Input):
     archetype: Name
-    window: WindowId | None = Field(default=None, description="Left out: every window.")
+    window: WindowId | None = Field(default=None, description="Default: every window.")
 
 
 class JudgeRequest(JudgeChoice, VerdictsQuery):
-    again: bool = Field(default=False, description="Also those that have been judged before.")
+    again: bool = Field(default=False, description="Also score trajectories that were judged before.")
 
 
 class JudgedTrajectory(Record):
     trajectory_id: str
     group: str = Field(description="Its scenario; without one, its window.")
-    opening: str = Field(description="How its first prompt begins.")
+    opening: str = Field(description="The start of its first prompt.")
     score: float | None = Field(description="None is unscored, and the explanation says why.")
     explanation: str
 
 
 class JudgingPlan(Record):
-    trajectories: int = Field(description="Those that wait for a score.")
+    trajectories: int = Field(description="The number of trajectories to score.")
     groups: int
-    alone: int = Field(description="Of the trajectories, those with no other in their group. They cannot be scored.")
-    calls: int = Field(description="Without retries, and before the cache is looked at.")
+    alone: int = Field(description="Trajectories that cannot be scored, as their group has no other.")
+    calls: int = Field(description="Calls to the judge, not counting retries or cache hits.")
     warnings: list[str]
 
 

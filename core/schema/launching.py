@@ -23,18 +23,17 @@ NO_TINKER_KEY = "tinker_key"
 
 
 class LaunchKeys(Input):
-    launcher: Launcher = Field(default="thread", description="In the engine, in processes here, on Ray, or at Tinker.")
+    launcher: Launcher = Field(default="thread", description="Where to train: engine, local processes, Ray or Tinker.")
     workers: int | None = Field(
         default=None, ge=1, le=1024, description="Each adds a batch to the step. Automatic: torchrun's GPUs, else 1."
     )
-    max_restarts: int = Field(default=3, ge=0, le=1000, description="How often a lost worker is made up for.")
-    save_strategy: SaveStrategy = Field(default="unrestricted", description="Who may write a checkpoint at once.")
+    max_restarts: int = Field(default=3, ge=0, le=1000, description="Restarts allowed after a worker is lost.")
+    save_strategy: SaveStrategy = Field(default="unrestricted", description="Limits concurrent checkpoint writes.")
     storage_path: str | None = Field(
         default=None, min_length=1, description="A folder or URL that every node can reach. Automatic: the run's own."
     )
     kernels: Literal["liger", "none"] | None = Field(
-        default=None,
-        description="For one worker on a GPU, without the CUDA path. Automatic: Liger, if it is installed.",
+        default=None, description="For one worker on a GPU, without the CUDA path. Automatic: Liger, if installed."
     )
 
     _in_any_case = field_validator("launcher", "save_strategy", "kernels", mode="before")(lowered)
@@ -65,10 +64,10 @@ class LaunchKeys(Input):
 
     @property
     def team(self) -> int:
-        """The workers, until that is settled too."""
+        """Return the number of workers, or 1 while that is still automatic."""
         return self.workers or 1
 
     @property
     def trains_here(self) -> bool:
-        """Whether it takes this machine's memory."""
+        """Tell whether training uses this machine's memory."""
         return self.launcher in ("thread", "torchrun")

@@ -1,6 +1,6 @@
-"""Which version continued which, and how to draw that."""
+"""The lineage of an archetype's versions: which continued which, laid out as a tree."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..common.units import plural
@@ -10,7 +10,7 @@ from .training import Run
 
 
 def traced(archetype: Archetype, runs: Iterable[Run]) -> list[Version]:
-    """Its versions, oldest first. One that was stored with no provenance gets its run's."""
+    """Return an archetype's versions, oldest first, filling in any missing provenance from their runs."""
     makers = {(run.run, run.version): run for run in runs if run.archetype == archetype.name}
     return [
         version.model_copy(update={"provenance": version.provenance or run.provenance})
@@ -21,16 +21,15 @@ def traced(archetype: Archetype, runs: Iterable[Run]) -> list[Version]:
 
 
 def made_by(version: Version | None) -> str:
-    """None is the base."""
+    """Describe how a version was made. None stands for the base model."""
     if version is None:
         return "No adapter"
     if not (made := version.provenance):
         return "Imported" if version.run is None else f"Run {version.run}"
-    rows = f"{plural(made.rows, 'row')} of {made.dataset_name}"
-    steps = (
-        plural(made.steps, "step") if made.best_step in (None, made.steps) else f"step {made.best_step} of {made.steps}"
-    )
-    return f"{str(made.recipe.get('method', 'sft')).upper()}, {steps} on {rows}"
+    is_last = made.best_step in (None, made.steps)
+    steps = plural(made.steps, "step") if is_last else f"step {made.best_step} of {made.steps}"
+    method = str(made.recipe.get("method", "sft")).upper()
+    return f"{method}, {steps} on {plural(made.rows, 'row')} of {made.dataset_name}"
 
 
 class LineageRow(NamedTuple):
@@ -45,7 +44,7 @@ class LineageRow(NamedTuple):
 
 
 def branches(versions: list[Version]) -> list[LineageRow]:
-    """Newest first, and the base last. A version whose parent has been deleted hangs on the base."""
+    """Lay out the tree, newest first and the base last. A version whose parent was deleted hangs from the base."""
     rows: list[LineageRow] = []
     awaited: dict[str, int] = {}
     earlier = {version.version for version in versions}
@@ -53,12 +52,7 @@ def branches(versions: list[Version]) -> list[LineageRow]:
         earlier.discard(version.version)
         parent = version.provenance.parent if version.provenance and version.provenance.parent in earlier else BASE
         above = frozenset(awaited.values())
-        lane = awaited.pop(version.version, None) or _free_lane(awaited)
-        rows.append(
-            LineageRow(version.version, version, lane, above, awaited.setdefault(parent, lane * (parent != BASE)))
-        )
+        lane = awaited.pop(version.version, None) or min(set(range(1, len(awaited) + 2)) - set(awaited.values()))
+        parent_lane = awaited.setdefault(parent, 0 if parent == BASE else lane)
+        rows.append(LineageRow(version.version, version, lane, above, parent_lane))
     return [*rows, LineageRow(BASE, None, 0, frozenset(awaited.values()), None)]
-
-
-def _free_lane(awaited: Mapping[str, int]) -> int:
-    return min(set(range(1, len(awaited) + 2)) - set(awaited.values()))

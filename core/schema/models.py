@@ -12,7 +12,7 @@ Tier = Literal["small", "medium", "large", "xlarge"]
 
 class CatalogueModel(Record):
     model: str
-    tier: Tier | None = Field(description="None for the starters below the tiers.")
+    tier: Tier | None = Field(description="None for the starter models, which are smaller than any tier.")
     description: str
     parameters: int
     max_context: int
@@ -25,7 +25,7 @@ class CatalogueModel(Record):
 class Suggestion(Record):
     model: str
     quantization: Quantization
-    resident_models: int = Field(description="Advice only: bytes decide what stays loaded.")
+    resident_models: int = Field(description="An estimate of how many fit. Memory decides what stays loaded.")
     reason: str
 
 
@@ -42,7 +42,7 @@ class ModelRequest(Input):
 
 class EstimateRequest(ModelRequest):
     quantization: Quantization | None = None
-    context_length: int | None = Field(default=None, ge=1, description="Left out: 2,048 tokens, or all that it has.")
+    context_length: int | None = Field(default=None, ge=1, description="Default: 2,048, or the model's if less.")
     batch: int = Field(default=1, ge=1)
 
 
@@ -53,7 +53,7 @@ class Fit(Record):
     device: str
     weight_bytes: int
     working_bytes: int = Field(description="The KV cache, or a training job's own memory.")
-    needed_bytes: int = Field(description="Leaves out weights that are loaded already.")
+    needed_bytes: int = Field(description="The memory needed, without weights that are already loaded.")
     free_bytes: int
     evicts: list[str]
     reason: str

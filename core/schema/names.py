@@ -10,7 +10,7 @@ from ..common.errors import InvalidInputError
 BASE = "base"
 """The version that means no adapter."""
 TRAINING = "training"
-"""In place of a version: the newest weights of the running job."""
+"""The version that means the newest weights of the running job."""
 
 # Names become folder names, so Windows' device names are out too.
 _NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9-]{0,63}")
@@ -22,7 +22,7 @@ def clean_name(text: str) -> str:
     if not _NAME.fullmatch(name):
         raise InvalidInputError(
             f"{text[:80]!r} cannot be an archetype's name. Use up to 64 letters (a-z), digits and hyphens, "
-            "such as 'support-triage', and no device name such as 'con'."
+            "such as 'support-triage', but not a name that Windows reserves, such as 'con'."
         )
     return name
 

@@ -1,4 +1,4 @@
-"""What became of the markets that agents acted in."""
+"""Market outcomes, from which the rewards of recorded trades and predictions are filled in."""
 
 from typing import Annotated
 
@@ -13,7 +13,7 @@ Price = Annotated[float, Field(ge=0)]
 
 
 class _FromOutside(Record):
-    """In either spelling. Other systems write these, so further keys, such as a market's question, are passed over."""
+    """A record from another system, in camelCase or snake_case. Unknown keys, such as a question, are ignored."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -28,11 +28,11 @@ class StockOutcome(_FromOutside):
     ticker: str
     start_price: Price | None = None
     end_price: Price | None = None
-    change_percent: float | None = Field(default=None, description="Left out: from the two prices.")
+    change_percent: float | None = Field(default=None, description="Default: computed from the two prices.")
 
     @property
     def change(self) -> float | None:
-        """In percent; None while it is unresolved."""
+        """Return the price change in percent, or None while it is unresolved."""
         if self.change_percent is None and self.start_price and self.end_price is not None:
             return 100 * (self.end_price - self.start_price) / self.start_price
         return self.change_percent
@@ -44,13 +44,13 @@ class PredictionOutcome(_FromOutside):
 
 
 class Outcomes(_FromOutside):
-    window_id: WindowId | None = Field(default=None, description="Needed for stocks, whose change is of one hour.")
+    window_id: WindowId | None = Field(default=None, description="Required for stocks: the hour of the change.")
     archetype: Name | None = None
     stocks: list[StockOutcome] = []
     predictions: list[PredictionOutcome] = []
 
 
 class BackFill(Record):
-    steps: int = Field(default=0, description="Those whose reward changed.")
-    trajectories: int = Field(default=0, description="Those that the steps are in.")
+    steps: int = Field(default=0, description="The number of steps whose reward changed.")
+    trajectories: int = Field(default=0, description="The number of trajectories with such steps.")
     unresolved: int = Field(default=0, description="Predictions and positions that these outcomes do not settle.")

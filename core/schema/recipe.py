@@ -1,4 +1,4 @@
-"""Recipes: how to train."""
+"""Training recipes: their keys, stages and presets."""
 
 import functools
 import tomllib
@@ -20,9 +20,13 @@ from .names import BASE, clean_version
 
 Method = Literal["sft", "dpo", "grpo"]
 Count = Annotated[int, Field(ge=1, le=10**9)]
+RewardPattern = Annotated[str | None, Field(description="For the regex reward. Automatic: each row's response.")]
+RewardSchema = Annotated[
+    str | dict[str, Any] | None, Field(description="For json_schema. Automatic: each row's response, else any JSON.")
+]
 
 AUTOMATIC = "auto"
-"""TOML has no null, so this stands for it."""
+"""The value that stands for null, which TOML lacks."""
 LIVE = "live"
 METHOD_KEYS: dict[str, tuple[Method, ...]] = {
     "beta": ("dpo", "grpo"),
@@ -42,42 +46,41 @@ _WHOLE_RUN_KEYS = (
 
 
 class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
-    """Keys keep TRL's and PEFT's names; None leaves the choice to Greenroom, which logs its reason.
+    """How to train, with TRL's and PEFT's names for keys. `preset` names a set of keys to start from.
 
-    The key `preset` names a set of keys to start from.
+    None leaves the choice to Greenroom, which logs its reason.
     """
 
-    method: Method = Field(default="sft", description="Imitate replies, learn from pairs, or learn from rewards.")
+    method: Method = Field(default="sft", description="SFT imitates replies, DPO learns pairs, GRPO rewards.")
     start_from: str | None = Field(default=None, description="A version to continue, or live. Automatic: the base.")
     max_steps: Count | None = Field(default=None, description="Optimizer steps; overrides the epochs.")
     num_train_epochs: float = Field(default=3, gt=0, le=10**6, description="Passes over the data.")
     learning_rate: float | None = Field(default=None, gt=0, description="Automatic: by method and model size.")
     lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "constant_with_warmup"] = Field(
-        default="linear", description="How the learning rate falls."
+        default="linear", description="The learning rate's schedule."
     )
     warmup_steps: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
     weight_decay: float = Field(default=0, ge=0, description="AdamW's weight decay.")
     max_grad_norm: float = Field(default=1, ge=0, description="Gradients are clipped to this norm; 0 is off.")
     optim: Literal["adamw_torch_fused", "paged_adamw_32bit", "paged_adamw_8bit"] | None = Field(
-        default=None, description="The paged ones need a GPU. Automatic: fused, or paged where its memory is short."
+        default=None, description="Paged ones need a GPU. Automatic: fused, or paged if GPU memory is short."
     )
     per_device_train_batch_size: Count | None = Field(
         default=None, description="Rows, pairs or completions in a micro-batch. Automatic: 8, 4, or two groups."
     )
     gradient_accumulation_steps: Count = Field(default=1, description="Micro-batches in a step.")
     gradient_checkpointing: bool | None = Field(
-        default=None, description="Slower, in less memory. Automatic: only as far as memory needs it."
+        default=None, description="Saves memory and costs time. Automatic: only as far as memory requires."
     )
     fast_path: bool = Field(default=True, description="Off: TRL's own forward pass, which is several times slower.")
     max_length: int | None = Field(
         default=None, ge=2, description="The most tokens in a row. Automatic: what the context and the memory allow."
     )
     truncation: bool | None = Field(
-        default=None, description="Cut a reply at max_length, or else leave it out. Automatic: if you set max_length."
+        default=None, description="Cut long rows at max_length, or else skip them. Automatic: on if max_length is set."
     )
     min_reward: float | None = Field(
-        default=None,
-        description="Of scored rows, SFT learns those that reach this. Automatic: the better half, by rank.",
+        default=None, description="SFT trains on scored rows with at least this reward. Automatic: the better half."
     )
     validation_split: float | None = Field(
         default=None, ge=0, lt=1, description="The share held out. Automatic: a tenth, at most 200 rows (GRPO: 32)."
@@ -89,13 +92,11 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     eval_steps: Count | None = Field(
         default=None, description="Steps between evaluations. Automatic: up to twenty a run, as their cost allows."
     )
-    load_best_model_at_end: bool = Field(
-        default=True, description="The version is the best evaluated step. Off: always the last step."
-    )
+    load_best_model_at_end: bool = Field(default=True, description="Keep the best evaluated step. Off: the last.")
     sample_steps: Count | None = Field(
         default=None, description="Steps between samples. Automatic: eval_steps if you set that, else four a run."
     )
-    num_samples: int = Field(default=2, ge=0, le=64, description="Prompts answered as samples, to read.")
+    num_samples: int = Field(default=2, ge=0, le=64, description="Sample completions to generate, for you to read.")
     save_steps: Count = Field(default=50, description="Steps between checkpoints.")
     save_total_limit: Count = Field(default=2, description="Checkpoints kept.")
     seed: int = Field(default=42, ge=0, lt=2**32, description="Seeds the split, the order, the adapter and rollouts.")
@@ -106,19 +107,17 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default="all-linear", description="Layer names such as q_proj, or all-linear."
     )
     beta: float | None = Field(
-        default=None, ge=0, description="The pull towards the starting weights. Automatic: 0.1 (DPO), 0.01 (GRPO)."
+        default=None, ge=0, description="The strength of the KL penalty. Automatic: 0.1 (DPO), 0.01 (GRPO)."
     )
     max_pairs: Count | None = Field(default=None, description="The most pairs made from scored rows. Automatic: all.")
     num_generations: int = Field(default=8, ge=2, le=1024, description="Completions of each prompt: a group.")
     max_completion_length: Count = Field(default=256, description="The most tokens in a completion.")
-    temperature: float = Field(default=1, ge=0.01, le=5, description="For sampling completions.")
+    temperature: float = Field(default=1, ge=0.01, le=5, description="The sampling temperature of completions.")
     rewards: list[str] = Field(default=[], description="Built-in rewards and plug-ins, by name.")
     reward_weights: list[float] | None = Field(default=None, description="One for each reward. Automatic: all 1.")
-    reward_pattern: str | None = Field(default=None, description="For regex. Automatic: each row's response.")
-    reward_schema: str | dict[str, Any] | None = Field(
-        default=None, description="For json_schema. Automatic: each row's response, else any JSON."
-    )
-    reward_length: Count | None = Field(default=None, description="For length: the tokens wanted. Automatic: few.")
+    reward_pattern: RewardPattern = None
+    reward_schema: RewardSchema = None
+    reward_length: Count | None = Field(default=None, description="For length: the target tokens. Automatic: few.")
     stages: list[dict[str, Any]] = Field(
         default=[], max_length=16, description="Each holds the keys that differ for it, and may have its own data."
     )
@@ -139,7 +138,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     @field_validator("rewards", "reward_weights", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        """A shell eats the quotes of `["a", "b"]`."""
+        """Accept a list as comma-separated text, since a shell removes the quotes of `["a", "b"]`."""
         if isinstance(value, str):
             return [item.strip() for item in value.strip().strip("[]").split(",") if item.strip()]
         return [value] if isinstance(value, int | float) else value
@@ -170,9 +169,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
                 "Give one weight for each reward."
             )
         if self.reward_weights and not any(self.reward_weights):
-            raise InvalidInputError(
-                "Every reward has a weight of 0, so nothing could be learned. Give one more weight."
-            )
+            raise InvalidInputError("Every reward has a weight of 0, so nothing could be learned. Raise one of them.")
         in_a_step = self.step_batch
         if in_a_step % self.num_generations:
             raise InvalidInputError(
@@ -183,13 +180,13 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
 
     @property
     def batch(self) -> int:
-        """The micro-batch, whether given or automatic."""
+        """Return the micro-batch size, whether given or automatic."""
         usual = {"sft": 8, "dpo": 4, "grpo": 2 * self.num_generations}
         return self.per_device_train_batch_size or usual[self.method]
 
     @property
     def step_batch(self) -> int:
-        """The rows, pairs or completions in a step."""
+        """Return the number of rows, pairs or completions in an optimizer step."""
         return self.batch * self.gradient_accumulation_steps * self.team
 
     def length_within(self, context: int) -> int:
@@ -198,28 +195,28 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
 
     @property
     def plays(self) -> bool:
-        """Whether GRPO has anything to score plays with. If not, it can still learn from groups that were scored."""
+        """Tell whether GRPO generates rollouts, which takes a reward or an environment. If not, it uses scored rows."""
         return self.method == "grpo" and bool(self.rewards or self.environment)
 
     @property
     def pulls(self) -> bool:
-        """Whether its groups come from Atropos, played and scored."""
+        """Tell whether its scored groups come from Atropos."""
         return self.method == "grpo" and self.environment == ATROPOS
 
     @property
     def judge(self) -> str | None:
-        """The archetype that judges, if its verdict is among the rewards."""
+        """Return the judge's archetype, if the judge is among the rewards."""
         return self.judge_model if JUDGE in self.rewards else None
 
     @property
     def target_names(self) -> list[str]:
-        """Empty for all linear layers."""
+        """Return the names of the LoRA target modules, or none for all linear layers."""
         given = self.lora_target_modules
         names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
         return [] if names == ["all-linear"] else names
 
     def in_stages(self) -> list["RecipeStage"]:
-        """In order, each with the keys that it inherits. A recipe with no stages is one."""
+        """Return the stages in order, each with the keys that it inherits. A recipe without stages is one stage."""
         if not self.stages:
             return [RecipeStage(recipe=self)]
         shared, stages = self.model_dump(exclude={"stages"}), []
@@ -235,7 +232,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         return stages
 
     def settled(self, recipes: Sequence["Recipe"]) -> "Recipe":
-        """The same recipe with each stage's keys replaced by these."""
+        """Return this recipe with each stage's keys replaced by those in `recipes`."""
         if not self.stages:
             return recipes[0]
         shared = recipes[-1].model_dump()
@@ -248,7 +245,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
 
 
 class RecipeStage(Input):
-    """A part of a run. Without data of its own, it reads the run's."""
+    """One stage of a run. Without data of its own, it reads the run's."""
 
     recipe: Recipe
     data: str | None = Field(default=None, description="A dataset's id.")
@@ -272,7 +269,7 @@ def presets() -> dict[str, Preset]:
 
 
 def with_preset(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys that are given win over those of the preset that they name."""
+    """Expand the `preset` key. Keys that are given override the preset's."""
     keys = dict(values)
     if (name := keys.pop("preset", None)) is None:
         return keys

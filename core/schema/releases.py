@@ -1,4 +1,4 @@
-"""Who answers for an archetype and why: splits, the audit trail, and the weights that really answered."""
+"""Releases: the live version, traffic splits, the audit trail, and which weights served requests."""
 
 from typing import Literal
 
@@ -10,12 +10,12 @@ from .archetypes import Note
 from .evaluation import Outcome
 
 ROLLBACK_P = 0.025
-"""For each of a gradual release's two tests, so that together they err at most 5% of the time."""
+"""The threshold of each of a gradual release's two tests, so that together they err at most 5% of the time."""
 ENOUGH_REQUESTS, QUIET_FACTOR = 100, 7
-"""A gradual release whose candidate has answered fewer waits so many times as long before it is completed."""
+"""A gradual release with fewer requests than this waits this many times longer before it completes."""
 Actor = Literal["user", "automation", "engine"]
 ReleaseAction = Literal["deploy", "rollback", "split", "withdraw", "end", "refuse", "pin", "unpin"]
-_DEEDS = {
+_ACTION_WORDS = {
     "deploy": "deployed",
     "rollback": "rolled back to",
     "split": "given a share",
@@ -29,9 +29,9 @@ _DEEDS = {
 
 class SplitSide(Record):
     version: str
-    requests: int = Field(default=0, description="Without those that were the caller's mistake, or were given up.")
+    requests: int = Field(default=0, description="Not counting invalid or cancelled requests.")
     errors: int = Field(default=0, description="Requests that failed, or that other weights had to answer.")
-    rewards: int = Field(default=0, description="Its scored trajectories.")
+    rewards: int = Field(default=0, description="The number of its scored trajectories.")
     mean_reward: float | None = None
 
     @property
@@ -46,7 +46,7 @@ class Split(Record):
     archetype: str
     strategy: Literal["gradual", "test"]
     percent: float = Field(description="The candidate's share of callers; 0 in a test.")
-    callers: list[str] = Field(description="Those that a test sends to the candidate.")
+    callers: list[str] = Field(description="In a test: the callers who get the candidate.")
     live: SplitSide
     candidate: SplitSide
     errors_p: float = Field(default=1, description="The anytime-valid p-value for 'the candidate fails no more often'.")
@@ -58,7 +58,7 @@ class Split(Record):
 
     @property
     def outlook(self) -> str:
-        """Say when it is completed by itself, or nothing."""
+        """Describe when the release completes by itself. Empty if it does not."""
         if (hours := self.complete_after_hours) is None or self.ended_at:
             return ""
         return (
@@ -86,13 +86,13 @@ class ReleaseEntry(Record):
     previous: str = Field(description="What was live just before.")
     actor: Actor = Field(default="user", description="engine: for a first version, or a gradual release's end.")
     reason: str
-    gate: Outcome | None = Field(default=None, description="None if the gate was not asked.")
+    gate: Outcome | None = Field(default=None, description="The gate's result. None if the gate was not run.")
     forced: bool = False
-    note: str = Field(default="", description="The user's own words.")
+    note: str = Field(default="", description="The user's note.")
 
     @property
     def what(self) -> str:
-        return _DEEDS[self.action]
+        return _ACTION_WORDS[self.action]
 
     @property
     def agent(self) -> str:
@@ -108,12 +108,12 @@ class ReleaseEntry(Record):
 
 
 class WeightsUsed(Record):
-    version: str = Field(description="What the replies named.")
-    sha256: str | None = Field(description="Of the adapter that made them; None with no adapter.")
+    version: str = Field(description="The version that the replies named.")
+    sha256: str | None = Field(description="The hash of the adapter that generated them. None with no adapter.")
     backend: str
     intended: str = Field(description="The version that should have answered.")
     replies: int
-    recent: int = Field(description="Of those, the ones asked by name alone since the last deploy or rollback.")
+    recent: int = Field(description="Replies requested without a version since the last deploy or rollback.")
     last_used: float
     problem: str | None = None
 
@@ -125,16 +125,16 @@ class Usage(Record):
 
 
 class Release(Record):
-    """What answers for an archetype now."""
+    """The state of an archetype's release: its live version, and any traffic split."""
 
     archetype: str
     live: str
     why: ReleaseEntry | None = Field(description="What made it live; None if the base has always been.")
-    rollback_to: str | None = Field(description="What would answer everyone after a rollback.")
-    pinned: bool = Field(description="Automation leaves the live version alone.")
-    rolled_back: list[str] = Field(description="Never deployed automatically.")
-    split: Split | None = Field(description="The one under way.")
-    last_split: Split | None = Field(description="With none under way: the latest, with its final figures.")
+    rollback_to: str | None = Field(description="The version that a rollback would make live.")
+    pinned: bool = Field(description="Whether automation must leave the live version alone.")
+    rolled_back: list[str] = Field(description="Versions that were rolled back. Automation never deploys them.")
+    split: Split | None = Field(description="The active traffic split.")
+    last_split: Split | None = Field(description="If none is active: the latest, with its final results.")
     warnings: list[str] = []
 
 

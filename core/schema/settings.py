@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, field_validator
 
 from ..common.home import user_path
-from ..common.records import Input, Record, lowered
+from ..common.records import Input, Record, form_field, lowered
 from .backends import HOSTED_URL, ServerUrl, Url
 from .launching import TINKER_URL
 from .models import Quantization, Tier
@@ -30,7 +30,7 @@ OTHERS_VARIABLES = {
     "ray_address": "RAY_ADDRESS",
     "tinker_base_url": "TINKER_BASE_URL",
 }
-"""elizaOS's, Ray's and Tinker's."""
+"""Variables that elizaOS, Ray and Tinker define, by the setting that each gives."""
 RESTART_NEEDED = ("host", "port", "log_level", "log_folder")
 
 
@@ -44,111 +44,62 @@ Folder = Annotated[str, AfterValidator(_whole_path)]
 
 
 class Settings(Input):
-    base_model: str | None = Field(
-        default=None, title="Default base model", description="For new archetypes. Unset: the tier's model."
+    base_model: str | None = form_field(None, "Default base model", "For new archetypes. Unset: the tier's model.")
+    model_tier: Tier = form_field("small", "Default tier", "The model size to use when no base model is set.")
+    model_quantization: Quantization = form_field("4bit", "Default quantization", "For new archetypes.")
+    trusted_models: list[str] = form_field([], "Models that may run their own code", "Hub ids or folders.")
+    available_vram_gb: float | None = form_field(
+        None, "Memory budget (GB)", "The most that is used on each device. Unset: 90% of its memory.", gt=0
     )
-    model_tier: Tier = Field(default="small", title="Default tier", description="Used when no base model is set.")
-    model_quantization: Quantization = Field(
-        default="4bit", title="Default quantization", description="For new archetypes."
+    max_loaded_bases: int | None = form_field(None, "Maximum loaded bases", "Per device. Unset: all that fit.", ge=1)
+    idle_timeout_seconds: float = form_field(
+        900, "Unload when idle for (s)", "Counted from the end of a model's last request. 0 is never.", ge=0
     )
-    trusted_models: list[str] = Field(
-        default=[], title="Models that may run their own code", description="Hub ids or folders."
+    device: Literal["auto", "cpu"] = form_field("auto", "Device", "auto uses any GPUs. Applies to later loads.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = form_field(
+        "auto", "Precision", "auto picks the fastest on the device. Applies to later loads."
     )
-    available_vram_gb: float | None = Field(
-        default=None, gt=0, title="Memory budget (GB)", description="Caps each device. Unset: 90% of its memory."
+    max_tokens: int = form_field(512, "Reply length (tokens)", "The limit for requests that give none.", ge=1)
+    temperature: float = form_field(0.7, "Temperature", "Used if neither request nor version gives one.", ge=0, le=5)
+    max_batch_size: int | None = form_field(
+        None, "Requests in a batch", "Decoded together on one base. Unset: what memory allows, up to 256.", ge=1
     )
-    max_loaded_bases: int | None = Field(
-        default=None, ge=1, title="Most bases loaded", description="For each device. Unset: bytes alone decide."
+    max_queued_requests: int = form_field(256, "Maximum API requests", "Running or waiting. More get a 429.", ge=1)
+    prefix_cache_gb: float = form_field(2, "Prompt cache (GB)", "Per base, from spare memory only. 0 is off.", ge=0)
+    tuned_path: bool = form_field(True, "Optimized inference", "Off: use transformers' layers. Applies to later loads.")
+    use_rl_model: bool = form_field(True, "Serve trained versions", "Off: requests that name no version get the base.")
+    rl_model_version: VersionName | None = form_field(
+        None, "Pinned version", "Served for every trained archetype, in place of its live version."
     )
-    idle_timeout_seconds: float = Field(
-        default=900, ge=0, title="Unload when idle for (s)", description="From the last request's end; 0 is never."
+    rl_fallback_to_base: bool = form_field(
+        False, "Fall back to the base", "Serve the base if the live version is missing or damaged. The reply says so."
     )
-    device: Literal["auto", "cpu"] = Field(
-        default="auto", title="Device", description="auto uses the GPUs if there are any. Applies to later loads."
+    training_model_id_prefix: str = form_field(
+        "greenroom", "Model id prefix", "The start of each new version's model id.", min_length=1
     )
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        default="auto", title="Precision", description="auto takes the device's fastest. Applies to later loads."
+    vllm_base_url: Url | None = form_field(None, "vLLM address", "Adds a backend called vllm that archetypes can use.")
+    vllm_port: int | None = form_field(None, "vLLM port", "A local vLLM server, if no address is set.", ge=1, le=65535)
+    hosted_fallback: bool = form_field(False, "Hosted fallback", "Lets archetypes that list groq send chats to it.")
+    groq_api_url: Url = form_field(HOSTED_URL, "Hosted fallback's address", "The address of Groq's API.")
+    checkpoint_root: Folder | None = form_field(
+        None, "Folder for checkpoints", "Applies to later runs. Unset: runs/ in the home."
     )
-    max_tokens: int = Field(default=512, ge=1, title="Reply length (tokens)", description="When a request gives none.")
-    temperature: float = Field(
-        default=0.7,
-        ge=0,
-        le=5,
-        title="Temperature",
-        description="When a request gives none, and its version is not greedy.",
+    buffer_path: Folder | None = form_field(
+        None, "Folder for rollout buffers", "For GRPO's sql and file buffers. Unset: the run's folder."
     )
-    max_batch_size: int | None = Field(
-        default=None,
-        ge=1,
-        title="Requests in a batch",
-        description="Decoded together on one base; the rest wait. Unset: what memory allows, up to 256.",
+    storage_url: StorageUrl | None = form_field(
+        None, "Storage", "A folder or a URL for pushed copies. Unset: storage/ in the home."
     )
-    max_queued_requests: int = Field(
-        default=256, ge=1, title="Most API requests at once", description="Running or waiting; the next gets a 429."
-    )
-    prefix_cache_gb: float = Field(
-        default=2, ge=0, title="Prompt cache (GB)", description="For each base, from spare memory only; 0 is off."
-    )
-    tuned_path: bool = Field(
-        default=True, title="Use the tuned path", description="Off: transformers' own layers. Applies to later loads."
-    )
-    use_rl_model: bool = Field(
-        default=True, title="Serve trained versions", description="Off: a bare name is answered by its base."
-    )
-    rl_model_version: VersionName | None = Field(
-        default=None, title="Pinned version", description="Answers for every trained archetype, over its live one."
-    )
-    rl_fallback_to_base: bool = Field(
-        default=False,
-        title="Fall back to the base",
-        description="When a bare name's version is missing or damaged. The reply says so.",
-    )
-    training_model_id_prefix: str = Field(
-        default="greenroom", min_length=1, title="Model id prefix", description="Starts each new version's model id."
-    )
-    vllm_base_url: Url | None = Field(
-        default=None, title="vLLM address", description="Makes a backend called vllm, for archetypes to list."
-    )
-    vllm_port: int | None = Field(
-        default=None, ge=1, le=65535, title="vLLM port", description="The same on this machine, if no address is set."
-    )
-    hosted_fallback: bool = Field(
-        default=False, title="Hosted fallback", description="On: archetypes that list groq may send their chats to it."
-    )
-    groq_api_url: Url = Field(default=HOSTED_URL, title="Hosted fallback's address", description="Groq's API.")
-    checkpoint_root: Folder | None = Field(
-        default=None, title="Folder for checkpoints", description="For later runs. Unset: runs/ in the home."
-    )
-    buffer_path: Folder | None = Field(
-        default=None, title="Folder for experience", description="For sql and file buffers. Unset: the run's own."
-    )
-    storage_url: StorageUrl | None = Field(
-        default=None, title="Storage", description="A folder or a URL for pushed copies. Unset: storage/ in the home."
-    )
-    plugin_folders: list[Folder] = Field(
-        default=[], title="More plug-in folders", description="Searched as well as plugins/ in the home."
-    )
-    atropos_api_url: ServerUrl | None = Field(
-        default=None, title="Atropos server", description="For the environment atropos, where a recipe gives no url."
-    )
-    ray_address: str | None = Field(
-        default=None, title="Ray cluster", description="For the launcher ray: ray://HOST:10001, or HOST:6379 on a node."
-    )
-    tinker_base_url: ServerUrl = Field(
-        default=TINKER_URL, title="Tinker's address", description="Used only by recipes whose launcher is tinker."
-    )
-    host: str = Field(default="127.0.0.1", min_length=1, title="Host", description="The address the engine listens on.")
-    port: int | None = Field(
-        default=None, ge=0, le=65535, title="Port", description="Unset: the last one used, while it is free."
-    )
-    log_level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", title="Log level", description="For engine.log."
-    )
-    log_folder: Folder | None = Field(
-        default=None, title="Folder for the log", description="For engine.log. Unset: logs/ in the home."
-    )
+    plugin_folders: list[Folder] = form_field([], "More plug-in folders", "Searched as well as plugins/ in the home.")
+    atropos_api_url: ServerUrl | None = form_field(None, "Atropos server", "For Atropos recipes that give no url.")
+    ray_address: str | None = form_field(None, "Ray cluster", "ray://HOST:10001, or HOST:6379 on a cluster node.")
+    tinker_base_url: ServerUrl = form_field(TINKER_URL, "Tinker's address", "Used only by the tinker launcher.")
+    host: str = form_field("127.0.0.1", "Host", "The address the engine listens on.", min_length=1)
+    port: int | None = form_field(None, "Port", "Unset: the last one used, if it is free.", ge=0, le=65535)
+    log_level: Literal["debug", "info", "warning", "error"] = form_field("info", "Log level", "For engine.log.")
+    log_folder: Folder | None = form_field(None, "Folder for the log", "For engine.log. Unset: logs/ in the home.")
 
-    _ignore_case = field_validator("model_tier", "model_quantization", "device", "dtype", "log_level", mode="before")(
+    _any_case = field_validator("model_tier", "model_quantization", "device", "dtype", "log_level", mode="before")(
         lowered
     )
 
@@ -163,7 +114,7 @@ class Settings(Input):
 
 
 class Setting(Record):
-    """One setting as it is in force."""
+    """One setting, with its current value and where that comes from."""
 
     name: str
     title: str
@@ -175,7 +126,7 @@ class Setting(Record):
 
 
 def variables_in(environment: Mapping[str, str]) -> dict[str, str]:
-    """Setting -> the variable that gives it. Greenroom's own name wins over others'."""
+    """Return the variable that gives each setting. GREENROOM_ names override other programs' names."""
     found = {}
     for name in Settings.model_fields:
         for variable in (OTHERS_VARIABLES.get(name), f"GREENROOM_{name.upper()}"):

@@ -1,4 +1,4 @@
-"""Copies of versions and windows outside the home, and the disk that the home takes."""
+"""Storage: copies of versions and of trajectory windows outside the home, and the home's disk usage."""
 
 import re
 from typing import Annotated, Literal, NamedTuple
@@ -16,16 +16,16 @@ CopyState = Literal["none", "whole", "incomplete", "different"]
 
 
 def as_folder(url: str) -> str | None:
-    """The path in it, if it names a folder."""
+    """Return the path if the URL names a local folder, else None."""
     path = re.sub(r"^(file|local)://", "", url.strip())
     return None if "://" in path else path
 
 
 def clean_storage_url(text: str) -> str:
-    """No refusal repeats it, as it may hold a secret."""
+    """Validate and normalize a storage URL. Errors never quote it, as it may hold a secret."""
     url = text.strip()
     if not url or not url.isprintable() or len(url) > 2000:
-        raise InvalidInputError("That is no place for storage. Give a folder, or a URL such as s3://bucket/greenroom")
+        raise InvalidInputError("That is not a storage location. Give a folder, or a URL such as s3://bucket/greenroom")
     if (folder := as_folder(url)) is not None:
         if not user_path(folder).is_absolute():
             raise InvalidInputError("Give the storage folder's whole path, as the engine may be started from anywhere")
@@ -67,23 +67,23 @@ class StorageItem(NamedTuple):
 
 
 class StorageQuery(Input):
-    archetype: str | None = Field(default=None, description="Left out: all of them.")
-    url: StorageUrl | None = Field(default=None, description="Left out: the storage_url setting.")
+    archetype: str | None = Field(default=None, description="Default: all archetypes.")
+    url: StorageUrl | None = Field(default=None, description="Default: the storage_url setting.")
 
 
 class StorageRequest(Input):
     target: str = Field(description="NAME@VERSION or NAME@WINDOW.")
-    url: StorageUrl | None = Field(default=None, description="Left out: the storage_url setting.")
+    url: StorageUrl | None = Field(default=None, description="Default: the storage_url setting.")
 
 
 class StoredItem(Record):
     archetype: str
     kind: Kind
     name: str = Field(description="The version or the window.")
-    status: Literal["ready", "deployed", "archived"] = Field(description="Archived: at the store, and not here.")
-    stored: CopyState = Field(description="The store's copy, by its manifest and sizes. Different: other weights.")
-    bytes: int | None = Field(default=None, description="Of the copy or, without one, of a version's weights here.")
-    trajectories: int | None = Field(default=None, description="Of a window: the finished ones here.")
+    status: Literal["ready", "deployed", "archived"] = Field(description="archived: only in storage.")
+    stored: CopyState = Field(description="The copy's state, by its manifest and sizes. different: other weights.")
+    bytes: int | None = Field(default=None, description="The size of the copy or, if none, of the local weights.")
+    trajectories: int | None = Field(default=None, description="For a window: its finished local trajectories.")
     stored_trajectories: int | None = None
     pushed_at: float | None = None
 
@@ -107,7 +107,7 @@ class StorageListing(Record):
 class StorageResult(Record):
     target: str
     url: str | None = Field(description="None for a deletion from the home.")
-    changed: bool = Field(description="False if it was so already.")
+    changed: bool = Field(description="False if there was nothing to do.")
     bytes: int
     message: str
     warnings: list[str] = []
@@ -130,13 +130,13 @@ class Prunable(Record):
 class DiskUsage(Record):
     home: str
     total_bytes: int
-    free_bytes: int = Field(description="On the home's disk.")
+    free_bytes: int = Field(description="Free space on the home's disk.")
     parts: list[DiskPart]
     prunable: list[Prunable]
 
 
 class PruneRequest(Input):
-    ids: list[str] = Field(description="From the usage's `prunable`. Nothing else goes.")
+    ids: list[str] = Field(description="Ids from the disk usage's `prunable`. Nothing else is removed.")
 
 
 class Pruned(Record):

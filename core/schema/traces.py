@@ -1,4 +1,4 @@
-"""A file of tasks, each tried several times by several archetypes, with tools, and scored."""
+"""Trace sets: a file of tasks, each attempted several times by several archetypes, with tools, and scored."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +10,7 @@ from .chat import Sampling
 from .data import ColumnMap, Dataset, SkippedRow
 from .judging import JUDGE
 from .names import Name
-from .recipe import Count, Recipe
+from .recipe import Count, Recipe, RewardPattern, RewardSchema
 from .training import Run
 
 MOST_TURNS = 8
@@ -21,21 +21,23 @@ class NewTraces(Sampling):
     dataset: str
     map: ColumnMap = {}
     targets: list[str] = Field(min_length=1, max_length=64)
-    limit: Count | None = Field(default=None, description="Only the first so many tasks.")
-    samples: int = Field(default=4, ge=1, le=64, description="Tries of each task by each target.")
-    max_turns: int = Field(default=MOST_TURNS, ge=1, le=MOST_TURNS, description="Replies in a trace, at most.")
+    limit: Count | None = Field(default=None, description="Use only this many tasks, from the start.")
+    samples: int = Field(default=4, ge=1, le=64, description="Attempts at each task by each target.")
+    max_turns: int = Field(default=MOST_TURNS, ge=1, le=MOST_TURNS, description="The most replies in a trace.")
     markers: list[Marker] = Field(
         default=["Final answer", "The answer is"],
         description="A reply with one of these, in any case, is final. With none, any reply that calls no tool is.",
     )
     tools: list[str] = Field(default=[], description="Plug-ins named tool_…")
     rewards: list[str] = Field(default=[], description="Built-in rewards, plug-ins and judge, by name.")
-    reward_weights: list[float] | None = Field(default=None, description="One for each reward. Left out: all 1.")
-    reward_pattern: str | None = Field(default=None, description="As in a recipe.")
-    reward_schema: str | dict[str, Any] | None = Field(default=None, description="As in a recipe.")
-    reward_length: Count | None = Field(default=None, description="As in a recipe.")
-    judge_model: str | None = Field(default=None, description="The archetype that gives the reward judge.")
-    rubric_of: Name | None = Field(default=None, description="Whose rubric it uses. Left out: the first target's.")
+    reward_weights: list[float] | None = Field(default=None, description="One for each reward. Default: all 1.")
+    reward_pattern: RewardPattern = None
+    reward_schema: RewardSchema = None
+    reward_length: Count | None = Field(default=None, description="For length: the target, in tokens.")
+    judge_model: str | None = Field(default=None, description="The archetype that gives the judge reward.")
+    rubric_of: Name | None = Field(
+        default=None, description="Whose rubric the judge uses. Default: the first target's."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -53,7 +55,7 @@ class NewTraces(Sampling):
 
     @property
     def tries(self) -> int:
-        """Of one task."""
+        """Return the number of attempts at each task, over all targets."""
         return self.samples * len(self.targets)
 
 
@@ -61,24 +63,24 @@ class ToolInfo(Record):
     name: str
     description: str
     plugin: str = Field(description="Its file in the home's plugins folder.")
-    problem: str | None = Field(default=None, description="Set for a file that cannot be read, which `name` then is.")
+    problem: str | None = Field(default=None, description="Why the file cannot be read. `name` is then the file's.")
 
 
 class Standing(Record):
-    """How one target has done."""
+    """One target's totals in a trace set."""
 
     target: str
     played: int = Field(description="Traces that did not fail.")
-    completed: int = Field(description="Of those, the ones that reached a final answer.")
-    cut_off: int = Field(default=0, description="Of those played, the ones with a reply that reached the length limit.")
+    completed: int = Field(description="Traces that reached a final answer.")
+    cut_off: int = Field(default=0, description="Traces with a reply that was cut off at the length limit.")
     scored: int
     failed: int
-    reward: float | None = Field(description="The mean of those that are scored.")
+    reward: float | None = Field(description="The mean reward of the scored traces.")
 
 
 class TraceSet(Record):
     id: int
-    request: NewTraces = Field(description="With each target held to a version, and the settings filled in.")
+    request: NewTraces = Field(description="The request, with versions pinned and defaults filled in.")
     dataset_name: str
     tasks: int
     skipped: list[SkippedRow] = Field(default=[], description="The first 100 rows that hold no task.")
@@ -88,7 +90,7 @@ class TraceSet(Record):
     status: Literal["running", "stopped", "completed"] = Field(
         default="stopped", description="Completed: every trace has been played or has failed, and scoring was tried."
     )
-    total: int = Field(description="Traces, once all are played.")
+    total: int = Field(description="The number of traces when it is complete.")
     played: int = 0
     scored: int = 0
     failed: int = 0
@@ -98,27 +100,27 @@ class TraceSet(Record):
 
 
 class Trace(Record):
-    """One try at one task."""
+    """One attempt at one task."""
 
-    index: int = Field(description="Task by task, within a task target by target, and then sample by sample.")
-    row: int = Field(description="Counts the file's records from 1.")
+    index: int = Field(description="Its position: by task, then by target, then by sample.")
+    row: int = Field(description="The record's number in the file, from 1.")
     target: str
-    sample: int = Field(description="From 1.")
+    sample: int = Field(description="The attempt's number, from 1.")
     prompt: list[dict[str, Any]] = Field(description="The task, as messages.")
     source: dict[str, Any] = Field(default={}, description="The row's other columns.")
     messages: list[dict[str, Any]] = Field(default=[], description="What followed: replies, tools' results, nudges.")
-    tools: list[dict[str, Any]] = Field(default=[], description="As they were offered.")
+    tools: list[dict[str, Any]] = Field(default=[], description="The tools that were offered.")
     turns: int = 0
     completed: bool = Field(default=False, description="It reached a final answer.")
     answer: str = Field(default="", description="What follows the marker; without one, the whole last reply.")
-    tokens: int = Field(default=0, description="In the last reply.")
+    tokens: int = Field(default=0, description="The length of the last reply.")
     finish_reason: Literal["stop", "length"] = Field(default="stop", description="length if any reply was cut off.")
     backend: str | None = None
     fallback: str | None = None
     error: str | None = Field(default=None, description="Why it failed. A failed trace is never scored.")
     reward: float | None = None
-    rewards: dict[str, float | None] = Field(default={}, description="Each, before its weight.")
-    explanation: str | None = Field(default=None, description="The judge's, or why it is unscored.")
+    rewards: dict[str, float | None] = Field(default={}, description="Each reward, before its weight.")
+    explanation: str | None = Field(default=None, description="The judge's explanation, or why it is unscored.")
     trajectory: str | None = Field(default=None, description="The id that it is stored under.")
 
     @property

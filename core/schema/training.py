@@ -1,4 +1,4 @@
-"""Runs, and what they report."""
+"""Training runs: requests, plans, metrics, rollouts and logs."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,9 +24,9 @@ _NOT_FIGURES = {"step", "stage", "time", "rewards"}
 
 class TrainRequest(Input):
     archetype: Name
-    dataset: str | None = Field(default=None, description="Left out: tasks that the recipe's environment makes.")
+    dataset: str | None = Field(default=None, description="Default: tasks from the recipe's environment.")
     map: ColumnMap = {}
-    validation_dataset: str | None = Field(default=None, description="In place of a split; read under the same map.")
+    validation_dataset: str | None = Field(default=None, description="Replaces the validation split. Same map.")
     recipe: Recipe = Field(default_factory=lambda: Recipe())
 
 
@@ -34,7 +34,7 @@ ROWS_NAMED = 20
 
 
 class Finding(Record):
-    """Something that the check before a run noticed."""
+    """A problem or a note from the checks of a run."""
 
     code: str
     severity: Literal["info", "warning", "error"] = Field(description="An error stops the run from starting.")
@@ -50,14 +50,14 @@ class RunStage(Record):
     method: Method
     dataset: str
     dataset_name: str
-    first_step: int = Field(description="A run's steps are counted on through its stages, from 1.")
+    first_step: int = Field(description="Its first step. Steps count from 1 through all of a run's stages.")
     steps: int
     train_rows: int = Field(description="For DPO, pairs; for GRPO, prompts; from Atropos, sequences.")
     validation_rows: int
 
 
 class TrainingPlan(Record):
-    """What a run would do, worked out before it starts. The data and the rows are its last stage's."""
+    """What a run would do, worked out before it starts. `data` and the row counts are those of the last stage."""
 
     data: DataReport
     train_rows: int
@@ -65,12 +65,12 @@ class TrainingPlan(Record):
     total_steps: int
     stages: list[RunStage] = []
     fit: Fit
-    budget: Budget | None = Field(default=None, description="For a run that plays or answers in a GRPO stage.")
-    seconds: float | None = Field(description="The estimated time; None where there is nothing to go by.")
+    budget: Budget | None = Field(default=None, description="Set for a run that generates GRPO rollouts.")
+    seconds: float | None = Field(description="The estimated time. None if there is no basis for one.")
     time_basis: str
     findings: list[Finding]
     notes: list[str] = Field(description="Automatic choices with their reasons.")
-    warnings: list[str] = Field(description="The findings that are more than information, each with its fix.")
+    warnings: list[str] = Field(description="The warnings and errors among the findings, each with its fix.")
 
 
 class Spread(Record):
@@ -79,7 +79,7 @@ class Spread(Record):
 
 
 class Metric(Record):
-    """One step's figures. Those that its method does not have are None."""
+    """One step's metrics. Those that its method does not have are None."""
 
     step: int
     stage: int = Field(default=1, description="Counts from 1.")
@@ -89,37 +89,35 @@ class Metric(Record):
     learning_rate: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None = None
-    eval_score: float | None = Field(
-        default=None, description="SFT: the share of held-out labels or JSON fields right."
-    )
+    eval_score: float | None = Field(default=None, description="SFT: accuracy on held-out labels or JSON fields.")
     tokens_per_second: float | None = None
-    memory_bytes: int | None = Field(default=None, description="At its peak: torch's on a GPU, else the engine's.")
+    memory_bytes: int | None = Field(default=None, description="Peak memory: torch's on a GPU, else the engine's.")
     margin: float | None = Field(default=None, description="DPO: chosen minus rejected, in implicit reward.")
     accuracy: float | None = Field(default=None, description="DPO: the share of pairs with a margin above 0.")
     eval_margin: float | None = None
     eval_accuracy: float | None = None
     reward_std: float | None = None
     rewards: dict[str, Spread] = Field(default={}, description="GRPO: each reward, before its weight.")
-    eval_reward: float | None = Field(default=None, description="GRPO: of greedy answers to the held-out prompts.")
-    kl: float | None = Field(default=None, description="GRPO: from the starting weights, per token; needs a beta.")
+    eval_reward: float | None = Field(default=None, description="GRPO: the mean reward of greedy held-out replies.")
+    kl: float | None = Field(default=None, description="GRPO with a beta: per-token KL from the starting weights.")
     completion_length: float | None = Field(default=None, description="GRPO: the mean, in tokens.")
-    cut_off_share: float | None = Field(default=None, description="GRPO: completions that reached the limit.")
-    flat_share: float | None = Field(default=None, description="GRPO: groups whose rewards were all the same.")
+    cut_off_share: float | None = Field(default=None, description="GRPO: the share of completions cut off.")
+    flat_share: float | None = Field(default=None, description="GRPO: the share of groups with equal rewards.")
     episodes: int | None = Field(default=None, description="GRPO: played for this step and its validation.")
-    failed_episodes: int | None = Field(default=None, description="GRPO: of those, the ones left out.")
-    turns: float | None = Field(default=None, description="GRPO in an environment: the mean.")
-    policy_lag: int | None = Field(default=None, description="GRPO: steps since the weights that played.")
-    buffer_depth: int | None = Field(default=None, description="GRPO: later steps whose experience was waiting.")
+    failed_episodes: int | None = Field(default=None, description="GRPO: episodes that failed and were dropped.")
+    turns: float | None = Field(default=None, description="GRPO in an environment: mean turns per episode.")
+    policy_lag: int | None = Field(default=None, description="GRPO: the age of the rollouts' weights, in steps.")
+    buffer_depth: int | None = Field(default=None, description="GRPO: batches waiting in the buffer.")
     queued_groups: int | None = Field(default=None, description="Atropos: groups that were in no batch yet.")
-    importance_ratio: float | None = Field(default=None, description="GRPO, when behind: the mean over tokens.")
+    importance_ratio: float | None = Field(default=None, description="GRPO, off-policy: the mean over tokens.")
 
     def figures(self) -> dict[str, float]:
-        """Those that it has, flat: a reward's are `rewards/NAME` and `rewards/NAME/std`."""
+        """Return its values as a flat dict. A reward's are `rewards/NAME` and `rewards/NAME/std`."""
         return figures_in(self.model_dump())
 
 
 def figures_in(metric: dict[str, Any]) -> dict[str, float]:
-    """`Metric.figures`, from its JSON."""
+    """Compute `Metric.figures` from a metric's JSON."""
     found = {name: value for name, value in metric.items() if value is not None and name not in _NOT_FIGURES}
     for name, spread in metric.get("rewards", {}).items():
         found |= {f"rewards/{name}": spread["mean"], f"rewards/{name}/std": spread["std"]}
@@ -127,22 +125,22 @@ def figures_in(metric: dict[str, Any]) -> dict[str, float]:
 
 
 class Figures(Record):
-    """Some consecutive steps of a run, as columns."""
+    """The metrics of some consecutive steps of a run, as columns."""
 
     last_step: int
     stage_starts: dict[int, int] = Field(description="Each stage's first step among these.")
-    columns: dict[str, tuple[list[int], list[float]]] = Field(description="By figure: its steps, and its values.")
+    columns: dict[str, tuple[list[int], list[float]]] = Field(description="By metric: its steps and its values.")
 
 
 RolloutKind = Literal["rollout", "validation", "sample"]
 
 
 class Rollout(Record):
-    """What the model wrote during a run: to learn from, to be validated on, or as a sample to read."""
+    """A completion from a run: a training rollout, a validation answer, or a sample to read."""
 
     kind: RolloutKind
     step: int
-    group: int = Field(description="Answers to one prompt in one step share it.")
+    group: int = Field(description="Shared by the completions of one prompt in one step.")
     prompt: str = Field(description="The last message.")
     completion: str
     reference: str | None = None
@@ -153,8 +151,8 @@ class Rollout(Record):
     advantage: float | None = None
     transcript: list[dict[str, str]] = Field(default=[], description="An episode, as messages.")
     stats: dict[str, float] = {}
-    explanation: str | None = Field(default=None, description="The judge's.")
-    error: str | None = Field(default=None, description="Why an episode failed. It has no reward, and taught nothing.")
+    explanation: str | None = Field(default=None, description="The judge's explanation.")
+    error: str | None = Field(default=None, description="Why the episode failed. It is then not trained on.")
 
 
 class RolloutPage(Record):
@@ -165,7 +163,7 @@ class RolloutPage(Record):
 class RolloutQuery(Input):
     kind: RolloutKind | None = None
     step: Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    search: str = Field(default="", description="In the prompt or the completion.")
+    search: str = Field(default="", description="Text to find in the prompt or the completion.")
     order: Literal["newest", "best", "worst"] = "newest"
     offset: int = Field(default=0, ge=0, lt=2**63)
     limit: int = Field(default=100, ge=1, le=1000)
@@ -175,7 +173,7 @@ class RewardInfo(Record):
     name: str
     description: str
     plugin: str | None = Field(default=None, description="Its file in the home's plugins folder; None if built in.")
-    problem: str | None = Field(default=None, description="Set for a file that cannot be read, which `name` then is.")
+    problem: str | None = Field(default=None, description="Why the file cannot be read. `name` is then the file's.")
 
 
 class LogLine(Record):
@@ -184,7 +182,7 @@ class LogLine(Record):
 
 
 def _without_queries(value: Any) -> Any:
-    """A URL's query may hold a token, and a version's provenance is published with it."""
+    """Remove the query from every URL. It may hold a token, and a version's provenance is published with it."""
     if isinstance(value, dict):
         return {key: _without_queries(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -201,7 +199,7 @@ class Run(Record):
     total_steps: int = 0
     loss: float | None = None
     eval_loss: float | None = Field(default=None, description="The newest; once the run has ended, `best_step`'s.")
-    score: float | None = Field(default=None, description="Likewise `eval_score`, or for GRPO `eval_reward`.")
+    score: float | None = Field(default=None, description="The same for `eval_score`, or GRPO's `eval_reward`.")
     best_step: int | None = Field(default=None, description="The step whose weights the version has.")
     reward: float | None = None
     reward_averages: dict[str, float] = Field(default={}, description="Over the last tenth of the newest GRPO stage.")
@@ -211,13 +209,13 @@ class Run(Record):
     error: str | None = None
     recipe: Recipe = Field(description="With the automatic choices filled in, once they have been made.")
     stages: list[RunStage] = []
-    stage: int = Field(default=1, description="The present one, from 1.")
+    stage: int = Field(default=1, description="The current stage, from 1.")
     exploration: Exploration | None = Field(default=None, description="Once a GRPO stage has an explorer.")
     episodes: int = 0
     failed_episodes: int = 0
-    budget: Budget | None = Field(default=None, description="As projected before the start.")
-    spent: Spent | None = Field(default=None, description="On other models, such as a judge.")
-    fast_path: str | None = Field(default=None, description="Whether it is in use, and if not, why.")
+    budget: Budget | None = Field(default=None, description="The estimate made before the start.")
+    spent: Spent | None = Field(default=None, description="Spending on other models, such as a judge.")
+    fast_path: str | None = Field(default=None, description="Whether the fast path is in use, and if not, why.")
     dataset: str = Field(description="The data's id, which is a hash of its contents. Empty if Atropos gives it all.")
     dataset_name: str
     map: dict[str, str]
@@ -230,7 +228,7 @@ class Run(Record):
     train_rows: int = 0
     validation_rows: int = 0
     skipped_rows: int = 0
-    findings: list[Finding] = Field(default=[], description="From the check before the run, and from watching it.")
+    findings: list[Finding] = Field(default=[], description="From the checks before and during the run.")
     warnings: list[str] = []
     automatic: bool = Field(default=False, description="Started by automation, so its version waits for the gate.")
     checkpoint_root: str | None = Field(default=None, description="The setting, when the run was queued.")
@@ -243,13 +241,13 @@ class Run(Record):
     @field_validator("recipe", mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
-        """A newer engine's recipe may have more."""
+        """Drop recipe keys that only a newer engine knows."""
         known = Recipe.model_fields
         return {key: value[key] for key in value if key in known} if isinstance(value, dict) else value
 
     @property
     def unique_name(self) -> str:
-        """For a folder outside the home, where other homes' runs may be too."""
+        """Return a name for a folder outside the home, where other homes' runs may be too."""
         return f"run-{self.run}-{int(self.created_at * 1000)}"
 
     @property
@@ -266,7 +264,7 @@ class Run(Record):
 
     @property
     def which_step(self) -> str:
-        """Name the step that its version is of, to follow the version's name; or nothing, for the last step."""
+        """Return a phrase that names the version's step, to follow its name. Empty for the last step."""
         is_early = self.best_step not in (None, self.total_steps)
         return f" from its best step ({self.best_step} of {self.total_steps})" if is_early else ""
 
@@ -285,7 +283,7 @@ class Run(Record):
 
     @property
     def resumable(self) -> bool:
-        """A failed run is too, for when the cause has been mended."""
+        """Tell whether it can be resumed. A failed run can, once the cause is fixed."""
         return self.status in RESUMABLE_STATUSES or self.status == "failed"
 
 

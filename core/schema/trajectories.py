@@ -1,4 +1,4 @@
-"""What an agent did: trajectories and their steps. Times are Unix milliseconds."""
+"""Trajectories: what an agent did, step by step. Times are Unix milliseconds."""
 
 import json
 import uuid
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from ..common.encoding import Encoding
-from ..common.records import Input, Record
+from ..common.records import Input, Record, form_field
 from ..common.windows import WindowId
 from .data import Dataset, SkippedRow, UploadedFile
 from .names import Name
@@ -20,7 +20,7 @@ _CUT_ENDINGS = ("length", "maxtokens", "maxoutputtokens", "cancelled")
 
 
 def _storable(value: Any) -> Any:
-    """Whatever is stored must read back."""
+    """Refuse a value that could not be stored as JSON and read back."""
     level = [value]
     for _ in range(MOST_LEVELS):
         nested = (item for item in level if isinstance(item, dict | list))
@@ -77,8 +77,8 @@ class StepAction(Input):
 
 
 class TrajectoryStep(Input):
-    step_number: int = Field(ge=0, lt=2**31, description="Its name within the trajectory, so it is stored once.")
-    timestamp: Moment | None = Field(default=None, description="Left out: when it is stored.")
+    step_number: int = Field(ge=0, lt=2**31, description="Unique in the trajectory, so a retry is stored once.")
+    timestamp: Moment | None = Field(default=None, description="Default: now.")
     environment_state: Json = {}
     provider_accesses: list[ProviderAccess] = []
     llm_calls: list[ModelCall] = []
@@ -90,16 +90,16 @@ class TrajectoryStart(Input):
     trajectory_id: Key = Field(default_factory=lambda: uuid.uuid4().hex, description="Give one to retry safely.")
     archetype: Name | None = None
     agent_id: Key | None = None
-    scenario_id: Key | None = Field(default=None, description="Those of one scenario are compared with each other.")
+    scenario_id: Key | None = Field(default=None, description="Trajectories of one scenario are compared.")
     episode_id: Key | None = None
-    window_id: WindowId | None = Field(default=None, description="Left out: the hour of its start.")
-    start_time: Moment | None = Field(default=None, description="Left out: when it is stored.")
+    window_id: WindowId | None = Field(default=None, description="Default: the hour of its start.")
+    start_time: Moment | None = Field(default=None, description="Default: now.")
     metadata: Json = {}
 
 
 class TrajectoryEnd(Input):
-    end_time: Moment | None = Field(default=None, description="Left out: when it is stored.")
-    total_reward: Reward | None = Field(default=None, description="Left out: the sum of the steps that have one.")
+    end_time: Moment | None = Field(default=None, description="Default: now.")
+    total_reward: Reward | None = Field(default=None, description="Default: the sum of the steps' rewards.")
     final_status: Key = "completed"
     final_pnl: float | None = None
     metrics: Json = {}
@@ -108,10 +108,10 @@ class TrajectoryEnd(Input):
 
 
 class NewTrajectory(TrajectoryStart, TrajectoryEnd):
-    """A finished one, all at once. It has steps, or a conversation, or both."""
+    """A whole finished trajectory. It has steps, or a conversation, or both."""
 
     steps: list[TrajectoryStep] = []
-    messages: list[Json] = Field(default=[], description="As in a chat dataset. Left out: made from the steps' calls.")
+    messages: list[Json] = Field(default=[], description="As in a chat dataset. Default: made from the steps' calls.")
     tools: list[Json] = []
     source: Source = "recorded"
     ai_judge_reward: Reward | None = None
@@ -131,17 +131,17 @@ class TrajectorySummary(Record):
     end_time: int | None = Field(default=None, description="None while it is being recorded.")
     final_status: str | None = None
     total_reward: float | None = None
-    late_reward: bool = Field(default=False, description="The total was given by id, and outcomes leave it alone.")
+    late_reward: bool = Field(default=False, description="The total was set later by id, so outcomes leave it alone.")
     final_pnl: float | None = None
     ai_judge_reward: float | None = None
     is_training_data: bool = True
     used_in_training: bool = False
     step_count: int = 0
-    opening: str = Field(default="", description="The start of the prompt for its first reply of its own.")
+    opening: str = Field(default="", description="The start of the prompt of its first trainable reply.")
 
     @property
     def group(self) -> str:
-        """Its scenario; without one, its window."""
+        """Return its scenario; without one, its window."""
         return self.scenario_id or self.window_id
 
 
@@ -156,7 +156,7 @@ class Trajectory(TrajectorySummary):
 
 
 class TrajectoryFilter(Input):
-    """Every condition that is given must hold."""
+    """Selects the trajectories that meet every condition that is given."""
 
     trajectory_ids: list[str] | None = None
     archetype: Name | None = None
@@ -167,7 +167,7 @@ class TrajectoryFilter(Input):
     source: Source | None = None
     state: State | None = Field(default=None, description="Scored: it has a reward of its own or the judge's.")
     used_in_training: bool | None = None
-    text: str = Field(default="", max_length=1000, description="In its ids or its opening; case is ignored.")
+    text: str = Field(default="", max_length=1000, description="Text in its ids or its first prompt, in any case.")
 
 
 class TrajectoryQuery(TrajectoryFilter):
@@ -180,7 +180,7 @@ class TrajectoryQuery(TrajectoryFilter):
 
 
 class TrajectoryRemoval(TrajectoryFilter):
-    everything: bool = Field(default=False, description="Needed when there is no condition.")
+    everything: bool = Field(default=False, description="Must be true to remove with no condition.")
 
 
 class TrajectoryExportRequest(TrajectoryFilter):
@@ -190,28 +190,28 @@ class TrajectoryExportRequest(TrajectoryFilter):
 class TrajectoryDatasetRequest(TrajectoryFilter):
     kind: Literal["scored", "chat", "preference"] = "scored"
     name: Key | None = None
-    use_judge: bool = Field(default=True, description="In a group that the judge has scored, its scores count.")
-    min_reward: float = Field(default=0.7, title="Least score", description="For chat: the least score worth learning.")
-    min_gap: float = Field(default=0.4, gt=0, title="Least gap", description="For preference: between two scores.")
+    use_judge: bool = Field(default=True, description="Use the judge's scores in groups that it has scored.")
+    min_reward: float = form_field(0.7, "Minimum score", "For chat: only replies with at least this score are used.")
+    min_gap: float = form_field(0.4, "Minimum score gap", "For preference: how far apart a pair's scores are.", gt=0)
 
 
 class TrajectoryDataset(Record):
     dataset: Dataset
     rows: int
     warnings: list[str] = Field(description="What was left out, counted by cause.")
-    archetype: str | None = Field(default=None, description="Whose they are, if that is one archetype.")
+    archetype: str | None = Field(default=None, description="Their archetype, if they all have the same one.")
     start_from: str | None = Field(default=None, description="Its version that last had feedback in chat.")
 
 
 class TrajectoryImportRequest(Input):
     file: UploadedFile
-    encoding: Encoding | None = Field(default=None, description="Left out: it is detected.")
-    archetype: Name | None = Field(default=None, description="In place of the one that each names.")
+    encoding: Encoding | None = Field(default=None, description="The file's encoding. Default: detected.")
+    archetype: Name | None = Field(default=None, description="Overrides the archetype that each one names.")
 
 
 class TrajectoryImport(Record):
     imported: int = 0
-    duplicates: int = Field(default=0, description="Those that were stored already.")
+    duplicates: int = Field(default=0, description="The number that were already stored.")
     skipped: list[SkippedRow] = Field(default=[], description="The first 1,000.")
     skipped_rows: int = 0
     warnings: list[str] = []
@@ -222,7 +222,7 @@ class LateReward(Input):
 
 
 class TrajectoryPage(Record):
-    total: int = Field(description="All that pass the filter.")
+    total: int = Field(description="The number that match the filter, on all pages.")
     trajectories: list[TrajectorySummary]
 
 
@@ -230,7 +230,7 @@ class WindowSummary(Record):
     window_id: str
     start_time: int
     end_time: int
-    complete: bool = Field(description="Its hour is over.")
+    complete: bool = Field(description="Whether its hour is over.")
     trajectories: int
     scored: int
     mean_reward: float | None
@@ -241,7 +241,7 @@ def count_trajectories(count: int) -> str:
 
 
 def is_cut_off(trajectory: Trajectory | NewTrajectory) -> bool:
-    """Whether one of its own replies ended before the model did. Trained on, that would teach it to stop there."""
+    """Tell whether one of its trainable replies was cut off. Training on that would teach the model to stop there."""
 
     def folded(text: object) -> str:
         return text.replace("_", "").strip().lower() if isinstance(text, str) else ""
@@ -253,7 +253,7 @@ def is_cut_off(trajectory: Trajectory | NewTrajectory) -> bool:
 
 
 def dialogue(calls: Iterable[ModelCall]) -> list[dict[str, Any]]:
-    """Calls as one conversation."""
+    """Join model calls into one conversation."""
     messages: list[dict[str, Any]] = []
     system = ""
     for call in calls:

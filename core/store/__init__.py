@@ -1,1 +1,1 @@
-"""What lasts across restarts: the database and the files beside it."""
+"""Persistent state: the SQLite database and the files beside it."""

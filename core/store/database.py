@@ -22,7 +22,7 @@ class Database:
     """One connection, shared by the engine's threads under a lock."""
 
     def __init__(self, path: Path, migrations: Path = MIGRATIONS, described: Sequence[Path] = ()) -> None:
-        """`described` are the folders whose contents mean nothing without it."""
+        """Open and migrate the database. It is never created anew while one of the `described` folders has files."""
         scripts = sorted(migrations.glob("*.sql"))
         found = format_of(path, len(scripts), described)
         self._path = path
@@ -48,7 +48,7 @@ class Database:
             self._connection.executescript(f"BEGIN; {sql}; PRAGMA user_version = {number}; COMMIT;")
 
     def _keep_copy(self, path: Path) -> None:
-        """The way back to the earlier release, which refuses a newer format."""
+        """Back up the database before a migration, since the earlier release refuses a newer format."""
         draft = path.with_name(f"{path.name}.draft")
         try:
             draft.unlink(missing_ok=True)
@@ -69,13 +69,13 @@ class Database:
 
     @property
     def in_transaction(self) -> bool:
-        """Whether the calling thread is."""
+        """Tell whether the calling thread is inside a transaction."""
         with self._lock:
             return self._connection.in_transaction
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """All or nothing. An inner transaction is part of the outer one."""
+        """Commit the block's writes together, or none of them. A nested transaction joins the outer one."""
         with self._lock:
             if self._connection.in_transaction:
                 yield
@@ -93,11 +93,11 @@ class Database:
                 action()
 
     def snapshot(self) -> AbstractContextManager[object]:
-        """For reads that must agree with each other. All writes go through this connection, so its lock is enough."""
+        """Block writes, for reads that must agree with each other. All writes go through this connection's lock."""
         return self._lock
 
     def after_commit(self, action: Callable[[], None]) -> None:
-        """Run now or, inside a transaction, once it has held: nobody is told of a change that was undone."""
+        """Run an action now or, in a transaction, after the commit, so that nobody hears of an undone change."""
         with self._lock:
             if self._connection.in_transaction:
                 self._after_commit.append(action)
@@ -105,31 +105,31 @@ class Database:
                 action()
 
     def execute(self, sql: str, *values: Any) -> int:
-        """Returns the id of an inserted row. Once damage has been met, nothing more is written."""
+        """Run a statement, and return the id of any inserted row. Once damage has been seen, writes are refused."""
         with self._lock:
             if self._damage:
                 raise damaged(self._path, self._damage)
-            try:
-                return self._connection.execute(sql, values).lastrowid or 0
-            except sqlite3.DatabaseError as error:
-                self._raise_damage(error)
-                raise
+            return self._run(sql, values)[0]
 
     def rows(self, sql: str, *values: Any) -> list[sqlite3.Row]:
         with self._lock:
-            try:
-                return self._connection.execute(sql, values).fetchall()
-            except sqlite3.DatabaseError as error:
-                self._raise_damage(error)
-                raise
+            return self._run(sql, values)[1]
 
-    def _raise_damage(self, error: sqlite3.DatabaseError) -> None:
-        if is_damage(error):
+    def _run(self, sql: str, values: Sequence[Any]) -> tuple[int, list[sqlite3.Row]]:
+        try:
+            cursor = self._connection.execute(sql, values)
+            return cursor.lastrowid or 0, cursor.fetchall()
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
             self._damage = str(error).partition(" with text")[0]
             raise damaged(self._path, self._damage) from None
 
+    def record(self, kind: type[R], sql: str, *values: Any) -> R | None:
+        return next(iter(self.records(kind, sql, *values)), None)
+
     def records(self, kind: type[R], sql: str, *values: Any) -> list[R]:
-        """For a query whose first column is JSON."""
+        """Run a query, and parse the JSON in each row's first column as `kind`."""
         try:
             return [kind.model_validate_json(row[0]) for row in self.rows(sql, *values)]
         except ValidationError as error:

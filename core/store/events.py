@@ -1,4 +1,4 @@
-"""Tells listeners what happens, and keeps the activity worth reading later."""
+"""Publishes the engine's events to listeners, and stores the activity log."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ class EventBus:
 
     @contextlib.contextmanager
     def listening(self, listener: Callable[[Event], None]) -> Iterator[None]:
-        """The listener is called on the publisher's thread, and must not block."""
+        """Subscribe for the length of the block. The listener runs on the publisher's thread, and must not block."""
         self._listeners.append(listener)
         try:
             yield
@@ -55,3 +55,11 @@ class EventBus:
 
     def recent(self, limit: int) -> list[Activity]:
         return self._database.records(Activity, "SELECT body FROM activity ORDER BY id DESC LIMIT ?", limit)
+
+
+class PublishingStore:
+    """The base of the stores in `tables/` that publish their changes."""
+
+    def __init__(self, database: Database, events: EventBus) -> None:
+        self._database = database
+        self._events = events

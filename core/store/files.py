@@ -1,4 +1,4 @@
-"""Work in progress on disk. Everything is made in the staging folder, then renamed into its place."""
+"""Crash-safe file writes: everything is made in the staging folder, then renamed into place."""
 
 import contextlib
 import hashlib
@@ -72,7 +72,7 @@ class Staging:
         self._folder.mkdir(exist_ok=True)
 
     def new_transfer(self) -> Path:
-        """For an upload or an export. The file's name is its id."""
+        """Return a path for an upload or an export. The file's name is its id."""
         return self._folder / secrets.token_hex(16)
 
     @contextlib.contextmanager
@@ -87,7 +87,7 @@ class Staging:
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:
-        """An empty folder, removed afterwards unless it has been put in place."""
+        """Yield an empty folder, removed afterwards unless it has been put in place."""
         path = self._folder / secrets.token_hex(8)
         path.mkdir()
         try:
@@ -102,7 +102,7 @@ class Staging:
         return target
 
     def place_in_trash(self, path: Path, label: str) -> Path | None:
-        """Where it can be moved to, or None if there is nothing to move."""
+        """Return the path in the trash to move it to, or None if it does not exist."""
         if not path.exists():
             return None
         self._trash.mkdir(exist_ok=True)

@@ -1,7 +1,7 @@
-"""The one rule for removals: a thing stays while something else would break without it.
+"""Refuses to remove an archetype, version, dataset, suite or backend that something else needs.
 
-A use that is stored, such as a paused run's judge, is found by reading the store. Work that stores no state of its own
-holds its uses while it runs. What a run or a suite needs of a dataset is no such use, as its files stay, unlisted.
+A stored use, such as a paused run's judge, is found by reading the store. Work that stores no state registers its
+uses while it runs. A run's or a suite's dataset is no such use: removing it only unlists it, and its files stay.
 """
 
 import contextlib
@@ -30,9 +30,9 @@ class Use(NamedTuple):
     name: str
     """A version's is NAME@VERSION, and a suite's NAME/SUITE."""
     reason: str
-    """Names the user, and says how to end the use."""
+    """Says what uses it, and how to end the use."""
     owner: str | None = None
-    """The archetype whose removal takes the user with it."""
+    """The archetype whose removal also ends this use."""
 
 
 class InUse:
@@ -41,7 +41,7 @@ class InUse:
         self._held: dict[object, list[Use]] = {}
 
     def require_unused(self, kind: Kind, name: str, label: str | None = None) -> None:
-        """Refuse a removal, naming the users. Call it in the transaction that removes, so that none comes between."""
+        """Raise if it is in use, saying by what. Call this in the removing transaction, so no new use slips in."""
         with self._store.database.transaction():
             uses = [*self._stored(), *(use for held in self._held.values() for use in held)]
         found = (use for use in uses if use[:2] == (kind, name) and (kind, name) != ("archetype", use.owner))
@@ -52,7 +52,7 @@ class InUse:
 
     @contextlib.contextmanager
     def holding(self, uses: Iterable[Use]) -> Iterator[None]:
-        """Keep these from being removed meanwhile."""
+        """Register uses for the length of the block."""
         with self._store.database.snapshot():
             self._held[key := object()] = list(uses)
         try:
@@ -76,9 +76,9 @@ class InUse:
 
 
 def of_batch(batch: Batch) -> Iterator[Use]:
-    """It has its own copy of its prompts."""
+    """Yield a batch's uses. Its dataset is not one, as a batch copies its prompts."""
     reason = f"Batch {batch.id} is unfinished, and asks it. Finish the batch, or remove it."
-    yield from _asking([pinned.target for pinned in batch.targets], reason)
+    yield from _model_uses([pinned.target for pinned in batch.targets], reason)
 
 
 def of_trace_set(found: TraceSet) -> Iterator[Use]:
@@ -87,15 +87,15 @@ def of_trace_set(found: TraceSet) -> Iterator[Use]:
 
     request = found.request
     yield Use("dataset", request.dataset, reason("reads its tasks from it"))
-    yield from _asking(request.targets, reason("asks it"))
+    yield from _model_uses(request.targets, reason("asks it"))
     if request.judge_model:
-        yield from _asking([request.judge_model], reason("has it as its judge"))
-        yield from _asking([request.rubric_of], reason("is judged by its rubric"))
+        yield from _model_uses([request.judge_model], reason("has it as its judge"))
+        yield from _model_uses([request.rubric_of], reason("is judged by its rubric"))
 
 
 def of_judging(request: JudgeRequest) -> Iterator[Use]:
     reason = f"{request.judge_model} is judging the trajectories of {request.archetype}. Wait for that, or stop it."
-    yield from _asking([request.judge_model, request.archetype], reason)
+    yield from _model_uses([request.judge_model, request.archetype], reason)
 
 
 def _of_archetype(store: "Store", name: str) -> Iterator[Use]:
@@ -112,15 +112,17 @@ def _of_archetype(store: "Store", name: str) -> Iterator[Use]:
 
 def _of_suites(store: "Store", name: str) -> Iterator[Use]:
     for suite in store.suites.of(name):
-        for role, model in _cast(suite.options):
-            yield from _asking([model], f"It {role} for {name}, in the suite {suite.name}. Remove that first.", name)
+        for role, model in _aux_models(suite.options):
+            yield from _model_uses(
+                [model], f"It {role} for {name}, in the suite {suite.name}. Remove that first.", name
+            )
 
 
 def _of_automation(store: "Store", name: str) -> Iterator[Use]:
-    """Its settings count while it is off too, as a cycle can be begun by hand."""
+    """Yield the uses in automation's settings. They count while it is off, as a cycle can be started by hand."""
     settings, fix = store.cycles.settings(name), f"Change that with `greenroom pipeline set {name}`."
-    for role, model in (*_cast({"judge_model": settings.judge_model}), *_cast(settings.recipe)):
-        yield from _asking([model], f"It {role} for {name}, in its automation. {fix}", name)
+    for role, model in (*_aux_models({"judge_model": settings.judge_model}), *_aux_models(settings.recipe)):
+        yield from _model_uses([model], f"It {role} for {name}, in its automation. {fix}", name)
     for dataset in _datasets(settings.recipe):
         yield Use("dataset", dataset, f"The automation of {name} trains on it. {fix}")
     if settings.enabled and len(suites := store.suites.of(name)) == 1:
@@ -133,7 +135,7 @@ def _of_cycles(store: "Store") -> Iterator[Use]:
         name = cycle.archetype
         reason = f"Cycle {cycle.cycle} of {name} is {cycle.status}, and needs it. Let it finish, or cancel it."
         versions = (f"{name}@{version}" for version in (cycle.version, cycle.recipe.get("start_from")) if version)
-        yield from _asking([*versions, *(model for _, model in _cast(cycle.recipe))], reason, name)
+        yield from _model_uses([*versions, *(model for _, model in _aux_models(cycle.recipe))], reason, name)
         yield from (Use("dataset", dataset, reason) for dataset in (cycle.dataset, *_datasets(cycle.recipe)) if dataset)
         yield from (Use("suite", f"{name}/{suite.name}", reason) for suite in store.suites.of(name))
 
@@ -151,14 +153,14 @@ def _of_runs(store: "Store") -> Iterator[Use]:
         yield Use("archetype", name, f"{state}, and trains it. {fix}", owner)
         if start := run.recipe.start_from:
             yield Use("version", f"{name}@{start}", f"{state}, and starts from it. {fix}")
-        for role, model in _cast(run.recipe.model_dump()):
-            yield from _asking([model], f"{state}, and {model} {role} in it. {fix}", owner)
+        for role, model in _aux_models(run.recipe.model_dump()):
+            yield from _model_uses([model], f"{state}, and {model} {role} in it. {fix}", owner)
 
 
-def _asking(models: Iterable[str | None], reason: str, owner: str | None = None) -> Iterator[Use]:
-    """Each model's archetype, and its version if it names one."""
+def _model_uses(models: Iterable[str | None], reason: str, owner: str | None = None) -> Iterator[Use]:
+    """Yield a use of each model's archetype, and of its version if it names one."""
     for model in filter(None, models):
-        # One that is no name at all can name nothing that is removed.
+        # An invalid name cannot refer to anything that is removed.
         with contextlib.suppress(InvalidInputError):
             name, version = Target.parse(model)
             yield Use("archetype", name, reason, owner)
@@ -170,8 +172,8 @@ def _stages(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [shared | with_preset(own) for own in shared.get("stages") or [{}]]
 
 
-def _cast(keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The other models that a recipe's keys, or a suite's, name: what each does, and who it is."""
+def _aux_models(keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the role and the name of each auxiliary model in a recipe's or a suite's keys."""
     for stage in _stages(keys):
         options, parts = stage.get("environment_options") or {}, CHARACTER_OPTIONS.get(stage.get("environment", ""), ())
         named = [("judges", stage.get("judge_model")), *((f"plays the {part}", options.get(part)) for part in parts)]

@@ -1,4 +1,4 @@
-"""Looking a database over before anything may write to it."""
+"""Checks a database's format and integrity before anything writes to it."""
 
 import contextlib
 import sqlite3
@@ -9,7 +9,7 @@ from ..common.errors import ConflictError, DamagedError, is_full_disk
 from ..common.units import MB
 
 CHECKED_UP_TO_BYTES = 256 * MB
-"""Reading all of a larger one would hold up every start. Its damage is found on use, or by `greenroom doctor`."""
+"""The largest database that is checked at start. Damage to a larger one is found on use, or by `greenroom doctor`."""
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -26,7 +26,7 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 
 def format_of(path: Path, newest: int, described: Sequence[Path]) -> int:
-    """0 for a new home. One whose `described` folders hold anything is not new, whatever its database says."""
+    """Return the database's format, or 0 for a new home. A home with files in `described` folders is not new."""
     # SQLite takes a file of one byte for an empty one, and deletes the log beside it.
     size = path.stat().st_size if path.exists() else 0
     found = _read(path, newest, size) if size > 1 else 0

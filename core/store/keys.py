@@ -1,4 +1,4 @@
-"""Backends' keys and Tinker's: in the environment, else in the system keyring. They are written nowhere else."""
+"""API keys for backends and Tinker, from the environment or else the system keyring. They are never put in a file."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from ..schema.backends import HOSTED, BackendSetup
 
 SERVICE = "greenroom"
 TINKER = "tinker.training"
-"""In place of a backend's name, which it could not be."""
+"""Tinker's name in the keyring. No backend's name can have a dot."""
 _VARIABLES = {HOSTED: "GROQ_API_KEY", TINKER: "TINKER_API_KEY"}
 
 
@@ -29,7 +29,7 @@ class KeyStore:
         return variable if self._environment.get(variable, "").strip() else "keyring" if setup.key_stored else None
 
     def get(self, setup: BackendSetup) -> str | None:
-        """The keyring, which may ask to be unlocked, is opened only if it was given a key."""
+        """Return a backend's key. The keyring may ask to be unlocked, so it is opened only if it holds the key."""
         source = self.source(setup)
         if source != "keyring":
             return source and _clean(self._environment[source], f"The variable {source}")
@@ -53,7 +53,7 @@ class KeyStore:
                 keyring.delete_password(SERVICE, self._account(backend))
 
     def tinker(self) -> str | None:
-        """Only for a recipe that names Tinker, since the keyring may ask to be unlocked."""
+        """Return Tinker's key. Call this only for a Tinker recipe, since the keyring may ask to be unlocked."""
         if given := self._environment.get(variable := key_variable(TINKER), "").strip():
             return _of_tinker(given, f"The variable {variable}")
         try:
@@ -74,7 +74,7 @@ class KeyStore:
 
 
 def _clean(key: str, what: str) -> str:
-    """What cannot go in a header would be quoted by the HTTP library's error."""
+    """Validate a key. The HTTP library's own error for a bad header would quote it."""
     if not re.fullmatch(r"[!-~]{1,8192}", key.strip()):
         raise InvalidInputError(f"{what} is not a key: one is ASCII with no spaces, and not empty. Copy it again.")
     return key.strip()

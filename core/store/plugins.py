@@ -1,4 +1,4 @@
-"""Where plug-ins are looked for."""
+"""The folders that are searched for plug-ins."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from .settings import SettingsStore
 
 
 class PluginFolders:
-    """The home's, and those of the setting as it is now."""
+    """The home's plugins folder, and those in the current `plugin_folders` setting."""
 
     def __init__(self, own: Path, settings: SettingsStore) -> None:
         self._own, self._settings = own, settings

@@ -1,4 +1,4 @@
-"""The settings in force: defaults, then settings.toml, then the environment."""
+"""Reads and writes the settings. The environment overrides settings.toml, which overrides the defaults."""
 
 import threading
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class SettingsStore:
         self.current = Settings.parse(self._saved | self.from_environment)
 
     def update(self, changes: Mapping[str, Any]) -> None:
-        """None removes a key. The file's comments and order are kept."""
+        """Write changes to settings.toml, keeping its comments and order. None removes a key."""
         defaults = Settings().model_dump()
         checked = Settings.parse({key: defaults.get(key) if value is None else value for key, value in changes.items()})
         for name in changes.keys() & self._variables.keys():

@@ -1,4 +1,4 @@
-"""Everything kept in one home."""
+"""`Store`, which opens and holds everything that is kept in one home."""
 
 from collections.abc import Mapping
 

@@ -1,1 +1,1 @@
-"""Records as rows in TRL's conversational forms, whatever dialect they came in."""
+"""Converts records in any supported format, or dialect, to rows in TRL's conversational forms."""

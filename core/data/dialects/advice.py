@@ -1,4 +1,4 @@
-"""Where the roles cannot be guessed: a map to suggest, from names and contents, and whether a table has a header."""
+"""Suggests a column map where the roles are ambiguous, and tells whether a table's first row is a header."""
 
 import re
 import statistics
@@ -30,13 +30,13 @@ def _only(names: Sequence[str]) -> str | None:
 
 
 def _standing_out(scores: Mapping[str, float]) -> str | None:
-    """The column with by far the highest score, if any has one."""
+    """Return the column with by far the highest score, if any has one."""
     first, second, *_ = [*sorted(scores.values(), reverse=True), 0, 0]
     return next(name for name in scores if scores[name] == first) if first > 1.5 * second else None
 
 
 def hint(samples: Mapping[str, Sequence[Any]]) -> Roles:
-    """Roles for the user to confirm, from each column's name and first values. Their order is never evidence."""
+    """Suggest roles for the user to confirm, from each column's name and first values, never from their order."""
     keys = {name: key for name in samples if (key := column_key(name)) not in (*words.METADATA, *words.SPLIT)}
     if list(samples) == numbered_columns(len(samples)):
         keys = dict.fromkeys(samples, "")
@@ -46,30 +46,30 @@ def hint(samples: Mapping[str, Sequence[Any]]) -> Roles:
     def free() -> list[str]:
         return [name for name in keys if name not in roles.values() and not REJECTED_NAME.fullmatch(keys[name])]
 
-    def cast(role: str, name: str | None) -> None:
+    def assign(role: str, name: str | None) -> None:
         if name and role not in roles:
             roles[role] = name
 
     def texts() -> list[str]:
-        """Not numbers, and not conversations, of which nothing says which is the good one."""
+        """Return the free columns of text: not numbers, nor conversations, where nothing says which is the good one."""
         filled = (name for name in free() if cells[name] and not any(map(lists_messages, samples[name])))
         return [name for name in filled if not all(map(_NUMBER.fullmatch, cells[name]))]
 
     if rejected := _only([name for name in keys if REJECTED_NAME.fullmatch(keys[name])]):
-        cast("chosen", _only([name for name in free() if CHOSEN_NAME.fullmatch(keys[name])]))
+        assign("chosen", _only([name for name in free() if CHOSEN_NAME.fullmatch(keys[name])]))
     reply = "chosen" if "chosen" in roles else "response"
-    cast("prompt", _only([name for name in free() if keys[name] in words.PROMPT]))
-    cast(reply, next((name for key in words.RESPONSE for name in free() if keys[name] == key), None))
-    cast("prompt", _only([name for name in texts() if _ASKS.search(keys[name]) and not _ANSWERS.search(keys[name])]))
-    cast(reply, _only([name for name in texts() if _ANSWERS.search(keys[name])]))
+    assign("prompt", _only([name for name in free() if keys[name] in words.PROMPT]))
+    assign(reply, next((name for key in words.RESPONSE for name in free() if keys[name] == key), None))
+    assign("prompt", _only([name for name in texts() if _ASKS.search(keys[name]) and not _ANSWERS.search(keys[name])]))
+    assign(reply, _only([name for name in texts() if _ANSWERS.search(keys[name])]))
     asking = {name: sum(cell.endswith(_QUESTION_MARKS) for cell in cells[name]) for name in texts()}
-    cast("prompt", _standing_out(asking))
+    assign("prompt", _standing_out(asking))
     # A column of classes repeats itself.
-    cast(reply, _standing_out({name: len(cells[name]) - len(set(cells[name])) for name in texts()}))
+    assign(reply, _standing_out({name: len(cells[name]) - len(set(cells[name])) for name in texts()}))
     if roles or len(free()) == 1:
-        cast("prompt", _only(texts()))
+        assign("prompt", _only(texts()))
     if "prompt" in roles:
-        cast(reply, _only(texts()) or _only([name for name in free() if not any(map(lists_messages, samples[name]))]))
+        assign(reply, _only(texts()) or _only([name for name in free() if not any(map(lists_messages, samples[name]))]))
     if reply == "chosen" and rejected:
         roles["rejected"] = rejected
     is_whole = reply == "chosen" or ("prompt" in roles and (reply in roles or not free()))
@@ -81,7 +81,7 @@ def _is_sentence(cell: str) -> bool:
 
 
 def is_data(first_row: Sequence[str], below: Sequence[Sequence[Any]]) -> bool | None:
-    """Whether a table's first row is data: True if certainly, False if its names are known, and else None."""
+    """Tell whether a table's first row is data: True if certainly, False if it has known names, else None."""
     cells = [cell.strip() for cell in first_row]
     known = known_names(cells)
     if known > 1 or not all(cells) or set(map(column_key, cells)) & set(map(column_key, numbered_columns(len(cells)))):
@@ -94,7 +94,7 @@ def is_data(first_row: Sequence[str], below: Sequence[Sequence[Any]]) -> bool | 
 
 
 def looks_like_data(first_row: Sequence[str], below: Sequence[Sequence[Any]]) -> bool:
-    """Whether its cells are sentences or numbers, and none is far shorter than those under it, as a name would be."""
+    """Tell whether a first row has sentences or numbers, and no cell far shorter than its column's, as a name is."""
     lengths = [statistics.median([len(str(value)) for value in column] or [0]) for column in below]
     if any(len(cell) < min(usual, 60) / 3 for cell, usual in zip(first_row, lengths, strict=True)):
         return False

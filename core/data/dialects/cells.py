@@ -1,24 +1,23 @@
-"""A record's cells, in whatever form a provider or a trainer gives them, as the text and messages that make rows."""
+"""Normalizes a record's cells, such as logged API requests and responses, into plain text and messages."""
 
 import re
 from typing import Any
 
 from .messages import Messages, holds_messages, role_of
 from .parts import is_message, plain_messages, plain_text, speaker, tool_call
-from .values import BadRowError, first_of, is_blank, keyed, structure
+from .values import BadRowError, Fields, first_of, is_blank, keyed, structure
 from .wrapped import unwrap
 
-Fields = dict[str, Any]
 REPLIES = ("response", "chosen", "rejected")
 VERDICTS = dict.fromkeys(("pos", "correct", "chosen", "accepted", "up", "thumbs_up", "pass"), True) | dict.fromkeys(
     ("neg", "incorrect", "wrong", "rejected", "down", "thumbs_down", "fail"), False
 )
-"""Besides those that `values.reward` knows."""
+"""Words for a good or a bad reply, besides those that `values.reward` knows."""
 _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*)(?!(?P=mark))([.,]\d+)?")
 
 
 def plain_reward(cell: str) -> Any:
-    """A verdict as true or false, and a number without the marks between its thousands, where those are certain."""
+    """Convert a verdict to a bool, and remove a number's thousands separators where they are unambiguous."""
     found = _GROUPED.fullmatch(cell.strip())
     if found and (found[3] or found["mark"] not in ",." or found[1].count(found["mark"]) > 1):
         return found[1].replace(found["mark"], "") + (found[3] or "")
@@ -26,7 +25,7 @@ def plain_reward(cell: str) -> Any:
 
 
 def parsed(cell: Any) -> Any:
-    """The list or object that a cell holds as text; else the cell."""
+    """Return the list or object that a cell holds as text; else the cell."""
     try:
         return structure(cell, "") if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
     except BadRowError:
@@ -38,7 +37,7 @@ def lists_messages(cell: Any) -> bool:
 
 
 def is_request(cell: Any) -> bool:
-    """An object with a conversation in it, as a model's API is sent."""
+    """Tell whether a cell is an API request: an object with a prompt or a conversation in it."""
     if not isinstance(cell, dict):
         return False
     fields = keyed(cell)
@@ -46,13 +45,13 @@ def is_request(cell: Any) -> bool:
 
 
 def is_tree(cell: Any) -> bool:
-    """ChatGPT exports each conversation as a tree of nodes, by id."""
+    """Tell whether a cell is a conversation from a ChatGPT export, which is a tree of nodes by id."""
     nodes = cell.values() if isinstance(cell, dict) else ()
     return bool(nodes) and all(isinstance(node, dict) and {"parent", "children"} & node.keys() for node in nodes)
 
 
 def _branch(nodes: Fields, current: Any) -> Messages:
-    """What the user saw last, without abandoned replies, hidden messages or ChatGPT's talk with its own tools."""
+    """Return a ChatGPT tree's current branch, without hidden messages or its calls to its own tools."""
     path: Fields = {}
     node = str(current) if str(current) in nodes else next(reversed(nodes))
     while node in nodes and node not in path:
@@ -71,7 +70,7 @@ def _branch(nodes: Fields, current: Any) -> Messages:
 
 
 def reply_in(response: Any) -> Any:
-    """The message in what a model's API answered. Anything else stays as it is."""
+    """Return the message in an API response. Anything else is returned unchanged."""
     if not isinstance(response, dict) or is_message(response):
         return response
     fields = keyed(response)
@@ -87,7 +86,7 @@ def reply_in(response: Any) -> Any:
 
 
 def plain_tools(offered: Any) -> Any:
-    """Gemini's, Anthropic's and the AI SDK's lists of tools as OpenAI's."""
+    """Convert Gemini's, Anthropic's and the AI SDK's lists of tools to OpenAI's."""
     offered = parsed(offered)
     if isinstance(offered, dict) and "function" not in offered and all(isinstance(t, dict) for t in offered.values()):
         offered = [{"name": name} | tool for name, tool in offered.items()]
@@ -103,7 +102,7 @@ def plain_tools(offered: Any) -> Any:
 
 
 def finished_messages(cell: Any) -> Any:
-    """Plain messages. An earlier reply that was cut off is masked; if the last was, the row is of no use."""
+    """Return plain messages, with cut-off replies masked. Raise if the last reply was cut off."""
     messages = plain_messages(parsed(cell))
     if isinstance(messages, list) and messages and isinstance(messages[-1], dict) and "cut" in messages[-1]:
         raise BadRowError(f"its reply was cut off: {messages[-1]['cut']}")
@@ -122,7 +121,7 @@ def _open_request(value: Fields, asking: str, extra: Fields) -> None:
 
 
 def _unwrap(value: Fields, asking: str) -> None:
-    """A prompt that a template has laid out becomes messages, and its replies lose their end tokens."""
+    """Parse a prompt that has chat template markup into messages, and strip the end tokens from its replies."""
     cell = value[asking]
     if isinstance(cell, list) and cell and isinstance(cell[0], dict) and "response" not in value:
         # The template's text was put whole into a first message.
@@ -147,7 +146,7 @@ def _unwrap(value: Fields, asking: str) -> None:
 
 
 def _whole_rejected(value: Fields) -> None:
-    """Where only the chosen side is a conversation, the rejected reply stands in for its last."""
+    """Make the rejected side a whole conversation, where only the chosen side is one."""
     chosen, rejected = value["chosen"], value["rejected"]
     if not (isinstance(chosen, list) and lists_messages(chosen)) or role_of(keyed(chosen[0])) == "assistant":
         return
@@ -158,7 +157,7 @@ def _whole_rejected(value: Fields) -> None:
 
 
 def make_plain(value: Fields, extra: Fields, fields: Fields) -> None:
-    """Rewrite `value`, by role, and `extra`, the columns that go with them. `fields` is the whole record."""
+    """Normalize in place `value`, the cells by role, and `extra`, their companions. `fields` is the whole record."""
     asking = "messages" if "messages" in value else "prompt" if "prompt" in value else None
     if asking == "messages":
         value[asking] = parsed(value[asking])

@@ -1,4 +1,4 @@
-"""Known formats that column names alone do not give away: by their nested fields, or by what their cells hold."""
+"""Recognizes formats by their nested fields or their cells' contents, where column names are not enough."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _SURELY_REJECTED = re.compile(f"{_WHAT}?{_WORSE}{_WHAT}?")
 
 
 def recognise(sample: Mapping[str, Any]) -> Roles:
-    """The roles of a record's columns. Empty where more than one reading is plausible."""
+    """Return the roles of a record's columns, or none if more than one reading is plausible."""
     cells = {name: cell for name, cell in sample.items() if not _names_split(name, cell)}
     names = {column_key(name): name for name in cells}
     roles = guess(cells)
@@ -42,7 +42,7 @@ def recognise(sample: Mapping[str, Any]) -> Roles:
 
 
 def _is_score(name: str, cell: Any) -> bool:
-    """One odd first value, such as `1,234` or `#DIV/0!`, must not turn badly scored rows into ones to imitate."""
+    """Tell whether a cell is a score. An odd first one, like `#DIV/0!`, must not make bad rows ones to imitate."""
     said = cell.strip().lower() if isinstance(cell, str) else ""
     return said in VERDICTS or (column_key(name) != "label" and bool(_SCORE_LIKE.fullmatch(said)))
 
@@ -53,7 +53,7 @@ def _names_split(name: str, cell: Any) -> bool:
 
 
 def _pair(cells: Mapping[str, Any], names: dict[str, str]) -> Roles:
-    """A chosen and a rejected side under other names; or a rejected reply beside an ordinary row."""
+    """Find a preference pair under unusual column names, or a rejected reply beside an ordinary row."""
     texts = [key for key, name in names.items() if not isinstance(cells[name], int | float)]
     worse, better = ([key for key in texts if side.fullmatch(key)] for side in (REJECTED_NAME, CHOSEN_NAME))
     if len(worse) != 1 or len(better) > 1:
@@ -95,21 +95,20 @@ def _nested(cells: Mapping[str, Any], names: dict[str, str], roles: Roles) -> Ro
         return {"prompt": names["question"], "response": f"{names['answers']}.text.0"}
     talks = [key for key in names if isinstance(cell(key), list) and lists_messages(cell(key))]
     if not roles and len(talks) == 1 and not REJECTED_NAME.fullmatch(talks[0]):
-        return guess({"messages" if column_key(name) == talks[0] else name: c for name, c in cells.items()}) | {
-            "messages": names[talks[0]]
-        }
+        renamed = {"messages" if column_key(name) == talks[0] else name: value for name, value in cells.items()}
+        return guess(renamed) | {"messages": names[talks[0]]}
     return {}
 
 
 def _repeats(cell: Any, asked: str) -> bool:
-    """Whether it is a copy of the whole row, or a log's list of replies, which would give the answer away."""
+    """Tell whether a cell copies the whole row, or lists logged replies, which would give the answer away."""
     if isinstance(cell, list):
         return any(isinstance(item, dict) and "message" in item for item in cell)
     return isinstance(cell, str) and " " in asked.strip() and asked in cell
 
 
 def _with_passage(roles: Roles, cells: Mapping[str, Any], names: dict[str, str]) -> Roles:
-    """A question is of no use without the passage that it is about, or the options that it offers."""
+    """Add to the prompt the columns with the passage that it is about, or the options that it offers."""
     asked = cells.get(roles.get("prompt", ""), [])
     key = column_key(roles.get("prompt", ""))
     if not isinstance(asked, str | None) or lists_messages(asked) or unwrap(asked):

@@ -1,4 +1,4 @@
-"""Conversations in OpenAI's and ShareGPT's spellings, as one form."""
+"""Parses conversations, tool calls and tools in OpenAI's and ShareGPT's formats into one form."""
 
 import re
 from typing import Any
@@ -9,8 +9,8 @@ from .values import BadRowError, first_of, is_blank, keyed, structure, text
 
 Message = dict[str, Any]
 Messages = list[Message]
-"""`role` and `content`; a reply may have `tool_calls`, `reasoning_content` and a `weight` of 0. One that
-`continues` is a further stretch of the reply before it, with another weight."""
+"""Each has `role` and `content`. A reply may have `tool_calls`, `reasoning_content` and a `weight` of 0. One with
+`continues` is a further segment of the reply before it, with another weight."""
 Tools = list[dict[str, Any]]
 
 _CALL = "functioncall"
@@ -26,7 +26,7 @@ _ENCODED_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)
 
 
 def holds_messages(value: Any) -> bool:
-    """As against plain text, or a structure that is itself the reply to be learned."""
+    """Tell whether a value is messages, and not plain text or a JSON structure that is itself the reply."""
     if isinstance(value, str):
         if not _ENCODED_MESSAGES.match(value):
             return False
@@ -95,18 +95,16 @@ def _message(fields: dict[str, Any], what: str) -> Message:
 
 
 def as_parts(content: Any) -> list[dict[str, Any]]:
-    """Empty unless the content is typed parts. Bedrock's have no type, and a lone one may have no list."""
+    """Return content as a list of typed parts, or an empty one. Bedrock's have no type, and one may come alone."""
     if isinstance(content, dict):
         return [content] if content.keys() == {"type", "text"} else []
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and ("type" in p or p.keys() == {"text"}) for p in content
-    ):
-        return content
-    return []
+    if not isinstance(content, list):
+        return []
+    return content if all(isinstance(p, dict) and ("type" in p or p.keys() == {"text"}) for p in content) else []
 
 
 def _typed_parts(parts: list[dict[str, Any]], what: str, role: str) -> tuple[Any, str]:
-    """For the first edition. In later ones `parts.py` has made them plain by now."""
+    """Return the text and the reasoning in typed parts. After the first edition, `parts.py` has done this already."""
     said, thought = [], []
     for part in parts:
         kind = str(part.get("type", "text"))
@@ -147,9 +145,8 @@ def _function(item: dict[str, Any], what: str) -> dict[str, Any]:
 def _tool_call(call: dict[str, Any], what: str) -> dict[str, Any]:
     function = _function(call, f"the tool call in {what}")
     # Templates encode the arguments themselves, so these must be an object and never a string.
-    arguments = structure(
-        first_of(function, "arguments", "parameters", "args", "input") or {}, f"the arguments in {what}"
-    )
+    given = first_of(function, "arguments", "parameters", "args", "input")
+    arguments = structure(given or {}, f"the arguments in {what}")
     if not isinstance(arguments, dict):
         raise BadRowError(f"the tool call's arguments in {what} are not an object")
     identity = {"id": str(call["id"])} if call.get("id") else {}
@@ -167,16 +164,12 @@ def tools(value: Any) -> Tools:
 
 
 def trained_turns(messages: Messages) -> list[int]:
-    """The places of the replies that are learned. One that opens a conversation has no prompt, so it is not."""
-    return [
-        place
-        for place, message in enumerate(messages)
-        if place and message["role"] == "assistant" and message.get("weight", 1)
-    ]
+    """Return the indexes of the replies that are trained on. A first message has no prompt, so it never is."""
+    return [at for at, turn in enumerate(messages) if at and turn["role"] == "assistant" and turn.get("weight", 1)]
 
 
 def shared_opening(first: Messages, second: Messages) -> int:
-    """How many messages two conversations have in common before the replies where they part."""
+    """Return how many messages two conversations share before the replies in which they differ."""
     limit = min(len(first), len(second)) - 1
     count = next((place for place in range(limit) if first[place] != second[place]), limit)
     while count > 0 and not first[count]["role"] == second[count]["role"] == "assistant":

@@ -1,15 +1,13 @@
-"""Messages as providers and trainers write them, with parts, tool blocks and loss flags, as plain messages."""
+"""Normalizes providers' and trainers' messages: content parts, tool blocks, loss flags and finish reasons."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..readers.records import column_key
-from .endings import cut_off
 from .messages import Message, Messages, role_of
-from .values import BadRowError, first_of, is_blank, keyed, text
+from .values import BadRowError, Fields, first_of, is_blank, keyed, text
 
-Fields = dict[str, Any]
 Piece = tuple[str, Any]
 """Text, and its weight."""
 
@@ -27,15 +25,30 @@ _WEIGHTS = (*TRAIN_FLAGS, "weight", "loss", "lossmask", "lossscale", "steplossma
 _MASKS = ("masked", "mask", "ignore", "noloss", "donottrain")
 _SWITCH = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "false": 0, "no": 0, "0": 0, "0.0": 0}
 _CONTENT = ("content", "value", "text", "refusal", "parts", "message")
+_REASONS = ("finishreason", "stopreason", "donereason", "nativefinishreason", "finishdetails", "incompletedetails")
+_FLAGS = ("truncated", "istruncated", "wastruncated")
+ENDING_KEYS = frozenset(
+    f"{whose}{key}" for whose in ("", "response", "completion", "chosen", "rejected") for key in (*_REASONS, *_FLAGS)
+)
+HOLDER_KEYS = frozenset(
+    ("metadata", "meta", "metainfo", "responsemetadata", "generationinfo", "response", "body", "choices", "candidates")
+)
+"""The keys of the objects in which logs nest a finish reason."""
+_UNFINISHED = frozenset((
+    "length", "maxtokens", "maxoutputtokens", "maxnewtokens", "maxlength", "modellength", "limit", "tokenlimit",
+    "modelcontextwindowexceeded", "truncated", "incomplete", "contentfilter", "contentfiltered", "safety", "recitation",
+    "cancelled", "canceled", "abort", "aborted", "interrupted", "timeout", "error",
+))  # fmt: skip
+_DEEPEST = 3
 
 
 def join_parts(texts: Iterable[str]) -> str:
-    """The text parts of one message as its text, in data and in requests alike."""
+    """Join a message's text parts, in the same way for data and for API requests."""
     return _BETWEEN_PARTS.join(texts)
 
 
 def switch(flag: Any) -> Any:
-    """1 or 0 for any spelling of yes or no. Anything else stays as it is."""
+    """Return 1 or 0 for any spelling of yes or no, and anything else unchanged."""
     return _SWITCH.get(str(flag).strip().lower(), flag)
 
 
@@ -59,7 +72,7 @@ def is_message(item: Any) -> bool:
 
 
 def _part(part: Any) -> tuple[str | None, Fields]:
-    """Its kind and its fields. Gemini's and Bedrock's have no type, but a key that says it."""
+    """Return a part's kind and its fields. Gemini's and Bedrock's have no type, but a key that gives it."""
     if not isinstance(part, dict):
         return None, {}
     fields = keyed(part)
@@ -74,7 +87,7 @@ def _part(part: Any) -> tuple[str | None, Fields]:
 
 
 def _parts(content: Any) -> list[tuple[str | None, Fields]]:
-    """Empty unless the content is parts, as against text or a structure that is itself the reply."""
+    """Return the content's parts, or none if it is text or a JSON structure that is itself the reply."""
     if isinstance(content, dict) and content.keys() == {"type", "text"}:
         content = [content]
     found = list(map(_part, content)) if isinstance(content, list) else []
@@ -86,7 +99,7 @@ def _said(part: Fields) -> str:
 
 
 def plain_text(content: Any) -> Any:
-    """Parts that are all text as one text. Anything else stays as it is."""
+    """Join parts that are all text. Anything else is returned unchanged."""
     parts = _parts(content["parts"] if isinstance(content, dict) and "parts" in content else content)
     if parts and all(kind == "text" for kind, _ in parts):
         return join_parts(_said(part) for _, part in parts)
@@ -113,7 +126,7 @@ def _tool_result(fields: Fields, what: str) -> Message:
 
 
 def _by_offsets(said: str, spans: Any, weight: Any, what: str) -> list[Piece]:
-    """Axolotl's `train_detail`, whose end offsets are inclusive."""
+    """Split a reply by Axolotl's `train_detail`, whose end offsets are inclusive."""
     try:
         marks = [(int(span["begin_offset"]), int(span["end_offset"]) + 1, _weight(keyed(span))) for span in spans]
     except (TypeError, KeyError, ValueError, OverflowError):
@@ -127,18 +140,18 @@ def _by_offsets(said: str, spans: Any, weight: Any, what: str) -> list[Piece]:
 
 
 def _in_pieces(reply: Message, pieces: list[Piece]) -> Messages:
-    """A reply that is partly masked becomes a message for each stretch; all but the first say that they continue it."""
-    stretches: Messages = []
+    """Split a partly masked reply into a message for each segment. All but the first are marked `continues`."""
+    segments: Messages = []
     for said, weight in pieces:
-        if stretches and (said.isspace() or stretches[-1]["weight"] == weight):
-            stretches[-1]["content"] += said
+        if segments and (said.isspace() or segments[-1]["weight"] == weight):
+            segments[-1]["content"] += said
         elif said.strip():
-            stretches.append({"role": "assistant", "content": said, "weight": weight, "continues": bool(stretches)})
-    if len(stretches) < 2:
-        return [reply | {"weight": stretches[0]["weight"]} if stretches else reply]
-    stretches[0]["reasoningcontent"] = first_of(reply, "reasoningcontent", "reasoning", "thinking")
-    stretches[-1]["toolcalls"] = reply.get("toolcalls")
-    return stretches
+            segments.append({"role": "assistant", "content": said, "weight": weight, "continues": bool(segments)})
+    if len(segments) < 2:
+        return [reply | {"weight": segments[0]["weight"]} if segments else reply]
+    segments[0]["reasoningcontent"] = first_of(reply, "reasoningcontent", "reasoning", "thinking")
+    segments[-1]["toolcalls"] = reply.get("toolcalls")
+    return segments
 
 
 def _plain(item: Fields, what: str) -> Messages:
@@ -177,14 +190,14 @@ def _plain(item: Fields, what: str) -> Messages:
 
 
 def is_plain(item: Any) -> bool:
-    """Whether it is a role and a text, and no more."""
+    """Tell whether a message has only a role and a text."""
     if type(item) is not dict or len(item) != 2:
         return False
     return type(item.get("content") if "role" in item else item.get("value") if "from" in item else None) is str
 
 
 def plain_messages(items: Any) -> Any:
-    """For `conversation`, which also says what is wrong with anything that is left as it is here."""
+    """Normalize messages for `conversation`. Invalid ones are left as they are, for it to report."""
     items = [items] if isinstance(items, dict) else items
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         return items
@@ -195,3 +208,26 @@ def plain_messages(items: Any) -> Any:
         else:
             messages += _plain(item, f"message {number}")
     return messages
+
+
+def cut_off(fields: Mapping[str, Any], depth: int = 0) -> str | None:
+    """Return why a reply was cut off, if its `keyed` fields say so. Training on it would teach stopping early."""
+    for key in sorted(ENDING_KEYS.intersection(fields)):
+        said = fields[key]
+        if isinstance(said, dict):
+            said = said.get("type") or said.get("reason") or said.get("unified")
+        word = column_key(str(said)[:80])
+        if key.endswith(_FLAGS) and word in ("true", "1", "yes"):
+            return "it is marked as truncated"
+        if word in _UNFINISHED:
+            return f"its finish reason is {str(said)[:40]!r}"
+    for key in sorted(HOLDER_KEYS.intersection(fields)) if depth < _DEEPEST else ():
+        inner = fields[key][0] if isinstance(fields[key], list) and fields[key] else fields[key]
+        if isinstance(inner, dict) and (cause := cut_off(keyed(inner), depth + 1)):
+            return cause
+    return None
+
+
+def require_finished(fields: Mapping[str, Any]) -> None:
+    if cause := cut_off(fields):
+        raise BadRowError(f"its reply was cut off: {cause}")

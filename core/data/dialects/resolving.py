@@ -1,4 +1,4 @@
-"""A user's map, checked against a dataset's columns and completed."""
+"""Checks a user's column map against a dataset's columns, and completes it."""
 
 import re
 import shlex
@@ -8,15 +8,14 @@ from ...common.errors import InvalidInputError, did_you_mean
 from ...schema.data import JOIN, Dataset
 from ..readers.records import column_key
 from ..readers.tables import numbered_columns
-from .columns import ColumnSelector, paths
-from .mapping import Roles, guess, kind_of
+from .mapping import ColumnSelector, Roles, guess, kind_of, paths
 
 _LISTED = 40
 _TAKE_SEVERAL = ("system", "prompt", "text")
 
 
 def reads_first_row(dataset: Dataset, roles: Roles) -> bool:
-    """Whether the map names columns by number, which says that the table has no header."""
+    """Tell whether the map names columns by number, which says that the table has no header."""
     numbered = set(map(column_key, numbered_columns(len(dataset.first_row))))
     return any(ColumnSelector(name).keys & numbered for name in roles.values())
 
@@ -35,7 +34,7 @@ def _listing(dataset: Dataset) -> str:
 
 
 def _spelled(dataset: Dataset, role: str, wanted: str, columns: Mapping[str, str]) -> str:
-    """What the user has given a role, as the file spells it."""
+    """Return the columns that the user gave a role, as the file spells them."""
     if column_key(wanted) in columns and (JOIN not in wanted or "+" in columns[column_key(wanted)]):
         return columns[column_key(wanted)]
     parts = []
@@ -60,11 +59,8 @@ def _given(dataset: Dataset, given: Mapping[str, str]) -> Roles:
     columns = {column_key(name): name for name in (*dataset.columns, *dataset.first_row)}
     numbered = numbered_columns(len(dataset.first_row))
     if dataset.headerless or reads_first_row(dataset, dict(given)):
-        columns = {
-            column_key(name): number
-            for names in (dataset.first_row, numbered)
-            for name, number in zip(names, numbered, strict=True)
-        }
+        columns = {column_key(name): number for name, number in zip(dataset.first_row, numbered, strict=True)}
+        columns |= {column_key(number): number for number in numbered}
     return {role: _spelled(dataset, role, name, columns) for role, name in given.items()}
 
 
@@ -85,7 +81,7 @@ def _completed(dataset: Dataset, roles: Roles) -> Roles:
 
 
 def resolve(dataset: Dataset, given: Mapping[str, str]) -> Roles:
-    """The user's map, checked, and completed if it is only part of one."""
+    """Check the user's map, and complete it if it is partial."""
     roles = _given(dataset, given)
     kind = kind_of(roles)
     if not (kind in ("chat", "scored", "text") or (kind == "preference" and "prompt" in roles)):

@@ -1,4 +1,4 @@
-"""One record as rows, under a map of roles."""
+"""Converts one record to rows, under a column map."""
 
 import hashlib
 import os
@@ -14,11 +14,9 @@ from .. import column_names as words
 from ..readers.records import WrittenFloat, column_key
 from . import trajectories
 from .cells import is_request, make_plain, parsed
-from .columns import ColumnSelector
-from .endings import ENDING_KEYS, HOLDER_KEYS, require_finished
-from .mapping import is_trajectory, kind_of
+from .mapping import ColumnSelector, is_trajectory, kind_of
 from .messages import Messages, as_parts, conversation, holds_messages, shared_opening, tools, trained_turns
-from .parts import TRAIN_FLAGS, is_plain, switch
+from .parts import ENDING_KEYS, HOLDER_KEYS, TRAIN_FLAGS, is_plain, require_finished, switch
 from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
 from .wrapped import TemplateMarkup, unwrap
 
@@ -32,7 +30,7 @@ _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
 
 
 class Dialect:
-    """The first edition has plain columns only, and takes their cells as they are."""
+    """Converts records to rows under one map. The first edition has only plain columns, and does not normalize cells."""
 
     def __init__(self, roles: Mapping[str, str], first_edition: bool = False) -> None:
         kind = kind_of(roles)
@@ -57,9 +55,8 @@ class Dialect:
         self._media = set() if kind == "text" else _MEDIA - self._read - within
         self._beyond_cells = self._companions | self._marks | self._media
         self.format = _FORMATS.get(self._columns.get("messages", ""))
-        self._is_simple = (
-            kind == "chat" and not self._selectors and roles.keys() in ({"prompt", "response"}, {"messages"})
-        )
+        has_simple_roles = roles.keys() in ({"prompt", "response"}, {"messages"})
+        self._is_simple = kind == "chat" and not self._selectors and has_simple_roles
 
     def unused(self, columns: list[str]) -> list[str]:
         if self._is_trajectory or self.kind == "prompts" or self._columns.get("messages") in ("mapping", "request"):
@@ -99,7 +96,7 @@ class Dialect:
                 yield BadRowError(f"in trajectory {number}, {error}") if "trajectories" in fields else error
 
     def _simple(self, fields: dict[str, Any]) -> Messages | None:
-        """What `_row` would give, sooner, for plain texts, which most rows of most large files are."""
+        """Return what `_row` would, but faster, for plain text, which most rows of large files are."""
         if "prompt" in self._columns:
             prompt, reply = fields.get(self._columns["prompt"]), fields.get(self._columns["response"])
             if type(prompt) is type(reply) is str and _PLAIN(prompt) and _PLAIN(reply):
@@ -162,7 +159,7 @@ class Dialect:
 
 
 def _reference(cell: Any, wrapped: tuple[TemplateMarkup, Messages] | None) -> Any:
-    """A reply beside a prompt, for a reward to compare with, as it would be if it were trained on."""
+    """Normalize a prompt's reference reply, which rewards compare with, as it would be for training."""
     if isinstance(cell, WrittenFloat):
         return str(cell)
     return wrapped[0].body(cell)[0] if wrapped and isinstance(cell, str) else cell
@@ -179,8 +176,8 @@ def _turns(value: Any, role: str, what: str) -> Messages:
 def _prompt(value: dict[str, Any], extra: dict[str, Any]) -> Messages:
     if "messages" in value:
         messages = conversation(value["messages"], "its conversation")
-        opening = int(messages[0]["role"] == "system")
-        return messages[:opening] + _history(extra.get("history")) + messages[opening:]
+        start = int(messages[0]["role"] == "system")
+        return messages[:start] + _history(extra.get("history")) + messages[start:]
     prompt = value["prompt"]
     if (addition := first_of(extra, *words.INSTRUCTION_INPUT)) is not None:
         prompt = "\n\n".join(text(part, "") for part in (prompt, addition) if not is_blank(part))
@@ -204,7 +201,7 @@ def _history(value: Any) -> Messages:
 
 
 def _with_system(messages: Messages, value: dict[str, Any]) -> Messages:
-    """A conversation's own system message wins over the column."""
+    """Prepend the system column, unless the conversation has its own system message."""
     if is_blank(system := value.get("system")) or messages[0]["role"] == "system":
         return messages
     content = system if as_parts(system) else text(system, "")
@@ -218,7 +215,7 @@ def _require_reply(messages: Messages) -> None:
 
 
 def _finish_scored(row: Content) -> Content:
-    """Without a group of their own, answers to the same prompt make one."""
+    """Check a scored row, and give it a group if it has none: the answers to the same prompt."""
     _require_reply(row["messages"])
     if "group" not in row:
         prompt = row["messages"][: trained_turns(row["messages"])[0]]
@@ -227,17 +224,16 @@ def _finish_scored(row: Content) -> Content:
 
 
 def _side(value: Any, what: str) -> Messages:
-    """A reply, or a whole conversation, which Anthropic's pairs give as one text."""
+    """Parse one side of a pair: a reply, or a whole conversation, which Anthropic's pairs give as one text."""
     if isinstance(value, str) and value.lstrip("\n").startswith("Human: ") and "\n\nAssistant: " in value:
         _, *parts = _TRANSCRIPT_TURN.split(value.lstrip("\n"))
-        return conversation(
-            [{"role": who, "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)], what
-        )
+        turns = [{"role": who, "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+        return conversation(turns, what)
     return _turns(value, "assistant", what)
 
 
 def _split_texts(chosen: str, rejected: str) -> tuple[Messages, Messages, Messages]:
-    """Two texts that begin with their prompt, parted at the last space that they share."""
+    """Split two texts that begin with their prompt at the last space that they share."""
     end = max(map(os.path.commonprefix([chosen, rejected]).rfind, " \n"))  # noqa: RUF071 - texts, not paths
     if end <= 0:
         raise BadRowError("it has two replies and no prompt; map that column to the prompt role")

@@ -1,4 +1,4 @@
-"""elizaOS's trajectory files: `{trajectory, llmCalls}`, and groups of trajectories or of ART lines."""
+"""Converts elizaOS's trajectory files to rows: `{trajectory, llmCalls}`, and groups of trajectories or ART lines."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from ...schema.data import Content
 from ...schema.trajectories import ModelCall, dialogue
 from .cells import finished_messages
-from .endings import require_finished
 from .messages import Messages, conversation
+from .parts import require_finished
 from .values import BadRowError, first_of, keyed, reward, structure, text
 
 
@@ -26,7 +26,7 @@ def list_in(value: Any, what: str) -> list[Any]:
 
 
 def members_of(record: dict[str, Any]) -> list[Any]:
-    """The trajectories in a record: several in a group, else one."""
+    """Return the trajectories in a record: several in a group, else one."""
     if "trajectories" not in record:
         return [record.get("trajectory", record)]
     if not (members := list_in(record["trajectories"], "its trajectories")):
@@ -53,14 +53,14 @@ def trajectory_row(member: Any, record: dict[str, Any], first_edition: bool) -> 
 
 
 def messages_of(fields: dict[str, Any], record: dict[str, Any], first_edition: bool = False) -> Messages:
-    """With its group's shared prefix, whether or not it repeats that."""
+    """Return a trajectory's messages with its group's shared prefix, whether or not it repeats that."""
 
     def read(cell: Any, what: str) -> Messages:
         return conversation(cell if first_edition else finished_messages(cell), what)
 
     messages = read(fields["messages"], "its conversation")
-    opening = read(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
-    return messages if messages[: len(opening)] == opening else opening + messages
+    prefix = read(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
+    return messages if messages[: len(prefix)] == prefix else prefix + messages
 
 
 def scenario_of(fields: dict[str, Any]) -> Any:
@@ -70,7 +70,7 @@ def scenario_of(fields: dict[str, Any]) -> Any:
 
 
 def _window(fields: dict[str, Any]) -> str | None:
-    """The hour that a trajectory began in, in UTC."""
+    """Return the hour that a trajectory began in, in UTC."""
     if named := first_of(fields, "windowid"):
         return str(named)
     start: Any = fields.get("starttime")

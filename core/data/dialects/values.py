@@ -1,4 +1,4 @@
-"""Single cells: text, numbers, and JSON that arrives inside a string."""
+"""Parses single cells: text, numbers, and JSON inside a string."""
 
 import ast
 import json
@@ -10,6 +10,7 @@ from typing import Any
 
 from ..readers.records import MAX_NESTING, WrittenFloat, column_key, nests_too_deep
 
+Fields = dict[str, Any]
 # With Excel's words for true and false in German, French, Spanish and Italian.
 _GOOD = ("true", "yes", "good", "desirable", "positive", "wahr", "vrai", "verdadero", "vero")
 _BAD = ("false", "no", "bad", "undesirable", "negative", "falsch", "faux", "falso")
@@ -21,7 +22,7 @@ _LONGEST_REPR = 1_000_000
 
 
 class BadRowError(Exception):
-    """The message completes "Row 7 was skipped because…"."""
+    """A row cannot be used. The message completes "Row 7 was skipped because…"."""
 
 
 def keyed(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def is_blank(value: Any) -> bool:
 
 
 def is_missing(value: Any) -> bool:
-    """For telling what a column holds. As text, these words stay as they are."""
+    """Tell whether a cell is blank or a word such as N/A. This only types a column: as text, such words are kept."""
     return is_blank(value) or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
 
 
@@ -47,7 +48,7 @@ def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
 
 
 def text(value: Any, what: str) -> str:
-    """Text stays exactly as it is. A structure becomes JSON, which is how a model would write it."""
+    """Return a cell as text, with a structure as JSON, which is how a model would write it. Raise if it is blank."""
     if is_blank(value):
         raise BadRowError(f"{what} is empty")
     if isinstance(value, str):
@@ -58,7 +59,7 @@ def text(value: Any, what: str) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """With each number as it was written."""
+    """Serialize a value with each number as it was written."""
     if isinstance(value, dict):
         return f"{{{', '.join(f'{_as_json(str(key))}: {_as_json(item)}' for key, item in value.items())}}}"
     if isinstance(value, list):
@@ -89,7 +90,7 @@ def _decode(source: str) -> Any:
 
 
 def reward(value: Any) -> float:
-    """A number, with a point or a decimal comma; or a verdict, as 1 or 0."""
+    """Parse a number, with a point or a decimal comma, or a verdict such as `yes`, as 1 or 0."""
     if is_blank(value):
         raise BadRowError("the reward is empty")
     written = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("\u2212", "-")

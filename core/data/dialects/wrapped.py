@@ -1,4 +1,4 @@
-"""Text that a chat template has already laid out, as messages again."""
+"""Parses text with a chat template's markup back into messages."""
 
 import re
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class TemplateMarkup:
         return re.compile(f"{self.ending}|{_DOCUMENT_END}")
 
     def body(self, turn: str) -> tuple[str, bool]:
-        """A turn's text without the tokens that end it, and whether it had any."""
+        """Return a turn's text without the tokens that end it, and whether it had any."""
         text = turn = turn.rstrip()
         for end in reversed(list(self._ends.finditer(turn))):
             if end.end() < len(text):
@@ -42,7 +42,7 @@ class TemplateMarkup:
         return text.strip(), text != turn
 
     def messages(self, text: str) -> Messages:
-        """`text` starts with an opening. An open reply at its end is a message with no content."""
+        """Parse a text that starts with a turn's opening tokens. An open reply at its end has no content."""
         pieces = self.opens.split(text)[1:]
         messages: Messages = []
         for name, turn in zip(pieces[::2], pieces[1::2], strict=True):
@@ -54,7 +54,7 @@ class TemplateMarkup:
         return messages
 
     def replies(self, text: str) -> Messages:
-        """What follows a wrapped prompt: a reply, with or without its own opening, and any further turns."""
+        """Parse what follows a prompt: a reply, with or without its opening tokens, and any further turns."""
         first = self.opens.search(text)
         said = _NO_THOUGHT.sub("", self.body(text[: first.start()] if first else text)[0])
         later = self.messages(text[first.start() :]) if first else []
@@ -86,7 +86,7 @@ _LAYOUTS = (
 
 
 def unwrap(value: object) -> tuple[TemplateMarkup, Messages] | None:
-    """None unless the whole text is turns, with a user's that is closed. Text that only mentions a token stays text."""
+    """Parse a text that is all turns, with a closed user turn. Return None for any other, even if it has tokens."""
     if not isinstance(value, str) or not value.lstrip().startswith(("<", "[")):
         return None
     start = _START.match(value)

@@ -1,1 +1,1 @@
-"""Files as records. One that cannot be read is reported in its place, so the others keep their numbers."""
+"""Reads files as records. An unreadable record is reported in its position, so the others keep their numbers."""

@@ -1,4 +1,4 @@
-"""Parquet, and the Arrow files that `datasets` saves."""
+"""Reads Parquet, and the Arrow files that `datasets` saves."""
 
 import json
 from collections.abc import Iterator
@@ -9,14 +9,13 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from .class_names import class_names, named
-from .records import BadFileError, Record, SourceFile, check_unpacked
+from .records import BadFileError, Record, SourceFile, check_unpacked, class_names, with_class_names
 
 _BATCH_ROWS = 256
 
 
 def _without_nulls(value: Any) -> Any:
-    """A column of structs gives every row every row's keys, which would invent arguments for each tool call."""
+    """Drop null fields. A struct column gives every row all keys, which would invent arguments for tool calls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -36,7 +35,7 @@ def _batches(path: Path, parquet: bool) -> Iterator[Any]:
 
 
 def _features(schema: Any) -> Any:
-    """What `datasets` has noted of the columns, if it wrote the file."""
+    """Return the features that `datasets` noted in the schema, if it wrote the file."""
     try:
         return json.loads(schema.metadata[b"huggingface"])["info"]["features"]
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -48,7 +47,7 @@ def _records(batch: Any) -> list[dict[str, Any]]:
     columns = [c.cast("string").cast("float64") if pyarrow.types.is_float32(c.type) else c for c in batch.columns]
     records: list[dict[str, Any]] = pyarrow.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()
     classes = class_names(_features(batch.schema))
-    return [named(record, classes) for record in records] if classes else records
+    return [with_class_names(record, classes) for record in records] if classes else records
 
 
 def read_columnar(path: Path, source: SourceFile, *, parquet: bool) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and people save them. Every cell stays text."""
+"""Reads CSV and TSV, as spreadsheets and people save them. Every cell stays text."""
 
 import csv
 import itertools
@@ -11,7 +11,7 @@ from .records import MAX_ROW_CHARACTERS, Record, SourceFile, Unreadable, Warn, l
 from .tables import DELIMITERS, LOOKAHEAD, Cells, find_header, known_names, table_records, width
 
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
-"""A spreadsheet would run such a cell. Exports put an apostrophe before it, and importing one takes that off."""
+"""Matches a cell that a spreadsheet would run. Exports put an apostrophe before it, and imports remove that."""
 
 _BROKEN_CELL_LINES = 200
 _SAMPLE_LINES = 2000
@@ -22,7 +22,7 @@ csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
 
 
 class _Lines:
-    """Lines for the csv module, remembering those of the present row so that they can be read again."""
+    """Feeds lines to the csv module, and keeps those of the current row so that they can be read again."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = iter(lines)
@@ -79,7 +79,7 @@ def _rows(lines: Iterable[str], delimiter: str, padded: bool = False) -> Iterato
 
 
 def _score(sample: list[str], delimiter: str) -> tuple[int, float, bool]:
-    """Known names in the header, the share of rows that fit it, and whether there are columns at all."""
+    """Score a delimiter: known names in the header, the share of rows that fit it, and whether it gives columns."""
     rows = list(itertools.islice(filter(None, _rows(sample, delimiter)), LOOKAHEAD))
     place = find_header(rows)
     if place is None or not isinstance(header := rows[place], list):
@@ -114,7 +114,7 @@ def read_delimited(file: TextIO, preferred: str, source: SourceFile) -> Iterator
 
 
 def _noting_merges(rows: Iterable[Cells | Unreadable], warn: Warn) -> Iterator[Cells | Unreadable]:
-    """In a TSV that uses no quoting, a cell that happens to open with a quote takes in the rows up to the next one."""
+    """Warn of merged rows: in an unquoted TSV, a cell that starts with a quote swallows rows up to the next quote."""
     merged = 0
     for row in rows:
         merged += isinstance(row, list) and any("\t" in cell and "\n" in cell for cell in row)

@@ -1,22 +1,23 @@
-"""Which reader a file needs. Its contents decide, and its name breaks ties."""
+"""Opens a file, finds its encoding, and chooses its reader: by its contents first, then by its name."""
 
 import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
-from ...common.encoding import detect_encoding
+from ...common.encoding import codec_name, detect_encoding
 from ...common.errors import InvalidInputError
-from ...schema.data import SUFFIXES
+from ...schema.data import SUFFIXES, DataFile, Dataset
 from .delimited import names_columns, read_delimited
-from .first_edition import unicode_encoding
 from .json_files import read_json
 from .prose import read_prose
 from .records import BadFileError, Record, SourceFile, check_unpacked
 
 _JSON_LINES = (".jsonl", ".ndjson")
+_WARNING = "It is not UTF-8, and was read as Windows-1252."
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def suffix_of(name: str) -> str:
@@ -24,7 +25,7 @@ def suffix_of(name: str) -> str:
 
 
 def read_records(source: SourceFile, scratch: Path) -> Iterator[Record]:
-    """`scratch` is a folder for an unpacked copy."""
+    """Yield a file's records. `scratch` is a folder for an unpacked copy."""
     path, name = source.path, source.name
     try:
         if _starts_with(path, b"\x1f\x8b"):
@@ -79,10 +80,10 @@ def _read(path: Path, suffix: str, source: SourceFile) -> Iterator[Record]:
 
 
 def _open_text(path: Path, source: SourceFile) -> TextIO:
-    """Line ends become \\n. Undecodable bytes become lone surrogates, for which their row is later skipped."""
+    """Open a text file with universal newlines. Invalid bytes become lone surrogates, and their row is skipped."""
     if source.encoding is None:
         with path.open("rb") as file:
-            source.encoding = unicode_encoding(file) if source.first_edition else detect_encoding(file)
+            source.encoding = _unicode_encoding(file) if source.first_edition else detect_encoding(file)
         if source.encoding is None:
             raise BadFileError(
                 "is not text, nor a format that Greenroom reads. Save it as CSV, JSON Lines or xlsx; "
@@ -96,13 +97,26 @@ def _open_text(path: Path, source: SourceFile) -> TextIO:
 
 
 def _read_text(file: TextIO, suffix: str, source: SourceFile) -> Iterator[Record]:
-    opening = file.read(4096).lstrip()
+    start = file.read(4096).lstrip()
     file.seek(0)
-    if suffix in (".json", *_JSON_LINES) or "".join(opening[:200].split()).startswith(('{"', '[{"')):
+    if suffix in (".json", *_JSON_LINES) or "".join(start[:200].split()).startswith(('{"', '[{"')):
         return read_json(file, suffix in _JSON_LINES, source)
     # Excel saves "Unicode text" as a .txt with tabs.
-    if suffix in (".csv", ".tsv") or (suffix != ".md" and names_columns(opening.partition("\n")[0])):
+    if suffix in (".csv", ".tsv") or (suffix != ".md" and names_columns(start.partition("\n")[0])):
         return read_delimited(file, "\t" if suffix == ".tsv" else ",", source)
     if suffix in (".txt", ".md"):
         return read_prose(file, source, suffix == ".md")
     raise BadFileError(f"is not a format that Greenroom reads. Those are: {', '.join(SUFFIXES)}, and .gz of them.")
+
+
+def noted_encoding(dataset: Dataset, file: DataFile) -> str | None:
+    """Return the encoding that a first-edition import noted only in a warning. Without one, it was Unicode."""
+    noted = any(warning.startswith((_WARNING, f"{file.name}: {_WARNING}")) for warning in dataset.warnings)
+    return "Windows-1252" if noted else None
+
+
+def _unicode_encoding(file: BinaryIO) -> str:
+    import chardet
+
+    found = chardet.detect(file.read(4096), include_encodings=_UNICODE, no_match_encoding=None)["encoding"]
+    return codec_name(found or "utf-8")

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, told apart by their contents and read a record at a time."""
+"""Reads JSON and JSON Lines a record at a time, telling them apart by their contents."""
 
 import itertools
 import json
@@ -41,17 +41,14 @@ def _record(value: Any, source: str) -> Record:
         return Unreadable(_TOO_DEEP, source)
     if isinstance(value, dict):
         return value
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in value)
-    ):
+    items = value if isinstance(value, list) else ()
+    if items and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in items):
         return {"messages": value}
     return {"text": value} if isinstance(value, str) else Unreadable("it is not a JSON object", source)
 
 
 def _line(line: str, decoder: json.JSONDecoder = _DECODER) -> list[Record]:
-    """One record, or a list of them."""
+    """Parse a line that holds one record, or a list of them."""
     line = line.strip().removesuffix(",")
     try:
         value = decoder.decode(line[:-8] + _LAST_COMMA.sub("}", line[-8:]))
@@ -70,7 +67,7 @@ def _holds_data(line: str) -> bool:
 
 
 def _is_json_lines(file: TextIO, named_so: bool) -> bool:
-    """Whole records on lines of their own, and no document around them."""
+    """Tell whether the file has whole records on lines of their own, and no document around them."""
     starts = (line for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), "") if _holds_data(line))
     lines = list(itertools.islice(starts, 1))
     if lines and len(lines[0]) < MAX_ROW_CHARACTERS:
@@ -89,7 +86,7 @@ def _is_json_lines(file: TextIO, named_so: bool) -> bool:
 
 
 class _Stream:
-    """Values one after another from a file that may be larger than memory."""
+    """Decodes JSON values one after another, from a file that may be larger than memory."""
 
     def __init__(self, file: TextIO, decoder: json.JSONDecoder) -> None:
         self._file, self._decoder = file, decoder
@@ -104,7 +101,7 @@ class _Stream:
         return bool(more)
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Return the next character that is not white space; empty at the end."""
         # Near the end of what has been read, a comment may be only half there.
         while self._space_end() + 2 >= len(self.text) and self._read_more():
             if len(self.text) > 2 * MAX_ROW_CHARACTERS:
@@ -150,7 +147,7 @@ class _Stream:
                 return value, source
 
     def next_list(self) -> str | None:
-        """The key of the next list of records in the object that is being read."""
+        """Return the key of the next list of records in the object that is being read."""
         while self.take(",") and self.peek() == '"':
             key = self.value()[0]
             self.take(":")
@@ -173,7 +170,7 @@ def _several_lists(names: list[str]) -> BadFileError:
 
 
 def _unwrap(value: Any, source: str, origin: SourceFile) -> Iterator[Record]:
-    """A lone object is one record, unless it is a table by columns or a wrapper around a list of records."""
+    """Yield a lone object as one record, unless it is a table by columns or a wrapper around a list of records."""
     record = _record(value, source)
     if isinstance(record, Unreadable):
         yield record
@@ -195,7 +192,7 @@ def _unwrap(value: Any, source: str, origin: SourceFile) -> Iterator[Record]:
 
 
 def _transposed(record: dict[str, Any]) -> list[Record]:
-    """pandas' default, `{"prompt": {"0": …}}`, and lists of equal length under each column's name."""
+    """Return the rows of a table by columns: pandas' default, `{"prompt": {"0": …}}`, or lists of equal length."""
     columns = list(record.values())
     if columns and all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns):
         return [{name: column.get(row) for name, column in record.items()} for row in columns[0]]
@@ -226,8 +223,8 @@ def read_json(file: TextIO, named_json_lines: bool, origin: SourceFile) -> Itera
         origin.warn(f"The rows were read from its list '{wrapper[1]}'.")
         return
     first = True
-    while opening := stream.peek():
-        if opening == "[":
+    while character := stream.peek():
+        if character == "[":
             yield from stream.array()
         else:
             value, source = stream.value()

@@ -1,4 +1,4 @@
-"""Plain text, as a row for each paragraph or for each line."""
+"""Reads plain text, with a row for each paragraph or for each line."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def _blocks(lines: Iterator[str]) -> Iterator[Iterator[str]]:
 
 
 def _is_list(blocks: list[list[str]]) -> bool:
-    """Whether the blank lines are too few to be what separates rows, and no sentence runs on over a line's end."""
+    """Tell whether each line is a row: blank lines are too few to separate rows, and no sentence spans lines."""
     joins = [pair for block in blocks for pair in itertools.pairwise(block)]
     lines = len(joins) + len(blocks)
     if lines < 4 or (len(blocks) > 2 and lines / len(blocks) < max(_LONG_BLOCK, len(blocks) / 2)):

@@ -1,4 +1,4 @@
-"""What the readers share: records, column names and limits."""
+"""What the readers share: records, column keys, class labels and size limits."""
 
 import functools
 import re
@@ -18,6 +18,8 @@ MAX_UNPACKED_BYTES = 32 * GB
 # Text packs some 3 to 10 times, and very repetitive text 50. Small files may pack as they like.
 MAX_PACKING_RATIO = 200
 ALWAYS_UNPACKED_BYTES = 256 * MB
+Classes = list[str] | dict[str, "Classes"]
+"""A ClassLabel column's names, which `datasets` stores beside its numbers; or, by key, those inside a record."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,12 @@ Warn = Callable[[str], None]
 
 @dataclass
 class SourceFile:
-    """A file, how to read it, and what reading it has shown."""
+    """A file, how to read it, and what reading it has found."""
 
     name: str
     path: Path
     encoding: str | None = None
-    """None has it detected, and is then filled in. It stays None for a format that is not text."""
+    """If None, it is detected and filled in. It stays None for a format that is not text."""
     header: bool = True
     """False reads a table's first row as data, and calls its columns `column 1`, `column 2` and so on."""
     held_out: bool = False
@@ -70,12 +72,12 @@ def float_as_written(written: str) -> float:
 
 
 class BadFileError(InvalidInputError):
-    """The message follows the file's name."""
+    """A file cannot be read. The message is written to follow the file's name."""
 
 
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """'Task Prompt', 'task_prompt' and 'taskPrompt' are one column."""
+    """Normalize a column's name, so that 'Task Prompt', 'task_prompt' and 'taskPrompt' are the same."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
@@ -86,7 +88,7 @@ def row_too_long() -> BadFileError:
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
-    """Never holds more of a line than a row may have."""
+    """Yield a file's lines, without ever holding more of one than a row may have."""
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise row_too_long()
@@ -110,3 +112,27 @@ def nests_too_deep(value: Any) -> bool:
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return False
     return True
+
+
+def class_names(feature: Any) -> Classes:
+    """Return the ClassLabel names in features as `datasets` writes them in JSON."""
+    if isinstance(feature, list) and feature:
+        return class_names(feature[0])
+    if not isinstance(feature, dict):
+        return []
+    if feature.get("_type") == "ClassLabel":
+        return list(map(str, names)) if isinstance(names := feature.get("names"), list) else []
+    if isinstance(feature.get("_type"), str):
+        return class_names(feature.get("feature"))
+    return {key: found for key, inner in feature.items() if (found := class_names(inner))}
+
+
+def with_class_names(value: Any, classes: Classes) -> Any:
+    """Replace class numbers with their names. An unlabelled row has -1, which becomes None."""
+    if isinstance(value, list):
+        return [with_class_names(item, classes) for item in value]
+    if isinstance(classes, dict) and isinstance(value, dict):
+        return value | {key: with_class_names(value[key], inner) for key, inner in classes.items() if key in value}
+    if isinstance(classes, list) and type(value) is int:
+        return classes[value] if 0 <= value < len(classes) else None
+    return value

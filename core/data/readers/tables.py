@@ -1,4 +1,4 @@
-"""Rows of cells as records: finding the header below any title, for CSV and workbooks alike."""
+"""Converts rows of cells, from CSV or a workbook, to records. It finds the header below any title."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ _LONGEST_NAME = 80
 
 
 def width(cells: Cells) -> int:
-    """Without the empty cells that spreadsheets pad a row with."""
+    """Count a row's cells, without the empty ones that spreadsheets pad it with."""
     count = len(cells)
     while count and not cells[count - 1].strip():
         count -= 1
@@ -37,10 +37,8 @@ def known_names(cells: Cells) -> int:
 
 
 def _names_a_pair(cells: Cells) -> bool:
-    asks, answers = (
-        (*words.PROMPT, *words.LIKE_PROMPT, *words.CHOSEN),
-        (*words.RESPONSE, *words.LIKE_RESPONSE, *words.REJECTED),
-    )
+    asks = (*words.PROMPT, *words.LIKE_PROMPT, *words.CHOSEN)
+    answers = (*words.RESPONSE, *words.LIKE_RESPONSE, *words.REJECTED)
     return not (_known(cells).isdisjoint(asks) or _known(cells).isdisjoint(answers))
 
 
@@ -49,7 +47,7 @@ def _filled(cells: Cells) -> int:
 
 
 def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
-    """The position of the header among a table's first rows."""
+    """Return the position of the header among a table's first rows."""
     cells = {place: row for place, row in enumerate(rows) if isinstance(row, list) and width(row)}
     if not cells:
         return None
@@ -57,7 +55,7 @@ def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
     usual = max(counts, key=lambda count: (counts[count], count))
 
     def spans_table(row: Cells) -> bool:
-        """A title has one cell. A header may lack a name for an index column or a column of notes."""
+        """Tell a header from a title, which has one cell. A header may leave an index or a notes column unnamed."""
         if known_names(row) > 1:
             return True
         if not known_names(row) and _filled(row) == 2 and _DATE.fullmatch(row[1].strip()):

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks."""
 
 import datetime
 import itertools
@@ -35,7 +35,7 @@ _CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]+)(\d+)["'][^>]*(?<!/)>
 
 
 def _check_size(path: Path) -> None:
-    """A sheet is read into a full grid, so one stray cell in a far corner could ask for hundreds of gigabytes."""
+    """Refuse an oversized sheet. It is read into a full grid, so one stray cell could take hundreds of gigabytes."""
     with zipfile.ZipFile(path) as archive:
         if not any(name.endswith("workbook.xml") for name in archive.namelist()):
             raise BadFileError("is a zip archive, not a workbook. Unpack it and import its files or folder.")
@@ -61,7 +61,7 @@ def _check_text(size: int) -> None:
 
 
 def _string_sizes(table: IO[bytes]) -> "array[int]":
-    """In bytes, of each text in a workbook's table of shared strings."""
+    """Return the size in bytes of each text in a workbook's table of shared strings."""
     sizes, parser = array("q"), ParserCreate()
 
     def start(name: str, _: object) -> None:
@@ -78,7 +78,7 @@ def _string_sizes(table: IO[bytes]) -> "array[int]":
 
 
 def _check_shared_text(path: Path) -> None:
-    """The file stores a repeated text once, but reading a sheet makes a copy for each cell."""
+    """Refuse too much shared text. The file stores a repeated text once, but reading copies it for each cell."""
     with zipfile.ZipFile(path) as archive:
         sizes = array("q")
         for name in (name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")):
@@ -115,7 +115,7 @@ def _rows(sheet: CalamineSheet) -> Iterator[Cells]:
 
 
 def _filled_down(sheet: CalamineSheet) -> Iterator[Cells]:
-    """The rows, with a merged cell's value in each row that it spans."""
+    """Yield the rows, with a merged cell's value in each row that it spans."""
     left = sheet.start[1] if sheet.start else 0
     spans = defaultdict(list)
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
@@ -149,7 +149,7 @@ class _Sheet(NamedTuple):
 
 
 def _look_at(book: CalamineWorkbook, sheet: SheetMetadata) -> _Sheet | None:
-    """None if it is empty."""
+    """Summarize a sheet by its first rows, or return None if it is empty."""
     head = list(itertools.islice((row for row in _rows(book.get_sheet_by_name(sheet.name)) if any(row)), LOOKAHEAD))
     if (place := find_header(head)) is None:
         return None
@@ -158,7 +158,7 @@ def _look_at(book: CalamineWorkbook, sheet: SheetMetadata) -> _Sheet | None:
 
 
 def _read_sheets(book: CalamineWorkbook, source: SourceFile) -> Iterator[Record]:
-    """The sheet that looks most like the data, with any other that has its columns."""
+    """Read the sheet that looks most like the data, with any other that has its columns."""
     sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     filled = {sheet.name: found for sheet in sheets if (found := _look_at(book, sheet))}
     if not filled:

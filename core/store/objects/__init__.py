@@ -1,1 +1,1 @@
-"""Places that hold files under keys: a folder, an fsspec URL, or Vercel Blob."""
+"""Object stores, which hold files under keys: a folder, an fsspec URL, or Vercel Blob."""

@@ -1,4 +1,4 @@
-"""Versions and windows at a place. A copy counts only once its manifest is there, which is written last."""
+"""Copies of versions and trajectory windows in an object store. A copy is complete once its manifest is written."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ from ...common.units import MB
 from ...schema.storage import StorageItem
 from ..files import Staging, sha256_of
 from .base import Advance
-from .opening import CheckedStore
+from .checked import CheckedStore
 
 MANIFEST = "manifest.json"
 METADATA = "metadata.json"
@@ -47,7 +47,7 @@ class CopyManifest(Record):
 class Copy(NamedTuple):
     item: StorageItem
     sizes: dict[str, int]
-    """Of the files that are there, by name."""
+    """The size of each file that is present, by name."""
     manifest: CopyManifest | None
 
     @property
@@ -56,7 +56,7 @@ class Copy(NamedTuple):
 
     @property
     def flaw(self) -> str | None:
-        """What shows without reading the files."""
+        """Return what is wrong with the copy, going by its manifest and file sizes, or None."""
         if self.manifest is None:
             return "its manifest cannot be read" if MANIFEST in self.sizes else "its upload was cut short"
         for name, file in self.manifest.files.items():
@@ -72,10 +72,10 @@ def folder_of(item: StorageItem) -> str:
 
 
 class ArtifactStore:
-    def __init__(self, place: CheckedStore, staging: Staging, task: OperationContext) -> None:
-        self.url = place.url
+    def __init__(self, objects: CheckedStore, staging: Staging, task: OperationContext) -> None:
+        self.url = objects.url
         self.task = task
-        self._place = place
+        self._objects = objects
         self._staging = staging
 
     def copies(self, archetype: str | None) -> list[Copy]:
@@ -95,7 +95,7 @@ class ArtifactStore:
     def _files(self, folder: str) -> dict[StorageItem, dict[str, int]]:
         found: dict[StorageItem, dict[str, int]] = defaultdict(dict)
         # Every use begins with a listing, and a library may try for minutes to reach a store that is not there.
-        sizes = abandonable(partial(self._place.sizes, folder), self.task.check, name="storage", seconds=0.1)
+        sizes = abandonable(partial(self._objects.sizes, folder), self.task.check, name="storage", seconds=0.1)
         for key, size in sizes.items():
             if parts := _KEY.fullmatch(key):
                 with contextlib.suppress(InvalidInputError):
@@ -114,23 +114,23 @@ class ArtifactStore:
         return copy._replace(manifest=manifest) if manifest.target == str(item) else copy
 
     def peek(self, copy: Copy, name: str) -> bytes:
-        """A small file, unchecked. Empty if it is missing or not small."""
+        """Read a small file without verifying it. Return nothing if it is missing or large."""
         if not 0 < copy.sizes.get(name, 0) <= 16 * MB:
             return b""
         with self._staging.folder() as folder:
-            self._place.download(f"{folder_of(copy.item)}/{name}", folder / name, lambda _: self.task.check())
+            self._objects.download(f"{folder_of(copy.item)}/{name}", folder / name, lambda _: self.task.check())
             return (folder / name).read_bytes()
 
     @contextlib.contextmanager
     def fetched(self, copy: Copy, verb: str = "Pulling") -> Iterator[Path]:
-        """A staged folder of its files, each of which has matched its checksum."""
+        """Download a copy, verify its checksums, and yield the staging folder that holds it."""
         if copy.flaw or copy.manifest is None:
             raise self.damaged(copy, str(copy.flaw))
         self._require_known(copy)
         files = copy.manifest.files
         with self._staging.folder() as folder:
             for name, advance in self._with_progress(f"{verb} {copy.item}", files):
-                self._place.download(f"{folder_of(copy.item)}/{name}", folder / name, advance)
+                self._objects.download(f"{folder_of(copy.item)}/{name}", folder / name, advance)
                 if sha256_of(folder / name) != files[name].sha256:
                     raise self.damaged(copy, f"{name} does not match its checksum")
             yield folder
@@ -147,7 +147,7 @@ class ArtifactStore:
     def put(
         self, item: StorageItem, sources: Mapping[str, Path], old: Copy | None, trajectories: int | None = None
     ) -> int:
-        """In place of `old`. The files are read back before the manifest vouches for them. Returns their size."""
+        """Upload a copy in place of `old`, verify it by reading it back, then write its manifest. Return its size."""
         files = {name: StoredFile(sha256=sha256_of(path), bytes=path.stat().st_size) for name, path in sources.items()}
         manifest = CopyManifest(
             format=FORMAT, target=str(item), files=files, trajectories=trajectories, pushed_at=time.time()
@@ -156,29 +156,29 @@ class ArtifactStore:
             self._require_known(old)
             self._remove(old, [name for name in old.sizes if name not in files])
         for name, advance in self._with_progress(f"Pushing {item}", files):
-            self._place.upload(sources[name], f"{folder_of(item)}/{name}", advance)
+            self._objects.upload(sources[name], f"{folder_of(item)}/{name}", advance)
         arrived = Copy(item, self._files(folder_of(item)).get(item, {}), manifest)
         with self.fetched(arrived, "Checking") as folder:
             (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-            self._place.upload(folder / MANIFEST, f"{folder_of(item)}/{MANIFEST}", lambda _: None)
+            self._objects.upload(folder / MANIFEST, f"{folder_of(item)}/{MANIFEST}", lambda _: None)
             return arrived.bytes + (folder / MANIFEST).stat().st_size
 
     def delete(self, copy: Copy) -> None:
         self._remove(copy, list(copy.sizes))
 
     def _remove(self, copy: Copy, names: list[str]) -> None:
-        """The manifest first, so that what is left never passes for whole."""
+        """Remove files, the manifest first, so that what is left never looks complete."""
         for part in ([name for name in names if name == MANIFEST], [name for name in names if name != MANIFEST]):
-            self._place.remove([f"{folder_of(copy.item)}/{name}" for name in part])
+            self._objects.remove([f"{folder_of(copy.item)}/{name}" for name in part])
 
     def _with_progress(self, message: str, files: Mapping[str, StoredFile]) -> Iterator[tuple[str, Advance]]:
-        before, told, total = 0, -MB, sum(file.bytes for file in files.values())
+        before, reported, total = 0, -MB, sum(file.bytes for file in files.values())
 
         def advance(done: int) -> None:
-            nonlocal told
+            nonlocal reported
             self.task.check()
-            if before + done - told >= MB:
-                self.task.report(message, told := before + done, total)
+            if before + done - reported >= MB:
+                self.task.report(message, reported := before + done, total)
 
         for name, file in files.items():
             advance(0)

@@ -1,4 +1,4 @@
-"""What every place can do."""
+"""The protocol that every object store implements."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,14 +7,14 @@ from typing import IO, Protocol
 from ...common.units import MB
 
 Advance = Callable[[int], None]
-"""Hears how many bytes of a file have gone, and raises to stop the transfer."""
+"""Is called with the bytes of a file transferred so far, and raises to stop the transfer."""
 
 
 class ObjectStore(Protocol):
-    """A key is a path below the place's root, with forward slashes. Only listed keys are read or removed."""
+    """Files under keys, which are paths below a root, with forward slashes. Only listed keys are read or removed."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every key below the folder, which is empty for the root."""
+        """Return the size of every key below a folder. An empty folder name means the root."""
 
     def upload(self, source: Path, key: str, advance: Advance) -> None: ...
 
@@ -25,7 +25,7 @@ class ObjectStore(Protocol):
     def close(self) -> None: ...
 
 
-def pour(source: IO[bytes], sink: IO[bytes], advance: Advance) -> None:
+def copy_stream(source: IO[bytes], sink: IO[bytes], advance: Advance) -> None:
     done = 0
     while chunk := source.read(MB):
         sink.write(chunk)

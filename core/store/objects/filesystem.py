@@ -1,4 +1,4 @@
-"""Any URL that fsspec knows."""
+"""An object store at any fsspec URL, such as s3://."""
 
 import contextlib
 import importlib
@@ -11,7 +11,7 @@ import fsspec
 
 from ...common.errors import InvalidInputError, UnavailableError, did_you_mean
 from ...common.extras import missing_extra
-from .base import Advance, pour
+from .base import Advance, copy_stream
 
 
 class FsspecStore:
@@ -34,7 +34,7 @@ class FsspecStore:
                 raise missing_extra("S3", "s3", f"s3fs=={fsspec.__version__}") from None
             raise UnavailableError(f"{protocol}:// needs a library in the engine's Python. {error}") from None
         # A listing reads its manifests from several threads, which one FTP or SFTP connection cannot serve.
-        self._turn = contextlib.nullcontext() if self._files.async_impl else threading.Lock()
+        self._lock = contextlib.nullcontext() if self._files.async_impl else threading.Lock()
 
     def _path(self, key: str) -> str:
         return posixpath.join(self._root, key)
@@ -54,11 +54,11 @@ class FsspecStore:
         if not self._is_s3:
             self._files.makedirs(posixpath.dirname(self._path(key)), exist_ok=True)
         with source.open("rb") as file, self._files.open(self._path(key), "wb") as sink:
-            pour(file, sink, advance)
+            copy_stream(file, sink, advance)
 
     def download(self, key: str, target: Path, advance: Advance) -> None:
-        with self._turn, self._files.open(self._path(key), "rb") as file, target.open("wb") as sink:
-            pour(file, sink, advance)
+        with self._lock, self._files.open(self._path(key), "rb") as file, target.open("wb") as sink:
+            copy_stream(file, sink, advance)
 
     def remove(self, keys: Sequence[str]) -> None:
         for key in keys:
@@ -66,4 +66,4 @@ class FsspecStore:
                 self._files.rm_file(self._path(key))
 
     def close(self) -> None:
-        """fsspec has no call for it: a connection goes with its object."""
+        """Do nothing: fsspec closes a connection when its object is collected."""

@@ -1,4 +1,4 @@
-"""A folder on the engine's machine, in which everything is its owner's alone."""
+"""An object store in a folder on the engine's machine. Its files are private to their owner."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...common.errors import InvalidInputError
-from .base import Advance, pour
+from .base import Advance, copy_stream
 
 # A window's name has a colon, which Windows allows in no folder's.
 _COLON = "%3A" if os.name == "nt" else ":"
@@ -49,7 +49,7 @@ class FolderStore:
         try:
             beside.touch(mode=0o600)
             with source.open("rb") as file, beside.open("wb") as sink:
-                pour(file, sink, advance)
+                copy_stream(file, sink, advance)
                 sink.flush()
                 os.fsync(sink.fileno())
             beside.replace(target)
@@ -58,7 +58,7 @@ class FolderStore:
 
     def download(self, key: str, target: Path, advance: Advance) -> None:
         with self._path(key).open("rb") as file, target.open("wb") as sink:
-            pour(file, sink, advance)
+            copy_stream(file, sink, advance)
 
     def remove(self, keys: Sequence[str]) -> None:
         for path in map(self._path, keys):

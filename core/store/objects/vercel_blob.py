@@ -1,4 +1,4 @@
-"""Vercel Blob, through Vercel's SDK. `vercel://PREFIX` is a folder in the store that the token opens."""
+"""An object store on Vercel Blob. `vercel://PREFIX` is a folder in the store that the token opens."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Archetypes, with the record of what was live and how it scored."""
+"""Stores archetypes, with their history of live versions and their benchmark scores."""
 
 import json
 from pathlib import Path
@@ -9,17 +9,16 @@ from ...schema.archetypes import Archetype, Benchmark, Version
 from ...schema.backends import LOCAL
 from ...schema.names import BASE
 from ..database import Database
-from ..events import EventBus
+from ..events import EventBus, PublishingStore
 from .releases import GOING_LIVE, ReleaseStore
 from .versions import VersionStore
 
 _DERIVED = {"live_version", "best_version", "base_benchmark", "versions", "notes"}
 
 
-class ArchetypeStore:
-    def __init__(self, database: Database, feed: EventBus, versions: VersionStore, releases: ReleaseStore) -> None:
-        self._database = database
-        self._feed = feed
+class ArchetypeStore(PublishingStore):
+    def __init__(self, database: Database, events: EventBus, versions: VersionStore, releases: ReleaseStore) -> None:
+        super().__init__(database, events)
         self._versions = versions
         self._releases = releases
 
@@ -32,11 +31,9 @@ class ArchetypeStore:
 
     def get(self, name: str) -> Archetype:
         with self._database.transaction():
-            found = self._database.records(Archetype, "SELECT body FROM archetypes WHERE name = ?", name)
-            if not found:
+            if not (archetype := self._database.record(Archetype, "SELECT body FROM archetypes WHERE name = ?", name)):
                 hint = did_you_mean(name, self.names()) or f" Make it with `greenroom archetype add {name}`."
                 raise NotFoundError(f"There is no archetype '{name}'.{hint}")
-            archetype = found[0]
             archetype.versions = self._versions.of(name)
             archetype.live_version = self.live_history(name)[-1]
             benchmarks = self.benchmarks(name)
@@ -53,7 +50,7 @@ class ArchetypeStore:
         return archetype
 
     def backends(self, name: str) -> list[str]:
-        """Its list alone, which every request needs."""
+        """Return only an archetype's list of backends, which is cheap enough for every request."""
         found = self._database.rows("SELECT json_extract(body, '$.backends') FROM archetypes WHERE name = ?", name)
         order: list[str] = json.loads(found[0][0]) if found and found[0][0] else [LOCAL]
         return order
@@ -63,27 +60,24 @@ class ArchetypeStore:
         return bool(self._database.rows(sql, name))
 
     def save(self, archetype: Archetype) -> None:
-        self._database.execute(
-            "INSERT INTO archetypes VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body",
-            archetype.name,
-            archetype.model_dump_json(exclude=_DERIVED),
-        )
-        self._feed.changed("archetypes")
+        sql = "INSERT INTO archetypes VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body"
+        self._database.execute(sql, archetype.name, archetype.model_dump_json(exclude=_DERIVED))
+        self._events.changed("archetypes")
 
     def next_color(self) -> int:
         used = {row[0] for row in self._database.rows("SELECT json_extract(body, '$.color') FROM archetypes")}
         return min(set(range(len(used) + 1)) - used)
 
     def remove(self, name: str) -> Path | None:
-        """Returns where its versions went."""
+        """Remove an archetype, and return the trash folder that its versions went to."""
         with self._database.transaction():
             trash = self._versions.delete_all(name)
             self._database.execute("DELETE FROM archetypes WHERE name = ?", name)
-            self._feed.changed("archetypes")
+            self._events.changed("archetypes")
         return trash
 
     def live_history(self, name: str) -> list[str]:
-        """What was live, oldest first, less whatever was rolled back: the last is live now."""
+        """Return the versions that were live, oldest first, without those rolled back. The last is live now."""
         history = [BASE]
         sql = "SELECT version, action FROM deployments WHERE archetype = ? AND action IN (?, ?) ORDER BY id"
         for version, action in self._database.rows(sql, name, *GOING_LIVE):
@@ -99,27 +93,26 @@ class ArchetypeStore:
         self, name: str, version: str, action: Literal["deploy", "rollback"], reason: str, **details: Any
     ) -> None:
         self._releases.record(name, version, action, reason, **details)
-        self._feed.note("deploy", f"{name}@{version} is live. {reason}")
-        self._feed.changed("archetypes")
+        self._events.note("deploy", f"{name}@{version} is live. {reason}")
+        self._events.changed("archetypes")
 
     def benchmarks(self, name: str) -> list[Benchmark]:
-        """Oldest first."""
+        """Return its benchmark scores, oldest first."""
         return self._database.records(Benchmark, "SELECT body FROM benchmarks WHERE archetype = ? ORDER BY id", name)
 
     def add_benchmark(self, benchmark: Benchmark) -> None:
-        self._database.execute(
-            "INSERT INTO benchmarks VALUES (NULL, ?, ?)", benchmark.archetype, benchmark.model_dump_json()
-        )
-        self._feed.changed("archetypes")
+        sql = "INSERT INTO benchmarks VALUES (NULL, ?, ?)"
+        self._database.execute(sql, benchmark.archetype, benchmark.model_dump_json())
+        self._events.changed("archetypes")
 
 
 def comparable_scores(benchmarks: list[Benchmark], like: Benchmark) -> dict[str, float]:
-    """Each version's latest score on the same items as `like`."""
+    """Return each version's latest score on the same items as `like`."""
     return {other.version: other.score for other in benchmarks if other.scale == like.scale}
 
 
 def best_first(benchmarks: list[Benchmark], live: str) -> list[Benchmark]:
-    """Each version's latest, on the newest items that the live one has a score on too, if there are any."""
+    """Rank each version's latest score on the newest items, preferring items that the live version was scored on."""
     known = {one.scale for one in benchmarks if one.version == live}
     newest = [one.scale for one in benchmarks if one.scale in known or not known][-1:]
     latest = {one.version: one for one in benchmarks if one.scale in newest}

@@ -1,4 +1,4 @@
-"""Automation's settings and cycles, and which trajectories are new to it."""
+"""Stores automation's settings and cycles, and finds the trajectories that it has not used yet."""
 
 import time
 from typing import Any, NamedTuple
@@ -7,8 +7,7 @@ from ...common.errors import NotFoundError
 from ...common.windows import HOUR, current_window, now_ms
 from ...schema.automation import TOPIC, AutomationSettings, Cycle, DataCounts
 from ...schema.trajectories import TrajectoryFilter
-from ..database import Database
-from ..events import EventBus
+from ..events import PublishingStore
 from .trajectory_queries import GROUP, SCORED, where
 
 IDLE_CYCLES_KEPT = 20
@@ -25,26 +24,20 @@ class NewData(NamedTuple):
     newest: list[str]
 
 
-class CycleStore:
-    def __init__(self, database: Database, feed: EventBus) -> None:
-        self._database = database
-        self._feed = feed
-
+class CycleStore(PublishingStore):
     def settings(self, name: str) -> AutomationSettings:
-        found = self._database.records(AutomationSettings, "SELECT body FROM automation WHERE archetype = ?", name)
-        return found[0] if found else AutomationSettings()
+        sql = "SELECT body FROM automation WHERE archetype = ?"
+        return self._database.record(AutomationSettings, sql, name) or AutomationSettings()
 
     def save_settings(self, name: str, settings: AutomationSettings) -> None:
         self._database.execute("INSERT OR REPLACE INTO automation VALUES (?, ?)", name, settings.model_dump_json())
-        self._feed.changed(TOPIC)
+        self._events.changed(TOPIC)
 
     def due(self) -> dict[str, float]:
-        """When each archetype that is on, and has no cycle under way, should begin one."""
-        times = {}
+        """Return when the next cycle is due for each enabled archetype that has none under way."""
+        times, sql = {}, "SELECT archetype FROM automation WHERE json_extract(body, '$.enabled')"
         with self._database.transaction():
-            for (name,) in self._database.rows(
-                "SELECT archetype FROM automation WHERE json_extract(body, '$.enabled')"
-            ):
+            for (name,) in self._database.rows(sql):
                 if (last := self.latest(name)) is None:
                     times[name] = time.time()
                 elif last.finished_at is not None:
@@ -56,10 +49,8 @@ class CycleStore:
         with self._database.transaction():
             number = self._database.execute(sql, name)
             # A short interval with no data would otherwise bury the cycles that did something.
-            idle = (
-                "SELECT id FROM cycles WHERE archetype = ? AND ended AND json_extract(body, '$.status') = 'not_ready'"
-            )
-            old = f"{idle} ORDER BY id DESC LIMIT -1 OFFSET {IDLE_CYCLES_KEPT}"
+            idle = "archetype = ? AND ended AND json_extract(body, '$.status') = 'not_ready'"
+            old = f"SELECT id FROM cycles WHERE {idle} ORDER BY id DESC LIMIT -1 OFFSET {IDLE_CYCLES_KEPT}"
             self._database.execute(f"DELETE FROM cycles WHERE id IN ({old})", name)
             return self._save(Cycle(cycle=number, archetype=name, started_at=time.time(), **fields))
 
@@ -70,16 +61,16 @@ class CycleStore:
     def _save(self, cycle: Cycle) -> Cycle:
         sql = "UPDATE cycles SET ended = ?, body = ? WHERE id = ?"
         self._database.execute(sql, cycle.ended, cycle.model_dump_json(), cycle.cycle)
-        self._feed.changed(TOPIC)
+        self._events.changed(TOPIC)
         return cycle
 
     def get(self, number: int) -> Cycle:
-        if found := self._database.records(Cycle, "SELECT body FROM cycles WHERE id = ?", number):
-            return found[0]
+        if found := self._database.record(Cycle, "SELECT body FROM cycles WHERE id = ?", number):
+            return found
         raise NotFoundError(f"There is no cycle {number}. `greenroom pipeline cycles NAME` lists them.")
 
     def of(self, name: str, limit: int) -> list[Cycle]:
-        """Newest first."""
+        """Return an archetype's cycles, newest first."""
         sql = "SELECT body FROM cycles WHERE archetype = ? ORDER BY id DESC LIMIT ?"
         return self._database.records(Cycle, sql, name, limit)
 
@@ -90,14 +81,14 @@ class CycleStore:
         return self._database.records(Cycle, "SELECT body FROM cycles WHERE NOT ended ORDER BY id")
 
     def run_of(self, cycle: Cycle) -> int | None:
-        """For a cycle under way: the run that it has submitted, whether or not it lived to record that."""
+        """Return the run that an active cycle submitted, even if the engine stopped before recording it."""
         sql = """SELECT min(id) FROM runs WHERE id > (SELECT after_run FROM cycles WHERE id = ?)
                  AND json_extract(body, '$.archetype') = ? AND json_extract(body, '$.automatic')"""
         number: int | None = self._database.rows(sql, cycle.cycle, cycle.archetype)[0][0]
         return number
 
     def count_try(self, number: int, reached: int) -> int:
-        """How often, with this time, the cycle has set out without having come any further."""
+        """Count an attempt at a cycle, and return how many in a row have got no further than `reached`."""
         sql = "UPDATE cycles SET tries = CASE WHEN ? > reached THEN 1 ELSE tries + 1 END, reached = max(reached, ?)"
         return int(self._database.rows(f"{sql} WHERE id = ? RETURNING tries", reached, reached, number)[0][0])
 
@@ -105,7 +96,7 @@ class CycleStore:
         self._database.execute("UPDATE cycles SET tries = 0 WHERE id = ?", number)
 
     def examples(self, name: str) -> list[str]:
-        """The ids of its scored trajectories that may be trained on, newest first."""
+        """Return the ids of its scored trajectories that may be trained on, newest first."""
         condition, values = _trainable(name, rivals=True)
         sql = f"SELECT trajectory_id FROM trajectories WHERE {condition} {_NEWEST}"
         return [row[0] for row in self._database.rows(sql, *values)]
@@ -118,13 +109,13 @@ class CycleStore:
         return NewData(count, groups, [row[0] for row in newest])
 
     def note_considered(self, cycle: Cycle) -> None:
-        """Everything that is new now."""
+        """Mark every trajectory that is new now as seen by this cycle."""
         condition, values = _trainable(cycle.archetype)
         sql = f"INSERT OR REPLACE INTO cycle_trajectories SELECT id, ? FROM trajectories WHERE {condition} AND {_NEW}"
         self._database.execute(sql, cycle.cycle, *values)
 
     def in_closed_windows(self, name: str) -> set[str]:
-        """Those that could yet be trained on."""
+        """Return the ids of unused, trainable trajectories whose window is over."""
         sql = "SELECT trajectory_id FROM trajectories WHERE archetype = ? AND window_id < ? AND is_training_data"
         return {row[0] for row in self._database.rows(f"{sql} AND NOT used_in_training", name, current_window())}
 

@@ -1,4 +1,4 @@
-"""The backends that the user has described: in the database, and in the settings."""
+"""Stores the backends, from the database and the settings, and each one's use of its quota."""
 
 from ...schema.backends import HOSTED, HOSTED_MODEL, VLLM, BackendSetup, clean_url
 from ..database import Database
@@ -8,6 +8,8 @@ DAY = 24 * 3600
 
 
 class QuotaStore:
+    """Each backend's requests of the last 24 hours, from which its rate limits are enforced."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -15,12 +17,12 @@ class QuotaStore:
         return [row[0] for row in self._database.rows("SELECT DISTINCT backend FROM quota_use")]
 
     def last_day(self, backend: str, now: float) -> list[tuple[float, int]]:
-        """When each request ended, and its tokens. Oldest first."""
+        """Return the end time and the tokens of each request in the last 24 hours, oldest first."""
         sql = "SELECT min(ended, ?), tokens FROM quota_use WHERE backend = ? AND ended > ? ORDER BY ended"
         return [(ended, tokens) for ended, tokens in self._database.rows(sql, now, backend, now - DAY)]
 
     def open(self, backend: str, ends_by: float, most_tokens: int) -> int:
-        """Before it is sent. These figures stand if the engine dies meanwhile."""
+        """Record a request at its maximum cost before it is sent. That stands if the engine dies meanwhile."""
         return self._database.execute("INSERT INTO quota_use VALUES (NULL, ?, ?, ?)", backend, ends_by, most_tokens)
 
     def close(self, backend: str, entry: int, ended: float, tokens: int) -> None:
@@ -50,7 +52,7 @@ class BackendStore:
         return {HOSTED: settings.groq_api_url} | ({VLLM: vllm} if vllm else {})
 
     def all(self) -> dict[str, BackendSetup]:
-        """By name, with the hosted fallback last."""
+        """Return the backends by name, with the hosted fallback last."""
         found, addresses = dict(self._saved), self.addresses_in_settings()
         if url := addresses.get(VLLM):
             found[VLLM] = found.get(VLLM, BackendSetup(name=VLLM, kind="vllm", url=url)).model_copy(update={"url": url})
@@ -60,9 +62,8 @@ class BackendStore:
             "model": hosted.model or HOSTED_MODEL,
             "enabled": self._settings.current.hosted_fallback,
         }
-        return {name: found[name] for name in sorted(found) if found[name].url} | {
-            HOSTED: hosted.model_copy(update=in_force)
-        }
+        listed = {name: found[name] for name in sorted(found) if found[name].url}
+        return listed | {HOSTED: hosted.model_copy(update=in_force)}
 
     def save(self, setup: BackendSetup) -> None:
         if setup.name in self.addresses_in_settings():

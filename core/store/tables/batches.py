@@ -1,4 +1,4 @@
-"""Batches. Each has its own copy of its prompts, so that it can be resumed whatever becomes of the dataset."""
+"""Stores batches. Each has a copy of its prompts, so that it can be resumed even if its dataset is removed."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from ...common.records import Record
 from ...schema.batches import Batch, BatchItem, BatchItemsQuery
 from ...schema.chat import Reply
 from ..database import Database
-from ..events import EventBus
+from ..events import EventBus, PublishingStore
 
 # The database has one lock, so long work is done in pieces.
 ROWS_AT_ONCE = 500
@@ -26,12 +26,11 @@ class BatchPrompt(Record):
     source: dict[str, Any] = Field(default_factory=dict)
 
 
-class BatchStore:
-    """An item's index is its prompt's place times the number of targets, plus its target's place."""
+class BatchStore(PublishingStore):
+    """Batches, their prompts and replies. An item's index is prompt index × number of targets + target index."""
 
-    def __init__(self, database: Database, feed: EventBus) -> None:
-        self._database = database
-        self._feed = feed
+    def __init__(self, database: Database, events: EventBus) -> None:
+        super().__init__(database, events)
         # Half made or half deleted when the last engine ended.
         for (batch,) in database.rows("SELECT id FROM batches WHERE body IS NULL"):
             self.erase(batch)
@@ -46,7 +45,7 @@ class BatchStore:
         return _batch(rows[0])
 
     def add(self, draft: Batch, prompts: Iterable[BatchPrompt]) -> Batch:
-        """Fills in the id, the rows and the columns. It is listed only once it is whole."""
+        """Store a batch and its prompts, filling in its id, rows and columns. It is listed only once complete."""
         batch, rows, remaining = self._database.execute("INSERT INTO batches DEFAULT VALUES"), 0, iter(prompts)
         columns: dict[str, None] = {}
         try:
@@ -67,11 +66,11 @@ class BatchStore:
     def save(self, batch: Batch) -> None:
         body = batch.model_dump_json(exclude={"status", "answered", "failed", "cut_off"})
         self._database.execute("UPDATE batches SET body = ? WHERE id = ?", body, batch.id)
-        self._feed.changed("batches")
+        self._events.changed("batches")
 
     def unlist(self, batch: int) -> None:
         self._database.execute("UPDATE batches SET body = NULL WHERE id = ?", self.get(batch).id)
-        self._feed.changed("batches")
+        self._events.changed("batches")
 
     def erase(self, batch: int) -> None:
         for table in ("batch_replies", "batch_prompts"):
@@ -81,7 +80,7 @@ class BatchStore:
         self._database.execute("DELETE FROM batches WHERE id = ?", batch)
 
     def answer(self, batch: int, index: int, reply: Reply) -> None:
-        """A reply takes the place of an error, never of another reply."""
+        """Store an item's reply. It replaces an earlier error, but never an earlier reply."""
         failed = reply.error is not None
         with self._database.transaction():
             before = self._database.rows("SELECT failed FROM batch_replies WHERE batch = ? AND item = ?", batch, index)
@@ -93,7 +92,7 @@ class BatchStore:
             self._database.execute(sql, not failed, failed - len(before), reply.is_cut_off, batch)
 
     def unanswered(self, batch: Batch, sides: Sequence[int]) -> Iterator[tuple[int, BatchPrompt]]:
-        """The items of these targets that wait or have failed, each with its index, in request order."""
+        """Yield the index and the prompt of each waiting or failed item of these targets, in request order."""
         width = len(batch.targets)
         step = max(ROWS_AT_ONCE // width, 1)
         for start in range(0, batch.rows, step):

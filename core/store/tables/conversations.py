@@ -1,36 +1,36 @@
-"""Saved conversations. Each is a tree of turns, so that an edit or a new reply replaces nothing for good."""
+"""Stores and searches conversations. Each is a tree of turns, so an edit or a regenerated reply loses nothing."""
 
 import json
 import sqlite3
 import textwrap
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...common.errors import InvalidInputError, NotFoundError
 from ...schema.chat import Conversation, ConversationMatch, Thumb, Turn
 from ..database import Database
-from ..events import EventBus
-from .conversation_search import search_among
+from ..events import EventBus, PublishingStore
 from .feedback import TurnRef, forget_feedback, record_feedback
 from .trajectories import TrajectoryStore
 from .turn_tree import TurnNode, TurnTree, read_tree
 
 TITLE_LENGTH = 60
+_EXCERPT_BEFORE, _EXCERPT_LENGTH = 12, 120
 _STORED = {"role", "content", "time", "reply", "target"}
 
 
 class ConversationHistory(NamedTuple):
-    """Where new turns are to go."""
+    """The turns that new ones will follow, and the turn that they replace, if any."""
 
     history: list[Turn]
     replaced: Turn | None = None
 
 
-class ConversationStore:
-    def __init__(self, database: Database, feed: EventBus, trajectories: TrajectoryStore) -> None:
-        self._database = database
-        self._feed = feed
+class ConversationStore(PublishingStore):
+    def __init__(self, database: Database, events: EventBus, trajectories: TrajectoryStore) -> None:
+        super().__init__(database, events)
         self._trajectories = trajectories
         self._record_old_picks()
 
@@ -76,12 +76,12 @@ class ConversationStore:
     def add(self, title: str) -> Conversation:
         sql = "INSERT INTO conversations (title, updated_at) VALUES (?, ?)"
         number = self._database.execute(sql, title, time.time())
-        self._feed.changed("conversations")
+        self._events.changed("conversations")
         return self.get(number)
 
     def rename(self, conversation: int, title: str) -> Conversation:
         self._database.execute("UPDATE conversations SET title = ? WHERE id = ?", title, conversation)
-        self._feed.changed("conversations")
+        self._events.changed("conversations")
         return self.get(conversation)
 
     def remove(self, conversation: int) -> None:
@@ -89,10 +89,10 @@ class ConversationStore:
             self._find(conversation)
             self._database.execute("DELETE FROM conversations WHERE id = ?", conversation)
             forget_feedback(self._trajectories, conversation)
-            self._feed.changed("conversations")
+            self._events.changed("conversations")
 
     def opening(self, conversation: int, replacing: int | None = None) -> ConversationHistory:
-        """At the conversation's end, or in the place of one of its turns."""
+        """Return the history up to the conversation's end, or up to the turn that is being replaced."""
         with self._database.transaction():
             tree = self._tree(conversation)
             if replacing is None:
@@ -101,18 +101,18 @@ class ConversationStore:
         return ConversationHistory(history, replaced)
 
     def answer_to(self, conversation: int, turn: int) -> Turn | None:
-        """The first reply that follows a turn."""
+        """Return the first reply that follows a turn."""
         with self._database.transaction():
             tree = self._tree(conversation)
             return next((found for found in self._turns(tree, tree.line(after=turn)) if found.reply), None)
 
     def extend(
-        self, conversation: int, opening: ConversationHistory, asked: Sequence[Turn], replies: Sequence[Turn]
+        self, conversation: int, before: ConversationHistory, asked: Sequence[Turn], replies: Sequence[Turn]
     ) -> None:
         """Add messages and the replies to them. The conversation continues from the first reply that has text."""
         with self._database.transaction():
-            tree, parent = self._tree(conversation), opening.history[-1].id if opening.history else None
-            if opening.replaced is None and (since := tree.line(after=parent)):
+            tree, parent = self._tree(conversation), before.history[-1].id if before.history else None
+            if before.replaced is None and (since := tree.line(after=parent)):
                 # Another client has spoken meanwhile, and its turns stay in view.
                 parent = since[-1].id
             for turn in asked:
@@ -137,9 +137,7 @@ class ConversationStore:
             tree = self._tree(conversation)
             node = tree.node(turn)
             if node.round is None:
-                raise InvalidInputError(
-                    f"Turn {turn} is not one of several replies given side by side. Pick one that is."
-                )
+                raise InvalidInputError(f"Turn {turn} is not one of several replies given side by side. Pick one.")
             self._refuse_failed(tree, node)
             sql = "UPDATE turns SET picked_at = CASE id WHEN ? THEN ? END WHERE conversation = ? AND round = ?"
             self._database.execute(sql, turn, time.time(), conversation, node.round)
@@ -173,15 +171,15 @@ class ConversationStore:
         return found
 
     def _record(self, conversation: int, turn: int) -> None:
-        """After feedback on this turn, in the same transaction."""
+        """Update the trajectories for a turn's feedback, in the caller's transaction."""
         tree = self._tree(conversation)
         *history, node = tree.line_to(turn)
         turns = self._turns(tree, tree.children(node.parent))
         record_feedback(self._trajectories, TurnRef(conversation, self._turns(tree, history), turns))
-        self._feed.changed("conversations")
+        self._events.changed("conversations")
 
     def _record_old_picks(self) -> None:
-        """The migration could only list them."""
+        """Record the picks that a migration listed, as it could not make trajectories in SQL."""
         with self._database.transaction():
             for conversation, turn in self._database.rows("SELECT conversation, turn FROM unrecorded_picks"):
                 self._record(conversation, turn)
@@ -208,15 +206,24 @@ class ConversationStore:
         (last,) = self._turns(tree, [tree.node(turn), *tree.line(after=turn)][-1:])
         sql = "UPDATE conversations SET target = ?, targets = ? WHERE id = ?"
         self._database.execute(sql, asked_of(last), json.dumps(list(map(asked_of, last.sides or [last]))), conversation)
-        self._feed.changed("conversations")
+        self._events.changed("conversations")
 
     def search(self, text: str, limit: int | None) -> list[ConversationMatch]:
-        """In titles and in every turn, replaced or not. The newest conversation comes first."""
-        return search_among(self._database, self.all(), text, limit)
+        """Find text, in any case, in titles and in the turns of every branch. The newest conversation comes first."""
+        if not (needle := text.strip().casefold()):
+            raise InvalidInputError("There is nothing to search for. Give a word or a phrase.")
+        _index_old_turns(self._database)
+        hits = defaultdict(list)
+        with self._database.transaction():
+            sql = "SELECT conversation, id FROM turns WHERE instr(search, ?) ORDER BY id"
+            for conversation, turn in self._database.rows(sql, needle):
+                hits[conversation].append(turn)
+            found = [one for one in self.all() if one.id in hits or needle in one.title.casefold()]
+            return [_match(self._database, one, hits[one.id], needle) for one in found[:limit]]
 
 
 def asked_of(reply: Turn) -> str:
-    """Turns from before the target was kept have only the name of whoever answered."""
+    """Return a reply's target. Old turns have none stored, so they give the archetype that answered."""
     return reply.target or (reply.reply.archetype if reply.reply else "")
 
 
@@ -231,3 +238,36 @@ def _listed(row: sqlite3.Row) -> Conversation:
 def _title_from(turns: Sequence[Turn]) -> str:
     text = " ".join(next((turn.content for turn in turns if turn.role == "user"), "")[:1000].split())
     return text if len(text) <= TITLE_LENGTH else textwrap.wrap(text, TITLE_LENGTH - 1)[0] + "…"
+
+
+def _index_old_turns(database: Database) -> None:
+    """Fill in the search text of old turns. The migration could not, as SQLite folds the case of ASCII only."""
+    while rows := database.rows("SELECT id, body FROM turns WHERE search IS NULL LIMIT 500"):
+        with database.transaction():
+            for turn, body in rows:
+                search = json.loads(body)["content"].casefold()
+                database.execute("UPDATE turns SET search = ? WHERE id = ?", search, turn)
+
+
+def _match(database: Database, conversation: Conversation, hits: list[int], needle: str) -> ConversationMatch:
+    if not hits:
+        return ConversationMatch(conversation=conversation, count=0)
+    tree = read_tree(database, conversation.id)
+    in_view = {side.id for node in tree.line() for side in tree.sides(node)}
+    turn = next((hit for hit in hits if hit in in_view), hits[0])
+    ((body,),) = database.rows("SELECT body FROM turns WHERE id = ?", turn)
+    excerpt = _excerpt(json.loads(body)["content"], needle)
+    return ConversationMatch(
+        conversation=conversation, count=len(hits), turn=turn, replaced=turn not in in_view, excerpt=excerpt
+    )
+
+
+def _excerpt(content: str, needle: str) -> str:
+    # Folding can lengthen a text, as with ß, so the place is counted again in the original.
+    folded, found = content.casefold().find(needle), 0
+    while folded > 0:
+        folded -= len(content[found].casefold())
+        found += 1
+    start = max(found - _EXCERPT_BEFORE, 0)
+    end = start + _EXCERPT_LENGTH
+    return "…" * (start > 0) + " ".join(content[start:end].split()) + "…" * (end < len(content))

@@ -1,4 +1,4 @@
-"""Imported files, kept by the hash of their contents so that a run can be repeated after the original has moved."""
+"""Stores imported files by the hash of their contents, so that a run can be repeated after the original has moved."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ...common.errors import DamagedError, NotFoundError
 from ...common.records import Record
 from ...schema.data import Content, Dataset
 from ..database import Database
-from ..events import EventBus
+from ..events import EventBus, PublishingStore
 from ..files import put_in_place, sha256_of
 
 _NAMED_ELSEWHERE = """
@@ -26,16 +26,15 @@ _NAMED_ELSEWHERE = """
 
 
 class Edits(Record):
-    """By a row's position under the edited dataset's map."""
+    """Replaced and excluded rows, by their position under the edited dataset's map."""
 
     replaced: dict[int, Content] = Field(default_factory=dict)
     excluded: list[int] = Field(default_factory=list)
 
 
-class DatasetStore:
-    def __init__(self, database: Database, feed: EventBus, root: Path, indexes: Path) -> None:
-        self._database = database
-        self._feed = feed
+class DatasetStore(PublishingStore):
+    def __init__(self, database: Database, events: EventBus, root: Path, indexes: Path) -> None:
+        super().__init__(database, events)
         self._root = root
         self._indexes = indexes
         self._sweep()
@@ -44,7 +43,7 @@ class DatasetStore:
         return self._database.records(Dataset, "SELECT body FROM datasets WHERE listed ORDER BY rowid DESC")
 
     def find(self, dataset: str) -> Dataset | None:
-        return next(iter(self._database.records(Dataset, "SELECT body FROM datasets WHERE id = ?", dataset)), None)
+        return self._database.record(Dataset, "SELECT body FROM datasets WHERE id = ?", dataset)
 
     def get(self, dataset: str) -> Dataset:
         if not (found := self.find(dataset)):
@@ -52,11 +51,10 @@ class DatasetStore:
         return found
 
     def edits(self, dataset: str) -> Edits | None:
-        sql = "SELECT edits FROM datasets WHERE id = ? AND edits IS NOT NULL"
-        return next(iter(self._database.records(Edits, sql, dataset)), None)
+        return self._database.record(Edits, "SELECT edits FROM datasets WHERE id = ? AND edits IS NOT NULL", dataset)
 
     def files(self, dataset: Dataset) -> list[tuple[str, Path]]:
-        """Each checked against its hash."""
+        """Return each file's name and path, after verifying its hash."""
         for file in dataset.files:
             if not (self._root / file.sha256).is_file() or sha256_of(self._root / file.sha256) != file.sha256:
                 raise DamagedError(f"The stored copy of {file.name} is missing or altered. Import the file again.")
@@ -66,7 +64,7 @@ class DatasetStore:
         return self._indexes / f"{dataset.id}.{variant[:16]}"
 
     def add(self, dataset: Dataset, staged: Sequence[Path], *, listed: bool = True) -> None:
-        """One that is not listed goes at the next start, unless a run names it by then."""
+        """Store a dataset's staged files. An unlisted one is deleted at the next start, unless a run names it."""
         with self._database.transaction():
             for file, path in zip(dataset.files, staged, strict=True):
                 put_in_place(path, self._root / file.sha256)
@@ -77,7 +75,7 @@ class DatasetStore:
                 self._database.execute(sql, dataset.id, dataset.model_dump_json())
 
     def add_edit(self, dataset: Dataset, edits: Edits | None, replacing: Dataset) -> None:
-        """An edit takes the place of the one that it continues. An original stays listed."""
+        """List an edited dataset in place of the edit that it continues. An original stays listed."""
         with self._database.transaction():
             if replacing.original:
                 self._database.execute("UPDATE datasets SET listed = 0 WHERE id = ?", replacing.id)
@@ -86,12 +84,12 @@ class DatasetStore:
     def _list(self, dataset: Dataset, edits: Edits | None) -> None:
         values = dataset.id, dataset.model_dump_json(), edits and edits.model_dump_json()
         self._database.execute("INSERT OR REPLACE INTO datasets VALUES (?, 1, ?, ?)", *values)
-        self._feed.changed("datasets")
+        self._events.changed("datasets")
 
     def remove(self, dataset: str) -> None:
         with self._database.transaction():
             self._database.execute("UPDATE datasets SET listed = 0 WHERE id = ?", self.get(dataset).id)
-            self._feed.changed("datasets")
+            self._events.changed("datasets")
             self._sweep(only_of=self.get(dataset).original or dataset)
 
     def _sweep(self, only_of: str | None = None) -> None:

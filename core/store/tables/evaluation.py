@@ -1,19 +1,14 @@
-"""Suites, the result of each of their items, and the gate's policy and tries."""
+"""Stores suites, their per-item results, and the gate's policy and attempts."""
 
 from ...common.errors import NotFoundError, did_you_mean
 from ...schema.evaluation import LOSS, GatePolicy, ItemResult, Suite
 from ...schema.judging import JUDGE
-from ..database import Database
-from ..events import EventBus
+from ..events import PublishingStore
 
 
-class SuiteStore:
-    def __init__(self, database: Database, feed: EventBus) -> None:
-        self._database = database
-        self._feed = feed
-
+class SuiteStore(PublishingStore):
     def of(self, archetype: str) -> list[Suite]:
-        """Oldest first."""
+        """Return an archetype's suites, oldest first."""
         return self._database.records(Suite, "SELECT body FROM suites WHERE archetype = ? ORDER BY id", archetype)
 
     def scores_greedily(self, archetype: str) -> bool:
@@ -36,7 +31,7 @@ class SuiteStore:
             self._sweep(suite.archetype)
 
     def remove(self, archetype: str, name: str) -> None:
-        """Its benchmarks stay, as a record."""
+        """Remove a suite and its per-item results. Its benchmark scores stay."""
         with self._database.transaction():
             self.get(archetype, name)
             self._database.execute("DELETE FROM suites WHERE archetype = ? AND name = ?", archetype, name)
@@ -46,7 +41,7 @@ class SuiteStore:
         kept = [suite.digest for suite in self.of(archetype)]
         sql = f"DELETE FROM item_results WHERE archetype = ? AND suite NOT IN ({', '.join('?' * len(kept))})"
         self._database.execute(sql, archetype, *kept)
-        self._feed.changed("archetypes")
+        self._events.changed("archetypes")
 
     def results(self, suite: Suite, result_key: str) -> dict[int, ItemResult]:
         sql = "SELECT item, body FROM item_results WHERE archetype = ? AND suite = ? AND sitter = ? ORDER BY item"
@@ -60,17 +55,17 @@ class SuiteStore:
         self._database.execute(sql, suite.digest, result_key, item, body, suite.archetype)
 
     def policy(self, archetype: str) -> GatePolicy:
-        found = self._database.records(GatePolicy, "SELECT body FROM gates WHERE archetype = ?", archetype)
-        return found[0] if found else GatePolicy()
+        sql = "SELECT body FROM gates WHERE archetype = ?"
+        return self._database.record(GatePolicy, sql, archetype) or GatePolicy()
 
     def set_policy(self, archetype: str, policy: GatePolicy) -> None:
         self._database.execute("INSERT OR REPLACE INTO gates VALUES (?, ?)", archetype, policy.model_dump_json())
-        self._feed.changed("archetypes")
+        self._events.changed("archetypes")
 
     def count_try(self, suite: Suite, against: str, candidate: str) -> int:
-        """Which try this candidate is, from 1. It keeps its number, even if the suite is removed and added again."""
-        place = suite.archetype, suite.digest, against
+        """Return this candidate's attempt number, from 1. It stays the same if the suite is removed and added again."""
+        key = suite.archetype, suite.digest, against
         with self._database.transaction():
-            self._database.execute("INSERT OR IGNORE INTO gate_tries VALUES (NULL, ?, ?, ?, ?)", *place, candidate)
+            self._database.execute("INSERT OR IGNORE INTO gate_tries VALUES (NULL, ?, ?, ?, ?)", *key, candidate)
             sql = "SELECT candidate FROM gate_tries WHERE archetype = ? AND items = ? AND against = ? ORDER BY id"
-            return [row[0] for row in self._database.rows(sql, *place)].index(candidate) + 1
+            return [row[0] for row in self._database.rows(sql, *key)].index(candidate) + 1

@@ -1,4 +1,4 @@
-"""Thumbs, corrections and picks in chat, kept as scored trajectories. The replies in one place are one scenario."""
+"""Stores chat feedback (thumbs, corrections, picks) as scored trajectories. Sibling replies are one scenario."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -10,18 +10,18 @@ from .trajectories import TrajectoryStore
 
 
 class TurnRef(NamedTuple):
-    """A point in a conversation, and every turn that has stood there."""
+    """A point in a conversation: the turns before it, and all the sibling turns at it."""
 
     conversation: int
     history: list[Turn]
     turns: list[Turn]
 
 
-def record_feedback(trajectories: TrajectoryStore, place: TurnRef) -> None:
-    """Bring the place's trajectories into line with its feedback. Those that it has not changed stay as they are."""
-    wanted, stale = {new.trajectory_id: new for new in _examples(place)}, []
+def record_feedback(trajectories: TrajectoryStore, point: TurnRef) -> None:
+    """Make the trajectories of these turns match their feedback. Unchanged ones are left alone."""
+    wanted, stale = {new.trajectory_id: new for new in _examples(point)}, []
     with trajectories.batch():
-        for known in map(trajectories.get, trajectories.ids(TrajectoryFilter(scenario_id=_scenario(place)))):
+        for known in map(trajectories.get, trajectories.ids(TrajectoryFilter(scenario_id=_scenario(point)))):
             new = wanted.get(known.trajectory_id)
             if new and (new.messages, new.metadata) == (known.messages, known.metadata):
                 del wanted[known.trajectory_id]
@@ -40,13 +40,13 @@ def _episode(conversation: int) -> str:
     return f"chat-{conversation}"
 
 
-def _scenario(place: TurnRef) -> str:
-    """With the time of its first reply, so that it differs from any imported from another home."""
-    return f"{_episode(place.conversation)}-{place.turns[0].id}-{int(place.turns[0].time):x}"
+def _scenario(point: TurnRef) -> str:
+    """Return the scenario's id. It has the first reply's time, so that it differs from those of other homes."""
+    return f"{_episode(point.conversation)}-{point.turns[0].id}-{int(point.turns[0].time):x}"
 
 
 def _score(turn: Turn) -> tuple[float | None, list[str]]:
-    """The mean of its thumb and its pick, halved by a correction; and those in words."""
+    """Return the mean of a turn's thumb and pick, halved by a correction, and that feedback in words."""
     verdicts = {f"thumb {turn.thumb}": turn.thumb == "up"} if turn.thumb else {}
     if any(side.picked for side in turn.sides):
         verdicts["picked" if turn.picked else "passed over"] = turn.picked
@@ -55,13 +55,13 @@ def _score(turn: Turn) -> tuple[float | None, list[str]]:
     return fmean(verdicts.values()) if verdicts else None, [*verdicts]
 
 
-def _examples(place: TurnRef) -> Iterator[NewTrajectory]:
+def _examples(point: TurnRef) -> Iterator[NewTrajectory]:
     # The feedback is on one reply, so earlier ones are context alone.
     history = [
         {"role": turn.role, "content": turn.content, **({"weight": 0} if turn.role == "assistant" else {})}
-        for turn in place.history
+        for turn in point.history
     ]
-    for turn in place.turns:
+    for turn in point.turns:
         score, feedback = _score(turn)
         if score is None or turn.reply is None or turn.reply.error:
             continue
@@ -72,17 +72,17 @@ def _examples(place: TurnRef) -> Iterator[NewTrajectory]:
         if turn.correction is not None:
             examples.append(("-correction", {"content": turn.correction}, 1, ["written by the user"]))
         for suffix, said, reward, reasons in examples:
-            about = {"conversation": place.conversation, "turn": turn.id, "version": turn.reply.version}
+            about = {"conversation": point.conversation, "turn": turn.id, "version": turn.reply.version}
             # A correction is the user's work, and earns the version nothing.
             if turn.reply.split is not None and not suffix:
                 about["greenroom_split"] = turn.reply.split
             if turn.reply.is_cut_off and not suffix:
                 about["finish_reason"] = turn.reply.finish_reason
             yield NewTrajectory(
-                trajectory_id=f"{_scenario(place)}-{turn.id}{suffix}",
+                trajectory_id=f"{_scenario(point)}-{turn.id}{suffix}",
                 archetype=turn.reply.archetype,
-                scenario_id=_scenario(place),
-                episode_id=_episode(place.conversation),
+                scenario_id=_scenario(point),
+                episode_id=_episode(point.conversation),
                 source="chat",
                 start_time=int(turn.time * 1000),
                 messages=[*history, {"role": "assistant", **said}],

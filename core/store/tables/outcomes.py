@@ -1,4 +1,4 @@
-"""Outcomes that were given, kept for the trajectories that had not arrived yet."""
+"""Stores market outcomes for 30 days, to apply them to trajectories that arrive later."""
 
 import hashlib
 import time
@@ -21,7 +21,7 @@ class OutcomeStore:
             self._database.execute("INSERT OR REPLACE INTO outcomes VALUES (NULL, ?, ?, ?)", digest, now, body)
 
     def of(self, name: str) -> list[Outcomes]:
-        """Those for this archetype or for all, oldest first."""
+        """Return the outcomes for this archetype or for all, oldest first."""
         theirs = "coalesce(json_extract(body, '$.archetype'), ?) = ?"
         sql = f"SELECT body FROM outcomes WHERE {theirs} AND time >= ? ORDER BY id"
         return self._database.records(Outcomes, sql, name, name, time.time() - KEPT_SECONDS)

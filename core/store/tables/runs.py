@@ -1,4 +1,4 @@
-"""Runs, with their metrics and logs. Every change is also published."""
+"""Stores runs, with their metrics, rollouts and logs, and publishes every change."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ from ...schema.training import (
     figures_in,
 )
 from ..database import Database
-from ..events import EventBus
+from ..events import EventBus, PublishingStore
 
 log = logging.getLogger(__name__)
 STEPS_IN_A_PAGE = 2000
@@ -33,14 +33,13 @@ _ORDERS = {"newest": "step DESC, id", "best": "reward DESC NULLS LAST, id", "wor
 
 @lru_cache(maxsize=4096)
 def _in_full(body: str) -> str:
-    """With the keys that have been added since it was stored."""
+    """Return a stored run's JSON with the defaults of any fields added since."""
     return Run.model_validate_json(body).model_dump_json()
 
 
-class RunStore:
-    def __init__(self, database: Database, feed: EventBus, root: Path) -> None:
-        self._database = database
-        self._feed = feed
+class RunStore(PublishingStore):
+    def __init__(self, database: Database, events: EventBus, root: Path) -> None:
+        super().__init__(database, events)
         self._root = root
         self._unstored: dict[int, Run] = {}
 
@@ -58,9 +57,9 @@ class RunStore:
             return self._save(self.get(run).model_copy(update=changes))
 
     def show_unstored(self, run: int, **changes: Any) -> None:
-        """For a run's end that the disk refused. It is shown all the same, until `store_late` or a change holds."""
+        """Show a run's end that could not be written to disk, until `store_late` or another update succeeds."""
         self._unstored[run] = shown = self.get(run).model_copy(update=changes)
-        self._feed.publish(RunEvent(run=shown))
+        self._events.publish(RunEvent(run=shown))
 
     def store_late(self) -> None:
         for run in list(self._unstored):
@@ -68,10 +67,9 @@ class RunStore:
 
     def _save(self, run: Run) -> Run:
         self._database.after_commit(partial(self._forget_unstored, run.run))
-        self._database.execute(
-            "UPDATE runs SET status = ?, body = ? WHERE id = ?", run.status, run.model_dump_json(), run.run
-        )
-        self._feed.publish(RunEvent(run=run))
+        sql = "UPDATE runs SET status = ?, body = ? WHERE id = ?"
+        self._database.execute(sql, run.status, run.model_dump_json(), run.run)
+        self._events.publish(RunEvent(run=run))
         return run
 
     def _forget_unstored(self, run: int) -> None:
@@ -83,8 +81,7 @@ class RunStore:
         return [unstored.get(run.run, run) for run in self._database.records(Run, sql, *values)]
 
     def get(self, run: int) -> Run:
-        found = self._read("SELECT body FROM runs WHERE id = ?", run)
-        if not found:
+        if not (found := self._read("SELECT body FROM runs WHERE id = ?", run)):
             raise NotFoundError(f"There is no run {run}. `greenroom run list` shows them.")
         return found[0]
 
@@ -92,14 +89,14 @@ class RunStore:
         return self._read("SELECT body FROM runs ORDER BY id DESC")
 
     def all_as_json(self) -> str:
-        """As `all`, without reading again the many that have not changed."""
+        """Return `all()` as JSON, without parsing again the runs that have not changed."""
         unstored = dict(self._unstored)
         rows = self._database.rows("SELECT id, body FROM runs ORDER BY id DESC")
         bodies = (unstored[run].model_dump_json() if run in unstored else _in_full(body) for run, body in rows)
         return f"[{','.join(bodies)}]"
 
     def active(self) -> list[Run]:
-        """Oldest first."""
+        """Return the active runs, oldest first."""
         marks = ", ".join("?" * len(ACTIVE_STATUSES))
         sql = f"SELECT body FROM runs WHERE status IN ({marks}) ORDER BY id"
         return [run for run in self._read(sql, *ACTIVE_STATUSES) if run.active]
@@ -133,13 +130,12 @@ class RunStore:
         return self._database.records(Metric, sql, run, count)
 
     def add_metric(self, run: int, metric: Metric, **changes: Any) -> None:
-        """Replaces this step and later ones, which a resumed run does again."""
+        """Store a step's metrics, replacing this step and later ones, which a resumed run repeats."""
         with self._database.transaction():
             self._database.execute("DELETE FROM run_metrics WHERE run = ? AND step >= ?", run, metric.step)
-            self._database.execute(
-                "INSERT INTO run_metrics VALUES (?, ?, ?)", run, metric.step, metric.model_dump_json()
-            )
-            self._feed.publish(MetricEvent(run=run, metric=metric))
+            sql = "INSERT INTO run_metrics VALUES (?, ?, ?)"
+            self._database.execute(sql, run, metric.step, metric.model_dump_json())
+            self._events.publish(MetricEvent(run=run, metric=metric))
             self.update(run, step=metric.step, loss=metric.loss, reward=metric.reward, **changes)
 
     def rewind(self, run: int, step: int) -> None:
@@ -150,7 +146,7 @@ class RunStore:
             self.update(run, step=step)
 
     def add_rollouts(self, run: int, rollouts: Sequence[Rollout]) -> None:
-        """Of one kind and step, replacing any from an earlier try."""
+        """Store rollouts of one kind and step, replacing any from an earlier attempt."""
         with self._database.transaction():
             for first in rollouts[:1]:
                 sql = "DELETE FROM run_rollouts WHERE run = ? AND step = ? AND kind = ?"
@@ -160,7 +156,7 @@ class RunStore:
                 self._database.execute(sql, run, one.step, one.kind, one.reward, one.model_dump_json())
 
     def rewards(self, run: int, after: int) -> dict[int, list[list[float | None]]]:
-        """Of the rollouts that were learned from, by step and then by group."""
+        """Return the rewards of the training rollouts after a step, by step and then by group."""
         source = "FROM run_rollouts WHERE run = ? AND step > ? AND kind = 'rollout'"
         found: dict[int, list[list[float | None]]] = {}
         sql = f"SELECT step, json_extract(body, '$.group'), reward {source}"
@@ -191,4 +187,4 @@ class RunStore:
         log.info("Run %d: %s", run, text)
         line = LogLine(time=time.time(), text=text)
         self._database.execute("INSERT INTO run_log VALUES (NULL, ?, ?)", run, line.model_dump_json())
-        self._feed.publish(LogEvent(run=run, line=line))
+        self._events.publish(LogEvent(run=run, line=line))

@@ -1,4 +1,4 @@
-"""What runs have spent on other models, and what their unanswered calls may yet spend."""
+"""Stores what runs have spent on auxiliary models, and reservations for their calls in flight."""
 
 from ...schema.budget import Spent
 from ..database import Database
@@ -26,6 +26,6 @@ class SpendingStore:
                 self._runs.update(run, spent=Spent(**{name: value + getattr(used, name) for name, value in before}))
 
     def settle_abandoned(self) -> None:
-        """At the engine's start: calls that the last one did not see the end of."""
+        """Charge in full the calls that were in flight when the last engine stopped."""
         for hold, run, tokens, cost in self._database.rows("SELECT id, run, tokens, cost FROM run_holds"):
             self.settle(run, hold, Spent(calls=1, tokens=tokens, cost=cost, unreported_calls=1))

@@ -1,4 +1,4 @@
-"""The rewards of a split's two sides, found among the trajectories."""
+"""Finds the rewards of a traffic split's two versions among the trajectories."""
 
 import json
 import sqlite3
@@ -20,27 +20,25 @@ class Reward(NamedTuple):
     version: str
     value: float
     earlier: int
-    """How many its caller had before it."""
+    """The number of earlier rewards from the same caller."""
 
 
 def take_rewards(database: Database, split: Split, most: int) -> list[Reward | None]:
-    """Those that have come since the last call. None stands for one that belongs to neither side."""
+    """Return the rewards that have arrived since the last call. None stands for one that belongs to neither side."""
     rewards: list[Reward | None] = []
     for row in database.rows(_UNSEEN, split.archetype, int(split.started_at * 1000), split.id, most):
         version = _version(database, split, row)
         caller = row["episode_id" if row["source"] == "chat" else "agent_id"] if version else None
-        count = "SELECT count(*) FROM split_rewards WHERE split = ? AND caller = ?"
-        rewards.append(
-            Reward(version, row["reward"], database.rows(count, split.id, caller)[0][0]) if version else None
-        )
-        database.execute(
-            "INSERT INTO split_rewards VALUES (?, ?, ?, ?)", split.id, row["trajectory_id"], version, caller
-        )
+        earlier = "SELECT count(*) FROM split_rewards WHERE split = ? AND caller = ?"
+        reward = Reward(version, row["reward"], database.rows(earlier, split.id, caller)[0][0]) if version else None
+        rewards.append(reward)
+        sql = "INSERT INTO split_rewards VALUES (?, ?, ?, ?)"
+        database.execute(sql, split.id, row["trajectory_id"], version, caller)
     return rewards
 
 
 def total_rewards(database: Database, split: Split) -> None:
-    """Set each side's figures from the rewards as they stand now, since a thumb can be taken back."""
+    """Recompute each side's count and mean from the current rewards, since a rating can be removed."""
     sql = f"""
         SELECT count({_REWARD}), avg({_REWARD}) FROM split_rewards JOIN trajectories USING (trajectory_id)
         WHERE split = ? AND version = ?

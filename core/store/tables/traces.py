@@ -1,12 +1,11 @@
-"""Sets of traces, and each trace in full."""
+"""Stores trace sets and their traces."""
 
 import sqlite3
 from collections.abc import Iterator
 
 from ...common.errors import NotFoundError
 from ...schema.traces import Standing, Trace, TraceSet
-from ..database import Database
-from ..events import EventBus
+from ..events import PublishingStore
 
 TOPIC = "traces"
 _AT_ONCE = 200
@@ -16,11 +15,7 @@ _STANDINGS = """
     FROM traces WHERE trace_set = ? GROUP BY target ORDER BY min(place)"""
 
 
-class TraceStore:
-    def __init__(self, database: Database, feed: EventBus) -> None:
-        self._database = database
-        self._feed = feed
-
+class TraceStore(PublishingStore):
     def all(self) -> list[TraceSet]:
         return list(map(self._counted, self._database.rows("SELECT * FROM trace_sets ORDER BY id DESC")))
 
@@ -38,16 +33,16 @@ class TraceStore:
 
     def add(self, draft: TraceSet) -> TraceSet:
         number = self._database.execute("INSERT INTO trace_sets (body) VALUES (?)", draft.model_dump_json())
-        self._feed.changed(TOPIC)
+        self._events.changed(TOPIC)
         return self.get(number)
 
     def save(self, found: TraceSet) -> None:
         self._database.execute("UPDATE trace_sets SET body = ? WHERE id = ?", found.model_dump_json(), found.id)
-        self._feed.changed(TOPIC)
+        self._events.changed(TOPIC)
 
     def remove(self, number: int) -> None:
         self._database.execute("DELETE FROM trace_sets WHERE id = ?", self.get(number).id)
-        self._feed.changed(TOPIC)
+        self._events.changed(TOPIC)
 
     def put(self, number: int, trace: Trace) -> None:
         facts = trace.index, trace.target, trace.completed, trace.error is not None, trace.reward

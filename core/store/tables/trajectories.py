@@ -1,4 +1,4 @@
-"""Writing trajectories. A write is one transaction, so what was acknowledged is on disk; a repeat changes nothing."""
+"""Stores trajectories. Each write is one transaction and is idempotent, so a client can safely retry it."""
 
 import contextlib
 import json
@@ -20,10 +20,7 @@ from ...schema.trajectories import (
     dialogue,
     is_cut_off,
 )
-from ..database import Database
-from ..events import EventBus
-from .trajectory_queries import where
-from .trajectory_reading import TrajectoryReads, dialogue_of
+from .trajectory_queries import TrajectoryReads, dialogue_of, where
 
 TOPIC = "trajectories"
 _OPENING_LENGTH = 160
@@ -31,14 +28,11 @@ _NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id")
 
 
 class TrajectoryStore(TrajectoryReads):
-    def __init__(self, database: Database, feed: EventBus) -> None:
-        super().__init__(database)
-        self._feed = feed
-        self._in_batch = False
+    _in_batch = False
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """Several writes as one transaction and one event. The database's lock guards the flag."""
+        """Group several writes into one transaction and one event. The database's lock guards the flag."""
         with self._database.transaction():
             outer, self._in_batch = self._in_batch, True
             try:
@@ -49,7 +43,7 @@ class TrajectoryStore(TrajectoryReads):
 
     def _changed(self) -> None:
         if not self._in_batch:
-            self._feed.changed(TOPIC)
+            self._events.changed(TOPIC)
 
     def start(self, start: TrajectoryStart) -> TrajectorySummary:
         with self._database.transaction():
@@ -94,7 +88,7 @@ class TrajectoryStore(TrajectoryReads):
             return self.summary(trajectory_id)
 
     def add(self, new: NewTrajectory) -> bool:
-        """Store a finished one. False if it is there already."""
+        """Store a finished trajectory. Return False if it is already there."""
         steps = sorted(new.steps, key=lambda step: step.step_number)
         if len({step.step_number for step in steps}) < len(steps):
             raise InvalidInputError("Two of its steps have the same number. Give each step a number of its own.")
@@ -105,7 +99,7 @@ class TrajectoryStore(TrajectoryReads):
         with self._database.transaction():
             if self._find(new.trajectory_id) is not None:
                 known = self.get(new.trajectory_id)
-                if known.messages != messages or (steps and _deeds(known.steps) != _deeds(steps)):
+                if known.messages != messages or (steps and _as_sent(known.steps) != _as_sent(steps)):
                     raise _taken(new.trajectory_id)
                 return False
             row = self._insert(new, new.source)
@@ -132,7 +126,7 @@ class TrajectoryStore(TrajectoryReads):
             return self.summary(trajectory_id)
 
     def set_step_rewards(self, trajectory_id: str, rewards: Mapping[int, float]) -> int:
-        """By step number; returns how many changed. The total moves as they do, so a bonus in it is kept."""
+        """Set rewards by step number, and return how many changed. The total moves with them, keeping any bonus."""
         with self._database.transaction():
             row = self._row(trajectory_id)
             moved = [s for s in self._steps(row["id"]) if rewards.get(s.step_number, s.reward) != s.reward]
@@ -148,11 +142,10 @@ class TrajectoryStore(TrajectoryReads):
             return len(moved)
 
     def note_dataset(self, dataset: str, trajectory_ids: Iterable[str]) -> None:
-        """When a run on the dataset completes, a trigger marks these as used in training."""
+        """Link trajectories to a dataset. When a run on it completes, a trigger marks them as used in training."""
         ids = "SELECT ?, id FROM trajectories WHERE trajectory_id IN (SELECT value FROM json_each(?))"
-        self._database.execute(
-            f"INSERT OR IGNORE INTO trajectory_datasets {ids}", dataset, json.dumps([*trajectory_ids])
-        )
+        sql = f"INSERT OR IGNORE INTO trajectory_datasets {ids}"
+        self._database.execute(sql, dataset, json.dumps([*trajectory_ids]))
 
     def remove(self, wanted: TrajectoryFilter) -> int:
         condition, values = where(wanted)
@@ -211,8 +204,8 @@ class TrajectoryStore(TrajectoryReads):
             self._database.execute("UPDATE trajectory_details SET body = ? WHERE trajectory = ?", body, number)
 
 
-def _deeds(steps: Iterable[TrajectoryStep]) -> list[dict[str, Any]]:
-    """Without what the store fills in later."""
+def _as_sent(steps: Iterable[TrajectoryStep]) -> list[dict[str, Any]]:
+    """Return the steps without the fields that the store fills in later."""
     return [step.model_dump(exclude={"timestamp", "reward"}) for step in steps]
 
 

@@ -1,4 +1,4 @@
-"""The shape of a conversation, without its text. Turns with one parent stand in the same place."""
+"""The tree of a conversation's turns, without their text. Edits and regenerated replies are siblings."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ class TurnTree:
         return self._nodes[turn]
 
     def line(self, after: int | None = None) -> list[TurnNode]:
-        """The turns that are followed, from the start or from a turn on."""
+        """Return the current branch, from the start or after a turn."""
         line: list[TurnNode] = []
         while self._children[after]:
             line.append(self.lead(after))
@@ -49,7 +49,7 @@ class TurnTree:
         return max(self._children[parent], key=lambda child: child.followed)
 
     def line_to(self, turn: int) -> list[TurnNode]:
-        """From the start, up to and with this turn."""
+        """Return the path from the start to this turn, inclusive."""
         line = [self.node(turn)]
         while (parent := line[-1].parent) is not None:
             line.append(self._nodes[parent])
@@ -61,7 +61,7 @@ class TurnTree:
         return [sibling for sibling in self._children[node.parent] if sibling.round == node.round]
 
     def takes(self, node: TurnNode) -> list[int]:
-        """What has stood in this turn's place. Replies given side by side count once, as the one last followed."""
+        """Return the ids of a turn's alternatives. Side-by-side replies count once, as the one last followed."""
         rounds: dict[int, TurnNode] = {}
         for sibling in self._children[node.parent]:
             key = sibling.round or sibling.id

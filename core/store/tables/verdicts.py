@@ -1,4 +1,4 @@
-"""What judges have said, so that the same question is never paid for twice."""
+"""Caches judges' verdicts, so that the same question is never paid for twice."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Versions: a folder that PEFT can load, never changed once it is in place."""
+"""Stores versions. Each is an immutable adapter folder that PEFT can load."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from ...common.errors import DamagedError
 from ...schema.archetypes import Version
 from ..database import Database
-from ..events import EventBus
+from ..events import EventBus, PublishingStore
 from ..files import Staging, put_in_place, sha256_of
 
 log = logging.getLogger(__name__)
@@ -21,25 +21,24 @@ WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
 
 
-class VersionStore:
-    def __init__(self, database: Database, feed: EventBus, staging: Staging, root: Path) -> None:
-        self._database = database
-        self._feed = feed
+class VersionStore(PublishingStore):
+    def __init__(self, database: Database, events: EventBus, staging: Staging, root: Path) -> None:
+        super().__init__(database, events)
         self._staging = staging
         self._root = root
 
     def of(self, archetype: str) -> list[Version]:
-        """Oldest first, by name: a pull may bring an early one late."""
+        """Return an archetype's versions by number, since a pull from storage may add an early one late."""
         found = self._database.records(Version, "SELECT body FROM versions WHERE archetype = ?", archetype)
         return sorted(found, key=lambda version: ordinal(version.version))
 
     def reserved(self, archetype: str) -> list[Version]:
-        """Those that are not here and keep their names: deleted, replaced by a restore, or seen at a store."""
+        """Return the absent versions whose names stay taken: deleted, replaced by a restore, or seen in storage."""
         sql = "SELECT body FROM reserved_versions WHERE archetype = ? AND body NOT NULL"
         return self._database.records(Version, sql, archetype)
 
     def reserve(self, version: Version) -> None:
-        """Keep its name for its weights, unless the name is known already."""
+        """Reserve a version's name for its weights, unless the name is already known."""
         here = "SELECT 1 FROM versions WHERE archetype = ?1 AND version = ?2"
         sql = f"INSERT OR IGNORE INTO reserved_versions SELECT ?1, ?2, ?3 WHERE NOT EXISTS ({here})"
         self._database.execute(sql, version.archetype, version.version, _body(version))
@@ -88,19 +87,18 @@ class VersionStore:
                 file.chmod(0o444)
             self._database.execute("DELETE FROM reserved_versions WHERE archetype = ? AND version = ?", *key)
             self._database.execute("INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", *key, body)
-            self._feed.changed("archetypes")
+            self._events.changed("archetypes")
 
     def delete(self, version: Version) -> None:
-        """Into the trash. Whoever calls has made sure that nothing needs it."""
+        """Move a version to the trash. The caller has checked that nothing needs it."""
         key, row = (version.archetype, version.version), "FROM versions WHERE archetype = ? AND version = ?"
         with self._database.transaction():
-            self._database.execute(
-                f"INSERT OR REPLACE INTO reserved_versions SELECT archetype, version, body {row}", *key
-            )
+            sql = f"INSERT OR REPLACE INTO reserved_versions SELECT archetype, version, body {row}"
+            self._database.execute(sql, *key)
             self._database.execute(f"DELETE {row}", *key)
             self._trash_once_unlisted(self.folder(version), "-".join(key))
-            self._feed.changed("archetypes")
-            self._feed.changed("releases")
+            self._events.changed("archetypes")
+            self._events.changed("releases")
 
     def verify(self, version: Version) -> None:
         for name, digest in ((WEIGHTS, version.sha256), (CONFIG, version.config_sha256)):
@@ -113,13 +111,13 @@ class VersionStore:
                 )
 
     def delete_all(self, archetype: str) -> Path | None:
-        """Into the trash, in the transaction that removes their archetype. Returns where they go."""
+        """Move an archetype's versions to the trash, in the transaction that removes it. Return where they go."""
         rows = "SELECT archetype, version, body FROM versions WHERE archetype = ?"
         self._database.execute(f"INSERT OR REPLACE INTO reserved_versions {rows}", archetype)
         return self._trash_once_unlisted(self._root / archetype, archetype)
 
     def _trash_once_unlisted(self, folder: Path, label: str) -> Path | None:
-        """A crash or a full disk before the commit must not leave a version listed without its files."""
+        """Move a folder to the trash after the commit, so that a crash never leaves a listed version without files."""
         if target := self._staging.place_in_trash(folder, label):
             self._database.after_commit(partial(_move, folder, target))
         return target
@@ -133,7 +131,7 @@ def _move(folder: Path, target: Path) -> None:
     try:
         shutil.move(folder, target)
     except OSError as error:
-        # The removal has held, and whatever next takes the name moves the folder away.
+        # The removal is committed, and whatever next takes the name moves the folder away.
         log.error("%s could not be moved to the trash: %s", folder, error)
 
 

@@ -1,4 +1,4 @@
-"""From a URL to its place, with its library's failures made fit to show."""
+"""Opens the object store at a URL, and turns its library's errors into messages without secrets."""
 
 import contextlib
 import logging
@@ -18,18 +18,18 @@ from .vercel_blob import SCHEME, VercelBlobStore
 _SECRET = re.compile(r"key|secret|token|passw|credential|connection_string", re.IGNORECASE)
 _SHORTEST_SECRET = 4
 # At the debug level these log their options and their signed headers.
-_TALKATIVE = ("adlfs", "aiobotocore", "azure", "botocore", "fsspec", "gcsfs", "paramiko", "s3fs", "urllib3")
+_VERBOSE_LOGGERS = ("adlfs", "aiobotocore", "azure", "botocore", "fsspec", "gcsfs", "paramiko", "s3fs", "urllib3")
 
 
 class CheckedStore:
-    """A `ObjectStore` that raises only `GreenroomError`: a library's own would be logged, with whatever it quotes."""
+    """An `ObjectStore` that raises only `GreenroomError`. A library's error might quote a secret into the log."""
 
     def __init__(self, url: str) -> None:
         self.url = url
-        for name in _TALKATIVE:
+        for name in _VERBOSE_LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
         with self._guard():
-            self._place = _open(url)
+            self._objects = _open(url)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -49,23 +49,23 @@ class CheckedStore:
 
     def sizes(self, folder: str) -> dict[str, int]:
         with self._guard():
-            return self._place.sizes(folder)
+            return self._objects.sizes(folder)
 
     def upload(self, source: Path, key: str, advance: Advance) -> None:
         with self._guard():
-            self._place.upload(source, key, advance)
+            self._objects.upload(source, key, advance)
 
     def download(self, key: str, target: Path, advance: Advance) -> None:
         with self._guard():
-            self._place.download(key, target, advance)
+            self._objects.download(key, target, advance)
 
     def remove(self, keys: Sequence[str]) -> None:
         with self._guard():
-            self._place.remove(keys)
+            self._objects.remove(keys)
 
     def close(self) -> None:
         with self._guard():
-            self._place.close()
+            self._objects.close()
 
 
 def _open(url: str) -> ObjectStore:
@@ -79,7 +79,7 @@ def _open(url: str) -> ObjectStore:
 
 
 def without_secrets(text: str) -> str:
-    """Less the credentials of the environment and of fsspec's configuration, and any URL's query."""
+    """Remove the environment's and fsspec's credentials, and any URL's query, from a text."""
     configured = getattr(sys.modules.get("fsspec.config"), "conf", {})
     for secret in sorted({*_secrets(os.environ), *_secrets(configured)}, key=len, reverse=True):
         text = text.replace(secret, "***")
