@@ -9,9 +9,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from ...app import Engine
+from ...common.diagnostics import describe_process
 from ...common.errors import GreenroomError
 from ...common.logs import MOST_LINES, LogName, LogTail, read_log, recent_lines
-from ...schema.diagnostics import Diagnostics, describe_process
+from ...schema.diagnostics import Diagnostics
 from ...services.doctor import examine
 from ..keys import ApiKeys
 

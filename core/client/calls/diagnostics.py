@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
+from ...common.diagnostics import describe_process
 from ...common.errors import GreenroomError
 from ...common.home import Home
 from ...common.logs import MOVED, LogName, LogTail, read_log, recent_lines
-from ...schema.diagnostics import Diagnostics, describe_process
+from ...schema.diagnostics import Diagnostics
 from ...schema.settings import variables_in
 from .base import Calls
 

@@ -12,7 +12,7 @@ from ...schema.storage import StorageItem, StorageListing, StorageQuery, Storage
 from ...serving.model_manager import ModelManager
 from ...serving.resolve import find_version
 from ...store.objects.artifacts import ArtifactStore, Copy
-from ...store.objects.opening import CheckedStore
+from ...store.objects.checked import CheckedStore
 from ...store.store import Store
 from ...store.tables.versions import ordinal
 from ..releases.service import Releases

@@ -6,8 +6,8 @@ from PySide6.QtCore import QSize, qVersion
 from PySide6.QtGui import QIcon
 from PySide6.QtWidgets import QLabel, QWidget
 
+from greenroom.core.common.diagnostics import libraries
 from greenroom.core.common.version import VERSION
-from greenroom.core.schema.diagnostics import libraries
 
 from ...context import Context
 from ...theme import LOGO, PAD

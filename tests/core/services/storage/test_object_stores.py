@@ -13,7 +13,7 @@ from greenroom.core.common.errors import CancelledError, DamagedError, InvalidIn
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.common.units import MB
 from greenroom.core.schema.settings import Settings
-from greenroom.core.store.objects.opening import CheckedStore
+from greenroom.core.store.objects.checked import CheckedStore
 from greenroom.core.store.tables.versions import WEIGHTS
 from tests.support.stores import KEYS, S3_LIBRARIES, BlobStandIn, find_weed, seaweedfs
 
