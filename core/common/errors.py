@@ -1,11 +1,16 @@
 """`GreenroomError` and its kinds, each with a code and an HTTP status. A message names the cause and the fix."""
 
 import errno
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
 FULL_DISK = "The disk that holds Greenroom's home is full. Free some space, and try again."
+_FULL_DISK_SIGNS = re.compile(
+    "No space left on device|not enough space on the disk|disk is full|file write failed"
+    "|basic_ios::clear: iostream error"
+)
 
 
 class GreenroomError(Exception):
@@ -96,15 +101,8 @@ def error_from_json(body: Mapping[str, str]) -> GreenroomError:
 
 def is_full_disk(error: BaseException | None) -> bool:
     """Tell whether an error, or its cause, means a full disk. safetensors, SQLite and torch raise no OSError."""
-    signs = (
-        "No space left on device",
-        "not enough space on the disk",
-        "disk is full",
-        "file write failed",
-        "basic_ios::clear: iostream error",
-    )
     while error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in str(error) for sign in signs):
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _FULL_DISK_SIGNS.search(str(error)):
             return True
         # SQLite calls it an I/O error when the index of its log cannot grow.
         if getattr(error, "sqlite_errorname", None) == "SQLITE_IOERR_SHMSIZE":

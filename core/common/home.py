@@ -32,9 +32,17 @@ def _make_private(folder: Path) -> None:
     folder.chmod(stat.S_IMODE(facts.st_mode) & ~0o077)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Home:
     root: Path
+
+    def __post_init__(self) -> None:
+        self.settings = self.root / "settings.toml"
+        self.engine_file = self.root / "engine.json"
+        self.engine_lock = self.root / "engine.lock"
+        self.remote_file = self.root / "remote.json"
+        self.plugins = self.root / "plugins"
+        self.logs = self.root / "logs"
 
     @classmethod
     def find(cls, path: str | os.PathLike[str] | None = None) -> "Home":
@@ -57,32 +65,8 @@ class Home:
                 "Make it writable, or set GREENROOM_HOME to another folder."
             )
 
-    @property
-    def settings(self) -> Path:
-        return self.root / "settings.toml"
-
-    @property
-    def engine_file(self) -> Path:
-        return self.root / "engine.json"
-
     def forget_address(self) -> None:
         insist(lambda: self.engine_file.unlink(missing_ok=True))
-
-    @property
-    def engine_lock(self) -> Path:
-        return self.root / "engine.lock"
-
-    @property
-    def remote_file(self) -> Path:
-        return self.root / "remote.json"
-
-    @property
-    def plugins(self) -> Path:
-        return self.root / "plugins"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
 
 
 def insist(change: Callable[[], object]) -> None:

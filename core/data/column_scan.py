@@ -1,18 +1,20 @@
 """The first pass over a dataset's files, which learns its columns, their likely roles and its splits."""
 
+import re
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..common.errors import InvalidInputError
 from ..common.text import storable
-from .column_names import SPLIT
-from .dialects import advice
-from .dialects.formats import recognise
+from . import column_names as words
+from .dialects.cells import lists_messages
+from .dialects.formats import CHOSEN_NAME, REJECTED_NAME, recognise
 from .dialects.mapping import Roles, kind_of, nested_fields
-from .dialects.values import is_missing
+from .dialects.values import is_blank, is_missing
 from .readers.records import MAX_COLUMNS, SourceFile, Unreadable, column_key
-from .readers.tables import numbered_columns
+from .readers.tables import known_names, numbered_columns
 from .scanning import MOST_LAYOUTS, DataSource
 from .split_names import holds_out
 
@@ -20,6 +22,16 @@ _SAMPLED_ROWS = 500
 _SAMPLED_CELLS = 20_000
 _SAMPLED_CHARACTERS = 200
 _MOST_FIELDS = 100
+_ASKS = re.compile(
+    "ask|question|prompt|query|request|instruction|input|customer|user|message|ticket|frage|demande|pregunta|domanda"
+    "|pergunta|vraag|pytanie|soru|вопрос|问题|質問"
+)
+_ANSWERS = re.compile(
+    "say|answer|response|reply|output|completion|label|agent|assistant|antwo|lösung|réponse|respuesta|risposta"
+    "|resposta|odpowied|cevap|ответ|回答|答案"
+)
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_QUESTION_MARKS = ("?", "\uff1f")
 
 
 class ColumnScan(NamedTuple):
@@ -58,7 +70,7 @@ class _Layouts:
         if not (count := self.counts[layout]):
             for column in layout:
                 self.columns.setdefault(key := column_key(column), storable(column.strip()))
-                if key in SPLIT and column not in self.split_columns:
+                if key in words.SPLIT and column not in self.split_columns:
                     self.split_columns.append(column)
             if len(self.columns) > MAX_COLUMNS:
                 raise InvalidInputError(
@@ -118,7 +130,7 @@ def scan_columns(source: DataSource, name: str) -> ColumnScan:
         records=count,
         columns=columns,
         guess=roles,
-        hint={} if roles else advice.hint({column: values[column] for column in columns}),
+        hint={} if roles else _suggest_roles({column: values[column] for column in columns}),
         fields=list(fields)[:_MOST_FIELDS],
         split_column=next(splitting, None),
         first_row=[],
@@ -135,14 +147,14 @@ def _with_first_row(found: ColumnScan, files: Iterable[SourceFile], records: lis
     if not rows or any(len(other) != width for other in firsts):
         return found
     below = list(zip(*rows, strict=True))
-    verdict = advice.is_data(first, below)
+    verdict = _is_data(first, below)
     if verdict is False or (len(firsts) > 1 and first in firsts[1:]) or (found.guess and not verdict):
         return found
     names = [storable(" ".join(cell.split())) for cell in first]
-    if not (verdict or advice.looks_like_data(first, below)):
+    if not (verdict or _looks_like_data(first, below)):
         return found._replace(first_row=found.columns) if len(found.columns) == width else found
     numbered = numbered_columns(width)
-    hint = advice.hint({name: [cell, *cells] for name, cell, cells in zip(numbered, first, below, strict=True)})
+    hint = _suggest_roles({name: [cell, *cells] for name, cell, cells in zip(numbered, first, below, strict=True)})
     return found._replace(
         records=found.records + len(firsts),
         columns=numbered,
@@ -152,3 +164,79 @@ def _with_first_row(found: ColumnScan, files: Iterable[SourceFile], records: lis
         first_row=names,
         headerless=bool(verdict),
     )
+
+
+def _only(names: Sequence[str]) -> str | None:
+    return names[0] if len(names) == 1 else None
+
+
+def _standing_out(scores: Mapping[str, float]) -> str | None:
+    """Return the column with by far the highest score, if any has one."""
+    first, second, *_ = [*sorted(scores.values(), reverse=True), 0, 0]
+    return next(name for name in scores if scores[name] == first) if first > 1.5 * second else None
+
+
+def _suggest_roles(samples: Mapping[str, Sequence[Any]]) -> Roles:
+    """Suggest roles for the user to confirm, from each column's name and first values, never from their order."""
+    keys = {name: key for name in samples if (key := column_key(name)) not in (*words.METADATA, *words.SPLIT)}
+    if list(samples) == numbered_columns(len(samples)):
+        keys = dict.fromkeys(samples, "")
+    cells = {name: [str(cell).strip() for cell in samples[name] if not is_blank(cell)] for name in keys}
+    roles: Roles = {}
+
+    def free() -> list[str]:
+        return [name for name in keys if name not in roles.values() and not REJECTED_NAME.fullmatch(keys[name])]
+
+    def assign(role: str, name: str | None) -> None:
+        if name and role not in roles:
+            roles[role] = name
+
+    def texts() -> list[str]:
+        """Return the free columns of text: not numbers, nor conversations, where nothing says which is the good one."""
+        filled = (name for name in free() if cells[name] and not any(map(lists_messages, samples[name])))
+        return [name for name in filled if not all(map(_NUMBER.fullmatch, cells[name]))]
+
+    if rejected := _only([name for name in keys if REJECTED_NAME.fullmatch(keys[name])]):
+        assign("chosen", _only([name for name in free() if CHOSEN_NAME.fullmatch(keys[name])]))
+    reply = "chosen" if "chosen" in roles else "response"
+    assign("prompt", _only([name for name in free() if keys[name] in words.PROMPT]))
+    assign(reply, next((name for key in words.RESPONSE for name in free() if keys[name] == key), None))
+    assign("prompt", _only([name for name in texts() if _ASKS.search(keys[name]) and not _ANSWERS.search(keys[name])]))
+    assign(reply, _only([name for name in texts() if _ANSWERS.search(keys[name])]))
+    asking = {name: sum(cell.endswith(_QUESTION_MARKS) for cell in cells[name]) for name in texts()}
+    assign("prompt", _standing_out(asking))
+    # A column of classes repeats itself.
+    assign(reply, _standing_out({name: len(cells[name]) - len(set(cells[name])) for name in texts()}))
+    if roles or len(free()) == 1:
+        assign("prompt", _only(texts()))
+    if "prompt" in roles:
+        assign(reply, _only(texts()) or _only([name for name in free() if not any(map(lists_messages, samples[name]))]))
+    if reply == "chosen" and rejected:
+        roles["rejected"] = rejected
+    is_whole = reply == "chosen" or ("prompt" in roles and (reply in roles or not free()))
+    return {role: roles[role] for role in ("prompt", reply, "rejected") if role in roles} if is_whole else {}
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split()) >= 3 or cell.endswith((".", "!", "。", *_QUESTION_MARKS))
+
+
+def _is_data(first_row: Sequence[str], below: Sequence[Sequence[Any]]) -> bool | None:
+    """Tell whether a table's first row is data: True if certainly, False if it has known names, else None."""
+    cells = [cell.strip() for cell in first_row]
+    known = known_names(cells)
+    if known > 1 or not all(cells) or set(map(column_key, cells)) & set(map(column_key, numbered_columns(len(cells)))):
+        return False
+    # A name is not among its own column's values.
+    recurs = any(cell in (str(value).strip() for value in column) for cell, column in zip(cells, below, strict=True))
+    if known:
+        return recurs and any(map(_is_sentence, cells))
+    return (recurs and cells != list(map(str, range(len(cells))))) or None
+
+
+def _looks_like_data(first_row: Sequence[str], below: Sequence[Sequence[Any]]) -> bool:
+    """Tell whether a first row has sentences or numbers, and no cell far shorter than its column's, as a name is."""
+    lengths = [statistics.median([len(str(value)) for value in column] or [0]) for column in below]
+    if any(len(cell) < min(usual, 60) / 3 for cell, usual in zip(first_row, lengths, strict=True)):
+        return False
+    return any(_is_sentence(cell.strip()) or _NUMBER.fullmatch(cell.strip()) for cell in first_row)

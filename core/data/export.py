@@ -17,7 +17,7 @@ from .table import DatasetTable
 
 
 def _by_split(table: DatasetTable, kind: Kind, max_pairs: int | None) -> tuple[Iterable[Content], list[str]]:
-    """Where some rows are held out, each row names its split, so that importing the export keeps them apart too."""
+    """Convert a table. If some rows are held out, each names its split, so that an import keeps them apart."""
     if not table.held_out:
         return convert(table, kind, max_pairs)
     training, remarks = convert(table.split(held_out=False), kind, max_pairs)

@@ -37,8 +37,7 @@ def _save(rows: Any, target: Path, spec: str, task: OperationContext) -> None:
 
 def fetch_dataset(spec: str, folder: Path, task: OperationContext) -> tuple[list[SourceFile], list[str]]:
     """Download ID[:CONFIG][@SPLIT], where the id may also be a folder. Return the files, and remarks for the user."""
-    parts = _SPEC.fullmatch(spec.strip())
-    if not parts:
+    if not (parts := _SPEC.fullmatch(spec.strip())):
         raise InvalidInputError("Give files, or a Hub dataset as owner/name[:CONFIG][@SPLIT].")
     task.report(f"Fetching {spec}")
     import datasets

@@ -1,6 +1,7 @@
 """Measures rows in tokens, and fits them to a maximum length."""
 
 import heapq
+import itertools
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -135,12 +136,8 @@ class LengthEstimator:
 
 def _choose(rows: list[RowMeta]) -> tuple[list[RowMeta], list[RowMeta]]:
     def within_budget(candidates: list[RowMeta]) -> list[RowMeta]:
-        kept, size = [], 0
-        for row in candidates:
-            kept.append(row)
-            if (size := size + row.size) > SAMPLE_BYTES:
-                break
-        return sorted(kept)
+        sizes_before = itertools.accumulate((row.size for row in candidates), initial=0)
+        return sorted(row for row, before in zip(candidates, sizes_before, strict=False) if before <= SAMPLE_BYTES)
 
     sample = within_budget(random.Random(0).sample(rows, min(len(rows), SAMPLE_ROWS)))
     largest = heapq.nlargest(LARGEST_ROWS, rows, key=lambda row: row.size)

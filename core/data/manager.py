@@ -127,7 +127,7 @@ class DatasetManager:
         return dataset
 
     def _beside_stored(self, new: Dataset, files: list[SourceFile], task: OperationContext) -> Dataset:
-        """Choose the id. Edits and runs refer to a stored dataset's rows, so the same bytes read otherwise get another."""
+        """Choose the id. Edits and runs refer to stored rows, so the same bytes read in another way get another."""
         apart = new.model_copy(update={"id": json_digest([new.id, _reading(new)])})
         if self._datasets.find(apart.id):
             return apart

@@ -60,10 +60,8 @@ class DataSource:
                 subjects[remark].append(file.name)
         if len(self.files) == 1:
             return list(subjects)
-        return [
-            f"{', '.join(names) if len(names) <= _FILES_NAMED else f'{len(names):,} files'}: {remark}"
-            for remark, names in subjects.items()
-        ]
+        about = (", ".join(one) if len(one) <= _FILES_NAMED else f"{len(one):,} files" for one in subjects.values())
+        return [f"{files}: {remark}" for files, remark in zip(about, subjects, strict=True)]
 
 
 def _own_dialect(record: dict[str, Any], roles: Roles, main: Dialect, first_edition: bool) -> Dialect:

@@ -25,7 +25,7 @@ def without_overlap(validation: list[RowMeta], training: list[RowMeta]) -> list[
 
 
 def split(rows: list[RowMeta], held_out: int, seed: int) -> tuple[list[RowMeta], list[RowMeta]]:
-    """Return shuffled training and validation rows. Those that share a prompt, a user's text or a group stay together."""
+    """Return shuffled training and validation rows. Rows that share a prompt, user text or group stay together."""
     leaders: dict[int, int] = {}
 
     def leader(key: int) -> int:

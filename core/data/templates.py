@@ -41,9 +41,8 @@ class TemplateFeatures:
             return all(f"mark{number}" in text for number in range(1, marks + 1))
 
         def reply(content: str = "", calls: tuple[str, ...] = ()) -> Message:
-            made = [
-                {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {}}} for name in calls
-            ]
+            functions = ({"name": name, "arguments": {}} for name in calls)
+            made = [{"id": "call00001", "type": "function", "function": function} for function in functions]
             return {"role": "assistant", "content": content, **({"tool_calls": made} if made else {})}
 
         ask = {"role": "user", "content": "?"}
@@ -85,13 +84,12 @@ class TemplateFeatures:
 
     def reply(self, message: Message, is_target: bool) -> Message:
         reply = {key: value for key, value in message.items() if key != "weight"}
-        calls = reply.get("tool_calls", [])
+        calls = reply.get("tool_calls") or []
         if not self.reasoning and (reasoning := reply.pop("reasoning_content", None)) and is_target:
             # Only in the reply being learned: chat leaves reasoning out of the history that it sends.
             reply["content"] = f"<think>\n{reasoning}\n</think>\n\n{reply['content']}"
-        if calls and not (
-            self.calls and (self.several_calls or len(calls) == 1) and (self.text_with_calls or not reply["content"])
-        ):
+        fits = self.calls and (self.several_calls or len(calls) == 1) and (self.text_with_calls or not reply["content"])
+        if calls and not fits:
             written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in reply.pop("tool_calls")]
             reply["content"] = "\n".join(filter(None, [reply["content"], *written]))
         return reply

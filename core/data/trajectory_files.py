@@ -1,8 +1,14 @@
 """Reads trajectory files in full, with their steps, in camelCase or snake_case. `dialects/` reads them as rows."""
 
+import contextlib
+import itertools
+import json
 import re
+import sqlite3
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,12 +17,13 @@ from ..common.digests import json_digest
 from ..common.errors import InvalidInputError, describe_problems
 from ..common.records import Input
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
-from .dialects.cells import plain_tools
-from .dialects.messages import tools
+from .dialects.cells import is_request, parsed, plain_tools
+from .dialects.messages import Messages, Tools, tools
 from .dialects.parts import require_finished
+from .dialects.rows import Dialect
 from .dialects.trajectories import list_in, messages_of, object_in
 from .dialects.values import BadRowError, Fields, first_of, is_blank, keyed, reward, structure, text
-from .readers.records import column_key
+from .readers.records import Record, Unreadable, column_key
 
 _NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id", "window_id")
 _OBJECTS = ("metadata", "metrics", "reward_components")
@@ -24,6 +31,9 @@ _OWN = {column_key(name): name for name in NewTrajectory.model_fields}
 _READ = {*_OWN, *(column_key(f"{name}Json") for name in (*_OBJECTS, "steps")), "id", "reward", "llmcalls", "trajectory"}
 _LINKS = {"id", "stepid", "stepnumber", "callid", "providerid", "trajectoryid", "timestamp"}
 """Keys that only tie records together in the program that wrote them."""
+_CALLS = Dialect({"messages": "request", "response": "response"})
+_SHARED = ("trajectoryId", "agentId", "scenarioId", "episodeId", "archetype", "metadata")
+_SCORES = ("totalreward", "reward", "aijudgereward")
 
 
 class TrajectoryReader:
@@ -154,3 +164,63 @@ def _moment(value: Any, what: str) -> int:
         return int(value)
     except (TypeError, ValueError, OverflowError):
         raise BadRowError(f"its {what.replace('_', ' ')}, {str(value)[:40]!r}, is not a time") from None
+
+
+def whole_trajectories(records: Iterable[Record], scratch: Path) -> Iterator[tuple[int, Record]]:
+    """Yield each record with its number. elizaOS's logged calls are grouped by `trajectoryId`, and come last."""
+    # On disk, since the calls of several agents may be interleaved all through a large file.
+    with contextlib.closing(sqlite3.connect(scratch / "calls")) as calls:
+        calls.execute("CREATE TABLE calls (row INTEGER PRIMARY KEY, trajectory, body)")
+        for row, record in enumerate(records, start=1):
+            fields = {} if isinstance(record, Unreadable) else keyed(record)
+            if "response" in fields and is_request(parsed(fields.get("request"))):
+                name = json.dumps(fields.get("trajectoryid") or [row], default=str)
+                calls.execute("INSERT INTO calls VALUES (?, ?, ?)", (row, name, json.dumps(record, default=str)))
+            else:
+                yield row, record
+        ordered = "SELECT min(row) OVER (PARTITION BY trajectory) AS first, body FROM calls ORDER BY first, row"
+        for row, group in itertools.groupby(calls.execute(ordered), key=lambda call: call[0]):
+            try:
+                yield row, _from_calls([json.loads(body) for _, body in group])
+            except BadRowError as error:
+                yield row, Unreadable(str(error))
+
+
+def _from_calls(records: list[dict[str, Any]]) -> dict[str, Any]:
+    steps: dict[str, dict[str, Any]] = {}
+    talk: Messages | None = []
+    offered: Tools = []
+    for place, record in enumerate(records):
+        (row,) = _CALLS.rows(record)
+        if isinstance(row, BadRowError):
+            raise row
+        fields, messages = keyed(record), row["messages"]
+        step = steps.setdefault(str(fields.get("stepid") or [place]), {"llmCalls": []})
+        step["llmCalls"].append(_logged_call(fields, messages))
+        # The calls are one conversation while each is sent all that came before.
+        goes_on = talk is not None and list(map(_said, messages[: len(talk)])) == list(map(_said, talk))
+        talk = talk + messages[len(talk) :] if talk is not None and goes_on else None
+        offered = row.get("tools", offered)
+    first, last = keyed(records[0]), keyed(records[-1])
+    found = {name: first[name.lower()] for name in _SHARED if first.get(name.lower()) is not None}
+    found |= {key: last[key] for key in _SCORES if last.get(key) is not None}
+    found |= {"startTime": first["timestamp"]} if first.get("timestamp") else {}
+    return found | {"steps": list(steps.values())} | ({"messages": talk, "tools": offered} if talk else {})
+
+
+def _said(message: dict[str, Any]) -> tuple[str, str]:
+    return message["role"], message["content"]
+
+
+def _logged_call(fields: dict[str, Any], messages: Messages) -> dict[str, Any]:
+    *asked, reply = messages
+    turns = [message for message in asked if message["role"] != "system"]
+    history = [f"{turn['role']}: {turn['content'] or text(turn.get('tool_calls', '…'), '')}" for turn in turns]
+    return {
+        "model": str(first_of(fields, "model", "modelname") or ""),
+        "systemPrompt": "\n\n".join(message["content"] for message in asked if message["role"] == "system"),
+        "userPrompt": turns[0]["content"] if len(turns) == 1 else "\n\n".join(history),
+        "response": reply["content"] or text([call["function"] for call in reply["tool_calls"]], ""),
+        "reasoning": reply.get("reasoning_content"),
+        "purpose": fields.get("purpose"),
+    }

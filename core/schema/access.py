@@ -23,14 +23,10 @@ class ApiAccess(Record):
         """Return example code that sends one chat request."""
         messages = [{"role": "user", "content": "Hello"}]
         if language == "curl":
-            return " \\\n  ".join(
-                (
-                    f"curl {shlex.quote(f'{self.base_url}/chat/completions')}",
-                    f"-H {shlex.quote(f'Authorization: Bearer {self.key}')}",
-                    "-H 'Content-Type: application/json'",
-                    f"-d {shlex.quote(json.dumps({'model': model, 'messages': messages}))}",
-                )
-            )
+            address, header = f"{self.base_url}/chat/completions", f"Authorization: Bearer {self.key}"
+            body = json.dumps({"model": model, "messages": messages})
+            options = f"-H {shlex.quote(header)}", "-H 'Content-Type: application/json'", f"-d {shlex.quote(body)}"
+            return " \\\n  ".join([f"curl {shlex.quote(address)}", *options])
         url, key, name = (json.dumps(text, ensure_ascii=False) for text in (self.base_url, self.key, model))
         return (
             "from openai import OpenAI\n\n"

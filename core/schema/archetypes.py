@@ -187,6 +187,7 @@ class Pack(Record):
     archetypes: list[Persona]
 
 
+Caller = Annotated[str, Field(min_length=1, max_length=500)]
 Strategy = Literal["immediate", "gradual", "test"]
 Note = Annotated[str, Field(max_length=1000, description="Your reason, which is kept in the audit trail.")]
 
@@ -195,9 +196,7 @@ class DeployRequest(Input):
     version: VersionName
     strategy: Strategy = "immediate"
     percent: float = Field(default=10, ge=0, le=100, description="For gradual: the candidate's share of callers.")
-    callers: list[Annotated[str, Field(min_length=1, max_length=500)]] = Field(
-        default=[], max_length=1000, description="For test: the `user` values that get the candidate."
-    )
+    callers: list[Caller] = Field(default=[], max_length=1000, description="For test: `user` ids that get it.")
     complete_after_hours: float = Field(
         default=24, ge=0, le=10**6, description="For gradual: hours until it goes live for everyone. 0 is never."
     )

@@ -1,12 +1,13 @@
 """Automation: its settings, its cycles of scoring, training and deploying, and each archetype's status."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from ..common.errors import InvalidInputError
 from ..common.operation import Progress
 from ..common.records import Input, Record, form_field
+from .archetypes import Caller
 from .evaluation import Verdict
 from .recipe import Count, Method, Recipe, with_preset
 from .status import Check
@@ -40,9 +41,7 @@ class AutomationSettings(Input):
         "immediate", "Deploy", "How a version that passes the gate goes live. With manual, you deploy it."
     )
     percent: float = form_field(10, "Percent", "For gradual: the share of callers who get it first.", gt=0, lt=100)
-    callers: list[Annotated[str, Field(min_length=1, max_length=500)]] = form_field(
-        [], "Test callers", "For test: the callers who get the new version.", max_length=1000
-    )
+    callers: list[Caller] = form_field([], "Test callers", "For test: who gets the new version.", max_length=1000)
 
     @model_validator(mode="before")
     @classmethod

@@ -168,7 +168,7 @@ class Backend(BackendSetup):
     state: State = Field(description="busy: it asked for requests to pause. unknown: not probed yet.")
     problem: str | None = None
     probed_at: float | None = None
-    latency_ms: float | None = Field(default=None, description="Of the last probe.")
+    latency_ms: float | None = Field(default=None, description="The last probe's latency.")
     models: list[str] = []
     adapters: list[str] = Field(default=[], description="The versions that are loaded on it now, as NAME@VERSION.")
     requests: int = Field(default=0, description="Requests served since the engine started.")

@@ -26,9 +26,8 @@ def belongs_in_backup(name: str) -> bool:
     top, *rest = parts = name.split("/")
     if "\\" in name or not name.isprintable() or any(not part or part.startswith(".") for part in parts):
         return False
-    if sys.platform == "win32" and any(
-        ":" in part or part.endswith((" ", ".")) or PureWindowsPath(part).is_reserved() for part in parts
-    ):
+    invalid = (":" in part or part.endswith((" ", ".")) or PureWindowsPath(part).is_reserved() for part in parts)
+    if sys.platform == "win32" and any(invalid):
         return False
     return top in (FOLDERS if rest else (DATABASE, SETTINGS))
 
@@ -58,9 +57,8 @@ class Backup(Contents):
 
     @property
     def summary(self) -> str:
-        return (
-            f"Saved {self.counts} to {self.path} ({format_bytes(self.bytes)}). It holds no tokens, keys or base models."
-        )
+        size = format_bytes(self.bytes)
+        return f"Saved {self.counts} to {self.path} ({size}). It holds no tokens, keys or base models."
 
 
 class Restored(Contents):

@@ -25,9 +25,7 @@ class Sampling(Input):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, description="0 keeps every token.")
     seed: int | None = Field(default=None, ge=0, lt=2**63)
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(
-        default=[], description="The reply ends before any of these."
-    )
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], description="Text that ends the reply.")
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
 

@@ -50,10 +50,10 @@ SuiteName = Annotated[str, AfterValidator(clean_suite_name)]
 
 class SuiteKeys(Input):
     episodes: int = Field(default=50, ge=1, le=10**5, description="The number of episodes to play.")
-    seed: int = Field(default=7919, ge=0, lt=2**32, description="Picks the episodes. Use another than in training.")
+    seed: int = Field(default=7919, ge=0, lt=2**32, description="Picks the episodes. Keep it apart from training's.")
     max_turns: int = Field(default=16, ge=1, le=1000, description="An episode that takes more turns is unscored.")
     max_tokens: int | None = Field(
-        default=None, ge=1, le=10**6, description="The reply limit. Automatic: twice the longest reference, or 256."
+        default=None, ge=1, le=10**6, description="Reply limit. Automatic: twice the longest reference, at least 256."
     )
     max_length: int | None = Field(
         default=None, ge=2, description="The token limit of an episode, or of a row for loss. Automatic: the context."
@@ -135,7 +135,7 @@ class GatePolicy(Input):
     margin: float = Field(
         default=0, description="The gain required, in the suite's units: 0.02 is two points. Below 0 allows a loss."
     )
-    confidence: float = Field(default=0.95, ge=0.5, le=0.9999, description="How sure the gain must be.")
+    confidence: float = Field(default=0.95, ge=0.5, le=0.9999, description="Confidence level for the gain.")
     min_items: int = Field(default=10, ge=2, le=10**9, description="The scored items needed to pass.")
 
     @property

@@ -32,7 +32,7 @@ class ExplorationKeys(Input):
     max_turns: int = Field(default=16, ge=1, le=1000, description="An episode that takes more turns fails.")
     concurrent_episodes: int = Field(default=32, ge=1, le=1024, description="The most episodes that run at once.")
     max_failed_share: float = Field(
-        default=0.5, ge=0, lt=1, description="The run fails if more than this share of recent episodes fail."
+        default=0.5, ge=0, lt=1, description="The share of recent episodes that may fail before the run does."
     )
     judge_model: str | None = Field(default=None, description="The archetype that gives the judge reward.")
     reward_shaping: list[Shaping] = Field(default=[], description="Adjusts the reward by episode statistics, in order.")

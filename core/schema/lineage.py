@@ -12,12 +12,11 @@ from .training import Run
 def traced(archetype: Archetype, runs: Iterable[Run]) -> list[Version]:
     """Return an archetype's versions, oldest first, filling in any missing provenance from their runs."""
     makers = {(run.run, run.version): run for run in runs if run.archetype == archetype.name}
-    return [
-        version.model_copy(update={"provenance": version.provenance or run.provenance})
-        if (run := makers.get((version.run or 0, version.version)))
-        else version
-        for version in archetype.versions
-    ]
+    versions = list(archetype.versions)
+    for index, version in enumerate(versions):
+        if run := makers.get((version.run or 0, version.version)):
+            versions[index] = version.model_copy(update={"provenance": version.provenance or run.provenance})
+    return versions
 
 
 def made_by(version: Version | None) -> str:

@@ -35,9 +35,7 @@ class NewTraces(Sampling):
     reward_schema: RewardSchema = None
     reward_length: Count | None = Field(default=None, description="For length: the target, in tokens.")
     judge_model: str | None = Field(default=None, description="The archetype that gives the judge reward.")
-    rubric_of: Name | None = Field(
-        default=None, description="Whose rubric the judge uses. Default: the first target's."
-    )
+    rubric_of: Name | None = Field(default=None, description="The rubric to judge by. Default: the first target's.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

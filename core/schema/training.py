@@ -1,10 +1,10 @@
 """Training runs: requests, plans, metrics, rollouts and logs."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from ..common.records import Input, Record
+from ..common.records import Input, Record, RowId
 from .archetypes import Provenance
 from .budget import Budget, Spent
 from .data import ColumnMap, DataReport
@@ -19,6 +19,8 @@ RunStatus = Literal[
 ACTIVE_STATUSES: tuple[RunStatus, ...] = ("queued", "preparing", "scoring", "training", "saving")
 RESUMABLE_STATUSES: tuple[RunStatus, ...] = ("paused", "interrupted")
 REGRESSED = "regressed"
+ROWS_NAMED = 20
+RolloutKind = Literal["rollout", "validation", "sample"]
 _NOT_FIGURES = {"step", "stage", "time", "rewards"}
 
 
@@ -26,11 +28,8 @@ class TrainRequest(Input):
     archetype: Name
     dataset: str | None = Field(default=None, description="Default: tasks from the recipe's environment.")
     map: ColumnMap = {}
-    validation_dataset: str | None = Field(default=None, description="Replaces the validation split. Same map.")
+    validation_dataset: str | None = Field(default=None, description="Validation data, in place of a split.")
     recipe: Recipe = Field(default_factory=lambda: Recipe())
-
-
-ROWS_NAMED = 20
 
 
 class Finding(Record):
@@ -132,9 +131,6 @@ class Figures(Record):
     columns: dict[str, tuple[list[int], list[float]]] = Field(description="By metric: its steps and its values.")
 
 
-RolloutKind = Literal["rollout", "validation", "sample"]
-
-
 class Rollout(Record):
     """A completion from a run: a training rollout, a validation answer, or a sample to read."""
 
@@ -162,10 +158,10 @@ class RolloutPage(Record):
 
 class RolloutQuery(Input):
     kind: RolloutKind | None = None
-    step: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    step: RowId | None = None
     search: str = Field(default="", description="Text to find in the prompt or the completion.")
     order: Literal["newest", "best", "worst"] = "newest"
-    offset: int = Field(default=0, ge=0, lt=2**63)
+    offset: RowId = 0
     limit: int = Field(default=100, ge=1, le=1000)
 
 

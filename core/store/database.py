@@ -28,7 +28,7 @@ class Database:
         self._path = path
         self._damage: str | None = None
         self._lock = threading.RLock()
-        self._after_commit: list[Callable[[], None]] = []
+        self._after_commit: list[Callable[[], object]] = []
         self._connection = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
         self._connection.row_factory = sqlite3.Row
         # SQLite's own lower() folds ASCII alone.
@@ -96,7 +96,7 @@ class Database:
         """Block writes, for reads that must agree with each other. All writes go through this connection's lock."""
         return self._lock
 
-    def after_commit(self, action: Callable[[], None]) -> None:
+    def after_commit(self, action: Callable[[], object]) -> None:
         """Run an action now or, in a transaction, after the commit, so that nobody hears of an undone change."""
         with self._lock:
             if self._connection.in_transaction:

@@ -96,8 +96,7 @@ class Staging:
             remove_tree(path, ignore_errors=True)
 
     def trash(self, path: Path, label: str) -> Path | None:
-        target = self.place_in_trash(path, label)
-        if target:
+        if target := self.place_in_trash(path, label):
             shutil.move(path, target)
         return target
 

@@ -113,9 +113,8 @@ def _of_archetype(store: "Store", name: str) -> Iterator[Use]:
 def _of_suites(store: "Store", name: str) -> Iterator[Use]:
     for suite in store.suites.of(name):
         for role, model in _aux_models(suite.options):
-            yield from _model_uses(
-                [model], f"It {role} for {name}, in the suite {suite.name}. Remove that first.", name
-            )
+            reason = f"It {role} for {name}, in the suite {suite.name}. Remove that first."
+            yield from _model_uses([model], reason, name)
 
 
 def _of_automation(store: "Store", name: str) -> Iterator[Use]:

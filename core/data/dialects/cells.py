@@ -9,9 +9,8 @@ from .values import BadRowError, Fields, first_of, is_blank, keyed, structure
 from .wrapped import unwrap
 
 REPLIES = ("response", "chosen", "rejected")
-VERDICTS = dict.fromkeys(("pos", "correct", "chosen", "accepted", "up", "thumbs_up", "pass"), True) | dict.fromkeys(
-    ("neg", "incorrect", "wrong", "rejected", "down", "thumbs_down", "fail"), False
-)
+VERDICTS = dict.fromkeys(("pos", "correct", "chosen", "accepted", "up", "thumbs_up", "pass"), True)
+VERDICTS |= dict.fromkeys(("neg", "incorrect", "wrong", "rejected", "down", "thumbs_down", "fail"), False)
 """Words for a good or a bad reply, besides those that `values.reward` knows."""
 _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?:(?P=mark)\d{3})*)(?!(?P=mark))([.,]\d+)?")
 
@@ -59,9 +58,7 @@ def _branch(nodes: Fields, current: Any) -> Messages:
         node = str(nodes[node].get("parent"))
     messages = []
     for message in (message for message in reversed(path.values()) if isinstance(message, dict)):
-        content, notes = (
-            found if isinstance(found := message.get(key), dict) else {} for key in ("content", "metadata")
-        )
+        content, notes = (part if isinstance(part, dict) else {} for part in map(message.get, ("content", "metadata")))
         role, said = speaker(message), content.get("parts")
         hidden = notes.get("is_visually_hidden_from_conversation") or message.get("recipient") not in (None, "all")
         if role != "tool" and not hidden and isinstance(said, list) and not all(map(is_blank, said)):

@@ -89,9 +89,8 @@ def guess(sample: Mapping[str, Any], given: Mapping[str, str] | None = None) -> 
         elif _awaits_reply(sample.get(roles["messages"])):
             assign("response", words.RESPONSE)
         if kind_of(roles) == "chat":
-            assign(
-                "reward", *([key] for key in words.REWARD if key in free and _could_be_reward(key, sample[free[key]]))
-            )
+            scores = ([key] for key in words.REWARD if key in free and _could_be_reward(key, sample[free[key]]))
+            assign("reward", *scores)
     if not given and kind_of(roles) in ("prompts", None) and "chosen" not in roles:
         return {} if ambiguous else _without_reply(sample, roles)
     return {} if ambiguous or not kind_of(roles) else {role: roles[role] for role in ROLES if role in roles}

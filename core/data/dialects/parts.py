@@ -203,10 +203,7 @@ def plain_messages(items: Any) -> Any:
         return items
     messages: Messages = []
     for number, item in enumerate(items, start=1):
-        if is_plain(item):
-            messages.append(item)
-        else:
-            messages += _plain(item, f"message {number}")
+        messages += [item] if is_plain(item) else _plain(item, f"message {number}")
     return messages
 
 

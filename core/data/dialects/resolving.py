@@ -70,9 +70,8 @@ def _completed(dataset: Dataset, roles: Roles) -> Roles:
     # With no values to look at, only a column called `reward` is taken for one.
     by_names = guess(dict.fromkeys(columns_under(dataset, roles), "["), roles)
     taken = {key for name in roles.values() for key in ColumnSelector(name).keys}
-    kept = {
-        role: name for role, name in dataset.guess.items() if role in roles or not ColumnSelector(name).keys & taken
-    }
+    guessed = dataset.guess.items()
+    kept = {role: name for role, name in guessed if role in roles or not ColumnSelector(name).keys & taken}
     # Names alone would miss a passage, or a format that its cells gave away.
     knows_more = dataset.edition > 1 and (JOIN in kept.get("prompt", "") or not by_names)
     if knows_more and kept and kept == dataset.guess and kind_of(kept | roles):

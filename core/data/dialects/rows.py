@@ -30,7 +30,7 @@ _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
 
 
 class Dialect:
-    """Converts records to rows under one map. The first edition has only plain columns, and does not normalize cells."""
+    """Converts records to rows under one map. The first edition has plain columns only, and takes cells as given."""
 
     def __init__(self, roles: Mapping[str, str], first_edition: bool = False) -> None:
         kind = kind_of(roles)
@@ -134,9 +134,7 @@ class Dialect:
             row = _preference(value, extra)
         elif self.kind == "prompts":
             others = {name: cell for name, cell in record.items() if column_key(name) not in self._read | _RESERVED}
-            others |= {
-                name: _reference(cell, wrapped) for name, cell in others.items() if column_key(name) in _REFERENCES
-            }
+            others |= {name: _reference(others[name], wrapped) for name in others if column_key(name) in _REFERENCES}
             row = {"prompt": _with_system(_prompt(value, extra), value), **others}
         else:
             messages = _prompt(value, extra)

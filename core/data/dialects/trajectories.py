@@ -12,15 +12,13 @@ from .values import BadRowError, first_of, keyed, reward, structure, text
 
 
 def object_in(value: Any, what: str) -> dict[str, Any]:
-    found = structure(value, what)
-    if not isinstance(found, dict):
+    if not isinstance(found := structure(value, what), dict):
         raise BadRowError(f"{what} is not a JSON object")
     return keyed(found)
 
 
 def list_in(value: Any, what: str) -> list[Any]:
-    found = structure(value or [], what)
-    if not isinstance(found, list):
+    if not isinstance(found := structure(value or [], what), list):
         raise BadRowError(f"{what} is not a list")
     return found
 
@@ -46,7 +44,9 @@ def trajectory_row(member: Any, record: dict[str, Any], first_edition: bool) -> 
         calls = calls or list_in(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls")
         for call in () if first_edition else calls:
             require_finished(object_in(call, "a call"))
-        messages = _dialogue(calls)
+        if not calls:
+            raise BadRowError("its trajectory has no model calls")
+        messages = dialogue(_call(object_in(call, "a call"), number) for number, call in enumerate(calls, start=1))
     group = first_of(record, "groupid", "scenarioid") or scenario_of(fields) or _window(fields)
     score = reward(first_of(fields, "aijudgereward", "reward", "totalreward"))
     return {"messages": messages, "reward": score, **({"group": str(group)} if group else {})}
@@ -79,12 +79,6 @@ def _window(fields: dict[str, Any]) -> str | None:
         return f"{moment.astimezone(UTC) if moment.tzinfo else moment:%Y-%m-%dT%H}:00"
     except (TypeError, ValueError, OverflowError, OSError):
         return None
-
-
-def _dialogue(calls: list[Any]) -> Messages:
-    if not calls:
-        raise BadRowError("its trajectory has no model calls")
-    return dialogue(_call(object_in(call, "a call"), number) for number, call in enumerate(calls, start=1))
 
 
 def _call(call: dict[str, Any], number: int) -> ModelCall:

@@ -93,8 +93,7 @@ def unwrap(value: object) -> tuple[TemplateMarkup, Messages] | None:
     text = value[start.end() if start else 0 :]
     # A file's last line end is often trimmed from an open reply.
     text += "\n" if text.endswith("<|im_start|>assistant") else ""
-    layout = next((layout for layout in _LAYOUTS if layout.opens.match(text)), None)
-    if layout is None:
+    if not (layout := next((layout for layout in _LAYOUTS if layout.opens.match(text)), None)):
         return None
     messages = layout.messages(text)
     roles = [message["role"] for message in messages]

@@ -21,7 +21,7 @@ _QUOTED_HEADER = re.compile(r'"\w+"(,"\w+")*\n')
 csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
 
 
-class _Lines:
+class _Lines(Iterator[str]):
     """Feeds lines to the csv module, and keeps those of the current row so that they can be read again."""
 
     def __init__(self, lines: Iterable[str]) -> None:
@@ -29,9 +29,6 @@ class _Lines:
         self._again: deque[str] = deque()
         self.taken: list[str] = []
         self._size = 0
-
-    def __iter__(self) -> "_Lines":
-        return self
 
     def __next__(self) -> str:
         line = self._again.popleft() if self._again else next(self._lines)

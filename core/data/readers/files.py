@@ -1,7 +1,8 @@
-"""Opens a file, finds its encoding, and chooses its reader: by its contents first, then by its name."""
+"""Opens a file, finds its encoding, and chooses its reader by its contents, then its name. Reads plain text itself."""
 
 import codecs
 import gzip
+import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -12,12 +13,14 @@ from ...common.errors import InvalidInputError
 from ...schema.data import SUFFIXES, DataFile, Dataset
 from .delimited import names_columns, read_delimited
 from .json_files import read_json
-from .prose import read_prose
-from .records import BadFileError, Record, SourceFile, check_unpacked
+from .records import MAX_ROW_CHARACTERS, BadFileError, Record, SourceFile, check_unpacked, lines_of, row_too_long
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _WARNING = "It is not UTF-8, and was read as Windows-1252."
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_SAMPLE_LINES = 5000
+_LONG_BLOCK = 8
+_SENTENCE_ENDS = tuple(".?!\"')”»…。\uff1f\uff01")
 
 
 def suffix_of(name: str) -> str:
@@ -105,7 +108,7 @@ def _read_text(file: TextIO, suffix: str, source: SourceFile) -> Iterator[Record
     if suffix in (".csv", ".tsv") or (suffix != ".md" and names_columns(start.partition("\n")[0])):
         return read_delimited(file, "\t" if suffix == ".tsv" else ",", source)
     if suffix in (".txt", ".md"):
-        return read_prose(file, source, suffix == ".md")
+        return _read_prose(file, source, suffix == ".md")
     raise BadFileError(f"is not a format that Greenroom reads. Those are: {', '.join(SUFFIXES)}, and .gz of them.")
 
 
@@ -120,3 +123,40 @@ def _unicode_encoding(file: BinaryIO) -> str:
 
     found = chardet.detect(file.read(4096), include_encodings=_UNICODE, no_match_encoding=None)["encoding"]
     return codec_name(found or "utf-8")
+
+
+def _blocks(lines: Iterator[str]) -> Iterator[Iterator[str]]:
+    return (block for blank, block in itertools.groupby(lines, key=str.isspace) if not blank)
+
+
+def _is_list(blocks: list[list[str]]) -> bool:
+    """Tell whether each line is a row: blank lines are too few to separate rows, and no sentence spans lines."""
+    joins = [pair for block in blocks for pair in itertools.pairwise(block)]
+    lines = len(joins) + len(blocks)
+    if lines < 4 or (len(blocks) > 2 and lines / len(blocks) < max(_LONG_BLOCK, len(blocks) / 2)):
+        return False
+    indented = sum(after[0].isspace() for _, after in joins)
+    running_on = sum(not line.endswith(_SENTENCE_ENDS) and not after[0].isupper() for line, after in joins)
+    closed = sum(block[-1].endswith(_SENTENCE_ENDS) for block in blocks)
+    return indented < len(joins) / 4 and not (running_on > len(joins) / 2 and closed > len(blocks) / 2)
+
+
+def _read_prose(file: TextIO, source: SourceFile, markdown: bool) -> Iterator[Record]:
+    """Read plain text, with a row for each paragraph or for each line."""
+    by_line = len(list(itertools.islice(_blocks(lines_of(file)), 2))) < 2
+    if not (by_line or markdown or source.first_edition):
+        file.seek(0)
+        ends = (line[:100] + line[100:][-100:] for line in itertools.islice(lines_of(file), _SAMPLE_LINES))
+        by_line = _is_list([[line.rstrip() for line in block] for block in _blocks(ends)])
+    file.seek(0)
+    source.warn("Each line is a row." if by_line else "Each paragraph, up to a blank line, is a row.")
+    for lines in _blocks(lines_of(file)):
+        if by_line:
+            yield from ({"text": line.rstrip("\n")} for line in lines)
+            continue
+        kept, size = [], 0
+        for line in lines:
+            kept.append(line)
+            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+                raise row_too_long()
+        yield {"text": "".join(kept).rstrip("\n")}

@@ -42,10 +42,6 @@ def _names_a_pair(cells: Cells) -> bool:
     return not (_known(cells).isdisjoint(asks) or _known(cells).isdisjoint(answers))
 
 
-def _filled(cells: Cells) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
 def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
     """Return the position of the header among a table's first rows."""
     cells = {place: row for place, row in enumerate(rows) if isinstance(row, list) and width(row)}
@@ -56,12 +52,11 @@ def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
 
     def spans_table(row: Cells) -> bool:
         """Tell a header from a title, which has one cell. A header may leave an index or a notes column unnamed."""
-        if known_names(row) > 1:
-            return True
-        if not known_names(row) and _filled(row) == 2 and _DATE.fullmatch(row[1].strip()):
+        known, filled = known_names(row), sum(bool(cell.strip()) for cell in row)
+        if not known and filled == 2 and _DATE.fullmatch(row[1].strip()):
             # Such as "Exported, 2026-01-31".
             return False
-        return width(row) >= usual and (_filled(row) > 1 or usual == 1 or known_names(row) == 1)
+        return known > 1 or (width(row) >= usual and (filled > 1 or usual == 1 or known == 1))
 
     first = next((place for place, row in cells.items() if spans_table(row)), min(cells))
     if _names_a_pair(cells[first]):

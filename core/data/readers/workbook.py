@@ -34,22 +34,21 @@ _SHARED_CELL = re.compile(rb"""\bt=["']s["'][^<]*<(?:\w+:)?v>\s*(\d{1,10})\s*<""
 _CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]+)(\d+)["'][^>]*(?<!/)>""")
 
 
-def _check_size(path: Path) -> None:
+def _check_size(archive: zipfile.ZipFile, packed: int) -> None:
     """Refuse an oversized sheet. It is read into a full grid, so one stray cell could take hundreds of gigabytes."""
-    with zipfile.ZipFile(path) as archive:
-        if not any(name.endswith("workbook.xml") for name in archive.namelist()):
-            raise BadFileError("is a zip archive, not a workbook. Unpack it and import its files or folder.")
-        check_unpacked(sum(member.file_size for member in archive.infolist()), path.stat().st_size, MAX_WORKBOOK_BYTES)
-        for member in (member for member in archive.infolist() if "sheet" in member.filename.lower()):
-            columns, rows, tail = 0, 0, b""
-            with archive.open(member) as sheet:
-                while chunk := sheet.read(1 << 22):
-                    if cells := _CELL.findall(tail + chunk):
-                        columns = max(columns, *map(_column_number, {letters for letters, _ in cells}))
-                        rows = max(rows, max(int(number[:12]) for _, number in cells))
-                    tail = chunk[-500:]
-            if columns * rows > MAX_CELLS:
-                raise BadFileError(f"has a sheet that spans over {MAX_CELLS:,} cells. Clear stray cells, or use CSV.")
+    if not any(name.endswith("workbook.xml") for name in archive.namelist()):
+        raise BadFileError("is a zip archive, not a workbook. Unpack it and import its files or folder.")
+    check_unpacked(sum(member.file_size for member in archive.infolist()), packed, MAX_WORKBOOK_BYTES)
+    for member in (member for member in archive.infolist() if "sheet" in member.filename.lower()):
+        columns, rows, tail = 0, 0, b""
+        with archive.open(member) as sheet:
+            while chunk := sheet.read(1 << 22):
+                if cells := _CELL.findall(tail + chunk):
+                    columns = max(columns, *map(_column_number, {letters for letters, _ in cells}))
+                    rows = max(rows, max(int(number[:12]) for _, number in cells))
+                tail = chunk[-500:]
+        if columns * rows > MAX_CELLS:
+            raise BadFileError(f"has a sheet that spans over {MAX_CELLS:,} cells. Clear stray cells, or use CSV.")
 
 
 def _check_text(size: int) -> None:
@@ -77,22 +76,21 @@ def _string_sizes(table: IO[bytes]) -> "array[int]":
     return sizes
 
 
-def _check_shared_text(path: Path) -> None:
+def _check_shared_text(archive: zipfile.ZipFile) -> None:
     """Refuse too much shared text. The file stores a repeated text once, but reading copies it for each cell."""
-    with zipfile.ZipFile(path) as archive:
-        sizes = array("q")
-        for name in (name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")):
-            with archive.open(name) as table:
-                sizes += _string_sizes(table)
-        for name in (name for name in archive.namelist() if "sheet" in name.lower()):
-            size, rest = 0, b""
-            with archive.open(name) as sheet:
-                while chunk := sheet.read(1 << 20):
-                    window = rest + chunk
-                    cells = list(_SHARED_CELL.finditer(window))
-                    size += sum(sizes[place] for cell in cells if (place := int(cell[1])) < len(sizes))
-                    _check_text(size)
-                    rest = window[cells[-1].end() if cells else 0 :][-500:]
+    sizes = array("q")
+    for name in (name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")):
+        with archive.open(name) as table:
+            sizes += _string_sizes(table)
+    for name in (name for name in archive.namelist() if "sheet" in name.lower()):
+        size, rest = 0, b""
+        with archive.open(name) as sheet:
+            while chunk := sheet.read(1 << 20):
+                window = rest + chunk
+                cells = list(_SHARED_CELL.finditer(window))
+                size += sum(sizes[place] for cell in cells if (place := int(cell[1])) < len(sizes))
+                _check_text(size)
+                rest = window[cells[-1].end() if cells else 0 :][-500:]
 
 
 def _column_number(letters: bytes) -> int:
@@ -175,9 +173,10 @@ def _read_sheets(book: CalamineWorkbook, source: SourceFile) -> Iterator[Record]
 
 def read_workbook(path: Path, source: SourceFile) -> Iterator[Record]:
     try:
-        _check_size(path)
-        if not source.first_edition:
-            _check_shared_text(path)
+        with zipfile.ZipFile(path) as archive:
+            _check_size(archive, path.stat().st_size)
+            if not source.first_edition:
+                _check_shared_text(archive)
         # From a stream, since the stored file has no ending to tell its format by.
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             yield from _read_sheets(book, source)

@@ -52,8 +52,7 @@ class ArchetypeStore(PublishingStore):
     def backends(self, name: str) -> list[str]:
         """Return only an archetype's list of backends, which is cheap enough for every request."""
         found = self._database.rows("SELECT json_extract(body, '$.backends') FROM archetypes WHERE name = ?", name)
-        order: list[str] = json.loads(found[0][0]) if found and found[0][0] else [LOCAL]
-        return order
+        return list(json.loads(found[0][0])) if found and found[0][0] else [LOCAL]
 
     def is_recording(self, name: str) -> bool:
         sql = "SELECT 1 FROM archetypes WHERE name = ? AND json_extract(body, '$.recording')"
@@ -115,10 +114,8 @@ def best_first(benchmarks: list[Benchmark], live: str) -> list[Benchmark]:
     """Rank each version's latest score on the newest items, preferring items that the live version was scored on."""
     known = {one.scale for one in benchmarks if one.version == live}
     newest = [one.scale for one in benchmarks if one.scale in known or not known][-1:]
-    latest = {one.version: one for one in benchmarks if one.scale in newest}
-    return sorted(
-        latest.values(), key=lambda one: (one.score if one.lower_is_better else -one.score, one.version != live)
-    )
+    latest = {one.version: one for one in benchmarks if one.scale in newest}.values()
+    return sorted(latest, key=lambda one: (one.score if one.lower_is_better else -one.score, one.version != live))
 
 
 def _differences(archetype: Archetype, live: Version) -> list[str]:

@@ -39,8 +39,7 @@ class BatchStore(PublishingStore):
         return list(map(_batch, self._database.rows("SELECT * FROM batches WHERE body IS NOT NULL ORDER BY id DESC")))
 
     def get(self, batch: int) -> Batch:
-        rows = self._database.rows("SELECT * FROM batches WHERE id = ? AND body IS NOT NULL", batch)
-        if not rows:
+        if not (rows := self._database.rows("SELECT * FROM batches WHERE id = ? AND body IS NOT NULL", batch)):
             raise NotFoundError(f"There is no batch {batch}. `greenroom batch list` shows them.")
         return _batch(rows[0])
 

@@ -14,7 +14,7 @@ from ..database import Database
 from ..events import EventBus, PublishingStore
 from .feedback import TurnRef, forget_feedback, record_feedback
 from .trajectories import TrajectoryStore
-from .turn_tree import TurnNode, TurnTree, read_tree
+from .turn_tree import TurnNode, TurnTree
 
 TITLE_LENGTH = 60
 _EXCERPT_BEFORE, _EXCERPT_LENGTH = 12, 120
@@ -44,14 +44,13 @@ class ConversationStore(PublishingStore):
         return found
 
     def _find(self, conversation: int) -> Conversation:
-        rows = self._database.rows("SELECT * FROM conversations WHERE id = ?", conversation)
-        if not rows:
+        if not (rows := self._database.rows("SELECT * FROM conversations WHERE id = ?", conversation)):
             raise NotFoundError(f"There is no conversation {conversation}; it may have been deleted. Start a new one.")
         return _listed(rows[0])
 
     def _tree(self, conversation: int) -> TurnTree:
         self._find(conversation)
-        return read_tree(self._database, conversation)
+        return TurnTree(self._database, conversation)
 
     def _turns(self, tree: TurnTree, nodes: Sequence[TurnNode]) -> list[Turn]:
         wanted = [side.id for node in nodes for side in tree.sides(node)]
@@ -212,14 +211,34 @@ class ConversationStore(PublishingStore):
         """Find text, in any case, in titles and in the turns of every branch. The newest conversation comes first."""
         if not (needle := text.strip().casefold()):
             raise InvalidInputError("There is nothing to search for. Give a word or a phrase.")
-        _index_old_turns(self._database)
+        self._index_old_turns()
         hits = defaultdict(list)
         with self._database.transaction():
             sql = "SELECT conversation, id FROM turns WHERE instr(search, ?) ORDER BY id"
             for conversation, turn in self._database.rows(sql, needle):
                 hits[conversation].append(turn)
             found = [one for one in self.all() if one.id in hits or needle in one.title.casefold()]
-            return [_match(self._database, one, hits[one.id], needle) for one in found[:limit]]
+            return [self._match(one, hits[one.id], needle) for one in found[:limit]]
+
+    def _index_old_turns(self) -> None:
+        """Fill in the search text of old turns. The migration could not, as SQLite folds the case of ASCII only."""
+        while rows := self._database.rows("SELECT id, body FROM turns WHERE search IS NULL LIMIT 500"):
+            with self._database.transaction():
+                for turn, body in rows:
+                    search = json.loads(body)["content"].casefold()
+                    self._database.execute("UPDATE turns SET search = ? WHERE id = ?", search, turn)
+
+    def _match(self, conversation: Conversation, hits: list[int], needle: str) -> ConversationMatch:
+        if not hits:
+            return ConversationMatch(conversation=conversation, count=0)
+        tree = TurnTree(self._database, conversation.id)
+        in_view = {side.id for node in tree.line() for side in tree.sides(node)}
+        turn = next((hit for hit in hits if hit in in_view), hits[0])
+        ((body,),) = self._database.rows("SELECT body FROM turns WHERE id = ?", turn)
+        excerpt = _excerpt(json.loads(body)["content"], needle)
+        return ConversationMatch(
+            conversation=conversation, count=len(hits), turn=turn, replaced=turn not in in_view, excerpt=excerpt
+        )
 
 
 def asked_of(reply: Turn) -> str:
@@ -238,28 +257,6 @@ def _listed(row: sqlite3.Row) -> Conversation:
 def _title_from(turns: Sequence[Turn]) -> str:
     text = " ".join(next((turn.content for turn in turns if turn.role == "user"), "")[:1000].split())
     return text if len(text) <= TITLE_LENGTH else textwrap.wrap(text, TITLE_LENGTH - 1)[0] + "…"
-
-
-def _index_old_turns(database: Database) -> None:
-    """Fill in the search text of old turns. The migration could not, as SQLite folds the case of ASCII only."""
-    while rows := database.rows("SELECT id, body FROM turns WHERE search IS NULL LIMIT 500"):
-        with database.transaction():
-            for turn, body in rows:
-                search = json.loads(body)["content"].casefold()
-                database.execute("UPDATE turns SET search = ? WHERE id = ?", search, turn)
-
-
-def _match(database: Database, conversation: Conversation, hits: list[int], needle: str) -> ConversationMatch:
-    if not hits:
-        return ConversationMatch(conversation=conversation, count=0)
-    tree = read_tree(database, conversation.id)
-    in_view = {side.id for node in tree.line() for side in tree.sides(node)}
-    turn = next((hit for hit in hits if hit in in_view), hits[0])
-    ((body,),) = database.rows("SELECT body FROM turns WHERE id = ?", turn)
-    excerpt = _excerpt(json.loads(body)["content"], needle)
-    return ConversationMatch(
-        conversation=conversation, count=len(hits), turn=turn, replaced=turn not in in_view, excerpt=excerpt
-    )
 
 
 def _excerpt(content: str, needle: str) -> str:

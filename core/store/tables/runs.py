@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +66,11 @@ class RunStore(PublishingStore):
             self.update(run)
 
     def _save(self, run: Run) -> Run:
-        self._database.after_commit(partial(self._forget_unstored, run.run))
+        self._database.after_commit(lambda: self._unstored.pop(run.run, None))
         sql = "UPDATE runs SET status = ?, body = ? WHERE id = ?"
         self._database.execute(sql, run.status, run.model_dump_json(), run.run)
         self._events.publish(RunEvent(run=run))
         return run
-
-    def _forget_unstored(self, run: int) -> None:
-        self._unstored.pop(run, None)
 
     def _read(self, sql: str, *values: Any) -> list[Run]:
         # First, as one that is stored between the two reads would otherwise be in neither.

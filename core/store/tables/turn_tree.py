@@ -1,7 +1,6 @@
 """The tree of a conversation's turns, without their text. Edits and regenerated replies are siblings."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...common.errors import NotFoundError
@@ -19,9 +18,10 @@ class TurnNode(NamedTuple):
 
 
 class TurnTree:
-    def __init__(self, conversation: int, nodes: Iterable[TurnNode]) -> None:
+    def __init__(self, database: Database, conversation: int) -> None:
+        sql = f"SELECT {', '.join(TurnNode._fields)} FROM turns WHERE conversation = ? ORDER BY id"
         self._conversation = conversation
-        self._nodes = {node.id: node for node in nodes}
+        self._nodes = {row["id"]: TurnNode(*row) for row in database.rows(sql, conversation)}
         self._children: dict[int | None, list[TurnNode]] = defaultdict(list)
         for node in self._nodes.values():
             self._children[node.parent].append(node)
@@ -68,8 +68,3 @@ class TurnTree:
             if key not in rounds or sibling.followed > rounds[key].followed:
                 rounds[key] = sibling
         return [take.id for take in rounds.values()]
-
-
-def read_tree(database: Database, conversation: int) -> TurnTree:
-    sql = f"SELECT {', '.join(TurnNode._fields)} FROM turns WHERE conversation = ? ORDER BY id"
-    return TurnTree(conversation, (TurnNode(*row) for row in database.rows(sql, conversation)))

@@ -61,8 +61,9 @@ class VersionStore(PublishingStore):
         digests = {"sha256": sha256_of(staged / WEIGHTS), "config_sha256": sha256_of(staged / CONFIG)}
         with self._database.transaction():
             names = (f"SELECT version FROM {table} WHERE archetype = ?1" for table in ("versions", "reserved_versions"))
-            earlier = [row[0] for row in self._database.rows(" UNION ".join(names), archetype)]
-            name = _next_after(max(earlier, key=ordinal)) if earlier else "v1.0.0"
+            earlier = (ordinal(row[0]) for row in self._database.rows(" UNION ".join(names), archetype))
+            major, minor, patch = max(earlier, default=(1, 0, -1))
+            name = f"v{major}.{minor}.{patch + 1}"
             version = Version(
                 archetype=archetype,
                 version=name,
@@ -137,8 +138,3 @@ def _move(folder: Path, target: Path) -> None:
 
 def ordinal(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.removeprefix("v").split(".")))
-
-
-def _next_after(version: str) -> str:
-    stem, _, patch = version.rpartition(".")
-    return f"{stem}.{int(patch) + 1}"

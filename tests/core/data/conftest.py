@@ -8,12 +8,12 @@ from greenroom.core.schema.data import NewDataset
 
 
 @pytest.fixture
-def library(store):
+def manager(store):
     return DatasetManager(store)
 
 
 @pytest.fixture
-def table(store, library):
+def table(store, manager):
     """Import bytes, text, or records as JSON Lines, and open the result."""
 
     def open_table(content, name="data.jsonl", encoding=None, **columns):
@@ -21,10 +21,10 @@ def table(store, library):
             content = "".join(json.dumps(record) + "\n" for record in content)
         upload = store.staging.new_transfer()
         upload.write_bytes(content if isinstance(content, bytes) else content.encode())
-        dataset = library.add(
+        dataset = manager.add(
             NewDataset(name=name, files=[{"upload": upload.name, "name": name}], encoding=encoding), OperationContext()
         )
-        return library.open(dataset.id, columns, OperationContext())
+        return manager.open(dataset.id, columns, OperationContext())
 
     return open_table
 

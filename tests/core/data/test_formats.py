@@ -251,9 +251,9 @@ def test_a_reply_that_was_cut_off_is_skipped_with_the_reason(read, record):
     assert "cut off" in skipped[2]
 
 
-def test_a_cut_reply_is_still_a_prompt_to_ask(table, library):
+def test_a_cut_reply_is_still_a_prompt_to_ask(table, manager):
     found = table("prompt,response,finish_reason\na,b,stop\nc,d,length\n", "batch.csv")
-    assert (found.usable, found.report().warnings, library.as_prompts(found, OperationContext()).usable) == (1, [], 2)
+    assert (found.usable, found.report().warnings, manager.as_prompts(found, OperationContext()).usable) == (1, [], 2)
 
 
 def test_numbers_are_as_written(read):
@@ -275,11 +275,11 @@ def test_a_question_that_is_missing_is_not_replaced_by_its_passage(read):
     assert read("context,question,answer\nC,Q,A\nC,,A\n", "a.csv")[1] == {2: "the prompt is empty"}
 
 
-def test_ranked_replies_are_pairs_only_where_pairs_are_wanted(table, library):
+def test_ranked_replies_are_pairs_only_where_pairs_are_wanted(table, manager):
     ranked = table([{"instruction": "Greet me", "input": "", "output": ["Good day!", "Hm.", "Go away."]}])
-    assert list(library.as_pairs(ranked, OperationContext()).contents([0])) == [PAIR]
+    assert list(manager.as_pairs(ranked, OperationContext()).contents([0])) == [PAIR]
     labels = table([{"text": "Late and broken", "label": ["delay", "damage"]}])
-    assert library.as_pairs(labels, OperationContext()) is labels
+    assert manager.as_pairs(labels, OperationContext()) is labels
 
 
 @pytest.mark.parametrize(
@@ -304,9 +304,9 @@ def test_a_score_may_have_its_thousands_marked_even_in_the_first_row(read):
 
 
 @pytest.mark.parametrize("name", ["gemini", "chatgpt, by the branch that was kept", "eliza", "squad", "a context"])
-def test_a_batch_gets_the_prompt_that_training_would(table, library, name):
+def test_a_batch_gets_the_prompt_that_training_would(table, manager, name):
     record, expected = FORMATS[name]
-    (prompt,) = PromptFile(library, table([record]).dataset.id, {}, OperationContext()).prompts(OperationContext())
+    (prompt,) = PromptFile(manager, table([record]).dataset.id, {}, OperationContext()).prompts(OperationContext())
     assert prompt.messages == expected["messages"][:-1]
 
 

@@ -140,9 +140,9 @@ def test_the_real_tokenizer_gives_transformers_own_prompt_tokens():
 
 def test_a_reply_that_is_learned_in_part_is_still_one_turn(family):
     renderer, end = family
-    stretches = [assistant("Cusco. ", weight=0), assistant("No, Lima.", continues=True)]
-    stretches += [assistant(" Or Cusco", weight=0, continues=True)]
-    (example,) = renderer.examples([user("Capital?"), *stretches])
+    segments = [assistant("Cusco. ", weight=0), assistant("No, Lima.", continues=True)]
+    segments += [assistant(" Or Cusco", weight=0, continues=True)]
+    (example,) = renderer.examples([user("Capital?"), *segments])
     (whole,) = renderer.examples([user("Capital?"), assistant("Cusco. No, Lima. Or Cusco")])
     trained = renderer.tokenizer.decode([label for label in example.labels if label != IGNORED])
     assert example.input_ids == whole.input_ids

@@ -26,7 +26,7 @@ def server(client):
 
 
 @pytest.fixture
-def cast(store):
+def archetypes(store):
     for name in ("ada", "wise"):
         store.archetypes.save(Archetype(name=name, system_prompt="", base="b", quantization="none", created_at=1))
 
@@ -116,7 +116,7 @@ def test_automation_that_is_on_keeps_its_last_suite(client, server, tmp_path):
 
 @pytest.mark.parametrize("status", ["queued", "training", "paused", "interrupted", "failed"])
 @pytest.mark.parametrize("keys", [JUDGED, QUESTIONED, {"stages": [{"method": "sft"}, JUDGED]}])
-def test_a_run_that_can_go_on_keeps_its_judge_and_its_characters(store, cast, status, keys):
+def test_a_run_that_can_go_on_keeps_its_judge_and_its_characters(store, archetypes, status, keys):
     run = add_run(store, status, **keys).run
     assert f"Run {run} is {status}" in users_of(store, "archetype", "wise")
     assert f"Run {run} is {status}" in users_of(store, "version", "wise@v1.0.0")
@@ -126,20 +126,20 @@ def test_a_run_that_can_go_on_keeps_its_judge_and_its_characters(store, cast, st
     assert not users_of(store, "archetype", "wise")
 
 
-def test_a_failed_run_of_a_removed_archetype_keeps_nothing(store, cast):
+def test_a_failed_run_of_a_removed_archetype_keeps_nothing(store, archetypes):
     add_run(store, "failed", **JUDGED)
     store.archetypes.remove("ada")
     assert not users_of(store, "archetype", "wise")
 
 
 @pytest.mark.parametrize("settings", [{"judge_model": "wise@v1.0.0"}, {"recipe": {"stages": [QUESTIONED]}}])
-def test_automation_keeps_the_models_that_it_names(store, cast, settings):
+def test_automation_keeps_the_models_that_it_names(store, archetypes, settings):
     store.cycles.save_settings("ada", AutomationSettings(**settings))
     assert "for ada, in its automation" in users_of(store, "archetype", "wise")
     assert "for ada, in its automation" in users_of(store, "version", "wise@v1.0.0")
 
 
-def test_a_cycle_keeps_its_data_its_versions_and_its_suites(store, cast):
+def test_a_cycle_keeps_its_data_its_versions_and_its_suites(store, archetypes):
     add_suite(store, "game", environment="market")
     cycle = store.cycles.add("ada", trigger="manual", dataset="d", version="v1.0.2", recipe={"start_from": "v1.0.1"})
     needed = [("dataset", "d"), ("version", "ada@v1.0.1"), ("version", "ada@v1.0.2"), ("suite", "ada/game")]
@@ -148,7 +148,7 @@ def test_a_cycle_keeps_its_data_its_versions_and_its_suites(store, cast):
     assert not any(users_of(store, *thing) for thing in needed)
 
 
-def test_what_goes_with_an_archetype_does_not_keep_it_and_many_users_are_counted(store, cast):
+def test_what_goes_with_an_archetype_does_not_keep_it_and_many_users_are_counted(store, archetypes):
     store.cycles.save_settings("ada", AutomationSettings(judge_model="ada@base"))
     for number in range(7):
         add_suite(store, f"s{number}", environment="deduction", environment_options={"judge": "wise"})
