@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
+from ...data.conversion import FEW_PAIRS
 from ...data.dialects.messages import shared_opening, trained_turns
 from ...data.dialects.rows import encode
 from ...data.manager import DatasetManager
-from ...data.pairs import FEW_PAIRS
 from ...schema.data import Content
 from ...schema.names import BASE
 from ...schema.trajectories import Trajectory, TrajectoryDataset, TrajectoryDatasetRequest

@@ -4,10 +4,9 @@ from ...common.errors import ConflictError, InvalidInputError
 from ...common.operation import OperationContext
 from ...data.dialects.trajectories import members_of
 from ...data.dialects.values import BadRowError, keyed
-from ...data.logged_calls import whole_trajectories
 from ...data.readers.records import Record, SourceFile, Unreadable
 from ...data.scanning import DataSource
-from ...data.trajectory_files import TrajectoryReader
+from ...data.trajectory_files import TrajectoryReader, whole_trajectories
 from ...schema.data import SkippedRow
 from ...schema.trajectories import NewTrajectory, TrajectoryImport, TrajectoryImportRequest, count_trajectories
 from ...store.store import Store

@@ -8,10 +8,9 @@ from typing import Literal
 from ...common.errors import ConflictError, InvalidInputError
 from ...common.operation import OperationContext
 from ...common.units import plural
-from ...data.conversion import least_good_reward, require_pairs, worth_imitating
+from ...data.conversion import FEW_PAIRS, least_good_reward, make_pairs, require_pairs, worth_imitating
 from ...data.index import RowMeta, usable_entry
 from ...data.manager import DatasetManager
-from ...data.pairs import FEW_PAIRS, make_pairs
 from ...data.splits import split, without_overlap
 from ...data.table import EXCLUDED, DatasetTable
 from ...schema.data import Content, DataReport

@@ -110,7 +110,7 @@ def test_a_remote_engine_gives_its_own_log_and_hides_its_own_folder(remote_engin
     with remote_engine.client() as client:
         client.add_archetype("far-away", base="~/base")
         assert "far-away" in client.log(after=tail["cursor"]).lines[-1]
-        with pytest.raises(InvalidInputError, match="no place in a log"):
+        with pytest.raises(InvalidInputError, match="not a log cursor"):
             client.log(after="yesterday")
         with pytest.raises(InvalidInputError, match="console"):
             client.log("identity")
