@@ -1,8 +1,14 @@
-"""Trajectory files read whole, with their steps, in either spelling. `dialects/` reads the same files as mere rows."""
+"""Reads trajectory files in full, with their steps, in camelCase or snake_case. `dialects/` reads them as rows."""
 
+import contextlib
+import itertools
+import json
 import re
+import sqlite3
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,33 +17,36 @@ from ..common.digests import json_digest
 from ..common.errors import InvalidInputError, describe_problems
 from ..common.records import Input
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
-from .dialects.cells import plain_tools
-from .dialects.endings import cut_off
-from .dialects.messages import tools
+from .dialects.cells import is_request, parsed, plain_tools
+from .dialects.messages import Messages, Tools, tools
+from .dialects.parts import cut_off
+from .dialects.rows import Dialect
 from .dialects.trajectories import list_in, messages_of, object_in
-from .dialects.values import BadRowError, first_of, is_blank, keyed, reward, structure, text
-from .readers.records import column_key
+from .dialects.values import BadRowError, Fields, first_of, is_blank, keyed, reward, structure, text
+from .readers.records import Record, Unreadable, column_key
 
-Fields = dict[str, Any]
 _NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id", "window_id")
 _OBJECTS = ("metadata", "metrics", "reward_components")
-_OWN = {column_key(name) for name in NewTrajectory.model_fields}
-_READ = _OWN | {column_key(f"{name}Json") for name in (*_OBJECTS, "steps")} | {"id", "reward", "llmcalls", "trajectory"}
+_OWN = {column_key(name): name for name in NewTrajectory.model_fields}
+_READ = {*_OWN, *(column_key(f"{name}Json") for name in (*_OBJECTS, "steps")), "id", "reward", "llmcalls", "trajectory"}
 _LINKS = {"id", "stepid", "stepnumber", "callid", "providerid", "trajectoryid", "timestamp"}
 """Keys that only tie records together in the program that wrote them."""
+_CALLS = Dialect({"messages": "request", "response": "response"})
+_SHARED = ("trajectoryId", "agentId", "scenarioId", "episodeId", "archetype", "metadata")
+_SCORES = ("totalreward", "reward", "aijudgereward")
 
 
 class TrajectoryReader:
-    """Of one file."""
+    """Reads the trajectories of one file."""
 
     def __init__(self, archetype: str | None) -> None:
         self._archetype = archetype
         self._seen = Counter[str]()
         self.dropped: set[str] = set()
-        """Keys inside steps that have no place here."""
+        """The keys inside steps that were not recognized."""
 
     def read(self, member: Any, record: Fields) -> NewTrajectory:
-        """`member` is one of `members_of(record)`, whose keys are as `keyed` makes them."""
+        """Parse one of `members_of(record)`. The record's keys are as `keyed` makes them."""
         try:
             return NewTrajectory.model_validate(self._fields(member, record))
         except ValidationError as error:
@@ -54,14 +63,9 @@ class TrajectoryReader:
         # An ART line keeps these in its metadata.
         lifted = {key: value for key, value in objects["metadata"].items() if column_key(key) in _OWN}
         given = (keyed(lifted) if "messages" in own else {}) | {k: v for k, v in own.items() if not is_blank(v)}
-        found = {
-            name: given[key] for name in NewTrajectory.model_fields if given.get(key := column_key(name)) is not None
-        }
-        found |= objects | {
-            "source": "imported",
-            "steps": self._steps(own, record),
-            "tools": tools(plain_tools(own.get("tools") or None)),
-        }
+        found = {name: given[key] for key, name in _OWN.items() if given.get(key) is not None} | objects
+        found["source"], found["steps"] = "imported", self._steps(own, record)
+        found["tools"] = tools(plain_tools(own.get("tools") or None))
         found["messages"] = messages_of(own, record) if own.get("messages") else []
         if not found["messages"] and not found["steps"]:
             raise BadRowError("it has no steps, model calls or messages")
@@ -71,15 +75,14 @@ class TrajectoryReader:
         found |= {name: _moment(found[name], name) for name in ("start_time", "end_time") if name in found}
         found["archetype"] = self._archetype or found.get("archetype") or keyed(lifted).get("archetype")
         if not found.get("scenario_id"):
-            group = first_of(record, "scenarioid", "groupid") or first_of(
-                keyed(objects["metadata"]), "scenarioid", "groupid"
-            )
+            metadata = keyed(objects["metadata"])
+            group = first_of(record, "scenarioid", "groupid") or first_of(metadata, "scenarioid", "groupid")
             found["scenario_id"] = None if group == found.get("window_id") else group
         found["trajectory_id"] = found.get("trajectory_id") or first_of(own, "id") or self._id_of(written, found)
         return found | {name: str(found[name]) for name in _NAMES if found.get(name) is not None}
 
     def _id_of(self, written: Fields, found: Fields) -> str:
-        """The same file gives the same ids. Rollouts that came out alike are still several."""
+        """Derive an id from the contents, so that a file always gives the same ids. Identical rollouts are numbered."""
         parts = [written, found["archetype"], found.get("scenario_id"), found["messages"], found["steps"]]
         digest = json_digest(parts)[:24]
         self._seen[digest] += 1
@@ -146,7 +149,7 @@ def _either(own: Fields, name: str) -> Any:
 
 
 def _mapping(value: Any, what: str) -> Fields:
-    """With its keys as they were written."""
+    """Parse a JSON object, keeping its keys as they were written."""
     found = structure(value or {}, what)
     if not isinstance(found, dict | None):
         raise BadRowError(f"{what} is not a JSON object")
@@ -154,7 +157,7 @@ def _mapping(value: Any, what: str) -> Fields:
 
 
 def _moment(value: Any, what: str) -> int:
-    """Unix milliseconds, or ISO 8601, which is UTC unless it says otherwise."""
+    """Parse Unix milliseconds, or ISO 8601, which is UTC unless it says otherwise."""
     try:
         if isinstance(value, str):
             value = int(value) if value.isdigit() else datetime.fromisoformat(value)
@@ -163,3 +166,63 @@ def _moment(value: Any, what: str) -> int:
         return int(value)
     except (TypeError, ValueError, OverflowError):
         raise BadRowError(f"its {what.replace('_', ' ')}, {str(value)[:40]!r}, is not a time") from None
+
+
+def whole_trajectories(records: Iterable[Record], scratch: Path) -> Iterator[tuple[int, Record]]:
+    """Yield each record with its number. elizaOS's logged calls are grouped by `trajectoryId`, and come last."""
+    # On disk, since the calls of several agents may be interleaved all through a large file.
+    with contextlib.closing(sqlite3.connect(scratch / "calls")) as calls:
+        calls.execute("CREATE TABLE calls (row INTEGER PRIMARY KEY, trajectory, body)")
+        for row, record in enumerate(records, start=1):
+            fields = {} if isinstance(record, Unreadable) else keyed(record)
+            if "response" in fields and is_request(parsed(fields.get("request"))):
+                name = json.dumps(fields.get("trajectoryid") or [row], default=str)
+                calls.execute("INSERT INTO calls VALUES (?, ?, ?)", (row, name, json.dumps(record, default=str)))
+            else:
+                yield row, record
+        ordered = "SELECT min(row) OVER (PARTITION BY trajectory) AS first, body FROM calls ORDER BY first, row"
+        for row, group in itertools.groupby(calls.execute(ordered), key=lambda call: call[0]):
+            try:
+                yield row, _from_calls([json.loads(body) for _, body in group])
+            except BadRowError as error:
+                yield row, Unreadable(str(error))
+
+
+def _from_calls(records: list[dict[str, Any]]) -> dict[str, Any]:
+    steps: dict[str, dict[str, Any]] = {}
+    talk: Messages | None = []
+    offered: Tools = []
+    for place, record in enumerate(records):
+        (row,) = _CALLS.rows(record)
+        if isinstance(row, BadRowError):
+            raise row
+        fields, messages = keyed(record), row["messages"]
+        step = steps.setdefault(str(fields.get("stepid") or [place]), {"llmCalls": []})
+        step["llmCalls"].append(_logged_call(fields, messages))
+        # The calls are one conversation while each is sent all that came before.
+        goes_on = talk is not None and list(map(_said, messages[: len(talk)])) == list(map(_said, talk))
+        talk = talk + messages[len(talk) :] if talk is not None and goes_on else None
+        offered = row.get("tools", offered)
+    first, last = keyed(records[0]), keyed(records[-1])
+    found = {name: first[name.lower()] for name in _SHARED if first.get(name.lower()) is not None}
+    found |= {key: last[key] for key in _SCORES if last.get(key) is not None}
+    found |= {"startTime": first["timestamp"]} if first.get("timestamp") else {}
+    return found | {"steps": list(steps.values())} | ({"messages": talk, "tools": offered} if talk else {})
+
+
+def _said(message: dict[str, Any]) -> tuple[str, str]:
+    return message["role"], message["content"]
+
+
+def _logged_call(fields: dict[str, Any], messages: Messages) -> dict[str, Any]:
+    *asked, reply = messages
+    turns = [message for message in asked if message["role"] != "system"]
+    history = [f"{turn['role']}: {turn['content'] or text(turn.get('tool_calls', '…'), '')}" for turn in turns]
+    return {
+        "model": str(first_of(fields, "model", "modelname") or ""),
+        "systemPrompt": "\n\n".join(message["content"] for message in asked if message["role"] == "system"),
+        "userPrompt": turns[0]["content"] if len(turns) == 1 else "\n\n".join(history),
+        "response": reply["content"] or text([call["function"] for call in reply["tool_calls"]], ""),
+        "reasoning": reply.get("reasoning_content"),
+        "purpose": fields.get("purpose"),
+    }

@@ -1,4 +1,4 @@
-"""elizaOS's trajectory files: `{trajectory, llmCalls}`, and groups of trajectories or of ART lines."""
+"""Converts elizaOS's trajectory files to rows: `{trajectory, llmCalls}`, and groups of trajectories or ART lines."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -6,27 +6,25 @@ from typing import Any
 from ...schema.data import Content
 from ...schema.trajectories import ModelCall, dialogue
 from .cells import finished_messages
-from .endings import require_finished
 from .messages import Messages, conversation
+from .parts import require_finished
 from .values import BadRowError, first_of, keyed, reward, structure, text
 
 
 def object_in(value: Any, what: str) -> dict[str, Any]:
-    found = structure(value, what)
-    if not isinstance(found, dict):
+    if not isinstance(found := structure(value, what), dict):
         raise BadRowError(f"{what} is not a JSON object")
     return keyed(found)
 
 
 def list_in(value: Any, what: str) -> list[Any]:
-    found = structure(value or [], what)
-    if not isinstance(found, list):
+    if not isinstance(found := structure(value or [], what), list):
         raise BadRowError(f"{what} is not a list")
     return found
 
 
 def members_of(record: dict[str, Any]) -> list[Any]:
-    """The trajectories in a record: several in a group, else one."""
+    """Return the trajectories in a record: several in a group, else one."""
     if "trajectories" not in record:
         return [record.get("trajectory", record)]
     if not (members := list_in(record["trajectories"], "its trajectories")):
@@ -46,21 +44,23 @@ def trajectory_row(member: Any, record: dict[str, Any], first_edition: bool) -> 
         calls = calls or list_in(first_of(fields, "llmcalls") or record.get("llmcalls"), "its calls")
         for call in () if first_edition else calls:
             require_finished(object_in(call, "a call"))
-        messages = _dialogue(calls)
+        if not calls:
+            raise BadRowError("its trajectory has no model calls")
+        messages = dialogue(_call(object_in(call, "a call"), number) for number, call in enumerate(calls, start=1))
     group = first_of(record, "groupid", "scenarioid") or scenario_of(fields) or _window(fields)
     score = reward(first_of(fields, "aijudgereward", "reward", "totalreward"))
     return {"messages": messages, "reward": score, **({"group": str(group)} if group else {})}
 
 
 def messages_of(fields: dict[str, Any], record: dict[str, Any], first_edition: bool = False) -> Messages:
-    """With its group's shared prefix, whether or not it repeats that."""
+    """Return a trajectory's messages with its group's shared prefix, whether or not it repeats that."""
 
     def read(cell: Any, what: str) -> Messages:
         return conversation(cell if first_edition else finished_messages(cell), what)
 
     messages = read(fields["messages"], "its conversation")
-    opening = read(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
-    return messages if messages[: len(opening)] == opening else opening + messages
+    prefix = read(record["sharedprefix"], "the shared prefix") if record.get("sharedprefix") else []
+    return messages if messages[: len(prefix)] == prefix else prefix + messages
 
 
 def scenario_of(fields: dict[str, Any]) -> Any:
@@ -70,7 +70,7 @@ def scenario_of(fields: dict[str, Any]) -> Any:
 
 
 def _window(fields: dict[str, Any]) -> str | None:
-    """The hour that a trajectory began in, in UTC."""
+    """Return the hour that a trajectory began in, in UTC."""
     if named := first_of(fields, "windowid"):
         return str(named)
     start: Any = fields.get("starttime")
@@ -79,12 +79,6 @@ def _window(fields: dict[str, Any]) -> str | None:
         return f"{moment.astimezone(UTC) if moment.tzinfo else moment:%Y-%m-%dT%H}:00"
     except (TypeError, ValueError, OverflowError, OSError):
         return None
-
-
-def _dialogue(calls: list[Any]) -> Messages:
-    if not calls:
-        raise BadRowError("its trajectory has no model calls")
-    return dialogue(_call(object_in(call, "a call"), number) for number, call in enumerate(calls, start=1))
 
 
 def _call(call: dict[str, Any], number: int) -> ModelCall:

@@ -1,4 +1,4 @@
-"""Rows of cells as records: finding the header below any title, for CSV and workbooks alike."""
+"""Converts rows of cells, from CSV or a workbook, to records. It finds the header below any title."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ _LONGEST_NAME = 80
 
 
 def width(cells: Cells) -> int:
-    """Without the empty cells that spreadsheets pad a row with."""
+    """Count a row's cells, without the empty ones that spreadsheets pad it with."""
     count = len(cells)
     while count and not cells[count - 1].strip():
         count -= 1
@@ -37,19 +37,13 @@ def known_names(cells: Cells) -> int:
 
 
 def _names_a_pair(cells: Cells) -> bool:
-    asks, answers = (
-        (*words.PROMPT, *words.LIKE_PROMPT, *words.CHOSEN),
-        (*words.RESPONSE, *words.LIKE_RESPONSE, *words.REJECTED),
-    )
+    asks = (*words.PROMPT, *words.LIKE_PROMPT, *words.CHOSEN)
+    answers = (*words.RESPONSE, *words.LIKE_RESPONSE, *words.REJECTED)
     return not (_known(cells).isdisjoint(asks) or _known(cells).isdisjoint(answers))
 
 
-def _filled(cells: Cells) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
 def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
-    """The position of the header among a table's first rows."""
+    """Return the position of the header among a table's first rows."""
     cells = {place: row for place, row in enumerate(rows) if isinstance(row, list) and width(row)}
     if not cells:
         return None
@@ -57,13 +51,12 @@ def find_header(rows: Sequence[Cells | Unreadable]) -> int | None:
     usual = max(counts, key=lambda count: (counts[count], count))
 
     def spans_table(row: Cells) -> bool:
-        """A title has one cell. A header may lack a name for an index column or a column of notes."""
-        if known_names(row) > 1:
-            return True
-        if not known_names(row) and _filled(row) == 2 and _DATE.fullmatch(row[1].strip()):
+        """Tell a header from a title, which has one cell. A header may leave an index or a notes column unnamed."""
+        known, filled = known_names(row), sum(bool(cell.strip()) for cell in row)
+        if not known and filled == 2 and _DATE.fullmatch(row[1].strip()):
             # Such as "Exported, 2026-01-31".
             return False
-        return width(row) >= usual and (_filled(row) > 1 or usual == 1 or known_names(row) == 1)
+        return known > 1 or (width(row) >= usual and (filled > 1 or usual == 1 or known == 1))
 
     first = next((place for place, row in cells.items() if spans_table(row)), min(cells))
     if _names_a_pair(cells[first]):

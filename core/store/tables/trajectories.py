@@ -1,44 +1,44 @@
-"""Writing trajectories. A write is one transaction, so what was acknowledged is on disk; a repeat changes nothing."""
+"""Stores and queries trajectories. Each write is one idempotent transaction, so a client can retry it."""
 
 import contextlib
 import json
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...common.digests import json_digest
-from ...common.errors import ConflictError, InvalidInputError
+from ...common.errors import ConflictError, InvalidInputError, NotFoundError
 from ...common.records import Record
-from ...common.windows import now_ms, window_of
+from ...common.windows import now_ms, window_is_complete, window_of, window_range
 from ...schema.trajectories import (
     NewTrajectory,
+    Trajectory,
     TrajectoryEnd,
     TrajectoryFilter,
+    TrajectoryPage,
+    TrajectoryQuery,
     TrajectoryStart,
     TrajectoryStep,
     TrajectorySummary,
+    WindowSummary,
     dialogue,
     is_cut_off,
 )
-from ..database import Database
-from ..events import EventBus
-from .trajectory_queries import where
-from .trajectory_reading import TrajectoryReads, dialogue_of
+from ..events import PublishingStore
+from .trajectory_queries import GROUP, SCORED, order, where
 
 TOPIC = "trajectories"
 _OPENING_LENGTH = 160
 _NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id")
 
 
-class TrajectoryStore(TrajectoryReads):
-    def __init__(self, database: Database, feed: EventBus) -> None:
-        super().__init__(database)
-        self._feed = feed
-        self._in_batch = False
+class TrajectoryStore(PublishingStore):
+    _in_batch = False
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """Several writes as one transaction and one event. The database's lock guards the flag."""
+        """Group several writes into one transaction and one event. The database's lock guards the flag."""
         with self._database.transaction():
             outer, self._in_batch = self._in_batch, True
             try:
@@ -49,7 +49,57 @@ class TrajectoryStore(TrajectoryReads):
 
     def _changed(self) -> None:
         if not self._in_batch:
-            self._feed.changed(TOPIC)
+            self._events.changed(TOPIC)
+
+    def summary(self, trajectory_id: str) -> TrajectorySummary:
+        return TrajectorySummary(**self._row(trajectory_id))
+
+    def get(self, trajectory_id: str) -> Trajectory:
+        """Return a trajectory in full, with `messages` made from its steps if it has none of its own."""
+        with self._database.transaction():
+            row = self._row(trajectory_id)
+            found = Trajectory(**row, **self._details(row["id"]), steps=self._steps(row["id"]))
+        found.messages = found.messages or _dialogue_of(found.steps)
+        return found
+
+    def page(self, query: TrajectoryQuery) -> TrajectoryPage:
+        condition, values = where(query)
+        # Ids alone are sorted, which is quicker than carrying whole rows through the sorter.
+        ids = f"SELECT id FROM trajectories WHERE {condition} ORDER BY {order(query)} LIMIT ? OFFSET ?"
+        sql = f"SELECT * FROM trajectories WHERE id IN ({ids}) ORDER BY {order(query)}"
+        with self._database.transaction():
+            total = self._database.rows(f"SELECT count(*) FROM trajectories WHERE {condition}", *values)[0][0]
+            rows = self._database.rows(sql, *values, query.limit, query.offset)
+        return TrajectoryPage(total=total, trajectories=[TrajectorySummary(**row) for row in rows])
+
+    def ids(self, wanted: TrajectoryFilter) -> list[str]:
+        """Return the ids of the matching trajectories, finished or not, oldest first."""
+        condition, values = where(wanted)
+        sql = f"SELECT trajectory_id FROM trajectories WHERE {condition} ORDER BY start_time, id"
+        return [row[0] for row in self._database.rows(sql, *values)]
+
+    def groups(self, wanted: TrajectoryFilter, *, rivals: bool = False) -> dict[str, list[str]]:
+        """Return the ids of finished trajectories by scenario, or else by window, oldest first."""
+        return self._groups(*where(wanted, rivals=rivals))
+
+    def unjudged(self, archetype: str, window: str | None = None) -> dict[str, list[str]]:
+        """Return the `groups` that the judge has yet to score. Chat feedback is left out: the user has scored it."""
+        condition, values = where(TrajectoryFilter(archetype=archetype, window_id=window))
+        return self._groups(f"{condition} AND ai_judge_reward IS NULL AND source != 'chat'", values)
+
+    def _groups(self, condition: str, values: list[Any]) -> dict[str, list[str]]:
+        sql = f"SELECT {GROUP}, trajectory_id FROM trajectories WHERE end_time IS NOT NULL AND {condition}"
+        groups = defaultdict(list)
+        for group, trajectory_id in self._database.rows(f"{sql} ORDER BY start_time, id", *values):
+            groups[group].append(trajectory_id)
+        return dict(groups)
+
+    def windows(self, wanted: TrajectoryFilter) -> list[WindowSummary]:
+        """Return the windows that have matching trajectories, newest first."""
+        condition, values = where(wanted)
+        figures = f"window_id, count(*), sum(end_time IS NOT NULL AND {SCORED}), avg(total_reward)"
+        sql = f"SELECT {figures} FROM trajectories WHERE {condition} GROUP BY window_id ORDER BY window_id DESC"
+        return [_window(*row) for row in self._database.rows(sql, *values)]
 
     def start(self, start: TrajectoryStart) -> TrajectorySummary:
         with self._database.transaction():
@@ -94,18 +144,18 @@ class TrajectoryStore(TrajectoryReads):
             return self.summary(trajectory_id)
 
     def add(self, new: NewTrajectory) -> bool:
-        """Store a finished one. False if it is there already."""
+        """Store a finished trajectory. Return False if it is already there."""
         steps = sorted(new.steps, key=lambda step: step.step_number)
         if len({step.step_number for step in steps}) < len(steps):
             raise InvalidInputError("Two of its steps have the same number. Give each step a number of its own.")
-        messages = new.messages or dialogue_of(steps)
+        messages = new.messages or _dialogue_of(steps)
         if is_cut_off(new):
             # So that automation does not count it as data.
             new = new.model_copy(update={"is_training_data": False})
         with self._database.transaction():
             if self._find(new.trajectory_id) is not None:
                 known = self.get(new.trajectory_id)
-                if known.messages != messages or (steps and _deeds(known.steps) != _deeds(steps)):
+                if known.messages != messages or (steps and _as_sent(known.steps) != _as_sent(steps)):
                     raise _taken(new.trajectory_id)
                 return False
             row = self._insert(new, new.source)
@@ -132,7 +182,7 @@ class TrajectoryStore(TrajectoryReads):
             return self.summary(trajectory_id)
 
     def set_step_rewards(self, trajectory_id: str, rewards: Mapping[int, float]) -> int:
-        """By step number; returns how many changed. The total moves as they do, so a bonus in it is kept."""
+        """Set rewards by step number, and return how many changed. The total moves with them, keeping any bonus."""
         with self._database.transaction():
             row = self._row(trajectory_id)
             moved = [s for s in self._steps(row["id"]) if rewards.get(s.step_number, s.reward) != s.reward]
@@ -148,11 +198,10 @@ class TrajectoryStore(TrajectoryReads):
             return len(moved)
 
     def note_dataset(self, dataset: str, trajectory_ids: Iterable[str]) -> None:
-        """When a run on the dataset completes, a trigger marks these as used in training."""
+        """Link trajectories to a dataset. When a run on it completes, a trigger marks them as used in training."""
         ids = "SELECT ?, id FROM trajectories WHERE trajectory_id IN (SELECT value FROM json_each(?))"
-        self._database.execute(
-            f"INSERT OR IGNORE INTO trajectory_datasets {ids}", dataset, json.dumps([*trajectory_ids])
-        )
+        sql = f"INSERT OR IGNORE INTO trajectory_datasets {ids}"
+        self._database.execute(sql, dataset, json.dumps([*trajectory_ids]))
 
     def remove(self, wanted: TrajectoryFilter) -> int:
         condition, values = where(wanted)
@@ -161,6 +210,22 @@ class TrajectoryStore(TrajectoryReads):
             if count := int(self._database.rows("SELECT changes()")[0][0]):
                 self._changed()
             return count
+
+    def _find(self, trajectory_id: str) -> sqlite3.Row | None:
+        rows = self._database.rows("SELECT * FROM trajectories WHERE trajectory_id = ?", trajectory_id)
+        return rows[0] if rows else None
+
+    def _row(self, trajectory_id: str) -> sqlite3.Row:
+        if (row := self._find(trajectory_id)) is None:
+            raise NotFoundError(f"There is no trajectory {trajectory_id[:80]!r}. See `greenroom trajectory list`.")
+        return row
+
+    def _steps(self, number: int) -> list[TrajectoryStep]:
+        sql = "SELECT body FROM trajectory_steps WHERE trajectory = ? ORDER BY step_number"
+        return self._database.records(TrajectoryStep, sql, number)
+
+    def _details(self, number: int) -> Any:
+        return json.loads(self._database.rows("SELECT body FROM trajectory_details WHERE trajectory = ?", number)[0][0])
 
     def _insert(self, start: TrajectoryStart, source: str) -> sqlite3.Row:
         began, names = now_ms() if start.start_time is None else start.start_time, [getattr(start, n) for n in _NAMES]
@@ -211,8 +276,8 @@ class TrajectoryStore(TrajectoryReads):
             self._database.execute("UPDATE trajectory_details SET body = ? WHERE trajectory = ?", body, number)
 
 
-def _deeds(steps: Iterable[TrajectoryStep]) -> list[dict[str, Any]]:
-    """Without what the store fills in later."""
+def _as_sent(steps: Iterable[TrajectoryStep]) -> list[dict[str, Any]]:
+    """Return the steps without the fields that the store fills in later."""
     return [step.model_dump(exclude={"timestamp", "reward"}) for step in steps]
 
 
@@ -222,3 +287,13 @@ def _digest(sent: Record) -> str:
 
 def _taken(trajectory_id: str) -> ConflictError:
     return ConflictError(f"Another trajectory has the id {trajectory_id!r}. Give this one an id of its own.")
+
+
+def _dialogue_of(steps: Iterable[TrajectoryStep]) -> list[dict[str, Any]]:
+    return dialogue(call for step in steps for call in step.llm_calls)
+
+
+def _window(window: str, count: int, scored: int, mean: float | None) -> WindowSummary:
+    start, end = window_range(window)
+    span = {"start_time": start, "end_time": end, "complete": window_is_complete(window)}
+    return WindowSummary(window_id=window, trajectories=count, scored=scored, mean_reward=mean, **span)

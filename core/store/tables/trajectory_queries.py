@@ -1,9 +1,12 @@
-"""A filter and an order of trajectories, as SQL."""
+"""Translates a filter and an order of trajectories to SQL."""
 
 import json
 from typing import Any
 
-from ...schema.trajectories import TrajectoryFilter, TrajectoryQuery
+from ...schema.trajectories import (
+    TrajectoryFilter,
+    TrajectoryQuery,
+)
 
 GROUP = "coalesce(scenario_id, window_id)"
 SCORED = "coalesce(ai_judge_reward, total_reward) IS NOT NULL"
@@ -18,7 +21,7 @@ _RIVALS = "scenario_id IN (SELECT scenario_id FROM trajectories WHERE source = '
 
 
 def where(wanted: TrajectoryFilter, *, rivals: bool = False) -> tuple[str, list[Any]]:
-    """With `rivals`, an archetype's replies in chat bring along the replies that they were compared with."""
+    """Return a filter as SQL and its values. `rivals` adds the chat replies that an archetype's were compared with."""
     conditions, values = ["1"], []
     for column in _EQUAL:
         if (value := getattr(wanted, column)) is None:

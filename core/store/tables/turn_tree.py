@@ -1,7 +1,6 @@
-"""The shape of a conversation, without its text. Turns with one parent stand in the same place."""
+"""The tree of a conversation's turns, without their text. Edits and regenerated replies are siblings."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...common.errors import NotFoundError
@@ -19,9 +18,10 @@ class TurnNode(NamedTuple):
 
 
 class TurnTree:
-    def __init__(self, conversation: int, nodes: Iterable[TurnNode]) -> None:
+    def __init__(self, database: Database, conversation: int) -> None:
+        sql = f"SELECT {', '.join(TurnNode._fields)} FROM turns WHERE conversation = ? ORDER BY id"
         self._conversation = conversation
-        self._nodes = {node.id: node for node in nodes}
+        self._nodes = {row["id"]: TurnNode(*row) for row in database.rows(sql, conversation)}
         self._children: dict[int | None, list[TurnNode]] = defaultdict(list)
         for node in self._nodes.values():
             self._children[node.parent].append(node)
@@ -35,7 +35,7 @@ class TurnTree:
         return self._nodes[turn]
 
     def line(self, after: int | None = None) -> list[TurnNode]:
-        """The turns that are followed, from the start or from a turn on."""
+        """Return the current branch, from the start or after a turn."""
         line: list[TurnNode] = []
         while self._children[after]:
             line.append(self.lead(after))
@@ -49,7 +49,7 @@ class TurnTree:
         return max(self._children[parent], key=lambda child: child.followed)
 
     def line_to(self, turn: int) -> list[TurnNode]:
-        """From the start, up to and with this turn."""
+        """Return the path from the start to this turn, inclusive."""
         line = [self.node(turn)]
         while (parent := line[-1].parent) is not None:
             line.append(self._nodes[parent])
@@ -61,15 +61,10 @@ class TurnTree:
         return [sibling for sibling in self._children[node.parent] if sibling.round == node.round]
 
     def takes(self, node: TurnNode) -> list[int]:
-        """What has stood in this turn's place. Replies given side by side count once, as the one last followed."""
+        """Return the ids of a turn's alternatives. Side-by-side replies count once, as the one last followed."""
         rounds: dict[int, TurnNode] = {}
         for sibling in self._children[node.parent]:
             key = sibling.round or sibling.id
             if key not in rounds or sibling.followed > rounds[key].followed:
                 rounds[key] = sibling
         return [take.id for take in rounds.values()]
-
-
-def read_tree(database: Database, conversation: int) -> TurnTree:
-    sql = f"SELECT {', '.join(TurnNode._fields)} FROM turns WHERE conversation = ? ORDER BY id"
-    return TurnTree(conversation, (TurnNode(*row) for row in database.rows(sql, conversation)))
