@@ -22,19 +22,18 @@ from greenroom.core.client import Client
 from tests.support import keyring, manual
 from tests.support.aux_models import playing
 from tests.support.engines import stop_engine, wipe
-from tests.support.manual import PAGES, ROOT
+from tests.support.manual import PAGES, ROOT, TUTORIAL
 from tests.support.servers import StandIn
 
 pytestmark = pytest.mark.skipif(not (shutil.which("bash") and shutil.which("curl")), reason="needs bash and curl")
 
-TUTORIAL = "docs/tutorial.md"
 TOPICS = [page for page in PAGES[1:] if page != TUTORIAL and any(block.runs for block in manual.blocks(page))]
 SHORT = "--set max_steps=2 --set max_completion_length=4 --set max_length=4096 --set num_generations=2"
 # The tutorial's second version must pass the gate, so the tiny base has to learn at least to spell the queues.
 TO_LEARN = "--set learning_rate=0.01 --set num_train_epochs=12"
 MESSAGES = [f"Where is parcel {number}?" for number in range(20)]
 
-PAIRING = {"docs/chat.md": "triage", "docs/traces.md": "critic"}
+PAIRING = {"docs/guides/chat.md": "triage", "docs/guides/trajectories.md": "critic"}
 
 
 def table(header, rows):
@@ -54,7 +53,9 @@ FILES = {
     "sums.csv": table("prompt,response", (f"What is {number} + {7 - number}?,7" for number in range(4))),
     "scored.csv": table("prompt,response,reward", ("Hello,Hello!,1", "Hello,Go away.,0")),
     "worked-examples.jsonl": lines({"prompt": f"{n} + 1?", "completion": f"It is {n + 1}."} for n in range(8)),
-    "outcomes.json": next(block.code for block in manual.blocks("docs/trajectories.md") if block.language == "json"),
+    "outcomes.json": next(
+        block.code for block in manual.blocks("docs/guides/trajectories.md") if block.language == "json"
+    ),
     "pairs.jsonl": lines({"prompt": message, "chosen": "shipping", "rejected": "bug"} for message in MESSAGES),
 }
 
@@ -128,7 +129,7 @@ class Reader:
 
 @pytest.fixture
 def reader(tmp_path, hub_cache, server, monkeypatch, never_the_users_home):
-    folder = tmp_path / "desk"
+    folder = tmp_path / "work"
     shutil.copytree(ROOT / "resources" / "samples", folder / "resources" / "samples")
     (folder / ".bin").mkdir()
     (folder / ".bin" / "curl").symlink_to(shutil.which("curl"))
@@ -150,8 +151,8 @@ def examples_home(tmp_path_factory):
 
 
 @pytest.fixture
-def cast(reader, examples_home, monkeypatch):
-    """What the README says that the examples assume. The pages share an engine, and it is wiped after each."""
+def client(reader, examples_home, monkeypatch):
+    """Set up what the manual's index says that the examples assume. The pages share an engine, wiped after each."""
     monkeypatch.setenv("GREENROOM_HOME", str(examples_home))
     for name, content in FILES.items():
         (reader.folder / name).write_text(content)
@@ -196,22 +197,24 @@ def test_the_readme(reader, home, capfd):
 
 
 @pytest.fixture
-def whole_replies(page, cast):
+def whole_replies(page, client):
     """The tiny base never ends a reply, so it makes no pairs. On the pages that need some, a server answers for it."""
     answers = itertools.cycle((7, 0))
     with (
-        playing(cast, sums=lambda _: f"Final answer: {next(answers)}") if page in PAIRING else contextlib.nullcontext()
+        playing(client, sums=lambda _: f"Final answer: {next(answers)}")
+        if page in PAIRING
+        else contextlib.nullcontext()
     ):
         if page in PAIRING:
-            cast.edit_archetype(PAIRING[page], backends=["far=sums", "local"])
+            client.edit_archetype(PAIRING[page], backends=["far=sums", "local"])
         yield
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", TOPICS)
-def test_a_page(page, reader, cast, whole_replies):
-    earlier = {run.run for run in cast.runs()}
+def test_a_page(page, reader, client, whole_replies):
+    earlier = {run.run for run in client.runs()}
     reader.follow(page, SHORT)
     # A command that fails has raised; a run that Python waited for has not.
-    with Client.connect() as client:
-        assert not [run.error for run in client.runs() if run.status == "failed" and run.run not in earlier]
+    with Client.connect() as fresh:
+        assert not [run.error for run in fresh.runs() if run.status == "failed" and run.run not in earlier]

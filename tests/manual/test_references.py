@@ -5,6 +5,7 @@ import inspect
 import json
 import posixpath
 import re
+import runpy
 import shlex
 import tomllib
 
@@ -18,16 +19,10 @@ from greenroom.core.client.recipe_file import RecipeFile
 from greenroom.core.schema.recipe import presets
 from greenroom.core.schema.settings import OTHERS_VARIABLES, Settings
 from tests.support import manual
-from tests.support.manual import PAGES, ROOT
+from tests.support.manual import INDEX, PAGES, ROOT, TUTORIAL
 
 COMMAND_LINE = typer.main.get_command(app_for(None))
-KEY_TABLES = {
-    "docs/recipes.md": "Key",
-    "docs/explorer.md": "Key",
-    "docs/scaling.md": "Key",
-    "docs/vllm-rollouts.md": "Key",
-    "docs/budget.md": "Recipe key",
-}
+COMMANDS, SETTINGS, RECIPES = (f"docs/reference/{name}.md" for name in ("commands", "settings", "recipes"))
 every_page = pytest.mark.parametrize("page", PAGES)
 
 
@@ -40,7 +35,7 @@ def commands(group=COMMAND_LINE, path=()):
 
 
 def descend(words):
-    """The command that the first words name, and the words that are left."""
+    """Return the command that the first words name, and the words that are left."""
     command = COMMAND_LINE
     while hasattr(command, "commands") and words and words[0] in command.commands:
         command, words = command.commands[words[0]], words[1:]
@@ -48,12 +43,12 @@ def descend(words):
 
 
 def spellings(command):
-    """Of each option."""
+    """Return the spellings of each visible option."""
     return [{*one.opts, *one.secondary_opts} for one in command.params if one.opts[0][0] == "-" and not one.hidden]
 
 
 def calls_in(script):
-    """The arguments of each `greenroom` command."""
+    """Yield the arguments of each `greenroom` command."""
     for line in script.replace("\\\n", " ").splitlines():
         lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
         lexer.whitespace_split = True
@@ -77,8 +72,16 @@ def assert_defaults(model, names, cell):
         assert default == (value if isinstance(default, str) else json.loads(value)), names
 
 
+@pytest.mark.parametrize("page", [COMMANDS, SETTINGS, RECIPES])
+def test_generated_tables_are_fresh(page):
+    script = runpy.run_path(str(ROOT / "packaging" / "reference.py"))
+    assert script["GENERATED"].search(manual.text(page))
+    fresh = script["regenerate"](manual.text(page), script["tables"]())
+    assert manual.text(page) == fresh, "Run `.venv/bin/python packaging/reference.py`."
+
+
 def test_every_command_is_listed_with_its_options():
-    rows = manual.rows("docs/commands.md", "Command")
+    rows = manual.rows(COMMANDS, "Command")
     listed = {re.match(r"`([a-z]+(?: [a-z]+)?)", usage)[1]: set(manual.spans(options)) for usage, _, options in rows}
     assert (len(rows), sorted(listed)) == (len(listed), sorted(dict(commands())))
     for name, command in commands():
@@ -89,7 +92,7 @@ def test_every_command_is_listed_with_its_options():
 
 def test_every_setting_is_listed_with_its_variable_and_default():
     listed = []
-    for names, default, _ in manual.rows("docs/settings.md", "Setting"):
+    for names, default, _ in manual.rows(SETTINGS, "Setting"):
         name, *variables = manual.spans(names)
         assert variables == ([OTHERS_VARIABLES[name]] if name in OTHERS_VARIABLES else [])
         assert_defaults(Settings, [name], default)
@@ -99,31 +102,47 @@ def test_every_setting_is_listed_with_its_variable_and_default():
 
 def test_every_recipe_key_is_listed_once_with_its_default():
     listed = []
-    for page, heading in KEY_TABLES.items():
-        for names, *default, _ in manual.rows(page, heading):
-            listed += manual.spans(names)
-            assert_defaults(Recipe, manual.spans(names), "".join(default))
+    for names, default, _ in manual.rows(RECIPES, "Key"):
+        listed += manual.spans(names)
+        assert_defaults(Recipe, manual.spans(names), default)
     assert sorted(listed) == sorted(Recipe.model_fields)
 
 
 def test_every_preset_is_listed():
-    assert sorted(name.strip("`") for name, _ in manual.rows("docs/recipes.md", "Preset")) == sorted(presets())
+    assert sorted(name.strip("`") for name, _ in manual.rows(RECIPES, "Preset")) == sorted(presets())
 
 
-def test_the_readme_lists_every_page_once():
-    listed = re.findall(r"\]\((.+?)\)", " ".join(page for page, _ in manual.rows("README.md", "Page")))
-    assert sorted(listed) == PAGES[1:]
+def test_the_index_lists_every_page_once():
+    listed = re.findall(r"\]\((.+?)\)", " ".join(page for page, _ in manual.rows(INDEX, "Page")))
+    assert sorted([INDEX, *(f"docs/{page}" for page in listed)]) == PAGES[1:]
 
 
 def test_the_tutorial_names_controls_that_the_window_has():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "gui").rglob("*.py"))
-    bold = re.findall(r"\*\*(.+?)\*\*", manual.prose("docs/tutorial.md"))
+    bold = re.findall(r"\*\*(.+?)\*\*", manual.prose(TUTORIAL))
     labels = {label for path in bold for label in path.split(" \u203a ")} - {"In the window"}
     assert labels
     assert not {label for label in labels if f'"{label}"' not in source}
 
 
 @every_page
+def test_source_paths_exist(page):
+    assert not [path for path in manual.source_paths(page) if not (ROOT / path).exists()]
+
+
+def test_the_architecture_page_maps_every_folder_of_the_source():
+    folders = {f"{top}/{path.parent.name}/" for top in ("core", "gui") for path in (ROOT / top).glob("*/__init__.py")}
+    assert not folders - manual.source_paths("docs/internals/architecture.md")
+
+
+def test_pages_that_the_source_names_exist():
+    sources = [path for top in ("core", "gui", "packaging") for path in (ROOT / top).rglob("*.py")]
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named
+    assert not named.difference(PAGES)
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_resolve(page):
     for link in manual.links(page):
         if not link.startswith("https://"):

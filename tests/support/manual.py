@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "docs").rglob("*.md"))]
+INDEX = "docs/README.md"
+TUTORIAL = "docs/start/tutorial.md"
 _FENCE = re.compile(r"^ *```(\w*)([^\n]*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -17,7 +19,7 @@ class Block(NamedTuple):
 
     @property
     def file(self):
-        """A block whose first line is a comment with only a path is that file."""
+        """Return the file that the block stands for, if its first line is a comment with only a path."""
         named = re.match(r"# ([\w/-]+\.(?:py|toml))\n", self.code)
         return named and named[1]
 
@@ -43,7 +45,7 @@ def spans(words):
 
 
 def rows(page, heading):
-    """The cells of each row, in the tables whose first column has this heading."""
+    """Return the cells of each row, in the tables whose first column has this heading."""
     found = []
     for table in re.findall(rf"^\| {heading} \|.*\n\|[-|]+\n((?:\|.*\n)+)", prose(page), re.MULTILINE):
         found += [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in table.splitlines()]
@@ -57,3 +59,13 @@ def links(page):
 def anchors(page):
     headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def source_paths(page):
+    """Return the repository's paths that a page names, in full, as a module, or after their folder in a table row."""
+    found = set(re.findall(r"(?<![\w/.-])(?:core|gui|tests|packaging|resources)/[\w/.-]*[\w/]", text(page)))
+    found |= {module.replace(".", "/") + ".py" for module in re.findall(r"-m (tests\.[\w.]+)", text(page))}
+    for folder, *cells in rows(page, "Folder"):
+        if (folder := folder.strip("`")) in found:
+            found |= {folder + span for span in spans(" ".join(cells)) if span.endswith((".py", "/"))}
+    return found
