@@ -96,7 +96,7 @@ def install() -> None:
         STAMP.unlink(missing_ok=True)
         source.write_text(index, encoding="utf-8")
     elif sys.platform == "win32" and shutil.which("nvidia-smi"):
-        say(f"PyPI's torch for Windows cannot use your GPU. docs/install.md says how {TORCH_INDEX} gets one that can.")
+        say(f"PyPI's torch for Windows cannot use your GPU. See {TORCH_INDEX} in docs/start/install.md.")
     call(*pip, torch, why=why)
     call(*pip, "--editable", f"{ROOT}[dev]", why=why)
     STAMP.write_text(wanted_stamp(), encoding="utf-8")

@@ -59,7 +59,7 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/chat/completions")
     async def complete_chat(request: Request) -> Response:
-        """OpenAI's protocol. docs/api.md lists the parameters."""
+        """OpenAI's protocol. docs/guides/api.md lists the parameters."""
         body = ChatCompletionRequest.read(await request.body())
         return exchange(body, body.questions(), ChatWriter(body))
 

@@ -76,7 +76,7 @@ def token_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/generate")
     async def generate(request: Request) -> Response:
-        """The published weights of the run that learns from Atropos. docs/atropos.md has the shapes."""
+        """The published weights of the run that learns from Atropos. docs/integrations/rollouts.md has the shapes."""
         body = _TokenRequest.read(await request.body())
         writer = _TokenWriter(body)
 

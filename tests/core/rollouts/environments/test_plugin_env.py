@@ -12,7 +12,7 @@ SECRET = str(random.Random(3).randrange(10))
 
 
 def test_the_manuals_plug_in_plays_and_demonstrates(make, tmp_path):
-    assert GUESS.strip() in (Path(__file__).parents[4] / "docs" / "environments.md").read_text(encoding="utf-8")
+    assert GUESS.strip() in (Path(__file__).parents[4] / "docs/guides/environments.md").read_text(encoding="utf-8")
     (tmp_path / "guess.py").write_text(GUESS)
     game = make("environment_guess", tries=5)
     played = play(game, TASK, ["x", SECRET])
