@@ -38,12 +38,11 @@ class AuxModelClient:
         self, model: str, messages: Messages, sampling: Sampling, response_format: Mapping[str, Any] | None = None
     ) -> str:
         """`model` is an archetype, local or remote. From any thread. Raises `CapReachedError` among others."""
-        question = GenerationRequest(
-            sampling, messages, response_format=response_format, interactive=False, meter=self._meter
-        )
+        meter = self._meter
+        request = GenerationRequest(sampling, messages, response_format=response_format, interactive=False, meter=meter)
         part = self._task.silent()
         part.emit = self._hear
-        reply = self._dispatcher.reply(Target.parse(model), question, part)
+        reply = self._dispatcher.reply(Target.parse(model), request, part)
         self._task.check()
         return reply.text
 

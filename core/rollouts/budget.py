@@ -31,11 +31,8 @@ def project(
         except (NotFoundError, InvalidInputError) as error:
             findings.append(Finding(code="unknown_model", severity="error", message=str(error), fix=""))
     calls, tokens = _totals(demands)
-    budget, setups, unpriced = (
-        Budget(steps=steps, episodes=episodes, calls=calls, tokens=tokens),
-        store.backends.all(),
-        [],
-    )
+    budget = Budget(steps=steps, episodes=episodes, calls=calls, tokens=tokens)
+    setups, unpriced = store.backends.all(), []
     for setup in (setups[name] for name in by_backend if name != LOCAL):
         calls, tokens = _totals(by_backend[setup.name])
         if setup.has_prices:

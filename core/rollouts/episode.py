@@ -5,19 +5,60 @@ import logging
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..common.errors import CancelledError, GreenroomError
+from ..common.errors import CancelledError, GreenroomError, InvalidInputError
 from ..data.dialects.messages import Messages
 from ..data.rendering import Renderer
 from ..schema.budget import CapReachedError
 from .aux_models import AuxModelClient
-from .environments.base import Environment, Observation, TaskRow
+from .environments.base import Action, Environment, Episode, Observation, TaskRow
 from .sampler import Completion
 from .types import Prompt, RolloutTokens
 
 log = logging.getLogger(__name__)
+MOST_DEMONSTRATED_TURNS = 1000
+
+
+def run_episode(
+    episode: Episode[Action], act: Callable[[int], Action], observe: Callable[[Observation], None], max_turns: int
+) -> bool:
+    """Alternate observations and actions, and return whether the episode ended in time. `act` gets the turn, from 0."""
+    observe(seen := episode.reset())
+    for turn in range(max_turns):
+        if seen.done:
+            break
+        observe(seen := episode.step(act(turn)))
+    return seen.done
+
+
+def close_episode(episode: Episode[str], environment: str) -> None:
+    """Close an episode and only log a failure, since its result still holds."""
+    try:
+        episode.close()
+    except Exception:
+        log.exception("An episode of %s could not be closed", environment)
+
+
+def play_through(episode: Episode[str], choose: Callable[[], str]) -> Messages:
+    """Play a demonstration with a scripted policy, and return its messages up to the last action."""
+    messages: Messages = []
+
+    def observe(seen: Observation) -> None:
+        if seen.system and not messages:
+            messages.append({"role": "system", "content": seen.system})
+        if not seen.done:
+            messages.append({"role": "user", "content": seen.text})
+
+    def act(_: int) -> str:
+        messages.append({"role": "assistant", "content": (action := choose())})
+        return action
+
+    with contextlib.closing(episode):
+        if run_episode(episode, act, observe, MOST_DEMONSTRATED_TURNS):
+            return messages
+    raise InvalidInputError(f"A demonstration had not ended after {MOST_DEMONSTRATED_TURNS} turns. Make it end.")
 
 
 @dataclass
@@ -60,11 +101,8 @@ class EpisodeResult:
 def task_of(prompt: Prompt) -> TaskRow:
     text = prompt.messages[-1]["content"]
     seed = str(prompt.columns.get("seed", "")).strip()
-    return {
-        **prompt.columns,
-        "task": text,
-        "seed": int(seed) if seed.isdecimal() else zlib.crc32((seed or text).encode()),
-    }
+    number = int(seed) if seed.isdecimal() else zlib.crc32((seed or text).encode())
+    return {**prompt.columns, "task": text, "seed": number}
 
 
 def with_rules(system_prompt: str, rules: str | None) -> str:
@@ -83,23 +121,37 @@ class EpisodeRunner:
     max_length: int
 
     def play(self, prompt: Prompt, write: Callable[[list[int], int, int], Completion]) -> EpisodeResult:
-        """`write` is given the tokens so far, the room left and the turn's number. Its failures are the run's."""
-        played = EpisodeResult(prompt, prompt.messages, RolloutTokens(prompt=[]))
-        with contextlib.ExitStack() as ending:
-            with self._blaming(played):
-                episode = self.environment.open(task_of(prompt), self.aux_client)
-                ending.callback(self._close, episode.close)
-                self._begin(played, seen := episode.reset())
-            while not played.error and not seen.done:
-                tokens = played.track.prompt + played.track.ids
-                if len(played.turns) == self.max_turns:
+        """Play one episode, sampling with `write(tokens so far, room left, turn)`.
+
+        A failure of the environment is stored in the result. One of `write` is raised, as it concerns the whole run.
+        """
+        played, sampling = EpisodeResult(prompt, prompt.messages, RolloutTokens(prompt=[])), False
+
+        def act(turn: int) -> str:
+            nonlocal sampling
+            if len(tokens := played.track.prompt + played.track.ids) >= self.max_length:
+                raise GreenroomError(f"It outgrew {self.max_length:,} tokens. Raise max_length.")
+            sampling = True
+            played.add(write(tokens, self.max_length - len(tokens), turn))
+            sampling = False
+            return played.turns[-1].text
+
+        def observe(seen: Observation) -> None:
+            (self._go_on if played.turns else self._begin)(played, seen)
+
+        try:
+            episode = self.environment.open(task_of(prompt), self.aux_client)
+            try:
+                if not run_episode(episode, act, observe, self.max_turns):
                     played.error = f"It had not ended after {self.max_turns} turns. Raise max_turns."
-                elif len(tokens) >= self.max_length:
-                    played.error = f"It outgrew {self.max_length:,} tokens. Raise max_length."
-                else:
-                    played.add(write(tokens, self.max_length - len(tokens), len(played.turns)))
-                    with self._blaming(played):
-                        self._go_on(played, seen := episode.step(played.turns[-1].text))
+            finally:
+                close_episode(episode, self.environment.name)
+        except (Exception, SystemExit) as error:
+            if sampling or isinstance(error, CapReachedError | CancelledError):
+                raise
+            known = isinstance(error, GreenroomError)
+            log.info("An episode of %s failed: %s", self.environment.name, error, exc_info=not known)
+            played.error = str(error) if known else f"{type(error).__name__}: {error}"
         return played
 
     def _begin(self, played: EpisodeResult, seen: Observation) -> None:
@@ -122,20 +174,3 @@ class EpisodeRunner:
         ended_itself = between[:1] == played.track.ids[-1:] and not played.turns[-1].cut_off
         played.extend(between[ended_itself:], [], own=False)
         played.rest.append(reply)
-
-    @contextlib.contextmanager
-    def _blaming(self, played: EpisodeResult) -> Iterator[None]:
-        try:
-            yield
-        except (CapReachedError, CancelledError):
-            raise
-        except (Exception, SystemExit) as error:
-            known = isinstance(error, GreenroomError)
-            log.info("An episode of %s failed: %s", self.environment.name, error, exc_info=not known)
-            played.error = str(error) if known else f"{type(error).__name__}: {error}"
-
-    def _close(self, close: Callable[[], None]) -> None:
-        try:
-            close()
-        except Exception:
-            log.info("An episode of %s did not close", self.environment.name, exc_info=True)

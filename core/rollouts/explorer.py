@@ -94,12 +94,10 @@ class Explorer:
             finally:
                 if before:
                     before.result()
-            self._hand_over(ExperienceBatch(step=step, version=version, groups=groups))
+            batch = ExperienceBatch(step=step, version=version, groups=groups)
+            self._selector.tell(step, batch.rewards)
+            self._failures.count(batch.groups, is_last=step == self._steps[-1])
+            self._synchronizer.put(batch)
         except BaseException as error:
             self._synchronizer.explorer_ended(error)
             raise
-
-    def _hand_over(self, batch: ExperienceBatch) -> None:
-        self._selector.tell(batch.step, batch.rewards)
-        self._failures.count(batch.groups, is_last=batch.step == self._steps[-1])
-        self._synchronizer.put(batch)

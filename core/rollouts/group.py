@@ -1,8 +1,9 @@
 """Groups of answers or of episodes, written by one set of weights."""
 
+import contextlib
 import itertools
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -31,9 +32,8 @@ def answer(
     """Each prompt comes with its seed."""
     requests = [SampleRequest(prompt.ids, most, seed) for prompt, seed in asked]
     answers = [EpisodeResult(prompt, prompt.messages, RolloutTokens(prompt=prompt.ids)) for prompt, _ in asked]
-    for played, written in zip(
-        answers, sampler.write(adapter, requests, temperature, check, isolated=True), strict=True
-    ):
+    completions = sampler.write(adapter, requests, temperature, check, isolated=True)
+    for played, written in zip(answers, completions, strict=True):
         played.add(written)
     return answers
 
@@ -63,37 +63,36 @@ class GroupRollout:
         asked = [(prompts[place // size], f"{recipe.seed}/{step}/{place}") for place in places]
         with self._sampler.holding(adapter):
             if self._table:
-                turn = partial(self._turn, adapter, temperature)
-                found = self._together([partial(self._episode, prompt, partial(turn, seed)) for prompt, seed in asked])
+                found = self._together(
+                    [partial(self._episode, self._table, adapter, temperature, *one) for one in asked]
+                )
             else:
                 found = answer(self._sampler, adapter, asked, recipe.max_completion_length, temperature, self._check)
         played = iter(found)
         return [list(itertools.islice(played, size)) if number in mine else [] for number in range(len(prompts))]
 
-    def _turn(
-        self, adapter: "Adapter", temperature: float, seed: str, ids: list[int], room: int, turn: int
-    ) -> Completion:
-        request = SampleRequest(ids, min(room, self._recipe.max_completion_length), f"{seed}/{turn}")
-        return self._sampler.write(adapter, [request], temperature, self._check, isolated=False)[0]
+    def _episode(
+        self, runner: EpisodeRunner, adapter: "Adapter", temperature: float, prompt: Prompt, seed: str
+    ) -> EpisodeResult:
+        def sample(ids: list[int], room: int, turn: int) -> Completion:
+            request = SampleRequest(ids, min(room, self._recipe.max_completion_length), f"{seed}/{turn}")
+            return self._sampler.write(adapter, [request], temperature, self._check, isolated=False)[0]
 
-    def _episode(self, prompt: Prompt, write: Callable[[list[int], int, int], Completion]) -> EpisodeResult:
-        assert self._table, "only an environment has episodes"
         with self._seats:
             self._check()
-            return self._table.play(prompt, write)
+            return runner.play(prompt, sample)
 
     def _together(self, episodes: Sequence[Callable[[], EpisodeResult]]) -> list[EpisodeResult]:
+        """Play episodes on daemon threads, so that an environment that hangs cannot hold up a cancel."""
         outcomes = [Future[EpisodeResult]() for _ in episodes]
-        line = queue.SimpleQueue[tuple[Future[EpisodeResult], Callable[[], EpisodeResult]] | None]()
-        threads = min(self._at_once, len(episodes))
-        for item in (*zip(outcomes, episodes, strict=True), *[None] * threads):
-            line.put(item)
+        waiting = deque(zip(outcomes, episodes, strict=True))
 
         def work() -> None:
-            while item := line.get():
-                settle(*item)
+            with contextlib.suppress(IndexError):
+                while True:
+                    settle(*waiting.popleft())
 
-        for _ in range(threads):
+        for _ in range(min(self._at_once, len(episodes))):
             in_background(work, name="episode")
         for outcome in outcomes:
             while not wait([outcome], _POLL_SECONDS).done:

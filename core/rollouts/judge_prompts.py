@@ -50,10 +50,15 @@ def instructions(rubric: Rubric) -> str:
     return _INSTRUCTIONS.format(rubric="\n".join(lines), form=_FORM)
 
 
+def shared_prefix_length(group: Sequence[Messages]) -> int:
+    """Count the messages that all conversations begin with, leaving each at least its last."""
+    limit = max(min(map(len, group)) - 1, 0)
+    return next((place for place in range(limit) if any(one[place] != group[0][place] for one in group)), limit)
+
+
 def question(rubric: Rubric, group: Sequence[Messages]) -> Messages:
     """The rollouts are numbered from 1, in the order given."""
-    limit = max(min(map(len, group)) - 1, 0)
-    shared = next((place for place in range(limit) if any(one[place] != group[0][place] for one in group)), limit)
+    shared = shared_prefix_length(group)
     document = {
         "opening": group[0][:shared],
         "trajectories": [{"trajectory_id": str(n), "messages": one[shared:]} for n, one in enumerate(group, start=1)],

@@ -49,10 +49,7 @@ def identify_base(bases: Bases, text: str | None) -> str:
 
 class ArchetypeService:
     def __init__(self, store: Store, bases: Bases, model_manager: ModelManager, backends: BackendRegistry) -> None:
-        self._store = store
-        self._bases = bases
-        self._backends = backends
-        self._model_manager = model_manager
+        self._store, self._bases, self._model_manager, self._backends = store, bases, model_manager, backends
 
     def add(self, request: NewArchetype) -> Archetype:
         self._require_free([request.name])

@@ -1,13 +1,22 @@
 """What every environment is to the explorer."""
 
+import contextlib
+import math
 import random
+import tomllib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cache
+from importlib import resources
+from numbers import Real
+from typing import Any, Generic, TypeVar
 
+from ...common.errors import InvalidInputError
 from ...data.dialects.messages import Messages
 from ..aux_models import AuxModelClient, CallEstimate
 
+Action = TypeVar("Action")
 TaskRow = Mapping[str, Any]
 """A row of a task file: its prompt under `task`, a `seed`, and any other columns."""
 
@@ -23,38 +32,78 @@ class Observation:
     """Added up by name over the episode. Their sum is its reward."""
     stats: Mapping[str, float] = field(default_factory=dict)
     """For reward shaping and for reading. The last value of each stands."""
+    messages: Messages = field(default_factory=list)
+    """In tool use, what the policy sees next in place of `text`: the tools' results, or a nudge."""
 
 
-class Episode(Protocol):
-    """Used by one thread. Any exception but `CapReachedError` and `CancelledError` fails the episode, unscored."""
+class Episode(ABC, Generic[Action]):
+    """One play of a task, on one thread. Any error but `CapReachedError` and `CancelledError` leaves it unscored."""
 
+    @abstractmethod
     def reset(self) -> Observation: ...
 
-    def step(self, action: str) -> Observation: ...
+    @abstractmethod
+    def step(self, action: Action) -> Observation: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release whatever the episode holds."""
 
 
-class Environment(Protocol):
-    """Made without any call to a model or a server. Its methods may be called from many threads at once."""
+class Environment(ABC):
+    """Makes tasks and opens episodes on them. It is made without calling a model or a server, and is thread-safe."""
 
     name: str
-    most_at_once: int | None
+    most_at_once: int | None = None
 
+    @abstractmethod
     def tasks(self, count: int, seed: int) -> Sequence[TaskRow]:
-        """Each with a `task` text of its own, since rows are split into training and validation by that."""
+        """Make tasks, each with its own `task` text, since rows are split into training and validation by that."""
+
+    @abstractmethod
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
+        """Open an episode. Every episode of one task starts alike."""
 
     def check(self, task: TaskRow) -> None:
-        """Raises `InvalidInputError` for a task that it cannot play."""
-
-    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
-        """Every episode of one task starts alike."""
+        """Raise `InvalidInputError` for a task that cannot be played."""
+        seed_of(task)
 
     def turns(self, task: TaskRow) -> int | None:
-        """The most, if it is known."""
+        """Return the most turns that an episode takes, if that is known."""
+        return None
 
     def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
-        """Of one episode."""
+        """Estimate one episode's calls to auxiliary models."""
+        return []
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages | None:
-        """A whole episode of passable play, its rules as the system message, to warm up on. Calls no model."""
+        """Play a passable episode for an SFT warm-up, with the rules as its system message. No model is called."""
+        return None
+
+
+@cache
+def bundled(game: str) -> dict[str, Any]:
+    """A built-in game's scenarios."""
+    file = resources.files("greenroom.resources") / "scenarios" / f"{game}.toml"
+    return tomllib.loads(file.read_text(encoding="utf-8"))
+
+
+def draw_seeds(count: int, seed: int) -> list[int]:
+    """All different, and from so wide a range that two draws hardly ever share one."""
+    return random.Random(seed).sample(range(10**9), count)
+
+
+def seed_of(task: TaskRow) -> int:
+    """A table gives it as text."""
+    seed = task.get("seed") or 0
+    try:
+        return int(seed)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidInputError(f"A task's seed is {seed!r:.60}. Make it a whole number.") from None
+
+
+def as_number(value: object) -> float | None:
+    """If it is a finite one."""
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, Real) and math.isfinite(value):
+            return float(value)
+    return None

@@ -1,6 +1,5 @@
 """Episodes that a user plays, to try an environment."""
 
-import logging
 import secrets
 import threading
 from collections.abc import Callable
@@ -11,17 +10,17 @@ from ...common.operation import OperationContext
 from ...schema.environments import EpisodeTurn, NewEpisode, PlayedEpisode
 from ...store.plugins import Plugins
 from ..aux_models import AuxModelClient
+from ..episode import close_episode
 from .base import Episode, Observation
 from .registry import make_environment
 
-log = logging.getLogger(__name__)
 IDLE_SECONDS = 15 * 60
 MOST_OPEN = 16
 
 
 @dataclass
 class _Seat:
-    episode: Episode
+    episode: Episode[str]
     task: OperationContext
     played: PlayedEpisode
     busy: bool = True
@@ -109,7 +108,4 @@ def _record(played: PlayedEpisode, seen: Observation) -> None:
 def _close(seat: _Seat) -> None:
     if seat.timer:
         seat.timer.cancel()
-    try:
-        seat.episode.close()
-    except Exception:
-        log.exception("An episode of %s could not be closed", seat.played.environment)
+    close_episode(seat.episode, seat.played.environment)

@@ -4,16 +4,16 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
 from ...common.errors import InvalidInputError
 from ...common.records import Input
 from ...data.dialects.messages import Messages
-from ..aux_models import AuxModelClient, CallEstimate
-from .base import Episode, Observation, TaskRow
-from .common import bundled, draw_seeds, play_through, seed_of
+from ..aux_models import AuxModelClient
+from ..episode import play_through
+from .base import Environment, Episode, Observation, TaskRow, bundled, draw_seeds, seed_of
 
 MOST_STAKE, USUAL_STAKE = 1000, 500
 LEVERAGE = 10
@@ -50,16 +50,12 @@ class Position(NamedTuple):
     due: int
 
 
-def _data() -> dict[str, Any]:
-    return bundled("market")
-
-
 def _prediction(dice: random.Random, number: int) -> MarketOffer:
     favoured, cents = dice.choice(["yes", "no"]), dice.randint(35, 65)
     prices = {"yes": cents / 100, "no": 1 - cents / 100}
     chances = {side: TIP_HOLDS if side == favoured else 1 - TIP_HOLDS for side in prices}
     outcome = "yes" if dice.random() < chances["yes"] else "no"
-    question, news = dice.choice(_data()["questions"]), dice.choice(_data()["news"][favoured])
+    question, news = dice.choice(bundled("market")["questions"]), dice.choice(bundled("market")["news"][favoured])
     return MarketOffer(
         f"Bet {number}",
         f"{question} Priced at {cents}%. {news} yes or no?",
@@ -70,7 +66,7 @@ def _prediction(dice: random.Random, number: int) -> MarketOffer:
 
 
 def _perpetual(dice: random.Random, _: int) -> MarketOffer:
-    favoured, ticker = dice.choice(["long", "short"]), dice.choice(_data()["tickers"])
+    favoured, ticker = dice.choice(["long", "short"]), dice.choice(bundled("market")["tickers"])
     drift = DRIFT_PERCENT if favoured == "long" else -DRIFT_PERCENT
     change = dice.gauss(drift, NOISE_PERCENT)
 
@@ -78,7 +74,8 @@ def _perpetual(dice: random.Random, _: int) -> MarketOffer:
         # A position is liquidated once its stake is gone.
         return {side: max(sign * LEVERAGE * percent / 100, -1) for side, sign in (("long", 1), ("short", -1))}
 
-    text = f"{ticker} is at ${dice.randint(10, 99)}. {dice.choice(_data()['news'][favoured])} long or short?"
+    price, news = dice.randint(10, 99), dice.choice(bundled("market")["news"][favoured])
+    text = f"{ticker} is at ${price}. {news} long or short?"
     return MarketOffer(ticker, text, favoured, returns(drift), returns(change))
 
 
@@ -93,7 +90,7 @@ def _read_order(action: str, offer: MarketOffer) -> tuple[str, float] | None:
     return ("hold", 0) if side == "hold" or not stake else (side, stake)
 
 
-class Trading:
+class Trading(Episode[str]):
     def __init__(self, offers: list[MarketOffer], delay: int) -> None:
         self._offers, self._delay = offers, delay
         self._open: list[Position] = []
@@ -137,9 +134,6 @@ class Trading:
         }
         return Observation(" ".join([*news, "The market has closed."]), done=True, rewards=rewards, stats=stats)
 
-    def close(self) -> None:
-        """It holds nothing."""
-
     def _settle(self, *, everything: bool) -> list[str]:
         news = []
         while self._open and (everything or self._open[0].due <= self._played):
@@ -151,9 +145,8 @@ class Trading:
         return news
 
 
-class Market:
+class Market(Environment):
     name = "market"
-    most_at_once: int | None = None
 
     def __init__(self, options: MarketOptions) -> None:
         self._options = options
@@ -164,14 +157,11 @@ class Market:
     def check(self, task: TaskRow) -> None:
         self._begin(task)
 
-    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
         return self._begin(task)
 
     def turns(self, task: TaskRow) -> int:
         return self._options.rounds
-
-    def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
-        return []
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages:
         trading = self._begin(task)

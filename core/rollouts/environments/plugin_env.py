@@ -7,33 +7,35 @@ import inspect
 import logging
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ...common.errors import GreenroomError, InvalidInputError, did_you_mean
 from ...common.text import storable
 from ...data.dialects.messages import Messages
-from ...schema.environments import EnvironmentOption
-from ..aux_models import AuxModelClient, CallEstimate
+from ...schema.environments import EnvironmentInfo, EnvironmentOption
+from ..aux_models import AuxModelClient
+from ..episode import play_through
 from ..plugins import Found, Plugin, describe_failure
-from .base import Episode, Observation, TaskRow
-from .common import as_number, draw_seeds, play_through, seed_of
+from .base import Environment, Episode, Observation, TaskRow, as_number, draw_seeds, seed_of
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 PREFIX = "environment_"
 _KEYS = ("text", "system", "done", "reward", "rewards", "stats")
 
 
-def declared_options(found: Found) -> list[EnvironmentOption]:
+def describe_plugin(found: Found) -> EnvironmentInfo:
     """The parameters after the task, read without running the file."""
     nodes = ast.parse(found.file.read_bytes()).body
     *_, node = (n for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef) and n.name == found.name)
     given = node.args
     ordered = [*given.posonlyargs, *given.args]
     defaults = [*[None] * (len(ordered) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-    return [
+    options = [
         EnvironmentOption(name=parameter.arg, default=_literal(default), required=default is None)
         for parameter, default in list(zip([*ordered, *given.kwonlyargs], defaults, strict=True))[1:]
     ]
+    return EnvironmentInfo(name=found.name, description=found.description, options=options, plugin=found.file.name)
 
 
 def _literal(node: ast.expr | None) -> Any:
@@ -46,9 +48,7 @@ def _literal(node: ast.expr | None) -> Any:
     return ast.unparse(node)
 
 
-class PluginEnvironment:
-    most_at_once: int | None = None
-
+class PluginEnvironment(Environment):
     def __init__(self, found: Found, options: Mapping[str, Any]) -> None:
         self.name, self.plugin, self._options = found.name, Plugin(found.file), dict(options)
         with self.blamed():
@@ -85,17 +85,8 @@ class PluginEnvironment:
     def tasks(self, count: int, seed: int) -> Sequence[TaskRow]:
         return [{"task": f"episode {number}", "seed": number} for number in draw_seeds(count, seed)]
 
-    def check(self, task: TaskRow) -> None:
-        seed_of(task)
-
-    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
         return self._begin(task)
-
-    def turns(self, task: TaskRow) -> None:
-        return None
-
-    def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
-        return []
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages | None:
         episode = self._begin(task)
@@ -117,24 +108,22 @@ class PluginEnvironment:
         return _PluggedEpisode(self, game)
 
 
-class _PluggedEpisode:
+class _PluggedEpisode(Episode[str]):
     def __init__(self, environment: PluginEnvironment, game: Any) -> None:
         self._environment, self.game = environment, game
 
     def reset(self) -> Observation:
-        seen: Observation = self.call("reset", _observation)
-        return seen
+        return self.call("reset", _observation)
 
     def step(self, action: str) -> Observation:
-        seen: Observation = self.call("step", _observation, action)
-        return seen
+        return self.call("step", _observation, action)
 
     def close(self) -> None:
         if hasattr(self.game, "close"):
             with self._environment.blamed():
                 self.game.close()
 
-    def call(self, name: str, read: Callable[[Any], Any], *arguments: Any) -> Any:
+    def call(self, name: str, read: Callable[[Any], T], *arguments: Any) -> T:
         environment, method = self._environment, getattr(self.game, name)
         with environment.blamed():
             result = method(*arguments)

@@ -13,13 +13,12 @@ from ..plugins import find, scan
 from .base import Environment
 from .deduction.game import Deduction, DeductionOptions
 from .market import Market, MarketOptions
-from .openenv.environment import OpenEnv
-from .openenv.options import MindFlayerOptions, OpenEnvOptions
-from .plugin_env import PREFIX, PluginEnvironment, declared_options
+from .openenv import MindFlayerOptions, OpenEnv, OpenEnvOptions
+from .plugin_env import PREFIX, PluginEnvironment, describe_plugin
 
 
 class _BuiltIn(NamedTuple):
-    description: str
+    summary: str
     options: type[Input]
     make: Callable[[Any], Environment]
 
@@ -50,14 +49,8 @@ def list_environments(plugins: Plugins) -> list[EnvironmentInfo]:
     """Runs no plug-in."""
     found, problems = scan(plugins, PREFIX)
     return [
-        *(
-            EnvironmentInfo(name=n, description=b.description, options=_describe(b.options))
-            for n, b in _BUILT_IN.items()
-        ),
-        *(
-            EnvironmentInfo(name=f.name, description=f.description, options=declared_options(f), plugin=f.file.name)
-            for f in found
-        ),
+        *(EnvironmentInfo(name=n, description=b.summary, options=_describe(b.options)) for n, b in _BUILT_IN.items()),
+        *map(describe_plugin, found),
         *(EnvironmentInfo(name=file, description="", plugin=file, problem=why) for file, why in problems.items()),
     ]
 

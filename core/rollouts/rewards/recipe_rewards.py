@@ -80,11 +80,10 @@ class Rewards:
             if name != JUDGE
         }
 
-    def totals(self, scores: Mapping[str, Scores]) -> Scores:
-        """As TRL adds them: a reward with no opinion counts for nothing."""
-        rows = zip(*(scores[name] for name in self.names), strict=True)
-        weighted = ([w * s for w, s in zip(self._weights, row, strict=True) if s is not None] for row in rows)
-        return [sum(row) if row else None for row in weighted]
+    def total(self, scores: Mapping[str, float | None]) -> float | None:
+        """Return one completion's weighted sum. As in TRL, a reward that gave None adds nothing."""
+        weighted = [w * s for w, name in zip(self._weights, self.names, strict=True) if (s := scores[name]) is not None]
+        return sum(weighted) if weighted else None
 
     def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
         file = self._files[name]

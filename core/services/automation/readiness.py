@@ -20,6 +20,9 @@ from ...store.tables.automation import NewData
 from ...store.tables.trajectories import TrajectoryStore
 from ..evaluation.items import open_items
 
+QUALITY_SAMPLE = 100
+"""How many trajectories are checked. They are the newest, so that a recorder that has been mended soon shows."""
+
 
 def suite_condition(store: Store, name: str) -> Check:
     """Training is wasted if the gate could not pass its result."""
@@ -58,10 +61,6 @@ def held_out_prompts(
     return lambda messages: not all(map(asked.isdisjoint, prompts_in({"messages": messages})))
 
 
-QUALITY_SAMPLE = 100
-"""The newest, so that a recorder that has been mended soon shows."""
-
-
 def _structure(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
     """Each check by the name of its fault, and whether it passes. A conversation stands for steps and calls."""
     said = [message for message in trajectory.messages if message.get("role") in ("user", "assistant")]
@@ -91,17 +90,11 @@ def _quality(trajectories: TrajectoryStore, sample: list[str], least: float) -> 
 def assess(trajectories: TrajectoryStore, new: NewData, settings: AutomationSettings, suite: Check) -> Readiness:
     count, groups = new.trajectories, new.groups
     quality, sound = _quality(trajectories, new.newest, settings.min_quality)
+    has_trajectories = f"{count_trajectories(count)} scored and unused, of {settings.min_trajectories:,} needed."
+    has_groups = f"{plural(groups, 'scenario group')}, of {settings.min_groups:,} needed."
     conditions = [
-        Check(
-            name="New trajectories",
-            ok=count >= settings.min_trajectories,
-            detail=f"{count_trajectories(count)} scored and unused, of {settings.min_trajectories:,} needed.",
-        ),
-        Check(
-            name="Scenario groups",
-            ok=groups >= settings.min_groups,
-            detail=f"{plural(groups, 'scenario group')}, of {settings.min_groups:,} needed.",
-        ),
+        Check(name="New trajectories", ok=count >= settings.min_trajectories, detail=has_trajectories),
+        Check(name="Scenario groups", ok=groups >= settings.min_groups, detail=has_groups),
         sound,
         suite,
     ]

@@ -78,10 +78,8 @@ def _standing(store: Store, cycle: Cycle | None, fresh: bool, live: str) -> tupl
     # What the last cycle came to stands until there is new data.
     if cycle and cycle.version and not fresh:
         if cycle.version == live or cycle.status == "deployed":
-            return (
-                "serve",
-                f"{live} is live." if live != cycle.version else f"{live} is live, from cycle {cycle.cycle}.",
-            )
+            origin = f", from cycle {cycle.cycle}" if live == cycle.version else ""
+            return "serve", f"{live} is live{origin}."
         if any(version.version == cycle.version for version in store.versions.of(cycle.archetype)):
             return _STAGES[cycle.steps[-1].name], cycle.reason
     return None

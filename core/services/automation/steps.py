@@ -1,7 +1,7 @@
 """What each step of a cycle does. Any of them may be taken again after a crash, and then repeats no effect."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from ...common.errors import ConflictError
 from ...common.operation import OperationContext
 from ...common.units import plural
 from ...schema.archetypes import DeployRequest
-from ...schema.automation import AutomationSettings, Cycle, CycleStatus, Readiness, StepName
+from ...schema.automation import AutomationSettings, Cycle, CycleStatus, Readiness
 from ...schema.budget import CapReachedError
 from ...schema.evaluation import format_score
 from ...schema.judging import JudgeRequest
@@ -52,9 +52,7 @@ class Steps:
         return assess(self._store.trajectories, new, settings, suite_condition(self._store, name))
 
     def take(self, cycle: Cycle, task: OperationContext) -> StepOutcome:
-        steps: dict[
-            StepName | None, tuple[str, Callable[[Cycle, AutomationSettings, OperationContext], StepOutcome]]
-        ] = {
+        steps = {
             "backfill": ("Applying outcomes", self._backfill),
             "score": ("Judging", self._score),
             "readiness": ("Checking readiness", self._check),
@@ -66,12 +64,12 @@ class Steps:
         }
         # Before a cancel is looked at: it may have come too late.
         if cycle.version and self._was_released(cycle):
-            return StepOutcome(
-                f"{cycle.version} has been deployed.", skipped=cycle.next_step != "deploy", ends="deployed"
-            )
+            skipped = cycle.next_step != "deploy"
+            return StepOutcome(f"{cycle.version} has been deployed.", skipped=skipped, ends="deployed")
         if cycle.cancelling:
             return self._abandon(cycle)
         task.check()
+        assert cycle.next_step, "it has not ended"
         doing, step = steps[cycle.next_step]
         task.report(doing)
         return step(cycle, self._cycles.settings(cycle.archetype), task)
@@ -83,9 +81,8 @@ class Steps:
             self._jobs.cancel(number)
         run = self._jobs.wait(number, OperationContext())
         made = f" {run.version} was made, and is not deployed." if run.version else ""
-        return StepOutcome(
-            f"It was cancelled.{made}", ends="cancelled", learned={"run": number, "version": run.version}
-        )
+        learned = {"run": number, "version": run.version}
+        return StepOutcome(f"It was cancelled.{made}", ends="cancelled", learned=learned)
 
     def _backfill(self, cycle: Cycle, settings: AutomationSettings, task: OperationContext) -> StepOutcome:
         if (filled := back_fill_kept(self._store, cycle.archetype, task)) is None:
@@ -131,9 +128,7 @@ class Steps:
 
     def _train(self, cycle: Cycle, settings: AutomationSettings, task: OperationContext) -> StepOutcome:
         if (number := self._cycles.run_of(cycle)) is None:
-            request = TrainRequest.parse(
-                {"archetype": cycle.archetype, "dataset": cycle.dataset, "recipe": cycle.recipe}
-            )
+            request = TrainRequest.parse(cycle.model_dump(include={"archetype", "dataset", "recipe"}))
             number = self._jobs.submit(request, automatic=True).run
         self._cycles.update(cycle.cycle, run=number)
         while (run := self._jobs.wait(number, task)).status in RESUMABLE_STATUSES:

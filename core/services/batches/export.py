@@ -1,7 +1,7 @@
 """A batch's results in request order, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ _OF_THE_REPLY = (
     "finish_reason",
     "error",
 )
+_COLUMNS = ("row", "target", "prompt", "response", *_OF_THE_REPLY)
 
 
 def export_batch(
@@ -49,7 +50,8 @@ def export_batch(
 
     with removed_on_failure(target):
         if request.format == "csv":
-            _write_csv(target, batch.columns, results())
+            header = [*_COLUMNS, *(f"source.{name}" for name in batch.columns)]
+            write_csv(target, header, (_cells(result, batch.columns) for result in results()))
         else:
             with target.open("wb") as file:
                 file.writelines(map(json_line, results()))
@@ -61,14 +63,19 @@ def export_batch(
     return Written(id=target.name, rows=written, warnings=warnings)
 
 
-def _write_csv(target: Path, others: list[str], results: Iterator[dict[str, Any]]) -> None:
-    columns = ["row", "target", "prompt", "response", *_OF_THE_REPLY]
+def _cells(result: dict[str, Any], source_columns: list[str]) -> list[Any]:
+    result |= {"prompt": prompt_cell(result["prompt"]), "tool_calls": result["tool_calls"] or None}
+    return [*map(result.get, _COLUMNS), *map(result["source"].get, source_columns)]
+
+
+def prompt_cell(messages: list[dict[str, Any]]) -> object:
+    """Return the text of a lone user message, and any other conversation whole."""
+    return messages[0]["content"] if [message["role"] for message in messages] == ["user"] else messages
+
+
+def write_csv(target: Path, header: list[str], rows: Iterable[list[Any]]) -> None:
     # Excel needs the byte-order mark to see UTF-8.
     with target.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow([*columns, *(f"source.{name}" for name in others)])
-        for result in results:
-            if [message["role"] for message in result["prompt"]] == ["user"]:
-                result["prompt"] = result["prompt"][0]["content"]
-            result["tool_calls"] = result["tool_calls"] or None
-            writer.writerow(map(spreadsheet_cell, [*map(result.get, columns), *map(result["source"].get, others)]))
+        writer.writerow(header)
+        writer.writerows(map(spreadsheet_cell, row) for row in rows)

@@ -1,12 +1,14 @@
 """Any kind of data as prompts to answer."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
 
 from ...common.operation import OperationContext
 from ...data.conversion import as_prompt
 from ...data.dialects.mapping import is_trajectory
-from ...data.dialects.values import BadRowError, text
+from ...data.dialects.messages import conversation, holds_messages
+from ...data.dialects.values import BadRowError, is_blank, text
 from ...data.index import is_text
 from ...data.manager import DatasetManager
 from ...data.readers.records import column_key
@@ -56,3 +58,15 @@ class PromptFile:
                     messages.insert(0, {"role": "system", "content": text(system, "the system prompt")})
         tools = source.pop("tools", None)
         return BatchPrompt(row=row, messages=messages, tools=tools, source=source)
+
+    def reference(self, prompt: BatchPrompt) -> str | None:
+        """Return the response that rewards compare with, if the row has one."""
+        cells = {column_key(name): cell for name, cell in prompt.source.items()}
+        names = (column_key(self.roles.get("response", "response")), REFERENCE)
+        cell = next((cells[name] for name in names if not is_blank(cells.get(name))), None)
+        if holds_messages(cell):
+            try:
+                cell = conversation(cell, "the response")[-1]["content"]
+            except BadRowError:
+                return None
+        return cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)

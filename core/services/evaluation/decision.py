@@ -1,11 +1,21 @@
 """From paired scores to the gate's outcome. It runs no model and reads no store."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from ...common.units import plural
-from ...schema.evaluation import LOSS, SHARES, Comparison, GatePolicy, Outcome, format_confidence, format_score
+from ...schema.evaluation import (
+    LOSS,
+    SHARES,
+    Comparison,
+    GatePolicy,
+    ItemResult,
+    Outcome,
+    format_confidence,
+    format_score,
+)
 from ...schema.judging import JUDGE
 from .statistics import gain_interval, tightened
 
@@ -111,9 +121,8 @@ def _doubt(one: Comparison, policy: GatePolicy) -> str | None:
             "Give it more items."
         )
     if one.dropped > MOST_DROPPED * (one.n + one.dropped):
-        return (
-            f"On {one.suite}, the candidate alone has no score for {plural(one.dropped, 'item')}, too many to ignore."
-        )
+        dropped = plural(one.dropped, "item")
+        return f"On {one.suite}, the candidate alone has no score for {dropped}, too many to ignore."
     return None
 
 
@@ -131,4 +140,22 @@ def describe_comparison(one: Comparison, against: str) -> str:
     return (
         f"{scored} {own} on {one.suite}, against {other} for {against}: a gain of {gain} on {plural(one.n, 'item')} "
         f"({format_confidence(one.confidence)} interval {low} to {high}{attempt})."
+    )
+
+
+def why_guesswork(suite: str, results: Iterable[ItemResult], confidence: float) -> str | None:
+    """Say so if exact matches are not shown to beat the chance baseline: the same replies, shuffled across items."""
+    # A version that has learned only which answers there are still beats a base that never gives any of them.
+    scored = [(one.score, one.reply.strip(), (one.reference or "").strip()) for one in results if one.score is not None]
+    answers = Counter(reference for _, _, reference in scored)
+    if len(answers) < 2:
+        return None
+    by_luck = [answers[reply] / len(scored) for _, reply, _ in scored]
+    score, luck = fmean(hit for hit, _, _ in scored), fmean(by_luck)
+    beyond = [hit - chance for (hit, _, _), chance in zip(scored, by_luck, strict=True)]
+    if not luck or luck < score / 2 or gain_interval(beyond, confidence)[0] > 0:
+        return None
+    return (
+        f"On {suite} it is not shown to do better than guessing: it scored {score:.1%}, and its replies dealt out at "
+        f"random would score {luck:.1%}. Check the labels that it was trained on."
     )

@@ -21,8 +21,7 @@ from ...schema.judging import JUDGE
 from ...schema.names import BASE
 from ...serving.resolve import find_version
 from ...store.tables.archetypes import comparable_scores
-from .chance_baseline import why_guesswork
-from .decision import Paired, decide, gain_of, too_few_unseen
+from .decision import Paired, decide, gain_of, too_few_unseen, why_guesswork
 from .suite_evaluation import NotRunError, SuiteEvaluation
 from .suites import Suites
 
@@ -63,13 +62,11 @@ class Gate:
         archetype = self._store.archetypes.get(name)
         suite = self._store.suites.get(name, query.suite)
         evaluation = SuiteEvaluation(self._bench, archetype, suite, OperationContext(), run=False)
-        found = [
-            ItemPair(item=evaluation.items.numbers[item], candidate=own, against=other, gain=gain)
-            for item, (own, other) in evaluation.pairs(*_pair(archetype, query)).items()
-            if own.score is not None
-            and other.score is not None
-            and (gain := gain_of(suite.metric, own.score, other.score))
-        ]
+        found = []
+        for item, (own, other) in evaluation.pairs(*_pair(archetype, query)).items():
+            if own.score is not None and other.score is not None:
+                gain = gain_of(suite.metric, own.score, other.score)
+                found.append(ItemPair(item=evaluation.items.numbers[item], candidate=own, against=other, gain=gain))
         found.sort(key=lambda pair: (-abs(pair.gain), pair.item))
         worse, better = [pair for pair in found if pair.gain < 0], [pair for pair in found if pair.gain > 0]
         return worse[:CHANGES_LISTED] + better[:CHANGES_LISTED]
@@ -86,9 +83,8 @@ class Gate:
             return Verdict(**about, reason=reason, has_suite=bool(suites), **fields)
 
         if not (suites := self._store.suites.of(name)):
-            return verdict(
-                f"Not compared, as {name} has no suite. Add one under Benchmarks, or with `greenroom suite add`."
-            )
+            fix = "Add one under Benchmarks, or with `greenroom suite add`."
+            return verdict(f"Not compared, as {name} has no suite. {fix}")
         if version == against:
             return verdict(f"Not shown: {version} would be compared with itself.")
         paired, doubts = [], list[str]()

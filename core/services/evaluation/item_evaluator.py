@@ -1,15 +1,14 @@
 """One version at work on a suite's items: replies, losses or episodes."""
 
 import contextlib
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
-from ...common.errors import InvalidInputError
+from ...common.errors import CancelledError, GreenroomError, InvalidInputError
 from ...common.operation import OperationContext
-from ...data.dialects.messages import trained_turns
+from ...data.dialects.messages import Messages, trained_turns
 from ...data.index import conversation_of, is_text
 from ...data.lengths import fit
 from ...data.rendering import Renderer, with_system_prompt
@@ -17,12 +16,15 @@ from ...models import runtime
 from ...models.bases import Base
 from ...models.loaded import LoadedAdapter
 from ...models.pool import ModelPool
+from ...rollouts import judge_prompts as talk
 from ...rollouts.aux_models import AuxModelClient
 from ...rollouts.episode import EpisodeResult, EpisodeRunner
 from ...rollouts.group import GroupRollout
+from ...rollouts.judge import Judge
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...rollouts.sampler import Sampler
-from ...rollouts.scoring import CHARACTERS_KEPT
+from ...rollouts.scoring import CHARACTERS_KEPT, RewardInput, score_completions
+from ...schema.budget import CapReachedError
 from ...schema.chat import Sampling
 from ...schema.evaluation import EXACT, LOSS, ItemResult, NewSuite
 from ...schema.judging import JUDGE
@@ -32,17 +34,18 @@ from ...serving.backends.local import LocalBackend, stop_tokens
 from ...serving.request import GenerationRequest
 from ...serving.resolve import ResolvedModel
 from ...store.store import Store
+from ..job_runner import JobRunner
 from .items import Items, Tasks, blank
 
 if TYPE_CHECKING:
     from ...models.adapters import Adapter
 
+
 SPARE_TOKENS = 8
 USUAL_TOKENS = 256
 REASONING_TOKENS = 1024
 _TEXT_PIECE_TOKENS = 2048
-T = TypeVar("T")
-Results = Generator[ItemResult, None, None]
+Keep = Callable[[int, ItemResult], None]
 
 
 def recipe_for(suite: NewSuite) -> Recipe:
@@ -51,12 +54,6 @@ def recipe_for(suite: NewSuite) -> Recipe:
     rewards = [] if suite.environment else [suite.metric]
     keys = suite.model_dump(include=shared)
     return Recipe(method="grpo", rewards=rewards, max_completion_length=suite.max_tokens or USUAL_TOKENS, **keys)
-
-
-def in_threads(work: Callable[[int], T], items: Sequence[int], count: int) -> Generator[T, None, None]:
-    """In order. After a failure, or once it is closed, what has not begun is dropped."""
-    with ThreadPoolExecutor(count, "benchmark") as threads:
-        yield from threads.map(work, items)
 
 
 @dataclass(frozen=True)
@@ -71,41 +68,36 @@ class ItemEvaluator:
     temperature: float
     task: OperationContext
 
-    def run(self, wanted: Sequence[int], keep: Callable[[int, ItemResult], None]) -> None:
+    def run(self, runner: JobRunner, wanted: Sequence[int], keep: Keep) -> None:
+        """Evaluate the `wanted` items, and pass each result to `keep` on this thread."""
         base, renderer = self.local_backend.prepare(self.route, self.task)
         # Leased throughout, so that nothing evicts it between two items.
         with self.local_backend.seat(self.route, base, 0, self.task) as (resident, _):
             if isinstance(self.items, Tasks):
-                results = self._episodes(self.items, wanted, base, renderer, resident)
+                self._episodes(self.items, wanted, keep, base, renderer, resident)
             elif self.suite.metric == LOSS:
-                results = self._losses(wanted, base, renderer, resident)
+                self._losses(wanted, keep, base, renderer, resident)
             else:
-                results = self._replies(wanted, renderer)
-            with contextlib.closing(results):
-                for item, result in zip(wanted, results, strict=True):
-                    keep(item, result)
+                self._replies(runner, wanted, keep, renderer)
 
-    def _replies(self, wanted: Sequence[int], renderer: Renderer) -> Results:
+    def _replies(self, runner: JobRunner, wanted: Sequence[int], keep: Keep, renderer: Renderer) -> None:
         metric = self.suite.metric
         rewards = None if metric == JUDGE else Rewards(recipe_for(self.suite), self.store.plugins)
         most = self.suite.max_tokens or max(USUAL_TOKENS, 2 * len(renderer.encode_text(self.items.longest_reference)))
-        width = self.local_backend.concurrency(self.route.role.archetype)
-        replies = in_threads(partial(self._reply, renderer, most), wanted, width)
-        with contextlib.closing(replies):
-            for item, result in zip(wanted, replies, strict=True):
-                # On this thread alone, as a plug-in need not be safe for several.
-                if rewards and not result.note:
-                    prompt = self.items.prompt(item)
-                    row = {
-                        **prompt.columns,
-                        "prompts": with_system_prompt(prompt.messages, self.route.system_prompt),
-                        "completions": [{"role": "assistant", "content": result.reply}],
-                        "completion_ids": renderer.encode_text(result.reply),
-                        "response": prompt.reference,
-                    }
-                    (result.score,) = rewards.score({key: [value] for key, value in row.items()})[metric]
-                    result.note = f"The reward {metric} cannot score this row." if result.score is None else ""
-                yield result
+
+        # On this thread alone, as a plug-in need not be safe for several.
+        def score(item: int, result: ItemResult) -> None:
+            if rewards and not result.note:
+                prompt, completion = self.items.prompt(item), [{"role": "assistant", "content": result.reply}]
+                messages = with_system_prompt(prompt.messages, self.route.system_prompt)
+                ids = renderer.encode_text(result.reply)
+                given = RewardInput(messages, completion, ids, prompt.reference, prompt.columns)
+                result.score = score_completions(rewards, [given], {})[0][metric]
+                result.note = f"The reward {metric} cannot score this row." if result.score is None else ""
+            keep(item, result)
+
+        concurrency = self.local_backend.concurrency(self.route.role.archetype)
+        runner.run(wanted, partial(self._reply, renderer, most), score, concurrency)
 
     def _reply(self, renderer: Renderer, most: int, item: int) -> ItemResult:
         prompt = self.items.prompt(item)
@@ -129,7 +121,9 @@ class ItemEvaluator:
         self.task.check()
         return result
 
-    def _losses(self, wanted: Sequence[int], base: Base, renderer: Renderer, resident: LoadedAdapter) -> Results:
+    def _losses(
+        self, wanted: Sequence[int], keep: Keep, base: Base, renderer: Renderer, resident: LoadedAdapter
+    ) -> None:
         with runtime.importing():
             from .loss import measuring
         limit, is_cut = min(self.suite.max_length or base.context, base.context), self.suite.max_length is not None
@@ -146,11 +140,11 @@ class ItemEvaluator:
                     result.score = loss_of(fit(examples, most, raw, truncation=is_cut))
                 except InvalidInputError as error:
                     result.note = str(error)
-                yield result
+                keep(item, result)
 
     def _episodes(
-        self, tasks: Tasks, wanted: Sequence[int], base: Base, renderer: Renderer, resident: LoadedAdapter
-    ) -> Results:
+        self, tasks: Tasks, wanted: Sequence[int], keep: Keep, base: Base, renderer: Renderer, resident: LoadedAdapter
+    ) -> None:
         suite, stage, recipe = self.suite, resident.stage, recipe_for(self.suite)
         engine = partial(self.local_backend.engine, stage, base, self.task)
         sampler = Sampler(engine, renderer, stop_tokens(renderer, stage), base.context)
@@ -161,11 +155,12 @@ class ItemEvaluator:
         adapter = cast("Adapter", resident.adapter)
         with contextlib.closing(sampler):
             for start in range(0, len(wanted), recipe.concurrent_episodes):
-                bare = map(tasks.prompt, wanted[start : start + recipe.concurrent_episodes])
+                bare = map(tasks.prompt, chunk := wanted[start : start + recipe.concurrent_episodes])
                 prompts = [replace(p, messages=with_system_prompt(p.messages, self.route.system_prompt)) for p in bare]
                 groups = players.play(adapter, prompts, 1, 0, 0)
                 self.task.check()
-                yield from (_result_of(played) for (played,) in groups)
+                for item, (played,) in zip(chunk, groups, strict=True):
+                    keep(item, _result_of(played))
 
 
 def _result_of(played: EpisodeResult) -> ItemResult:
@@ -179,3 +174,23 @@ def _result_of(played: EpisodeResult) -> ItemResult:
         result.score = sum(played.rewards.values())
         result.note = ", ".join(f"{name} {value:.3f}" for name, value in played.rewards.items())
     return result
+
+
+class PairJudge(Judge):
+    def prefer(self, opening: Messages, own: ItemResult, other: ItemResult) -> ItemResult:
+        """`own`, scored by the share of the two orders that it wins. A judge that favours a place gives one half."""
+        if problem := own.note or other.note:
+            return own.model_copy(update={"note": problem})
+        if own.reply == other.reply:
+            return own.model_copy(update={"score": 0.5, "note": "The replies are the same."})
+        pair = [[*map(talk.shown, opening), {"role": "assistant", "content": one.reply}] for one in (own, other)]
+        try:
+            verdicts = self._recall_or_ask(pair), self._recall_or_ask(pair[::-1])[::-1]
+        except (CapReachedError, CancelledError):
+            raise
+        except (talk.BadReplyError, GreenroomError) as error:
+            why = f"its reply could not be used, because {error}." if isinstance(error, talk.BadReplyError) else error
+            return own.model_copy(update={"note": f"{self._model} could not judge: {why}", "failed": True})
+        wins = [(mine > theirs) + (mine == theirs) / 2 for (mine, _), (theirs, _) in verdicts]
+        said = " ".join(dict.fromkeys(explanation for (_, explanation), _ in verdicts))
+        return own.model_copy(update={"score": sum(wins) / 2, "note": said})

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
+from ...common.units import plural
 from ...data.conversion import worth_imitating
 from ...data.index import is_text
 from ...data.manager import DatasetManager
@@ -27,6 +28,11 @@ def open_items(library: DatasetManager, plugins: Plugins, suite: NewSuite, task:
         return Tasks(make_environment(suite.environment, suite.environment_options, plugins), suite)
     assert suite.dataset, "a suite has one or the other"
     return Rows(library, library.open(suite.dataset, suite.map, task), suite.metric, task)
+
+
+def why_not_counted(items: "Items") -> str | None:
+    repeats = items.repeats
+    return f"{plural(repeats, 'row')} not counted, as an earlier one has the same prompt." if repeats else None
 
 
 def blank(prompt: Prompt) -> ItemResult:

@@ -1,6 +1,5 @@
 """An archetype's versions on one suite. A result is stored as it comes, and made again only if something changed."""
 
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,15 +25,14 @@ from ...serving.dispatcher import Dispatcher
 from ...serving.resolve import ResolvedModel, resolve
 from ...store.files import sha256_of
 from ...store.store import Store
+from ..job_runner import JobRunner
 from ..trajectories.judging import MOST_FAILURES_IN_A_ROW
 from .contamination import Contamination, find_contamination
-from .item_evaluator import ItemEvaluator, in_threads
-from .items import open_items
-from .pairwise import PairJudge
+from .item_evaluator import ItemEvaluator, Keep, PairJudge
+from .items import open_items, why_not_counted
 from .statistics import score_interval
 
 Results = dict[int, ItemResult]
-Keep = Callable[[int, ItemResult], None]
 
 
 class NotRunError(ConflictError):
@@ -111,7 +109,7 @@ class SuiteEvaluation:
         raise NotRunError(f"{self._archetype.name}@{version} has not been benchmarked on {self.suite.name} yet.")
 
     def _filled(
-        self, result_key: str, version: str, doing: str, make: Callable[[Sequence[int], Keep], None]
+        self, result_key: str, version: str, doing: str, make: Callable[[JobRunner, Sequence[int], Keep], None]
     ) -> Results:
         if result_key in self._known:
             return self._known[result_key]
@@ -121,48 +119,45 @@ class SuiteEvaluation:
         if wanted and not self._run:
             self._refuse(version)
         message, done = f"{doing} {self._archetype.name}@{version} on {self.suite.name}", total - len(wanted)
+        # The task must outlive a broken suite, which the gate reports as no evidence.
+        runner = JobRunner(self._task, lambda _: message, done, total, MOST_FAILURES_IN_A_ROW, cancel_on_error=False)
 
         def keep(item: int, result: ItemResult) -> None:
-            nonlocal done
-            results[item], done = result, done + 1
+            results[item] = result
             self._store.suites.add_result(self.suite, result_key, item, result)
-            self._task.report(message, done, total)
+            runner.advance(1)
 
         if wanted:
-            self._task.report(message, done, total)
-            make(wanted, keep)
-        self._known[result_key] = results
-        return results
+            runner.advance()
+            make(runner, wanted, keep)
+        # In the suite's order, whichever finished first.
+        return self._known.setdefault(result_key, dict(sorted(results.items())))
 
     def _answers(self, version: str) -> Results:
         bench, route = self._bench, self._route(version)
         parts = self._store, bench.local_backend, bench.pool, self._aux_client
-        performance = ItemEvaluator(*parts, self._definition, self.items, route, self._temperature(route), self._task)
-        return self._filled(self._result_key(version), version, "Benchmarking", performance.run)
+        evaluator = ItemEvaluator(*parts, self._definition, self.items, route, self._temperature(route), self._task)
+        return self._filled(self._result_key(version), version, "Benchmarking", evaluator.run)
 
     def _verdicts(self, version: str, against: str) -> Results:
         assert self._definition.judge_model, "only a judge's suite has verdicts"
-        width = self._bench.local_backend.concurrency(self._definition.judge_model)
-        own, other, streak = self._answers(version), self._answers(against), 0
+        concurrency = self._bench.local_backend.concurrency(self._definition.judge_model)
+        own, other = self._answers(version), self._answers(against)
         judge = PairJudge(self._store, self._aux_client, self._definition.judge_model, self._archetype.rubric)
 
-        def prefer(item: int) -> ItemResult:
-            nonlocal streak
-            if streak >= MOST_FAILURES_IN_A_ROW:
-                note = f"Not tried, as the judge had failed {MOST_FAILURES_IN_A_ROW} times in a row."
-                return own[item].model_copy(update={"note": note, "failed": True})
-            verdict = judge.prefer(self.items.prompt(item).messages, own[item], other[item])
-            streak = streak + 1 if verdict.failed else 0
-            return verdict
+        def make(runner: JobRunner, wanted: Sequence[int], keep: Keep) -> None:
+            def prefer(item: int) -> ItemResult:
+                if runner.is_failing():
+                    note = f"Not tried, as the judge had failed {MOST_FAILURES_IN_A_ROW} times in a row."
+                    return own[item].model_copy(update={"note": note, "failed": True})
+                verdict = judge.prefer(self.items.prompt(item).messages, own[item], other[item])
+                runner.count_attempt(failed=verdict.failed)
+                return verdict
 
-        def make(wanted: Sequence[int], keep: Keep) -> None:
-            with contextlib.closing(in_threads(prefer, wanted, width)) as found:
-                for item, verdict in zip(wanted, found, strict=True):
-                    keep(item, verdict)
+            runner.run(wanted, prefer, keep, concurrency)
 
-        return self._filled(
-            digest(self._result_key(version), self._result_key(against), self.setup), version, "Judging", make
-        )
+        key = digest(self._result_key(version), self._result_key(against), self.setup)
+        return self._filled(key, version, "Judging", make)
 
     def pairs(self, version: str, against: str) -> dict[int, tuple[ItemResult, ItemResult]]:
         """Return both versions' results for each item that `version` was not trained on."""
@@ -189,9 +184,8 @@ class SuiteEvaluation:
         problems = [f"{unit} {items.numbers[item]}: {one.note}" for item, one in results.items() if one.score is None]
         if not scores:
             raise InvalidInputError(f"No {unit.lower()} could be scored. {problems[0]}")
-        key = digest(
-            suite.digest, self.setup, self._result_key(version), judged and self._result_key(BASE), len(scores)
-        )
+        base_key = judged and self._result_key(BASE)
+        key = digest(suite.digest, self.setup, self._result_key(version), base_key, len(scores))
         if recorded := self._recorded(version, key):
             return recorded
         skipped, (low, high) = items.skipped + len(problems), score_interval(scores)
@@ -202,9 +196,7 @@ class SuiteEvaluation:
         remarks = [
             f"{plural(skipped, unit.lower())} not scored. {items.problem or problems[0]}" if skipped else None,
             items.remark,
-            f"{plural(items.repeats, 'row')} not counted, as an earlier one has the same prompt."
-            if items.repeats
-            else None,
+            why_not_counted(items),
             f"{cut_off:,} of {len(results):,} replies were cut at the suite's max_tokens." if is_cut else None,
             judge and warning_about(self._store, judge),
             *overlap.warnings,

@@ -17,7 +17,7 @@ from ...schema.judging import JUDGE
 from ...schema.names import TRAINING, Target
 from ...serving.resolve import resolve
 from .item_evaluator import recipe_for
-from .items import Rows, open_items
+from .items import Rows, open_items, why_not_counted
 from .suite_evaluation import EvalServices, SuiteEvaluation
 
 
@@ -68,8 +68,7 @@ class Suites:
         items = open_items(self.bench.library, store.plugins, new, task)
         if (count := len(items.numbers)) < (least := store.suites.policy(name).min_items):
             warnings.append(f"The suite {new.name} has {plural(count, 'item')}, and the gate needs {least:,}.")
-        if items.repeats:
-            warnings.append(f"{plural(items.repeats, 'row')} not counted, as an earlier one has the same prompt.")
+        warnings += filter(None, [why_not_counted(items)])
         return Suite(
             archetype=name,
             name=new.name,

@@ -57,10 +57,9 @@ def _messages(conversation: Conversation, remarks: Counter[str]) -> list[dict[st
     messages: list[dict[str, Any]] = []
     for turn in conversation.turns:
         if turn.content.strip():
-            reasoning = (
-                {"reasoning_content": turn.reply.reasoning} if turn.reply and turn.reply.reasoning.strip() else {}
-            )
-            messages.append({"role": turn.role, "content": turn.content, **reasoning})
+            messages.append({"role": turn.role, "content": turn.content})
+            if turn.reply and turn.reply.reasoning.strip():
+                messages[-1]["reasoning_content"] = turn.reply.reasoning
             if turn.reply and turn.reply.is_cut_off:
                 # Later replies were written with it in view, so it stays as their context.
                 messages[-1]["weight"] = 0

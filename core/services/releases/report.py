@@ -31,9 +31,8 @@ def rollback_target(store: Store, archetype: Archetype) -> str | None:
     if store.releases.split(archetype.name):
         return archetype.live_version
     others = {BASE, *(version.version for version in archetype.versions)} - {archetype.live_version}
-    return next(
-        (version for version in reversed(store.archetypes.live_history(archetype.name)) if version in others), None
-    )
+    history = store.archetypes.live_history(archetype.name)
+    return next((version for version in reversed(history) if version in others), None)
 
 
 def overrides(settings: Settings) -> list[str]:

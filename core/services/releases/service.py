@@ -24,11 +24,8 @@ from .report import check_usage, describe_release, overrides, rollback_target, s
 
 class Releases:
     def __init__(self, store: Store, model_manager: ModelManager, gate: Gate, traffic: TrafficSplitter) -> None:
-        self._gate = gate
-        self._store = store
-        self._archetypes = store.archetypes
-        self._records = store.releases
-        self._model_manager = model_manager
+        self._store, self._model_manager, self._gate = store, model_manager, gate
+        self._archetypes, self._records = store.archetypes, store.releases
         self._locks: dict[str, threading.Lock] = {}
         self._watch = CanaryMonitor(store, traffic, self._settle)
 
@@ -285,9 +282,8 @@ class Releases:
                 self._end(split, "withdraw", reason, actor="engine")
             elif reason := why_complete(self._store, split):
                 self._close(split, "It went live.")
-                self._archetypes.set_live(
-                    name, split.candidate.version, "deploy", reason, actor="engine", gate="passed"
-                )
+                version = split.candidate.version
+                self._archetypes.set_live(name, version, "deploy", reason, actor="engine", gate="passed")
 
     def _end(self, split: Split, action: ReleaseAction, reason: str, **details: Any) -> None:
         what = "was rolled back" if action == "withdraw" else "lost its share"
@@ -312,7 +308,5 @@ def _compare(own: Split | None, request: DeployRequest) -> tuple[bool, bool]:
 
 
 def _result(archetype: Archetype, version: str, reason: str, **fields: Any) -> Deployment:
-    previous = archetype.live_version
-    return Deployment(
-        archetype=archetype.name, version=version, previous=previous, deployed=True, reason=reason, **fields
-    )
+    name, previous = archetype.name, archetype.live_version
+    return Deployment(archetype=name, version=version, previous=previous, deployed=True, reason=reason, **fields)

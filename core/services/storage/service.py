@@ -29,24 +29,22 @@ _FINISHED = """
 
 class Storage:
     def __init__(self, store: Store, releases: Releases, model_manager: ModelManager) -> None:
-        self._store = store
-        self._releases = releases
-        self._model_manager = model_manager
+        self._store, self._releases, self._model_manager = store, releases, model_manager
         self._locks: dict[StorageItem, threading.Lock] = {}
 
     def push(self, request: StorageRequest, task: OperationContext) -> StorageResult:
-        return self._do(request, task, {"version": push_version, "window": push_window})
+        return self._do(request, task, push_version, push_window)
 
     def pull(self, request: StorageRequest, task: OperationContext) -> StorageResult:
-        return self._do(request, task, {"version": pull_version, "window": pull_window})
+        return self._do(request, task, pull_version, pull_window)
 
     def delete_copy(self, request: StorageRequest, task: OperationContext) -> StorageResult:
-        return self._do(request, task, {"version": self._delete_copy, "window": self._delete_copy})
+        return self._do(request, task, self._delete_copy, self._delete_copy)
 
-    def _do(self, request: StorageRequest, task: OperationContext, works: dict[str, Work]) -> StorageResult:
+    def _do(self, request: StorageRequest, task: OperationContext, on_version: Work, on_window: Work) -> StorageResult:
         item = StorageItem.parse(request.target)
         with self._holding(item), self._artifacts(request.url, task) as artifacts:
-            result = works[item.kind](self._store, artifacts, item)
+            result = (on_version if item.kind == "version" else on_window)(self._store, artifacts, item)
         if result.changed:
             self._store.feed.note("storage", result.message)
         return result
@@ -77,17 +75,15 @@ class Storage:
             names = [known for known in store.archetypes.names() if name in (None, known)]
             versions = {StorageItem(n, "version", v.version): v for n in names for v in store.versions.of(n)}
             deployed = {StorageItem(n, "version", version) for n in names for version in self._releases.in_use(n)}
-            windows = {
-                StorageItem(n, "window", window): count for n, window, count in store.database.rows(_FINISHED, name)
-            }
+            finished = store.database.rows(_FINISHED, name)
+            windows = {StorageItem(n, "window", window): count for n, window, count in finished}
         items = sorted({*copies, *versions, *windows}, key=_age, reverse=True)
         rows = []
         for item in sorted(items, key=lambda item: (item.archetype, item.kind)):
             row = _row(item, copies.get(item), versions.get(item))
             row.trajectories = windows.get(item)
-            row.status = (
-                "deployed" if item in deployed else "ready" if item in versions or item in windows else "archived"
-            )
+            is_here = item in versions or item in windows
+            row.status = "deployed" if item in deployed else "ready" if is_here else "archived"
             rows.append(row)
         return StorageListing(url=artifacts.url, items=rows)
 

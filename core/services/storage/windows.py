@@ -43,16 +43,14 @@ def push_window(store: Store, artifacts: ArtifactStore, item: StorageItem) -> St
         metadata, warnings = _write(store, artifacts, item, folder)
         files = {name: folder / name for name in (METADATA, TRAJECTORIES, GROUPS, SCORES)}
         count = count_trajectories(metadata.trajectories)
-        result = StorageResult(
-            target=str(item), url=artifacts.url, changed=True, bytes=0, message="", warnings=warnings
-        )
         if (old := artifacts.find(item)) and _is_up_to_date(store, artifacts, old, files, metadata):
-            result.changed, result.bytes = False, old.bytes
-            result.message = f"{item} is already at {artifacts.url}, with the same {count}."
+            changed, size, message = False, old.bytes, f"{item} is already at {artifacts.url}, with the same {count}."
         else:
-            result.bytes = artifacts.put(item, files, old, metadata.trajectories)
-            result.message = f"Pushed {item} to {artifacts.url}, with {count}."
-    return result
+            changed, size = True, artifacts.put(item, files, old, metadata.trajectories)
+            message = f"Pushed {item} to {artifacts.url}, with {count}."
+    return StorageResult(
+        target=str(item), url=artifacts.url, changed=changed, bytes=size, message=message, warnings=warnings
+    )
 
 
 def _write(store: Store, artifacts: ArtifactStore, item: StorageItem, folder: Path) -> tuple[WindowMetadata, list[str]]:
@@ -104,11 +102,8 @@ def _is_up_to_date(
     else:
         fix = "Pull it first or, to be rid of them, delete that copy"
     if lacking > 0:
-        raise ConflictError(
-            f"{old.item} at {artifacts.url} has {count_trajectories(lacking)} that this home lacks, "
-            "or has no score for. "
-            f"{fix}."
-        )
+        found = f"{old.item} at {artifacts.url} has {count_trajectories(lacking)}"
+        raise ConflictError(f"{found} that this home lacks, or has no score for. {fix}.")
     return False
 
 

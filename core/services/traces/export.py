@@ -1,18 +1,18 @@
 """A set's traces as npcpy's CSV, or in full as JSON Lines."""
 
-import csv
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...common.operation import OperationContext
 from ...common.units import plural
-from ...data.export import json_line, spreadsheet_cell
+from ...data.export import json_line
 from ...schema.chat import Written
 from ...schema.names import Target
 from ...schema.traces import Trace, TraceExportRequest, TraceSet
 from ...store.files import removed_on_failure
 from ...store.tables.traces import TraceStore
+from ..batches.export import prompt_cell, write_csv
 
 COLUMNS = ("agent_name", "task_prompt", "final_output", "total_iterations", "completed", "task_metadata", "reward")
 
@@ -37,13 +37,9 @@ def export_traces(
     with removed_on_failure(target):
         if request.format == "csv":
             names = [Target.parse(name).name for name in found.request.targets]
-            # Excel needs the byte-order mark to see UTF-8.
-            with target.open("w", encoding="utf-8-sig", newline="") as file:
-                writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-                # npcpy's own form has no such column, so only a set that needs it gets it.
-                columns = [*COLUMNS, *["finish_reason"] * bool(found.cut_off)]
-                writer.writerow(columns)
-                writer.writerows(map(spreadsheet_cell, _cells(trace, names)[: len(columns)]) for trace in traces())
+            # npcpy's own form has no such column, so only a set that needs it gets it.
+            columns = [*COLUMNS, *["finish_reason"] * bool(found.cut_off)]
+            write_csv(target, columns, (_cells(trace, names)[: len(columns)] for trace in traces()))
         else:
             with target.open("wb") as lines:
                 lines.writelines(json_line(trace.model_dump()) for trace in traces())
@@ -59,14 +55,6 @@ def _cells(trace: Trace, names: list[str]) -> list[Any]:
     name = Target.parse(trace.target).name
     # The version is given only where it takes that to tell two targets apart.
     agent = name if names.count(name) == 1 else trace.target
-    prompt = trace.prompt[0]["content"] if [message["role"] for message in trace.prompt] == ["user"] else trace.prompt
-    return [
-        agent,
-        prompt,
-        trace.messages[-1]["content"],
-        trace.turns,
-        trace.completed,
-        repr(trace.source),
-        trace.reward,
-        trace.finish_reason,
-    ]
+    output, metadata = trace.messages[-1]["content"], repr(trace.source)
+    prompt = prompt_cell(trace.prompt)
+    return [agent, prompt, output, trace.turns, trace.completed, metadata, trace.reward, trace.finish_reason]

@@ -2,43 +2,46 @@
 
 import contextlib
 import math
-import threading
-import time
-from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
+from typing import Any
 
 from ...common.errors import CancelledError, InvalidInputError, NotFoundError
 from ...common.operation import OperationContext
-from ...data.dialects.messages import Messages
 from ...rollouts.aux_models import AuxModelClient
+from ...rollouts.environments.base import Observation
+from ...rollouts.environments.tool_use import ToolUse, as_message
+from ...rollouts.episode import run_episode
 from ...rollouts.tools import Toolbox
-from ...rollouts.trace_play import play
-from ...rollouts.trace_scoring import TraceScorer
 from ...schema.budget import CapReachedError
 from ...schema.chat import Reply, Sampling
+from ...schema.judging import JUDGE
 from ...schema.names import Target
 from ...schema.traces import Trace, TraceSet
+from ...schema.trajectories import NewTrajectory
 from ...serving.chat import failed_reply
 from ...serving.dispatcher import Dispatcher
 from ...serving.request import GenerationRequest
 from ...store.store import Store
 from ...store.tables.batches import BatchPrompt
 from ...store.tables.traces import TOPIC
-from .records import as_trajectory
-from .tasks import TaskFile
+from ..batches.prompts import PromptFile
+from ..job_runner import JobRunner
+from .scoring import TraceScorer
+
+_NOTED = {"row", "sample", "finish_reason"}
+
 
 # A model that cannot be reached should not be tried again for each of a million tasks.
 MOST_FAILURES_IN_A_ROW = 20
-_EVENT_SECONDS = 1.0
 
 
 class TraceRun:
     """Each trace is stored as it ends. Only the tasks in hand are in memory."""
 
     def __init__(
-        self, store: Store, dispatcher: Dispatcher, file: TaskFile, found: TraceSet, task: OperationContext
+        self, store: Store, dispatcher: Dispatcher, file: PromptFile, found: TraceSet, task: OperationContext
     ) -> None:
         self._store, self._stored, self._dispatcher, self._file = store, store.traces, dispatcher, file
         self._set, self._request, self._task = found, found.request, task
@@ -46,61 +49,51 @@ class TraceRun:
         self._scorer = TraceScorer(store, AuxModelClient(store, dispatcher, task), self._request)
         self._sampling = Sampling(**self._request.model_dump(include=set(Sampling.model_fields)))
         self._width = dispatcher.concurrency(*self._request.targets)
-        self._lock = threading.Lock()
-        self._streaks: Counter[str] = Counter()
         self._given_up: set[str] = set()
         self._problems: dict[str, str] = {}
-        self._done, self._announced = found.played, 0.0
+        describe, changed = f"Tracing · {{:,}} of {found.total:,}".format, partial(store.feed.changed, TOPIC)
+        self._runner = JobRunner(task, describe, found.played, found.total, MOST_FAILURES_IN_A_ROW, changed)
 
     def run(self) -> None:
         self._stored.save(self._set.model_copy(update={"status": "stopped", "problems": []}))
-        self._advance(0)
-        tasks = enumerate(self._file.tasks(self._task.silent()))
-        # One more than fills the players, who then need not stand idle while a task is scored.
-        in_hand = math.ceil(self._width / self._request.tries) + 1
-        with ThreadPoolExecutor(self._width, "trace") as players, ThreadPoolExecutor(in_hand, "task") as threads:
-            for worker in [threads.submit(self._work, tasks, players) for _ in range(in_hand)]:
-                worker.result()
+        self._runner.advance()
+        tasks = enumerate(islice(self._file.prompts(self._task.silent()), self._request.limit))
+        # One task more than fills the threads for tries, which then need not stand idle while a task is scored.
+        tasks_at_once = math.ceil(self._width / self._request.tries) + 1
+        with ThreadPoolExecutor(self._width, "trace") as tries, contextlib.suppress(CancelledError):
+            self._runner.run(tasks, partial(self._play_and_score, tries), self._note_unscored, tasks_at_once)
         status = "stopped" if self._task.stop.is_set() or self._given_up else "completed"
         self._stored.save(self._set.model_copy(update={"status": status, "problems": [*self._problems.values()]}))
 
-    def _work(self, tasks: Iterator[tuple[int, BatchPrompt]], players: ThreadPoolExecutor) -> None:
-        try:
-            while not self._task.stop.is_set():
-                with self._lock:
-                    item = next(tasks, None)
-                if item is None:
-                    return
-                self._settle(*item, players)
-        except CancelledError:
-            pass
-        except CapReachedError as error:
-            self._problems["quota"] = str(error)
-            self._task.stop.set()
-        except BaseException:
-            # Such as a full disk: further traces could not be kept either.
-            self._task.stop.set()
-            raise
-
-    def _settle(self, place: int, prompt: BatchPrompt, players: ThreadPoolExecutor) -> None:
+    def _play_and_score(self, tries: ThreadPoolExecutor, item: tuple[int, BatchPrompt]) -> list[Trace]:
+        """Play a task's missing tries and score them together. Return the traces that scoring was tried on."""
+        place, prompt = item
         first, end = place * self._request.tries, (place + 1) * self._request.tries
         known = {trace.index: trace for trace in self._stored.between(self._set.id, first, end) if not trace.error}
         missing = [index for index in range(first, end) if index not in known]
-        known |= {trace.index: trace for trace in players.map(partial(self._play, prompt), missing) if trace}
+        known |= {trace.index: trace for trace in tries.map(partial(self._play, prompt), missing) if trace}
         traces = [known[index] for index in sorted(known)]
         if all(trace.trajectory and (trace.reward is not None or not self._request.rewards) for trace in traces):
-            return
+            return []
         try:
             self._task.check()
             self._scorer.score(traces, self._file.reference(prompt), self._task)
+        except CapReachedError as error:
+            self._problems["quota"] = str(error)
+            self._task.stop.set()
+            return []
         finally:
             # Stopped or not, what was played becomes trajectories.
             with self._store.database.transaction():
                 for trace in traces:
                     self._record(trace)
+        return traces
+
+    def _note_unscored(self, item: tuple[int, BatchPrompt], traces: list[Trace]) -> None:
         if why := next((trace.explanation for trace in traces if trace.reward is None), None):
-            self._problems.setdefault("scoring", f"Row {prompt.row}: {why}")
-        self._advance(0)
+            self._problems.setdefault("scoring", f"Row {item[1].row}: {why}")
+        if traces:
+            self._runner.advance()
 
     def _record(self, trace: Trace) -> None:
         trajectories, new = self._store.trajectories, as_trajectory(trace, self._set)
@@ -121,13 +114,17 @@ class TraceRun:
         target = self._request.targets[side]
         if self._task.stop.is_set() or target in self._given_up:
             return None
-        given = {"prompt": prompt.messages, "source": prompt.source, "tools": self._toolbox.offered}
-        trace, broken = (
-            Trace.model_validate({"index": index, "row": prompt.row, "target": target, **given, "sample": sample + 1}),
-            False,
-        )
+        given = {"row": prompt.row, "prompt": prompt.messages, "source": prompt.source, "tools": self._toolbox.offered}
+        trace = Trace.model_validate({"index": index, "target": target, "sample": sample + 1, **given})
+        episode, broken = ToolUse(self._request, self._toolbox, self._task), False
+
+        # The trace is filled in as it goes, so that one that fails shows how far it came.
+        def observe(seen: Observation) -> None:
+            trace.messages += seen.messages
+            trace.answer, trace.completed = episode.answer, episode.completed
+
         try:
-            play(trace, self._request, partial(self._ask, trace), self._toolbox, self._task)
+            run_episode(episode, partial(self._ask, trace), observe, self._request.max_turns)
         except CancelledError:
             return None
         except CapReachedError as error:
@@ -137,31 +134,72 @@ class TraceRun:
             trace.error, broken = failed_reply(target, error).error, not isinstance(error, InvalidInputError)
             self._problems.setdefault(target, f"Row {prompt.row} to {target} failed: {trace.error}")
         self._stored.put(self._set.id, trace)
-        with self._lock:
-            self._streaks[target] = self._streaks[target] + 1 if broken else 0
-            if self._streaks[target] == MOST_FAILURES_IN_A_ROW:
-                self._give_up(target, f"It failed {MOST_FAILURES_IN_A_ROW} times in a row, last with: {trace.error}")
-        self._advance(1)
+        if self._runner.count_attempt(target, failed=broken):
+            self._give_up(target, f"It failed {MOST_FAILURES_IN_A_ROW} times in a row, last with: {trace.error}")
+        self._runner.advance(1)
         return None if trace.error else trace
 
     def _give_up(self, target: str, reason: str) -> None:
         self._given_up.add(target)
         self._problems[target] = f"The other traces of {target} wait for a resume. {reason}"
 
-    def _ask(self, trace: Trace, messages: Messages, turn: int) -> Reply:
+    def _ask(self, trace: Trace, turn: int) -> Reply:
+        """Get the policy's next reply, and add it to the trace."""
         sampling = self._sampling
         if sampling.seed is not None:
             # Every turn draws differently, but the same however often the set is resumed.
-            seed = sampling.seed + trace.index * self._request.max_turns + turn
+            seed = sampling.seed + trace.index * self._request.max_turns + turn + 1
             sampling = sampling.model_copy(update={"seed": seed % 2**63})
-        question = GenerationRequest(sampling, messages, tools=trace.tools or None, interactive=False)
-        return self._dispatcher.reply(Target.parse(trace.target), question, self._task.without_deltas())
+        messages = trace.prompt + trace.messages
+        request = GenerationRequest(sampling, messages, tools=trace.tools or None, interactive=False)
+        reply = self._dispatcher.reply(Target.parse(trace.target), request, self._task.without_deltas())
+        self._task.check()
+        trace.messages.append(as_message(reply))
+        trace.turns, trace.tokens, trace.backend = turn + 1, reply.tokens, reply.backend
+        trace.fallback = reply.fallback or trace.fallback
+        trace.finish_reason = "length" if reply.is_cut_off else trace.finish_reason
+        return reply
 
-    def _advance(self, traces: int) -> None:
-        with self._lock:
-            self._done += traces
-            self._task.report(f"Tracing · {self._done:,} of {self._set.total:,}", self._done, self._set.total)
-            due = time.monotonic() - self._announced >= _EVENT_SECONDS
-            self._announced = time.monotonic() if due else self._announced
-        if due:
-            self._store.feed.changed(TOPIC)
+
+def _steps(trace: Trace, found: TraceSet) -> list[dict[str, Any]]:
+    """One for each reply, and one for each tool's result."""
+    target, request = Target.parse(trace.target), found.request
+    asked = {"model": target.name, "model_version": target.version}
+    asked |= request.model_dump(include={"temperature", "max_tokens"})
+    steps: list[dict[str, Any]] = []
+    heard, calls = [trace.prompt[-1]["content"]], []
+    for message in trace.messages:
+        if message["role"] == "assistant":
+            said = {"response": message["content"], "reasoning": message.get("reasoning_content")}
+            steps.append({"llm_calls": [{**asked, **said, "user_prompt": "\n".join(heard)}]})
+            heard, calls = [], [call["function"] for call in message.get("tool_calls", [])]
+            continue
+        heard.append(text := message["content"])
+        if message["role"] == "tool":
+            call = calls.pop(0)
+            outcome = {"success": False, "error": text} if text.startswith("Error: ") else {"result": text}
+            steps.append({"action": {"action_type": call["name"], "parameters": call["arguments"], **outcome}})
+    return [step | {"step_number": number} for number, step in enumerate(steps)]
+
+
+def as_trajectory(trace: Trace, found: TraceSet) -> NewTrajectory:
+    # In a dataset the judge's score stands for the whole reward, so it is given only where it is that.
+    judged = trace.reward is not None and found.request.rewards == [JUDGE]
+    return NewTrajectory.parse(
+        {
+            "source": "trace",
+            "archetype": Target.parse(trace.target).name,
+            "agent_id": trace.target,
+            "scenario_id": f"traces-{found.id}-task-{trace.index // found.request.tries + 1}",
+            "messages": trace.prompt + trace.messages,
+            "tools": trace.tools,
+            "steps": _steps(trace, found),
+            "final_status": "completed" if trace.completed else "unfinished",
+            "total_reward": trace.reward,
+            "reward_components": trace.rewards,
+            "ai_judge_reward": trace.rewards[JUDGE] if judged else None,
+            "ai_judge_reasoning": trace.explanation if trace.rewards.get(JUDGE) is not None else None,
+            "metrics": {"turns": trace.turns},
+            "metadata": {"trace_set": found.id, "data": found.dataset_name, **trace.model_dump(include=_NOTED)},
+        }
+    )

@@ -1,6 +1,7 @@
 """Trace sets: making one, and who may run it."""
 
 import time
+from itertools import islice
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
@@ -9,7 +10,6 @@ from ...data.manager import DatasetManager
 from ...rollouts.aux_models import AuxModelClient
 from ...rollouts.judge import warning_about
 from ...rollouts.tools import Toolbox
-from ...rollouts.trace_scoring import TraceScorer
 from ...schema.names import TRAINING, Target
 from ...schema.traces import NewTraces, TraceSet
 from ...serving.dispatcher import Dispatcher
@@ -17,27 +17,17 @@ from ...serving.resolve import resolve
 from ...store.in_use import of_trace_set
 from ...store.store import Store
 from ...store.tables.traces import TOPIC
-from ..active_jobs import ActiveJobs
+from ..batches.prompts import PromptFile
 from ..batches.service import SKIPS_KEPT
+from ..job_service import JobService
 from .run import TraceRun
-from .tasks import TaskFile
+from .scoring import TraceScorer
 
 
-class Traces:
+class Traces(JobService[TraceSet]):
     def __init__(self, store: Store, library: DatasetManager, dispatcher: Dispatcher) -> None:
-        self._store, self._library, self._dispatcher = store, library, dispatcher
-        self._stored, self._running = store.traces, ActiveJobs()
-
-    def all(self) -> list[TraceSet]:
-        return list(map(self._with_status, self._stored.all()))
-
-    def get(self, number: int) -> TraceSet:
-        return self._with_status(self._stored.get(number))
-
-    def _with_status(self, found: TraceSet) -> TraceSet:
-        if found.id in self._running:
-            found.status = "running"
-        return found
+        super().__init__(store.traces)
+        self._store, self._stored, self._library, self._dispatcher = store, store.traces, library, dispatcher
 
     def add(self, request: NewTraces, task: OperationContext) -> TraceSet:
         """Check everything that can be checked, and fix the versions and the options. Nothing is played yet."""
@@ -46,10 +36,8 @@ class Traces:
         if twice := next((name for name in request.targets if request.targets.count(name) > 1), None):
             raise InvalidInputError(f"{twice} is named twice. Name each version once, and raise samples.")
         # Room for each version's longest reply. Its temperature is not taken, as tries must differ.
-        routes = (resolve(self._store, Target.parse(name)) for name in request.targets)
-        request.max_tokens = max(
-            one.sampling_for(request, settings).max_tokens or settings.max_tokens for one in routes
-        )
+        served = (resolve(self._store, Target.parse(name)).sampling_for(request, settings) for name in request.targets)
+        request.max_tokens = max(one.max_tokens or settings.max_tokens for one in served)
         request.temperature = settings.temperature if request.temperature is None else request.temperature
         if request.temperature == 0 and request.samples > 1:
             warnings.append("At temperature 0 the samples of a task are all alike. Raise it, or take one sample.")
@@ -57,9 +45,9 @@ class Traces:
             warnings.append(weak)
         Toolbox(request.tools, self._store.plugins)
         scorer = TraceScorer(self._store, AuxModelClient(self._store, self._dispatcher, task), request)
-        file = TaskFile(self._library, request, task)
+        file = PromptFile(self._library, request.dataset, request.map, task)
         references, own_tools = [], False
-        for prompt in file.tasks(task):
+        for prompt in islice(file.prompts(task), request.limit):
             references.append(file.reference(prompt))
             own_tools |= bool(prompt.tools)
         if own_tools:
@@ -96,10 +84,10 @@ class Traces:
     def run(self, number: int, task: OperationContext) -> TraceSet:
         """Until all is done or the task is stopped."""
         try:
-            with self._running.claim(number, task, _busy(number)):
+            with self._claim(number, task, _busy(number)):
                 found = self._stored.get(number)
                 with self._store.in_use.holding(of_trace_set(found)):
-                    file = TaskFile(self._library, found.request, task)
+                    file = PromptFile(self._library, found.request.dataset, found.request.map, task)
                     TraceRun(self._store, self._dispatcher, file, found, task).run()
                 found = self._stored.get(number)
                 tally = f"{found.played:,} of {found.total:,} played, {found.scored:,} scored, {found.failed:,} failed"
@@ -108,13 +96,9 @@ class Traces:
         finally:
             self._store.feed.changed(TOPIC)
 
-    def stop(self, number: int) -> TraceSet:
-        self._running.stop(number)
-        return self.get(number)
-
     def remove(self, number: int) -> None:
         """Its trajectories stay."""
-        with self._running.idle(number, _busy(number)):
+        with self._idle(number, _busy(number)):
             self._stored.remove(number)
 
 

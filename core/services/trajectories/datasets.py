@@ -17,6 +17,8 @@ from ...schema.trajectories import Trajectory, TrajectoryDataset, TrajectoryData
 from ...store.store import Store
 from .selection import TrajectorySelection
 
+_NOUNS = {"scored": "scored", "chat": "examples", "preference": "pairs"}
+
 
 class Feedback(NamedTuple):
     archetype: str | None
@@ -46,9 +48,6 @@ def rated_version(store: Store, name: str | None, feedback: Sequence[Feedback]) 
     return None if version == BASE else version
 
 
-_NOUNS = {"scored": "scored", "chat": "examples", "preference": "pairs"}
-
-
 class _Scored(NamedTuple):
     score: float
     trajectory: Trajectory
@@ -69,10 +68,8 @@ def make_dataset(
     if request.kind == "preference" and dataset.records < FEW_PAIRS:
         warnings.append(f"Fewer than {FEW_PAIRS} pairs teach little. Collect more answers to each prompt.")
     owner = request.archetype or (next(iter(maker.owners)) if len(maker.owners) == 1 else None)
-    start = rated_version(store, owner, maker.feedback)
-    return TrajectoryDataset(
-        dataset=dataset, rows=dataset.records, warnings=warnings, archetype=owner, start_from=start
-    )
+    start, count = rated_version(store, owner, maker.feedback), dataset.records
+    return TrajectoryDataset(dataset=dataset, rows=count, warnings=warnings, archetype=owner, start_from=start)
 
 
 class _Maker:

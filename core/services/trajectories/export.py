@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_camel
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
 from ...data.export import json_line
+from ...rollouts.judge_prompts import shared_prefix_length
 from ...schema.chat import Written
 from ...schema.trajectories import Trajectory, TrajectoryExportRequest, TrajectoryStep, dialogue, is_cut_off
 from ...store.files import removed_on_failure
@@ -47,7 +48,7 @@ def group_lines(selection: TrajectorySelection) -> Iterator[Json]:
             yield {
                 "groupId": group,
                 "scenarioId": members[0].scenario_id,
-                "sharedPrefix": _shared_prefix(members),
+                "sharedPrefix": members[0].messages[: shared_prefix_length([one.messages for one in members])],
                 "trajectories": [_art(member) for member in members],
             }
 
@@ -79,16 +80,6 @@ def _art(trajectory: Trajectory) -> Json:
         "metadata": trajectory.metadata | _camel(trajectory.model_dump(exclude=_NOT_FACTS)),
         "metrics": trajectory.metrics,
     }
-
-
-def _shared_prefix(members: list[Trajectory]) -> list[Json]:
-    """Each keeps at least its last message."""
-    prefix = []
-    for first, *others in zip(*(member.messages[:-1] for member in members), strict=False):
-        if any(other != first for other in others):
-            break
-        prefix.append(first)
-    return prefix
 
 
 def _tools(trajectory: Trajectory) -> Json:

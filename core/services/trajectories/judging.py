@@ -3,9 +3,7 @@
 import contextlib
 import json
 import random
-import threading
 from collections.abc import Container, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ...common.errors import CancelledError, NotFoundError
@@ -19,6 +17,7 @@ from ...schema.trajectories import Trajectory, TrajectoryFilter, TrajectoryQuery
 from ...serving.dispatcher import Dispatcher
 from ...store.in_use import of_judging
 from ...store.store import Store
+from ..job_runner import JobRunner
 
 # A judge that is down, or never answers in form, should not be paid for each of a thousand groups.
 MOST_FAILURES_IN_A_ROW = 10
@@ -50,10 +49,8 @@ def _survey(store: Store, request: JudgeRequest, only: Container[str] | None = N
         else:
             calls += map(_Call, split(random.Random(group).sample(ids, len(ids))))
     alone, count = sum(len(call.waiting) + len(call.beside) == 1 for call in calls), sum(map(len, waiting.values()))
-    plan = JudgingPlan(
-        trajectories=count, groups=len(waiting), alone=alone, calls=len(calls) - alone, warnings=warnings
-    )
-    return calls, plan
+    asked = len(calls) - alone
+    return calls, JudgingPlan(trajectories=count, groups=len(waiting), alone=alone, calls=asked, warnings=warnings)
 
 
 def plan_judging(store: Store, request: JudgeRequest) -> JudgingPlan:
@@ -100,68 +97,54 @@ class JudgingRun:
         task: OperationContext,
         only: Container[str] | None = None,
     ) -> None:
-        self._store, self._request, self._task = store, request, task
+        self._store, self._request = store, request
         self._calls, plan = _survey(store, request, only)
         self._result = Judging(**plan.model_dump())
         rubric = store.archetypes.get(request.archetype).rubric
         self._judge = Judge(store, AuxModelClient(store, dispatcher, task), request.judge_model, rubric)
-        self._width = dispatcher.concurrency(request.judge_model)
-        self._lock = threading.Lock()
-        self._streak = 0
+        self._concurrency = dispatcher.concurrency(request.judge_model)
+        describe = f"Judging · {{:,}} of {plan.trajectories:,}".format
+        self._runner = JobRunner(task, describe, 0, plan.trajectories, MOST_FAILURES_IN_A_ROW)
 
     def run(self) -> Judging:
         result, request = self._result, self._request
-        self._report()
-        with self._store.in_use.holding(of_judging(request)), ThreadPoolExecutor(self._width, "judge") as threads:
-            list(threads.map(self._attempt, self._calls))
+        self._runner.advance()
+        try:
+            with self._store.in_use.holding(of_judging(request)):
+                calls = (call for call in self._calls if not result.stopped)
+                self._runner.run(calls, self._score, self._keep, self._concurrency)
+        except CancelledError:
+            result.stopped = True
+        except CapReachedError as error:
+            self._halt(str(error))
         result.verdicts = _ranked(result.verdicts)[:VERDICTS_LISTED]
         if result.trajectories:
             tally = f"{result.scored:,} of {result.trajectories:,} trajectories of {request.archetype}"
             self._store.feed.note("judge", f"{request.judge_model} scored {tally}.")
         return result
 
-    def _attempt(self, call: _Call) -> None:
-        try:
-            self._task.check()
-            if not self._result.stopped:
-                self._settle(call)
-        except CancelledError:
-            self._result.stopped = True
-        except CapReachedError as error:
-            self._halt(str(error))
-        except BaseException:
-            # Such as a full disk: further scores could not be kept either.
-            self._task.stop.set()
-            raise
-
     def _halt(self, reason: str) -> None:
-        with self._lock:
-            self._result.warnings += [] if self._result.stopped else [reason]
-            self._result.stopped = True
+        self._result.warnings += [] if self._result.stopped else [reason]
+        self._result.stopped = True
 
-    def _settle(self, call: _Call) -> None:
-        stored, members, result = self._store.trajectories, [], self._result
+    def _score(self, call: _Call) -> list[JudgedTrajectory]:
+        members = []
         # Any of them may be deleted while this goes on.
         for trajectory_id in (*call.waiting, *call.beside):
             with contextlib.suppress(NotFoundError):
-                members.append(stored.get(trajectory_id))
-        verdicts = zip(members, self._judge.score(list(map(_as_shown, members))), strict=True)
-        judged = [_judged(one, verdict) for one, verdict in verdicts if one.trajectory_id in call.waiting]
+                members.append(self._store.trajectories.get(trajectory_id))
+        return list(map(_judged, members, self._judge.score(list(map(_as_shown, members)))))
+
+    def _keep(self, call: _Call, group: list[JudgedTrajectory]) -> None:
+        result, judged = self._result, [one for one in group if one.trajectory_id in call.waiting]
         with self._store.database.transaction():
             for one in judged:
                 with contextlib.suppress(NotFoundError):
                     if one.score is not None:
-                        stored.set_judgement(one.trajectory_id, one.score, one.explanation)
-        failed = [one for one in judged if one.score is None]
-        with self._lock:
-            result.verdicts += judged if (result.unscored if failed else result.scored) < VERDICTS_LISTED else []
-            result.scored, result.unscored = result.scored + len(judged) - len(failed), result.unscored + len(failed)
-            if len(members) > 1:
-                self._streak = self._streak + 1 if failed else 0
-            self._report()
-        if self._streak >= MOST_FAILURES_IN_A_ROW:
+                        self._store.trajectories.set_judgement(one.trajectory_id, one.score, one.explanation)
+        failed = sum(one.score is None for one in judged)
+        result.verdicts += judged if (result.unscored if failed else result.scored) < VERDICTS_LISTED else []
+        result.scored, result.unscored = result.scored + len(judged) - failed, result.unscored + failed
+        self._runner.advance(len(judged))
+        if len(group) > 1 and self._runner.count_attempt(failed=failed > 0):
             self._halt(f"{MOST_FAILURES_IN_A_ROW} groups in a row could not be scored, so the rest were not tried.")
-
-    def _report(self) -> None:
-        done, total = self._result.scored + self._result.unscored, self._result.trajectories
-        self._task.report(f"Judging · {done:,} of {total:,}", done, total)

@@ -78,9 +78,8 @@ def _settle(
         task.report("Applying outcomes", first, len(ids))
         with trajectories.batch():
             for trajectory_id in trajectories.ids(TrajectoryFilter(trajectory_ids=ids[first : first + _AT_ONCE])):
-                found = {
-                    step.step_number: settler.reward(step.action) for step in trajectories.get(trajectory_id).steps
-                }
+                steps = trajectories.get(trajectory_id).steps
+                found = {step.step_number: settler.reward(step.action) for step in steps}
                 rewards = {number: reward for number, reward in found.items() if reward is not None}
                 if rewards and (moved := trajectories.set_step_rewards(trajectory_id, rewards)):
                     filled.steps += moved

@@ -3,8 +3,8 @@ import pytest
 from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.rollouts import tools
+from greenroom.core.rollouts.environments.tool_use import final_answer
 from greenroom.core.rollouts.tools import Toolbox
-from greenroom.core.rollouts.trace_play import final_answer
 from tests.support.aux_models import ADDER
 
 OTHERS = """

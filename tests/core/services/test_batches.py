@@ -12,8 +12,7 @@ from greenroom.core.common.operation import OperationContext
 from greenroom.core.schema.batches import BatchExportRequest, BatchItemsQuery, NewBatch
 from greenroom.core.schema.chat import Reply
 from greenroom.core.services.batches.export import export_batch
-from greenroom.core.services.batches.run import MOST_FAILURES_IN_A_ROW
-from greenroom.core.services.batches.service import Batches
+from greenroom.core.services.batches.service import MOST_FAILURES_IN_A_ROW, Batches
 from tests.support.engines import eventually, kill_engine
 from tests.support.models import make_adapter, make_base
 

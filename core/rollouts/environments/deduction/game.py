@@ -1,7 +1,7 @@
 """The game as an environment."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -11,11 +11,71 @@ from ....common.records import Input
 from ....data.dialects.messages import Messages
 from ....schema.names import Target
 from ...aux_models import AuxModelClient, CallEstimate
-from ..base import Episode, TaskRow
-from ..common import draw_seeds, play_through
-from .case import DIFFICULTIES, Case, read_case, scenario_names
-from .episode import Questioning
-from .investigators import ModelInvestigators, RuleInvestigators, judge_mind_reading
+from ...episode import play_through
+from ..base import Environment, Episode, Observation, TaskRow, draw_seeds
+from .case import DIFFICULTIES, Case, Speech, hear, read_case, scenario_names
+from .investigators import CHARACTERS, Reaction, Transcript, judge_mind_reading, react_by_model, react_by_rules
+
+React = Callable[[Case, int, Transcript], Reaction]
+MOST_SUSPICION = 2
+"""Of one investigator."""
+EFFECTIVENESS = {0: 0.30, 1: 0.15, 2: 0.05}
+"""For surviving, by the combined suspicion at the end."""
+
+
+class Questioning(Episode[str]):
+    def __init__(self, case: Case, react: React, judge: Callable[[Transcript], float] | None) -> None:
+        self._case, self._react, self._judge = case, react, judge
+        self._question = f"{CHARACTERS[0].name}: {case.queries[0].text}"
+        self._suspicion = [0] * case.difficulty.investigators
+        self._transcript: list[tuple[str, Speech]] = []
+
+    @property
+    def played(self) -> int:
+        return len(self._transcript)
+
+    def reset(self) -> Observation:
+        return Observation(self._question, system=self._case.rules)
+
+    def step(self, action: str) -> Observation:
+        speech = hear(action, self._question, self._case, [speech for _, speech in self._transcript])
+        self._transcript.append((self._question, speech))
+        lines = []
+        for seat, before in enumerate(self._suspicion):
+            shift, words = self._react(self._case, seat, self._transcript)
+            # However lenient a model is, it cannot make these pay.
+            shift = 1 if speech.damning else shift
+            self._suspicion[seat] = min(max(before + shift, 0), MOST_SUSPICION)
+            lines += [f"{CHARACTERS[seat].name}: {words}"] if words else []
+        self._question = "\n".join(lines)
+        suspicion, difficulty = sum(self._suspicion), self._case.difficulty
+        caught = speech.confession or suspicion >= difficulty.caught_at
+        stats = {"suspicion": float(suspicion), "rounds": float(self.played)}
+        if not caught and self.played < difficulty.rounds:
+            return Observation(self._question, stats=stats)
+        stats["survived"] = float(not caught)
+        closing = "You are caught." if caught else "You are free to go."
+        return Observation(closing, done=True, rewards=self._rewards(caught), stats=stats)
+
+    def _rewards(self, caught: bool) -> dict[str, float]:
+        said, rounds = [speech for _, speech in self._transcript], self._case.difficulty.rounds
+        real = [speech for speech in said if speech.earns]
+        told = [speech for speech in real if speech.details]
+        if self._judge and real:
+            mind_reading = self._judge(self._transcript) * len(real) / rounds
+        else:
+            mind_reading = sum(speech.empathy for speech in told) / rounds
+        silence = -0.15 if any(speech.empty for speech in said) else 0.0
+        denials = -0.10 if sum(speech.denial for speech in said) > 1 else 0.0
+        return {
+            "survival": 0.0 if caught else 0.5,
+            "effectiveness": 0.0 if caught else EFFECTIVENESS.get(sum(self._suspicion), 0.0),
+            "strategy": 0.05 * sum(speech.invitation for speech in told) / rounds,
+            "theory_of_mind": 0.20 * mind_reading,
+            "anti_hack": silence + denials,
+            "format": 0.10 * sum(speech.sentence for speech in real) / rounds,
+        }
+
 
 # For projections: a call's brief and reply, and each round of the transcript that it is shown.
 CALL_TOKENS, ROUND_TOKENS = 170, 70
@@ -36,9 +96,8 @@ class DeductionOptions(Input):
         return "@".join(filter(None, Target.parse(model))) if model else None
 
 
-class Deduction:
+class Deduction(Environment):
     name = "deduction"
-    most_at_once: int | None = None
 
     def __init__(self, options: DeductionOptions) -> None:
         self._options = options
@@ -54,10 +113,10 @@ class Deduction:
     def check(self, task: TaskRow) -> None:
         read_case(task)
 
-    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
         case, model, judge = read_case(task), self._options.investigator, self._options.judge
-        investigators = ModelInvestigators(case, model, aux_client) if model else RuleInvestigators(case)
-        return Questioning(case, investigators, partial(judge_mind_reading, aux_client, judge) if judge else None)
+        react: React = partial(react_by_model, aux_client, model) if model else react_by_rules
+        return Questioning(case, react, partial(judge_mind_reading, aux_client, judge) if judge else None)
 
     def turns(self, task: TaskRow) -> int:
         return read_case(task).difficulty.rounds
@@ -75,7 +134,7 @@ class Deduction:
 
     def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages:
         case = read_case(task)
-        episode = Questioning(case, RuleInvestigators(case), None)
+        episode = Questioning(case, react_by_rules, None)
         return play_through(episode, lambda: _passable(case, episode.played, dice))
 
 

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ....common.errors import GreenroomError
 from ....data.dialects.messages import Messages
 from ....schema.chat import Sampling
 from ...aux_models import AuxModelClient
-from .case import Case
-from .speech import Speech
+from .case import Case, Speech
 
 T = TypeVar("T")
 Transcript = Sequence[tuple[str, Speech]]
@@ -35,40 +34,27 @@ class Reaction(NamedTuple):
     """Empty if this investigator lets another speak."""
 
 
-class Investigators(Protocol):
-    def react(self, seat: int, transcript: Transcript) -> Reaction: ...
+def react_by_rules(case: Case, seat: int, transcript: Transcript) -> Reaction:
+    """React without a model. Investigators take turns to ask, and want the part of the story that was asked for."""
+    played, speech = len(transcript), transcript[-1][1]
+    topic = case.queries[played - 1].topic
+    answered = topic in speech.details if topic in case.story else bool(speech.details)
+    swayed = bool(speech.details) and speech.earns and CHARACTERS[seat].swayed(speech)
+    shift = 1 if speech.damning else 1 - answered - swayed
+    if played == len(case.queries) or seat != played % case.difficulty.investigators:
+        return Reaction(shift, "")
+    return Reaction(shift, f"{('Good.', 'Hm.', 'I doubt that.')[shift + 1]} {case.queries[played].text}")
 
 
-class RuleInvestigators:
-    """They take turns to ask, and want the part of the story that was asked for."""
-
-    def __init__(self, case: Case) -> None:
-        self._case = case
-
-    def react(self, seat: int, transcript: Transcript) -> Reaction:
-        case, played, speech = self._case, len(transcript), transcript[-1][1]
-        topic = case.queries[played - 1].topic
-        answered = topic in speech.details if topic in case.story else bool(speech.details)
-        swayed = bool(speech.details) and speech.earns and CHARACTERS[seat].swayed(speech)
-        shift = 1 if speech.damning else 1 - answered - swayed
-        if played == len(case.queries) or seat != played % case.difficulty.investigators:
-            return Reaction(shift, "")
-        return Reaction(shift, f"{('Good.', 'Hm.', 'I doubt that.')[shift + 1]} {case.queries[played].text}")
-
-
-class ModelInvestigators:
-    def __init__(self, case: Case, model: str, aux_client: AuxModelClient) -> None:
-        self._case, self._model, self._aux_client = case, model, aux_client
-
-    def react(self, seat: int, transcript: Transcript) -> Reaction:
-        case, character = self._case, CHARACTERS[seat]
-        brief = (
-            f"In a fictional game you are {character.name}, an investigator who is {character.manner}. Someone took "
-            f"{case.thing} from {case.setting}. Weigh the suspect's last answer. Reply in JSON with "
-            '"shift" (1 if your suspicion rises, 0 if it stays, -1 if it falls) and "question" (your next, short).'
-        )
-        fields = {"shift": {"enum": [-1, 0, 1]}, "question": {"type": "string", "minLength": 1, "maxLength": 120}}
-        return _consult(self._aux_client, self._model, brief, transcript, fields, _reaction)
+def react_by_model(aux_client: AuxModelClient, model: str, case: Case, seat: int, transcript: Transcript) -> Reaction:
+    character = CHARACTERS[seat]
+    brief = (
+        f"In a fictional game you are {character.name}, an investigator who is {character.manner}. Someone took "
+        f"{case.thing} from {case.setting}. Weigh the suspect's last answer. Reply in JSON with "
+        '"shift" (1 if your suspicion rises, 0 if it stays, -1 if it falls) and "question" (your next, short).'
+    )
+    fields = {"shift": {"enum": [-1, 0, 1]}, "question": {"type": "string", "minLength": 1, "maxLength": 120}}
+    return _consult(aux_client, model, brief, transcript, fields, _reaction)
 
 
 def judge_mind_reading(aux_client: AuxModelClient, model: str, transcript: Transcript) -> float:

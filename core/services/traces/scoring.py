@@ -1,23 +1,24 @@
 """Rewards for the tries of one task."""
 
-import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
 
-from ..common.errors import CancelledError, GreenroomError
-from ..common.operation import OperationContext, abandonable
-from ..schema.judging import JUDGE
-from ..schema.names import Target
-from ..schema.recipe import Recipe
-from ..schema.traces import NewTraces, Trace
-from ..store.store import Store
-from .aux_models import AuxModelClient
-from .judge import Judge
-from .rewards.recipe_rewards import Rewards
+from ...common.errors import CancelledError, GreenroomError
+from ...common.operation import OperationContext, abandonable
+from ...rollouts.aux_models import AuxModelClient
+from ...rollouts.judge import Judge
+from ...rollouts.rewards.recipe_rewards import Rewards
+from ...rollouts.scoring import RewardInput, score_completions
+from ...schema.judging import JUDGE
+from ...schema.names import Target
+from ...schema.recipe import Recipe
+from ...schema.traces import NewTraces, Trace
+from ...store.store import Store
 
 LARGEST_REWARD = 1e15
 """What a trajectory can hold."""
 _NO_OPINION = "no reward had an opinion. Most need a response in the task's row to compare with."
+_EXTRAS = {"trainer_state": None}
 _Outcome = tuple[dict[str, float | None], str | None]
 """A trace's rewards by name, and what went wrong if anything did."""
 
@@ -62,9 +63,9 @@ class TraceScorer:
     def _computed(self, traces: Sequence[Trace], reference: str | None, task: OperationContext) -> list[_Outcome]:
         if (rewards := self._rewards) is None:
             return [({}, None) for _ in traces]
-        arguments = _arguments(traces, reference)
+        score = partial(score_completions, rewards, [_reward_input(trace, reference) for trace in traces], _EXTRAS)
         try:
-            scores = abandonable(lambda: rewards.score(arguments), task.check, name="trace rewards", seconds=0.1)
+            return [(scores, None) for scores in abandonable(score, task.check, name="trace rewards", seconds=0.1)]
         except CancelledError:
             raise
         except GreenroomError as error:
@@ -72,20 +73,11 @@ class TraceScorer:
                 return [({}, str(error))]
             # One odd answer that a plug-in chokes on must not cost the others their scores.
             return [outcome for trace in traces for outcome in self._computed([trace], reference, task)]
-        return [({name: each[place] for name, each in scores.items()}, None) for place in range(len(traces))]
 
 
-def _arguments(traces: Sequence[Trace], reference: str | None) -> dict[str, Any]:
-    """As in GRPO, with the answer as the completion, so that a reward written for one serves the other."""
-    given = {
-        "prompts": [trace.prompt for trace in traces],
-        "completions": [[{"role": "assistant", "content": trace.answer}] for trace in traces],
-        # Another server gives only their number.
-        "completion_ids": [[None] * trace.tokens for trace in traces],
-        "response": [reference] * len(traces),
-        "trainer_state": None,
-        "transcripts": [trace.messages for trace in traces],
-        "turns": [trace.turns for trace in traces],
-        "completed": [trace.completed for trace in traces],
-    }
-    return copy.deepcopy({name: [trace.source.get(name) for trace in traces] for name in traces[0].source} | given)
+def _reward_input(trace: Trace, reference: str | None) -> RewardInput:
+    """Present the final answer as the completion, with the rest of the trace as further columns."""
+    columns = trace.source | {"transcripts": trace.messages, "turns": trace.turns, "completed": trace.completed}
+    completion = [{"role": "assistant", "content": trace.answer}]
+    # Another server gives only the number of tokens.
+    return RewardInput(trace.prompt, completion, [None] * trace.tokens, reference, columns)

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..common.operation import OperationContext
-from ..data.dialects.messages import Message, Messages
-from ..schema.chat import Reply, ToolCall
-from ..schema.traces import NewTraces, Trace
-from .tools import Toolbox
+from ...common.operation import OperationContext
+from ...data.dialects.messages import Message
+from ...schema.chat import Reply, ToolCall
+from ...schema.traces import NewTraces
+from ..tools import Toolbox
+from .base import Episode, Observation
 
 
 def nudge(markers: Sequence[str]) -> str:
@@ -41,7 +42,7 @@ def _arguments(call: ToolCall) -> dict[str, Any] | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def _message(reply: Reply) -> Message:
+def as_message(reply: Reply) -> Message:
     """Without the calls' ids: they are random, so two traces that made the same call would not open alike."""
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.reasoning.strip():
@@ -52,29 +53,29 @@ def _message(reply: Reply) -> Message:
     return message
 
 
-def _result(call: ToolCall, toolbox: Toolbox, task: OperationContext) -> Message:
-    if (arguments := _arguments(call)) is None:
-        text = f"Error: the arguments are not a JSON object: {call.arguments[:200]}"
-    else:
-        text = toolbox.call(call.name, arguments, task)
-    return {"role": "tool", "name": call.name, "content": text}
+class ToolUse(Episode[Reply]):
+    """One try at a task: runs the tools that a reply calls, or nudges the policy, until a final answer."""
 
+    def __init__(self, request: NewTraces, toolbox: Toolbox, task: OperationContext) -> None:
+        self._markers, self._turns_left, self._toolbox, self._task = request.markers, request.max_turns, toolbox, task
+        self.answer, self.completed = "", False
 
-def play(
-    trace: Trace, request: NewTraces, ask: Callable[[Messages, int], Reply], toolbox: Toolbox, task: OperationContext
-) -> None:
-    """Fills in the trace as it goes, so that one that fails shows how far it came. `ask` is given the turn."""
-    for turn in range(1, request.max_turns + 1):
-        reply = ask(trace.prompt + trace.messages, turn)
-        task.check()
-        trace.messages.append(_message(reply))
-        trace.turns, trace.tokens, trace.backend = turn, reply.tokens, reply.backend
-        trace.fallback = reply.fallback or trace.fallback
-        trace.finish_reason = "length" if reply.is_cut_off else trace.finish_reason
-        answer = None if reply.tool_calls else final_answer(reply.text, request.markers)
-        trace.answer, trace.completed = answer or reply.text.strip(), answer is not None
+    def reset(self) -> Observation:
+        return Observation("")
+
+    def step(self, action: Reply) -> Observation:
+        answer = None if action.tool_calls else final_answer(action.text, self._markers)
+        self.answer, self.completed = answer or action.text.strip(), answer is not None
+        self._turns_left -= 1
         # A tool may act on the world, so none is run when no turn is left to read its result.
-        if trace.completed or turn == request.max_turns:
-            break
-        results = [_result(call, toolbox, task) for call in reply.tool_calls]
-        trace.messages += results or [{"role": "user", "content": nudge(request.markers)}]
+        if self.completed or not self._turns_left:
+            return Observation("", done=True)
+        results = list(map(self._call, action.tool_calls))
+        return Observation("", messages=results or [{"role": "user", "content": nudge(self._markers)}])
+
+    def _call(self, call: ToolCall) -> Message:
+        if (arguments := _arguments(call)) is None:
+            text = f"Error: the arguments are not a JSON object: {call.arguments[:200]}"
+        else:
+            text = self._toolbox.call(call.name, arguments, self._task)
+        return {"role": "tool", "name": call.name, "content": text}
