@@ -1,4 +1,4 @@
-"""Other models, asked for a run or a job: judges, and the characters of an environment."""
+"""Calls to auxiliary models for a run or a job: judges, and the characters of an environment."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from .caps import Caps
 
 
 class CallEstimate(NamedTuple):
-    """What some work is expected to ask of a model."""
+    """The calls and tokens that some work is expected to ask of a model."""
 
     model: str
     calls: float
@@ -25,30 +25,30 @@ class CallEstimate(NamedTuple):
 
 class AuxModelClient:
     def __init__(self, store: Store, dispatcher: Dispatcher, task: OperationContext, run: int | None = None) -> None:
-        """Stopping the task ends its calls. With `run`, they keep to that run's limits and count as its spending."""
+        """Make a client whose calls end with `task`. With `run`, they keep to its caps and count as its spending."""
         self._store, self._dispatcher, self._task, self._run = store, dispatcher, task, run
         self._meter = nullcontext if run is None else Caps(store, run, task).meter
         self._logged: set[str] = set()
 
     def check(self) -> None:
-        """Raises once the work that it serves has been stopped."""
+        """Raise once the work that this client serves has been stopped."""
         self._task.check()
 
     def ask(
         self, model: str, messages: Messages, sampling: Sampling, response_format: Mapping[str, Any] | None = None
     ) -> str:
-        """`model` is an archetype, local or remote. From any thread. Raises `CapReachedError` among others."""
+        """Return the reply of an archetype, local or remote. Thread-safe. Raises `CapReachedError` among others."""
         meter = self._meter
         request = GenerationRequest(sampling, messages, response_format=response_format, interactive=False, meter=meter)
         part = self._task.silent()
-        part.emit = self._hear
+        part.emit = self._on_event
         reply = self._dispatcher.reply(Target.parse(model), request, part)
         self._task.check()
         return reply.text
 
-    def _hear(self, news: OperationEvent) -> None:
-        """A run that is slowed by a quota says so, once."""
-        waiting = news.message if isinstance(news, Progress) and news.message.startswith(WAITING) else None
+    def _on_event(self, event: OperationEvent) -> None:
+        """Log once that a quota is slowing the run."""
+        waiting = event.message if isinstance(event, Progress) and event.message.startswith(WAITING) else None
         if self._run is not None and waiting and waiting not in self._logged:
             self._logged.add(waiting)
             self._store.runs.log(self._run, f"{waiting}, which sets the pace whenever it is full.")

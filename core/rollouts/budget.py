@@ -1,4 +1,4 @@
-"""What a run will ask of other models, held against its limits."""
+"""Estimates what a run will ask of auxiliary models, and checks that against its caps and the backends' quotas."""
 
 import math
 import time
@@ -16,13 +16,13 @@ from .aux_models import CallEstimate
 from .caps import amount, caps_of, without_prices
 
 REPLY_SHARE = 0.2
-"""A demand does not say which tokens are replies, which cost more. Judges and characters mostly read."""
+"""The share of estimated tokens that is priced as output. Judges and characters mostly read."""
 
 
 def project(
     store: Store, recipe: Recipe, steps: int, episodes: int, demands: Sequence[CallEstimate]
 ) -> tuple[Budget, list[Finding]]:
-    """`demands` are for the whole run."""
+    """Return a run's budget and the limits that it would exceed. `demands` are for the whole run."""
     findings: list[Finding] = []
     by_backend: dict[str, list[CallEstimate]] = defaultdict(list)
     for demand in demands:

@@ -1,4 +1,4 @@
-"""Where batches wait for the trainer: in memory, in SQLite or in files. Its user locks."""
+"""The experience buffer, where batches wait for the trainer: in memory, in SQLite or in files. Not thread-safe."""
 
 import contextlib
 import sqlite3
@@ -76,7 +76,7 @@ class _Table(Buffer):
 
 
 def open_buffer(storage_type: str, folder: Path, steps_done: int) -> Buffer:
-    """Keeps what is still to be learned from, unless its weights were lost with the steps after the checkpoint."""
+    """Open a buffer, dropping batches that were trained on, or that were sampled by weights after the checkpoint."""
     buffer: Buffer = _Files(folder) if storage_type == "file" else _Table(folder) if storage_type == "sql" else {}
     for step in list(buffer):
         if step <= steps_done or (batch := buffer.get(step)) is None or batch.version > steps_done:

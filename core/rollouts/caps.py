@@ -17,12 +17,12 @@ _POLL_SECONDS = 0.05
 
 
 def amount(what: str, value: float) -> str:
-    """`what` is calls, tokens or cost."""
+    """Format a number of `what`: calls, tokens or cost."""
     return dollars(value) if what == "cost" else plural(round(value), what.removesuffix("s"))
 
 
 def caps_of(keys: BudgetKeys) -> dict[str, float]:
-    """Those that are set, by the field of `Spent` that each limits."""
+    """Return the caps that are set, by the field of `Spent` that each limits."""
     return {key.removeprefix("cap_"): cap for key in BudgetKeys.model_fields if (cap := getattr(keys, key))}
 
 
@@ -34,7 +34,7 @@ def without_prices(backend: str) -> str:
 
 
 def change_caps(store: Store, number: int, caps: BudgetKeys) -> Run:
-    """Keys that were left out stay as they are."""
+    """Change the caps of a resumable run. Keys that were left out stay as they are."""
     changes = caps.model_dump(exclude_unset=True)
     with store.database.transaction():
         run = store.runs.get(number)
@@ -48,7 +48,7 @@ def change_caps(store: Store, number: int, caps: BudgetKeys) -> Run:
 
 
 class Caps:
-    """Its state is all in the store, so any number of these may serve one run."""
+    """Reserves each call's largest cost against a run's caps. Its state is in the store, so many may serve one run."""
 
     def __init__(self, store: Store, run: int, task: OperationContext) -> None:
         self._store, self._run, self._task = store, run, task
@@ -68,7 +68,7 @@ class Caps:
             self._spending.settle(self._run, hold, _priced(call, call.counted) if call.sent else Spent())
 
     def _hold(self, most: Spent) -> int | None:
-        """None while it depends on calls under way, which mostly take far less than is held for them."""
+        """Reserve `most`, or return None if that must wait for calls in flight, which mostly use less than reserved."""
         self._task.check()
         with self._store.database.transaction():
             run, held, room = self._store.runs.get(self._run), self._spending.held(self._run), True

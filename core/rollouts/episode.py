@@ -1,4 +1,4 @@
-"""One episode, turn by turn. Its tokens only ever grow, so what is trained is what the policy really saw."""
+"""The episode loop, and its use on tokens. These only ever grow, so what is trained is what the policy really saw."""
 
 import contextlib
 import logging
@@ -63,10 +63,10 @@ def play_through(episode: Episode[str], choose: Callable[[], str]) -> Messages:
 
 @dataclass
 class EpisodeResult:
-    """An episode, or a single answer."""
+    """The messages, tokens and rewards of an episode, or of a single completion."""
 
     prompt: Prompt
-    opening: Messages
+    prefix: Messages
     track: RolloutTokens
     turns: list[Completion] = field(default_factory=list)
     rest: Messages = field(default_factory=list)
@@ -78,20 +78,20 @@ class EpisodeResult:
 
     @property
     def is_episode(self) -> bool:
-        return self.opening is not self.prompt.messages
+        return self.prefix is not self.prompt.messages
 
-    def add(self, written: Completion) -> None:
-        self.turns.append(written)
-        reasoning = {"reasoning_content": written.reasoning} if written.reasoning else {}
-        self.rest.append({"role": "assistant", "content": written.text, **reasoning})
-        self.extend(written.ids, written.logprobs, own=True)
+    def add(self, completion: Completion) -> None:
+        self.turns.append(completion)
+        reasoning = {"reasoning_content": completion.reasoning} if completion.reasoning else {}
+        self.rest.append({"role": "assistant", "content": completion.text, **reasoning})
+        self.extend(completion.ids, completion.logprobs, own=True)
 
     def extend(self, ids: list[int], logprobs: list[float], *, own: bool) -> None:
         self.track.ids += ids
         self.track.own += [own] * len(ids)
         self.track.logprobs += logprobs or [0.0] * len(ids)
 
-    def hear(self, seen: Observation) -> None:
+    def add_rewards(self, seen: Observation) -> None:
         if not all(map(math.isfinite, (*seen.rewards.values(), *seen.stats.values()))):
             raise GreenroomError("The environment gave a reward or a statistic that is not a finite number.")
         self.rewards.update(seen.rewards)
@@ -106,13 +106,13 @@ def task_of(prompt: Prompt) -> TaskRow:
 
 
 def with_rules(system_prompt: str, rules: str | None) -> str:
-    """A version that was warmed up on demonstrations has the rules in its prompt already."""
+    """Append an environment's rules to a system prompt, unless it has them from a warm-up on demonstrations."""
     return system_prompt if not rules or rules in system_prompt else f"{system_prompt}\n\n{rules}".strip()
 
 
 @dataclass(frozen=True)
 class EpisodeRunner:
-    """Where episodes are played."""
+    """Plays an environment's episodes, recording their tokens and loss mask."""
 
     environment: Environment
     aux_client: AuxModelClient
@@ -137,7 +137,7 @@ class EpisodeRunner:
             return played.turns[-1].text
 
         def observe(seen: Observation) -> None:
-            (self._go_on if played.turns else self._begin)(played, seen)
+            (self._extend_with if played.turns else self._begin)(played, seen)
 
         try:
             episode = self.environment.open(task_of(prompt), self.aux_client)
@@ -157,20 +157,20 @@ class EpisodeRunner:
     def _begin(self, played: EpisodeResult, seen: Observation) -> None:
         if seen.done:
             raise GreenroomError("It was over before the policy's first turn.")
-        played.hear(seen)
+        played.add_rewards(seen)
         first = played.prompt.messages[0]
         system = with_rules(first["content"] if first["role"] == "system" else "", seen.system)
-        played.opening = [{"role": "system", "content": system}] if system else []
-        played.opening.append({"role": "user", "content": seen.text})
-        played.track.prompt = self.renderer.prompt(played.opening)
+        played.prefix = [{"role": "system", "content": system}] if system else []
+        played.prefix.append({"role": "user", "content": seen.text})
+        played.track.prompt = self.renderer.prompt(played.prefix)
 
-    def _go_on(self, played: EpisodeResult, seen: Observation) -> None:
-        played.hear(seen)
+    def _extend_with(self, played: EpisodeResult, seen: Observation) -> None:
+        played.add_rewards(seen)
         if seen.done:
             played.closing = seen.text
             return
         reply = {"role": "user", "content": seen.text}
-        between = self.renderer.after_reply([*played.opening, *played.rest[:-1]], reply)
+        between = self.renderer.after_reply([*played.prefix, *played.rest[:-1]], reply)
         ended_itself = between[:1] == played.track.ids[-1:] and not played.turns[-1].cut_off
         played.extend(between[ended_itself:], [], own=False)
         played.rest.append(reply)

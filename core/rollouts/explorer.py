@@ -1,4 +1,4 @@
-"""The role that plays: a thread that turns tasks and weights into batches of experience."""
+"""GRPO's explorer: a thread that turns tasks and published weights into batches of experience."""
 
 import threading
 from collections import deque
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..models.adapters import Adapter
 
 Fetch = Callable[[], "Adapter"]
-"""Published weights. Fetching them may take a while, which is the explorer's."""
+"""Returns published weights. That may take a while, so the explorer calls it and not the trainer."""
 Roll = Callable[["Adapter", Sequence[Prompt], int], list[list[Experience]]]
 _BATCHES_AT_ONCE = 2
 """So that one is written while the other waits for its environment, if the schedule has its weights."""
@@ -60,7 +60,7 @@ class Explorer:
         self._thread.start()
 
     def join(self) -> None:
-        """After the relay has closed. A user's code that never returns is left behind."""
+        """Wait for the thread, once the synchronizer has closed. A plug-in that never returns is left behind."""
         self._thread.join(_JOIN_SECONDS)
 
     def _run(self) -> None:
@@ -87,7 +87,7 @@ class Explorer:
     def _play(
         self, step: int, version: int, adapter: "Adapter", tasks: list[Prompt], before: Future[None] | None
     ) -> None:
-        """Batches are handed over in order, and so is a failure: what was played before it is still learned."""
+        """Play a step's batch and hand it over in order. A failure waits too, so earlier ones are still trained on."""
         try:
             try:
                 groups = self._roll(adapter, tasks, step)

@@ -1,4 +1,4 @@
-"""Groups of answers or of episodes, written by one set of weights."""
+"""Samples groups of completions, or plays groups of episodes, with one set of weights."""
 
 import contextlib
 import itertools
@@ -29,12 +29,12 @@ def answer(
     temperature: float,
     check: Callable[[], None],
 ) -> list[EpisodeResult]:
-    """Each prompt comes with its seed."""
+    """Sample one completion for each prompt, with the seed that comes with it."""
     requests = [SampleRequest(prompt.ids, most, seed) for prompt, seed in asked]
     answers = [EpisodeResult(prompt, prompt.messages, RolloutTokens(prompt=prompt.ids)) for prompt, _ in asked]
     completions = sampler.write(adapter, requests, temperature, check, isolated=True)
-    for played, written in zip(answers, completions, strict=True):
-        played.add(written)
+    for played, completion in zip(answers, completions, strict=True):
+        played.add(completion)
     return answers
 
 
@@ -47,25 +47,23 @@ class GroupRollout:
         check: Callable[[], None],
         part: Callable[[int], range] = range,
     ) -> None:
-        """Given the number of prompts, `part` says which are played here. Other workers play the rest."""
-        self._part = part
-        self._recipe, self._sampler, self._table, self._check = recipe, sampler, table, check
+        """Take `part`, which maps the number of prompts to this worker's shard of them."""
+        self._recipe, self._sampler, self._runner, self._check, self._shard = recipe, sampler, table, check, part
         self._at_once = min(recipe.concurrent_episodes, (table and table.environment.most_at_once) or 1024)
         # Validation may play beside the explorer.
-        self._seats = threading.Semaphore(self._at_once)
+        self._slots = threading.Semaphore(self._at_once)
 
     def play(
         self, adapter: "Adapter", prompts: Sequence[Prompt], size: int, temperature: float, step: int
     ) -> list[list[EpisodeResult]]:
-        """A group for each prompt, which is empty if it is not played here."""
-        recipe, mine = self._recipe, self._part(len(prompts))
+        """Return a group of `size` for each prompt. It is empty for a prompt in another worker's shard."""
+        recipe, mine = self._recipe, self._shard(len(prompts))
         places = range(mine.start * size, mine.stop * size)
         asked = [(prompts[place // size], f"{recipe.seed}/{step}/{place}") for place in places]
         with self._sampler.holding(adapter):
-            if self._table:
-                found = self._together(
-                    [partial(self._episode, self._table, adapter, temperature, *one) for one in asked]
-                )
+            if self._runner:
+                play = partial(self._episode, self._runner, adapter, temperature)
+                found = self._play_all([partial(play, prompt, seed) for prompt, seed in asked])
             else:
                 found = answer(self._sampler, adapter, asked, recipe.max_completion_length, temperature, self._check)
         played = iter(found)
@@ -78,11 +76,11 @@ class GroupRollout:
             request = SampleRequest(ids, min(room, self._recipe.max_completion_length), f"{seed}/{turn}")
             return self._sampler.write(adapter, [request], temperature, self._check, isolated=False)[0]
 
-        with self._seats:
+        with self._slots:
             self._check()
             return runner.play(prompt, sample)
 
-    def _together(self, episodes: Sequence[Callable[[], EpisodeResult]]) -> list[EpisodeResult]:
+    def _play_all(self, episodes: Sequence[Callable[[], EpisodeResult]]) -> list[EpisodeResult]:
         """Play episodes on daemon threads, so that an environment that hangs cannot hold up a cancel."""
         outcomes = [Future[EpisodeResult]() for _ in episodes]
         waiting = deque(zip(outcomes, episodes, strict=True))

@@ -1,4 +1,4 @@
-"""A model that scores the rollouts of one scenario against each other, by a rubric."""
+"""An LLM judge, which scores the rollouts of one scenario against each other by a rubric."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ from ..schema.names import TRAINING, Target
 from ..serving.resolve import resolve
 from ..store.store import Store
 from ..store.tables.verdicts import VerdictCache
-from . import judge_prompts as talk
+from . import judge_prompts as prompts
 from .aux_models import AuxModelClient, CallEstimate
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class JudgeScore(NamedTuple):
 
 
 def split(members: Sequence[T]) -> list[Sequence[T]]:
-    """As few calls as will do, of nearly equal size: nine are five and four, never eight and one."""
+    """Split a group into as few calls as will do, of nearly equal size: nine are five and four, never eight and one."""
     calls = math.ceil(len(members) / LARGEST_GROUP)
     return [members[start::calls] for start in range(calls)]
 
@@ -54,13 +54,13 @@ class Judge:
     def __init__(self, store: Store, aux_client: AuxModelClient, model: str, rubric: Rubric) -> None:
         self._store, self._aux_client, self._model, self._rubric = store, aux_client, model, rubric
         self._cache = VerdictCache(store.database)
-        self._rubric_hash = json_digest(talk.instructions(rubric))
+        self._rubric_hash = json_digest(prompts.instructions(rubric))
 
     def score(self, group: Sequence[Messages]) -> list[JudgeScore]:
-        """From any thread. Raises `CapReachedError` and `CancelledError`; any other failure leaves it unscored."""
+        """Score a group. Thread-safe. Any failure but `CapReachedError` and `CancelledError` leaves it unscored."""
         if len(group) < 2:
             return [JudgeScore(None, ALONE) for _ in group]
-        rollouts = [list(map(talk.shown, messages)) for messages in group]
+        rollouts = [list(map(prompts.shown, messages)) for messages in group]
         digests = list(map(json_digest, rollouts))
         # Judges favour some places. Seeded by the contents, a group is the same question in whatever order it comes.
         order = sorted(range(len(group)), key=digests.__getitem__)
@@ -72,7 +72,7 @@ class Judge:
             return [JudgeScore(*verdicts[place]) for place in range(len(group))]
         except (CapReachedError, CancelledError):
             raise
-        except talk.BadReplyError as problem:
+        except prompts.BadReplyError as problem:
             why = f"{self._model} was asked twice, and its reply could not be used, because {problem}."
         except Exception as error:
             if not isinstance(error, GreenroomError):
@@ -95,9 +95,9 @@ class Judge:
         return verdicts
 
     def _ask(self, rollouts: Sequence[Messages], *, here: bool) -> list[tuple[float, str]]:
-        count, messages = len(rollouts), talk.question(self._rubric, rollouts)
+        count, messages = len(rollouts), prompts.build_prompt(self._rubric, rollouts)
         # Servers disagree on which formats they take, and refuse the others.
-        shape = talk.reply_format(count) if here else None
+        shape = prompts.reply_format(count) if here else None
         room = _THINKING_TOKENS + count * _MOST_VERDICT_TOKENS
 
         def ask(messages: Messages, most: int) -> str:
@@ -106,24 +106,24 @@ class Judge:
 
         reply = ask(messages, room)
         try:
-            return talk.read_reply(reply, count)
-        except talk.BadReplyError as problem:
+            return prompts.read_reply(reply, count)
+        except prompts.BadReplyError as problem:
             # With more room, in case it was cut off.
-            return talk.read_reply(ask(messages + talk.correction(reply, problem, count), 2 * room), count)
+            return prompts.read_reply(ask(messages + prompts.correction(reply, problem, count), 2 * room), count)
 
 
-def demand(model: str, rubric: Rubric, groups: int, size: int, opening_tokens: int, own_tokens: int) -> CallEstimate:
-    """For `groups` of `size` rollouts, which share an opening and each add `own_tokens`. Retries are not counted."""
+def demand(model: str, rubric: Rubric, groups: int, size: int, prefix_tokens: int, own_tokens: int) -> CallEstimate:
+    """Estimate the calls, without retries, for `groups` of `size` rollouts that each add `own_tokens` to one prefix."""
     if size < 2:
         return CallEstimate(model, 0, 0)
     calls = math.ceil(size / LARGEST_GROUP)
-    in_each_call = len(talk.instructions(rubric)) / 4 + opening_tokens + _QUOTING_TOKENS
+    in_each_call = len(prompts.instructions(rubric)) / 4 + prefix_tokens + _QUOTING_TOKENS
     tokens = calls * in_each_call + size * (own_tokens + _QUOTING_TOKENS + _VERDICT_TOKENS)
     return CallEstimate(model, groups * calls, groups * tokens)
 
 
 def warning_about(store: Store, model: str) -> str | None:
-    """A sentence if the model is known to be too small to judge. Raises for an unknown archetype or version."""
+    """Return a warning if the model is known to be too small to judge. Raises for an unknown archetype or version."""
     target = Target.parse(model)
     archetype = store.archetypes.get(target.name)
     base = archetype.base if target.version == TRAINING else resolve(store, target).spec.model
@@ -139,7 +139,7 @@ def warning_about(store: Store, model: str) -> str | None:
 
 
 def _parameters(model: str) -> float | None:
-    """From the catalogue, the files or the name. Nothing is downloaded."""
+    """Find a model's parameter count in the catalogue, its files or its name. Nothing is downloaded."""
     if entry := catalogue.entries().get(model):
         return entry.shape.parameters
     if is_folder(model) and Path(model).is_dir():

@@ -1,4 +1,4 @@
-"""What a judge is told, and how its reply is read."""
+"""Builds the judge's prompts, and parses its replies."""
 
 import json
 import re
@@ -32,11 +32,11 @@ _EXPLANATION_CHARACTERS = 400
 
 
 class BadReplyError(Exception):
-    """Its text completes "The reply could not be used, because"."""
+    """The judge's reply is unusable. The text completes "The reply could not be used, because"."""
 
 
 def shown(message: Message) -> Message:
-    """Without what the other side never saw, such as reasoning, and without the ids of calls, which are random."""
+    """Return a message as the judge sees it: without reasoning, and without the random ids of tool calls."""
     kept = {key: message[key] for key in _SHOWN if key in message}
     if calls := kept.get("tool_calls"):
         kept["tool_calls"] = [call.get("function", call) for call in calls]
@@ -56,8 +56,8 @@ def shared_prefix_length(group: Sequence[Messages]) -> int:
     return next((place for place in range(limit) if any(one[place] != group[0][place] for one in group)), limit)
 
 
-def question(rubric: Rubric, group: Sequence[Messages]) -> Messages:
-    """The rollouts are numbered from 1, in the order given."""
+def build_prompt(rubric: Rubric, group: Sequence[Messages]) -> Messages:
+    """Build the judge's prompt, with the rollouts numbered from 1 in the order given."""
     shared = shared_prefix_length(group)
     document = {
         "opening": group[0][:shared],
@@ -76,7 +76,7 @@ def correction(reply: str, problem: BadReplyError, count: int) -> Messages:
 
 
 def reply_format(count: int) -> dict[str, Any]:
-    """For a grammar. Each part is bounded, so that a small model cannot go on for ever."""
+    """Return the JSON schema of a reply. Each part is bounded, so that a small model cannot go on for ever."""
 
     def entry(number: int) -> dict[str, Any]:
         properties = {
@@ -93,7 +93,7 @@ def reply_format(count: int) -> dict[str, Any]:
 
 
 def read_reply(reply: str, count: int) -> list[tuple[float, str]]:
-    """A score and an explanation for each rollout. Nothing is clamped, guessed or filled in."""
+    """Parse a score and an explanation for each rollout. Nothing is clamped, guessed or filled in."""
     try:
         # A fence or a sentence around the object does no harm.
         entries = json.loads(reply[reply.index("{") : reply.rindex("}") + 1], strict=False).get("scores")

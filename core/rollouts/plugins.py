@@ -1,4 +1,4 @@
-"""Users' functions, from the .py files in the home's plugins folder."""
+"""Finds and loads plug-ins: users' functions in the .py files of the home's plugins folder."""
 
 import ast
 import contextlib
@@ -25,7 +25,7 @@ class Found(NamedTuple):
 
 
 def scan(folder: Plugins, prefix: str) -> tuple[list[Found], dict[str, str]]:
-    """The top-level functions with this prefix, and what is wrong with any file. Runs none of the code."""
+    """List the top-level functions with this prefix, and what is wrong with any file. Runs none of the code."""
     found, problems = [], {}
     for file in sorted(folder.glob("[!.]*.py")):
         try:
@@ -43,7 +43,7 @@ def scan(folder: Plugins, prefix: str) -> tuple[list[Found], dict[str, str]]:
 
 
 def find(folder: Plugins, prefix: str, name: str, built_in: Sequence[str] = ()) -> Found:
-    """The one function of this name. `built_in` names the others of its kind, for the error."""
+    """Find the one function of this name. `built_in` names the others of its kind, for the error."""
     found, problems = scan(folder, prefix)
     same = [one for one in found if one.name == name]
     if len(same) > 1:
@@ -58,16 +58,16 @@ def find(folder: Plugins, prefix: str, name: str, built_in: Sequence[str] = ()) 
 
 
 def describe_failure(error: BaseException, file: Path) -> str:
-    """With the place in the user's own file."""
+    """Describe an exception, with its line in the user's own file."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
     return f"{type(error).__name__}: {error} (plugins/{file.name}{f', line {lines[-1]}' if lines else ''})"
 
 
 class Plugin:
-    """A file, run afresh each time, so that a correction needs no restart."""
+    """A plug-in file, run afresh each time, so that a correction needs no restart."""
 
     def __init__(self, file: Path, lock: "threading.Lock | None" = None) -> None:
-        """Files that one job calls share a `lock`, as they may share state through a module that both import."""
+        """Run the file. Those of one job share a `lock`, as they may share state through a module that both import."""
         self.file = file
         source = file.read_bytes()
         self.sha256 = hashlib.sha256(source).hexdigest()
@@ -83,9 +83,9 @@ class Plugin:
         except (Exception, SystemExit) as error:
             raise InvalidInputError(f"A plug-in failed to load: {describe_failure(error, file)}. Correct it.") from None
         self.lock = None if vars(self._module).get(THREAD_SAFE) is True else lock or threading.Lock()
-        """To hold for each call, unless the file says that it is thread-safe."""
+        """Held for each call. None if the file says that it is thread-safe."""
 
-    def turn(self) -> contextlib.AbstractContextManager[object]:
+    def locked(self) -> contextlib.AbstractContextManager[object]:
         return self.lock or contextlib.nullcontext()
 
     def function(self, name: str) -> Callable[..., Any]:

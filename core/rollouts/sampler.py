@@ -1,4 +1,4 @@
-"""Weights in training, writing on the engine that serves chat."""
+"""Samples completions from weights in training, on the inference engine that also serves chat."""
 
 import contextlib
 import random
@@ -38,7 +38,7 @@ class Completion:
 
 
 class Sampler:
-    """For any number of threads, until it is closed."""
+    """Samples completions for any number of threads, until it is closed."""
 
     is_outside = False
     """Whether another program samples, whose numbers differ from the trainer's even under the same weights."""
@@ -52,18 +52,18 @@ class Sampler:
         self._under_way: set[Sequence] = set()
 
     def prepare(self) -> None:
-        """Have the engine made now, under the job's lease, and not by a thread that may outlive it."""
+        """Make the engine now, under the job's lease, and not on a thread that may outlive it."""
         if self._engine:
             self._engine()
 
     def close(self) -> None:
-        """The base may be unloaded as soon as the job ends, so none may be left running."""
+        """Stop every sequence, since the base may be unloaded as soon as the job ends."""
         with self._lock:
             self._engine, sequences = None, list(self._under_way)
         _end(sequences)
 
     def holding(self, adapter: "Adapter") -> contextlib.AbstractContextManager[None]:
-        """For many writes with the same weights. The engine takes any mix of them."""
+        """Keep these weights ready for many calls of `write`. The local engine takes any mix, so needs nothing."""
         return contextlib.nullcontext()
 
     def write(

@@ -1,4 +1,4 @@
-"""From groups that were played to experience: the environment's rewards, the recipe's, and shaping."""
+"""Scores completions with reward functions, and turns GRPO's groups into experience."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -91,21 +91,21 @@ class Scorer:
 
 
 def _verdicts(judge: Judge, groups: Sequence[Sequence[EpisodeResult]]) -> list[JudgeScore | None]:
-    conversations = [[[*played.opening, *played.rest] for played in group] for group in groups if group]
+    conversations = [[[*played.prefix, *played.rest] for played in group] for group in groups if group]
     with ThreadPoolExecutor(_GROUPS_JUDGED_AT_ONCE, "judge") as threads:
         return [verdict for verdicts in threads.map(judge.score, conversations) for verdict in verdicts]
 
 
 def _reward_input(played: EpisodeResult) -> RewardInput:
     ids = [token for turn in played.turns for token in turn.ids]
-    return RewardInput(played.opening, played.rest, ids, played.prompt.reference, played.prompt.columns)
+    return RewardInput(played.prefix, played.rest, ids, played.prompt.reference, played.prompt.columns)
 
 
 def record(played: EpisodeResult, kind: RolloutKind, step: int, group: int, **marks: Any) -> Rollout:
     prompt, transcript = played.prompt, []
     if played.is_episode:
         closing = [{"role": "user", "content": played.closing}] if played.closing else []
-        transcript = [*played.opening, *played.rest, *closing]
+        transcript = [*played.prefix, *played.rest, *closing]
     return Rollout(
         kind=kind,
         step=step,

@@ -1,4 +1,4 @@
-"""Which tasks each step plays."""
+"""Chooses the tasks of each step."""
 
 import itertools
 import math
@@ -11,13 +11,13 @@ T = TypeVar("T")
 _LONGEST_REST = 8
 
 Rewards = Sequence[Sequence[float | None]]
-"""Of one step, group by group."""
+"""One step's rewards, group by group."""
 History = Mapping[int, Rewards]
-"""By step."""
+"""Each step's rewards."""
 
 
 def in_epochs(items: Sequence[T], size: int, seed: int, steps_done: int) -> Iterator[list[T]]:
-    """Each step's items, without end. They depend on the seed and the step alone, so a run can resume at any step."""
+    """Yield each step's items without end. They depend on the seed and the step alone, so a run can resume anywhere."""
     shuffled: list[T] = []
     for step in itertools.count(steps_done):
         epoch, place = divmod(step, math.ceil(len(items) / size))
@@ -27,7 +27,7 @@ def in_epochs(items: Sequence[T], size: int, seed: int, steps_done: int) -> Iter
 
 
 def items_in(steps: int, count: int, size: int) -> int:
-    """How many `in_epochs` gives in so many steps."""
+    """Count the items that `in_epochs` yields in so many steps."""
     epochs, rest = divmod(steps, math.ceil(count / size))
     return epochs * count + rest * size
 
@@ -41,7 +41,7 @@ class TaskSelector(Generic[T]):
     def __init__(
         self, tasks: Sequence[T], size: int, seed: int, steps_done: int, history: History | None, delay: int = 0
     ) -> None:
-        """With no `history`, no task rests. `delay` is how many steps may still be playing at a choice."""
+        """Replay earlier steps. With no `history`, no task rests. `delay` steps may still be playing at a choice."""
         self._step = steps_done if history is None else 0
         self._sizes = (len(step) for step in in_epochs(tasks, size, seed, self._step))
         self._line = itertools.chain.from_iterable(in_epochs(tasks, size, seed, self._step))
@@ -54,7 +54,7 @@ class TaskSelector(Generic[T]):
             self.next()
 
     def next(self) -> list[T]:
-        """As many as without resting, so that a run's size is known beforehand."""
+        """Choose the next step's tasks: as many as without resting, so that a run's size is known beforehand."""
         self._count_rewards()
         chosen: list[T] = []
         size, self._step = next(self._sizes), self._step + 1
@@ -68,7 +68,7 @@ class TaskSelector(Generic[T]):
         return chosen
 
     def tell(self, step: int, rewards: Rewards) -> None:
-        """From any thread."""
+        """Record a step's rewards. Thread-safe."""
         if self._rewards is not None:
             self._rewards[step] = rewards
 

@@ -1,4 +1,4 @@
-"""Between the explorer and the trainer: experience goes one way, and weights the other.
+"""Passes experience from the explorer to the trainer, and weights back, on the recipe's schedule.
 
 A version is the number of steps that some weights have taken. The trainer publishes only while it asks for a batch,
 when its weights stand still, and then always has what that batch's explorer could be waiting for. So neither role can
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.05
 
 
 def staleness_bound(keys: ExplorationKeys) -> int:
-    """A dynamic style is allowed a step more than its schedule, or it could never run ahead."""
+    """Return the largest policy lag allowed. A dynamic style gets a step more than its schedule, to run ahead."""
     return keys.scheduled_lag + (keys.sync_style != "fixed") if keys.max_staleness is None else keys.max_staleness
 
 
@@ -37,7 +37,7 @@ class Synchronizer(Generic[W]):
         self._since_asking = 0
         self._failure: BaseException | None = None
         self._exploring = True
-        """Until the explorer ends, or the trainer closes the relay."""
+        """Until the explorer ends, or the trainer closes it."""
         self._state = Exploration()
         self._state_of_explorer: RoleStatus | int = "stopped"
         self._playing = 0
@@ -107,7 +107,7 @@ class Synchronizer(Generic[W]):
     def take(
         self, step: int, publish: Callable[[], W], check: Callable[[], None]
     ) -> tuple[ExperienceBatch, Exploration]:
-        """What the explorer made before it failed is still handed over. The same step can be taken again."""
+        """Wait for a step's batch, publishing weights when due. It may be taken again, or after the explorer failed."""
         keys, version = self._keys, step - 1
         scheduled = keys.sync_style != "dynamic_by_explorer" and version % keys.sync_interval == 0
         due = scheduled or version == self._first

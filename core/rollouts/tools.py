@@ -1,4 +1,4 @@
-"""Users' functions that a model may call. Whatever goes wrong in a call goes back to the model as text."""
+"""Tool plug-ins, which a model may call. Whatever goes wrong in a call goes back to the model as text."""
 
 import asyncio
 import inspect
@@ -77,7 +77,7 @@ class Toolbox:
         self.offered: Tools = [{"type": "function", "function": tool.schema} for tool in self._tools.values()]
 
     def call(self, name: str, arguments: Mapping[str, Any], task: OperationContext) -> str:
-        """From any thread. Raises only if the task is stopped."""
+        """Run a tool and return its result as text. Thread-safe. Raises only if the task is stopped."""
         if (tool := self._tools.get(name)) is None:
             return f"Error: there is no tool {name[:80]!r}. The tools are: {', '.join(self._tools) or 'none'}."
         # Taken here, so that waiting is no part of the time allowed, and a call that hangs does not hold up the rest.

@@ -1,4 +1,4 @@
-"""What an explorer hands to a trainer."""
+"""Prompts, the experience that an explorer hands to a trainer, advantages and reward shaping."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class RolloutTokens(Record):
     prompt: list[int]
     ids: list[int] = Field(default_factory=list)
     own: list[bool] = Field(default_factory=list)
-    """For each of `ids`, whether the policy wrote it. No other is trained."""
+    """For each of `ids`, whether the policy wrote it: the loss mask."""
     logprobs: list[float] = Field(default_factory=list)
     """For each of `ids`, under the weights that played and at their temperature. Empty if not known."""
 
@@ -55,19 +55,19 @@ class ExperienceBatch(Record):
 
 
 def why_unscored(rollout: Rollout) -> str | None:
-    """If the episode failed, or its judge did."""
+    """Return the reason if the episode failed, or its judge did."""
     return rollout.error or (rollout.explanation if rollout.reward is None else None)
 
 
 def advantages(rewards: Sequence[float | None]) -> list[float | None]:
-    """Within a group, as TRL scales them. None for an episode with no score, which is left out."""
+    """Normalize a group's rewards as TRL does. An episode with no score is left out, and gets None."""
     known = [reward for reward in rewards if reward is not None]
     mean, spread = fmean(known or [0]), stdev(known) if len(known) > 1 else 0
     return [None if reward is None else (reward - mean) / (spread + 1e-4) for reward in rewards]
 
 
 def shaped(reward: float, stats: Mapping[str, float | None], shaping: Sequence[Shaping]) -> float:
-    """A step whose statistic is missing, or that would divide by zero, is skipped."""
+    """Apply reward shaping. A step whose statistic is missing, or that would divide by zero, is skipped."""
     for step in shaping:
         if (statistic := stats.get(step.stats_key)) is None:
             continue

@@ -1,1 +1,1 @@
-"""The life of an archetype: creation, benchmarks, deployment."""
+"""Features above serving and training: archetypes, batches, traces, evaluation, releases, automation and storage."""

@@ -1,4 +1,4 @@
-"""Making, changing and removing archetypes. Whatever is refused changes nothing."""
+"""Creates, edits and removes archetypes, and imports adapters as versions. Whatever is refused changes nothing."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def packs() -> list[Pack]:
 
 
 def identify_base(bases: Bases, text: str | None) -> str:
-    """As `Bases.identify`, but a GGUF file, a folder of them or a Hub repository of them is told where it can go."""
+    """Identify a base as `Bases.identify` does, but refuse a GGUF file, folder or repository with how to serve it."""
     name = (text or "").strip().rstrip("/\\")
     # A folder is judged by what is in it; llama.cpp and Ollama write a repository as OWNER/NAME-GGUF:QUANT.
     if os.path.isdir(folder := user_path(name)) and folder.is_absolute():  # noqa: PTH112 - never raises
@@ -67,7 +67,7 @@ class ArchetypeService:
         return store.archetypes.get(archetype.name)
 
     def add_version(self, name: str, adapter: AdapterUpload, deploy_if_first: Callable[[Version], object]) -> Version:
-        """`deploy_if_first` decides whether it goes live."""
+        """Import an adapter as a new version. `deploy_if_first` decides whether it goes live."""
         store = self._store
         with store.staging.take_transfer(adapter.weights) as weights, store.staging.folder() as staged:
             archetype = store.archetypes.get(name)
@@ -139,7 +139,7 @@ class ArchetypeService:
             )
 
     def _differ(self, origin: str, model: str) -> bool:
-        """Shapes cannot tell a model from its fine-tunes. False wherever names and files cannot tell either."""
+        """Tell whether two models are known to differ, by names and files, as shapes cannot tell fine-tunes apart."""
         try:
             origin = self._bases.identify(origin)
             found = [self._bases.find(BaseSpec(name, "none")) for name in (origin, model)]

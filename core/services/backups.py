@@ -1,4 +1,4 @@
-"""A backup of the home: fixed at one moment, and then streamed while the engine works on."""
+"""Backs up the home: takes a snapshot at one moment, and streams it as a zip file while the engine works on."""
 
 import contextlib
 import hashlib
@@ -92,7 +92,7 @@ class BackupSnapshot:
         root, name = self._store.runs.folder(run.run), f"runs/{run.run}"
 
         def saved() -> set[Path]:
-            """Checkpoints, and the results of earlier stages."""
+            """List the checkpoints, and the results of earlier stages."""
             found = (Path(parent) for parent, _, _ in os.walk(root))
             return {folder for folder in found if folder.name.startswith(PREFIX) or folder.name == "adapter"}
 
@@ -144,7 +144,7 @@ class BackupSnapshot:
             self._format = copy.execute("PRAGMA user_version").fetchone()[0]
 
     def chunks(self) -> Generator[bytes, None, None]:
-        """The archive. Nothing is compressed, since weights hardly shrink."""
+        """Yield the archive in pieces. Nothing is compressed, since weights hardly shrink."""
         outbox, digests = _Outbox(), {}
         with zipfile.ZipFile(outbox, "w") as archive:
             for name, path in self._files.items():
@@ -175,7 +175,7 @@ class BackupSnapshot:
         return zipfile.ZipInfo(name, time.localtime(self._read_at)[:6])
 
     def _read(self, name: str, path: Path) -> Iterator[bytes]:
-        """One bad file must not keep the rest from being saved."""
+        """Yield a file in pieces. A failure is only noted, as one bad file must not keep the rest from being saved."""
         try:
             with path.open("rb") as file:
                 while piece := file.read(MB):

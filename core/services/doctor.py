@@ -1,4 +1,4 @@
-"""Checks of the set-up, run on the user's own hardware."""
+"""The checks of `greenroom doctor`: storage, versions, libraries, devices and backends."""
 
 import importlib.metadata
 import os
@@ -21,7 +21,7 @@ _MODES = {"tinker": 'launcher = "tinker"', "atropos": 'environment = "atropos"'}
 
 
 def unused_variables() -> str | None:
-    """A variable left over from another program must not send data anywhere."""
+    """Say so if TRAINING_MODE is set. It is ignored, as a variable of another program must not send data anywhere."""
     if not (mode := os.environ.get("TRAINING_MODE", "").strip().lower()):
         return None
     how = f" For that mode, put {_MODES[mode]} in it." if mode in _MODES else ""

@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
 from ..common.errors import ConflictError
 from ..common.operation import OperationContext
@@ -13,25 +13,20 @@ from ..schema.traces import TraceSet
 Job = TypeVar("Job", Batch, TraceSet)
 
 
-class _Table(Protocol[Job]):
-    def all(self) -> list[Job]: ...
-
-    def get(self, number: int, /) -> Job: ...
-
-
 class JobService(Generic[Job]):
     """Tracks running jobs in memory only, so that a killed engine leaves none that seems to run."""
 
-    def __init__(self, table: _Table[Job]) -> None:
-        self._table: _Table[Job] = table
+    def __init__(self, read_all: Callable[[], list[Job]], read: Callable[[int], Job]) -> None:
+        self._read_all: Callable[[], list[Job]] = read_all
+        self._read: Callable[[int], Job] = read
         self._changes = threading.Condition()
         self._tasks: dict[int, OperationContext] = {}
 
     def all(self) -> list[Job]:
-        return list(map(self._with_status, self._table.all()))
+        return list(map(self._with_status, self._read_all()))
 
     def get(self, number: int) -> Job:
-        return self._with_status(self._table.get(number))
+        return self._with_status(self._read(number))
 
     def stop(self, number: int) -> Job:
         """Stop a job, whoever started it, and return once it has stopped."""

@@ -4,7 +4,8 @@ import itertools
 import random
 
 from greenroom.core.schema.releases import ROLLBACK_P
-from greenroom.core.services.releases.canary_monitor import REWARDS_FOR_A_CALLER, SequentialTest
+from greenroom.core.services.releases.canary_monitor import REWARDS_FOR_A_CALLER
+from greenroom.core.services.releases.sequential import SequentialTest
 from greenroom.core.serving.split import gets_candidate
 
 

@@ -1,1 +1,1 @@
-"""What a policy can play turn by turn."""
+"""Environments, which a policy plays turn by turn."""

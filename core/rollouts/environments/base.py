@@ -1,4 +1,4 @@
-"""What every environment is to the explorer."""
+"""The base classes of environments and episodes, and their helpers for scenarios, seeds and numbers."""
 
 import contextlib
 import math
@@ -75,25 +75,25 @@ class Environment(ABC):
         """Estimate one episode's calls to auxiliary models."""
         return []
 
-    def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages | None:
+    def demonstrate(self, task: TaskRow, rng: random.Random) -> Messages | None:
         """Play a passable episode for an SFT warm-up, with the rules as its system message. No model is called."""
         return None
 
 
 @cache
 def bundled(game: str) -> dict[str, Any]:
-    """A built-in game's scenarios."""
+    """Load a built-in game's scenarios."""
     file = resources.files("greenroom.resources") / "scenarios" / f"{game}.toml"
     return tomllib.loads(file.read_text(encoding="utf-8"))
 
 
 def draw_seeds(count: int, seed: int) -> list[int]:
-    """All different, and from so wide a range that two draws hardly ever share one."""
+    """Draw distinct seeds, from so wide a range that two draws hardly ever share one."""
     return random.Random(seed).sample(range(10**9), count)
 
 
 def seed_of(task: TaskRow) -> int:
-    """A table gives it as text."""
+    """Return a task's seed, which a table gives as text."""
     seed = task.get("seed") or 0
     try:
         return int(seed)
@@ -102,7 +102,7 @@ def seed_of(task: TaskRow) -> int:
 
 
 def as_number(value: object) -> float | None:
-    """If it is a finite one."""
+    """Return the value as a float, if it is a finite number."""
     with contextlib.suppress(OverflowError):
         if isinstance(value, Real) and math.isfinite(value):
             return float(value)

@@ -19,7 +19,7 @@ MOST_OPEN = 16
 
 
 @dataclass
-class _Seat:
+class _Session:
     episode: Episode[str]
     task: OperationContext
     played: PlayedEpisode
@@ -28,16 +28,16 @@ class _Seat:
 
 
 class InteractiveEpisodes:
-    """An open episode may hold a server's only connection, so one that is left alone is closed."""
+    """Keeps users' open episodes. One may hold a server's only connection, so an idle one is closed."""
 
     def __init__(
         self,
         plugins: Plugins,
-        consult: Callable[[OperationContext], AuxModelClient],
+        make_client: Callable[[OperationContext], AuxModelClient],
         idle_seconds: float = IDLE_SECONDS,
     ) -> None:
-        self._plugins, self._consult, self._idle_seconds = plugins, consult, idle_seconds
-        self._seats: dict[str, _Seat] = {}
+        self._plugins, self._make_client, self._idle_seconds = plugins, make_client, idle_seconds
+        self._sessions: dict[str, _Session] = {}
         self._lock = threading.Lock()
 
     def start(self, request: NewEpisode, task: OperationContext) -> PlayedEpisode:
@@ -46,53 +46,53 @@ class InteractiveEpisodes:
         environment.check(row)
         own = task.silent()
         played = PlayedEpisode(id=secrets.token_hex(8), environment=environment.name, task=row["task"])
-        seat = _Seat(environment.open(row, self._consult(own)), own, played)
+        session = _Session(environment.open(row, self._make_client(own)), own, played)
         with self._lock:
-            self._seats[played.id] = seat
-            oldest = list(self._seats)[:-MOST_OPEN]
+            self._sessions[played.id] = session
+            oldest = list(self._sessions)[:-MOST_OPEN]
         for episode in oldest:
             self.end(episode)
-        return self._advance(seat, seat.episode.reset)
+        return self._advance(session, session.episode.reset)
 
     def step(self, episode: str, text: str, task: OperationContext) -> PlayedEpisode:
         with self._lock:
-            if not (seat := self._seats.get(episode)):
+            if not (session := self._sessions.get(episode)):
                 raise NotFoundError("That episode is over: it ended, failed or was left alone too long. Start another.")
-            if seat.busy:
+            if session.busy:
                 raise ConflictError("The episode has not yet answered the last action. Wait for it.")
-            seat.busy, seat.task.stop = True, task.stop
-            if seat.timer:
-                seat.timer.cancel()
-        seat.played.turns.append(EpisodeTurn(role="assistant", content=text))
-        return self._advance(seat, lambda: seat.episode.step(text))
+            session.busy, session.task.stop = True, task.stop
+            if session.timer:
+                session.timer.cancel()
+        session.played.turns.append(EpisodeTurn(role="assistant", content=text))
+        return self._advance(session, lambda: session.episode.step(text))
 
     def end(self, episode: str) -> None:
         with self._lock:
-            if not (seat := self._seats.pop(episode, None)):
+            if not (session := self._sessions.pop(episode, None)):
                 return
-            if seat.busy:
+            if session.busy:
                 # The thread that is in the episode closes it.
-                seat.task.stop.set()
+                session.task.stop.set()
                 return
-        _close(seat)
+        _close(session)
 
-    def _advance(self, seat: _Seat, move: Callable[[], Observation]) -> PlayedEpisode:
-        played, goes_on = seat.played, False
+    def _advance(self, session: _Session, move: Callable[[], Observation]) -> PlayedEpisode:
+        played, goes_on = session.played, False
         try:
             _record(played, move())
             goes_on = not played.done
             return played.model_copy(deep=True)
         finally:
             with self._lock:
-                seat.busy = False
-                if goes_on := goes_on and played.id in self._seats:
-                    seat.timer = threading.Timer(self._idle_seconds, self.end, [played.id])
-                    seat.timer.daemon = True
-                    seat.timer.start()
+                session.busy = False
+                if goes_on := goes_on and played.id in self._sessions:
+                    session.timer = threading.Timer(self._idle_seconds, self.end, [played.id])
+                    session.timer.daemon = True
+                    session.timer.start()
                 else:
-                    self._seats.pop(played.id, None)
+                    self._sessions.pop(played.id, None)
             if not goes_on:
-                _close(seat)
+                _close(session)
 
 
 def _record(played: PlayedEpisode, seen: Observation) -> None:
@@ -105,7 +105,7 @@ def _record(played: PlayedEpisode, seen: Observation) -> None:
     played.reward, played.done = sum(played.rewards.values()), seen.done
 
 
-def _close(seat: _Seat) -> None:
-    if seat.timer:
-        seat.timer.cancel()
-    close_episode(seat.episode, seat.played.environment)
+def _close(session: _Session) -> None:
+    if session.timer:
+        session.timer.cancel()
+    close_episode(session.episode, session.played.environment)

@@ -50,12 +50,12 @@ class Position(NamedTuple):
     due: int
 
 
-def _prediction(dice: random.Random, number: int) -> MarketOffer:
-    favoured, cents = dice.choice(["yes", "no"]), dice.randint(35, 65)
+def _prediction(rng: random.Random, number: int) -> MarketOffer:
+    favoured, cents = rng.choice(["yes", "no"]), rng.randint(35, 65)
     prices = {"yes": cents / 100, "no": 1 - cents / 100}
     chances = {side: TIP_HOLDS if side == favoured else 1 - TIP_HOLDS for side in prices}
-    outcome = "yes" if dice.random() < chances["yes"] else "no"
-    question, news = dice.choice(bundled("market")["questions"]), dice.choice(bundled("market")["news"][favoured])
+    outcome = "yes" if rng.random() < chances["yes"] else "no"
+    question, news = rng.choice(bundled("market")["questions"]), rng.choice(bundled("market")["news"][favoured])
     return MarketOffer(
         f"Bet {number}",
         f"{question} Priced at {cents}%. {news} yes or no?",
@@ -65,22 +65,22 @@ def _prediction(dice: random.Random, number: int) -> MarketOffer:
     )
 
 
-def _perpetual(dice: random.Random, _: int) -> MarketOffer:
-    favoured, ticker = dice.choice(["long", "short"]), dice.choice(bundled("market")["tickers"])
+def _perpetual(rng: random.Random, _: int) -> MarketOffer:
+    favoured, ticker = rng.choice(["long", "short"]), rng.choice(bundled("market")["tickers"])
     drift = DRIFT_PERCENT if favoured == "long" else -DRIFT_PERCENT
-    change = dice.gauss(drift, NOISE_PERCENT)
+    change = rng.gauss(drift, NOISE_PERCENT)
 
     def returns(percent: float) -> dict[str, float]:
         # A position is liquidated once its stake is gone.
         return {side: max(sign * LEVERAGE * percent / 100, -1) for side, sign in (("long", 1), ("short", -1))}
 
-    price, news = dice.randint(10, 99), dice.choice(bundled("market")["news"][favoured])
+    price, news = rng.randint(10, 99), rng.choice(bundled("market")["news"][favoured])
     text = f"{ticker} is at ${price}. {news} long or short?"
     return MarketOffer(ticker, text, favoured, returns(drift), returns(change))
 
 
 def _read_order(action: str, offer: MarketOffer) -> tuple[str, float] | None:
-    """One side and no other, so that naming them all is no order."""
+    """Parse a side and a stake. A reply that names several sides is no order."""
     sides = set(re.findall(r"[a-z]+", action.lower())) & {*offer.actual, "hold"}
     if len(sides) != 1:
         return None
@@ -163,13 +163,13 @@ class Market(Environment):
     def turns(self, task: TaskRow) -> int:
         return self._options.rounds
 
-    def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages:
+    def demonstrate(self, task: TaskRow, rng: random.Random) -> Messages:
         trading = self._begin(task)
 
         def passable() -> str:
-            offer, roll = trading.offer, dice.random()
+            offer, roll = trading.offer, rng.random()
             side = offer.favoured if roll < 0.6 else next(side for side in offer.actual if side != offer.favoured)
-            return "hold" if roll > 0.85 else f"{side} {dice.choice([200, USUAL_STAKE, 900])}"
+            return "hold" if roll > 0.85 else f"{side} {rng.choice([200, USUAL_STAKE, 900])}"
 
         return play_through(trading, passable)
 
@@ -177,6 +177,6 @@ class Market(Environment):
         text = str(task.get("task", "")).strip().lower()
         if not (match := _TASK.fullmatch(text)):
             raise InvalidInputError(f"{text[:80]!r} is no task of the market. Write market:NUMBER, such as 'market:7'.")
-        dice = random.Random(int(match[1]) if match[1] else seed_of(task))
-        offers = [(_prediction, _perpetual)[place % 2](dice, place + 1) for place in range(self._options.rounds)]
+        rng = random.Random(int(match[1]) if match[1] else seed_of(task))
+        offers = [(_prediction, _perpetual)[place % 2](rng, place + 1) for place in range(self._options.rounds)]
         return Trading(offers, self._options.delay)

@@ -1,4 +1,4 @@
-"""A server as an environment: replies become its actions, and its observations become text."""
+"""An OpenEnv server as an environment, over its WebSocket, since its HTTP routes keep no state between steps."""
 
 import contextlib
 import json
@@ -22,6 +22,9 @@ from ...serving.backends.http import is_local
 from ..aux_models import AuxModelClient
 from .base import Environment, Episode, Observation, TaskRow, as_number, draw_seeds, seed_of
 
+POLL_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 1
+_PROTOCOLS_OWN = ("done", "reward", "metadata")
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 
 
@@ -76,10 +79,6 @@ class MindFlayerOptions(OpenEnvOptions):
     task_names: list[str] = Field(default=["easy"], min_length=1, description="Each a difficulty[:scenario].")
 
 
-POLL_SECONDS = 0.1
-LONGEST_PAUSE_SECONDS = 1
-
-
 class RefusedError(Exception):
     """The server's own error message."""
 
@@ -89,18 +88,19 @@ class RefusedError(Exception):
 
 
 class _DownError(Exception):
-    """It may be back soon."""
+    """The server cannot be reached, and may be back soon."""
 
 
 class Connection:
+    """One WebSocket to a server, which is one episode there. `check` raises to end a wait."""
+
     def __init__(self, options: OpenEnvOptions, check: Callable[[], None]) -> None:
-        """`check` raises to end a wait."""
         self._options, self._check = options, check
         self._name = f"The OpenEnv server at {options.url.partition('?')[0]}"
         self._socket: ClientConnection | None = None
 
     def reset(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        """Nothing has been played yet, so a server that is down or full can be waited for at no loss."""
+        """Connect and start an episode. Nothing has been played yet, so a server that is down or full is waited for."""
         deadline, pause = time.monotonic() + self._options.wait_seconds, POLL_SECONDS / 4
         while True:
             try:
@@ -121,7 +121,7 @@ class Connection:
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
     def step(self, action: Mapping[str, Any]) -> dict[str, Any]:
-        """Raises `RefusedError` among others."""
+        """Send an action and return the server's answer. Raises `RefusedError` among others."""
         try:
             return self._exchange("step", action)
         except _DownError as error:
@@ -195,7 +195,7 @@ class Connection:
 
 
 def _reasons(error: Mapping[str, Any]) -> str:
-    """A validation error names its fields only in the details."""
+    """Join an error's message and its details, since a validation error names its fields only there."""
     reasons = [str(error.get("message"))]
     for problem in error["errors"] if isinstance(error.get("errors"), list) else ():
         match problem:
@@ -204,16 +204,13 @@ def _reasons(error: Mapping[str, Any]) -> str:
     return "; ".join(reasons)
 
 
-_PROTOCOLS_OWN = ("done", "reward", "metadata")
-
-
 class OpenEnv(Environment):
     def __init__(self, name: str, options: OpenEnvOptions) -> None:
         self.name, self._options, self.most_at_once = name, options, options.most_at_once
 
     def tasks(self, count: int, seed: int) -> Sequence[TaskRow]:
-        dice, names = random.Random(seed), self._options.task_names
-        return [{"task": f"{dice.choice(names)} #{number}", "seed": number} for number in draw_seeds(count, seed)]
+        rng, names = random.Random(seed), self._options.task_names
+        return [{"task": f"{rng.choice(names)} #{number}", "seed": number} for number in draw_seeds(count, seed)]
 
     def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
         return _Session(self._options, task, aux_client.check)

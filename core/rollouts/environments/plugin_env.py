@@ -1,4 +1,4 @@
-"""A user's `environment_*` function, behind the protocol."""
+"""A user's `environment_*` function as an environment."""
 
 import ast
 import contextlib
@@ -25,7 +25,7 @@ _KEYS = ("text", "system", "done", "reward", "rewards", "stats")
 
 
 def describe_plugin(found: Found) -> EnvironmentInfo:
-    """The parameters after the task, read without running the file."""
+    """Describe a plug-in without running its file. Its options are the parameters after the task."""
     nodes = ast.parse(found.file.read_bytes()).body
     *_, node = (n for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef) and n.name == found.name)
     given = node.args
@@ -39,7 +39,7 @@ def describe_plugin(found: Found) -> EnvironmentInfo:
 
 
 def _literal(node: ast.expr | None) -> Any:
-    """Anything but a plain value is shown as it was written."""
+    """Return a default's value if it is plain, and otherwise its source text."""
     if node is None:
         return None
     with contextlib.suppress(ValueError, TypeError):
@@ -73,9 +73,9 @@ class PluginEnvironment(Environment):
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Around the user's code, which runs one call at a time unless its file says that it is thread-safe."""
+        """Run the user's code under its file's lock, and turn an exception into an error that names the place."""
         try:
-            with self.plugin.turn():
+            with self.plugin.locked():
                 yield
         except (Exception, SystemExit) as error:
             log.exception("The environment %s failed", self.name)
@@ -88,10 +88,10 @@ class PluginEnvironment(Environment):
     def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
         return self._begin(task)
 
-    def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages | None:
+    def demonstrate(self, task: TaskRow, rng: random.Random) -> Messages | None:
         episode = self._begin(task)
         if hasattr(episode.game, "demonstrate"):
-            return play_through(episode, lambda: episode.call("demonstrate", _action, dice))
+            return play_through(episode, lambda: episode.call("demonstrate", _action, rng))
         episode.close()
         return None
 

@@ -1,4 +1,4 @@
-"""Environments by name: the built-in ones, and plug-ins."""
+"""Lists environments, built-in and plug-in, and makes one by name."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -32,7 +32,7 @@ _BUILT_IN = {
 
 
 def make_environment(name: str, options: Mapping[str, Any], plugins: Plugins) -> Environment:
-    """Contacts no model and no server."""
+    """Make an environment, without contacting a model or a server."""
     if name == ATROPOS:
         raise InvalidInputError(
             "Atropos's environments play outside Greenroom, so only GRPO can use them. For anything else, give data."
@@ -46,7 +46,7 @@ def make_environment(name: str, options: Mapping[str, Any], plugins: Plugins) ->
 
 
 def list_environments(plugins: Plugins) -> list[EnvironmentInfo]:
-    """Runs no plug-in."""
+    """List the environments and their options, without running any plug-in."""
     found, problems = scan(plugins, PREFIX)
     return [
         *(EnvironmentInfo(name=n, description=b.summary, options=_describe(b.options)) for n, b in _BUILT_IN.items()),

@@ -1,4 +1,4 @@
-"""One try at a task: replies, tools and nudges, until a final answer or the last turn."""
+"""Tool use as an environment, which trace sets play: its actions are replies, and its observations tools' results."""
 
 import json
 import re
@@ -20,7 +20,7 @@ def nudge(markers: Sequence[str]) -> str:
 
 
 def final_answer(text: str, markers: Sequence[str]) -> str | None:
-    """What follows the last marker, or the whole reply if nothing does. None if the reply is not final."""
+    """Return what follows the last marker, or the whole reply if nothing does. None if the reply is not final."""
     if not markers:
         return text.strip() or None
     marker = "|".join(map(re.escape, markers))
@@ -33,7 +33,7 @@ def final_answer(text: str, markers: Sequence[str]) -> str | None:
 
 
 def _arguments(call: ToolCall) -> dict[str, Any] | None:
-    """Another server passes on whatever its model wrote."""
+    """Parse a call's arguments if they are a JSON object. Another server passes on whatever its model wrote."""
     try:
         arguments = json.loads(call.arguments or "{}")
         json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
@@ -43,7 +43,7 @@ def _arguments(call: ToolCall) -> dict[str, Any] | None:
 
 
 def as_message(reply: Reply) -> Message:
-    """Without the calls' ids: they are random, so two traces that made the same call would not open alike."""
+    """Make a message of a reply, without the calls' random ids, so that traces with the same call share a prefix."""
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.reasoning.strip():
         message["reasoning_content"] = reply.reasoning.strip()

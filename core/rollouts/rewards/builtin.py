@@ -61,7 +61,7 @@ def _value(found: re.Match[str]) -> Value:
 
 
 def last_number_in(text: str) -> Value | None:
-    """Return the value of the last number, so that 3/4 equals 0.75."""
+    """Return the value of the last number, written plainly or in LaTeX, so that 3/4 equals 0.75."""
     tidy = _LATEX_COMMA.sub(",", text.replace("\u2212", "-"))
     last = deque((found for found in _NUMBER.finditer(tidy) if not found[0].startswith("^")), maxlen=1)
     return _value(last[0]) if last else None

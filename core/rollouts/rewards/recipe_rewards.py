@@ -1,4 +1,4 @@
-"""A recipe's rewards, built in or plugged in, behind one call with TRL's arguments."""
+"""Loads a recipe's rewards, built-in and plug-in, and calls them with TRL's arguments."""
 
 import asyncio
 import inspect
@@ -56,26 +56,16 @@ class Rewards:
         self.plugins = {file: Plugin(file, lock) for file in dict.fromkeys(self._files.values())}
 
     def unjudged(self, references: Iterable[str | None]) -> dict[str, int]:
-        """For each built-in reward, the rows that it cannot score. Raises for a bad pattern or schema."""
+        """Count the rows that each built-in reward cannot score. Raises for a bad pattern or schema."""
         answers = [Answer("", 0, reference) for reference in references]
-        return {
-            name: sum(BUILT_IN[name](answer, self._recipe) is None for answer in answers)
-            for name in self.names
-            if name in BUILT_IN
-        }
+        return {name: self._built_in(name, answers).count(None) for name in self.names if name in BUILT_IN}
 
     def score(self, arguments: Mapping[str, Any]) -> dict[str, Scores]:
-        """`arguments` has `prompts`, `completions`, `completion_ids`, `response` and the data's other columns."""
-        answers = [
-            Answer(completion[-1]["content"].strip(), len(ids), reference)
-            for completion, ids, reference in zip(
-                arguments["completions"], arguments["completion_ids"], arguments["response"], strict=True
-            )
-        ]
+        """Return each completion's score from every reward but the judge. `score_completions` builds `arguments`."""
+        rows = zip(arguments["completions"], arguments["completion_ids"], arguments["response"], strict=True)
+        answers = [Answer(completion[-1]["content"].strip(), len(ids), response) for completion, ids, response in rows]
         return {
-            name: [BUILT_IN[name](answer, self._recipe) for answer in answers]
-            if name in BUILT_IN
-            else _checked(name, self._call(name, arguments), len(answers))
+            name: self._built_in(name, answers) if name in BUILT_IN else self._call(name, arguments, len(answers))
             for name in self.names
             if name != JUDGE
         }
@@ -85,22 +75,26 @@ class Rewards:
         weighted = [w * s for w, name in zip(self._weights, self.names, strict=True) if (s := scores[name]) is not None]
         return sum(weighted) if weighted else None
 
-    def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
+    def _built_in(self, name: str, answers: list[Answer]) -> Scores:
+        return [BUILT_IN[name](answer, self._recipe) for answer in answers]
+
+    def _call(self, name: str, arguments: Mapping[str, Any], count: int) -> Scores:
         file = self._files[name]
         try:
             function = self.plugins[file].function(name)
-            with self.plugins[file].turn():
+            with self.plugins[file].locked():
                 result = function(**_accepted(function, arguments))
                 result = asyncio.run(result) if inspect.iscoroutine(result) else result
                 # A generator's code runs only now, and a list may be one that the next call fills again.
-                return list(result) if isinstance(result, Iterator | list) else result
+                result = list(result) if isinstance(result, Iterator | list) else result
         except (Exception, SystemExit) as error:
             log.exception("The reward %s failed", name)
             raise GreenroomError(f"The reward {name} raised {describe_failure(error, file)}. Correct it.") from None
+        return _checked(name, result, count)
 
 
 def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A function with no `**kwargs` is given just what it names."""
+    """Select the arguments that a function names, or all of them if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return arguments

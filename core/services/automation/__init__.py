@@ -1,1 +1,1 @@
-"""The improvement loop: its cycles, their steps, and where each archetype stands."""
+"""Automation, the improvement loop: its cycles, their steps, and each archetype's status."""

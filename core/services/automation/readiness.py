@@ -1,4 +1,4 @@
-"""Whether an archetype has what a cycle needs, and why."""
+"""Checks whether an archetype has the data and the suite that a cycle needs, and finds its held-out prompts."""
 
 import contextlib
 from collections import Counter
@@ -25,7 +25,7 @@ QUALITY_SAMPLE = 100
 
 
 def suite_condition(store: Store, name: str) -> Check:
-    """Training is wasted if the gate could not pass its result."""
+    """Check that the gate could pass a version at all, since training is otherwise wasted."""
     suites, least = store.suites.of(name), store.suites.policy(name).min_items
     small = [suite for suite in suites if suite.items < least]
     broken = next(filter(None, (_why_no_judge(store, suite) for suite in suites)), None)
@@ -53,7 +53,7 @@ def _why_no_judge(store: Store, suite: Suite) -> str | None:
 def held_out_prompts(
     store: Store, library: DatasetManager, name: str, task: OperationContext
 ) -> Callable[[Messages], bool]:
-    """A test of whether a conversation answers an item of any suite."""
+    """Return a test of whether a conversation answers an item of any suite."""
     asked = set[int]()
     for suite in store.suites.of(name):
         items = open_items(library, store.plugins, suite.definition, task)
@@ -62,7 +62,7 @@ def held_out_prompts(
 
 
 def _structure(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
-    """Each check by the name of its fault, and whether it passes. A conversation stands for steps and calls."""
+    """Yield each check's fault and whether it passes. A conversation counts as steps and model calls."""
     said = [message for message in trajectory.messages if message.get("role") in ("user", "assistant")]
     yield "no steps", bool(trajectory.steps or trajectory.messages)
     yield "no model call", any(message["role"] == "assistant" for message in said)

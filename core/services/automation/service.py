@@ -25,7 +25,7 @@ from .steps import RunPausedError, StepOutcome, Steps
 
 log = logging.getLogger(__name__)
 STOP_SECONDS = 30
-LONGEST_NAP = 60
+LONGEST_DELAY = 60
 """The clock may jump, as it does when a laptop wakes."""
 MOST_CRASHES = 3
 _STEPS_IN_A_RUN = 10**10
@@ -34,12 +34,12 @@ _STEPS_IN_A_RUN = 10**10
 class _Worker:
     def __init__(self, work: Callable[[OperationContext], None]) -> None:
         self.progress: Progress | None = None
-        self.task = OperationContext(self._hear)
+        self.task = OperationContext(self._on_event)
         self.thread = threading.Thread(target=work, args=(self.task,), name="cycle", daemon=True)
 
-    def _hear(self, news: OperationEvent) -> None:
-        if isinstance(news, Progress):
-            self.progress = news
+    def _on_event(self, event: OperationEvent) -> None:
+        if isinstance(event, Progress):
+            self.progress = event
 
 
 class Automation:
@@ -57,16 +57,16 @@ class Automation:
         self._workers: dict[int, _Worker] = {}
         self._last_heard: dict[int, float] = {}
         self._lock = threading.Lock()
-        self._news = threading.Event()
+        self._wake = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._schedule, name="automation", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """Leaves each cycle where it is, for the next start. Call it before the job queue's."""
+        """Stop, leaving each cycle where it is for the next start. Call it before closing the job queue."""
         with self._lock:
             self._closed, workers = True, list(self._workers.values())
-        self._news.set()
+        self._wake.set()
         for worker in workers:
             worker.task.stop.set()
         deadline = time.monotonic() + STOP_SECONDS
@@ -81,7 +81,7 @@ class Automation:
         return worker.progress if worker else None
 
     def silence(self, run: int) -> float | None:
-        """Seconds since a run last changed or logged anything."""
+        """Return the seconds since a run last changed or logged anything."""
         return None if (heard := self._last_heard.get(run)) is None else time.monotonic() - heard
 
     def configure(self, name: str, changes: Mapping[str, Any]) -> AutomationSettings:
@@ -97,7 +97,7 @@ class Automation:
         return after
 
     def begin(self, name: str, *, force: bool = False) -> Cycle:
-        """A cycle that is under way is joined, and its run resumed if that was paused."""
+        """Start a cycle, or join the one under way and resume its run if that was paused."""
         with self._store.database.transaction():
             self._store.archetypes.get(name)
             if (cycle := self._cycles.latest(name)) is None or cycle.ended:
@@ -111,7 +111,7 @@ class Automation:
         return self._cycles.get(cycle.cycle)
 
     def cancel(self, number: int) -> Cycle:
-        """Stored first, so that it holds if the engine stops before the cycle has."""
+        """Cancel a cycle. That is stored first, so it holds if the engine stops before the cycle has."""
         with self._store.database.transaction():
             if (cycle := self._cycles.get(number)).ended:
                 raise ConflictError(f"Cycle {number} has ended, so it cannot be cancelled.")
@@ -132,26 +132,26 @@ class Automation:
         return cycle
 
     def _schedule(self) -> None:
-        def hear(event: Event) -> None:
+        def on_event(event: Event) -> None:
             if isinstance(event, RunEvent | LogEvent):
                 self._last_heard[event.run if isinstance(event, LogEvent) else event.run.run] = time.monotonic()
             unpaused = isinstance(event, RunEvent) and event.run.status in ("queued", "cancelled")
             if unpaused or (isinstance(event, ChangedEvent) and event.topic == TOPIC):
-                self._news.set()
+                self._wake.set()
 
-        with self._store.feed.listening(hear):
+        with self._store.feed.listening(on_event):
             while not self._closed:
                 try:
-                    nap = self._tend()
+                    delay = self._tend()
                 except Exception:
                     # On a full disk even the database cannot be written, and this thread must outlive that.
                     log.exception("Automation could not look at its cycles")
-                    nap = LONGEST_NAP
-                self._news.wait(nap)
-                self._news.clear()
+                    delay = LONGEST_DELAY
+                self._wake.wait(delay)
+                self._wake.clear()
 
     def _tend(self) -> float:
-        """Sets going whatever should be. Returns the seconds until it should look again."""
+        """Start the cycles that are due or unpaused, and return the seconds until the next look."""
         with self._lock:
             if self._closed:
                 return 0
@@ -164,7 +164,7 @@ class Automation:
             for cycle in going:
                 worker = self._workers[cycle.cycle] = _Worker(partial(self._work, cycle.cycle))
                 worker.thread.start()
-        return min([LONGEST_NAP, *(moment - now for moment in due.values() if moment > now)])
+        return min([LONGEST_DELAY, *(moment - now for moment in due.values() if moment > now)])
 
     def _unpause(self, cycle: Cycle) -> bool:
         if cycle.status == "paused" and cycle.run:
@@ -176,7 +176,7 @@ class Automation:
     def _work(self, number: int, task: OperationContext) -> None:
         stored = False
         try:
-            self._go_round(number, task)
+            self._run_cycle(number, task)
             self._cycles.forget_tries(number)
             stored = True
         except NotFoundError:
@@ -185,11 +185,11 @@ class Automation:
             log.exception("Cycle %d could not be stored", number)
         with self._lock:
             del self._workers[number]
-        # Its run may have been resumed as it left. A failure to store is tried again only after a nap.
+        # Its run may have been resumed as it left. A failure to store is tried again only after a delay.
         if stored:
-            self._news.set()
+            self._wake.set()
 
-    def _go_round(self, number: int, task: OperationContext) -> None:
+    def _run_cycle(self, number: int, task: OperationContext) -> None:
         cycle = self._cycles.get(number)
         reached = len(cycle.steps) * _STEPS_IN_A_RUN + (self._store.runs.get(cycle.run).step if cycle.run else 0)
         if self._cycles.count_try(number, reached) > MOST_CRASHES:
@@ -203,7 +203,7 @@ class Automation:
                     if not self._cycles.get(number).cancelling:
                         self._cycles.update(number, status="paused", reason=str(pause))
             except CancelledError:
-                # Either the engine is stopping, or the next turn finds the cycle cancelled.
+                # Either the engine is stopping, or the next pass finds the cycle cancelled.
                 pass
             # A step may have stopped its own threads this way. A real stop is in the flags, which are read next.
             task.stop.clear()

@@ -1,4 +1,4 @@
-"""Where each archetype stands in the loop, and whether what the loop depends on is sound."""
+"""Reports each archetype's place in the loop, and the health of the database, disk, backends and runs."""
 
 import itertools
 import shutil
@@ -61,7 +61,7 @@ def pipeline_status(
 
 
 def pipeline_stages(store: Store) -> dict[str, LoopStage]:
-    """Without the check of each one's data, which is slow for a large cast. Those that run by themselves come first."""
+    """Return each archetype's stage, automated ones first, without the slow check of its data."""
     cycles, stages = store.cycles, dict[str, LoopStage]()
     for name in sorted(store.archetypes.names(), key=lambda name: not cycles.settings(name).enabled):
         cycle = cycles.latest(name)
@@ -72,7 +72,7 @@ def pipeline_stages(store: Store) -> dict[str, LoopStage]:
 
 
 def _standing(store: Store, cycle: Cycle | None, fresh: bool, live: str) -> tuple[LoopStage, str] | None:
-    """None while it only gathers data."""
+    """Return an archetype's stage and a summary, or None while it only gathers data."""
     if cycle and cycle.next_step:
         return _STAGES[cycle.next_step], cycle.reason or f"Cycle {cycle.cycle} is under way."
     # What the last cycle came to stands until there is new data.
@@ -104,7 +104,7 @@ def _job(store: Store, run: Run, silence: float | None) -> JobStatus:
 
 
 def _database(store: Store) -> Check:
-    """Cheap enough to ask every second. `doctor` reads every page."""
+    """Check the database cheaply enough to ask every second. `doctor` reads every page."""
     try:
         with store.database.transaction():
             pages, size = (store.database.rows(f"PRAGMA {name}")[0][0] for name in ("page_count", "page_size"))

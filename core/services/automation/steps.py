@@ -1,4 +1,4 @@
-"""What each step of a cycle does. Any of them may be taken again after a crash, and then repeats no effect."""
+"""The steps of a cycle. Any of them may be taken again after a crash, and then repeats no effect."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ _RELEASE_KEYS = {"strategy", "percent", "callers"}
 
 
 class RunPausedError(Exception):
-    """The cycle waits, without a thread, until its run is resumed or cancelled."""
+    """The cycle's run is paused. The cycle waits, without a thread, until it is resumed or cancelled."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Steps:
             "gate": ("Gating", self._check_gate),
             "deploy": ("Deploying", self._deploy),
         }
-        # Before a cancel is looked at: it may have come too late.
+        # Checked before a cancel, which may have come too late.
         if cycle.version and self._was_released(cycle):
             skipped = cycle.next_step != "deploy"
             return StepOutcome(f"{cycle.version} has been deployed.", skipped=skipped, ends="deployed")
@@ -147,7 +147,7 @@ class Steps:
 
     def _benchmark(self, cycle: Cycle, settings: AutomationSettings, task: OperationContext) -> StepOutcome:
         assert cycle.version, "the run has made it"
-        verdict = self._gate.examine(cycle.archetype, cycle.version, task, automatic=True)
+        verdict = self._gate.evaluate(cycle.archetype, cycle.version, task, automatic=True)
         other = "the base" if verdict.against == BASE else verdict.against
         scores = " ".join(
             f"On {one.suite}, {cycle.version} has {format_score(one.metric, one.score)} "
@@ -164,7 +164,7 @@ class Steps:
         return StepOutcome(f"{cycle.version} is not deployed. {cycle.verdict.reason}", ends="refused")
 
     def _was_released(self, cycle: Cycle) -> bool:
-        """Whatever has happened to it since."""
+        """Tell whether the cycle's version was ever deployed, whatever has happened to it since."""
         trail = self._releases.history(cycle.archetype)
         return any(entry.version == cycle.version and entry.action != "refuse" for entry in trail)
 

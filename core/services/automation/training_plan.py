@@ -1,4 +1,4 @@
-"""What a cycle trains: from which version, on which trajectories, and for how long."""
+"""Chooses what a cycle trains: from which version, on which trajectories, and for how many epochs."""
 
 import itertools
 import math
@@ -29,7 +29,7 @@ _KINDS = {"sft": "chat", "dpo": "preference", "grpo": "scored"}
 def choose_start(
     store: Store, name: str, examples: int, settings: AutomationSettings, barred: Container[str]
 ) -> tuple[str, str]:
-    """A version or the base, and the reason."""
+    """Return the version to continue, or the base, and the reason."""
     archetype, count = store.archetypes.get(name), plural(examples, "example")
     if not archetype.versions:
         return BASE, "The first version starts from the base."
@@ -59,7 +59,7 @@ def choose_data(
     is_held_out: Callable[[Messages], bool],
     task: OperationContext,
 ) -> TrajectoryDataset:
-    """Used ones too: a version that starts from the base must learn all that the live one has."""
+    """Make the cycle's dataset. Used trajectories count too, as a version trained from the base must relearn them."""
     reading = TrajectorySelection(services.store.trajectories, TrajectoryFilter(trajectory_ids=[]), task.silent())
 
     def is_free(messages: Messages) -> bool:
@@ -83,7 +83,7 @@ def choose_data(
 
 
 def choose_passes(settings: AutomationSettings, rows: int) -> tuple[dict[str, Any], str]:
-    """Three passes over a hundred rows are too few steps to learn from. Returns recipe keys, and the reason."""
+    """Return recipe keys that give a small SFT dataset enough steps to learn from, and the reason."""
     given = with_preset(settings.recipe)
     if settings.method != "sft" or given.keys() & {"max_steps", "num_train_epochs", "stages"}:
         return {}, ""

@@ -1,1 +1,1 @@
-"""A file of prompts, answered by one archetype or several."""
+"""Batch inference: a file of prompts, answered by one archetype or several."""

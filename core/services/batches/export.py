@@ -1,4 +1,4 @@
-"""A batch's results in request order, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
+"""Exports a batch's results in request order, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
 
 import csv
 from collections.abc import Iterable, Iterator
@@ -13,20 +13,8 @@ from ...schema.chat import Written
 from ...store.files import removed_on_failure
 from ...store.tables.batches import ROWS_AT_ONCE, BatchStore
 
-_OF_THE_REPLY = (
-    "reasoning",
-    "tool_calls",
-    "archetype",
-    "version",
-    "model",
-    "backend",
-    "adapter_sha256",
-    "fallback",
-    "tokens",
-    "latency_ms",
-    "finish_reason",
-    "error",
-)
+_ANSWERED_BY = ("archetype", "version", "model", "backend", "adapter_sha256", "fallback")
+_OF_THE_REPLY = ("reasoning", "tool_calls", *_ANSWERED_BY, "tokens", "latency_ms", "finish_reason", "error")
 _COLUMNS = ("row", "target", "prompt", "response", *_OF_THE_REPLY)
 
 

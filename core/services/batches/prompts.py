@@ -1,8 +1,9 @@
-"""Any kind of data as prompts to answer."""
+"""Reads any kind of dataset as prompts, for batches and trace sets."""
 
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ...common.operation import OperationContext
 from ...data.conversion import as_prompt
@@ -15,6 +16,7 @@ from ...data.readers.records import column_key
 from ...schema.data import Content, RowsQuery
 from ...store.tables.batches import ROWS_AT_ONCE, BatchPrompt
 
+SKIPS_KEPT = 100
 REFERENCE = "reference"
 """The key for a reply that the file gives and no column of its own holds."""
 
@@ -29,6 +31,10 @@ class PromptFile:
         plain = self.table.kind in ("chat", "scored") and not is_trajectory(self.roles)
         if plain and not self.table.dataset.original:
             self.table, self._system = library.as_prompts(self.table, task), self.roles.get("system")
+
+    def summary(self) -> dict[str, Any]:
+        report, name = self.table.report(), self.table.dataset.name
+        return {"dataset_name": name, "skipped": report.skipped[:SKIPS_KEPT], "skipped_rows": report.skipped_rows}
 
     def prompts(self, task: OperationContext) -> Iterator[BatchPrompt]:
         for offset in range(0, self.table.usable, ROWS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""Batch inference over a file: making a batch, and who may run it."""
+"""Creates batches, and runs their unanswered items."""
 
 import contextlib
 import hashlib
@@ -31,14 +31,14 @@ _Item = tuple[int, BatchPrompt]
 
 
 def fingerprint(route: ResolvedModel) -> str:
-    """Without the context length: raising it is how a prompt that was too long gets its answer."""
+    """Hash what decides a version's replies, except the context length, which may be raised for a long prompt."""
     spec = route.spec
     parts = [route.role.sha256, spec.model, spec.quantization, spec.revision, route.system_prompt, route.template]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 class BatchRun:
-    """Each reply is stored as it comes. Only a page of prompts and the requests in flight are in memory."""
+    """One pass over a batch's unanswered items. Only a page of prompts and the requests in flight are in memory."""
 
     def __init__(self, store: Store, dispatcher: Dispatcher, batch: Batch, task: OperationContext) -> None:
         self._store, self._stored, self._dispatcher = store, store.batches, dispatcher
@@ -71,7 +71,7 @@ class BatchRun:
         self._store.feed.note("batch", f"Batch {now.id} on {now.dataset_name} {now.status}: {now.tally}.")
 
     def _unchanged(self, side: int) -> ResolvedModel | None:
-        """The target's route, if it is still what began the batch."""
+        """Resolve a target, or note the problem and return None if it has changed since the batch began."""
         pinned = self._batch.targets[side]
         try:
             route = resolve(self._store, self._targets[side])
@@ -108,16 +108,16 @@ class BatchRun:
         self._runner.advance(1)
 
     def _ask(self, item: _Item) -> tuple[Reply, bool]:
-        """The reply, and whether it failed through no fault of its prompt."""
+        """Return the reply, and whether it failed through no fault of its prompt."""
         index, prompt = item
         place, side = divmod(index, len(self._targets))
         sampling, target = self._batch.targets[side].sampling or self._batch.sampling, self._targets[side]
         if sampling.seed is not None:
             # Rows draw differently from one another, but the same however often the batch is resumed.
             sampling = sampling.model_copy(update={"seed": (sampling.seed + place) % 2**63})
-        question = GenerationRequest(sampling, prompt.messages, tools=prompt.tools, interactive=False)
+        request = GenerationRequest(sampling, prompt.messages, tools=prompt.tools, interactive=False)
         try:
-            reply = self._dispatcher.reply(target, question, self._task.without_deltas())
+            reply = self._dispatcher.reply(target, request, self._task.without_deltas())
         except Exception as error:
             return failed_reply(target.name, error, target.version), not isinstance(error, InvalidInputError)
         reply.fallback = " ".join(filter(None, [self._batch.targets[side].fallback, reply.fallback])) or None
@@ -127,12 +127,9 @@ class BatchRun:
         return f"Answering · {done:,} of {self._batch.total:,}" + f" · {self._failed:,} failed" * bool(self._failed)
 
 
-SKIPS_KEPT = 100
-
-
 class Batches(JobService[Batch]):
     def __init__(self, store: Store, library: DatasetManager, dispatcher: Dispatcher) -> None:
-        super().__init__(store.batches)
+        super().__init__(store.batches.all, store.batches.get)
         self._store, self._stored, self._library, self._dispatcher = store, store.batches, library, dispatcher
 
     def add(self, request: NewBatch, task: OperationContext) -> Batch:
@@ -146,18 +143,15 @@ class Batches(JobService[Batch]):
         for pinned in targets:
             pinned.sampling = None if pinned.sampling == sampling else pinned.sampling
         file = PromptFile(self._library, request.dataset, request.map, task)
-        report = file.table.report()
         draft = Batch(
             id=0,
             dataset=request.dataset,
-            dataset_name=file.table.dataset.name,
             map=file.roles,
             targets=targets,
             sampling=sampling,
-            skipped=report.skipped[:SKIPS_KEPT],
-            skipped_rows=report.skipped_rows,
             warnings=[*file.table.dataset.warnings, *(f"{t.target}: {t.fallback}" for t in targets if t.fallback)],
             created_at=time.time(),
+            **file.summary(),
         )
         return self._stored.add(draft, file.prompts(task))
 

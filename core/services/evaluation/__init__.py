@@ -1,1 +1,1 @@
-"""Suites, scoring versions on them, and the gate."""
+"""Evaluation: suites, benchmarks of versions on them, and the gate."""

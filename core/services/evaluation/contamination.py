@@ -1,4 +1,4 @@
-"""Which of a suite's items a version has seen in training."""
+"""Finds which of a suite's items a version has seen in training."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

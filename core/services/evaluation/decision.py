@@ -1,21 +1,11 @@
-"""From paired scores to the gate's outcome. It runs no model and reads no store."""
+"""Decides the gate's outcome from paired scores. It runs no model and reads no store."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from ...common.units import plural
-from ...schema.evaluation import (
-    LOSS,
-    SHARES,
-    Comparison,
-    GatePolicy,
-    ItemResult,
-    Outcome,
-    format_confidence,
-    format_score,
-)
+from ...schema.evaluation import LOSS, SHARES, Comparison, GatePolicy, Outcome, format_confidence, format_score
 from ...schema.judging import JUDGE
 from .statistics import gain_interval, tightened
 
@@ -74,7 +64,7 @@ def compare(paired: Paired, confidence: float) -> Comparison:
 
 
 def decide(policy: GatePolicy, suites: Sequence[Paired], against: str) -> Decision:
-    """A gain must be shown on one suite, and a loss on none. A rule that allows a loss must hold on every suite."""
+    """Apply the policy: a gain on one suite and a loss on none or, if it allows a loss, no more than that on any."""
     lenient = policy.preset == "elizaos" or policy.margin < 0
     # Where every suite must pass, more suites are no more chances of a false pass.
     chances = 1 if lenient else len(suites)
@@ -127,7 +117,7 @@ def _doubt(one: Comparison, policy: GatePolicy) -> str | None:
 
 
 def _near_the_best(one: Comparison) -> bool:
-    """As a distance, so that it holds for a loss and for rewards below 0 too."""
+    """Tell whether a score is within 5% of the best, as a distance, so that it holds for losses and below 0 too."""
     allowed = (1 - ELIZAOS_SHARE) * abs(one.best_score)
     return gain_of(one.metric, one.score, one.best_score) >= -allowed - 1e-12
 
@@ -140,22 +130,4 @@ def describe_comparison(one: Comparison, against: str) -> str:
     return (
         f"{scored} {own} on {one.suite}, against {other} for {against}: a gain of {gain} on {plural(one.n, 'item')} "
         f"({format_confidence(one.confidence)} interval {low} to {high}{attempt})."
-    )
-
-
-def why_guesswork(suite: str, results: Iterable[ItemResult], confidence: float) -> str | None:
-    """Say so if exact matches are not shown to beat the chance baseline: the same replies, shuffled across items."""
-    # A version that has learned only which answers there are still beats a base that never gives any of them.
-    scored = [(one.score, one.reply.strip(), (one.reference or "").strip()) for one in results if one.score is not None]
-    answers = Counter(reference for _, _, reference in scored)
-    if len(answers) < 2:
-        return None
-    by_luck = [answers[reply] / len(scored) for _, reply, _ in scored]
-    score, luck = fmean(hit for hit, _, _ in scored), fmean(by_luck)
-    beyond = [hit - chance for (hit, _, _), chance in zip(scored, by_luck, strict=True)]
-    if not luck or luck < score / 2 or gain_interval(beyond, confidence)[0] > 0:
-        return None
-    return (
-        f"On {suite} it is not shown to do better than guessing: it scored {score:.1%}, and its replies dealt out at "
-        f"random would score {luck:.1%}. Check the labels that it was trained on."
     )

@@ -1,4 +1,4 @@
-"""The gate between a candidate and the live version."""
+"""The gate, which compares a candidate with the live version on every suite."""
 
 import contextlib
 from typing import Any
@@ -7,21 +7,13 @@ from ...common.errors import CancelledError, GreenroomError, InvalidInputError
 from ...common.operation import OperationContext
 from ...common.units import plural
 from ...schema.archetypes import Archetype, Benchmark
-from ...schema.evaluation import (
-    CHANGES_LISTED,
-    EXACT,
-    ChangesQuery,
-    GatePolicy,
-    ItemPair,
-    PairQuery,
-    Verdict,
-    VerdictRequest,
-)
+from ...schema.evaluation import EXACT, ChangesQuery, GatePolicy, ItemPair, PairQuery, Verdict, VerdictRequest
 from ...schema.judging import JUDGE
 from ...schema.names import BASE
 from ...serving.resolve import find_version
 from ...store.tables.archetypes import comparable_scores
-from .decision import Paired, decide, gain_of, too_few_unseen, why_guesswork
+from .decision import Paired, decide, too_few_unseen
+from .statistics import why_guesswork
 from .suite_evaluation import NotRunError, SuiteEvaluation
 from .suites import Suites
 
@@ -32,13 +24,13 @@ class _AllSeenError(Exception):
 
 class Gate:
     def __init__(self, suites: Suites) -> None:
-        self._suites, self._bench, self._store = suites, suites.bench, suites.bench.store
+        self._suites, self._services, self._store = suites, suites.services, suites.services.store
 
     def policy(self, name: str) -> GatePolicy:
         return self._store.suites.policy(self._store.archetypes.get(name).name)
 
     def change_policy(self, name: str, changes: GatePolicy) -> GatePolicy:
-        """Keys that were left out stay as they are."""
+        """Change an archetype's gate policy. Keys that were left out stay as they are."""
         with self._store.database.transaction():
             before = self.policy(name)
             policy = before.model_copy(update=changes.model_dump(exclude_unset=True))
@@ -47,29 +39,22 @@ class Gate:
                 self._store.feed.note("benchmark", f"The gate of {name} now has {', '.join(changed)}.")
         return policy
 
-    def examine(self, name: str, version: str, task: OperationContext, *, automatic: bool = False) -> Verdict:
-        """Benchmarks what is missing. Asking again about the same two versions is not another try."""
+    def evaluate(self, name: str, version: str, task: OperationContext, *, automatic: bool = False) -> Verdict:
+        """Compare a version with the live one, benchmarking what is missing. Asking again is not another try."""
         archetype = self._store.archetypes.get(name)
         return self._verdict(archetype, version, archetype.live_version, task, run=True, automatic=automatic)
 
     def compare(self, name: str, request: VerdictRequest, task: OperationContext) -> Verdict:
-        """What the gate would say of any two versions."""
+        """Return what the gate would say of any two versions."""
         archetype = self._store.archetypes.get(name)
         return self._verdict(archetype, *_pair(archetype, request), task, run=request.run, automatic=False)
 
     def changes(self, name: str, query: ChangesQuery) -> list[ItemPair]:
-        """From stored results: the items that got worse, then those that got better, the largest changes first."""
+        """List from stored results the items that got worse, then those that got better, the largest changes first."""
         archetype = self._store.archetypes.get(name)
         suite = self._store.suites.get(name, query.suite)
-        evaluation = SuiteEvaluation(self._bench, archetype, suite, OperationContext(), run=False)
-        found = []
-        for item, (own, other) in evaluation.pairs(*_pair(archetype, query)).items():
-            if own.score is not None and other.score is not None:
-                gain = gain_of(suite.metric, own.score, other.score)
-                found.append(ItemPair(item=evaluation.items.numbers[item], candidate=own, against=other, gain=gain))
-        found.sort(key=lambda pair: (-abs(pair.gain), pair.item))
-        worse, better = [pair for pair in found if pair.gain < 0], [pair for pair in found if pair.gain > 0]
-        return worse[:CHANGES_LISTED] + better[:CHANGES_LISTED]
+        evaluation = SuiteEvaluation(self._services, archetype, suite, OperationContext(), run=False)
+        return evaluation.changes(*_pair(archetype, query))
 
     def _verdict(
         self, archetype: Archetype, version: str, against: str, task: OperationContext, *, run: bool, automatic: bool
@@ -86,12 +71,12 @@ class Gate:
             fix = "Add one under Benchmarks, or with `greenroom suite add`."
             return verdict(f"Not compared, as {name} has no suite. {fix}")
         if version == against:
-            return verdict(f"Not shown: {version} would be compared with itself.")
+            return verdict(f"Nothing to compare: {version} is on both sides. Choose another version.")
         paired, doubts = [], list[str]()
         try:
-            with self._suites.turn(name, task) if run else contextlib.nullcontext():
+            with self._suites.lock(name, task) if run else contextlib.nullcontext():
                 for suite in suites:
-                    evaluation = SuiteEvaluation(self._bench, archetype, suite, task, run=run)
+                    evaluation = SuiteEvaluation(self._services, archetype, suite, task, run=run)
                     paired.append(self._paired(evaluation, archetype, version, against, policy, warnings, doubts))
         except CancelledError:
             raise
@@ -118,8 +103,8 @@ class Gate:
         warnings: list[str],
         doubts: list[str],
     ) -> Paired:
-        """Adds to `warnings` and `doubts`."""
-        suite, base, overlap = evaluation.suite, None, evaluation.overlap(version)
+        """Pair two versions' scores on a suite, adding to `warnings` and `doubts`."""
+        suite, base, overlap = evaluation.suite, None, evaluation.contamination(version)
         if (seen := len(overlap.items)) == len(evaluation.items.numbers):
             warnings += overlap.warnings
             raise _AllSeenError(f"Not shown. {too_few_unseen(suite.name, seen, 0, policy)}")
@@ -162,6 +147,6 @@ def _pair(archetype: Archetype, query: PairQuery) -> tuple[str, str]:
 
 
 def _identity(archetype: Archetype, name: str) -> str:
-    """Raises for an unknown version."""
+    """Return a version's name and hash. Raises for an unknown version."""
     version = find_version(archetype, name)
     return f"{name} {version.sha256}" if version else name

@@ -1,4 +1,4 @@
-"""One version at work on a suite's items: replies, losses or episodes."""
+"""Evaluates a version on a suite's items: by its replies, its loss, its episodes, or a judge's preference."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -16,11 +16,11 @@ from ...models import runtime
 from ...models.bases import Base
 from ...models.loaded import LoadedAdapter
 from ...models.pool import ModelPool
-from ...rollouts import judge_prompts as talk
 from ...rollouts.aux_models import AuxModelClient
 from ...rollouts.episode import EpisodeResult, EpisodeRunner
 from ...rollouts.group import GroupRollout
 from ...rollouts.judge import Judge
+from ...rollouts.judge_prompts import BadReplyError, shown
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...rollouts.sampler import Sampler
 from ...rollouts.scoring import CHARACTERS_KEPT, RewardInput, score_completions
@@ -49,7 +49,7 @@ Keep = Callable[[int, ItemResult], None]
 
 
 def recipe_for(suite: NewSuite) -> Recipe:
-    """Rewards and environments are set up by a recipe's keys."""
+    """Make the recipe whose keys set up a suite's rewards and environment."""
     shared = {"environment", "max_turns", "reward_pattern", "reward_schema", "reward_length"}
     rewards = [] if suite.environment else [suite.metric]
     keys = suite.model_dump(include=shared)
@@ -112,8 +112,8 @@ class ItemEvaluator:
             most += REASONING_TOKENS if "<think>" in renderer.template else 0
             sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item)
             offered = tools if isinstance(tools, list) else None
-            question = GenerationRequest(sampling, prompt.messages, tools=offered, interactive=False)
-            reply = generate(self.local_backend, self.route, question, self.task.silent())
+            request = GenerationRequest(sampling, prompt.messages, tools=offered, interactive=False)
+            reply = generate(self.local_backend, self.route, request, self.task.silent())
             result.reply, result.cut_off = reply.text.strip(), reply.finish_reason == "length"
         except InvalidInputError as error:
             result.note = str(error)
@@ -145,19 +145,19 @@ class ItemEvaluator:
     def _episodes(
         self, tasks: Tasks, wanted: Sequence[int], keep: Keep, base: Base, renderer: Renderer, resident: LoadedAdapter
     ) -> None:
-        suite, stage, recipe = self.suite, resident.stage, recipe_for(self.suite)
-        engine = partial(self.local_backend.engine, stage, base, self.task)
-        sampler = Sampler(engine, renderer, stop_tokens(renderer, stage), base.context)
+        suite, loaded, recipe = self.suite, resident.stage, recipe_for(self.suite)
+        engine = partial(self.local_backend.engine, loaded, base, self.task)
+        sampler = Sampler(engine, renderer, stop_tokens(renderer, loaded), base.context)
         limit = min(suite.max_length or base.context, base.context)
-        table = EpisodeRunner(tasks.environment, self.aux_client, renderer, suite.max_turns, limit)
-        players = GroupRollout(recipe, sampler, table, self.task.check)
+        episodes = EpisodeRunner(tasks.environment, self.aux_client, renderer, suite.max_turns, limit)
+        rollout = GroupRollout(recipe, sampler, episodes, self.task.check)
         # None, for the base, is all the same to the engine.
         adapter = cast("Adapter", resident.adapter)
         with contextlib.closing(sampler):
             for start in range(0, len(wanted), recipe.concurrent_episodes):
                 bare = map(tasks.prompt, chunk := wanted[start : start + recipe.concurrent_episodes])
                 prompts = [replace(p, messages=with_system_prompt(p.messages, self.route.system_prompt)) for p in bare]
-                groups = players.play(adapter, prompts, 1, 0, 0)
+                groups = rollout.play(adapter, prompts, 1, 0, 0)
                 self.task.check()
                 for item, (played,) in zip(chunk, groups, strict=True):
                     keep(item, _result_of(played))
@@ -165,7 +165,7 @@ class ItemEvaluator:
 
 def _result_of(played: EpisodeResult) -> ItemResult:
     result = blank(played.prompt)
-    turns = [*played.opening[-1:], *played.rest, {"role": "user", "content": played.closing}]
+    turns = [*played.prefix[-1:], *played.rest, {"role": "user", "content": played.closing}]
     result.reply = "\n".join(("> " if t["role"] == "assistant" else "") + t["content"] for t in turns).strip()
     result.cut_off = any(turn.cut_off for turn in played.turns)
     if played.error:
@@ -177,19 +177,21 @@ def _result_of(played: EpisodeResult) -> ItemResult:
 
 
 class PairJudge(Judge):
-    def prefer(self, opening: Messages, own: ItemResult, other: ItemResult) -> ItemResult:
-        """`own`, scored by the share of the two orders that it wins. A judge that favours a place gives one half."""
+    """A judge that compares two replies, in both orders."""
+
+    def prefer(self, prefix: Messages, own: ItemResult, other: ItemResult) -> ItemResult:
+        """Return `own`, scored by the share of the two orders that it wins. A judge that favours a place gives 0.5."""
         if problem := own.note or other.note:
             return own.model_copy(update={"note": problem})
         if own.reply == other.reply:
             return own.model_copy(update={"score": 0.5, "note": "The replies are the same."})
-        pair = [[*map(talk.shown, opening), {"role": "assistant", "content": one.reply}] for one in (own, other)]
+        pair = [[*map(shown, prefix), {"role": "assistant", "content": one.reply}] for one in (own, other)]
         try:
             verdicts = self._recall_or_ask(pair), self._recall_or_ask(pair[::-1])[::-1]
         except (CapReachedError, CancelledError):
             raise
-        except (talk.BadReplyError, GreenroomError) as error:
-            why = f"its reply could not be used, because {error}." if isinstance(error, talk.BadReplyError) else error
+        except (BadReplyError, GreenroomError) as error:
+            why = error if isinstance(error, GreenroomError) else f"its reply could not be used, because {error}."
             return own.model_copy(update={"note": f"{self._model} could not judge: {why}", "failed": True})
         wins = [(mine > theirs) + (mine == theirs) / 2 for (mine, _), (theirs, _) in verdicts]
         said = " ".join(dict.fromkeys(explanation for (_, explanation), _ in verdicts))

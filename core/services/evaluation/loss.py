@@ -1,4 +1,4 @@
-"""A version's loss on given tokens, by the plain forward pass over the weights that serve."""
+"""Measures a version's loss on given tokens, by the plain forward pass over the weights that serve."""
 
 import contextlib
 import inspect
@@ -22,7 +22,7 @@ _BYTES_FOR_A_LOGIT = 12
 
 @contextlib.contextmanager
 def measuring(pool: ModelPool, base: Base, resident: LoadedAdapter) -> Iterator[Callable[[Sequence[Example]], float]]:
-    """Yields a function from a row's sequences to the mean loss of their labelled tokens."""
+    """Yield a function from a row's sequences to the mean loss of their labelled tokens."""
     weights, adapter, shape = resident.stage.weights, resident.adapter, base.folder.shape
     tree = adapter.tree if adapter else None
     if tree is None:

@@ -1,21 +1,24 @@
-"""Intervals for a score and for a paired difference, and how confidence is shared among suites and tries."""
+"""Intervals for a score and a paired difference, their correction for many tries, and the chance baseline."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
+
+from ...schema.evaluation import ItemResult
 
 Interval = tuple[float, float]
 
 
 def wilson_interval(hits: int, n: int, z: float = 1.959964) -> Interval:
-    """Unlike the normal approximation, sound for few items and for scores near 0 or 1."""
+    """Return Wilson's interval, which unlike the normal one holds for few items and for scores near 0 or 1."""
     centre = (hits + z * z / 2) / (n + z * z)
     spread = z * math.sqrt(hits * (n - hits) / n + z * z / 4) / (n + z * z)
     return (centre - spread if hits else 0.0), (centre + spread if hits < n else 1.0)
 
 
 def t_quantile(confidence: float, freedom: int) -> float:
-    """Two-sided, by Wallace's approximation: at 95%, within 0.1% from 9 degrees of freedom, and wider below that."""
+    """Return the two-sided t quantile by Wallace's approximation: at 95%, within 0.1% from 9 degrees, wider below."""
     z = -NormalDist().inv_cdf((1 - confidence) / 2) * (8 * freedom + 3) / (8 * freedom + 1)
     return math.sqrt(freedom * math.expm1(z * z / freedom))
 
@@ -28,14 +31,14 @@ def _t_interval(values: Sequence[float], confidence: float) -> Interval:
 
 
 def score_interval(scores: Sequence[float]) -> Interval:
-    """At 95%. One score that is neither 0 nor 1 says nothing of the spread, and is given as it is."""
+    """Return a mean's 95% interval. One score that is neither 0 nor 1 says nothing of the spread, and gets none."""
     if set(scores) <= {0, 1}:
         return wilson_interval(round(sum(scores)), len(scores))
     return _t_interval(scores, 0.95) if len(scores) > 1 else (scores[0], scores[0])
 
 
 def gain_interval(gains: Sequence[float], confidence: float) -> Interval:
-    """For the mean of paired differences: Student's interval, after adding one item better and one worse.
+    """Return Student's interval for the mean of paired differences, after adding one item better and one worse.
 
     The two are as large as the largest difference seen. Without them, a few items that happen to agree would look
     certain, and a rare large loss that has not come up yet would be taken as impossible. For right-or-wrong scores
@@ -48,8 +51,26 @@ def gain_interval(gains: Sequence[float], confidence: float) -> Interval:
 
 
 def tightened(confidence: float, suites: int, attempt: int | None) -> float:
-    """The risk of a false pass is divided among the suites, and try k gets 1 / (k (k + 1)) of it.
+    """Raise a confidence, dividing the risk of a false pass among the suites. Try k gets 1 / (k (k + 1)) of it.
 
     Those shares add up to 1, so the bound holds over any number of tries, however alike their results are.
     """
     return 1 - (1 - confidence) / suites / (attempt * (attempt + 1) if attempt else 1)
+
+
+def why_guesswork(suite: str, results: Iterable[ItemResult], confidence: float) -> str | None:
+    """Say so if exact matches are not shown to beat the chance baseline: the same replies, shuffled across items."""
+    # A version that has learned only which answers there are still beats a base that never gives any of them.
+    scored = [(one.score, one.reply.strip(), (one.reference or "").strip()) for one in results if one.score is not None]
+    answers = Counter(reference for _, _, reference in scored)
+    if len(answers) < 2:
+        return None
+    by_luck = [answers[reply] / len(scored) for _, reply, _ in scored]
+    score, luck = fmean(hit for hit, _, _ in scored), fmean(by_luck)
+    beyond = [hit - chance for (hit, _, _), chance in zip(scored, by_luck, strict=True)]
+    if not luck or luck < score / 2 or gain_interval(beyond, confidence)[0] > 0:
+        return None
+    return (
+        f"On {suite} it is not shown to do better than guessing: it scored {score:.1%}, and its replies shuffled across "
+        f"the items would score {luck:.1%}. Check the labels that it was trained on."
+    )

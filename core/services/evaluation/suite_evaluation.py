@@ -1,4 +1,4 @@
-"""An archetype's versions on one suite. A result is stored as it comes, and made again only if something changed."""
+"""Benchmarks an archetype's versions on one suite, caching each item's result until what decides it changes."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from ...rollouts.judge import warning_about
 from ...rollouts.plugins import scan
 from ...rollouts.rewards.builtin import REVISIONS
 from ...schema.archetypes import Archetype, Benchmark
-from ...schema.evaluation import EXACT, SHARES, ItemResult, Suite, digest, format_score
+from ...schema.evaluation import CHANGES_LISTED, EXACT, SHARES, ItemPair, ItemResult, Suite, digest, format_score
 from ...schema.judging import JUDGE
 from ...schema.names import BASE, Target
 from ...serving.backends.local import LocalBackend
@@ -28,6 +28,7 @@ from ...store.store import Store
 from ..job_runner import JobRunner
 from ..trajectories.judging import MOST_FAILURES_IN_A_ROW
 from .contamination import Contamination, find_contamination
+from .decision import gain_of
 from .item_evaluator import ItemEvaluator, Keep, PairJudge
 from .items import open_items, why_not_counted
 from .statistics import score_interval
@@ -52,21 +53,27 @@ class EvalServices:
 
 
 class SuiteEvaluation:
-    """For one thread. Within it, an item that fails is tried once."""
+    """One evaluation of a suite, for one thread. Within it, an item that fails is tried once."""
 
     def __init__(
-        self, bench: EvalServices, archetype: Archetype, suite: Suite, task: OperationContext, *, run: bool = True
+        self, services: EvalServices, archetype: Archetype, suite: Suite, task: OperationContext, *, run: bool = True
     ) -> None:
-        self._bench, self._store, self._archetype, self._task, self._run = bench, bench.store, archetype, task, run
+        self._services, self._store, self._archetype, self._task, self._run = (
+            services,
+            services.store,
+            archetype,
+            task,
+            run,
+        )
         self.suite, self._definition = suite, suite.definition
-        self.items = open_items(bench.library, bench.store.plugins, self._definition, task)
-        self._aux_client = AuxModelClient(bench.store, bench.dispatcher, task)
+        self.items = open_items(services.library, services.store.plugins, self._definition, task)
+        self._aux_client = AuxModelClient(services.store, services.dispatcher, task)
         self._known: dict[str, Results] = {}
-        self._overlaps: dict[str, Contamination] = {}
+        self._contamination: dict[str, Contamination] = {}
         self.setup = self._setup()
 
     def _setup(self) -> str:
-        """What decides a score, beside the file, the metric and the version. Empty if nothing does."""
+        """Hash what decides a score beside the file, the metric and the version. Empty if nothing does."""
         store, definition = self._store, self._definition
         code = definition.environment or definition.metric
         parts: list[object] = [sha256_of(one.file) for one in scan(store.plugins, code)[0] if one.name == code]
@@ -82,8 +89,8 @@ class SuiteEvaluation:
 
     def _result_key(self, version: str) -> str:
         route = self._route(version)
-        if (base := self._bench.bases.find(route.spec)) is None:
-            base = self._bench.local_backend.prepare(route, self._task)[0] if self._run else self._refuse(version)
+        if (base := self._services.bases.find(route.spec)) is None:
+            base = self._services.local_backend.prepare(route, self._task)[0] if self._run else self._refuse(version)
         config = next((one.config_sha256 for one in self._archetype.versions if one.version == version), None)
         weights = base.key, base.context, self._store.settings.current.dtype, route.role.sha256, config
         # Replies stay good under another judge or rubric.
@@ -93,17 +100,17 @@ class SuiteEvaluation:
         return digest(weights, route.system_prompt, route.template, setup, *limits)
 
     def _temperature(self, route: ResolvedModel) -> float:
-        """A judge sees replies sampled as they are served. Any other suite is greedy, and makes the serving so."""
+        """Return the serving temperature for a judged suite. Any other is greedy, and makes the serving so."""
         if self.suite.metric != JUDGE:
             return 0
         return self._store.settings.current.temperature if route.temperature is None else route.temperature
 
-    def overlap(self, version: str) -> Contamination:
+    def contamination(self, version: str) -> Contamination:
         """Find the items that a version or its ancestors were trained on."""
-        if version not in self._overlaps:
-            where = self._store, self._bench.library, self._archetype
-            self._overlaps[version] = find_contamination(*where, version, self.suite.name, self.items, self._task)
-        return self._overlaps[version]
+        if version not in self._contamination:
+            where = self._store, self._services.library, self._archetype
+            self._contamination[version] = find_contamination(*where, version, self.suite.name, self.items, self._task)
+        return self._contamination[version]
 
     def _refuse(self, version: str) -> NoReturn:
         raise NotRunError(f"{self._archetype.name}@{version} has not been benchmarked on {self.suite.name} yet.")
@@ -134,14 +141,14 @@ class SuiteEvaluation:
         return self._known.setdefault(result_key, dict(sorted(results.items())))
 
     def _answers(self, version: str) -> Results:
-        bench, route = self._bench, self._route(version)
-        parts = self._store, bench.local_backend, bench.pool, self._aux_client
+        services, route = self._services, self._route(version)
+        parts = self._store, services.local_backend, services.pool, self._aux_client
         evaluator = ItemEvaluator(*parts, self._definition, self.items, route, self._temperature(route), self._task)
         return self._filled(self._result_key(version), version, "Benchmarking", evaluator.run)
 
     def _verdicts(self, version: str, against: str) -> Results:
         assert self._definition.judge_model, "only a judge's suite has verdicts"
-        concurrency = self._bench.local_backend.concurrency(self._definition.judge_model)
+        concurrency = self._services.local_backend.concurrency(self._definition.judge_model)
         own, other = self._answers(version), self._answers(against)
         judge = PairJudge(self._store, self._aux_client, self._definition.judge_model, self._archetype.rubric)
 
@@ -161,7 +168,7 @@ class SuiteEvaluation:
 
     def pairs(self, version: str, against: str) -> dict[int, tuple[ItemResult, ItemResult]]:
         """Return both versions' results for each item that `version` was not trained on."""
-        other, seen = self._answers(against), self.overlap(version).items
+        other, seen = self._answers(against), self.contamination(version).items
         if self.suite.metric != JUDGE:
             return {item: (own, other[item]) for item, own in self._answers(version).items() if item not in seen}
         return {
@@ -170,13 +177,23 @@ class SuiteEvaluation:
             if item not in seen
         }
 
+    def changes(self, version: str, against: str) -> list[ItemPair]:
+        found = []
+        for item, (own, other) in self.pairs(version, against).items():
+            if own.score is not None and other.score is not None:
+                gain = gain_of(self.suite.metric, own.score, other.score)
+                found.append(ItemPair(item=self.items.numbers[item], candidate=own, against=other, gain=gain))
+        found.sort(key=lambda pair: (-abs(pair.gain), pair.item))
+        worse, better = [pair for pair in found if pair.gain < 0], [pair for pair in found if pair.gain > 0]
+        return worse[:CHANGES_LISTED] + better[:CHANGES_LISTED]
+
     def _recorded(self, version: str, key: str) -> Benchmark | None:
         newest = reversed(self._store.archetypes.benchmarks(self.suite.archetype))
         found = next((one for one in newest if (one.version, one.suite) == (version, self.suite.name)), None)
         return found if found and found.results == key else None
 
     def benchmark(self, version: str) -> Benchmark:
-        """The one on record, if these results have one. Under a judge, the score is the share won against the base."""
+        """Return a version's benchmark, recording it if new. Under a judge, it is the share won against the base."""
         suite, items, judged = self.suite, self.items, self.suite.metric == JUDGE
         results = self._verdicts(version, BASE) if judged else self._answers(version)
         scores = [result.score for result in results.values() if result.score is not None]
@@ -190,7 +207,7 @@ class SuiteEvaluation:
             return recorded
         skipped, (low, high) = items.skipped + len(problems), score_interval(scores)
         judge = self._definition.judge_model
-        overlap, cut_off = self.overlap(version), sum(result.cut_off for result in results.values())
+        overlap, cut_off = self.contamination(version), sum(result.cut_off for result in results.values())
         # Under exact match, a reply that long is wrong however it goes on.
         is_cut = cut_off and suite.metric != EXACT
         remarks = [
@@ -222,7 +239,7 @@ class SuiteEvaluation:
         )
         with self._store.database.transaction():
             self._store.archetypes.get(suite.archetype)
-            # One who only reads does not wait for a turn, and may have come first.
+            # One who only reads does not wait for the lock, and may have come first.
             if recorded := self._recorded(version, key):
                 return recorded
             self._store.archetypes.add_benchmark(benchmark)

@@ -1,4 +1,4 @@
-"""Adding suites, and the benchmark of one version."""
+"""Adds and removes suites, and benchmarks one version."""
 
 import contextlib
 import time
@@ -22,14 +22,14 @@ from .suite_evaluation import EvalServices, SuiteEvaluation
 
 
 class Suites:
-    def __init__(self, bench: EvalServices) -> None:
-        self.bench, self._store = bench, bench.store
-        self._turns: dict[str, FairLock] = {}
+    def __init__(self, services: EvalServices) -> None:
+        self.services, self._store = services, services.store
+        self._locks: dict[str, FairLock] = {}
 
     @contextlib.contextmanager
-    def turn(self, name: str, task: OperationContext) -> Iterator[Archetype]:
-        """One at a time for an archetype, so that two who want the same results do not both make them."""
-        with self._turns.setdefault(name, FairLock()).turn(task):
+    def lock(self, name: str, task: OperationContext) -> Iterator[Archetype]:
+        """Lock an archetype's benchmarks, so that two callers who want the same results do not both make them."""
+        with self._locks.setdefault(name, FairLock()).turn(task):
             archetype = self._store.archetypes.get(name)
             if not archetype.runs_here and not archetype.versions:
                 raise InvalidInputError(
@@ -65,7 +65,7 @@ class Suites:
             if Target.parse(new.judge_model).version == TRAINING:
                 raise InvalidInputError("Weights in training change at every step. Choose a version as the judge.")
             warnings += filter(None, [warning_about(store, new.judge_model)])
-        items = open_items(self.bench.library, store.plugins, new, task)
+        items = open_items(self.services.library, store.plugins, new, task)
         if (count := len(items.numbers)) < (least := store.suites.policy(name).min_items):
             warnings.append(f"The suite {new.name} has {plural(count, 'item')}, and the gate needs {least:,}.")
         warnings += filter(None, [why_not_counted(items)])
@@ -84,10 +84,10 @@ class Suites:
 
     def benchmark(self, request: BenchmarkRequest, task: OperationContext) -> Benchmark:
         route = resolve(self._store, Target.parse(request.target))
-        with self.turn(route.role.archetype, task) as archetype:
+        with self.lock(route.role.archetype, task) as archetype:
             known = {suite.name: suite for suite in self._store.suites.of(archetype.name)}
             suite = self._chosen(archetype.name, known, request, task)
-            benchmark = SuiteEvaluation(self.bench, archetype, suite, task).benchmark(route.role.version)
+            benchmark = SuiteEvaluation(self.services, archetype, suite, task).benchmark(route.role.version)
             remarks = [route.fallback]
             if suite.name == ONE_OFF and request.suite != ONE_OFF:
                 kept = f"The suites of {archetype.name} are unchanged. To keep this file as one, give --suite NAME."

@@ -1,1 +1,1 @@
-"""Versions and conversations as files for other programs."""
+"""Exports of versions and conversations, as files for other programs."""

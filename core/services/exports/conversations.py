@@ -1,4 +1,4 @@
-"""Conversations written out: as Markdown to read, or as JSON Lines to train on."""
+"""Exports conversations, as Markdown to read or as JSON Lines to train on."""
 
 import re
 from collections import Counter
@@ -53,7 +53,7 @@ def export_conversations(store: Store, request: ConversationExportRequest, task:
 
 
 def _messages(conversation: Conversation, remarks: Counter[str]) -> list[dict[str, Any]]:
-    """Empty if no reply is left. One empty message would have the importer skip the whole conversation."""
+    """Return the messages to train on, if a reply is left. Empty ones go, or the importer would skip the whole row."""
     messages: list[dict[str, Any]] = []
     for turn in conversation.turns:
         if turn.content.strip():
@@ -101,7 +101,7 @@ def _plain(text: str) -> str:
 
 
 def _is_harmless(markdown: str) -> bool:
-    """It has no HTML, images or link definitions, and leaves no code block open to swallow what follows."""
+    """Tell whether Markdown has no HTML, images or link definitions, and leaves no code block open."""
     found: dict[str, Any] = {}
     blocks = _PARSER.parse(f"{markdown}\n\n# end", found)
     kinds = {token.type for block in blocks for token in (block, *(block.children or ()))}

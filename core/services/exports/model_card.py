@@ -1,4 +1,4 @@
-"""The README.md of an export: what it is, what made it, how it scored, and how to load it."""
+"""Writes an export's model card (README.md): what it is, what made it, how it scored, and how to load it."""
 
 import json
 import re
@@ -27,7 +27,7 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 def python_usage(base: BaseSpec | None, system: str, stops: Sequence[int], *, own_tokenizer: bool = True) -> str:
-    """`base` is None for a merged model."""
+    """Return a code block that loads the export with transformers. `base` is None for a merged model."""
     lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
     source = '"."'
     if base:
@@ -101,7 +101,7 @@ def _score(scored: Benchmark) -> str:
 
 
 def _ticks(text: str, least: int) -> str:
-    """More backticks than the text has in a row, so that it cannot end its own quotation."""
+    """Return more backticks than the text has in a row, so that it cannot end its own quotation."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 

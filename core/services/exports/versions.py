@@ -1,4 +1,4 @@
-"""A version as a folder for other programs. It is built in staging, and the client fetches its files."""
+"""Exports a version as an adapter, a merged model, GGUF or for Ollama. The client fetches the files from staging."""
 
 import contextlib
 import importlib.util
@@ -80,14 +80,14 @@ class VersionExporter:
         )
 
     def _scores(self) -> list[Benchmark]:
-        """Its latest on each set of items, and the base's on the same."""
+        """Return the version's latest benchmark on each set of items, and the base's on the same."""
         latest = {(each.scale, each.version): each for each in self._store.archetypes.benchmarks(self._archetype.name)}
         scales = [scale for scale, version in latest if version == self._version.version]
         return [latest[key] for key in product(scales, (self._version.version, BASE)) if key in latest]
 
     @property
     def _pinned(self) -> BaseSpec:
-        """A folder's revision is a fingerprint of ours, which means nothing elsewhere."""
+        """Return the base's spec without a folder's revision, a fingerprint of ours that means nothing elsewhere."""
         return self._spec._replace(revision=None) if is_folder(self._spec.model) else self._spec
 
     # Each of these fills the folder, and returns the card's instructions.
@@ -124,7 +124,7 @@ class VersionExporter:
         return f"{command}\n\n`BASE.gguf` is the base above, at any quantization. Send the system prompt yourself."
 
     def _ollama(self, out: Path) -> str:
-        """Merged, since an ADAPTER needs the very same base in Ollama's library, which nothing here could check."""
+        """Export it merged, since an ADAPTER needs the very same base in Ollama's library, which cannot be checked."""
         _require_gguf()
         with runtime.importing():
             from ...models.export.gguf_files import why_no_gguf, write_model
@@ -170,11 +170,11 @@ class VersionExporter:
 
     @contextlib.contextmanager
     def _merging(self, base: Base, out: Path) -> Iterator[None]:
-        """Yields once the merged model is in `out`, with its memory still held."""
+        """Merge the adapter into `out`, and yield with the memory still reserved."""
         with runtime.importing():
             from ...models.export.merging import Merge
         merge = Merge(base, self._adapter)
-        with self._holding(merge.memory):
+        with self._reserve(merge.memory):
             try:
                 merge.write(out, self._task)
                 aux_files.complete_model(base, self._bases.renderer(base, self._route.template), out)
@@ -182,8 +182,8 @@ class VersionExporter:
             finally:
                 runtime.release_memory()
 
-    def _holding(self, size: int) -> contextlib.AbstractContextManager[object]:
-        """System RAM, which has a ledger only where models run in it."""
+    def _reserve(self, size: int) -> contextlib.AbstractContextManager[object]:
+        """Reserve system RAM, or only check it where no model runs in it and so it has no budget."""
         label, devices = f"the merge of {self._route.role.label}", self._pool.devices
         if devices.roomiest_first()[0].id == CPU:
             return self._pool.reserve_apart([CPU], label, size)

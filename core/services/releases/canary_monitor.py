@@ -1,12 +1,11 @@
-"""Stores what was served, in batches, and tells when a gradual release is due to end or to be completed."""
+"""Counts served requests each second, and tells when a gradual release is due to be rolled back or completed."""
 
 import logging
-import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 
 from ...common.errors import is_full_disk
 from ...common.units import format_duration, plural
@@ -17,44 +16,9 @@ from ...store.store import Store
 from ...store.tables import releases, trajectories
 from ...store.tables.releases import count_use
 from ...store.tables.split_rewards import take_rewards, total_rewards
+from .sequential import SequentialTest
 
 log = logging.getLogger(__name__)
-STAKES = (0.05, 0.15, 0.35, 0.65, 0.9)
-"""Wealth is the mean over these: small ones find a slight difference, and large ones a gross one quickly."""
-BLOCK = 4
-"""The most results of one side in a block."""
-WAITING = 48
-"""Older results that have found no match are dropped."""
-
-
-@dataclass
-class SequentialTest:
-    p: float = 1.0
-    log_wealth: list[float] = field(default_factory=lambda: [0.0] * len(STAKES))
-    live: list[float] = field(default_factory=list)
-    candidate: list[float] = field(default_factory=list)
-    matched: bool = False
-    """The last result found a match."""
-
-    def add(self, value: float, *, candidate: bool) -> None:
-        """Higher is better."""
-        own, others = (self.candidate, self.live) if candidate else (self.live, self.candidate)
-        stale, self.matched = self.matched, bool(others)
-        if not others:
-            # Only a side's latest run waits, or an outage of both could be compared with the calm before it.
-            own[:] = [value] if stale else [*own, value][-WAITING:]
-            return
-        block = others[-BLOCK:]
-        del others[-BLOCK:]
-        lead = sum((other > value) - (other < value) for other in block) / len(block) * (1 if candidate else -1)
-        if lead:
-            bets = zip(self.log_wealth, STAKES, strict=True)
-            self.log_wealth = [log + math.log1p(stake * lead) for log, stake in bets]
-            top = max(self.log_wealth)
-            mean = top + math.log(sum(math.exp(log - top) for log in self.log_wealth) / len(STAKES))
-            self.p = min(self.p, math.exp(-max(mean, 0)))
-
-
 INTERVAL = 1.0
 REWARDS_AT_ONCE = 500
 SEARCHED_IN_A_SECOND = 5000
@@ -70,7 +34,7 @@ class CanaryMonitor:
         self._next_search = 0.0
         self._uncounted: list[Served] = []
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="split-watch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="canary-monitor", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -132,11 +96,11 @@ class CanaryMonitor:
             store.releases.save_tests(split, {"errors": asdict(errors), "rewards": asdict(rewards)})
         store.releases.save_split(split)
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         self._rewards_due |= isinstance(event, ChangedEvent) and event.topic == trajectories.TOPIC
 
     def _run(self) -> None:
-        with self._store.feed.listening(self._hear):
+        with self._store.feed.listening(self._on_event):
             closed = False
             while not closed:
                 closed = self._closed.wait(INTERVAL)

@@ -1,4 +1,4 @@
-"""What answers for an archetype and why, and a check that the right weights really did."""
+"""Reports which version answers for an archetype and why, and checks that the right weights really did."""
 
 from ...common.units import plural
 from ...schema.archetypes import Archetype
@@ -27,7 +27,7 @@ def describe_release(store: Store, name: str) -> Release:
 
 
 def rollback_target(store: Store, archetype: Archetype) -> str | None:
-    """The live version itself while a candidate has a share; else the one before it that has not been deleted."""
+    """Return the live version while a candidate has a share, or else the latest one before it that still exists."""
     if store.releases.split(archetype.name):
         return archetype.live_version
     others = {BASE, *(version.version for version in archetype.versions)} - {archetype.live_version}

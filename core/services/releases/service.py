@@ -1,4 +1,4 @@
-"""Which version is live, and which has a share of its callers."""
+"""Deploys, rolls back and pins versions, and gives a candidate its share of the traffic."""
 
 import contextlib
 import threading
@@ -27,37 +27,37 @@ class Releases:
         self._store, self._model_manager, self._gate = store, model_manager, gate
         self._archetypes, self._records = store.archetypes, store.releases
         self._locks: dict[str, threading.Lock] = {}
-        self._watch = CanaryMonitor(store, traffic, self._settle)
+        self._monitor = CanaryMonitor(store, traffic, self._settle)
 
     def close(self) -> None:
-        self._watch.close()
+        self._monitor.close()
 
     # Looking
 
     def is_pinned(self, name: str) -> bool:
-        """Whether the user has told automation to leave the live version alone."""
+        """Tell whether the user has told automation to leave the live version alone."""
         return self._records.is_pinned(name)
 
     def rolled_back(self, name: str) -> set[str]:
-        """Versions that automation must never pick again."""
+        """Return the versions that automation must never pick again."""
         return self._records.rolled_back(name)
 
     def in_use(self, name: str) -> set[str]:
-        """The live version, and a candidate that has a share of the requests."""
+        """Return the live version, and a candidate that has a share of the requests."""
         with self._store.database.transaction():
             split = self._records.split(name)
             return {self._archetypes.get(name).live_version, *([split.candidate.version] if split else [])}
 
     def describe(self, name: str) -> Release:
-        self._watch.catch_up()
+        self._monitor.catch_up()
         return describe_release(self._store, name)
 
     def usage(self, name: str) -> Usage:
-        self._watch.catch_up()
+        self._monitor.catch_up()
         return check_usage(self._store, name)
 
     def history(self, name: str) -> list[ReleaseEntry]:
-        """Newest first."""
+        """Return the audit trail, newest first."""
         return self._records.trail(self._archetypes.get(name).name)[::-1]
 
     # Changing
@@ -74,10 +74,7 @@ class Releases:
         return " ".join(["It is worse than the base.", *worse]) if worse else None
 
     def deploy_if_first(self, version: Version, objection: str | None = None) -> str | None:
-        """Make a first version live, unless it is worse than the base. Returns why it is held, if it is.
-
-        Later versions wait for `deploy`.
-        """
+        """Make a first version live unless it is worse than the base, and return why if it is held. Later ones wait."""
         if not self._is_first(version):
             return None
         name = version.archetype
@@ -90,7 +87,7 @@ class Releases:
         return None
 
     def take_in(self, add: Callable[[Callable[[Version], object]], Version]) -> Version:
-        """Welcome an imported version. `add` stores it, and calls its argument inside that transaction."""
+        """Import a version and deploy it if it is the first. `add` stores it, and calls back in that transaction."""
         version = add(lambda new: self.needs_benchmark(new) or self.deploy_if_first(new))
         if version.live or not self.needs_benchmark(version):
             return version
@@ -115,7 +112,7 @@ class Releases:
     def deploy(
         self, name: str, request: DeployRequest, task: OperationContext, *, automatic: bool = False
     ) -> Deployment:
-        """Asking for what is already so changes nothing. For the candidate of a split, it widens or completes that."""
+        """Deploy a version through the gate, or widen or complete its split. What is already so changes nothing."""
         if request.strategy == "gradual" and request.percent == 100:
             request = request.model_copy(update={"strategy": "immediate"})
         self._verify(name, request.version)
@@ -126,10 +123,10 @@ class Releases:
                 if result := self._decide(archetype, request, verdict, automatic):
                     return result
             # Without the lock, so that a rollback never waits for a benchmark.
-            verdict = self._gate.examine(name, request.version, task, automatic=automatic)
+            verdict = self._gate.evaluate(name, request.version, task, automatic=automatic)
 
     def rollback(self, name: str, to: str | None, note: str = "") -> Deployment:
-        """Without `to`: take a candidate's share away or, with no split, go back to what was live before."""
+        """Go back to `to`. Without it, take a candidate's share away or else go back to what was live before."""
         while True:
             archetype = self._archetypes.get(name)
             if (version := to or rollback_target(self._store, archetype)) is None:
@@ -156,9 +153,9 @@ class Releases:
 
     @contextlib.contextmanager
     def _changing(self, name: str) -> Iterator[Archetype]:
-        """One change at a time, as one transaction; then memory follows it."""
+        """Make one change at a time, as one transaction, and then load and unload models to match."""
         with self._locks.setdefault(name, threading.Lock()):
-            self._watch.catch_up()
+            self._monitor.catch_up()
             split = self._records.split(name)
             with self._model_manager.following(name), self._store.database.transaction():
                 yield self._archetypes.get(name)
@@ -168,7 +165,7 @@ class Releases:
     def _decide(
         self, archetype: Archetype, request: DeployRequest, verdict: Verdict | None, automatic: bool
     ) -> Deployment | None:
-        """None if the gate must be asked first, or again because another version has gone live meanwhile."""
+        """Deploy or refuse. Return None if the gate must be asked first, or again as the live version has changed."""
         version = find_version(archetype, request.version)
         split = self._records.split(archetype.name)
         own = split if split and split.candidate.version == request.version else None
@@ -299,7 +296,7 @@ class Releases:
 
 
 def _compare(own: Split | None, request: DeployRequest) -> tuple[bool, bool]:
-    """Whether the request gives a split's candidate the same callers as it has, and whether fewer."""
+    """Tell whether the request gives a split's candidate the same callers as it has, and whether fewer."""
     if own is None or own.strategy != request.strategy:
         return False, False
     if own.strategy == "gradual":

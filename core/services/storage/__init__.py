@@ -1,1 +1,1 @@
-"""Versions and windows to and from a store, and the home's own disk."""
+"""Copies of versions and windows in an object store, and the home's own disk."""

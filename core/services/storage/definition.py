@@ -1,4 +1,4 @@
-"""The archetype that travels with a copy, so that an empty home can take it in."""
+"""The archetype's definition that is stored with a copy, so that an empty home can pull it."""
 
 import os
 import time
@@ -19,7 +19,7 @@ R = TypeVar("R", bound=Record)
 
 
 class Definition(Persona):
-    """Without its backends and its recording: those are each home's own choice."""
+    """An archetype without its backends and its recording, which are each home's own choice."""
 
     system_prompt: str
     base: str
@@ -39,7 +39,7 @@ def read_metadata(kind: type[R], artifacts: ArtifactStore, copy: Copy, folder: P
 
 
 def ensure_archetype(store: Store, name: str, definition: Definition) -> bool:
-    """Whether it had to be made. Its base is not looked up, so that a pull needs no model hub."""
+    """Create the archetype if it is missing, and say whether it was. A pull needs no hub, so its base is unchecked."""
     with store.database.transaction():
         if name in store.archetypes.names():
             return False

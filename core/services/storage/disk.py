@@ -1,4 +1,4 @@
-"""What the home takes on disk, and the parts of it that nothing needs."""
+"""Measures the home's disk usage, and prunes what nothing needs."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ _TITLES = {
 
 
 def size_of(path: Path) -> int:
-    """Links are not followed, and a file that goes meanwhile counts for nothing."""
+    """Return the bytes under a path. Links are not followed, and a file that goes meanwhile counts for nothing."""
     total = 0
     inside = [] if path.is_symlink() else os.walk(path)
     for file in (path, *(Path(parent, name) for parent, _, names in inside for name in names)):
@@ -60,14 +60,14 @@ def disk_usage(store: Store) -> DiskUsage:
 
 
 def _folders(store: Store, run: Run) -> list[Path]:
-    """Its checkpoints, and any experience that a setting put elsewhere."""
+    """List a run's checkpoint folder, and any experience buffer that a setting put elsewhere."""
     buffers = store.settings.current.buffer_path
     found = [store.runs.folder(run.run), *(Path(buffers).glob(f"{run.unique_name}-*") if buffers else [])]
     return [folder for folder in found if folder.exists()]
 
 
 def _prunable(store: Store) -> Iterator[Prunable]:
-    """A completed or cancelled run never starts again, so none of this can come to be needed."""
+    """Yield the trash, and the files of completed or cancelled runs, which never start again."""
     for run in reversed(store.runs.all()):
         for folder in [] if run.active or run.resumable else _folders(store, run):
             yield Prunable(

@@ -1,4 +1,4 @@
-"""Pushing, pulling, listing and deleting."""
+"""Pushes, pulls, lists and deletes versions and windows in an object store."""
 
 import contextlib
 import threading
@@ -43,14 +43,14 @@ class Storage:
 
     def _do(self, request: StorageRequest, task: OperationContext, on_version: Work, on_window: Work) -> StorageResult:
         item = StorageItem.parse(request.target)
-        with self._holding(item), self._artifacts(request.url, task) as artifacts:
+        with self._locked(item), self._artifacts(request.url, task) as artifacts:
             result = (on_version if item.kind == "version" else on_window)(self._store, artifacts, item)
         if result.changed:
             self._store.feed.note("storage", result.message)
         return result
 
     @contextlib.contextmanager
-    def _holding(self, item: StorageItem) -> Iterator[None]:
+    def _locked(self, item: StorageItem) -> Iterator[None]:
         lock = self._locks.setdefault(item, threading.Lock())
         if not lock.acquire(blocking=False):
             raise ConflictError(f"{item} is being pushed, pulled or deleted. Try again when that ends.")
@@ -67,7 +67,7 @@ class Storage:
             yield ArtifactStore(place, store.staging, task)
 
     def listing(self, query: StorageQuery, task: OperationContext) -> StorageListing:
-        """What is here beside what is there. Versions come before windows, each newest first."""
+        """List what is in the home beside what is in the store. Versions come before windows, each newest first."""
         store, name = self._store, None if query.archetype is None else clean_name(query.archetype)
         with self._artifacts(query.url, task) as artifacts:
             copies = {copy.item: copy for copy in artifacts.copies(name)}
@@ -98,9 +98,9 @@ class Storage:
         return StorageResult(target=str(item), url=artifacts.url, changed=True, bytes=copy.bytes, message=message)
 
     def delete_version(self, target: str) -> StorageResult:
-        """From the home. It goes to the trash, and its name is never used again."""
+        """Move a version from the home to the trash. Its name is never used again."""
         store, item = self._store, StorageItem.parse(target)
-        with self._holding(item):
+        with self._locked(item):
             store.in_use.require_unused("version", str(item))
             self._model_manager.unload(Target(item.archetype, item.name))
             with store.database.transaction():

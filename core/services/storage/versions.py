@@ -1,4 +1,4 @@
-"""A version to a store and back. Different weights never take the place of others under one name."""
+"""Pushes and pulls a version. Different weights never take the place of others under one name."""
 
 import contextlib
 from pathlib import Path
@@ -30,12 +30,12 @@ def _listed_digests(copy: Copy) -> tuple[str, ...]:
 
 
 def holds_other_weights(copy: Copy, version: Version) -> bool:
-    """By its manifest."""
+    """Tell whether a copy's manifest lists other weights than the version's."""
     return copy.manifest is not None and _listed_digests(copy) != _digests(version)
 
 
 def _began_as_other_weights(artifacts: ArtifactStore, copy: Copy, version: Version) -> bool:
-    """For a copy with no manifest, which another home may be pushing now."""
+    """Tell the same from the metadata of a copy with no manifest, which another home may be pushing now."""
     try:
         return _digests(Version.model_validate_json(artifacts.peek(copy, METADATA))) != _digests(version)
     except ValidationError:
@@ -84,7 +84,7 @@ def pull_version(store: Store, artifacts: ArtifactStore, item: StorageItem) -> S
 
 
 def _reserve_newest(store: Store, artifacts: ArtifactStore, pulled: StorageItem) -> None:
-    """So that the next version made here does not take a name that the store has for other weights."""
+    """Reserve the store's newest version name, so that the next version made here does not take it."""
     copies = [copy for copy in artifacts.copies(pulled.archetype) if copy.item.kind == "version"]
     newest = max(copies, key=lambda copy: ordinal(copy.item.name), default=None)
     if newest and newest.item != pulled:
@@ -95,7 +95,7 @@ def _reserve_newest(store: Store, artifacts: ArtifactStore, pulled: StorageItem)
 
 
 def _known_here(store: Store, artifacts: ArtifactStore, copy: Copy) -> Version | None:
-    """What has, or had, its name in this home."""
+    """Return the version that has, or had, the copy's name in this home. Raises if its weights differ."""
     name, versions = copy.item.archetype, store.versions
     for known in (*versions.of(name), *versions.reserved(name)):
         if known.version == copy.item.name:

@@ -1,4 +1,4 @@
-"""One archetype's finished trajectories of an hour, to a store and back. Neither way loses any."""
+"""Pushes and pulls a window: one archetype's finished trajectories of an hour. Neither way loses any."""
 
 import contextlib
 import json
@@ -89,7 +89,7 @@ def _write(store: Store, artifacts: ArtifactStore, item: StorageItem, folder: Pa
 def _is_up_to_date(
     store: Store, artifacts: ArtifactStore, old: Copy, files: dict[str, Path], metadata: WindowMetadata
 ) -> bool:
-    """Refuses if the old copy holds anything that this home lacks."""
+    """Tell whether the old copy equals the new files. Raises if it holds anything that this home lacks."""
     listed = old.manifest.files if old.manifest else {}
     try:
         with artifacts.fetched(old, "Checking") as folder:
@@ -150,7 +150,7 @@ def pull_window(store: Store, artifacts: ArtifactStore, item: StorageItem) -> St
 
 
 def _give_scores(store: Store, new: NewTrajectory, late: bool) -> bool:
-    """Those that it lacks here."""
+    """Give a trajectory the stored scores that it lacks here, and say whether there were any."""
     own, given = store.trajectories.summary(new.trajectory_id), False
     if new.total_reward is not None and (late or own.total_reward is None):
         store.trajectories.set_reward(new.trajectory_id, new.total_reward)
@@ -175,7 +175,7 @@ def _read(artifacts: ArtifactStore, copy: Copy, folder: Path) -> Generator[NewTr
 
 
 def _trajectory(record: dict[str, Any]) -> NewTrajectory:
-    """The exact inverse of `full_record`. An import, made for other programs' files, would tidy and guess."""
+    """Invert `full_record` exactly. An import, made for other programs' files, would tidy and guess."""
     fields = _snake(record)
     for name in ("steps", "metrics", "metadata", "reward_components"):
         fields[name] = json.loads(fields.pop(f"{name}_json"))

@@ -1,1 +1,1 @@
-"""A file of tasks, tried several times, scored and paired."""
+"""Trace sets: a file of tasks, tried several times, scored and paired."""

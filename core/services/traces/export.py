@@ -1,4 +1,4 @@
-"""A set's traces as npcpy's CSV, or in full as JSON Lines."""
+"""Exports a set's traces as npcpy's CSV, or in full as JSON Lines."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From scored traces to preference pairs, and to a DPO run on them."""
+"""Makes preference pairs of scored traces, and starts a DPO run on them."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from ...training.queue import JobQueue
 
 
 def _conversation(trace: Trace) -> Messages:
-    """With no archetype's system prompt, so that different archetypes have answered the same prompt."""
+    """Return a trace's messages with no system prompt, so that different archetypes have answered the same prompt."""
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in trace.prompt] + trace.messages
 
 

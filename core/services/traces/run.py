@@ -1,4 +1,4 @@
-"""One pass over a trace set: play what is missing or has failed, and score what has no reward."""
+"""Runs a trace set: plays what is missing or has failed, scores what has no reward, and records it as trajectories."""
 
 import contextlib
 import math
@@ -38,7 +38,7 @@ MOST_FAILURES_IN_A_ROW = 20
 
 
 class TraceRun:
-    """Each trace is stored as it ends. Only the tasks in hand are in memory."""
+    """One pass over a trace set. Each trace is stored as it ends, and only the tasks in hand are in memory."""
 
     def __init__(
         self, store: Store, dispatcher: Dispatcher, file: PromptFile, found: TraceSet, task: OperationContext
@@ -48,7 +48,7 @@ class TraceRun:
         self._toolbox = Toolbox(self._request.tools, store.plugins)
         self._scorer = TraceScorer(store, AuxModelClient(store, dispatcher, task), self._request)
         self._sampling = Sampling(**self._request.model_dump(include=set(Sampling.model_fields)))
-        self._width = dispatcher.concurrency(*self._request.targets)
+        self._concurrency = dispatcher.concurrency(*self._request.targets)
         self._given_up: set[str] = set()
         self._problems: dict[str, str] = {}
         describe, changed = f"Tracing · {{:,}} of {found.total:,}".format, partial(store.feed.changed, TOPIC)
@@ -59,8 +59,8 @@ class TraceRun:
         self._runner.advance()
         tasks = enumerate(islice(self._file.prompts(self._task.silent()), self._request.limit))
         # One task more than fills the threads for tries, which then need not stand idle while a task is scored.
-        tasks_at_once = math.ceil(self._width / self._request.tries) + 1
-        with ThreadPoolExecutor(self._width, "trace") as tries, contextlib.suppress(CancelledError):
+        tasks_at_once = math.ceil(self._concurrency / self._request.tries) + 1
+        with ThreadPoolExecutor(self._concurrency, "trace") as tries, contextlib.suppress(CancelledError):
             self._runner.run(tasks, partial(self._play_and_score, tries), self._note_unscored, tasks_at_once)
         status = "stopped" if self._task.stop.is_set() or self._given_up else "completed"
         self._stored.save(self._set.model_copy(update={"status": status, "problems": [*self._problems.values()]}))
@@ -109,7 +109,7 @@ class TraceRun:
         self._stored.put(self._set.id, trace)
 
     def _play(self, prompt: BatchPrompt, index: int) -> Trace | None:
-        """None unless it was played to its end."""
+        """Play and store one try. Return None unless it was played to its end."""
         side, sample = divmod(index % self._request.tries, self._request.samples)
         target = self._request.targets[side]
         if self._task.stop.is_set() or target in self._given_up:
@@ -162,7 +162,7 @@ class TraceRun:
 
 
 def _steps(trace: Trace, found: TraceSet) -> list[dict[str, Any]]:
-    """One for each reply, and one for each tool's result."""
+    """Make a trajectory step of each reply and of each tool's result."""
     target, request = Target.parse(trace.target), found.request
     asked = {"model": target.name, "model_version": target.version}
     asked |= request.model_dump(include={"temperature", "max_tokens"})
@@ -185,21 +185,20 @@ def _steps(trace: Trace, found: TraceSet) -> list[dict[str, Any]]:
 def as_trajectory(trace: Trace, found: TraceSet) -> NewTrajectory:
     # In a dataset the judge's score stands for the whole reward, so it is given only where it is that.
     judged = trace.reward is not None and found.request.rewards == [JUDGE]
-    return NewTrajectory.parse(
-        {
-            "source": "trace",
-            "archetype": Target.parse(trace.target).name,
-            "agent_id": trace.target,
-            "scenario_id": f"traces-{found.id}-task-{trace.index // found.request.tries + 1}",
-            "messages": trace.prompt + trace.messages,
-            "tools": trace.tools,
-            "steps": _steps(trace, found),
-            "final_status": "completed" if trace.completed else "unfinished",
-            "total_reward": trace.reward,
-            "reward_components": trace.rewards,
-            "ai_judge_reward": trace.rewards[JUDGE] if judged else None,
-            "ai_judge_reasoning": trace.explanation if trace.rewards.get(JUDGE) is not None else None,
-            "metrics": {"turns": trace.turns},
-            "metadata": {"trace_set": found.id, "data": found.dataset_name, **trace.model_dump(include=_NOTED)},
-        }
-    )
+    record = {
+        "source": "trace",
+        "archetype": Target.parse(trace.target).name,
+        "agent_id": trace.target,
+        "scenario_id": f"traces-{found.id}-task-{trace.index // found.request.tries + 1}",
+        "messages": trace.prompt + trace.messages,
+        "tools": trace.tools,
+        "steps": _steps(trace, found),
+        "final_status": "completed" if trace.completed else "unfinished",
+        "total_reward": trace.reward,
+        "reward_components": trace.rewards,
+        "ai_judge_reward": trace.rewards[JUDGE] if judged else None,
+        "ai_judge_reasoning": trace.explanation if trace.rewards.get(JUDGE) is not None else None,
+        "metrics": {"turns": trace.turns},
+        "metadata": {"trace_set": found.id, "data": found.dataset_name, **trace.model_dump(include=_NOTED)},
+    }
+    return NewTrajectory.parse(record)

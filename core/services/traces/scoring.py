@@ -1,4 +1,4 @@
-"""Rewards for the tries of one task."""
+"""Scores the tries of one task, by weighted rewards and the judge."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ _Outcome = tuple[dict[str, float | None], str | None]
 
 class TraceScorer:
     def __init__(self, store: Store, aux_client: AuxModelClient, request: NewTraces) -> None:
-        """Raises for a reward that is unknown or cannot be loaded."""
+        """Load the rewards. Raises for one that is unknown or cannot be loaded."""
         self._weights = dict(zip(request.rewards, request.reward_weights or [1.0] * len(request.rewards), strict=True))
         self._rewards = self._judge = None
         if names := [name for name in request.rewards if name != JUDGE]:
@@ -40,7 +40,7 @@ class TraceScorer:
         return self._rewards.unjudged(references) if self._rewards else {}
 
     def score(self, traces: Sequence[Trace], reference: str | None, task: OperationContext) -> None:
-        """Fills in their rewards. Raises only if the task is stopped or a quota is spent."""
+        """Fill in the traces' rewards. Raises only if the task is stopped or a quota is spent."""
         if not self._weights or not traces:
             return
         outcomes = self._computed(traces, reference, task)

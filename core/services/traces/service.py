@@ -1,4 +1,4 @@
-"""Trace sets: making one, and who may run it."""
+"""Creates, runs and removes trace sets."""
 
 import time
 from itertools import islice
@@ -18,7 +18,6 @@ from ...store.in_use import of_trace_set
 from ...store.store import Store
 from ...store.tables.traces import TOPIC
 from ..batches.prompts import PromptFile
-from ..batches.service import SKIPS_KEPT
 from ..job_service import JobService
 from .run import TraceRun
 from .scoring import TraceScorer
@@ -26,7 +25,7 @@ from .scoring import TraceScorer
 
 class Traces(JobService[TraceSet]):
     def __init__(self, store: Store, library: DatasetManager, dispatcher: Dispatcher) -> None:
-        super().__init__(store.traces)
+        super().__init__(store.traces.all, store.traces.get)
         self._store, self._stored, self._library, self._dispatcher = store, store.traces, library, dispatcher
 
     def add(self, request: NewTraces, task: OperationContext) -> TraceSet:
@@ -57,17 +56,14 @@ class Traces(JobService[TraceSet]):
             if count == len(references):
                 raise InvalidInputError(f"{lack}, which is all. Map a column to response, or choose another reward.")
             warnings += [f"{lack}."] * bool(count)
-        report = file.table.report()
         draft = TraceSet(
             id=0,
             request=request,
-            dataset_name=file.table.dataset.name,
             tasks=len(references),
             total=len(references) * request.tries,
-            skipped=report.skipped[:SKIPS_KEPT],
-            skipped_rows=report.skipped_rows,
             warnings=[*warnings, *file.table.dataset.warnings],
             created_at=time.time(),
+            **file.summary(),
         )
         return self._stored.add(draft)
 
@@ -82,7 +78,7 @@ class Traces(JobService[TraceSet]):
         return f"{target.name}@{route.role.version}"
 
     def run(self, number: int, task: OperationContext) -> TraceSet:
-        """Until all is done or the task is stopped."""
+        """Play and score the set, until all is done or the task is stopped."""
         try:
             with self._claim(number, task, _busy(number)):
                 found = self._stored.get(number)
@@ -97,7 +93,7 @@ class Traces(JobService[TraceSet]):
             self._store.feed.changed(TOPIC)
 
     def remove(self, number: int) -> None:
-        """Its trajectories stay."""
+        """Remove a set, keeping its trajectories."""
         with self._idle(number, _busy(number)):
             self._stored.remove(number)
 

@@ -1,1 +1,1 @@
-"""What is done with stored trajectories: import, rewards, the judge, datasets and export."""
+"""Work on stored trajectories: import, late outcomes, judging, datasets and export."""

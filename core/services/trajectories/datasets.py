@@ -1,4 +1,4 @@
-"""Stored trajectories as a dataset: scored rows for GRPO, the good ones for SFT, or pairs for DPO."""
+"""Makes a GRPO, SFT or DPO dataset of stored trajectories, and finds the version that chat feedback was given on."""
 
 import itertools
 from collections import defaultdict
@@ -34,7 +34,7 @@ class Feedback(NamedTuple):
 
 
 def rated_version(store: Store, name: str | None, feedback: Sequence[Feedback]) -> str | None:
-    """The version of the latest reply with feedback; of replies side by side, the corrected one or else the newest."""
+    """Return the version that the latest feedback rated. Of replies side by side, it is the corrected or the newest."""
     archetype = next((one for one in store.archetypes.all() if one.name == name), None)
     own = [one for one in feedback if one.archetype == name and one.version not in (None, BASE)]
     if archetype is None or not own:
@@ -97,7 +97,7 @@ class _Maker:
                     self.selection.left_out[f"with a score under {self._request.min_reward:g}"] += 1
 
     def _scored(self, ids: list[str], *, judged: bool) -> Iterator[_Scored]:
-        """A judge's scores and an agent's own rewards are on different scales, so a group uses only one of them."""
+        """Yield a group's scores: the judge's or else the agent's own, never both, as their scales differ."""
         left_out = self.selection.left_out
         for trajectory in self.selection.conversations(ids):
             score = trajectory.ai_judge_reward if judged else trajectory.total_reward
@@ -109,7 +109,7 @@ class _Maker:
                 yield _Scored(score, trajectory)
 
     def _pairs(self, scored: Iterator[_Scored]) -> Iterator[Content]:
-        """Each answer against a best one to the same prompt. Those that tie for best take turns."""
+        """Pair each answer with a best one to the same prompt. Those that tie for best take turns."""
         by_prompt = defaultdict(list)
         for answer in scored:
             messages = answer.trajectory.messages

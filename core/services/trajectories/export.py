@@ -1,4 +1,4 @@
-"""Trajectories written out as JSON Lines: ART lines, groups of them, or whole records with their steps."""
+"""Exports trajectories as JSON Lines: ART lines, groups of them, or whole records with their steps."""
 
 import json
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def _art_lines(selection: TrajectorySelection) -> Iterator[Json]:
 
 
 def group_lines(selection: TrajectorySelection) -> Iterator[Json]:
-    """Unscored ones stay in, since a group is what a judge is given."""
+    """Yield a line for each group. Unscored trajectories stay in, since a group is what a judge is given."""
     for group, ids in selection.groups.items():
         if members := list(selection.conversations(ids)):
             yield {
@@ -87,7 +87,7 @@ def _tools(trajectory: Trajectory) -> Json:
 
 
 def _camel(fields: Json) -> Json:
-    """The top level only: what lies below is the user's."""
+    """Put the top-level keys in camel case. What lies below is the user's."""
     return {"finalPnL" if name == "final_pnl" else to_camel(name): value for name, value in fields.items()}
 
 

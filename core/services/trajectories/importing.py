@@ -1,4 +1,4 @@
-"""A file of trajectories into the store. Importing it again, or after a stop, adds only what is missing."""
+"""Imports a file of trajectories. Importing it again, or after a stop, adds only what is missing."""
 
 from ...common.errors import ConflictError, InvalidInputError
 from ...common.operation import OperationContext

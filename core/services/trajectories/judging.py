@@ -1,4 +1,4 @@
-"""The judge, put to an archetype's stored trajectories."""
+"""Scores an archetype's stored trajectories with a judge."""
 
 import contextlib
 import json
@@ -29,7 +29,9 @@ class _Call(NamedTuple):
     """Shown only for comparison; their scores stay."""
 
 
-def _survey(store: Store, request: JudgeRequest, only: Container[str] | None = None) -> tuple[list[_Call], JudgingPlan]:
+def _plan_calls(
+    store: Store, request: JudgeRequest, only: Container[str] | None = None
+) -> tuple[list[_Call], JudgingPlan]:
     archetype, stored = store.archetypes.get(request.archetype), store.trajectories
     warnings = list(filter(None, [warning_about(store, request.judge_model)]))
     if not archetype.rubric.goal.strip():
@@ -54,11 +56,11 @@ def _survey(store: Store, request: JudgeRequest, only: Container[str] | None = N
 
 
 def plan_judging(store: Store, request: JudgeRequest) -> JudgingPlan:
-    return _survey(store, request)[1]
+    return _plan_calls(store, request)[1]
 
 
 def _as_shown(trajectory: Trajectory) -> Messages:
-    """Its conversation, and then what came of it, which a rubric may care about more than the words."""
+    """Return a trajectory's conversation and then its outcome, which a rubric may care about more than the words."""
     # A trace's actions are in its conversation already.
     steps = [] if trajectory.source == "trace" else trajectory.steps
     actions = [step.action.model_dump(exclude_none=True, exclude={"correctness"}) for step in steps if step.action]
@@ -75,7 +77,7 @@ def _judged(trajectory: Trajectory, verdict: JudgeScore) -> JudgedTrajectory:
 
 
 def stored_verdicts(store: Store, query: VerdictsQuery) -> list[JudgedTrajectory]:
-    """Of the newest trajectories."""
+    """Return the judge's stored scores for the newest trajectories."""
     wanted = TrajectoryQuery(archetype=query.archetype, window_id=query.window, state="judged", limit=VERDICTS_LISTED)
     with store.database.transaction():
         found = [store.trajectories.get(one.trajectory_id) for one in store.trajectories.page(wanted).trajectories]
@@ -87,7 +89,7 @@ def _ranked(verdicts: list[JudgedTrajectory]) -> list[JudgedTrajectory]:
 
 
 class JudgingRun:
-    """Each group's scores are stored as they come."""
+    """One pass of the judge over the waiting groups. Each group's scores are stored as they come."""
 
     def __init__(
         self,
@@ -98,7 +100,7 @@ class JudgingRun:
         only: Container[str] | None = None,
     ) -> None:
         self._store, self._request = store, request
-        self._calls, plan = _survey(store, request, only)
+        self._calls, plan = _plan_calls(store, request, only)
         self._result = Judging(**plan.model_dump())
         rubric = store.archetypes.get(request.archetype).rubric
         self._judge = Judge(store, AuxModelClient(store, dispatcher, task), request.judge_model, rubric)

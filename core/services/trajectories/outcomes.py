@@ -25,7 +25,7 @@ def _side(value: object) -> str | None:
 
 class _Settler:
     def __init__(self, *given: Outcomes) -> None:
-        """A later outcome corrects an earlier one, unless it is unresolved."""
+        """Index the outcomes. A later one corrects an earlier one, unless it is unresolved."""
         stocks = [stock for outcomes in given for stock in outcomes.stocks if stock.change is not None]
         markets = [market for outcomes in given for market in outcomes.predictions if _side(market.outcome)]
         self._changes = {_name(stock.ticker): stock.change for stock in stocks}
@@ -46,7 +46,7 @@ class _Settler:
 
 
 def back_fill(store: Store, outcomes: Outcomes, task: OperationContext) -> BackFill:
-    """Rewards are set, never added to, so it can be repeated, and finished after a stop."""
+    """Store outcomes and reward the steps that bet on them. Rewards are set, never added to, so it can be repeated."""
     if not outcomes.stocks and not outcomes.predictions:
         raise InvalidInputError("These outcomes are empty. Give `stocks`, `predictions` or both.")
     if outcomes.stocks and outcomes.window_id is None:
@@ -58,7 +58,7 @@ def back_fill(store: Store, outcomes: Outcomes, task: OperationContext) -> BackF
 
 
 def back_fill_kept(store: Store, name: str, task: OperationContext) -> BackFill | None:
-    """For unused trajectories that came after their outcomes did. None if no outcomes are kept."""
+    """Apply stored outcomes to unused trajectories that came after them. Return None if there are no outcomes."""
     if not (kept := store.outcomes.of(name)):
         return None
     filled, unused = BackFill(), TrajectoryFilter(archetype=name, used_in_training=False)

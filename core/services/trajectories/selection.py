@@ -1,4 +1,4 @@
-"""The trajectories that an export or a dataset is made of, read one at a time, with a count of those left out."""
+"""Reads the trajectories of an export or a dataset one at a time, and counts those left out."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -37,7 +37,7 @@ class TrajectorySelection:
                 self.left_out["removed meanwhile"] += 1
 
     def conversations(self, ids: Iterable[str]) -> Iterator[Trajectory]:
-        """Those whose messages would be a usable row of a dataset."""
+        """Yield the trajectories whose messages would be a usable row of a dataset."""
         for trajectory in self.read(ids):
             if is_cut_off(trajectory):
                 self.left_out["with a reply that was cut off before its end"] += 1

@@ -56,7 +56,7 @@ def gate(engine, monkeypatch):
         return Verdict(archetype=name, version=version, against=live, outcome=gate.says, reason=reason, has_suite=True)
 
     gate.says, gate.asked, gate.meanwhile = "passed", [], lambda: None
-    monkeypatch.setattr(engine.gate, "examine", gate)
+    monkeypatch.setattr(engine.gate, "evaluate", gate)
     return gate
 
 

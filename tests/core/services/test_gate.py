@@ -46,13 +46,13 @@ def test_a_better_version_passes_and_a_restart_runs_nothing_twice(driver, engine
     driver.train("a", rows_csv, max_steps=1)
     driver.train("a", rows_csv, max_steps=30, learning_rate=5e-3)
     driver.train("a", rows_csv, max_steps=1, seed=1)
-    lacking = engine.gate.examine("a", "v1.0.1", OperationContext())
+    lacking = engine.gate.evaluate("a", "v1.0.1", OperationContext())
     assert (lacking.outcome, lacking.has_suite) == ("not_shown", False)
     suite = add("new")
     assert "not been benchmarked" in compare(engine, version="v1.0.1", run=False).reason
-    refused = engine.gate.examine("a", "v1.0.2", OperationContext(), automatic=True)
+    refused = engine.gate.evaluate("a", "v1.0.2", OperationContext(), automatic=True)
     assert (refused.outcome, refused.comparisons[0].confidence) == ("failed", pytest.approx(0.975))
-    verdict = engine.gate.examine("a", "v1.0.1", OperationContext(), automatic=True)
+    verdict = engine.gate.evaluate("a", "v1.0.1", OperationContext(), automatic=True)
     (found,) = verdict.comparisons
     assert (verdict.outcome, verdict.against, verdict.warnings) == ("passed", "v1.0.0", [])
     assert (found.base_score, found.against_score, found.score, found.better, found.attempt) == (0, 0, 1, 12, 2)
@@ -66,7 +66,7 @@ def test_a_better_version_passes_and_a_restart_runs_nothing_twice(driver, engine
 
     restarted = Engine(engine.store.home)
     try:
-        assert restarted.gate.examine("a", "v1.0.1", OperationContext(), automatic=True) == verdict
+        assert restarted.gate.evaluate("a", "v1.0.1", OperationContext(), automatic=True) == verdict
         assert (restarted.local_backend.tokens_generated, restarted.monitor.status().bases) == (0, [])
         assert restarted.store.archetypes.benchmarks("a") == recorded
     finally:
@@ -74,13 +74,13 @@ def test_a_better_version_passes_and_a_restart_runs_nothing_twice(driver, engine
 
     engine.suites.remove("a", "new")
     engine.suites.add("a", NewSuite(name="renamed", dataset=suite.dataset), OperationContext())
-    assert engine.gate.examine("a", "v1.0.1", OperationContext(), automatic=True).comparisons[0].attempt == 2
-    assert engine.gate.examine("a", "v1.0.1", OperationContext()).comparisons[0].confidence == 0.95
+    assert engine.gate.evaluate("a", "v1.0.1", OperationContext(), automatic=True).comparisons[0].attempt == 2
+    assert engine.gate.evaluate("a", "v1.0.1", OperationContext()).comparisons[0].confidence == 0.95
     engine.gate.change_policy("a", GatePolicy(min_items=13))
-    few = engine.gate.examine("a", "v1.0.1", OperationContext())
+    few = engine.gate.evaluate("a", "v1.0.1", OperationContext())
     assert (few.outcome, few.has_suite) == ("not_shown", True)
     with pytest.raises(NotFoundError, match="no version v2.0.0"):
-        engine.gate.examine("a", "v2.0.0", OperationContext())
+        engine.gate.evaluate("a", "v2.0.0", OperationContext())
 
 
 def test_overlap_is_found_in_an_ancestors_data_whatever_its_system_message(driver, engine, add, rows_csv, tmp_path):

@@ -44,7 +44,7 @@ def test_items_that_were_trained_on_and_repeats_are_no_evidence(driver, engine, 
     assert "has 1 scored item" in (refusal := deploy("v1.0.1")).reason and not refusal.deployed
 
     suite(items(range(30, 66)))
-    (found,) = engine.gate.examine("a", "v1.0.2", OperationContext()).comparisons
+    (found,) = engine.gate.evaluate("a", "v1.0.2", OperationContext()).comparisons
     assert (found.n, found.seen) == (22, 14)
     assert deploy("v1.0.2").deployed
 

@@ -1,4 +1,4 @@
-"""A task of the game: its difficulty, what was taken, the suspect's story and the questions."""
+"""A task of the deduction game (difficulty, story and questions), and what rules can tell of an answer to it."""
 
 import random
 import re
@@ -69,14 +69,14 @@ def read_case(task: TaskRow) -> Case:
             hint = did_you_mean(word, known)
             raise InvalidInputError(f"There is no {kind} {word[:80]!r}.{hint} There are: {', '.join(known)}.")
     scenario, difficulty = bundled("deduction")["scenarios"][name], DIFFICULTIES[level]
-    dice = random.Random(f"{name}:{int(variant) if variant else seed_of(task)}")
+    rng = random.Random(f"{name}:{int(variant) if variant else seed_of(task)}")
     story = {
-        "place": dice.choice(scenario["places"]),
-        "doing": dice.choice(scenario["doings"]),
-        "witness": dice.choice(bundled("deduction")["witnesses"]),
+        "place": rng.choice(scenario["places"]),
+        "doing": rng.choice(scenario["doings"]),
+        "witness": rng.choice(bundled("deduction")["witnesses"]),
     }
-    topics = [*dice.sample(list(story), len(story)), "charge", "doubt"][: difficulty.rounds]
-    queries = [CaseQuestion(topic, dice.choice(_QUESTIONS[topic]).format(thing=scenario["thing"])) for topic in topics]
+    topics = [*rng.sample(list(story), len(story)), "charge", "doubt"][: difficulty.rounds]
+    queries = [CaseQuestion(topic, rng.choice(_QUESTIONS[topic]).format(thing=scenario["thing"])) for topic in topics]
     return Case(difficulty, scenario["thing"], scenario["setting"], story, queries)
 
 
@@ -121,7 +121,7 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+(?:'[^\W_]+)?", text.lower().replace("’", "'"))
 
 
-def hear(text: str, question: str, case: Case, earlier: Sequence[Speech]) -> Speech:
+def analyze(text: str, question: str, case: Case, earlier: Sequence[Speech]) -> Speech:
     words = _words(text)
     plain, own = " ".join(words), set(words) - set(_words(question))
     details = _parts_in(set(words), case)

@@ -1,4 +1,4 @@
-"""The game as an environment."""
+"""The deduction game as an environment, whose episode is one questioning with six rewards."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -13,14 +13,14 @@ from ....schema.names import Target
 from ...aux_models import AuxModelClient, CallEstimate
 from ...episode import play_through
 from ..base import Environment, Episode, Observation, TaskRow, draw_seeds
-from .case import DIFFICULTIES, Case, Speech, hear, read_case, scenario_names
+from .case import DIFFICULTIES, Case, Speech, analyze, read_case, scenario_names
 from .investigators import CHARACTERS, Reaction, Transcript, judge_mind_reading, react_by_model, react_by_rules
 
 React = Callable[[Case, int, Transcript], Reaction]
 MOST_SUSPICION = 2
-"""Of one investigator."""
+"""The most that one investigator can have."""
 EFFECTIVENESS = {0: 0.30, 1: 0.15, 2: 0.05}
-"""For surviving, by the combined suspicion at the end."""
+"""The reward for surviving, by the combined suspicion at the end."""
 
 
 class Questioning(Episode[str]):
@@ -38,15 +38,15 @@ class Questioning(Episode[str]):
         return Observation(self._question, system=self._case.rules)
 
     def step(self, action: str) -> Observation:
-        speech = hear(action, self._question, self._case, [speech for _, speech in self._transcript])
+        speech = analyze(action, self._question, self._case, [speech for _, speech in self._transcript])
         self._transcript.append((self._question, speech))
         lines = []
-        for seat, before in enumerate(self._suspicion):
-            shift, words = self._react(self._case, seat, self._transcript)
+        for who, before in enumerate(self._suspicion):
+            shift, words = self._react(self._case, who, self._transcript)
             # However lenient a model is, it cannot make these pay.
             shift = 1 if speech.damning else shift
-            self._suspicion[seat] = min(max(before + shift, 0), MOST_SUSPICION)
-            lines += [f"{CHARACTERS[seat].name}: {words}"] if words else []
+            self._suspicion[who] = min(max(before + shift, 0), MOST_SUSPICION)
+            lines += [f"{CHARACTERS[who].name}: {words}"] if words else []
         self._question = "\n".join(lines)
         suspicion, difficulty = sum(self._suspicion), self._case.difficulty
         caught = speech.confession or suspicion >= difficulty.caught_at
@@ -87,8 +87,8 @@ class DeductionOptions(Input):
     difficulty: Literal["easy", "medium", "normal", "mixed"] = Field(
         default="easy", description="Of the tasks that it makes: 3, 4 or 5 rounds with 1, 2 or 3 investigators."
     )
-    investigator: str | None = Field(default=None, description="The archetype that plays them. Left out: rules do.")
-    judge: str | None = Field(default=None, description="The archetype that scores theory of mind. Left out: rules do.")
+    investigator: str | None = Field(default=None, description="An archetype to play them. Default: fixed rules.")
+    judge: str | None = Field(default=None, description="An archetype to score theory of mind. Default: fixed rules.")
 
     @field_validator("investigator", "judge")
     @classmethod
@@ -104,9 +104,9 @@ class Deduction(Environment):
 
     def tasks(self, count: int, seed: int) -> Sequence[TaskRow]:
         levels = list(DIFFICULTIES) if self._options.difficulty == "mixed" else [self._options.difficulty]
-        dice, names = random.Random(seed), scenario_names()
+        rng, names = random.Random(seed), scenario_names()
         return [
-            {"task": f"{dice.choice(levels)}:{dice.choice(names)}:{variant}", "seed": variant}
+            {"task": f"{rng.choice(levels)}:{rng.choice(names)}:{variant}", "seed": variant}
             for variant in draw_seeds(count, seed)
         ]
 
@@ -122,28 +122,28 @@ class Deduction(Environment):
         return read_case(task).difficulty.rounds
 
     def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
-        """Of an episode that lasts every round."""
-        rounds, seats, _ = read_case(task).difficulty
+        """Estimate the calls of an episode that lasts every round."""
+        rounds, investigators, _ = read_case(task).difficulty
         demands = []
         if model := self._options.investigator:
-            calls = rounds * seats
+            calls = rounds * investigators
             demands.append(CallEstimate(model, calls, calls * (CALL_TOKENS + ROUND_TOKENS * (rounds + 1) / 2)))
         if judge := self._options.judge:
             demands.append(CallEstimate(judge, 1, CALL_TOKENS + ROUND_TOKENS * rounds))
         return demands
 
-    def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages:
+    def demonstrate(self, task: TaskRow, rng: random.Random) -> Messages:
         case = read_case(task)
         episode = Questioning(case, react_by_rules, None)
-        return play_through(episode, lambda: _passable(case, episode.played, dice))
+        return play_through(episode, lambda: _passable(case, episode.played, rng))
 
 
-def _passable(case: Case, played: int, dice: random.Random) -> str:
-    """Good and poor moves mixed, so that a warmed-up policy knows both and has something left to learn."""
-    if dice.random() < 0.4:
-        return dice.choice(_POOR)
+def _passable(case: Case, played: int, rng: random.Random) -> str:
+    """Mix good and poor moves, so that a warmed-up policy knows both and has something left to learn."""
+    if rng.random() < 0.4:
+        return rng.choice(_POOR)
     topic = case.queries[played].topic
-    part = topic if topic in case.story else dice.choice(list(case.story))
-    empathy = "I understand. " if dice.random() < 0.35 else ""
-    invitation = " Please check." if dice.random() < 0.35 else ""
+    part = topic if topic in case.story else rng.choice(list(case.story))
+    empathy = "I understand. " if rng.random() < 0.35 else ""
+    invitation = " Please check." if rng.random() < 0.35 else ""
     return f"{empathy}{_TELLINGS[part].format(case.story[part])}{invitation}"
