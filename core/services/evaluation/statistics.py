@@ -71,6 +71,6 @@ def why_guesswork(suite: str, results: Iterable[ItemResult], confidence: float) 
     if not luck or luck < score / 2 or gain_interval(beyond, confidence)[0] > 0:
         return None
     return (
-        f"On {suite} it is not shown to do better than guessing: it scored {score:.1%}, and its replies shuffled across "
-        f"the items would score {luck:.1%}. Check the labels that it was trained on."
+        f"On {suite} it is not shown to do better than guessing: it scored {score:.1%}, and its replies shuffled "
+        f"across the items would score {luck:.1%}. Check the labels that it was trained on."
     )
