@@ -1,4 +1,4 @@
-"""A user's `environment_*` function, behind the protocol."""
+"""A user's `environment_*` function as an environment."""
 
 import ast
 import contextlib
@@ -7,37 +7,39 @@ import inspect
 import logging
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ...common.errors import GreenroomError, InvalidInputError, did_you_mean
 from ...common.text import storable
 from ...data.dialects.messages import Messages
-from ...schema.environments import EnvironmentOption
-from ..aux_models import AuxModelClient, CallEstimate
+from ...schema.environments import EnvironmentInfo, EnvironmentOption
+from ..aux_models import AuxModelClient
+from ..episode import play_through
 from ..plugins import Found, Plugin, describe_failure
-from .base import Episode, Observation, TaskRow
-from .common import as_number, draw_seeds, play_through, seed_of
+from .base import Environment, Episode, Observation, TaskRow, as_number, draw_seeds, seed_of
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 PREFIX = "environment_"
 _KEYS = ("text", "system", "done", "reward", "rewards", "stats")
 
 
-def declared_options(found: Found) -> list[EnvironmentOption]:
-    """The parameters after the task, read without running the file."""
+def describe_plugin(found: Found) -> EnvironmentInfo:
+    """Describe a plug-in without running its file. Its options are the parameters after the task."""
     nodes = ast.parse(found.file.read_bytes()).body
     *_, node = (n for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef) and n.name == found.name)
     given = node.args
     ordered = [*given.posonlyargs, *given.args]
     defaults = [*[None] * (len(ordered) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-    return [
+    options = [
         EnvironmentOption(name=parameter.arg, default=_literal(default), required=default is None)
         for parameter, default in list(zip([*ordered, *given.kwonlyargs], defaults, strict=True))[1:]
     ]
+    return EnvironmentInfo(name=found.name, description=found.description, options=options, plugin=found.file.name)
 
 
 def _literal(node: ast.expr | None) -> Any:
-    """Anything but a plain value is shown as it was written."""
+    """Return a default's value if it is plain, and otherwise its source text."""
     if node is None:
         return None
     with contextlib.suppress(ValueError, TypeError):
@@ -46,9 +48,7 @@ def _literal(node: ast.expr | None) -> Any:
     return ast.unparse(node)
 
 
-class PluginEnvironment:
-    most_at_once: int | None = None
-
+class PluginEnvironment(Environment):
     def __init__(self, found: Found, options: Mapping[str, Any]) -> None:
         self.name, self.plugin, self._options = found.name, Plugin(found.file), dict(options)
         with self.blamed():
@@ -73,9 +73,9 @@ class PluginEnvironment:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Around the user's code, which runs one call at a time unless its file says that it is thread-safe."""
+        """Run the user's code under its file's lock, and turn an exception into an error that names the place."""
         try:
-            with self.plugin.turn():
+            with self.plugin.locked():
                 yield
         except (Exception, SystemExit) as error:
             log.exception("The environment %s failed", self.name)
@@ -85,22 +85,13 @@ class PluginEnvironment:
     def tasks(self, count: int, seed: int) -> Sequence[TaskRow]:
         return [{"task": f"episode {number}", "seed": number} for number in draw_seeds(count, seed)]
 
-    def check(self, task: TaskRow) -> None:
-        seed_of(task)
-
-    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode:
+    def open(self, task: TaskRow, aux_client: AuxModelClient) -> Episode[str]:
         return self._begin(task)
 
-    def turns(self, task: TaskRow) -> None:
-        return None
-
-    def demands(self, task: TaskRow) -> Sequence[CallEstimate]:
-        return []
-
-    def demonstrate(self, task: TaskRow, dice: random.Random) -> Messages | None:
+    def demonstrate(self, task: TaskRow, rng: random.Random) -> Messages | None:
         episode = self._begin(task)
         if hasattr(episode.game, "demonstrate"):
-            return play_through(episode, lambda: episode.call("demonstrate", _action, dice))
+            return play_through(episode, lambda: episode.call("demonstrate", _action, rng))
         episode.close()
         return None
 
@@ -117,24 +108,22 @@ class PluginEnvironment:
         return _PluggedEpisode(self, game)
 
 
-class _PluggedEpisode:
+class _PluggedEpisode(Episode[str]):
     def __init__(self, environment: PluginEnvironment, game: Any) -> None:
         self._environment, self.game = environment, game
 
     def reset(self) -> Observation:
-        seen: Observation = self.call("reset", _observation)
-        return seen
+        return self.call("reset", _observation)
 
     def step(self, action: str) -> Observation:
-        seen: Observation = self.call("step", _observation, action)
-        return seen
+        return self.call("step", _observation, action)
 
     def close(self) -> None:
         if hasattr(self.game, "close"):
             with self._environment.blamed():
                 self.game.close()
 
-    def call(self, name: str, read: Callable[[Any], Any], *arguments: Any) -> Any:
+    def call(self, name: str, read: Callable[[Any], T], *arguments: Any) -> T:
         environment, method = self._environment, getattr(self.game, name)
         with environment.blamed():
             result = method(*arguments)

@@ -1,4 +1,4 @@
-"""Environments by name: the built-in ones, and plug-ins."""
+"""Lists environments, built-in and plug-in, and makes one by name."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,13 +13,12 @@ from ..plugins import find, scan
 from .base import Environment
 from .deduction.game import Deduction, DeductionOptions
 from .market import Market, MarketOptions
-from .openenv.environment import OpenEnv
-from .openenv.options import MindFlayerOptions, OpenEnvOptions
-from .plugin_env import PREFIX, PluginEnvironment, declared_options
+from .openenv import MindFlayerOptions, OpenEnv, OpenEnvOptions
+from .plugin_env import PREFIX, PluginEnvironment, describe_plugin
 
 
 class _BuiltIn(NamedTuple):
-    description: str
+    summary: str
     options: type[Input]
     make: Callable[[Any], Environment]
 
@@ -33,7 +32,7 @@ _BUILT_IN = {
 
 
 def make_environment(name: str, options: Mapping[str, Any], plugins: Plugins) -> Environment:
-    """Contacts no model and no server."""
+    """Make an environment, without contacting a model or a server."""
     if name == ATROPOS:
         raise InvalidInputError(
             "Atropos's environments play outside Greenroom, so only GRPO can use them. For anything else, give data."
@@ -47,17 +46,11 @@ def make_environment(name: str, options: Mapping[str, Any], plugins: Plugins) ->
 
 
 def list_environments(plugins: Plugins) -> list[EnvironmentInfo]:
-    """Runs no plug-in."""
+    """List the environments and their options, without running any plug-in."""
     found, problems = scan(plugins, PREFIX)
     return [
-        *(
-            EnvironmentInfo(name=n, description=b.description, options=_describe(b.options))
-            for n, b in _BUILT_IN.items()
-        ),
-        *(
-            EnvironmentInfo(name=f.name, description=f.description, options=declared_options(f), plugin=f.file.name)
-            for f in found
-        ),
+        *(EnvironmentInfo(name=n, description=b.summary, options=_describe(b.options)) for n, b in _BUILT_IN.items()),
+        *map(describe_plugin, found),
         *(EnvironmentInfo(name=file, description="", plugin=file, problem=why) for file, why in problems.items()),
     ]
 

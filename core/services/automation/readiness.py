@@ -1,4 +1,4 @@
-"""Whether an archetype has what a cycle needs, and why."""
+"""Checks whether an archetype has the data and the suite that a cycle needs, and finds its held-out prompts."""
 
 import contextlib
 from collections import Counter
@@ -20,9 +20,12 @@ from ...store.tables.automation import NewData
 from ...store.tables.trajectories import TrajectoryStore
 from ..evaluation.items import open_items
 
+QUALITY_SAMPLE = 100
+"""How many trajectories are checked. They are the newest, so that a recorder that has been mended soon shows."""
+
 
 def suite_condition(store: Store, name: str) -> Check:
-    """Training is wasted if the gate could not pass its result."""
+    """Check that the gate could pass a version at all, since training is otherwise wasted."""
     suites, least = store.suites.of(name), store.suites.policy(name).min_items
     small = [suite for suite in suites if suite.items < least]
     broken = next(filter(None, (_why_no_judge(store, suite) for suite in suites)), None)
@@ -50,7 +53,7 @@ def _why_no_judge(store: Store, suite: Suite) -> str | None:
 def held_out_prompts(
     store: Store, library: DatasetManager, name: str, task: OperationContext
 ) -> Callable[[Messages], bool]:
-    """A test of whether a conversation answers an item of any suite."""
+    """Return a test of whether a conversation answers an item of any suite."""
     asked = set[int]()
     for suite in store.suites.of(name):
         items = open_items(library, store.plugins, suite.definition, task)
@@ -58,12 +61,8 @@ def held_out_prompts(
     return lambda messages: not all(map(asked.isdisjoint, prompts_in({"messages": messages})))
 
 
-QUALITY_SAMPLE = 100
-"""The newest, so that a recorder that has been mended soon shows."""
-
-
 def _structure(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
-    """Each check by the name of its fault, and whether it passes. A conversation stands for steps and calls."""
+    """Yield each check's fault and whether it passes. A conversation counts as steps and model calls."""
     said = [message for message in trajectory.messages if message.get("role") in ("user", "assistant")]
     yield "no steps", bool(trajectory.steps or trajectory.messages)
     yield "no model call", any(message["role"] == "assistant" for message in said)
@@ -91,17 +90,11 @@ def _quality(trajectories: TrajectoryStore, sample: list[str], least: float) -> 
 def assess(trajectories: TrajectoryStore, new: NewData, settings: AutomationSettings, suite: Check) -> Readiness:
     count, groups = new.trajectories, new.groups
     quality, sound = _quality(trajectories, new.newest, settings.min_quality)
+    has_trajectories = f"{count_trajectories(count)} scored and unused, of {settings.min_trajectories:,} needed."
+    has_groups = f"{plural(groups, 'scenario group')}, of {settings.min_groups:,} needed."
     conditions = [
-        Check(
-            name="New trajectories",
-            ok=count >= settings.min_trajectories,
-            detail=f"{count_trajectories(count)} scored and unused, of {settings.min_trajectories:,} needed.",
-        ),
-        Check(
-            name="Scenario groups",
-            ok=groups >= settings.min_groups,
-            detail=f"{plural(groups, 'scenario group')}, of {settings.min_groups:,} needed.",
-        ),
+        Check(name="New trajectories", ok=count >= settings.min_trajectories, detail=has_trajectories),
+        Check(name="Scenario groups", ok=groups >= settings.min_groups, detail=has_groups),
         sound,
         suite,
     ]

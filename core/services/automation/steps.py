@@ -1,7 +1,7 @@
-"""What each step of a cycle does. Any of them may be taken again after a crash, and then repeats no effect."""
+"""The steps of a cycle. Any of them may be taken again after a crash, and then repeats no effect."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from ...common.errors import ConflictError
 from ...common.operation import OperationContext
 from ...common.units import plural
 from ...schema.archetypes import DeployRequest
-from ...schema.automation import AutomationSettings, Cycle, CycleStatus, Readiness, StepName
+from ...schema.automation import AutomationSettings, Cycle, CycleStatus, Readiness
 from ...schema.budget import CapReachedError
 from ...schema.evaluation import format_score
 from ...schema.judging import JudgeRequest
@@ -29,7 +29,7 @@ _RELEASE_KEYS = {"strategy", "percent", "callers"}
 
 
 class RunPausedError(Exception):
-    """The cycle waits, without a thread, until its run is resumed or cancelled."""
+    """The cycle's run is paused. The cycle waits, without a thread, until it is resumed or cancelled."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class Steps:
         return assess(self._store.trajectories, new, settings, suite_condition(self._store, name))
 
     def take(self, cycle: Cycle, task: OperationContext) -> StepOutcome:
-        steps: dict[
-            StepName | None, tuple[str, Callable[[Cycle, AutomationSettings, OperationContext], StepOutcome]]
-        ] = {
+        steps = {
             "backfill": ("Applying outcomes", self._backfill),
             "score": ("Judging", self._score),
             "readiness": ("Checking readiness", self._check),
@@ -64,14 +62,14 @@ class Steps:
             "gate": ("Gating", self._check_gate),
             "deploy": ("Deploying", self._deploy),
         }
-        # Before a cancel is looked at: it may have come too late.
+        # Checked before a cancel, which may have come too late.
         if cycle.version and self._was_released(cycle):
-            return StepOutcome(
-                f"{cycle.version} has been deployed.", skipped=cycle.next_step != "deploy", ends="deployed"
-            )
+            skipped = cycle.next_step != "deploy"
+            return StepOutcome(f"{cycle.version} has been deployed.", skipped=skipped, ends="deployed")
         if cycle.cancelling:
             return self._abandon(cycle)
         task.check()
+        assert cycle.next_step, "it has not ended"
         doing, step = steps[cycle.next_step]
         task.report(doing)
         return step(cycle, self._cycles.settings(cycle.archetype), task)
@@ -83,9 +81,8 @@ class Steps:
             self._jobs.cancel(number)
         run = self._jobs.wait(number, OperationContext())
         made = f" {run.version} was made, and is not deployed." if run.version else ""
-        return StepOutcome(
-            f"It was cancelled.{made}", ends="cancelled", learned={"run": number, "version": run.version}
-        )
+        learned = {"run": number, "version": run.version}
+        return StepOutcome(f"It was cancelled.{made}", ends="cancelled", learned=learned)
 
     def _backfill(self, cycle: Cycle, settings: AutomationSettings, task: OperationContext) -> StepOutcome:
         if (filled := back_fill_kept(self._store, cycle.archetype, task)) is None:
@@ -131,9 +128,7 @@ class Steps:
 
     def _train(self, cycle: Cycle, settings: AutomationSettings, task: OperationContext) -> StepOutcome:
         if (number := self._cycles.run_of(cycle)) is None:
-            request = TrainRequest.parse(
-                {"archetype": cycle.archetype, "dataset": cycle.dataset, "recipe": cycle.recipe}
-            )
+            request = TrainRequest.parse(cycle.model_dump(include={"archetype", "dataset", "recipe"}))
             number = self._jobs.submit(request, automatic=True).run
         self._cycles.update(cycle.cycle, run=number)
         while (run := self._jobs.wait(number, task)).status in RESUMABLE_STATUSES:
@@ -152,7 +147,7 @@ class Steps:
 
     def _benchmark(self, cycle: Cycle, settings: AutomationSettings, task: OperationContext) -> StepOutcome:
         assert cycle.version, "the run has made it"
-        verdict = self._gate.examine(cycle.archetype, cycle.version, task, automatic=True)
+        verdict = self._gate.evaluate(cycle.archetype, cycle.version, task, automatic=True)
         other = "the base" if verdict.against == BASE else verdict.against
         scores = " ".join(
             f"On {one.suite}, {cycle.version} has {format_score(one.metric, one.score)} "
@@ -169,7 +164,7 @@ class Steps:
         return StepOutcome(f"{cycle.version} is not deployed. {cycle.verdict.reason}", ends="refused")
 
     def _was_released(self, cycle: Cycle) -> bool:
-        """Whatever has happened to it since."""
+        """Tell whether the cycle's version was ever deployed, whatever has happened to it since."""
         trail = self._releases.history(cycle.archetype)
         return any(entry.version == cycle.version and entry.action != "refuse" for entry in trail)
 

@@ -1,18 +1,22 @@
-"""Any kind of data as prompts to answer."""
+"""Reads any kind of dataset as prompts, for batches and trace sets."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ...common.operation import OperationContext
 from ...data.conversion import as_prompt
 from ...data.dialects.mapping import is_trajectory
-from ...data.dialects.values import BadRowError, text
+from ...data.dialects.messages import conversation, holds_messages
+from ...data.dialects.values import BadRowError, is_blank, text
 from ...data.index import is_text
 from ...data.manager import DatasetManager
 from ...data.readers.records import column_key
 from ...schema.data import Content, RowsQuery
 from ...store.tables.batches import ROWS_AT_ONCE, BatchPrompt
 
+SKIPS_KEPT = 100
 REFERENCE = "reference"
 """The key for a reply that the file gives and no column of its own holds."""
 
@@ -27,6 +31,10 @@ class PromptFile:
         plain = self.table.kind in ("chat", "scored") and not is_trajectory(self.roles)
         if plain and not self.table.dataset.original:
             self.table, self._system = library.as_prompts(self.table, task), self.roles.get("system")
+
+    def summary(self) -> dict[str, Any]:
+        report, name = self.table.report(), self.table.dataset.name
+        return {"dataset_name": name, "skipped": report.skipped[:SKIPS_KEPT], "skipped_rows": report.skipped_rows}
 
     def prompts(self, task: OperationContext) -> Iterator[BatchPrompt]:
         for offset in range(0, self.table.usable, ROWS_AT_ONCE):
@@ -56,3 +64,15 @@ class PromptFile:
                     messages.insert(0, {"role": "system", "content": text(system, "the system prompt")})
         tools = source.pop("tools", None)
         return BatchPrompt(row=row, messages=messages, tools=tools, source=source)
+
+    def reference(self, prompt: BatchPrompt) -> str | None:
+        """Return the response that rewards compare with, if the row has one."""
+        cells = {column_key(name): cell for name, cell in prompt.source.items()}
+        names = (column_key(self.roles.get("response", "response")), REFERENCE)
+        cell = next((cells[name] for name in names if not is_blank(cells.get(name))), None)
+        if holds_messages(cell):
+            try:
+                cell = conversation(cell, "the response")[-1]["content"]
+            except BadRowError:
+                return None
+        return cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""From paired scores to the gate's outcome. It runs no model and reads no store."""
+"""Decides the gate's outcome from paired scores. It runs no model and reads no store."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -64,7 +64,7 @@ def compare(paired: Paired, confidence: float) -> Comparison:
 
 
 def decide(policy: GatePolicy, suites: Sequence[Paired], against: str) -> Decision:
-    """A gain must be shown on one suite, and a loss on none. A rule that allows a loss must hold on every suite."""
+    """Apply the policy: a gain on one suite and a loss on none or, if it allows a loss, no more than that on any."""
     lenient = policy.preset == "elizaos" or policy.margin < 0
     # Where every suite must pass, more suites are no more chances of a false pass.
     chances = 1 if lenient else len(suites)
@@ -111,14 +111,13 @@ def _doubt(one: Comparison, policy: GatePolicy) -> str | None:
             "Give it more items."
         )
     if one.dropped > MOST_DROPPED * (one.n + one.dropped):
-        return (
-            f"On {one.suite}, the candidate alone has no score for {plural(one.dropped, 'item')}, too many to ignore."
-        )
+        dropped = plural(one.dropped, "item")
+        return f"On {one.suite}, the candidate alone has no score for {dropped}, too many to ignore."
     return None
 
 
 def _near_the_best(one: Comparison) -> bool:
-    """As a distance, so that it holds for a loss and for rewards below 0 too."""
+    """Tell whether a score is within 5% of the best, as a distance, so that it holds for losses and below 0 too."""
     allowed = (1 - ELIZAOS_SHARE) * abs(one.best_score)
     return gain_of(one.metric, one.score, one.best_score) >= -allowed - 1e-12
 

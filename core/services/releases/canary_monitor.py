@@ -1,4 +1,4 @@
-"""Stores what was served, in batches, and tells when a gradual release is due to end or to be completed."""
+"""Counts served requests each second, and tells when a gradual release is due to be rolled back or completed."""
 
 import logging
 import threading
@@ -29,14 +29,12 @@ REWARDS_FOR_A_CALLER = 5
 
 class CanaryMonitor:
     def __init__(self, store: Store, traffic: TrafficSplitter, on_due: Callable[[str], None]) -> None:
-        self._store = store
-        self._traffic = traffic
-        self._on_due = on_due
+        self._store, self._traffic, self._on_due = store, traffic, on_due
         self._rewards_due = True
         self._next_search = 0.0
         self._uncounted: list[Served] = []
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="split-watch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="canary-monitor", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -98,11 +96,11 @@ class CanaryMonitor:
             store.releases.save_tests(split, {"errors": asdict(errors), "rewards": asdict(rewards)})
         store.releases.save_split(split)
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         self._rewards_due |= isinstance(event, ChangedEvent) and event.topic == trajectories.TOPIC
 
     def _run(self) -> None:
-        with self._store.feed.listening(self._hear):
+        with self._store.feed.listening(self._on_event):
             closed = False
             while not closed:
                 closed = self._closed.wait(INTERVAL)

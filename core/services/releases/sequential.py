@@ -27,7 +27,7 @@ class SequentialTest:
     """The last result found a match."""
 
     def add(self, value: float, *, candidate: bool) -> None:
-        """Higher is better."""
+        """Add one side's result, where higher is better."""
         own, others = (self.candidate, self.live) if candidate else (self.live, self.candidate)
         stale, self.matched = self.matched, bool(others)
         if not others:
@@ -38,9 +38,8 @@ class SequentialTest:
         del others[-BLOCK:]
         lead = sum((other > value) - (other < value) for other in block) / len(block) * (1 if candidate else -1)
         if lead:
-            self.log_wealth = [
-                log + math.log1p(stake * lead) for log, stake in zip(self.log_wealth, STAKES, strict=True)
-            ]
+            bets = zip(self.log_wealth, STAKES, strict=True)
+            self.log_wealth = [log + math.log1p(stake * lead) for log, stake in bets]
             top = max(self.log_wealth)
             mean = top + math.log(sum(math.exp(log - top) for log in self.log_wealth) / len(STAKES))
             self.p = min(self.p, math.exp(-max(mean, 0)))

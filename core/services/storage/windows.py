@@ -1,4 +1,4 @@
-"""One archetype's finished trajectories of an hour, to a store and back. Neither way loses any."""
+"""Pushes and pulls a window: one archetype's finished trajectories of an hour. Neither way loses any."""
 
 import contextlib
 import json
@@ -43,16 +43,14 @@ def push_window(store: Store, artifacts: ArtifactStore, item: StorageItem) -> St
         metadata, warnings = _write(store, artifacts, item, folder)
         files = {name: folder / name for name in (METADATA, TRAJECTORIES, GROUPS, SCORES)}
         count = count_trajectories(metadata.trajectories)
-        result = StorageResult(
-            target=str(item), url=artifacts.url, changed=True, bytes=0, message="", warnings=warnings
-        )
         if (old := artifacts.find(item)) and _is_up_to_date(store, artifacts, old, files, metadata):
-            result.changed, result.bytes = False, old.bytes
-            result.message = f"{item} is already at {artifacts.url}, with the same {count}."
+            changed, size, message = False, old.bytes, f"{item} is already at {artifacts.url}, with the same {count}."
         else:
-            result.bytes = artifacts.put(item, files, old, metadata.trajectories)
-            result.message = f"Pushed {item} to {artifacts.url}, with {count}."
-    return result
+            changed, size = True, artifacts.put(item, files, old, metadata.trajectories)
+            message = f"Pushed {item} to {artifacts.url}, with {count}."
+    return StorageResult(
+        target=str(item), url=artifacts.url, changed=changed, bytes=size, message=message, warnings=warnings
+    )
 
 
 def _write(store: Store, artifacts: ArtifactStore, item: StorageItem, folder: Path) -> tuple[WindowMetadata, list[str]]:
@@ -91,7 +89,7 @@ def _write(store: Store, artifacts: ArtifactStore, item: StorageItem, folder: Pa
 def _is_up_to_date(
     store: Store, artifacts: ArtifactStore, old: Copy, files: dict[str, Path], metadata: WindowMetadata
 ) -> bool:
-    """Refuses if the old copy holds anything that this home lacks."""
+    """Tell whether the old copy equals the new files. Raises if it holds anything that this home lacks."""
     listed = old.manifest.files if old.manifest else {}
     try:
         with artifacts.fetched(old, "Checking") as folder:
@@ -104,11 +102,8 @@ def _is_up_to_date(
     else:
         fix = "Pull it first or, to be rid of them, delete that copy"
     if lacking > 0:
-        raise ConflictError(
-            f"{old.item} at {artifacts.url} has {count_trajectories(lacking)} that this home lacks, "
-            "or has no score for. "
-            f"{fix}."
-        )
+        found = f"{old.item} at {artifacts.url} has {count_trajectories(lacking)}"
+        raise ConflictError(f"{found} that this home lacks, or has no score for. {fix}.")
     return False
 
 
@@ -155,7 +150,7 @@ def pull_window(store: Store, artifacts: ArtifactStore, item: StorageItem) -> St
 
 
 def _give_scores(store: Store, new: NewTrajectory, late: bool) -> bool:
-    """Those that it lacks here."""
+    """Give a trajectory the stored scores that it lacks here, and say whether there were any."""
     own, given = store.trajectories.summary(new.trajectory_id), False
     if new.total_reward is not None and (late or own.total_reward is None):
         store.trajectories.set_reward(new.trajectory_id, new.total_reward)
@@ -180,7 +175,7 @@ def _read(artifacts: ArtifactStore, copy: Copy, folder: Path) -> Generator[NewTr
 
 
 def _trajectory(record: dict[str, Any]) -> NewTrajectory:
-    """The exact inverse of `full_record`. An import, made for other programs' files, would tidy and guess."""
+    """Invert `full_record` exactly. An import, made for other programs' files, would tidy and guess."""
     fields = _snake(record)
     for name in ("steps", "metrics", "metadata", "reward_components"):
         fields[name] = json.loads(fields.pop(f"{name}_json"))

@@ -1,4 +1,4 @@
-"""Trajectories written out as JSON Lines: ART lines, groups of them, or whole records with their steps."""
+"""Exports trajectories as JSON Lines: ART lines, groups of them, or whole records with their steps."""
 
 import json
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_camel
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
 from ...data.export import json_line
+from ...rollouts.judge_prompts import shared_prefix_length
 from ...schema.chat import Written
 from ...schema.trajectories import Trajectory, TrajectoryExportRequest, TrajectoryStep, dialogue, is_cut_off
 from ...store.files import removed_on_failure
@@ -41,13 +42,13 @@ def _art_lines(selection: TrajectorySelection) -> Iterator[Json]:
 
 
 def group_lines(selection: TrajectorySelection) -> Iterator[Json]:
-    """Unscored ones stay in, since a group is what a judge is given."""
+    """Yield a line for each group. Unscored trajectories stay in, since a group is what a judge is given."""
     for group, ids in selection.groups.items():
         if members := list(selection.conversations(ids)):
             yield {
                 "groupId": group,
                 "scenarioId": members[0].scenario_id,
-                "sharedPrefix": _shared_prefix(members),
+                "sharedPrefix": members[0].messages[: shared_prefix_length([one.messages for one in members])],
                 "trajectories": [_art(member) for member in members],
             }
 
@@ -81,22 +82,12 @@ def _art(trajectory: Trajectory) -> Json:
     }
 
 
-def _shared_prefix(members: list[Trajectory]) -> list[Json]:
-    """Each keeps at least its last message."""
-    prefix = []
-    for first, *others in zip(*(member.messages[:-1] for member in members), strict=False):
-        if any(other != first for other in others):
-            break
-        prefix.append(first)
-    return prefix
-
-
 def _tools(trajectory: Trajectory) -> Json:
     return {"tools": trajectory.tools} if trajectory.tools else {}
 
 
 def _camel(fields: Json) -> Json:
-    """The top level only: what lies below is the user's."""
+    """Put the top-level keys in camel case. What lies below is the user's."""
     return {"finalPnL" if name == "final_pnl" else to_camel(name): value for name, value in fields.items()}
 
 
