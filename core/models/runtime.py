@@ -92,17 +92,9 @@ class FairLock:
         finally:
             self._leave()
 
-    @contextlib.contextmanager
-    def turn_within(self, seconds: float) -> Iterator[bool]:
-        """Yields whether the turn came in time."""
-        me = threading.get_ident()
-        try:
-            with self._changed:
-                self._line.append(me)
-                granted = self._changed.wait_for(lambda: self._line[0] == me, seconds)
-            yield granted
-        finally:
-            self._leave()
+    @property
+    def is_held(self) -> bool:
+        return bool(self._line)
 
     def give_way(self) -> None:
         """For the holder: let those who are waiting go first."""

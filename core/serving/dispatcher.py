@@ -1,4 +1,4 @@
-"""Chooses who answers a question: the first of the archetype's backends that can."""
+"""Route a request: choose a version, try the archetype's backends in order, generate, and record the outcome."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,59 +6,23 @@ from typing import TypeVar
 
 from ..common.errors import CancelledError, DamagedError, GreenroomError, InvalidInputError, UnavailableError
 from ..common.operation import OperationContext
-from ..schema.backends import LOCAL, BackendEntry, BackendTerms
+from ..schema.backends import LOCAL, BackendEntry
 from ..schema.budget import CapReachedError
 from ..schema.chat import Reply
 from ..schema.names import Target
+from ..schema.status import LoadedArchetype
 from ..store.store import Store
 from ..store.tables.spending import SpendingStore
-from .backends.generate import generate
+from .backends.base import InferenceBackend
 from .backends.local import LocalBackend
 from .backends.registry import BackendRegistry
 from .backends.remote import RemoteBackend
-from .metering import MeteredCall, RunCapError, Tokens
+from .metering import RunCapError
 from .request import GenerationRequest
-from .resolve import ResolvedModel, base_route
+from .resolve import ResolvedModel, resolve_base
 from .split import TrafficSplitter
 
 T = TypeVar("T")
-
-
-def first_able(
-    store: Store,
-    route: ResolvedModel,
-    attempt: Callable[[BackendEntry, ResolvedModel, bool], T],
-    begun: Callable[[], bool] = lambda: False,
-) -> T:
-    """Go down the list. `attempt` is given a route that says why others were passed over, and whether it is last."""
-    name = route.role.archetype
-    # A running job's weights exist only in this process.
-    order = (
-        [BackendEntry(LOCAL)]
-        if route.snapshot
-        else [BackendEntry.parse(entry) for entry in store.archetypes.backends(name)]
-    )
-    failures: list[tuple[BackendEntry, GreenroomError]] = []
-    for entry in order:
-        passed_over = f"{entry} answers in place of {order[0]}. {_reasons(failures)}" if failures else None
-        try:
-            return attempt(entry, route.because(passed_over), entry is order[-1])
-        except GreenroomError as error:
-            # What the engine itself calls a mistake is not sent on to someone else's server.
-            mistake = entry.backend == LOCAL and isinstance(error, InvalidInputError)
-            if begun() or mistake or isinstance(error, CancelledError | RunCapError) or len(order) == 1:
-                raise
-            # Without its traceback, whose frames could keep a model in memory.
-            failures.append((entry, type(error)(str(error))))
-    refused = all(isinstance(error, InvalidInputError) for _, error in failures)
-    spent = any(isinstance(error, CapReachedError) for _, error in failures)
-    kind = CapReachedError if spent else InvalidInputError if refused else UnavailableError
-    raise kind(f"No backend of {name} can answer. {_reasons(failures)}")
-
-
-def _reasons(failures: list[tuple[BackendEntry, GreenroomError]]) -> str:
-    """A remote backend's errors name it already."""
-    return " ".join(f"local: {error}" if entry.backend == LOCAL else str(error) for entry, error in failures)
 
 
 class Dispatcher:
@@ -70,39 +34,71 @@ class Dispatcher:
         self.concurrency = local_backend.concurrency
         SpendingStore(store.database, store.runs).settle_abandoned()
 
-    def reply(self, target: Target, question: GenerationRequest, task: OperationContext) -> Reply:
-        begun = False
+    def reply(self, target: Target, request: GenerationRequest, task: OperationContext) -> Reply:
+        resolved, assignment = self.traffic.choose(target, request.caller)
+        backends = FallbackChain(self._store, self._local_backend, self._registry, target)
+        with self.traffic.recording_failure(assignment):
+            reply = backends.reply(resolved, request, task)
+        return self.traffic.record(assignment, reply)
 
-        def start(heading: Reply) -> None:
-            nonlocal begun
-            begun = True
-            question.on_start(heading)
 
-        def ask(entry: BackendEntry, route: ResolvedModel, last: bool) -> Reply:
-            sampling = route.sampling_for(question.sampling, self._store.settings.current)
-            watched = replace(question, on_start=start, sampling=sampling)
-            if entry.backend == LOCAL:
-                return self._locally(route, watched, task)
-            return RemoteBackend(self._store, self._registry, entry, target, task, last).reply(route, watched)
+class FallbackChain(InferenceBackend):
+    """A target's backends as one, for a single request: the first that can serve it does."""
 
-        def attempt(entry: BackendEntry, route: ResolvedModel, last: bool) -> Reply:
+    def __init__(self, store: Store, local: InferenceBackend, registry: BackendRegistry, target: Target) -> None:
+        self._store, self._local, self._registry, self._target = store, local, registry, target
+        self._begun = False
+
+    def load(self, resolved: ResolvedModel, task: OperationContext) -> LoadedArchetype:
+        return self._first_able(resolved, lambda backend, model: backend.load(model, task))
+
+    def reply(self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext) -> Reply:
+        def on_start(header: Reply) -> None:
+            self._begun = True
+            request.on_start(header)
+
+        watched = replace(request, on_start=on_start)
+        return self._first_able(resolved, lambda backend, model: self._reply_on(backend, model, watched, task))
+
+    def _reply_on(
+        self, backend: InferenceBackend, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext
+    ) -> Reply:
+        """Generate on one backend. If the version's files are damaged, its base may answer instead."""
+        settings = self._store.settings.current
+        sampling = resolved.sampling_for(request.sampling, settings)
+        try:
+            return backend.reply(resolved, replace(request, sampling=sampling), task)
+        except DamagedError as error:
+            if self._begun or not settings.rl_fallback_to_base or self._target.version or not resolved.role.folder:
+                raise
+            base = resolve_base(self._store.archetypes.get(self._target.name), resolved.fallback)
+            return backend.reply(base.because(f"The base answers, because {error}"), request, task)
+
+    def _first_able(self, resolved: ResolvedModel, call: Callable[[InferenceBackend, ResolvedModel], T]) -> T:
+        """Call each backend until one succeeds, with a model whose `fallback` says why the others did not."""
+        name = resolved.role.archetype
+        # A running job's weights exist only in this process.
+        order = list(map(BackendEntry.parse, [LOCAL] if resolved.snapshot else self._store.archetypes.backends(name)))
+        kinds: list[type[GreenroomError]] = []
+        # Not the errors themselves, whose frames could keep a model in memory.
+        reasons = ""
+        for entry in order:
+            local, last = entry.backend == LOCAL, entry is order[-1]
+            passed_over = f"{entry} answers in place of {order[0]}.{reasons}" if reasons else None
             try:
-                return ask(entry, route, last)
-            except DamagedError as error:
-                allowed = self._store.settings.current.rl_fallback_to_base and not target.version
-                if begun or not allowed or not route.role.folder:
+                backend = (
+                    self._local if local else RemoteBackend(self._store, self._registry, entry, self._target, last)
+                )
+                return call(backend, resolved.because(passed_over))
+            except GreenroomError as error:
+                # What the engine itself calls a mistake is not sent on to someone else's server.
+                mistake = local and isinstance(error, InvalidInputError)
+                if self._begun or mistake or isinstance(error, CancelledError | RunCapError) or len(order) == 1:
                     raise
-                base = base_route(self._store.archetypes.get(target.name), route.fallback)
-                return ask(entry, base.because(f"The base answers, because {error}"), last)
-
-        return self.traffic.serve(
-            target, question.caller, lambda route: first_able(self._store, route, attempt, lambda: begun)
-        )
-
-    def _locally(self, route: ResolvedModel, question: GenerationRequest, task: OperationContext) -> Reply:
-        prompt = (route.system_prompt, question.messages, question.prompt, question.tools)
-        most = Tokens.at_most(prompt, question.sampling.max_tokens or self._store.settings.current.max_tokens)
-        with question.meter(call := MeteredCall(most, BackendTerms())):
-            reply = generate(self._local_backend, route, question, task)
-            call.sent, call.used = True, Tokens(reply.prompt_tokens, reply.tokens)
-        return reply
+                kinds.append(type(error))
+                # A remote backend's errors name it already.
+                reasons += f" local: {error}" if local else f" {error}"
+        refused = all(issubclass(kind, InvalidInputError) for kind in kinds)
+        spent = any(issubclass(kind, CapReachedError) for kind in kinds)
+        failure = CapReachedError if spent else InvalidInputError if refused else UnavailableError
+        raise failure(f"No backend of {name} can answer.{reasons}")

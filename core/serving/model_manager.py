@@ -14,10 +14,9 @@ from ..schema.status import LoadedArchetype, Unloaded
 from ..store.store import Store
 from .backends.local import LocalBackend
 from .backends.registry import BackendRegistry
-from .backends.remote import RemoteBackend
-from .backends.vllm_adapters import Pushed
-from .dispatcher import first_able
-from .resolve import ResolvedModel, find_version, resolve
+from .backends.vllm_adapters import PushedAdapter
+from .dispatcher import FallbackChain
+from .resolve import find_version, resolve
 
 
 class ModelManager:
@@ -32,27 +31,12 @@ class ModelManager:
 
     def load(self, target: Target, pin: bool | None, task: OperationContext) -> LoadedArchetype:
         """On the first backend that can serve it. A pin is about this machine's memory, so with one it loads here."""
-
-        def attempt(entry: BackendEntry, route: ResolvedModel, last: bool) -> LoadedArchetype:
-            if entry.backend == LOCAL:
-                return self._load_here(route, None, task)
-            return RemoteBackend(self._store, self._backends, entry, target, task, last).load(route)
-
-        route = self._local_backend.resolve(target)
+        resolved = self._local_backend.resolve(target)
         if pin is None:
-            return first_able(self._store, route, attempt)
+            return FallbackChain(self._store, self._local_backend, self._backends, target).load(resolved, task)
         if not self._store.archetypes.get(target.name).runs_here:
             raise ConflictError(f"Only other servers answer for {target.name}, so it has no pin. Load it without one.")
-        return self._load_here(route, pin, task)
-
-    def _load_here(self, route: ResolvedModel, pin: bool | None, task: OperationContext) -> LoadedArchetype:
-        base, _ = self._local_backend.prepare(route, task)
-        with self._local_backend.seat(route, base, 0, task, brief=True) as (resident, _):
-            resident.retired = False
-            if pin is not None and pin != resident.holding.pinned:
-                resident.holding.pinned = pin
-                self._store.feed.note("load", f"{'Pinned' if pin else 'Unpinned'} {route.role.label}.")
-        return resident.describe()
+        return self._local_backend.load(resolved, task, pin)
 
     def unload(self, target: Target | None) -> Unloaded:
         if target is None:
@@ -77,9 +61,9 @@ class ModelManager:
     def let_go(self, target: Target) -> None:
         """For a version that no longer answers for its name: it goes when its requests end, unless it is pinned."""
         self._backends.retire(lambda _, pushed: _is_of(pushed, target))
-        for resident in self._pool.residents(target.name):
-            if resident.role.version == target.version and not resident.holding.pinned:
-                self._pool.retire(resident)
+        for loaded in self._pool.residents(target.name):
+            if loaded.role.version == target.version and not loaded.holding.pinned:
+                self._pool.retire(loaded)
 
     @contextlib.contextmanager
     def following(self, name: str) -> Iterator[None]:
@@ -95,8 +79,8 @@ class ModelManager:
             )
         )
         if LOCAL not in listed:
-            for resident in self._pool.residents(name):
-                self._pool.retire(resident)
+            for loaded in self._pool.residents(name):
+                self._pool.retire(loaded)
         elif old is not None and self._answering(name) is not old:
             self._succeed(name, old)
 
@@ -106,7 +90,7 @@ class ModelManager:
         # Another base could take minutes to load; the next request does that.
         if self._key_of(Target(name)) == old.stage.key:
             try:
-                self._load_here(self._local_backend.resolve(Target(name)), pinned or None, OperationContext())
+                self._local_backend.load(self._local_backend.resolve(Target(name)), OperationContext(), pinned or None)
             except GreenroomError as error:
                 self._store.feed.note("warning", f"Could not load {name}: {error}")
         elif pinned:
@@ -132,6 +116,6 @@ class ModelManager:
         return None
 
 
-def _is_of(pushed: Pushed, target: Target) -> bool:
+def _is_of(pushed: PushedAdapter, target: Target) -> bool:
     version = pushed.version
     return version is not None and version.archetype == target.name and target.version in (None, version.version)

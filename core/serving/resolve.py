@@ -9,7 +9,8 @@ from ..common.errors import NotFoundError
 from ..models.bases import BaseSpec
 from ..models.loaded import AdapterRef
 from ..schema.archetypes import Archetype, Version
-from ..schema.chat import Sampling
+from ..schema.backends import LOCAL
+from ..schema.chat import Reply, Sampling
 from ..schema.names import BASE, Target
 from ..schema.settings import Settings
 from ..store.store import Store
@@ -52,6 +53,20 @@ class ResolvedModel:
             changes["max_tokens"] = round(self.longest_reply * _HEADROOM)
         return asked.model_copy(update=changes) if changes else asked
 
+    def reply_header(self, model: str | None, *, backend: str = LOCAL, prompt_tokens: int = 0) -> Reply:
+        """Return a reply with no text yet, which says who answers."""
+        return Reply(
+            archetype=self.role.archetype,
+            version=self.role.version,
+            run=self.snapshot.run if self.snapshot else None,
+            step=self.snapshot.step if self.snapshot else None,
+            model=model,
+            backend=backend,
+            adapter_sha256=self.role.sha256,
+            prompt_tokens=prompt_tokens,
+            fallback=self.fallback,
+        )
+
     def because(self, reason: str | None) -> "ResolvedModel":
         """With one more reason why something other than the first choice answers."""
         return replace(self, fallback=" ".join(filter(None, [self.fallback, reason])) or None)
@@ -70,7 +85,7 @@ def find_version(archetype: Archetype, name: str) -> Version | None:
     return known[name]
 
 
-def base_route(archetype: Archetype, fallback: str | None = None) -> ResolvedModel:
+def resolve_base(archetype: Archetype, fallback: str | None = None) -> ResolvedModel:
     spec = BaseSpec.of(archetype)
     return ResolvedModel(AdapterRef(archetype.name, BASE), spec, archetype.system_prompt, fallback=fallback)
 
@@ -79,24 +94,24 @@ def resolve(store: Store, target: Target, archetype: Archetype | None = None) ->
     """`archetype` is the target's, if that has been read already."""
     archetype, settings = archetype or store.archetypes.get(target.name), store.settings.current
     if target.version:
-        return _route(store, archetype, target.version)
+        return _resolve_version(store, archetype, target.version)
     if not archetype.versions:
-        return base_route(archetype)
+        return resolve_base(archetype)
     if not settings.use_rl_model:
-        return base_route(archetype, "use_rl_model is off, so the base answers.")
+        return resolve_base(archetype, "use_rl_model is off, so the base answers.")
     try:
-        return _route(store, archetype, settings.rl_model_version or archetype.live_version)
+        return _resolve_version(store, archetype, settings.rl_model_version or archetype.live_version)
     except NotFoundError as error:
         problem = f"{error} The rl_model_version setting pins that one"
         if settings.rl_fallback_to_base:
-            return base_route(archetype, f"{problem}, so the base answers.")
+            return resolve_base(archetype, f"{problem}, so the base answers.")
         raise NotFoundError(f"{problem}: unset it, or name a version.") from None
 
 
-def _route(store: Store, archetype: Archetype, name: str) -> ResolvedModel:
+def _resolve_version(store: Store, archetype: Archetype, name: str) -> ResolvedModel:
     version = find_version(archetype, name)
     if version is None:
-        return base_route(archetype)
+        return resolve_base(archetype)
     versions = store.versions
     context = archetype.context_length if version.base == archetype.base else None
     return ResolvedModel(

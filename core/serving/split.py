@@ -1,10 +1,11 @@
 """Which side of a split a caller is on, and a note of how each request went. Nothing here writes to disk."""
 
+import contextlib
 import hashlib
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..common.errors import BusyError, CancelledError, InvalidInputError
@@ -18,6 +19,15 @@ from .backends.local import LocalBackend
 from .resolve import ResolvedModel, resolve
 
 _NOT_THE_VERSIONS_FAULT = (InvalidInputError, CancelledError, CapReachedError, BusyError)
+
+
+class SplitAssignment(NamedTuple):
+    """The version that a caller's request was meant for."""
+
+    target: Target
+    era: int
+    split: int | None
+    intended: str
 
 
 class Served(NamedTuple):
@@ -55,28 +65,38 @@ class TrafficSplitter:
         """What has been served since the last call. For one thread at a time."""
         return [self._served.popleft() for _ in range(len(self._served))]
 
-    def serve(self, target: Target, caller: str | None, answer: Callable[[ResolvedModel], Reply]) -> Reply:
-        """The route is chosen once, so a request ends on the version that it began on."""
+    def choose(self, target: Target, caller: str | None) -> tuple[ResolvedModel, SplitAssignment | None]:
+        """Choose a request's version, once, so that it ends on that one. With no assignment, nothing is recorded."""
         store, settings = self._store, self._store.settings.current
         if caller is None or target.version == TRAINING:
-            return answer(self._local_backend.resolve(target))
+            return self._local_backend.resolve(target), None
         # A deploy comes wholly before or wholly after.
         with store.database.snapshot():
             archetype, era = store.archetypes.get(target.name), store.releases.era(target.name)
             overridden = target.version or settings.rl_model_version or not settings.use_rl_model
             split = None if overridden else store.releases.split(target.name)
         candidate = split.candidate.version if split and gets_candidate(split, caller) else None
-        route = resolve(store, Target(target.name, target.version or candidate), archetype)
-        intended, number = target.version or candidate or archetype.live_version, split.id if split else None
+        resolved = resolve(store, Target(target.name, target.version or candidate), archetype)
+        intended = target.version or candidate or archetype.live_version
+        return resolved, SplitAssignment(target, era, split.id if split else None, intended)
+
+    @contextlib.contextmanager
+    def recording_failure(self, assignment: SplitAssignment | None) -> Iterator[None]:
         try:
-            reply = answer(route)
-        except _NOT_THE_VERSIONS_FAULT:
+            yield
+        except Exception as error:
+            if assignment and not isinstance(error, _NOT_THE_VERSIONS_FAULT):
+                self._served.append(Served(time.time(), assignment.split, assignment.intended, None))
             raise
-        except Exception:
-            self._served.append(Served(time.time(), number, intended, None))
-            raise
-        answered = (reply.version or intended, reply.adapter_sha256 or "", reply.backend)
-        use = WeightsUse(target.name, era, not target.version, intended, *answered)
-        self._served.append(Served(time.time(), None if reply.finish_reason == "cancelled" else number, intended, use))
-        reply.split = number if use.version == intended else None
+
+    def record(self, assignment: SplitAssignment | None, reply: Reply) -> Reply:
+        """Record which weights answered, and return the reply, marked with its split if they were the intended ones."""
+        if assignment:
+            target, era, split, intended = assignment
+            answered = (reply.version or intended, reply.adapter_sha256 or "", reply.backend)
+            use = WeightsUse(target.name, era, not target.version, intended, *answered)
+            self._served.append(
+                Served(time.time(), None if reply.finish_reason == "cancelled" else split, intended, use)
+            )
+            reply.split = split if use.version == intended else None
         return reply

@@ -14,7 +14,6 @@ from ...common.errors import UnavailableError
 from ...common.operation import OperationContext
 from ...schema.chat import Reply
 from ...schema.names import TRAINING, Target
-from ...serving.backends.generate import generate as generate_locally
 from ...serving.request import GenerationRequest
 from ..streams import Operations
 from . import requests
@@ -82,7 +81,7 @@ def token_routes(engine: Engine, operations: Operations) -> APIRouter:
 
         def answer(index: int, question: GenerationRequest, task: OperationContext) -> Reply:
             heard = replace(question, on_tokens=writer.written[index].extend)
-            return generate_locally(engine.local_backend, engine.local_backend.resolve(pulling()), heard, task)
+            return engine.local_backend.reply(engine.local_backend.resolve(pulling()), heard, task)
 
         return CompletionHandler(body.questions(), answer, writer, operations, slots)
 

@@ -1,4 +1,7 @@
-"""One HTTP request to a backend, which can be stopped at any point."""
+"""The HTTP client for other servers. Every request runs on one shared event loop, and can be stopped at any point.
+
+A blocking read could not be woken. On a loop, cancelling closes the connection and so frees the server's slot.
+"""
 
 import asyncio
 import contextlib
@@ -6,9 +9,12 @@ import functools
 import json
 import math
 import ssl
+import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
 from email.utils import parsedate_to_datetime
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,9 +26,10 @@ CONNECT_SECONDS = 5
 MOST_BYTES = 16 * 2**20
 _POLL_SECONDS = 0.05
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_starting = threading.Lock()
 
 Listener = Callable[[bytes], bool]
-"""Hears each line of an answer, and returns True once it needs no more."""
+"""Takes each line of a response, and returns True once it needs no more. It runs on the loop, so must not block."""
 
 
 class HttpError(Exception):
@@ -55,12 +62,15 @@ def exchange(
     listener: Listener | None = None,
     most_bytes: int = MOST_BYTES,
 ) -> bytes:
-    """POST, or GET without a body. `check` is called throughout, and raises to end the request."""
+    """POST `body`, or GET without one, and return the response's body.
+
+    `check` is called throughout on this thread, and raises to end the request. `silence` is the read time-out.
+    """
     check()
-    # A blocking read could not be woken. On a loop, stopping closes the connection and so frees the server's slot.
-    loop = asyncio.new_event_loop()
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    content = None if body is None else json.dumps(body)
     try:
-        return loop.run_until_complete(_watched(_request(url, key, body, silence, listener, most_bytes), check))
+        return _run(_request(url, headers, content, silence, listener, most_bytes), check)
     except httpx.ConnectTimeout:
         raise HttpError("cannot be reached") from None
     except httpx.TimeoutException:
@@ -70,47 +80,70 @@ def exchange(
         raise HttpError("cannot be reached", _root_cause(error)) from None
     except (httpx.RequestError, ssl.SSLError):
         raise HttpError("dropped the connection", passing=True) from None
-    finally:
-        loop.run_until_complete(loop.shutdown_asyncgens())
-        loop.close()
 
 
-async def _watched(work: Coroutine[Any, Any, bytes], check: Callable[[], None]) -> bytes:
-    request = asyncio.ensure_future(work)
+def _run(request: Coroutine[Any, Any, bytes], check: Callable[[], None]) -> bytes:
+    """Run a request on the shared loop. It has ended by the time this returns or raises."""
+    stop: Future[None] = Future()
+
+    async def until_stopped() -> bytes:
+        task = asyncio.ensure_future(request)
+        asyncio.wrap_future(stop).add_done_callback(lambda _: task.cancel())
+        return await task
+
+    with _starting:
+        loop = _loop()
+    outcome = asyncio.run_coroutine_threadsafe(until_stopped(), loop)
     try:
-        while not (await asyncio.wait([request], timeout=_POLL_SECONDS))[0]:
+        while not wait([outcome], _POLL_SECONDS).done:
             check()
-        return request.result()
-    finally:
-        request.cancel()
-        await asyncio.gather(request, return_exceptions=True)
+    except BaseException:
+        stop.set_result(None)
+        wait([outcome])
+        raise
+    return outcome.result()
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="http client", daemon=True).start()
+    return loop
+
+
+@functools.cache
+def _client(*, proxied: bool) -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        verify=httpx.create_ssl_context(),
+        trust_env=proxied,
+        # No cap, or a probe would wait behind replies. No reuse, or a closed idle connection would mark a server down.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        # Cookies ignore ports, so one server's would be sent to another on the same machine.
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+    )
 
 
 async def _request(
-    url: str, key: str | None, body: object, silence: float, listener: Listener | None, most_bytes: int
+    url: str, headers: dict[str, str], content: str | None, silence: float, listener: Listener | None, most_bytes: int
 ) -> bytes:
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+    client, method = _client(proxied=not is_local(url)), "GET" if content is None else "POST"
     timeout = httpx.Timeout(silence, connect=min(silence, CONNECT_SECONDS))
-    async with (
-        httpx.AsyncClient(timeout=timeout, verify=_trust_store(), trust_env=not is_local(url)) as client,
-        client.stream(method, url, content=content, headers=headers) as response,
-    ):
-        listening, pending = listener if response.is_success else None, b""
+    async with client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
+        listening, pending = listener if response.is_success else None, bytearray()
         async for chunk in response.aiter_bytes():
             pending += chunk
             if listening:
                 # As bytes, since text would also be split at U+2028 and its kin inside a reply.
                 *lines, pending = pending.split(b"\n")
-                if any(map(listening, lines)):
+                if any(map(listening, map(bytes, lines))):
                     return b""
             if len(pending) > most_bytes:
                 raise HttpError("sent an answer that is far too large")
         if not response.is_success:
-            raise _refusal(response, pending)
+            raise _refusal(response, bytes(pending))
         if listening:
-            listening(pending)
-        return pending
+            listening(bytes(pending))
+        return bytes(pending)
 
 
 def _refusal(response: httpx.Response, body: bytes) -> HttpError:
@@ -119,8 +152,8 @@ def _refusal(response: httpx.Response, body: bytes) -> HttpError:
         said = complaint_in(json.loads(body))
     if not said and response.headers.get("content-type", "").startswith("text/plain"):
         said = body.decode(errors="replace")
-    wait = seconds_until(response.headers.get("retry-after", ""), time.time())
-    return HttpError(f"answered {status}", said, status=status, passing=status in _PASSING_STATUSES, wait=wait)
+    delay = seconds_until(response.headers.get("retry-after", ""), time.time())
+    return HttpError(f"answered {status}", said, status=status, passing=status in _PASSING_STATUSES, wait=delay)
 
 
 def complaint_in(body: object) -> str:
@@ -148,11 +181,6 @@ def _root_cause(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return _root_cause(error.exceptions[0])
     return "the connection was refused" if isinstance(error, ConnectionRefusedError) else str(error)
-
-
-@functools.cache
-def _trust_store() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
 
 
 def is_local(url: str) -> bool:

@@ -1,6 +1,7 @@
 """From a name to weights that are leased and ready to generate."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,12 +16,18 @@ from ...models.bases import Base, Bases
 from ...models.loaded import LoadedAdapter, LoadedModel
 from ...models.memory import estimate
 from ...models.pool import ModelPool
-from ...schema.backends import LOCAL
+from ...schema.backends import LOCAL, BackendTerms
+from ...schema.chat import Reply
 from ...schema.names import TRAINING, Target
 from ...schema.settings import Settings
+from ...schema.status import LoadedArchetype
 from ...store.store import Store
 from ..inference_priority import InferencePriority
+from ..metering import MeteredCall, Tokens
+from ..request import GenerationRequest
 from ..resolve import ResolvedModel, resolve
+from .base import InferenceBackend
+from .generate import Generation
 
 if TYPE_CHECKING:
     from ...inference.engine import LLMEngine
@@ -31,7 +38,7 @@ _MODEST_CONCURRENCY = 32
 """More gains nothing on a processor, and would crowd someone else's server."""
 
 
-class LocalBackend:
+class LocalBackend(InferenceBackend):
     def __init__(self, store: Store, bases: Bases, pool: ModelPool, on_error: Callable[[BaseException], None]) -> None:
         self._store = store
         self._bases = bases
@@ -70,68 +77,107 @@ class LocalBackend:
         on_gpu = firsts == {LOCAL} and self._pool.devices.gpu_free() is not None
         return _MAX_BATCH_SIZE if on_gpu else _MODEST_CONCURRENCY
 
-    def drop(self, stage: LoadedModel) -> None:
-        if engine := self._engines.pop(stage, None):
+    def load(self, resolved: ResolvedModel, task: OperationContext, pin: bool | None = None) -> LoadedArchetype:
+        base, _ = self.prepare(resolved, task)
+        with self.seat(resolved, base, 0, task, brief=True) as (loaded, _):
+            loaded.retired = False
+            if pin is not None and pin != loaded.holding.pinned:
+                loaded.holding.pinned = pin
+                self._store.feed.note("load", f"{'Pinned' if pin else 'Unpinned'} {resolved.role.label}.")
+        return loaded.describe()
+
+    def reply(self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext) -> Reply:
+        prompt = (resolved.system_prompt, request.messages, request.prompt, request.tools)
+        most = Tokens.at_most(prompt, request.sampling.max_tokens or self.settings().max_tokens)
+        with request.meter(call := MeteredCall(most, BackendTerms())):
+            reply = self._generate(resolved, request, task)
+            call.sent, call.used = True, Tokens(reply.prompt_tokens, reply.tokens)
+        return reply
+
+    def _generate(self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext) -> Reply:
+        task.check()
+        started = time.perf_counter()
+        base, renderer = self.prepare(resolved, task)
+        generation = Generation(resolved, request, base, renderer, self.settings())
+        # Entered after the lease, since loading waits for the trainer.
+        claim = self.priority.claim() if request.interactive else contextlib.nullcontext(lambda: None)
+        with self.seat(resolved, base, generation.usual_length, task, brief=True) as (loaded, engine), claim as begun:
+            sequence = generation.sequence(loaded, stop_tokens(renderer, loaded.stage), task, self, begun)
+            engine.submit(sequence)
+            try:
+                sequence.result()
+            finally:
+                # The base may be unloaded as soon as the lease ends.
+                sequence.stop.set()
+                sequence.wait()
+            ended = time.perf_counter()
+            loaded.requests += 1
+        reply = generation.finish(sequence, task, started, ended)
+        loaded.tokens_per_second = reply.tokens_per_second or loaded.tokens_per_second
+        return reply
+
+    def drop(self, model: LoadedModel) -> None:
+        if engine := self._engines.pop(model, None):
             engine.close()
 
     def close(self) -> None:
-        for stage in list(self._engines):
-            self.drop(stage)
+        for model in list(self._engines):
+            self.drop(model)
 
-    def engine(self, stage: LoadedModel, base: Base, task: OperationContext) -> "LLMEngine":
+    def engine(self, model: LoadedModel, base: Base, task: OperationContext) -> "LLMEngine":
         """Return a leased base's engine, choosing its runner at the first call."""
-        if stage not in self._engines:
-            with stage.seating.turn(task):
-                if stage not in self._engines:
-                    self._engines[stage] = self._new_engine(stage, base, task)
-        return self._engines[stage]
+        if model not in self._engines:
+            with model.seating.turn(task):
+                if model not in self._engines:
+                    self._engines[model] = self._new_engine(model, base, task)
+        return self._engines[model]
 
-    def _new_engine(self, stage: LoadedModel, base: Base, task: OperationContext) -> "LLMEngine":
+    def _new_engine(self, model: LoadedModel, base: Base, task: OperationContext) -> "LLMEngine":
         with runtime.importing():
             from ...inference.engine import LLMEngine, Resources
             from ...inference.runners.select import select_runner
-        label, selection = stage.key.label, select_runner(stage.weights, task)
+        label, selection = model.key.label, select_runner(model.weights, task)
         for warning in selection.warnings:
             self._store.feed.note("warning", f"{label} answers more slowly than it could: {warning}.")
-        self._pool.add_to_base(stage, selection.main.reserved_bytes)
+        self._pool.add_to_base(model, selection.main.reserved_bytes)
         resources = Resources(
-            base.folder.shape.cache_bytes(BLOCK_SIZE, stage.weights.dtype.itemsize),
-            partial(self._pool.allowance, stage, (f"The KV cache of {label}", f"The prompt cache of {label}")),
+            base.folder.shape.cache_bytes(BLOCK_SIZE, model.weights.dtype.itemsize),
+            partial(self._pool.allowance, model, (f"The KV cache of {label}", f"The prompt cache of {label}")),
             lambda: int(self.settings().prefix_cache_gb * GB),
             lambda: self.settings().max_batch_size or _MAX_BATCH_SIZE,
-            partial(self._others_running, stage),
+            partial(self._others_running, model),
         )
         return LLMEngine(selection, resources, self._on_error)
 
-    def _others_running(self, stage: LoadedModel) -> bool:
+    def _others_running(self, model: LoadedModel) -> bool:
         engines = self._engines.copy().items()
         return any(
-            engine.will_free_memory for other, engine in engines if other is not stage and other.ledger is stage.ledger
+            engine.will_free_memory for other, engine in engines if other is not model and other.ledger is model.ledger
         )
 
-    def prepare(self, route: ResolvedModel, task: OperationContext) -> tuple[Base, Renderer]:
-        base = estimate.obtain(self._bases, self._pool, route.spec, task)
+    def prepare(self, resolved: ResolvedModel, task: OperationContext) -> tuple[Base, Renderer]:
+        base = estimate.obtain(self._bases, self._pool, resolved.spec, task)
         if not runtime.libraries_loaded():
             task.report("Starting PyTorch")
-        return base, self._bases.renderer(base, route.template)
+        return base, self._bases.renderer(base, resolved.template)
 
     @contextlib.contextmanager
     def seat(
-        self, route: ResolvedModel, base: Base, tokens: int, task: OperationContext, *, brief: bool = False
+        self, resolved: ResolvedModel, base: Base, tokens: int, task: OperationContext, *, brief: bool = False
     ) -> Iterator[tuple[LoadedAdapter, "LLMEngine"]]:
         """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it.
 
         Others wait for a `brief` lease, which must therefore end without waiting for another.
         """
         cache = partial(base.folder.shape.cache_bytes, tokens)
-        with self._pool.lease(base, route.role, cache, task, brief=brief) as resident:
+        with self._pool.lease(base, resolved.role, cache, task, brief=brief) as loaded:
             # Its weights are the job's, so it has nothing to keep loaded.
-            resident.retired |= route.snapshot is not None
-            yield resident, self.engine(resident.stage, base, task)
+            loaded.retired |= resolved.snapshot is not None
+            yield loaded, self.engine(loaded.stage, base, task)
 
 
-def stop_tokens(renderer: Renderer, stage: LoadedModel) -> frozenset[int]:
-    return stop_tokens_with(renderer, stage.weights.model.generation_config.eos_token_id)
+def stop_tokens(renderer: Renderer, model: LoadedModel) -> frozenset[int]:
+    return stop_tokens_with(renderer, model.weights.model.generation_config.eos_token_id)
 
 
 def stop_tokens_with(renderer: Renderer, declared: int | list[int] | None) -> frozenset[int]:

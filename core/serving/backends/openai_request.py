@@ -14,13 +14,13 @@ from ..request import GenerationRequest
 from .server import ModelCard
 
 
-def refuse_what_it_lacks(setup: BackendSetup, question: GenerationRequest) -> None:
+def refuse_what_it_lacks(setup: BackendSetup, request: GenerationRequest) -> None:
     """Before anything is sent to the hosted service, which has none of these."""
     asked = {
-        "text completions": question.prompt is not None,
-        "logprobs": question.top_logprobs is not None,
-        "logit_bias": bool(question.logit_bias),
-        "top_k": bool(question.sampling.top_k),
+        "text completions": request.prompt is not None,
+        "logprobs": request.top_logprobs is not None,
+        "logit_bias": bool(request.logit_bias),
+        "top_k": bool(request.sampling.top_k),
     }
     if setup.kind == "hosted" and (lacking := [what for what, wanted in asked.items() if wanted]):
         raise InvalidInputError(
@@ -29,10 +29,10 @@ def refuse_what_it_lacks(setup: BackendSetup, question: GenerationRequest) -> No
 
 
 def request_for(
-    question: GenerationRequest, system_prompt: str, settings: Settings, setup: BackendSetup, card: ModelCard
+    request: GenerationRequest, system_prompt: str, settings: Settings, setup: BackendSetup, card: ModelCard
 ) -> tuple[str, dict[str, Any]]:
     """The path and the body, but for its `model`."""
-    sampling, hosted = question.sampling, setup.kind == "hosted"
+    sampling, hosted = request.sampling, setup.kind == "hosted"
     body: dict[str, Any] = {
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -50,33 +50,33 @@ def request_for(
         "stop": sampling.stop,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
-        "logit_bias": {str(token): bias for token, bias in question.logit_bias.items()},
-        "response_format": dict(question.response_format or {}),
+        "logit_bias": {str(token): bias for token, bias in request.logit_bias.items()},
+        "response_format": dict(request.response_format or {}),
     }
     body |= {key: value for key, value in optional.items() if value}
     if sampling.seed is not None:
         body["seed"] = sampling.seed
     # llama-server takes no alternatives to mean no log-probabilities at all.
-    alternatives = None if question.top_logprobs is None else max(question.top_logprobs, 1)
-    if question.prompt is not None:
-        return "/completions", body | {"prompt": question.prompt} | ({"logprobs": alternatives} if alternatives else {})
+    alternatives = None if request.top_logprobs is None else max(request.top_logprobs, 1)
+    if request.prompt is not None:
+        return "/completions", body | {"prompt": request.prompt} | ({"logprobs": alternatives} if alternatives else {})
     if alternatives:
         body |= {"logprobs": True, "top_logprobs": alternatives}
-    body["messages"] = _messages(with_system_prompt(question.messages, system_prompt), hosted)
-    return "/chat/completions", body | _tools(question, setup)
+    body["messages"] = _messages(with_system_prompt(request.messages, system_prompt), hosted)
+    return "/chat/completions", body | _tools(request, setup)
 
 
-def _tools(question: GenerationRequest, setup: BackendSetup) -> dict[str, Any]:
-    tools, choice = question.tools, question.tool_choice
+def _tools(request: GenerationRequest, setup: BackendSetup) -> dict[str, Any]:
+    tools, choice = request.tools, request.tool_choice
     if not tools:
         return {}
     if isinstance(choice, Mapping) and setup.kind == "openai":
         # llama-server and LM Studio cannot be given a function by name. This asks the same of them.
-        tools, choice = question.callable_tools, "required"
+        tools, choice = request.callable_tools, "required"
     return {
         "tools": tools,
         "tool_choice": choice if isinstance(choice, str) else dict(choice),
-        "parallel_tool_calls": question.parallel_tool_calls,
+        "parallel_tool_calls": request.parallel_tool_calls,
     }
 
 

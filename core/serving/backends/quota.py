@@ -69,13 +69,7 @@ class Quota:
 
     @contextlib.contextmanager
     def admit(
-        self,
-        call: MeteredCall,
-        setup: Callable[[], BackendSetup],
-        task: OperationContext,
-        *,
-        urgent: bool,
-        patient: bool,
+        self, call: MeteredCall, setup: Callable[[], BackendSetup], task: OperationContext, urgent: bool, patient: bool
     ) -> Iterator[None]:
         """Waits for room if `patient`, at the head of the line if `urgent`. `setup` may change meanwhile."""
         if not setup().has_quota:

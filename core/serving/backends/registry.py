@@ -24,7 +24,7 @@ from ...store.keys import key_variable
 from ...store.store import Store
 from .quota import Quota
 from .server import BackendServer, ProbeResult
-from .vllm_adapters import Pushed, PushedAdapters
+from .vllm_adapters import PushedAdapter, PushedAdapters
 
 log = logging.getLogger(__name__)
 
@@ -95,16 +95,16 @@ class BackendRegistry:
         return [self._describe(remote) for remote in self._current().values()]
 
     def _describe(self, remote: ConfiguredBackend) -> Backend:
-        server, finding = remote.server, remote.server.finding
+        server, result = remote.server, remote.server.last_probe
         state, problem = server.health
         day_requests, day_tokens = remote.quota.last_day()
         return Backend(
             **server.setup.model_dump(),
             state=state,
             problem=problem,
-            probed_at=finding.time if finding else None,
-            latency_ms=1000 * finding.seconds if finding and not finding.problem else None,
-            models=[card.id for card in finding.models if not card.parent] if finding else [],
+            probed_at=result.time if result else None,
+            latency_ms=1000 * result.seconds if result and not result.problem else None,
+            models=[card.id for card in result.models if not card.parent] if result else [],
             adapters=sorted(pushed.label for pushed in remote.adapters.loaded()),
             requests=server.requests,
             failures=server.failures,
@@ -211,7 +211,7 @@ class BackendRegistry:
 
     # Adapters
 
-    def retire(self, chosen: Callable[[str, Pushed], bool]) -> tuple[list[str], list[str]]:
+    def retire(self, chosen: Callable[[str, PushedAdapter], bool]) -> tuple[list[str], list[str]]:
         """Unload the adapters chosen by their backend's name and themselves. Returns the gone and the busy."""
         gone, busy = [], []
         for name, remote in self._current().items():
@@ -227,23 +227,23 @@ class BackendRegistry:
         for remote in outgoing:
             remote.adapters.retire(lambda _: True)
 
-    def _reconcile(self, remote: ConfiguredBackend, finding: ProbeResult) -> None:
-        self._reconciled[remote.server.name] = finding
-        if remote.server.setup.kind == "vllm" and not finding.problem:
-            remote.adapters.reconcile(finding)
+    def _reconcile(self, remote: ConfiguredBackend, result: ProbeResult) -> None:
+        self._reconciled[remote.server.name] = result
+        if remote.server.setup.kind == "vllm" and not result.problem:
+            remote.adapters.reconcile(result)
 
     def tend(self) -> None:
         """For the monitor's beat: renews expired probes and unloads idle adapters. It waits for no server."""
         self._tending = {remote: thread for remote, thread in self._tending.items() if thread.is_alive()}
         for remote in self._current().values():
             server = remote.server
-            news = server.needs_probe or server.finding not in (None, self._reconciled.get(server.name))
+            news = server.needs_probe or server.last_probe not in (None, self._reconciled.get(server.name))
             idle = any(map(self._is_idle, remote.adapters.loaded()))
             if (news or idle or self._outgoing) and remote not in self._tending:
                 self._tending[remote] = threading.Thread(target=self._tend, args=(remote,), name="probe", daemon=True)
                 self._tending[remote].start()
 
-    def _is_idle(self, pushed: Pushed) -> bool:
+    def _is_idle(self, pushed: PushedAdapter) -> bool:
         timeout = self._store.settings.current.idle_timeout_seconds
         return not pushed.users and 0 < timeout <= self.clock() - pushed.last_used
 

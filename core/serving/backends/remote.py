@@ -1,11 +1,14 @@
-"""A question answered by another server."""
+"""The backend for another server: pick its model, push the adapter if there is one, and stream the reply."""
 
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from ...common.errors import CancelledError, UnavailableError
 from ...common.operation import OperationContext
+from ...schema.archetypes import Version
 from ...schema.backends import BackendEntry
 from ...schema.chat import Reply
 from ...schema.names import Target
@@ -13,60 +16,46 @@ from ...schema.status import LoadedArchetype
 from ...store.store import Store
 from ..metering import MeteredCall, Tokens
 from ..request import GenerationRequest
-from ..resolve import ResolvedModel
+from ..resolve import ResolvedModel, find_version, model_family, resolve_base
+from .base import InferenceBackend
 from .http import HttpError
 from .openai_request import refuse_what_it_lacks, request_for
-from .registry import BackendRegistry, ConfiguredBackend
-from .remote_model import RemoteModel, resolve_remote_model
+from .registry import BackendRegistry
+from .server import BackendServer, ModelCard
 from .stream_parser import StreamParser
-from .vllm_adapters import Pushed
+from .vllm_adapters import PushedAdapter
+
+MODELS_SHOWN = 8
 
 
-class _Forgotten(Exception):
+class _ModelLostError(Exception):
     """The server no longer has a model that it had, as after a restart."""
 
 
-class RemoteBackend:
-    """One try at one backend. With `last`, no other is left, so a probe that failed a moment ago is made again."""
+class RemoteModel(NamedTuple):
+    card: ModelCard
+    resolved: ResolvedModel
+    """What really answers, which is the base on a server that cannot load adapters."""
+    pushed: PushedAdapter | None
+
+
+class RemoteBackend(InferenceBackend):
+    """One entry of a target's list of backends. If it is the `last`, a probe that has just failed is made again."""
 
     def __init__(
-        self,
-        store: Store,
-        registry: BackendRegistry,
-        entry: BackendEntry,
-        target: Target,
-        task: OperationContext,
-        last: bool,
+        self, store: Store, registry: BackendRegistry, entry: BackendEntry, target: Target, last: bool
     ) -> None:
-        self._store = store
-        self._registry = registry
-        self._remote: ConfiguredBackend = registry.get(entry.backend)
-        self._server = self._remote.server
-        self._entry = entry
-        self._target = target
-        self._task = task
-        self._last = last
+        self._store, self._registry = store, registry
+        self._server, self._adapters, self._quota = registry.get(entry.backend)
+        self._entry, self._target, self._last = entry, target, last
 
-    @contextlib.contextmanager
-    def _seat(self, route: ResolvedModel) -> Iterator[tuple[RemoteModel, Pushed | None]]:
-        part = resolve_remote_model(
-            self._store, self._server, self._entry, self._target, route, self._task, afresh=self._last
-        )
-        lease = self._remote.adapters.lease(part.version, self._task) if part.version else contextlib.nullcontext()
-        try:
-            with lease as pushed:
-                yield part, pushed
-        except HttpError as error:
-            raise self._server.failed(error) from None
-
-    def load(self, route: ResolvedModel) -> LoadedArchetype:
-        """Make sure that it can answer, and push the adapter if there is one."""
-        with self._seat(route) as (part, _):
+    def load(self, resolved: ResolvedModel, task: OperationContext) -> LoadedArchetype:
+        with self._acquire(resolved, task) as model:
             return LoadedArchetype(
-                archetype=part.route.role.archetype,
-                version=part.route.role.version,
+                archetype=model.resolved.role.archetype,
+                version=model.resolved.role.version,
                 backend=self._server.name,
-                base=part.card.id,
+                base=model.card.id,
                 bytes=0,
                 requests=0,
                 active_requests=0,
@@ -75,52 +64,80 @@ class RemoteBackend:
                 last_used=self._registry.clock(),
             )
 
-    def reply(self, route: ResolvedModel, question: GenerationRequest) -> Reply:
-        refuse_what_it_lacks(self._server.setup, question)
+    def reply(self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext) -> Reply:
+        refuse_what_it_lacks(self._server.setup, request)
         try:
-            return self._ask(route, question, again=True)
-        except _Forgotten:
-            self._server.probe(self._task, afresh=True)
-            return self._ask(route, question, again=False)
+            return self._stream(resolved, request, task, again=True)
+        except _ModelLostError:
+            self._server.probe(task, afresh=True)
+            return self._stream(resolved, request, task, again=False)
 
-    def _ask(self, route: ResolvedModel, question: GenerationRequest, *, again: bool) -> Reply:
-        server = self._server
-        with self._seat(route) as (part, pushed):
-            settings = self._store.settings.current
-            path, body = request_for(question, part.route.system_prompt, settings, server.setup, part.card)
-            reading = StreamParser(part.heading(server), part.card.id, question, self._task, self._count)
+    @contextlib.contextmanager
+    def _acquire(self, resolved: ResolvedModel, task: OperationContext) -> Iterator[RemoteModel]:
+        """Pick the server's model, and keep the version's adapter on the server until the block ends."""
+        server, archetype = self._server, self._store.archetypes.get(self._target.name)
+        version, wanted = find_version(archetype, resolved.role.version), self._entry.model or server.setup.model
+        if version and server.setup.kind != "vllm":
+            problem, label = f"{server.name} cannot load adapters", resolved.role.label
+            if self._target.version:
+                raise UnavailableError(f"{problem}, so it cannot serve {label}. That needs local or vLLM.")
+            reason = f"{problem}, so its own model answers in place of {label}."
+            version, resolved = None, resolve_base(archetype, resolved.fallback).because(reason)
+        seen = server.last_probe
+        try:
+            card = _choose(server, server.models(task), wanted, resolved, version)
+        except UnavailableError:
+            if not self._last or server.last_probe is not seen:
+                raise
+            card = _choose(server, server.models(task, afresh=True), wanted, resolved, version)
+        try:
+            with self._adapters.lease(version, task) if version else contextlib.nullcontext() as pushed:
+                yield RemoteModel(card, resolved, pushed)
+        except HttpError as error:
+            raise server.failed(error) from None
 
-            body["model"] = pushed.name if pushed else part.card.id
+    def _stream(
+        self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext, again: bool
+    ) -> Reply:
+        server, settings = self._server, self._store.settings.current
+        with self._acquire(resolved, task) as (card, resolved, pushed):
+            path, body = request_for(request, resolved.system_prompt, settings, server.setup, card)
+            body["model"] = pushed.name if pushed else card.id
+            # Any other server is believed when it names the model that it ran: llama-server takes any name.
+            header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)
+            parser = StreamParser(header, card.id, request, task, self._registry)
             prompt = [body[key] for key in ("messages", "prompt", "tools", "response_format") if key in body]
-            most = Tokens.at_most(prompt, question.sampling.max_tokens or settings.max_tokens)
-            admit = partial(self._admit, question, most, reading)
+            most = Tokens.at_most(prompt, request.sampling.max_tokens or settings.max_tokens)
+            admit = partial(self._admit, request, most, parser, task)
             try:
-                server.send(path, body, self._task, reading.hear, reading.begun, admit)
-                if not reading.finish:
+                server.send(path, body, task, parser.feed, parser.begun, admit)
+                if not parser.finish:
                     raise HttpError("ended its stream before the reply was finished", status=200)
             except CancelledError:
-                if not reading.begun():
+                if not parser.begun():
                     raise
             except HttpError as error:
                 if error.status == 404 and again:
                     if pushed:
                         pushed.loaded_at = None
-                    raise _Forgotten from None
+                    raise _ModelLostError from None
                 # After the finish, only the token counts are lost.
-                if not reading.finish:
-                    raise self._broken(error, reading) from None
-            reply = reading.reply(reading.finish or "cancelled")
+                if not parser.finish:
+                    explained = server.failed(error)
+                    raise (_broke_off(server, error) if parser.begun() else explained) from None
+            reply = parser.reply(parser.finish or "cancelled")
         server.requests += 1
         return reply
 
     @contextlib.contextmanager
-    def _admit(self, question: GenerationRequest, most: Tokens, reading: StreamParser) -> Iterator[None]:
-        call, urgent = MeteredCall(most, self._server.setup), question.interactive
+    def _admit(
+        self, request: GenerationRequest, most: Tokens, parser: StreamParser, task: OperationContext
+    ) -> Iterator[None]:
+        """Reserve one attempt's maximum cost against the run's caps and the quota, and then report what it used."""
+        call, urgent = MeteredCall(most, self._server.setup), request.interactive
         # Someone who is waiting would rather have the next backend's answer.
-        quota = self._remote.quota.admit(
-            call, lambda: self._server.setup, self._task, urgent=urgent, patient=self._last or not urgent
-        )
-        with question.meter(call), quota:
+        patient = self._last or not urgent
+        with request.meter(call), self._quota.admit(call, lambda: self._server.setup, task, urgent, patient):
             call.sent, refused = True, False
             try:
                 yield
@@ -128,16 +145,45 @@ class RemoteBackend:
                 refused = error.status in range(400, 500)
                 raise
             finally:
-                call.used = Tokens(0, 0) if refused else reading.used
+                call.used = Tokens(0, 0) if refused else parser.used
 
-    def _broken(self, error: HttpError, reading: StreamParser) -> Exception:
-        explained = self._server.failed(error)
-        if not reading.begun():
-            return explained
-        return UnavailableError(
-            f"The reply broke off midway: {self._server.name} {error}{self._server.quote(error)}. "
-            "What came before is incomplete. Ask again."
+
+def _broke_off(server: BackendServer, error: HttpError) -> UnavailableError:
+    cause = f"{server.name} {error}{server.quote(error)}"
+    return UnavailableError(f"The reply broke off midway: {cause}. What came before is incomplete. Ask again.")
+
+
+def _choose(
+    server: BackendServer, cards: tuple[ModelCard, ...], wanted: str, resolved: ResolvedModel, version: Version | None
+) -> ModelCard:
+    bases = [card for card in cards if not card.parent]
+    has = ", ".join(card.id for card in bases[:MODELS_SHOWN]) + (", …" if len(bases) > MODELS_SHOWN else "") or "none"
+    naming = f"by listing the backend as {server.name}=MODEL"
+    if wanted:
+        # Ollama lists a name with its default tag.
+        names = {wanted, f"{wanted}:latest"}
+        if found := next((card for card in bases if names & {card.id, *(card.aliases or ())}), None):
+            return found
+        raise UnavailableError(f"{server.name} has no model {wanted}. It has: {has}. Name one of those.")
+    family = model_family(resolved.spec.model)
+    if found := next((card for card in bases if family in _families(card)), None):
+        return found
+    if version:
+        # An adapter loads on any model of the right shapes, and would answer nonsense under the version's name.
+        raise UnavailableError(
+            f"{resolved.role.label} was trained on {resolved.spec.model}, and {server.name} serves {has}. "
+            f"Serve that base there or, if they are the same weights, say so {naming}."
         )
+    # vLLM lists one model under each name that it was given.
+    if len({card.root or card.id for card in bases}) == 1:
+        return bases[0]
+    if not bases:
+        raise UnavailableError(f"{server.name} has no model. Load one there.")
+    raise UnavailableError(f"{server.name} has several models: {has}. Choose one {naming}.")
 
-    def _count(self) -> None:
-        self._registry.tokens_generated += 1
+
+def _families(card: ModelCard) -> set[str]:
+    """Where the weights came from counts, where the server says: a served name can be anything."""
+    source = card.root or card.id
+    cached = (part.rpartition("--")[2] for part in PurePosixPath(source).parts if part.startswith("models--"))
+    return set(map(model_family, (source.rstrip("/"), *cached)))

@@ -3,9 +3,8 @@
 import contextlib
 import json
 import random
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from ...common.operation import OperationContext, abandonable
 from ...common.records import Record
 from ...common.text import storable
 from ...common.units import format_duration
+from ...models.runtime import FairLock
 from ...schema.backends import BackendSetup, State
 from ...store.keys import KeyStore, key_variable
 from .http import HttpError, Listener, SilenceError, exchange
@@ -52,30 +52,19 @@ class ProbeResult(NamedTuple):
     problem: str | None = None
 
 
-@contextlib.contextmanager
-def turn(lock: threading.Lock, task: OperationContext) -> Iterator[None]:
-    """Hold a lock, with a wait for it that can be cancelled."""
-    while not lock.acquire(timeout=0.05):
-        task.check()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 class BackendServer:
     def __init__(
         self, setup: BackendSetup, keys: KeyStore, note: Callable[[str, str], None], clock: Callable[[], float]
     ) -> None:
         self.setup = setup
         self.name = setup.name
-        self.finding: ProbeResult | None = None
+        self.last_probe: ProbeResult | None = None
         self.requests = self.failures = 0
         self._keys = keys
         self._note = note
         self._clock = clock
         self._key: str | None = None
-        self._probing = threading.Lock()
+        self._probing = FairLock()
         self._stale = False
         self._rest_until = self._heard = 0.0
 
@@ -89,28 +78,28 @@ class BackendServer:
             return "off", None
         if (left := self._rest_until - self._clock()) > 0:
             return "busy", f"{self.name} asked not to be called for another {format_duration(max(left, 1))}."
-        if self.finding is None:
+        if self.last_probe is None:
             return "unknown", None
-        return "down" if self.finding.problem else "up", self.finding.problem
+        return "down" if self.last_probe.problem else "up", self.last_probe.problem
 
     @property
     def needs_probe(self) -> bool:
         if self.health[0] in ("off", "busy"):
             return False
-        if self.finding is None or self._stale:
+        if self.last_probe is None or self._stale:
             return True
-        holds = DOWN_SECONDS if self.finding.problem else UP_SECONDS
-        age = self._clock() - self.finding.time - self.finding.seconds
+        holds = DOWN_SECONDS if self.last_probe.problem else UP_SECONDS
+        age = self._clock() - self.last_probe.time - self.last_probe.seconds
         return not 0 <= age < holds * (HOSTED_FACTOR if self.setup.kind == "hosted" else 1)
 
     def probe(self, task: OperationContext, *, afresh: bool = False) -> ProbeResult:
         """The last finding while it holds. Callers that arrive during a probe share it."""
-        seen = self.finding
+        seen = self.last_probe
         if seen and not (afresh or self.needs_probe):
             return seen
-        with turn(self._probing, task):
-            if self.finding and self.finding is not seen and not self._stale:
-                return self.finding
+        with self._probing.turn(task):
+            if self.last_probe and self.last_probe is not seen and not self._stale:
+                return self.last_probe
             self._stale, began = False, self._clock()
             try:
                 models, problem = self._list_models(task), None
@@ -129,10 +118,10 @@ class BackendServer:
             raise UnavailableError(f"{what} is off. Turn it on with `greenroom backend edit {self.name} --on`.")
         if state == "busy":
             raise UnavailableError(problem)
-        finding = self.probe(task, afresh=afresh)
-        if finding.problem:
-            raise UnavailableError(finding.problem)
-        return finding.models
+        result = self.probe(task, afresh=afresh)
+        if result.problem:
+            raise UnavailableError(result.problem)
+        return result.models
 
     def _list_models(self, task: OperationContext) -> tuple[ModelCard, ...]:
         answer = self.call("/models", None, task)
@@ -142,13 +131,13 @@ class BackendServer:
         except (ValueError, LookupError, TypeError, ValidationError, RecursionError):
             raise HttpError("did not list its models as an OpenAI-compatible server does") from None
 
-    def _record(self, finding: ProbeResult) -> ProbeResult:
-        before, self.finding = self.finding, finding
-        if finding.problem and not (before and before.problem):
-            self._note("warning", finding.problem)
-        elif before and before.problem and not finding.problem:
+    def _record(self, result: ProbeResult) -> ProbeResult:
+        before, self.last_probe = self.last_probe, result
+        if result.problem and not (before and before.problem):
+            self._note("warning", result.problem)
+        elif before and before.problem and not result.problem:
             self._note("backend", f"{self.name} is up again.")
-        return finding
+        return result
 
     def _rest(self, error: HttpError) -> None:
         if error.wait and error.passing:
@@ -198,9 +187,9 @@ class BackendServer:
 
         def hear(line: bytes) -> bool:
             nonlocal heard
-            done = listener(line)
+            # First, since `check` runs on another thread and must not find an answer begun but long silent.
             heard = self._heard = self._clock()
-            return done
+            return listener(line)
 
         def check() -> None:
             task.check()

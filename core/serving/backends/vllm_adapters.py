@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ...common.errors import GreenroomError, UnavailableError
 from ...common.operation import OperationContext
+from ...models.runtime import FairLock
 from ...schema.archetypes import Version
 from ...store.store import Store
 from .http import HttpError
-from .server import BackendServer, ProbeResult, turn
+from .server import BackendServer, ProbeResult
 
 log = logging.getLogger(__name__)
 PREFIX = "greenroom-"
@@ -24,7 +25,7 @@ def adapter_name(version: Version) -> str:
 
 
 @dataclass(eq=False)
-class Pushed:
+class PushedAdapter:
     name: str
     version: Version | None
     """None for one that an earlier engine left behind."""
@@ -34,7 +35,7 @@ class Pushed:
     users: int = 0
     retired: bool = False
     """Goes as soon as its last request ends."""
-    changing: threading.Lock = field(default_factory=threading.Lock)
+    changing: FairLock = field(default_factory=FairLock)
 
     @property
     def label(self) -> str:
@@ -47,21 +48,21 @@ class PushedAdapters:
         self._store = store
         self._clock = clock
         self._lock = threading.Lock()
-        self._pushed: dict[str, Pushed] = {}
+        self._pushed: dict[str, PushedAdapter] = {}
 
-    def loaded(self) -> list[Pushed]:
+    def loaded(self) -> list[PushedAdapter]:
         with self._lock:
             return [pushed for pushed in self._pushed.values() if pushed.loaded_at is not None]
 
     @contextlib.contextmanager
-    def lease(self, version: Version, task: OperationContext) -> Iterator[Pushed]:
+    def lease(self, version: Version, task: OperationContext) -> Iterator[PushedAdapter]:
         name = adapter_name(version)
         with self._lock:
-            pushed = self._pushed.setdefault(name, Pushed(name, version, self._clock()))
+            pushed = self._pushed.setdefault(name, PushedAdapter(name, version, self._clock()))
             pushed.version = version
             pushed.users += 1
         try:
-            with turn(pushed.changing, task):
+            with pushed.changing.turn(task):
                 if pushed.loaded_at is None:
                     self._push(pushed, version, task)
             yield pushed
@@ -69,7 +70,7 @@ class PushedAdapters:
             with self._lock:
                 pushed.users -= 1
                 pushed.last_used = self._clock()
-                if pushed.loaded_at is None and not pushed.users and not pushed.changing.locked():
+                if pushed.loaded_at is None and not pushed.users and not pushed.changing.is_held:
                     self._pushed.pop(name, None)
             if pushed.retired:
                 self._unload(pushed)
@@ -78,7 +79,7 @@ class PushedAdapters:
         """The versions folder, as the server sees it."""
         return (self._server.setup.versions_folder or self._store.versions_folder.as_posix()).rstrip("/")
 
-    def _push(self, pushed: Pushed, version: Version, task: OperationContext) -> None:
+    def _push(self, pushed: PushedAdapter, version: Version, task: OperationContext) -> None:
         server, path = self._server, f"{self._folder()}/{version.archetype}/{version.version}"
         self._store.versions.verify(version)
         task.report(f"Pushing {pushed.label} to {server.name}")
@@ -97,7 +98,7 @@ class PushedAdapters:
         pushed.loaded_at = self._clock()
         self._store.feed.note("load", f"Pushed {pushed.label} to {server.name}.")
 
-    def retire(self, chosen: Callable[[Pushed], bool], *, at_once: bool = False) -> tuple[list[str], list[str]]:
+    def retire(self, chosen: Callable[[PushedAdapter], bool], *, at_once: bool = False) -> tuple[list[str], list[str]]:
         """Unload these: those in use when their requests end, unless `at_once`. Returns the gone and the busy."""
         gone, busy, reachable = [], [], True
         for pushed in filter(chosen, self.loaded()):
@@ -110,9 +111,9 @@ class PushedAdapters:
                 gone.append(f"{pushed.label} on {self._server.name}")
         return gone, busy
 
-    def _unload(self, pushed: Pushed, *, even_in_use: bool = False, ask: bool = True) -> bool:
+    def _unload(self, pushed: PushedAdapter, *, even_in_use: bool = False, ask: bool = True) -> bool:
         """False if the server was not reached. What stays on it then is found by a later probe."""
-        with pushed.changing:
+        with pushed.changing.turn():
             with self._lock:
                 if (pushed.users and not even_in_use) or self._pushed.get(pushed.name) is not pushed:
                     return ask
@@ -124,7 +125,7 @@ class PushedAdapters:
                     self._pushed.pop(pushed.name, None)
         return reached
 
-    def _ask_to_unload(self, pushed: Pushed) -> bool:
+    def _ask_to_unload(self, pushed: PushedAdapter) -> bool:
         try:
             self._server.call("/unload_lora_adapter", {"lora_name": pushed.name}, OperationContext())
         except HttpError as error:
@@ -138,15 +139,15 @@ class PushedAdapters:
         self._store.feed.note("unload", f"Unloaded {pushed.label} from {self._server.name}.")
         return True
 
-    def reconcile(self, finding: ProbeResult) -> None:
+    def reconcile(self, result: ProbeResult) -> None:
         """Forget what the server has lost, and unload what this home left there when it crashed or lost contact."""
-        listed = {card.id: card for card in finding.models}
+        listed = {card.id: card for card in result.models}
         for pushed in self.loaded():
-            if pushed.name not in listed and (pushed.loaded_at or finding.time) < finding.time:
+            if pushed.name not in listed and (pushed.loaded_at or result.time) < result.time:
                 pushed.loaded_at = None
         for name, card in listed.items():
             if name.startswith(PREFIX) and Path(card.root or "").is_relative_to(self._folder()):
                 with self._lock:
-                    pushed = self._pushed.setdefault(name, Pushed(name, None, self._clock()))
+                    pushed = self._pushed.setdefault(name, PushedAdapter(name, None, self._clock()))
                 if pushed.loaded_at is None and not self._unload(pushed):
                     return

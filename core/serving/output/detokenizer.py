@@ -96,10 +96,10 @@ class Detokenizer:
             text = self._stops.feed(text, final)
         self.reasoning += thought
         self.text += text
-        chances = self._chances_due(final) if self._unsent else None
-        return TextDelta(text, thought, chances) if text or thought or chances else None
+        logprobs = self._logprobs_due(final) if self._unsent else None
+        return TextDelta(text, thought, logprobs) if text or thought or logprobs else None
 
-    def _chances_due(self, final: bool) -> list[TokenChance] | None:
+    def _logprobs_due(self, final: bool) -> list[TokenChance] | None:
         """They wait with their text, or they would spell out a stop string."""
         passed = self._length - sum(len(part.held) for part in (self._reasoning, self._calls, self._stops) if part)
         due = []

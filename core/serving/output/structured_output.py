@@ -33,22 +33,22 @@ def mark_tokens(tokenizer: Any) -> dict[int, str]:
     return {added[mark]: mark for mark in marks if mark in added}
 
 
-def constraint_of(question: GenerationRequest, renderer: Renderer, prompt: list[int]) -> OutputConstraint | None:
+def constraint_of(request: GenerationRequest, renderer: Renderer, prompt: list[int]) -> OutputConstraint | None:
     """None if the model may write what it likes."""
-    schema, tools, forced = _answer_schema(question.response_format), question.callable_tools, question.must_call
+    schema, tools, forced = _answer_schema(request.response_format), request.callable_tools, request.must_call
     if tools and not forced and tool_calls.form_of(renderer) is None:
         raise InvalidInputError(
             "tools: this model writes its calls in a form that Greenroom cannot read. Set tool_choice to 'required' "
             "or to one function, which imposes a known form, or serve the model from another backend."
         ).about("tools")
     strict = any(tool["function"].get("strict") for tool in tools)
-    if schema is None and not (tools and (forced or strict or not question.parallel_tool_calls)):
+    if schema is None and not (tools and (forced or strict or not request.parallel_tool_calls)):
         return None
     rules, answers = _Rules(renderer), []
     if schema is not None and not forced:
         answers.append(rules.define("json", _json(schema)))
     if tools:
-        several = question.parallel_tool_calls and isinstance(question.tool_choice, str)
+        several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
         answers += rules.calls(tools, several=several, or_text=schema is None and not forced)
     rules.define("answer", " | ".join(answers))
     rules.define("start", f"{rules.thought(prompt)} answer")

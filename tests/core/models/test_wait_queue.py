@@ -13,7 +13,6 @@ from greenroom.core.models.memory import estimate
 from greenroom.core.schema.chat import Sampling
 from greenroom.core.schema.models import EstimateRequest
 from greenroom.core.schema.names import Target
-from greenroom.core.serving.backends import generate
 from greenroom.core.serving.request import GenerationRequest
 from tests.support.engines import eventually
 from tests.support.models import make_base
@@ -50,7 +49,7 @@ def answering(driver, name, text="hello"):
         on_start=lambda _: (begun.set(), go_on.wait()),
     )
     reply = in_background(
-        lambda: generate.generate(router, router.resolve(Target(name)), question, OperationContext()), name="reply"
+        lambda: router.reply(router.resolve(Target(name)), question, OperationContext()), name="reply"
     )
     try:
         eventually(lambda: begun.is_set() or reply.done())
