@@ -27,7 +27,6 @@ from ...schema.chat import Sampling
 from ...schema.evaluation import EXACT, LOSS, ItemResult, NewSuite
 from ...schema.judging import JUDGE
 from ...schema.recipe import Recipe
-from ...serving.backends.generate import generate
 from ...serving.backends.local import LocalBackend, stop_tokens
 from ...serving.request import GenerationRequest
 from ...serving.resolve import ResolvedModel
@@ -121,7 +120,7 @@ class ItemEvaluator:
             sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item)
             offered = tools if isinstance(tools, list) else None
             question = GenerationRequest(sampling, prompt.messages, tools=offered, interactive=False)
-            reply = generate(self.local_backend, self.route, question, self.task.silent())
+            reply = self.local_backend.reply(self.route, question, self.task.silent())
             result.reply, result.cut_off = reply.text.strip(), reply.finish_reason == "length"
         except InvalidInputError as error:
             result.note = str(error)

@@ -5,7 +5,6 @@ import pytest
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.schema.archetypes import BenchmarkRequest, DeployRequest
 from greenroom.core.schema.evaluation import NewSuite
-from greenroom.core.services.evaluation import item_evaluator
 from tests.support.rows import assistant, chat, system, user
 from tests.support.runs import jsonl
 
@@ -67,9 +66,9 @@ def test_a_benchmark_leaves_room_for_its_references_and_counts_cut_replies(drive
     scored = engine.suites.benchmark(BenchmarkRequest(target="a"), OperationContext())
     assert scored.cut_off == 2 and "2 of 2 replies were cut" in scored.warnings[0]
 
-    asked, generate = [], item_evaluator.generate
+    asked, reply = [], engine.local_backend.reply
     monkeypatch.setattr(
-        item_evaluator, "generate", lambda *given: asked.append(given[2].sampling.max_tokens) or generate(*given)
+        engine.local_backend, "reply", lambda *given: asked.append(given[1].sampling.max_tokens) or reply(*given)
     )
     suite(rows, metric="contains")
     engine.suites.benchmark(BenchmarkRequest(target="a"), OperationContext())
