@@ -21,7 +21,9 @@ from .routes.archetypes import archetype_routes
 from .routes.automation import automation_routes
 from .routes.backends import backend_routes
 from .routes.backups import backup_routes
+from .routes.batches import batch_routes
 from .routes.chat import chat_routes
+from .routes.conversations import conversation_routes
 from .routes.data import data_routes
 from .routes.diagnostics import diagnostic_routes
 from .routes.environments import environment_routes
@@ -32,6 +34,7 @@ from .routes.models import model_routes
 from .routes.releases import release_routes
 from .routes.storage import storage_routes
 from .routes.system import system_routes
+from .routes.traces import trace_routes
 from .routes.training import training_routes
 from .routes.trajectories import trajectory_routes
 from .streams import Operations
@@ -75,10 +78,13 @@ def build_app(engine: Engine, keys: ApiKeys, operations: Operations, lifetime: L
         storage_routes(engine, operations),
         export_routes(engine, operations),
         chat_routes(engine, operations),
+        conversation_routes(engine, operations),
+        batch_routes(engine, operations),
         backend_routes(engine),
         data_routes(engine, operations),
         trajectory_routes(engine, operations),
         judging_routes(engine, operations),
+        trace_routes(engine, operations),
         environment_routes(engine, operations),
         training_routes(engine, operations),
     ):

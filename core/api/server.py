@@ -34,38 +34,6 @@ from .middleware import RequestGuard
 from .streams import Operations
 
 log = logging.getLogger(__name__)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    # Inherited by each connection: a token should not wait for the next one.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def claim_address(home: Home, host: str, port: int | None) -> tuple[socket.socket, str, str]:
-    """A listening socket, its URL and the token."""
-    path = home.root / "identity.json"
-    token, last_port, listener = secrets.token_urlsafe(32), 0, None
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        remembered = json.loads(path.read_text(encoding="utf-8"))
-        token, last_port = str(remembered["token"]), int(remembered["port"])
-    if port is None:
-        with contextlib.suppress(OSError):
-            listener = _listen(host, last_port)
-    try:
-        listener = listener or _listen(host, port or 0)
-    except OSError as error:
-        raise UnavailableError(
-            f"Cannot listen on {host}, port {port or 'any'}: {error.strerror or error}. "
-            f"Choose another host or port; saved ones are in {home.settings}."
-        ) from None
-    port = listener.getsockname()[1]
-    write_private(path, json.dumps({"token": token, "port": port}))
-    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return listener, f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}", token
-
-
 CRASH_EXIT = 70
 # A client that probes the lock holds it for an instant.
 LOCK_SECONDS = 1
@@ -109,6 +77,36 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
     finally:
         home.forget_address()
         lock.close()
+
+
+def claim_address(home: Home, host: str, port: int | None) -> tuple[socket.socket, str, str]:
+    """A listening socket, its URL and the token."""
+    path = home.root / "identity.json"
+    token, last_port, listener = secrets.token_urlsafe(32), 0, None
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        remembered = json.loads(path.read_text(encoding="utf-8"))
+        token, last_port = str(remembered["token"]), int(remembered["port"])
+    if port is None:
+        with contextlib.suppress(OSError):
+            listener = _listen(host, last_port)
+    try:
+        listener = listener or _listen(host, port or 0)
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot listen on {host}, port {port or 'any'}: {error.strerror or error}. "
+            f"Choose another host or port; saved ones are in {home.settings}."
+        ) from None
+    port = listener.getsockname()[1]
+    write_private(path, json.dumps({"token": token, "port": port}))
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return listener, f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}", token
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # Inherited by each connection: a token should not wait for the next one.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _move_log(folder: Path, engine: Engine) -> None:

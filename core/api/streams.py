@@ -145,12 +145,12 @@ class Operations:
         put, path = from_any_thread(queue), request.url.path
         streaming = EVENT_STREAM in request.headers.get("accept", "")
 
-        def emit(news: OperationEvent) -> None:
-            if not isinstance(news, Progress):
-                put(("delta", news._asdict() if isinstance(news, TextDelta) else news), urgent=False)
+        def emit(event: OperationEvent) -> None:
+            if not isinstance(event, Progress):
+                put(("delta", event._asdict() if isinstance(event, TextDelta) else event), urgent=False)
             # A reply has an end, but a run's progress could pile up for days behind a stalled reader.
             elif queue.qsize() <= BACKLOG:
-                put(("progress", news))
+                put(("progress", event))
 
         task = OperationContext(emit) if streaming else OperationContext()
         operation = self.start(path, work, task, put)

@@ -7,6 +7,8 @@ from typing import Literal
 
 import psutil
 
+CPU = "cpu"
+
 
 @dataclass(frozen=True)
 class DeviceSample:
@@ -29,9 +31,6 @@ class DeviceSample:
         if self.total_bytes is None or self.free_bytes is None:
             return None
         return self.total_bytes - self.free_bytes
-
-
-CPU = "cpu"
 
 
 def memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..common.errors import InvalidInputError
 
+Shapes = Mapping[str, tuple[int, ...]]
 PREFIX = "base_model.model."
 LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_([AB])\.weight")
 
@@ -25,12 +26,7 @@ def layer_of(name: str) -> str:
     return name.removeprefix(PREFIX).rpartition(".lora_")[0]
 
 
-def check_adapter(
-    config: Mapping[str, Any],
-    shapes: Mapping[str, tuple[int, ...]],
-    model: str,
-    model_shapes: Mapping[str, tuple[int, ...]],
-) -> None:
+def check_adapter(config: Mapping[str, Any], shapes: Shapes, model: str, model_shapes: Shapes) -> None:
     if config.get("peft_type") != "LORA" or not any(".lora_" in name for name in shapes):
         raise InvalidInputError("This is not a LoRA adapter, which is the only kind that Greenroom serves.")
     if str(config.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
@@ -43,14 +39,13 @@ def check_adapter(
             raise InvalidInputError(f"This adapter's {key} is {config[key]!r:.40}, not a number. Correct its config.")
     misfits = {name: why for name, shape in shapes.items() if (why := _misfit(name, shape, shapes, model_shapes))}
     # Another model's vocabulary would come with other layers too.
-    if problem := next((why for name, why in misfits.items() if not _VOCABULARY_LAYER.search(name)), None):
-        raise InvalidInputError(f"This adapter does not fit {model}: {problem}. {_remedy(config, model)}")
-    if problem := _other_vocabulary(config, shapes, model_shapes):
+    problem = next((why for name, why in misfits.items() if not _VOCABULARY_LAYER.search(name)), None)
+    if not problem and (resized := _other_vocabulary(config, shapes, model_shapes)):
         raise InvalidInputError(
-            f"This adapter does not fit {model}: {problem}, as tokens were added or the embeddings were resized for "
+            f"This adapter does not fit {model}: {resized}, as tokens were added or the embeddings were resized for "
             f"its training. {_MERGE}"
         )
-    if problem := next(iter(misfits.values()), None):
+    if problem := problem or next(iter(misfits.values()), None):
         raise InvalidInputError(f"This adapter does not fit {model}: {problem}. {_remedy(config, model)}")
 
 
@@ -63,9 +58,7 @@ def _remedy(config: Mapping[str, Any], model: str) -> str:
     return f"It names that model, so it was trained on an altered copy or as another class. {_MERGE}"
 
 
-def _other_vocabulary(
-    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], model_shapes: Mapping[str, tuple[int, ...]]
-) -> str | None:
+def _other_vocabulary(config: Mapping[str, Any], shapes: Shapes, model_shapes: Shapes) -> str | None:
     size = next((shape[0] for name, shape in model_shapes.items() if _VOCABULARY_LAYER.search(name)), None)
     if size is None:
         return None
@@ -81,12 +74,7 @@ def _other_vocabulary(
     return None
 
 
-def _misfit(
-    name: str,
-    shape: tuple[int, ...],
-    shapes: Mapping[str, tuple[int, ...]],
-    model_shapes: Mapping[str, tuple[int, ...]],
-) -> str | None:
+def _misfit(name: str, shape: tuple[int, ...], shapes: Shapes, model_shapes: Shapes) -> str | None:
     match = LORA_KEY.fullmatch(name)
     if not match:
         whole = model_shapes.get(name.removeprefix(PREFIX).replace(".base_layer", ""), shape)

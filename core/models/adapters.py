@@ -19,7 +19,7 @@ from ..store.files import sha256_of
 from ..store.tables.versions import CONFIG, WEIGHTS
 from .adapter_check import LORA_KEY, PREFIX, layer_of
 from .folder import read_json, tensor_shapes
-from .loading import Weights, exclusive
+from .loading import Weights, exclusive, synchronize
 from .sharing import share_weights, storage_bytes
 
 # Any other option that is set may change the arithmetic, including ones that a later PEFT adds.
@@ -104,7 +104,8 @@ def load_adapter(weights: Weights, folder: Path, task: OperationContext) -> Adap
             if hasattr(layer, "init_8bit_state"):
                 layer.register_forward_pre_hook(_keep_8bit_scales)
         note = f"It decodes alone, as {reason}."
-        return _ready(Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=note, sha256=sha256), weights)
+        synchronize(weights.device_bytes)
+        return Adapter(storage_bytes(tree, beyond=weights.model), tree=tree, note=note, sha256=sha256)
     adapter = stackable(config, tensors, weights)
     adapter.digest, adapter.sha256 = sha256_of(folder / CONFIG) + sha256, sha256
     return adapter
@@ -112,36 +113,23 @@ def load_adapter(weights: Weights, folder: Path, task: OperationContext) -> Adap
 
 def stackable(config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights) -> Adapter:
     """A copy of plain LoRA matrices, given under PEFT's names."""
-    layers = _matrices(config, tensors, weights)
-    return _ready(Adapter(sum(down.nbytes + up.nbytes for down, up in layers.values()), layers), weights)
+    places = _places(tensors, weights)
 
+    def place(name: str, scale: float) -> torch.Tensor:
+        return places[name].view(tensors[name].T.shape).copy_(tensors[name].T.float() * scale)
 
-def _ready(adapter: Adapter, weights: Weights) -> Adapter:
-    for device in weights.device_bytes:
-        if device.type == "cuda":
-            # Generation runs on another stream.
-            torch.cuda.current_stream(device).synchronize()
-    return adapter
+    layers = {
+        layer: (place(f"{PREFIX}{layer}.lora_A.weight", 1), place(f"{PREFIX}{layer}.lora_B.weight", pair.scale))
+        for layer, pair in lora_pairs(config, tensors).items()
+    }
+    synchronize(weights.device_bytes)
+    return Adapter(sum(down.nbytes + up.nbytes for down, up in layers.values()), layers)
 
 
 def _keep_8bit_scales(layer: Any, _: Any) -> None:
     """After DoRA has read an 8-bit weight, the layer would start afresh from it and lose its scales."""
     if layer.weight.SCB is None:
         layer.weight.CB = None
-
-
-def _matrices(
-    config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights
-) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    places = _places(tensors, weights)
-
-    def place(name: str, scale: float) -> torch.Tensor:
-        return places[name].view(tensors[name].T.shape).copy_(tensors[name].T.float() * scale)
-
-    return {
-        layer: (place(f"{PREFIX}{layer}.lora_A.weight", 1), place(f"{PREFIX}{layer}.lora_B.weight", pair.scale))
-        for layer, pair in lora_pairs(config, tensors).items()
-    }
 
 
 def _places(tensors: dict[str, torch.Tensor], weights: Weights) -> dict[str, torch.Tensor]:

@@ -176,7 +176,7 @@ class Bases:
         """The shape of each of the model's parameters, from its configuration alone."""
         folder = self.config_folder(spec)
         with runtime.importing():
-            from .loading import parameter_shapes
+            from .pretrained import parameter_shapes
         return parameter_shapes(spec.model, folder, self._is_trusted(spec.model))
 
 
@@ -188,7 +188,7 @@ def _renderer(model: str, folder: Path, state: object, trusted: bool, template: 
 
 @functools.lru_cache(maxsize=8)
 def _tokenizer(model: str, folder: Path, _state: object, trusted: bool) -> Any:
-    from .loading import load_tokenizer
+    from .pretrained import load_tokenizer
 
     return load_tokenizer(model, folder, trusted)
 

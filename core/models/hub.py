@@ -4,6 +4,7 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +80,8 @@ class Hub:
         with self._explained(model, None):
             snapshot, sizes = self._list(model, None)
             # That pair last, so that its presence means the rest is here.
-            for name in sorted(
-                (name for name in sizes if name.endswith(_SMALL_FILES)), key=_TOKENIZER_PAIR.__contains__
-            ):
+            small = [name for name in sizes if name.endswith(_SMALL_FILES)]
+            for name in sorted(small, key=_TOKENIZER_PAIR.__contains__):
                 self._get(model, name, snapshot.name)
         return snapshot
 
@@ -129,7 +129,9 @@ class Hub:
         try:
             task.report(f"Downloading {model}")
             with self._explained(model, revision):
-                folder = _abandonable(lambda: self._download(download, revision, with_code, advance), advance)
+                # A stalled connection must not hold up a cancel. Its thread ends at the next byte or time-out.
+                transfer = partial(self._download, download, revision, with_code, advance)
+                folder = abandonable(transfer, lambda: advance(0), name="download", seconds=0.1)
         finally:
             with self._changed:
                 del self._active[model]
@@ -189,11 +191,6 @@ class Hub:
             f"{model} {state}, and the Hub cannot be reached ({type(error.__cause__ or error).__name__}). "
             "Connect to the network and try again; downloaded models work without it."
         )
-
-
-def _abandonable(transfer: Callable[[], ModelFolder], advance: Callable[[int], None]) -> ModelFolder:
-    """A stalled connection must not hold up a cancel. The thread left behind ends at its next byte or time-out."""
-    return abandonable(transfer, lambda: advance(0), name="download", seconds=0.1)
 
 
 def _cancelled(model: str) -> CancelledError:

@@ -43,9 +43,9 @@ class LoadedModel:
     key: BaseKey
     device: str
     ledger: MemoryBudget
-    holding: Allocation
+    allocation: Allocation
     loaded: "Weights | None" = None
-    seating: FairLock = field(default_factory=FairLock)
+    setup_lock: FairLock = field(default_factory=FairLock)
     """Held to add a version, so that two requests for it load it once."""
 
     @property
@@ -60,11 +60,11 @@ class LoadedModel:
             revision=self.key.revision,
             quantization=self.key.quantization,
             device=self.device,
-            bytes=self.holding.bytes,
+            bytes=self.allocation.bytes,
             loading=self.loaded is None,
-            busy=self.holding.leases > 0,
-            pinned=any(member.pinned for member in self.ledger.family(self.holding)),
-            last_used=self.holding.last_used,
+            busy=self.allocation.leases > 0,
+            pinned=any(member.pinned for member in self.ledger.family(self.allocation)),
+            last_used=self.allocation.last_used,
             notes=self.loaded.notes if self.loaded else [],
         )
 
@@ -75,7 +75,7 @@ class LoadedAdapter:
 
     role: AdapterRef
     stage: LoadedModel
-    holding: Allocation
+    allocation: Allocation
     adapter: "Adapter | None" = None
     requests: int = 0
     tokens_per_second: float | None = None
@@ -87,10 +87,10 @@ class LoadedAdapter:
             archetype=self.role.archetype,
             version=self.role.version,
             base=self.stage.id,
-            bytes=self.holding.bytes,
+            bytes=self.allocation.bytes,
             requests=self.requests,
-            active_requests=self.holding.leases,
+            active_requests=self.allocation.leases,
             tokens_per_second=self.tokens_per_second,
-            pinned=self.holding.pinned,
-            last_used=self.holding.last_used,
+            pinned=self.allocation.pinned,
+            last_used=self.allocation.last_used,
         )

@@ -4,26 +4,20 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-)
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils.logging import set_tqdm_hook
 
-from ..common.errors import DamagedError, DoesNotFitError, InvalidInputError, UnavailableError
+from ..common.errors import DamagedError, DoesNotFitError, UnavailableError
 from ..common.operation import OperationContext
 from ..hardware.system import CPU, has_fast_bf16
 from ..schema.settings import Settings
 from . import cpu_layout, merge_projections, runtime
 from .architectures import why_not_known
 from .bases import Base
+from .pretrained import explaining_failure, load_config
 from .sharing import device_bytes
 
 
@@ -53,41 +47,6 @@ class Weights:
         return self.device_bytes.get(torch_device(device_id), 0)
 
 
-@contextlib.contextmanager
-def _explained(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, KeyError, ImportError) as error:
-        if "trust_remote_code" in str(error):
-            raise InvalidInputError(
-                f"{model} needs to run code of its own. If you trust its author, add it to the trusted_models setting."
-            ) from None
-        if "dispatched on the CPU or the disk" in str(error):
-            raise DoesNotFitError(f"The layers of {model} do not fit in the GPUs together. Use fewer bits.") from None
-        first_line = str(error).strip().partition("\n")[0]
-        raise InvalidInputError(f"transformers cannot load {model}: {first_line} Choose another base.") from error
-
-
-def _config(model: str, folder: Path, trusted: bool) -> Any:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
-    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not causal or config.is_encoder_decoder or not getattr(config, "is_decoder", True):
-        raise InvalidInputError(f"{model} is a {config.model_type} model, which cannot chat. Choose a causal one.")
-    return config
-
-
-def load_tokenizer(model: str, folder: Path, trusted: bool) -> Any:
-    with _explained(model):
-        _config(model, folder, trusted)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
-
-
-def parameter_shapes(model: str, folder: Path, trusted: bool) -> dict[str, tuple[int, ...]]:
-    with runtime.TORCH_STATE_LOCK.turn(), _explained(model), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(_config(model, folder, trusted), trust_remote_code=trusted)
-    return {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters(remove_duplicate=False)}
-
-
 def torch_device(device: str) -> torch.device:
     """CUDA and NVML number GPUs differently, so they are matched by UUID."""
     if device == CPU:
@@ -114,7 +73,7 @@ def choose_dtype(setting: str, device: torch.device) -> tuple[torch.dtype, str]:
 
 
 def _options(base: Base, limits: dict[torch.device, int], dtype: torch.dtype) -> dict[str, Any]:
-    config = _config(base.key.model, base.folder.path, base.trusted)
+    config = load_config(base.key.model, base.folder.path, base.trusted)
     if yarn := base.key.yarn:
         config.rope_parameters = {**config.rope_parameters, **yarn.rope}
         config.max_position_embeddings = yarn.context
@@ -143,7 +102,7 @@ def load_weights(base: Base, room: dict[str, int], settings: Settings, task: Ope
     choices = [choose_dtype(settings.dtype, device) for device in limits]
     dtype, reason = max(choices, key=lambda choice: choice[0] == torch.float16)
     try:
-        with exclusive(next(iter(limits)), task), _stoppable(task), _explained(base.key.model):
+        with exclusive(next(iter(limits)), task), _stoppable(task), explaining_failure(base.key.model):
             model, report = AutoModelForCausalLM.from_pretrained(
                 base.folder.path,
                 use_safetensors=True,
@@ -181,10 +140,14 @@ def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) ->
     if known and no_kernels:
         merge_projections.merge_projections(model)
     sizes = device_bytes(model)
-    for gpu in (device for device in sizes if device.type == "cuda"):
-        # Generation runs on another stream.
-        torch.cuda.current_stream(gpu).synchronize()
+    synchronize(sizes)
     return Weights(model, device, dtype, sizes, unpacked_bytes, [*notes, *layout], tuned, no_kernels)
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    """Wait for this thread's work on the GPUs among these devices, since generation runs on another stream."""
+    for gpu in (device for device in devices if device.type == "cuda"):
+        torch.cuda.current_stream(gpu).synchronize()
 
 
 @contextlib.contextmanager

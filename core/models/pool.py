@@ -16,15 +16,13 @@ from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
 from .bases import Base, BaseKey
 from .loaded import AdapterRef, LoadedAdapter, LoadedModel
 from .loader import Loader
-from .memory.allowance import Allowance
-from .memory.budget import Allocation, plan_across
-from .memory.devices import Devices, Placement
+from .memory.budget import Allocation, Allowance, plan_across
+from .memory.devices import Devices, Placement, describe_fit
 from .memory.dims import ModelDims, float_bytes
-from .memory.fit import Sizes, describe_fit
 from .memory.wait_queue import MemoryWaitQueue, OccupiedError
 from .runtime import FairLock
 
-Seat = tuple[BaseKey, tuple[str, str | None]]
+AdapterKey = tuple[BaseKey, tuple[str, str | None]]
 Gone = LoadedModel | LoadedAdapter | Allocation
 """What has left a ledger, and is yet to be freed."""
 MemoryEstimate = Callable[[int], int]
@@ -39,10 +37,10 @@ class Reservation(Protocol):
         """Set the size, evicting what must go, or raise `DoesNotFitError` and change nothing."""
 
 
-def _require_whole(stage: LoadedModel, whole: bool) -> None:
-    if whole and stage.holding.shares:
+def _require_whole(model: LoadedModel, whole: bool) -> None:
+    if whole and model.allocation.shares:
         raise DoesNotFitError(
-            f"{stage.key.label} is spread over several GPUs, and training needs it on one. "
+            f"{model.key.label} is spread over several GPUs, and training needs it on one. "
             "Unload what else is on them, or choose a smaller model or fewer bits."
         )
 
@@ -67,8 +65,8 @@ class ModelPool:
         self._lock = threading.RLock()
         self._loading = FairLock()
         self._wait_queue = MemoryWaitQueue()
-        self._stages: dict[BaseKey, LoadedModel] = {}
-        self._residents: dict[Seat, LoadedAdapter] = {}
+        self._models: dict[BaseKey, LoadedModel] = {}
+        self._adapters: dict[AdapterKey, LoadedAdapter] = {}
         self._measured: dict[tuple[BaseKey, int], int] = {}
         self._ids = itertools.count(1)
 
@@ -79,18 +77,19 @@ class ModelPool:
         with self._lock:
             return (
                 [self.devices.describe(reading) for reading in readings],
-                [stage.describe() for stage in self._stages.values()],
-                [resident.describe() for resident in self._residents.values()],
+                [model.describe() for model in self._models.values()],
+                [loaded.describe() for loaded in self._adapters.values()],
             )
 
-    def residents(self, archetype: str) -> list[LoadedAdapter]:
+    def residents(self, archetype: str | None) -> list[LoadedAdapter]:
+        """Return an archetype's loaded versions, or with None everyone's."""
         with self._lock:
-            return [resident for resident in self._residents.values() if resident.role.archetype == archetype]
+            return [loaded for loaded in self._adapters.values() if archetype in (None, loaded.role.archetype)]
 
     def _width(self, device: str) -> int:
         return float_bytes(self._settings().dtype, device)
 
-    def _lump(self, shape: ModelDims) -> int:
+    def _largest_layer(self, shape: ModelDims) -> int:
         """The embeddings, on a GPU."""
         return shape.vocabulary * shape.hidden * self._width("a GPU")
 
@@ -112,52 +111,49 @@ class ModelPool:
 
         `whole` is for work that needs the base on one device.
         """
-        if (now := self._fit_now(what, key, shape, quantization, working, whole)).fits:
-            return now
-        with self._lock, self._wait_queue.as_if_answered(self._stages):
-            return self._fit_now(what, key, shape, quantization, working, whole)
 
-    def _fit_now(
-        self,
-        what: str,
-        key: BaseKey | None,
-        shape: ModelDims,
-        quantization: Quantization,
-        working: MemoryEstimate,
-        whole: bool,
-    ) -> Fit:
+        def weights(device: str) -> int:
+            return self._weight_bytes(key, shape, quantization, device)
+
         def needed(device: str) -> int:
-            return working(self._width(device)) + (0 if stage else self._weight_bytes(key, shape, quantization, device))
+            return working(self._width(device)) + (0 if model else weights(device))
 
-        with self._lock:
-            stage = self._stages.get(key) if key else None
-            device, victims, refusal = stage.device if stage else self.devices.roomiest_first()[0].id, [], None
+        def fit_now() -> Fit:
+            device, victims, refusal = model.device if model else self.devices.roomiest_first()[0].id, [], ""
             ledgers = [self.devices.ledgers[device]]
             try:
-                if stage:
-                    _require_whole(stage, whole)
-                    shares = stage.holding.shares or {stage.ledger: 1}
-                    ledgers, victims = list(shares), plan_across(shares, what, needed(device), keep=stage.holding)
+                if model:
+                    _require_whole(model, whole)
+                    victims = self._plan_on(model, what, needed(device))()
+                    ledgers = list(model.ledger.shares(model.allocation))
                 else:
-                    placement = self.devices.place(what, needed, lump=None if whole else self._lump(shape))
+                    placement = self.devices.place(
+                        what, needed, largest_layer=None if whole else self._largest_layer(shape)
+                    )
                     device, victims = placement.device, placement.victims
                     ledgers = [self.devices.ledgers[each] for each in placement.shares]
             except DoesNotFitError as error:
-                refusal = error
-            weights = self._weight_bytes(key, shape, quantization, device)
-            sizes = Sizes(weights, working(self._width(device)), needed(device))
+                refusal = str(error)
+            sizes = weights(device), working(self._width(device)), needed(device)
             return describe_fit(device, ledgers, sizes, victims, refusal)
+
+        with self._lock:
+            model = self._models.get(key) if key else None
+            if (now := fit_now()).fits:
+                return now
+            with self._wait_queue.as_if_answered(self._models):
+                return fit_now()
 
     def fit_workers(self, what: str, each: MemoryEstimate, count: int) -> Fit:
         """What `set_aside` would need and evict."""
         with self._lock:
-            devices, victims, refusal = [self.devices.roomiest_first()[0].id], list[Allocation](), None
+            devices, victims, refusal = [self.devices.roomiest_first()[0].id], list[Allocation](), ""
             try:
                 devices, victims = self.devices.place_workers(what, lambda on: each(self._width(on)), count)
             except DoesNotFitError as error:
-                refusal = error
+                refusal = str(error)
             ledgers, size = [self.devices.ledgers[on] for on in dict.fromkeys(devices)], each(self._width(devices[0]))
-            return describe_fit(devices[0], ledgers, Sizes(0, size * count, size * count), victims, refusal)
+            return describe_fit(devices[0], ledgers, (0, size * count, size * count), victims, refusal)
 
     # Waiting
 
@@ -167,10 +163,10 @@ class ModelPool:
             with contextlib.suppress(DoesNotFitError):
                 plan()
                 return set()
-            with self._wait_queue.as_if_answered(self._stages):
+            with self._wait_queue.as_if_answered(self._models):
                 victims = plan()
             busy = [victim.parent or victim for victim in victims if victim.leases]
-            return {key for key, stage in self._stages.items() if stage.holding in busy}
+            return {key for key, model in self._models.items() if model.allocation in busy}
 
     def _await_replies(self, plan: Plan) -> None:
         """Send the caller back to the lobby if replies hold the memory that `plan` needs."""
@@ -186,85 +182,87 @@ class ModelPool:
 
         @contextlib.contextmanager
         def lease() -> Iterator[LoadedModel]:
-            with self._leased_base(base, working, task, purpose, whole) as stage:
+            with self._leased_base(base, working, task, purpose, whole) as model:
                 # If it can never have that much, the job may yet make do with less.
                 with contextlib.suppress(DoesNotFitError):
-                    self._await_replies(self._plan_on(stage, purpose, working(self._width(stage.device))))
-                yield stage
+                    self._await_replies(self._plan_on(model, purpose, working(self._width(model.device))))
+                yield model
 
         return self._wait_queue.admit(base.key, lease, task, brief=False)
 
-    def _plan_on(self, stage: LoadedModel, what: str, size: int) -> Plan:
-        return partial(plan_across, stage.holding.shares or {stage.ledger: 1}, what, size, keep=stage.holding)
+    def _plan_on(self, model: LoadedModel, what: str, size: int) -> Plan:
+        return partial(plan_across, model.ledger.shares(model.allocation), what, size, keep=model.allocation)
 
     @contextlib.contextmanager
     def _leased_base(
         self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, whole: bool
     ) -> Iterator[LoadedModel]:
-        stage = self._lease_loaded(base.key)
-        if stage is None:
+        model = self._lease_model(base.key)
+        if model is None:
             task.report(f"Loading {base.key.label}")
             with self._loading.turn(task):
-                stage = self._lease_loaded(base.key) or self._load_base(base, working, task, purpose, whole)
+                model = self._lease_model(base.key) or self._load_base(base, working, task, purpose, whole)
         try:
             task.check()
-            _require_whole(stage, whole)
-            yield stage
+            _require_whole(model, whole)
+            yield model
         finally:
             with self._lock:
-                stage.ledger.release(stage.holding)
+                model.ledger.release(model.allocation)
 
-    def _lease_loaded(self, key: BaseKey) -> LoadedModel | None:
+    def _lease_model(self, key: BaseKey) -> LoadedModel | None:
         with self._lock:
-            stage = self._stages.get(key)
-            if stage is None or stage.loaded is None:
+            model = self._models.get(key)
+            if model is None or model.loaded is None:
                 return None
-            stage.ledger.lease(stage.holding)
-            return stage
+            model.ledger.lease(model.allocation)
+            return model
 
     def _load_base(
         self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, whole: bool
     ) -> LoadedModel:
         key = base.key
 
-        def weights(device: str) -> int:
+        def size(device: str) -> int:
             return self._weight_bytes(key, base.folder.shape, key.quantization, device)
 
         def place() -> Placement:
-            lump = None if whole else self._lump(base.folder.shape)
-            return self.devices.place(key.label, lambda on: weights(on) + working(self._width(on)), lump=lump)
+            largest_layer = None if whole else self._largest_layer(base.folder.shape)
+            return self.devices.place(
+                key.label, lambda on: size(on) + working(self._width(on)), largest_layer=largest_layer
+            )
 
         with self._lock:
             self._await_replies(lambda: place().victims)
             placement = place()
             device, ledgers = placement.device, {each: self.devices.ledgers[each] for each in placement.shares}
-            ledger, holding, slack = ledgers[device], Allocation("base", key.label, weights(device)), placement.slack
+            ledger, allocation, slack = ledgers[device], Allocation("base", key.label, size(device)), placement.slack
             if len(ledgers) > 1:
-                holding.shares = {ledgers[each]: share for each, share in placement.shares.items()}
-            room = {each: int((holding.bytes + slack) * share) for each, share in placement.shares.items()}
-            gone = self._strike(ledger.admit(holding, headroom=slack + working(self._width(device))))
-            stage = self._stages[key] = LoadedModel(f"base-{next(self._ids)}", key, device, ledger, holding)
+                allocation.shares = {ledgers[each]: share for each, share in placement.shares.items()}
+            room = {each: int((allocation.bytes + slack) * share) for each, share in placement.shares.items()}
+            gone = self._detach(ledger.admit(allocation, headroom=slack + working(self._width(device))))
+            model = self._models[key] = LoadedModel(f"base-{next(self._ids)}", key, device, ledger, allocation)
         started = self._clock()
         try:
             self._evict(gone, f"to make room for {key.label}, for {purpose}")
-            loaded = self._loader.load_base(base, room, self._settings(), task)
+            weights = self._loader.load_base(base, room, self._settings(), task)
         except BaseException:
             with self._lock:
-                ledger.remove(holding)
-                del self._stages[key]
+                ledger.remove(allocation)
+                del self._models[key]
             self._loader.release_memory()
             raise
         self._loader.release_memory()
         with self._lock:
-            stage.loaded = loaded
-            holding.bytes = self._measured[key, self._width(device)] = loaded.bytes
-            if holding.shares:
-                holding.shares = {ledgers[each]: loaded.bytes_on(each) / loaded.bytes for each in ledgers}
-                parts = ", ".join(f"{format_bytes(each.part(holding))} on {each.name}" for each in holding.shares)
-                loaded.notes.append(f"It fits on no one GPU, so it is spread: {parts}.")
+            model.loaded = weights
+            allocation.bytes = self._measured[key, self._width(device)] = weights.bytes
+            if allocation.shares:
+                allocation.shares = {ledgers[each]: weights.bytes_on(each) / weights.bytes for each in ledgers}
+                parts = ", ".join(f"{format_bytes(each.part(allocation))} on {each.name}" for each in allocation.shares)
+                weights.notes.append(f"It fits on no one GPU, so it is spread: {parts}.")
         took = format_duration(self._clock() - started)
-        self._note("load", f"Loaded {key.label} for {purpose}: {format_bytes(loaded.bytes)} in {took}.")
-        return stage
+        self._note("load", f"Loaded {key.label} for {purpose}: {format_bytes(weights.bytes)} in {took}.")
+        return model
 
     def lease(
         self, base: Base, role: AdapterRef, working: MemoryEstimate, task: OperationContext, *, brief: bool = False
@@ -277,74 +275,72 @@ class ModelPool:
         self, base: Base, role: AdapterRef, working: MemoryEstimate, task: OperationContext
     ) -> Iterator[LoadedAdapter]:
         key = (base.key, role.identity)
-        resident = self._lease_resident(key)
-        if resident is None:
+        loaded = self._lease_adapter(key)
+        if loaded is None:
             role.verify()
             adapter_bytes = sum(file.stat().st_size for file in role.folder.iterdir()) if role.folder else 0
             with self._leased_base(
                 base, lambda width: working(width) + adapter_bytes, task, role.archetype, whole=False
-            ) as stage:
-                resident = self._seat(stage, role, working, task)
+            ) as model:
+                loaded = self._load_adapter(model, role, working, task)
         try:
-            yield resident
+            yield loaded
         finally:
             with self._lock:
-                resident.stage.ledger.release(resident.holding)
-            if resident.retired:
-                self.retire(resident)
+                loaded.stage.ledger.release(loaded.allocation)
+            if loaded.retired:
+                self.retire(loaded)
 
-    def _lease_resident(self, key: Seat) -> LoadedAdapter | None:
+    def _lease_adapter(self, key: AdapterKey) -> LoadedAdapter | None:
         with self._lock:
-            if resident := self._residents.get(key):
-                resident.stage.ledger.lease(resident.holding)
-            return resident
+            if loaded := self._adapters.get(key):
+                loaded.stage.ledger.lease(loaded.allocation)
+            return loaded
 
-    def _seat(
-        self, stage: LoadedModel, role: AdapterRef, working: MemoryEstimate, task: OperationContext
+    def _load_adapter(
+        self, model: LoadedModel, role: AdapterRef, working: MemoryEstimate, task: OperationContext
     ) -> LoadedAdapter:
-        key = (stage.key, role.identity)
-        with stage.seating.turn(task):
-            if resident := self._lease_resident(key):
-                return resident
-            size = self._loader.adapter_bytes(stage.weights, role.folder) if role.folder else 0
-            resident = LoadedAdapter(role, stage, Allocation("adapter", role.label, size, stage.holding))
+        key = (model.key, role.identity)
+        with model.setup_lock.turn(task):
+            if loaded := self._lease_adapter(key):
+                return loaded
+            size = self._loader.adapter_bytes(model.weights, role.folder) if role.folder else 0
+            loaded = LoadedAdapter(role, model, Allocation("adapter", role.label, size, model.allocation))
             # With room to answer, or the adapters of waiting requests could leave none for any of them.
-            headroom = working(self._width(stage.device)) if size else 0
+            headroom = working(self._width(model.device)) if size else 0
             with self._lock:
                 if size:
-                    self._await_replies(self._plan_on(stage, role.label, size + headroom))
-                gone = self._strike(stage.ledger.admit(resident.holding, headroom))
+                    self._await_replies(self._plan_on(model, role.label, size + headroom))
+                gone = self._detach(model.ledger.admit(loaded.allocation, headroom))
             self._evict(gone, f"to make room for {role.label}")
             try:
                 if role.folder:
-                    resident.adapter = self._loader.load_adapter(stage.weights, role.folder, task)
+                    loaded.adapter = self._loader.load_adapter(model.weights, role.folder, task)
             except BaseException:
-                self._withdraw(stage, resident.holding)
+                self._withdraw(model, loaded.allocation)
                 raise
             with self._lock:
-                resident.holding.bytes = resident.adapter.bytes if resident.adapter else 0
-                self._residents[key] = resident
-        aside = f" {resident.adapter.note}" if resident.adapter and resident.adapter.note else ""
-        self._note("load", f"Loaded {role.label} on {stage.key.label}.{aside}")
-        return resident
+                loaded.allocation.bytes = loaded.adapter.bytes if loaded.adapter else 0
+                self._adapters[key] = loaded
+        aside = f" {loaded.adapter.note}" if loaded.adapter and loaded.adapter.note else ""
+        self._note("load", f"Loaded {role.label} on {model.key.label}.{aside}")
+        return loaded
 
     @contextlib.contextmanager
-    def reserve(self, stage: LoadedModel, owner: Owner, label: str, size: int = 0) -> Iterator[Reservation]:
+    def reserve(self, model: LoadedModel, owner: Owner, label: str, size: int = 0) -> Iterator[Reservation]:
         """Working memory on a leased base."""
-        holding = Allocation(owner, label, size, stage.holding)
+        allocation = Allocation(owner, label, size, model.allocation)
 
-        def resize(size: int) -> None:
+        def make_room(change: Callable[[], list[Allocation]]) -> None:
             with self._lock:
-                gone = self._strike(stage.ledger.resize(holding, size))
+                gone = self._detach(change())
             self._evict(gone, f"to make room for {label}")
 
-        with self._lock:
-            gone = self._strike(stage.ledger.admit(holding))
-        self._evict(gone, f"to make room for {label}")
+        make_room(partial(model.ledger.admit, allocation))
         try:
-            yield resize
+            yield lambda size: make_room(partial(model.ledger.resize, allocation, size))
         finally:
-            self._withdraw(stage, holding)
+            self._withdraw(model, allocation)
 
     @contextlib.contextmanager
     def set_aside(self, label: str, each: MemoryEstimate, count: int) -> Iterator[list[str]]:
@@ -360,116 +356,110 @@ class ModelPool:
     def reserve_apart(self, devices: Sequence[str], label: str, each: int) -> Iterator[None]:
         """Memory that sits on no base: `each` bytes on every device, as often as it is named."""
         ledgers = [self.devices.ledgers[device] for device in devices]
-        holding = Allocation("job", label, each * len(ledgers))
-        holding.shares = {ledger: ledgers.count(ledger) / len(ledgers) for ledger in ledgers}
+        allocation = Allocation("job", label, each * len(ledgers))
+        allocation.shares = {ledger: ledgers.count(ledger) / len(ledgers) for ledger in ledgers}
         with self._lock:
-            gone = self._strike(ledgers[0].admit(holding))
+            gone = self._detach(ledgers[0].admit(allocation))
         try:
             self._evict(gone, f"to make room for {label}")
             yield
         finally:
             with self._lock:
-                ledgers[0].remove(holding)
+                ledgers[0].remove(allocation)
 
     def allowance(
-        self, stage: LoadedModel, labels: tuple[str, str], drop: Callable[[], None]
+        self, model: LoadedModel, labels: tuple[str, str], drop: Callable[[], None]
     ) -> Callable[[int, int], int]:
         """Open an `Allowance` on a base. Returns a function from the bytes needed and wanted to those granted."""
-        allowance = Allowance(stage.ledger, stage.holding, labels, drop)
+        allowance = Allowance(model.ledger, model.allocation, labels, drop)
 
         def resize(needed: int, wanted: int) -> int:
             with self._lock:
-                if self._stages.get(stage.key) is not stage:
+                if self._models.get(model.key) is not model:
                     return needed
                 granted, victims = allowance.resize(needed, wanted)
-                gone = self._strike(victims)
+                gone = self._detach(victims)
             self._evict(gone, f"to make room for {labels[0]}")
             return granted
 
         return resize
 
-    def add_to_base(self, stage: LoadedModel, size: int) -> None:
+    def add_to_base(self, model: LoadedModel, size: int) -> None:
         """Count memory that has been taken for a base since its load, and that goes when it goes."""
         with self._lock:
-            stage.holding.bytes += size
+            model.allocation.bytes += size
 
-    def _withdraw(self, stage: LoadedModel, holding: Allocation) -> None:
+    def _withdraw(self, model: LoadedModel, allocation: Allocation) -> None:
         with self._lock:
-            stage.ledger.release(holding)
-            stage.ledger.remove(holding)
+            model.ledger.release(allocation)
+            model.ledger.remove(allocation)
 
     # Unloading
 
-    def _strike(self, holdings: list[Allocation]) -> list[Gone]:
+    def _detach(self, holdings: list[Allocation]) -> list[Gone]:
         """Under the lock: forget what has just left a ledger. It is freed afterwards, outside the lock."""
         if not holdings:
             return []
         # Spare memory on a base that goes is freed with it.
-        spare = [holding for holding in holdings if holding.drop and holding.parent not in holdings]
-        residents = [self._residents.pop(key) for key, r in list(self._residents.items()) if r.holding in holdings]
-        stages = [self._stages.pop(key) for key, s in list(self._stages.items()) if s.holding in holdings]
-        return [*spare, *residents, *stages]
+        spare = [allocation for allocation in holdings if allocation.drop and allocation.parent not in holdings]
+        adapters = [self._adapters.pop(key) for key, r in list(self._adapters.items()) if r.allocation in holdings]
+        models = [self._models.pop(key) for key, s in list(self._models.items()) if s.allocation in holdings]
+        return [*spare, *adapters, *models]
 
     def _evict(self, gone: list[Gone], why: str) -> None:
         self._free(gone, "evict", lambda what, idle: f"Evicted {what}, idle {idle}, {why}.")
 
-    def _free(self, struck: list[Gone], kind: str, sentence: Callable[[str, str], str]) -> None:
-        for spare in struck:
+    def _free(self, detached: list[Gone], kind: str, sentence: Callable[[str, str], str]) -> None:
+        for spare in detached:
             if isinstance(spare, Allocation) and spare.drop:
                 spare.drop()
-        if not (gone := [item for item in struck if not isinstance(item, Allocation)]):
+        if not (gone := [item for item in detached if not isinstance(item, Allocation)]):
             return
         gpu_free = self.devices.gpu_free()
-        for item in gone:
-            if isinstance(item, LoadedModel):
-                self.on_unload(item)
-                item.loaded = None
-            else:
-                item.adapter = None
         bases = [item for item in gone if isinstance(item, LoadedModel)]
+        adapters = [item for item in gone if isinstance(item, LoadedAdapter)]
+        for adapter in adapters:
+            adapter.adapter = None
+        for base in bases:
+            self.on_unload(base)
+            base.loaded = None
         # An adapter's tensors go by themselves; a collection would stall every reply in progress.
         if bases:
             self._loader.release_memory()
             if gpu_free is not None:
-                self.devices.await_gpu_free(gpu_free + sum(base.holding.bytes for base in bases) // 2)
+                self.devices.await_gpu_free(gpu_free + sum(base.allocation.bytes for base in bases) // 2)
         for item in gone:
             if isinstance(item, LoadedModel) or item.stage not in bases:
-                riders = [
-                    other.role.label for other in gone if isinstance(other, LoadedAdapter) and other.stage is item
-                ]
-                what = item.holding.label + (f" with {', '.join(riders)}" if riders else "")
-                self._note(kind, sentence(what, format_duration(max(0, self._clock() - item.holding.last_used))))
+                riders = [adapter.role.label for adapter in adapters if adapter.stage is item]
+                what = item.allocation.label + (f" with {', '.join(riders)}" if riders else "")
+                self._note(kind, sentence(what, format_duration(max(0, self._clock() - item.allocation.last_used))))
 
     def unload(self, archetype: str | None = None, version: str | None = None, base: BaseKey | None = None) -> Unloaded:
         """Unload what matches and is idle, pinned or not. Its base, and `base`, go if nothing else is on them."""
         with self._lock:
-            chosen = [
-                resident
-                for resident in self._residents.values()
-                if archetype in (None, resident.role.archetype) and version in (None, resident.role.version)
-            ]
-            busy = [resident.role.label for resident in chosen if resident.holding.leases]
-            removed = [h for r in chosen if not r.holding.leases for h in r.stage.ledger.remove(r.holding)]
-            keys = {base, *(resident.stage.key for resident in chosen)}
-            for stage in (stage for key, stage in self._stages.items() if archetype is None or key in keys):
-                if stage.holding.leases:
-                    busy += [stage.key.label] if archetype is None else []
-                elif all(rider.drop for rider in stage.ledger.family(stage.holding)[:-1]):
-                    removed += stage.ledger.remove(stage.holding)
-            gone = self._strike(removed)
+            chosen = [loaded for loaded in self.residents(archetype) if version in (None, loaded.role.version)]
+            busy = [loaded.role.label for loaded in chosen if loaded.allocation.leases]
+            removed = [h for r in chosen if not r.allocation.leases for h in r.stage.ledger.remove(r.allocation)]
+            keys = {base, *(loaded.stage.key for loaded in chosen)}
+            for model in (model for key, model in self._models.items() if archetype is None or key in keys):
+                if model.allocation.leases:
+                    busy += [model.key.label] if archetype is None else []
+                elif all(rider.drop for rider in model.ledger.family(model.allocation)[:-1]):
+                    removed += model.ledger.remove(model.allocation)
+            gone = self._detach(removed)
         self._free(gone, "unload", lambda what, _: f"Unloaded {what}, as asked.")
-        labels = [holding.label for holding in removed if not holding.drop]
-        return Unloaded(unloaded=labels, busy=busy, freed_bytes=sum(holding.bytes for holding in removed))
+        labels = [allocation.label for allocation in removed if not allocation.drop]
+        return Unloaded(unloaded=labels, busy=busy, freed_bytes=sum(allocation.bytes for allocation in removed))
 
-    def retire(self, resident: LoadedAdapter) -> None:
+    def retire(self, loaded: LoadedAdapter) -> None:
         """Drop a version that has been replaced, once its requests have ended. Its base stays."""
         with self._lock:
-            resident.retired, resident.holding.pinned = True, False
-            gone = [] if resident.holding.leases else self._strike(resident.stage.ledger.remove(resident.holding))
+            loaded.retired, loaded.allocation.pinned = True, False
+            gone = [] if loaded.allocation.leases else self._detach(loaded.stage.ledger.remove(loaded.allocation))
         self._free(gone, "unload", lambda what, _: f"Unloaded {what}, which has been replaced.")
 
     def expire(self) -> None:
         if timeout := self._settings().idle_timeout_seconds:
             with self._lock:
-                gone = self._strike([h for ledger in self.devices.ledgers.values() for h in ledger.expire(timeout)])
+                gone = self._detach([h for ledger in self.devices.ledgers.values() for h in ledger.expire(timeout)])
             self._evict(gone, f"past the idle time-out of {format_duration(timeout)}")

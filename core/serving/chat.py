@@ -39,37 +39,36 @@ class Chat:
         self._local_backend = local_backend
 
     def send(self, request: ChatRequest, task: OperationContext, *, interactive: bool = True) -> Reply:
-        asked, opening = _turns_of(request.messages), self._end_of(request.conversation)
+        asked, before = _turns_of(request.messages), self._end_of(request.conversation)
         target = Target.parse(request.target)
-        question = _question(request, request.conversation, opening, asked, interactive=interactive)
-        reply = self._dispatcher.reply(target, question, task)
+        generation = _generation_request(request, request.conversation, before, asked)
+        reply = self._dispatcher.reply(target, replace(generation, interactive=interactive), task)
         if request.conversation is not None:
-            self._conversations.extend(request.conversation, opening, asked, [_turn_of(target, reply)])
+            self._conversations.extend(request.conversation, before, asked, [_turn_of(target, reply)])
         return reply
 
     def compare(self, request: CompareRequest, task: OperationContext) -> list[Reply]:
         """One prompt to several targets at once. One that fails carries its error; if all do, it is raised."""
-        asked, opening = _turns_of(request.messages), self._end_of(request.conversation)
-        return self._exchange(request.conversation, opening, asked, request.targets, request, task)
+        asked, before = _turns_of(request.messages), self._end_of(request.conversation)
+        return self._exchange(request.conversation, before, asked, request.targets, request, task)
 
     def edit(self, conversation: int, turn: int, request: EditMessageRequest, task: OperationContext) -> list[Reply]:
         """Put another message in a turn's place, and answer it."""
-        opening = self._conversations.opening(conversation, turn)
-        if opening.replaced is None or opening.replaced.role != "user":
+        before = self._conversations.opening(conversation, turn)
+        if before.replaced is None or before.replaced.role != "user":
             raise InvalidInputError(f"Turn {turn} is not a message of yours. Edit one that is, or regenerate a reply.")
         asked = _turns_of([Message(role="user", content=request.text)])
         targets = request.targets or _targets_of(self._conversations.answer_to(conversation, turn))
-        return self._exchange(conversation, opening, asked, targets, request, task)
+        return self._exchange(conversation, before, asked, targets, request, task)
 
     def regenerate(
         self, conversation: int, turn: int, request: RegenerateRequest, task: OperationContext
     ) -> list[Reply]:
-        opening = self._conversations.opening(conversation, turn)
-        if opening.replaced is None or opening.replaced.reply is None:
+        before = self._conversations.opening(conversation, turn)
+        if before.replaced is None or before.replaced.reply is None:
             raise InvalidInputError(f"Turn {turn} is not a reply. Regenerate one that is, or edit a message of yours.")
-        return self._exchange(
-            conversation, opening, [], request.targets or _targets_of(opening.replaced), request, task
-        )
+        targets = request.targets or _targets_of(before.replaced)
+        return self._exchange(conversation, before, [], targets, request, task)
 
     def _end_of(self, conversation: int | None) -> ConversationHistory:
         return ConversationHistory([]) if conversation is None else self._conversations.opening(conversation)
@@ -77,36 +76,36 @@ class Chat:
     def _exchange(
         self,
         conversation: int | None,
-        opening: ConversationHistory,
+        before: ConversationHistory,
         asked: list[Turn],
         names: Sequence[str],
         request: CallerOptions,
         task: OperationContext,
     ) -> list[Reply]:
         targets = [Target.parse(name) for name in names]
-        replies = self._side_by_side(targets, _question(request, conversation, opening, asked), task)
+        replies = self._side_by_side(targets, _generation_request(request, conversation, before, asked), task)
         # Half a reply is worth keeping, but not in the place of a whole one.
-        given_up = opening.replaced is not None and any(reply.finish_reason == "cancelled" for reply in replies)
+        given_up = before.replaced is not None and any(reply.finish_reason == "cancelled" for reply in replies)
         if conversation is not None and not given_up:
-            self._conversations.extend(conversation, opening, asked, list(map(_turn_of, targets, replies)))
+            self._conversations.extend(conversation, before, asked, list(map(_turn_of, targets, replies)))
         return replies
 
     def _side_by_side(
-        self, targets: Sequence[Target], question: GenerationRequest, task: OperationContext
+        self, targets: Sequence[Target], generation: GenerationRequest, task: OperationContext
     ) -> list[Reply]:
         errors: dict[int, Exception] = {}
         started: set[int] = set()
 
         def attempt(side: int, *, alone: bool) -> Reply | None:
-            def relay(news: OperationEvent) -> None:
-                if isinstance(news, TextDelta):
+            def relay(event: OperationEvent) -> None:
+                if isinstance(event, TextDelta):
                     started.add(side)
-                    news = SideDelta(side=side, **news._asdict())
-                task.emit(news)
+                    event = SideDelta(side=side, **event._asdict())
+                task.emit(event)
 
             part = task.silent()
             part.emit = relay
-            own = replace(question, on_start=lambda who: task.emit(SideDelta(side=side, reply=who)))
+            own = replace(generation, on_start=lambda who: task.emit(SideDelta(side=side, reply=who)))
             try:
                 reply = self._dispatcher.reply(targets[side], own, part)
             except Exception as error:
@@ -138,18 +137,17 @@ class Chat:
         # A base at a time, or the batch's own first items could hold the memory that its later ones need.
         by_base = defaultdict(list)
         for place, request in enumerate(requests):
-            by_base[self.base_of(request.target)].append(place)
+            by_base[self._base_of(request.target)].append(place)
         replies: dict[int, Reply] = {}
-        with ThreadPoolExecutor(
-            self._local_backend.concurrency(*{request.target for request in requests}), "batch"
-        ) as threads:
+        width = self._local_backend.concurrency(*{request.target for request in requests})
+        with ThreadPoolExecutor(width, "batch") as threads:
             for places in by_base.values():
                 for place, reply in zip(places, threads.map(attempt, (requests[p] for p in places)), strict=True):
                     replies[place] = reply
                     task.report("Answering", len(replies), len(requests))
         return [replies[place] for place in range(len(requests))]
 
-    def base_of(self, target: str) -> tuple[str, str] | None:
+    def _base_of(self, target: str) -> tuple[str, str] | None:
         """Targets with the same one can be answered together."""
         try:
             return self._local_backend.resolve(Target.parse(target)).spec[:2]
@@ -190,14 +188,9 @@ def _targets_of(reply: Turn | None) -> list[str]:
     return [asked_of(side) for side in reply.sides or [reply]]
 
 
-def _question(
-    request: CallerOptions,
-    conversation: int | None,
-    opening: ConversationHistory,
-    asked: list[Turn],
-    *,
-    interactive: bool = True,
+def _generation_request(
+    request: CallerOptions, conversation: int | None, before: ConversationHistory, asked: list[Turn]
 ) -> GenerationRequest:
-    messages = [{"role": turn.role, "content": turn.content} for turn in (*opening.history, *asked)]
+    messages = [{"role": turn.role, "content": turn.content} for turn in (*before.history, *asked)]
     caller = request.user or (anonymous_caller_id() if conversation is None else f"conversation {conversation}")
-    return GenerationRequest(request, messages, interactive=interactive, caller=caller)
+    return GenerationRequest(request, messages, caller=caller)

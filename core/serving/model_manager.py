@@ -62,7 +62,7 @@ class ModelManager:
         """For a version that no longer answers for its name: it goes when its requests end, unless it is pinned."""
         self._backends.retire(lambda _, pushed: _is_of(pushed, target))
         for loaded in self._pool.residents(target.name):
-            if loaded.role.version == target.version and not loaded.holding.pinned:
+            if loaded.role.version == target.version and not loaded.allocation.pinned:
                 self._pool.retire(loaded)
 
     @contextlib.contextmanager
@@ -85,7 +85,7 @@ class ModelManager:
             self._succeed(name, old)
 
     def _succeed(self, name: str, old: LoadedAdapter) -> None:
-        pinned = old.holding.pinned
+        pinned = old.allocation.pinned
         self._pool.retire(old)
         # Another base could take minutes to load; the next request does that.
         if self._key_of(Target(name)) == old.stage.key:

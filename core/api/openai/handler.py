@@ -47,34 +47,34 @@ class ConcurrencyLimit:
 class CompletionHandler(Response):
     def __init__(
         self,
-        questions: Sequence[GenerationRequest],
+        choices: Sequence[GenerationRequest],
         answer: Answer,
         writer: Writer,
         operations: Operations,
         slots: ConcurrencyLimit,
     ) -> None:
         super().__init__()
-        self._questions = questions
+        self._choices = choices
         self._answer = answer
         self._writer = writer
         self._operations = operations
         self._slots = slots
         self._task = OperationContext()
-        self._news: asyncio.Queue[tuple[int, str, Any]] = asyncio.Queue()
-        self._running = len(questions)
+        self._events: asyncio.Queue[tuple[int, str, Any]] = asyncio.Queue()
+        self._running = len(choices)
         self._replies: dict[int, Reply] = {}
         self._failure: GreenroomError | None = None
-        self._unstarted_prompts = set(range(len(questions) // writer.n))
+        self._unstarted_prompts = set(range(len(choices) // writer.n))
         self._unsent = ""
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The slots are free only when every thread has ended, and before the client hears of the end.
-        with self._slots.take(len(self._questions)):
+        with self._slots.take(len(self._choices)):
             hang_up = asyncio.ensure_future(receive())
             hang_up.add_done_callback(lambda _: self._task.stop.set())
             try:
-                for index in range(len(self._questions)):
+                for index in range(len(self._choices)):
                     self._start(index, scope["path"])
                 await self._relay(send)
             finally:
@@ -90,42 +90,42 @@ class CompletionHandler(Response):
             await JSONResponse(self._writer.whole(replies))(scope, receive, send)
 
     def _start(self, index: int, path: str) -> None:
-        put, task, question = from_any_thread(self._news), self._task.silent(), self._questions[index]
+        put, task, choice = from_any_thread(self._events), self._task.silent(), self._choices[index]
 
-        def emit(news: OperationEvent) -> None:
-            if isinstance(news, TextDelta):
-                put((index, "delta", news), urgent=False)
+        def emit(event: OperationEvent) -> None:
+            if isinstance(event, TextDelta):
+                put((index, "delta", event), urgent=False)
 
         if self._writer.streaming:
             task.emit = emit
-            question = dataclasses.replace(question, on_start=lambda heading: put((index, "start", heading)))
-        self._operations.start(path, partial(self._answer, index, question), task, lambda end: put((index, *end)))
+            choice = dataclasses.replace(choice, on_start=lambda header: put((index, "start", header)))
+        self._operations.start(path, partial(self._answer, index, choice), task, lambda end: put((index, *end)))
 
     async def _relay(self, send: Send) -> None:
         while self._running:
-            self._hear(*await self._news.get())
+            self._handle(*await self._events.get())
             # All that is waiting goes in one write.
-            while not self._news.empty():
-                self._hear(*self._news.get_nowait())
+            while not self._events.empty():
+                self._handle(*self._events.get_nowait())
             # Until each prompt has a first token, a failure can still have its own status.
             ready = not (self._unstarted_prompts or self._failure)
             if ready and self._unsent and self._running:
                 await self._flush(send)
 
-    def _hear(self, index: int, kind: str, news: Any) -> None:
+    def _handle(self, index: int, kind: str, event: Any) -> None:
         if kind == "start":
             self._unstarted_prompts.discard(index // self._writer.n)
-            self._unsent += self._writer.start(index, news)
+            self._unsent += self._writer.start(index, event)
         elif kind == "delta":
-            self._unsent += self._writer.piece(index, news)
+            self._unsent += self._writer.piece(index, event)
         else:
             self._running -= 1
-            if failure := _failure_in(news):
+            if failure := _failure_in(event):
                 self._failure = self._failure or failure
                 self._task.stop.set()
             else:
-                self._replies[index] = news
-                self._unsent += self._writer.end(index, news) if self._writer.streaming else ""
+                self._replies[index] = event
+                self._unsent += self._writer.end(index, event) if self._writer.streaming else ""
 
     async def _flush(self, send: Send, ending: str = "", *, last: bool = False) -> None:
         if not self._streaming:

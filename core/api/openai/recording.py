@@ -11,46 +11,37 @@ from ...schema.chat import Reply, ToolCall
 from ...schema.trajectories import ModelCall, NewTrajectory, TrajectoryStep
 from ...serving.request import GenerationRequest
 from ...store.store import Store
-from .requests import ChatCompletionRequest, CompletionRequest
+from .requests import ChatCompletionRequest, OpenAIRequest
 
 log = logging.getLogger(__name__)
 
 
 def record(
-    store: Store,
-    body: ChatCompletionRequest | CompletionRequest,
-    completion: str,
-    index: int,
-    question: GenerationRequest,
-    reply: Reply,
+    store: Store, body: OpenAIRequest, completion: str, index: int, choice: GenerationRequest, reply: Reply
 ) -> None:
-    """Called before the caller hears the reply's end. A reply is worth more than its record, so this never raises."""
+    """Store a reply before the caller gets its end. A reply is worth more than its record, so this never raises."""
     try:
         if reply.finish_reason not in ("cancelled", "error") and store.archetypes.is_recording(reply.archetype):
-            store.trajectories.add(_trajectory(body, completion, index, question, reply))
+            store.trajectories.add(_trajectory(body, completion, index, choice, reply))
     except Exception as error:
         log.exception("Recording failed")
         store.feed.note("trajectory", f"A reply of {reply.archetype} was not recorded. {explain(error)}")
 
 
 def _trajectory(
-    body: ChatCompletionRequest | CompletionRequest,
-    completion: str,
-    index: int,
-    question: GenerationRequest,
-    reply: Reply,
+    body: OpenAIRequest, completion: str, index: int, choice: GenerationRequest, reply: Reply
 ) -> NewTrajectory:
     labels = body.metadata if isinstance(body, ChatCompletionRequest) and isinstance(body.metadata, dict) else {}
-    said = {message["role"]: message["content"] for message in question.messages}
+    said = {message["role"]: message["content"] for message in choice.messages}
     call = ModelCall(
         model=reply.model or reply.backend,
         model_version=reply.version,
         system_prompt=said.get("system", ""),
-        user_prompt=said.get("user", "") if question.prompt is None else str(question.prompt),
+        user_prompt=said.get("user", "") if choice.prompt is None else str(choice.prompt),
         response=reply.text,
         reasoning=reply.reasoning or None,
-        temperature=question.sampling.temperature,
-        max_tokens=question.sampling.max_tokens,
+        temperature=choice.sampling.temperature,
+        max_tokens=choice.sampling.max_tokens,
         latency_ms=reply.latency_ms,
         purpose="response",
     )
@@ -67,12 +58,12 @@ def _trajectory(
         start_time=max(now_ms() - round(reply.latency_ms), 0),
         end_time=now_ms(),
         steps=[TrajectoryStep(step_number=0, llm_calls=[call])],
-        messages=_messages(question, reply) if question.prompt is None else [],
-        tools=question.tools or [],
+        messages=_messages(choice, reply) if choice.prompt is None else [],
+        tools=choice.tools or [],
         metadata=labels | reply.model_dump(include={"backend", "adapter_sha256", "finish_reason"}) | split,
         metrics=reply.model_dump(include={"tokens", "prompt_tokens"}),
         # Text that was continued with no template would be learned as a chat.
-        is_training_data=question.prompt is None,
+        is_training_data=choice.prompt is None,
     )
 
 
@@ -81,9 +72,9 @@ def _label(value: Any) -> str | None:
     return None if value is None else printable or None
 
 
-def _messages(question: GenerationRequest, reply: Reply) -> list[dict[str, Any]]:
+def _messages(choice: GenerationRequest, reply: Reply) -> list[dict[str, Any]]:
     """A reward is for this reply, so earlier ones are context alone."""
-    history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in question.messages]
+    history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in choice.messages]
     extras = {"reasoning_content": reply.reasoning.strip(), "tool_calls": [_call(call) for call in reply.tool_calls]}
     return [*history, {"role": "assistant", "content": reply.text, **{key: v for key, v in extras.items() if v}}]
 

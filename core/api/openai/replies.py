@@ -50,13 +50,13 @@ class Writer(ABC):
     def _whole(self, index: int, reply: Reply) -> Json: ...
 
     @abstractmethod
-    def _opening(self, index: int) -> list[Json]: ...
+    def _first_chunks(self, index: int) -> list[Json]: ...
 
     @abstractmethod
     def _piece(self, index: int, delta: TextDelta) -> Json: ...
 
     @abstractmethod
-    def _closing(self, index: int, reply: Reply) -> list[Json]: ...
+    def _last_chunks(self, index: int, reply: Reply) -> list[Json]: ...
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         source, choices = _source(replies[0]), []
@@ -75,14 +75,14 @@ class Writer(ABC):
 
     # These four return server-sent events.
 
-    def start(self, index: int, heading: Reply) -> str:
+    def start(self, index: int, header: Reply) -> str:
         usage = {"usage": None} if self._with_usage else {}
         # Written once and left open, as it is most of every chunk.
-        envelope = frame({**self._identity, "object": self.chunk_kind, **_source(heading), **usage}).rstrip()[:-1]
+        envelope = frame({**self._identity, "object": self.chunk_kind, **_source(header), **usage}).rstrip()[:-1]
         # The `openai` package needs the choices to open in order, so any before this one open with it.
-        opening = range(len(self._envelopes), index + 1)
-        self._envelopes |= dict.fromkeys((*opening, index), envelope)
-        return "".join(self._chunk(number, choice) for number in opening for choice in self._opening(number))
+        new = range(len(self._envelopes), index + 1)
+        self._envelopes |= dict.fromkeys((*new, index), envelope)
+        return "".join(self._chunk(number, choice) for number in new for choice in self._first_chunks(number))
 
     def piece(self, index: int, delta: TextDelta) -> str:
         if delta.reasoning or delta.logprobs is not None:
@@ -94,7 +94,7 @@ class Writer(ABC):
         return _encode(delta.text).join(self._around_text[index])
 
     def end(self, index: int, reply: Reply) -> str:
-        return "".join(self._chunk(index, choice) for choice in self._closing(index, reply))
+        return "".join(self._chunk(index, choice) for choice in self._last_chunks(index, reply))
 
     def totals(self, replies: Sequence[Reply]) -> str:
         if not self._with_usage:
@@ -131,14 +131,14 @@ class ChatWriter(Writer):
             message |= {"content": reply.text or None, "tool_calls": _calls(reply)}
         return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
 
-    def _opening(self, index: int) -> list[Json]:
+    def _first_chunks(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
     def _piece(self, index: int, delta: TextDelta) -> Json:
         parts = {"content": delta.text, "reasoning_content": delta.reasoning}
         return {"delta": {key: text for key, text in parts.items() if text}, "logprobs": _chat_logprobs(delta.logprobs)}
 
-    def _closing(self, index: int, reply: Reply) -> list[Json]:
+    def _last_chunks(self, index: int, reply: Reply) -> list[Json]:
         calls = [{"delta": {"tool_calls": [{"index": place, **call}]}} for place, call in enumerate(_calls(reply))]
         return [*calls, {"delta": {}, "finish_reason": reply.finish_reason}]
 
@@ -150,11 +150,11 @@ def _calls(reply: Reply) -> list[Json]:
     ]
 
 
-def _chat_logprobs(chances: list[TokenChance] | None) -> Json | None:
-    if chances is None:
+def _chat_logprobs(logprobs: list[TokenChance] | None) -> Json | None:
+    if logprobs is None:
         return None
     flat = {"top_logprobs": {"__all__": {"top_logprobs"}}}
-    return {"content": [chance.model_dump(exclude=flat) for chance in chances], "refusal": None}
+    return {"content": [entry.model_dump(exclude=flat) for entry in logprobs], "refusal": None}
 
 
 class _Offsets:
@@ -164,9 +164,9 @@ class _Offsets:
         self._place = start
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def of(self, chance: TokenChance) -> int:
+    def of(self, entry: TokenChance) -> int:
         place = self._place
-        self._place += len(chance.token if chance.bytes is None else self._decoder.decode(bytes(chance.bytes)))
+        self._place += len(entry.token if entry.bytes is None else self._decoder.decode(bytes(entry.bytes)))
         return place
 
 
@@ -182,21 +182,21 @@ class TextWriter(Writer):
     def _whole(self, index: int, reply: Reply) -> Json:
         return {"text": self._echoes[index] + reply.text, "logprobs": self._logprobs(index, reply.logprobs)}
 
-    def _opening(self, index: int) -> list[Json]:
+    def _first_chunks(self, index: int) -> list[Json]:
         return [{"text": self._echoes[index]}] if self._echoes[index] else []
 
     def _piece(self, index: int, delta: TextDelta) -> Json:
         return {"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs)}
 
-    def _closing(self, index: int, reply: Reply) -> list[Json]:
+    def _last_chunks(self, index: int, reply: Reply) -> list[Json]:
         return [{"text": "", "finish_reason": reply.finish_reason}]
 
-    def _logprobs(self, index: int, chances: list[TokenChance] | None) -> Json | None:
-        if chances is None:
+    def _logprobs(self, index: int, logprobs: list[TokenChance] | None) -> Json | None:
+        if logprobs is None:
             return None
         return {
-            "tokens": [chance.token for chance in chances],
-            "token_logprobs": [chance.logprob for chance in chances],
-            "top_logprobs": [{top.token: top.logprob for top in (*chance.top_logprobs, chance)} for chance in chances],
-            "text_offset": [self._offsets[index].of(chance) for chance in chances],
+            "tokens": [entry.token for entry in logprobs],
+            "token_logprobs": [entry.logprob for entry in logprobs],
+            "top_logprobs": [{top.token: top.logprob for top in (*entry.top_logprobs, entry)} for entry in logprobs],
+            "text_offset": [self._offsets[index].of(entry) for entry in logprobs],
         }

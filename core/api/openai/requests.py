@@ -107,7 +107,7 @@ class ChatCompletionRequest(OpenAIRequest):
                 return wanted
         raise ValueError('must be of type "text", "json_object", or "json_schema" with json_schema.schema given.')
 
-    def questions(self) -> list[GenerationRequest]:
+    def choices(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "set logprobs to true as well.")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
@@ -162,7 +162,7 @@ class CompletionRequest(OpenAIRequest):
             raise ValueError("must be text, a list of token numbers, or a list of either.")
         return prompts
 
-    def questions(self) -> list[GenerationRequest]:
+    def choices(self) -> list[GenerationRequest]:
         """The choices of the first prompt, then those of the next."""
         if self.best_of not in (None, 1, self.n):
             raise refusal("best_of", "Greenroom cannot rank completions. Ask for n of them with logprobs, and choose.")

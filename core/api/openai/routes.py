@@ -19,26 +19,24 @@ from ..streams import Operations
 from .handler import CompletionHandler, ConcurrencyLimit
 from .recording import record
 from .replies import ChatWriter, Json, TextWriter, Writer
-from .requests import ChatCompletionRequest, CompletionRequest
+from .requests import ChatCompletionRequest, CompletionRequest, OpenAIRequest
 
 
 def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     routes, slots = APIRouter(tags=["openai"]), ConcurrencyLimit(lambda: engine.settings().max_queued_requests)
 
-    def exchange(
-        body: ChatCompletionRequest | CompletionRequest, questions: list[GenerationRequest], writer: Writer
-    ) -> Response:
+    def respond(body: OpenAIRequest, choices: list[GenerationRequest], writer: Writer) -> Response:
         target = _target(body.model)
         # One for all the choices, so that they come from the same side of a split.
         caller = anonymous_caller_id() if body.user in (None, "") else str(body.user)
 
-        def answer(index: int, question: GenerationRequest, task: OperationContext) -> Reply:
+        def answer(index: int, choice: GenerationRequest, task: OperationContext) -> Reply:
             with _blaming_the_model():
-                reply = engine.dispatcher.reply(target, replace(question, caller=caller), task)
-            record(engine.store, body, writer.id, index, question, reply)
+                reply = engine.dispatcher.reply(target, replace(choice, caller=caller), task)
+            record(engine.store, body, writer.id, index, choice, reply)
             return reply
 
-        return CompletionHandler(questions, answer, writer, operations, slots)
+        return CompletionHandler(choices, answer, writer, operations, slots)
 
     @routes.get("/models")
     def list_models() -> Json:
@@ -61,13 +59,13 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     async def complete_chat(request: Request) -> Response:
         """OpenAI's protocol. docs/api.md lists the parameters."""
         body = ChatCompletionRequest.read(await request.body())
-        return exchange(body, body.questions(), ChatWriter(body))
+        return respond(body, body.choices(), ChatWriter(body))
 
     @routes.post("/completions")
     async def complete_text(request: Request) -> Response:
         """OpenAI's protocol. The prompt is continued as it is, with no template and no system prompt."""
         body = CompletionRequest.read(await request.body())
-        return exchange(body, body.questions(), TextWriter(body))
+        return respond(body, body.choices(), TextWriter(body))
 
     return routes
 

@@ -21,7 +21,7 @@ from .fields import Fields, refusal
 from .handler import CompletionHandler, ConcurrencyLimit
 from .replies import Json, TextWriter
 
-_STEERING = ("presence_penalty", "frequency_penalty", "logit_bias", "stream")
+_REFUSED = ("presence_penalty", "frequency_penalty", "logit_bias", "stream")
 
 
 class _Prompt(Fields):
@@ -35,8 +35,8 @@ class _TokenRequest(requests.OpenAIRequest):
     prompt: _Prompt
     temperature: float | None = Field(default=1, ge=0, le=2)
 
-    def questions(self) -> list[GenerationRequest]:
-        if name := next((name for name in _STEERING if getattr(self, name)), None):
+    def choices(self) -> list[GenerationRequest]:
+        if name := next((name for name in _REFUSED if getattr(self, name)), None):
             raise refusal(name, "a rollout comes whole, and as the model itself would sample it. Leave it out.")
         prompt = self.prompt.prompt_token_ids
         return [
@@ -79,10 +79,10 @@ def token_routes(engine: Engine, operations: Operations) -> APIRouter:
         body = _TokenRequest.read(await request.body())
         writer = _TokenWriter(body)
 
-        def answer(index: int, question: GenerationRequest, task: OperationContext) -> Reply:
-            heard = replace(question, on_tokens=writer.written[index].extend)
+        def answer(index: int, choice: GenerationRequest, task: OperationContext) -> Reply:
+            heard = replace(choice, on_tokens=writer.written[index].extend)
             return engine.local_backend.reply(engine.local_backend.resolve(pulling()), heard, task)
 
-        return CompletionHandler(body.questions(), answer, writer, operations, slots)
+        return CompletionHandler(body.choices(), answer, writer, operations, slots)
 
     return routes

@@ -6,8 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ...app import Engine
 from ...common.errors import InvalidInputError
-from ...common.records import RowId
-from ...schema.chat import Conversation, Correction, Rating, Written
+from ...schema.chat import Written
 from ...schema.outcomes import BackFill, Outcomes
 from ...schema.trajectories import (
     LateReward,
@@ -36,22 +35,7 @@ from ..streams import Operations
 
 
 def trajectory_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, conversations = APIRouter(tags=["trajectories"]), engine.store.conversations
-
-    @routes.post("/conversations/{conversation}/turns/{turn}/rate")
-    def rate_reply(conversation: RowId, turn: RowId, body: Rating) -> Conversation:
-        return conversations.rate(conversation, turn, body.thumb)
-
-    @routes.post("/conversations/{conversation}/turns/{turn}/correct")
-    def correct_reply(conversation: RowId, turn: RowId, body: Correction) -> Conversation:
-        return conversations.correct(conversation, turn, body.text)
-
-    routes.include_router(_stored_routes(engine, operations))
-    return routes
-
-
-def _stored_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, store = APIRouter(prefix="/trajectories"), engine.store
+    routes, store = APIRouter(prefix="/trajectories", tags=["trajectories"]), engine.store
     trajectories = store.trajectories
 
     @routes.post("")

@@ -1,6 +1,5 @@
 """An adapter added into its base's own files, on the processor."""
 
-import json
 import math
 import shutil
 from pathlib import Path
@@ -21,6 +20,7 @@ from ..adapters import lora_pairs, why_not_stackable
 from ..bases import Base
 from ..folder import INDEX, WEIGHTS, read_json, tensor_shapes, weight_files
 from ..loading import exclusive
+from .aux_files import write_json
 
 SHARD_BYTES = GB
 _HEAD = "lm_head.weight"
@@ -133,5 +133,4 @@ def _name_shards(out: Path, shards: list[list[str]], total: int) -> None:
         (out / f"shard-{number}").rename(out / file)
         places |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (out / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...common.errors import DoesNotFitError
-from ...common.units import GB
+from ...common.units import GB, format_bytes
 from ...hardware.system import DeviceSample, read_system
+from ...schema.models import Fit
 from ...schema.settings import Settings
 from ...schema.status import Device, Owner
 from .. import runtime
-from .budget import Allocation, Capacity, MemoryBudget, plan_across
+from .budget import Allocation, Capacity, MemoryBudget, Shares, plan_across
 
 DEFAULT_SHARE = 0.9
 """The rest is for the CUDA context, activations and the desktop."""
@@ -64,10 +65,10 @@ class Devices:
         usable = (reading for reading in self.read() if reading.usable)
         return sorted(usable, key=lambda reading: -self.ledger(reading).free())
 
-    def place(self, what: str, needed: Callable[[str], int], *, lump: int | None = None) -> Placement:
+    def place(self, what: str, needed: Callable[[str], int], *, largest_layer: int | None = None) -> Placement:
         """Where a new base evicts the fewest bytes. Changes nothing.
 
-        Given `lump`, the bytes of its largest layer, it is spread if no one device will do.
+        Given `largest_layer`, the bytes of its largest layer, it is spread if no one device will do.
         """
         plans, refusals, readings = [], [], self.roomiest_first()
         for reading in readings:
@@ -79,7 +80,11 @@ class Devices:
         if plans:
             return min(plans, key=lambda plan: sum(victim.bytes for victim in plan.victims if not victim.drop))
         gpus = [reading.id for reading in readings if reading.kind == "gpu"]
-        if lump is not None and len(gpus) > 1 and (spread := self._spread(what, needed(gpus[0]), lump, gpus)):
+        if (
+            largest_layer is not None
+            and len(gpus) > 1
+            and (spread := self._spread(what, needed(gpus[0]), largest_layer, gpus))
+        ):
             return spread
         raise refusals[0]
 
@@ -89,14 +94,14 @@ class Devices:
         devices = [readings[0].id] * count if readings[0].kind == "cpu" else [gpu.id for gpu in readings[:count]]
         if len(devices) < count:
             raise DoesNotFitError(f"{what} needs {count} GPUs, and {len(devices)} can be used. Nothing was evicted.")
-        shares = {self.ledgers[device]: devices.count(device) for device in devices}
+        shares: Shares = {self.ledgers[device]: devices.count(device) for device in devices}
         return devices, plan_across(shares, what, needed(devices[0]))
 
-    def _spread(self, what: str, needed: int, lump: int, gpus: list[str]) -> Placement | None:
+    def _spread(self, what: str, needed: int, largest_layer: int, gpus: list[str]) -> Placement | None:
         """Over as few cards as will do, in proportion to their room."""
         rooms = sorted(((self.ledgers[gpu].room(), gpu) for gpu in gpus), reverse=True)
         for count in range(2, len(rooms) + 1):
-            wanted = math.floor((needed + count * lump) * _SPREAD_SLACK)
+            wanted = math.floor((needed + count * largest_layer) * _SPREAD_SLACK)
             if (total := sum(room for room, _ in rooms[:count])) >= wanted:
                 shares = {gpu: room / total for room, gpu in rooms[:count]}
                 by_ledger = {self.ledgers[gpu]: share for gpu, share in shares.items()}
@@ -115,8 +120,29 @@ class Devices:
 
     def describe(self, reading: DeviceSample) -> Device:
         owners: dict[Owner, int] = {"base": 0, "adapter": 0, "cache": 0, "job": 0}
-        for holding in self.ledger(reading).holdings:
-            owners[holding.owner] += self.ledger(reading).part(holding)
+        for allocation in self.ledger(reading).holdings:
+            owners[allocation.owner] += self.ledger(reading).part(allocation)
         if reading.used_bytes is not None:
             owners["other"] = max(0, reading.used_bytes - sum(owners.values()))
         return Device(**vars(reading), used_bytes=reading.used_bytes, budget_bytes=self.budget(reading), owners=owners)
+
+
+def describe_fit(
+    device: str, ledgers: list[MemoryBudget], sizes: tuple[int, int, int], victims: list[Allocation], refusal: str
+) -> Fit:
+    """Put a plan's victims, or its refusal, into words. `sizes` are the weights', the working and the needed bytes."""
+    weights, working, needed = sizes
+    evicts = [victim.label for victim in victims if victim.parent not in victims and not victim.drop]
+    free = sum(ledger.free() + sum(each.bytes for each in ledger.holdings if each.drop) for ledger in ledgers)
+    cost = f" after evicting {', '.join(evicts)}" if evicts else f", which has {format_bytes(free)} free"
+    fits = f"Needs {format_bytes(needed)}, and fits in {' with '.join(ledger.name for ledger in ledgers)}{cost}."
+    return Fit(
+        fits=not refusal,
+        device=device,
+        weight_bytes=weights,
+        working_bytes=working,
+        needed_bytes=needed,
+        free_bytes=max(0, free),
+        evicts=evicts,
+        reason=refusal.removesuffix(" Nothing was evicted.") or fits,
+    )

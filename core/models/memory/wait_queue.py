@@ -41,20 +41,20 @@ class MemoryWaitQueue:
         self._admitted: list[_Ticket] = []
 
     @contextlib.contextmanager
-    def as_if_answered(self, stages: Mapping[BaseKey, LoadedModel]) -> Iterator[None]:
+    def as_if_answered(self, models: Mapping[BaseKey, LoadedModel]) -> Iterator[None]:
         """Let plans be made as though the replies under way had ended. For the holder of the pool's lock."""
         admitted, leases = self._admitted.copy(), {}
         kept = {ticket.base for ticket in admitted if not ticket.brief}
         answering = {ticket.base for ticket in admitted if ticket.brief}
-        for key, stage in stages.items():
-            for holding in stage.ledger.family(stage.holding):
-                if key not in kept or (key in answering and holding.owner in ("adapter", "cache")):
-                    leases[holding], holding.leases = holding.leases, 0
+        for key, model in models.items():
+            for allocation in model.ledger.family(model.allocation):
+                if key not in kept or (key in answering and allocation.owner in ("adapter", "cache")):
+                    leases[allocation], allocation.leases = allocation.leases, 0
         try:
             yield
         finally:
-            for holding, count in leases.items():
-                holding.leases = count
+            for allocation, count in leases.items():
+                allocation.leases = count
 
     @contextlib.contextmanager
     def admit(

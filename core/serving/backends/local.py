@@ -81,8 +81,8 @@ class LocalBackend(InferenceBackend):
         base, _ = self.prepare(resolved, task)
         with self.seat(resolved, base, 0, task, brief=True) as (loaded, _):
             loaded.retired = False
-            if pin is not None and pin != loaded.holding.pinned:
-                loaded.holding.pinned = pin
+            if pin is not None and pin != loaded.allocation.pinned:
+                loaded.allocation.pinned = pin
                 self._store.feed.note("load", f"{'Pinned' if pin else 'Unpinned'} {resolved.role.label}.")
         return loaded.describe()
 
@@ -127,7 +127,7 @@ class LocalBackend(InferenceBackend):
     def engine(self, model: LoadedModel, base: Base, task: OperationContext) -> "LLMEngine":
         """Return a leased base's engine, choosing its runner at the first call."""
         if model not in self._engines:
-            with model.seating.turn(task):
+            with model.setup_lock.turn(task):
                 if model not in self._engines:
                     self._engines[model] = self._new_engine(model, base, task)
         return self._engines[model]

@@ -53,10 +53,7 @@ class BackendRegistry:
         self._closing = OperationContext()
 
     def _new_quota(self, name: str, earlier: list[tuple[float, int]]) -> Quota:
-        return Quota(name, earlier, self._store.backends.use, self._now)
-
-    def _now(self) -> float:
-        return self.clock()
+        return Quota(name, earlier, self._store.backends.use, lambda: self.clock())
 
     def _current(self) -> dict[str, ConfiguredBackend]:
         """Brought into line with the store at each use, since a change of settings is a change here too."""
@@ -71,9 +68,8 @@ class BackendRegistry:
                     self._remotes[name].server.setup = setup
                 else:
                     server = BackendServer(setup, self._store.keys, self._store.feed.note, self.clock)
-                    self._remotes[name] = ConfiguredBackend(
-                        server, PushedAdapters(server, self._store, self.clock), self._quotas[name]
-                    )
+                    adapters = PushedAdapters(server, self._store, self.clock)
+                    self._remotes[name] = ConfiguredBackend(server, adapters, self._quotas[name])
             self._outgoing += before.values()
             return self._remotes
 

@@ -88,7 +88,7 @@ def test_a_float32_output_layer_is_halved_only_if_no_bit_is_lost(driver, float32
     with driver.busy("a") as (resident, _), torch.no_grad():
         weights, copy = resident.stage.weights, tensors["lm_head.weight"].nbytes if saved_as == torch.bfloat16 else 0
         expected = share_weights(weights.model)(input_ids=torch.tensor([sequence.tokens[:-1]])).logits
-        assert resident.stage.holding.bytes == weights.bytes + copy
+        assert resident.stage.allocation.bytes == weights.bytes + copy
     assert (torch.stack(seen[0][sequence]) - expected[0, 19:]).abs().max() < 1e-5
 
 

@@ -16,8 +16,7 @@ from greenroom.core.inference.kv_pool import KVPool
 from greenroom.core.inference.scheduler import Scheduler, StepLimits
 from greenroom.core.inference.sequence import Sequence
 from greenroom.core.kernels import BLOCK_SIZE
-from greenroom.core.models.memory.allowance import Allowance
-from greenroom.core.models.memory.budget import Allocation, Capacity, MemoryBudget
+from greenroom.core.models.memory.budget import Allocation, Allowance, Capacity, MemoryBudget
 
 
 @dataclass(eq=False)

@@ -1,0 +1,83 @@
+"""Routes for saved conversations, and for feedback on their replies."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from ...app import Engine
+from ...common.records import RowId
+from ...schema.chat import (
+    Conversation,
+    ConversationExportRequest,
+    ConversationMatch,
+    ConversationSearch,
+    ConversationTitle,
+    Correction,
+    EditMessageRequest,
+    Rating,
+    RegenerateRequest,
+    Reply,
+    Written,
+)
+from ...services.exports.conversations import export_conversations
+from ..streams import Operations
+
+
+def conversation_routes(engine: Engine, operations: Operations) -> APIRouter:
+    routes, conversations = APIRouter(tags=["conversations"]), engine.store.conversations
+
+    @routes.get("/conversations")
+    def list_conversations() -> list[Conversation]:
+        return conversations.all()
+
+    @routes.post("/conversations")
+    def new_conversation(body: ConversationTitle) -> Conversation:
+        return conversations.add(body.title)
+
+    @routes.post("/conversations/search")
+    def search_conversations(body: ConversationSearch) -> list[ConversationMatch]:
+        return conversations.search(body.text, body.limit)
+
+    @routes.post("/conversations/export", response_model=Written)
+    async def export(body: ConversationExportRequest, request: Request) -> Response:
+        return await operations.respond(request, partial(export_conversations, engine.store, body))
+
+    @routes.get("/conversations/{conversation}")
+    def show_conversation(conversation: RowId) -> Conversation:
+        return conversations.get(conversation)
+
+    @routes.patch("/conversations/{conversation}")
+    def rename_conversation(conversation: RowId, body: ConversationTitle) -> Conversation:
+        return conversations.rename(conversation, body.title)
+
+    @routes.delete("/conversations/{conversation}")
+    def delete_conversation(conversation: RowId) -> None:
+        conversations.remove(conversation)
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/edit", response_model=list[Reply])
+    async def edit_message(conversation: RowId, turn: RowId, body: EditMessageRequest, request: Request) -> Response:
+        """Streams as /chat/compare does. If it fails or is stopped, the conversation is as it was."""
+        return await operations.respond(request, partial(engine.chat.edit, conversation, turn, body))
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/regenerate", response_model=list[Reply])
+    async def regenerate(conversation: RowId, turn: RowId, body: RegenerateRequest, request: Request) -> Response:
+        """Streams as /chat/compare does. If it fails or is stopped, the conversation is as it was."""
+        return await operations.respond(request, partial(engine.chat.regenerate, conversation, turn, body))
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/pick")
+    def pick_reply(conversation: RowId, turn: RowId) -> Conversation:
+        return conversations.pick(conversation, turn)
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/restore")
+    def restore_turn(conversation: RowId, turn: RowId) -> Conversation:
+        return conversations.restore(conversation, turn)
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/rate")
+    def rate_reply(conversation: RowId, turn: RowId, body: Rating) -> Conversation:
+        return conversations.rate(conversation, turn, body.thumb)
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/correct")
+    def correct_reply(conversation: RowId, turn: RowId, body: Correction) -> Conversation:
+        return conversations.correct(conversation, turn, body.text)
+
+    return routes
