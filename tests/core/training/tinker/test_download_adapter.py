@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from greenroom.core.common.errors import GreenroomError
 from greenroom.core.integrations.tinker.download_adapter import convert
-from greenroom.core.models.loading import parameter_shapes
+from greenroom.core.models.pretrained import parameter_shapes
 from tests.support.models import make_base
 
 LAYER = "model.layers.0.self_attn.q_proj"
