@@ -1,4 +1,4 @@
-"""The routes as one application, with every failure in one shape."""
+"""Assemble the routes into one FastAPI application, with every failure in one shape."""
 
 import warnings
 
@@ -52,7 +52,7 @@ async def _report(request: Request, error: Exception) -> Response:
 
 
 def _build_types(kind: type[Record]) -> None:
-    """Clients build each type at first use, for a quick start. The engine needs them all, from many threads."""
+    """Build every record type now. Clients defer that for a quick start, but the engine has many threads."""
     kind.model_rebuild()
     for subclass in kind.__subclasses__():
         _build_types(subclass)

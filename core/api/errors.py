@@ -1,4 +1,4 @@
-"""A failure as a response: in OpenAI's shape under /v1, and in Greenroom's own elsewhere."""
+"""Turn an error into a response: in OpenAI's shape under /v1, and in Greenroom's own elsewhere."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Whether anything needs the engine. One that the window started stops when nothing does."""
+"""Track whether anything needs the engine. One that the window started stops when nothing does."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ OTHER_CLIENT_GRACE = 600.0
 
 
 class Lifetime:
-    """Used from the event loop alone."""
+    """Counts open requests and grace periods. Used from the event loop alone."""
 
     def __init__(self, has_work: Callable[[], bool], clock: Callable[[], float] = time.monotonic) -> None:
         self._has_work = has_work
@@ -24,7 +24,7 @@ class Lifetime:
         self._first_request_by = 0.0
 
     def end(self, *, by_other_client: bool) -> None:
-        """A script that has just used the engine is likely to be back."""
+        """Count a request's end. Another client gets a longer grace, as a script is likely to be back."""
         self._open_requests -= 1
         self._extend(OTHER_CLIENT_GRACE if by_other_client else QUIET_GRACE)
 

@@ -1,4 +1,4 @@
-"""In front of every route: a request's source, key and size, and the count of who is using the engine."""
+"""Middleware that checks each request's source, key and size, and counts who is using the engine."""
 
 import re
 import secrets
@@ -51,7 +51,7 @@ class RequestGuard:
             self._lifetime.end(by_other_client=scope["method"] != "GET" and "greenroom-transient" not in headers)
 
     def _check_source(self, headers: Headers) -> None:
-        """A web page can point a name of its own at loopback. Ports are not compared, as a tunnel has its own."""
+        """Check Host and Origin against DNS rebinding. Ports are not compared, as a tunnel has its own."""
         host = headers.get("host", "localhost").lower()
         name = (match[1] or match[2]) if (match := _HOST.fullmatch(host)) else ""
         ours = is_loopback(name) or name == self._host
@@ -85,7 +85,7 @@ class RequestGuard:
 
 
 async def _read_ahead(request: Request, limit: int) -> Receive:
-    """Takes in the body, which need not have declared its length, and hands it out again."""
+    """Read the body, which need not have declared its length, up to a limit. Returns a `receive` that replays it."""
     refusal = TooLargeError(f"The request's body is over the limit of {limit // MB} MB. Send less at a time.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise refusal

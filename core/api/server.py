@@ -1,4 +1,4 @@
-"""The engine's process: its lock, its log, and its way up and down."""
+"""Run the engine's process: take the home's lock, open the log, claim an address, serve, and shut down in order."""
 
 import asyncio
 import contextlib
@@ -80,7 +80,7 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
 
 
 def claim_address(home: Home, host: str, port: int | None) -> tuple[socket.socket, str, str]:
-    """A listening socket, its URL and the token."""
+    """Return a listening socket, its URL and the token. The token outlasts restarts, as does the port while free."""
     path = home.root / "identity.json"
     token, last_port, listener = secrets.token_urlsafe(32), 0, None
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -132,7 +132,7 @@ def _log_to_file(folder: Path) -> None:
 
 
 def _exit_if_poisoned(error: BaseException) -> None:
-    """The window or the next command starts a fresh engine, which marks the runs as interrupted."""
+    """Exit after a fatal CUDA error. The window or the next command starts a fresh engine."""
     if poisons_cuda(error):
         log.critical("CUDA cannot recover in this process, so the engine exits: %s", error)
         logging.shutdown()

@@ -98,7 +98,7 @@ def event_stream(engine: Engine) -> StreamingResponse:
 
 
 class Operations:
-    """Long requests, each on a thread of its own. Hanging up stops one."""
+    """Runs long requests, each on a thread of its own. Hanging up stops one."""
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
@@ -119,7 +119,7 @@ class Operations:
         task: OperationContext,
         put: Callable[[tuple[str, Any]], None],
     ) -> str:
-        """Returns the operation's id. From its thread, `put` gets a `result` or an `error` at the end."""
+        """Start work on a thread, and return the operation's id. At the end `put` gets a `result` or an `error`."""
         operation = secrets.token_hex(8)
 
         def run() -> None:
@@ -140,7 +140,7 @@ class Operations:
         return operation
 
     async def respond(self, request: Request, work: Callable[[OperationContext], Any]) -> Response:
-        """With `Accept: text/event-stream`: `progress` and `delta` frames, then `result` or `error`. Else JSON."""
+        """Run work and answer in JSON or, if accepted, as events: `progress` and `delta`, then `result` or `error`."""
         queue: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
         put, path = from_any_thread(queue), request.url.path
         streaming = EVENT_STREAM in request.headers.get("accept", "")

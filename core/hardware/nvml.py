@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through NVML. Any one query may be unsupported or forbidden, and a GPU may vanish."""
+"""Read NVIDIA GPUs through NVML. Any one query may be unsupported or forbidden, and a GPU may vanish."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +38,7 @@ class Nvml:
                 self.problem = f"The NVIDIA driver did not start ({error}). Reboot, or install it again."
 
     def read(self) -> list[DeviceSample]:
-        """In NVML's order, which is not CUDA's. A reading's id is the GPU's UUID."""
+        """Read every GPU, in NVML's order, which is not CUDA's. A sample's id is the GPU's UUID."""
         return [self._read(index) for index in range(self._count)]
 
     def _read(self, index: int) -> DeviceSample:

@@ -1,4 +1,4 @@
-"""Which devices there are, and which of them models can use, without importing torch."""
+"""Find the devices, and which of them models can use, without importing torch."""
 
 import importlib.util
 import os
@@ -25,7 +25,7 @@ def torch_has_cuda() -> bool:
 
 
 def visible_to_cuda(uuids: Sequence[str], variable: str | None) -> set[str]:
-    """CUDA's reading of `CUDA_VISIBLE_DEVICES`: indices or UUID prefixes, up to the first invalid entry."""
+    """Apply `CUDA_VISIBLE_DEVICES` as CUDA does: indices or UUID prefixes, up to the first invalid entry."""
     if variable is None:
         return set(uuids)
     visible = set()
@@ -48,7 +48,7 @@ class Probe:
         self._load_since = (time.monotonic(), psutil.cpu_times())
 
     def read(self) -> list[DeviceSample]:
-        """Every GPU, then system RAM if no GPU can be used."""
+        """Read every GPU, and then system RAM if no GPU can be used."""
         gpus = self._nvml.read()
         visible = visible_to_cuda([gpu.id for gpu in gpus], os.environ.get("CUDA_VISIBLE_DEVICES"))
         readings = []

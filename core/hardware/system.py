@@ -1,4 +1,4 @@
-"""System RAM as a device."""
+"""`DeviceSample`, a reading of any device, and the readings of system RAM and the processor."""
 
 import functools
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ CPU = "cpu"
 
 @dataclass(frozen=True)
 class DeviceSample:
-    """A figure that the device does not give is None."""
+    """One reading of a GPU or of system RAM. A figure that the device does not give is None."""
 
     id: str
     name: str
@@ -34,7 +34,7 @@ class DeviceSample:
 
 
 def memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
-    """Total and available bytes. In a container, its own limit is the one that kills."""
+    """Return the total and the available bytes of RAM. In a container, its own limit is the one that kills."""
     ram = psutil.virtual_memory()
     try:
         limit = int((cgroup / "memory.max").read_text())
@@ -52,7 +52,7 @@ def read_system(utilization: float | None) -> DeviceSample:
 
 @functools.cache
 def has_fast_bf16() -> bool:
-    """Without these instructions bfloat16 is emulated, and far slower than float32."""
+    """Say whether the processor has bfloat16 instructions. Emulated, it is far slower than float32."""
     try:
         flags = Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
     except OSError:

@@ -55,7 +55,7 @@ class CUDADevice(ComputeDevice):
         self.new_graph_pool()
 
     def _own_stream(self, priority: int) -> torch.cuda.Stream:
-        """Torch deals its streams out in a circle, and a recording would take in the work of another holder."""
+        """Make a stream that nobody else holds. Torch reuses its own, and a recording would take in others' work."""
         for _ in range(_POOLED_STREAMS):
             stream = torch.cuda.Stream(self.torch, priority=priority)
             if _STREAM_OWNERS.setdefault((self.torch, stream.cuda_stream), self) is self:
@@ -161,5 +161,5 @@ class CUDADevice(ComputeDevice):
 
 
 def open_device(device: torch.device, priority: int = -1) -> ComputeDevice:
-    """The default priority is high, which lets a reply's kernels in between a training step's."""
+    """Open a device. The default priority is high, which lets a reply's kernels in between a training step's."""
     return CUDADevice(device, priority) if device.type == "cuda" else ComputeDevice(device)

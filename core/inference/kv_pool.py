@@ -43,7 +43,7 @@ class KVCache(Protocol):
 
 
 def unlimited(needed: int, wanted: int) -> int:
-    """An allowance for a trial, whose few blocks are on no ledger."""
+    """Grant any allowance, for a trial whose few blocks are on no ledger."""
     return max(needed, wanted)
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class TokenFilter(Protocol):
-    """Both methods raise a `GreenroomError` if the grammar cannot go on."""
+    """A grammar's mask of next tokens. Both methods raise a `GreenroomError` if it cannot go on."""
 
     def allowed(self, vocabulary: int, stop_tokens: Set[int]) -> "NDArray[np.bool_]": ...
 
@@ -28,7 +28,7 @@ class TokenLogprobs(NamedTuple):
 
 
 class LogitsProcessor:
-    """For the engine's thread. Only `advance` moves it on, so a step that was abandoned can be sampled again."""
+    """Adjusts one request's logits. Only `advance` moves it on, so an abandoned step can be sampled again."""
 
     def __init__(
         self,

@@ -72,7 +72,7 @@ class Sequence:
 
     @property
     def num_tokens(self) -> int:
-        """The length, counting a token that is in flight."""
+        """Return the length, counting a token that is in flight."""
         return len(self.tokens) + (self.in_flight is not None)
 
     @property

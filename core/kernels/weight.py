@@ -20,6 +20,6 @@ class LinearWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Output and input features."""
+        """Return the numbers of output and input features."""
         height, width = self.quant_state.shape if self.quant_state else self.data.shape
         return height, width

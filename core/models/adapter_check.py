@@ -1,4 +1,4 @@
-"""Whether a PEFT adapter belongs to a base, told from shapes and names before anything is loaded."""
+"""Check that a PEFT adapter fits a base, from shapes and names, before anything is loaded."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _MERGE = (
 
 
 def layer_of(name: str) -> str:
-    """The base's layer that one of an adapter's matrices belongs to."""
+    """Return the name of the base's layer that one of an adapter's matrices belongs to."""
     return name.removeprefix(PREFIX).rpartition(".lora_")[0]
 
 

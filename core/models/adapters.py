@@ -1,4 +1,4 @@
-"""Adapters in memory: plain LoRA as bare matrices that can be stacked, anything else as a PEFT tree."""
+"""Load adapters: plain LoRA as bare matrices that can be batched, anything else as a PEFT model."""
 
 import math
 import secrets
@@ -54,7 +54,7 @@ class Adapter:
 
 
 class LoRAPair(NamedTuple):
-    """A plain LoRA adds `scale * up @ down` to a layer's weight."""
+    """One layer's LoRA, which adds `scale * up @ down` to its weight. `down` is [rank, in], `up` [out, rank]."""
 
     down: torch.Tensor
     up: torch.Tensor
@@ -62,7 +62,7 @@ class LoRAPair(NamedTuple):
 
 
 def lora_pairs(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, LoRAPair]:
-    """By the layer's name."""
+    """Return a plain LoRA's matrices and scales, by the layer's name."""
     pairs = {}
     alphas = config.get("alpha_pattern") or {}
     for name, down in tensors.items():
@@ -112,7 +112,7 @@ def load_adapter(weights: Weights, folder: Path, task: OperationContext) -> Adap
 
 
 def stackable(config: dict[str, Any], tensors: dict[str, torch.Tensor], weights: Weights) -> Adapter:
-    """A copy of plain LoRA matrices, given under PEFT's names."""
+    """Copy plain LoRA matrices, given under PEFT's names, into an adapter that can be batched."""
     places = _places(tensors, weights)
 
     def place(name: str, scale: float) -> torch.Tensor:
@@ -127,13 +127,13 @@ def stackable(config: dict[str, Any], tensors: dict[str, torch.Tensor], weights:
 
 
 def _keep_8bit_scales(layer: Any, _: Any) -> None:
-    """After DoRA has read an 8-bit weight, the layer would start afresh from it and lose its scales."""
+    """Keep an 8-bit layer from starting afresh, and losing its scales, after DoRA has read its weight."""
     if layer.weight.SCB is None:
         layer.weight.CB = None
 
 
 def _places(tensors: dict[str, torch.Tensor], weights: Weights) -> dict[str, torch.Tensor]:
-    """One allocation on each device. The kernels read whole vectors, and so a little past a matrix's end."""
+    """Allocate the matrices in one padded buffer on each device: the kernels read a little past a matrix's end."""
     on_device, places = defaultdict(list), dict[str, torch.Tensor]()
     for name in tensors:
         device = weights.model.get_submodule(layer_of(name)).weight.device if weights.is_spread else weights.device

@@ -1,4 +1,4 @@
-"""The models whose layers we know by heart: Llama, Qwen 2 and Qwen 3."""
+"""Which models our own forward passes support: Llama, Qwen 2 and Qwen 3."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ DOWN = ("mlp.down_proj",)
 
 
 def varies_with_length(config: Any) -> bool:
-    """Whether its position encoding depends on the longest sequence in a batch."""
+    """Say whether a model's position encoding depends on the longest sequence in a batch."""
     return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
 
 
@@ -53,7 +53,7 @@ def why_not_by_layers(tree: Any, windows: list[int | None]) -> str | None:
 
 
 def expects_kernels(config: Mapping[str, Any]) -> bool:
-    """From config.json, before any load: whether `why_no_kernels` will pass it in 4 bits. In doubt, no."""
+    """Predict from config.json whether `why_no_kernels` will pass a model in 4 bits. In doubt, no."""
     if config.get("model_type") not in _TYPES or "auto_map" in config or config.get("hidden_act", "silu") != "silu":
         return False
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}

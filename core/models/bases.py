@@ -1,4 +1,4 @@
-"""From the name that a user gave to a base that is ready to load."""
+"""Resolve a base model's name to its files, its tokenizer and the key that it is loaded under."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ _YARN_FAMILIES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
 class BaseSpec(NamedTuple):
-    """What an archetype or a version asks for."""
+    """The base that an archetype or a version asks for."""
 
     model: str
     quantization: Quantization
@@ -44,7 +44,7 @@ class Yarn(NamedTuple):
 
     @property
     def rope(self) -> dict[str, Any]:
-        """What it changes in a config's rope parameters."""
+        """Return what YaRN changes in a config's rope parameters."""
         return {"rope_type": "yarn", "factor": self.factor, "original_max_position_embeddings": self.original}
 
     @property
@@ -53,7 +53,7 @@ class Yarn(NamedTuple):
 
 
 class BaseKey(NamedTuple):
-    """Archetypes with equal keys share one copy of the weights."""
+    """The identity of loaded weights. Archetypes with equal keys share one copy."""
 
     model: str
     revision: str
@@ -76,7 +76,7 @@ class Base:
 
 
 def is_folder(model: str) -> bool:
-    """For a name that `Bases.identify` has returned."""
+    """Say whether a name that `Bases.identify` has returned is a folder, not a Hub id."""
     return Path(model).is_absolute()
 
 
@@ -86,7 +86,7 @@ class Bases:
         self._settings = settings
 
     def identify(self, text: str | None) -> str:
-        """A Hub id or an absolute folder, from either of those, a tier, or nothing for the default."""
+        """Return a Hub id or an absolute folder, given either of those, a tier, or nothing for the default."""
         settings = self._settings()
         name = (text or settings.base_model or settings.model_tier).strip()
         known = {model.lower(): model for model in catalogue.entries()} | catalogue.tiers()
@@ -122,7 +122,7 @@ class Bases:
         return folder.path if folder else self.hub.config_folder(spec.model, spec.revision)
 
     def shape(self, spec: BaseSpec) -> ModelDims:
-        """Downloads no weights. Raises if the model cannot be had, or cannot run the context asked for."""
+        """Return a model's dimensions without downloading weights. Raises if it or its context cannot be had."""
         entry = catalogue.entries().get(spec.model)
         if folder := self._on_disk(spec):
             shape, config = folder.shape, folder.config
@@ -135,7 +135,7 @@ class Bases:
         return shape
 
     def find(self, spec: BaseSpec) -> Base | None:
-        """The base, if its files are here."""
+        """Return the base if its files are on disk."""
         folder = self._on_disk(spec)
         if folder is None:
             return None
@@ -162,18 +162,18 @@ class Bases:
         return Download(model=base.key.model, done_bytes=size, total_bytes=size)
 
     def renderer(self, base: Base, template: str | None = None) -> Renderer:
-        """Apart from the weights, so that a bad prompt is refused before anything is loaded or evicted."""
+        """Return the chat renderer without loading weights, so that a bad prompt evicts nothing."""
         return _renderer(base.key.model, base.folder.path, base.folder.state, base.trusted, template)
 
     def renderer_alone(self, spec: BaseSpec) -> Renderer:
-        """For looking at data: if the base is not here, only its small files are downloaded."""
+        """Return a renderer for previewing data. Of a base that is not on disk, only small files are fetched."""
         if base := self.find(spec):
             return self.renderer(base)
         folder = self.hub.tokenizer_folder(spec.model)
         return _renderer(spec.model, folder, None, False, None)
 
     def layer_shapes(self, spec: BaseSpec) -> dict[str, tuple[int, ...]]:
-        """The shape of each of the model's parameters, from its configuration alone."""
+        """Return the shape of each of the model's parameters, from its configuration alone."""
         folder = self.config_folder(spec)
         with runtime.importing():
             from .pretrained import parameter_shapes
@@ -201,7 +201,7 @@ def _stored_quantization(config: dict[str, Any]) -> Quantization | None:
 
 
 def _yarn_for(spec: BaseSpec, shape: ModelDims, config: dict[str, Any]) -> Yarn | None:
-    """YaRN costs a little quality on short texts, so it is on only when the context asked for needs it."""
+    """Return the YaRN scaling that the context needs, if any. It costs a little quality on short texts."""
     if not spec.context_length or spec.context_length <= shape.context:
         return None
     entry = catalogue.entries().get(spec.model)

@@ -29,7 +29,7 @@ class CatalogueEntry:
 
 @functools.cache
 def entries() -> dict[str, CatalogueEntry]:
-    """By model id, smallest first."""
+    """Return the catalogue by model id, smallest first."""
     text = (resources.files("greenroom.resources") / "catalogue.toml").read_text(encoding="utf-8")
     listed = (
         CatalogueEntry(**item | {"shape": ModelDims.from_config(item["shape"])})

@@ -1,6 +1,6 @@
-"""The packed layout of 4-bit weights on processors with AVX-512 BF16.
+"""Pack and unpack 4-bit weights for processors with AVX-512 BF16.
 
-It decodes several times faster, but no gradient passes through it, and nothing says so: the loss looks right.
+The packed layout decodes several times faster, but silently passes no gradient: the loss looks right.
 bitsandbytes switches a layer to it in place at the first evaluation. So that switch is turned off everywhere; the
 base is packed here, once, if our own kernels cannot serve it; and a trainer is only ever given an unpacked copy.
 """
@@ -80,7 +80,7 @@ def _unpack(packed: torch.Tensor, state: Any) -> torch.Tensor:
 
 
 def _packed_product(packed: torch.Tensor, state: Any, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
-    """bitsandbytes' own kernel, called directly: the layers of Python above it take half as long as it does."""
+    """Multiply by a packed weight, calling bitsandbytes' kernel directly: its Python adds half as much again."""
     height, width = state.shape
     if inputs.shape[-1] != width:
         raise ValueError(f"a layer of width {width} was given {inputs.shape[-1]}")
@@ -103,14 +103,14 @@ def _packs_faithfully(layer: Any) -> bool:
 
 
 def shorten_calls(tree: Any) -> None:
-    """For a borrowed tree that keeps the packed layout."""
+    """Make a shared model's packed layers call the kernel directly."""
     for layer in tree.modules():
         if hasattr(layer, "plain_state"):
             layer.forward = partial(_packed_product, layer.weight.data, layer.weight.quant_state, layer.bias)
 
 
 def unpack_tree(tree: Any) -> None:
-    """Give a borrowed tree the plain layout, bit for bit as it was before packing."""
+    """Give a shared model the plain layout, bit for bit as it was before packing."""
     for layer in tree.modules():
         if hasattr(layer, "plain_state"):
             layer.weight.data = _unpack(layer.weight.data, layer.weight.quant_state)

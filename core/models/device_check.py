@@ -1,4 +1,4 @@
-"""Small trials of a real device: is its 4-bit arithmetic right, and how fast is it?"""
+"""Check a real device's 4-bit arithmetic, and measure its speed."""
 
 import functools
 import time
@@ -18,7 +18,7 @@ _TOLERANCE = 0.03
 
 
 def try_device(device_id: str, dtype_setting: str) -> str:
-    """Serve, then differentiate, one layer as real models are, against its dequantized weights."""
+    """Check a 4-bit layer's outputs and gradients against its dequantized weights, and describe the result."""
     device = torch_device(device_id)
     dtype, reason = choose_dtype(dtype_setting, device)
     with exclusive(device, OperationContext()):
@@ -39,7 +39,7 @@ def try_device(device_id: str, dtype_setting: str) -> str:
 
 @functools.cache
 def product_speed(device_id: str, dtype_setting: str) -> float:
-    """Floating-point operations a second in a matrix product, at the best of a few tries."""
+    """Measure floating-point operations a second in a matrix product, at the best of a few tries."""
     device = torch_device(device_id)
     size = 4096 if device.type == "cuda" else 512
     matrix, times = torch.ones(size, size, device=device, dtype=choose_dtype(dtype_setting, device)[0]), []

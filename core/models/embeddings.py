@@ -1,4 +1,4 @@
-"""Whether a model ever learned a token, told from its output layer's weights without loading it."""
+"""Detect untrained tokens from a model's output embeddings, without loading the model."""
 
 import functools
 from pathlib import Path
@@ -15,7 +15,7 @@ _NEIGHBOURS = 128
 
 @functools.lru_cache(maxsize=64)
 def is_untrained(folder: Path, _revision: str, token: int) -> bool:
-    """Tokens absent from pre-training end up all alike, or near zero; no hidden state can then single one out."""
+    """Say whether a token was absent from pre-training. Those end up alike or near zero, so cannot be sampled."""
     homes = {name: folder / file for file in weight_files(folder) for name in tensor_shapes(folder / file)}
     name = next((name for layer in _OUTPUT_LAYERS for name in homes if name.endswith(layer)), None)
     if name is None:

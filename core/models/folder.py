@@ -1,4 +1,4 @@
-"""A model's files: whether they are whole and safe to load, and what they hold. Needs no torch."""
+"""Inspect a model's folder without torch: whether its files are whole and safe to load, and what they hold."""
 
 import functools
 import hashlib
@@ -58,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """Reads the header alone, which also proves the file's length."""
+    """Read the tensors' shapes from a safetensors header, which also proves the file's length."""
     try:
         with safe_open(path, framework="numpy") as file:
             return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -75,7 +75,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def open_folder(path: Path) -> ModelFolder:
-    """Cheap enough for every request: the files are read again only when one has changed."""
+    """Inspect a model's folder. The files are read again only when one has changed, so it is cheap."""
     stats = ((file.name, file.stat()) for file in path.iterdir() if file.is_file())
     return _open(path, frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats))
 

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub, kept in its usual cache. A whole cached model needs no network."""
+"""Download models from the Hugging Face Hub into its usual cache. A whole cached model needs no network."""
 
 import contextlib
 import errno
@@ -55,7 +55,7 @@ class Hub:
         return Path(config).parent if isinstance(config, str) else None
 
     def cached(self, model: str, revision: str | None = None, *, with_code: bool = False) -> ModelFolder | None:
-        """The model, if all of it is here."""
+        """Return the model if all of it is in the cache."""
         snapshot = self._snapshot(model, revision)
         try:
             folder = open_folder(snapshot) if snapshot else None
@@ -66,7 +66,7 @@ class Hub:
         return folder
 
     def config_folder(self, model: str, revision: str | None = None) -> Path:
-        """A folder with the model's config.json. Proves that the model exists and can be had, without its weights."""
+        """Return a folder with the model's config.json. This proves that it can be had, without its weights."""
         if folder := self.cached(model, revision):
             return folder.path
         with self._explained(model, revision):
@@ -198,7 +198,7 @@ def _cancelled(model: str) -> CancelledError:
 
 
 def _progress_bar(advance: Callable[[int], None]) -> type:
-    """As much of tqdm as the Hub's client uses. An error raised by `advance` ends the transfer."""
+    """Make a stand-in for tqdm that reports to `advance`. An error raised by that ends the transfer."""
 
     class Bar(contextlib.nullcontext[Any]):
         def __init__(self, **_: Any) -> None:

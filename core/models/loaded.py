@@ -1,4 +1,4 @@
-"""What the pool holds: loaded bases, and the archetype versions on them."""
+"""The pool's entries: loaded bases, and the adapters on them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class AdapterRef(NamedTuple):
-    """An archetype's version, as the pool is asked for it."""
+    """A reference to an archetype's version, by which the pool loads it."""
 
     archetype: str
     version: str
@@ -27,7 +27,7 @@ class AdapterRef(NamedTuple):
 
     @property
     def identity(self) -> tuple[str, str | None]:
-        """With the hash, since a name can be removed and made again while its old version still answers."""
+        """Return the label with the hash, since a name can be made again while its old version still answers."""
         return self.label, self.sha256
 
     @property
@@ -50,7 +50,7 @@ class LoadedModel:
 
     @property
     def weights(self) -> "Weights":
-        assert self.loaded is not None, "a stage is used only under a lease"
+        assert self.loaded is not None, "a loaded model is used only under a lease"
         return self.loaded
 
     def describe(self) -> LoadedBase:
@@ -71,7 +71,7 @@ class LoadedModel:
 
 @dataclass(eq=False)
 class LoadedAdapter:
-    """A version on a stage. One that is the bare base has no adapter and takes no bytes."""
+    """A version on a loaded base. One that is the bare base has no adapter and takes no bytes."""
 
     role: AdapterRef
     stage: LoadedModel

@@ -1,4 +1,4 @@
-"""The pool's hands. Light to import: torch arrives with the first load."""
+"""Load bases and adapters for the pool, importing torch only at the first load."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

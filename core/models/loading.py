@@ -1,4 +1,4 @@
-"""Real weights onto a real device."""
+"""Load a base's weights onto its devices, quantized and laid out for serving."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ from .sharing import device_bytes
 
 @dataclass(eq=False)
 class Weights:
-    """A loaded base. `model` is never run or changed: its users each borrow a tree of their own."""
+    """A loaded base. `model` is never run or changed: each user makes its own with `share_weights`."""
 
     model: Any
     device: torch.device
@@ -48,7 +48,7 @@ class Weights:
 
 
 def torch_device(device: str) -> torch.device:
-    """CUDA and NVML number GPUs differently, so they are matched by UUID."""
+    """Return torch's device for an id. CUDA and NVML number GPUs differently, so they are matched by UUID."""
     if device == CPU:
         return torch.device("cpu")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
@@ -96,7 +96,7 @@ def _options(base: Base, limits: dict[torch.device, int], dtype: torch.dtype) ->
 
 
 def load_weights(base: Base, room: dict[str, int], settings: Settings, task: OperationContext) -> Weights:
-    """`room` is the bytes that the weights may take on each device. With several, they are spread."""
+    """Load a base. `room` is the bytes that it may take on each device; with several, it is spread over them."""
     limits = {torch_device(device_id): size for device_id, size in room.items()}
     # Of several cards, the oldest decides.
     choices = [choose_dtype(settings.dtype, device) for device in limits]
@@ -152,7 +152,7 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 @contextlib.contextmanager
 def _stoppable(task: OperationContext) -> Iterator[None]:
-    """Transformers' progress bar is the only way in between two tensors."""
+    """Make a load cancellable through transformers' progress bar, the only way in between two tensors."""
 
     def checked(tensors: Iterable[Any]) -> Iterator[Any]:
         for tensor in tensors:
@@ -171,13 +171,13 @@ def _stoppable(task: OperationContext) -> Iterator[None]:
 
 @contextlib.contextmanager
 def exclusive(device: torch.device, task: OperationContext) -> Iterator[None]:
-    """Between two micro-batches of any running job, and leaving its random numbers as they were."""
+    """Hold torch's global state between two micro-batches of any job, and leave its random numbers unchanged."""
     with runtime.TORCH_STATE_LOCK.turn(task), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         yield
 
 
 def _settle(model: Any, dtype: torch.dtype) -> None:
-    """Do now what the libraries would do at first use, when other trees already share the tensors."""
+    """Do now what the libraries would do at first use, when other models already share the tensors."""
     if (stored := model.get_input_embeddings().weight.dtype) != dtype:
         # transformers leaves the rest of a ready-quantized checkpoint in the precision that it was saved in.
         for parameter in model.parameters():

@@ -1,4 +1,4 @@
-"""Projections of one input as one product. Their weights are laid end to end, so the fused matrix is a view."""
+"""Merge QKV and gate-up projections. Their weights are laid end to end, so the fused matrix is a view."""
 
 import copy
 import itertools
@@ -14,7 +14,7 @@ from . import architectures
 
 
 def flatten_scales(model: Any) -> None:
-    """Each layer quantizes its scales with an offset of its own. As floats they are the same numbers, and can join."""
+    """Undo double quantization, so that layers' scales can be joined. As floats they are the same numbers."""
     for layer in model.modules():
         if isinstance(layer, Linear4bit) and (state := layer.weight.quant_state).nested:
             state.absmax = (dequantize_blockwise(state.absmax, state.state2) + state.offset).float()
@@ -22,7 +22,7 @@ def flatten_scales(model: Any) -> None:
 
 
 def _parts(layer: Any) -> list[torch.Tensor] | None:
-    """Weight, scales and bias, as far as it has them. None for a layer that cannot be fused."""
+    """Return a layer's weight, scales and bias, as far as it has them, or None if it cannot be fused."""
     bias = [] if layer.bias is None else [layer.bias]
     if type(layer) is torch.nn.Linear:
         return [layer.weight, *bias]
@@ -42,7 +42,7 @@ def _alike(layers: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
 
 
 def merge_projections(model: Any) -> None:
-    """Move the weights of projections that share an input next to each other, before any tree is borrowed."""
+    """Move the weights of projections that share an input next to each other, before they are shared."""
     for block, names in itertools.product(model.model.layers, (architectures.QKV, architectures.GATE_UP)):
         layers = [block.get_submodule(name) for name in names]
         for tensors in _alike(layers):

@@ -1,11 +1,10 @@
-"""Loads and evicts as the ledgers decide. Use is a lease: what is leased or pinned is never evicted."""
+"""The model pool: it loads and evicts as the memory budgets decide. What is leased or pinned is never evicted."""
 
 import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol
 
 from ..common.errors import DoesNotFitError
 from ..common.operation import OperationContext
@@ -27,14 +26,10 @@ Gone = LoadedModel | LoadedAdapter | Allocation
 """What has left a ledger, and is yet to be freed."""
 MemoryEstimate = Callable[[int], int]
 """Given the size of a float, the bytes that the caller will go on to reserve."""
-
 Plan = Callable[[], list[Allocation]]
 """Says who must go to make some room, or raises `DoesNotFitError`. It changes nothing."""
-
-
-class Reservation(Protocol):
-    def __call__(self, size: int) -> None:
-        """Set the size, evicting what must go, or raise `DoesNotFitError` and change nothing."""
+Reservation = Callable[[int], None]
+"""Sets a size, evicting what must go, or raises `DoesNotFitError` and changes nothing."""
 
 
 def _require_whole(model: LoadedModel, whole: bool) -> None:
@@ -70,7 +65,7 @@ class ModelPool:
         self._measured: dict[tuple[BaseKey, int], int] = {}
         self._ids = itertools.count(1)
 
-    # Looking
+    # Status and estimates
 
     def describe(self) -> tuple[list[Device], list[LoadedBase], list[LoadedArchetype]]:
         readings = self.devices.read()
@@ -89,9 +84,9 @@ class ModelPool:
     def _width(self, device: str) -> int:
         return float_bytes(self._settings().dtype, device)
 
-    def _largest_layer(self, shape: ModelDims) -> int:
-        """The embeddings, on a GPU."""
-        return shape.vocabulary * shape.hidden * self._width("a GPU")
+    def _largest_layer(self, shape: ModelDims, whole: bool) -> int | None:
+        """Return the bytes of the embeddings on a GPU, or None for a base that may not be spread."""
+        return None if whole else shape.vocabulary * shape.hidden * self._width("a GPU")
 
     def _weight_bytes(self, key: BaseKey | None, shape: ModelDims, quantization: Quantization, device: str) -> int:
         width = self._width(device)
@@ -107,7 +102,7 @@ class ModelPool:
         *,
         whole: bool,
     ) -> Fit:
-        """What a lease would need and evict, once it has its turn. `key` is None for a base that is not downloaded.
+        """Say what a lease would need and evict, once admitted. `key` is None for a base that is not downloaded.
 
         `whole` is for work that needs the base on one device.
         """
@@ -127,9 +122,7 @@ class ModelPool:
                     victims = self._plan_on(model, what, needed(device))()
                     ledgers = list(model.ledger.shares(model.allocation))
                 else:
-                    placement = self.devices.place(
-                        what, needed, largest_layer=None if whole else self._largest_layer(shape)
-                    )
+                    placement = self.devices.place(what, needed, self._largest_layer(shape, whole))
                     device, victims = placement.device, placement.victims
                     ledgers = [self.devices.ledgers[each] for each in placement.shares]
             except DoesNotFitError as error:
@@ -145,7 +138,7 @@ class ModelPool:
                 return fit_now()
 
     def fit_workers(self, what: str, each: MemoryEstimate, count: int) -> Fit:
-        """What `set_aside` would need and evict."""
+        """Say what `set_aside` would need and evict."""
         with self._lock:
             devices, victims, refusal = [self.devices.roomiest_first()[0].id], list[Allocation](), ""
             try:
@@ -158,7 +151,7 @@ class ModelPool:
     # Waiting
 
     def _blockers(self, plan: Plan) -> set[BaseKey]:
-        """The bases whose replies must end before `plan` works. Raises `DoesNotFitError` if that would not help."""
+        """Return the bases whose replies must end before `plan` works, or raise `DoesNotFitError` if none would do."""
         with self._lock:
             with contextlib.suppress(DoesNotFitError):
                 plan()
@@ -169,7 +162,7 @@ class ModelPool:
             return {key for key, model in self._models.items() if model.allocation in busy}
 
     def _await_replies(self, plan: Plan) -> None:
-        """Send the caller back to the lobby if replies hold the memory that `plan` needs."""
+        """Send the caller back to the wait queue if replies hold the memory that `plan` needs."""
         if self._blockers(plan):
             raise OccupiedError(partial(self._blockers, plan))
 
@@ -178,7 +171,7 @@ class ModelPool:
     def lease_base(
         self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, *, whole: bool
     ) -> contextlib.AbstractContextManager[LoadedModel]:
-        """Keep a base for a job, which waits its turn as a request does."""
+        """Lease a base for a job, which waits for memory as a request does."""
 
         @contextlib.contextmanager
         def lease() -> Iterator[LoadedModel]:
@@ -227,10 +220,8 @@ class ModelPool:
             return self._weight_bytes(key, base.folder.shape, key.quantization, device)
 
         def place() -> Placement:
-            largest_layer = None if whole else self._largest_layer(base.folder.shape)
-            return self.devices.place(
-                key.label, lambda on: size(on) + working(self._width(on)), largest_layer=largest_layer
-            )
+            largest_layer = self._largest_layer(base.folder.shape, whole)
+            return self.devices.place(key.label, lambda on: size(on) + working(self._width(on)), largest_layer)
 
         with self._lock:
             self._await_replies(lambda: place().victims)
@@ -328,7 +319,7 @@ class ModelPool:
 
     @contextlib.contextmanager
     def reserve(self, model: LoadedModel, owner: Owner, label: str, size: int = 0) -> Iterator[Reservation]:
-        """Working memory on a leased base."""
+        """Reserve working memory on a leased base. Yields a function that resizes it."""
         allocation = Allocation(owner, label, size, model.allocation)
 
         def make_room(change: Callable[[], list[Allocation]]) -> None:
@@ -344,7 +335,7 @@ class ModelPool:
 
     @contextlib.contextmanager
     def set_aside(self, label: str, each: MemoryEstimate, count: int) -> Iterator[list[str]]:
-        """Memory for other processes. Yields the device of each."""
+        """Reserve memory for worker processes. Yields the device of each."""
         with self._lock:
             devices, _ = self.devices.place_workers(label, lambda on: each(self._width(on)), count)
         with self.reserve_apart(devices, label, each(self._width(devices[0]))):
@@ -354,7 +345,7 @@ class ModelPool:
 
     @contextlib.contextmanager
     def reserve_apart(self, devices: Sequence[str], label: str, each: int) -> Iterator[None]:
-        """Memory that sits on no base: `each` bytes on every device, as often as it is named."""
+        """Reserve memory that sits on no base: `each` bytes on every device, as often as it is named."""
         ledgers = [self.devices.ledgers[device] for device in devices]
         allocation = Allocation("job", label, each * len(ledgers))
         allocation.shares = {ledger: ledgers.count(ledger) / len(ledgers) for ledger in ledgers}
@@ -397,7 +388,7 @@ class ModelPool:
     # Unloading
 
     def _detach(self, holdings: list[Allocation]) -> list[Gone]:
-        """Under the lock: forget what has just left a ledger. It is freed afterwards, outside the lock."""
+        """Forget what has just left a ledger, under the lock. It is freed afterwards, outside the lock."""
         if not holdings:
             return []
         # Spare memory on a base that goes is freed with it.

@@ -1,4 +1,4 @@
-"""State that the whole process shares: the heavy libraries, and the right to touch their globals."""
+"""Process-wide state: importing the heavy libraries, the locks on their globals, and freeing memory."""
 
 import contextlib
 import ctypes
@@ -97,13 +97,13 @@ class FairLock:
         return bool(self._line)
 
     def give_way(self) -> None:
-        """For the holder: let those who are waiting go first."""
+        """Let the waiting threads go first, and take the lock again. For its holder."""
         self._leave()
         self._join(None)
 
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
-        """For the holder: let go for the length of a wait."""
+        """Release the lock for the length of the block. For its holder."""
         self._leave()
         try:
             yield
@@ -120,7 +120,7 @@ CUDA_GRAPHS = FairLock()
 
 
 def cached_bytes(device: str) -> int:
-    """What torch keeps from the driver but is not using. Zero until CUDA has started."""
+    """Return the bytes that torch keeps from the driver but is not using. Zero until CUDA has started."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     index = cuda_indices.get(device)
     return 0 if cuda is None or index is None else int(cuda.memory_reserved(index) - cuda.memory_allocated(index))
@@ -148,7 +148,7 @@ def release_memory() -> None:
 
 
 def use_one_heap() -> None:
-    """Call before any thread starts. glibc gives threads heaps of their own, whose ends `malloc_trim` leaves alone."""
+    """Keep glibc to one heap, as `malloc_trim` leaves the ends of others alone. Call before any thread starts."""
     _glibc("mallopt", _M_ARENA_MAX, 1)
 
 
@@ -178,7 +178,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def poisons_cuda(error: BaseException) -> bool:
-    """After these, every CUDA call in the process fails, and only a restart helps."""
+    """Say whether an error makes every later CUDA call in the process fail, so that only a restart helps."""
     signs = (
         "illegal memory access",
         "device-side assert",

@@ -1,4 +1,4 @@
-"""Several module trees over one set of frozen tensors."""
+"""Copy a model's modules while sharing its frozen tensors."""
 
 import copy
 import itertools
@@ -16,9 +16,9 @@ from .skinny_gemm import spread_over_threads
 
 @torch.inference_mode(False)
 def share_weights(model: Any, *, for_serving: bool = False) -> Any:
-    """A tree that can be wrapped, cast or trained without changing the base or any other tree.
+    """Return a copy on the same tensors, which can be wrapped, cast or trained without changing any other.
 
-    Only our own serving code understands the packed layout, so every other borrower gets the plain one.
+    Only our own serving code understands the packed layout, so every other user gets the plain one.
     """
     shared: dict[int, Any] = {id(item): item for item in itertools.chain(_side_data(model), model.buffers())}
     # Wrappers of its own, so that `parameter.data = ...` in one tree does not reach the others.
@@ -43,7 +43,7 @@ def _rewrap(parameter: Any) -> Any:
 
 
 def _side_data(model: Any) -> Iterator[Any]:
-    """What quantized layers keep outside their parameters."""
+    """Yield what quantized layers keep outside their parameters."""
     for module in model.modules():
         yield from (value for value in vars(module).values() if isinstance(value, QuantState))
         if hasattr(module, "init_8bit_state"):
@@ -66,6 +66,6 @@ def device_bytes(model: Any) -> dict[torch.device, int]:
 
 
 def storage_bytes(model: Any, *, beyond: Any = None) -> int:
-    """The memory that a tree's tensors take, leaving out those it shares with `beyond`."""
+    """Return the memory that a model's tensors take, leaving out those that it shares with `beyond`."""
     shared = _storages(beyond) if beyond is not None else {}
     return sum(size for address, size in _storages(model).items() if address not in shared)

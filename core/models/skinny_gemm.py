@@ -1,4 +1,4 @@
-"""Float32 layers on a processor, for the few rows of a decoding step.
+"""Faster float32 linear layers on a processor, for the few rows of a decoding step.
 
 BLAS shares so thin a product badly among threads. As a batch of products, each thread reads its own part of the weight.
 """
@@ -23,7 +23,7 @@ def _product(
 
 
 def spread_over_threads(tree: Any) -> None:
-    """For a tree that is borrowed for serving."""
+    """Make a serving model's float32 layers split their weights among the threads."""
     for layer in tree.modules():
         if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.is_cpu:
             weight, count = layer.weight.data, math.gcd(layer.out_features, torch.get_num_threads())

@@ -1,4 +1,4 @@
-"""An adapter that PEFT saved as adapter_model.bin."""
+"""Convert an adapter that PEFT saved as adapter_model.bin to safetensors."""
 
 from pathlib import Path
 

@@ -48,7 +48,7 @@ class Chat:
         return reply
 
     def compare(self, request: CompareRequest, task: OperationContext) -> list[Reply]:
-        """One prompt to several targets at once. One that fails carries its error; if all do, it is raised."""
+        """Send one prompt to several targets at once. One that fails carries its error; if all do, it is raised."""
         asked, before = _turns_of(request.messages), self._end_of(request.conversation)
         return self._exchange(request.conversation, before, asked, request.targets, request, task)
 
@@ -126,7 +126,7 @@ class Chat:
         return [reply for reply in replies if reply]
 
     def send_all(self, requests: Sequence[ChatRequest], task: OperationContext) -> list[Reply]:
-        """Replies in request order. One that fails carries its error and spoils no other."""
+        """Answer many requests, and return the replies in order. One that fails carries its error."""
 
         def attempt(request: ChatRequest) -> Reply:
             try:
@@ -148,7 +148,7 @@ class Chat:
         return [replies[place] for place in range(len(requests))]
 
     def _base_of(self, target: str) -> tuple[str, str] | None:
-        """Targets with the same one can be answered together."""
+        """Return a target's base and quantization. Targets that share them can be batched together."""
         try:
             return self._local_backend.resolve(Target.parse(target)).spec[:2]
         except GreenroomError:

@@ -1,4 +1,4 @@
-"""Lets people who are chatting have the device before a training job does."""
+"""Pause training so that interactive requests get the device first."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ _MOST_REST_SECONDS = 1.0
 
 
 class InferencePriority:
-    """The trainer earns a second of giving way for each second that it works, so requests cannot starve it."""
+    """Gives replies priority. The trainer yields at most a second for each that it works, so it cannot starve."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

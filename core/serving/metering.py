@@ -1,4 +1,4 @@
-"""One attempt at a reply, as quotas and runs' caps count it."""
+"""Token counts of one attempt at a reply, for backends' quotas and runs' caps."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
 
     @classmethod
     def at_most(cls, prompt: object, max_tokens: int) -> "Tokens":
-        """The server's tokenizer is unknown, but none makes more than a token of a byte."""
+        """Bound a request's tokens. The tokenizer is unknown, but none makes more than a token of a byte."""
         size = len(json.dumps(prompt, ensure_ascii=False).encode(errors="replace"))
         return cls(size + TEMPLATE_TOKENS, max_tokens)
 
@@ -51,4 +51,4 @@ Meter = Callable[[MeteredCall], AbstractContextManager[object]]
 
 
 class RunCapError(CapReachedError):
-    """The asker's own cap, so no other backend is tried."""
+    """A run has reached its own cap, so no other backend is tried."""

@@ -1,4 +1,4 @@
-"""Loading, pinning and unloading by name."""
+"""Load, pin, swap and unload archetypes by name, locally and on remote backends."""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class ModelManager:
         self._backends = backends
 
     def load(self, target: Target, pin: bool | None, task: OperationContext) -> LoadedArchetype:
-        """On the first backend that can serve it. A pin is about this machine's memory, so with one it loads here."""
+        """Load a target on the first backend that can serve it. With a pin, which is about local memory, here."""
         resolved = self._local_backend.resolve(target)
         if pin is None:
             return FallbackChain(self._store, self._local_backend, self._backends, target).load(resolved, task)
@@ -53,13 +53,13 @@ class ModelManager:
         return here.model_copy(update={"unloaded": here.unloaded + gone, "busy": here.busy + busy})
 
     def forget(self, name: str) -> None:
-        """For an archetype that has been removed: what is busy goes when its requests end."""
+        """Unload an archetype that has been removed. What is busy goes when its requests end."""
         self._with_pushed(self._pool.unload(name), Target(name))
         for busy in self._pool.residents(name):
             self._pool.retire(busy)
 
     def let_go(self, target: Target) -> None:
-        """For a version that no longer answers for its name: it goes when its requests end, unless it is pinned."""
+        """Unload a version that is no longer live, once its requests end, unless it is pinned."""
         self._backends.retire(lambda _, pushed: _is_of(pushed, target))
         for loaded in self._pool.residents(target.name):
             if loaded.role.version == target.version and not loaded.allocation.pinned:
@@ -67,7 +67,7 @@ class ModelManager:
 
     @contextlib.contextmanager
     def following(self, name: str) -> Iterator[None]:
-        """Around a change to what answers for `name`: if the old was loaded, the new takes its place and its pin."""
+        """Swap models around a change of `name`'s live version: if the old was loaded, the new takes its place."""
         old, was_live = self._answering(name), self._live(name)
         yield
         order = self._store.archetypes.backends(name)
@@ -82,9 +82,9 @@ class ModelManager:
             for loaded in self._pool.residents(name):
                 self._pool.retire(loaded)
         elif old is not None and self._answering(name) is not old:
-            self._succeed(name, old)
+            self._swap(name, old)
 
-    def _succeed(self, name: str, old: LoadedAdapter) -> None:
+    def _swap(self, name: str, old: LoadedAdapter) -> None:
         pinned = old.allocation.pinned
         self._pool.retire(old)
         # Another base could take minutes to load; the next request does that.

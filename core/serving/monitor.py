@@ -1,4 +1,4 @@
-"""Takes the engine's pulse once a second: readings, history, the idle time-out and the backends' probes."""
+"""Sample the engine's status once a second, and run the idle time-out and the backends' probes."""
 
 import logging
 import threading
@@ -54,7 +54,7 @@ class Monitor:
     def history(self) -> list[Sample]:
         return list(self._history.copy())
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if isinstance(event, ActivityEvent):
             self._wake.set()
 
@@ -63,7 +63,7 @@ class Monitor:
 
     def _run(self) -> None:
         then, counted = time.monotonic(), self._tokens()
-        with self._feed.listening(self._hear):
+        with self._feed.listening(self._on_event):
             while not self._closed:
                 self._wake.wait(then + INTERVAL - time.monotonic())
                 self._wake.clear()

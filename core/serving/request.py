@@ -1,4 +1,4 @@
-"""What any backend is asked."""
+"""The backend-neutral request for one reply."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -29,14 +29,14 @@ class GenerationRequest:
     caller: str | None = None
     """Decides the side of a split. None for the engine's own work, which gets the live version and is not counted."""
     on_start: Callable[[Reply], None] = lambda _: None
-    """Hears who answers, once, before any text. From then on no other backend takes over."""
+    """Called with the reply's header, once, before any text. From then on no other backend takes over."""
     on_tokens: Callable[[list[tuple[int, float]]], None] | None = None
-    """Hears the tokens that were sampled here, each with its log-probability at the temperature."""
+    """Called with the tokens that were sampled locally, each with its log-probability at the temperature."""
     meter: Meter = nullcontext
 
     @property
     def callable_tools(self) -> Tools:
-        """Those that `tool_choice` leaves."""
+        """Return the tools that `tool_choice` allows."""
         if isinstance(self.tool_choice, str):
             return [] if self.tool_choice == "none" else self.tools or []
         name = self.tool_choice["function"]["name"]

@@ -1,4 +1,4 @@
-"""Which weights answer for a name."""
+"""Resolve NAME or NAME@VERSION to a base, an adapter and their defaults."""
 
 import re
 from dataclasses import dataclass, replace
@@ -68,17 +68,17 @@ class ResolvedModel:
         )
 
     def because(self, reason: str | None) -> "ResolvedModel":
-        """With one more reason why something other than the first choice answers."""
+        """Return a copy with one more reason why something other than the first choice answers."""
         return replace(self, fallback=" ".join(filter(None, [self.fallback, reason])) or None)
 
 
 def model_family(model: str) -> str:
-    """Mirrors and ready-quantized copies keep the model's name under another owner."""
+    """Reduce a model's id to the name that its mirrors and ready-quantized copies share."""
     return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", model.rpartition("/")[2].lower())
 
 
 def find_version(archetype: Archetype, name: str) -> Version | None:
-    """None for the base."""
+    """Return an archetype's version by name, or None for the base."""
     known = {BASE: None} | {version.version: version for version in archetype.versions}
     if name not in known:
         raise NotFoundError(f"{archetype.name} has no version {name}. It has: {', '.join(known)}.")
@@ -91,7 +91,7 @@ def resolve_base(archetype: Archetype, fallback: str | None = None) -> ResolvedM
 
 
 def resolve(store: Store, target: Target, archetype: Archetype | None = None) -> ResolvedModel:
-    """`archetype` is the target's, if that has been read already."""
+    """Resolve a target, applying the settings that override it. Pass its `archetype` if that is already read."""
     archetype, settings = archetype or store.archetypes.get(target.name), store.settings.current
     if target.version:
         return _resolve_version(store, archetype, target.version)

@@ -1,4 +1,4 @@
-"""Which side of a split a caller is on, and a note of how each request went. Nothing here writes to disk."""
+"""Canary traffic: choose a caller's side of a split, and keep each request's outcome in memory."""
 
 import contextlib
 import hashlib
@@ -43,12 +43,12 @@ class Served(NamedTuple):
 
 
 def anonymous_caller_id() -> str:
-    """A caller for a request that names none."""
+    """Make a random caller for a request that names none."""
     return secrets.token_hex(8)
 
 
 def gets_candidate(split: Split, caller: str) -> bool:
-    """From nothing that a restart or a wider share changes. Each candidate draws other callers."""
+    """Say whether a caller gets the candidate. The hash outlasts a restart or a wider share, not a candidate."""
     if split.strategy == "test":
         return caller in split.callers
     key = f"{split.archetype}@{split.candidate.version}\n{caller}".encode(errors="replace")
@@ -62,7 +62,7 @@ class TrafficSplitter:
         self._served: deque[Served] = deque()
 
     def take(self) -> list[Served]:
-        """What has been served since the last call. For one thread at a time."""
+        """Remove and return the outcomes since the last call. For one thread at a time."""
         return [self._served.popleft() for _ in range(len(self._served))]
 
     def choose(self, target: Target, caller: str | None) -> tuple[ResolvedModel, SplitAssignment | None]:

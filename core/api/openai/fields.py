@@ -1,4 +1,4 @@
-"""How a request's body is read. A field is honoured, or known to change nothing, or refused by name."""
+"""Parse a request's body. A field is honoured, or known to change nothing, or refused by name."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self

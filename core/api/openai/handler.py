@@ -1,4 +1,4 @@
-"""One request from its admission to its last byte: a thread for each choice, and an ear for the client hanging up."""
+"""Serve one completion request: admit it, run a thread for each choice, stream, and stop if the client hangs up."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [(b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()),
 
 
 class ConcurrencyLimit:
-    """The replies that are running or waiting. Used from the event loop alone."""
+    """Caps the replies that are running or waiting. Used from the event loop alone."""
 
     def __init__(self, limit: Callable[[], int]) -> None:
         self._limit = limit

@@ -1,4 +1,4 @@
-"""A request's messages and tools, and the form that chat templates take them in."""
+"""Parse a request's messages and tools, and convert them to the form that chat templates take."""
 
 # Pydantic copies defaults; ruff cannot see that these classes are models.
 # ruff: noqa: RUF012
@@ -25,7 +25,7 @@ class CalledFunction(Fields):
     @field_validator("arguments", mode="before")
     @classmethod
     def _decode(cls, arguments: Any) -> Any:
-        """A model may have cut its arguments off, and must still be sent that call with the tool's complaint."""
+        """Decode a call's arguments. Cut-off ones are kept, as the model must be sent them with the tool's error."""
         if not isinstance(arguments, str):
             return arguments
         try:

@@ -1,4 +1,4 @@
-"""Replies on /v1 as trajectories, for an archetype that has recording on."""
+"""Record replies on /v1 as trajectories, for an archetype that has recording on."""
 
 import contextlib
 import json
@@ -73,7 +73,7 @@ def _label(value: Any) -> str | None:
 
 
 def _messages(choice: GenerationRequest, reply: Reply) -> list[dict[str, Any]]:
-    """A reward is for this reply, so earlier ones are context alone."""
+    """Return the conversation with this reply. Its reward is for this one, so earlier replies get weight 0."""
     history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in choice.messages]
     extras = {"reasoning_content": reply.reasoning.strip(), "tool_calls": [_call(call) for call in reply.tool_calls]}
     return [*history, {"role": "assistant", "content": reply.text, **{key: v for key, v in extras.items() if v}}]

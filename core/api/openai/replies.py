@@ -1,4 +1,4 @@
-"""Replies in OpenAI's shapes, whole and in chunks."""
+"""Write replies in OpenAI's shapes, whole and in chunks."""
 
 import codecs
 import json
@@ -21,7 +21,7 @@ def frame(chunk: Json) -> str:
 
 
 def _source(reply: Reply) -> Json:
-    """Who answered."""
+    """Return the fields that say which model and backend answered."""
     about = {"backend": reply.backend, "adapter_sha256": reply.adapter_sha256, "fallback": reply.fallback}
     training = {} if reply.run is None else {"run": reply.run, "step": reply.step}
     return {
@@ -107,7 +107,7 @@ class Writer(ABC):
         return f'{self._envelopes[index]},"choices":[{_encode(whole)}]}}\n\n'
 
     def _usage(self, replies: Sequence[Reply]) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Add up the token counts. A prompt counts once, however many choices it has."""
         prompts = [replies[first : first + self.n] for first in range(0, len(replies), self.n)]
         read = sum(choices[0].prompt_tokens for choices in prompts)
         cached = sum(min(reply.cached_tokens for reply in choices) for choices in prompts)
@@ -158,7 +158,7 @@ def _chat_logprobs(logprobs: list[TokenChance] | None) -> Json | None:
 
 
 class _Offsets:
-    """Where each token begins, in characters from the start of the prompt."""
+    """Tracks where each token begins, in characters from the start of the prompt."""
 
     def __init__(self, start: int) -> None:
         self._place = start

@@ -1,4 +1,4 @@
-"""The two kinds of request, as questions for a backend."""
+"""Chat and text completion requests, and their conversion to a `GenerationRequest` for each choice."""
 
 # Pydantic copies defaults; ruff cannot see that these classes are models.
 # ruff: noqa: RUF012
@@ -48,7 +48,7 @@ class OpenAIRequest(Fields):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
 
     def _samplings(self, max_tokens: int | None) -> list[Sampling]:
-        """One for each choice."""
+        """Return the sampling settings of each choice."""
         return [
             Sampling(
                 max_tokens=max_tokens,
@@ -163,7 +163,7 @@ class CompletionRequest(OpenAIRequest):
         return prompts
 
     def choices(self) -> list[GenerationRequest]:
-        """The choices of the first prompt, then those of the next."""
+        """Return the choices of the first prompt, then those of the next."""
         if self.best_of not in (None, 1, self.n):
             raise refusal("best_of", "Greenroom cannot rank completions. Ask for n of them with logprobs, and choose.")
         if self.echo and (self.logprobs is not None or not all(isinstance(prompt, str) for prompt in self.prompt)):

@@ -1,4 +1,4 @@
-"""Models, chat completions and text completions."""
+"""Routes for models, chat completions and text completions."""
 
 import contextlib
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
         caller = anonymous_caller_id() if body.user in (None, "") else str(body.user)
 
         def answer(index: int, choice: GenerationRequest, task: OperationContext) -> Reply:
-            with _blaming_the_model():
+            with _naming_model_param():
                 reply = engine.dispatcher.reply(target, replace(choice, caller=caller), task)
             record(engine.store, body, writer.id, index, choice, reply)
             return reply
@@ -40,7 +40,7 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/models")
     def list_models() -> Json:
-        """Each archetype by its name, which means its live version, and then each of its versions."""
+        """List each archetype by its name, which means its live version, and then each of its versions."""
         models = []
         for archetype in engine.store.archetypes.all():
             versions = [BASE, *(version.version for version in archetype.versions)] if archetype.versions else []
@@ -50,20 +50,20 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.get("/models/{model:path}")
     def show_model(model: str) -> Json:
         target = _target(model)
-        with _blaming_the_model():
+        with _naming_model_param():
             if target.version == TRAINING:
                 engine.local_backend.resolve(target)
             return _model(engine.store.archetypes.get(target.name), target.version)
 
     @routes.post("/chat/completions")
     async def complete_chat(request: Request) -> Response:
-        """OpenAI's protocol. docs/api.md lists the parameters."""
+        """Complete a chat, in OpenAI's protocol."""
         body = ChatCompletionRequest.read(await request.body())
         return respond(body, body.choices(), ChatWriter(body))
 
     @routes.post("/completions")
     async def complete_text(request: Request) -> Response:
-        """OpenAI's protocol. The prompt is continued as it is, with no template and no system prompt."""
+        """Continue a prompt as it is, with no template and no system prompt, in OpenAI's protocol."""
         body = CompletionRequest.read(await request.body())
         return respond(body, body.choices(), TextWriter(body))
 
@@ -79,7 +79,7 @@ def _target(model: str) -> Target:
 
 
 @contextlib.contextmanager
-def _blaming_the_model() -> Iterator[None]:
+def _naming_model_param() -> Iterator[None]:
     try:
         yield
     except NotFoundError as error:

@@ -1,4 +1,4 @@
-"""Tokens in and tokens out, as Atropos's environments ask them of a server of type vllm.
+"""Routes that take and give token ids, as Atropos's environments expect of a server of type vllm.
 
 Such a request names no model. One run trains at a time, so it means the weights of the one that pulls from Atropos.
 """
@@ -62,7 +62,7 @@ class _TokenWriter(TextWriter):
 def token_routes(engine: Engine, operations: Operations) -> APIRouter:
     routes, slots = APIRouter(tags=["atropos"]), ConcurrencyLimit(lambda: engine.settings().max_queued_requests)
 
-    def pulling() -> Target:
+    def atropos_target() -> Target:
         for run in engine.store.runs.active():
             if run.exploration and run.exploration.atropos and run.exploration.trainer != "stopped":
                 return Target(run.archetype, TRAINING)
@@ -70,18 +70,18 @@ def token_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/health")
     def health() -> Json:
-        """503 unless a run is learning from Atropos. Its environments wait for a 200."""
-        return {"model": f"{pulling().name}@{TRAINING}"}
+        """Answer 503 unless a run is learning from Atropos. Its environments wait for a 200."""
+        return {"model": f"{atropos_target().name}@{TRAINING}"}
 
     @routes.post("/generate")
     async def generate(request: Request) -> Response:
-        """The published weights of the run that learns from Atropos. docs/atropos.md has the shapes."""
+        """Sample from the published weights of the run that learns from Atropos."""
         body = _TokenRequest.read(await request.body())
         writer = _TokenWriter(body)
 
         def answer(index: int, choice: GenerationRequest, task: OperationContext) -> Reply:
-            heard = replace(choice, on_tokens=writer.written[index].extend)
-            return engine.local_backend.reply(engine.local_backend.resolve(pulling()), heard, task)
+            recorded = replace(choice, on_tokens=writer.written[index].extend)
+            return engine.local_backend.reply(engine.local_backend.resolve(atropos_target()), recorded, task)
 
         return CompletionHandler(body.choices(), answer, writer, operations, slots)
 

@@ -1,4 +1,4 @@
-"""The OpenAI-compatible API's address and key."""
+"""Routes for the OpenAI-compatible API's address and key."""
 
 from fastapi import APIRouter, Request
 
@@ -16,7 +16,7 @@ def access_routes(engine: Engine, keys: ApiKeys) -> APIRouter:
 
     @routes.post("/access/rotate")
     def rotate_key(request: Request) -> ApiAccess:
-        """The old key is refused from now on. Replies under way go on to their end."""
+        """Replace the inference key. Replies under way go on to their end."""
         keys.rotate()
         engine.store.feed.changed("access")
         return show_access(request)

@@ -1,4 +1,4 @@
-"""Archetypes."""
+"""Routes for archetypes and their packs."""
 
 from fastapi import APIRouter
 

@@ -1,4 +1,4 @@
-"""The improvement loop."""
+"""Routes for automation: its settings, its status and its cycles."""
 
 from functools import partial
 from typing import Annotated, Any
@@ -31,7 +31,7 @@ def automation_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.patch("/pipelines/{name}")
     def configure_pipeline(name: Name, changes: dict[str, Any]) -> AutomationSettings:
-        """Keys of `AutomationSettings`. Those left out stay as they are, and null is the default."""
+        """Change keys of `AutomationSettings`. Those left out stay as they are, and null is the default."""
         return automation.configure(name, changes)
 
     @routes.get("/pipelines/{name}/cycles")
@@ -40,7 +40,7 @@ def automation_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/pipelines/{name}/cycles")
     def start_cycle(name: Name, body: CycleRequest) -> Cycle:
-        """Answers at once. A cycle that is under way is joined, and resumed if it was paused."""
+        """Start a cycle, and answer at once. One that is under way is joined, and resumed if it was paused."""
         return automation.begin(name, force=body.force)
 
     @routes.get("/cycles/{cycle}")
@@ -49,7 +49,7 @@ def automation_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/cycles/{cycle}/wait", response_model=Cycle)
     async def wait_for_cycle(cycle: RowId, request: Request) -> Response:
-        """Until it has ended or paused. Hanging up ends only the wait."""
+        """Wait until a cycle has ended or paused. Hanging up ends only the wait."""
         return await operations.respond(request, partial(automation.wait, cycle))
 
     @routes.post("/cycles/{cycle}/cancel")

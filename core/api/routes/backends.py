@@ -1,4 +1,4 @@
-"""Other backends. No route gives a key back."""
+"""Routes for remote backends. No route gives a key back."""
 
 from fastapi import APIRouter
 

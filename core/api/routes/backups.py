@@ -1,4 +1,4 @@
-"""The home as one file."""
+"""The route that streams a backup of the home."""
 
 import contextlib
 
@@ -29,7 +29,7 @@ def backup_routes(engine: Engine) -> APIRouter:
 
     @routes.get("/backup")
     def backup() -> Response:
-        """A ZIP archive of the home, for `greenroom restore`. The header `Greenroom-Bytes` gives its rough size."""
+        """Stream the home as a ZIP archive, for `greenroom restore`. `Greenroom-Bytes` gives its rough size."""
         with contextlib.ExitStack() as held:
             return _Archive(BackupSnapshot(engine.store, held.enter_context(engine.store.staging.folder())), held)
 

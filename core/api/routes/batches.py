@@ -22,7 +22,7 @@ def batch_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/batches", response_model=Batch)
     async def new_batch(body: NewBatch, request: Request) -> Response:
-        """Nothing is answered until it is run."""
+        """Store a batch. Nothing is answered until it is run."""
         return await operations.respond(request, partial(batches.add, body))
 
     @routes.get("/batches/{batch}")
@@ -35,7 +35,7 @@ def batch_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/batches/{batch}/run", response_model=Batch)
     async def run_batch(batch: RowId, request: Request) -> Response:
-        """Answers the items that wait or have failed. Hanging up stops it, and running it again resumes it."""
+        """Answer the items that wait or have failed. Hanging up stops it, and running it again resumes it."""
         return await operations.respond(request, partial(batches.run, batch))
 
     @routes.post("/batches/{batch}/stop")

@@ -22,7 +22,7 @@ def chat_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/chat/compare", response_model=list[Reply])
     async def compare(body: CompareRequest, request: Request) -> Response:
-        """One prompt to several targets at once. Each `delta` event has `side`, its target's place."""
+        """Send one prompt to several targets at once. Each `delta` event has `side`, its target's place."""
         return await operations.respond(request, partial(engine.chat.compare, body))
 
     return routes

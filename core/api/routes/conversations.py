@@ -56,12 +56,12 @@ def conversation_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/conversations/{conversation}/turns/{turn}/edit", response_model=list[Reply])
     async def edit_message(conversation: RowId, turn: RowId, body: EditMessageRequest, request: Request) -> Response:
-        """Streams as /chat/compare does. If it fails or is stopped, the conversation is as it was."""
+        """Replace a message and answer it, streaming as /chat/compare does. A failure or a stop changes nothing."""
         return await operations.respond(request, partial(engine.chat.edit, conversation, turn, body))
 
     @routes.post("/conversations/{conversation}/turns/{turn}/regenerate", response_model=list[Reply])
     async def regenerate(conversation: RowId, turn: RowId, body: RegenerateRequest, request: Request) -> Response:
-        """Streams as /chat/compare does. If it fails or is stopped, the conversation is as it was."""
+        """Answer again, streaming as /chat/compare does. A failure or a stop changes nothing."""
         return await operations.respond(request, partial(engine.chat.regenerate, conversation, turn, body))
 
     @routes.post("/conversations/{conversation}/turns/{turn}/pick")

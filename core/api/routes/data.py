@@ -1,4 +1,4 @@
-"""Uploads, datasets and exports."""
+"""Routes for uploads and datasets, and for fetching an export."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/uploads")
     async def upload(request: Request) -> Upload:
-        """The body is a file's bytes."""
+        """Store the request's body as an uploaded file."""
         path = staging.new_transfer()
         with removed_on_failure(path), path.open("wb") as file:
             async for chunk in request.stream():
@@ -73,7 +73,7 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/datasets/{dataset}/recode", response_model=Dataset)
     async def recode_dataset(dataset: str, body: Recoding, request: Request) -> Response:
-        """Its files as another dataset, read in this encoding."""
+        """Read a dataset's files in another encoding, as a new dataset."""
         return await operations.respond(request, partial(library.recode, dataset, body.encoding))
 
     @routes.post("/datasets/{dataset}/inspect", response_model=DataReport)
@@ -111,7 +111,7 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/exports/{export_id}")
     def fetch_export(export_id: str) -> Response:
-        """An export's bytes, once."""
+        """Download an export, which is then removed."""
         held = contextlib.ExitStack()
         path = held.enter_context(staging.take_transfer(export_id))
         return FileResponse(path, media_type="application/octet-stream", background=BackgroundTask(held.close))

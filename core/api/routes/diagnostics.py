@@ -1,4 +1,4 @@
-"""The engine's logs, and its part of the diagnostics."""
+"""Routes for the engine's logs and its part of the diagnostics."""
 
 import contextlib
 import logging
@@ -39,7 +39,7 @@ def diagnostic_routes(engine: Engine, keys: ApiKeys) -> APIRouter:
 
     @routes.post("/diagnostics")
     def diagnostics(checks: bool = True) -> Diagnostics:
-        """Versions, devices, settings, doctor's checks and the end of each log, without secrets."""
+        """Report versions, devices, settings, doctor's checks and the end of each log, without secrets."""
         status = engine.monitor.status()
         changed = (setting for setting in store.settings.describe() if setting.source != "default")
         sections = {

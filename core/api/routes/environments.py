@@ -1,4 +1,4 @@
-"""Environments, and episodes that are played by hand."""
+"""Routes for environments and interactive episodes."""
 
 from functools import partial
 
@@ -26,7 +26,7 @@ def environment_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/episodes/{episode}/step", response_model=PlayedEpisode)
     async def step_episode(episode: str, body: EpisodeAction, request: Request) -> Response:
-        """A step that fails or is stopped ends the episode."""
+        """Take one step. One that fails or is stopped ends the episode."""
         return await operations.respond(request, lambda task: play.step(episode, body.text, task))
 
     @routes.delete("/episodes/{episode}")

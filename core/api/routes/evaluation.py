@@ -1,4 +1,4 @@
-"""Suites, benchmarks and the gate."""
+"""Routes for suites, benchmarks and the gate."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ def evaluation_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/archetypes/{name}/benchmarks")
     def list_benchmarks(name: Name) -> list[Benchmark]:
-        """Oldest first."""
+        """List an archetype's benchmarks, oldest first."""
         return store.archetypes.benchmarks(store.archetypes.get(name).name)
 
     @routes.get("/archetypes/{name}/suites")
@@ -41,12 +41,12 @@ def evaluation_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.patch("/archetypes/{name}/gate")
     def change_gate(name: Name, body: GatePolicy) -> GatePolicy:
-        """Keys that are left out stay as they are."""
+        """Change the gate's policy. Keys that are left out stay as they are."""
         return engine.gate.change_policy(name, body)
 
     @routes.post("/archetypes/{name}/compare", response_model=Verdict)
     async def compare(name: Name, body: VerdictRequest, request: Request) -> Response:
-        """Benchmarks what is missing, and deploys nothing. Hanging up stops it, and the results so far are kept."""
+        """Give the gate's verdict, benchmarking what is missing. Hanging up stops it, and keeps the results."""
         return await operations.respond(request, partial(engine.gate.compare, name, body))
 
     @routes.post("/archetypes/{name}/compare/items")

@@ -1,4 +1,4 @@
-"""Versions out of and into Greenroom."""
+"""Routes that list, import and export versions."""
 
 from functools import partial
 
@@ -19,7 +19,7 @@ def export_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/archetypes/{name}/versions")
     def list_versions(name: Name) -> list[Version]:
-        """Oldest first, each with what made it."""
+        """List an archetype's versions, oldest first, each with what made it."""
         return traced(store.archetypes.get(name), store.runs.all())
 
     @routes.post("/archetypes/{name}/versions")
@@ -35,7 +35,7 @@ def export_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.delete("/exports/{export_id}", status_code=204)
     def discard_export(export_id: str) -> None:
-        """For a file that will not be fetched."""
+        """Remove an export that will not be fetched."""
         with store.staging.take_transfer(export_id):
             pass
 

@@ -22,7 +22,7 @@ def judging_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/judging", response_model=Judging)
     async def judge(body: JudgeRequest, request: Request) -> Response:
-        """Scores stored trajectories. Hanging up stops it, and the scores so far are kept."""
+        """Score stored trajectories. Hanging up stops it, and the scores so far are kept."""
         return await operations.respond(request, lambda task: JudgingRun(store, engine.dispatcher, body, task).run())
 
     @routes.post("/judging/plan")

@@ -1,4 +1,4 @@
-"""The catalogue, downloads, and what is in memory."""
+"""Routes for the model catalogue, downloads, loading and unloading."""
 
 from fastapi import APIRouter, Request, Response
 

@@ -1,4 +1,4 @@
-"""Deploys, rollbacks, pins, and the record of them."""
+"""Routes for deploys, rollbacks and pins, and their history."""
 
 from functools import partial
 
@@ -17,7 +17,7 @@ def release_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/archetypes/{name}/deploy", response_model=Deployment)
     async def deploy(name: Name, body: DeployRequest, request: Request) -> Response:
-        """Benchmarks what the gate lacks. A refusal is a result with `deployed` false."""
+        """Deploy a version, benchmarking what the gate lacks. A refusal is a result with `deployed` false."""
         # Or a forgotten strategy would send everyone to a version that was meant for a few.
         for key, strategy in (("percent", "gradual"), ("callers", "test")):
             if key in body.model_fields_set and body.strategy != strategy:
@@ -38,7 +38,7 @@ def release_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/archetypes/{name}/release/history")
     def release_history(name: Name) -> list[ReleaseEntry]:
-        """Newest first."""
+        """List the release's changes, newest first."""
         return engine.releases.history(name)
 
     @routes.get("/archetypes/{name}/release/usage")

@@ -1,4 +1,4 @@
-"""Stored copies, and disk use."""
+"""Routes for copies in object storage, and for disk use."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The engine itself: status, events, settings."""
+"""Routes for the engine itself: status, events, settings and stopping."""
 
 import os
 import socket
@@ -42,7 +42,7 @@ def system_routes(engine: Engine, operations: Operations, lifetime: Lifetime) ->
 
     @routes.get("/events")
     async def events() -> Response:
-        """Server-sent events: status, activity, run, metric, log, changed and stopping."""
+        """Stream server-sent events: status, activity, run, metric, log, changed and stopping."""
         return event_stream(engine)
 
     @routes.get("/settings")

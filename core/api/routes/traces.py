@@ -37,7 +37,7 @@ def trace_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/trace-sets", response_model=TraceSet)
     async def new_trace_set(body: NewTraces, request: Request) -> Response:
-        """Nothing is played until it is run."""
+        """Store a trace set. Nothing is played until it is run."""
         return await operations.respond(request, partial(traces.add, body))
 
     @routes.get("/trace-sets/{number}")
@@ -50,7 +50,7 @@ def trace_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/trace-sets/{number}/run", response_model=TraceSet)
     async def run_trace_set(number: RowId, request: Request) -> Response:
-        """Plays what is missing or has failed, and scores what has no reward. Hanging up stops it."""
+        """Play what is missing or has failed, and score what has no reward. Hanging up stops it."""
         return await operations.respond(request, partial(traces.run, number))
 
     @routes.post("/trace-sets/{number}/stop")
@@ -70,7 +70,7 @@ def trace_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/trace-sets/{number}/train", response_model=TraceTraining)
     async def train_on_trace_set(number: RowId, body: TraceTrainRequest, request: Request) -> Response:
-        """Makes the pairs and queues a DPO run on them."""
+        """Make preference pairs, and queue a DPO run on them."""
 
         def work(task: OperationContext) -> TraceTraining:
             return train_on_traces(store.traces, engine.library, engine.jobs, traces.get(number), body, task)

@@ -1,4 +1,4 @@
-"""Training runs."""
+"""Routes for training runs, presets and rewards."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -84,7 +84,7 @@ def training_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.patch("/runs/{run}/caps")
     def set_run_caps(run: RowId, body: BudgetKeys) -> Run:
-        """For a run that can be resumed. A cap that is left out stays, and null lifts one."""
+        """Change the caps of a run that can be resumed. One that is left out stays, and null lifts one."""
         return change_caps(engine.store, run, body)
 
     return routes

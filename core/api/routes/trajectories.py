@@ -1,4 +1,4 @@
-"""Recording, browsing, rewarding and exporting trajectories."""
+"""Routes that record, browse, reward and export trajectories."""
 
 from functools import partial
 
@@ -40,7 +40,7 @@ def trajectory_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("")
     def add_trajectory(body: NewTrajectory) -> TrajectorySummary:
-        """A finished one. Like start, steps and end, it is on disk when it is answered, and a repeat stores nothing."""
+        """Store a finished trajectory. As with start, steps and end, it is then on disk, and a repeat is ignored."""
         if not body.steps and not body.messages:
             raise InvalidInputError("The trajectory is empty. Give `steps`, `messages` or both.")
         trajectories.add(body)
@@ -60,7 +60,7 @@ def trajectory_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/remove")
     def remove_trajectories(body: TrajectoryRemoval) -> int:
-        """Answers with how many there were."""
+        """Remove the trajectories that match, and return how many there were."""
         if not body.model_copy(update={"text": body.text.strip()}).model_dump(exclude_defaults=True):
             raise InvalidInputError("That would remove every trajectory. Give ids or a filter, or say `everything`.")
         return trajectories.remove(body)

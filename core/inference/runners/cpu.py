@@ -56,7 +56,7 @@ def _ends(source: torch.Tensor, target: torch.Tensor) -> dict[str, int]:
 
 
 class CPURunner(ModelRunner):
-    """For a model that `why_no_kernels` has passed."""
+    """Runs a model that `why_no_kernels` has passed, on the Numba kernels."""
 
     cache: SegmentedKVCache
     limits = StepLimits(MOST_TOKENS, 36, 32)
@@ -128,7 +128,7 @@ class CPURunner(ModelRunner):
     def _project(
         self, prefix: str, names: Sequence[str], source: torch.Tensor, target: torch.Tensor
     ) -> list[dict[str, int]]:
-        """What goes to the residual stream is added to it; any other target starts from zero."""
+        """Add a projection's phases. What goes to the residual stream is added to it; other targets start at zero."""
         first, column, strips = len(self._matrices), 0, 0
         for name in names:
             layer = self._model.get_submodule(prefix + name)
@@ -222,7 +222,7 @@ class CPURunner(ModelRunner):
         self._perform(self._head, [(row, 1, 0, 0, each) for row, each in enumerate(adapters)], len(rows), longest)
 
     def _perform(self, phases: Any, groups: Sequence[tuple[int, ...]], tokens: int, longest: int) -> None:
-        """A thread's scratch holds four rows: of a panel, of a head and its scores, or of an adapter's rank."""
+        """Run the phases. A thread's scratch holds four rows: of a panel, a head and its scores, or an adapter."""
         threads = torch.get_num_threads()
         width = 4 * max(PANEL + 128, self._head_size + longest - longest % BLOCK + 2 * BLOCK)
         scratch = numpy.empty((threads, width + 16), numpy.float32)

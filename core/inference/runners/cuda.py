@@ -225,7 +225,7 @@ def _multiply_all(product: Product, inputs: torch.Tensor, weights: list[LinearWe
 
 
 def _our_product_is_right(inputs: torch.Tensor, weight: LinearWeight) -> bool:
-    """The runner can do without it, so a failure here is only logged."""
+    """Check our quantized matmul. The runner can do without it, so a failure is only logged."""
     expected = _library_product(inputs, weight)[0].float()
     try:
         error = (matmul.quantized_matmul(inputs, weight).float().sum(0) - expected).norm() / expected.norm()

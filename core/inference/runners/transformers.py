@@ -24,7 +24,7 @@ from .torch import torch_limits
 
 
 class BatchedHFRunner(ModelRunner):
-    """For most models whose layers all attend, and for a base that is spread over GPUs."""
+    """Batches most models whose layers all attend, and a base that is spread over GPUs."""
 
     cache: DenseKVCache
 
@@ -76,7 +76,7 @@ class SequenceStates:
 
 
 class HFRunner(ModelRunner):
-    """Slower, and takes any model or adapter that transformers and PEFT can run."""
+    """Runs one sequence at a time. It is slower, but takes any model or adapter that transformers and PEFT can."""
 
     cache: SequenceStates
 

@@ -48,7 +48,7 @@ def _decode(matrix: Any, row: int, column: int, depth: int, target: int) -> None
 
 @kernel
 def _three_tokens(rows: Ints, depth: int, x: int, x_stride: int, y: int, y_stride: int, ahead: Ints) -> Any:
-    """Twelve sums and four operands fill the sixteen registers.
+    """Multiply four rows by three tokens: twelve sums and four operands fill the sixteen registers.
 
     `ahead` is two addresses to fetch from meanwhile, each with its pace. It is returned, moved on.
     """
@@ -85,7 +85,7 @@ def _one_token(rows: Ints, depth: int, x: int, y: int) -> None:
 
 @kernel
 def _lone_token_of_codes(matrix: Any, row: int, column: int, depth: int, x: int, y: int) -> None:
-    """The sums of `_one_token` straight from 4-bit codes, as no other token would use the decoded rows."""
+    """Compute `_one_token`'s sums straight from 4-bit codes, as no other token would use the decoded rows."""
     weights, scales, book, below = matrix.weights, matrix.scales, load_book(matrix.book), matrix.width >> 6
     first, ahead = (row * matrix.width + column) >> 6, (row + 8) * below + (column >> 4)
     a0 = a1 = a2 = a3 = spread(0)
@@ -103,7 +103,7 @@ def _lone_token_of_codes(matrix: Any, row: int, column: int, depth: int, x: int,
 
 @kernel
 def _lone_token_of_floats(matrix: Any, row: int, column: int, depth: int, x: int, y: int, itemsize: int) -> None:
-    """The same from unquantized rows. Four streams at once defeat the processor's own prefetching."""
+    """Compute the same from unquantized rows. Four streams at once defeat the processor's own prefetching."""
     weights, below, first = matrix.weights, matrix.width, row * matrix.width + column
     start = (row + 8) * below + 4 * column
     a0 = a1 = a2 = a3 = spread(0)
@@ -121,7 +121,7 @@ def _lone_token_of_floats(matrix: Any, row: int, column: int, depth: int, x: int
 
 @kernel
 def _adapter_ahead(phase: Any, matrices: Any, groups: Any, itemsize: int, turn: int, turns: int) -> Ints:
-    """This turn's part of the adapters that come next: an address, and bytes.
+    """Return this step's part of the adapters to prefetch: an address, and bytes.
 
     Products wait for arithmetic and adapters for memory, so fetching these during those makes them nearly free.
     """
@@ -149,7 +149,7 @@ def reorder(phase: Any, group: Any, width: int) -> None:
 
 @kernel
 def _lone_token(phase: Any, matrix: Any, top: int, panel: int, adapter: Ints) -> None:
-    """A whole strip times one token. `adapter` is an address to fetch from meanwhile, and the bytes to fetch."""
+    """Multiply a whole strip by one token. `adapter` is an address to prefetch meanwhile, and its bytes."""
     width, size = matrix.width, adapter[1] // (STRIP // 4)
     for row in range(top, top + STRIP, 4):
         y, ahead = phase.target + 4 * (matrix.column + row), adapter[0] + (row - top) // 4 * size

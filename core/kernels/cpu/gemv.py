@@ -27,7 +27,7 @@ def _mix_one(x: int, matrix: Matrix, y: int, ahead: int) -> None:
 
 @kernel
 def mix(count: int, source: Rows, matrix: Matrix, target: Rows, ahead: int) -> None:
-    """target += source @ matrix, for up to four rows, while as many bytes are fetched from `ahead`.
+    """Add `source @ matrix` to the target, for up to four rows, while as many bytes are fetched from `ahead`.
 
     It reads and writes on to a multiple of sixteen columns.
     """

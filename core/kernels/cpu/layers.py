@@ -35,7 +35,7 @@ def normalize(source: int, target: int, width: int, gain: int, itemsize: int, ep
 
 @kernel
 def gate(source: int, target: int, width: int) -> None:
-    """SiLU of the source's first half, times its second."""
+    """Multiply the SiLU of the source's first half by its second."""
     for offset in range(0, 4 * width, 32):
         x = load(source + offset)
         store(target + offset, x / (spread(1) + exp(spread(0) - x)) * load(source + 4 * width + offset))
@@ -43,7 +43,7 @@ def gate(source: int, target: int, width: int) -> None:
 
 @kernel
 def _keys_at(sizes: Any, group: Any, block: int, layer: int, head: int) -> Any:
-    """Their values follow them."""
+    """Return the address of a block's keys. Their values follow them."""
     offset = (layer * sizes.key_heads + head) * 2 * BLOCK * sizes.head_size * sizes.itemsize
     return read_int(group.blocks + 8 * block) + offset
 
@@ -74,7 +74,7 @@ def rotate(phase: Any, sizes: Any, group: Any, token: int, epsilon: float) -> No
 
 @kernel
 def _soften(scores: int, seen: int, padded: int, scale: float, spare: int) -> Any:
-    """Scores to weights, which are zero from `seen` on. Returns their sum."""
+    """Turn scores into softmax weights, which are zero from `seen` on. Returns their sum."""
     for index in range(seen, padded):
         write(scores + 4 * index, -math.inf)
     tops = load(scores)
@@ -95,14 +95,14 @@ def _soften(scores: int, seen: int, padded: int, scale: float, spare: int) -> An
 
 @kernel
 def _query_at(rows: int, stride: int, sizes: Any, group: Any, key_head: int, query: int) -> Any:
-    """A key head's queries are counted token by token."""
+    """Locate one of a key head's queries, which are counted token by token."""
     sharing = sizes.heads // sizes.key_heads
     return rows + (group.row + query // sharing) * stride + 4 * sizes.head_size * (key_head * sharing + query % sharing)
 
 
 @kernel
 def attend(phase: Any, sizes: Any, group: Any, key_head: int, scratch: int) -> None:
-    """Every (token, query head) that shares this key head, four at a time."""
+    """Attend for every (token, query head) that shares this key head, four at a time."""
     size, itemsize, sharing = sizes.head_size, sizes.itemsize, sizes.heads // sizes.key_heads
     vectors, sums, scores = (scratch, 4 * size), scratch + 16 * size, scratch + 16 * size + 64
     to_values, first_keys = BLOCK * size * itemsize, _keys_at(sizes, group, 0, phase.layer, key_head)

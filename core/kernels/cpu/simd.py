@@ -49,7 +49,7 @@ def _define(function: Any, signature: Any, emit: Callable[..., Any]) -> None:
 
 
 def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The function writes LLVM's code with `b`, its builder. Kernels call it without that first argument."""
+    """Make an intrinsic of a function that writes LLVM's code with the builder `b`, which kernels do not pass."""
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
         _define(emit, result(*arguments), emit)
@@ -126,13 +126,13 @@ def store(b: Any, address: Any, value: Any) -> None:
 
 @instruction(types.void, INT)
 def prefetch(b: Any, address: Any) -> None:
-    """Harmless at any address."""
+    """Prefetch a cache line. It is harmless at any address."""
     call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, _I8.as_pointer()), _I32(0), _I32(2), _I32(1))
 
 
 @kernel
 def load_stored(address: int, index: int, itemsize: int) -> Any:
-    """From an array in the base's precision."""
+    """Load a vector from an array in the base's precision."""
     return load(address + 4 * index) if itemsize == 4 else load_bfloat16(address + 2 * index)
 
 
@@ -192,7 +192,7 @@ def add_totals(b: Any, address: Any, *four: Any) -> None:
 
 @instruction(VECTOR, VECTOR)
 def exp(b: Any, x: Any) -> Any:
-    """2^n times a series in what is left. Held within e^±60, since smaller products would be slow denormals."""
+    """Compute e^x as 2^n times a series. It is held within e^±60, as smaller products would be slow denormals."""
     for comparison, bound in (("<", _FLOATS(-60.0)), (">", _FLOATS(60.0))):
         x = b.select(b.fcmp_ordered(comparison, x, bound), bound, x)
     # Adding 1.5 × 2^23 rounds to a whole number, and leaves that in the low bits.
@@ -216,7 +216,7 @@ _DECODED_ORDER = [
 
 
 def _interleave(b: Any, first: Any, second: Any, bits: int) -> list[Any]:
-    """Within each 128-bit half, as the processor does it: the low quarters of both, then the high ones."""
+    """Interleave within each 128-bit half, as the processor does: the low quarters of both, then the high."""
     count = 256 // bits
     first, second = (b.bitcast(vector, ir.VectorType(ir.IntType(bits), count)) for vector in (first, second))
     quarter = count // 4

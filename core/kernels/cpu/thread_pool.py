@@ -126,7 +126,7 @@ _HELPERS = ThreadPoolExecutor(os.cpu_count(), "kernels")
 
 
 def run(threads: int, phases: Any, matrices: Any, groups: Any, sizes: Any, epsilon: float) -> None:
-    """A helper that comes after the last task touches only these arguments, so none is waited for."""
+    """Run the phases. A thread that comes after the last task touches only these arguments, so none is awaited."""
     counters = numpy.zeros(2 * _CACHE_LINE // 8, numpy.int64)
     work = functools.partial(_compiled(), phases, matrices, groups, sizes, epsilon, counters, _GIVE_WAY)
     for member in range(1, threads):

@@ -1,1 +1,1 @@
-"""Versions as files for other programs. Nothing here touches weights that are being served."""
+"""Export versions as files for other programs. Nothing here touches weights that are being served."""

@@ -1,4 +1,4 @@
-"""The small files that go with exported weights."""
+"""Write the tokenizer and the configs that go with exported weights."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ def copy_files(source: Path, out: Path, *patterns: str) -> None:
 
 
 def add_tokenizer(base: Base, template: str, out: Path) -> None:
-    """With `template` in place of the base's own."""
+    """Copy the base's tokenizer, with `template` in place of its own."""
     copy_files(base.folder.path, out, *_TOKENIZER)
     file = out / "tokenizer_config.json"
     options = read_json(file) if file.exists() else {}
@@ -40,7 +40,7 @@ def add_tokenizer(base: Base, template: str, out: Path) -> None:
 
 
 def stop_ids(base: Base, renderer: Renderer) -> list[int]:
-    """Those that end a reply in the engine."""
+    """Return the tokens that end a reply in the engine."""
     declared = _generation(base).get("eos_token_id")
     ids = [renderer.end_of_turn, renderer.tokenizer.eos_token_id]
     ids += declared if isinstance(declared, list) else [declared]
@@ -48,7 +48,7 @@ def stop_ids(base: Base, renderer: Renderer) -> list[int]:
 
 
 def complete_model(base: Base, renderer: Renderer, out: Path) -> None:
-    """For a folder that holds merged weights and their config.json."""
+    """Add the licence, tokenizer and generation config to a folder of merged weights and their config.json."""
     copy_files(base.folder.path, out, "LICENSE*", "NOTICE*", *(["*.py"] if base.trusted else []))
     add_tokenizer(base, renderer.template, out)
     write_json(out / "generation_config.json", _generation(base) | {"eos_token_id": stop_ids(base, renderer)})

@@ -1,4 +1,4 @@
-"""Adapters and whole models in llama.cpp's format."""
+"""Write GGUF files for llama.cpp: a LoRA adapter, or a whole model with its vocabulary."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ Precision = Callable[[str, str], str]
 
 
 def write_adapter(adapter: Path, model: dict[str, Any], out: Path, precision: str = "F32") -> None:
-    """For llama.cpp's --lora. `model` is the base's config.json."""
+    """Write an adapter for llama.cpp's --lora. `model` is the base's config.json."""
     if model.get("model_type") not in _ARCHITECTURES:
         raise InvalidInputError(
             f"A GGUF adapter can be written for Llama, Qwen 2, Qwen 3 and text-only Gemma 3, and this base is "
@@ -69,7 +69,7 @@ def write_adapter(adapter: Path, model: dict[str, Any], out: Path, precision: st
 
 
 def why_no_gguf(folder: Path) -> str | None:
-    """Why `write_model` cannot write this model."""
+    """Say why `write_model` cannot write this model."""
     config = read_json(folder / "config.json")
     if config.get("model_type") not in ("llama", "qwen2", "qwen3"):
         return f"it is a {config.get('model_type')} model"
@@ -83,7 +83,7 @@ def why_no_gguf(folder: Path) -> str | None:
 def write_model(
     folder: Path, out: Path, task: OperationContext, precision: Precision = lambda _, stored: stored
 ) -> None:
-    """A tensor at a time."""
+    """Write a whole model, a tensor at a time."""
     config = read_json(folder / "config.json")
     names, plan = _Names(config), []
     with _writing(out, config) as writer, contextlib.ExitStack() as files:
@@ -138,7 +138,7 @@ def _key_heads(config: dict[str, Any]) -> int:
 
 
 def _for_rope(name: str, tensor: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
-    """transformers rotates a head's row i with row i + half. For Llama alone, llama.cpp rotates neighbours."""
+    """Permute Llama's query and key rows: transformers rotates row i with i + half, and llama.cpp neighbours."""
     heads = {"attn_q": config["num_attention_heads"], "attn_k": _key_heads(config)}.get(name.split(".")[-2])
     if heads is None or config["model_type"] != "llama":
         return tensor
@@ -146,7 +146,7 @@ def _for_rope(name: str, tensor: torch.Tensor, config: dict[str, Any]) -> torch.
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """As transformers 4 or 5 wrote it."""
+    """Return the rope parameters, whether transformers 4 or 5 wrote them."""
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return {"rope_theta": config.get("rope_theta", 10000.0), "rope_type": given.get("type", "default"), **given}
 
@@ -174,7 +174,7 @@ def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 
 def splitter(folder: Path) -> str | None:
-    """None for a tokenizer that cannot be written."""
+    """Return llama.cpp's name for the model's pre-tokenizer, or None if the tokenizer cannot be written."""
     tokenizer = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else {}
     if tokenizer.get("model", {}).get("type") != "BPE" or not (whole := tokenizer.get("pre_tokenizer")):
         return None

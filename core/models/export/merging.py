@@ -1,4 +1,4 @@
-"""An adapter added into its base's own files, on the processor."""
+"""Merge an adapter into a copy of its base's files, on the processor."""
 
 import math
 import shutil
@@ -27,7 +27,7 @@ _HEAD = "lm_head.weight"
 
 
 class Merge:
-    """A plain LoRA is added a tensor at a time. PEFT merges any other, in a copy of the model loaded for that."""
+    """Adds a plain LoRA a tensor at a time. PEFT merges any other, in a copy of the model loaded for that."""
 
     def __init__(self, base: Base, adapter: Path) -> None:
         self._base, self._adapter = base, adapter
@@ -43,14 +43,14 @@ class Merge:
 
     @property
     def memory(self) -> int:
-        """At its peak, in bytes."""
+        """Estimate the merge's peak memory, in bytes."""
         stored = sum(file.stat().st_size for file in self._files)
         # A tensor, its change and their sum, in float32.
         working = 12 * max(map(math.prod, self._shapes.values())) + (self._adapter / versions.WEIGHTS).stat().st_size
         return working + (min(stored, SHARD_BYTES) if self._by_tensor else stored)
 
     def write(self, out: Path, task: OperationContext) -> None:
-        """The weights, in the type that the base stores them in, and config.json."""
+        """Write the merged weights, in the type that the base stores them in, and config.json."""
         if self._by_tensor:
             self._add_tensors(out, task)
             shutil.copyfile(self._base.folder.path / "config.json", out / "config.json")
@@ -115,7 +115,7 @@ def require_finite(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def _untie(model: Any) -> None:
-    """Tied layers share one matrix, so a change merged into one of them would reach the other."""
+    """Untie adapted embeddings from the output layer, or a change merged into one would reach the other."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     wrapped = any(type(layer).__module__.startswith("peft.") for layer in ends)
     if not (wrapped and getattr(model.config, "tie_word_embeddings", False)):

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Its template, in Go's syntax, is worked out from what the chat template renders."""
+"""Write Ollama's Modelfile. Its template, in Go's syntax, is inferred from what the chat template renders."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _MARK = "greenroommark"
 
 
 class TemplateParts(NamedTuple):
-    """The text around the messages."""
+    """The text that a chat template puts around the messages."""
 
     bare_start: str
     """Up to the first question, with no system prompt."""
@@ -22,14 +22,14 @@ class TemplateParts(NamedTuple):
     awaiting_reply: str
 
     def render(self, system: str, turns: Sequence[str]) -> str:
-        """What Ollama will make of turns that alternate, and end with the user's."""
+        """Render turns as Ollama will. They alternate, and end with the user's."""
         text = self.before_system + system + self.after_system if system else self.bare_start
         text += "".join(turn + (self.before_reply, self.after_reply)[n % 2] for n, turn in enumerate(turns[:-1]))
         return text + turns[-1] + self.awaiting_reply
 
 
 class TemplateProbe(Renderer):
-    """Prompts as text."""
+    """Renders prompts as text, to infer the template's parts."""
 
     def render(self, system: str, turns: Sequence[str]) -> str:
         messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
@@ -81,7 +81,7 @@ def modelfile(source: str, frame: TemplateParts, system: str, stops: Sequence[st
 
 
 def _go(text: str) -> str:
-    """An action that writes exactly `text`, whatever white space stands before it."""
+    """Return a Go action that writes exactly `text`, whatever white space stands before it."""
     escapes = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
     body = "".join(escapes.get(c) or (c if c.isprintable() else f"\\U{ord(c):08x}") for c in text)
     return f'{{{{- "{body}" }}}}'

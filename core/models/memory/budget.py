@@ -1,4 +1,4 @@
-"""Who holds a device's memory, and who must go to make room. Bookkeeping only; the caller locks and frees."""
+"""Memory accounting and the eviction policy of one device. Bookkeeping only: the caller locks and frees."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Capacity(NamedTuple):
 
 @dataclass(eq=False)
 class Allocation:
-    """A base, something that sits on one and goes when it goes, or a job that needs none."""
+    """Memory for a base, for something that sits on one and goes when it goes, or for a job that needs none."""
 
     owner: Owner
     label: str
@@ -31,7 +31,7 @@ class Allocation:
     pinned: bool = False
     last_used: float = 0.0
     drop: Callable[[], None] | None = None
-    """For a holding that only saves time. It goes before anything else, and this frees it."""
+    """For an allocation that only saves time. It goes before anything else, and this frees it."""
     shares: Shares = field(default_factory=dict)
     """For a base that is spread: each device's part of it, and of whatever sits on it."""
 
@@ -47,14 +47,14 @@ class MemoryBudget:
         return (allocation.parent or allocation).shares or {self: 1}
 
     def part(self, allocation: Allocation) -> int:
-        """Its bytes on this device."""
+        """Return an allocation's bytes on this device."""
         return math.ceil(allocation.bytes * self.shares(allocation)[self])
 
     def used(self) -> int:
         return sum(map(self.part, self.holdings))
 
     def room(self) -> int:
-        """What could be had by evicting all that may be."""
+        """Return the bytes that would be free after evicting all that may be."""
         return self.free() + sum(
             self.part(allocation) for allocation in self.holdings if not self.is_protected(allocation)
         )
@@ -64,7 +64,7 @@ class MemoryBudget:
         return min(capacity.budget - self.used(), capacity.driver_free)
 
     def family(self, allocation: Allocation) -> list[Allocation]:
-        """What sits on a holding, then the holding."""
+        """Return what sits on an allocation, and then the allocation."""
         return [*(other for other in self.holdings if other.parent is allocation), allocation]
 
     def is_protected(self, allocation: Allocation) -> bool:
@@ -73,7 +73,7 @@ class MemoryBudget:
     def plan(
         self, what: str, needed: int, *, new_base: bool = False, keep: Allocation | None = None
     ) -> list[Allocation]:
-        """Who must go for `needed` bytes to be free, least recently used first. Changes nothing."""
+        """Choose what to evict for `needed` bytes to be free, least recently used first. Changes nothing."""
         free = self.free()
         if free >= needed and not new_base:
             return []
@@ -125,7 +125,7 @@ class MemoryBudget:
         )
 
     def admit(self, allocation: Allocation, headroom: int = 0) -> list[Allocation]:
-        """Enter a holding with one lease, leaving `headroom` free. Returns the victims, now off the ledger."""
+        """Add an allocation with one lease, leaving `headroom` free. Returns the victims, now off the ledger."""
         victims = self._evict(allocation, allocation.bytes + headroom, allocation.owner == "base", allocation.parent)
         for ledger in self.shares(allocation):
             ledger.holdings.append(allocation)
@@ -133,13 +133,13 @@ class MemoryBudget:
         return victims
 
     def resize(self, allocation: Allocation, size: int) -> list[Allocation]:
-        """For a leased holding. Shrinking always succeeds."""
+        """Resize a leased allocation, and return the victims. Shrinking always succeeds."""
         victims = self._evict(allocation, size - allocation.bytes, False, None) if size > allocation.bytes else []
         allocation.bytes = size
         return victims
 
     def record(self, allocation: Allocation, size: int) -> None:
-        """Set the size of a holding whose room the caller has seen to. With no bytes it is off the ledger."""
+        """Set the size of an allocation whose room the caller has seen to. With no bytes it is off the ledger."""
         if not size:
             self.forget([allocation])
         elif allocation not in self.holdings:
@@ -155,7 +155,7 @@ class MemoryBudget:
         return victims
 
     def forget(self, gone: list[Allocation]) -> list[Allocation]:
-        """Take holdings off every ledger that they are on."""
+        """Take allocations off every ledger that they are on."""
         for ledger in {self, *(ledger for allocation in gone for ledger in (allocation.parent or allocation).shares)}:
             ledger.holdings = [allocation for allocation in ledger.holdings if allocation not in gone]
         return gone
@@ -164,7 +164,7 @@ class MemoryBudget:
         self._count(allocation, +1)
 
     def release(self, allocation: Allocation) -> None:
-        """Idle time starts here, at the end of a use."""
+        """End a lease. Idle time starts here."""
         self._count(allocation, -1)
 
     def _count(self, allocation: Allocation, change: int) -> None:
@@ -175,7 +175,7 @@ class MemoryBudget:
                 member.last_used = now
 
     def remove(self, allocation: Allocation) -> list[Allocation]:
-        """Take an unleased holding off the ledger, with what sits on it."""
+        """Take an unleased allocation off the ledger, with what sits on it."""
         return self.forget(self.family(allocation))
 
     def expire(self, timeout: float) -> list[Allocation]:
@@ -192,7 +192,7 @@ class MemoryBudget:
 def plan_across(
     shares: Shares, what: str, needed: int, *, new_base: bool = False, keep: Allocation | None = None
 ) -> list[Allocation]:
-    """Who must go for each device to have its share of `needed`."""
+    """Choose what to evict for each device to have its share of `needed`."""
     plans = (
         ledger.plan(what, math.ceil(needed * part), new_base=new_base, keep=keep) for ledger, part in shares.items()
     )
@@ -200,7 +200,7 @@ def plan_across(
 
 
 class Allowance:
-    """Two holdings on a base. Like a ledger, it only keeps the books; the caller locks and frees."""
+    """Memory on a base that grows and shrinks: a needed part, and a spare part that anyone else may take."""
 
     def __init__(
         self, ledger: MemoryBudget, base: Allocation, labels: tuple[str, str], drop: Callable[[], None]

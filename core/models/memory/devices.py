@@ -1,4 +1,4 @@
-"""The devices with a ledger each, and the choice among them."""
+"""Place models on devices, each of which has a `MemoryBudget`, its ledger."""
 
 import math
 import time
@@ -43,7 +43,7 @@ class Devices:
         self.ledgers: dict[str, MemoryBudget] = {}
 
     def budget(self, reading: DeviceSample) -> int:
-        """One that the settings have since turned off keeps its budget for what is already on it."""
+        """Return the bytes that may be used on a device. One since turned off keeps them for what is on it."""
         in_use = reading.id in self.ledgers and self.ledgers[reading.id].holdings
         if not (reading.usable or in_use) or reading.total_bytes is None:
             return 0
@@ -65,10 +65,10 @@ class Devices:
         usable = (reading for reading in self.read() if reading.usable)
         return sorted(usable, key=lambda reading: -self.ledger(reading).free())
 
-    def place(self, what: str, needed: Callable[[str], int], *, largest_layer: int | None = None) -> Placement:
-        """Where a new base evicts the fewest bytes. Changes nothing.
+    def place(self, what: str, needed: Callable[[str], int], largest_layer: int | None = None) -> Placement:
+        """Choose the device where a new base evicts the fewest bytes. Changes nothing.
 
-        Given `largest_layer`, the bytes of its largest layer, it is spread if no one device will do.
+        Given the bytes of its `largest_layer`, it is spread if no one device will do.
         """
         plans, refusals, readings = [], [], self.roomiest_first()
         for reading in readings:
@@ -89,7 +89,7 @@ class Devices:
         raise refusals[0]
 
     def place_workers(self, what: str, needed: Callable[[str], int], count: int) -> tuple[list[str], list[Allocation]]:
-        """A GPU for each, or the processor for all, and who must go. Changes nothing."""
+        """Choose a GPU for each worker, or the processor for all, and what to evict. Changes nothing."""
         readings = sorted(self.roomiest_first(), key=lambda reading: -self.ledger(reading).room())
         devices = [readings[0].id] * count if readings[0].kind == "cpu" else [gpu.id for gpu in readings[:count]]
         if len(devices) < count:
@@ -98,7 +98,7 @@ class Devices:
         return devices, plan_across(shares, what, needed(devices[0]))
 
     def _spread(self, what: str, needed: int, largest_layer: int, gpus: list[str]) -> Placement | None:
-        """Over as few cards as will do, in proportion to their room."""
+        """Spread a base over as few cards as will do, in proportion to their room."""
         rooms = sorted(((self.ledgers[gpu].room(), gpu) for gpu in gpus), reverse=True)
         for count in range(2, len(rooms) + 1):
             wanted = math.floor((needed + count * largest_layer) * _SPREAD_SLACK)
@@ -113,7 +113,7 @@ class Devices:
         return sum(gpus) if gpus else None
 
     def await_gpu_free(self, target: int) -> None:
-        """The driver reports freed memory late, and the next reservation would be refused meanwhile."""
+        """Wait for the driver to report freed memory. It does so late, and a reservation would be refused."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while (self.gpu_free() or 0) < target and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Memory estimates from a model's configuration. The ledger corrects them by measurement once it is loaded."""
+"""A model's dimensions, and memory estimates from them. The pool measures the real size once it is loaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _BYTES_PER_WEIGHT = {"4bit": 0.5 + 4 / 64, "8bit": 1.005}
 
 
 def float_bytes(dtype: str, device: str) -> int:
-    """The size of a float under the `dtype` setting."""
+    """Return the size of a float under the `dtype` setting."""
     return 4 if dtype == "float32" or (dtype == "auto" and device == CPU and not has_fast_bf16()) else 2
 
 
@@ -38,7 +38,7 @@ class ModelDims:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "ModelDims":
-        """Counts weights as a Llama-like decoder has them; the files' own counts replace these where known."""
+        """Read a config, counting weights as a Llama has them. The files' own counts replace these where known."""
         text = {**config, **(config.get("text_config") or {})}
 
         def first(*keys: str, default: int) -> int:
@@ -77,7 +77,7 @@ class ModelDims:
         return 2 * self.layers * self.kv_width * width * tokens
 
     def job_bytes(self, *, rank: int, tokens: int, width: int, checkpointing: bool) -> int:
-        """What LoRA training adds to a loaded base, for a micro-batch of `tokens`."""
+        """Estimate what LoRA training adds to a loaded base, for a micro-batch of `tokens`."""
         # Each weight has a float32 value, a gradient and two moments.
         adapter = 16 * rank * self.layers * (9 * self.hidden + 2 * self.kv_width + 3 * self.intermediate)
         layer = tokens * (width * (14 * self.hidden + 6 * self.intermediate) + 16 * self.hidden)

@@ -1,4 +1,4 @@
-"""What is on offer, and what it would take on this machine."""
+"""Estimate what the catalogue's models, or any other, would take on this machine."""
 
 from typing import get_args
 
@@ -56,7 +56,7 @@ def with_unpacking(
     quantization: Quantization,
     job: MemoryEstimate,
 ) -> MemoryEstimate:
-    """A job's memory, with its own copy of the 4-bit layers on a processor that packs them for serving."""
+    """Add to a job's memory its own copy of the 4-bit layers, on a processor that packs them for serving."""
     may_pack = quantization == "4bit" and has_fast_bf16() and settings.dtype in ("auto", "bfloat16")
     # The kernels read the trainer's layout. A base that is not downloaded is not yet known to suit them.
     has_kernels = settings.tuned_path and base is not None and expects_kernels(base.folder.config)
@@ -73,7 +73,7 @@ def estimate(bases: Bases, pool: ModelPool, settings: Settings, request: Estimat
 
 
 def obtain(bases: Bases, pool: ModelPool, spec: BaseSpec, task: OperationContext) -> Base:
-    """The base's files, downloaded if need be; but not gigabytes of a model that could never be loaded."""
+    """Return a base, downloading it if need be, unless it could never be loaded."""
     if base := bases.find(spec):
         return base
     if not (verdict := fit(bases, pool, spec.model, spec, lambda _: 0)).fits:

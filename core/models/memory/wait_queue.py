@@ -1,4 +1,4 @@
-"""Where work waits its turn for memory that replies under way will give back."""
+"""The queue of work that waits for memory which replies under way will give back."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.1
 
 
 class OccupiedError(Exception):
-    """It will fit once some replies have ended."""
+    """The memory is in use, but will be free once some replies have ended."""
 
     def __init__(self, blockers: Callable[[], Set[BaseKey]]) -> None:
         self.blockers = blockers
@@ -33,7 +33,7 @@ class _Ticket:
 
 
 class MemoryWaitQueue:
-    """Newcomers stay off a base that is in an earlier waiter's way, or a busy base would never make room."""
+    """Admits leases fairly. Newcomers stay off a base in an earlier waiter's way, or it would never make room."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

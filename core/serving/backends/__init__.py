@@ -1,1 +1,1 @@
-"""Answering through other servers: vLLM, anything OpenAI-compatible, and the hosted fallback."""
+"""Backends: the local engine, vLLM, any OpenAI-compatible server, and the hosted fallback."""

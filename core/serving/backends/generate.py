@@ -143,7 +143,7 @@ def _render(request: GenerationRequest, system_prompt: str, renderer: Renderer, 
 
 
 def _check_tokens(tokens: Iterable[int], renderer: Renderer, base: Base, param: str) -> None:
-    """A number beyond the weights would fail the whole batch, and on a GPU the process."""
+    """Refuse token ids outside the vocabulary, which would fail the whole batch, and on a GPU the process."""
     count = min(len(renderer.tokenizer), base.folder.shape.vocabulary)
     if (stray := next((token for token in tokens if not 0 <= token < count), None)) is not None:
         message = f"{param}: {stray} is not one of this model's tokens, which run from 0 to {count - 1}."
@@ -158,7 +158,7 @@ def _too_long(size: str, base: Base) -> InvalidInputError:
 
 
 def _processor(request: GenerationRequest, renderer: Renderer, base: Base, prompt: list[int]) -> LogitsProcessor | None:
-    """Make what the request adds to plain sampling. This is before the lease, so a bad schema evicts nothing."""
+    """Build the logits processor for the request's bias, penalties, grammar and logprobs, if it has any."""
     sampling, shape = request.sampling, constraint_of(request, renderer, prompt)
     penalties = sampling.presence_penalty, sampling.frequency_penalty
     if not (shape or request.logit_bias or any(penalties) or request.top_logprobs is not None):

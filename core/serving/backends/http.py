@@ -33,7 +33,7 @@ Listener = Callable[[bytes], bool]
 
 
 class HttpError(Exception):
-    """What went wrong, as words that follow the backend's name, with whatever the server said about it."""
+    """A failed request. Its message reads on from the server's name, and `said` is the server's own."""
 
     def __init__(
         self, what: str, said: str = "", *, status: int | None = None, passing: bool = False, wait: float | None = None
@@ -157,14 +157,14 @@ def _refusal(response: httpx.Response, body: bytes) -> HttpError:
 
 
 def complaint_in(body: object) -> str:
-    """The message of an error, in any of the shapes that servers give it."""
+    """Return the message of an error body, in any of the shapes that servers give it."""
     if isinstance(body, dict):
         return complaint_in(body.get("error") or body.get("message") or body.get("detail"))
     return str(body or "")
 
 
 def seconds_until(retry_after: str, now: float) -> float | None:
-    """The header holds seconds, or a date."""
+    """Parse a Retry-After header, which holds seconds or a date."""
     try:
         seconds = float(retry_after)
     except ValueError:
@@ -184,5 +184,5 @@ def _root_cause(error: BaseException) -> str:
 
 
 def is_local(url: str) -> bool:
-    """A proxy named in the environment is for the world outside, and must not see this machine's traffic."""
+    """Say whether a URL is on loopback. A proxy named in the environment must not see such traffic."""
     return is_loopback(urlsplit(url).hostname or "")

@@ -1,4 +1,4 @@
-"""From a name to weights that are leased and ready to generate."""
+"""The local backend: it resolves names, leases weights from the pool, and owns an engine for each loaded base."""
 
 import contextlib
 import time
@@ -165,7 +165,7 @@ class LocalBackend(InferenceBackend):
     def seat(
         self, resolved: ResolvedModel, base: Base, tokens: int, task: OperationContext, *, brief: bool = False
     ) -> Iterator[tuple[LoadedAdapter, "LLMEngine"]]:
-        """Lease a route, ready to generate. A base is loaded only if a cache of `tokens` fits beside it.
+        """Lease a model and its engine, ready to generate. A base is loaded only if a cache of `tokens` fits beside it.
 
         Others wait for a `brief` lease, which must therefore end without waiting for another.
         """
@@ -181,7 +181,7 @@ def stop_tokens(renderer: Renderer, model: LoadedModel) -> frozenset[int]:
 
 
 def stop_tokens_with(renderer: Renderer, declared: int | list[int] | None) -> frozenset[int]:
-    """The template's and the tokenizer's, and those that the model's own configuration declares."""
+    """Return the stop tokens of the template and the tokenizer, and those that the model's config declares."""
     tokens = [renderer.end_of_turn, renderer.tokenizer.eos_token_id]
     tokens += declared if isinstance(declared, list) else [declared]
     return frozenset(token for token in tokens if token is not None)

@@ -1,4 +1,4 @@
-"""A question in OpenAI's protocol, with the differences between servers."""
+"""Write a `GenerationRequest` in OpenAI's protocol, allowing for the differences between servers."""
 
 import json
 from collections import deque
@@ -15,7 +15,7 @@ from .server import ModelCard
 
 
 def refuse_what_it_lacks(setup: BackendSetup, request: GenerationRequest) -> None:
-    """Before anything is sent to the hosted service, which has none of these."""
+    """Refuse a request for what the hosted service does not offer, before anything is sent to it."""
     asked = {
         "text completions": request.prompt is not None,
         "logprobs": request.top_logprobs is not None,
@@ -31,7 +31,7 @@ def refuse_what_it_lacks(setup: BackendSetup, request: GenerationRequest) -> Non
 def request_for(
     request: GenerationRequest, system_prompt: str, settings: Settings, setup: BackendSetup, card: ModelCard
 ) -> tuple[str, dict[str, Any]]:
-    """The path and the body, but for its `model`."""
+    """Return the request's path and its body, without `model`."""
     sampling, hosted = request.sampling, setup.kind == "hosted"
     body: dict[str, Any] = {
         "stream": True,
@@ -81,7 +81,7 @@ def _tools(request: GenerationRequest, setup: BackendSetup) -> dict[str, Any]:
 
 
 def _messages(messages: Messages, hosted: bool) -> Messages:
-    """Templates take a call's arguments as a mapping and need no ids; the protocol wants text and ids."""
+    """Convert messages from the templates' form to the protocol's, which wants call ids and arguments as text."""
     kept = ("role", "content") if hosted else ("role", "content", "name", "reasoning_content")
     unanswered: deque[str] = deque()
     converted = []

@@ -1,4 +1,4 @@
-"""Keeps the requests to one backend within its provider's quota.
+"""Rate limiting: keep the requests to one backend within its provider's quota.
 
 Windows slide, and a request counts from before it is sent until a whole window after its end. So the limit holds
 wherever the provider's own minutes and days begin, and whenever in that time it counts the request.
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.05
 
 
 class _Window:
-    """Requests that have ended."""
+    """A sliding window of the requests that have ended."""
 
     def __init__(self, seconds: float, earlier: list[tuple[float, int]]) -> None:
         self._seconds = seconds
@@ -40,7 +40,7 @@ class _Window:
         return len(self._entries), self._tokens
 
     def takes(self, now: float, more: tuple[int, int], limits: tuple[int, int]) -> bool:
-        """In requests and in tokens. A limit of 0 is none."""
+        """Say whether `more` (requests, tokens) stays within the limits. A limit of 0 is none."""
         return all(not limit or a + b <= limit for a, b, limit in zip(self.use(now), more, limits, strict=True))
 
     def seconds_until_it_takes(self, now: float, tokens: int, limits: tuple[int, int]) -> float:
@@ -59,11 +59,11 @@ class Quota:
         self._minute, self._day = _Window(MINUTE, earlier), _Window(DAY, earlier)
         self._changed = threading.Condition()
         self._under_way: list[int] = []
-        """The tokens held for each."""
+        """The tokens reserved for each request in flight."""
         self._line: deque[object] = deque()
 
     def last_day(self) -> tuple[int, int]:
-        """Requests and tokens."""
+        """Return the requests and the tokens of the last 24 hours."""
         with self._changed:
             return self._day.use(self._clock())
 
@@ -71,7 +71,7 @@ class Quota:
     def admit(
         self, call: MeteredCall, setup: Callable[[], BackendSetup], task: OperationContext, urgent: bool, patient: bool
     ) -> Iterator[None]:
-        """Waits for room if `patient`, at the head of the line if `urgent`. `setup` may change meanwhile."""
+        """Reserve quota for a call, waiting if `patient`, and ahead of others if `urgent`. `setup` may change."""
         if not setup().has_quota:
             yield
             return
@@ -118,7 +118,7 @@ class Quota:
                 self._changed.notify_all()
 
     def _take(self, call: MeteredCall, setup: BackendSetup) -> int | None:
-        """The tokens now held for the call, or None if it must wait."""
+        """Reserve the call's tokens and return their number, or None if it must wait."""
         now, tokens = self._clock(), self._to_hold(call, setup)
         daily = (setup.requests_per_day, setup.tokens_per_day)
         if not self._day.takes(now, (1, tokens), daily):
@@ -131,7 +131,7 @@ class Quota:
         return tokens
 
     def _to_hold(self, call: MeteredCall, setup: BackendSetup) -> int:
-        """A request that only might be larger than a limit holds all of it, and so goes alone."""
+        """Return the tokens to reserve. A request that only might exceed a limit takes all of it, and goes alone."""
         limits = {"minute": setup.tokens_per_minute, "day": setup.tokens_per_day}
         for span, limit in limits.items():
             if 0 < limit < call.likely_tokens:

@@ -1,4 +1,4 @@
-"""The backends in force: adding, changing, probing, and tidying up after them."""
+"""The configured remote backends: adding, editing and probing them, and unloading their idle adapters."""
 
 import contextlib
 import logging
@@ -56,7 +56,7 @@ class BackendRegistry:
         return Quota(name, earlier, self._store.backends.use, lambda: self.clock())
 
     def _current(self) -> dict[str, ConfiguredBackend]:
-        """Brought into line with the store at each use, since a change of settings is a change here too."""
+        """Return the backends, synced with the store at each use, since a change of settings changes them too."""
         with self._lock:
             before, self._remotes = dict(self._remotes), {}
             for name, setup in self._store.backends.all().items():
@@ -87,7 +87,7 @@ class BackendRegistry:
             self.get(name)
 
     def describe(self) -> list[Backend]:
-        """Asks no server."""
+        """Describe each backend from what is known, without calling any server."""
         return [self._describe(remote) for remote in self._current().values()]
 
     def _describe(self, remote: ConfiguredBackend) -> Backend:
@@ -112,7 +112,7 @@ class BackendRegistry:
         )
 
     def probe(self, name: str | None) -> list[Backend]:
-        """Forget what was known, and ask again. One that is off is never called."""
+        """Reset and probe one backend, or with None all. One that is off is never called."""
         remotes = list(self._current().values()) if name is None else [self.get(name)]
 
         def probe(remote: ConfiguredBackend) -> Backend:
@@ -162,7 +162,7 @@ class BackendRegistry:
         return self._changed(name, turned if "enabled" in given else f"Changed the backend {name}.")
 
     def set_key(self, name: str, key: str | None) -> Backend:
-        """None removes it."""
+        """Store a backend's key, or with None remove it."""
         with self._editing:
             setup, keys = self.get(name).server.setup, self._store.keys
             if (variable := key_variable(name)) == keys.source(setup) and (key is not None or not setup.key_stored):
@@ -187,7 +187,7 @@ class BackendRegistry:
             with store.database.transaction():
                 store.in_use.require_unused("backend", name)
                 store.backends.remove(name)
-            self._see_off()
+            self._unload_outgoing()
             self._quotas.pop(name, None)
             store.feed.note("backend", f"Removed the backend {name}.")
             if setup.key_stored:
@@ -202,13 +202,13 @@ class BackendRegistry:
 
     def _changed(self, name: str, what: str) -> Backend:
         self._store.feed.note("backend", what)
-        self._see_off()
+        self._unload_outgoing()
         return self.probe(name)[0]
 
     # Adapters
 
     def retire(self, chosen: Callable[[str, PushedAdapter], bool]) -> tuple[list[str], list[str]]:
-        """Unload the adapters chosen by their backend's name and themselves. Returns the gone and the busy."""
+        """Unload the adapters for which `chosen(backend, adapter)` holds. Returns the unloaded and the busy."""
         gone, busy = [], []
         for name, remote in self._current().items():
             labels = remote.adapters.retire(partial(chosen, name))
@@ -216,7 +216,7 @@ class BackendRegistry:
             busy += labels[1]
         return gone, busy
 
-    def _see_off(self) -> None:
+    def _unload_outgoing(self) -> None:
         self._current()
         with self._lock:
             outgoing, self._outgoing = self._outgoing, []
@@ -229,13 +229,13 @@ class BackendRegistry:
             remote.adapters.reconcile(result)
 
     def tend(self) -> None:
-        """For the monitor's beat: renews expired probes and unloads idle adapters. It waits for no server."""
+        """Renew expired probes and unload idle adapters, on other threads. The monitor calls this at each tick."""
         self._tending = {remote: thread for remote, thread in self._tending.items() if thread.is_alive()}
         for remote in self._current().values():
             server = remote.server
-            news = server.needs_probe or server.last_probe not in (None, self._reconciled.get(server.name))
+            stale = server.needs_probe or server.last_probe not in (None, self._reconciled.get(server.name))
             idle = any(map(self._is_idle, remote.adapters.loaded()))
-            if (news or idle or self._outgoing) and remote not in self._tending:
+            if (stale or idle or self._outgoing) and remote not in self._tending:
                 self._tending[remote] = threading.Thread(target=self._tend, args=(remote,), name="probe", daemon=True)
                 self._tending[remote].start()
 
@@ -246,7 +246,7 @@ class BackendRegistry:
     def _tend(self, remote: ConfiguredBackend) -> None:
         try:
             with contextlib.suppress(CancelledError):
-                self._see_off()
+                self._unload_outgoing()
                 if remote.server.setup.enabled:
                     self._reconcile(remote, remote.server.probe(self._closing))
                 remote.adapters.retire(self._is_idle)
@@ -254,7 +254,7 @@ class BackendRegistry:
             log.exception("Could not look after %s", remote.server.name)
 
     def close(self) -> None:
-        """After the monitor has closed."""
+        """Stop probing and unload every pushed adapter. Call it after the monitor has closed."""
         self._closing.stop.set()
         for thread in self._tending.values():
             thread.join()

@@ -183,7 +183,7 @@ def _choose(
 
 
 def _families(card: ModelCard) -> set[str]:
-    """Where the weights came from counts, where the server says: a served name can be anything."""
+    """Return a model's family names, by where its weights came from if known: a served name can be anything."""
     source = card.root or card.id
     cached = (part.rpartition("--")[2] for part in PurePosixPath(source).parts if part.startswith("models--"))
     return set(map(model_family, (source.rstrip("/"), *cached)))

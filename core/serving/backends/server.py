@@ -1,4 +1,4 @@
-"""One backend: its key, what its last probe found, and requests that are tried again."""
+"""One remote server: its key, its health, and requests to it with retries."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ class ModelCard(Record):
 
 
 class ProbeResult(NamedTuple):
-    """What a probe found, or a request that got no answer."""
+    """The outcome of a probe, or of a request that got no answer."""
 
     time: float
     """When it began."""
@@ -93,7 +93,7 @@ class BackendServer:
         return not 0 <= age < holds * (HOSTED_FACTOR if self.setup.kind == "hosted" else 1)
 
     def probe(self, task: OperationContext, *, afresh: bool = False) -> ProbeResult:
-        """The last finding while it holds. Callers that arrive during a probe share it."""
+        """List the server's models, unless the last probe still holds. Callers that arrive during one share it."""
         seen = self.last_probe
         if seen and not (afresh or self.needs_probe):
             return seen
@@ -111,7 +111,7 @@ class BackendServer:
             return self._record(ProbeResult(began, self._clock() - began, models, problem))
 
     def models(self, task: OperationContext, *, afresh: bool = False) -> tuple[ModelCard, ...]:
-        """Raises unless it can be asked now."""
+        """Return the server's models, or raise if it is off, busy or down."""
         state, problem = self.health
         if state == "off":
             what = "The hosted fallback, groq," if self.setup.kind == "hosted" else self.name
@@ -163,7 +163,7 @@ class BackendServer:
         return f"Give one with `greenroom backend key {self.name}`, or in the variable {variable}."
 
     def call(self, path: str, body: object, task: OperationContext) -> bytes:
-        """A short request, made once."""
+        """Make a short request, with no retry."""
         key, deadline = self._credential(task), time.monotonic() + PROBE_SECONDS
 
         def check() -> None:
@@ -182,10 +182,10 @@ class BackendServer:
         begun: Callable[[], bool] = lambda: False,
         admit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        """Tried again after a failure that may pass, unless the answer has `begun`. `admit` is around each try."""
+        """Stream a request, retrying transient failures until the answer has `begun`. `admit` wraps each attempt."""
         url, patience, heard = self.setup.url + path, self.setup.timeout_seconds, 0.0
 
-        def hear(line: bytes) -> bool:
+        def on_line(line: bytes) -> bool:
             nonlocal heard
             # First, since `check` runs on another thread and must not find an answer begun but long silent.
             heard = self._heard = self._clock()
@@ -202,7 +202,7 @@ class BackendServer:
             try:
                 with admit():
                     heard = self._clock()
-                    exchange(url, key, body, check, QUEUE_FACTOR * patience, hear)
+                    exchange(url, key, body, check, QUEUE_FACTOR * patience, on_line)
                 return
             except HttpError as error:
                 wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait
@@ -243,7 +243,7 @@ class BackendServer:
         return UnavailableError(f"{self.name} at {self.setup.url} {error}{self.quote(error)}. {advice}")
 
     def quote(self, error: HttpError) -> str:
-        """What the server said, on one short line and without the key."""
+        """Return the server's own message, on one short line and without the key."""
         said = error.said.replace(self._key, "[key]") if self._key else error.said
         said = " ".join(storable(said).split())[:300].rstrip(".")
         return f": {said}" if said else ""

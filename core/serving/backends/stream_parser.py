@@ -119,7 +119,7 @@ class StreamParser:
 
     @property
     def used(self) -> Tokens | None:
-        """Only by the server's own word, and only at the end: some send running counts."""
+        """Return the server's own token counts, but only at the end: some send running counts."""
         prompt, reply = self._usage.prompt_tokens, self._usage.completion_tokens
         if not self.finish or prompt is None or reply is None or not 0 <= min(prompt, reply) <= prompt + reply < 2**40:
             return None
@@ -217,7 +217,7 @@ class StreamParser:
 
 
 def _ignored(request: GenerationRequest, reply: Reply) -> str | None:
-    """Some servers drop what they do not know without a word. This is what the reply itself gives away."""
+    """Name a parameter that the reply shows was ignored. Some servers silently drop what they do not know."""
     if reply.logprobs == [] and reply.text:
         return "logprobs"
     if request.tool_choice == "none":

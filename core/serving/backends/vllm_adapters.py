@@ -1,4 +1,4 @@
-"""The adapters pushed to one vLLM server, from their first request until nothing needs them."""
+"""Load and unload LoRA adapters on one vLLM server, from their first request until nothing needs them."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ PREFIX = "greenroom-"
 
 
 def adapter_name(version: Version) -> str:
-    """With the hashes, since vLLM caches by name and an archetype can be removed and made again."""
+    """Name a version on the server. With hashes, since vLLM caches by name and an archetype can be made again."""
     return f"{PREFIX}{version.archetype}-{version.version}-{version.sha256[:16]}-{version.config_sha256[:8]}"
 
 
@@ -76,7 +76,7 @@ class PushedAdapters:
                 self._unload(pushed)
 
     def _folder(self) -> str:
-        """The versions folder, as the server sees it."""
+        """Return the versions folder, as the server sees it."""
         return (self._server.setup.versions_folder or self._store.versions_folder.as_posix()).rstrip("/")
 
     def _push(self, pushed: PushedAdapter, version: Version, task: OperationContext) -> None:
@@ -99,7 +99,7 @@ class PushedAdapters:
         self._store.feed.note("load", f"Pushed {pushed.label} to {server.name}.")
 
     def retire(self, chosen: Callable[[PushedAdapter], bool], *, at_once: bool = False) -> tuple[list[str], list[str]]:
-        """Unload these: those in use when their requests end, unless `at_once`. Returns the gone and the busy."""
+        """Unload the chosen: those in use when they end, unless `at_once`. Returns the unloaded and the busy."""
         gone, busy, reachable = [], [], True
         for pushed in filter(chosen, self.loaded()):
             pushed.retired = True
@@ -112,7 +112,7 @@ class PushedAdapters:
         return gone, busy
 
     def _unload(self, pushed: PushedAdapter, *, even_in_use: bool = False, ask: bool = True) -> bool:
-        """False if the server was not reached. What stays on it then is found by a later probe."""
+        """Unload an adapter, and say whether the server was reached. If not, a later probe finds what stays."""
         with pushed.changing.turn():
             with self._lock:
                 if (pushed.users and not even_in_use) or self._pushed.get(pushed.name) is not pushed:

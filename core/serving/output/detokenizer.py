@@ -1,4 +1,4 @@
-"""Tokens as text, piece by piece."""
+"""Streaming detokenization: from tokens to text deltas."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ def _decoding(tokenizer: Any) -> Callable[[list[int]], str]:
 
 
 class _Decoder:
-    """Holds back half a character."""
+    """Decodes tokens one at a time, holding back an incomplete character."""
 
     def __init__(self, tokenizer: Any, following: list[int]) -> None:
         self._decode = _decoding(tokenizer)
@@ -74,7 +74,7 @@ class Detokenizer:
 
     @property
     def stopped(self) -> bool:
-        """A stop string has come, so no more tokens are wanted."""
+        """Say whether a stop string has come, so that no more tokens are wanted."""
         return self._stops is not None and self._stops.found
 
     def add(self, token: int, chance: TokenChance | None = None) -> TextDelta | None:
@@ -100,7 +100,7 @@ class Detokenizer:
         return TextDelta(text, thought, logprobs) if text or thought or logprobs else None
 
     def _logprobs_due(self, final: bool) -> list[TokenChance] | None:
-        """They wait with their text, or they would spell out a stop string."""
+        """Return the log-probabilities whose text has been sent. Sooner, they would spell out a stop string."""
         passed = self._length - sum(len(part.held) for part in (self._reasoning, self._calls, self._stops) if part)
         due = []
         while self._unsent and (self._unsent[0][0] < passed or (final and not self.stopped)):

@@ -1,4 +1,4 @@
-"""Which tokens may come next in a reply of a given shape. llguidance does the work."""
+"""Constrained decoding with llguidance: the mask of tokens that a grammar allows next."""
 
 import functools
 from collections.abc import Set
@@ -17,7 +17,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 @functools.lru_cache(maxsize=4)
 def token_table(tokenizer: Any) -> LLTokenizer:
-    """Each token's bytes. It takes about a second to build."""
+    """Build llguidance's table of each token's bytes, which takes about a second."""
     try:
         return llguidance.hf.from_tokenizer(tokenizer)
     except ValueError as error:
@@ -32,7 +32,7 @@ def is_valid(lark: str) -> bool:
 
 
 class Grammar:
-    """One reply's way through a Lark grammar. Its failures are blamed on the request's field `param`."""
+    """One reply's state in a Lark grammar. Its errors name the request's field `param`."""
 
     def __init__(self, lark: str, tokenizer: Any, param: str) -> None:
         self._param = param

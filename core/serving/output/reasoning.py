@@ -1,4 +1,4 @@
-"""A leading <think> block, kept apart from the reply as the text arrives."""
+"""Separate a leading <think> block from the reply as the text streams."""
 
 from typing import Any, Literal
 
@@ -8,20 +8,20 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 def prompt_ends_with(mark: str, tokenizer: Any, prompt: list[int]) -> bool:
-    """Some templates open the block themselves, and some close it too."""
+    """Say whether a prompt ends with a tag. Some templates open the block themselves, and some close it too."""
     ending: str = tokenizer.decode(prompt[-16:], skip_special_tokens=False, clean_up_tokenization_spaces=False)
     return ending.rstrip().endswith(mark)
 
 
 class ReasoningParser:
-    """Drops the white space around the block, and that before the reply."""
+    """Splits streamed text into reasoning and reply, dropping the white space around the block."""
 
     def __init__(self, *, opened: bool) -> None:
         self._at: Literal["start", "opened", "thought", "closed", "reply"] = "opened" if opened else "start"
         self.held = ""
 
     def feed(self, piece: str, final: bool) -> tuple[str, str]:
-        """What is new of the reasoning, and of the reply."""
+        """Take more text, and return the new reasoning and the new reply."""
         if self._at == "reply":
             return "", piece
         held, thought = self.held + piece, ""

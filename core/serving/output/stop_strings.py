@@ -1,10 +1,10 @@
-"""Finding a mark in text that arrives in pieces."""
+"""Find stop strings and tags in text that arrives in pieces."""
 
 from collections.abc import Sequence
 
 
 def undecided_from(text: str, mark: str) -> int:
-    """Where the tail of `text` begins that may yet grow into `mark`; the text's length if none may."""
+    """Return where the tail of `text` begins that may yet grow into `mark`, or the text's length if none may."""
     place = max(0, len(text) - len(mark) + 1)
     while (place := text.find(mark[0], place)) >= 0:
         if mark.startswith(text[place:]):

@@ -1,4 +1,4 @@
-"""The shape that a question demands of its reply, JSON or tool calls, written as a Lark grammar for llguidance."""
+"""Structured output: write a request's JSON schema or tools as a Lark grammar for llguidance."""
 
 import functools
 import json
@@ -27,14 +27,14 @@ class OutputConstraint(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def mark_tokens(tokenizer: Any) -> dict[int, str]:
-    """Those of the tags for reasoning and calls that are tokens of their own."""
+    """Return the reasoning and tool-call tags that are single tokens, by id."""
     added = tokenizer.get_added_vocab()
     marks = (reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE)
     return {added[mark]: mark for mark in marks if mark in added}
 
 
 def constraint_of(request: GenerationRequest, renderer: Renderer, prompt: list[int]) -> OutputConstraint | None:
-    """None if the model may write what it likes."""
+    """Return the grammar that a request demands, or None if the model may write what it likes."""
     schema, tools, forced = _answer_schema(request.response_format), request.callable_tools, request.must_call
     if tools and not forced and tool_calls.form_of(renderer) is None:
         raise InvalidInputError(
@@ -63,7 +63,7 @@ def _answer_schema(response_format: Mapping[str, Any] | None) -> Mapping[str, An
 
 
 def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others unless it asks: left free, small models invent them."""
+    """Forbid unlisted properties unless the schema allows them: left free, small models invent some."""
     if not isinstance(schema, dict) or _COMBINING & schema.keys():
         return schema
     if "items" in schema:
@@ -106,7 +106,7 @@ def _relaxed(schema: Any) -> Any:
 
 
 def _arguments(function: Mapping[str, Any]) -> str:
-    """Only a strict tool is promised all of its schema."""
+    """Return the grammar of a tool's arguments. Only a strict tool is promised all of its schema."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
     if function.get("strict"):
         return _json(schema)
@@ -130,14 +130,14 @@ class _Rules:
         return name
 
     def _mark(self, mark: str) -> str:
-        """To llguidance a tag that is a token is no text."""
+        """Write a tag in the grammar. To llguidance one that is a token is no text."""
         return f"<[{self._tokens[mark]}]>" if mark in self._tokens else _literal(mark)
 
     def _text_through(self, mark: str, name: str) -> str:
         return self.define(name, f"TEXT {self._mark(mark)}", "" if mark in self._tokens else "[lazy]")
 
     def thought(self, prompt: list[int]) -> str:
-        """A model that reasons does so freely, before the shape binds it."""
+        """Return the rule that lets a model reason freely before the constraint applies."""
         tokenizer = self._renderer.tokenizer
         opened = reasoning.prompt_ends_with(reasoning.OPEN, tokenizer, prompt)
         closed = reasoning.prompt_ends_with(reasoning.CLOSE, tokenizer, prompt)
@@ -147,7 +147,7 @@ class _Rules:
         return rest if opened else f"({self._mark(reasoning.OPEN)} {rest})?"
 
     def calls(self, tools: Tools, *, several: bool, or_text: bool) -> list[str]:
-        """The alternatives for a reply."""
+        """Define the rules for tool calls, and return the alternatives for a reply."""
         bare = tool_calls.form_of(self._renderer) == "bare"
         key = '"parameters"' if bare else '"arguments"'
         options = []

@@ -1,4 +1,4 @@
-"""Tool calls, read out of a reply's text.
+"""Parse tool calls out of a reply's text.
 
 Three forms are known. Hermes and Qwen write `<tool_call>{"name": …, "arguments": …}</tool_call>`; later Qwens put
 `<function=NAME><parameter=KEY>…` between the same tags; and Llama's whole reply is `{"name": …, "parameters": …}`.
@@ -29,7 +29,7 @@ _JSON = json.JSONDecoder()
 
 @functools.lru_cache(maxsize=16)
 def form_of(renderer: Renderer) -> Form | None:
-    """How a template writes a call, found by trying. None if `ToolCallParser` cannot read it."""
+    """Find how a template writes a call, by rendering one. None if `ToolCallParser` cannot read it."""
     if renderer.features.tools and not renderer.features.calls:
         # It teaches the model a form of its own, where the trial would show the one that we write in its place.
         return None
@@ -48,7 +48,7 @@ def form_of(renderer: Renderer) -> Form | None:
 
 
 class ToolCallParser:
-    """Passes text on until a call may have begun. What then proves no whole call to an offered tool stays text."""
+    """Takes tool calls out of streamed text. What proves to be no whole call to an offered tool stays text."""
 
     def __init__(self, tools: Tools) -> None:
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
@@ -94,7 +94,7 @@ class ToolCallParser:
         return kept.rstrip() if self.calls else kept
 
     def _call_at(self, text: str, place: int) -> tuple[ToolCall, int] | None:
-        """The call, and where it ends."""
+        """Parse a call at this place, and return it with where it ends."""
         try:
             if function := _FUNCTION.match(text, place):
                 name, end = function[1], function.end()
@@ -118,7 +118,7 @@ def _after(pattern: re.Pattern[str], text: str, place: int) -> int:
 
 
 def _typed(value: str, schema: object) -> object:
-    """A parameter is written without quotes, so only its schema can tell the text "1" from the number."""
+    """Convert an unquoted parameter by its schema, which alone can tell the text "1" from the number."""
     options = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
     if any("string" in option.get("type", "") for option in options):
         return value
