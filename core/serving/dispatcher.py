@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from ..common.errors import CancelledError, DamagedError, GreenroomError, InvalidInputError, UnavailableError
@@ -46,7 +47,8 @@ class FallbackChain(InferenceBackend):
     """A target's backends as one, for a single request: the first that can serve it does."""
 
     def __init__(self, store: Store, local: InferenceBackend, registry: BackendRegistry, target: Target) -> None:
-        self._store, self._local, self._registry, self._target = store, local, registry, target
+        self._store, self._local, self._target = store, local, target
+        self._remote = partial(RemoteBackend, store, registry, target)
         self._begun = False
 
     def load(self, resolved: ResolvedModel, task: OperationContext) -> LoadedArchetype:
@@ -79,16 +81,14 @@ class FallbackChain(InferenceBackend):
         name = resolved.role.archetype
         # A running job's weights exist only in this process.
         order = list(map(BackendEntry.parse, [LOCAL] if resolved.snapshot else self._store.archetypes.backends(name)))
-        kinds: list[type[GreenroomError]] = []
         # Not the errors themselves, whose frames could keep a model in memory.
+        kinds: list[type[GreenroomError]] = []
         reasons = ""
         for entry in order:
             local, last = entry.backend == LOCAL, entry is order[-1]
             passed_over = f"{entry} answers in place of {order[0]}.{reasons}" if reasons else None
             try:
-                backend = (
-                    self._local if local else RemoteBackend(self._store, self._registry, entry, self._target, last)
-                )
+                backend = self._local if local else self._remote(entry, last)
                 return call(backend, resolved.because(passed_over))
             except GreenroomError as error:
                 # What the engine itself calls a mistake is not sent on to someone else's server.

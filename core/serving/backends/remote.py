@@ -43,7 +43,7 @@ class RemoteBackend(InferenceBackend):
     """One entry of a target's list of backends. If it is the `last`, a probe that has just failed is made again."""
 
     def __init__(
-        self, store: Store, registry: BackendRegistry, entry: BackendEntry, target: Target, last: bool
+        self, store: Store, registry: BackendRegistry, target: Target, entry: BackendEntry, last: bool
     ) -> None:
         self._store, self._registry = store, registry
         self._server, self._adapters, self._quota = registry.get(entry.backend)

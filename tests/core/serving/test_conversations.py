@@ -206,7 +206,7 @@ def test_search_takes_its_text_as_text_whatever_the_case(store, text, titles):
 
 
 def test_exported_json_lines_are_imported_as_the_same_chat(client, talk, tmp_path):
-    with playing(client, remote_engine=lambda messages: f"Reply {len(messages)}."):
+    with playing(client, far=lambda messages: f"Reply {len(messages)}."):
         first = client.compare(["far", "a@base"], "one\u2028", conversation=talk, **GREEDY)[0]
         second = client.chat("far", "two", conversation=talk, **GREEDY)
     client.new_conversation("Nothing said")
