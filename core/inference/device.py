@@ -55,7 +55,7 @@ class CUDADevice(ComputeDevice):
         self.new_graph_pool()
 
     def _own_stream(self, priority: int) -> torch.cuda.Stream:
-        """Make a stream that nobody else holds. Torch reuses its own, and a recording would take in others' work."""
+        """Claim a stream that nobody else holds. Torch reuses them, and a recording would take in others' work."""
         for _ in range(_POOLED_STREAMS):
             stream = torch.cuda.Stream(self.torch, priority=priority)
             if _STREAM_OWNERS.setdefault((self.torch, stream.cuda_stream), self) is self:

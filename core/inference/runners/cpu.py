@@ -128,7 +128,7 @@ class CPURunner(ModelRunner):
     def _project(
         self, prefix: str, names: Sequence[str], source: torch.Tensor, target: torch.Tensor
     ) -> list[dict[str, int]]:
-        """Add a projection's phases. What goes to the residual stream is added to it; other targets start at zero."""
+        """Return a projection's phases. They add to the residual stream, and start any other target from zero."""
         first, column, strips = len(self._matrices), 0, 0
         for name in names:
             layer = self._model.get_submodule(prefix + name)

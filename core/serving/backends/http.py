@@ -129,21 +129,22 @@ async def _request(
     client, method = _client(proxied=not is_local(url)), "GET" if content is None else "POST"
     timeout = httpx.Timeout(silence, connect=min(silence, CONNECT_SECONDS))
     async with client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
-        listening, pending = listener if response.is_success else None, bytearray()
+        listening, pending, whole = listener if response.is_success else None, b"", bytearray()
         async for chunk in response.aiter_bytes():
-            pending += chunk
             if listening:
                 # As bytes, since text would also be split at U+2028 and its kin inside a reply.
-                *lines, pending = pending.split(b"\n")
-                if any(map(listening, map(bytes, lines))):
+                *lines, pending = (pending + chunk).split(b"\n")
+                if any(map(listening, lines)):
                     return b""
-            if len(pending) > most_bytes:
+            else:
+                whole += chunk
+            if len(pending or whole) > most_bytes:
                 raise HttpError("sent an answer that is far too large")
         if not response.is_success:
-            raise _refusal(response, bytes(pending))
+            raise _refusal(response, bytes(whole))
         if listening:
-            listening(bytes(pending))
-        return bytes(pending)
+            listening(pending)
+        return pending or bytes(whole)
 
 
 def _refusal(response: httpx.Response, body: bytes) -> HttpError:
