@@ -1,9 +1,10 @@
-"""Models on the Hugging Face Hub, kept in its usual cache. A whole cached model needs no network."""
+"""Download models from the Hugging Face Hub into its usual cache. A whole cached model needs no network."""
 
 import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class Hub:
         return Path(config).parent if isinstance(config, str) else None
 
     def cached(self, model: str, revision: str | None = None, *, with_code: bool = False) -> ModelFolder | None:
-        """The model, if all of it is here."""
+        """Return the model if all of it is in the cache."""
         snapshot = self._snapshot(model, revision)
         try:
             folder = open_folder(snapshot) if snapshot else None
@@ -65,7 +66,7 @@ class Hub:
         return folder
 
     def config_folder(self, model: str, revision: str | None = None) -> Path:
-        """A folder with the model's config.json. Proves that the model exists and can be had, without its weights."""
+        """Return a folder with the model's config.json. This proves that it can be had, without its weights."""
         if folder := self.cached(model, revision):
             return folder.path
         with self._explained(model, revision):
@@ -79,9 +80,8 @@ class Hub:
         with self._explained(model, None):
             snapshot, sizes = self._list(model, None)
             # That pair last, so that its presence means the rest is here.
-            for name in sorted(
-                (name for name in sizes if name.endswith(_SMALL_FILES)), key=_TOKENIZER_PAIR.__contains__
-            ):
+            small = [name for name in sizes if name.endswith(_SMALL_FILES)]
+            for name in sorted(small, key=_TOKENIZER_PAIR.__contains__):
                 self._get(model, name, snapshot.name)
         return snapshot
 
@@ -129,7 +129,9 @@ class Hub:
         try:
             task.report(f"Downloading {model}")
             with self._explained(model, revision):
-                folder = _abandonable(lambda: self._download(download, revision, with_code, advance), advance)
+                # A stalled connection must not hold up a cancel. Its thread ends at the next byte or time-out.
+                transfer = partial(self._download, download, revision, with_code, advance)
+                folder = abandonable(transfer, lambda: advance(0), name="download", seconds=0.1)
         finally:
             with self._changed:
                 del self._active[model]
@@ -191,17 +193,12 @@ class Hub:
         )
 
 
-def _abandonable(transfer: Callable[[], ModelFolder], advance: Callable[[int], None]) -> ModelFolder:
-    """A stalled connection must not hold up a cancel. The thread left behind ends at its next byte or time-out."""
-    return abandonable(transfer, lambda: advance(0), name="download", seconds=0.1)
-
-
 def _cancelled(model: str) -> CancelledError:
     return CancelledError(f"The download of {model} was cancelled. Its finished files are kept for next time.")
 
 
 def _progress_bar(advance: Callable[[int], None]) -> type:
-    """As much of tqdm as the Hub's client uses. An error raised by `advance` ends the transfer."""
+    """Make a stand-in for tqdm that reports to `advance`. An error raised by that ends the transfer."""
 
     class Bar(contextlib.nullcontext[Any]):
         def __init__(self, **_: Any) -> None:

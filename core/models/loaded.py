@@ -1,4 +1,4 @@
-"""What the pool holds: loaded bases, and the archetype versions on them."""
+"""The pool's entries: loaded bases, and the adapters on them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class AdapterRef(NamedTuple):
-    """An archetype's version, as the pool is asked for it."""
+    """A reference to an archetype's version, by which the pool loads it."""
 
     archetype: str
     version: str
@@ -27,7 +27,7 @@ class AdapterRef(NamedTuple):
 
     @property
     def identity(self) -> tuple[str, str | None]:
-        """With the hash, since a name can be removed and made again while its old version still answers."""
+        """Return the label with the hash, since a name can be made again while its old version still answers."""
         return self.label, self.sha256
 
     @property
@@ -43,14 +43,14 @@ class LoadedModel:
     key: BaseKey
     device: str
     ledger: MemoryBudget
-    holding: Allocation
+    allocation: Allocation
     loaded: "Weights | None" = None
-    seating: FairLock = field(default_factory=FairLock)
+    setup_lock: FairLock = field(default_factory=FairLock)
     """Held to add a version, so that two requests for it load it once."""
 
     @property
     def weights(self) -> "Weights":
-        assert self.loaded is not None, "a stage is used only under a lease"
+        assert self.loaded is not None, "a loaded model is used only under a lease"
         return self.loaded
 
     def describe(self) -> LoadedBase:
@@ -60,22 +60,22 @@ class LoadedModel:
             revision=self.key.revision,
             quantization=self.key.quantization,
             device=self.device,
-            bytes=self.holding.bytes,
+            bytes=self.allocation.bytes,
             loading=self.loaded is None,
-            busy=self.holding.leases > 0,
-            pinned=any(member.pinned for member in self.ledger.family(self.holding)),
-            last_used=self.holding.last_used,
+            busy=self.allocation.leases > 0,
+            pinned=any(member.pinned for member in self.ledger.family(self.allocation)),
+            last_used=self.allocation.last_used,
             notes=self.loaded.notes if self.loaded else [],
         )
 
 
 @dataclass(eq=False)
 class LoadedAdapter:
-    """A version on a stage. One that is the bare base has no adapter and takes no bytes."""
+    """A version on a loaded base. One that is the bare base has no adapter and takes no bytes."""
 
     role: AdapterRef
     stage: LoadedModel
-    holding: Allocation
+    allocation: Allocation
     adapter: "Adapter | None" = None
     requests: int = 0
     tokens_per_second: float | None = None
@@ -87,10 +87,10 @@ class LoadedAdapter:
             archetype=self.role.archetype,
             version=self.role.version,
             base=self.stage.id,
-            bytes=self.holding.bytes,
+            bytes=self.allocation.bytes,
             requests=self.requests,
-            active_requests=self.holding.leases,
+            active_requests=self.allocation.leases,
             tokens_per_second=self.tokens_per_second,
-            pinned=self.holding.pinned,
-            last_used=self.holding.last_used,
+            pinned=self.allocation.pinned,
+            last_used=self.allocation.last_used,
         )

@@ -1,4 +1,4 @@
-"""Loading, pinning and unloading by name."""
+"""Load, pin, swap and unload archetypes by name, locally and on remote backends."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,10 +14,9 @@ from ..schema.status import LoadedArchetype, Unloaded
 from ..store.store import Store
 from .backends.local import LocalBackend
 from .backends.registry import BackendRegistry
-from .backends.remote import RemoteBackend
-from .backends.vllm_adapters import Pushed
-from .dispatcher import first_able
-from .resolve import ResolvedModel, find_version, resolve
+from .backends.vllm_adapters import PushedAdapter
+from .dispatcher import FallbackChain
+from .resolve import find_version, resolve
 
 
 class ModelManager:
@@ -31,28 +30,13 @@ class ModelManager:
         self._backends = backends
 
     def load(self, target: Target, pin: bool | None, task: OperationContext) -> LoadedArchetype:
-        """On the first backend that can serve it. A pin is about this machine's memory, so with one it loads here."""
-
-        def attempt(entry: BackendEntry, route: ResolvedModel, last: bool) -> LoadedArchetype:
-            if entry.backend == LOCAL:
-                return self._load_here(route, None, task)
-            return RemoteBackend(self._store, self._backends, entry, target, task, last).load(route)
-
-        route = self._local_backend.resolve(target)
+        """Load a target on the first backend that can serve it. With a pin, which is about local memory, here."""
+        resolved = self._local_backend.resolve(target)
         if pin is None:
-            return first_able(self._store, route, attempt)
+            return FallbackChain(self._store, self._local_backend, self._backends, target).load(resolved, task)
         if not self._store.archetypes.get(target.name).runs_here:
             raise ConflictError(f"Only other servers answer for {target.name}, so it has no pin. Load it without one.")
-        return self._load_here(route, pin, task)
-
-    def _load_here(self, route: ResolvedModel, pin: bool | None, task: OperationContext) -> LoadedArchetype:
-        base, _ = self._local_backend.prepare(route, task)
-        with self._local_backend.seat(route, base, 0, task, brief=True) as (resident, _):
-            resident.retired = False
-            if pin is not None and pin != resident.holding.pinned:
-                resident.holding.pinned = pin
-                self._store.feed.note("load", f"{'Pinned' if pin else 'Unpinned'} {route.role.label}.")
-        return resident.describe()
+        return self._local_backend.load(resolved, task, pin)
 
     def unload(self, target: Target | None) -> Unloaded:
         if target is None:
@@ -69,21 +53,21 @@ class ModelManager:
         return here.model_copy(update={"unloaded": here.unloaded + gone, "busy": here.busy + busy})
 
     def forget(self, name: str) -> None:
-        """For an archetype that has been removed: what is busy goes when its requests end."""
+        """Unload an archetype that has been removed. What is busy goes when its requests end."""
         self._with_pushed(self._pool.unload(name), Target(name))
         for busy in self._pool.residents(name):
             self._pool.retire(busy)
 
     def let_go(self, target: Target) -> None:
-        """For a version that no longer answers for its name: it goes when its requests end, unless it is pinned."""
+        """Unload a version that is no longer live, once its requests end, unless it is pinned."""
         self._backends.retire(lambda _, pushed: _is_of(pushed, target))
-        for resident in self._pool.residents(target.name):
-            if resident.role.version == target.version and not resident.holding.pinned:
-                self._pool.retire(resident)
+        for loaded in self._pool.residents(target.name):
+            if loaded.role.version == target.version and not loaded.allocation.pinned:
+                self._pool.retire(loaded)
 
     @contextlib.contextmanager
     def following(self, name: str) -> Iterator[None]:
-        """Around a change to what answers for `name`: if the old was loaded, the new takes its place and its pin."""
+        """Swap models around a change of `name`'s live version: if the old was loaded, the new takes its place."""
         old, was_live = self._answering(name), self._live(name)
         yield
         order = self._store.archetypes.backends(name)
@@ -95,18 +79,18 @@ class ModelManager:
             )
         )
         if LOCAL not in listed:
-            for resident in self._pool.residents(name):
-                self._pool.retire(resident)
+            for loaded in self._pool.residents(name):
+                self._pool.retire(loaded)
         elif old is not None and self._answering(name) is not old:
-            self._succeed(name, old)
+            self._swap(name, old)
 
-    def _succeed(self, name: str, old: LoadedAdapter) -> None:
-        pinned = old.holding.pinned
+    def _swap(self, name: str, old: LoadedAdapter) -> None:
+        pinned = old.allocation.pinned
         self._pool.retire(old)
         # Another base could take minutes to load; the next request does that.
         if self._key_of(Target(name)) == old.stage.key:
             try:
-                self._load_here(self._local_backend.resolve(Target(name)), pinned or None, OperationContext())
+                self._local_backend.load(self._local_backend.resolve(Target(name)), OperationContext(), pinned or None)
             except GreenroomError as error:
                 self._store.feed.note("warning", f"Could not load {name}: {error}")
         elif pinned:
@@ -132,6 +116,6 @@ class ModelManager:
         return None
 
 
-def _is_of(pushed: Pushed, target: Target) -> bool:
+def _is_of(pushed: PushedAdapter, target: Target) -> bool:
     version = pushed.version
     return version is not None and version.archetype == target.name and target.version in (None, version.version)

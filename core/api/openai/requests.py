@@ -1,4 +1,4 @@
-"""The two kinds of request, as questions for a backend."""
+"""Chat and text completion requests, and their conversion to a `GenerationRequest` for each choice."""
 
 # Pydantic copies defaults; ruff cannot see that these classes are models.
 # ruff: noqa: RUF012
@@ -48,7 +48,7 @@ class OpenAIRequest(Fields):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
 
     def _samplings(self, max_tokens: int | None) -> list[Sampling]:
-        """One for each choice."""
+        """Return the sampling settings of each choice."""
         return [
             Sampling(
                 max_tokens=max_tokens,
@@ -107,7 +107,7 @@ class ChatCompletionRequest(OpenAIRequest):
                 return wanted
         raise ValueError('must be of type "text", "json_object", or "json_schema" with json_schema.schema given.')
 
-    def questions(self) -> list[GenerationRequest]:
+    def choices(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "set logprobs to true as well.")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
@@ -162,8 +162,8 @@ class CompletionRequest(OpenAIRequest):
             raise ValueError("must be text, a list of token numbers, or a list of either.")
         return prompts
 
-    def questions(self) -> list[GenerationRequest]:
-        """The choices of the first prompt, then those of the next."""
+    def choices(self) -> list[GenerationRequest]:
+        """Return the choices of the first prompt, then those of the next."""
         if self.best_of not in (None, 1, self.n):
             raise refusal("best_of", "Greenroom cannot rank completions. Ask for n of them with logprobs, and choose.")
         if self.echo and (self.logprobs is not None or not all(isinstance(prompt, str) for prompt in self.prompt)):

@@ -1,4 +1,4 @@
-"""Tokens in and tokens out, as Atropos's environments ask them of a server of type vllm.
+"""Routes that take and give token ids, as Atropos's environments expect of a server of type vllm.
 
 Such a request names no model. One run trains at a time, so it means the weights of the one that pulls from Atropos.
 """
@@ -14,7 +14,6 @@ from ...common.errors import UnavailableError
 from ...common.operation import OperationContext
 from ...schema.chat import Reply
 from ...schema.names import TRAINING, Target
-from ...serving.backends.generate import generate as generate_locally
 from ...serving.request import GenerationRequest
 from ..streams import Operations
 from . import requests
@@ -22,7 +21,7 @@ from .fields import Fields, refusal
 from .handler import CompletionHandler, ConcurrencyLimit
 from .replies import Json, TextWriter
 
-_STEERING = ("presence_penalty", "frequency_penalty", "logit_bias", "stream")
+_REFUSED = ("presence_penalty", "frequency_penalty", "logit_bias", "stream")
 
 
 class _Prompt(Fields):
@@ -36,8 +35,8 @@ class _TokenRequest(requests.OpenAIRequest):
     prompt: _Prompt
     temperature: float | None = Field(default=1, ge=0, le=2)
 
-    def questions(self) -> list[GenerationRequest]:
-        if name := next((name for name in _STEERING if getattr(self, name)), None):
+    def choices(self) -> list[GenerationRequest]:
+        if name := next((name for name in _REFUSED if getattr(self, name)), None):
             raise refusal(name, "a rollout comes whole, and as the model itself would sample it. Leave it out.")
         prompt = self.prompt.prompt_token_ids
         return [
@@ -63,7 +62,7 @@ class _TokenWriter(TextWriter):
 def token_routes(engine: Engine, operations: Operations) -> APIRouter:
     routes, slots = APIRouter(tags=["atropos"]), ConcurrencyLimit(lambda: engine.settings().max_queued_requests)
 
-    def pulling() -> Target:
+    def atropos_target() -> Target:
         for run in engine.store.runs.active():
             if run.exploration and run.exploration.atropos and run.exploration.trainer != "stopped":
                 return Target(run.archetype, TRAINING)
@@ -71,19 +70,19 @@ def token_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.get("/health")
     def health() -> Json:
-        """503 unless a run is learning from Atropos. Its environments wait for a 200."""
-        return {"model": f"{pulling().name}@{TRAINING}"}
+        """Answer 503 unless a run is learning from Atropos. Its environments wait for a 200."""
+        return {"model": f"{atropos_target().name}@{TRAINING}"}
 
     @routes.post("/generate")
     async def generate(request: Request) -> Response:
-        """The published weights of the run that learns from Atropos. docs/integrations/rollouts.md has the shapes."""
+        """Sample from the published weights of the run that learns from Atropos."""
         body = _TokenRequest.read(await request.body())
         writer = _TokenWriter(body)
 
-        def answer(index: int, question: GenerationRequest, task: OperationContext) -> Reply:
-            heard = replace(question, on_tokens=writer.written[index].extend)
-            return generate_locally(engine.local_backend, engine.local_backend.resolve(pulling()), heard, task)
+        def answer(index: int, choice: GenerationRequest, task: OperationContext) -> Reply:
+            recorded = replace(choice, on_tokens=writer.written[index].extend)
+            return engine.local_backend.reply(engine.local_backend.resolve(atropos_target()), recorded, task)
 
-        return CompletionHandler(body.questions(), answer, writer, operations, slots)
+        return CompletionHandler(body.choices(), answer, writer, operations, slots)
 
     return routes

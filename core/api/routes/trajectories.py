@@ -1,4 +1,4 @@
-"""Recording, browsing, rewarding and exporting trajectories."""
+"""Routes that record, browse, reward and export trajectories."""
 
 from functools import partial
 
@@ -6,8 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ...app import Engine
 from ...common.errors import InvalidInputError
-from ...common.records import RowId
-from ...schema.chat import Conversation, Correction, Rating, Written
+from ...schema.chat import Written
 from ...schema.outcomes import BackFill, Outcomes
 from ...schema.trajectories import (
     LateReward,
@@ -36,27 +35,12 @@ from ..streams import Operations
 
 
 def trajectory_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, conversations = APIRouter(tags=["trajectories"]), engine.store.conversations
-
-    @routes.post("/conversations/{conversation}/turns/{turn}/rate")
-    def rate_reply(conversation: RowId, turn: RowId, body: Rating) -> Conversation:
-        return conversations.rate(conversation, turn, body.thumb)
-
-    @routes.post("/conversations/{conversation}/turns/{turn}/correct")
-    def correct_reply(conversation: RowId, turn: RowId, body: Correction) -> Conversation:
-        return conversations.correct(conversation, turn, body.text)
-
-    routes.include_router(_stored_routes(engine, operations))
-    return routes
-
-
-def _stored_routes(engine: Engine, operations: Operations) -> APIRouter:
-    routes, store = APIRouter(prefix="/trajectories"), engine.store
+    routes, store = APIRouter(prefix="/trajectories", tags=["trajectories"]), engine.store
     trajectories = store.trajectories
 
     @routes.post("")
     def add_trajectory(body: NewTrajectory) -> TrajectorySummary:
-        """A finished one. Like start, steps and end, it is on disk when it is answered, and a repeat stores nothing."""
+        """Store a finished trajectory. As with start, steps and end, it is then on disk, and a repeat is ignored."""
         if not body.steps and not body.messages:
             raise InvalidInputError("The trajectory is empty. Give `steps`, `messages` or both.")
         trajectories.add(body)
@@ -76,7 +60,7 @@ def _stored_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/remove")
     def remove_trajectories(body: TrajectoryRemoval) -> int:
-        """Answers with how many there were."""
+        """Remove the trajectories that match, and return how many there were."""
         if not body.model_copy(update={"text": body.text.strip()}).model_dump(exclude_defaults=True):
             raise InvalidInputError("That would remove every trajectory. Give ids or a filter, or say `everything`.")
         return trajectories.remove(body)

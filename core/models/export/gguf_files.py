@@ -1,4 +1,4 @@
-"""Adapters and whole models in llama.cpp's format."""
+"""Write GGUF files for llama.cpp: a LoRA adapter, or a whole model with its vocabulary."""
 
 import contextlib
 import math
@@ -29,47 +29,6 @@ _SPLITTERS = {
     (_WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
     (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel"): "llama-bpe",
 }
-
-
-def splitter(folder: Path) -> str | None:
-    """None for a tokenizer that cannot be written."""
-    tokenizer = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else {}
-    if tokenizer.get("model", {}).get("type") != "BPE" or not (whole := tokenizer.get("pre_tokenizer")):
-        return None
-    steps = whole.get("pretokenizers", [whole])
-    return _SPLITTERS.get(tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps))
-
-
-def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    tokenizer, options = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json")
-    found = {number: (token, gguf.TokenType.NORMAL) for token, number in tokenizer["model"]["vocab"].items()}
-    for added in tokenizer["added_tokens"]:
-        found[added["id"]] = (added["content"], gguf.TokenType["CONTROL" if added["special"] else "USER_DEFINED"])
-    rows = [found.get(number, (f"[unused {number}]", gguf.TokenType.UNUSED)) for number in range(config["vocab_size"])]
-    tokens = [token for token, _ in rows]
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
-
-    def number(role: str) -> int | None:
-        token = options.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        return tokens.index(text) if text in tokens else None
-
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitter(folder) or "")
-    writer.add_token_list(tokens)
-    writer.add_token_types([kind for _, kind in rows])
-    # llama.cpp insists on a merge; this one can never apply.
-    writer.add_token_merges(merges or ["[no] [merge]"])
-    if (end := number("eos")) is not None:
-        writer.add_eos_token_id(end)
-        writer.add_bos_token_id(end if (start := number("bos")) is None else start)
-    # The chat template writes its own.
-    writer.add_add_bos_token(False)
-    file = folder / "chat_template.jinja"
-    if template := file.read_text(encoding="utf-8") if file.exists() else options.get("chat_template"):
-        writer.add_chat_template(template)
-
-
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
@@ -81,7 +40,7 @@ Precision = Callable[[str, str], str]
 
 
 def write_adapter(adapter: Path, model: dict[str, Any], out: Path, precision: str = "F32") -> None:
-    """For llama.cpp's --lora. `model` is the base's config.json."""
+    """Write an adapter for llama.cpp's --lora. `model` is the base's config.json."""
     if model.get("model_type") not in _ARCHITECTURES:
         raise InvalidInputError(
             f"A GGUF adapter can be written for Llama, Qwen 2, Qwen 3 and text-only Gemma 3, and this base is "
@@ -110,7 +69,7 @@ def write_adapter(adapter: Path, model: dict[str, Any], out: Path, precision: st
 
 
 def why_no_gguf(folder: Path) -> str | None:
-    """Why `write_model` cannot write this model."""
+    """Say why `write_model` cannot write this model."""
     config = read_json(folder / "config.json")
     if config.get("model_type") not in ("llama", "qwen2", "qwen3"):
         return f"it is a {config.get('model_type')} model"
@@ -124,7 +83,7 @@ def why_no_gguf(folder: Path) -> str | None:
 def write_model(
     folder: Path, out: Path, task: OperationContext, precision: Precision = lambda _, stored: stored
 ) -> None:
-    """A tensor at a time."""
+    """Write a whole model, a tensor at a time."""
     config = read_json(folder / "config.json")
     names, plan = _Names(config), []
     with _writing(out, config) as writer, contextlib.ExitStack() as files:
@@ -179,7 +138,7 @@ def _key_heads(config: dict[str, Any]) -> int:
 
 
 def _for_rope(name: str, tensor: torch.Tensor, config: dict[str, Any]) -> torch.Tensor:
-    """transformers rotates a head's row i with row i + half. For Llama alone, llama.cpp rotates neighbours."""
+    """Permute Llama's query and key rows: transformers rotates row i with i + half, and llama.cpp neighbours."""
     heads = {"attn_q": config["num_attention_heads"], "attn_k": _key_heads(config)}.get(name.split(".")[-2])
     if heads is None or config["model_type"] != "llama":
         return tensor
@@ -187,7 +146,7 @@ def _for_rope(name: str, tensor: torch.Tensor, config: dict[str, Any]) -> torch.
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """As transformers 4 or 5 wrote it."""
+    """Return the rope parameters, whether transformers 4 or 5 wrote them."""
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return {"rope_theta": config.get("rope_theta", 10000.0), "rope_type": given.get("type", "default"), **given}
 
@@ -212,3 +171,42 @@ def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_rope_scaling_orig_ctx_len(
             rope.get("original_max_position_embeddings", config["max_position_embeddings"])
         )
+
+
+def splitter(folder: Path) -> str | None:
+    """Return llama.cpp's name for the model's pre-tokenizer, or None if the tokenizer cannot be written."""
+    tokenizer = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else {}
+    if tokenizer.get("model", {}).get("type") != "BPE" or not (whole := tokenizer.get("pre_tokenizer")):
+        return None
+    steps = whole.get("pretokenizers", [whole])
+    return _SPLITTERS.get(tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps))
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    tokenizer, options = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json")
+    found = {number: (token, gguf.TokenType.NORMAL) for token, number in tokenizer["model"]["vocab"].items()}
+    for added in tokenizer["added_tokens"]:
+        found[added["id"]] = (added["content"], gguf.TokenType["CONTROL" if added["special"] else "USER_DEFINED"])
+    rows = [found.get(number, (f"[unused {number}]", gguf.TokenType.UNUSED)) for number in range(config["vocab_size"])]
+    tokens = [token for token, _ in rows]
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
+
+    def number(role: str) -> int | None:
+        token = options.get(f"{role}_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        return tokens.index(text) if text in tokens else None
+
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitter(folder) or "")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kind for _, kind in rows])
+    # llama.cpp insists on a merge; this one can never apply.
+    writer.add_token_merges(merges or ["[no] [merge]"])
+    if (end := number("eos")) is not None:
+        writer.add_eos_token_id(end)
+        writer.add_bos_token_id(end if (start := number("bos")) is None else start)
+    # The chat template writes its own.
+    writer.add_add_bos_token(False)
+    file = folder / "chat_template.jinja"
+    if template := file.read_text(encoding="utf-8") if file.exists() else options.get("chat_template"):
+        writer.add_chat_template(template)

@@ -1,4 +1,4 @@
-"""The backends in force: adding, changing, probing, and tidying up after them."""
+"""The configured remote backends: adding, editing and probing them, and unloading their idle adapters."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ from ...store.keys import key_variable
 from ...store.store import Store
 from .quota import Quota
 from .server import BackendServer, ProbeResult
-from .vllm_adapters import Pushed, PushedAdapters
+from .vllm_adapters import PushedAdapter, PushedAdapters
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +53,10 @@ class BackendRegistry:
         self._closing = OperationContext()
 
     def _new_quota(self, name: str, earlier: list[tuple[float, int]]) -> Quota:
-        return Quota(name, earlier, self._store.backends.use, self._now)
-
-    def _now(self) -> float:
-        return self.clock()
+        return Quota(name, earlier, self._store.backends.use, lambda: self.clock())
 
     def _current(self) -> dict[str, ConfiguredBackend]:
-        """Brought into line with the store at each use, since a change of settings is a change here too."""
+        """Return the backends, synced with the store at each use, since a change of settings changes them too."""
         with self._lock:
             before, self._remotes = dict(self._remotes), {}
             for name, setup in self._store.backends.all().items():
@@ -71,9 +68,8 @@ class BackendRegistry:
                     self._remotes[name].server.setup = setup
                 else:
                     server = BackendServer(setup, self._store.keys, self._store.feed.note, self.clock)
-                    self._remotes[name] = ConfiguredBackend(
-                        server, PushedAdapters(server, self._store, self.clock), self._quotas[name]
-                    )
+                    adapters = PushedAdapters(server, self._store, self.clock)
+                    self._remotes[name] = ConfiguredBackend(server, adapters, self._quotas[name])
             self._outgoing += before.values()
             return self._remotes
 
@@ -91,20 +87,20 @@ class BackendRegistry:
             self.get(name)
 
     def describe(self) -> list[Backend]:
-        """Asks no server."""
+        """Describe each backend from what is known, without calling any server."""
         return [self._describe(remote) for remote in self._current().values()]
 
     def _describe(self, remote: ConfiguredBackend) -> Backend:
-        server, finding = remote.server, remote.server.finding
+        server, result = remote.server, remote.server.last_probe
         state, problem = server.health
         day_requests, day_tokens = remote.quota.last_day()
         return Backend(
             **server.setup.model_dump(),
             state=state,
             problem=problem,
-            probed_at=finding.time if finding else None,
-            latency_ms=1000 * finding.seconds if finding and not finding.problem else None,
-            models=[card.id for card in finding.models if not card.parent] if finding else [],
+            probed_at=result.time if result else None,
+            latency_ms=1000 * result.seconds if result and not result.problem else None,
+            models=[card.id for card in result.models if not card.parent] if result else [],
             adapters=sorted(pushed.label for pushed in remote.adapters.loaded()),
             requests=server.requests,
             failures=server.failures,
@@ -116,7 +112,7 @@ class BackendRegistry:
         )
 
     def probe(self, name: str | None) -> list[Backend]:
-        """Forget what was known, and ask again. One that is off is never called."""
+        """Reset and probe one backend, or with None all. One that is off is never called."""
         remotes = list(self._current().values()) if name is None else [self.get(name)]
 
         def probe(remote: ConfiguredBackend) -> Backend:
@@ -166,7 +162,7 @@ class BackendRegistry:
         return self._changed(name, turned if "enabled" in given else f"Changed the backend {name}.")
 
     def set_key(self, name: str, key: str | None) -> Backend:
-        """None removes it."""
+        """Store a backend's key, or with None remove it."""
         with self._editing:
             setup, keys = self.get(name).server.setup, self._store.keys
             if (variable := key_variable(name)) == keys.source(setup) and (key is not None or not setup.key_stored):
@@ -191,7 +187,7 @@ class BackendRegistry:
             with store.database.transaction():
                 store.in_use.require_unused("backend", name)
                 store.backends.remove(name)
-            self._see_off()
+            self._unload_outgoing()
             self._quotas.pop(name, None)
             store.feed.note("backend", f"Removed the backend {name}.")
             if setup.key_stored:
@@ -206,13 +202,13 @@ class BackendRegistry:
 
     def _changed(self, name: str, what: str) -> Backend:
         self._store.feed.note("backend", what)
-        self._see_off()
+        self._unload_outgoing()
         return self.probe(name)[0]
 
     # Adapters
 
-    def retire(self, chosen: Callable[[str, Pushed], bool]) -> tuple[list[str], list[str]]:
-        """Unload the adapters chosen by their backend's name and themselves. Returns the gone and the busy."""
+    def retire(self, chosen: Callable[[str, PushedAdapter], bool]) -> tuple[list[str], list[str]]:
+        """Unload the adapters for which `chosen(backend, adapter)` holds. Returns the unloaded and the busy."""
         gone, busy = [], []
         for name, remote in self._current().items():
             labels = remote.adapters.retire(partial(chosen, name))
@@ -220,37 +216,37 @@ class BackendRegistry:
             busy += labels[1]
         return gone, busy
 
-    def _see_off(self) -> None:
+    def _unload_outgoing(self) -> None:
         self._current()
         with self._lock:
             outgoing, self._outgoing = self._outgoing, []
         for remote in outgoing:
             remote.adapters.retire(lambda _: True)
 
-    def _reconcile(self, remote: ConfiguredBackend, finding: ProbeResult) -> None:
-        self._reconciled[remote.server.name] = finding
-        if remote.server.setup.kind == "vllm" and not finding.problem:
-            remote.adapters.reconcile(finding)
+    def _reconcile(self, remote: ConfiguredBackend, result: ProbeResult) -> None:
+        self._reconciled[remote.server.name] = result
+        if remote.server.setup.kind == "vllm" and not result.problem:
+            remote.adapters.reconcile(result)
 
     def tend(self) -> None:
-        """For the monitor's beat: renews expired probes and unloads idle adapters. It waits for no server."""
+        """Renew expired probes and unload idle adapters, on other threads. The monitor calls this at each tick."""
         self._tending = {remote: thread for remote, thread in self._tending.items() if thread.is_alive()}
         for remote in self._current().values():
             server = remote.server
-            news = server.needs_probe or server.finding not in (None, self._reconciled.get(server.name))
+            stale = server.needs_probe or server.last_probe not in (None, self._reconciled.get(server.name))
             idle = any(map(self._is_idle, remote.adapters.loaded()))
-            if (news or idle or self._outgoing) and remote not in self._tending:
+            if (stale or idle or self._outgoing) and remote not in self._tending:
                 self._tending[remote] = threading.Thread(target=self._tend, args=(remote,), name="probe", daemon=True)
                 self._tending[remote].start()
 
-    def _is_idle(self, pushed: Pushed) -> bool:
+    def _is_idle(self, pushed: PushedAdapter) -> bool:
         timeout = self._store.settings.current.idle_timeout_seconds
         return not pushed.users and 0 < timeout <= self.clock() - pushed.last_used
 
     def _tend(self, remote: ConfiguredBackend) -> None:
         try:
             with contextlib.suppress(CancelledError):
-                self._see_off()
+                self._unload_outgoing()
                 if remote.server.setup.enabled:
                     self._reconcile(remote, remote.server.probe(self._closing))
                 remote.adapters.retire(self._is_idle)
@@ -258,7 +254,7 @@ class BackendRegistry:
             log.exception("Could not look after %s", remote.server.name)
 
     def close(self) -> None:
-        """After the monitor has closed."""
+        """Stop probing and unload every pushed adapter. Call it after the monitor has closed."""
         self._closing.stop.set()
         for thread in self._tending.values():
             thread.join()
