@@ -1,7 +1,7 @@
 """From a name to weights that are leased and ready to generate."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -39,12 +39,16 @@ class LocalBackend:
         self._on_error = on_error
         self._engines: dict[LoadedModel, LLMEngine] = {}
         self.tokens_generated = 0
-        self.in_training: dict[str, Callable[[], ResolvedModel]] = {}
-        """How to get what answers for NAME@training, while its job runs."""
+        self.in_training: Mapping[str, Callable[[], ResolvedModel]] = {}
         self.priority = InferencePriority()
 
     def settings(self) -> Settings:
         return self._store.settings.current
+
+    def serve_training(self, name: str, newest: Callable[[], ResolvedModel] | None) -> None:
+        """Answer for NAME@training with what `newest` returns or, given None, stop. For the trainer's thread."""
+        others = {other: route for other, route in self.in_training.items() if other != name}
+        self.in_training = others | {name: newest} if newest else others
 
     def resolve(self, target: Target) -> ResolvedModel:
         if target.version != TRAINING:
