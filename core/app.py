@@ -7,6 +7,9 @@ from collections.abc import Callable
 from .common.home import Home
 from .data.manager import DatasetManager
 from .hardware.probe import Probe, torch_has_cuda
+from .integrations.atropos.source import AtroposSource
+from .integrations.tinker.launcher import TinkerLauncher
+from .integrations.vllm.backend import VLLMSamplerBackend
 from .models.bases import Bases
 from .models.hub import Hub
 from .models.loader import Loader
@@ -29,6 +32,9 @@ from .serving.dispatcher import Dispatcher
 from .serving.model_manager import ModelManager
 from .serving.monitor import Monitor
 from .store.store import Store
+from .training.launchers.ray import RayLauncher
+from .training.launchers.thread import ThreadLauncher
+from .training.launchers.torchrun import TorchrunLauncher
 from .training.queue import JobQueue
 from .training.services import TrainingServices
 
@@ -67,6 +73,14 @@ class Engine:
             self.local_backend,
             self.dispatcher,
             self.releases,
+            launchers={
+                "thread": ThreadLauncher(),
+                "torchrun": TorchrunLauncher(),
+                "ray": RayLauncher(),
+                "tinker": TinkerLauncher(),
+            },
+            rollout_sources={"atropos": AtroposSource},
+            sampler_backends={"nccl": VLLMSamplerBackend()},
         )
         self.jobs = JobQueue(self.training_services, on_error)
         self.automation = Automation(self.training_services, self.jobs, self.gate, self.releases, on_error)

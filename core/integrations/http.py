@@ -9,7 +9,7 @@ from ..serving.backends.http import MOST_BYTES, HttpError, exchange
 PROBE_SECONDS = 5
 
 
-def ask(
+def request_json(
     url: str,
     body: object = None,
     check: Callable[[], None] = lambda: None,
@@ -26,6 +26,6 @@ def ask(
     return answer
 
 
-def trouble(error: HttpError) -> str:
+def describe_error(error: HttpError) -> str:
     """Words that follow the server's name."""
     return f"{error} ({error.said:.200})" if error.said else str(error)

@@ -5,8 +5,12 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
+
+if TYPE_CHECKING:
+    from .stage_data import StageData
 
 SIGNIFICANT = 1.645
 """Standard errors, for 95% one-sided. Three rows gained with none lost reach it."""
@@ -82,9 +86,9 @@ class _State:
 class BestStep:
     """Keeps the weights of the best evaluation so far. They go into every checkpoint, so a resumed run has them too."""
 
-    def __init__(self, scratch: Path, steps: int, *, enabled: bool) -> None:
+    def __init__(self, scratch: Path, data: "StageData") -> None:
         self.weights = scratch / BEST_WEIGHTS
-        self._steps, self._enabled = steps, enabled
+        self._steps, self._enabled = data.steps, data.recipe.load_best_model_at_end
         self._state = _State()
 
     def add(self, step: int, evaluation: Evaluation, save: Callable[[Path], None]) -> None:

@@ -5,12 +5,11 @@ import functools
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..models import runtime
-from ..models.adapters import Adapter
+from ..rollouts import judge
 from ..rollouts.buffer import open_buffer
 from ..rollouts.episode import EpisodeRunner
 from ..rollouts.explorer import Explorer, Fetch
@@ -18,22 +17,24 @@ from ..rollouts.group import GroupRollout
 from ..rollouts.scoring import Scorer
 from ..rollouts.selector import TaskSelector
 from ..rollouts.synchronizer import Synchronizer, staleness_bound
-from ..rollouts.types import Experience, ExperienceBatch, Prompt
+from ..rollouts.types import ExperienceBatch, Prompt
 from ..schema.budget import CapReachedError
 from ..schema.exploration import Exploration
 from ..schema.recipe import Recipe
-from ..schema.training import RolloutKind
+from ..schema.training import Finding, RolloutKind
 from .best_step import Evaluation
 from .control import HaltedError
-from .eval_sampler import EvalSampler
+from .evaluator import EvalSampler
 from .findings import warning
-from .metrics import MetricsLogger
 from .planning.auto_config import rows_in_a_step
-from .process_group import ProcessGroup
-from .rollout_context import RolloutContext
-from .stage_data import StageData
+from .planning.checks import reward_findings
+from .planning.stage_plan import StagePlan
+from .protocols import Groups, RolloutSource
 
-Groups = list[list[Experience]]
+if TYPE_CHECKING:
+    from ..models.adapters import Adapter
+    from .context import StageContext
+    from .planning.planner import RunPlanner
 
 
 @dataclass(frozen=True)
@@ -41,51 +42,54 @@ class _Roller:
     """It holds nothing of the model, since a thread that is stuck in a user's code keeps it."""
 
     recipe: Recipe
-    players: GroupRollout
+    rollout: GroupRollout
     scorer: Scorer
     steps_before: int
 
-    def __call__(self, kind: RolloutKind, adapter: Adapter, prompts: Sequence[Prompt], step: int) -> Groups:
+    def __call__(self, kind: RolloutKind, adapter: "Adapter", prompts: Sequence[Prompt], step: int) -> Groups:
         """Groups of sampled plays, or for validation one greedy play each."""
         recipe, step = self.recipe, self.steps_before + step
         size, temperature = (recipe.num_generations, recipe.temperature) if kind == "rollout" else (1, 0)
-        return self.scorer.score(self.players.play(adapter, prompts, size, temperature, step), kind, step)
+        return self.scorer.score(self.rollout.play(adapter, prompts, size, temperature, step), kind, step)
 
 
-class ExplorerSource:
-    """Its calls are for the trainer's thread, which holds `GLOBALS`."""
+class ExplorerSource(RolloutSource):
+    """Its calls are for the trainer's thread, which holds `TORCH_STATE_LOCK`."""
 
-    def __init__(
-        self,
-        stage_data: StageData,
-        rollout_context: RolloutContext,
-        process_group: ProcessGroup,
-        eval_sampler: EvalSampler,
-        logger: MetricsLogger,
-    ) -> None:
-        self._recipe, self._steps, self._process_group = stage_data.recipe, stage_data.steps, process_group
-        self._eval_sampler, self._logger = eval_sampler, logger
-        self._task, self._buffer_folder = rollout_context.task, rollout_context.buffer_folder
-        recipe, sampler, table = stage_data.recipe, eval_sampler.sampler, None
-        if rollout_context.environment:
+    def __init__(self, context: "StageContext", eval_sampler: EvalSampler) -> None:
+        recipe, sampler, episodes = context.spec.recipe, eval_sampler.sampler, None
+        self._context, self._recipe, self._logger, self._eval_sampler = context, recipe, context.logger, eval_sampler
+        self._synced, self.is_outside = context.folder / "weights", sampler.is_outside
+        if context.environment:
             limit = recipe.length_within(sampler.context)
-            table = EpisodeRunner(
-                rollout_context.environment, rollout_context.aux_client, sampler.renderer, recipe.max_turns, limit
-            )
-        self.extras: dict[str, Any] = {}
-        self.is_outside = sampler.is_outside
-        scorer = Scorer(rollout_context.rewards, rollout_context.judge, recipe.reward_shaping, self.extras)
-        players = GroupRollout(recipe, sampler, table, self._task.check, process_group.part)
-        self._roll = _Roller(recipe, players, scorer, logger.in_run(0))
+            episodes = EpisodeRunner(context.environment, context.aux_client, sampler.renderer, recipe.max_turns, limit)
+        self._reward_arguments: dict[str, Any] = {}
+        assert context.rewards, "the explorer is chosen only for a stage with rewards"
+        scorer = Scorer(context.rewards, context.judge, recipe.reward_shaping, self._reward_arguments)
+        rollout = GroupRollout(recipe, sampler, episodes, context.rollout_task.check, context.process_group.shard)
+        self._roll = _Roller(recipe, rollout, scorer, context.spec.steps_before)
         self._synchronizer: Synchronizer[Fetch] | None = None
 
+    @staticmethod
+    def preflight(planner: "RunPlanner", plan: StagePlan) -> Iterator[Finding]:
+        if plan.rewards and plan.chosen:
+            yield from reward_findings(plan.rewards, plan.chosen.training)
+        if plan.recipe.judge and (doubt := judge.warning_about(planner.services.store, plan.recipe.judge)):
+            yield warning("weak_judge", doubt, "")
+
+    def begin(self, trainer_state: Any) -> None:
+        self._reward_arguments["trainer_state"] = trainer_state
+
+    def published(self) -> tuple[int, "Adapter"]:
+        return self._eval_sampler.snapshots.take()
+
     @contextlib.contextmanager
-    def running(self, tasks: Sequence[Prompt], steps_done: int, folder: Path) -> Iterator[None]:
-        recipe, self._synced = self._recipe, folder / "weights"
+    def running(self, steps_done: int) -> Iterator[None]:
+        recipe, data = self._recipe, self._context.spec.data
         shutil.rmtree(self._synced, ignore_errors=True)
         with runtime.TORCH_STATE_LOCK.released():
             self._eval_sampler.sampler.prepare()
-        buffer = open_buffer(recipe.storage_type, self._buffer_folder or folder / "buffer", steps_done)
+        buffer = open_buffer(recipe.storage_type, self._context.buffer_folder, steps_done)
         if kept := len(buffer):
             self._logger.log(f"The buffer still holds the experience for {kept:,} of the steps to come.")
         history = None
@@ -93,18 +97,18 @@ class ExplorerSource:
             history = self._logger.rewards_by_step() | {step: batch.rewards for step, batch in buffer.items()}
         # Where the explorer can run ahead, the batch before may or may not have ended, so it never counts.
         delay = min(staleness_bound(recipe) if recipe.sync_style != "fixed" else recipe.scheduled_lag, 1)
-        selector = TaskSelector(tasks, rows_in_a_step(recipe), recipe.seed, steps_done, history, delay)
+        selector = TaskSelector(data.training, rows_in_a_step(recipe), recipe.seed, steps_done, history, delay)
         self._synchronizer = synchronizer = Synchronizer[Fetch](
             recipe, buffer, steps_done, lambda state: self._logger.update(exploration=state)
         )
-        steps = range(steps_done + 1, self._steps + 1)
+        steps = range(steps_done + 1, data.steps + 1)
         explorer = Explorer(
             synchronizer, selector, functools.partial(self._roll, "rollout"), steps, recipe.max_failed_share
         )
         try:
             yield
         finally:
-            self._task.stop.set()
+            self._context.rollout_task.stop.set()
             self._eval_sampler.sampler.close()
             with runtime.TORCH_STATE_LOCK.released():
                 try:
@@ -116,7 +120,7 @@ class ExplorerSource:
     def _publish(self) -> Fetch:
         snapshots = self._eval_sampler.snapshots
         if self._recipe.sync_method == "checkpoint":
-            return snapshots.by_way_of(self._synced / str(snapshots.step), self._task)
+            return snapshots.through_folder(self._synced / str(snapshots.step), self._context.rollout_task)
         adapter = snapshots.take()[1]
         return lambda: adapter
 
@@ -127,8 +131,8 @@ class ExplorerSource:
         except CapReachedError as error:
             self._logger.restate(warning("cap_reached", str(error), ""))
             # With the last step learned, there is only a validation to lose.
-            if not self._eval_sampler.control.finishing:
-                self._eval_sampler.control.halt_as = "paused"
+            if not self._context.control.finishing:
+                self._context.control.halt_as = "paused"
                 raise HaltedError from None
 
     def take(self, step: int) -> tuple[Groups, dict[str, Any]]:
@@ -137,25 +141,27 @@ class ExplorerSource:
         def own() -> tuple[ExperienceBatch, Exploration]:
             assert self._synchronizer, "the explorer is running"
             with runtime.TORCH_STATE_LOCK.released(), self._pausing_at_a_cap():
-                return self._synchronizer.take(step, self._publish, self._eval_sampler.control.check)
+                return self._synchronizer.take(step, self._publish, self._context.control.check)
 
-        batches, states = zip(*self._process_group.each(own), strict=True)
+        batches, states = zip(*self._context.process_group.all_gather(own), strict=True)
         behind = max(states, key=lambda state: state.policy_lag)
         return _joined([batch.groups for batch in batches]), behind.model_dump(include={"policy_lag", "buffer_depth"})
 
-    def validate(self, prompts: Sequence[Prompt], step: int) -> Evaluation:
+    def validate(self, step: int) -> Evaluation:
         """Records the plays, and returns their figures."""
+
+        prompts = self._context.spec.data.validation
 
         def own() -> Groups:
             with runtime.TORCH_STATE_LOCK.released():
                 adapter = self._eval_sampler.snapshots.take()[1]
             with self._pausing_at_a_cap():
-                return self._eval_sampler.control.wait_for(
+                return self._context.control.wait_for(
                     functools.partial(self._roll, "validation", adapter, prompts, step)
                 )
             return [[] for _ in prompts]
 
-        rollouts = [one.rollout for group in _joined(self._process_group.each(own)) for one in group]
+        rollouts = [one.rollout for group in _joined(self._context.process_group.all_gather(own)) for one in group]
         self._logger.rollouts(rollouts)
         self._logger.count_validation(len(rollouts), sum(bool(rollout.error) for rollout in rollouts))
         totals = [rollout.reward for rollout in rollouts if rollout.reward is not None]

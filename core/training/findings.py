@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..common.errors import InvalidInputError
 from ..schema.recipe import Recipe
 from ..schema.training import ROWS_NAMED, Finding
 
@@ -25,3 +26,9 @@ def warnings_in(findings: Sequence[Finding]) -> list[str]:
 def is_set(key: str, *recipes: Recipe) -> bool:
     """To other than its default, in any of them."""
     return any(getattr(recipe, key) != Recipe.model_fields[key].default for recipe in recipes)
+
+
+def raise_first_error(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.severity == "error":
+            raise InvalidInputError(str(finding))

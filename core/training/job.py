@@ -18,13 +18,13 @@ from ..schema.training import REGRESSED, Run, RunStatus
 from ..serving.resolve import find_version
 from ..store.tables.versions import CONFIG
 from .checkpoints import is_whole, remove_all, seal
+from .context import StageSpec, open_stage
 from .control import Control
-from .default_sampling import default_sampling
 from .findings import warnings_in
-from .launchers.select import TrainStage, launch
 from .planning.aux_models import local_routes
 from .planning.cost_estimate import budget_of
 from .planning.preparation import Prepared, prepare
+from .protocols import TrainStage
 from .services import TrainingServices
 
 LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes")
@@ -46,11 +46,11 @@ _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
 
 
 class Job:
-    def __init__(self, training_services: TrainingServices, run: Run) -> None:
-        self._services = training_services
-        self._runs = training_services.store.runs
+    def __init__(self, services: TrainingServices, run: Run) -> None:
+        self._services = services
+        self._runs = services.store.runs
         self.run = run
-        self.control = Control(OperationContext(self._log_progress), training_services.local_backend.priority)
+        self.control = Control(OperationContext(self._log_progress), services.local_backend.priority)
         self._last_progress = ""
 
     def _log_progress(self, progress: OperationEvent) -> None:
@@ -89,7 +89,7 @@ class Job:
                     consulted.enter_context(
                         services.local_backend.seat(route, services.local_backend.prepare(route, task)[0], 0, task)
                     )
-                with launch(services, self.run, prepared, self.control) as train:
+                with prepared.planner.launcher.launch(self.run, prepared, self.control) as train:
                     finished = self._train(prepared, train, adapter)
                 if finished:
                     task.check()
@@ -97,40 +97,34 @@ class Job:
             if finished and self.run.status != "completed":
                 self._benchmark_first_version()
         finally:
-            services.local_backend.in_training.pop(self.run.archetype, None)
+            services.local_backend.serve_training(self.run.archetype, None)
 
     def _record(self, prepared: Prepared) -> None:
-        stage_plans = [stage.stage_plan for stage in prepared.stages]
-        for number, stage_plan in enumerate(stage_plans, start=1):
-            stage, label = stage_plan.summary, f"Stage {number}: " if len(stage_plans) > 1 else ""
-            rows = plural(stage.train_rows, "sequence" if stage_plan.recipe.pulls else _UNITS[stage.method])
+        plans = prepared.plans
+        for number, plan in enumerate(plans, start=1):
+            stage, label = plan.summary, f"Stage {number}: " if len(plans) > 1 else ""
+            rows = plural(stage.train_rows, "sequence" if plan.recipe.pulls else _UNITS[stage.method])
             self._log(f"{label}{rows} to train on and {stage.validation_rows:,} to validate: {stage.steps:,} steps.")
-            for note in stage_plan.notes:
+            for note in plan.notes:
                 self._log(note)
         for finding in prepared.findings:
             self._log(str(finding))
-        budget, concerns = budget_of(self._services.store, self.run.archetype, self.run.recipe, stage_plans)
-        last = stage_plans[-1]
+        budget, concerns = budget_of(self._services.store, self.run.archetype, self.run.recipe, plans)
+        last = plans[-1]
         left_out = last.training.rows + last.validation.rows - last.summary.train_rows - last.summary.validation_rows
         kept = [found for found in self.run.findings if found.code in _KEPT and found not in prepared.findings]
-        plugins = [
-            plugin for stage_plan in stage_plans if stage_plan.rewards for plugin in stage_plan.rewards.plugins.values()
-        ]
-        plugins += [
-            stage_plan.environment.plugin
-            for stage_plan in stage_plans
-            if isinstance(stage_plan.environment, PluginEnvironment)
-        ]
+        plugins = [plugin for plan in plans if plan.rewards for plugin in plan.rewards.plugins.values()]
+        plugins += [plan.environment.plugin for plan in plans if isinstance(plan.environment, PluginEnvironment)]
         libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
         libraries |= {f"plugins/{plugin.file.name}": plugin.sha256[:12] for plugin in plugins}
         for name, version in self.run.libraries.items():
             if libraries.get(name, version) != version:
                 self._log(f"{name} has changed since this run began: it was {version}, and is {libraries[name]}.")
         self._update(
-            recipe=prepared.initial.recipe.settled([stage_plan.recipe for stage_plan in stage_plans]),
+            recipe=prepared.planner.initial.recipe.settled([plan.recipe for plan in plans]),
             revision=prepared.base.key.revision,
-            stages=[stage_plan.summary for stage_plan in stage_plans],
-            total_steps=sum(stage_plan.summary.steps for stage_plan in stage_plans),
+            stages=[plan.summary for plan in plans],
+            total_steps=sum(plan.summary.steps for plan in plans),
             train_rows=last.summary.train_rows,
             validation_rows=last.summary.validation_rows,
             skipped_rows=last.chosen.report.skipped_rows + left_out if last.chosen else 0,
@@ -140,9 +134,15 @@ class Job:
             libraries=libraries,
         )
 
-    def _train(self, prepared: Prepared, train: TrainStage, adapter: Path) -> bool:
-        start, root, staging = prepared.initial.adapter, self._runs.folder(self.run.run), self._services.store.staging
-        for number in range(1, len(prepared.stages)):
+    def _train(self, prepared: Prepared, train_stage: TrainStage, adapter: Path) -> bool:
+        def train(number: int, start: Path | None, folder: Path, out: Path) -> bool:
+            spec = StageSpec.of(self.run, prepared, number)
+            with open_stage(spec, prepared, self.control, start, folder, out) as context:
+                return train_stage(context)
+
+        start = prepared.planner.initial.adapter
+        root, staging = self._runs.folder(self.run.run), self._services.store.staging
+        for number in range(1, len(prepared.plans)):
             result = root / f"stage-{number}" / "adapter"
             if not is_whole(result):
                 if moved := staging.trash(result, f"run-{self.run.run}-stage-{number}"):
@@ -153,7 +153,7 @@ class Job:
                     seal(out, result)
                 self._log(f"Stage {number} is done. Stage {number + 1} starts from its weights.")
             start = result
-        return train(len(prepared.stages), start, root, adapter)
+        return train(len(prepared.plans), start, root, adapter)
 
     def _publish(self, prepared: Prepared, adapter: Path) -> None:
         store, run = self._services.store, self._runs.get(self.run.run)
@@ -169,7 +169,7 @@ class Job:
                 quantization=run.quantization,
                 template=prepared.renderer.template,
                 system_prompt=prepared.chat_prompt,
-                sampling=default_sampling(prepared.stages, parent.sampling if parent else DefaultSampling()),
+                sampling=prepared.default_sampling(parent.sampling if parent else DefaultSampling()),
                 run=run.run,
                 provenance=run.provenance,
             )
@@ -196,7 +196,7 @@ class Job:
         state = f"It is held. {held}" if held else "It is live." if live else "It waits for a deploy."
         self._log(f"Made {run.made}. {state}")
         # Before anyone hears of the end.
-        self._services.local_backend.in_training.pop(run.archetype, None)
+        self._services.local_backend.serve_training(run.archetype, None)
         self._services.store.database.after_commit(partial(remove_all, self._runs.folder(run.run)))
         return self._runs.update(run.run, status="completed", held=held, finished_at=time.time())
 

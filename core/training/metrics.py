@@ -27,7 +27,7 @@ class MetricsLogger:
         self._total_steps = run.total_steps
         summary = run.stages[stage - 1]
         self._before = summary.first_step - 1
-        self._method, self._watch = summary.method, AnomalyDetector(summary.method)
+        self._method, self._detector = summary.method, AnomalyDetector(summary.method)
         self._episodes = self._failed = 0
         self._before_any_step = 0, 0
         self._is_continued = stage > 1 or run.recipe.start_from is not None
@@ -67,7 +67,7 @@ class MetricsLogger:
     def start_after(self, step: int) -> None:
         """Again whenever workers start again."""
         self._runs.rewind(self._run, self.in_run(step))
-        self._watch, self._episodes, self._failed = AnomalyDetector(self._method), 0, 0
+        self._detector, self._episodes, self._failed = AnomalyDetector(self._method), 0, 0
         self._recent.clear()
         self._before_any_step = 0, 0
         for metric in self._runs.detail(self._run).metrics if self.in_run(step) else ():
@@ -75,7 +75,7 @@ class MetricsLogger:
             self._failed += metric.failed_episodes or 0
             if metric.stage == self._stage:
                 self._recent.append(metric)
-                self.warn(self._watch.step(metric))
+                self.warn(self._detector.step(metric))
                 self._watch_validation(metric)
 
     def is_validated(self) -> bool:
@@ -93,7 +93,7 @@ class MetricsLogger:
         if metric.rewards:
             changes["reward_averages"] = self._averages()
         self._runs.add_metric(self._run, metric, **changes)
-        self.warn(self._watch.step(metric))
+        self.warn(self._detector.step(metric))
 
     def _count(self, episodes: int, failed: int) -> dict[str, int]:
         self._episodes, self._failed = self._episodes + episodes, self._failed + failed
@@ -122,8 +122,8 @@ class MetricsLogger:
         self._watch_validation(metric)
 
     def _watch_validation(self, metric: Metric) -> None:
-        self.warn(self._watch.validated(metric))
-        if self._watch.is_best(metric):
+        self.warn(self._detector.validated(metric))
+        if self._detector.is_best(metric):
             self._set_findings("overfitting")
 
     def rollouts(self, rollouts: Sequence[Rollout]) -> None:
@@ -151,7 +151,7 @@ class MetricsLogger:
                 f"On its held-out rows it is worse than {start}: {kept.describe()}, against {choice.start.describe()}."
             )
             self.restate(warning(REGRESSED, message, "Check the data, or train with a lower learning rate."))
-        elif not kept.figures and self._watch.has_diverged:
+        elif not kept.figures and self._detector.has_diverged:
             message = "Its training loss ended far above where it began, and no rows were held out to check it on."
             self.restate(warning(REGRESSED, message, "Train again with a lower learning rate."))
         if averages := self._averages():

@@ -1,22 +1,12 @@
 """The workers that share a stage. Each knows a step's rows, learns from its part, and adds its gradients in."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
-import torch
-from torch import distributed
-
-from .control import HaltedError
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
-PATIENCE = timedelta(days=1)
-"""A worker may wait for another's download or quota. That one has died is for the launcher to notice."""
-
-
-class WorkerLostError(Exception):
-    """Another worker has gone. The launcher starts them all again."""
 
 
 class ProcessGroup:
@@ -25,66 +15,19 @@ class ProcessGroup:
     rank, size = 0, 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def part(self, count: int) -> range:
+    def shard(self, count: int) -> range:
         return range(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def all_gather(self, work: Callable[[], T]) -> list[T]:
         """Every worker's result, by rank. If one is halted, all are."""
         return [work()]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Only the first does the work, and all get its result."""
-        return self.each(lambda: [work()] if self.leads else [])[0][0]
+        return self.all_gather(lambda: [work()] if self.is_rank0 else [])[0][0]
 
-    def add_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+    def all_reduce_gradients(self, parameters: Sequence["torch.Tensor"]) -> None:
         """One worker's are whole already."""
-
-
-class DistributedGroup(ProcessGroup):
-    """Over torch's default process group.
-
-    Only an adapter's gradients cross, once a step, so workers may differ in their micro-batches, which
-    DistributedDataParallel and TRL's gathered figures would not allow.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        with _in_touch():
-            # NCCL would carry objects through the GPU.
-            self._talk = distributed.new_group(backend="gloo", timeout=PATIENCE)
-            # NCCL takes its buffers at the first call, which after a backward pass might find no room.
-            distributed.all_reduce(torch.zeros(1, device=device))
-
-    def each(self, work: Callable[[], T]) -> list[T]:
-        try:
-            mine = [work()]
-        except HaltedError:
-            mine = []
-        results: list[Any] = [None] * self.size
-        with _in_touch():
-            distributed.all_gather_object(results, mine, self._talk)
-        if not all(results):
-            raise HaltedError
-        return [result for (result,) in results]
-
-    def add_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
-        grads = [torch.zeros_like(one) if one.grad is None else one.grad for one in parameters]
-        # The optimizer passes over a weight that no worker reached, where a gradient of zero would move it.
-        reached = grads[0].new_tensor([one.grad is not None for one in parameters])
-        flat = torch.cat([*(grad.flatten() for grad in grads), reached])
-        with _in_touch():
-            distributed.all_reduce(flat)
-        *sums, reached = flat.split([*(grad.numel() for grad in grads), len(grads)])
-        for parameter, total, count in zip(parameters, sums, reached.tolist(), strict=True):
-            parameter.grad = total.view_as(parameter).clone() if count else None
-
-
-@contextlib.contextmanager
-def _in_touch() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise WorkerLostError(str(error)) from error

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from ..common.errors import CancelledError, ConflictError, DoesNotFitError, InvalidInputError, explain
+from ..common.errors import CancelledError, ConflictError, DoesNotFitError, explain
 from ..common.operation import OperationContext
 from ..common.units import format_duration
 from ..models import runtime
@@ -16,8 +16,8 @@ from ..schema.events import Event, RunEvent
 from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
 from .checkpoints import remove_all
 from .control import HaltedError
+from .findings import raise_first_error
 from .job import Job
-from .launchers.preflight import with_workers
 from .planning.dry_run import plan_run
 from .planning.environment_data import with_data
 from .planning.initial_model import InitialModel, find_initial_model
@@ -30,10 +30,10 @@ T = TypeVar("T")
 
 
 class JobQueue:
-    def __init__(self, training_services: TrainingServices, on_error: Callable[[BaseException], None]) -> None:
-        self._services = training_services
-        self._store = training_services.store
-        self._runs = training_services.store.runs
+    def __init__(self, services: TrainingServices, on_error: Callable[[BaseException], None]) -> None:
+        self._services = services
+        self._store = services.store
+        self._runs = services.store.runs
         self._on_error = on_error
         self._changed = threading.Condition()
         self._job: Job | None = None
@@ -57,16 +57,14 @@ class JobQueue:
         return plan_run(self._services, *self._completed(request), OperationContext())
 
     def _completed(self, request: TrainRequest) -> tuple[TrainRequest, InitialModel]:
-        recipe = with_workers(self._services, request.recipe)
+        recipe = self._services.launchers[request.recipe.launcher].complete_recipe(self._services, request.recipe)
         return with_data(self._services, request, find_initial_model(self._store, request.archetype, recipe))
 
     def submit(self, request: TrainRequest, *, automatic: bool = False) -> Run:
         request, initial = self._completed(request)
         assert request.dataset is not None, "an environment has made it, if none was given"
         plan, spec = plan_run(self._services, request, initial, OperationContext()), initial.spec
-        for finding in plan.findings:
-            if finding.severity == "error":
-                raise InvalidInputError(str(finding))
+        raise_first_error(plan.findings)
         # The job's own size is only a guess until the rows are tokenized; the weights' is not.
         weights = estimate.fit(
             self._services.bases, self._services.pool, request.archetype, spec, lambda _: 0, whole=True

@@ -7,7 +7,7 @@ from typing import Any
 from ...common.errors import ConflictError
 from ...common.units import GB
 from ...serving.backends.http import HttpError, complaint_in, exchange
-from ..http import PROBE_SECONDS, ask
+from ..http import PROBE_SECONDS, request_json
 
 _BATCH_SECONDS = 120
 START_AFRESH = "Restart the Atropos server, and then its environments."
@@ -35,7 +35,7 @@ class AtroposServer:
     check: Callable[[], None] = lambda: None
 
     def _counts(self, path: str, *names: str) -> list[int]:
-        answer = ask(self.url + path, check=self.check)
+        answer = request_json(self.url + path, check=self.check)
         if not all(isinstance(answer.get(name), int) for name in names):
             raise HttpError(f"does not answer {path} as Atropos does")
         return [answer[name] for name in names]
@@ -52,7 +52,7 @@ class AtroposServer:
 
     def register(self, terms: AtroposTerms, steps_done: int) -> bool:
         """Returns whether it took. It does not on a server that was sent groups before it had any trainer."""
-        answer = ask(f"{self.url}/register", {**asdict(terms), "starting_step": steps_done}, self.check)
+        answer = request_json(f"{self.url}/register", {**asdict(terms), "starting_step": steps_done}, self.check)
         if "uuid" not in answer:
             raise HttpError("refused the registration", complaint_in(answer))
         return self.has_trainer(terms)
@@ -67,7 +67,7 @@ class AtroposServer:
 
     def batch(self) -> list[Any]:
         """Empty until there is a whole one."""
-        answer = ask(f"{self.url}/batch", None, self.check, _BATCH_SECONDS, most_bytes=2 * GB)
+        answer = request_json(f"{self.url}/batch", None, self.check, _BATCH_SECONDS, most_bytes=2 * GB)
         if answer.get("status") == "error":
             raise HttpError("gives no batch", complaint_in(answer))
         if not isinstance(groups := answer.get("batch", False), list | None):

@@ -2,52 +2,48 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from ...common.errors import ConflictError
 from ...common.units import plural
 from ...models import runtime
-from ...models.adapters import Adapter
 from ...rollouts.explorer import Failures
-from ...rollouts.types import Prompt
 from ...schema.atropos import AtroposQueue
 from ...schema.exploration import Exploration, RoleStatus
 from ...schema.names import TRAINING
-from ...schema.training import Run
 from ...serving.backends.http import HttpError
-from ...training.eval_sampler import EvalSampler
-from ...training.explorer_source import Groups
-from ...training.metrics import MetricsLogger
-from ...training.stage_data import StageData
-from ..http import trouble
+from ...training.context import StageContext
+from ...training.evaluator import EvalSampler
+from ...training.protocols import ExternalSource, Groups
+from ..http import describe_error
+from . import planning
 from .groups import GroupReader
 from .server import START_AFRESH, AtroposServer, AtroposTerms
+
+if TYPE_CHECKING:
+    from ...models.adapters import Adapter
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 0.5
 
 
-class AtroposSource:
-    """Its calls are for the trainer's thread, which holds `GLOBALS`; `published` is for any other."""
+class AtroposSource(ExternalSource):
+    """Its calls are for the trainer's thread, which holds `TORCH_STATE_LOCK`; `published` is for any other."""
 
-    is_outside = True
+    title, is_outside = "Atropos", True
+    plan_stage, preflight = staticmethod(planning.plan_stage), staticmethod(planning.preflight)
 
-    def __init__(
-        self,
-        url: str,
-        run: Run,
-        stage_data: StageData,
-        vocabulary: int,
-        eval_sampler: EvalSampler,
-        logger: MetricsLogger,
-    ) -> None:
-        recipe, sampler = stage_data.recipe, eval_sampler.sampler
+    def __init__(self, context: StageContext, eval_sampler: EvalSampler) -> None:
+        run, recipe, logger, sampler = context.spec.run, context.spec.recipe, context.logger, eval_sampler.sampler
         self._eval_sampler, self._logger, self._interval = eval_sampler, logger, recipe.sync_interval
-        self._target, self._server = f"{run.archetype}@{TRAINING}", AtroposServer(url, eval_sampler.control.check)
+        self._target = f"{run.archetype}@{TRAINING}"
+        self._server = AtroposServer(planning.address(recipe, context.store.settings.current), context.control.check)
+        vocabulary = eval_sampler.snapshots.weights.model.get_input_embeddings().num_embeddings
         limit = recipe.length_within(sampler.context)
-        self._terms = AtroposTerms(recipe.step_batch, limit, stage_data.steps, run.unique_name, recipe.save_steps)
+        self._terms = AtroposTerms(
+            recipe.step_batch, limit, context.spec.data.steps, run.unique_name, recipe.save_steps
+        )
         tokenizer = sampler.renderer.tokenizer
         self._reader = GroupReader(tokenizer, vocabulary, sampler.stop_tokens, limit, recipe.temperature, logger.warn)
         self._failures = Failures(recipe.max_failed_share)
@@ -62,11 +58,11 @@ class AtroposSource:
         self._taken: int | None = None
         """What the server's count of batches is when none waits. None until it has answered, and after it fails."""
 
-    def published(self) -> tuple[int, Adapter]:
+    def published(self) -> tuple[int, "Adapter"]:
         return self._published or self._eval_sampler.snapshots.take()
 
     @contextlib.contextmanager
-    def running(self, _tasks: Sequence[Prompt], _steps_done: int, _folder: Path) -> Iterator[None]:
+    def running(self, steps_done: int) -> Iterator[None]:
         try:
             yield
         finally:
@@ -93,9 +89,9 @@ class AtroposSource:
                 made, groups = self._server.status()
             except HttpError as error:
                 if self._taken is not None:
-                    self._logger.log(f"The Atropos server {trouble(error)}. The run waits for it.")
+                    self._logger.log(f"The Atropos server {describe_error(error)}. The run waits for it.")
                 self._taken = None
-                self._show("waiting_sync", None, f"the server, which {trouble(error)}")
+                self._show("waiting_sync", None, f"the server, which {describe_error(error)}")
             else:
                 self._taken = min(made, taken + 1) if sent else made
                 self._show("running" if sent else "waiting_sync", groups, self._wanted(made), made - self._taken)

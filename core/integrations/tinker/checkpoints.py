@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...models.folder import read_json
-from ...store.files import Staging
 from ...training.best_step import BEST_WEIGHTS, BestStep
-from ...training.checkpoints import PREFIX, Checkpoints, is_whole
+from ...training.checkpoints import PREFIX, is_whole
+from ...training.context import StageContext
 from .service import Check, TinkerSession
 
 FILE = "tinker.json"
@@ -29,18 +29,16 @@ def note_state(path: str, folder: Path) -> None:
 @dataclass
 class TinkerCheckpointer:
     session: TinkerSession
-    checkpoints: Checkpoints
+    context: StageContext
     best: BestStep
-    staging: Staging
-    folder: Path
 
     def save(self, trainer: Any, step: int, check: Check) -> str:
-        with self._deleting_unused(check), self.staging.folder() as scratch:
+        with self._deleting_unused(check), self.context.store.staging.folder() as scratch:
             state = self._save(trainer, f"step-{step}", check)
             (staged := scratch / f"{PREFIX}{step}").mkdir()
             note_state(state, staged)
             self.best.write(staged)
-            self.checkpoints.add(staged)
+            self.context.checkpoints.add(staged)
         return state
 
     def save_best(self, trainer: Any, step: int, file: Path, check: Check) -> None:
@@ -58,6 +56,6 @@ class TinkerCheckpointer:
             self.session.delete(dropped, check)
 
     def _kept(self) -> set[str]:
-        folders = [folder for folder in self.folder.glob(f"{PREFIX}*") if is_whole(folder)]
+        folders = [folder for folder in self.context.folder.glob(f"{PREFIX}*") if is_whole(folder)]
         bests = [self.best.weights, *(folder / BEST_WEIGHTS for folder in folders)]
         return {*map(state_in, folders), *(file.read_text(encoding="utf-8") for file in bests if file.exists())}

@@ -13,25 +13,22 @@ from transformers import TrainerState, get_scheduler
 
 from ...common.errors import CancelledError, ConflictError, UnavailableError
 from ...models import runtime
+from ...models.bases import Bases
 from ...rollouts.types import Prompt
-from ...schema.training import Rollout, Run
+from ...schema.training import Rollout
 from ...training.best_step import BestStep, Evaluation
-from ...training.checkpoints import Checkpoints, step_of
-from ...training.control import Control, HaltedError
-from ...training.eval_sampler import EvalSampler
-from ...training.explorer_source import ExplorerSource
-from ...training.metrics import MetricsLogger, require_finite
-from ...training.planning.preparation import Prepared
-from ...training.process_group import ProcessGroup
-from ...training.rollout_context import rollout_context_for
-from ...training.services import TrainingServices
+from ...training.checkpoints import step_of
+from ...training.context import StageContext
+from ...training.control import HaltedError
+from ...training.evaluator import EvalSampler, Evaluator
+from ...training.groups import fetch_groups
+from ...training.metrics import require_finite
+from ...training.protocols import RolloutSource
 from ...training.stage_data import StepSampler
-from ...training.stage_spec import StageSpec
-from ...training.steps import Evaluator, fetch_groups
 from . import download_adapter
 from .checkpoints import KEPT_DAYS, TinkerCheckpointer, note_state, state_in
+from .launcher import trained_parts
 from .losses import LossBatch, Losses
-from .preflight import trained_parts
 from .sampler import SamplingClients, TinkerSampler
 from .service import Account, TinkerSession, offered
 
@@ -42,26 +39,17 @@ _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 """transformers' own, where Tinker's defaults differ."""
 
 
-def train_at_tinker(
-    services: TrainingServices,
-    run: Run,
-    prepared: Prepared,
-    control: Control,
-    number: int,
-    start: Path | None,
-    folder: Path,
-    out: Path,
-) -> bool:
+def train_at_tinker(bases: Bases, context: StageContext) -> bool:
+    run, status = context.spec.run, "errored"
+
     def not_here() -> NoReturn:
         raise ConflictError(f"The weights of run {run.run} are at Tinker until it ends. Its samples show how it does.")
 
-    services.local_backend.in_training[run.archetype] = not_here
-    logger, status = MetricsLogger(services.store.runs, run, number), "errored"
-    session = TinkerSession(Account.of(services.store), f"Greenroom: {run.archetype}, run {run.run}", logger.log)
+    context.local_backend.serve_training(run.archetype, not_here)
+    title = f"Greenroom: {run.archetype}, run {run.run}"
+    session = TinkerSession(Account.of(context.store), title, context.logger.log)
     try:
-        with services.store.staging.folder() as scratch:
-            stage_spec = StageSpec.of(run, prepared, number)
-            _Stage(services, prepared, stage_spec, control, logger, session, start, folder, scratch).train(out)
+        _Stage(bases, context, session).train(context.out)
         status = "success"
     except HaltedError:
         status = "interrupted"
@@ -74,25 +62,13 @@ def train_at_tinker(
 
 
 class _Stage:
-    def __init__(
-        self,
-        services: TrainingServices,
-        prepared: Prepared,
-        stage_spec: StageSpec,
-        control: Control,
-        logger: MetricsLogger,
-        session: TinkerSession,
-        start: Path | None,
-        folder: Path,
-        scratch: Path,
-    ) -> None:
-        self._services, self._stage_spec, self._control, self._logger = services, stage_spec, control, logger
-        self._session, self._start, self._folder, self._stage_data = session, start, folder, stage_spec.stage_data
-        run, recipe, staging = stage_spec.run, stage_spec.stage_data.recipe, services.store.staging
-        kept = Checkpoints.of_run(run.run, folder, recipe.save_total_limit, staging)
-        best = BestStep(scratch, self._stage_data.steps, enabled=recipe.load_best_model_at_end)
-        self._states, newest = TinkerCheckpointer(session, kept, best, staging, folder), kept.newest(logger.damaged)
-        self._evaluator = Evaluator(self._stage_data, logger, best, self._validate, self._answer, self._save_best)
+    def __init__(self, bases: Bases, context: StageContext, session: TinkerSession) -> None:
+        spec, control, logger = context.spec, context.control, context.logger
+        self._bases, self._staging, self._session, self._start = bases, context.store.staging, session, context.start
+        self._spec, self._data, self._control, self._logger = spec, spec.data, control, logger
+        best, newest = BestStep(context.scratch, spec.data), context.checkpoints.newest(logger.damaged)
+        self._checkpointer = TinkerCheckpointer(session, context, best)
+        self._evaluator = Evaluator(spec.data, logger, best, self._validate, self._answer, self._save_best)
         if newest:
             best.read(newest)
         self._saved = step_of(newest) if newest else 0
@@ -100,20 +76,21 @@ class _Stage:
         control.finishing = False
         self._trainer = self._open()
         self._samplers = SamplingClients(session, self._trainer, self._saved)
-        self._losses = Losses(session, self._trainer, recipe, self._reference, control.check)
-        context = min(prepared.base.context, offered(session.account).get(run.base) or prepared.base.context)
-        sampler = TinkerSampler(session, prepared.base, prepared.renderer, context)
+        self._losses = Losses(session, self._trainer, spec.recipe, self._reference, control.check)
+        limit = min(context.base.context, offered(session.account).get(spec.run.base) or context.base.context)
+        sampler = TinkerSampler(session, context.base, context.renderer, limit)
         self._eval_sampler = EvalSampler(sampler, cast("Snapshots", self._samplers), control)
-        self._progress = TrainerState(global_step=self._saved, max_steps=self._stage_data.steps)
-        self._rollout_source: ExplorerSource | None = None
-        if rollout_context := rollout_context_for(services, run, prepared.stages[stage_spec.number - 1].stage_plan):
-            direct = replace(self._stage_data, recipe=recipe.model_copy(update={"sync_method": "memory"}))
-            self._rollout_source = ExplorerSource(direct, rollout_context, ProcessGroup(), self._eval_sampler, logger)
-            self._rollout_source.extras["trainer_state"] = self._progress
+        self._progress = TrainerState(global_step=self._saved, max_steps=spec.data.steps)
+        self._rollout_source: RolloutSource | None = None
+        if spec.rollout_source:
+            direct = replace(spec.data, recipe=spec.recipe.model_copy(update={"sync_method": "memory"}))
+            context = replace(context, spec=replace(spec, data=direct))
+            self._rollout_source = spec.rollout_source(context, self._eval_sampler)
+            self._rollout_source.begin(self._progress)
 
     def _open(self) -> Any:
-        session, recipe, check = self._session, self._stage_data.recipe, self._control.check
-        service, base = session.service, self._stage_spec.run.base
+        session, recipe, check = self._session, self._data.recipe, self._control.check
+        service, base = session.service, self._spec.run.base
         if self._state:
             self._logger.log(f"Resuming from step {self._logger.in_run(self._saved)}.")
             request = partial(service.create_training_client_from_state_with_optimizer, self._state)
@@ -133,60 +110,60 @@ class _Stage:
     def _reference(self) -> Any:
         session, check = self._session, self._control.check
         if not self._start:
-            return session.ask(partial(session.service.create_sampling_client, None, self._stage_spec.run.base), check)
+            return session.ask(partial(session.service.create_sampling_client, None, self._spec.run.base), check)
         frozen = session.ask(partial(session.service.create_training_client_from_state, state_in(self._start)), check)
         return session.ask(frozen.save_weights_and_get_sampling_client, check)
 
     def train(self, out: Path) -> None:
-        stage_data, logger, recipe = self._stage_data, self._logger, self._stage_data.recipe
+        data, logger, recipe = self._data, self._logger, self._data.recipe
         idle = torch.optim.SGD([torch.zeros(1)])
-        schedule = get_scheduler(recipe.lr_scheduler_type, idle, recipe.warmup_steps, stage_data.steps).lr_lambdas[0]
+        schedule = get_scheduler(recipe.lr_scheduler_type, idle, recipe.warmup_steps, data.steps).lr_lambdas[0]
         logger.start_after(self._saved)
-        logger.update(status="training", stage=self._stage_spec.number, device="Tinker")
-        self._control.finishing = self._saved == stage_data.steps
+        logger.update(status="training", stage=self._spec.number, device="Tinker")
+        self._control.finishing = self._saved == data.steps
         try:
             with self._explorer():
                 self._evaluator.begin(self._saved, logger.is_validated())
-                for step, items in enumerate(StepSampler(stage_data, self._saved), start=self._saved + 1):
+                for step, items in enumerate(StepSampler(data, self._saved), start=self._saved + 1):
                     self._control.check()
                     self._step(step, items, (recipe.learning_rate or 0) * schedule(step - 1))
                     # The last too, so that a failure on the way home costs no step.
-                    if step == stage_data.steps:
-                        self._keep()
+                    if step == data.steps:
+                        self._save_checkpoint()
                     self._evaluator.after(step)
                     if step % recipe.save_steps == 0:
-                        self._keep()
+                        self._save_checkpoint()
         except HaltedError:
-            self._keep()
+            self._save_checkpoint()
             raise
         if earlier := self._evaluator.finish():
             self._state = earlier.read_text(encoding="utf-8")
             reopen = partial(self._session.service.create_training_client_from_state, self._state)
             self._trainer = self._session.ask(reopen, self._control.task.check)
-        if self._stage_spec.is_last:
-            self._bring_home(out)
+        if self._spec.is_last:
+            self._download(out)
         else:
             note_state(str(self._state), out)
 
     @contextlib.contextmanager
     def _explorer(self) -> Iterator[None]:
-        """It and the speaker expect a trainer that holds `GLOBALS`. This one holds it only to call them."""
+        """It and the speaker expect a trainer that holds `TORCH_STATE_LOCK`. This one holds it only to call them."""
         if not self._rollout_source:
             yield
             return
-        running = self._rollout_source.running(self._stage_data.training, self._saved, self._folder)
+        running = self._rollout_source.running(self._saved)
         with runtime.TORCH_STATE_LOCK.turn(), running, runtime.TORCH_STATE_LOCK.released():
             yield
 
     def _loss_batch(self, step: int, items: Sequence[Any]) -> tuple[LossBatch | None, dict[str, Any]]:
-        if (method := self._stage_data.recipe.method) != "grpo":
+        if (method := self._data.recipe.method) != "grpo":
             return getattr(self._losses, method)(items), {}
         with runtime.TORCH_STATE_LOCK.turn() if self._rollout_source else contextlib.nullcontext():
             groups, figures = fetch_groups(step, self._rollout_source, items, self._logger)
         return self._losses.grpo(groups, stale=bool(figures.get("policy_lag"))), figures
 
     def _step(self, step: int, items: Sequence[Any], rate: float) -> None:
-        session, recipe, began = self._session, self._stage_data.recipe, time.perf_counter()
+        session, recipe, began = self._session, self._data.recipe, time.perf_counter()
         loss_batch, figures = self._loss_batch(step, items)
         figures |= {"loss": 0.0, "learning_rate": rate}
         if loss_batch:
@@ -202,7 +179,7 @@ class _Stage:
             session.result(updated, check)
             require_finite("loss", figures["loss"], self._logger.in_run(step))
         self._samplers.step = self._progress.global_step = step
-        self._control.finishing = step == self._stage_data.steps
+        self._control.finishing = step == self._data.steps
         tokens, seconds = sum(len(row.ids) for row in loss_batch.rows) if loss_batch else 0, time.perf_counter() - began
         self._logger.step(step, figures | {"tokens_per_second": tokens / seconds}, seconds)
 
@@ -211,29 +188,29 @@ class _Stage:
             return self._eval_sampler.samples(prompts, self._logger.in_run(step), most)
 
     def _save_best(self, file: Path) -> None:
-        self._states.save_best(self._trainer, self._samplers.step, file, self._control.task.check)
+        self._checkpointer.save_best(self._trainer, self._samplers.step, file, self._control.task.check)
 
     def _validate(self, step: int) -> Evaluation:
-        stage_data, losses = self._stage_data, self._losses
+        data, losses = self._data, self._losses
         if self._rollout_source:
             with runtime.TORCH_STATE_LOCK.turn():
-                return self._rollout_source.validate(stage_data.validation, step)
-        if stage_data.recipe.method == "dpo":
-            figures = losses.dpo(stage_data.validation).figures([])
+                return self._rollout_source.validate(step)
+        if data.recipe.method == "dpo":
+            figures = losses.dpo(data.validation).figures([])
         else:
-            loss_batch = losses.sft(stage_data.validation)
+            loss_batch = losses.sft(data.validation)
             figures = loss_batch.figures(losses.present(loss_batch.rows))
         return Evaluation({f"eval_{name}": value for name, value in figures.items()})
 
-    def _keep(self) -> None:
+    def _save_checkpoint(self) -> None:
         if (step := self._samplers.step) > self._saved:
-            self._state, self._saved = self._states.save(self._trainer, step, self._control.task.check), step
+            self._state, self._saved = self._checkpointer.save(self._trainer, step, self._control.task.check), step
             self._logger.log(f"Step {self._logger.in_run(step)}: saved a checkpoint, {self._state}.")
 
-    def _bring_home(self, out: Path) -> None:
-        spec = self._stage_spec.spec
+    def _download(self, out: Path) -> None:
+        spec = self._spec.base
         self._logger.update(status="saving")
         self._logger.log("Downloading the adapter…")
-        with self._services.store.staging.folder() as exported:
+        with self._staging.folder() as exported:
             download_adapter.download(self._session, self._trainer, exported, self._control.task.check)
-            download_adapter.convert(exported, out, spec.model, self._services.bases.layer_shapes(spec))
+            download_adapter.convert(exported, out, spec.model, self._bases.layer_shapes(spec))

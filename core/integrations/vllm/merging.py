@@ -17,8 +17,8 @@ class Merger:
     """A quantized layer goes as the trainer sees it, rounding and all, so that both sides hold one policy."""
 
     def __init__(self, weights: Weights) -> None:
-        self._tree, self._dtype = share_weights(weights.model), weights.dtype
-        self._parameters = dict(self._tree.named_parameters())
+        self._model, self._dtype = share_weights(weights.model), weights.dtype
+        self._parameters = dict(self._model.named_parameters())
 
     @property
     def metadata(self) -> list[tuple[str, str, list[int]]]:
@@ -39,7 +39,7 @@ class Merger:
     def tensors(self, adapter: Adapter) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in self._parameters.items():
             path, _, kind = name.rpartition(".")
-            layer = self._tree.get_submodule(path)
+            layer = self._model.get_submodule(path)
             weight = _dequantized(parameter, layer)
             if kind == "weight" and (pair := adapter.layers.get(path)):
                 change = pair[0].float() @ pair[1].float()

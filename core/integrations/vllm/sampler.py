@@ -33,7 +33,7 @@ class VLLMSampler(Sampler):
     is_outside = True
 
     def __init__(self, local: Sampler, recipe: Recipe, weights: Weights, control: Control) -> None:
-        """Call with `GLOBALS` held."""
+        """Call with `TORCH_STATE_LOCK` held."""
         super().__init__(None, local.renderer, local.stop_tokens, local.context)
         self._url, self._port, self._control = recipe.vllm_server_base_url, recipe.vllm_group_port, control
         self._device, self._vocabulary = weights.device, weights.model.get_input_embeddings().num_embeddings
@@ -156,11 +156,17 @@ class VLLMSampler(Sampler):
         return [self._read(*each, sampled=bool(temperature)) for each in zip(prompts, *parts, strict=True)]
 
     def _read(
-        self, prompt: list[int], ids: list[int], rivals: list[list[int]], chances: list[list[Any]], *, sampled: bool
+        self,
+        prompt: list[int],
+        ids: list[int],
+        top_ids: list[list[int]],
+        top_logprobs: list[list[Any]],
+        *,
+        sampled: bool,
     ) -> Completion:
         if not ids or not all(0 <= token < self._vocabulary for token in ids):
             raise ValueError("its answer is not made of this model's tokens.")
-        each = zip(ids, rivals, chances, strict=True)
+        each = zip(ids, top_ids, top_logprobs, strict=True)
         logprobs = [values[tokens.index(token)] for token, tokens, values in each] if sampled else []
         if None in logprobs:
             raise ValueError("its log-probabilities are not numbers.")

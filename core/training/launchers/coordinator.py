@@ -5,7 +5,6 @@ import shutil
 import threading
 import time
 from collections import deque
-from pathlib import Path
 
 from ...common.errors import ConflictError, GreenroomError
 from ...models.loaded import AdapterRef
@@ -13,9 +12,8 @@ from ...schema.names import TRAINING
 from ...serving.resolve import ResolvedModel, TrainingSnapshot
 from ...store.files import sha256_of
 from ...store.tables.versions import CONFIG, WEIGHTS
-from ..control import Control
+from ..context import StageContext
 from ..findings import warning
-from ..metrics import MetricsLogger
 from .messages import Files, WorkerCommand, WorkerSpec, write_files
 
 _SILENT_SECONDS = 30
@@ -25,16 +23,8 @@ _SNAPSHOTS_KEPT = 3
 class WorkerCoordinator:
     """Called from many threads."""
 
-    def __init__(
-        self, worker_spec: WorkerSpec, control: Control, logger: MetricsLogger, folder: Path, out: Path
-    ) -> None:
-        self._worker_spec, self._control, self._logger, self._folder, self._out = (
-            worker_spec,
-            control,
-            logger,
-            folder,
-            out,
-        )
+    def __init__(self, spec: WorkerSpec, context: StageContext) -> None:
+        self._spec, self._context = spec, context
         self._changed = threading.Condition()
         self._attempts = self._answers = 0
         self._wants_weights = self._closed = False
@@ -53,30 +43,31 @@ class WorkerCoordinator:
         elif rank == 0:
             self._attempts, self._heard_at = self._attempts + 1, -math.inf
             if restarts := self._attempts - 1:
-                most = self._worker_spec.stage_spec.stage_data.recipe.max_restarts
+                most = self._spec.stage.recipe.max_restarts
                 message = f"A worker was lost, and all start again from the last checkpoint ({restarts} of {most})."
-                self._logger.restate(warning("lost_worker", message, ""))
-        return self._worker_spec
+                self._context.logger.restate(warning("lost_worker", message, ""))
+        return self._spec
 
     def patching(self, now: bool) -> None:
         self.is_patching = now
 
-    def orders(self, newest_step: int | None) -> WorkerCommand:
+    def command(self, newest_step: int | None) -> WorkerCommand:
         """The first worker gives its step, once it has weights."""
         with self._changed:
             if newest_step is not None:
                 self._heard_at = time.monotonic()
                 if self._wants_weights and self._snapshots and self._snapshots[-1][0] == newest_step:
                     self._answer()
-            return WorkerCommand(self._control.halt_as, self._wants_weights and newest_step is not None)
+            return WorkerCommand(self._context.control.halt_as, self._wants_weights and newest_step is not None)
 
     def take_weights(self, step: int, files: Files) -> None:
         with self._changed:
             if self._closed:
                 return
-            folder = write_files({name: files[name] for name in (CONFIG, WEIGHTS)}, self._folder / str(self._answers))
-            role = AdapterRef(self._worker_spec.stage_spec.run.archetype, TRAINING, folder, sha256_of(folder / WEIGHTS))
-            self._snapshots.append((step, role))
+            folder = self._context.scratch / "snapshots" / str(self._answers)
+            write_files({name: files[name] for name in (CONFIG, WEIGHTS)}, folder)
+            adapter = AdapterRef(self._spec.stage.run.archetype, TRAINING, folder, sha256_of(folder / WEIGHTS))
+            self._snapshots.append((step, adapter))
             # A request may not have loaded the one before yet.
             if len(self._snapshots) > _SNAPSHOTS_KEPT:
                 shutil.rmtree(str(self._snapshots.popleft()[1].folder))
@@ -85,7 +76,7 @@ class WorkerCoordinator:
     def end(self, adapter: Files | None) -> None:
         """With no adapter, they were halted and have saved a checkpoint."""
         if adapter:
-            write_files({name: adapter[name] for name in (CONFIG, WEIGHTS)}, self._out)
+            write_files({name: adapter[name] for name in (CONFIG, WEIGHTS)}, self._context.out)
         self.finished = adapter is not None
 
     def fail(self, error: GreenroomError) -> None:
@@ -104,14 +95,14 @@ class WorkerCoordinator:
 
     def route(self) -> ResolvedModel:
         """For NAME@training."""
-        stage_spec = self._worker_spec.stage_spec
+        stage = self._spec.stage
         with self._changed:
             self._wants_weights, before = True, self._answers
             self._changed.wait_for(lambda: self._answers > before or not self.has_weights, _SILENT_SECONDS)
             if self._answers == before or self._closed:
-                raise ConflictError(f"The workers of run {stage_spec.run.run} are starting or ending. Ask again soon.")
-            step, role = self._snapshots[-1]
-        return stage_spec.route(role, TrainingSnapshot(stage_spec.run.run, stage_spec.steps_before + step))
+                raise ConflictError(f"The workers of run {stage.run.run} are starting or ending. Ask again soon.")
+            step, adapter = self._snapshots[-1]
+        return stage.route(adapter, TrainingSnapshot(stage.run.run, stage.steps_before + step))
 
     def close(self) -> None:
         with self._changed:

@@ -3,13 +3,18 @@
 import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from packaging.requirements import Requirement
 
+from ...common.errors import GreenroomError
 from ...hardware.system import CPU
 from ...models import runtime
 from ...schema.recipe import Recipe
+from ..control import HaltedError
+
+if TYPE_CHECKING:
+    from ..ops.parity import GradientParityCheck
 
 _PACKAGE = "liger-kernel"
 _PATCHED = ("torch", "transformers", "trl", "peft")
@@ -23,7 +28,7 @@ class Liger(NamedTuple):
 
 def choose_liger(recipe: Recipe, devices: Sequence[str], failure: str | None) -> Liger:
     """`failure` is how it failed earlier in this run, if it did."""
-    if recipe.launcher != "torchrun" or (recipe.team > 1 and not recipe.kernels):
+    if recipe.team > 1 and not recipe.kernels:
         return Liger(False)
     reason = "the recipe says so" if recipe.kernels == "none" else failure or why_not(recipe) or _why_not_on(devices)
     return Liger(not reason, reason)
@@ -49,3 +54,21 @@ def why_not(recipe: Recipe) -> str | None:
 
 def _why_not_on(devices: Sequence[str]) -> str | None:
     return "its kernels need a CUDA device" if CPU in devices else runtime.why_no_triton()
+
+
+def apply_liger(model: Any, parity: "GradientParityCheck") -> None:
+    """Patch a PEFT model that a trainer has taken. An error's text says why not, and follows 'as'."""
+    base_model = model.get_base_model()
+    try:
+        liger = importlib.import_module("liger_kernel.transformers.monkey_patch")
+        if base_model.config.model_type not in liger.MODEL_TYPE_TO_APPLY_LIGER_FN:
+            raise GreenroomError(f"it has no kernels for {base_model.config.model_type} models")
+        # Its loss would replace the forward pass that TRL calls.
+        liger._apply_liger_kernel_to_instance(model=base_model, fused_linear_cross_entropy=False, cross_entropy=False)
+        reason = parity.why_not(parity.plain)
+    except (GreenroomError, HaltedError):
+        raise
+    except (Exception, SystemExit) as error:
+        reason = f"it failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]})"
+    if reason:
+        raise GreenroomError(reason)

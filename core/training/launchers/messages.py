@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ...schema.training import RunStatus
+from ..context import StageSpec
 from .liger import Liger
 
-if TYPE_CHECKING:
-    from ..stage_spec import StageSpec
-
+_NO_LIGER = Liger(is_tried=False)
 Files = Mapping[str, bytes]
 """By their paths within a folder."""
 
@@ -37,17 +36,17 @@ def write_files(files: Files, folder: Path) -> Path:
 class WorkerSpec:
     """All that a worker needs but the base."""
 
-    stage_spec: "StageSpec"
+    stage: StageSpec
     settings: dict[str, Any]
     start: Files | None
-    plays: bool
-    plugins: Sequence[Files]
-    """Folder by folder, for workers on other machines."""
+    has_rewards: bool
     storage: str
     """The folder or URL of the stage's checkpoints."""
-    scratch: Path | None
-    buffer_folder: Path | None
-    liger: Liger
+    plugins: Sequence[Files] = ()
+    """The plug-in folders' contents, for workers on other machines."""
+    scratch: Path | None = None
+    buffer_folder: Path | None = None
+    liger: Liger = _NO_LIGER
 
 
 class WorkerCommand(NamedTuple):

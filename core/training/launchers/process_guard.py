@@ -50,7 +50,7 @@ def exit_with_parent() -> None:
         os.read(0, 1)
         leave(1)
 
-    threading.Thread(target=wait, name="tether", daemon=True).start()
+    threading.Thread(target=wait, name="process-guard", daemon=True).start()
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def _mailbox() -> type:
     return Mailbox
 
 
-def _synchronizer(mailbox: Any, exchange: rpc.Exchange) -> None:
+def _forward_calls(mailbox: Any, exchange: rpc.Exchange) -> None:
     import ray
 
     def answer(number: int, request: bytes) -> None:
@@ -108,7 +108,7 @@ def _drive(
     waiting = " The run waits until there is one for each worker." if free < workers else ""
     rpc.RpcProxy(exchange, "logger").log(f"The cluster has {plural(free, f'free {unit}')}.{waiting}")
     mailbox = ray.remote(_mailbox()).options(**_ON_THE_HEAD, max_concurrency=_MOST_CALLS).remote()
-    threading.Thread(target=_synchronizer, args=(mailbox, exchange), name="relay", daemon=True).start()
+    threading.Thread(target=_forward_calls, args=(mailbox, exchange), name="forward-calls", daemon=True).start()
     fitting = ray.remote(_fit).options(**_ON_THE_HEAD, max_retries=0)
     if refusal := ray.get(fitting.remote(mailbox, workers, restarts, storage, on_gpus, VERSION)):
         raise UnavailableError(refusal)

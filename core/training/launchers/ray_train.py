@@ -10,7 +10,7 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from ..process_group import PATIENCE
+from .distributed import TIMEOUT
 from .rpc import EngineGoneError
 
 
@@ -38,7 +38,7 @@ def fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool) 
     TorchTrainer(
         _loop,
         train_loop_config={"mailbox": mailbox},
-        torch_config=TorchConfig(timeout_s=int(PATIENCE.total_seconds())),
+        torch_config=TorchConfig(timeout_s=int(TIMEOUT.total_seconds())),
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=on_gpus),
         run_config=RunConfig(
             # A name of its own, as the checkpoints say where to resume, and Ray's record would count old failures.

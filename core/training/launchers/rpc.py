@@ -30,7 +30,7 @@ class RpcServer:
         key = secrets.token_bytes(32)
         self._listener = Listener(authkey=key, backlog=128)
         self.address = f"{key.hex()}:{self._listener.address}"
-        self._thread = threading.Thread(target=self._accept, name="switchboard", daemon=True)
+        self._thread = threading.Thread(target=self._accept, name="rpc-server", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

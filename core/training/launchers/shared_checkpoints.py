@@ -33,10 +33,10 @@ def turns(strategy: SaveStrategy, nodes: Sequence[str]) -> list[list[int]]:
 class SharedCheckpoints:
     """Every worker makes every call."""
 
-    def __init__(self, storage: str, recipe: Recipe, process_group: ProcessGroup, scratch: Path) -> None:
-        self._storage, self._recipe, self._process_group, self._scratch = storage, recipe, process_group, scratch
+    def __init__(self, storage: str, recipe: Recipe, group: ProcessGroup, scratch: Path) -> None:
+        self._storage, self._recipe, self._group, self._scratch = storage, recipe, group, scratch
         self._files, self._root = fsspec.url_to_fs(storage, use_listings_cache=False)
-        self._turns = turns(recipe.save_strategy, process_group.each(socket.gethostname))
+        self._turns = turns(recipe.save_strategy, group.all_gather(socket.gethostname))
         self._require_shared()
 
     def _require_shared(self) -> None:
@@ -44,10 +44,10 @@ class SharedCheckpoints:
             self._files.makedirs(self._root, exist_ok=True)
             self._files.pipe_file(mark, b"")
 
-        mark = f"{self._root}/.mark-{self._process_group.lead(secrets.token_hex)}"
-        self._process_group.lead(leave_mark)
-        seen = self._process_group.each(lambda: self._files.exists(mark))
-        self._process_group.lead(lambda: self._files.rm_file(mark))
+        mark = f"{self._root}/.mark-{self._group.run_on_rank0(secrets.token_hex)}"
+        self._group.run_on_rank0(leave_mark)
+        seen = self._group.all_gather(lambda: self._files.exists(mark))
+        self._group.run_on_rank0(lambda: self._files.rm_file(mark))
         if not all(seen):
             raise InvalidInputError(
                 f"{self._storage} is not the same place for every worker, so no checkpoint could be resumed. "
@@ -74,11 +74,11 @@ class SharedCheckpoints:
         return steps
 
     def newest(self, on_damage: OnDamage) -> Path | None:
-        for step in reversed(self._process_group.lead(self._finished_steps)):
+        for step in reversed(self._group.run_on_rank0(self._finished_steps)):
             copy = self._scratch / f"{PREFIX}{step}"
-            if all(self._process_group.each(partial(self._fetch, step, copy))):
+            if all(self._group.all_gather(partial(self._fetch, step, copy))):
                 return copy
-            self._process_group.lead(partial(self._set_aside, step, on_damage))
+            self._group.run_on_rank0(partial(self._set_aside, step, on_damage))
         return None
 
     def _fetch(self, step: int, copy: Path) -> bool:
@@ -94,20 +94,18 @@ class SharedCheckpoints:
 
     def add(self, staged: Path) -> None:
         """All workers hold the same weights and optimizer, so any may write any file."""
-        process_group, place = self._process_group, f"{self._root}/{staged.name}"
-        largest_first = process_group.lead(
+        group, place = self._group, f"{self._root}/{staged.name}"
+        largest_first = group.run_on_rank0(
             lambda: [f.name for f in sorted(staged.iterdir(), key=lambda f: -f.stat().st_size)]
         )
         mine, digests = (
-            [staged / name for name in largest_first[process_group.rank :: process_group.size]],
+            [staged / name for name in largest_first[group.rank :: group.size]],
             dict[str, str](),
         )
         for writers in self._turns:
-            for written in process_group.each(
-                partial(self._write, mine if process_group.rank in writers else [], place)
-            ):
+            for written in group.all_gather(partial(self._write, mine if group.rank in writers else [], place)):
                 digests |= written
-        process_group.lead(partial(self._seal, place, digests))
+        group.run_on_rank0(partial(self._seal, place, digests))
         shutil.rmtree(staged)
 
     def _write(self, files: Sequence[Path], place: str) -> dict[str, str]:

@@ -1,165 +1,103 @@
-"""Has torchrun or Ray train a stage, and watches over it."""
+"""What the torchrun and Ray launchers share: start a driver process, serve its workers' calls, and wait for the end."""
 
 import contextlib
-import os
 import subprocess
-import sys
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
-from ...common.errors import GreenroomError, TooLargeError
-from ...common.units import MB, format_bytes, plural
-from ...hardware.system import CPU
+from ...common.errors import GreenroomError
+from ...common.units import MB, plural
 from ...inference import failed_trials
-from ...schema.training import Run
+from ...models.pool import MemoryEstimate
+from ...schema.recipe import Recipe
+from ...schema.training import Finding
+from ..context import StageContext
 from ..control import Control, HaltedError
-from ..metrics import MetricsLogger
-from ..planning.preparation import Prepared
-from ..rollout_context import RolloutContext, rollout_context_for
-from ..services import TrainingServices
-from ..stage_spec import StageSpec
+from ..findings import refusal
+from ..planning.planner import RunPlanner
+from ..protocols import Launcher
 from . import process_guard, rpc
 from .coordinator import WorkerCoordinator
-from .liger import choose_liger
-from .messages import Files, WorkerSpec, files_in, read_files
+from .messages import WorkerSpec, read_files
 
 _POLL_SECONDS = 0.05
-_PARTING_SECONDS = 15
-_MOST_PLUGIN_BYTES = 100 * MB
-_WORKERS_SETTINGS = {"device", "dtype", "tuned_path", "trusted_models", "max_batch_size", "prefix_cache_gb"}
+_EXIT_SECONDS = 15
+_PROCESS_BYTES = 700 * MB
+"""A worker's CUDA context or, on the CPU, its libraries."""
+_WORKER_SETTINGS = {"device", "dtype", "tuned_path", "trusted_models", "max_batch_size", "prefix_cache_gb"}
+_OUTPUT = "workers.log"
 
 
-@dataclass
-class SubprocessLauncher:
-    services: TrainingServices
-    run: Run
-    prepared: Prepared
-    control: Control
-    devices: list[str]
-    """For each worker on this machine."""
-    liger_failure: str | None = None
+def worker_spec(context: StageContext, **more_settings: Any) -> WorkerSpec:
+    settings = context.store.settings.current.model_dump(include=_WORKER_SETTINGS) | more_settings
+    start = read_files(context.start, "adapter_*") if context.start else None
+    return WorkerSpec(context.spec, settings, start, context.rewards is not None, str(context.folder))
 
-    def train(self, number: int, start: Path | None, folder: Path, out: Path) -> bool:
-        services, run = self.services, self.run
-        logger = MetricsLogger(services.store.runs, run, number)
-        rollout_context = rollout_context_for(services, run, self.prepared.stages[number - 1].stage_plan)
-        folder.mkdir(parents=True, exist_ok=True)
-        output = folder / "workers.log"
+
+class SubprocessLauncher(Launcher):
+    driver: ClassVar[str]
+    """The module beside this one that starts the workers. Its first arguments are their number and `max_restarts`."""
+
+    def worker_bytes(self, planner: RunPlanner, working: MemoryEstimate) -> MemoryEstimate:
+        """Add a worker's own copy of the base, and its process's overhead."""
+        quantization = planner.initial.spec.quantization
+        return lambda width: working(width) + planner.shape.weight_bytes(quantization, width) + _PROCESS_BYTES
+
+    def preflight_stage(self, planner: RunPlanner, recipe: Recipe) -> Iterator[Finding]:
+        if recipe.team > 1 and recipe.plays and recipe.task_selector == "signal":
+            message = "The task selector signal needs every score in one place, and each worker has its own explorer."
+            yield refusal("launcher", message, "Set task_selector to shuffle, or workers to 1.")
+
+    def run_workers(
+        self, context: StageContext, spec: WorkerSpec, arguments: list[str], environment: dict[str, str]
+    ) -> WorkerCoordinator:
+        """Run the driver until its workers finish or fail. Returns the coordinator, which knows how they ended."""
+        run, logger, output = context.spec.run, context.logger, context.folder / _OUTPUT
+        context.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
-            scratch = held.enter_context(services.store.staging.folder())
-            worker_spec = self._worker_spec(number, start, folder, scratch, rollout_context)
-            coordinator = WorkerCoordinator(worker_spec, self.control, logger, scratch / "snapshots", out)
-            others = (
-                {"aux_client": rollout_context.aux_client, "judge": rollout_context.judge} if rollout_context else {}
-            )
-            board = rpc.RpcServer({"coordinator": coordinator, "logger": logger, **others})
-            for closing in (
-                board.close,
-                coordinator.close,
-                *([rollout_context.task.stop.set] if rollout_context else []),
-            ):
-                held.callback(closing)
-            services.local_backend.in_training[run.archetype] = coordinator.route
-            held.callback(services.local_backend.in_training.pop, run.archetype, None)
-            module, arguments, environment = self._command(worker_spec, scratch)
+            coordinator = WorkerCoordinator(spec, context)
+            targets = {"logger": logger, "aux_client": context.aux_client, "judge": context.judge}
+            server = held.enter_context(contextlib.closing(rpc.RpcServer({"coordinator": coordinator, **targets})))
+            held.callback(coordinator.close)
+            context.local_backend.serve_training(run.archetype, coordinator.route)
+            held.callback(context.local_backend.serve_training, run.archetype, None)
             workers = plural(run.recipe.team, "worker")
             logger.log(f"Starting {workers} with {run.recipe.launcher}. Their output goes to {output}.")
-            environment[rpc.VARIABLE] = board.address
-            held.callback(self._forget_interrupted_trials, time.time())
-            process = held.enter_context(
-                process_guard.guarded_process(f"{__package__}.{module}", arguments, environment, output)
-            )
-            self._watch(process, coordinator)
-        if coordinator.is_patching:
-            self.liger_failure = str(coordinator.failure or "its process died")
-            logger.log(f"Liger is dropped, as {self.liger_failure}. The worker starts again.")
-            return self.train(number, start, folder, out)
+            held.callback(_forget_interrupted_trials, context.control, time.time())
+            arguments = [str(run.recipe.team), str(run.recipe.max_restarts), *arguments]
+            environment = environment | {rpc.VARIABLE: server.address}
+            process = process_guard.guarded_process(f"{__package__}.{self.driver}", arguments, environment, output)
+            _wait(held.enter_context(process), coordinator, context.control)
+        return coordinator
+
+    def outcome(self, context: StageContext, coordinator: WorkerCoordinator) -> bool:
+        """Return whether the workers finished the stage, or raise their failure."""
         if coordinator.finished is None:
             raise coordinator.failure or GreenroomError(
-                f"The workers were lost more often than max_restarts allows, or {run.recipe.launcher} itself was. "
-                f"See {output}, then resume the run."
+                f"The workers were lost more often than max_restarts allows, or {context.spec.recipe.launcher} itself "
+                f"was. See {context.folder / _OUTPUT}, then resume the run."
             )
         if not coordinator.finished:
-            self.control.task.check()
+            context.control.task.check()
             # The workers pause by themselves at a cap.
-            self.control.halt_as = self.control.halt_as or "paused"
+            context.control.halt_as = context.control.halt_as or "paused"
         return coordinator.finished
 
-    def _forget_interrupted_trials(self, since: float) -> None:
-        """A halt kills workers that have no weights yet, and would look like a crash of the kernels on trial."""
-        if self.control.halt_as or self.control.task.stop.is_set():
-            failed_trials.forget_interrupted(since)
 
-    def _watch(self, process: "subprocess.Popen[bytes]", coordinator: WorkerCoordinator) -> None:
-        while process.poll() is None and coordinator.failure is None and coordinator.finished is None:
-            self.control.task.stop.wait(_POLL_SECONDS)
-            self.control.task.check()
-            if self.control.halt_as and not coordinator.has_weights:
-                raise HaltedError
-        if coordinator.finished is not None:
-            # Ray records that its run has ended.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_PARTING_SECONDS)
+def _forget_interrupted_trials(control: Control, since: float) -> None:
+    """Keep a halt, which kills workers that have no weights yet, from counting as a crash of the kernels on trial."""
+    if control.halt_as or control.task.stop.is_set():
+        failed_trials.forget_interrupted(since)
 
-    def _worker_spec(
-        self, number: int, start: Path | None, folder: Path, scratch: Path, rollout_context: RolloutContext | None
-    ) -> WorkerSpec:
-        store, recipe = self.services.store, self.run.recipe
-        settings, plugins = store.settings.current.model_dump(include=_WORKERS_SETTINGS), []
-        storage = str(folder)
-        if recipe.trains_here:
-            settings["plugin_folders"] = list(map(str, store.plugins.folders()))
-            settings["available_vram_gb"] = store.settings.current.available_vram_gb
-        else:
-            plugins = self._plugins() if rollout_context else []
-            if recipe.storage_path:
-                storage = f"{recipe.storage_path.rstrip('/')}/{self.run.unique_name}/stage-{number}"
-        buffer = (rollout_context.buffer_folder or folder / "buffer") if rollout_context else None
-        return WorkerSpec(
-            StageSpec.of(self.run, self.prepared, number),
-            settings,
-            read_files(start, "adapter_*") if start else None,
-            rollout_context is not None,
-            plugins,
-            storage,
-            scratch if recipe.trains_here else None,
-            buffer if recipe.trains_here else None,
-            choose_liger(recipe, self.devices, self.liger_failure),
-        )
 
-    def _plugins(self) -> list[Files]:
-        """With whatever lies beside them, which they may import or read."""
-        folders = self.services.store.plugins.folders()
-        files = [file for folder in folders for file in files_in(folder, "**/*")]
-        size = sum(file.stat().st_size for file in files)
-        amount = f"{plural(len(files), 'file')} of {format_bytes(size)} in {self.services.store.plugins}"
-        if size > _MOST_PLUGIN_BYTES:
-            raise TooLargeError(f"The plug-ins travel with the job, and there are {amount}. Move the large ones out.")
-        if files:
-            self.services.store.runs.log(self.run.run, f"The cluster is sent the {amount}.")
-        return [read_files(folder, "**/*") for folder in folders]
-
-    def _command(self, worker_spec: WorkerSpec, scratch: Path) -> tuple[str, list[str], dict[str, str]]:
-        recipe, settings = self.run.recipe, self.services.store.settings.current
-        counts = [str(recipe.team), str(recipe.max_restarts)]
-        if recipe.launcher == "ray":
-            return (
-                "ray_driver",
-                [
-                    *counts,
-                    str(settings.ray_address),
-                    worker_spec.storage,
-                    "given" if recipe.storage_path else "own",
-                    settings.device,
-                ],
-                {},
-            )
-        loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
-        defaults = (
-            {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2 // recipe.team))} if recipe.team > 1 else {}
-        )
-        defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
-        environment = {name: value for name, value in defaults.items() if name not in os.environ}
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(device for device in self.devices if device != CPU)
-        return "torchrun", [*counts, str(scratch)], environment
+def _wait(process: "subprocess.Popen[bytes]", coordinator: WorkerCoordinator, control: Control) -> None:
+    while process.poll() is None and coordinator.failure is None and coordinator.finished is None:
+        control.task.stop.wait(_POLL_SECONDS)
+        control.task.check()
+        if control.halt_as and not coordinator.has_weights:
+            raise HaltedError
+    if coordinator.finished is not None:
+        # Ray records that its run has ended.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)

@@ -1,50 +1,32 @@
-"""The launcher thread: a stage is trained in the engine, on the base that serves chat."""
+"""The `thread` launcher: trains in the engine, on the base that serves chat."""
 
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator
 
 from ...models import runtime
-from ...models.loaded import LoadedModel
+from ...models.memory import estimate
+from ...models.pool import MemoryEstimate
+from ...schema.models import Fit
 from ...schema.training import Run
-from ..checkpoints import Checkpoints
 from ..control import Control
-from ..metrics import MetricsLogger
+from ..planning.planner import RunPlanner
 from ..planning.preparation import Prepared
-from ..rollout_context import rollout_context_for
-from ..services import TrainingServices
-from ..stage_spec import StageSpec
+from ..protocols import Launcher, TrainStage
 
 
-def train_in_engine(
-    services: TrainingServices,
-    run: Run,
-    prepared: Prepared,
-    control: Control,
-    loaded: LoadedModel,
-    number: int,
-    start: Path | None,
-    folder: Path,
-    out: Path,
-) -> bool:
-    with runtime.importing():
-        from ..process_group import ProcessGroup
-        from ..stage import StageRunner, WorkerContext
+class ThreadLauncher(Launcher):
+    in_engine = True
 
-    staging, stage_plan = services.store.staging, prepared.stages[number - 1].stage_plan
-    worker = WorkerContext(
-        services.pool,
-        services.local_backend,
-        staging,
-        prepared.base,
-        prepared.renderer,
-        loaded,
-        control,
-        ProcessGroup(),
-    )
-    checkpoints = Checkpoints.of_run(run.run, folder, stage_plan.recipe.save_total_limit, staging)
-    logger, rollout_context = (
-        MetricsLogger(services.store.runs, run, number),
-        rollout_context_for(services, run, stage_plan),
-    )
-    return StageRunner(worker, StageSpec.of(run, prepared, number), logger, checkpoints, rollout_context).train(
-        start, folder, out
-    )
+    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+        bases, pool, spec = planner.services.bases, planner.services.pool, planner.initial.spec
+        aux = planner.aux_model_bytes()
+        return estimate.fit(bases, pool, planner.title, spec, lambda width: working(width) + aux(width), whole=True)
+
+    @contextlib.contextmanager
+    def launch(self, run: Run, prepared: Prepared, control: Control) -> Iterator[TrainStage]:
+        pool = prepared.planner.services.pool
+        working = prepared.planner.with_unpacking(lambda width: max(plan.working(width) for plan in prepared.plans))
+        with pool.lease_base(prepared.base, working, control.task, f"run {run.run}", whole=True) as loaded:
+            with runtime.importing():
+                from ..stage import StageRunner
+            yield lambda context: StageRunner(context, pool, loaded).train()

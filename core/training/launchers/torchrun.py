@@ -1,50 +1,83 @@
-"""The process that runs torchrun, and the start of each of its workers."""
+"""The `torchrun` launcher: trains in worker processes on this machine, each with its own copy of the base."""
 
+import contextlib
 import os
 import sys
-import traceback
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 
-from . import process_guard, rpc
-
-_WORKER = "worker"
-
-
-def _run(workers: str, restarts: str, scratch: str) -> None:
-    process_guard.exit_with_parent()
-    # They meet through files. torch's TCP store would listen on every address.
-    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    from torch.distributed import run
-
-    meeting = ("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={Path(scratch, 'agent')}")
-    options = (f"--nproc-per-node={workers}", f"--max-restarts={restarts}", "--local-addr=127.0.0.1")
-    run.main([*meeting, *options, f"--log-dir={scratch}", "--module", __spec__.name, _WORKER, scratch])
-
-
-def _work(scratch: str) -> None:
-    import torch
-
-    from ..process_group import PATIENCE
-    from .worker import work
-
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = torch.device("cuda", rank) if os.environ["CUDA_VISIBLE_DEVICES"] else torch.device("cpu")
-    if size > 1:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        meeting = Path(scratch, f"try-{os.environ['TORCHELASTIC_RESTART_COUNT']}")
-        store = torch.distributed.FileStore(str(meeting), size)  # type: ignore[attr-defined]
-        store.set_timeout(PATIENCE)
-        backend = "nccl" if device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo"
-        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
-    work(partial(rpc.exchange_at, os.environ.pop(rpc.VARIABLE)), device)
+from ...common.errors import InvalidInputError
+from ...common.extras import missing_extra
+from ...common.units import plural
+from ...hardware.system import CPU
+from ...models.pool import MemoryEstimate
+from ...schema.models import Fit
+from ...schema.recipe import Recipe
+from ...schema.training import Finding, Run
+from ..context import StageContext
+from ..control import Control
+from ..findings import warning
+from ..planning.planner import RunPlanner
+from ..planning.preparation import Prepared
+from ..protocols import TrainStage
+from ..services import TrainingServices
+from . import liger
+from .subprocess_launcher import SubprocessLauncher, worker_spec
 
 
-if __name__ == "__main__":
-    try:
-        _work(sys.argv[2]) if sys.argv[1] == _WORKER else _run(*sys.argv[1:])
-    except BaseException:
-        traceback.print_exc()
-        process_guard.leave(1)
-    process_guard.leave(0)
+class TorchrunLauncher(SubprocessLauncher):
+    driver = "torchrun_driver"
+
+    def complete_recipe(self, services: TrainingServices, recipe: Recipe) -> Recipe:
+        gpus = sum(reading.kind == "gpu" for reading in services.pool.devices.roomiest_first())
+        if gpus and recipe.team > gpus:
+            raise InvalidInputError(
+                f"Each of {recipe.team} workers needs a GPU, and Greenroom can use {plural(gpus, 'GPU')}. "
+                "Lower workers."
+            )
+        return recipe.model_copy(update={"workers": recipe.workers or gpus or 1})
+
+    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+        each, aux, count = self.worker_bytes(planner, working), planner.aux_model_bytes(), planner.initial.recipe.team
+        return planner.services.pool.fit_workers(planner.title, lambda width: each(width) + aux(width) // count, count)
+
+    def preflight_stage(self, planner: RunPlanner, recipe: Recipe) -> Iterator[Finding]:
+        yield from super().preflight_stage(planner, recipe)
+        if recipe.kernels == "liger" and (reason := liger.why_not(recipe)):
+            fix = str(missing_extra("It", "liger")) if "not installed" in reason else ""
+            yield warning("kernels", f"Liger will be off, as {reason}.", fix)
+
+    @contextlib.contextmanager
+    def launch(self, run: Run, prepared: Prepared, control: Control) -> Iterator[TrainStage]:
+        planner, plans, liger_failure = prepared.planner, prepared.plans, None
+        working = planner.with_unpacking(lambda width: max(plan.working_with_rollouts(width) for plan in plans))
+        needed, label = self.worker_bytes(planner, working), f"Training {run.archetype} (run {run.run})"
+
+        def train(context: StageContext) -> bool:
+            nonlocal liger_failure
+            store, environment = context.store, _environment(run.recipe.team, devices)
+            with store.staging.folder() as scratch:
+                spec = worker_spec(
+                    context,
+                    plugin_folders=list(map(str, store.plugins.folders())),
+                    available_vram_gb=store.settings.current.available_vram_gb,
+                )
+                choice = liger.choose_liger(run.recipe, devices, liger_failure)
+                spec = replace(spec, scratch=scratch, buffer_folder=context.buffer_folder, liger=choice)
+                coordinator = self.run_workers(context, spec, [str(scratch)], environment)
+            if not coordinator.is_patching:
+                return self.outcome(context, coordinator)
+            liger_failure = str(coordinator.failure or "its process died")
+            context.logger.log(f"Liger is dropped, as {liger_failure}. The worker starts again.")
+            return train(context)
+
+        with planner.services.pool.set_aside(label, needed, run.recipe.team) as devices:
+            yield train
+
+
+def _environment(workers: int, devices: list[str]) -> dict[str, str]:
+    loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2 // workers))} if workers > 1 else {}
+    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
+    environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(device for device in devices if device != CPU)}

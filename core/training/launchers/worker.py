@@ -28,11 +28,13 @@ from ...rollouts.judge import Judge
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...serving.backends.local import LocalBackend
 from ...store.store import Store
+from ..context import StageContext
 from ..control import Control
 from ..metrics import MetricsLogger
-from ..process_group import DistributedGroup, ProcessGroup, WorkerLostError
-from ..rollout_context import RolloutContext
+from ..process_group import ProcessGroup
 from . import process_guard
+from .distributed import DistributedGroup, WorkerLostError
+from .liger import apply_liger
 from .messages import WorkerSpec, read_files, write_files
 from .rpc import EngineGoneError, Exchange, RpcProxy
 from .shared_checkpoints import SharedCheckpoints
@@ -43,31 +45,29 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-_SAID_BY_THE_FIRST = ("log", "update", "start_after", "step", "validated", "count_validation", "rollouts", "finish")
+_RANK0_ONLY = ("log", "update", "start_after", "step", "validated", "count_validation", "rollouts", "finish")
 _DISTRIBUTED_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def work(exchange: Exchange, device: torch.device) -> None:
     """Raises if the launcher should start the workers again. A failure that would only recur is reported instead."""
-    # Accelerate would wrap the model and gather at every micro-batch. The crew does the sharing.
+    # Accelerate would wrap the model and gather at every micro-batch. The process group does the sharing.
     for name in _DISTRIBUTED_VARIABLES:
         os.environ.pop(name, None)
     logging.getLogger("transformers.training_args").addFilter(lambda line: "Torch DDP" not in line.getMessage())
-    process_group = DistributedGroup(device) if torch.distributed.is_initialized() else ProcessGroup()
+    group = DistributedGroup(device) if torch.distributed.is_initialized() else ProcessGroup()
     coordinator = RpcProxy(exchange, "coordinator")
-    worker_spec: WorkerSpec = coordinator.worker_spec(process_group.rank)
+    spec: WorkerSpec = coordinator.worker_spec(group.rank)
     try:
-        with tempfile.TemporaryDirectory(
-            prefix="greenroom-", dir=worker_spec.scratch, ignore_cleanup_errors=True
-        ) as folder:
-            _Worker(exchange, worker_spec, process_group, Path(folder), device).run()
+        with tempfile.TemporaryDirectory(prefix="greenroom-", dir=spec.scratch, ignore_cleanup_errors=True) as folder:
+            _Worker(exchange, spec, group, Path(folder), device).run()
     except (WorkerLostError, EngineGoneError):
         raise
     except Exception as error:
-        log.exception("Worker %d failed", process_group.rank)
+        log.exception("Worker %d failed", group.rank)
         if runtime.poisons_cuda(error):
             raise
-        coordinator.fail(_explained(error, process_group.rank))
+        coordinator.fail(_explained(error, group.rank))
 
 
 def _explained(error: Exception, rank: int) -> GreenroomError:
@@ -82,25 +82,15 @@ def _explained(error: Exception, rank: int) -> GreenroomError:
 
 class _Worker:
     def __init__(
-        self,
-        exchange: Exchange,
-        worker_spec: WorkerSpec,
-        process_group: ProcessGroup,
-        folder: Path,
-        device: torch.device,
+        self, exchange: Exchange, spec: WorkerSpec, group: ProcessGroup, folder: Path, device: torch.device
     ) -> None:
-        self._exchange, self._worker_spec, self._process_group, self._folder = (
-            exchange,
-            worker_spec,
-            process_group,
-            folder,
-        )
+        self._exchange, self._spec, self._group, self._folder = exchange, spec, group, folder
         self._coordinator = RpcProxy(exchange, "coordinator")
         self._device = device
         self._snapshots: Snapshots | None = None
         self._store = store = Store(Home.find(folder / "home"), {})
-        sent = [str(write_files(files, folder / f"plugins-{n}")) for n, files in enumerate(worker_spec.plugins)]
-        store.settings.update({"plugin_folders": sent, **worker_spec.settings})
+        sent = [str(write_files(files, folder / f"plugins-{n}")) for n, files in enumerate(spec.plugins)]
+        store.settings.update({"plugin_folders": sent, **spec.settings})
 
         def settings() -> Any:
             return store.settings.current
@@ -115,25 +105,25 @@ class _Worker:
 
     def run(self) -> None:
         done = threading.Event()
-        threading.Thread(target=self._take_orders, args=(done,), name="orders", daemon=True).start()
+        threading.Thread(target=self._poll_commands, args=(done,), name="commands", daemon=True).start()
         try:
             out = self._folder / "adapter"
             finished = self._train(out)
             # No worker leaves before all are through, which the others would take for its death.
-            self._process_group.each(lambda: None)
-            if self._process_group.leads:
+            self._group.all_gather(lambda: None)
+            if self._group.is_rank0:
                 self._coordinator.end(read_files(out) if finished else None)
         finally:
             done.set()
             self._local_backend.close()
 
-    def _take_orders(self, done: threading.Event) -> None:
+    def _poll_commands(self, done: threading.Event) -> None:
         while not done.wait(_POLL_SECONDS):
-            snapshots = self._snapshots if self._process_group.leads else None
+            snapshots = self._snapshots if self._group.is_rank0 else None
             try:
-                orders = self._coordinator.orders(snapshots and snapshots.step)
-                self._control.halt_as = self._control.halt_as or orders.halt_as
-                if snapshots and orders.wants_weights:
+                command = self._coordinator.command(snapshots and snapshots.step)
+                self._control.halt_as = self._control.halt_as or command.halt_as
+                if snapshots and command.wants_weights:
                     with self._store.staging.folder() as folder:
                         self._coordinator.take_weights(snapshots.write(folder), read_files(folder))
             except EngineGoneError:
@@ -143,37 +133,48 @@ class _Worker:
 
     def _train(self, out: Path) -> bool:
         with runtime.importing():
-            from ..stage import StageRunner, WorkerContext
-        worker_spec, process_group, task, stage_spec = (
-            self._worker_spec,
-            self._process_group,
-            self._control.task,
-            self._worker_spec.stage_spec,
-        )
-        recipe, staging = stage_spec.stage_data.recipe, self._store.staging
-        checkpoints = SharedCheckpoints(worker_spec.storage, recipe, process_group, self._folder / "checkpoints")
+            from ..stage import StageRunner
+        spec, stage, folder, task = self._spec, self._spec.stage, self._folder, self._control.task
+        checkpoints = SharedCheckpoints(spec.storage, stage.recipe, self._group, folder / "checkpoints")
         try:
-            base = self._bases.fetch(stage_spec.spec, task)
+            base = self._bases.fetch(stage.base, task)
         except NotFoundError as error:
             raise NotFoundError(f"A worker cannot find the base, which every node needs. {error}") from None
         self._agree_on_precision()
-        with self._pool.lease_base(base, lambda _: 0, task, "a worker", whole=True) as loaded:
-            renderer = self._bases.renderer(base, stage_spec.template)
-            worker = WorkerContext(
-                self._pool, self._local_backend, staging, base, renderer, loaded, self._control, process_group
+        lease = self._pool.lease_base(base, lambda _: 0, task, "a worker", whole=True)
+        with lease as loaded, self._store.staging.folder() as scratch:
+            recipe, plugins, rollout_task = stage.recipe, self._store.plugins, OperationContext()
+            environment, buffers = recipe.environment if spec.has_rewards else None, spec.buffer_folder
+            context = StageContext(
+                spec=stage,
+                store=self._store,
+                local_backend=self._local_backend,
+                base=base,
+                renderer=self._bases.renderer(base, stage.template),
+                control=self._control,
+                logger=self._logger(),
+                checkpoints=checkpoints,
+                process_group=self._group,
+                start=write_files(spec.start, folder / "start") if spec.start else None,
+                folder=folder,
+                scratch=scratch,
+                out=out,
+                # Rewards and the environment run here. Other models are asked through the engine, within its caps.
+                rewards=Rewards(recipe, plugins) if spec.has_rewards else None,
+                environment=make_environment(environment, recipe.environment_options, plugins) if environment else None,
+                aux_client=cast(AuxModelClient, RpcProxy(self._exchange, "aux_client", check=rollout_task.check)),
+                judge=cast(Judge, RpcProxy(self._exchange, "judge")) if recipe.judge else None,
+                rollout_task=rollout_task,
+                buffer_folder=buffers / f"worker-{self._group.rank}" if buffers else folder / "buffer",
             )
-            stage = StageRunner(
-                worker, stage_spec, self._logger(), checkpoints, self._rollout_context(), self._begin, self._patch
-            )
-            start = write_files(worker_spec.start, self._folder / "start") if worker_spec.start else None
-            return stage.train(start, self._folder, out)
+            return StageRunner(context, self._pool, loaded, self._begin, self._patch).train()
 
     def _agree_on_precision(self) -> None:
         """float16's gradients are scaled, and could not be added to a newer card's."""
         from ...models.loading import choose_dtype
 
         settings = self._store.settings
-        found = set(self._process_group.each(lambda: choose_dtype(settings.current.dtype, self._device)[0]))
+        found = set(self._group.all_gather(lambda: choose_dtype(settings.current.dtype, self._device)[0]))
         if len(found) > 1:
             settings.update({"dtype": (common := "float16" if torch.float16 in found else "float32")})
             self._logger().log(f"The workers' devices differ, so all run in {common}.")
@@ -182,9 +183,7 @@ class _Worker:
         self._snapshots = snapshots
 
     def _patch(self, model: Any, parity: Callable[[], "GradientParityCheck"]) -> list[str]:
-        from .liger_patch import apply_liger
-
-        is_tried, why_not = self._worker_spec.liger
+        is_tried, why_not = self._spec.liger
         if not is_tried:
             return [f"Liger is off, as {why_not}."] if why_not else []
         check = parity()
@@ -194,21 +193,6 @@ class _Worker:
         return ["Liger's kernels are on, and matched the plain ones."]
 
     def _logger(self) -> MetricsLogger:
-        before = self._worker_spec.stage_spec.steps_before
-        silent = {} if self._process_group.leads else dict.fromkeys(_SAID_BY_THE_FIRST, lambda *_, **__: None)
+        before = self._spec.stage.steps_before
+        silent = {} if self._group.is_rank0 else dict.fromkeys(_RANK0_ONLY, lambda *_, **__: None)
         return cast(MetricsLogger, RpcProxy(self._exchange, "logger", in_run=lambda step: before + step, **silent))
-
-    def _rollout_context(self) -> RolloutContext | None:
-        """Rewards and the environment run here. Other models are asked through the engine, within the run's caps."""
-        if not self._worker_spec.plays:
-            return None
-        recipe, plugins, task = self._worker_spec.stage_spec.stage_data.recipe, self._store.plugins, OperationContext()
-        name, buffers = recipe.environment, self._worker_spec.buffer_folder
-        return RolloutContext(
-            Rewards(recipe, plugins),
-            make_environment(name, recipe.environment_options, plugins) if name else None,
-            cast(AuxModelClient, RpcProxy(self._exchange, "aux_client", check=task.check)),
-            cast(Judge, RpcProxy(self._exchange, "judge")) if recipe.judge else None,
-            task,
-            buffers and buffers / f"worker-{self._process_group.rank}",
-        )

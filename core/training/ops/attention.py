@@ -27,14 +27,14 @@ def take_rows(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
 class _Block:
     start: int
     end: int
-    trunk: list[int]
+    prefix: list[int]
     """The earlier tokens that any of it sees."""
     is_one_row: bool = True
     masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
 
     @property
     def seen(self) -> list[int]:
-        return [*self.trunk, *range(self.start, self.end)]
+        return [*self.prefix, *range(self.start, self.end)]
 
 
 class PrefixTreeAttention:
@@ -48,7 +48,7 @@ class PrefixTreeAttention:
             else:
                 self._blocks.append(_Block(*branch))
         self.positions = torch.tensor(packing.positions, device=device)
-        self._reach = torch.tensor(packing.reach, device=device)
+        self._subtree_end = torch.tensor(packing.subtree_end, device=device)
         self._depth = max(packing.positions) + 1
         seen = [block.seen for block in self._blocks]
         self._key_counts = list(map(len, seen))
@@ -60,7 +60,7 @@ class PrefixTreeAttention:
         if window not in block.masks:
             keys = torch.tensor(block.seen, device=like.device)
             queries = torch.arange(block.start, block.end, device=like.device)[:, None]
-            visible = (keys <= queries) & (queries < self._reach[keys])
+            visible = (keys <= queries) & (queries < self._subtree_end[keys])
             if window:
                 visible &= self.positions[queries] - self.positions[keys] < window
             block.masks[window] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
@@ -85,8 +85,8 @@ class PrefixTreeAttention:
         outputs = []
         for block, own, *pair in zip(self._blocks, queries, self._pieces(key), self._pieces(value), strict=True):
             # Blank queries for a short trunk make it plain causal attention, which needs no mask and skips half.
-            causal = block.is_one_row and not window and len(block.trunk) <= len(own) // 2
-            blank = len(block.trunk) if causal else 0
+            causal = block.is_one_row and not window and len(block.prefix) <= len(own) // 2
+            blank = len(block.prefix) if causal else 0
             asked = pad(own, (0, 0, 0, 0, blank, 0)) if blank else own
             q, k, v = (part.transpose(0, 1)[None] for part in (asked, *pair))
             mask = None if causal else self._mask(block, window, query)

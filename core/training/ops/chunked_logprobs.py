@@ -18,15 +18,15 @@ class ChunkedLogProbs:
     layer: torch.nn.Linear
     softcap: float | None
     temperature: float
-    between_pieces: Callable[[], None]
+    between_chunks: Callable[[], None]
 
     def log_probs(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """[labels, hidden] to [labels], in float32."""
         result: torch.Tensor = _LogProbs.apply(hidden, labels, self)  # type: ignore[no-untyped-call]
         return result
 
-    def piece(self, hidden: torch.Tensor, labels: torch.Tensor, slopes: torch.Tensor | None) -> torch.Tensor:
-        """Returns the log-probabilities, and writes minus their gradients, before the temperature, to `slopes`."""
+    def chunk(self, hidden: torch.Tensor, labels: torch.Tensor, grad_hidden: torch.Tensor | None) -> torch.Tensor:
+        """Returns the log-probabilities, and writes minus their gradients, before the temperature, to `grad_hidden`."""
         weight, rows = self.layer.weight, torch.arange(len(labels), device=labels.device)
         logits, flattening = torch.nn.functional.linear(hidden.to(weight.dtype), weight, self.layer.bias).float(), None
         if self.softcap:
@@ -36,28 +36,28 @@ class ChunkedLogProbs:
             logits.div_(self.temperature)
         chosen = logits.sub_(logits.amax(dim=1, keepdim=True))[rows, labels]
         total = logits.exp_().sum(dim=1)
-        if slopes is not None:
+        if grad_hidden is not None:
             logits[rows, labels] -= total
             logits.div_(total[:, None])
-            slopes.copy_((logits if flattening is None else logits.mul_(flattening)).to(weight.dtype) @ weight)
+            grad_hidden.copy_((logits if flattening is None else logits.mul_(flattening)).to(weight.dtype) @ weight)
         return chosen - total.log()
 
 
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: torch.Tensor, labels: torch.Tensor, head: ChunkedLogProbs) -> torch.Tensor:
-        slopes = torch.empty_like(hidden) if context.needs_input_grad[0] else None
+        grad_hidden = torch.empty_like(hidden) if context.needs_input_grad[0] else None
         count = -(-len(labels) // _ROWS_AT_ONCE[hidden.device.type])
-        size, pieces = -(-len(labels) // count), []
+        size, chunks = -(-len(labels) // count), []
         for start in range(0, len(labels), size):
-            head.between_pieces()
+            head.between_chunks()
             rows = slice(start, start + size)
-            pieces.append(head.piece(hidden[rows], labels[rows], None if slopes is None else slopes[rows]))
-        context.save_for_backward(slopes)
+            chunks.append(head.chunk(hidden[rows], labels[rows], None if grad_hidden is None else grad_hidden[rows]))
+        context.save_for_backward(grad_hidden)
         context.factor = -1 / head.temperature
-        return torch.cat(pieces)
+        return torch.cat(chunks)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (slopes,) = context.saved_tensors
-        return (slopes * (gradient[:, None] * context.factor)).to(slopes.dtype), None, None
+        (grad_hidden,) = context.saved_tensors
+        return (grad_hidden * (gradient[:, None] * context.factor)).to(grad_hidden.dtype), None, None

@@ -16,55 +16,60 @@ def _weight(base: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 class _FusedLoRALinear(torch.autograd.Function):
-    """`thinned` is the input after dropout, or None for the input itself."""
+    """`x_dropped` is the input after dropout, or None for the input itself."""
 
     @staticmethod
     def forward(
         context: Any,
         inputs: torch.Tensor,
-        thinned: torch.Tensor | None,
-        down: torch.Tensor,
-        up: torch.Tensor,
+        x_dropped: torch.Tensor | None,
+        a: torch.Tensor,
+        b: torch.Tensor,
         scale: float,
         base: Any,
     ) -> torch.Tensor:
-        dtype, source = inputs.dtype, (inputs if thinned is None else thinned).flatten(0, -2)
-        down, up = down.to(dtype), up.to(dtype)
-        narrow = source @ down.T
-        output = inputs.new_empty(*inputs.shape[:-1], len(up))
-        flat = torch.mm(inputs.flatten(0, -2), _weight(base, dtype).T, out=output.view(-1, len(up)))
-        flat.addmm_(narrow, up.T, alpha=scale)
+        dtype, source = inputs.dtype, (inputs if x_dropped is None else x_dropped).flatten(0, -2)
+        a, b = a.to(dtype), b.to(dtype)
+        xa = source @ a.T
+        output = inputs.new_empty(*inputs.shape[:-1], len(b))
+        flat = torch.mm(inputs.flatten(0, -2), _weight(base, dtype).T, out=output.view(-1, len(b)))
+        flat.addmm_(xa, b.T, alpha=scale)
         if base.bias is not None:
             flat.add_(base.bias)
-        context.save_for_backward(source, narrow, down, up)
-        context.scale, context.base, context.shape, context.is_thinned = scale, base, inputs.shape, thinned is not None
+        context.save_for_backward(source, xa, a, b)
+        context.scale, context.base, context.shape, context.has_dropout = (
+            scale,
+            base,
+            inputs.shape,
+            x_dropped is not None,
+        )
         return output
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        source, narrow, down, up = context.saved_tensors
+        source, xa, a, b = context.saved_tensors
         gradient = gradient.flatten(0, -2)
-        through = (gradient @ up).mul_(context.scale)
-        of_inputs = of_thinned = None
+        grad_xa = (gradient @ b).mul_(context.scale)
+        grad_inputs = grad_x_dropped = None
         if context.needs_input_grad[0]:
-            of_inputs = gradient @ _weight(context.base, gradient.dtype)
-            if context.is_thinned:
-                of_thinned = (through @ down).view(context.shape)
+            grad_inputs = gradient @ _weight(context.base, gradient.dtype)
+            if context.has_dropout:
+                grad_x_dropped = (grad_xa @ a).view(context.shape)
             else:
-                of_inputs.addmm_(through, down)
-            of_inputs = of_inputs.view(context.shape)
+                grad_inputs.addmm_(grad_xa, a)
+            grad_inputs = grad_inputs.view(context.shape)
         # Autograd raises these two to the masters' precision.
-        return of_inputs, of_thinned, through.T @ source, gradient.T @ narrow.mul(context.scale), None, None
+        return grad_inputs, grad_x_dropped, grad_xa.T @ source, gradient.T @ xa.mul(context.scale), None, None
 
 
 def _forward(layer: Any, inputs: torch.Tensor) -> Any:
     if layer.disable_adapters:
         return layer.base_layer(inputs)
     (name,) = layer.active_adapters
-    thinned = layer.lora_dropout[name](inputs)
+    x_dropped = layer.lora_dropout[name](inputs)
     matrices = layer.lora_A[name].weight, layer.lora_B[name].weight
     return _FusedLoRALinear.apply(  # type: ignore[no-untyped-call]
-        inputs, None if thinned is inputs else thinned, *matrices, layer.scaling[name], layer.base_layer
+        inputs, None if x_dropped is inputs else x_dropped, *matrices, layer.scaling[name], layer.base_layer
     )
 
 

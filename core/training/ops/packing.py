@@ -15,7 +15,7 @@ class Branch(NamedTuple):
 
     start: int
     end: int
-    trunk: list[int]
+    prefix: list[int]
     """The places of the tokens before them."""
 
 
@@ -23,7 +23,7 @@ class Branch(NamedTuple):
 class Packing:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    reach: list[int] = field(default_factory=list)
+    subtree_end: list[int] = field(default_factory=list)
     """For each token, the place after the last one that sees it."""
     branches: list[Branch] = field(default_factory=list)
     predictions: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -31,17 +31,17 @@ class Packing:
     answers: list[int] = field(default_factory=list)
     """For each label of the batch, in reading order, the number of its prediction."""
 
-    def add(self, tokens: list[int], trunk: list[int]) -> list[int]:
+    def add(self, tokens: list[int], prefix: list[int]) -> list[int]:
         """Returns the places of the whole row."""
-        start, own = len(self.tokens), tokens[len(trunk) :]
+        start, own = len(self.tokens), tokens[len(prefix) :]
         if own:
             self.tokens += own
-            self.positions += range(len(trunk), len(tokens))
-            self.reach += [len(self.tokens)] * len(own)
-            for place in trunk:
-                self.reach[place] = len(self.tokens)
-            self.branches.append(Branch(start, len(self.tokens), trunk))
-        return [*trunk, *range(start, len(self.tokens))]
+            self.positions += range(len(prefix), len(tokens))
+            self.subtree_end += [len(self.tokens)] * len(own)
+            for place in prefix:
+                self.subtree_end[place] = len(self.tokens)
+            self.branches.append(Branch(start, len(self.tokens), prefix))
+        return [*prefix, *range(start, len(self.tokens))]
 
 
 def pack(examples: Sequence[Example]) -> Packing:

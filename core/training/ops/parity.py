@@ -49,13 +49,13 @@ class GradientParityCheck:
     """For a PEFT model that a trainer has taken, whose weights it leaves as they were."""
 
     def __init__(self, model: Any, autocast: Callable[[], Any], weight_only: bool) -> None:
-        self._model, self._autocast, tree = model, autocast, model.get_base_model()
+        self._model, self._autocast, base_model = model, autocast, model.get_base_model()
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.vocabulary = len(tree.get_input_embeddings().weight)
-        with as_reference(tree, weight_only=weight_only) as last_bit:
+        self.vocabulary = len(base_model.get_input_embeddings().weight)
+        with as_reference(base_model, weight_only=weight_only) as last_bit:
             self._expected, rounding = self._results(self.plain), dict.fromkeys(_MIN_TOLERANCE, 0.0)
             if last_bit:
-                with other_rounding(tree, last_bit):
+                with other_rounding(base_model, last_bit):
                     rounding = self._errors(self._results(self.plain))
         self.tolerances = {
             name: min(max(least, _HEADROOM * rounding[name]), _MAX_TOLERANCE[name])
@@ -64,9 +64,9 @@ class GradientParityCheck:
 
     def plain(self, rows: Sequence[Example]) -> Scores:
         """Score rows as TRL does."""
-        tree = self._model.get_base_model()
+        base_model = self._model.get_base_model()
         with self._autocast():
-            output = tree(**(batch := padded(rows, tree.device)), fused_lm_head=True)
+            output = base_model(**(batch := padded(rows, base_model.device)), fused_lm_head=True)
         return Scores(output.log_probs[batch["labels"][:, 1:] != IGNORED].float())
 
     def why_not(self, score: Score) -> str | None:

@@ -29,11 +29,11 @@ Patch = Callable[[Any, Callable[[], GradientParityCheck]], Sequence[str]]
 
 
 class PathChoice:
-    """Tries paths on a trainer's model. For the holder of `GLOBALS`."""
+    """Tries paths on a trainer's model. For the holder of `TORCH_STATE_LOCK`."""
 
     def __init__(self, trainer: TrainerMixin, weights: Weights) -> None:
         self._model, self._weights, self._trainer = trainer.model, weights, trainer
-        self._recipe, self._control = trainer.stage_data.recipe, trainer.trainer_context.control
+        self._recipe, self._control = trainer.stage_data.recipe, trainer.context.control
         self._temperature = self._recipe.temperature if self._recipe.method == "grpo" else 1.0
         self._parity = functools.cache(
             functools.partial(GradientParityCheck, trainer.model, trainer.accelerator.autocast)
@@ -108,10 +108,10 @@ def _forward_backward(scorer: LogProbScorer, rows: Sequence[Example]) -> None:
     finish_backward()
 
 
-def _why_not_fast(tree: Any) -> str | None:
-    head = tree.get_output_embeddings()
+def _why_not_fast(base_model: Any) -> str | None:
+    head = base_model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.weight.requires_grad:
         return "the model's output layer is quantized or trained"
-    if hasattr(tree.config.get_text_config(), "output_router_logits"):
+    if hasattr(base_model.config.get_text_config(), "output_router_logits"):
         return "the model's experts are balanced over every token of every row"
-    return architectures.why_not_by_design(tree)
+    return architectures.why_not_by_design(base_model)

@@ -17,11 +17,11 @@ _WORDS_IN_A_SHORT_ANSWER = 4
 _FINAL_ANSWER = re.compile(r"^#### *\S+\s*\Z|\\boxed\{", re.MULTILINE)
 
 
-def answer_kind(side: DataSplit) -> AnswerKind:
-    rows = side.rows
-    if side.table.kind in ("text", "prompts") or not rows or _has_many_right_answers(rows):
+def answer_kind(split: DataSplit) -> AnswerKind:
+    rows = split.rows
+    if split.table.kind in ("text", "prompts") or not rows or _has_many_right_answers(rows):
         return "open"
-    replies = [str(as_prompt(content)["response"]) for content in side.some(_ROWS_READ).contents()]
+    replies = [str(as_prompt(content)["response"]) for content in split.some(_ROWS_READ).contents()]
     if sum(isinstance(_parsed(reply), dict | list) for reply in replies) >= _MOST * len(replies):
         return "json"
     labels = [row.label for row in rows if row.label is not None]

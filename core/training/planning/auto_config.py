@@ -38,14 +38,14 @@ class MicroBatchSize(NamedTuple):
     plan: StepPlan | None = None
     """If it is expected to take the CUDA path."""
 
-    def job(self, footprint: StageMemory) -> MemoryEstimate:
-        recipe = footprint.recipe
+    def job(self, memory: StageMemory) -> MemoryEstimate:
+        recipe = memory.recipe
         if self.plan:
-            return footprint.planned_job(self.plan)
-        return footprint.job(self.rows, checkpointing=bool(recipe.gradient_checkpointing), fast=recipe.fast_path)
+            return memory.planned_job(self.plan)
+        return memory.job(self.rows, checkpointing=bool(recipe.gradient_checkpointing), fast=recipe.fast_path)
 
-    def job_with_rollouts(self, footprint: StageMemory) -> MemoryEstimate:
-        return footprint.with_rollouts(self.job(footprint), on_cuda_path=self.plan is not None)
+    def job_with_rollouts(self, memory: StageMemory) -> MemoryEstimate:
+        return memory.with_rollouts(self.job(memory), on_cuda_path=self.plan is not None)
 
 
 @dataclass
@@ -86,20 +86,21 @@ class AutoConfig:
         self.decide("eval_steps", every, reason if validated else "")
         return steps
 
-    def memory(self, footprint: StageMemory, examples: int, fit: Callable[[MemoryEstimate], Fit]) -> MicroBatchSize:
+    def size_micro_batch(
+        self, memory: StageMemory, examples: int, fit: Callable[[MemoryEstimate], Fit] | None
+    ) -> MicroBatchSize:
         """Size the micro-batch, giving up speed only as far as memory needs."""
         recipe = self.recipe
-        rows = wanted = (
-            recipe.batch if recipe.method == "grpo" else min(recipe.batch, math.ceil(examples / recipe.team))
-        )
-        if recipe.launcher == "tinker":
+        per_worker = math.ceil(examples / recipe.team)
+        rows = wanted = recipe.batch if recipe.method == "grpo" else min(recipe.batch, per_worker)
+        if fit is None:
             return MicroBatchSize(rows)
-        suits_cuda = recipe.fast_path and not recipe.lora_dropout and footprint.shape.is_known_family
-        if suits_cuda and recipe.trains_here and fit(footprint.at_rest).device != CPU:
-            return MicroBatchSize(rows, self._plan(footprint, fit))
+        suits_cuda = recipe.fast_path and not recipe.lora_dropout and memory.shape.is_known_family
+        if suits_cuda and recipe.trains_here and fit(memory.at_rest).device != CPU:
+            return MicroBatchSize(rows, self._plan(memory, fit))
 
         def trial(rows: int, checkpointing: bool) -> Fit:
-            return fit(footprint.with_rollouts(footprint.job(rows, checkpointing=checkpointing, fast=recipe.fast_path)))
+            return fit(memory.with_rollouts(memory.job(rows, checkpointing=checkpointing, fast=recipe.fast_path)))
 
         needed = not trial(rows, checkpointing=False).fits
         enough = "as there is memory enough" if recipe.trains_here else "unless memory is short where it is trained"
@@ -112,14 +113,14 @@ class AutoConfig:
         self._optimizer(on_gpu=verdict.device != CPU, tight=rows < wanted)
         return MicroBatchSize(rows)
 
-    def _plan(self, footprint: StageMemory, fit: Callable[[MemoryEstimate], Fit]) -> StepPlan:
+    def _plan(self, memory: StageMemory, fit: Callable[[MemoryEstimate], Fit]) -> StepPlan:
         """Choose the CUDA path's fastest plan that leaves room for a chat, or else its smallest."""
 
         def fits(plan: StepPlan) -> bool:
-            job = footprint.with_rollouts(footprint.planned_job(plan), on_cuda_path=True)
-            return fit(lambda width: job(width) + footprint.chat_bytes(width)).fits
+            job = memory.with_rollouts(memory.planned_job(plan), on_cuda_path=True)
+            return fit(lambda width: job(width) + memory.chat_bytes(width)).fits
 
-        plans = footprint.plans()
+        plans = memory.plans()
         plan = plans[bisect.bisect_left(plans, True, hi=len(plans) - 1, key=fits)]
         self.notes.append(f"On the GPU, a micro-batch is sized by its tokens: {plan.describe()}.")
         self._optimizer(on_gpu=True, tight=False)

@@ -159,9 +159,9 @@ def unused_keys(recipe: Recipe) -> Iterator[Finding]:
             yield warning("unused_key", message, "Leave it out, or choose that launcher.")
 
 
-def reward_findings(rewards: Rewards, side: DataSplit) -> Iterator[Finding]:
-    contents = side.some(_REFERENCES_TRIED).contents()
-    found = [(row if side.table.kind == "prompts" else as_prompt(row)).get("response") for row in contents]
+def reward_findings(rewards: Rewards, split: DataSplit) -> Iterator[Finding]:
+    contents = split.some(_REFERENCES_TRIED).contents()
+    found = [(row if split.table.kind == "prompts" else as_prompt(row)).get("response") for row in contents]
     for name, count in rewards.unjudged(None if cell is None else str(cell) for cell in found).items():
         needs = "a number in the response" if name == "last_number" else "a response"
         if count == len(found):

@@ -32,33 +32,37 @@ def plan_run(
     planner = RunPlanner(services, request.archetype, initial, base, task)
     measure = partial(_measure, services, initial.system_prompt)
     assert request.dataset is not None, "an environment has made it, if none was given"
-    stage_plans = planner.lay_out(request.dataset, request.map, request.validation_dataset, measure)
-    fits = [planner.fit(stage_plan.working_with_rollouts) for stage_plan in stage_plans]
-    verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), planner.findings(stage_plans)
-    budget, concerns = budget_of(services.store, request.archetype, initial.recipe, stage_plans)
+    plans = planner.plan_stages(request.dataset, request.map, request.validation_dataset, measure)
+    fits = [planner.fit(plan.working_with_rollouts) for plan in plans]
+    verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), planner.findings(plans)
+    budget, concerns = budget_of(services.store, request.archetype, initial.recipe, plans)
     findings += concerns
+    sources = [source for plan in plans if (source := services.external_source(plan.recipe))]
     seconds, basis = None, "The base is not downloaded."
     if not initial.recipe.trains_here:
         basis = "It is trained on other machines, whose speed is not known."
-    elif any(stage_plan.recipe.pulls for stage_plan in stage_plans):
-        basis = "Atropos's environments set the pace."
+    elif sources:
+        basis = f"{sources[0].title}'s environments set the pace."
     elif base:
-        work = [(stage_plan.recipe.method, _tokens(stage_plan)) for stage_plan in stage_plans]
+        work = [(plan.recipe.method, _tokens(plan)) for plan in plans]
         seconds, basis = estimate_seconds(
             services.store, initial.spec, planner.shape, verdict.device, initial.recipe.team, work
         )
-    notes = [note for stage_plan in stage_plans for note in stage_plan.notes]
+    notes = [note for plan in plans for note in plan.notes]
     if (workers := initial.recipe.team) > 1:
         notes.append(f"Each of {workers} workers takes a batch, so a step learns from {workers} times as much.")
     if ahead := services.store.runs.active():
         notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
-    chosen = stage_plans[-1].chosen
+    chosen = plans[-1].chosen
+    data = (
+        chosen.report if chosen else DataReport(kind="scored", dialect=f"groups from {sources[-1].title}", **_NO_DATA)
+    )
     return TrainingPlan(
-        data=chosen.report if chosen else DataReport(kind="scored", dialect="groups from Atropos", **_NO_DATA),
-        train_rows=stage_plans[-1].summary.train_rows,
-        validation_rows=stage_plans[-1].summary.validation_rows,
-        total_steps=sum(stage_plan.summary.steps for stage_plan in stage_plans),
-        stages=[stage_plan.summary for stage_plan in stage_plans],
+        data=data,
+        train_rows=plans[-1].summary.train_rows,
+        validation_rows=plans[-1].summary.validation_rows,
+        total_steps=sum(plan.summary.steps for plan in plans),
+        stages=[plan.summary for plan in plans],
         fit=verdict,
         budget=budget,
         seconds=seconds,
@@ -69,16 +73,16 @@ def plan_run(
     )
 
 
-def _tokens(stage_plan: StagePlan) -> float:
+def _tokens(plan: StagePlan) -> float:
     """As a run counts them: in every row, shared or not."""
-    recipe, steps = stage_plan.recipe, stage_plan.summary.steps
-    kept, rows = stage_plan.training.kept() or [stage_plan.training.limit.tokens], rows_in_a_step(recipe)
+    recipe, steps = plan.recipe, plan.summary.steps
+    kept, rows = plan.training.kept() or [plan.training.limit.tokens], rows_in_a_step(recipe)
     row = sum(kept) / len(kept)
     if recipe.method == "grpo":
-        return steps * rows * recipe.num_generations * (row + stage_plan.footprint.completion / 2)
+        return steps * rows * recipe.num_generations * (row + plan.memory.completion / 2)
     # An evaluation has no backward pass.
-    validated = stage_plan.evaluations * sum(stage_plan.validation.kept()) * stage_plan.validation.scale / 2
-    trained = steps * min(rows, max(1, len(kept) * stage_plan.training.scale)) * row
+    validated = plan.evaluations * sum(plan.validation.kept()) * plan.validation.scale / 2
+    trained = steps * min(rows, max(1, len(kept) * plan.training.scale)) * row
     return (trained + validated) * (2 if recipe.method == "dpo" else 1)
 
 
@@ -86,20 +90,20 @@ def _measure(
     services: TrainingServices,
     system_prompt: str,
     method: Method,
-    reader: ExampleTokenizer | None,
+    tokenizer: ExampleTokenizer | None,
     limit: Limit,
     chosen: DataSelection,
 ) -> tuple[LengthStats, ...]:
-    def stats(side: DataSplit) -> LengthStats:
-        table, rows = side.table, side.rows
-        if reader is None:
+    def stats(split: DataSplit) -> LengthStats:
+        table, rows = split.table, split.rows
+        if tokenizer is None:
             sizes = ((row.size + len(system_prompt)) // _BYTES_IN_A_TOKEN for row in rows)
             return LengthStats([RowLength(0, ((size, 0),), table.kind == "text") for size in sizes], len(rows), limit)
         if method != "sft":
             return LengthStats(
-                [length for length, _ in reader.items(method, side.some(_SAMPLE_ROWS))], len(rows), limit
+                [length for length, _ in tokenizer.items(method, split.some(_SAMPLE_ROWS))], len(rows), limit
             )
-        measured = services.length_estimator.measure(table, reader.renderer, system_prompt, reader.task)
+        measured = services.length_estimator.measure(table, tokenizer.renderer, system_prompt, tokenizer.task)
         sample, largest = (
             [found[row.position] for row in rows if row.position in found]
             for found in (measured.sample, measured.largest)

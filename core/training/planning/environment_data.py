@@ -23,7 +23,7 @@ def with_data(
 ) -> tuple[TrainRequest, InitialModel]:
     """The same request, with a dataset for the run and for each stage that needs one."""
     recipe, stages = initial.recipe, initial.recipe.in_stages()
-    _refuse_data_for_atropos(request, stages)
+    _refuse_unread_data(services, request, stages)
     if request.dataset is None:
         _require_a_source(stages)
     made = {
@@ -62,11 +62,13 @@ def _require_a_source(stages: list[RecipeStage]) -> None:
         raise InvalidInputError("Without data for the run, each stage needs data of its own or an environment.")
 
 
-def _refuse_data_for_atropos(request: TrainRequest, stages: list[RecipeStage]) -> None:
-    pulling = [stage for stage in stages if stage.recipe.pulls]
-    unread = len(pulling) == len(stages) and (request.dataset or request.validation_dataset)
-    if unread or any(stage.data or stage.validation_data for stage in pulling):
-        raise InvalidInputError("Atropos's environments have their own tasks, so data would not be read. Leave it out.")
+def _refuse_unread_data(services: TrainingServices, request: TrainRequest, stages: list[RecipeStage]) -> None:
+    unread = all(stage.recipe.pulls for stage in stages) and (request.dataset or request.validation_dataset)
+    for stage in stages:
+        if (source := services.external_source(stage.recipe)) and (unread or stage.data or stage.validation_data):
+            raise InvalidInputError(
+                f"{source.title}'s environments have their own tasks, so data would not be read. Leave it out."
+            )
 
 
 def _make(services: TrainingServices, recipe: Recipe, system_prompt: str) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class StageMemory:
         return self.recipe.plays and self.recipe.sync_method != "nccl"
 
     @property
-    def takes_turns(self) -> bool:
+    def alternates(self) -> bool:
         """Whether rollouts are written only while the trainer waits for them."""
         recipe = self.recipe
         return self._plays_here and not recipe.pulls and recipe.sync_style == "fixed" and not recipe.scheduled_lag
@@ -74,6 +74,6 @@ class StageMemory:
     def with_rollouts(self, job: MemoryEstimate, *, on_cuda_path: bool = False) -> MemoryEstimate:
         """Add room for a group's KV cache, which the inference engine reserves itself."""
         group = partial(self.rollout_bytes, self.recipe.num_generations)
-        if on_cuda_path and self.takes_turns:
+        if on_cuda_path and self.alternates:
             return lambda width: max(job(width), self.at_rest(width) + group(width))
         return lambda width: job(width) + group(width)

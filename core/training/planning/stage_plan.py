@@ -10,6 +10,7 @@ from ...rollouts.environments.base import Environment
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...schema.recipe import Recipe
 from ...schema.training import Finding, RunStage
+from ..protocols import RolloutSource, SamplerBackend
 from .answers import AnswerKind
 from .auto_config import MicroBatchSize
 from .checks import LengthStats
@@ -24,18 +25,20 @@ class StagePlan:
     summary: RunStage
     training: LengthStats
     validation: LengthStats
-    footprint: StageMemory
+    memory: StageMemory
     micro_batch: MicroBatchSize
     findings: list[Finding]
     notes: list[str]
     chosen: DataSelection | None = None
-    """None for a stage that learns from Atropos."""
+    """None for a stage that learns from an `ExternalSource`."""
     rewards: Rewards | None = None
     """For a stage that plays."""
     environment: Environment | None = None
-    episode_demands: Sequence[Sequence[CallEstimate]] = ()
+    episode_calls: Sequence[Sequence[CallEstimate]] = ()
     """For each of a few tasks, what one episode asks of other models."""
     answers: AnswerKind = "open"
+    rollout_source: type[RolloutSource] | None = None
+    sampler_backend: SamplerBackend | None = None
 
     @property
     def evaluations(self) -> int:
@@ -48,8 +51,8 @@ class StagePlan:
 
     @property
     def working(self) -> MemoryEstimate:
-        return self.micro_batch.job(self.footprint)
+        return self.micro_batch.job(self.memory)
 
     @property
     def working_with_rollouts(self) -> MemoryEstimate:
-        return self.micro_batch.job_with_rollouts(self.footprint)
+        return self.micro_batch.job_with_rollouts(self.memory)

@@ -69,16 +69,16 @@ class ExampleTokenizer:
     truncation: bool
     task: OperationContext
 
-    def items(self, method: Method, side: DataSplit) -> Iterator[tuple[RowLength, list[Item]]]:
+    def items(self, method: Method, split: DataSplit) -> Iterator[tuple[RowLength, list[Item]]]:
         """For each row, its measure and what is left of it within the limit."""
         if method == "sft":
-            for length, whole in render(side.table, side.rows, self.renderer, self.system_prompt, self.task):
+            for length, whole in render(split.table, split.rows, self.renderer, self.system_prompt, self.task):
                 yield length, list(fit(whole, self.limit, length.is_text, truncation=self.truncation))
             return
-        for row, content in zip(side.rows, side.contents(), strict=True):
+        for row, content in zip(split.rows, split.contents(), strict=True):
             self.task.check()
             try:
-                read = self._pair if method == "dpo" else self._group if side.made else self._prompt
+                read = self._pair if method == "dpo" else self._group if split.made else self._prompt
                 yield read(row.row, content)
             except InvalidInputError as error:
                 yield RowLength(row.row, refusal=str(error)), []
@@ -140,14 +140,14 @@ class ExampleTokenizer:
         ids = self.renderer.prompt(messages, offered if isinstance(offered, list) else None)
         return replace(bare, ids=ids, messages=messages)
 
-    def questions(self, side: DataSplit) -> list[Prompt]:
+    def questions(self, split: DataSplit) -> list[Prompt]:
         """Return the prompts whose last reply is plain text, which an answer can be compared with."""
-        return [prompt for prompt in self.samples(side, len(side.rows), _ends_plainly) if prompt.reference]
+        return [prompt for prompt in self.samples(split, len(split.rows), _ends_plainly) if prompt.reference]
 
-    def samples(self, side: DataSplit, count: int, suits: Callable[[Content], bool] = bool) -> list[Prompt]:
+    def samples(self, split: DataSplit, count: int, suits: Callable[[Content], bool] = bool) -> list[Prompt]:
         """Prompts to answer as the run goes."""
         found = []
-        for content in filter(suits, side.some(count).contents()):
+        for content in filter(suits, split.some(count).contents()):
             if not is_text(content) and ("prompt" in content or trained_turns(conversation_of(content))):
                 try:
                     found.append(self.prompt(content))

@@ -17,10 +17,13 @@ from trl.kernels import chunked_logprob
 
 from ...models import runtime
 from ...models.loading import Weights
+from ..context import StageContext
+from ..evaluator import EvalSampler
+from ..protocols import RolloutSource
 from ..stage_data import StageData
-from .context import TrainerContext
 from .dpo import Dpo
 from .grpo import Grpo
+from .job_memory import JobMemory
 from .lora import OWN, REFERENCE
 from .mixin import TrainerMixin
 from .sft import Sft
@@ -68,30 +71,38 @@ def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
     return config
 
 
-def build_trainer(model: Any, weights: Weights, stage_data: StageData, trainer_context: TrainerContext) -> TrainerMixin:
-    """Call with `GLOBALS` held, and hold it while training: building another TRL config would kill this job."""
+def build_trainer(
+    model: Any,
+    weights: Weights,
+    context: StageContext,
+    eval_sampler: EvalSampler,
+    rollout_source: RolloutSource | None,
+    job_memory: JobMemory,
+) -> TrainerMixin:
+    """Build the method's trainer. Hold `TORCH_STATE_LOCK` until it ends: building another TRL config would kill it."""
     masters = {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
-    trainer: Any = _TRAINERS[stage_data.recipe.method](
-        stage_data,
-        trainer_context,
+    trainer: TrainerMixin = _TRAINERS[context.spec.recipe.method](
+        context,
+        eval_sampler=eval_sampler,
+        rollout_source=rollout_source,
+        job_memory=job_memory,
         model=model,
-        args=_config(weights, stage_data, trainer_context.scratch),
+        args=_config(weights, context.spec.data, context.scratch),
         # TRL wants one to look at, and never trains on it.
         train_dataset=Dataset(pyarrow.table({"input_ids": [[0]]}), fingerprint="unused"),
         # TRL sets a pad token on it, and chat shares the original.
-        processing_class=copy.deepcopy(trainer_context.eval_sampler.sampler.renderer.tokenizer),
+        processing_class=copy.deepcopy(context.renderer.tokenizer),
     )
-    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(PrinterCallback)  # type: ignore[attr-defined]
     # On a quantized base TRL lowers these to bfloat16, where small updates vanish and a resumed run drifts.
     for name, master in masters.items():
         model.get_parameter(name).data = master.float()
     if REFERENCE in model.peft_config:
-        _settle_reference(model, masters, stage_data.is_continued)
+        _settle_reference(model, masters, context.spec.data.is_continued)
     if weights.device.type == "cuda" and runtime.why_no_triton():
         chunked_logprob._TRITON_AVAILABLE = False
     _add_gates(model, trainer.between_layers)
-    steered: TrainerMixin = trainer
-    return steered
+    return trainer
 
 
 def _settle_reference(model: Any, masters: dict[str, torch.Tensor], is_continued: bool) -> None:

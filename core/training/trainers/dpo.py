@@ -11,13 +11,12 @@ from trl import DPOConfig, DPOTrainer
 
 from ...data.rendering import IGNORED, Example
 from ...schema.recipe import Recipe
+from ..context import StageContext
 from ..ops import losses
 from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import Pair
-from ..stage_data import StageData
 from .batches import labelled, padded
-from .context import TrainerContext
-from .mixin import Part, TrainerMixin
+from .mixin import MicroBatch, TrainerMixin
 
 _REFERENCE = "reference.safetensors"
 
@@ -30,11 +29,12 @@ class Dpo(TrainerMixin, DPOTrainer):  # type: ignore[misc]
     def options(recipe: Recipe) -> dict[str, Any]:
         return {"beta": recipe.beta, "max_length": None, "disable_dropout": not recipe.lora_dropout}
 
-    def __init__(self, stage_data: StageData, trainer_context: TrainerContext, **arguments: Any) -> None:
-        super().__init__(stage_data, trainer_context, **arguments)
+    def __init__(self, context: StageContext, **arguments: Any) -> None:
+        super().__init__(context, **arguments)
         # Only now: TRL would go through all the data before the first step, and again on every resume.
         self.precompute_ref_logps = True
-        self._places = {id(pair): place for place, pair in enumerate([*stage_data.training, *stage_data.validation])}
+        pairs = [*self.stage_data.training, *self.stage_data.validation]
+        self._places = {id(pair): place for place, pair in enumerate(pairs)}
         self._reference = torch.full((len(self._places), 2), torch.nan, device=self.args.device)
         self._known: set[int] = set()
         """The places that are filled, so that the device need not be asked."""
@@ -68,21 +68,21 @@ class Dpo(TrainerMixin, DPOTrainer):  # type: ignore[misc]
             self._known.update(new)
         return self._reference.index_select(0, self.device.upload(np.array(places)))
 
-    def parts(self, rows: Sequence[Pair]) -> Iterator[Part]:
+    def micro_batches(self, rows: Sequence[Pair]) -> Iterator[MicroBatch]:
         self.tokens += sum(len(pair.chosen.input_ids) + len(pair.rejected.input_ids) for pair in rows)
-        for piece in self.pieces(sorted(rows, key=lambda pair: pair.chosen.input_ids)):
-            yield piece, len(piece) / len(rows)
+        for items in self.split_shard(sorted(rows, key=lambda pair: pair.chosen.input_ids)):
+            yield items, len(items) / len(rows)
 
     def examples(self, pair: Pair) -> Sequence[Example]:
         return pair.chosen, pair.rejected
 
-    def trl_inputs(self, piece: Sequence[Pair]) -> dict[str, Any]:
-        chosen, rejected = self._reference_of(piece).T
-        return self._batch(piece) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
+    def trl_inputs(self, items: Sequence[Pair]) -> dict[str, Any]:
+        chosen, rejected = self._reference_of(items).T
+        return self._batch(items) | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
-    def packed_loss(self, piece: Sequence[Pair], _scorer: LogProbScorer) -> Callable[[torch.Tensor], losses.Figures]:
-        reference = self._reference_of(piece)
-        return lambda log_probs: losses.dpo(self._sums(piece, log_probs), reference, self.beta)
+    def packed_loss(self, items: Sequence[Pair], _scorer: LogProbScorer) -> Callable[[torch.Tensor], losses.Figures]:
+        reference = self._reference_of(items)
+        return lambda log_probs: losses.dpo(self._sums(items, log_probs), reference, self.beta)
 
     def _merge_references(self, table: torch.Tensor) -> None:
         """Fill the places that this worker has not scored from another table."""
@@ -91,7 +91,7 @@ class Dpo(TrainerMixin, DPOTrainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         super().save_model(output_dir)
-        for theirs in self.trainer_context.process_group.each(self._reference.cpu):
+        for theirs in self.context.process_group.all_gather(self._reference.cpu):
             self._merge_references(theirs)
         # Worked out again beside other pairs, they would be rounded otherwise.
         save_file({"log_probs": self._reference.cpu()}, Path(output_dir, _REFERENCE))

@@ -1,10 +1,8 @@
 """Group relative policy optimization: TRL's loss, on experience from an explorer or from stored groups."""
 
-import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +15,14 @@ from ...data.rendering import IGNORED, Example
 from ...rollouts.types import LARGEST_RATIO, Experience, RolloutTokens
 from ...schema.recipe import Recipe
 from ..best_step import Evaluation
-from ..explorer_source import ExplorerSource
+from ..context import StageContext
+from ..groups import fetch_groups
 from ..ops import losses
 from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import StoredGroup
-from ..stage_data import StageData
-from ..steps import fetch_groups
 from .batches import labelled
-from .context import TrainerContext
 from .lora import OWN, REFERENCE, reference_name
-from .mixin import Part, TrainerMixin
+from .mixin import MicroBatch, TrainerMixin
 
 
 class _Scored(NamedTuple):
@@ -58,46 +54,32 @@ class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
     @staticmethod
     def options(recipe: Recipe) -> dict[str, Any]:
         keys = recipe.model_dump(include={"beta", "num_generations", "max_completion_length", "temperature"})
-        # Every token of a step weighs the same, which is what `parts` assumes.
+        # Every token of a step weighs the same, which is what `micro_batches` assumes.
         return {**keys, "loss_type": "dapo"}
 
-    def __init__(self, stage_data: StageData, trainer_context: TrainerContext, **arguments: Any) -> None:
+    def __init__(self, context: StageContext, **arguments: Any) -> None:
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-        self._is_offline = trainer_context.rollout_source is None
+        self._is_offline = context.spec.rollout_source is None
         """Stored groups do not say who wrote them, so the clipped ratio is to the starting weights."""
         if self._is_offline:
             # CISPO weighs a token by its clipped ratio. PPO's clip would stop each a fifth from where it began, for the
             # whole run, and a KL times a ratio that large would undo the rest.
             config = arguments["args"]
             config.loss_type, config.epsilon_high, config.use_bias_correction_kl = "cispo", LARGEST_RATIO, False
-        if self._is_offline and stage_data.is_continued and not stage_data.recipe.beta:
+        if self._is_offline and context.spec.data.is_continued and not context.spec.recipe.beta:
             # TRL keeps the starting weights only for a beta. `build_trainer` fills them in.
             (model := arguments["model"]).add_adapter(REFERENCE, model.peft_config[OWN])
-        super().__init__(stage_data, trainer_context, **arguments, reward_funcs=_scored_elsewhere)
-        self._part: dict[str, Any] = {}
+        super().__init__(context, **arguments, reward_funcs=_scored_elsewhere)
+        self._inputs: dict[str, Any] = {}
         self._is_stale = False
 
-    def around(self, steps_done: int, folder: Path) -> contextlib.AbstractContextManager[None]:
-        rollout_source = self.trainer_context.rollout_source
-        return (
-            rollout_source.running(self.stage_data.training, steps_done, folder)
-            if rollout_source
-            else contextlib.nullcontext()
-        )
-
-    def begin(self) -> None:
-        if isinstance(rollout_source := self.trainer_context.rollout_source, ExplorerSource):
-            rollout_source.extras["trainer_state"] = self.state
-        super().begin()
-
     def fetch(self, rows: Sequence[StoredGroup]) -> list[list[Experience]]:
-        rollout_source, logger = self.trainer_context.rollout_source, self.trainer_context.logger
-        with self.trainer_context.memory.lent():
-            groups, figures = fetch_groups(self.state.global_step + 1, rollout_source, rows, logger)
+        with self.job_memory.lent():
+            groups, figures = fetch_groups(self.state.global_step + 1, self.rollout_source, rows, self.context.logger)
         self.figures |= figures
         return groups
 
-    def parts(self, groups: Sequence[list[Experience]]) -> Iterator[Part]:
+    def micro_batches(self, groups: Sequence[list[Experience]]) -> Iterator[MicroBatch]:
         scored = [
             _Scored.of(track, advantage)
             for group in groups
@@ -107,58 +89,57 @@ class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
         ]
         self.tokens += sum(len(each.example.input_ids) for each in scored)
         total = sum(labelled(each.example) for each in scored)
-        rollout_source = self.trainer_context.rollout_source
-        differs = self.figures.get("policy_lag") or (rollout_source and rollout_source.is_outside)
+        differs = self.figures.get("policy_lag") or (self.rollout_source and self.rollout_source.is_outside)
         self._is_stale = bool(differs) and any(each.track.logprobs for each in scored)
         # In order, not shuffled as TRL would, so that a group's prompt is read once.
-        for piece in self.pieces(scored):
-            if own := sum(labelled(each.example) for each in piece):
-                yield piece, own / total
+        for items in self.split_shard(scored):
+            if own := sum(labelled(each.example) for each in items):
+                yield items, own / total
 
     def examples(self, scored: _Scored) -> Sequence[Example]:
         return [scored.example]
 
-    def packed_loss(self, piece: Sequence[_Scored], scorer: LogProbScorer) -> Callable[[torch.Tensor], losses.Figures]:
-        counts = [labelled(each.example) for each in piece]
-        advantages = self.device.upload(np.array([each.advantage for each in piece], np.float32).repeat(counts))
-        old = self.device.upload(np.concatenate([each.old_log_probs for each in piece])) if self._is_stale else None
-        start = scorer.score_reference([each.example for each in piece]) if self.beta or self._is_offline else None
+    def packed_loss(self, items: Sequence[_Scored], scorer: LogProbScorer) -> Callable[[torch.Tensor], losses.Figures]:
+        counts = [labelled(each.example) for each in items]
+        advantages = self.device.upload(np.array([each.advantage for each in items], np.float32).repeat(counts))
+        old = self.device.upload(np.concatenate([each.old_log_probs for each in items])) if self._is_stale else None
+        start = scorer.score_reference([each.example for each in items]) if self.beta or self._is_offline else None
         old, reference = start if self._is_offline else old, start if self.beta else None
         return lambda log_probs: losses.grpo(log_probs, advantages, old, reference, self.args)
 
-    def trl_inputs(self, piece: Sequence[_Scored]) -> dict[str, Any]:
-        tracks = [each.track for each in piece]
+    def trl_inputs(self, items: Sequence[_Scored]) -> dict[str, Any]:
+        tracks = [each.track for each in items]
         before, after = max(len(track.prompt) for track in tracks), max(len(track.ids) for track in tracks)
 
         def table(rows: Iterator[list[Any]], width: int, *, left: bool = False) -> torch.Tensor:
             gaps = ((row, [0] * (width - len(row))) for row in rows)
             return torch.tensor([gap + row if left else row + gap for row, gap in gaps], device=self.args.device)
 
-        part = self._part = {
+        inputs = self._inputs = {
             "prompt_ids": table((track.prompt for track in tracks), before, left=True),
             "prompt_mask": table(([1] * len(track.prompt) for track in tracks), before, left=True),
             "completion_ids": table((track.ids for track in tracks), after),
             "completion_mask": table(([1] * len(track.ids) for track in tracks), after),
             "tool_mask": table((list(map(int, track.own)) for track in tracks), after),
         }
-        part["num_items_in_batch"] = part["tool_mask"].sum()
-        part["advantages"] = torch.tensor([each.advantage for each in piece], device=self.args.device)
+        inputs["num_items_in_batch"] = inputs["tool_mask"].sum()
+        inputs["advantages"] = torch.tensor([each.advantage for each in items], device=self.args.device)
         if self.beta or self._is_offline:
             with torch.no_grad(), use_adapter(self.model, reference_name(self.model)):
-                part["ref_per_token_logps"] = self._logprobs()
+                inputs["ref_per_token_logps"] = self._logprobs()
         if self._is_offline:
-            part["old_per_token_logps"] = part["ref_per_token_logps"]
+            inputs["old_per_token_logps"] = inputs["ref_per_token_logps"]
         elif self._is_stale:
             # Left out, TRL takes the ratio to be 1, as it is for the weights that played.
-            part["old_per_token_logps"] = table((t.logprobs or [math.nan] * len(t.ids) for t in tracks), after)
-        return part
+            inputs["old_per_token_logps"] = table((t.logprobs or [math.nan] * len(t.ids) for t in tracks), after)
+        return inputs
 
     def _logprobs(self) -> torch.Tensor:
         """Of the present micro-batch. The output layer does not see the environment's tokens, which come out as 0."""
-        part, own = self._part, self._part["tool_mask"].bool()
-        ids, mask = (torch.cat([part[f"prompt_{x}"], part[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
+        inputs, own = self._inputs, self._inputs["tool_mask"].bool()
+        ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
         labels = torch.full_like(ids, IGNORED)
-        labels[:, -own.shape[1] :] = part["completion_ids"].masked_fill(~own, IGNORED)
+        labels[:, -own.shape[1] :] = inputs["completion_ids"].masked_fill(~own, IGNORED)
         with self.accelerator.autocast():
             output = self.model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True, **self._routing)
         self._router_loss = output.aux_loss if self._routing else None
@@ -170,8 +151,8 @@ class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
         return {"output_router_logits": True} if self.aux_loss_enabled and torch.is_grad_enabled() else {}
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        logprobs, own = self._logprobs(), self._part["tool_mask"].bool()
-        if (old := self._part.get("old_per_token_logps")) is not None:
+        logprobs, own = self._logprobs(), self._inputs["tool_mask"].bool()
+        if (old := self._inputs.get("old_per_token_logps")) is not None:
             # So too for a track that came without any.
             old.copy_(torch.where(old.isnan(), logprobs.detach(), old))
             self._metrics["train"]["importance_ratio"].append(float((logprobs.detach() - old)[own].exp().mean()))
@@ -179,8 +160,6 @@ class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
         return logprobs, torch.zeros_like(logprobs), self._router_loss
 
     def validate(self, step: int) -> Evaluation:
-        assert isinstance(self.trainer_context.rollout_source, ExplorerSource), (
-            "groups from elsewhere are not validated"
-        )
-        with self.trainer_context.memory.lent():
-            return self.trainer_context.rollout_source.validate(self.stage_data.validation, step)
+        assert self.rollout_source, "stored groups are not validated"
+        with self.job_memory.lent():
+            return self.rollout_source.validate(step)

@@ -1,22 +1,19 @@
 """A stage's memory on the ledger. On a full card, its activations and its rollouts' KV cache take turns."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ...common.errors import DoesNotFitError
 from ...models import runtime
 from ...models.pool import Reservation
-from ..control import Control
-from ..process_group import ProcessGroup
+from ..context import StageContext
 
 _POLL_SECONDS = 0.2
 
 
 class JobMemory:
-    def __init__(
-        self, resize: Reservation, control: Control, process_group: ProcessGroup, log: Callable[[str], None]
-    ) -> None:
-        self._resize, self._control, self._process_group, self._log = resize, control, process_group, log
+    def __init__(self, resize: Reservation, context: StageContext) -> None:
+        self._resize, self._context = resize, context
         self._held = 0
         self._at_rest: int | None = None
 
@@ -32,18 +29,20 @@ class JobMemory:
             self.hold(self._held, leaving=cache)
         except DoesNotFitError:
             self._at_rest = at_rest
-            self._log("The rollouts' KV cache and the step's activations take turns with the same memory.")
+            self._context.logger.log(
+                "The rollouts' KV cache and the step's activations take turns with the same memory."
+            )
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """Let the inference engine have the activations' memory meanwhile. For the holder of `GLOBALS`."""
+        """Let the inference engine have the activations' memory meanwhile. For the holder of `TORCH_STATE_LOCK`."""
         if self._at_rest is not None:
             self._resize(self._at_rest)
             # Torch caches memory for the stream that freed it, and the engine has another.
             runtime.empty_cuda_cache()
         yield
         # Together, so that a halt while one worker waits stops them all at the same place.
-        self._process_group.each(self._take_back)
+        self._context.process_group.all_gather(self._take_back)
 
     def _take_back(self) -> None:
         """The ledger frees the cache's spare blocks. Those that a long chat has filled come free when it ends."""
@@ -55,8 +54,8 @@ class JobMemory:
                 return
             except DoesNotFitError as error:
                 if not has_said:
-                    self._log(f"Waiting for memory that is in use. {error}")
+                    self._context.logger.log(f"Waiting for memory that is in use. {error}")
                 has_said = True
             with runtime.TORCH_STATE_LOCK.released():
-                self._control.task.stop.wait(_POLL_SECONDS)
-            self._control.check()
+                self._context.control.task.stop.wait(_POLL_SECONDS)
+            self._context.control.check()

@@ -19,13 +19,13 @@ REFERENCE = "ref"
 """TRL's for its copy of the starting weights."""
 
 
-def _targets(recipe: Recipe, tree: Any) -> str | list[str]:
+def _targets(recipe: Recipe, base_model: Any) -> str | list[str]:
     if not (names := recipe.target_names):
         return "all-linear"
-    head = tree.get_output_embeddings()
+    head = base_model.get_output_embeddings()
     layers = [
         path
-        for path, module in tree.named_modules()
+        for path, module in base_model.named_modules()
         if module is not head and (hasattr(module, "in_features") or type(module).__name__ == "Conv1D")
     ]
     kinds = sorted({path.rpartition(".")[2] for path in layers})
@@ -40,23 +40,23 @@ def _targets(recipe: Recipe, tree: Any) -> str | list[str]:
 
 
 def attach_adapter(weights: Weights, recipe: Recipe, start: Path | None = None) -> Any:
-    """Call with `GLOBALS` held: this seeds and draws on the global generator."""
-    tree = share_weights(weights.model)
+    """Call with `TORCH_STATE_LOCK` held: this seeds and draws on the global generator."""
+    base_model = share_weights(weights.model)
     if start:
         config = LoraConfig.from_pretrained(start)
         config.lora_dropout, config.task_type = recipe.lora_dropout, "CAUSAL_LM"
         return PeftModel.from_pretrained(
-            tree, start, config=config, is_trainable=True, torch_device=str(weights.device)
+            base_model, start, config=config, is_trainable=True, torch_device=str(weights.device)
         )
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_r,
         lora_alpha=recipe.lora_alpha,
         lora_dropout=recipe.lora_dropout,
-        target_modules=_targets(recipe, tree),
+        target_modules=_targets(recipe, base_model),
     )
     set_seed(recipe.seed)
-    return get_peft_model(tree, config)
+    return get_peft_model(base_model, config)
 
 
 def reference_name(model: Any) -> str | None:

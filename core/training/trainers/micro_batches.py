@@ -20,27 +20,27 @@ class MicroBatching(Protocol):
     def bytes(self, width: int) -> int:
         """Return what the job needs, given the size of a float."""
 
-    def economize(self) -> str | None:
+    def reduce_memory(self) -> str | None:
         """Take less memory from now on, and say how. None if there is no way."""
 
 
 class ByRows:
     """For transformers' layers, which are checkpointed all or none."""
 
-    def __init__(self, model: Any, footprint: StageMemory, rows: int, *, fast: bool) -> None:
-        self._model, self._footprint, self._rows, self._fast = model, footprint, rows, fast
+    def __init__(self, model: Any, memory: StageMemory, rows: int, *, fast: bool) -> None:
+        self._model, self._memory, self._rows, self._fast = model, memory, rows, fast
 
     def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:
         return (items[start : start + self._rows] for start in range(0, len(items), self._rows))
 
     def bytes(self, width: int) -> int:
-        checkpointing = bool(self._footprint.recipe.gradient_checkpointing or self._model.is_activation_checkpointing)
-        return self._footprint.job(self._rows, checkpointing=checkpointing, fast=self._fast)(width)
+        checkpointing = bool(self._memory.recipe.gradient_checkpointing or self._model.is_activation_checkpointing)
+        return self._memory.job(self._rows, checkpointing=checkpointing, fast=self._fast)(width)
 
-    def economize(self) -> str | None:
+    def reduce_memory(self) -> str | None:
         can_checkpoint = self._model.supports_gradient_checkpointing and not self._model.is_activation_checkpointing
         # It is still automatic if the plan expected the CUDA path, and then comes first as it would have there.
-        if self._rows > 1 and not (can_checkpoint and self._footprint.recipe.gradient_checkpointing is None):
+        if self._rows > 1 and not (can_checkpoint and self._memory.recipe.gradient_checkpointing is None):
             self._rows = math.ceil(self._rows / 2)
             return f"the micro-batch is now {self._rows}"
         if not can_checkpoint:
@@ -52,8 +52,8 @@ class ByRows:
 class ByTokens:
     """For the CUDA path, whose memory follows the tokens that are not shared."""
 
-    def __init__(self, scorer: CUDAScorer, footprint: StageMemory) -> None:
-        self._scorer, self._footprint = scorer, footprint
+    def __init__(self, scorer: CUDAScorer, memory: StageMemory) -> None:
+        self._scorer, self._memory = scorer, memory
 
     def split(self, items: Sequence[T], rows_of: Callable[[T], Sequence[Example]]) -> Iterator[Sequence[T]]:
         plan, start, tokens, keys, before = self._scorer.plan, 0, 0, 0, list[int]()
@@ -70,11 +70,11 @@ class ByTokens:
             yield items[start:]
 
     def bytes(self, width: int) -> int:
-        return self._footprint.planned_job(self._scorer.plan)(width)
+        return self._memory.planned_job(self._scorer.plan)(width)
 
-    def economize(self) -> str | None:
-        footprint, present = self._footprint, self._scorer.plan
-        sizes = {plan: plan.activation_bytes(footprint.shape, footprint.recipe.lora_r, 2) for plan in footprint.plans()}
+    def reduce_memory(self) -> str | None:
+        memory, present = self._memory, self._scorer.plan
+        sizes = {plan: plan.activation_bytes(memory.shape, memory.recipe.lora_r, 2) for plan in memory.plans()}
         if present == (smallest := list(sizes)[-1]):
             return None
         self._scorer.set_plan(

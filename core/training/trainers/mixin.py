@@ -12,7 +12,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,19 +29,21 @@ from ...schema.training import Rollout
 from ...store.tables.versions import WEIGHTS
 from ..best_step import BestStep, Evaluation
 from ..checkpoints import PREFIX, step_of
+from ..context import StageContext
 from ..control import HaltedError
+from ..evaluator import EvalSampler, Evaluator
 from ..findings import warning
 from ..metrics import require_finite
 from ..ops.losses import Figures
 from ..ops.scorer import LogProbScorer
-from ..stage_data import StageData, StepSampler
-from ..steps import Evaluator
-from .context import TrainerContext
+from ..protocols import RolloutSource
+from ..stage_data import StepSampler
+from .job_memory import JobMemory
 from .lora import read_adapter, write_adapter
 from .micro_batches import MicroBatching
 
 T = TypeVar("T")
-Part = tuple[Sequence[Any], float]
+MicroBatch = tuple[Sequence[Any], float]
 """A micro-batch's items, and its share of the loss."""
 Totals = dict[str, torch.Tensor | float]
 
@@ -60,8 +62,16 @@ class TrainerMixin(ABC):
     logged: tuple[tuple[str, str], ...] = ()
     """A `Metric`'s fields that TRL works out for each micro-batch, and TRL's names for them."""
 
-    def __init__(self, stage_data: StageData, trainer_context: TrainerContext, **arguments: Any) -> None:
-        self.stage_data, self.trainer_context = stage_data, trainer_context
+    def __init__(
+        self,
+        context: StageContext,
+        eval_sampler: EvalSampler,
+        rollout_source: RolloutSource | None,
+        job_memory: JobMemory,
+        **arguments: Any,
+    ) -> None:
+        self.context, self.stage_data, self.job_memory = context, context.spec.data, job_memory
+        self.eval_sampler, self.rollout_source = eval_sampler, rollout_source
         self.figures: dict[str, Any] = {}
         self.tokens = 0
         self._totals: Totals = {}
@@ -70,9 +80,7 @@ class TrainerMixin(ABC):
         self._saved = 0
         self._updating = ExitStack()
         self._on_start: Callable[[], None] = lambda: None
-        self._best = BestStep(
-            trainer_context.scratch, stage_data.steps, enabled=stage_data.recipe.load_best_model_at_end
-        )
+        self._best = BestStep(context.scratch, context.spec.data)
         super().__init__(**arguments, callbacks=[_Events(self)])  # type: ignore[call-arg]
         self.device = open_device(self.args.device, priority=0)
 
@@ -81,11 +89,11 @@ class TrainerMixin(ABC):
         return rows
 
     @abstractmethod
-    def parts(self, rows: Sequence[Any], /) -> Iterator[Part]:
+    def micro_batches(self, rows: Sequence[Any], /) -> Iterator[MicroBatch]:
         """This worker's. Also adds everyone's to `tokens`."""
 
-    def pieces(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
-        mine = self.trainer_context.process_group.part(len(rows))
+    def split_shard(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
+        mine = self.context.process_group.shard(len(rows))
         return self.batching.split(rows[mine.start : mine.stop], self.examples)
 
     @abstractmethod
@@ -93,29 +101,23 @@ class TrainerMixin(ABC):
         """Return the rows of tokens that an item is scored on."""
 
     @abstractmethod
-    def trl_inputs(self, piece: Sequence[Any], /) -> dict[str, Any]:
+    def trl_inputs(self, items: Sequence[Any], /) -> dict[str, Any]:
         """Return a micro-batch as TRL's `compute_loss` takes it."""
 
     @abstractmethod
-    def packed_loss(self, piece: Sequence[Any], scorer: LogProbScorer, /) -> Callable[[torch.Tensor], Figures]:
+    def packed_loss(self, items: Sequence[Any], scorer: LogProbScorer, /) -> Callable[[torch.Tensor], Figures]:
         """Do what a micro-batch's loss needs before the forward pass. Returns the loss, given the log-probabilities."""
 
     def between_layers(self) -> None:
         device = self.device
-        self.trainer_context.control.between_layers(
-            device.wait_for_own_work if isinstance(device, CUDADevice) else None
-        )
+        self.context.control.between_layers(device.wait_for_own_work if isinstance(device, CUDADevice) else None)
 
-    def around(self, steps_done: int, folder: Path) -> AbstractContextManager[None]:
-        """What must run for as long as the training does."""
-        return nullcontext()
-
-    def run(self, checkpoint: Path | None, folder: Path, on_start: Callable[[], None]) -> bool:
+    def run(self, checkpoint: Path | None, on_start: Callable[[], None]) -> bool:
         """Returns whether it reached the end. If not, it was halted and has saved a checkpoint."""
         self._saved, self._on_start = step_of(checkpoint) if checkpoint else 0, on_start
-        self.trainer_context.control.finishing = False
+        self.context.control.finishing = False
         try:
-            with self.around(self._saved, folder), self._updating:
+            with self.rollout_source.running(self._saved) if self.rollout_source else nullcontext(), self._updating:
                 self.train(resume_from_checkpoint=checkpoint and str(checkpoint))  # type: ignore[attr-defined]
         except HaltedError:
             self._keep_checkpoint()
@@ -139,7 +141,7 @@ class TrainerMixin(ABC):
     @property
     def step_in_run(self) -> int:
         """The one in progress."""
-        return self.trainer_context.logger.in_run(self.state.global_step + 1)
+        return self.context.logger.in_run(self.state.global_step + 1)
 
     def training_step(self, _model: Any, rows: Sequence[Any], _items: Any = None) -> torch.Tensor:
         self._began = time.perf_counter()
@@ -147,15 +149,15 @@ class TrainerMixin(ABC):
             torch.cuda.reset_peak_memory_stats(self.args.device)
         self.figures = {"memory_bytes": 0}
         fetched = self.fetch(rows)
-        self.trainer_context.process_group.each(lambda: self._with_less_memory(lambda: self._learn(fetched)))
-        self.trainer_context.process_group.add_gradients(self._trained)
+        self.context.process_group.all_gather(lambda: self._with_less_memory(lambda: self._learn(fetched)))
+        self.context.process_group.all_reduce_gradients(self._trained)
         # `Trainer` only sums this up. The loss is read with the gradient's norm.
         return torch.zeros((), device=self.args.device)
 
     def _learn(self, rows: Sequence[Any]) -> None:
         # For each step, so that an abandoned one and an evaluation leave no trace.
         seed = self.stage_data.recipe.seed * 1_000_003 + self.step_in_run
-        set_seed((seed + self.trainer_context.process_group.rank * 2_654_435_761) % 2**32)
+        set_seed((seed + self.context.process_group.rank * 2_654_435_761) % 2**32)
         if not self.model.training:
             self.model.train()
         self.tokens = 0
@@ -178,15 +180,15 @@ class TrainerMixin(ABC):
 
     def _together(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
         """Add up every worker's figures."""
-        found = self.trainer_context.process_group.each(work)
+        found = self.context.process_group.all_gather(work)
         return {name: sum(each.get(name, 0) for each in found) for totals in found for name in totals}
 
     def _average(self, rows: Sequence[Any]) -> Totals:
         """Work out this worker's share of the loss and of the other figures; in training mode, with the gradient."""
         totals: Totals = defaultdict(float)
-        for piece, share in self.parts(rows):
-            self.trainer_context.control.between_batches()
-            figures, finish_backward = self._packed(piece, self.scorer) if self.scorer else self._plain(piece)
+        for items, share in self.micro_batches(rows):
+            self.context.control.between_batches()
+            figures, finish_backward = self._packed(items, self.scorer) if self.scorer else self._plain(items)
             if self.model.training:
                 self._note_memory()
                 self.accelerator.backward(figures["loss"] * share)
@@ -197,14 +199,14 @@ class TrainerMixin(ABC):
             self._note_memory()
         return totals
 
-    def _packed(self, piece: Sequence[Any], scorer: LogProbScorer) -> tuple[Mapping[str, Any], Callable[[], None]]:
-        loss = self.packed_loss(piece, scorer)
-        log_probs, finish_backward = scorer.score([row for item in piece for row in self.examples(item)])
+    def _packed(self, items: Sequence[Any], scorer: LogProbScorer) -> tuple[Mapping[str, Any], Callable[[], None]]:
+        loss = self.packed_loss(items, scorer)
+        log_probs, finish_backward = scorer.score([row for item in items for row in self.examples(item)])
         return loss(log_probs), finish_backward
 
-    def _plain(self, piece: Sequence[Any]) -> tuple[Mapping[str, Any], Callable[[], None]]:
+    def _plain(self, items: Sequence[Any]) -> tuple[Mapping[str, Any], Callable[[], None]]:
         logged = self._metrics["train" if self.model.training else "eval"]
-        loss = self.compute_loss(self.model, self.trl_inputs(piece))  # type: ignore[attr-defined]
+        loss = self.compute_loss(self.model, self.trl_inputs(items))  # type: ignore[attr-defined]
         figures = {"loss": loss, **{name: logged[key][-1] for name, key in self.logged if logged[key]}}
         logged.clear()
         return figures, lambda: None
@@ -227,13 +229,13 @@ class TrainerMixin(ABC):
             # Here, as until now the traceback held the activations.
             self.model.zero_grad()
             runtime.release_memory()
-            self.economize("The device ran out of memory")
+            self.reduce_memory("The device ran out of memory")
 
-    def economize(self, cause: str) -> None:
-        if not (remedy := self.batching.economize()):
+    def reduce_memory(self, cause: str) -> None:
+        if not (remedy := self.batching.reduce_memory()):
             raise DoesNotFitError(f"{cause}, even for one row at a time. Lower max_length, or use a smaller model.")
         message = f"{cause}, so {remedy}. A step learns from as many rows as before."
-        self.trainer_context.logger.restate(warning("out_of_memory", message, ""))
+        self.context.logger.restate(warning("out_of_memory", message, ""))
 
     def validate(self, _step: int, /) -> Evaluation:
         with torch.no_grad():
@@ -243,16 +245,18 @@ class TrainerMixin(ABC):
         return Evaluation({f"eval_{name}": value for name, value in figures.items()})
 
     def begin(self) -> None:
-        step = self.trainer_context.eval_sampler.snapshots.step = self.state.global_step
+        step = self.eval_sampler.snapshots.step = self.state.global_step
+        if self.rollout_source:
+            self.rollout_source.begin(self.state)
         self._on_start()
-        self._evaluator.begin(step, self.trainer_context.process_group.lead(self.trainer_context.logger.is_validated))
+        self._evaluator.begin(step, self.context.process_group.run_on_rank0(self.context.logger.is_validated))
 
     def before_update(self) -> None:
         require_finite("loss", self.figures["loss"], self.step_in_run)
         # In float16 an overflow is routine: the step is skipped and the scale lowered.
         if not self.args.fp16:
             require_finite("gradient", self.figures["grad_norm"], self.step_in_run)
-        self._updating.enter_context(self.trainer_context.eval_sampler.snapshots.lock)
+        self._updating.enter_context(self.eval_sampler.snapshots.lock)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
         own = self._read(self._totals | {"grad_norm": super()._get_grad_norm(model, grad_norm)})  # type: ignore[misc]
@@ -262,7 +266,7 @@ class TrainerMixin(ABC):
         return norm
 
     def after_update(self) -> None:
-        self.trainer_context.eval_sampler.snapshots.step = self.state.global_step
+        self.eval_sampler.snapshots.step = self.state.global_step
         self._updating.close()
         self._learned = True
 
@@ -279,24 +283,24 @@ class TrainerMixin(ABC):
         figures = {
             name: value for name, value in figures.items() if not isinstance(value, float) or math.isfinite(value)
         }
-        self.trainer_context.control.finishing = step == self.stage_data.steps
-        self.trainer_context.logger.step(step, figures | {"tokens_per_second": self.tokens / seconds}, seconds)
+        self.context.control.finishing = step == self.stage_data.steps
+        self.context.logger.step(step, figures | {"tokens_per_second": self.tokens / seconds}, seconds)
         self._evaluator.after(step)
         if step % self.stage_data.recipe.save_steps == 0 and step < self.stage_data.steps:
             self._keep_checkpoint()
 
     @property
     def _evaluator(self) -> Evaluator:
-        logger = self.trainer_context.logger
+        logger = self.context.logger
         return Evaluator(self.stage_data, logger, self._best, self.validate, self._answer, self._save_weights)
 
     def _answer(self, step: int, prompts: Sequence[Prompt], most: int) -> list[Rollout]:
         self._require_sound_weights()
-        eval_sampler, step = self.trainer_context.eval_sampler, self.trainer_context.logger.in_run(step)
-        return self.trainer_context.process_group.lead(lambda: eval_sampler.samples(prompts, step, most))
+        eval_sampler, step = self.eval_sampler, self.context.logger.in_run(step)
+        return self.context.process_group.run_on_rank0(lambda: eval_sampler.samples(prompts, step, most))
 
     def _save_weights(self, file: Path) -> None:
-        write_adapter(self.model, draft := self.trainer_context.scratch / "draft")
+        write_adapter(self.model, draft := self.context.scratch / "draft")
         (draft / WEIGHTS).replace(file)
 
     def _require_sound_weights(self) -> None:
@@ -306,9 +310,9 @@ class TrainerMixin(ABC):
         if (step := self.state.global_step) > self._saved:
             self._require_sound_weights()
             self._save_checkpoint(self.model, None)  # type: ignore[attr-defined]
-            self._best.write(staged := self.trainer_context.scratch / f"{PREFIX}{step}")
-            self.trainer_context.checkpoints.add(staged)
-            self.trainer_context.logger.log(f"Step {self.step_in_run - 1}: saved a checkpoint.")
+            self._best.write(staged := self.context.scratch / f"{PREFIX}{step}")
+            self.context.checkpoints.add(staged)
+            self.context.logger.log(f"Step {self.step_in_run - 1}: saved a checkpoint.")
             self._saved = step
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:

@@ -15,7 +15,7 @@ from ...store.files import Staging, put_in_place
 from .lora import OWN, write_adapter
 
 
-def _fleeting(adapter: Adapter) -> Adapter:
+def _as_snapshot(adapter: Adapter) -> Adapter:
     """Mark an adapter as a job's, under a name of its own: forgetting its prefixes must not cost a version any."""
     adapter.digest, adapter.fleeting = secrets.token_hex(16), True
     return adapter
@@ -24,7 +24,7 @@ def _fleeting(adapter: Adapter) -> Adapter:
 class Snapshots:
     def __init__(self, model: Any, weights: Weights, staging: Staging) -> None:
         self._model = model
-        self._weights = weights
+        self.weights = weights
         self._staging = staging
         self._config = model.peft_config[OWN].to_dict()
         own = f".{OWN}."
@@ -36,18 +36,18 @@ class Snapshots:
         self.step = 0
 
     def take(self) -> tuple[int, Adapter]:
-        """On any thread that does not hold `GLOBALS`."""
+        """On any thread that does not hold `TORCH_STATE_LOCK`."""
         with self.lock:
             if self._newest and self._newest[0] == self.step:
                 return self._newest
             if self._is_plain:
                 tensors = {name: value.detach() for name, value in self._tensors.items()}
-                self._newest = (self.step, _fleeting(stackable(self._config, tensors, self._weights)))
+                self._newest = (self.step, _as_snapshot(stackable(self._config, tensors, self.weights)))
                 return self._newest
         with self._staging.folder() as folder:
             step = self.write(folder)
             # Outside the lock, as this waits for the trainer to end a micro-batch.
-            self._newest = newest = (step, load_adapter(self._weights, folder, OperationContext()))
+            self._newest = newest = (step, load_adapter(self.weights, folder, OperationContext()))
         return newest
 
     def write(self, folder: Path) -> int:
@@ -56,7 +56,7 @@ class Snapshots:
             write_adapter(self._model, folder)
             return self.step
 
-    def by_way_of(self, folder: Path, task: OperationContext) -> Callable[[], Adapter]:
+    def through_folder(self, folder: Path, task: OperationContext) -> Callable[[], Adapter]:
         """On the trainer's thread: write them to a folder. The result reads them back, once, and removes it."""
         shutil.rmtree(folder, ignore_errors=True)
         with self._staging.folder() as draft:
@@ -65,7 +65,7 @@ class Snapshots:
 
         @functools.cache
         def read() -> Adapter:
-            adapter = _fleeting(load_adapter(self._weights, folder, task))
+            adapter = _as_snapshot(load_adapter(self.weights, folder, task))
             # With any older ones, which were passed over.
             for done in [path for path in folder.parent.iterdir() if int(path.name) <= int(folder.name)]:
                 shutil.rmtree(done)

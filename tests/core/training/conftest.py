@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import tests.support.flash_attention  # noqa: F401 - it registers two operators
 from greenroom.core.kernels import flash_attention, training
@@ -7,7 +6,7 @@ from greenroom.core.kernels.cpu import support
 from greenroom.core.models import cpu_layout, runtime
 from greenroom.core.training.ops.cuda.model import ops_for
 from greenroom.core.training.trainers import mixin
-from greenroom.core.training.trainers.mixin import TrainerMixin
+from tests.support.gradients import gradients  # noqa: F401 - a fixture
 
 
 @pytest.fixture
@@ -27,16 +26,3 @@ def cuda_path(driver, monkeypatch):
     ops_for.cache_clear()
     yield devices
     ops_for.cache_clear()
-
-
-@pytest.fixture
-def gradients(monkeypatch):
-    """Every step's, flat, before its update."""
-    found, update = [], TrainerMixin.before_update
-
-    def record(trainer):
-        found.append(torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.requires_grad]).cpu())
-        update(trainer)
-
-    monkeypatch.setattr(TrainerMixin, "before_update", record)
-    return found

@@ -177,7 +177,7 @@ def test_out_of_memory_takes_smaller_plans_and_learns_the_same(
             raise torch.OutOfMemoryError("CUDA out of memory")
         return backward(step, *arguments)
 
-    monkeypatch.setattr(scorer.Pass, "_mlp_backward", short_of_memory)
+    monkeypatch.setattr(scorer.LlamaPass, "_mlp_backward", short_of_memory)
     monkeypatch.setattr(graphs.PassGraphs, "record", lambda *_: None)
     found, plain = (train_by("a", "sft", fast_path=on, **keys) for on in (True, False))
     assert_as_trls(found, plain, gradients)
@@ -213,12 +213,12 @@ def fail(*_, **__):
     [
         (flash_attention, "forward", fail, "its trial failed (Triton compilation failed)"),
         (training, "rope_backward", lambda *given: torch.cat(given[:3], dim=1), "its gradients were off"),
-        (AdaptedProjection, "backward_down", lambda self, *_: self._down_gradient.zero_(), "its gradients were off"),
+        (AdaptedProjection, "backward_a", lambda self, *_: self._grad_a.zero_(), "its gradients were off"),
         (batch.PackedBatch, "gather_backward", lambda self, own: own[: len(self.input_ids)], "its gradients were off"),
-        (AdaptedProjection, "narrow", lambda self, inputs: 0 * inputs @ self._down.T, "were off"),
+        (AdaptedProjection, "xa", lambda self, inputs: 0 * inputs @ self._a.T, "were off"),
         (graphs.RecordedPass, "forward", lambda self, _: self._forward() or self._log_probs.clone(), "were off"),
     ],
-    ids=["compiling", "rope", "a new adapter's down", "shared keys", "no adapter", "a graph's inputs"],
+    ids=["compiling", "rope", "a new adapter's A", "shared keys", "no adapter", "a graph's inputs"],
 )
 def test_a_failed_trial_leaves_the_other_fast_path_and_is_not_repeated_until_doctor(
     driver, train_by, cuda_path, monkeypatch, owner, name, fault, reason
@@ -280,7 +280,7 @@ def test_without_a_compiler_it_says_so_and_remembers_nothing(driver, train_by, c
 def test_any_rows_in_any_bucket_are_attended_as_if_alone_forwards_and_backwards(rows, is_bucket):
     packing = pack([Example(row, [IGNORED, *row[1:]]) for row in rows])
     sizes = batch.BatchSizes.of(packing).bucket() if is_bucket else batch.BatchSizes.of(packing)
-    staged = batch.PackedBatch(torch.from_numpy(batch.stage(packing, sizes)), sizes)
+    staged = batch.PackedBatch(torch.from_numpy(batch.flatten_packing(packing, sizes)), sizes)
     states = torch.randn(4, 2, 40, 2, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
     query, key, value, weights = states[:, staged.input_ids, staged.positions]
     inputs = query.detach(), staged.gather(key.detach()), staged.gather(value.detach())

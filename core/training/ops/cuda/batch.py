@@ -36,7 +36,7 @@ class BatchSizes(NamedTuple):
 
     @classmethod
     def of(cls, packing: Packing) -> "BatchSizes":
-        tokens, repeated = _rounded(len(packing.tokens)), sum(len(branch.trunk) for branch in packing.branches)
+        tokens, repeated = _rounded(len(packing.tokens)), sum(len(branch.prefix) for branch in packing.branches)
         longest = max(_MULTIPLE, max(packing.positions) + 1)
         return cls(tokens, tokens + repeated, len(packing.branches) + 1, _rounded(len(packing.predictions)), longest)
 
@@ -60,14 +60,14 @@ class BatchSizes(NamedTuple):
         return [self.tokens, self.tokens, self.keys, self.predictions, self.predictions, 2 * (self.sequences + 1)]
 
 
-def stage(packing: Packing, sizes: BatchSizes) -> NDArray[np.int64]:
+def flatten_packing(packing: Packing, sizes: BatchSizes) -> NDArray[np.int64]:
     """Lay a packing out as `PackedBatch` reads it."""
     flat, count = np.zeros(sum(sizes.fields), np.int64), len(packing.tokens)
     tokens, positions, keys, places, labels, bounds = np.split(flat, np.cumsum(sizes.fields[:-1]))
     tokens[:count], positions[:count] = packing.tokens, packing.positions
     places[: len(packing.predictions)], labels[: len(packing.predictions)] = np.array(list(packing.predictions)).T
     branches = [*packing.branches, (count, sizes.tokens, [])]
-    seen = [np.concatenate([np.array(trunk, np.int64), np.arange(start, end)]) for start, end, trunk in branches]
+    seen = [np.concatenate([np.array(prefix, np.int64), np.arange(start, end)]) for start, end, prefix in branches]
     key_ends = np.cumsum([len(each) for each in seen])
     # No sequence has the spare keys, so their gradients go to a row beyond the tokens.
     keys[: key_ends[-1]], keys[key_ends[-1] :] = np.concatenate(seen), sizes.tokens

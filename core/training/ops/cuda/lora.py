@@ -28,43 +28,43 @@ class _Part(NamedTuple):
     ranks: slice
     """Of its narrow activations."""
     scale: float
-    up: torch.Tensor
-    up_gradient: torch.Tensor
+    b: torch.Tensor
+    grad_b: torch.Tensor
 
 
 class AdaptedProjection:
-    """The `down` matrices of all its layers are one matrix, as their base weights are."""
+    """The `a` matrices of all its layers are one matrix, as their base weights are."""
 
-    def __init__(self, weight: LinearWeight, down: torch.Tensor, down_gradient: torch.Tensor, parts: list[_Part]):
-        self._weight, self._down, self._down_gradient, self._parts = weight, down, down_gradient, parts
+    def __init__(self, weight: LinearWeight, a: torch.Tensor, grad_a: torch.Tensor, parts: list[_Part]):
+        self._weight, self._a, self._grad_a, self._parts = weight, a, grad_a, parts
 
-    def narrow(self, inputs: torch.Tensor) -> torch.Tensor:
+    def xa(self, inputs: torch.Tensor) -> torch.Tensor:
         """Return the [tokens, ranks] activations between the two matrices, which `backward` needs."""
-        return inputs @ self._down.T if self._parts else inputs.new_empty(len(inputs), 0)
+        return inputs @ self._a.T if self._parts else inputs.new_empty(len(inputs), 0)
 
-    def forward(self, inputs: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, xa: torch.Tensor) -> torch.Tensor:
         output = torch.nn.functional.linear(inputs, reference.dense(self._weight, inputs.dtype), self._weight.bias)
         for part in self._parts:
-            output[:, part.columns].addmm_(narrow[:, part.ranks], part.up.T, alpha=part.scale)
+            output[:, part.columns].addmm_(xa[:, part.ranks], part.b.T, alpha=part.scale)
         return output
 
-    def backward_up(self, gradient: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
-        """Write the gradients of the `up` matrices, and return that of the narrow activations."""
-        grad_narrow = torch.empty_like(narrow)
+    def backward_b(self, gradient: torch.Tensor, xa: torch.Tensor) -> torch.Tensor:
+        """Write the gradients of the `b` matrices, and return that of the narrow activations."""
+        grad_xa = torch.empty_like(xa)
         for part in self._parts:
             own = gradient[:, part.columns]
-            part.up_gradient.addmm_(own.T, narrow[:, part.ranks], beta=0, alpha=part.scale)
-            grad_narrow[:, part.ranks].addmm_(own, part.up, beta=0, alpha=part.scale)
-        return grad_narrow
+            part.grad_b.addmm_(own.T, xa[:, part.ranks], beta=0, alpha=part.scale)
+            grad_xa[:, part.ranks].addmm_(own, part.b, beta=0, alpha=part.scale)
+        return grad_xa
 
-    def backward_inputs(self, gradient: torch.Tensor, grad_narrow: torch.Tensor) -> torch.Tensor:
+    def backward_inputs(self, gradient: torch.Tensor, grad_xa: torch.Tensor) -> torch.Tensor:
         grad_inputs = gradient @ reference.dense(self._weight, gradient.dtype)
-        return grad_inputs.addmm_(grad_narrow, self._down) if self._parts else grad_inputs
+        return grad_inputs.addmm_(grad_xa, self._a) if self._parts else grad_inputs
 
-    def backward_down(self, grad_narrow: torch.Tensor, inputs: torch.Tensor) -> None:
-        """Write the gradient of the `down` matrices."""
+    def backward_a(self, grad_xa: torch.Tensor, inputs: torch.Tensor) -> None:
+        """Write the gradient of the `a` matrices."""
         if self._parts:
-            torch.mm(grad_narrow.T, inputs, out=self._down_gradient)
+            torch.mm(grad_xa.T, inputs, out=self._grad_a)
 
 
 class LoRAWeights:
@@ -73,9 +73,11 @@ class LoRAWeights:
     PEFT's float32 matrices stay the masters, which the optimizer changes and a checkpoint saves.
     """
 
-    def __init__(self, tree: Any, name: str | None, projections: Iterable[Projection], dtype: torch.dtype) -> None:
+    def __init__(
+        self, base_model: Any, name: str | None, projections: Iterable[Projection], dtype: torch.dtype
+    ) -> None:
         """With no name it is the bare base."""
-        adapted = {projection: self._adapted_layers(tree, name, projection) for projection in projections}
+        adapted = {projection: self._adapted_layers(base_model, name, projection) for projection in projections}
         self._masters: list[torch.Tensor] = [
             getattr(layer, side)[name].weight
             for layers in adapted.values()
@@ -83,7 +85,7 @@ class LoRAWeights:
             for _, layer in layers
         ]
         count = sum(master.numel() for master in self._masters)
-        self._values = torch.empty(count, dtype=dtype, device=tree.device)
+        self._values = torch.empty(count, dtype=dtype, device=base_model.device)
         self._copies = self._like_masters(self._values)
         self._gradient = torch.empty_like(self._values) if name == OWN else self._values
         self._total = torch.empty_like(self._values, dtype=torch.float32) if name == OWN else self._values
@@ -91,9 +93,9 @@ class LoRAWeights:
         self.projections = {each: self._projection(each, name, layers) for each, layers in adapted.items()}
 
     @staticmethod
-    def _adapted_layers(tree: Any, name: str | None, projection: Projection) -> list[tuple[slice, Any]]:
+    def _adapted_layers(base_model: Any, name: str | None, projection: Projection) -> list[tuple[slice, Any]]:
         columns = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(projection.heights)]))
-        layers = zip(columns, map(tree.get_submodule, projection.names), strict=True)
+        layers = zip(columns, map(base_model.get_submodule, projection.names), strict=True)
         return [(place, layer) for place, layer in layers if isinstance(layer, LoraLayer) and name in layer.r]
 
     def _like_masters(self, flat: torch.Tensor) -> list[torch.Tensor]:
@@ -110,12 +112,12 @@ class LoRAWeights:
         self, projection: Projection, name: str | None, layers: list[tuple[slice, Any]]
     ) -> AdaptedProjection:
         ranks = [0, *itertools.accumulate(layer.r[name] for _, layer in layers)]
-        down = self._take(ranks[-1], projection.width)
+        a = self._take(ranks[-1], projection.width)
         parts = [
             _Part(columns, slice(first, last), layer.scaling[name], *self._take(layer.out_features, last - first))
             for (columns, layer), (first, last) in zip(layers, itertools.pairwise(ranks), strict=True)
         ]
-        return AdaptedProjection(projection.fused_weight, *down, parts)
+        return AdaptedProjection(projection.fused_weight, *a, parts)
 
     def refresh(self) -> None:
         """Copy the masters' present values."""

@@ -44,18 +44,18 @@ class _Attention:
     """What the backward pass needs of a layer's first half."""
 
     hidden: torch.Tensor
-    qkv_narrow: torch.Tensor
+    qkv_xa: torch.Tensor
     qkv: torch.Tensor
     attended: Attended
-    out_narrow: torch.Tensor
+    out_xa: torch.Tensor
 
 
 @dataclass
 class _MLP:
     hidden: torch.Tensor
-    gate_up_narrow: torch.Tensor
+    gate_up_xa: torch.Tensor
     gate_up: torch.Tensor
-    down_narrow: torch.Tensor
+    down_xa: torch.Tensor
 
 
 @dataclass
@@ -92,8 +92,8 @@ class LlamaPass:
             is_checkpointed = number < self.plan.checkpointed
             if for_backward and is_checkpointed:
                 self._inputs.append(hidden.to("cpu", non_blocking=True) if self.plan.offload else hidden)
-            hidden, gated, narrow = self._layer(layer, hidden, normed, keep=for_backward and not is_checkpointed)
-            update = self.adapter.projections[layer.down].forward(gated, narrow)
+            hidden, gated, xa = self._layer(layer, hidden, normed, keep=for_backward and not is_checkpointed)
+            update = self.adapter.projections[layer.down].forward(gated, xa)
             del gated
             if layer is layers[-1]:
                 hidden, update = hidden.index_select(0, self.batch.places), update.index_select(0, self.batch.places)
@@ -107,17 +107,17 @@ class LlamaPass:
         """Run a layer up to `down_proj`, which a recomputation skips. Returns the residual and that layer's inputs."""
         model, ops = self.model, self.ops
         qkv, out, gate_up, down = (self.adapter.projections[each] for each in layer.projections)
-        heads = qkv.forward(normed, qkv_narrow := qkv.narrow(normed)).unflatten(1, (-1, model.head_size))
+        heads = qkv.forward(normed, qkv_xa := qkv.xa(normed)).unflatten(1, (-1, model.head_size))
         attended = flash_attention.forward(*self._attention_inputs(layer, heads), self.batch.lengths, model.scale)
         mixed = attended.output.flatten(1)
-        update = out.forward(mixed, out_narrow := out.narrow(mixed))
+        update = out.forward(mixed, out_xa := out.xa(mixed))
         middle, normed = ops.add_rms_norm(hidden, update, layer.mlp_gain, model.epsilon)
-        gated = ops.swiglu(wide := gate_up.forward(normed, gate_up_narrow := gate_up.narrow(normed)))
-        down_narrow = down.narrow(gated)
+        gated = ops.swiglu(wide := gate_up.forward(normed, gate_up_xa := gate_up.xa(normed)))
+        down_xa = down.xa(gated)
         if keep:
-            self._attentions.append(_Attention(hidden, qkv_narrow, heads, attended, out_narrow))
-            self._mlps.append(_MLP(middle, gate_up_narrow, wide, down_narrow))
-        return middle, gated, down_narrow
+            self._attentions.append(_Attention(hidden, qkv_xa, heads, attended, out_xa))
+            self._mlps.append(_MLP(middle, gate_up_xa, wide, down_xa))
+        return middle, gated, down_xa
 
     def _attention_inputs(self, layer: Layer, qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         model, gather = self.model, self.batch.gather
@@ -153,8 +153,8 @@ class LlamaPass:
         self._layer(layer, hidden, self.ops.rms_norm(hidden, layer.input_gain, self.model.epsilon), keep=True)
 
     def _head_backward(self, grad_log_probs: torch.Tensor) -> torch.Tensor:
-        (hidden, slopes), self._head = self._head, []
-        grad_norm, model = (slopes * grad_log_probs[:, None]).to(slopes.dtype), self.model
+        (hidden, grad_hidden), self._head = self._head, []
+        grad_norm, model = (grad_hidden * grad_log_probs[:, None]).to(grad_hidden.dtype), self.model
         own, _ = self.ops.rms_norm_backward(
             grad_norm, torch.zeros_like(hidden), hidden, model.final_gain, model.epsilon
         )
@@ -163,23 +163,23 @@ class LlamaPass:
     def _mlp_backward(self, layer: Layer, gradient: torch.Tensor) -> torch.Tensor:
         saved, ops = self._mlps.pop(), self.ops
         gate_up, down = self.adapter.projections[layer.gate_up], self.adapter.projections[layer.down]
-        grad_narrow = down.backward_up(gradient, saved.down_narrow)
-        grad_wide, gated = ops.swiglu_backward(down.backward_inputs(gradient, grad_narrow), saved.gate_up)
-        down.backward_down(grad_narrow, gated)
+        grad_xa = down.backward_b(gradient, saved.down_xa)
+        grad_wide, gated = ops.swiglu_backward(down.backward_inputs(gradient, grad_xa), saved.gate_up)
+        down.backward_a(grad_xa, gated)
         del gated, saved.gate_up
-        grad_narrow = gate_up.backward_up(grad_wide, saved.gate_up_narrow)
-        grad_norm = gate_up.backward_inputs(grad_wide, grad_narrow)
+        grad_xa = gate_up.backward_b(grad_wide, saved.gate_up_xa)
+        grad_norm = gate_up.backward_inputs(grad_wide, grad_xa)
         gradient, normed = ops.rms_norm_backward(grad_norm, gradient, saved.hidden, layer.mlp_gain, self.model.epsilon)
-        gate_up.backward_down(grad_narrow, normed)
+        gate_up.backward_a(grad_xa, normed)
         return gradient
 
     def _attention_backward(self, layer: Layer, gradient: torch.Tensor) -> torch.Tensor:
         saved, model, ops, batch = self._attentions.pop(), self.model, self.ops, self.batch
         qkv, out = self.adapter.projections[layer.qkv], self.adapter.projections[layer.out]
-        grad_narrow = out.backward_up(gradient, saved.out_narrow)
-        out.backward_down(grad_narrow, saved.attended.output.flatten(1))
+        grad_xa = out.backward_b(gradient, saved.out_xa)
+        out.backward_a(grad_xa, saved.attended.output.flatten(1))
         grad_query, grad_key, grad_value = flash_attention.backward(
-            out.backward_inputs(gradient, grad_narrow).view_as(saved.attended.output),
+            out.backward_inputs(gradient, grad_xa).view_as(saved.attended.output),
             self._attention_inputs(layer, saved.qkv),
             saved.attended,
             batch.lengths,
@@ -189,8 +189,8 @@ class LlamaPass:
         grad_qkv = ops.rope_backward(
             grad_query, grad_key, grad_value, saved.qkv, *self._rotation, layer.head_gains, model.epsilon
         ).flatten(1)
-        grad_narrow = qkv.backward_up(grad_qkv, saved.qkv_narrow)
-        grad_norm = qkv.backward_inputs(grad_qkv, grad_narrow)
+        grad_xa = qkv.backward_b(grad_qkv, saved.qkv_xa)
+        grad_norm = qkv.backward_inputs(grad_qkv, grad_xa)
         gradient, normed = ops.rms_norm_backward(grad_norm, gradient, saved.hidden, layer.input_gain, model.epsilon)
-        qkv.backward_down(grad_narrow, normed)
+        qkv.backward_a(grad_xa, normed)
         return gradient

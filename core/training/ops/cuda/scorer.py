@@ -17,7 +17,7 @@ from ...planning.step_plan import StepPlan
 from ...trainers.lora import OWN, reference_name
 from ..packing import Packing, pack
 from ..scorer import Scores
-from .batch import BatchSizes, PackedBatch, stage
+from .batch import BatchSizes, PackedBatch, flatten_packing
 from .graphs import PassGraphs, RecordedPass
 from .lora import LoRAWeights
 from .model import LlamaPass, ops_for
@@ -80,7 +80,7 @@ class CUDAScorer:
         recorded, padded = self._graphs.find(adapter, trains, sizes) if is_graphed else (None, sizes)
         if self._control.is_holding_up_chat and not (recorded and recorded.seconds < _LONGEST_REPLAY_SECONDS):
             is_graphed, recorded, padded = False, None, sizes
-        inputs = self._device.upload(stage(packing, padded))
+        inputs = self._device.upload(flatten_packing(packing, padded))
         if recorded:
             log_probs = self._replay(recorded, recorded.forward, inputs)
             run_backward: Callable[[torch.Tensor], None] = partial(self._replay, recorded, recorded.backward)

@@ -10,7 +10,7 @@ from greenroom.core.hardware.system import CPU
 from greenroom.core.models import runtime
 from greenroom.core.schema.recipe import Recipe
 from greenroom.core.training.launchers import liger as kernels
-from greenroom.core.training.launchers.liger_patch import apply_liger
+from greenroom.core.training.launchers.liger import apply_liger
 from greenroom.core.training.ops.select import PathChoice
 from tests.support.models import make_base
 from tests.support.workers import distance, said

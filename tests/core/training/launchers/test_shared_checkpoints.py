@@ -20,7 +20,7 @@ class Threads(ProcessGroup):
     def __init__(self, rank, results, meeting):
         self.rank, self.size, self._results, self._meeting = rank, len(results), results, meeting
 
-    def each(self, work):
+    def all_gather(self, work):
         self._results[self.rank] = work()
         self._meeting.wait()
         everyone = list(self._results)

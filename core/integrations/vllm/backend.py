@@ -3,39 +3,55 @@
 import importlib.util
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ...common.extras import missing_extra
 from ...common.hosts import host_of
+from ...rollouts.sampler import Sampler
 from ...schema.recipe import Recipe
 from ...schema.training import Finding
 from ...serving.backends.http import HttpError
+from ...training.context import StageContext
 from ...training.findings import refusal
+from ...training.planning.planner import RunPlanner
+from ...training.planning.stage_plan import StagePlan
+from ...training.protocols import SamplerBackend
 from ...training.services import TrainingServices
-from ..http import ask, trouble
+from ..http import describe_error, request_json
+
+if TYPE_CHECKING:
+    from ...models.loading import Weights
 
 _CODE = "vllm"
 
 
-def vllm_findings(services: TrainingServices, recipe: Recipe, model: str, tokens: int) -> Iterator[Finding]:
-    """`tokens` is the most that a prompt and its answer take."""
-    if recipe.launcher != "thread":
-        message = "The sync method nccl joins one trainer to vLLM, and that is the engine."
-        yield refusal("launcher", message, "Set launcher to thread, or sync_method to memory.")
-    yield from lacking_here(services)
-    command = (
-        f'`VLLM_SERVER_DEV_MODE=1 vllm serve {model} --weight-transfer-config \'{{"backend": "nccl"}}\' '
-        "--logprobs-mode processed_logprobs`"
-    )
-    if not (url := recipe.vllm_server_base_url):
-        message = "The sync method nccl needs a vLLM server, and Greenroom starts none."
-        yield refusal(_CODE, message, f"Run {command} on another GPU, and set vllm_server_base_url.")
-    elif chats := next((one.name for one in services.store.backends.all().values() if _is_at(one.url, url)), None):
-        message = f"The server at {url} answers chats as the backend {chats}, and the run would overwrite its weights."
-        yield refusal(_CODE, message, "Give the run a server of its own.")
-    elif flaw := _flaw(url, recipe, model, tokens):
-        yield refusal(_CODE, f"The vLLM server at {url} {flaw}.", f"Start it with {command}.")
+class VLLMSamplerBackend(SamplerBackend):
+    def open(self, context: StageContext, weights: "Weights", local: Sampler) -> Sampler:
+        from .sampler import VLLMSampler
+
+        return VLLMSampler(local, context.spec.recipe, weights, context.control)
+
+    def preflight(self, planner: RunPlanner, plan: StagePlan, tokens: int) -> Iterator[Finding]:
+        services, recipe, model = planner.services, plan.recipe, planner.initial.spec.model
+        if not planner.launcher.in_engine:
+            message = "The sync method nccl joins one trainer to vLLM, and that is the engine."
+            yield refusal("launcher", message, "Set launcher to thread, or sync_method to memory.")
+        yield from lacking_here(services)
+        command = (
+            f'`VLLM_SERVER_DEV_MODE=1 vllm serve {model} --weight-transfer-config \'{{"backend": "nccl"}}\' '
+            "--logprobs-mode processed_logprobs`"
+        )
+        if not (url := recipe.vllm_server_base_url):
+            message = "The sync method nccl needs a vLLM server, and Greenroom starts none."
+            yield refusal(_CODE, message, f"Run {command} on another GPU, and set vllm_server_base_url.")
+        elif chats := next((one.name for one in services.store.backends.all().values() if _is_at(one.url, url)), None):
+            message = f"The server at {url} answers chats as the backend {chats}"
+            yield refusal(
+                _CODE, f"{message}, and the run would overwrite its weights.", "Give the run a server of its own."
+            )
+        elif flaw := _flaw(url, recipe, model, tokens):
+            yield refusal(_CODE, f"The vLLM server at {url} {flaw}.", f"Start it with {command}.")
 
 
 def lacking_here(services: TrainingServices) -> Iterator[Finding]:
@@ -48,7 +64,7 @@ def lacking_here(services: TrainingServices) -> Iterator[Finding]:
 
 def _flaw(url: str, recipe: Recipe, model: str, tokens: int) -> str | None:
     try:
-        served = ask(f"{url}/v1/models")["data"][0]
+        served = request_json(f"{url}/v1/models")["data"][0]
         name, context = str(served.get("root") or served["id"]), int(served.get("max_model_len") or tokens)
         if not _is_same(name, model):
             return f"serves {name:.200}, and this run trains {model}"
@@ -56,14 +72,14 @@ def _flaw(url: str, recipe: Recipe, model: str, tokens: int) -> str | None:
             return f"has room for {context:,} tokens, and a rollout may take {tokens:,}"
         return _misconfigured(url, recipe)
     except HttpError as error:
-        return trouble(error)
+        return describe_error(error)
     except (LookupError, TypeError, AttributeError, ValueError):
         return "does not answer as vLLM does"
 
 
 def _misconfigured(url: str, recipe: Recipe) -> str | None:
     try:
-        config: dict[str, Any] = ask(f"{url}/server_info?config_format=json")["vllm_config"]
+        config: dict[str, Any] = request_json(f"{url}/server_info?config_format=json")["vllm_config"]
     except HttpError as error:
         if error.status == 404:
             return "does not have its development endpoints on, which take the weights"

@@ -3,63 +3,40 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, pstdev
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING
 
-from ..integrations.atropos.source import AtroposSource
+from ..models import runtime
+from ..rollouts.group import answer
+from ..rollouts.sampler import Sampler
+from ..rollouts.scoring import record
 from ..rollouts.types import Prompt
-from ..schema.training import Rollout, Spread
+from ..schema.training import Rollout
 from .best_step import BestStep, Evaluation
-from .explorer_source import ExplorerSource, Groups
+from .control import Control
 from .metrics import MetricsLogger, require_finite
 from .planning.answers import score_reply
-from .planning.tokenizing import StoredGroup
 from .stage_data import StageData
 
-
-def _known(scores: Sequence[float | None]) -> list[float]:
-    return [score for score in scores if score is not None]
-
-
-def describe_groups(groups: list[list[Rollout]]) -> dict[str, Any]:
-    rollouts = [rollout for group in groups for rollout in group if not rollout.error]
-    if not rollouts:
-        return {}
-    totals = _known([rollout.reward for rollout in rollouts])
-    names = dict.fromkeys(name for rollout in rollouts for name in rollout.rewards)
-    each = {name: _known([rollout.rewards.get(name) for rollout in rollouts]) for name in names}
-    turns = [sum(turn["role"] == "assistant" for turn in rollout.transcript) for rollout in rollouts]
-    return {
-        "reward": fmean(totals) if totals else None,
-        "reward_std": pstdev(totals) if totals else None,
-        "rewards": {name: Spread(mean=fmean(scores), std=pstdev(scores)) for name, scores in each.items() if scores},
-        "completion_length": fmean(rollout.tokens for rollout in rollouts),
-        "cut_off_share": fmean(rollout.cut_off for rollout in rollouts),
-        "flat_share": fmean(len(set(_known([one.reward for one in group]))) < 2 for group in groups),
-        "turns": fmean(turns) or None,
-    }
-
+if TYPE_CHECKING:
+    from .trainers.snapshots import Snapshots
 
 _SAMPLE_TOKENS = 64
 _SPARE_TOKENS = 16
 
 
-def fetch_groups(
-    step: int,
-    rollout_source: ExplorerSource | AtroposSource | None,
-    stored: Sequence[StoredGroup],
-    logger: MetricsLogger,
-) -> tuple[Groups, dict[str, Any]]:
-    """A GRPO step's groups, recorded, and their figures. With an explorer, call with `GLOBALS` held."""
-    if rollout_source:
-        groups, figures = rollout_source.take(step)
-        failed = [bool(one.rollout.error) for group in groups for one in group]
-        figures |= {"episodes": len(failed), "failed_episodes": sum(failed)}
-    else:
-        groups, figures = [row.at(logger.in_run(step), number) for number, row in enumerate(stored)], {}
-    rollouts = [[one.rollout for one in group] for group in groups]
-    logger.rollouts([rollout for group in rollouts for rollout in group])
-    return groups, figures | describe_groups(rollouts)
+@dataclass(frozen=True)
+class EvalSampler:
+    sampler: Sampler
+    snapshots: "Snapshots"
+    control: Control
+
+    def samples(self, prompts: Sequence[Prompt], step: int, most: int) -> list[Rollout]:
+        """Answer greedily, in up to `most` tokens. For the trainer's thread, which holds `TORCH_STATE_LOCK`."""
+        with runtime.TORCH_STATE_LOCK.released():
+            asked = [(prompt, "") for prompt in prompts]
+            answers = answer(self.sampler, self.snapshots.take()[1], asked, most, 0, self.control.check)
+        return [record(played, "sample", step, number) for number, played in enumerate(answers)]
 
 
 @dataclass(frozen=True)

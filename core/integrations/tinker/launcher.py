@@ -2,16 +2,26 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from ...common.errors import GreenroomError, InvalidInputError, did_you_mean
 from ...common.extras import missing_extra
+from ...models import runtime
 from ...models.bases import BaseSpec, is_folder
 from ...models.folder import read_json
+from ...models.pool import MemoryEstimate
 from ...schema.launching import LEAVES_MACHINE, NO_TINKER_KEY
+from ...schema.models import Fit
 from ...schema.recipe import Recipe
-from ...schema.training import Finding
+from ...schema.training import Finding, Run
+from ...training.control import Control
 from ...training.findings import info, is_set, refusal, warning
+from ...training.planning.planner import RunPlanner
+from ...training.planning.preparation import Prepared
+from ...training.planning.stage_plan import StagePlan
+from ...training.protocols import Launcher, TrainStage
 from ...training.services import TrainingServices
 from .service import Account, offered
 
@@ -28,22 +38,31 @@ _IGNORED = {
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
+class TinkerLauncher(Launcher):
+    manages_memory = True
+
+    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+        return planner.fit_elsewhere(0, "Tinker trains it, so it takes none of this machine's memory.")
+
+    def preflight(self, planner: RunPlanner, plans: Sequence[StagePlan]) -> list[Finding]:
+        services, spec, longest = planner.services, planner.initial.spec, max(plan.memory.longest for plan in plans)
+        url = services.store.settings.current.tinker_base_url
+        message = f"This run sends its rows, system prompt and rollouts to Tinker at {url}, which charges for the work."
+        fix = "To keep them on this machine, set launcher to thread."
+        refusals = list(_refusals(spec, plans[0].recipe)) or list(_asked(services, spec, longest))
+        errors = [refusal(code, said, "") for code, said in refusals]
+        return [*errors, warning(LEAVES_MACHINE, message, fix), *_differences(spec, [plan.recipe for plan in plans])]
+
+    def launch(self, run: Run, prepared: Prepared, control: Control) -> AbstractContextManager[TrainStage]:
+        with runtime.importing():
+            from .stage import train_at_tinker
+        return nullcontext(partial(train_at_tinker, prepared.planner.services.bases))
+
+
 def trained_parts(recipe: Recipe) -> dict[str, bool]:
     """As the SDK takes them. The output layer is left out, as `all-linear` leaves it."""
     names = set(recipe.target_names) or _ATTENTION | _MLP
     return {"train_attn": bool(names & _ATTENTION), "train_mlp": bool(names & _MLP), "train_unembed": False}
-
-
-def tinker_findings(
-    services: TrainingServices, spec: BaseSpec, stages: Sequence[Recipe], longest: int
-) -> list[Finding]:
-    """`longest` is the longest row's tokens."""
-    url = services.store.settings.current.tinker_base_url
-    message = f"This run sends its rows, system prompt and rollouts to Tinker at {url}, which charges for the work."
-    fix = "To keep them on this machine, set launcher to thread."
-    refusals = list(_refusals(spec, stages[0])) or list(_asked(services, spec, longest))
-    errors = [refusal(code, said, "") for code, said in refusals]
-    return [*errors, warning(LEAVES_MACHINE, message, fix), *_differences(spec, stages)]
 
 
 def _refusals(spec: BaseSpec, recipe: Recipe) -> Iterator[tuple[str, str]]:

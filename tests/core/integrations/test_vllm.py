@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from greenroom.core.common.errors import InvalidInputError
-from greenroom.core.integrations.vllm import preflight
+from greenroom.core.integrations.vllm import backend
 from greenroom.core.integrations.vllm.merging import Merger
 from greenroom.core.schema.recipe import Recipe
 from tests.support.engines import eventually
@@ -23,7 +23,7 @@ def vllm(driver, tiny_base, monkeypatch):
     driver.add("a")
     server = VllmStandIn(tiny_base, monkeypatch)
     server.keys = {"sync_method": "nccl", "vllm_server_base_url": server.url}
-    monkeypatch.setattr(preflight, "lacking_here", lambda _: ())
+    monkeypatch.setattr(backend, "lacking_here", lambda _: ())
     yield server
     server.server.stop()
 
@@ -129,7 +129,7 @@ def test_what_it_lacks_is_named_before_the_start(driver, train_by, vllm, monkeyp
     refused("room for 8 tokens")
     vllm.served["root"] = "/cache/models--Qwen--Qwen3-4B/snapshots/abc"
     refused("serves .*Qwen3-4B")
-    assert preflight._is_same(vllm.served["root"], "Qwen/Qwen3-4B")
+    assert backend._is_same(vllm.served["root"], "Qwen/Qwen3-4B")
     vllm.served = "a model"
     refused("does not answer as vLLM does")
     vllm.server.stop()
@@ -138,7 +138,7 @@ def test_what_it_lacks_is_named_before_the_start(driver, train_by, vllm, monkeyp
     refused("would overwrite its weights")
     monkeypatch.undo()
     refused("no CUDA device")
-    monkeypatch.setattr(preflight.importlib.util, "find_spec", lambda _: None)
-    assert "needs the vllm extra" in list(preflight.lacking_here(driver.engine.jobs._services))[-1].message
+    monkeypatch.setattr(backend.importlib.util, "find_spec", lambda _: None)
+    assert "needs the vllm extra" in list(backend.lacking_here(driver.engine.jobs._services))[-1].message
     assert not driver.engine.store.runs.all() and "/update_weights" not in vllm.heard
     assert Recipe.parse({"method": "grpo", "sync_method": "Online"}).sync_method == "nccl"

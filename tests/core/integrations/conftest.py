@@ -1,0 +1,1 @@
+from tests.support.gradients import gradients  # noqa: F401 - a fixture
