@@ -1,4 +1,4 @@
-"""Builds the engine's parts and wires them together."""
+"""Builds the engine's parts, wires them together, and registers the launchers and integrations."""
 
 import os
 import time
@@ -41,7 +41,7 @@ from .training.services import TrainingServices
 
 class Engine:
     def __init__(self, home: Home, on_error: Callable[[BaseException], None] = lambda _: None) -> None:
-        """`on_error` hears of every unexpected failure in a worker thread."""
+        """Build the engine. `on_error` is called with every unexpected failure in a worker thread."""
         self.store = store = Store(home, os.environ)
         probe = Probe(lambda: self.settings().device != "cpu", torch_has_cuda())
         devices = Devices(probe.read, self.settings, time.time)

@@ -1,4 +1,4 @@
-"""Asking a server outside Greenroom for JSON."""
+"""JSON requests to servers outside Greenroom."""
 
 import json
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def request_json(
     silence: float = PROBE_SECONDS,
     most_bytes: int = MOST_BYTES,
 ) -> dict[str, Any]:
-    """POST, or GET without a body."""
+    """POST a body, or GET without one, and return the JSON object that comes back."""
     try:
         answer = json.loads(exchange(url, None, body, check, silence, most_bytes=most_bytes))
     except (ValueError, RecursionError):
@@ -27,5 +27,5 @@ def request_json(
 
 
 def describe_error(error: HttpError) -> str:
-    """Words that follow the server's name."""
+    """Describe an error, in words that follow the server's name."""
     return f"{error} ({error.said:.200})" if error.said else str(error)

@@ -1,4 +1,4 @@
-"""What a stage's figures show to be going wrong, in plain words."""
+"""Detects divergence, overfitting, flat rewards and cut-off completions in a stage's metrics."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from ..schema.training import Finding, Metric
 from .findings import warning
 
 _SPAN = 10
-"""Single steps are noisy, so each test is of this many."""
+"""Steps averaged for each test, as single steps are noisy."""
 _LEAST_RISE = 0.01
 
 
@@ -61,7 +61,7 @@ class AnomalyDetector:
             yield warning("cut_off", message, "Raise max_completion_length, or ask for shorter answers.")
 
     def is_best(self, metric: Metric) -> bool:
-        """Of the validation losses so far, which shows an earlier rise to have been noise."""
+        """Tell whether this is the lowest validation loss so far, which shows an earlier rise to have been noise."""
         return self._best is not None and self._best[2] == metric.step
 
     def validated(self, metric: Metric) -> Iterator[Finding]:

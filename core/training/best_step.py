@@ -1,4 +1,4 @@
-"""Which evaluated step becomes a stage's result."""
+"""Compares a stage's evaluations, and keeps the weights of the best step as its result."""
 
 import math
 import shutil
@@ -22,7 +22,7 @@ _SCORES = ("eval_score", "eval_reward")
 @dataclass(frozen=True)
 class Evaluation:
     figures: dict[str, float] = field(default_factory=dict)
-    """By their names in `Metric`."""
+    """Metrics, by their names in `Metric`."""
     scores: list[float | None] = field(default_factory=list)
     """Each row's score or reward, where the task has one. Higher is better."""
 
@@ -69,7 +69,7 @@ class ChosenStep:
     step: int
     evaluation: Evaluation
     start: Evaluation | None
-    """Of the weights that the stage began with."""
+    """The evaluation of the weights that the stage began with."""
 
     @property
     def is_worse_than_start(self) -> bool:
@@ -92,7 +92,7 @@ class BestStep:
         self._state = _State()
 
     def add(self, step: int, evaluation: Evaluation, save: Callable[[Path], None]) -> None:
-        """Take a step's evaluation. `save` writes that step's weights to a file."""
+        """Record a step's evaluation. `save` writes that step's weights to a file."""
         state = self._state
         if not step:
             state.start = evaluation

@@ -1,4 +1,4 @@
-"""A stage's checkpoints. Each is renamed into place when whole, and checked against its hashes before use."""
+"""Writes and finds checkpoints. Each is renamed into place when whole, and checked against its hashes before use."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from ..store.files import Staging, put_in_place, remove_tree, sha256_of
 PREFIX = "checkpoint-"
 MANIFEST = "sha256.json"
 OnDamage = Callable[[int, str], None]
-"""Hears a damaged checkpoint's step, and where it has been moved to."""
+"""Called with a damaged checkpoint's step, and where it has been moved to."""
 
 
 def seal(staged: Path, target: Path) -> None:
@@ -35,7 +35,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def _is_sound_and_early(folder: Path) -> bool:
-    """The first release kept no hashes. Only its checkpoints have PEFT's README."""
+    """Check a checkpoint of the first release, which kept no hashes. Only those have PEFT's README."""
     if (folder / MANIFEST).exists() or not (folder / "README.md").exists():
         return False
     try:
@@ -52,21 +52,21 @@ def _is_sound_and_early(folder: Path) -> bool:
 
 class Checkpointer(Protocol):
     def newest(self, on_damage: OnDamage) -> Path | None:
-        """The newest whole one. Damaged ones after it are set aside, as their steps will be saved again."""
+        """Return the newest whole checkpoint. Damaged later ones are set aside, as their steps will be saved again."""
 
     def add(self, staged: Path) -> None: ...
 
 
 class Checkpoints:
     def __init__(self, folder: Path, kept: int, set_aside: Callable[[Path], object]) -> None:
-        """`set_aside` moves a checkpoint away, and returns where to."""
+        """Keep the last `kept` checkpoints in a folder. `set_aside` moves a damaged one away, and returns where to."""
         self._set_aside = set_aside
         self._folder = folder
         self._kept = kept
 
     @classmethod
     def of_run(cls, run: int, folder: Path, kept: int, staging: Staging) -> "Checkpoints":
-        """A damaged one goes to the home's trash."""
+        """Return a run's checkpoints, whose damaged ones go to the home's trash."""
         return cls(folder, kept, lambda damaged: staging.trash(damaged, f"run-{run}-{damaged.name}"))
 
     def _oldest_first(self) -> list[Path]:

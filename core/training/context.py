@@ -44,14 +44,6 @@ class StageSpec:
     rollout_source: type[RolloutSource] | None
     sampler_backend: SamplerBackend | None
 
-    @classmethod
-    def of(cls, run: Run, prepared: Prepared, number: int) -> "StageSpec":
-        plan, data = prepared.plans[number - 1], prepared.data[number - 1]
-        base = prepared.planner.initial.spec._replace(revision=run.revision)
-        prompting = prepared.renderer.template, prepared.chat_prompt
-        rollouts = plan.rollout_source, plan.sampler_backend
-        return cls(run, number, data, plan.memory, plan.micro_batch, base, *prompting, *rollouts)
-
     @property
     def recipe(self) -> Recipe:
         return self.data.recipe
@@ -101,10 +93,13 @@ class StageContext:
 
 @contextlib.contextmanager
 def open_stage(
-    spec: StageSpec, prepared: Prepared, control: Control, start: Path | None, folder: Path, out: Path
+    run: Run, prepared: Prepared, control: Control, number: int, start: Path | None, folder: Path, out: Path
 ) -> Iterator[StageContext]:
     """Build a stage's context in the engine. A worker builds its own, with proxies for the engine's parts."""
-    services, plan, run = prepared.planner.services, prepared.plans[spec.number - 1], spec.run
+    services, plan, data = prepared.planner.services, prepared.plans[number - 1], prepared.data[number - 1]
+    base = prepared.planner.initial.spec._replace(revision=run.revision)
+    prompting = prepared.renderer.template, prepared.chat_prompt
+    rollouts = plan.rollout_source, plan.sampler_backend
     store, task = services.store, OperationContext()
     aux_client, judge = AuxModelClient(store, services.dispatcher, task, run.run), None
     if plan.rewards and (model := plan.recipe.judge):
@@ -113,13 +108,13 @@ def open_stage(
     with store.staging.folder() as scratch, contextlib.ExitStack() as closing:
         closing.callback(task.stop.set)
         yield StageContext(
-            spec=spec,
+            spec=StageSpec(run, number, data, plan.memory, plan.micro_batch, base, *prompting, *rollouts),
             store=store,
             local_backend=services.local_backend,
             base=prepared.base,
             renderer=prepared.renderer,
             control=control,
-            logger=MetricsLogger(store.runs, run, spec.number),
+            logger=MetricsLogger(store.runs, run, number),
             checkpoints=Checkpoints.of_run(run.run, folder, plan.recipe.save_total_limit, store.staging),
             start=start,
             folder=folder,

@@ -1,4 +1,4 @@
-"""How the engine stops a job, and how a job lets others go first."""
+"""Pauses or cancels a running job, and lets chat run between its layers and micro-batches."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.05
 
 
 class HaltedError(Exception):
-    """The step in progress is abandoned. The weights are those of the one before."""
+    """Raised to pause a job. The step in progress is abandoned, and the weights are those of the one before."""
 
 
 class Control:
@@ -22,7 +22,7 @@ class Control:
         self.halt_as: RunStatus | None = None
         """The status to take after a checkpoint, once asked to stop in a way that can be resumed."""
         self.finishing = False
-        """A stage's last step is done, so it is finished before any halt."""
+        """Whether the stage's last step is done, so that it finishes before any halt."""
         self._priority = priority
 
     def check(self) -> None:
@@ -35,7 +35,7 @@ class Control:
         return self._priority.is_claimed
 
     def between_layers(self, finish_gpu_work: Callable[[], None] | None) -> None:
-        """Give way to chat, and stop if asked. On any thread, as CUDA runs a backward pass on one of its own."""
+        """Yield to chat, and stop if asked. Safe on any thread, as CUDA runs a backward pass on one of its own."""
         self._priority.give_way(finish_gpu_work)
         self.check()
 
@@ -44,6 +44,6 @@ class Control:
         runtime.TORCH_STATE_LOCK.give_way()
 
     def wait_for(self, work: Callable[[], T]) -> T:
-        """For a user's code, which may never return: a stop leaves it behind."""
+        """Run a user's code in a thread that a stop abandons, since it may never return."""
         with runtime.TORCH_STATE_LOCK.released():
             return abandonable(work, self.check, name="rewards", seconds=_POLL_SECONDS)

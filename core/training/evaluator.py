@@ -1,4 +1,4 @@
-"""What happens before and after a step's learning, whether that is done here or at Tinker."""
+"""Evaluates a stage as it trains, here or at Tinker: validation, sample completions and the choice of best step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,11 +31,11 @@ class EvalSampler:
     snapshots: "Snapshots"
     control: Control
 
-    def samples(self, prompts: Sequence[Prompt], step: int, most: int) -> list[Rollout]:
-        """Answer greedily, in up to `most` tokens. For the trainer's thread, which holds `TORCH_STATE_LOCK`."""
+    def samples(self, prompts: Sequence[Prompt], step: int, max_tokens: int) -> list[Rollout]:
+        """Generate greedy completions of up to `max_tokens`. Call on the trainer's thread, with `TORCH_STATE_LOCK`."""
         with runtime.TORCH_STATE_LOCK.released():
             asked = [(prompt, "") for prompt in prompts]
-            answers = answer(self.sampler, self.snapshots.take()[1], asked, most, 0, self.control.check)
+            answers = answer(self.sampler, self.snapshots.take()[1], asked, max_tokens, 0, self.control.check)
         return [record(played, "sample", step, number) for number, played in enumerate(answers)]
 
 
@@ -43,46 +43,43 @@ class EvalSampler:
 class Evaluator:
     """Validates and samples when it is time, and keeps track of the best step."""
 
-    stage_data: StageData
+    data: StageData
     logger: MetricsLogger
     best: BestStep
     validate: Callable[[int], Evaluation]
-    """Given the step: the held-out loss, or GRPO's rewards."""
+    """Returns a step's held-out loss, or GRPO's rewards."""
     answer: Callable[[int, Sequence[Prompt], int], list[Rollout]]
-    """Given the step, prompts and the most tokens: greedy replies."""
+    """Returns greedy completions, given the step, the prompts and the token limit."""
     save: Callable[[Path], None]
     """Writes the present weights to a file."""
 
     def begin(self, step: int, is_validated: bool) -> None:
         """Evaluate the starting weights; or, on resuming, a step whose evaluation was cut short."""
         if not step:
-            if self.stage_data.validation:
+            if self.data.validation:
                 self._evaluate(0)
-        elif not is_validated or (step == self.stage_data.steps and not self.best.has_ended):
+        elif not is_validated or (step == self.data.steps and not self.best.has_ended):
             self.after(step)
 
     def after(self, step: int) -> None:
-        stage_data, recipe = self.stage_data, self.stage_data.recipe
-        if stage_data.samples and self._is_due(step, recipe.sample_steps):
-            self.logger.rollouts(self.answer(step, stage_data.samples, _SAMPLE_TOKENS))
+        data, recipe = self.data, self.data.recipe
+        if data.samples and self._is_due(step, recipe.sample_steps):
+            self.logger.rollouts(self.answer(step, data.samples, _SAMPLE_TOKENS))
         if self._is_due(step, recipe.eval_steps):
             self._evaluate(step)
 
     def _is_due(self, step: int, every: int | None) -> bool:
-        return step == self.stage_data.steps or not step % (every or self.stage_data.steps)
+        return step == self.data.steps or not step % (every or self.data.steps)
 
     def _evaluate(self, step: int) -> None:
-        evaluation = self.validate(step) if self.stage_data.validation else Evaluation()
+        evaluation = self.validate(step) if self.data.validation else Evaluation()
         for value in evaluation.figures.values():
             require_finite("validation loss", value, self.logger.in_run(step))
-        if questions := self.stage_data.questions:
-            replies = self.answer(step, questions, self.stage_data.longest_answer + _SPARE_TOKENS)
-            scores = [
-                score_reply(
-                    self.stage_data.answers, reply.completion.rpartition("</think>")[2], question.reference or ""
-                )
-                for reply, question in zip(replies, questions, strict=True)
-            ]
+        if questions := self.data.questions:
+            replies = self.answer(step, questions, self.data.longest_answer + _SPARE_TOKENS)
+            answers = [reply.completion.rpartition("</think>")[2] for reply in replies]
+            pairs = zip(answers, questions, strict=True)
+            scores = [score_reply(self.data.answers, text, question.reference or "") for text, question in pairs]
             evaluation = Evaluation(evaluation.figures | {"eval_score": fmean(scores)}, list(scores))
         self.best.add(step, evaluation, self.save)
         self.logger.validated(step, evaluation)
@@ -91,4 +88,4 @@ class Evaluator:
         """Record the stage's result. Returns the file of its weights, unless they are the last step's."""
         choice = self.best.choose()
         self.logger.finish(choice)
-        return self.best.weights if choice.step < self.stage_data.steps else None
+        return self.best.weights if choice.step < self.data.steps else None

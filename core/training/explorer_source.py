@@ -1,4 +1,4 @@
-"""A GRPO stage's explorer, as its trainer sees it."""
+"""The default rollout source: the explorer samples and scores GRPO's groups in a thread beside the trainer."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Roller:
-    """It holds nothing of the model, since a thread that is stuck in a user's code keeps it."""
+    """Rolls out and scores prompts. It holds nothing of the model, since a thread stuck in a user's code keeps it."""
 
     recipe: Recipe
     rollout: GroupRollout
@@ -47,15 +47,13 @@ class _Roller:
     steps_before: int
 
     def __call__(self, kind: RolloutKind, adapter: "Adapter", prompts: Sequence[Prompt], step: int) -> Groups:
-        """Groups of sampled plays, or for validation one greedy play each."""
+        """Return a group of sampled rollouts for each prompt or, for validation, one greedy rollout."""
         recipe, step = self.recipe, self.steps_before + step
         size, temperature = (recipe.num_generations, recipe.temperature) if kind == "rollout" else (1, 0)
         return self.scorer.score(self.rollout.play(adapter, prompts, size, temperature, step), kind, step)
 
 
 class ExplorerSource(RolloutSource):
-    """Its calls are for the trainer's thread, which holds `TORCH_STATE_LOCK`."""
-
     def __init__(self, context: "StageContext", eval_sampler: EvalSampler) -> None:
         recipe, sampler, episodes = context.spec.recipe, eval_sampler.sampler, None
         self._context, self._recipe, self._logger, self._eval_sampler = context, recipe, context.logger, eval_sampler
@@ -136,7 +134,7 @@ class ExplorerSource(RolloutSource):
                 raise HaltedError from None
 
     def take(self, step: int) -> tuple[Groups, dict[str, Any]]:
-        """All workers' groups, and the figures of the explorer that is furthest behind."""
+        """Return all workers' groups, and the metrics of the explorer that is furthest behind."""
 
         def own() -> tuple[ExperienceBatch, Exploration]:
             assert self._synchronizer, "the explorer is running"
@@ -148,7 +146,6 @@ class ExplorerSource(RolloutSource):
         return _joined([batch.groups for batch in batches]), behind.model_dump(include={"policy_lag", "buffer_depth"})
 
     def validate(self, step: int) -> Evaluation:
-        """Records the plays, and returns their figures."""
 
         prompts = self._context.spec.data.validation
 
@@ -171,5 +168,5 @@ class ExplorerSource(RolloutSource):
 
 
 def _joined(parts: Sequence[Groups]) -> Groups:
-    """Each group was played by one worker, and is empty for the others."""
+    """Merge the workers' groups. Each was rolled out by one worker, and is empty for the others."""
     return [[one for group in same for one in group] for same in zip(*parts, strict=True)]

@@ -1,4 +1,4 @@
-"""What a check or a watch has to say about a run."""
+"""Helpers for findings: the errors, warnings and notes that checks attach to a run."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def warnings_in(findings: Sequence[Finding]) -> list[str]:
 
 
 def is_set(key: str, *recipes: Recipe) -> bool:
-    """To other than its default, in any of them."""
+    """Tell whether a key differs from its default in any of the recipes."""
     return any(getattr(recipe, key) != Recipe.model_fields[key].default for recipe in recipes)
 
 

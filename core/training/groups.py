@@ -14,7 +14,7 @@ def _known(scores: Sequence[float | None]) -> list[float]:
     return [score for score in scores if score is not None]
 
 
-def describe_groups(groups: list[list[Rollout]]) -> dict[str, Any]:
+def group_metrics(groups: list[list[Rollout]]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group if not rollout.error]
     if not rollouts:
         return {}
@@ -36,7 +36,7 @@ def describe_groups(groups: list[list[Rollout]]) -> dict[str, Any]:
 def fetch_groups(
     step: int, rollout_source: RolloutSource | None, stored: Sequence[StoredGroup], logger: MetricsLogger
 ) -> tuple[Groups, dict[str, Any]]:
-    """A GRPO step's groups, recorded, and their figures. With an explorer, call with `TORCH_STATE_LOCK` held."""
+    """Fetch and log a step's groups, and return their metrics too. With a source, hold `TORCH_STATE_LOCK`."""
     if rollout_source:
         groups, figures = rollout_source.take(step)
         failed = [bool(one.rollout.error) for group in groups for one in group]
@@ -45,4 +45,4 @@ def fetch_groups(
         groups, figures = [row.at(logger.in_run(step), number) for number, row in enumerate(stored)], {}
     rollouts = [[one.rollout for one in group] for group in groups]
     logger.rollouts([rollout for group in rollouts for rollout in group])
-    return groups, figures | describe_groups(rollouts)
+    return groups, figures | group_metrics(rollouts)

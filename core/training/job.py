@@ -1,4 +1,4 @@
-"""One run, from its stored recipe to a new version."""
+"""Takes one run from its stored recipe to a new version: prepare, train each stage, publish."""
 
 import contextlib
 import importlib.metadata
@@ -18,11 +18,10 @@ from ..schema.training import REGRESSED, Run, RunStatus
 from ..serving.resolve import find_version
 from ..store.tables.versions import CONFIG
 from .checkpoints import is_whole, remove_all, seal
-from .context import StageSpec, open_stage
+from .context import open_stage
 from .control import Control
 from .findings import warnings_in
-from .planning.aux_models import local_routes
-from .planning.cost_estimate import budget_of
+from .planning.aux_models import budget_of, local_routes
 from .planning.preparation import Prepared, prepare
 from .protocols import TrainStage
 from .services import TrainingServices
@@ -41,7 +40,7 @@ _KEPT = {
     "lost_worker",
     REGRESSED,
 }
-"""Findings from queueing or watching a run, which checking it again would not make."""
+"""Codes of the findings made while queueing or training, which checking the run again would not make."""
 _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
 
 
@@ -75,7 +74,7 @@ class Job:
         self.control.task.stop.set()
 
     def work(self) -> None:
-        """Returns with the run completed, or with a checkpoint if it was halted; its memory is free either way."""
+        """Run until completed, or until halted with a checkpoint saved. The memory is released either way."""
         services, task = self._services, self.control.task
         if self.run.version:
             # It was stopped while its version was being benchmarked.
@@ -136,8 +135,7 @@ class Job:
 
     def _train(self, prepared: Prepared, train_stage: TrainStage, adapter: Path) -> bool:
         def train(number: int, start: Path | None, folder: Path, out: Path) -> bool:
-            spec = StageSpec.of(self.run, prepared, number)
-            with open_stage(spec, prepared, self.control, start, folder, out) as context:
+            with open_stage(self.run, prepared, self.control, number, start, folder, out) as context:
                 return train_stage(context)
 
         start = prepared.planner.initial.adapter
@@ -202,7 +200,7 @@ class Job:
 
 
 def _name_base(adapter: Path, base: str, revision: str | None) -> None:
-    """PEFT records the folder that the base was read from, which means nothing on another machine."""
+    """Name the base in the adapter's config. PEFT records its folder, which means nothing on another machine."""
     config = json.loads((adapter / CONFIG).read_text(encoding="utf-8"))
     config.update(base_model_name_or_path=base, revision=revision)
     (adapter / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")

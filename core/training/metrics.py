@@ -1,4 +1,4 @@
-"""A running stage's figures, written to its run as they come. Steps here are the stage's own, from 1."""
+"""Writes a running stage's metrics, rollouts and warnings to its run. Steps here are the stage's own, from 1."""
 
 import math
 import time
@@ -45,13 +45,13 @@ class MetricsLogger:
         self._runs.update(self._run, **changes)
 
     def warn(self, findings: Iterable[Finding]) -> None:
-        """Each kind once in a run."""
+        """Add findings, each code once in a run."""
         for finding in findings:
             if all(known.code != finding.code for known in self._runs.get(self._run).findings):
                 self.restate(finding)
 
     def restate(self, finding: Finding) -> None:
-        """In place of any other of its kind."""
+        """Add a finding, in place of any other with its code."""
         self.log(str(finding))
         self._set_findings(finding.code, finding)
 
@@ -65,7 +65,7 @@ class MetricsLogger:
         self.restate(warning("damaged_checkpoint", message, f"It has been moved to {moved}."))
 
     def start_after(self, step: int) -> None:
-        """Again whenever workers start again."""
+        """Drop the metrics after `step`, and rebuild the state from the rest. Called again whenever workers restart."""
         self._runs.rewind(self._run, self.in_run(step))
         self._detector, self._episodes, self._failed = AnomalyDetector(self._method), 0, 0
         self._recent.clear()
@@ -79,7 +79,7 @@ class MetricsLogger:
                 self._watch_validation(metric)
 
     def is_validated(self) -> bool:
-        """Whether the newest step has been."""
+        """Tell whether the newest step has been validated."""
         return bool(self._recent) and any(getattr(self._recent[-1], name) is not None for name in _VALIDATED)
 
     def step(self, step: int, figures: dict[str, Any], seconds: float) -> None:
@@ -136,7 +136,7 @@ class MetricsLogger:
             self.warn([warning("failed_episodes", message, "")])
 
     def rewards_by_step(self) -> dict[int, list[list[float | None]]]:
-        """Of the stage's recorded steps, group by group."""
+        """Return the rewards of the stage's recorded steps, group by group."""
         found = self._runs.rewards(self._run, after=self._before)
         return {step - self._before: groups for step, groups in found.items()}
 

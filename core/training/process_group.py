@@ -1,4 +1,4 @@
-"""The workers that share a stage. Each knows a step's rows, learns from its part, and adds its gradients in."""
+"""Collectives among a stage's workers. Each rank trains on a shard of the batch, and gradients are summed."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class ProcessGroup:
-    """Of one. In a larger one, every worker must make the same calls in the same order."""
+    """A group of one worker. In a larger group, every rank must make the same calls in the same order."""
 
     rank, size = 0, 1
 
@@ -22,12 +22,12 @@ class ProcessGroup:
         return range(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
     def all_gather(self, work: Callable[[], T]) -> list[T]:
-        """Every worker's result, by rank. If one is halted, all are."""
+        """Run `work` on every rank, and return the results by rank. If one is halted, all are."""
         return [work()]
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
-        """Only the first does the work, and all get its result."""
+        """Run `work` on rank 0 only, and return its result on every rank."""
         return self.all_gather(lambda: [work()] if self.is_rank0 else [])[0][0]
 
     def all_reduce_gradients(self, parameters: Sequence["torch.Tensor"]) -> None:
-        """One worker's are whole already."""
+        """Sum the gradients over all ranks. One worker's are complete already."""

@@ -1,4 +1,4 @@
-"""Runs wait their turn: one trainer at a time, in a worker thread."""
+"""The job queue: runs train one at a time, in a worker thread."""
 
 import logging
 import threading
@@ -45,7 +45,7 @@ class JobQueue:
         self._thread.start()
 
     def close(self) -> None:
-        """Gives a running job a while to save a checkpoint."""
+        """Stop the queue, giving a running job a while to save a checkpoint."""
         with self._changed:
             self._closed = True
             if self._job:
@@ -73,14 +73,13 @@ class JobQueue:
             raise DoesNotFitError(plan.fit.reason)
         last = initial.recipe.in_stages()[-1]
         shares_data = last.data is None and last.map is None and not last.recipe.pulls
+        name = self._store.datasets.get(request.dataset).name if request.dataset else plan.stages[-1].dataset_name
         with self._changed:
             run = self._runs.add(
                 archetype=request.archetype,
                 recipe=initial.recipe,
                 dataset=request.dataset,
-                dataset_name=self._store.datasets.get(request.dataset).name
-                if request.dataset
-                else plan.stages[-1].dataset_name,
+                dataset_name=name,
                 map=plan.data.map if shares_data else request.map,
                 base=spec.model,
                 revision=spec.revision,
@@ -176,7 +175,7 @@ class JobQueue:
             self._job = None
 
     def _patiently(self, write: Callable[[], T]) -> T | None:
-        """On a full disk even the database cannot be written, and this thread must outlive that."""
+        """Retry a write until it works. On a full disk the database cannot be written, and this thread must survive."""
         while True:
             try:
                 return write()
@@ -187,7 +186,7 @@ class JobQueue:
                     return None
 
     def _attempt(self, job: Job) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Run a job. Returns what went wrong, if anything did."""
         try:
             self._store.feed.note("run", f"Run {job.run.run} started, training {job.run.archetype}.")
             job.work()

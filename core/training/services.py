@@ -1,4 +1,4 @@
-"""What plans and jobs work with."""
+"""The parts of the engine that planning and jobs depend on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

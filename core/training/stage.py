@@ -1,4 +1,4 @@
-"""One stage of a run, on a leased base. The engine and its workers all train through this."""
+"""Trains one stage on a loaded base. The engine and its workers all train through this."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,8 +57,7 @@ class StageRunner:
         model = attach_adapter(weights, spec.recipe, context.start)
         snapshots = Snapshots(model, weights, context.store.staging)
         eval_sampler = EvalSampler(self._sampler(), snapshots, context.control)
-        source = spec.rollout_source(context, eval_sampler) if spec.rollout_source else None
-        trainer = build_trainer(model, weights, context, eval_sampler, source, JobMemory(resize, context))
+        trainer = build_trainer(model, weights, context, eval_sampler, JobMemory(resize, context))
         self._choose_path(trainer)
         self._fit(trainer)
         if newest := context.checkpoints.newest(logger.damaged):
@@ -66,7 +65,7 @@ class StageRunner:
         logger.start_after(step_of(newest) if newest else 0)
 
         def begin() -> None:
-            serve(partial(self._route, source.published if source else snapshots.take))
+            serve(partial(self._route, trainer.rollout_source.published if trainer.rollout_source else snapshots.take))
             self.on_start(snapshots)
             logger.update(status="training", stage=spec.number, device=self.loaded.device)
 

@@ -1,4 +1,4 @@
-"""What a stage learns from, and in which order."""
+"""A stage's tokenized data, and the order in which it is trained on."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from .planning.auto_config import rows_in_a_step
 
 @dataclass(frozen=True)
 class StageData:
-    """One stage's work. The items are its method's."""
+    """A stage's settled recipe and its items, whose type depends on the method."""
 
     recipe: Recipe
     steps: int
@@ -22,27 +22,27 @@ class StageData:
     validation: Sequence[Any]
     samples: Sequence[Prompt]
     is_continued: bool
-    """The reference is then the adapter as it is at the start, and otherwise the bare base."""
+    """Whether it starts from an adapter, which is then the reference. Otherwise the bare base is."""
     answers: AnswerKind = "open"
     questions: Sequence[Prompt] = ()
     """The held-out prompts, where their replies can be scored against their references."""
     longest_answer: int = 0
-    """Of those references, in tokens."""
+    """The longest of those references, in tokens."""
 
 
 @dataclass(frozen=True)
 class StepSampler:
-    """Each step's items, as a trainer takes them."""
+    """Yields each step's items, in place of a data loader."""
 
-    stage_data: StageData
+    data: StageData
     steps_done: int
 
     def __len__(self) -> int:
-        return self.stage_data.steps
+        return self.data.steps
 
     def __iter__(self) -> Iterator[list[Any]]:
-        recipe = self.stage_data.recipe
+        recipe = self.data.recipe
         if recipe.pulls:
-            return itertools.repeat([], self.stage_data.steps - self.steps_done)
-        steps = in_epochs(self.stage_data.training, rows_in_a_step(recipe), recipe.seed, self.steps_done)
-        return itertools.islice(steps, self.stage_data.steps - self.steps_done)
+            return itertools.repeat([], self.data.steps - self.steps_done)
+        steps = in_epochs(self.data.training, rows_in_a_step(recipe), recipe.seed, self.steps_done)
+        return itertools.islice(steps, self.data.steps - self.steps_done)

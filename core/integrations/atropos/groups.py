@@ -1,4 +1,4 @@
-"""Atropos's scored groups as experience. Nothing in one is taken on trust."""
+"""Validates Atropos's scored groups, and converts them to experience."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class GroupReader:
     warn: Callable[[list[Finding]], None]
 
     def read(self, sent: Any, step: int, number: int) -> list[Experience]:
-        """A sequence that cannot be learned from is a failed episode, with its reason."""
+        """Convert one group. A sequence that cannot be learned from becomes a failed episode, with its reason."""
         blank = Rollout(kind="rollout", step=step, group=number, prompt="", completion="", tokens=0, cut_off=False)
         try:
             group = _Group.model_validate(sent)
@@ -119,7 +119,7 @@ def _failed(rollout: Rollout, reason: str) -> Experience:
 
 
 def _aligned(given: list[float | None], first: int, own: list[bool]) -> list[float]:
-    """Environments send one for every token, with 1 where it is masked, or one for each trained token."""
+    """Align log-probabilities. Environments send one for every token (1 if masked), or one for each trained token."""
     if len(given) == first + len(own):
         given = [value for value, is_own in zip(given[first:], own, strict=True) if is_own]
     sound = [value for value in given if value is not None and -math.inf < value <= 0]

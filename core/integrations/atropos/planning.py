@@ -1,4 +1,4 @@
-"""A stage that learns from Atropos, worked out. It has no rows to measure."""
+"""Plans and checks a stage that learns from Atropos. It has no rows to measure."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,10 +34,8 @@ def plan_stage(planner: RunPlanner, recipe: Recipe, first_step: int) -> StagePla
     steps, size = auto.schedule(shape, 1, 0), recipe.step_batch
     # Any part of a sequence may be its completion.
     memory = StageMemory(shape, auto.recipe, 0, 0, limit)
-    micro_batch, nothing = (
-        planner.size_micro_batch(auto, memory, size),
-        LengthStats([], 0, Limit(limit, truncation=False)),
-    )
+    nothing = LengthStats([], 0, Limit(limit, truncation=False))
+    micro_batch = planner.size_micro_batch(auto, memory, size)
     summary = RunStage(
         method="grpo",
         dataset="",

@@ -1,4 +1,4 @@
-"""The trainer's side of an Atropos API server."""
+"""A client for the trainer's side of an Atropos API server."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -29,7 +29,7 @@ class AtroposTerms:
 
 @dataclass(frozen=True)
 class AtroposServer:
-    """Its calls raise `HttpError` when the server is at fault."""
+    """Calls one server. Its methods raise `HttpError` when the server is at fault."""
 
     url: str
     check: Callable[[], None] = lambda: None
@@ -41,7 +41,7 @@ class AtroposServer:
         return [answer[name] for name in names]
 
     def has_trainer(self, terms: AtroposTerms) -> bool:
-        """The server keeps its first trainer's terms for good, and does not tell a later one so."""
+        """Tell whether a trainer is registered. Other terms raise, as the server silently keeps the first for good."""
         size, length = self._counts("/info", "batch_size", "max_token_len")
         if size != -1 and (size, length) != (terms.batch_size, terms.max_token_len):
             raise ConflictError(
@@ -51,7 +51,7 @@ class AtroposServer:
         return size != -1
 
     def register(self, terms: AtroposTerms, steps_done: int) -> bool:
-        """Returns whether it took. It does not on a server that was sent groups before it had any trainer."""
+        """Register, and return whether it took. It does not on a server that was sent groups before any trainer."""
         answer = request_json(f"{self.url}/register", {**asdict(terms), "starting_step": steps_done}, self.check)
         if "uuid" not in answer:
             raise HttpError("refused the registration", complaint_in(answer))
@@ -61,12 +61,12 @@ class AtroposServer:
         exchange(f"{self.url}/reset_data", None, None, self.check, PROBE_SECONDS)
 
     def status(self) -> tuple[int, int]:
-        """Its count of the batches that it has made, and the groups that are in none yet."""
+        """Return the number of batches that it has made, and of groups that are in none yet."""
         made, groups = self._counts("/status", "current_step", "queue_size")
         return made, groups
 
     def batch(self) -> list[Any]:
-        """Empty until there is a whole one."""
+        """Take the next batch. It is empty until there is a whole one."""
         answer = request_json(f"{self.url}/batch", None, self.check, _BATCH_SECONDS, most_bytes=2 * GB)
         if answer.get("status") == "error":
             raise HttpError("gives no batch", complaint_in(answer))

@@ -1,4 +1,4 @@
-"""Atropos in the explorer's place, as a GRPO trainer sees it."""
+"""The rollout source that pulls GRPO's groups from an Atropos server."""
 
 import contextlib
 import time
@@ -29,8 +29,6 @@ _RETRY_SECONDS = 0.5
 
 
 class AtroposSource(ExternalSource):
-    """Its calls are for the trainer's thread, which holds `TORCH_STATE_LOCK`; `published` is for any other."""
-
     title, is_outside = "Atropos", True
     plan_stage, preflight = staticmethod(planning.plan_stage), staticmethod(planning.preflight)
 
@@ -70,7 +68,7 @@ class AtroposSource(ExternalSource):
                 self._show("stopped", queue.groups, None)
 
     def take(self, step: int) -> tuple[Groups, dict[str, Any]]:
-        """A batch, and the queue's figures. Which weights wrote it is not known, so it has no lag."""
+        """Return a batch, and the queue's metrics. Which weights sampled it is not known, so it has no policy lag."""
         with runtime.TORCH_STATE_LOCK.released():
             if self._published is None or (step - 1) % self._interval == 0:
                 self._published = self._eval_sampler.snapshots.take()
@@ -102,14 +100,11 @@ class AtroposSource(ExternalSource):
     def _wanted(self, made: int) -> str:
         wanted = f"a batch of {plural(self._terms.batch_size, 'sequence')} from environments that play {self._target}"
         # Batches that were drawn and then lost to a pause or a crash count there too.
-        return (
-            f"{wanted}; the server is at step {made:,}, so they may have ended"
-            if made >= self._terms.num_steps
-            else wanted
-        )
+        has_ended = made >= self._terms.num_steps
+        return f"{wanted}; the server is at step {made:,}, so they may have ended" if has_ended else wanted
 
     def _join(self, steps_done: int) -> int:
-        """Also after any failure, since a server that was restarted has forgotten its trainer."""
+        """Register, at first and after any failure, since a server that was restarted has forgotten its trainer."""
         server, logger = self._server, self._logger
         if not server.has_trainer(self._terms):
             if not server.register(self._terms, steps_done):

@@ -1,4 +1,4 @@
-"""Checkpoints. The weights and the optimizer stay at Tinker, and a checkpoint here says where."""
+"""Checkpoints of a Tinker run. The weights and the optimizer stay at Tinker, and a checkpoint here says where."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""An adapter's way home: exported, downloaded, and renamed for transformers' layers."""
+"""Exports and downloads an adapter from Tinker, and renames its tensors for transformers' layers."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def download(session: TinkerSession, trainer: Any, folder: Path, check: Check) -
 
 
 def _fetch(url: str, target: Path, check: Check) -> None:
-    """The address is signed: it needs no key, and is itself kept out of errors."""
+    """Download a signed URL, which needs no key and is itself kept out of errors."""
     try:
         with httpx.stream("GET", url, follow_redirects=True, timeout=_READ_SECONDS) as reply, target.open("wb") as file:
             for piece in reply.raise_for_status().iter_bytes():
@@ -83,7 +83,7 @@ def _fused(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _renamed(tensors: dict[str, torch.Tensor], model_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
-    """The two agree from a block's number on. A name that matches nothing is kept, for the check to refuse."""
+    """Match layer names from the block's number on. A name that matches nothing is kept, for the check to refuse."""
     layers = [name.removesuffix(".weight") for name in model_shapes]
     by_ending = {found[0]: layer for layer in layers if (found := _IN_A_BLOCK.search(layer))}
     renamed = {}

@@ -1,4 +1,4 @@
-"""What Tinker needs and what it cannot do, found out before any data is sent."""
+"""The `tinker` launcher, with its checks of what Tinker needs and cannot do, made before any data is sent."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -60,13 +60,13 @@ class TinkerLauncher(Launcher):
 
 
 def trained_parts(recipe: Recipe) -> dict[str, bool]:
-    """As the SDK takes them. The output layer is left out, as `all-linear` leaves it."""
+    """Return the SDK's flags for the layers to train. The output layer is left out, as `all-linear` leaves it."""
     names = set(recipe.target_names) or _ATTENTION | _MLP
     return {"train_attn": bool(names & _ATTENTION), "train_mlp": bool(names & _MLP), "train_unembed": False}
 
 
 def _refusals(spec: BaseSpec, recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Those that need no word with Tinker."""
+    """Yield the code and message of each refusal that needs no request to Tinker."""
     if is_folder(spec.model):
         yield "launcher", "Tinker trains its own copy of a base, and cannot read a folder here. Use the base's Hub id."
     if recipe.start_from:
@@ -88,10 +88,8 @@ def _asked(services: TrainingServices, spec: BaseSpec, longest: int) -> Iterator
         hint = did_you_mean(spec.model, models)
         yield "launcher", f"Tinker does not offer {spec.model}.{hint} It trains: {', '.join(sorted(models))}."
     elif _has_experts(read_json(services.bases.config_folder(spec) / "config.json")):
-        yield (
-            "launcher",
-            f"{spec.model} has experts, and Tinker's adapters for those do not load here. Use a dense base.",
-        )
+        reason = "Tinker's adapters for those do not load here"
+        yield "launcher", f"{spec.model} has experts, and {reason}. Use a dense base."
     elif longest > (context := models[spec.model] or longest):
         yield "launcher", f"Tinker gives {spec.model} a context of {context:,} tokens. Lower max_length to that."
 

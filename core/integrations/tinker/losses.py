@@ -24,7 +24,7 @@ _CLIP = (0.8, 1.2)
 class LossRow(NamedTuple):
     ids: list[int]
     mask: torch.Tensor
-    """For each token but the first, 1 if it is learned."""
+    """[tokens - 1]: 1 where the next token is learned."""
 
     @classmethod
     def labelled(cls, example: Example) -> "LossRow":
@@ -42,7 +42,7 @@ class LossBatch(NamedTuple):
     loss: str
     inputs: dict[str, list[torch.Tensor]]
     figures: Callable[[list[torch.Tensor]], dict[str, float]]
-    """From the log-probabilities that come back."""
+    """Computes the metrics from the log-probabilities that come back."""
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Losses:
     trainer: Any
     recipe: Recipe
     make_reference: Callable[[], Any]
-    """A sampler with the stage's starting weights."""
+    """Makes a sampler with the stage's starting weights."""
     check: Check
 
     def send(self, rows: Sequence[LossRow], loss: str, inputs: dict[str, list[torch.Tensor]], *, learn: bool) -> Any:
@@ -101,7 +101,7 @@ class Losses:
         return LossBatch(rows, "cross_entropy", {"weights": weights}, lambda _: figures)
 
     def grpo(self, groups: Sequence[Sequence[Experience]], *, stale: bool) -> LossBatch | None:
-        """None if no episode has a score."""
+        """Return a GRPO step's request, or None if no episode has a score."""
         scored = [
             (track, one.rollout.advantage)
             for group in groups
@@ -138,7 +138,7 @@ class Losses:
         )
 
     def _offline(self, rows: list[LossRow], gains: list[torch.Tensor], shares: list[torch.Tensor]) -> LossBatch:
-        """TRL's CISPO loss against the starting weights, for groups that do not say who wrote them."""
+        """Build TRL's CISPO loss against the starting weights, for groups whose sampling policy is not known."""
         beta, present, start = self.recipe.beta or 0, self.present(rows), self._at_start(rows)
         now, share, gain = torch.cat(present), torch.cat(shares), torch.cat(gains)
         gap = (now - torch.cat(start)) * (share > 0)

@@ -1,4 +1,4 @@
-"""Weights at Tinker, writing there."""
+"""Samples from the weights in training at Tinker."""
 
 import random
 import threading
@@ -15,7 +15,7 @@ from .service import TinkerSession
 
 
 class SamplingClients:
-    """In place of `Snapshots`. The SDK keeps requests in order, so a promise of a sampler will do for the weights."""
+    """Stands in for `Snapshots`. The SDK keeps requests in order, so a promise of a sampler will do for the weights."""
 
     def __init__(self, session: TinkerSession, trainer: Any, step: int) -> None:
         self._session, self._trainer, self.step = session, trainer, step
@@ -81,7 +81,7 @@ class TinkerSampler(Sampler):
 
 
 def _stop_tokens(base: Base, renderer: Renderer) -> frozenset[int]:
-    """Those that chat stops at, read from the files, as the base is not loaded."""
+    """Return the tokens that chat stops at, read from the files, as the base is not loaded."""
     file = base.folder.path / "generation_config.json"
     declared = (read_json(file) if file.exists() else base.folder.config).get("eos_token_id")
     return stop_tokens_with(renderer, declared)

@@ -49,7 +49,7 @@ class Account:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Only the SDK's own calls belong inside."""
+        """Turn the SDK's exceptions into errors without the key. Only the SDK's own calls belong inside."""
         try:
             yield
         except Exception as error:
@@ -59,7 +59,7 @@ class Account:
             raise UnavailableError(f"Tinker failed: {said or type(error).__name__}.") from None
 
     def call(self, work: Callable[[], T], check: Check) -> T:
-        """For what blocks. The SDK retries for minutes, so a stop leaves it behind."""
+        """Make a blocking call in a thread that a stop abandons, since the SDK retries for minutes."""
 
         def explained() -> T:
             with self.explaining():
@@ -75,7 +75,7 @@ _offers: dict[Account, tuple[float, dict[str, int | None]]] = {}
 
 
 def offered(account: Account) -> dict[str, int | None]:
-    """The bases that can be trained, with their contexts. Remembered, as a form asks at every edit."""
+    """Return the trainable bases, with their contexts. They are cached, as a form asks at every edit."""
     when, models = _offers.get(account, (0, {}))
     if models and time.monotonic() - when < _OFFER_SECONDS:
         return models
@@ -99,7 +99,7 @@ def offered(account: Account) -> dict[str, int | None]:
 
 
 class TinkerSession:
-    """For any number of threads. Leaving it ends the session, and with it the models that it has made."""
+    """A session at Tinker, for any number of threads. Closing it ends the models that it has made."""
 
     def __init__(self, account: Account, title: str, log: Callable[[str], None]) -> None:
         self.account, self._log, self._complained = account, log, 0.0
@@ -117,7 +117,7 @@ class TinkerSession:
             return future.result()
 
     def ask(self, request: Callable[[], Any], check: Check) -> Any:
-        """For a request that may have to open the session first."""
+        """Send a request and wait for its result. Sending may block, to open the session first."""
         return self.result(self.account.call(request, check), check)
 
     def delete(self, path: str, check: Check) -> None:

@@ -1,4 +1,4 @@
-"""One stage of a run, trained at Tinker. The order of the rows, the schedule and the explorer are a local run's."""
+"""Trains one stage at Tinker. The order of the rows, the schedule and the explorer are a local run's."""
 
 import contextlib
 import time
@@ -127,7 +127,7 @@ class _Stage:
                 for step, items in enumerate(StepSampler(data, self._saved), start=self._saved + 1):
                     self._control.check()
                     self._step(step, items, (recipe.learning_rate or 0) * schedule(step - 1))
-                    # The last too, so that a failure on the way home costs no step.
+                    # The last too, so that a failure of the download costs no step.
                     if step == data.steps:
                         self._save_checkpoint()
                     self._evaluator.after(step)
@@ -147,7 +147,7 @@ class _Stage:
 
     @contextlib.contextmanager
     def _explorer(self) -> Iterator[None]:
-        """It and the speaker expect a trainer that holds `TORCH_STATE_LOCK`. This one holds it only to call them."""
+        """Run the rollout source. It expects a trainer that holds `TORCH_STATE_LOCK`, so each call takes the lock."""
         if not self._rollout_source:
             yield
             return
@@ -183,9 +183,9 @@ class _Stage:
         tokens, seconds = sum(len(row.ids) for row in loss_batch.rows) if loss_batch else 0, time.perf_counter() - began
         self._logger.step(step, figures | {"tokens_per_second": tokens / seconds}, seconds)
 
-    def _answer(self, step: int, prompts: Sequence[Prompt], most: int) -> list[Rollout]:
+    def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int) -> list[Rollout]:
         with runtime.TORCH_STATE_LOCK.turn():
-            return self._eval_sampler.samples(prompts, self._logger.in_run(step), most)
+            return self._eval_sampler.samples(prompts, self._logger.in_run(step), max_tokens)
 
     def _save_best(self, file: Path) -> None:
         self._checkpointer.save_best(self._trainer, self._samplers.step, file, self._control.task.check)

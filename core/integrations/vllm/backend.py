@@ -1,4 +1,4 @@
-"""What rollouts on vLLM need, found out before a run starts."""
+"""The sampler backend for vLLM, with its checks of the server before a run starts."""
 
 import importlib.util
 import re
@@ -94,13 +94,13 @@ def _misconfigured(url: str, recipe: Recipe) -> str | None:
 
 
 def _is_at(backend: str, server: str) -> bool:
-    """However this machine is spelt in each."""
+    """Tell whether a backend's URL is the server's, however this machine is spelt in each."""
     one, other = ((host_of(url), urlsplit(url).port, urlsplit(url).path) for url in (backend, f"{server}/v1"))
     return one == other
 
 
 def _is_same(served: str, model: str) -> bool:
-    """Either may be a Hub id, a folder named after one, or a snapshot in the Hub's cache."""
+    """Compare model names. Either may be a Hub id, a folder named after one, or a snapshot in the Hub's cache."""
 
     def name(source: str) -> str:
         source = re.sub(r"/snapshots/[^/]+$", "", source.replace("\\", "/").rstrip("/"))

@@ -1,4 +1,4 @@
-"""A base with an adapter added in, a tensor at a time. The base's own tensors are shared, and only ever read."""
+"""Merges an adapter into its base, a tensor at a time. The base's own tensors are shared, and only ever read."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from ...models.sharing import share_weights
 
 
 class Merger:
-    """A quantized layer goes as the trainer sees it, rounding and all, so that both sides hold one policy."""
+    """Yields merged weights. A quantized layer keeps its rounding, so that vLLM and the trainer hold one policy."""
 
     def __init__(self, weights: Weights) -> None:
         self._model, self._dtype = share_weights(weights.model), weights.dtype

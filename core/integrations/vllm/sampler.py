@@ -1,4 +1,4 @@
-"""Weights in training, writing on a vLLM server."""
+"""Samples rollouts on a vLLM server, after sending it the weights in training."""
 
 import atexit
 import contextlib
@@ -28,12 +28,12 @@ _LAST_PUSH_SECONDS = 20
 
 
 class VLLMSampler(Sampler):
-    """The server holds one set of weights, so those who need another wait until it is free."""
+    """Samples on vLLM. The server holds one set of weights, so callers that need another wait until it is free."""
 
     is_outside = True
 
     def __init__(self, local: Sampler, recipe: Recipe, weights: Weights, control: Control) -> None:
-        """Call with `TORCH_STATE_LOCK` held."""
+        """Share the base's weights for merging. Call with `TORCH_STATE_LOCK` held."""
         super().__init__(None, local.renderer, local.stop_tokens, local.context)
         self._url, self._port, self._control = recipe.vllm_server_base_url, recipe.vllm_group_port, control
         self._device, self._vocabulary = weights.device, weights.model.get_input_embeddings().num_embeddings
@@ -44,7 +44,7 @@ class VLLMSampler(Sampler):
         self._users, self._is_pushing = 0, False
 
     def _call(self, work: Callable[[], T], check: Callable[[], None], doing: str) -> T:
-        """TRL's client has no time limits, so a stop leaves its call behind."""
+        """Call TRL's client in a thread that a stop abandons, since it has no time limits."""
 
         def explained() -> T:
             try:

@@ -1,1 +1,1 @@
-"""Where a stage is trained: in the engine, in processes beside it, or on other machines."""
+"""Launchers, which train a stage in the engine, in processes beside it, or on a cluster."""

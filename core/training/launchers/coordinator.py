@@ -1,4 +1,4 @@
-"""The engine's side of a stage that workers train: what they ask of it, and what they hand in."""
+"""The engine's RPC endpoint for a stage's workers: it hands out the spec and commands, and takes weights back."""
 
 import math
 import shutil
@@ -21,7 +21,7 @@ _SNAPSHOTS_KEPT = 3
 
 
 class WorkerCoordinator:
-    """Called from many threads."""
+    """Tracks one launch of the workers. It is called from many threads."""
 
     def __init__(self, spec: WorkerSpec, context: StageContext) -> None:
         self._spec, self._context = spec, context
@@ -31,7 +31,7 @@ class WorkerCoordinator:
         self._snapshots: deque[tuple[int, AdapterRef]] = deque()
         self._heard_at = -math.inf
         self.is_patching = False
-        """While the worker tries Liger's kernels, whatever befalls it is put down to that."""
+        """Whether the worker is trying Liger's kernels, which then take the blame for any failure."""
         self.finished: bool | None = None
         self.failure: GreenroomError | None = None
 
@@ -52,7 +52,7 @@ class WorkerCoordinator:
         self.is_patching = now
 
     def command(self, newest_step: int | None) -> WorkerCommand:
-        """The first worker gives its step, once it has weights."""
+        """Return what a polling worker should do. Rank 0 gives its step, once it has weights."""
         with self._changed:
             if newest_step is not None:
                 self._heard_at = time.monotonic()
@@ -74,7 +74,7 @@ class WorkerCoordinator:
             self._answer()
 
     def end(self, adapter: Files | None) -> None:
-        """With no adapter, they were halted and have saved a checkpoint."""
+        """Take the finished adapter. None means that the workers were halted, and have saved a checkpoint."""
         if adapter:
             write_files({name: adapter[name] for name in (CONFIG, WEIGHTS)}, self._context.out)
         self.finished = adapter is not None
@@ -86,7 +86,7 @@ class WorkerCoordinator:
 
     @property
     def has_weights(self) -> bool:
-        """Not while the workers are starting, or wait for a lost one's place. A halt then has nothing to save."""
+        """False while the workers are starting or restarting, when a halt has nothing to save."""
         return time.monotonic() - self._heard_at < _SILENT_SECONDS
 
     def _answer(self) -> None:
@@ -94,7 +94,7 @@ class WorkerCoordinator:
         self._changed.notify_all()
 
     def route(self) -> ResolvedModel:
-        """For NAME@training."""
+        """Ask rank 0 for its newest weights, and return them as the model that serves NAME@training."""
         stage = self._spec.stage
         with self._changed:
             self._wants_weights, before = True, self._answers

@@ -12,7 +12,7 @@ from ..control import HaltedError
 from ..process_group import ProcessGroup, T
 
 TIMEOUT = timedelta(days=1)
-"""A worker may wait for another's download or quota. That one has died is for the launcher to notice."""
+"""Long, as a worker may wait for another's download or quota. The launcher notices one that has died."""
 
 
 class WorkerLostError(Exception):
@@ -20,7 +20,7 @@ class WorkerLostError(Exception):
 
 
 class DistributedGroup(ProcessGroup):
-    """Over torch's default process group.
+    """Runs collectives over torch's default process group.
 
     Only an adapter's gradients cross, once a step, so workers may differ in their micro-batches, which
     DistributedDataParallel and TRL's gathered figures would not allow.

@@ -1,4 +1,7 @@
-"""Whether the isolated mode tries Liger's kernels. It is not imported here, as it patches whatever process it is in."""
+"""Decides whether a torchrun worker tries Liger's kernels, and applies them.
+
+Liger's patches cannot be undone, so the engine never imports it. A failure ends the worker, and another starts without.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -23,11 +26,11 @@ _PATCHED = ("torch", "transformers", "trl", "peft")
 class Liger(NamedTuple):
     is_tried: bool
     why_not: str | None = None
-    """None too where it is not an option."""
+    """The reason. It is also None where Liger is not an option."""
 
 
 def choose_liger(recipe: Recipe, devices: Sequence[str], failure: str | None) -> Liger:
-    """`failure` is how it failed earlier in this run, if it did."""
+    """Decide whether to try Liger. `failure` is how it failed earlier in this run, if it did."""
     if recipe.team > 1 and not recipe.kernels:
         return Liger(False)
     reason = "the recipe says so" if recipe.kernels == "none" else failure or why_not(recipe) or _why_not_on(devices)
@@ -35,7 +38,7 @@ def choose_liger(recipe: Recipe, devices: Sequence[str], failure: str | None) ->
 
 
 def why_not(recipe: Recipe) -> str | None:
-    """Say what is known against it before the run."""
+    """Return why Liger cannot be used, as far as is known before the run."""
     if recipe.team > 1:
         return "it is only for one worker"
     if importlib.util.find_spec("liger_kernel") is None:

@@ -1,4 +1,4 @@
-"""What passes between the engine and a stage's workers."""
+"""The messages that pass between the engine and a stage's workers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from .liger import Liger
 
 _NO_LIGER = Liger(is_tried=False)
 Files = Mapping[str, bytes]
-"""By their paths within a folder."""
+"""File contents, by their paths within a folder."""
 
 
 def files_in(folder: Path, pattern: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A job's processes end with it, and with the engine. Light, as each of them imports it first."""
+"""Ends a job's processes with the job, and with the engine. It is light, as each of them imports it first."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ _GRACE_SECONDS = 10
 
 
 def _end_descendants(process: psutil.Process) -> None:
-    """Again and again, since a launcher may start another meanwhile."""
+    """Kill all descendants, repeatedly, since a launcher may start another meanwhile."""
     with contextlib.suppress(psutil.Error):
         while living := [child for child in process.children(recursive=True) if _kill(child)]:
             psutil.wait_procs(living, timeout=0.1)

@@ -21,7 +21,7 @@ from . import process_guard, rpc
 _MOST_CALLS = 10_000
 _TRIES = 3
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-"""So that the run outlives any other node."""
+"""Actor options that let the run outlive any node but the head."""
 
 
 def _mailbox() -> type:
@@ -59,7 +59,7 @@ def _forward_calls(mailbox: Any, exchange: rpc.Exchange) -> None:
 
 
 def _fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool, version: str) -> str | None:
-    """On the cluster, since Ray Train cannot be driven through ray://. Returns why it cannot start."""
+    """Run Ray Train on the cluster, since it cannot be driven through ray://. Returns why it cannot start."""
     try:
         from ...common.version import VERSION as theirs
     except ImportError:
@@ -92,7 +92,7 @@ def _connect(address: str) -> None:
 def _drive(
     exchange: rpc.Exchange, workers: int, restarts: int, address: str, storage: str, place: str, device: str
 ) -> None:
-    """`place` is own if the storage is only the run's folder."""
+    """Submit the stage and wait for it. `place` is "own" if the storage is only the run's folder."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 

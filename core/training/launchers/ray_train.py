@@ -1,4 +1,4 @@
-"""A stage as a Ray Train run. All of this runs on the cluster."""
+"""Runs a stage with Ray Train. All of this runs on the cluster."""
 
 import secrets
 from functools import partial
@@ -29,7 +29,7 @@ def _loop(config: dict[str, Any]) -> None:
 
 
 def fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool) -> str | None:
-    """Returns why it cannot start."""
+    """Train the stage. Returns why it cannot start, or None."""
     try:
         files, path = fsspec.url_to_fs(storage)
         files.makedirs(path, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Calls from a job's processes to the engine, over the standard library's private, authenticated connections."""
+"""RPC from a job's processes to the engine, over the standard library's private, authenticated connections."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ class EngineGoneError(Exception):
 
 
 class RpcServer:
-    """The engine's end. Each call has a connection and a thread of its own."""
+    """Serves method calls on objects in the engine. Each call has a connection and a thread of its own."""
 
     def __init__(self, targets: Mapping[str, object]) -> None:
         self._targets, self._closed = targets, False

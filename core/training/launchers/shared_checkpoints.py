@@ -1,4 +1,4 @@
-"""Checkpoints in a place that every worker reaches. Each writes a part, and the list of hashes goes last."""
+"""Checkpoints in storage that every worker reaches. Each writes a part, and the manifest of hashes goes last."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from ..process_group import ProcessGroup
 
 
 def turns(strategy: SaveStrategy, nodes: Sequence[str]) -> list[list[int]]:
-    """The ranks that write together, turn by turn, given each one's node."""
+    """Return the groups of ranks that write at the same time, in order, given each rank's node."""
     ranks = range(len(nodes))
     if strategy == "unrestricted":
         return [list(ranks)]
@@ -31,7 +31,7 @@ def turns(strategy: SaveStrategy, nodes: Sequence[str]) -> list[list[int]]:
 
 
 class SharedCheckpoints:
-    """Every worker makes every call."""
+    """A `Checkpointer` whose methods are collectives: every rank makes every call."""
 
     def __init__(self, storage: str, recipe: Recipe, group: ProcessGroup, scratch: Path) -> None:
         self._storage, self._recipe, self._group, self._scratch = storage, recipe, group, scratch
@@ -64,7 +64,7 @@ class SharedCheckpoints:
                 self._files.rm(path, recursive=True)
 
     def _finished_steps(self) -> list[int]:
-        """Oldest first. Whatever a lost worker left unfinished is removed."""
+        """List the finished steps, oldest first, and remove whatever a lost worker left unfinished."""
         paths = self._files.ls(self._root, detail=False) if self._files.exists(self._root) else []
         names = [path.rstrip("/").rpartition("/")[2].removeprefix(PREFIX) for path in paths if PREFIX in path]
         steps = sorted(int(name) for name in names if name.isdecimal())
@@ -93,15 +93,10 @@ class SharedCheckpoints:
         on_damage(step, f"{self._storage}/{name}")
 
     def add(self, staged: Path) -> None:
-        """All workers hold the same weights and optimizer, so any may write any file."""
+        """Write a checkpoint. All ranks hold the same weights and optimizer, so any may write any file."""
         group, place = self._group, f"{self._root}/{staged.name}"
-        largest_first = group.run_on_rank0(
-            lambda: [f.name for f in sorted(staged.iterdir(), key=lambda f: -f.stat().st_size)]
-        )
-        mine, digests = (
-            [staged / name for name in largest_first[group.rank :: group.size]],
-            dict[str, str](),
-        )
+        files = group.run_on_rank0(lambda: [f.name for f in sorted(staged.iterdir(), key=lambda f: -f.stat().st_size)])
+        mine, digests = [staged / name for name in files[group.rank :: group.size]], dict[str, str]()
         for writers in self._turns:
             for written in group.all_gather(partial(self._write, mine if group.rank in writers else [], place)):
                 digests |= written
@@ -119,7 +114,7 @@ class SharedCheckpoints:
             return dict(threads.map(write, files))
 
     def _flush(self, path: str) -> None:
-        """Older checkpoints are about to go."""
+        """Sync a local file to disk, as older checkpoints are about to be removed."""
         if getattr(self._files, "local_file", False):
             with Path(path).open("r+b") as file:
                 os.fsync(file.fileno())

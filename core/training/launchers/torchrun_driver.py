@@ -1,4 +1,4 @@
-"""The process that runs torchrun, and the start of each of its workers."""
+"""The entry point of the process that runs torchrun, and of each of its workers."""
 
 import os
 import sys

@@ -50,7 +50,7 @@ _DISTRIBUTED_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
 
 
 def work(exchange: Exchange, device: torch.device) -> None:
-    """Raises if the launcher should start the workers again. A failure that would only recur is reported instead."""
+    """Train as one worker. Raises if the launcher should restart them; a failure that would recur is only reported."""
     # Accelerate would wrap the model and gather at every micro-batch. The process group does the sharing.
     for name in _DISTRIBUTED_VARIABLES:
         os.environ.pop(name, None)
@@ -170,7 +170,7 @@ class _Worker:
             return StageRunner(context, self._pool, loaded, self._begin, self._patch).train()
 
     def _agree_on_precision(self) -> None:
-        """float16's gradients are scaled, and could not be added to a newer card's."""
+        """Agree on one dtype, since float16's gradients are scaled, and could not be added to a newer card's."""
         from ...models.loading import choose_dtype
 
         settings = self._store.settings

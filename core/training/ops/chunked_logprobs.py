@@ -1,4 +1,4 @@
-"""The output layer, for labelled positions only.
+"""Computes the labels' log-probabilities from hidden states, a chunk of logits at a time.
 
 The layer is frozen, so a label's gradient with respect to its hidden state can be worked out while the logits are at
 hand. It is as small as that state, and the logits need be neither kept nor computed again.
@@ -21,12 +21,12 @@ class ChunkedLogProbs:
     between_chunks: Callable[[], None]
 
     def log_probs(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """[labels, hidden] to [labels], in float32."""
+        """Map [labels, hidden] states and [labels] ids to [labels] log-probabilities, in float32."""
         result: torch.Tensor = _LogProbs.apply(hidden, labels, self)  # type: ignore[no-untyped-call]
         return result
 
     def chunk(self, hidden: torch.Tensor, labels: torch.Tensor, grad_hidden: torch.Tensor | None) -> torch.Tensor:
-        """Returns the log-probabilities, and writes minus their gradients, before the temperature, to `grad_hidden`."""
+        """Return a chunk's log-probabilities. `grad_hidden` gets minus their gradients, before the temperature."""
         weight, rows = self.layer.weight, torch.arange(len(labels), device=labels.device)
         logits, flattening = torch.nn.functional.linear(hidden.to(weight.dtype), weight, self.layer.bias).float(), None
         if self.softcap:

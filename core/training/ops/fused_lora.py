@@ -16,7 +16,7 @@ def _weight(base: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 class _FusedLoRALinear(torch.autograd.Function):
-    """`x_dropped` is the input after dropout, or None for the input itself."""
+    """Computes x Wᵀ + scale · x Aᵀ Bᵀ. `x_dropped` is the input after dropout, or None for the input itself."""
 
     @staticmethod
     def forward(
@@ -37,12 +37,8 @@ class _FusedLoRALinear(torch.autograd.Function):
         if base.bias is not None:
             flat.add_(base.bias)
         context.save_for_backward(source, xa, a, b)
-        context.scale, context.base, context.shape, context.has_dropout = (
-            scale,
-            base,
-            inputs.shape,
-            x_dropped is not None,
-        )
+        context.scale, context.base, context.shape = scale, base, inputs.shape
+        context.has_dropout = x_dropped is not None
         return output
 
     @staticmethod
@@ -74,7 +70,7 @@ def _forward(layer: Any, inputs: torch.Tensor) -> Any:
 
 
 def fuse(model: Any) -> list[Any]:
-    """Returns the layers changed, whose `forward` can be deleted again. Others, such as 8-bit ones, stay PEFT's."""
+    """Fuse the plain LoRA layers, and return them so that `forward` can be deleted. 8-bit ones stay PEFT's."""
     layers = [
         layer
         for layer in model.modules()

@@ -1,4 +1,4 @@
-"""TRL's losses over flat log-probabilities. TRL's own read the device a dozen times for figures that nobody sees."""
+"""TRL's losses over flat [tokens] log-probabilities. TRL's own read the device a dozen times for unused metrics."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def sft(log_probs: torch.Tensor) -> Figures:
 
 
 def dpo(policy: torch.Tensor, reference: torch.Tensor, beta: float) -> Figures:
-    """The sigmoid loss. Both are [pairs, 2]: the log-probabilities of the chosen and the rejected reply."""
+    """Compute the sigmoid loss from [pairs, 2] log-probabilities of the chosen and the rejected reply."""
     chosen, rejected = (policy - reference).T
     margins = beta * (chosen - rejected)
     return {"loss": -logsigmoid(margins).mean(), "margin": margins.mean(), "accuracy": (margins > 0).float().mean()}
@@ -27,7 +27,7 @@ def grpo(
     reference: torch.Tensor | None,
     config: Any,
 ) -> Figures:
-    """The DAPO or CISPO loss, from a value for each token. `old` is under the weights that played, or else NaN."""
+    """Compute the DAPO or CISPO loss from [tokens] values. `old` is under the weights that sampled, or else NaN."""
     now, figures = log_probs.detach(), {}
     ratio = (log_probs - (now if old is None else torch.where(old.isnan(), now, old))).exp()
     if config.loss_type == "cispo":

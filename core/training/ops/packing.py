@@ -1,4 +1,4 @@
-"""A batch as one sequence, in which what rows open with alike appears once.
+"""Packs a batch into one sequence, in which a prefix that rows share appears once.
 
 The rows form a tree, laid out depth first. So a token sees an earlier one exactly if it lies inside that one's branch.
 """
@@ -16,7 +16,7 @@ class Branch(NamedTuple):
     start: int
     end: int
     prefix: list[int]
-    """The places of the tokens before them."""
+    """The indices of the tokens before them."""
 
 
 @dataclass
@@ -24,15 +24,15 @@ class Packing:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     subtree_end: list[int] = field(default_factory=list)
-    """For each token, the place after the last one that sees it."""
+    """Each token's index after the last token that attends to it."""
     branches: list[Branch] = field(default_factory=list)
     predictions: dict[tuple[int, int], int] = field(default_factory=dict)
     """Each distinct place and label to be scored there, numbered."""
     answers: list[int] = field(default_factory=list)
-    """For each label of the batch, in reading order, the number of its prediction."""
+    """The number of each label's prediction, in reading order."""
 
     def add(self, tokens: list[int], prefix: list[int]) -> list[int]:
-        """Returns the places of the whole row."""
+        """Add the tokens that follow a row's prefix. Returns the indices of the whole row."""
         start, own = len(self.tokens), tokens[len(prefix) :]
         if own:
             self.tokens += own

@@ -15,7 +15,7 @@ from .scorer import Scores
 
 Score = Callable[[Sequence[Example]], Scores]
 _ROWS = ((12, 0), (10, 6), (7, 3))
-"""The length of each, and how many tokens it opens with as the first does."""
+"""Each test row's length, and the length of the prefix that it shares with the first."""
 _LOG_PROBS, _GRADIENTS = "log-probabilities", "gradients"
 _HEADROOM = 4
 """How many times the plain path's own rounding another may be off by."""
@@ -25,7 +25,7 @@ _MAX_TOLERANCE = {_LOG_PROBS: 0.03, _GRADIENTS: 0.5}
 
 
 def trial_rows(vocabulary: int, seed: int = 0) -> list[Example]:
-    """Make rows of random tokens that open alike."""
+    """Make rows of random tokens that share prefixes."""
     numbers, rows = torch.Generator().manual_seed(seed), list[list[int]]()
     for length, shared in _ROWS:
         own = torch.randint(vocabulary, (length - shared,), generator=numbers).tolist()
@@ -46,7 +46,7 @@ class _Results(NamedTuple):
 
 
 class GradientParityCheck:
-    """For a PEFT model that a trainer has taken, whose weights it leaves as they were."""
+    """Compares a scorer with TRL's path on a trainer's PEFT model, whose weights it leaves as they were."""
 
     def __init__(self, model: Any, autocast: Callable[[], Any], weight_only: bool) -> None:
         self._model, self._autocast, base_model = model, autocast, model.get_base_model()
@@ -79,7 +79,7 @@ class GradientParityCheck:
         )
 
     def _errors(self, found: _Results) -> dict[str, float]:
-        """Each kind of matrix is judged alone, or the error of a small one would hide among the rest."""
+        """Return the relative errors. Each kind of matrix is judged alone, or a small one's error would be hidden."""
         worst = torch.tensor(list(map(_error, found.gradients, self._expected.gradients))).max()
         return {_LOG_PROBS: _error(found.log_probs, self._expected.log_probs), _GRADIENTS: float(worst)}
 

@@ -1,4 +1,4 @@
-"""What a trainer asks of the fast path."""
+"""The interface between a trainer and the fast path."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -10,7 +10,7 @@ from ...data.rendering import Example
 
 class Scores(NamedTuple):
     log_probs: torch.Tensor
-    """float32, one for each label of the rows, in reading order."""
+    """[labels] in float32, in reading order."""
     finish_backward: Callable[[], None] = lambda: None
     """Call after a backward pass through `log_probs`, and before the next forward, to get the gradient."""
 
@@ -18,7 +18,7 @@ class Scores(NamedTuple):
 class LogProbScorer(Protocol):
     @property
     def graph_bytes(self) -> int:
-        """What its graphs hold, which torch does not count as allocated."""
+        """The memory that its CUDA graphs hold, which torch does not count as allocated."""
 
     def score(self, rows: Sequence[Example]) -> Scores:
         """Run the adapter that is in training, for a backward pass if torch's gradients are enabled."""

@@ -1,4 +1,4 @@
-"""The choice of a stage's path: the fastest that passes the parity check, with the reason for each that did not."""
+"""Chooses a stage's path: the fastest that passes the parity check, with the reason for each that did not."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ Patch = Callable[[Any, Callable[[], GradientParityCheck]], Sequence[str]]
 
 
 class PathChoice:
-    """Tries paths on a trainer's model. For the holder of `TORCH_STATE_LOCK`."""
+    """Tries paths on a trainer's model. Call with `TORCH_STATE_LOCK` held."""
 
     def __init__(self, trainer: TrainerMixin, weights: Weights) -> None:
         self._model, self._weights, self._trainer = trainer.model, weights, trainer

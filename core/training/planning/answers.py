@@ -1,4 +1,4 @@
-"""What kind of answer a dataset asks for, and how a reply is scored against one."""
+"""Classifies the kind of answer that a dataset asks for, and scores a reply against a reference."""
 
 import json
 import re

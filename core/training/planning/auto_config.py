@@ -1,4 +1,4 @@
-"""The recipe keys that were left automatic, each settled with a reason."""
+"""Chooses a value, with its reason, for each recipe key that was left automatic."""
 
 import bisect
 import math
@@ -27,7 +27,7 @@ _BETAS = {"dpo": 0.1, "grpo": 0.01}
 
 
 def rows_in_a_step(recipe: Recipe) -> int:
-    """Rows, pairs or prompts."""
+    """Count the rows, pairs or prompts in a step."""
     return recipe.step_batch // recipe.num_generations if recipe.method == "grpo" else recipe.step_batch
 
 
@@ -36,7 +36,7 @@ class MicroBatchSize(NamedTuple):
 
     rows: int
     plan: StepPlan | None = None
-    """If it is expected to take the CUDA path."""
+    """Set if the stage is expected to take the CUDA path."""
 
     def job(self, memory: StageMemory) -> MemoryEstimate:
         recipe = memory.recipe
@@ -50,7 +50,7 @@ class MicroBatchSize(NamedTuple):
 
 @dataclass
 class AutoConfig:
-    """A recipe with nothing left automatic, and why."""
+    """Fills in a recipe's automatic keys, and collects the reasons in `notes`."""
 
     recipe: Recipe
     notes: list[str]
@@ -61,7 +61,7 @@ class AutoConfig:
             self.notes += filter(None, [reason])
 
     def hold_out(self, rows: int) -> int:
-        """Returns how many."""
+        """Settle the validation split. Returns the number of rows held out."""
         most = MOST_VALIDATION_ROWS[self.recipe.method]
         self.decide("validation_split", min(0.1, most / rows), f"A tenth of the rows, at most {most}, is held out.")
         share = self.recipe.validation_split or 0
@@ -89,7 +89,7 @@ class AutoConfig:
     def size_micro_batch(
         self, memory: StageMemory, examples: int, fit: Callable[[MemoryEstimate], Fit] | None
     ) -> MicroBatchSize:
-        """Size the micro-batch, giving up speed only as far as memory needs."""
+        """Size the micro-batch, giving up speed only as far as memory needs. With no `fit`, memory is no limit."""
         recipe = self.recipe
         per_worker = math.ceil(examples / recipe.team)
         rows = wanted = recipe.batch if recipe.method == "grpo" else min(recipe.batch, per_worker)

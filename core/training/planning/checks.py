@@ -1,4 +1,4 @@
-"""What is wrong with a run's tokens, its model or its recipe, each with its fix."""
+"""Checks a run's token lengths, model, recipe and rewards. Each finding comes with its fix."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,13 +35,13 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class LengthStats:
-    """Measured rows, which stand for `rows` rows in all."""
+    """The token lengths of a sample, which stands for `rows` rows in all."""
 
     lengths: Sequence[RowLength]
     rows: int
     limit: Limit
     outliers: Sequence[RowLength] = ()
-    """Measured too, but picked for their size, so they stand only for themselves."""
+    """Rows picked for their size, which stand only for themselves."""
 
     @property
     def scale(self) -> float:
@@ -123,7 +123,7 @@ def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool
 
 
 def layer_findings(base: Base, recipe: Recipe) -> Iterator[Finding]:
-    """Only a warning, as transformers renames some models' layers when it loads them. The job checks for certain."""
+    """Warn of unknown target modules. transformers renames some on loading, so only the job can refuse them."""
     kinds = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in base.folder.matrices})
     for name in () if recipe.start_from else recipe.target_names:
         if (kind := name.rpartition(".")[2]) not in kinds:

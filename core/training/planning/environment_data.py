@@ -1,4 +1,4 @@
-"""Data that an environment makes for a run that was given none: tasks, and demonstrations to warm up on."""
+"""Has an environment make the data of a run that was given none: tasks, and demonstrations to warm up on."""
 
 import random
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _TASKS = {"prompt": "prompt"}
 def with_data(
     services: TrainingServices, request: TrainRequest, initial: InitialModel
 ) -> tuple[TrainRequest, InitialModel]:
-    """The same request, with a dataset for the run and for each stage that needs one."""
+    """Return the request with a dataset for the run and for each stage that needs one."""
     recipe, stages = initial.recipe, initial.recipe.in_stages()
     _refuse_unread_data(services, request, stages)
     if request.dataset is None:
@@ -40,7 +40,7 @@ def with_data(
 
 
 def _to_make(services: TrainingServices, request: TrainRequest, stages: list[RecipeStage]) -> list[int]:
-    """The places of the stages whose environment must make their data."""
+    """Return the indices of the stages whose environment must make their data."""
     able = [n for n, stage in enumerate(stages) if stage.recipe.environment and not (stage.data or stage.recipe.pulls)]
     if request.dataset is None:
         return able

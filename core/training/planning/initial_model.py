@@ -1,4 +1,4 @@
-"""What a run starts from: an archetype's base, or one of its versions."""
+"""Finds the weights that a run starts from: an archetype's base, or one of its versions."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,7 @@ from .checks import renderer_template
 @dataclass(frozen=True)
 class InitialModel:
     recipe: Recipe
-    """With `live` replaced by a version, and the adapter's shape by that version's."""
+    """The recipe with `live` replaced by a version, and the adapter's shape by that version's."""
     spec: BaseSpec
     system_prompt: str
     template: str | None
@@ -59,5 +59,5 @@ def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
 
 
 def _kinds(layers: list[str]) -> list[str]:
-    """PEFT may list every layer by its whole path."""
+    """Reduce layer paths to their last names, as PEFT may list every layer by its whole path."""
     return sorted({layer.rpartition(".")[2] for layer in layers})

@@ -1,4 +1,4 @@
-"""A stage's memory, for a micro-batch of any size."""
+"""Estimates a stage's memory, for a micro-batch of any size."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ class StageMemory:
     shape: ModelDims
     recipe: Recipe
     longest: int
-    """Of the rows; for GRPO, of the prompts."""
+    """The longest row's tokens; for GRPO, the longest prompt's."""
     shared: int
-    """The tokens that all rows open with."""
+    """The length of the prefix that all rows share."""
     completion: int
-    """For GRPO: the most that follow a prompt."""
+    """GRPO's longest completion."""
     mean: float = 0
-    """Of the same lengths as `longest`."""
+    """The mean of the same lengths as `longest`."""
 
     def tokens(self, rows: int, fast: bool) -> int:
         recipe, shared = self.recipe, min(self.shared, self.longest) if fast else 0
@@ -64,7 +64,7 @@ class StageMemory:
 
     @property
     def alternates(self) -> bool:
-        """Whether rollouts are written only while the trainer waits for them."""
+        """Whether rollouts are sampled only while the trainer waits for them."""
         recipe = self.recipe
         return self._plays_here and not recipe.pulls and recipe.sync_style == "fixed" and not recipe.scheduled_lag
 

@@ -1,4 +1,4 @@
-"""A run worked out stage by stage, loading no weights. The check before a run and the job itself share this."""
+"""Plans a run stage by stage, loading no weights. The check before a run and the job itself share this."""
 
 import bisect
 from collections.abc import Iterator, Mapping
@@ -48,7 +48,7 @@ class Measure(Protocol):
     def __call__(
         self, method: Method, tokenizer: ExampleTokenizer | None, limit: Limit, chosen: DataSelection
     ) -> tuple[LengthStats, ...]:
-        """The training side, the validation side, and both. There is no reader until the base is downloaded."""
+        """Measure the training split, the validation split, and both. The tokenizer needs a downloaded base."""
 
 
 class _Sized(NamedTuple):
@@ -68,7 +68,7 @@ class RunPlanner:
         self.context = base.context if base else initial.spec.context_length or self.shape.context
         self.renderer: Renderer | None = services.bases.renderer(base, initial.template) if base else None
         self.consulted: set[str] = set()
-        """The judges and characters of the stages laid out so far."""
+        """The judges and characters of the stages planned so far."""
 
     def with_unpacking(self, working: MemoryEstimate) -> MemoryEstimate:
         settings, quantization = self.services.store.settings.current, self.initial.spec.quantization
@@ -136,8 +136,8 @@ class RunPlanner:
             if name := stage.recipe.environment:
                 environment = make_environment(name, stage.recipe.environment_options, plugins)
         tasks = _checked_tasks(environment, chosen) if environment else []
-        demands = [environment.demands(task) for task in tasks] if environment else []
-        self.consulted |= {demand.model for of_task in demands for demand in of_task}
+        calls = [environment.demands(task) for task in tasks] if environment else []
+        self.consulted |= {call.model for of_task in calls for call in of_task}
         if rewards and stage.recipe.judge:
             self.consulted.add(stage.recipe.judge)
         auto.decide("truncation", stage.recipe.max_length is not None)
@@ -175,7 +175,7 @@ class RunPlanner:
             chosen=chosen,
             rewards=rewards,
             environment=environment,
-            episode_calls=demands,
+            episode_calls=calls,
             answers="open" if method == "grpo" else answer_kind(chosen.training),
             rollout_source=ExplorerSource if rewards else None,
             sampler_backend=self.services.sampler_backends.get(stage.recipe.sync_method) if rewards else None,
@@ -234,7 +234,7 @@ class RunPlanner:
 
 
 def _checked_tasks(environment: Environment, chosen: DataSelection) -> list[TaskRow]:
-    """Every task must be playable. Returns a few, to estimate by."""
+    """Check every task against the environment. Returns a few, to estimate by."""
     for split in (chosen.training, chosen.validation):
         for row, content in zip(split.rows, split.contents(), strict=True):
             try:

@@ -1,4 +1,4 @@
-"""The check before a run again, now on every row, keeping their tokens."""
+"""Prepares a run: plans it again on every row, and keeps their tokens."""
 
 from dataclasses import dataclass, field, replace
 
@@ -82,7 +82,7 @@ class _KeepTokens:
         return *measured, LengthStats(lengths, len(lengths), limit)
 
     def _with_columns(self, split: DataSplit, items: list[list[Item]], task: OperationContext) -> list[list[Item]]:
-        """A row with a reply keeps only its conversation, and a reward plug-in may want the rest."""
+        """Give prompts their rows' other columns, which a chat row drops and a reward plug-in may want."""
         table = self.library.as_prompts(split.table, task)
         places = sorted(set(table.positions()).intersection(row.position for row in split.rows))
         rest = dict(zip(places, table.contents(places), strict=True))
@@ -150,7 +150,7 @@ def _questions(plan: StagePlan, chosen: DataSelection, tokenizer: ExampleTokeniz
 
 
 def _chat_prompt(split: DataSplit, default: str) -> str:
-    """The system prompt that chat should send to the finished version: the data's own, if every row has the same."""
+    """Return the finished version's system prompt: the data's own, if every row has the same."""
     if split.table.kind == "text":
         return default
     firsts = (conversation_of(content)[0] for content in split.contents())

@@ -1,4 +1,4 @@
-"""Data as a chosen archetype's model would be given it: lengths, and a row token by token."""
+"""Previews data as an archetype's model would be given it: lengths, and a row token by token."""
 
 import math
 import statistics

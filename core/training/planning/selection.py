@@ -1,4 +1,4 @@
-"""Which rows a run trains and validates on, and what is wrong with them apart from their tokens."""
+"""Selects a run's training and validation rows, and checks them for all but their token lengths."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ class DataSplit:
         return replace(self, rows=rows)
 
     def some(self, count: int) -> "DataSplit":
-        """Spread evenly over the rows."""
+        """Return up to `count` rows, spread evenly."""
         count = min(count, len(self.rows))
         return self.with_rows([self.rows[number * len(self.rows) // count] for number in range(count)])
 
@@ -97,7 +97,7 @@ def select(
 
 
 def _usable(table: DatasetTable, recipe: Recipe) -> tuple[DataSplit, list[Finding]]:
-    """The rows that the method can learn from, and what choosing them took."""
+    """Return the rows that the method can learn from, with findings on how they were chosen."""
     name, kind, method = table.dataset.name, table.kind, recipe.method
     if (method, kind) in (("dpo", "preference"), ("grpo", "prompts")):
         return DataSplit(table, table.row_metas()), []
@@ -129,7 +129,7 @@ def _usable(table: DatasetTable, recipe: Recipe) -> tuple[DataSplit, list[Findin
 
 
 def _groups(table: DatasetTable) -> tuple[DataSplit, list[Finding]]:
-    """Scored rows by their group, or else by their prompt."""
+    """Group scored rows by their group column, or else by their prompt."""
     alike = defaultdict(list)
     for row in table.row_metas():
         if not row.held_out:
@@ -167,7 +167,7 @@ def _reading(report: DataReport, table: DatasetTable) -> Iterator[Finding]:
 
 
 def _classes(rows: list[RowMeta]) -> Iterator[Finding]:
-    """Short replies from a small set are taken for classes."""
+    """Warn of a dominant class. Short replies from a small set are taken for classes."""
     counts = Counter(row.label for row in rows)
     if len(rows) < 10 or len(counts) > min(MOST_CLASSES, len(rows) / 2):
         return

@@ -1,4 +1,4 @@
-"""One stage of a run, as it has been worked out."""
+"""The plan of one stage: its settled recipe, rows, memory and findings."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from .selection import DataSelection
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
     recipe: Recipe
-    """With nothing left automatic but, on the CUDA path, checkpointing."""
+    """The recipe with nothing left automatic but, on the CUDA path, checkpointing."""
     summary: RunStage
     training: LengthStats
     validation: LengthStats
@@ -32,17 +32,17 @@ class StagePlan:
     chosen: DataSelection | None = None
     """None for a stage that learns from an `ExternalSource`."""
     rewards: Rewards | None = None
-    """For a stage that plays."""
+    """Set for a stage whose rollouts the explorer makes."""
     environment: Environment | None = None
     episode_calls: Sequence[Sequence[CallEstimate]] = ()
-    """For each of a few tasks, what one episode asks of other models."""
+    """One episode's calls to auxiliary models, for each of a few tasks."""
     answers: AnswerKind = "open"
     rollout_source: type[RolloutSource] | None = None
     sampler_backend: SamplerBackend | None = None
 
     @property
     def evaluations(self) -> int:
-        """Count them, with that of the starting weights."""
+        """The number of evaluations, with that of the starting weights."""
         return 1 + math.ceil(self.summary.steps / (self.recipe.eval_steps or self.summary.steps))
 
     @property

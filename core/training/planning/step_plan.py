@@ -1,4 +1,4 @@
-"""How the CUDA path runs a micro-batch, and the memory that this takes. Planning needs no torch."""
+"""Plans how the CUDA path runs a micro-batch, and the memory that this takes, without importing torch."""
 
 import bisect
 from collections.abc import Iterator
@@ -24,9 +24,9 @@ def token_bucket(tokens: int) -> int:
 
 class StepPlan(NamedTuple):
     tokens: int
-    """The most in a micro-batch, with shared ones counted once. A longer row goes alone."""
+    """The most tokens in a micro-batch, with shared ones counted once. A longer row goes alone."""
     keys: int
-    """The most in a micro-batch, with shared ones counted for each row."""
+    """The most tokens in a micro-batch, with shared ones counted for each row."""
     checkpointed: int = 0
     """The layers that keep only their input, and are computed again for the backward pass."""
     offload: bool = False
@@ -35,7 +35,7 @@ class StepPlan(NamedTuple):
 
     @property
     def graph_tokens(self) -> int:
-        """The most in a micro-batch that is replayed."""
+        """The most tokens in a micro-batch that is replayed from a graph."""
         return token_bucket(min(self.tokens, _GRAPH_TOKENS)) if self.graphs else 0
 
     def describe(self) -> str:

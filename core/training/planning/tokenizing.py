@@ -1,4 +1,4 @@
-"""Rows as the tokens that each method learns from."""
+"""Tokenizes rows into the items that each method learns from."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -70,7 +70,7 @@ class ExampleTokenizer:
     task: OperationContext
 
     def items(self, method: Method, split: DataSplit) -> Iterator[tuple[RowLength, list[Item]]]:
-        """For each row, its measure and what is left of it within the limit."""
+        """Yield each row's length, and its items that fit within the limit."""
         if method == "sft":
             for length, whole in render(split.table, split.rows, self.renderer, self.system_prompt, self.task):
                 yield length, list(fit(whole, self.limit, length.is_text, truncation=self.truncation))
@@ -134,7 +134,7 @@ class ExampleTokenizer:
         return length, [prompt] if len(prompt.ids) < self.limit else []
 
     def prompt(self, content: Content) -> Prompt:
-        """For any row but raw text."""
+        """Render any row but raw text as a prompt."""
         bare = unrendered(content)
         messages, offered = with_system_prompt(bare.messages, self.system_prompt), bare.columns.get("tools")
         ids = self.renderer.prompt(messages, offered if isinstance(offered, list) else None)
@@ -145,7 +145,7 @@ class ExampleTokenizer:
         return [prompt for prompt in self.samples(split, len(split.rows), _ends_plainly) if prompt.reference]
 
     def samples(self, split: DataSplit, count: int, suits: Callable[[Content], bool] = bool) -> list[Prompt]:
-        """Prompts to answer as the run goes."""
+        """Return prompts to generate sample completions for during the run."""
         found = []
         for content in filter(suits, split.some(count).contents()):
             if not is_text(content) and ("prompt" in content or trained_turns(conversation_of(content))):

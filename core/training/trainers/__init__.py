@@ -1,1 +1,1 @@
-"""TRL's trainers, made to share a process with chat. They know the engine only through `Supervision`."""
+"""TRL's trainers, adapted to share a process with chat. They reach the engine only through `StageContext`."""

@@ -1,4 +1,4 @@
-"""Examples as the padded tensors that TRL's losses take."""
+"""Collates examples into the padded [rows, tokens] tensors that TRL's losses take."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A trainer for a stage, on the device and in the precision of its base."""
+"""Builds a stage's TRL trainer, on the device and in the precision of its base."""
 
 import copy
 import os
@@ -19,7 +19,6 @@ from ...models import runtime
 from ...models.loading import Weights
 from ..context import StageContext
 from ..evaluator import EvalSampler
-from ..protocols import RolloutSource
 from ..stage_data import StageData
 from .dpo import Dpo
 from .grpo import Grpo
@@ -36,7 +35,7 @@ def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
     recipe, kind = stage_data.recipe, _TRAINERS[stage_data.recipe.method]
 
     class OnOneDevice(kind.config):  # type: ignore[misc,name-defined]
-        """With several GPUs, `Trainer` would take the first and spread the batch over all."""
+        """Keeps training on the base's device. `Trainer` would take the first GPU and spread the batch over all."""
 
         @property
         def device(self) -> torch.device:
@@ -72,20 +71,14 @@ def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
 
 
 def build_trainer(
-    model: Any,
-    weights: Weights,
-    context: StageContext,
-    eval_sampler: EvalSampler,
-    rollout_source: RolloutSource | None,
-    job_memory: JobMemory,
+    model: Any, weights: Weights, context: StageContext, eval_sampler: EvalSampler, memory: JobMemory
 ) -> TrainerMixin:
     """Build the method's trainer. Hold `TORCH_STATE_LOCK` until it ends: building another TRL config would kill it."""
     masters = {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
     trainer: TrainerMixin = _TRAINERS[context.spec.recipe.method](
         context,
         eval_sampler=eval_sampler,
-        rollout_source=rollout_source,
-        job_memory=job_memory,
+        memory=memory,
         model=model,
         args=_config(weights, context.spec.data, context.scratch),
         # TRL wants one to look at, and never trains on it.
@@ -106,7 +99,7 @@ def build_trainer(
 
 
 def _settle_reference(model: Any, masters: dict[str, torch.Tensor], is_continued: bool) -> None:
-    """TRL has copied the adapter, to be the reference."""
+    """Freeze TRL's reference copy of the adapter in float32, or delete it if the adapter is new."""
     if not is_continued:
         # A new adapter changes nothing, so the bare base is the same and quicker.
         model.delete_adapter(REFERENCE)
@@ -120,7 +113,7 @@ def _settle_reference(model: Any, masters: dict[str, torch.Tensor], is_continued
 
 
 def _add_gates(model: Any, gate: Callable[[], None]) -> None:
-    """After each layer, forwards and backwards."""
+    """Call `gate` after each layer, in the forward and the backward pass."""
 
     def after(_layer: Any, _inputs: Any, output: Any) -> None:
         gate()

@@ -37,7 +37,7 @@ class Dpo(TrainerMixin, DPOTrainer):  # type: ignore[misc]
         self._places = {id(pair): place for place, pair in enumerate(pairs)}
         self._reference = torch.full((len(self._places), 2), torch.nan, device=self.args.device)
         self._known: set[int] = set()
-        """The places that are filled, so that the device need not be asked."""
+        """The filled rows of `_reference`, kept here so that the device need not be read."""
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset

@@ -37,14 +37,14 @@ class _Scored(NamedTuple):
 
     @property
     def old_log_probs(self) -> NDArray[np.float32]:
-        """Of its own tokens under the weights that played, or NaN if those are not known."""
+        """The trained tokens' log-probabilities under the weights that sampled, or NaN if those are not known."""
         track = self.track
         log_probs = track.logprobs or [math.nan] * len(track.ids)
         return np.array([value for value, own in zip(log_probs, track.own, strict=True) if own], np.float32)
 
 
 def _scored_elsewhere(**_: Any) -> None:
-    """TRL wants a reward function, and is never asked to roll out."""
+    """Stand in for the reward function that TRL requires. TRL is never asked to roll out."""
 
 
 class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
@@ -60,7 +60,7 @@ class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
     def __init__(self, context: StageContext, **arguments: Any) -> None:
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         self._is_offline = context.spec.rollout_source is None
-        """Stored groups do not say who wrote them, so the clipped ratio is to the starting weights."""
+        """Stored groups do not say which policy sampled them, so the clipped ratio is to the starting weights."""
         if self._is_offline:
             # CISPO weighs a token by its clipped ratio. PPO's clip would stop each a fifth from where it began, for the
             # whole run, and a KL times a ratio that large would undo the rest.
@@ -130,12 +130,12 @@ class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
         if self._is_offline:
             inputs["old_per_token_logps"] = inputs["ref_per_token_logps"]
         elif self._is_stale:
-            # Left out, TRL takes the ratio to be 1, as it is for the weights that played.
+            # Left out, TRL takes the ratio to be 1, as it is for the weights that sampled.
             inputs["old_per_token_logps"] = table((t.logprobs or [math.nan] * len(t.ids) for t in tracks), after)
         return inputs
 
     def _logprobs(self) -> torch.Tensor:
-        """Of the present micro-batch. The output layer does not see the environment's tokens, which come out as 0."""
+        """Return the micro-batch's [rows, completion tokens] log-probabilities, with 0 for the environment's tokens."""
         inputs, own = self._inputs, self._inputs["tool_mask"].bool()
         ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
         labels = torch.full_like(ids, IGNORED)

@@ -1,4 +1,4 @@
-"""A stage's memory on the ledger. On a full card, its activations and its rollouts' KV cache take turns."""
+"""A stage's memory reservation. On a full card, its activations and its rollouts' KV cache alternate."""
 
 import contextlib
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class JobMemory:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """Let the inference engine have the activations' memory meanwhile. For the holder of `TORCH_STATE_LOCK`."""
+        """Lend the activations' memory to the inference engine. Call with `TORCH_STATE_LOCK` held."""
         if self._at_rest is not None:
             self._resize(self._at_rest)
             # Torch caches memory for the stream that freed it, and the engine has another.
@@ -45,7 +45,7 @@ class JobMemory:
         self._context.process_group.all_gather(self._take_back)
 
     def _take_back(self) -> None:
-        """The ledger frees the cache's spare blocks. Those that a long chat has filled come free when it ends."""
+        """Reserve a step's memory again. Spare KV blocks are freed at once, and a long chat's when it ends."""
         has_said = False
         while self._at_rest is not None:
             try:

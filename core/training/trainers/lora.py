@@ -1,4 +1,4 @@
-"""A trainable adapter over a borrowed base."""
+"""Attaches, saves and loads the trainable LoRA adapter, over a base whose weights are shared."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ...store.tables.versions import WEIGHTS
 OWN = "default"
 """PEFT's name for the adapter in training."""
 REFERENCE = "ref"
-"""TRL's for its copy of the starting weights."""
+"""TRL's name for its copy of the starting weights."""
 
 
 def _targets(recipe: Recipe, base_model: Any) -> str | list[str]:
@@ -40,7 +40,7 @@ def _targets(recipe: Recipe, base_model: Any) -> str | list[str]:
 
 
 def attach_adapter(weights: Weights, recipe: Recipe, start: Path | None = None) -> Any:
-    """Call with `TORCH_STATE_LOCK` held: this seeds and draws on the global generator."""
+    """Return a PEFT model over the base. Hold `TORCH_STATE_LOCK`: this seeds and draws on the global generator."""
     base_model = share_weights(weights.model)
     if start:
         config = LoraConfig.from_pretrained(start)

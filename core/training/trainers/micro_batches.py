@@ -1,4 +1,4 @@
-"""How a step is divided into micro-batches, and what is given up when memory is short."""
+"""Divides a step into micro-batches, and shrinks them when memory is short."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ class MicroBatching(Protocol):
 
 
 class ByRows:
-    """For transformers' layers, which are checkpointed all or none."""
+    """Sizes micro-batches by rows, for transformers' layers, which are checkpointed all or none."""
 
     def __init__(self, model: Any, memory: StageMemory, rows: int, *, fast: bool) -> None:
         self._model, self._memory, self._rows, self._fast = model, memory, rows, fast
@@ -50,7 +50,7 @@ class ByRows:
 
 
 class ByTokens:
-    """For the CUDA path, whose memory follows the tokens that are not shared."""
+    """Sizes micro-batches by unshared tokens, which the CUDA path's memory follows."""
 
     def __init__(self, scorer: CUDAScorer, memory: StageMemory) -> None:
         self._scorer, self._memory = scorer, memory

@@ -1,4 +1,4 @@
-"""What the three trainers have in common.
+"""The training loop that the SFT, DPO and GRPO trainers share.
 
 To TRL a step is one batch. It is divided into micro-batches here, each weighted by its share, so that their size
 changes neither what is learned nor the order of the rows, and can shrink in the middle of a run. Losses stay on the
@@ -36,7 +36,6 @@ from ..findings import warning
 from ..metrics import require_finite
 from ..ops.losses import Figures
 from ..ops.scorer import LogProbScorer
-from ..protocols import RolloutSource
 from ..stage_data import StepSampler
 from .job_memory import JobMemory
 from .lora import read_adapter, write_adapter
@@ -49,7 +48,7 @@ Totals = dict[str, torch.Tensor | float]
 
 
 class TrainerMixin(ABC):
-    """Goes before one of TRL's trainers in a class's bases."""
+    """Adds micro-batching, evaluation, checkpoints and pausing to a TRL trainer. It goes first in the bases."""
 
     model: Any
     args: Any
@@ -62,16 +61,10 @@ class TrainerMixin(ABC):
     logged: tuple[tuple[str, str], ...] = ()
     """A `Metric`'s fields that TRL works out for each micro-batch, and TRL's names for them."""
 
-    def __init__(
-        self,
-        context: StageContext,
-        eval_sampler: EvalSampler,
-        rollout_source: RolloutSource | None,
-        job_memory: JobMemory,
-        **arguments: Any,
-    ) -> None:
-        self.context, self.stage_data, self.job_memory = context, context.spec.data, job_memory
-        self.eval_sampler, self.rollout_source = eval_sampler, rollout_source
+    def __init__(self, context: StageContext, eval_sampler: EvalSampler, memory: JobMemory, **arguments: Any) -> None:
+        self.context, self.stage_data, self.job_memory = context, context.spec.data, memory
+        source = context.spec.rollout_source
+        self.eval_sampler, self.rollout_source = eval_sampler, source(context, eval_sampler) if source else None
         self.figures: dict[str, Any] = {}
         self.tokens = 0
         self._totals: Totals = {}
@@ -85,12 +78,12 @@ class TrainerMixin(ABC):
         self.device = open_device(self.args.device, priority=0)
 
     def fetch(self, rows: Sequence[Any]) -> Sequence[Any]:
-        """What a step learns from, given its items."""
+        """Return what a step learns from, given its items."""
         return rows
 
     @abstractmethod
     def micro_batches(self, rows: Sequence[Any], /) -> Iterator[MicroBatch]:
-        """This worker's. Also adds everyone's to `tokens`."""
+        """Yield this rank's micro-batches, and add all ranks' tokens to `tokens`."""
 
     def split_shard(self, rows: Sequence[T]) -> Iterator[Sequence[T]]:
         mine = self.context.process_group.shard(len(rows))
@@ -113,7 +106,7 @@ class TrainerMixin(ABC):
         self.context.control.between_layers(device.wait_for_own_work if isinstance(device, CUDADevice) else None)
 
     def run(self, checkpoint: Path | None, on_start: Callable[[], None]) -> bool:
-        """Returns whether it reached the end. If not, it was halted and has saved a checkpoint."""
+        """Train. Returns whether it reached the end; if not, it was halted and has saved a checkpoint."""
         self._saved, self._on_start = step_of(checkpoint) if checkpoint else 0, on_start
         self.context.control.finishing = False
         try:
@@ -135,12 +128,12 @@ class TrainerMixin(ABC):
         return StepSampler(self.stage_data, self._saved)
 
     def floating_point_ops(self, _: Any) -> int:
-        """The trainer would count the model's weights at every step."""
+        """Skip the count, for which `Trainer` would go through the model's weights at every step."""
         return 0
 
     @property
     def step_in_run(self) -> int:
-        """The one in progress."""
+        """The step in progress, counted over all stages."""
         return self.context.logger.in_run(self.state.global_step + 1)
 
     def training_step(self, _model: Any, rows: Sequence[Any], _items: Any = None) -> torch.Tensor:
@@ -171,7 +164,7 @@ class TrainerMixin(ABC):
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def _read(self, totals: Totals) -> dict[str, float]:
-        """Fetch figures from the device, all at once."""
+        """Copy metrics from the device, in one transfer."""
         tensors = {
             name: value.to(self.args.device) for name, value in totals.items() if isinstance(value, torch.Tensor)
         }
@@ -179,12 +172,12 @@ class TrainerMixin(ABC):
         return {name: float(value) for name, value in (totals | dict(zip(tensors, values, strict=True))).items()}
 
     def _together(self, work: Callable[[], dict[str, float]]) -> dict[str, float]:
-        """Add up every worker's figures."""
+        """Sum every rank's metrics."""
         found = self.context.process_group.all_gather(work)
         return {name: sum(each.get(name, 0) for each in found) for totals in found for name in totals}
 
     def _average(self, rows: Sequence[Any]) -> Totals:
-        """Work out this worker's share of the loss and of the other figures; in training mode, with the gradient."""
+        """Compute this rank's share of the loss and the other metrics and, in training mode, the gradient."""
         totals: Totals = defaultdict(float)
         for items, share in self.micro_batches(rows):
             self.context.control.between_batches()
@@ -291,13 +284,14 @@ class TrainerMixin(ABC):
 
     @property
     def _evaluator(self) -> Evaluator:
-        logger = self.context.logger
-        return Evaluator(self.stage_data, logger, self._best, self.validate, self._answer, self._save_weights)
+        return Evaluator(
+            self.stage_data, self.context.logger, self._best, self.validate, self._answer, self._save_weights
+        )
 
-    def _answer(self, step: int, prompts: Sequence[Prompt], most: int) -> list[Rollout]:
+    def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int) -> list[Rollout]:
         self._require_sound_weights()
-        eval_sampler, step = self.eval_sampler, self.context.logger.in_run(step)
-        return self.context.process_group.run_on_rank0(lambda: eval_sampler.samples(prompts, step, most))
+        step = self.context.logger.in_run(step)
+        return self.context.process_group.run_on_rank0(lambda: self.eval_sampler.samples(prompts, step, max_tokens))
 
     def _save_weights(self, file: Path) -> None:
         write_adapter(self.model, draft := self.context.scratch / "draft")
@@ -323,7 +317,7 @@ class TrainerMixin(ABC):
         self._best.read(Path(resume_from_checkpoint))
 
     def create_model_card(self, **_: Any) -> None:  # noqa: B027 - it silences an inherited method
-        """TRL would write one at every checkpoint."""
+        """Skip the model card that TRL would write at every checkpoint."""
 
 
 class _Events(TrainerCallback):  # type: ignore[misc]

@@ -24,7 +24,7 @@ class Sft(TrainerMixin, SFTTrainer):  # type: ignore[misc]
     def micro_batches(self, rows: Sequence[Example]) -> Iterator[MicroBatch]:
         total = sum(map(labelled, rows))
         self.tokens += sum(len(row.input_ids) for row in rows)
-        # Sorted, rows that open alike fall in the same micro-batch.
+        # Sorted, rows that share a prefix fall in the same micro-batch.
         for items in self.split_shard(sorted(rows, key=lambda row: row.input_ids)):
             yield items, sum(map(labelled, items)) / total
 

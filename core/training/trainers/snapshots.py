@@ -1,4 +1,4 @@
-"""A running job's newest weights, copied for the inference engine only when someone asks."""
+"""Snapshots of the adapter in training, copied for the inference engine only on request."""
 
 import functools
 import secrets
@@ -36,7 +36,7 @@ class Snapshots:
         self.step = 0
 
     def take(self) -> tuple[int, Adapter]:
-        """On any thread that does not hold `TORCH_STATE_LOCK`."""
+        """Return the newest step and its adapter. Call on any thread that does not hold `TORCH_STATE_LOCK`."""
         with self.lock:
             if self._newest and self._newest[0] == self.step:
                 return self._newest
@@ -51,13 +51,13 @@ class Snapshots:
         return newest
 
     def write(self, folder: Path) -> int:
-        """On any thread. Returns the step."""
+        """Write the adapter to a folder, from any thread. Returns the step."""
         with self.lock:
             write_adapter(self._model, folder)
             return self.step
 
     def through_folder(self, folder: Path, task: OperationContext) -> Callable[[], Adapter]:
-        """On the trainer's thread: write them to a folder. The result reads them back, once, and removes it."""
+        """Write the adapter, on the trainer's thread. Returns a function that loads it once and removes the folder."""
         shutil.rmtree(folder, ignore_errors=True)
         with self._staging.folder() as draft:
             write_adapter(self._model, draft)

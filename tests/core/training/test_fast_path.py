@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from greenroom.core.data.rendering import IGNORED, Example
-from greenroom.core.training.ops.attention import PrefixTreeAttention
 from greenroom.core.training.ops.packing import pack
+from greenroom.core.training.ops.tree import PrefixTreeAttention
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import SYSTEM, off_by
 

@@ -1,4 +1,4 @@
-"""A packing as one flat array of fixed sizes, which is all that a step or its graph reads."""
+"""Flattens a packing into one array of fixed sizes, which is all that a step or its graph reads."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ...planning.step_plan import token_bucket
 from ..packing import Packing
 
 _MULTIPLE = 16
-"""Of every size, which keeps matrix products aligned."""
+"""Every size is a multiple of this, which keeps matrix products aligned."""
 
 
 def _rounded(count: int) -> int:
@@ -24,11 +24,11 @@ def _with_room(count: int) -> int:
 
 
 class BatchSizes(NamedTuple):
-    """With padding. Its tokens are a sequence of their own, and its predictions get no gradient."""
+    """A batch's padded sizes. The padding is a sequence of its own, and its predictions get no gradient."""
 
     tokens: int
     keys: int
-    """Each branch has its trunk's and its own. As many as the tokens means that nothing is shared."""
+    """Each branch has its prefix's keys and its own. As many as the tokens means that nothing is shared."""
     sequences: int
     predictions: int
     longest: int
@@ -77,7 +77,7 @@ def flatten_packing(packing: Packing, sizes: BatchSizes) -> NDArray[np.int64]:
 
 
 class PackedBatch:
-    """A staged packing on the device."""
+    """A flattened packing on the device."""
 
     def __init__(self, flat: torch.Tensor, sizes: BatchSizes) -> None:
         self.input_ids, self.positions, self._keys, self.places, self.labels, bounds = flat.split(sizes.fields)
@@ -86,7 +86,7 @@ class PackedBatch:
         self._gathered = self._keys.clamp(max=sizes.tokens - 1) if sizes.keys > sizes.tokens else None
 
     def gather(self, states: torch.Tensor) -> torch.Tensor:
-        """Give each sequence the keys or values of its trunk, before its own."""
+        """Gather [tokens, heads, size] into [keys, heads, size]: each sequence's prefix, and then its own."""
         return states if self._gathered is None else states.index_select(0, self._gathered)
 
     def gather_backward(self, gradient: torch.Tensor) -> torch.Tensor:

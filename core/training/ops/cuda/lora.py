@@ -24,22 +24,22 @@ class _Part(NamedTuple):
     """One layer's share of a projection."""
 
     columns: slice
-    """Of the projection's output."""
+    """Its columns in the projection's output."""
     ranks: slice
-    """Of its narrow activations."""
+    """Its columns in `xa`."""
     scale: float
     b: torch.Tensor
     grad_b: torch.Tensor
 
 
 class AdaptedProjection:
-    """The `a` matrices of all its layers are one matrix, as their base weights are."""
+    """A fused projection with LoRA. The A matrices of its layers are one matrix, as their base weights are."""
 
     def __init__(self, weight: LinearWeight, a: torch.Tensor, grad_a: torch.Tensor, parts: list[_Part]):
         self._weight, self._a, self._grad_a, self._parts = weight, a, grad_a, parts
 
     def xa(self, inputs: torch.Tensor) -> torch.Tensor:
-        """Return the [tokens, ranks] activations between the two matrices, which `backward` needs."""
+        """Return the [tokens, ranks] product of the inputs and A, which the backward pass needs."""
         return inputs @ self._a.T if self._parts else inputs.new_empty(len(inputs), 0)
 
     def forward(self, inputs: torch.Tensor, xa: torch.Tensor) -> torch.Tensor:
@@ -49,7 +49,7 @@ class AdaptedProjection:
         return output
 
     def backward_b(self, gradient: torch.Tensor, xa: torch.Tensor) -> torch.Tensor:
-        """Write the gradients of the `b` matrices, and return that of the narrow activations."""
+        """Write the gradients of the B matrices, and return that of `xa`."""
         grad_xa = torch.empty_like(xa)
         for part in self._parts:
             own = gradient[:, part.columns]
@@ -62,7 +62,7 @@ class AdaptedProjection:
         return grad_inputs.addmm_(grad_xa, self._a) if self._parts else grad_inputs
 
     def backward_a(self, grad_xa: torch.Tensor, inputs: torch.Tensor) -> None:
-        """Write the gradient of the `a` matrices."""
+        """Write the gradient of the A matrices."""
         if self._parts:
             torch.mm(grad_xa.T, inputs, out=self._grad_a)
 
@@ -76,7 +76,7 @@ class LoRAWeights:
     def __init__(
         self, base_model: Any, name: str | None, projections: Iterable[Projection], dtype: torch.dtype
     ) -> None:
-        """With no name it is the bare base."""
+        """Copy the adapter called `name`. With no name it is the bare base."""
         adapted = {projection: self._adapted_layers(base_model, name, projection) for projection in projections}
         self._masters: list[torch.Tensor] = [
             getattr(layer, side)[name].weight

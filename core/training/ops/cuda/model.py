@@ -71,7 +71,7 @@ class LlamaPass:
     gate: Callable[[], None]
     """Called between layers."""
     _inputs: list[torch.Tensor] = field(default_factory=list)
-    """Of the checkpointed layers, which are the first ones."""
+    """The inputs of the checkpointed layers, which are the first ones."""
     _attentions: list[_Attention] = field(default_factory=list)
     _mlps: list[_MLP] = field(default_factory=list)
     _head: list[torch.Tensor] = field(default_factory=list)
@@ -83,7 +83,7 @@ class LlamaPass:
     # Forwards
 
     def forward(self, *, for_backward: bool) -> torch.Tensor:
-        """Return the float32 log-probability of each prediction."""
+        """Return the [predictions] log-probabilities, in float32."""
         model, ops, layers = self.model, self.ops, self.model.layers
         hidden = model.embeddings.index_select(0, self.batch.input_ids)
         normed = ops.rms_norm(hidden, layers[0].input_gain, model.epsilon)
@@ -125,7 +125,7 @@ class LlamaPass:
         return query, gather(key), gather(qkv[:, -model.key_heads :])
 
     def _predict(self, hidden: torch.Tensor, normed: torch.Tensor, for_backward: bool) -> torch.Tensor:
-        """The output layer is frozen, so each prediction's gradient is worked out while its logits are at hand."""
+        """Apply the output layer. It is frozen, so each gradient is computed while its logits are at hand."""
         weight, pieces = self.model.head.fused_weight, []
         for rows, labels in zip(normed.split(HEAD_ROWS), self.batch.labels.split(HEAD_ROWS), strict=True):
             self.gate()

@@ -1,4 +1,4 @@
-"""The CUDA path as a trainer sees it: rows in, log-probabilities out, from a graph where there is one."""
+"""Scores rows on the CUDA path: log-probabilities and gradients, replayed from a graph where there is one."""
 
 import time
 from collections.abc import Callable, Sequence
