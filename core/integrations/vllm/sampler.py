@@ -156,13 +156,7 @@ class VLLMSampler(Sampler):
         return [self._read(*each, sampled=bool(temperature)) for each in zip(prompts, *parts, strict=True)]
 
     def _read(
-        self,
-        prompt: list[int],
-        ids: list[int],
-        top_ids: list[list[int]],
-        top_logprobs: list[list[Any]],
-        *,
-        sampled: bool,
+        self, prompt: list[int], ids: list[int], top_ids: list[list[int]], top_logprobs: list[Any], *, sampled: bool
     ) -> Completion:
         if not ids or not all(0 <= token < self._vocabulary for token in ids):
             raise ValueError("its answer is not made of this model's tokens.")

@@ -91,7 +91,7 @@ class PrefixTreeAttention:
         queries = query[0].transpose(0, 1).split([block.end - block.start for block in self._blocks])
         outputs = []
         for block, own, *pair in zip(self._blocks, queries, self._pieces(key), self._pieces(value), strict=True):
-            # Blank queries for a short trunk make it plain causal attention, which needs no mask and skips half.
+            # Blank queries for a short prefix make it plain causal attention, which needs no mask and skips half.
             causal = block.is_one_row and not window and len(block.prefix) <= len(own) // 2
             blank = len(block.prefix) if causal else 0
             asked = pad(own, (0, 0, 0, 0, blank, 0)) if blank else own

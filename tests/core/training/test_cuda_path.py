@@ -170,7 +170,7 @@ def test_out_of_memory_takes_smaller_plans_and_learns_the_same(
     driver, train_by, gradients, cuda_path, tmp_path, monkeypatch
 ):
     driver.add("a", make_base(tmp_path / "base", num_hidden_layers=6))
-    keys, backward, enough = QUIET | {"max_steps": 2}, scorer.Pass._mlp_backward, [lambda plan: plan.checkpointed]
+    keys, backward, enough = QUIET | {"max_steps": 2}, scorer.LlamaPass._mlp_backward, [lambda plan: plan.checkpointed]
 
     def short_of_memory(step, *arguments):
         if driver.engine.store.runs.active()[0].step and not enough[0](step.plan):

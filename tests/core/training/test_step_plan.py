@@ -36,7 +36,7 @@ def settle(gigabytes, longest, mean, shared=0, completion=256, device="GPU-0", s
     """Returns the micro-batch, the recipe and the bytes in all, for a 4-bit base on a card of this size."""
     settled, base = auto_config.AutoConfig(Recipe(**keys), []), shape.weight_bytes("4bit", 2) + CONTEXT_BYTES
     footprint = StageMemory(shape, settled.recipe, longest, shared, completion, mean)
-    batching = settled.memory(
+    batching = settled.size_micro_batch(
         footprint, 1000, lambda w: SimpleNamespace(device=device, fits=base + w(2) <= gigabytes * GB)
     )
     job = footprint.with_rollouts(batching.job(footprint), on_cuda_path=bool(batching.plan))
