@@ -42,7 +42,8 @@ def test_the_server_plays_with_base_plus_adapter_and_the_base_is_untouched(drive
     assert any(not torch.equal(tensor, merged[name]) for name, tensor in vllm.received[0].items())
     assert [metric.importance_ratio for metric in run.metrics] == pytest.approx([1] * 3, abs=1e-3)
     round_ = ["/start_weight_update", "/update_weights", "/finish_weight_update", "/reset_prefix_cache"]
-    assert vllm.heard[-20:] == [*round_, "/v1/completions"] * 4
+    # Each set of weights is validated, and all but the last also sample a step.
+    assert vllm.heard[-23:] == [*round_, "/v1/completions", "/v1/completions"] * 3 + [*round_, "/v1/completions"]
     assert len({one.completion for one in rollouts_of(driver, run, step=1)}) > 4
     assert driver.chat("a@base").text == before
 
