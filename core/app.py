@@ -1,4 +1,4 @@
-"""Builds the engine's parts and wires them together."""
+"""Builds the engine's parts, wires them together, and registers the launchers and integrations."""
 
 import os
 import time
@@ -7,6 +7,9 @@ from collections.abc import Callable
 from .common.home import Home
 from .data.manager import DatasetManager
 from .hardware.probe import Probe, torch_has_cuda
+from .integrations.atropos.source import AtroposSource
+from .integrations.tinker.launcher import TinkerLauncher
+from .integrations.vllm.backend import VLLMSamplerBackend
 from .models.bases import Bases
 from .models.hub import Hub
 from .models.loader import Loader
@@ -29,13 +32,16 @@ from .serving.dispatcher import Dispatcher
 from .serving.model_manager import ModelManager
 from .serving.monitor import Monitor
 from .store.store import Store
+from .training.launchers.ray import RayLauncher
+from .training.launchers.thread import ThreadLauncher
+from .training.launchers.torchrun import TorchrunLauncher
 from .training.queue import JobQueue
 from .training.services import TrainingServices
 
 
 class Engine:
     def __init__(self, home: Home, on_error: Callable[[BaseException], None] = lambda _: None) -> None:
-        """`on_error` hears of every unexpected failure in a worker thread."""
+        """Build the engine. `on_error` is called with every unexpected failure in a worker thread."""
         self.store = store = Store(home, os.environ)
         probe = Probe(lambda: self.settings().device != "cpu", torch_has_cuda())
         devices = Devices(probe.read, self.settings, time.time)
@@ -67,6 +73,14 @@ class Engine:
             self.local_backend,
             self.dispatcher,
             self.releases,
+            launchers={
+                "thread": ThreadLauncher(),
+                "torchrun": TorchrunLauncher(),
+                "ray": RayLauncher(),
+                "tinker": TinkerLauncher(),
+            },
+            rollout_sources={"atropos": AtroposSource},
+            sampler_backends={"nccl": VLLMSamplerBackend()},
         )
         self.jobs = JobQueue(self.training_services, on_error)
         self.automation = Automation(self.training_services, self.jobs, self.gate, self.releases, on_error)

@@ -1,4 +1,4 @@
-"""Asking a server outside Greenroom for JSON."""
+"""JSON requests to servers outside Greenroom."""
 
 import json
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from ..serving.backends.http import MOST_BYTES, HttpError, exchange
 PROBE_SECONDS = 5
 
 
-def ask(
+def request_json(
     url: str,
     body: object = None,
     check: Callable[[], None] = lambda: None,
     silence: float = PROBE_SECONDS,
     most_bytes: int = MOST_BYTES,
 ) -> dict[str, Any]:
-    """POST, or GET without a body."""
+    """POST a body, or GET without one, and return the JSON object that comes back."""
     try:
         answer = json.loads(exchange(url, None, body, check, silence, most_bytes=most_bytes))
     except (ValueError, RecursionError):
@@ -26,6 +26,6 @@ def ask(
     return answer
 
 
-def trouble(error: HttpError) -> str:
-    """Words that follow the server's name."""
+def describe_error(error: HttpError) -> str:
+    """Describe an error, in words that follow the server's name."""
     return f"{error} ({error.said:.200})" if error.said else str(error)

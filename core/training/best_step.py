@@ -1,12 +1,16 @@
-"""Which evaluated step becomes a stage's result."""
+"""Compares a stage's evaluations, and keeps the weights of the best step as its result."""
 
 import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
+
+if TYPE_CHECKING:
+    from .stage_data import StageData
 
 SIGNIFICANT = 1.645
 """Standard errors, for 95% one-sided. Three rows gained with none lost reach it."""
@@ -18,7 +22,7 @@ _SCORES = ("eval_score", "eval_reward")
 @dataclass(frozen=True)
 class Evaluation:
     figures: dict[str, float] = field(default_factory=dict)
-    """By their names in `Metric`."""
+    """Metrics, by their names in `Metric`."""
     scores: list[float | None] = field(default_factory=list)
     """Each row's score or reward, where the task has one. Higher is better."""
 
@@ -65,7 +69,7 @@ class ChosenStep:
     step: int
     evaluation: Evaluation
     start: Evaluation | None
-    """Of the weights that the stage began with."""
+    """The evaluation of the weights that the stage began with."""
 
     @property
     def is_worse_than_start(self) -> bool:
@@ -82,13 +86,13 @@ class _State:
 class BestStep:
     """Keeps the weights of the best evaluation so far. They go into every checkpoint, so a resumed run has them too."""
 
-    def __init__(self, scratch: Path, steps: int, *, enabled: bool) -> None:
+    def __init__(self, scratch: Path, data: "StageData") -> None:
         self.weights = scratch / BEST_WEIGHTS
-        self._steps, self._enabled = steps, enabled
+        self._steps, self._enabled = data.steps, data.recipe.load_best_model_at_end
         self._state = _State()
 
     def add(self, step: int, evaluation: Evaluation, save: Callable[[Path], None]) -> None:
-        """Take a step's evaluation. `save` writes that step's weights to a file."""
+        """Record a step's evaluation. `save` writes that step's weights to a file."""
         state = self._state
         if not step:
             state.start = evaluation

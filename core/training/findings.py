@@ -1,7 +1,8 @@
-"""What a check or a watch has to say about a run."""
+"""Helpers for findings: the errors, warnings and notes that checks attach to a run."""
 
 from collections.abc import Sequence
 
+from ..common.errors import InvalidInputError
 from ..schema.recipe import Recipe
 from ..schema.training import ROWS_NAMED, Finding
 
@@ -23,5 +24,11 @@ def warnings_in(findings: Sequence[Finding]) -> list[str]:
 
 
 def is_set(key: str, *recipes: Recipe) -> bool:
-    """To other than its default, in any of them."""
+    """Tell whether a key differs from its default in any of the recipes."""
     return any(getattr(recipe, key) != Recipe.model_fields[key].default for recipe in recipes)
+
+
+def raise_first_error(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.severity == "error":
+            raise InvalidInputError(str(finding))

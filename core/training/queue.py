@@ -1,4 +1,4 @@
-"""Runs wait their turn: one trainer at a time, in a worker thread."""
+"""The job queue: runs train one at a time, in a worker thread."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from ..common.errors import CancelledError, ConflictError, DoesNotFitError, InvalidInputError, explain
+from ..common.errors import CancelledError, ConflictError, DoesNotFitError, explain
 from ..common.operation import OperationContext
 from ..common.units import format_duration
 from ..models import runtime
@@ -16,8 +16,8 @@ from ..schema.events import Event, RunEvent
 from ..schema.training import RESUMABLE_STATUSES, Run, RunStatus, TrainingPlan, TrainRequest
 from .checkpoints import remove_all
 from .control import HaltedError
+from .findings import raise_first_error
 from .job import Job
-from .launchers.preflight import with_workers
 from .planning.dry_run import plan_run
 from .planning.environment_data import with_data
 from .planning.initial_model import InitialModel, find_initial_model
@@ -30,10 +30,10 @@ T = TypeVar("T")
 
 
 class JobQueue:
-    def __init__(self, training_services: TrainingServices, on_error: Callable[[BaseException], None]) -> None:
-        self._services = training_services
-        self._store = training_services.store
-        self._runs = training_services.store.runs
+    def __init__(self, services: TrainingServices, on_error: Callable[[BaseException], None]) -> None:
+        self._services = services
+        self._store = services.store
+        self._runs = services.store.runs
         self._on_error = on_error
         self._changed = threading.Condition()
         self._job: Job | None = None
@@ -45,7 +45,7 @@ class JobQueue:
         self._thread.start()
 
     def close(self) -> None:
-        """Gives a running job a while to save a checkpoint."""
+        """Stop the queue, giving a running job a while to save a checkpoint."""
         with self._changed:
             self._closed = True
             if self._job:
@@ -57,16 +57,14 @@ class JobQueue:
         return plan_run(self._services, *self._completed(request), OperationContext())
 
     def _completed(self, request: TrainRequest) -> tuple[TrainRequest, InitialModel]:
-        recipe = with_workers(self._services, request.recipe)
+        recipe = self._services.launchers[request.recipe.launcher].complete_recipe(self._services, request.recipe)
         return with_data(self._services, request, find_initial_model(self._store, request.archetype, recipe))
 
     def submit(self, request: TrainRequest, *, automatic: bool = False) -> Run:
         request, initial = self._completed(request)
         assert request.dataset is not None, "an environment has made it, if none was given"
         plan, spec = plan_run(self._services, request, initial, OperationContext()), initial.spec
-        for finding in plan.findings:
-            if finding.severity == "error":
-                raise InvalidInputError(str(finding))
+        raise_first_error(plan.findings)
         # The job's own size is only a guess until the rows are tokenized; the weights' is not.
         weights = estimate.fit(
             self._services.bases, self._services.pool, request.archetype, spec, lambda _: 0, whole=True
@@ -75,14 +73,13 @@ class JobQueue:
             raise DoesNotFitError(plan.fit.reason)
         last = initial.recipe.in_stages()[-1]
         shares_data = last.data is None and last.map is None and not last.recipe.pulls
+        name = self._store.datasets.get(request.dataset).name if request.dataset else plan.stages[-1].dataset_name
         with self._changed:
             run = self._runs.add(
                 archetype=request.archetype,
                 recipe=initial.recipe,
                 dataset=request.dataset,
-                dataset_name=self._store.datasets.get(request.dataset).name
-                if request.dataset
-                else plan.stages[-1].dataset_name,
+                dataset_name=name,
                 map=plan.data.map if shares_data else request.map,
                 base=spec.model,
                 revision=spec.revision,
@@ -178,7 +175,7 @@ class JobQueue:
             self._job = None
 
     def _patiently(self, write: Callable[[], T]) -> T | None:
-        """On a full disk even the database cannot be written, and this thread must outlive that."""
+        """Retry a write until it works. On a full disk the database cannot be written, and this thread must survive."""
         while True:
             try:
                 return write()
@@ -189,7 +186,7 @@ class JobQueue:
                     return None
 
     def _attempt(self, job: Job) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Run a job. Returns what went wrong, if anything did."""
         try:
             self._store.feed.note("run", f"Run {job.run.run} started, training {job.run.archetype}.")
             job.work()

@@ -21,7 +21,7 @@ from . import process_guard, rpc
 _MOST_CALLS = 10_000
 _TRIES = 3
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-"""So that the run outlives any other node."""
+"""Actor options that let the run outlive any node but the head."""
 
 
 def _mailbox() -> type:
@@ -47,7 +47,7 @@ def _mailbox() -> type:
     return Mailbox
 
 
-def _synchronizer(mailbox: Any, exchange: rpc.Exchange) -> None:
+def _forward_calls(mailbox: Any, exchange: rpc.Exchange) -> None:
     import ray
 
     def answer(number: int, request: bytes) -> None:
@@ -59,7 +59,7 @@ def _synchronizer(mailbox: Any, exchange: rpc.Exchange) -> None:
 
 
 def _fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool, version: str) -> str | None:
-    """On the cluster, since Ray Train cannot be driven through ray://. Returns why it cannot start."""
+    """Run Ray Train on the cluster, since it cannot be driven through ray://. Returns why it cannot start."""
     try:
         from ...common.version import VERSION as theirs
     except ImportError:
@@ -92,7 +92,7 @@ def _connect(address: str) -> None:
 def _drive(
     exchange: rpc.Exchange, workers: int, restarts: int, address: str, storage: str, place: str, device: str
 ) -> None:
-    """`place` is own if the storage is only the run's folder."""
+    """Submit the stage and wait for it. `place` is "own" if the storage is only the run's folder."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
@@ -108,7 +108,7 @@ def _drive(
     waiting = " The run waits until there is one for each worker." if free < workers else ""
     rpc.RpcProxy(exchange, "logger").log(f"The cluster has {plural(free, f'free {unit}')}.{waiting}")
     mailbox = ray.remote(_mailbox()).options(**_ON_THE_HEAD, max_concurrency=_MOST_CALLS).remote()
-    threading.Thread(target=_synchronizer, args=(mailbox, exchange), name="relay", daemon=True).start()
+    threading.Thread(target=_forward_calls, args=(mailbox, exchange), name="forward-calls", daemon=True).start()
     fitting = ray.remote(_fit).options(**_ON_THE_HEAD, max_retries=0)
     if refusal := ray.get(fitting.remote(mailbox, workers, restarts, storage, on_gpus, VERSION)):
         raise UnavailableError(refusal)

@@ -1,4 +1,4 @@
-"""A stage as a Ray Train run. All of this runs on the cluster."""
+"""Runs a stage with Ray Train. All of this runs on the cluster."""
 
 import secrets
 from functools import partial
@@ -10,7 +10,7 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from ..process_group import PATIENCE
+from .distributed import TIMEOUT
 from .rpc import EngineGoneError
 
 
@@ -29,7 +29,7 @@ def _loop(config: dict[str, Any]) -> None:
 
 
 def fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool) -> str | None:
-    """Returns why it cannot start."""
+    """Train the stage. Returns why it cannot start, or None."""
     try:
         files, path = fsspec.url_to_fs(storage)
         files.makedirs(path, exist_ok=True)
@@ -38,7 +38,7 @@ def fit(mailbox: Any, workers: int, restarts: int, storage: str, on_gpus: bool) 
     TorchTrainer(
         _loop,
         train_loop_config={"mailbox": mailbox},
-        torch_config=TorchConfig(timeout_s=int(PATIENCE.total_seconds())),
+        torch_config=TorchConfig(timeout_s=int(TIMEOUT.total_seconds())),
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=on_gpus),
         run_config=RunConfig(
             # A name of its own, as the checkpoints say where to resume, and Ray's record would count old failures.

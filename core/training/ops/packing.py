@@ -1,4 +1,4 @@
-"""A batch as one sequence, in which what rows open with alike appears once.
+"""Packs a batch into one sequence, in which a prefix that rows share appears once.
 
 The rows form a tree, laid out depth first. So a token sees an earlier one exactly if it lies inside that one's branch.
 """
@@ -15,33 +15,33 @@ class Branch(NamedTuple):
 
     start: int
     end: int
-    trunk: list[int]
-    """The places of the tokens before them."""
+    prefix: list[int]
+    """The indices of the tokens before them."""
 
 
 @dataclass
 class Packing:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    reach: list[int] = field(default_factory=list)
-    """For each token, the place after the last one that sees it."""
+    subtree_end: list[int] = field(default_factory=list)
+    """Each token's index after the last token that attends to it."""
     branches: list[Branch] = field(default_factory=list)
     predictions: dict[tuple[int, int], int] = field(default_factory=dict)
     """Each distinct place and label to be scored there, numbered."""
     answers: list[int] = field(default_factory=list)
-    """For each label of the batch, in reading order, the number of its prediction."""
+    """The number of each label's prediction, in reading order."""
 
-    def add(self, tokens: list[int], trunk: list[int]) -> list[int]:
-        """Returns the places of the whole row."""
-        start, own = len(self.tokens), tokens[len(trunk) :]
+    def add(self, tokens: list[int], prefix: list[int]) -> list[int]:
+        """Add the tokens that follow a row's prefix. Returns the indices of the whole row."""
+        start, own = len(self.tokens), tokens[len(prefix) :]
         if own:
             self.tokens += own
-            self.positions += range(len(trunk), len(tokens))
-            self.reach += [len(self.tokens)] * len(own)
-            for place in trunk:
-                self.reach[place] = len(self.tokens)
-            self.branches.append(Branch(start, len(self.tokens), trunk))
-        return [*trunk, *range(start, len(self.tokens))]
+            self.positions += range(len(prefix), len(tokens))
+            self.subtree_end += [len(self.tokens)] * len(own)
+            for place in prefix:
+                self.subtree_end[place] = len(self.tokens)
+            self.branches.append(Branch(start, len(self.tokens), prefix))
+        return [*prefix, *range(start, len(self.tokens))]
 
 
 def pack(examples: Sequence[Example]) -> Packing:

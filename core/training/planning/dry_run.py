@@ -1,28 +1,36 @@
 """The check before a run: what it will do, what it needs, and what is wrong. Loads no weights."""
 
+import statistics
 from functools import partial
 
 from ...common.operation import OperationContext
 from ...common.units import plural
 from ...data.lengths import RowLength
+from ...hardware.system import CPU
+from ...models import runtime
+from ...models.bases import BaseSpec
 from ...schema.data import DataReport
 from ...schema.recipe import Method
 from ...schema.training import TrainingPlan, TrainRequest
+from ...store.store import Store
 from ..findings import warnings_in
 from ..services import TrainingServices
 from .auto_config import rows_in_a_step
+from .aux_models import budget_of
 from .checks import LengthStats, Limit
-from .cost_estimate import budget_of
 from .initial_model import InitialModel
 from .planner import RunPlanner
 from .selection import DataSelection, DataSplit
 from .stage_plan import StagePlan
-from .time_estimate import estimate_seconds
 from .tokenizing import ExampleTokenizer
 
 _BYTES_IN_A_TOKEN = 3
 _SAMPLE_ROWS = 300
-_NO_DATA = {"rows": 0, "skipped": [], "skipped_rows": 0, "warnings": [], "map": {}, "preview": []}
+_NO_DATA = {"kind": "scored", "rows": 0, "skipped": [], "skipped_rows": 0, "warnings": [], "map": {}, "preview": []}
+# Forward and backward through frozen weights take two operations a weight each. An evaluation is the forward alone.
+_OPERATIONS_PER_WEIGHT = 4
+_SHARE_OF_PEAK = 0.5
+_LEAST_STEPS = 3
 
 
 def plan_run(
@@ -32,33 +40,31 @@ def plan_run(
     planner = RunPlanner(services, request.archetype, initial, base, task)
     measure = partial(_measure, services, initial.system_prompt)
     assert request.dataset is not None, "an environment has made it, if none was given"
-    stage_plans = planner.lay_out(request.dataset, request.map, request.validation_dataset, measure)
-    fits = [planner.fit(stage_plan.working_with_rollouts) for stage_plan in stage_plans]
-    verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), planner.findings(stage_plans)
-    budget, concerns = budget_of(services.store, request.archetype, initial.recipe, stage_plans)
+    plans = planner.plan_stages(request.dataset, request.map, request.validation_dataset, measure)
+    fits = [planner.fit(plan.working_with_rollouts) for plan in plans]
+    verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), planner.findings(plans)
+    budget, concerns = budget_of(services.store, request.archetype, initial.recipe, plans)
     findings += concerns
+    sources = [source for plan in plans if (source := services.external_source(plan.recipe))]
     seconds, basis = None, "The base is not downloaded."
     if not initial.recipe.trains_here:
         basis = "It is trained on other machines, whose speed is not known."
-    elif any(stage_plan.recipe.pulls for stage_plan in stage_plans):
-        basis = "Atropos's environments set the pace."
+    elif sources:
+        basis = f"{sources[0].title}'s environments set the pace."
     elif base:
-        work = [(stage_plan.recipe.method, _tokens(stage_plan)) for stage_plan in stage_plans]
-        seconds, basis = estimate_seconds(
-            services.store, initial.spec, planner.shape, verdict.device, initial.recipe.team, work
-        )
-    notes = [note for stage_plan in stage_plans for note in stage_plan.notes]
+        seconds, basis = _estimate_seconds(planner, plans, verdict.device)
+    notes = [note for plan in plans for note in plan.notes]
     if (workers := initial.recipe.team) > 1:
         notes.append(f"Each of {workers} workers takes a batch, so a step learns from {workers} times as much.")
     if ahead := services.store.runs.active():
         notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
-    chosen = stage_plans[-1].chosen
+    chosen = plans[-1].chosen
     return TrainingPlan(
-        data=chosen.report if chosen else DataReport(kind="scored", dialect="groups from Atropos", **_NO_DATA),
-        train_rows=stage_plans[-1].summary.train_rows,
-        validation_rows=stage_plans[-1].summary.validation_rows,
-        total_steps=sum(stage_plan.summary.steps for stage_plan in stage_plans),
-        stages=[stage_plan.summary for stage_plan in stage_plans],
+        data=chosen.report if chosen else DataReport(dialect=f"groups from {sources[-1].title}", **_NO_DATA),
+        train_rows=plans[-1].summary.train_rows,
+        validation_rows=plans[-1].summary.validation_rows,
+        total_steps=sum(plan.summary.steps for plan in plans),
+        stages=[plan.summary for plan in plans],
         fit=verdict,
         budget=budget,
         seconds=seconds,
@@ -69,16 +75,16 @@ def plan_run(
     )
 
 
-def _tokens(stage_plan: StagePlan) -> float:
-    """As a run counts them: in every row, shared or not."""
-    recipe, steps = stage_plan.recipe, stage_plan.summary.steps
-    kept, rows = stage_plan.training.kept() or [stage_plan.training.limit.tokens], rows_in_a_step(recipe)
+def _tokens(plan: StagePlan) -> float:
+    """Estimate a stage's tokens as a run counts them: in every row, shared or not."""
+    recipe, steps = plan.recipe, plan.summary.steps
+    kept, rows = plan.training.kept() or [plan.training.limit.tokens], rows_in_a_step(recipe)
     row = sum(kept) / len(kept)
     if recipe.method == "grpo":
-        return steps * rows * recipe.num_generations * (row + stage_plan.footprint.completion / 2)
+        return steps * rows * recipe.num_generations * (row + plan.memory.completion / 2)
     # An evaluation has no backward pass.
-    validated = stage_plan.evaluations * sum(stage_plan.validation.kept()) * stage_plan.validation.scale / 2
-    trained = steps * min(rows, max(1, len(kept) * stage_plan.training.scale)) * row
+    validated = plan.evaluations * sum(plan.validation.kept()) * plan.validation.scale / 2
+    trained = steps * min(rows, max(1, len(kept) * plan.training.scale)) * row
     return (trained + validated) * (2 if recipe.method == "dpo" else 1)
 
 
@@ -86,20 +92,20 @@ def _measure(
     services: TrainingServices,
     system_prompt: str,
     method: Method,
-    reader: ExampleTokenizer | None,
+    tokenizer: ExampleTokenizer | None,
     limit: Limit,
     chosen: DataSelection,
 ) -> tuple[LengthStats, ...]:
-    def stats(side: DataSplit) -> LengthStats:
-        table, rows = side.table, side.rows
-        if reader is None:
+    def stats(split: DataSplit) -> LengthStats:
+        table, rows = split.table, split.rows
+        if tokenizer is None:
             sizes = ((row.size + len(system_prompt)) // _BYTES_IN_A_TOKEN for row in rows)
             return LengthStats([RowLength(0, ((size, 0),), table.kind == "text") for size in sizes], len(rows), limit)
         if method != "sft":
             return LengthStats(
-                [length for length, _ in reader.items(method, side.some(_SAMPLE_ROWS))], len(rows), limit
+                [length for length, _ in tokenizer.items(method, split.some(_SAMPLE_ROWS))], len(rows), limit
             )
-        measured = services.length_estimator.measure(table, reader.renderer, system_prompt, reader.task)
+        measured = services.length_estimator.measure(table, tokenizer.renderer, system_prompt, tokenizer.task)
         sample, largest = (
             [found[row.position] for row in rows if row.position in found]
             for found in (measured.sample, measured.largest)
@@ -111,3 +117,32 @@ def _measure(
     # Rows of a separate validation file have numbers of their own, so its findings wait for the job.
     both = training.with_rows(training.rows + validation.rows) if validation.table is training.table else training
     return stats(training), stats(validation), stats(both)
+
+
+def _estimate_seconds(planner: RunPlanner, plans: list[StagePlan], device: str) -> tuple[float | None, str]:
+    """Estimate a run's time. Returns the seconds and what they rest on."""
+    store, spec, workers = planner.services.store, planner.initial.spec, planner.initial.recipe.team
+    work = [(plan.recipe.method, _tokens(plan)) for plan in plans]
+    known = {method: found for method, _ in work if (found := _known_speed(store, spec, device, workers, method))}
+    if all(method in known for method, _ in work):
+        runs = " and ".join(f"run {run}" for run in sorted({run for run, _ in known.values()}))
+        return sum(tokens / known[method][1] for method, tokens in work), f"From the speed of {runs}, on the same base."
+    if store.runs.active():
+        return None, "The device is busy with another run, so its speed cannot be measured now."
+    with runtime.importing():
+        from ...models.device_check import product_speed
+    speed = _SHARE_OF_PEAK * product_speed(device, store.settings.current.dtype) * (1 if device == CPU else workers)
+    operations = sum(tokens for _, tokens in work) * _OPERATIONS_PER_WEIGHT * planner.shape.parameters
+    return operations / speed, "Rough, as the time comes from a short test of the device's speed."
+
+
+def _known_speed(store: Store, spec: BaseSpec, device: str, workers: int, method: Method) -> tuple[int, float] | None:
+    """Return the newest run like this one, and its tokens per second."""
+    for run in store.runs.all():
+        alike = (run.base, run.quantization, run.device, run.recipe.team) == (*spec[:2], device, workers)
+        has_speed = run.recipe.trains_here and run.stages and run.step >= _LEAST_STEPS
+        if alike and has_speed and run.stages[run.stage - 1].method == method:
+            metrics = [metric for metric in store.runs.latest_metrics(run.run, 50) if metric.stage == run.stage]
+            if metrics and (speed := statistics.median(metric.tokens_per_second or 0 for metric in metrics)):
+                return run.run, speed
+    return None

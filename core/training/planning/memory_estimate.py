@@ -1,4 +1,4 @@
-"""A stage's memory, for a micro-batch of any size."""
+"""Estimates a stage's memory, for a micro-batch of any size."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ class StageMemory:
     shape: ModelDims
     recipe: Recipe
     longest: int
-    """Of the rows; for GRPO, of the prompts."""
+    """The longest row's tokens; for GRPO, the longest prompt's."""
     shared: int
-    """The tokens that all rows open with."""
+    """The length of the prefix that all rows share."""
     completion: int
-    """For GRPO: the most that follow a prompt."""
+    """GRPO's longest completion."""
     mean: float = 0
-    """Of the same lengths as `longest`."""
+    """The mean of the same lengths as `longest`."""
 
     def tokens(self, rows: int, fast: bool) -> int:
         recipe, shared = self.recipe, min(self.shared, self.longest) if fast else 0
@@ -63,8 +63,8 @@ class StageMemory:
         return self.recipe.plays and self.recipe.sync_method != "nccl"
 
     @property
-    def takes_turns(self) -> bool:
-        """Whether rollouts are written only while the trainer waits for them."""
+    def alternates(self) -> bool:
+        """Whether rollouts are sampled only while the trainer waits for them."""
         recipe = self.recipe
         return self._plays_here and not recipe.pulls and recipe.sync_style == "fixed" and not recipe.scheduled_lag
 
@@ -74,6 +74,6 @@ class StageMemory:
     def with_rollouts(self, job: MemoryEstimate, *, on_cuda_path: bool = False) -> MemoryEstimate:
         """Add room for a group's KV cache, which the inference engine reserves itself."""
         group = partial(self.rollout_bytes, self.recipe.num_generations)
-        if on_cuda_path and self.takes_turns:
+        if on_cuda_path and self.alternates:
             return lambda width: max(job(width), self.at_rest(width) + group(width))
         return lambda width: job(width) + group(width)

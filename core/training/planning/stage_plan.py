@@ -1,4 +1,4 @@
-"""One stage of a run, as it has been worked out."""
+"""The plan of one stage: its settled recipe, rows, memory and findings."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from ...rollouts.environments.base import Environment
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...schema.recipe import Recipe
 from ...schema.training import Finding, RunStage
+from ..protocols import RolloutSource, SamplerBackend
 from .answers import AnswerKind
 from .auto_config import MicroBatchSize
 from .checks import LengthStats
@@ -20,26 +21,28 @@ from .selection import DataSelection
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
     recipe: Recipe
-    """With nothing left automatic but, on the CUDA path, checkpointing."""
+    """The recipe with nothing left automatic but, on the CUDA path, checkpointing."""
     summary: RunStage
     training: LengthStats
     validation: LengthStats
-    footprint: StageMemory
+    memory: StageMemory
     micro_batch: MicroBatchSize
     findings: list[Finding]
     notes: list[str]
     chosen: DataSelection | None = None
-    """None for a stage that learns from Atropos."""
+    """None for a stage that learns from an `ExternalSource`."""
     rewards: Rewards | None = None
-    """For a stage that plays."""
+    """Set for a stage whose rollouts the explorer makes."""
     environment: Environment | None = None
-    episode_demands: Sequence[Sequence[CallEstimate]] = ()
-    """For each of a few tasks, what one episode asks of other models."""
+    episode_calls: Sequence[Sequence[CallEstimate]] = ()
+    """One episode's calls to auxiliary models, for each of a few tasks."""
     answers: AnswerKind = "open"
+    rollout_source: type[RolloutSource] | None = None
+    sampler_backend: SamplerBackend | None = None
 
     @property
     def evaluations(self) -> int:
-        """Count them, with that of the starting weights."""
+        """The number of evaluations, with that of the starting weights."""
         return 1 + math.ceil(self.summary.steps / (self.recipe.eval_steps or self.summary.steps))
 
     @property
@@ -48,8 +51,8 @@ class StagePlan:
 
     @property
     def working(self) -> MemoryEstimate:
-        return self.micro_batch.job(self.footprint)
+        return self.micro_batch.job(self.memory)
 
     @property
     def working_with_rollouts(self) -> MemoryEstimate:
-        return self.micro_batch.job_with_rollouts(self.footprint)
+        return self.micro_batch.job_with_rollouts(self.memory)

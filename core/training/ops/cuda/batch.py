@@ -1,4 +1,4 @@
-"""A packing as one flat array of fixed sizes, which is all that a step or its graph reads."""
+"""Flattens a packing into one array of fixed sizes, which is all that a step or its graph reads."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ...planning.step_plan import token_bucket
 from ..packing import Packing
 
 _MULTIPLE = 16
-"""Of every size, which keeps matrix products aligned."""
+"""Every size is a multiple of this, which keeps matrix products aligned."""
 
 
 def _rounded(count: int) -> int:
@@ -24,11 +24,11 @@ def _with_room(count: int) -> int:
 
 
 class BatchSizes(NamedTuple):
-    """With padding. Its tokens are a sequence of their own, and its predictions get no gradient."""
+    """A batch's padded sizes. The padding is a sequence of its own, and its predictions get no gradient."""
 
     tokens: int
     keys: int
-    """Each branch has its trunk's and its own. As many as the tokens means that nothing is shared."""
+    """Each branch has its prefix's keys and its own. As many as the tokens means that nothing is shared."""
     sequences: int
     predictions: int
     longest: int
@@ -36,7 +36,7 @@ class BatchSizes(NamedTuple):
 
     @classmethod
     def of(cls, packing: Packing) -> "BatchSizes":
-        tokens, repeated = _rounded(len(packing.tokens)), sum(len(branch.trunk) for branch in packing.branches)
+        tokens, repeated = _rounded(len(packing.tokens)), sum(len(branch.prefix) for branch in packing.branches)
         longest = max(_MULTIPLE, max(packing.positions) + 1)
         return cls(tokens, tokens + repeated, len(packing.branches) + 1, _rounded(len(packing.predictions)), longest)
 
@@ -60,14 +60,14 @@ class BatchSizes(NamedTuple):
         return [self.tokens, self.tokens, self.keys, self.predictions, self.predictions, 2 * (self.sequences + 1)]
 
 
-def stage(packing: Packing, sizes: BatchSizes) -> NDArray[np.int64]:
+def flatten_packing(packing: Packing, sizes: BatchSizes) -> NDArray[np.int64]:
     """Lay a packing out as `PackedBatch` reads it."""
     flat, count = np.zeros(sum(sizes.fields), np.int64), len(packing.tokens)
     tokens, positions, keys, places, labels, bounds = np.split(flat, np.cumsum(sizes.fields[:-1]))
     tokens[:count], positions[:count] = packing.tokens, packing.positions
     places[: len(packing.predictions)], labels[: len(packing.predictions)] = np.array(list(packing.predictions)).T
     branches = [*packing.branches, (count, sizes.tokens, [])]
-    seen = [np.concatenate([np.array(trunk, np.int64), np.arange(start, end)]) for start, end, trunk in branches]
+    seen = [np.concatenate([np.array(prefix, np.int64), np.arange(start, end)]) for start, end, prefix in branches]
     key_ends = np.cumsum([len(each) for each in seen])
     # No sequence has the spare keys, so their gradients go to a row beyond the tokens.
     keys[: key_ends[-1]], keys[key_ends[-1] :] = np.concatenate(seen), sizes.tokens
@@ -77,7 +77,7 @@ def stage(packing: Packing, sizes: BatchSizes) -> NDArray[np.int64]:
 
 
 class PackedBatch:
-    """A staged packing on the device."""
+    """A flattened packing on the device."""
 
     def __init__(self, flat: torch.Tensor, sizes: BatchSizes) -> None:
         self.input_ids, self.positions, self._keys, self.places, self.labels, bounds = flat.split(sizes.fields)
@@ -86,7 +86,7 @@ class PackedBatch:
         self._gathered = self._keys.clamp(max=sizes.tokens - 1) if sizes.keys > sizes.tokens else None
 
     def gather(self, states: torch.Tensor) -> torch.Tensor:
-        """Give each sequence the keys or values of its trunk, before its own."""
+        """Gather [tokens, heads, size] into [keys, heads, size]: each sequence's prefix, and then its own."""
         return states if self._gathered is None else states.index_select(0, self._gathered)
 
     def gather_backward(self, gradient: torch.Tensor) -> torch.Tensor:
