@@ -1,4 +1,4 @@
-"""Menu entries whose meaning depends on what is in view. The menu holds the keys, and a page offers the deed."""
+"""Menu actions whose effect depends on the page in view. The menu holds the keys, and a page binds a callback."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QWidget
 
 
 class Command(Enum):
-    """The keys, the entry's title while nothing is offered, and its line in the list of shortcuts."""
+    """A command's keys, its title while nothing is bound, and its line in the list of shortcuts."""
 
     NEW = ("Ctrl+N", "New", "New chat, batch, archetype or run")
     IMPORT = ("Ctrl+O", "Import…", "Import data, archetypes or trajectories")
@@ -26,7 +26,7 @@ class Command(Enum):
 
 
 class ActionBinding(QObject):
-    """What `command` does while `widget` is in view."""
+    """Binds `command` to a callback while `widget` is visible."""
 
     def __init__(self, widget: QWidget, command: Command, callback: Callable[[], object], title: str = "") -> None:
         super().__init__(widget)
@@ -51,7 +51,7 @@ class ActionBinding(QObject):
 
 
 class CommandAction(QAction):
-    """With nothing to do it is disabled, which leaves its keys to whichever widget has the focus."""
+    """A command's menu action. It is disabled while unbound, which leaves its keys to the focused widget."""
 
     def __init__(self, menus: QWidget, command: Command, otherwise: tuple[str, Callable[[], object]] | None) -> None:
         super().__init__(menus)

@@ -15,7 +15,7 @@ _GLYPH_SHARE, _DOT_MARGIN = 0.875, 0.22
 
 @cache
 def _phosphor() -> tuple[str, dict[str, str]]:
-    """The font's family and its code points. From QtAwesome's files, as importing it takes a sixth of the start."""
+    """Load the icon font, and return its family and code points. Importing QtAwesome takes a sixth of the start."""
     package = find_spec("qtawesome")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("QtAwesome, which has the window's icons, is missing. Install Greenroom again.")

@@ -57,7 +57,7 @@ class Theme(Observable):
         self.chosen.changed.emit()
 
     def dress(self, window: QWidget) -> None:
-        """Not the application: Qt would then restyle a page's widgets at each level of nesting as it is built."""
+        """Style one window. An application-wide sheet would restyle a page at each level of nesting as it is built."""
         _StyleSheetBinder(self, window)
 
     def _apply(self) -> None:
@@ -77,12 +77,12 @@ class Theme(Observable):
         self.changed.emit()
 
     def color(self, token: str | int) -> QColor:
-        """A named colour or, for a number, that of an archetype or a plot's line."""
+        """Return a named colour or, for a number, that of an archetype or a plot's line."""
         colors = self._tokens[self.scheme]
         return QColor(colors[token] if isinstance(token, str) else colors["series"][token % len(colors["series"])])
 
     def font(self, size: str = "body", *, strong: bool = False, figures: bool = False) -> QFont:
-        """`figures` gives every digit one width, so that numbers line up and do not jitter."""
+        """Return a font. `figures` gives every digit one width, so that numbers line up and do not jitter."""
         font = self._app.font()
         font.setPixelSize(self._tokens["size"][size])
         if strong:
@@ -97,7 +97,7 @@ class Theme(Observable):
         return font
 
     def icon(self, name: str, token: str | int = "muted") -> QIcon:
-        """A Phosphor icon, or 'dot'."""
+        """Return a Phosphor icon, or a dot for 'dot'."""
         return icon(name, self.color(token).name(), self.color("faint").name())
 
 
@@ -118,5 +118,5 @@ def _read(name: str) -> str:
 
 @cache
 def theme() -> Theme:
-    """The application has one palette, so it has one theme."""
+    """Return the application's one theme."""
     return Theme()

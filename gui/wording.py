@@ -26,7 +26,7 @@ def shortened(text: str, most: int) -> str:
 
 
 def one_line(text: str) -> str:
-    """As much of it as a table's cell could show."""
+    """Return as much of a text as a table's cell could show, on one line."""
     return " ".join(text[:300].split())
 
 
@@ -35,7 +35,7 @@ def number(value: float | None, pattern: str) -> str:
 
 
 def figure(value: float | None, digits: int = 4) -> str:
-    """For a reading of any size. Small ones are written as learning rates are: 2.5e-4."""
+    """Format a number of any size. Small ones are written as learning rates are: 2.5e-4."""
     if value is None:
         return DASH
     if value and not 1e-3 <= abs(value) < 1e7:
@@ -49,7 +49,7 @@ def size(count: float | None) -> str:
 
 
 def moment(when: float) -> str:
-    """The time of day if it was today, else the date too."""
+    """Format a time of day, with the date unless it is today."""
     then = time.localtime(when)
     return time.strftime("%H:%M" if then[:3] == time.localtime()[:3] else "%d %b %H:%M", then)
 
@@ -67,12 +67,12 @@ def time_left(seconds: float | None) -> str | None:
 
 
 def model_name(model: str) -> str:
-    """A Hub id or a folder without what leads up to it."""
+    """Return the last part of a Hub id or a folder."""
     return PurePath(model).name or model
 
 
 def device_labels(devices: list[Device]) -> dict[str, str]:
-    """A short name for each id. GPUs are numbered in the driver's order, as nvidia-smi numbers them."""
+    """Return a short name for each device id. GPUs are numbered in the driver's order, as in nvidia-smi."""
     numbers = itertools.count()
     return {device.id: "RAM" if device.kind == "cpu" else f"GPU {next(numbers)}" for device in devices}
 
@@ -109,7 +109,7 @@ def score(benchmark: Benchmark) -> str:
 
 
 def fit_verdict(fit: Fit) -> tuple[str, str]:
-    """What a memory estimate means, and the tone to say it in."""
+    """Describe a memory estimate, and return the text and its tone."""
     if not fit.fits:
         return fit.reason, "danger"
     if not fit.needed_bytes and not fit.free_bytes:
@@ -122,7 +122,7 @@ def fit_verdict(fit: Fit) -> tuple[str, str]:
 
 
 def skips(listed: Sequence[SkippedRow], total: int) -> list[str]:
-    """A line for each of the commonest reasons."""
+    """Return a line for each of the commonest reasons for skipping a row."""
     first = {skipped.reason: skipped.row for skipped in reversed(listed)}
     common = Counter(skipped.reason for skipped in listed).most_common(CAUSES_SHOWN)
     lines = [f"{plural(count, 'row')} skipped, from row {first[reason]}: {reason}" for reason, count in common]
@@ -131,10 +131,10 @@ def skips(listed: Sequence[SkippedRow], total: int) -> list[str]:
 
 
 def first_lines(lines: Sequence[str], count: int) -> list[str]:
-    """The first few, and how many more there are."""
+    """Return the first `count` lines, and one that says how many more there are."""
     return [*lines[:count], f"And {len(lines) - count:,} more."] if len(lines) > count else list(lines)
 
 
 def tooltip(text: str) -> str:
-    """Tooltips have no plain mode: they guess. This is rich text that shows `text` as it is."""
+    """Escape `text` as rich text, since tooltips have no plain mode and would guess."""
     return f"<qt>{html.escape(text)}</qt>".replace("\n", "<br>") if text else ""

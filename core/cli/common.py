@@ -29,7 +29,7 @@ QuantizationOption = Annotated[Quantization | None, typer.Option(help="The weigh
 
 
 def _merged_roles(items: list[str] | None) -> list[str]:
-    """A role that is given again gains a column. The engine says which roles take several."""
+    """Join the columns of a role that is given more than once. The engine says which roles take several."""
     columns = defaultdict(list)
     for item in items or []:
         for role, column in pairs([item], "--map").items():
@@ -94,7 +94,7 @@ def pairs(items: list[str] | None, option: str) -> dict[str, str]:
 
 
 def toml_value(text: str) -> Any:
-    """A TOML value, else the text itself."""
+    """Parse a TOML value, or else return the text itself."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -106,7 +106,7 @@ def toml_pairs(items: list[str] | None, option: str) -> dict[str, Any]:
 
 
 def require_settable(given: dict[str, Any], option: str, *taken: str) -> None:
-    """For keys that go to a client's call as keywords, and would be mistaken for its own arguments."""
+    """Refuse keys that a client call would mistake for its own keyword arguments."""
     if clashing := given.keys() & {"self", "data", "dataset", "map", "cancel", "on_progress", *taken}:
         raise typer.BadParameter(f"{min(clashing)} cannot be set here.", param_hint=option)
 
@@ -118,13 +118,13 @@ def skips_and_warnings(found: Batch | TraceSet) -> list[str]:
 
 
 def check_writable(out: Path | None) -> None:
-    """Now, and not after hours of work."""
+    """Refuse an unwritable output path now, and not after hours of work."""
     if out and (user_path(out).is_dir() or not os.access(user_path(out).absolute().parent, os.W_OK)):
         raise InvalidInputError(f"Cannot write {out}. Give a file in a folder that you can write to.")
 
 
 def write_out(out: Path | None, noun: str, export: Callable[[Path | BinaryIO], Written]) -> None:
-    """To the file, or else to stdout as bytes, so that it is UTF-8 whatever the locale."""
+    """Export to the file, or else to stdout as bytes, so that it is UTF-8 whatever the locale."""
     if output.as_json and out is None:
         raise typer.BadParameter("With --json, give --out.")
     made = export(out or sys.stdout.buffer)

@@ -39,11 +39,11 @@ MODULES = {
     "backups": ("backup", "restore"),
     "desktop": ("desktop", "service"),
 }
-"""The first words of each one's commands, so that a command imports and builds only its own."""
+"""Each module's top-level commands, so that a command imports and builds only its own module."""
 
 
 def root(context: typer.Context, version: Annotated[bool, typer.Option("--version")] = False) -> None:
-    """Run and train a cast of specialised language models. With no command, opens the window."""
+    """Serve and train specialised language models, called archetypes. With no command, opens the window."""
     if version:
         output.result({"version": VERSION}, f"Greenroom {VERSION}")
         raise typer.Exit
@@ -52,7 +52,7 @@ def root(context: typer.Context, version: Annotated[bool, typer.Option("--versio
 
 
 def app_for(word: str | None) -> typer.Typer:
-    """With the module that has this command; if none has, with all."""
+    """Build the app from the module that has this command or, if none has, from all."""
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,

@@ -19,7 +19,7 @@ as_json = False
 
 
 def printable(text: str) -> str:
-    """A model's or a file's text must not drive the terminal."""
+    """Replace control characters, so that a model's or a file's text cannot drive the terminal."""
     return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
@@ -55,7 +55,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[Progress], None]]:
-    """A bar on a terminal, and an occasional line elsewhere."""
+    """Yield a progress callback that draws a bar on a terminal, and prints an occasional line elsewhere."""
     if not sys.stderr.isatty():
         yield _progress_lines()
         return

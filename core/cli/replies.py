@@ -36,7 +36,7 @@ def facts(reply: Reply) -> str:
 
 
 def show_replies(targets: Sequence[str], ask: Callable[..., list[Reply]], *, reasoning: bool) -> list[Reply]:
-    """`ask` takes `on_delta` and `on_progress`. One reply streams to stdout; several are printed at the end."""
+    """Call `ask` with `on_delta` and `on_progress`, and print the replies. One streams; several print at the end."""
     show: Callable[[SideDelta], None] | None = None
     with contextlib.ExitStack() as screen:
 
@@ -86,7 +86,7 @@ def _stream(reasoning: bool) -> Callable[[Delta], None]:
 
 @contextlib.contextmanager
 def _columns(targets: Sequence[str]) -> Iterator[Callable[[SideDelta], None]]:
-    """The end of each reply as it grows, on a terminal. It is wiped afterwards."""
+    """Show the end of each reply in columns as it grows, on a terminal, and erase them afterwards."""
     if not (targets and sys.stderr.isatty()):
         yield lambda _: None
         return

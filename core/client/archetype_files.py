@@ -1,4 +1,4 @@
-"""Archetypes from files: Greenroom's TOML, and npcpy's .npc."""
+"""Reads archetypes from Greenroom's TOML files and npcpy's .npc files."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ _LOCAL_PROVIDERS = (None, "transformers", "huggingface", "hf")
 
 
 def read_archetypes(source: StrPath) -> tuple[list[dict[str, Any]], list[str]]:
-    """Fields for `Client.add_archetypes`, and warnings, from a .toml or .npc file or a folder of .npc files."""
+    """Read a .toml or .npc file, or a folder of .npc files. Return fields for `add_archetypes`, and warnings."""
     path = user_path(source)
     if path.is_dir() or path.suffix.lower() == ".npc":
         files = sorted(file for file in path.rglob("*") if file.suffix.lower() == ".npc") if path.is_dir() else [path]

@@ -1,4 +1,4 @@
-"""Reading a backup, of which nothing is believed until it has been checked."""
+"""Reads a backup archive, checking its manifest and checksums before anything in it is trusted."""
 
 import contextlib
 import hashlib
@@ -75,7 +75,7 @@ class BackupFile:
                 pass
 
     def unpack(self, folder: Path, meter: ByteProgress) -> None:
-        """As plain files, whatever the archive says they are, so that no link can lead out of the folder."""
+        """Extract every member as a plain file, so that no link can lead out of the folder."""
         self.require_restorable()
         for name in self.manifest.sha256:
             (path := folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -59,7 +59,7 @@ class Client(
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 
     def __init__(self, url: str, token: str, *, transient: bool = False, remote: bool = False) -> None:
-        """A `remote` engine shares no folder with this process, so paths on its side are sent as they are given."""
+        """Wrap an engine's address. A `remote` one shares no folder with this process, so paths are sent as given."""
         self.url, self.remote = url, remote
         super().__init__(Transport(url, token, transient=transient, remote=remote))
         self._home: Home | None = None
@@ -97,7 +97,7 @@ class Client(
             raise self._transport.stranger("200") from None
 
     def mismatches(self) -> list[str]:
-        """Where the engine differs from one that this process would have started."""
+        """List how the engine differs from one that this process would have started."""
         info, mine = self.info(), settings_in(os.environ)
         if self.remote:
             return self._remote_mismatches(info)
@@ -124,15 +124,15 @@ class Client(
         return self._transport.one(Status, "GET", "/status")
 
     def history(self) -> list[Sample]:
-        """The last five minutes, oldest first."""
+        """Return the last five minutes of device readings, oldest first."""
         return self._transport.many(Sample, "GET", "/history")
 
     def activity(self, limit: int = 200) -> list[Activity]:
-        """Newest first."""
+        """List the engine's recent activity, newest first."""
         return self._transport.many(Activity, "GET", f"/activity?limit={limit:d}")
 
     def events(self, cancel: Cancel | None = None) -> Iterator[Event]:
-        """Everything that happens from now on. A reader that falls far behind is cut off, and should fetch afresh."""
+        """Yield the engine's events from now on. A reader that falls far behind is cut off, and should refetch."""
         adapter: TypeAdapter[Event] = TypeAdapter(Event)
         for data in self._transport.listen("/events", cancel):
             try:
@@ -194,7 +194,7 @@ class Client(
         return LoadedArchetype.model_validate(self._transport.operate("/load", body, on_progress, cancel))
 
     def unload(self, target: str) -> Unloaded:
-        """A bare name unloads all its versions. A base goes with the last archetype on it."""
+        """Unload a version or, for a bare name, all of them. A base is unloaded with the last archetype on it."""
         return self._transport.one(Unloaded, "POST", "/unload", {"target": target})
 
     def unload_all(self) -> Unloaded:
@@ -209,7 +209,7 @@ class Client(
         return self._transport.one(Archetype, "GET", archetype_path(name))
 
     def add_archetype(self, name: str, /, *, adapter: StrPath | None = None, **fields: Any) -> Archetype:
-        """`fields` are those of `NewArchetype`. A PEFT folder given as `adapter` becomes the live first version."""
+        """Add an archetype with the fields of `NewArchetype`. A PEFT `adapter` becomes its live first version."""
         body = {"name": clean_name(name), **self._archetype_fields(fields)}
         if adapter is not None:
             config, weights = read_adapter(adapter)
@@ -223,11 +223,11 @@ class Client(
         )
 
     def edit_archetype(self, name: str, /, **changes: Any) -> Archetype:
-        """`changes` are those of `ArchetypeChanges`."""
+        """Change an archetype, with the fields of `ArchetypeChanges`."""
         return self._transport.one(Archetype, "PATCH", archetype_path(name), self._archetype_fields(changes))
 
     def remove_archetype(self, name: str) -> None:
-        """Its versions move to the home's trash folder."""
+        """Remove an archetype, and move its versions to the home's trash folder."""
         self._transport.call("DELETE", archetype_path(name))
 
     def packs(self) -> list[Pack]:

@@ -24,7 +24,7 @@ _STRING_OR_SPACE = re.compile(
 
 
 def label(path: Path | str) -> str:
-    """A file's name need not be valid Unicode."""
+    """Return a file's name as valid Unicode, which it need not be on disk."""
     return os.fsencode(path).decode(errors="replace")
 
 
@@ -49,7 +49,7 @@ def read_text(path: StrPath, encoding: str | None = None) -> str:
 
 
 def read_toml(path: StrPath) -> dict[str, Any]:
-    """Also as it is pasted from a web page or a chat: in a Markdown fence, or with no-break spaces."""
+    """Read a TOML file, even one pasted from a web page or a chat: in a Markdown fence, or with no-break spaces."""
     text = re.sub(r"\r\n?", "\n", read_text(path))
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
@@ -60,7 +60,7 @@ def read_toml(path: StrPath) -> dict[str, Any]:
 
 
 def read_adapter(folder: StrPath) -> tuple[dict[str, Any], Path]:
-    """The configuration of a PEFT adapter, and the path of its weights."""
+    """Return the configuration of a PEFT adapter, and the path of its weights."""
     root = user_path(folder)
     config_file, weights = root / "adapter_config.json", root / "adapter_model.safetensors"
     if not config_file.is_file():
@@ -80,7 +80,7 @@ def read_adapter(folder: StrPath) -> tuple[dict[str, Any], Path]:
 
 
 def absolute_model(model: str, *, remote: bool) -> str:
-    """A folder that exists here as an absolute path, since the engine has another working directory.
+    """Make a local model folder's path absolute, since the engine has another working directory.
 
     A remote engine has other folders too, so it gets the text as it is.
     """
@@ -92,7 +92,7 @@ def absolute_model(model: str, *, remote: bool) -> str:
 
 @contextlib.contextmanager
 def writing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A failed export leaves whatever was there."""
+    """Write a file atomically, so that a failure leaves whatever was there."""
     beside = user_path(path).absolute().with_name(f".greenroom-{secrets.token_hex(4)}")
     try:
         beside.touch(0o600 if private else 0o666)

@@ -56,7 +56,7 @@ def is_running(home: Home) -> bool:
 
 @contextlib.contextmanager
 def without_engine(home: Home) -> Iterator[None]:
-    """Keeps any from starting; clients wait. Raises `Timeout` if one is running."""
+    """Keep any engine from starting while clients wait. Raises `Timeout` if one is running."""
     with _client_lock(home), engine_lock(home):
         yield
 

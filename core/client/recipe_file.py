@@ -12,19 +12,19 @@ from .files import StrPath, read_toml
 
 
 def stages_in(keys: dict[str, Any]) -> list[dict[str, Any]]:
-    """Anything malformed is left for the recipe's own check."""
+    """Return a recipe's stages, leaving anything malformed for the recipe's own check."""
     stages = keys.get("stages")
     return [stage for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
 
 
 def data_of_stages(keys: dict[str, Any]) -> str | None:
-    """Where every stage has its own data, the last one's stands for the run's."""
+    """Return the last stage's data to stand for the run's, if every stage has its own."""
     stages = stages_in(keys)
     return str(stages[-1]["data"]) if stages and all(stage.get("data") for stage in stages) else None
 
 
 def plays(keys: dict[str, Any]) -> bool:
-    """Whether it names an environment, and so may do without data."""
+    """Return whether a recipe names an environment, and so may do without data."""
     return any(one.get("environment") for one in (keys, *stages_in(keys)))
 
 
@@ -35,13 +35,13 @@ class RecipeFile:
     validation_data: str | None = None
     map: dict[str, str] = field(default_factory=dict)
     keys: dict[str, Any] = field(default_factory=dict)
-    """For `Client.train`."""
+    """The keyword arguments for `Client.train`."""
     encoding: str | None = None
-    """Of the data files."""
+    """The encoding of the data files."""
 
     @classmethod
     def read(cls, path: StrPath) -> Self:
-        """A path in it is relative to it. A Hub id or a dataset's id is left as it is."""
+        """Read a recipe file, resolving its paths against its folder. Hub ids and dataset ids are left as they are."""
         keys, folder = read_toml(path), user_path(path).parent
         for stage in stages_in(keys):
             stage |= {key: _source(stage, key, folder) for key in DATA_KEYS if key in stage}

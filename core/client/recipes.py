@@ -13,7 +13,7 @@ from ..schema.training import Run
 
 
 def as_asked(run: Run) -> Run:
-    """Without the data that its environment made, so that a repeat with other options makes its own.
+    """Return a run without the data that its environment generated, so that a repeat generates its own.
 
     `dataset` is then empty.
     """
@@ -32,7 +32,7 @@ def as_asked(run: Run) -> Run:
 
 
 def _keys(run: Run) -> dict[str, Any]:
-    """Those that are not at their defaults, in a form that TOML can hold."""
+    """Return the recipe keys that are not at their defaults, in a form that TOML can hold."""
     keys = run.recipe.model_dump(mode="json", exclude_defaults=True, exclude={"method"})
     if stages := keys.pop("stages", None):
         keys["stages"] = [
@@ -42,7 +42,7 @@ def _keys(run: Run) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """TOML has none. In a table of options, one that is left out means the same."""
+    """Drop None values, which TOML lacks. In a table of options, a missing key means the same."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return value
@@ -55,7 +55,7 @@ def inline_toml(value: Any) -> str:
 
 
 def recipe_command(run: Run) -> str:
-    """For a POSIX shell. The data is named by its id, so the file need not be where it was."""
+    """Return the POSIX shell command that repeats a run. It names the data by id, so the file may have moved."""
     run = as_asked(run)
     words = ["greenroom", "train", run.archetype, "--method", run.recipe.method]
     words += ["--data", run.dataset] if run.dataset else []
@@ -68,7 +68,7 @@ def recipe_command(run: Run) -> str:
 
 
 def recipe_toml(run: Run) -> str:
-    """For `greenroom train --recipe`."""
+    """Return a run's recipe as TOML, for `greenroom train --recipe`."""
     run = as_asked(run)
     head = {"archetype": run.archetype, "data": run.dataset, "validation_data": run.validation_dataset}
     given = {key: value for key, value in head.items() if value}
@@ -76,7 +76,7 @@ def recipe_toml(run: Run) -> str:
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
-    """Each setting that is not the same in all of the runs, with its value in each."""
+    """Return each setting that differs among the runs, with its value in each."""
 
     def settings(run: Run) -> dict[str, Any]:
         facts = run.model_dump(include={"archetype", "base", "revision", "quantization", "system_prompt", "map"})
@@ -89,7 +89,7 @@ def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 
 def launcher_of(run: Run) -> str | None:
-    """In words, unless it is the engine itself."""
+    """Describe a run's launcher, or return None if the engine itself trains."""
     recipe = run.recipe
     workers = f", with {plural(recipe.team, 'worker')}" if recipe.launcher in LAUNCHER_KEYS["workers"] else ""
     return None if recipe.launcher == "thread" else f"launched by {recipe.launcher}{workers}"

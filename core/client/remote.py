@@ -20,7 +20,7 @@ TOKEN_SOURCE = "`greenroom address` prints it on the engine's machine"
 
 
 def clean_url(text: str, what: str = "That") -> str:
-    """No refusal repeats the text, as it may be a token in the wrong place."""
+    """Validate and normalise an engine's URL. No error repeats the text, as it may be a misplaced token."""
     text = text.strip()
     try:
         # A bare word is not taken for a host, or a token would be sent to the name server.
@@ -37,7 +37,7 @@ def clean_url(text: str, what: str = "That") -> str:
 
 
 def exposure(url: str) -> list[str]:
-    """A warning, if the network would see the token."""
+    """Return a warning if the network would see the token."""
     parts = httpx.URL(url)
     if parts.scheme == "https" or is_loopback(parts.host):
         return []
@@ -55,7 +55,7 @@ class RemoteEngine:
 
     @classmethod
     def parse(cls, url: str, token: str) -> Self:
-        """`token` may also be all that `greenroom address` printed."""
+        """Validate an address and a token, which may also be all that `greenroom address` printed."""
         url, token = clean_url(url), token.rpartition(f"{TOKEN_VARIABLE}=")[2].strip()
         # What cannot go in a header would be quoted by the HTTP library's error.
         if not re.fullmatch(r"[!-~]{1,1024}", token):
@@ -64,7 +64,7 @@ class RemoteEngine:
 
     @classmethod
     def chosen(cls, home: Home) -> Self | None:
-        """The environment's, else the remembered one. None means the home's own engine."""
+        """Return the engine named by the environment, else the remembered one, else None for the home's own."""
         if not (named := url_in_environment()):
             return cls.remembered(home)
         if named.lower() == LOCAL:

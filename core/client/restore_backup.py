@@ -87,7 +87,7 @@ def _check_database(backup: BackupFile, path: Path) -> None:
 
 
 def _check_settings(path: Path, home: Home) -> list[str]:
-    """Not a reason to refuse: a folder from another system is mended in a moment."""
+    """Warn of invalid settings without refusing the backup: a path from another system is quickly corrected."""
     try:
         Settings.parse(read_toml(path) if path.exists() else {})
     except GreenroomError as error:
@@ -118,7 +118,7 @@ def _list_versions(root: Path) -> None:
 
 
 def _exchange(root: Path, unpacked: Path) -> Path | None:
-    """The database goes first and comes last, so that a crash cannot leave one beside another's files."""
+    """Swap the home's files for the backup's. The database leaves first and arrives last, so no crash mixes them."""
     names = [SETTINGS, *FOLDERS, "indexes"]
     present = [*sorted(root.glob(f"{DATABASE}*")), *(path for path in root.iterdir() if path.name in names)]
     stem = time.strftime("%Y%m%d-%H%M%S")

@@ -15,13 +15,13 @@ _ROLE_STATUSES: dict[RoleStatus, str] = {
 
 
 def why_paused(run: Run) -> str | None:
-    """The cap or the quota that paused it, with the fix."""
+    """Return the cap or the quota that paused a run, with the fix."""
     reasons = (str(finding) for finding in run.findings if finding.code == CapReachedError.code)
     return next(reasons, None) if run.status == "paused" else None
 
 
 def describe_terms(backend: Backend) -> str:
-    """Its quota with the last day's use, and its prices. Empty if it has neither."""
+    """Describe a backend's quota, its use in the last day, and its prices. Empty if it has none."""
     b = backend
     parts = (
         b.requests_per_minute and f"{b.requests_per_minute:,} requests a minute",
@@ -81,7 +81,7 @@ def describe_episodes(run: Run) -> str | None:
 
 
 def describe_spending(run: Run) -> str | None:
-    """Each figure against its projection and its cap. None for a run that asks no other model."""
+    """Describe spending against its projection and its cap. None for a run that calls no other model."""
     spent, budget, recipe = run.spent or Spent(), run.budget or Budget(steps=0, episodes=0), run.recipe
     if not (spent.calls or budget.calls):
         return None

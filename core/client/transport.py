@@ -21,7 +21,7 @@ SILENCE_SECONDS = 20
 
 
 class Cancel:
-    """Pass one to a long call, then call `cancel()` from any thread to end it."""
+    """Cancels a long call: pass one to the call, then call `cancel()` from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -127,7 +127,7 @@ class Transport:
             sink.writelines(response.iter_bytes())
 
     def getting(self, path: str) -> contextlib.AbstractContextManager[httpx.Response]:
-        """A response whose body is still to be read."""
+        """Open a GET response whose body is still to be read."""
         return self._open("GET", path)
 
     def operate(
@@ -139,7 +139,7 @@ class Transport:
         on_delta: Callable[[Any], None] | None = None,
         delta: type[Delta] = Delta,
     ) -> Any:
-        """A long request: relay what it reports, and return its result."""
+        """Make a long request, relay its progress and deltas, and return its result."""
         with self._open("POST", path, **_encode(body, accept="text/event-stream")) as response:
             if cancel:
                 operation = response.headers["Greenroom-Operation"]
@@ -156,7 +156,7 @@ class Transport:
         raise UnavailableError("The engine stopped before it had answered. Try again.")
 
     def listen(self, path: str, cancel: Cancel | None) -> Iterator[Any]:
-        """Each frame of an endless stream, until the engine closes it or `cancel` is used."""
+        """Yield each frame of an event stream, until the engine closes it or `cancel` is used."""
         try:
             with self._open("GET", path, timeout=self.promptly) as response:
                 if cancel:

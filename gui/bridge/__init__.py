@@ -1,1 +1,1 @@
-"""The one way to the engine: background calls, the event stream, and what is known so far."""
+"""The window's link to the engine: background calls, the event stream, and cached state."""

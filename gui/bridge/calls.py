@@ -1,4 +1,4 @@
-"""Every request goes one way: a background call, a success callback, and an error shown by default."""
+"""Runs client calls on background threads, and delivers their results and errors on the GUI thread."""
 
 import logging
 import threading
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class BackgroundCall(Observable):
-    """A long call: how far it is, and the way to stop it."""
+    """A long call in progress, with its latest report and a way to stop it."""
 
     def __init__(self, bridge: "Bridge", message: str) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class BackgroundCall(Observable):
         """The time and the count at this part's first advance, and at its latest."""
 
     def report(self, progress: Progress) -> None:
-        """For a client's `on_progress`: safe on any thread."""
+        """Take a progress report from any thread."""
         self._bridge.post(partial(self._advance, progress))
 
     def _advance(self, progress: Progress) -> None:
@@ -72,7 +72,7 @@ class BackgroundCall(Observable):
 
 
 class Bridge(QObject):
-    """Callbacks and signals all arrive on the window's thread, and none after `close`."""
+    """Runs calls to the engine. Callbacks and signals arrive on the GUI thread, and none after `close`."""
 
     heard = Signal(object)
     """An event from the engine."""
@@ -111,7 +111,7 @@ class Bridge(QObject):
 
     @property
     def place(self) -> str:
-        """Which engine it is. Every tunnel's address looks alike, so the machine is named once it has answered."""
+        """Name the engine by its address and, since tunnels' addresses look alike, by its machine once known."""
         if self.remote is None:
             return self.machine
         address, engine = self.remote.url.removeprefix("http://"), self.link.value.engine
@@ -168,7 +168,7 @@ class Bridge(QObject):
         key: Hashable | None = None,
         always: Callable[[], object] | None = None,
     ) -> None:
-        """As `call`, for work that does without this window's engine."""
+        """Run `work` as `call` does, but without a client."""
 
         def finish(outcome: Callable[[], object] | None) -> None:
             # Joined here so that the callbacks, and the widgets that they hold, are let go on this thread.
@@ -222,7 +222,7 @@ class Bridge(QObject):
         *,
         key: Hashable | None = None,
     ) -> BackgroundCall:
-        """As `call`, for work that reports progress and can be stopped."""
+        """Run `work` as `call` does, with progress reports and a way to stop it."""
         job = self._new_job(message)
         self.call(lambda client: work(client, job), done, failed, key=key, always=partial(self._end, job))
         return job
@@ -230,7 +230,7 @@ class Bridge(QObject):
     def start_apart(
         self, message: str, work: Callable[[BackgroundCall], T], done: Callable[[T], object], failed: OnError
     ) -> BackgroundCall:
-        """As `start`, for work that does without this window's engine."""
+        """Run `work` as `start` does, but without a client."""
         job = self._new_job(message)
         self.run(partial(work, job), done, failed, always=partial(self._end, job))
         return job

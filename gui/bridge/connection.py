@@ -1,4 +1,4 @@
-"""The thread that finds the engine, reads its event stream, and brings it back after a crash."""
+"""The threads that follow the engine's event stream: one for the home's own engine, one for a remote engine."""
 
 import contextlib
 import threading
@@ -23,7 +23,7 @@ class ConnectionState:
     cause: str = ""
     warnings: list[str] = field(default_factory=list)
     engine: EngineInfo | None = None
-    """Of a remote one."""
+    """Set for a remote engine only."""
 
 
 OnLink = Callable[[ConnectionState], None]
@@ -31,7 +31,7 @@ OnEvent = Callable[[Event], None]
 
 
 class Follower(threading.Thread):
-    """Its callbacks are called on the thread itself."""
+    """A thread that follows an engine's events. Its callbacks run on the thread itself."""
 
     def __init__(self, home: Home, on_link: OnLink, on_event: OnEvent) -> None:
         super().__init__(name="window-events", daemon=True)
@@ -45,6 +45,8 @@ class Follower(threading.Thread):
 
 
 class ConnectionThread(Follower):
+    """Finds or starts the home's engine, and restarts it after a crash."""
+
     def __init__(self, home: Home, on_link: OnLink, on_event: OnEvent) -> None:
         super().__init__(home, on_link, on_event)
         self._may_start = True
@@ -71,7 +73,7 @@ class ConnectionThread(Follower):
             self._wake.clear()
 
     def _follow(self, client: Client) -> None:
-        """Returns if the stream ended for a harmless reason, and raises if the engine has gone."""
+        """Relay events. Returns if the stream ended for a harmless reason, and raises if the engine has gone."""
         warnings = client.mismatches()
         with contextlib.suppress(GreenroomError):
             for event in client.events(self._cancel):

@@ -1,4 +1,4 @@
-"""A dataset under a column map, and what the engine finds when it reads it so."""
+"""A dataset with a column map, and the engine's report on it."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class MappedData(NamedTuple):
 
 
 class TrainingFormSeed(NamedTuple):
-    """What another page gives the Training form, so that a run learns what was shown."""
+    """What another page passes to the Training form, so that the run trains on the data that was shown."""
 
     data: MappedData
     archetype: str | None
@@ -39,7 +39,7 @@ class DataInspection(Observable):
 
     @property
     def data(self) -> MappedData | None:
-        """Once it has been read through, so that further calls about it are quick."""
+        """Return the mapped data once it has been inspected, after which further calls about it are quick."""
         return MappedData(self.dataset, self.columns) if self.dataset and self.report else None
 
     def open(self, dataset: Dataset | None, columns: dict[str, str] | None = None) -> None:
@@ -52,14 +52,14 @@ class DataInspection(Observable):
         self.read()
 
     def remap(self, columns: dict[str, str]) -> None:
-        """The user's own choice, which needs no confirming."""
+        """Apply the user's own column map, which needs no confirming."""
         if columns != self.columns:
             self.report = None
         self.columns, self.confirmed = columns, True
         self.read()
 
     def follow_edit(self, edited: Dataset) -> None:
-        """The old report stands until the new one comes, so that views keep their places."""
+        """Switch to an edited dataset. The old report stays until the new one comes, so views keep their places."""
         self.dataset = edited
         self.read()
 

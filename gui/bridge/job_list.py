@@ -1,4 +1,4 @@
-"""The batches or the trace sets: work that the engine keeps, and that a client runs, stops and resumes."""
+"""The list of batches or trace sets, which the engine stores and a client runs, stops and resumes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ T = TypeVar("T", bound=Batch | TraceSet)
 
 
 class JobListModel(Observable, Generic[T]):
-    """Changes with the listing, and with the progress of those that this window runs."""
+    """Lists jobs, and signals when the list or the progress of one that this window runs changes."""
 
     def __init__(
         self, bridge: Bridge, store: WindowState, topic: str, fetch: Callable[[Client], list[T]], run: Callable[..., T]
@@ -31,14 +31,14 @@ class JobListModel(Observable, Generic[T]):
 
     @property
     def listed(self) -> list[T]:
-        """Newest first."""
+        """Return the jobs, newest first."""
         return self._feed.value
 
     def find(self, number: int | None) -> T | None:
         return next((one for one in self.listed if one.id == number), None)
 
     def job(self, number: int) -> BackgroundCall | None:
-        """While this window runs it."""
+        """Return a job's background call, while this window runs it."""
         job = self._jobs.get(number)
         return job if job and job.running else None
 

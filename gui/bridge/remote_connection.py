@@ -12,6 +12,8 @@ _STOPPED = "The engine at {} was stopped. Start it on its own machine, with `gre
 
 
 class RemoteConnectionThread(Follower):
+    """Follows an engine on another machine. It starts and stops nothing, and never gives up."""
+
     def __init__(self, home: Home, remote: RemoteEngine, on_link: OnLink, on_event: OnEvent) -> None:
         super().__init__(home, on_link, on_event)
         self._remote = remote
@@ -31,7 +33,7 @@ class RemoteConnectionThread(Follower):
             self._wake.wait(POLL_SECONDS)
 
     def _follow(self, client: Client) -> None:
-        """Returns when the stream ends, and raises if there is no engine to read one from."""
+        """Relay events. Returns when the stream ends, and raises if there is no engine to read one from."""
         info = client.info()
         connected = ConnectionState(
             "connected", client, warnings=[*exposure(client.url), *client.mismatches()], engine=info
@@ -55,7 +57,7 @@ class RemoteConnectionThread(Follower):
             self._on_link(link)
 
     def _take_new_token(self) -> None:
-        """`greenroom attach` may have renewed it. A change of engine is for the next window."""
+        """Reread the token, which `greenroom attach` may have renewed. A change of engine is for the next window."""
         with contextlib.suppress(GreenroomError):
             if (chosen := RemoteEngine.chosen(self._home)) and chosen.url == self._remote.url:
                 self._remote = chosen

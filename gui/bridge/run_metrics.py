@@ -1,4 +1,4 @@
-"""A run's figures as columns, and its log."""
+"""A run's metrics as columns, and its log."""
 
 import math
 from array import array
@@ -9,7 +9,7 @@ from greenroom.core.client import Figures, LogLine, Metric
 
 
 class RunMetrics:
-    """Changed in place, and without an object for each step: a run may have a hundred thousand."""
+    """A run's metrics, updated in place with no object for each step: a run may have a hundred thousand."""
 
     def __init__(self, pages: Iterable[Figures], log: list[LogLine]) -> None:
         self.log = log
@@ -26,11 +26,11 @@ class RunMetrics:
 
     @property
     def names(self) -> list[str]:
-        """Of the figures that it has, as in `Metric.figures`."""
+        """Return the names of the metrics, as in `Metric.figures`."""
         return list(self._columns)
 
     def column(self, name: str) -> tuple[Sequence[float], Sequence[float]]:
-        """The steps that have this figure, and its values. Copy what is to be kept."""
+        """Return a metric's steps and values. They change in place, so copy what is to be kept."""
         return self._columns.get(name, ((), ()))
 
     def latest(self, name: str, since: int = 0) -> float | None:
@@ -40,7 +40,7 @@ class RunMetrics:
         return values[-1] if steps[-1] >= since else None
 
     def add(self, metric: Metric) -> None:
-        """It replaces its own step and any later one."""
+        """Add a step's metrics, replacing that step and any later one."""
         self.rewind(metric.step - 1)
         self.step = metric.step
         self.stage_starts.setdefault(metric.stage, metric.step)

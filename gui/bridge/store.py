@@ -1,4 +1,4 @@
-"""What the window knows of the engine. Widgets draw from here and keep no data of their own."""
+"""The window's cache of the engine's state. Widgets draw from it and keep no data of their own."""
 
 import math
 from collections import defaultdict
@@ -63,7 +63,7 @@ class Listing(Value[T]):
             self.refresh()
 
     def amend(self, change: Callable[[T], T]) -> None:
-        """`change` must be harmless to repeat: a fetch under way may or may not have seen it, so it is replayed."""
+        """Apply an idempotent `change`. It is replayed on a fetch under way, which may or may not have seen it."""
         if self._replay is not None:
             self._replay.append(change)
         self.set(change(self.value))
@@ -108,7 +108,7 @@ class WindowState(QObject):
         self._active: list[Run] = []
         self.runs.changed.connect(self._note_active)
         self.traces = Observable()
-        """Changes with the `trace` of any run being followed."""
+        """Changes with the metrics of any run being followed."""
         self.trace_arrived = Observable()
         self._changes = defaultdict[str, Observable](Observable)
         self.presets = Listing[list[Preset]](bridge, Client.presets, [])
@@ -125,11 +125,11 @@ class WindowState(QObject):
         bridge.heard.connect(self._hear)
 
     def changes(self, topic: str) -> Observable:
-        """For what a view fetches itself. It also changes when the engine is back, as events may have been missed."""
+        """Return a topic's change signal. It also fires on reconnecting, as events may have been missed."""
         return self._changes[topic]
 
     def keep_fresh(self, feed: Listing[Any], topic: str) -> None:
-        """For a feed that only one view needs: fetch it now, and after each change."""
+        """Fetch a listing that only one view needs, now and after each change to the topic."""
         self.changes(topic).changed.connect(feed.outdate)
         if self._bridge.link.value.client:
             feed.refresh()
@@ -151,18 +151,18 @@ class WindowState(QObject):
         return next((run for run in self.runs.value if run.run == number), None)
 
     def active_runs(self) -> list[Run]:
-        """Newest first, so the one at work is last."""
+        """Return the active runs, newest first, so the one that is training is last."""
         return self._active if self._bridge.link.value.client else []
 
     def setting(self, name: str) -> Setting | None:
         return next((setting for setting in self.settings.value if setting.name == name), None)
 
     def training_run(self, archetype: str | None) -> Run | None:
-        """The run that `NAME@training` would talk to."""
+        """Return the run that `NAME@training` would talk to."""
         return next((r for r in self.active_runs() if r.archetype == archetype and r.status == "training"), None)
 
     def trainee(self, dataset: Dataset) -> str | None:
-        """The archetype that a dataset is meant for: the last that it went with, or else the last to be trained."""
+        """Return the archetype last used with a dataset, or else the last to be trained."""
         original = dataset.original or dataset.id
         # A run may be of an archetype that has gone, and whose name another has taken.
         born = {archetype.name: archetype.created_at for archetype in self.archetypes.value}
@@ -176,11 +176,11 @@ class WindowState(QObject):
         return next((name for name in names if name in born), None)
 
     def trace(self, run: int | None) -> RunMetrics | None:
-        """None unless the run is followed and has arrived."""
+        """Return a run's metrics, or None unless the run is followed and they have arrived."""
         return self._followed[run].value if run in self._followed else None
 
     def follow(self, runs: Iterable[int]) -> None:
-        """Keep the traces of these runs up to date, and let go of any other."""
+        """Keep the metrics of these runs up to date, and drop those of any other."""
         before, self._followed = self._followed, {}
         for run in runs:
             self._followed[run] = before.pop(run) if run in before else self._trace_feed(run)
@@ -193,7 +193,7 @@ class WindowState(QObject):
         self.archetypes.amend(lambda known: list({item.name: item for item in (*known, *fresh)}.values()))
 
     def keep_backends(self, fresh: list[Backend]) -> None:
-        """Likewise, ahead of the next status."""
+        """Take in a call's result at once, ahead of the next status event."""
         if status := self.status.value:
             backends = {backend.name: backend for backend in (*status.backends, *fresh)}
             self.status.set(status.model_copy(update={"backends": list(backends.values())}))

@@ -1,4 +1,4 @@
-"""What the pages have in common."""
+"""The base classes of pages: a plain one, one with tabs, and the placeholder for having no archetypes."""
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
@@ -14,7 +14,7 @@ class Page(QWidget):
         self.context = context
 
     def open(self, subject: object) -> None:
-        """Turn to what another page asked for. Each page says which subjects it knows."""
+        """Show what another page asked for. Each page says which subjects it knows."""
 
 
 class NeedsArchetypes(QStackedWidget):

@@ -32,7 +32,7 @@ class TabbedPage(Page):
         self._build_current()
 
     def tab(self, title: str) -> Page:
-        """Built on first use, as the pages are."""
+        """Return a tab, building it on first use."""
         if title not in self._built:
             self._built[title] = self._makers[title](self.context)
             self._holders[title].addWidget(self._built[title])

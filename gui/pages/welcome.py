@@ -1,4 +1,4 @@
-"""The first run: a starter cast on a model of the user's choice."""
+"""The welcome page, which adds starter archetypes on a model of the user's choice."""
 
 from PySide6.QtCore import QSize
 from PySide6.QtGui import QIcon

@@ -124,7 +124,7 @@ class MenuBar(QMenuBar):
         self._open("log_viewer:LogViewer")
 
     def _open(self, name: str) -> None:
-        """Imported and built on first use, as the pages are. They go with this bar, whose engine they speak to."""
+        """Open a help window, importing it on first use. It is deleted with this bar, whose engine it calls."""
         if name not in self._dialogs:
             make: Callable[[QMenuBar, Context], QDialog] = resolve_name(f"greenroom.gui.help.{name}")
             self._dialogs[name] = make(self, self._context)
@@ -154,7 +154,7 @@ class MenuBar(QMenuBar):
         cast("DataPage", self._window.page("Data")).importer.choose_file()
 
     def _settings(self) -> "GeneralTab":
-        """Shown, since a backup's progress and outcome are told there."""
+        """Show the backup card, where a backup's progress and outcome appear, and return its tab."""
         self._window.go("Settings", ("General", "backup"))
         return cast("GeneralTab", cast("SettingsPage", self._window.page("Settings")).tab("General"))
 

@@ -22,7 +22,7 @@ SENDER = "notify-send"
 
 
 class Notifier(QObject):
-    """`watching` says whether the window already shows a run."""
+    """Announces finished runs. `watching` says whether the window already shows a run."""
 
     def __init__(self, window: "Window", context: Context, watching: Callable[[int], bool]) -> None:
         super().__init__(window)
@@ -34,7 +34,7 @@ class Notifier(QObject):
         context.store.runs.changed.connect(self._compare)
 
     def show_tray(self) -> tray.Tray:
-        """Built on first use. From then on it shows and hides itself."""
+        """Return the tray icon, built on first use. From then on it shows and hides itself."""
         if self.tray is None:
             self.tray = tray.Tray(self, self._window, self._context)
             self.tray.messageClicked.connect(self._show_run)

@@ -1,4 +1,4 @@
-"""Menu entries for the run at work, which the menu bar and the tray share."""
+"""Menu entries for the active run, which the menu bar and the tray share."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from ..context import Context
 
 
 class RunEntries(QObject):
-    """They stay with a run that was paused until another begins, so that it can be resumed from the same place."""
+    """Show, Pause and Resume entries. They stay with a paused run until another begins, so it can be resumed."""
 
     def __init__(self, menu: QMenu, context: Context, show: Callable[[int], object]) -> None:
         super().__init__(menu)

@@ -1,4 +1,4 @@
-"""The strip along the bottom: the engine, memory, and the run at work."""
+"""The status bar: the engine, memory, and the active run."""
 
 from PySide6.QtWidgets import QStatusBar
 

@@ -24,12 +24,12 @@ _STUB = 8
 
 
 def available() -> bool:
-    """Asked each time, since a desktop's panel can come and go."""
+    """Return whether there is a system tray now; a desktop's panel can come and go."""
     return QSystemTrayIcon.isSystemTrayAvailable()
 
 
 def progress_icon(share: float, tone: str) -> QIcon:
-    """The logo above a bar. The bar has a ground of its own, as a panel may be of any colour."""
+    """Draw the logo above a progress bar. The bar has its own background, as a panel may be of any colour."""
     pixmap = QPixmap(_SIDE, _SIDE)
     pixmap.fill(Qt.GlobalColor.transparent)
     with QPainter(pixmap) as painter:

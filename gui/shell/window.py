@@ -89,7 +89,7 @@ class Window(QMainWindow):
         self.go("Dashboard")
 
     def _move(self, remote: RemoteEngine | None) -> None:
-        """Everything is built anew: a run's number or a conversation's id means something else on another engine."""
+        """Rebuild everything for another engine, where a run's number or a conversation's id means something else."""
         old = self.context
         old.bridge.close()
         self.notifier.close()
@@ -120,7 +120,7 @@ class Window(QMainWindow):
         return sidebar
 
     def page(self, name: str) -> Page:
-        """Imported and built on first use, so that the window appears sooner."""
+        """Return a page, importing and building it on first use so that the window appears sooner."""
         if name not in self._pages:
             self._pages[name] = resolve_name(f"greenroom.gui.pages.{PAGES[name][0]}")(self.context)
             self._stack.addWidget(self._pages[name])
@@ -151,7 +151,7 @@ class Window(QMainWindow):
         return self.current == "Training" and cast("TrainingPage", self.page("Training")).shown.value == run
 
     def _greet(self) -> None:
-        """Only once the engine answers, so that a slow page does not hold up the start."""
+        """Open the first page. This waits for the engine's answer, so that a slow page does not delay the start."""
         last = str(self.context.preferences.value("page", ""))
         # Used once: after a move to another engine, the Dashboard shows how that one stands.
         self.context.preferences.remove("page")

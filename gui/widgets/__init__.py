@@ -1,1 +1,1 @@
-"""Widgets that more than one page can use."""
+"""Widgets that several pages share."""

@@ -31,7 +31,7 @@ def _line(title: str, *parts: QWidget | tuple[QWidget, int] | None) -> QHBoxLayo
 
 
 class ApiCard(QFrame):
-    """The key is never on the screen in full; it goes to the clipboard."""
+    """Shows the API's address and a snippet. The key is masked on screen, and copied in full."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()

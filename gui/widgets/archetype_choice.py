@@ -25,7 +25,7 @@ class ArchetypeChoice(Choice):
 
 
 class TraineeChoice(ArchetypeChoice):
-    """Turns to the archetype that the data in view is meant for, and remembers the user's own choice."""
+    """Selects the archetype that the data in view is meant for, and remembers the user's own choice."""
 
     def __init__(self, store: WindowState, reading: DataInspection) -> None:
         super().__init__(store)

@@ -21,7 +21,7 @@ _REMOTE = "To restore, run `greenroom restore FILE` on the engine’s machine."
 
 
 class RestoreDialog(Dialog):
-    """It belongs to the window, as the pages are built anew under it."""
+    """Restores a backup. Its parent is the window, since the pages are rebuilt while it is open."""
 
     def __init__(self, context: Context, window: QWidget, file: Path) -> None:
         super().__init__(window, "Restore this backup?", "Restore")

@@ -37,7 +37,7 @@ def set_tone(widget: QWidget, tone: str) -> None:
 
 
 def shortcut(widget: QWidget, keys: str, action: Callable[[], object]) -> None:
-    """Works anywhere in the window, while `widget` is in view."""
+    """Bind keys anywhere in the window, while `widget` is visible."""
     QShortcut(QKeySequence(keys), widget).activated.connect(action)
 
 
@@ -67,7 +67,7 @@ class Label(QLabel):
 
 
 class Line(Label):
-    """One line that gives way when room is short."""
+    """A one-line label that is elided when room is short."""
 
     def minimumSizeHint(self) -> QSize:
         return QSize(0, super().minimumSizeHint().height())
@@ -167,7 +167,7 @@ class Choice(QComboBox):
         super().showPopup()
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        """Qt would cut a long label off in the middle of a letter."""
+        """Paint the label elided; Qt would cut it off in the middle of a letter."""
         box, look = QStyle.ComplexControl.CC_ComboBox, QStyleOptionComboBox()
         self.initStyleOption(look)
         room = self.style().subControlRect(box, look, QStyle.SubControl.SC_ComboBoxEditField, self).width()

@@ -40,7 +40,7 @@ class Scale(NamedTuple):
 
 
 class SharedViewRange:
-    """What a set of charts share: the steps in view, and the one pointed at."""
+    """The step range and the cursor that a set of charts share."""
 
     def __init__(self) -> None:
         self.whole: Span = (0, 1)
@@ -66,7 +66,7 @@ class SharedViewRange:
 
 
 class _Glass(QWidget):
-    """Lies over the plot, for what moves with the pointer."""
+    """A transparent layer over the plot, for what moves with the pointer."""
 
     def __init__(self, parent: QWidget, paint: Callable[[QPainter], None]) -> None:
         super().__init__(parent)
@@ -94,7 +94,7 @@ class Chart(Plot):
         view_range.cursor.changed.connect(self._cursor_moved)
 
     def show_curves(self, curves: Sequence[Curve], marks: Mapping[int, str]) -> None:
-        """`marks` names the steps at which something new begins."""
+        """Draw the curves. `marks` names the steps at which something new begins."""
         if bool(marks) != bool(self.marks):
             self.leave_above(NAME_ROOM if marks else 0)
         self.curves, self.marks = curves, marks
@@ -112,7 +112,7 @@ class Chart(Plot):
         self._glass.update()
 
     def readout(self) -> list[tuple[Curve, int, str]]:
-        """Each curve that has a value at the cursor, with that point's index and the words for it."""
+        """Return each curve that has a value at the cursor, with that point's index and its label."""
         step, words, found = self._view_range.cursor.value, self._scale.words, []
         for curve in self.curves:
             if step is not None and (place := curve.place_of(step)) is not None:

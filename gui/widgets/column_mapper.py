@@ -1,4 +1,4 @@
-"""Which column plays which role, and how the reading under that map is going."""
+"""Maps a dataset's columns to roles, and shows the progress of inspecting it."""
 
 from functools import partial
 
@@ -25,7 +25,7 @@ _FIXED = "The edits were made under these columns. To map others, choose the ori
 
 
 def _apart(roles: dict[str, str], dataset: Dataset | None) -> dict[str, str]:
-    """With the first of the prompt's columns as the context, if it has several."""
+    """Split the first of several prompt columns off as the context."""
     prompt = roles.get("prompt", "")
     context, join, rest = prompt.partition(JOIN)
     return roles | {_CONTEXT: context, "prompt": rest} if join and dataset and prompt not in dataset.columns else roles

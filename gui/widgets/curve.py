@@ -1,4 +1,4 @@
-"""A figure over steps, smoothed and thinned to what a plot has room for."""
+"""A metric over steps, smoothed and downsampled to what a plot has room for."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class Curve:
     spread: Numbers | None = None
     """Drawn as a band to either side."""
     marked: bool = False
-    """For a figure that is taken only now and then."""
+    """For a metric that is taken only now and then."""
 
     def pieces(self) -> Iterator[slice]:
         edges = [0, *numpy.searchsorted(self.steps, self.breaks).tolist(), len(self.steps)]
         return (slice(start, stop) for start, stop in pairwise(edges) if stop > start)
 
     def place_of(self, step: float) -> int | None:
-        """The index of this step's point; for a marked curve, of the nearest one in the same piece."""
+        """Return the index of this step's point; for a marked curve, of the nearest one in the same piece."""
         piece = numpy.searchsorted(self.breaks, step, "right")
         after = int(numpy.searchsorted(self.steps, step))
         near = [
@@ -50,7 +50,7 @@ class Curve:
         return float(self.values[max(piece.start, place - reach) : min(piece.stop, place + reach + 1)].mean())
 
     def strokes(self, across: Span, most: int) -> tuple[list[Series], list[Band]]:
-        """What to draw of it between two steps, in about `most` points. The smoothed lines come last."""
+        """Return the lines and bands between two steps, in about `most` points. The smoothed lines come last."""
         behind, lines, bands = [], [], []
         for piece in self.pieces():
             steps, raw = self.steps[piece], self.values[piece]
@@ -77,7 +77,7 @@ class Curve:
 
 
 def moving_average(values: Numbers, window: int) -> Numbers:
-    """Centred, since one that trails would lie above a falling loss and make validation look better than it is."""
+    """Return a centred average. A trailing one would lie above a falling loss and flatter validation."""
     if window <= 1:
         return values
     reach, count = window // 2, len(values)

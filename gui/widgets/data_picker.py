@@ -25,7 +25,7 @@ from .notices import JobRow, Notice
 
 
 class DatasetPicker(QWidget):
-    """`unset` says what it means to pick none."""
+    """Picks or imports a dataset. `unset` is the label for picking none."""
 
     changed = Signal()
 
@@ -103,7 +103,7 @@ class DatasetPicker(QWidget):
 
 
 class DataPicker(DatasetPicker):
-    """With the column map."""
+    """Picks a dataset and its column map."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class DataPicker(DatasetPicker):
 
     @property
     def obstacle(self) -> str | None:
-        """Why the data that was picked is not ready."""
+        """Return why the picked data is not ready, if it is not."""
         if self.importing:
             return "Waiting for the import…"
         if self.ready or not self.dataset:
@@ -133,7 +133,7 @@ class DataPicker(DatasetPicker):
         return "Waiting for the data to be read…" if self.reading.confirmed else "Confirm the columns first."
 
     def obstacle_to_prompts(self, noun: str) -> str | None:
-        """For work that needs no replies, since the reading may have failed only for want of them."""
+        """Return the obstacle for work that needs only prompts. Inspection may have failed just for lack of replies."""
         if not self.dataset:
             return self.obstacle or f"Choose a file of {noun}."
         return None if self.reading.confirmed and self.reading.problem else self.obstacle

@@ -27,7 +27,7 @@ _STRATEGIES = {
 
 
 class DeployDialog(Dialog):
-    """`offer` opens it. It stays open through the gate's benchmark and a refusal; `outcome` tells of a deploy."""
+    """Deploys a version, staying open through the gate's benchmark and a refusal. `outcome` reports success."""
 
     def __init__(self, context: Context, parent: QWidget, outcome: Notice) -> None:
         super().__init__(parent, "Deploy", "Deploy", "rocket-launch")
@@ -60,7 +60,7 @@ class DeployDialog(Dialog):
         self.rejected.connect(self._job.stop)
 
     def offer(self, name: str, version: str, strategy: Strategy = "immediate", split: Split | None = None) -> None:
-        """With the version's own `split`, the form starts from that."""
+        """Open the dialog for a version, starting from its `split` if it has one."""
         self._name, self._version = name, version
         self.title.setText(f"Deploy {name}@{version}")
         self._strategy.choose(strategy)

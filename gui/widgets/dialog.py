@@ -1,4 +1,4 @@
-"""A dialog with a title, a body, a place for a refusal, and one thing to do."""
+"""A dialog with a title, a body, a notice for errors, and one primary button."""
 
 from PySide6.QtWidgets import QWidget
 
@@ -22,5 +22,5 @@ class Dialog(Fitted):
         self.setLayout(column(self.title, *body, self.notice, buttons, gap=PAD, margin=MARGIN))
 
     def proceed(self) -> None:
-        """What the button does."""
+        """Handle the primary button."""
         self.accept()

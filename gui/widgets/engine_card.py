@@ -1,4 +1,4 @@
-"""Which engine the window is on, and the way to another."""
+"""Shows which engine the window uses, and attaches to another."""
 
 from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
 

@@ -1,4 +1,4 @@
-"""The user's files: a path by a drop or by a dialog that opens where the last one ended, and what was written."""
+"""File dialogs that remember their folder, dropped paths, and the notice for a written file."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ def tell_written(notice: Notice, noun: str, path: Path, made: Written) -> None:
 
 
 class FileDialogs:
-    """Each returns None if the user thought better of it."""
+    """Opens file dialogs. Each method returns None if the user cancels."""
 
     def __init__(self, parent: QWidget, preferences: QSettings) -> None:
         self._parent, self._preferences = parent, preferences

@@ -21,7 +21,7 @@ def captioned(caption: str, *inputs: QWidget | QLayout) -> QVBoxLayout:
 
 
 def side_by_side(*fields: "FieldInput") -> QHBoxLayout:
-    """Each under its title, and level with the others whichever has a complaint."""
+    """Lay fields out in a row, each under its title and level whichever shows an error."""
     return row(*((column(captioned(field.title, field), None, gap=0), 1) for field in fields), gap=PAD)
 
 
@@ -40,7 +40,7 @@ class Fold(QWidget):
 
 
 def _members(annotation: Any) -> list[Any]:
-    """The types that a field allows, with unions and constraints peeled off."""
+    """Return the types that a field allows, with unions and constraints peeled off."""
     if get_origin(annotation) is Annotated:
         return _members(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
@@ -108,7 +108,7 @@ class FieldInput(QWidget):
 
     @property
     def entered(self) -> str:
-        """The value as text, if it is not the default."""
+        """Return the value as text, or '' at the default."""
         value = self.value
         return "" if value == self._default else _as_text(value)
 
@@ -122,7 +122,7 @@ class FieldInput(QWidget):
 
     @property
     def value(self) -> Any:
-        """What was entered; the default while that is not valid."""
+        """Return the entered value, or the default while that is not valid."""
         return self._read()[0]
 
     @property

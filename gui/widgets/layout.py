@@ -67,7 +67,7 @@ def card(*items: Item, gap: int = GAP) -> QFrame:
 
 
 def centered(layout: QLayout, width: int = READING_WIDTH) -> QHBoxLayout:
-    """Keeps lines short on a wide screen."""
+    """Centre a layout at a limited width, which keeps lines short on a wide screen."""
     inner = frame(layout)
     inner.setMaximumWidth(width)
     return row(None, (inner, 1000), None, gap=0)
@@ -81,7 +81,7 @@ def scrolling(layout: QLayout) -> QScrollArea:
 
 
 class Bounded(QScrollArea):
-    """As tall as what it holds, up to `most` pixels; beyond that it scrolls."""
+    """A scroll area as tall as its content, up to `most` pixels."""
 
     def __init__(self, layout: QLayout, most: int) -> None:
         super().__init__(widgetResizable=True)
@@ -98,7 +98,7 @@ class Bounded(QScrollArea):
 
 
 class Fitted(QDialog):
-    """As tall as its words need at its least width. Qt would leave room for them to wrap at a narrower one."""
+    """A dialog as tall as its text needs at its minimum width. Qt would leave room to wrap at a narrower one."""
 
     def __init__(self, parent: QWidget) -> None:
         super().__init__(parent)

@@ -29,7 +29,7 @@ _MOST_MARKS = 200
 
 
 class Prose(QTextBrowser):
-    """Plain text. Unlike a label it can break a word that is longer than a line."""
+    """Plain text as tall as it needs. Unlike a label it can break a word that is longer than a line."""
 
     def __init__(self, name: str) -> None:
         super().__init__(openLinks=False)

@@ -74,7 +74,7 @@ class ModelPicker(QWidget):
         self._chosen.set(model)
 
     def set_default(self) -> None:
-        """The model of the settings, unless the user never chose it and a smaller one is suggested here."""
+        """Select the default model, unless the user never set it and a smaller one is suggested here."""
         store = self._context.store
         if catalogue := store.catalogue.value:
             model, sizes = catalogue.default_model, {entry.model: entry.parameters for entry in catalogue.models}

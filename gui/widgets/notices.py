@@ -1,4 +1,4 @@
-"""Telling the user: a message in place, an empty page, a question, and long work under way."""
+"""Inline messages, empty pages, confirmation dialogs and progress rows."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,7 +18,7 @@ _ICONS = {"muted": "info", "accent": "check-circle", "warning": "warning", "dang
 
 
 class Notice(QFrame):
-    """Hidden until it has something to say."""
+    """An inline message, hidden until it has text."""
 
     def __init__(self, *, dismissable: bool = True) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class Notice(QFrame):
         self.say(text, "danger")
 
     def report(self, summary: str, warnings: Sequence[str]) -> None:
-        """Of work that was done."""
+        """Show the summary of finished work, with its warnings."""
         self.say("\n".join([summary, *warnings]), "warning" if warnings else "accent")
 
     def _copy_text(self) -> None:
@@ -74,7 +74,7 @@ class Empty(QWidget):
 
 
 def ask(parent: QWidget, question: str, detail: str, answers: Mapping[str, Action], refuse: str = "Cancel") -> None:
-    """Put a question without blocking. Return and Escape both refuse."""
+    """Ask a question without blocking. Return and Escape both refuse."""
     box = Fitted(parent)
     box.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     box.setWindowTitle("Greenroom")
@@ -97,7 +97,7 @@ class Bar(QProgressBar):
         self.setAccessibleName(name)
 
     def set(self, done: float | None, total: float | None) -> None:
-        """Without a total it shows only that work goes on."""
+        """Show progress; without a total, only that work goes on."""
         # In thousandths, since byte counts overflow Qt's integers.
         self.setRange(0, 1000 if total else 0)
         self.setValue(min(round(1000 * (done or 0) / total), 1000) if total else 0)
@@ -127,7 +127,7 @@ class JobRow(ProgressRow):
         return self._job is not None and self._job.running
 
     def follow(self, job: BackgroundCall, redraw: Action | None = None) -> None:
-        """`redraw` is for whatever else depends on `busy`: it is called now, and whenever the job moves."""
+        """Show a job. `redraw` updates whatever else depends on `busy`, now and whenever the job changes."""
         if job is not self._job:
             self._job = job
             job.changed.connect(self._draw)

@@ -44,7 +44,7 @@ class Band:
 
 
 class Plot(QWidget):
-    """The owner redraws it when the theme changes. Without `x_format` the lower axis is left out."""
+    """A line plot, which its owner redraws when the theme changes. Without `x_format` it has no lower axis."""
 
     def __init__(self, name: str, y_format: Format, x_format: Format | None = None) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class Plot(QWidget):
 
     @property
     def area(self) -> QRectF:
-        """Where the lines are, in this widget's pixels."""
+        """Return the plotting area, in this widget's pixels."""
         return QRectF(self._item.vb.sceneBoundingRect())
 
     def leave_above(self, pixels: int) -> None:
@@ -97,7 +97,7 @@ class Plot(QWidget):
         across: Span | None = None,
         up: Span | None = None,
     ) -> None:
-        """Each axis runs from its first tick to its last, unless `across` or `up` gives its ends."""
+        """Draw the series. Each axis runs from its first tick to its last, unless `across` or `up` gives its ends."""
         self.series = series
         self._draw_axes(x_ticks, y_ticks, across or (x_ticks[0], x_ticks[-1]), up or (y_ticks[0], y_ticks[-1]))
         self._draw_bands(bands)
@@ -163,7 +163,7 @@ class Plot(QWidget):
 
 
 def round_ticks(top: float, most: int = 4, least_step: float = 1e-12) -> list[float]:
-    """From 0 to at least `top`, in no more than `most` round steps."""
+    """Return ticks from 0 to at least `top`, in no more than `most` round steps."""
     power = least_step
     while True:
         for step in (power, 2 * power, 5 * power):
@@ -174,7 +174,7 @@ def round_ticks(top: float, most: int = 4, least_step: float = 1e-12) -> list[fl
 
 
 def ticks_around(low: float, high: float, most: int = 4, least_step: float = 0) -> list[float]:
-    """From at most `low` to at least `high`, in no more than `most` round steps, which must be 2 or more."""
+    """Return ticks that cover `low` to `high`, in no more than `most` round steps, which must be 2 or more."""
     if high - low <= 1e-9 * abs(high):
         # A flat line: up from zero, where it means something.
         low, high = (min(low, 0), max(high, 0)) if high else (0, 1)

@@ -57,7 +57,7 @@ class SidebarList(RecordTable[T]):
         self.setItemDelegate(self._delegate)
 
     def pane(self, title: str, *buttons: Button, corner: Button | None = None) -> QFrame:
-        """This list under the page's title, its buttons and a filter."""
+        """Return a pane with this list under the page's title, its buttons and a filter."""
         search = line_edit(f"Filter {self.accessibleName().lower()}", "Filter")
         search.textChanged.connect(self.set_filter)
         heading = row(Label(title, "title"), None, corner, margin=(4, 0, 0, 0 if corner else 4))

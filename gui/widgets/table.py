@@ -60,7 +60,7 @@ class Column(Generic[T]):
 
 
 class _Model(QAbstractItemModel, Generic[T]):
-    """An index's internal id is its parent's row plus one, or 0 at the top."""
+    """A two-level item model. An index's internal id is its parent's row plus one, or 0 at the top."""
 
     def __init__(self, columns: Sequence[Column[T]]) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class _Model(QAbstractItemModel, Generic[T]):
 
 
 def paint_message(viewport: QWidget, text: str) -> None:
-    """In place of rows."""
+    """Paint a message in place of a view's rows."""
     with QPainter(viewport) as painter:
         painter.setPen(theme().color("muted"))
         flags = Qt.AlignmentFlag.AlignCenter | Qt.TextFlag.TextWordWrap
@@ -145,7 +145,7 @@ class RecordTable(QTreeView, Generic[T]):
 
     @property
     def rows(self) -> list[T]:
-        """As shown, from the top."""
+        """Return the records as shown, from the top."""
         return [record for parent, children in self._model.groups for record in (parent, *children)]
 
     @property
@@ -203,7 +203,7 @@ class RecordTable(QTreeView, Generic[T]):
         self.verticalScrollBar().setValue(position)
 
     def _rows_in_view(self) -> tuple[int, int]:
-        """The first and last of the top level. Qt asks the model about each row that is said to have changed."""
+        """Return the first and last visible top-level rows. Qt queries each row that is said to have changed."""
         top, bottom = (self.indexAt(QPoint(1, y)) for y in (0, self.viewport().height() - 1))
         first, last = (index.parent().row() if index.parent().isValid() else index.row() for index in (top, bottom))
         return max(first, 0), last if last >= 0 else len(self._model.groups) - 1

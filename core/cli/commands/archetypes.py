@@ -101,7 +101,7 @@ def edit(
 
 @archetype.command("list")
 def list_archetypes() -> None:
-    """List the cast."""
+    """List the archetypes."""
     cast = connect().archetypes()
     rows = (
         [
@@ -164,7 +164,7 @@ def import_archetypes(
     quantization: QuantizationOption = None,
     backends: BackendOption = None,
 ) -> None:
-    """Add the archetypes of a bundled pack or a file: all of them, or none."""
+    """Add a ready-made set of archetypes, or those in a file: all of them, or none."""
     client = connect()
     items = _read_archetypes(client, source)
     named = {clean_name(str(item.get("name", ""))): item for item in items}

@@ -1,4 +1,4 @@
-"""Commands for the improvement loop."""
+"""Commands for automation: settings, status and cycles."""
 
 import json
 from collections.abc import Iterator
@@ -103,7 +103,7 @@ def run(
     force: Annotated[bool, typer.Option("--force", help="Train though not ready. The gate still decides.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Return at once; the cycle goes on in the engine.")] = False,
 ) -> None:
-    """Go once round the loop now, or join the cycle that is under way."""
+    """Run one automation cycle now, or wait for the one that is under way."""
     client = connect()
     if force:
         output.warn(one.detail for one in client.pipeline(name).readiness.conditions if not one.ok)

@@ -37,7 +37,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _terms(preset: str | None, *values: float | None) -> dict[str, Any]:
-    """`values` are in the order of `BackendTerms`, and win over the preset."""
+    """Merge a quota preset with `values`, which are in the order of `BackendTerms` and take precedence."""
     if preset is not None and preset not in QUOTA_PRESETS:
         raise InvalidInputError(f"There is no quota preset {preset!r:.80}. There is: {', '.join(QUOTA_PRESETS)}.")
     return QUOTA_PRESETS.get(preset or "", {}) | _given(**dict(zip(BackendTerms.model_fields, values, strict=True)))
@@ -158,7 +158,7 @@ def key(
 
 @backend.command()
 def probe(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
-    """Forget what was known, and probe again. Exits 1 if one that is on cannot answer."""
+    """Probe backends again, ignoring earlier results. Exits 1 if one that is on cannot answer."""
     found = connect().probe_backends(name)
     output.result(found, lambda: _table(found))
     raise typer.Exit(1 if any(item.problem for item in found) else 0)

@@ -78,7 +78,7 @@ def run(
     top_k: int = 0,
     seed: int | None = None,
 ) -> None:
-    """Put every row to every NAME, and write the results in that order."""
+    """Send every row's prompt to every NAME, and write the results in that order."""
     check_writable(out)
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
     data = dataset(client, source, encoding)
@@ -98,14 +98,14 @@ def resume(number: IdArgument, out: OutOption = None, form: FormatOption = None)
 
 @batch.command()
 def stop(number: IdArgument) -> None:
-    """Stop one, whoever is running it. Its answers so far are kept."""
+    """Stop a batch, whichever client is running it. Its answers so far are kept."""
     found = connect().stop_batch(number)
     output.result(found, _tally(found))
 
 
 @batch.command("list")
 def list_batches() -> None:
-    """List them, newest first."""
+    """List the batches, newest first."""
     found = connect().batches()
     rows = (
         [
@@ -125,7 +125,7 @@ def list_batches() -> None:
 
 @batch.command()
 def show(number: IdArgument) -> None:
-    """Say how far one is, with its versions and options."""
+    """Show a batch's progress, versions and options."""
     found = connect().batch(number)
     options = ", ".join(f"{key}={value}" for key, value in found.sampling.model_dump(exclude_defaults=True).items())
     asked = f"{plural(found.rows, 'row')} of {found.dataset_name} to {found.names}, with {options}."
@@ -140,6 +140,6 @@ def export(number: IdArgument, out: OutOption = None, form: FormatOption = None)
 
 @batch.command()
 def remove(number: IdArgument) -> None:
-    """Delete one, with its results."""
+    """Delete a batch and its results."""
     connect().delete_batch(number)
     output.result({"removed": number}, f"Removed batch {number}.")

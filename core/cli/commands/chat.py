@@ -1,4 +1,4 @@
-"""Talking to an archetype, or to several side by side."""
+"""The chat command, for one archetype or several side by side."""
 
 import secrets
 import sys
@@ -82,7 +82,7 @@ class _Talk:
     options: dict[str, Any]
     reasoning: bool
     _history: list[dict[str, str]] = field(default_factory=list)
-    """The engine keeps that of a saved conversation."""
+    """The messages of an unsaved conversation. The engine keeps those of a saved one."""
     _last: list[Reply] = field(default_factory=list)
 
     def say(self, text: str) -> list[Reply]:

@@ -50,7 +50,7 @@ def _describe_turn(turn: Turn, notes: list[str | None], reasoning: bool) -> str:
 
 @conversation.command("list")
 def list_conversations() -> None:
-    """List them, newest first."""
+    """List the conversations, newest first."""
     found = connect().conversations()
     rows = ([c.id, format_moment(c.updated_at), ", ".join(c.targets) or None, c.title] for c in found)
     empty = "There are no conversations yet. `greenroom chat NAME --save` starts one."
@@ -59,7 +59,7 @@ def list_conversations() -> None:
 
 @conversation.command()
 def show(number: IdArgument, reasoning: ReasoningOption = False) -> None:
-    """Print one, with the number of each turn."""
+    """Print a conversation, with the number of each turn."""
     found = connect().conversation(number)
     output.result(found, lambda: _describe(found, reasoning=reasoning))
 
@@ -118,7 +118,7 @@ def regenerate(
 
 
 def _asked_at(client: Client, number: int, turn: int) -> list[str]:
-    """Who gave the first reply from this turn on. Empty for a turn that is out of view, where the engine knows."""
+    """Return the targets of the first reply from this turn on. Empty for a replaced turn, which the engine knows."""
     reached = False
     for found in client.conversation(number).turns:
         sides = found.sides or [found]
@@ -144,7 +144,7 @@ def rate(
     turn: TurnArgument,
     thumb: Annotated[Literal["up", "down", "none"], typer.Argument(metavar="up|down|none")],
 ) -> None:
-    """Give a reply a thumb, which makes it a scored trajectory."""
+    """Rate a reply up or down, which makes it a scored trajectory."""
     found = connect().rate_reply(number, turn, None if thumb == "none" else thumb)
     output.result(found, f"#{turn} has {'no thumb' if thumb == 'none' else f'a thumb {thumb}'}.")
 
@@ -173,18 +173,18 @@ def export(
     ] = None,
     out: OutOption = None,
 ) -> None:
-    """Write them as Markdown, or as JSON Lines to train on."""
+    """Export conversations as Markdown, or as JSON Lines to train on."""
     write_out(out, "conversation", lambda sink: connect().export_conversations(sink, numbers or None, format=form))
 
 
 @conversation.command()
 def rename(number: IdArgument, title: str) -> None:
-    """Give one a title."""
+    """Rename a conversation."""
     output.result(connect().rename_conversation(number, title), f"Renamed conversation {number}.")
 
 
 @conversation.command()
 def remove(number: IdArgument) -> None:
-    """Delete one, with its replaced turns and its feedback."""
+    """Delete a conversation, with its replaced turns and its feedback."""
     connect().delete_conversation(number)
     output.result({"removed": number}, f"Removed conversation {number}.")

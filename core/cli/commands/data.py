@@ -27,7 +27,7 @@ def _skips(skipped: list[SkippedRow], total: int) -> list[str]:
 
 @data.command()
 def inspect(source: DataArgument, columns: MapOption = None, encoding: EncodingOption = None) -> None:
-    """Say what a file is, count its usable rows, and say why any is skipped."""
+    """Show a file's format, count its usable rows, and say why any is skipped."""
     client = connect()
     found = dataset(client, source, encoding)
     with output.progress() as show:

@@ -1,4 +1,4 @@
-"""Commands that give Greenroom a place on a Linux desktop: an entry in the menu, and a systemd user unit."""
+"""Commands that install a Linux desktop entry and a systemd user unit."""
 
 import os
 import re
@@ -28,7 +28,7 @@ commands.add_typer(service, name="service")
 
 
 def _for_desktop(word: str) -> str:
-    """Quoted as an argument, and then escaped again as the value of a key."""
+    """Quote a word as an argument, then escape it again as the value of a desktop entry's key."""
     return '"' + re.sub(r'["`$\\]', r"\\\g<0>", word).replace("\\", "\\\\").replace("%", "%%") + '"'
 
 
@@ -41,7 +41,7 @@ def _resource(name: str) -> str:
 
 
 def _filled(template: str, quote: Callable[[str], str]) -> str:
-    """With the command that runs this very installation on this home."""
+    """Fill a template with the command that runs this installation on this home."""
     caches = {name: user_path(os.environ[name]).absolute() for name in _CACHES if os.environ.get(name)}
     variables = [f"{name}={path}" for name, path in {"GREENROOM_HOME": Home.find().root, **caches}.items()]
     for word in (*variables, sys.executable):

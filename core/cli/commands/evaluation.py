@@ -178,7 +178,7 @@ def gate(
     confidence: Annotated[float | None, typer.Option(help="Of the interval, such as 0.95.")] = None,
     min_items: Annotated[int | None, typer.Option(help="With fewer scored items, nothing is shown.")] = None,
 ) -> None:
-    """Show or change what a candidate must show to be deployed."""
+    """Show or change the gate: what a version must score to be deployed."""
     keys = {"preset": preset, "margin": margin, "confidence": confidence, "min_items": min_items}
     policy = connect().edit_gate(name, **{key: value for key, value in keys.items() if value is not None})
     output.result(policy, policy.rule)

@@ -1,4 +1,4 @@
-"""Commands for versions out of and into Greenroom."""
+"""Commands that list, import and export versions."""
 
 from pathlib import Path
 from typing import Annotated
@@ -48,7 +48,7 @@ def import_version(name: NameArgument, adapter: Annotated[Path, typer.Argument(m
 
 @version.command("list")
 def list_versions(name: NameArgument) -> None:
-    """Show which version continued which, and what made each."""
+    """Show an archetype's versions as a tree, with the run that made each."""
     client = connect()
     versions, live = client.versions(name), client.archetype(name).live_version
     tree = branches(versions)

@@ -70,7 +70,7 @@ def estimate(
     context_length: Annotated[int | None, typer.Option(min=1, help="Tokens in each request; 2,048 by default.")] = None,
     batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
 ) -> None:
-    """Say what a model would take, and what it would evict."""
+    """Estimate a model's memory, and list what loading it would evict."""
     fit = connect().estimate(name, quantization=quantization, context_length=context_length, batch=batch)
     sizes = f"Weights {format_bytes(fit.weight_bytes)}, KV cache {format_bytes(fit.working_bytes)}."
     output.result(fit, f"{sizes} {fit.reason}")

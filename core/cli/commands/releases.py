@@ -81,7 +81,7 @@ def rollback(
 
 @release.command()
 def show(name: NameArgument) -> None:
-    """Why the live version is live, and both sides of a gradual or test release."""
+    """Show why the live version is live, and both sides of a gradual or test release."""
     _show(connect().release(name))
 
 
@@ -99,7 +99,7 @@ def unpin(name: NameArgument, note: NoteOption = "") -> None:
 
 @release.command()
 def history(name: NameArgument) -> None:
-    """The audit trail, newest first."""
+    """Show the audit trail, newest first."""
     entries = connect().release_history(name)
     rows = ((format_moment(e.time), e.what, e.version, e.actor, e.verdict or None, e.explanation) for e in entries)
     header = ("When", "What", "Version", "By", "Gate", "Why")
@@ -108,7 +108,7 @@ def history(name: NameArgument) -> None:
 
 @release.command()
 def usage(name: NameArgument) -> None:
-    """Which weights really answered. Exits with 1 if others answered in place of the right ones."""
+    """Show which weights answered requests. Exits 1 if any were not the intended ones."""
     found = connect().release_usage(name)
     rows = (
         (

@@ -1,4 +1,4 @@
-"""Commands that look at and steer runs."""
+"""Commands that show, pause, resume, cancel, repeat and export runs."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -169,7 +169,7 @@ def export(
     number: NewestArgument = None,
     kind: Annotated[Literal["csv", "tensorboard"], typer.Option("--format")] = "csv",
 ) -> None:
-    """Write every step's figures."""
+    """Export every step's metrics."""
     client = connect()
     steps = client.export_metrics(_or_newest(client, number).run, out, format=kind)
     output.result({"steps": steps, "out": str(out)}, f"Wrote {plural(steps, 'step')} to {out}.")

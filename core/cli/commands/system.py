@@ -80,7 +80,7 @@ def status() -> None:
 
 
 def _connect_and_say() -> Client:
-    """For readings of a machine, which must not pass for this one's."""
+    """Connect, and name a remote engine's machine so that its readings do not pass for this one's."""
     client = connect()
     if client.remote:
         output.remark(f"From the engine on {client.info().machine or 'another machine'}, at {client.url}:")

@@ -64,7 +64,7 @@ def _recipe(keys: list[str] | None) -> dict[str, Any]:
 
 
 def _play(client: Client, number: int, out: Path | None) -> TraceSet:
-    """Exits unless it is complete and some trace was played."""
+    """Run a trace set, and exit with 1 unless it completes with at least one trace."""
     resume = f"The traces so far are kept, and `greenroom trace resume {number}` goes on."
     try:
         with output.progress() as show:
@@ -155,7 +155,7 @@ def run(
 
 @trace.command()
 def resume(number: IdArgument, out: KeepOption = None) -> None:
-    """Play what is missing or has failed, and score what has no reward."""
+    """Run the traces that are missing or have failed, and score those with no reward."""
     check_writable(out)
     found = _play(connect(), number, out)
     output.result(found, _describe(found))
@@ -169,7 +169,7 @@ def train(number: IdArgument, name: NameArgument, keys: RecipeOption = None, det
 
 @trace.command()
 def stop(number: IdArgument) -> None:
-    """Stop a set, whoever is running it. Its traces so far are kept."""
+    """Stop a trace set, whichever client is running it. Its traces so far are kept."""
     found = connect().stop_trace_set(number)
     output.result(found, _tally(found))
 
@@ -193,7 +193,7 @@ def _line(one: Trace) -> list[object]:
 
 @trace.command()
 def show(number: IdArgument, offset: int = 0, limit: int = 20) -> None:
-    """Say how each target did, with some of the traces. --json has them in full."""
+    """Show each target's results and some of the traces. --json has them in full."""
     client = connect()
     found, traces = client.trace_set(number), client.traces(number, offset=offset, limit=limit)
     table = output.table(["Row", "Target", "Turns", "Reward", "Answer", "Explanation"], map(_line, traces))

@@ -102,7 +102,7 @@ def with_keys(recipe: dict[str, Any], settings: list[str] | None) -> dict[str, A
 
 
 def _put(keys: dict[str, Any], key: str, value: Any, inherited: dict[str, Any]) -> None:
-    """`environment_options.NAME` changes one option and keeps the others."""
+    """Set a recipe key. `environment_options.NAME` changes one option and keeps the others."""
     if not key.startswith(f"{_OPTIONS}."):
         keys[key] = value
     # Anything but a table is left for the recipe's own check.
@@ -149,7 +149,7 @@ def progress_lines(run: Run) -> list[str]:
 
 
 def _concerns(run: Run) -> list[Finding]:
-    """A spent cap is told as the reason for the pause, and is old news on resuming."""
+    """Return a run's findings, except a reached cap: that is shown as the reason for the pause."""
     return [finding for finding in run.findings if finding.code != CapReachedError.code]
 
 

@@ -79,7 +79,7 @@ def list_trajectories(
     limit: int = 50,
     offset: int = 0,
 ) -> None:
-    """List them, newest first."""
+    """List trajectories, newest first."""
     filters = _filters(archetype, scenario, window, source, state, search)
     page = connect().trajectories(limit=limit, offset=offset, **filters)
     header = ["Id", "Started (UTC)", "Archetype", "Scenario", "Source", "Steps", "Reward", "Judge", "Prompt"]
@@ -96,7 +96,7 @@ def list_trajectories(
 
 @trajectory.command()
 def show(trajectory_id: IdArgument) -> None:
-    """Print one, step by step."""
+    """Print a trajectory, step by step."""
     found = connect().trajectory(trajectory_id)
     output.result(found, lambda: "\n".join(_describe(found)))
 
@@ -161,7 +161,7 @@ def windows(archetype: ArchetypeOption = None) -> None:
 # So that a negative reward is not taken for an option.
 @trajectory.command(context_settings={"ignore_unknown_options": True})
 def reward(trajectory_id: IdArgument, value: Annotated[float, typer.Argument(metavar="REWARD")]) -> None:
-    """Give one a late reward, in place of its total."""
+    """Set a trajectory's total reward after it has ended."""
     output.result(connect().reward_trajectory(trajectory_id, value), f"{trajectory_id} has the reward {value:g}.")
 
 
@@ -189,7 +189,7 @@ def export(
     state: StateOption = None,
     search: SearchOption = "",
 ) -> None:
-    """Write the finished ones as JSON Lines."""
+    """Export finished trajectories as JSON Lines."""
     filters = _filters(archetype, scenario, window, source, state, search)
 
     def write(sink: Path | BinaryIO) -> Written:
@@ -216,7 +216,7 @@ def dataset(
     state: StateOption = None,
     search: SearchOption = "",
 ) -> None:
-    """Make a dataset of them, to train on. With --source chat, of your thumbs, corrections and picks."""
+    """Make a training dataset from trajectories. With --source chat, from your ratings, corrections and picks."""
     fields = _filters(archetype, scenario, window, source, state, search)
     fields |= {
         "name": name,
@@ -246,7 +246,7 @@ def remove(
     everything: Annotated[bool, typer.Option("--all", help="Needed with no id and no filter.")] = False,
     yes: YesOption = False,
 ) -> None:
-    """Delete these, or all that pass the filters. Datasets that were made of them stay."""
+    """Delete trajectories by id or by filter. Datasets that were made from them stay."""
     filters = _filters(archetype, scenario, window, source, state, search.strip()) | {"trajectory_ids": ids or None}
     if not everything and not any(filters.values()):
         raise typer.BadParameter("Give ids, a filter or --all.")

@@ -6,7 +6,7 @@ from .base import Calls
 
 class AccessCalls(Calls):
     def api_access(self) -> ApiAccess:
-        """What an OpenAI client needs. The key opens only the routes that generate."""
+        """Return the address and key for OpenAI clients. The key opens only the routes that generate."""
         return self._access("GET", "/access")
 
     def rotate_api_key(self) -> ApiAccess:

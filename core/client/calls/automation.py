@@ -1,4 +1,4 @@
-"""The client's calls for the improvement loop."""
+"""The client's calls for automation: settings, status and cycles."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ class AutomationCalls(Calls):
         return self._transport.many(PipelineStatus, "GET", "/pipelines")
 
     def pipeline_stages(self) -> dict[str, LoopStage]:
-        """Only each archetype's stage, which is quick for a large cast."""
+        """Return each archetype's automation stage. It is quicker than `pipelines` for many archetypes."""
         stages: dict[str, LoopStage] = self._transport.call("GET", "/pipeline-stages")
         return stages
 
     def pipeline(self, name: str) -> PipelineStatus:
-        """Where an archetype stands in the loop: its readiness, data, runs and versions, and the engine's health."""
+        """Return an archetype's automation status: readiness, data, runs, versions and the engine's health."""
         return self._transport.one(PipelineStatus, "GET", f"/pipelines/{clean_name(name)}")
 
     def configure_pipeline(self, name: str, /, **changes: Any) -> AutomationSettings:
@@ -36,11 +36,11 @@ class AutomationCalls(Calls):
         return Cycle.model_validate(self._transport.operate(f"/cycles/{cycle:d}/wait", {}, on_progress, cancel))
 
     def cancel_cycle(self, cycle: int) -> Cycle:
-        """Ask for its end, and its run's; `wait_for_cycle` returns when that has happened."""
+        """Ask a cycle and its run to stop; `wait_for_cycle` returns once they have."""
         return self._transport.one(Cycle, "POST", f"/cycles/{cycle:d}/cancel")
 
     def cycles(self, name: str, *, limit: int = 50) -> list[Cycle]:
-        """Newest first."""
+        """List an archetype's cycles, newest first."""
         return self._transport.many(Cycle, "GET", f"/pipelines/{clean_name(name)}/cycles?limit={limit:d}")
 
     def cycle(self, cycle: int) -> Cycle:

@@ -8,19 +8,19 @@ from .base import Calls
 
 class BackendCalls(Calls):
     def backends(self) -> list[Backend]:
-        """Each with its health as last probed. `local` is not among them."""
+        """List the backends, except `local`, with their health as last probed."""
         return self._transport.many(Backend, "GET", "/backends")
 
     def add_backend(self, name: str, /, url: str | None = None, **fields: Any) -> Backend:
-        """`fields` are those of `NewBackend`. A server that is down is added too: look at the result's `state`."""
+        """Add a backend with the fields of `NewBackend`. One that is down is added too: check its `state`."""
         return self._transport.one(Backend, "POST", "/backends", {"name": name, "url": url, **fields})
 
     def edit_backend(self, name: str, /, **changes: Any) -> Backend:
-        """`changes` are those of `BackendChanges`. `edit_backend("groq", enabled=True)` turns the hosted one on."""
+        """Change fields of `BackendChanges`. `edit_backend("groq", enabled=True)` turns the hosted one on."""
         return self._transport.one(Backend, "PATCH", _path(name), changes)
 
     def remove_backend(self, name: str) -> None:
-        """Its key goes too. Refused while an archetype lists it."""
+        """Remove a backend and its key. This is refused while an archetype lists it."""
         self._transport.call("DELETE", _path(name))
 
     def set_backend_key(self, name: str, key: str) -> Backend:

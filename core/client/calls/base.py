@@ -1,4 +1,4 @@
-"""What every group of the client's calls builds on: the transport, and files to and from the engine."""
+"""The base class of the client's calls: it holds the transport, and uploads and downloads files."""
 
 import os
 from collections.abc import Iterator

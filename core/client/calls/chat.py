@@ -1,4 +1,4 @@
-"""The client's calls for chat, conversations and batches."""
+"""The client's calls for chat."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
@@ -25,14 +25,14 @@ class ChatCalls(DataCalls):
         cancel: Cancel | None = None,
         **options: Any,
     ) -> Reply:
-        """`options` are those of `ChatRequest`, such as `user`. Cancelling returns the reply so far."""
+        """Generate a reply, with the `options` of `ChatRequest`. Cancelling returns the reply so far."""
         body = {"target": target, "messages": _messages(prompt), **options}
         return Reply.model_validate(self._transport.operate("/chat", body, on_progress, cancel, on_delta))
 
     def chat_batch(
         self, requests: Sequence[ChatRequest], *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
     ) -> list[Reply]:
-        """Replies in request order. One that fails has `error` set and spoils no other."""
+        """Generate replies, in request order. One that fails has `error` set and affects no other."""
         body = [request.model_dump() for request in requests]
         return [Reply.model_validate(r) for r in self._transport.operate("/chat/batch", body, on_progress, cancel)]
 
@@ -46,7 +46,7 @@ class ChatCalls(DataCalls):
         cancel: Cancel | None = None,
         **options: Any,
     ) -> list[Reply]:
-        """Up to four at once, with the `options` of `chat`. One that fails has `error` set; if all do, it raises."""
+        """Ask up to four targets at once, as `chat` does. A failed reply has `error` set; if all fail, it raises."""
         body = {"targets": _listed(targets), "messages": _messages(prompt), **options}
         return self._side_by_side("/chat/compare", body, on_progress, cancel, on_delta)
 
@@ -59,7 +59,7 @@ class ChatCalls(DataCalls):
     # Conversations
 
     def conversations(self) -> list[Conversation]:
-        """Newest first, without their turns."""
+        """List the conversations without their turns, newest first."""
         return self._transport.many(Conversation, "GET", "/conversations")
 
     def conversation(self, conversation: int) -> Conversation:
@@ -86,7 +86,7 @@ class ChatCalls(DataCalls):
         cancel: Cancel | None = None,
         **options: Any,
     ) -> list[Reply]:
-        """Send `text` in the place of the turn with this id; without `targets`, to whoever was asked before.
+        """Replace a user's turn with `text` and ask again; without `targets`, ask the same ones as before.
 
         If it fails or is cancelled, the conversation is as it was. What it replaces is kept for `restore_turn`.
         """
@@ -104,7 +104,7 @@ class ChatCalls(DataCalls):
         cancel: Cancel | None = None,
         **options: Any,
     ) -> list[Reply]:
-        """Ask again for the reply with this id. As safe as `edit_message`."""
+        """Regenerate the reply with this id. A failure or a cancel leaves the conversation as it was."""
         body = {"targets": _listed(targets), **options}
         return self._side_by_side(_turn_path(conversation, turn, "regenerate"), body, on_progress, cancel, on_delta)
 
@@ -117,7 +117,7 @@ class ChatCalls(DataCalls):
         return self._transport.one(Conversation, "POST", _turn_path(conversation, turn, "restore"))
 
     def search_conversations(self, text: str, *, limit: int | None = None) -> list[ConversationMatch]:
-        """For plain text, whatever its case, in titles and turns. Newest first."""
+        """Search titles and turns for plain text, ignoring case. Matches come newest first."""
         return self._transport.many(ConversationMatch, "POST", "/conversations/search", {"text": text, "limit": limit})
 
     def export_conversations(
@@ -139,7 +139,7 @@ class ChatCalls(DataCalls):
     # Batches
 
     def batches(self) -> list[Batch]:
-        """Newest first."""
+        """List the batches, newest first."""
         return self._transport.many(Batch, "GET", "/batches")
 
     def batch(self, batch: int) -> Batch:
@@ -155,7 +155,7 @@ class ChatCalls(DataCalls):
         cancel: Cancel | None = None,
         **options: Any,
     ) -> Batch:
-        """Fix the prompts, the versions and the sampling `options`, ready for `run_batch`."""
+        """Create a batch for `run_batch`, fixing its prompts, versions and sampling `options`."""
         dataset = self.dataset_id(data, on_progress, cancel)
         body = {"dataset": dataset, "map": dict(map or {}), "targets": _listed(targets), **options}
         return Batch.model_validate(self._transport.operate("/batches", body, on_progress, cancel))
@@ -165,11 +165,11 @@ class ChatCalls(DataCalls):
         return Batch.model_validate(self._transport.operate(f"/batches/{batch:d}/run", {}, on_progress, cancel))
 
     def stop_batch(self, batch: int) -> Batch:
-        """Whoever is running it."""
+        """Stop a batch, whichever client is running it."""
         return self._transport.one(Batch, "POST", f"/batches/{batch:d}/stop")
 
     def batch_items(self, batch: int, *, offset: int = 0, limit: int = 200, failed: bool = False) -> list[BatchItem]:
-        """A page of them, in request order."""
+        """Return a page of a batch's items, in request order."""
         body = {"offset": offset, "limit": limit, "failed": failed}
         return self._transport.many(BatchItem, "POST", f"/batches/{batch:d}/items", body)
 

@@ -49,7 +49,7 @@ def _has_data_suffix(name: str) -> bool:
 
 
 def _hub_id(source: str) -> str | None:
-    """A mistyped path should not be sent to the Hub, so anything that looks like one is taken for one."""
+    """Return the Hub id that `source` names, or None for anything like a path, so that no typo goes to the Hub."""
     if os.path.lexists(source):
         return None
     if source.startswith(HUB_PREFIX):
@@ -59,7 +59,7 @@ def _hub_id(source: str) -> str | None:
 
 
 def _saved_files(folder: Path) -> list[str] | None:
-    """The files that hold the rows, if `save_to_disk` wrote the folder."""
+    """Return the files that hold the rows, if `save_to_disk` wrote the folder."""
     try:
         return [file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError):
@@ -67,7 +67,7 @@ def _saved_files(folder: Path) -> list[str] | None:
 
 
 def _folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The data files, and the others. Hidden files, Office's lock files and bookkeeping are neither."""
+    """Return a folder's data files and its other files, skipping hidden, lock and bookkeeping files."""
     found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     found = [path for path in found if not any(part.startswith((".", "~$")) for part in path.parts)]
     saved = {parent: _saved_files(folder / parent) for parent in {path.parent for path in found}}
@@ -84,7 +84,7 @@ def _folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
 
 class DataCalls(Calls):
     def dataset_id(self, data: Data, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> str:
-        """Imports it first, unless it is a `Dataset` or an id already."""
+        """Return the id of `data`, importing it first unless it is a `Dataset` or an id."""
         if isinstance(data, Dataset):
             return data.id
         if _is_id(data):
@@ -104,11 +104,11 @@ class DataCalls(Calls):
         return self._transport.operate(path, {"map": dict(columns or {}), **fields}, on_progress, cancel)
 
     def datasets(self) -> list[Dataset]:
-        """Newest first."""
+        """List the datasets, newest first."""
         return self._transport.many(Dataset, "GET", "/datasets")
 
     def dataset(self, dataset: str) -> Dataset:
-        """By id. Also finds one that was removed, while a run or a benchmark still names it."""
+        """Return a dataset by id, even a removed one that a run or a benchmark still names."""
         if not _ID.fullmatch(dataset):
             raise InvalidInputError(f"{dataset[:80]!r} is not a dataset's id. `greenroom data list` shows them.")
         return self._transport.one(Dataset, "GET", f"/datasets/{dataset}")
@@ -147,11 +147,11 @@ class DataCalls(Calls):
         return Dataset.model_validate(self._transport.operate("/datasets", body, on_progress, cancel))
 
     def add_sample_dataset(self) -> Dataset:
-        """The bundled, model-written sample: support messages with their queues, for `support-triage`."""
+        """Import the bundled, model-written sample: support messages with their queues, for `support-triage`."""
         return self._transport.one(Dataset, "POST", "/datasets/sample")
 
     def remove_dataset(self, dataset: Dataset) -> None:
-        """The engine's copy is deleted, unless a run or a benchmark names it."""
+        """Delete the engine's copy of a dataset, unless a run or a benchmark names it."""
         self._transport.call("DELETE", f"/datasets/{dataset.id}")
 
     def inspect_data(
@@ -163,7 +163,7 @@ class DataCalls(Calls):
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> DataReport:
-        """The first call under a map reads the data through; this and the calls below are quick afterwards."""
+        """Report a dataset's kind and usable rows. The first call with a map reads it all; later ones are quick."""
         if encoding:
             data = self.add_dataset(data, encoding=encoding, on_progress=on_progress, cancel=cancel)
         return DataReport.model_validate(self._ask(data, "inspect", map, on_progress, cancel))
@@ -194,14 +194,14 @@ class DataCalls(Calls):
         exclude: Iterable[int] = (),
         restore: Iterable[int] = (),
     ) -> Dataset:
-        """Returns another dataset, whose `guess` is this map; or the original, once every change is undone."""
+        """Return an edited dataset, whose `guess` is this map; or the original, once every change is undone."""
         changes = {"replace": dict(replace or {}), "exclude": list(exclude), "restore": list(restore)}
         return Dataset.model_validate(self._ask(data, "edit", map, None, None, **changes))
 
     def data_lengths(
         self, data: Data, archetype: str, *, map: Columns = None, max_length: int | None = None
     ) -> Lengths:
-        """Downloads the archetype's tokenizer if need be, but not its weights."""
+        """Measure the rows in an archetype's tokens. It downloads the tokenizer if need be, but no weights."""
         return Lengths.model_validate(self._ask(data, "lengths", map, archetype=archetype, max_length=max_length))
 
     def data_tokens(

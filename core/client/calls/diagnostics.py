@@ -1,4 +1,4 @@
-"""The engine's logs and the diagnostics: from the engine or, while it is down, from its home."""
+"""The client's calls for logs and diagnostics, and their fallbacks on disk for an engine that is down."""
 
 import contextlib
 import json
@@ -18,11 +18,11 @@ from .base import Calls
 
 class DiagnosticCalls(Calls):
     def log(self, name: LogName = "engine", *, lines: int = 200, after: str = "") -> LogTail:
-        """The end of a log, as it is. With the `cursor` of an earlier answer as `after`, only what is new."""
+        """Return the end of a log, unredacted. With an earlier result's `cursor` as `after`, only the new lines."""
         return self._transport.one(LogTail, "GET", f"/logs/{name}?{urlencode({'lines': lines, 'after': after})}")
 
     def diagnostics(self, *, checks: bool = True) -> Diagnostics:
-        """A report with secrets removed. `checks` adds those of `doctor`, which take some seconds."""
+        """Return a report with secrets removed. `checks` adds those of `doctor`, which take some seconds."""
         sections = self._transport.one(Diagnostics, "POST", f"/diagnostics?checks={checks}").sections
         # The engine has removed its own secrets.
         here = {"This machine": describe_process()} if self._transport.remote else {}
@@ -30,7 +30,7 @@ class DiagnosticCalls(Calls):
 
 
 def _log_path(home: Home, name: LogName) -> Path:
-    """Follows the last engine's own word, as the settings may be why no other starts."""
+    """Find a log by where the last engine said it moved to, as the settings may be why no engine starts."""
     path = home.logs / f"{name}.log"
     if name == "engine" and (folder := "".join(read_log(path, 1).lines).partition(MOVED)[2]):
         return Path(folder, path.name)
@@ -38,12 +38,12 @@ def _log_path(home: Home, name: LogName) -> Path:
 
 
 def log_on_disk(home: Home, name: LogName, *, lines: int, after: str = "") -> LogTail:
-    """As `Client.log`, with which it shares cursors."""
+    """Read a log from disk as `Client.log` does, with the same cursors."""
     return read_log(_log_path(home, name), lines, after)
 
 
 def diagnostics_on_disk(home: Home, cause: str) -> Diagnostics:
-    """What can be told without the engine, which did not answer because of `cause`."""
+    """Build a report without the engine, which did not answer because of `cause`."""
     settings = [f"{variable}={os.environ[variable]}" for variable in variables_in(os.environ).values()]
     try:
         settings += read_log(home.settings, 200).lines

@@ -12,7 +12,7 @@ from .base import Calls
 
 class EnvironmentCalls(Calls):
     def environments(self) -> list[EnvironmentInfo]:
-        """The built-in ones, then the plug-ins."""
+        """List the built-in environments, then the plug-ins."""
         return self._transport.many(EnvironmentInfo, "GET", "/environments")
 
     def start_episode(
@@ -24,17 +24,17 @@ class EnvironmentCalls(Calls):
         seed: int = 0,
         cancel: Cancel | None = None,
     ) -> PlayedEpisode:
-        """To play by hand. Nothing of it is stored, and it is closed after a quarter of an hour with no step."""
+        """Start an episode to play by hand. It is not stored, and closes after 15 minutes with no step."""
         body = {"environment": environment, "task": task, "options": dict(options or {}), "seed": seed}
         return PlayedEpisode.model_validate(self._transport.operate("/episodes", body, cancel=cancel))
 
     def step_episode(self, episode: str, text: str, *, cancel: Cancel | None = None) -> PlayedEpisode:
-        """Returns the whole episode so far. A step that fails or is cancelled ends it."""
+        """Take a step, and return the whole episode so far. A step that fails or is cancelled ends it."""
         path = f"{_path(episode)}/step"
         return PlayedEpisode.model_validate(self._transport.operate(path, {"text": text}, cancel=cancel))
 
     def end_episode(self, episode: str) -> None:
-        """Give it up. One that is over needs no ending."""
+        """Abandon an episode. One that is over needs no ending."""
         self._transport.call("DELETE", _path(episode))
 
 

@@ -28,7 +28,7 @@ class EvaluationCalls(DataCalls):
         return Benchmark.model_validate(self._transport.operate("/benchmarks", body, on_progress, cancel))
 
     def benchmarks(self, name: str) -> list[Benchmark]:
-        """Oldest first. Scores can be compared where their `scale` is the same."""
+        """List an archetype's benchmarks, oldest first. Scores are comparable where their `scale` is the same."""
         return self._transport.many(Benchmark, "GET", archetype_path(name, "benchmarks"))
 
     def suites(self, name: str) -> list[Suite]:
@@ -45,7 +45,7 @@ class EvaluationCalls(DataCalls):
         cancel: Cancel | None = None,
         **keys: Any,
     ) -> Suite:
-        """`keys` are those of `NewSuite`, such as `metric`, `judge_model` and `environment`."""
+        """Add a suite with the `keys` of `NewSuite`, such as `metric`, `judge_model` and `environment`."""
         dataset = None if data is None else self.dataset_id(data, on_progress, cancel)
         body = {**keys, "name": suite, "dataset": dataset, "map": dict(map or {})}
         return Suite.model_validate(self._transport.operate(archetype_path(name, "suites"), body, on_progress, cancel))
@@ -57,7 +57,7 @@ class EvaluationCalls(DataCalls):
         return self._transport.one(GatePolicy, "GET", archetype_path(name, "gate"))
 
     def edit_gate(self, name: str, **keys: Any) -> GatePolicy:
-        """`keys` are those of `GatePolicy`. The others stay as they are."""
+        """Change these `keys` of an archetype's `GatePolicy`, and keep the others."""
         return self._transport.one(GatePolicy, "PATCH", archetype_path(name, "gate"), keys)
 
     def compare_versions(
@@ -69,7 +69,7 @@ class EvaluationCalls(DataCalls):
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> Verdict:
-        """The gate's verdict, with nothing deployed. The live version is compared with the base.
+        """Return the gate's verdict without deploying. The live version is compared with the base.
 
         It benchmarks what is missing; without `run`, it reads stored results alone.
         """
@@ -80,7 +80,7 @@ class EvaluationCalls(DataCalls):
         )
 
     def changed_items(self, target: str, suite: str, *, against: str | None = None) -> list[ItemPair]:
-        """After `compare_versions`: up to 250 items that got worse, then as many that got better."""
+        """List up to 250 items that got worse, then as many that got better. Call `compare_versions` first."""
         name, version = Target.parse(target)
         body = {"version": version, "against": against, "suite": suite}
         return self._transport.many(ItemPair, "POST", archetype_path(name, "compare/items"), body)

@@ -1,4 +1,4 @@
-"""The client's calls for versions out of and into Greenroom."""
+"""The client's calls that list, import and export versions."""
 
 import contextlib
 import secrets
@@ -18,7 +18,7 @@ from .base import Calls, archetype_path
 
 class ExportCalls(Calls):
     def versions(self, name: str) -> list[Version]:
-        """Oldest first. `provenance` says which version each continued, on which data and recipe."""
+        """List an archetype's versions, oldest first. `provenance` gives each one's parent, data and recipe."""
         return self._transport.many(Version, "GET", archetype_path(name, "versions"))
 
     def import_version(
@@ -73,7 +73,7 @@ class ExportCalls(Calls):
 
 @contextlib.contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside `folder`, whose files move up once all are whole. A failure leaves no trace."""
+    """Yield a hidden folder inside `folder`, and move its files up on success. A failure leaves nothing behind."""
 
     def require_empty() -> None:
         if folder.exists() and (not folder.is_dir() or any(path != partial for path in folder.iterdir())):

@@ -1,4 +1,4 @@
-"""The client's calls for the judge, and traces."""
+"""The client's calls for the judge."""
 
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -14,13 +14,13 @@ from .data import Columns, Data, DataCalls
 
 class JudgingCalls(DataCalls):
     def judge_warning(self, judge_model: str) -> str | None:
-        """A sentence if that archetype's model is known to be too small to judge."""
+        """Return a warning if that archetype's model is known to be too small to judge."""
         return self._transport.one(JudgeAdvice, "POST", "/judging/advice", {"judge_model": judge_model}).warning
 
     def plan_judging(
         self, name: str, judge_model: str, *, window: str | None = None, again: bool = False
     ) -> JudgingPlan:
-        """What `judge` would do with the same arguments."""
+        """Report what `judge` would do with the same arguments."""
         body = {"archetype": name, "judge_model": judge_model, "window": window, "again": again}
         return self._transport.one(JudgingPlan, "POST", "/judging/plan", body)
 
@@ -39,7 +39,7 @@ class JudgingCalls(DataCalls):
         return Judging.model_validate(self._transport.operate("/judging", body, on_progress, cancel))
 
     def verdicts(self, name: str, *, window: str | None = None) -> list[JudgedTrajectory]:
-        """The judge's scores and explanations for the archetype's newest 500 judged trajectories."""
+        """List the judge's scores and explanations for the archetype's newest 500 judged trajectories."""
         return self._transport.many(
             JudgedTrajectory, "POST", "/judging/verdicts", {"archetype": name, "window": window}
         )
@@ -47,11 +47,11 @@ class JudgingCalls(DataCalls):
     # Traces
 
     def tools(self) -> list[ToolInfo]:
-        """The plug-ins that a trace can be offered."""
+        """List the plug-in tools that a trace can use."""
         return self._transport.many(ToolInfo, "GET", "/tools")
 
     def trace_sets(self) -> list[TraceSet]:
-        """Newest first."""
+        """List the trace sets, newest first."""
         return self._transport.many(TraceSet, "GET", "/trace-sets")
 
     def trace_set(self, number: int) -> TraceSet:
@@ -79,11 +79,11 @@ class JudgingCalls(DataCalls):
         return TraceSet.model_validate(self._transport.operate(f"/trace-sets/{number:d}/run", {}, on_progress, cancel))
 
     def stop_trace_set(self, number: int) -> TraceSet:
-        """Whoever is running it."""
+        """Stop a trace set, whichever client is running it."""
         return self._transport.one(TraceSet, "POST", f"/trace-sets/{number:d}/stop")
 
     def traces(self, number: int, *, offset: int = 0, limit: int = 200) -> list[Trace]:
-        """A page of those that have been played or have failed, task by task."""
+        """Return a page of the traces that have finished or failed, ordered by task."""
         return self._transport.many(Trace, "POST", f"/trace-sets/{number:d}/traces", {"offset": offset, "limit": limit})
 
     def export_traces(
@@ -115,5 +115,5 @@ class JudgingCalls(DataCalls):
         return TraceTraining.model_validate(self._transport.operate(path, body, on_progress, cancel))
 
     def delete_trace_set(self, number: int) -> None:
-        """Its trajectories stay."""
+        """Delete a trace set. Its trajectories stay."""
         self._transport.call("DELETE", f"/trace-sets/{number:d}")

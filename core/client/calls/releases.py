@@ -40,23 +40,23 @@ class ReleaseCalls(Calls):
         )
 
     def rollback(self, name: str, *, to: str | None = None, note: str = "") -> Deployment:
-        """Ends a gradual or test release. With none, goes back to what was live before."""
+        """End a gradual or test release or, if there is none, make the previous live version live again."""
         return self._transport.one(Deployment, "POST", archetype_path(name, "rollback"), {"to": to, "note": note})
 
     def release(self, name: str) -> Release:
-        """What is live and why, and both sides of a gradual or test release."""
+        """Return what is live and why, and both sides of a gradual or test release."""
         return self._transport.one(Release, "GET", archetype_path(name, "release"))
 
     def pin_release(self, name: str, pinned: bool = True, *, note: str = "") -> Release:
-        """Automation does not replace a pinned live version."""
+        """Pin or unpin the live version. Automation does not replace a pinned one."""
         return self._transport.one(
             Release, "POST", archetype_path(name, "release/pin"), {"pinned": pinned, "note": note}
         )
 
     def release_history(self, name: str) -> list[ReleaseEntry]:
-        """The audit trail, newest first."""
+        """Return the audit trail, newest first."""
         return self._transport.many(ReleaseEntry, "GET", archetype_path(name, "release/history"))
 
     def release_usage(self, name: str) -> Usage:
-        """Which weights have really answered."""
+        """Report which weights have really answered requests."""
         return self._transport.one(Usage, "GET", archetype_path(name, "release/usage"))

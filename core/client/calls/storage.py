@@ -12,12 +12,12 @@ from .base import Calls
 
 
 class StorageCalls(Calls):
-    """A `target` is NAME@VERSION or NAME@WINDOW. A `url` is a folder or a URL; left out, the storage_url setting."""
+    """Storage calls. A `target` is NAME@VERSION or NAME@WINDOW; `url` defaults to the storage_url setting."""
 
     def storage(
         self, name: str | None = None, url: StrPath | None = None, *, cancel: Cancel | None = None
     ) -> StorageListing:
-        """Versions and windows, here and at the store."""
+        """List the versions and windows in the home and at the store."""
         body = {"archetype": name, "url": self._located(url)}
         return StorageListing.model_validate(self._transport.operate("/storage/list", body, None, cancel))
 
@@ -39,11 +39,11 @@ class StorageCalls(Calls):
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> StorageResult:
-        """Makes the archetype if there is none, and leaves what is live as it is."""
+        """Fetch a version or a window, creating its archetype if need be. What is live stays live."""
         return self._at_store("pull", target, url, on_progress, cancel)
 
     def delete_copy(self, target: str, url: StrPath | None = None) -> StorageResult:
-        """From the store, for good."""
+        """Delete the store's copy permanently."""
         return self._at_store("delete", target, url, None, None)
 
     def _at_store(
@@ -53,7 +53,7 @@ class StorageCalls(Calls):
         return StorageResult.model_validate(self._transport.operate(f"/storage/{action}", body, on_progress, cancel))
 
     def delete_version(self, target: str) -> StorageResult:
-        """From the home into its trash. The name is never used again."""
+        """Move a version to the home's trash. Its name is never used again."""
         name, kind, version = StorageItem.parse(target)
         if kind == "window":
             raise InvalidInputError(
@@ -73,7 +73,7 @@ class StorageCalls(Calls):
         return Pruned.model_validate(self._transport.operate("/storage/prune", body, on_progress, cancel))
 
     def _located(self, url: StrPath | None) -> str | None:
-        """A relative folder is the caller's, unless the engine is remote and so has folders of its own."""
+        """Resolve a folder against the caller's directory, unless the engine is remote and has its own folders."""
         if url is None:
             return None
         folder = as_folder(os.fspath(url))

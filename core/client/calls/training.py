@@ -21,7 +21,7 @@ class TrainingCalls(DataCalls):
         return self._transport.many(Preset, "GET", "/presets")
 
     def rewards(self) -> list[RewardInfo]:
-        """The built-in ones, then the plug-ins."""
+        """List the built-in rewards, then the plug-ins."""
         return self._transport.many(RewardInfo, "GET", "/rewards")
 
     def _train_request(
@@ -48,7 +48,7 @@ class TrainingCalls(DataCalls):
         validation: Data | None = None,
         **recipe: Any,
     ) -> TrainingPlan:
-        """The check before a run: what `train` would do with the same arguments, and what is wrong."""
+        """Check a run without starting it: report what `train` would do, and what is wrong."""
         return self._transport.one(
             TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, validation, map, recipe)
         )
@@ -77,14 +77,14 @@ class TrainingCalls(DataCalls):
         return self.train(old.archetype, old.dataset or None, map=old.map, validation=old.validation_dataset, **recipe)
 
     def runs(self) -> list[Run]:
-        """Newest first."""
+        """List the runs, newest first."""
         return self._transport.many(Run, "GET", "/runs")
 
     def run(self, run: int, *, metrics: bool = True) -> RunDetail:
         return self._transport.one(RunDetail, "GET", f"/runs/{run:d}{'' if metrics else '?metrics=false'}")
 
     def figures(self, run: int, *, after: int = 0) -> Iterator[Figures]:
-        """The metrics as columns, some steps at a time, which suits a long run."""
+        """Yield a run's metrics as columns, a page of steps at a time."""
         while (page := self._transport.one(Figures, "GET", f"/runs/{run:d}/figures/{after:d}")).columns:
             after = page.last_step
             yield page
@@ -100,7 +100,7 @@ class TrainingCalls(DataCalls):
         offset: int = 0,
         limit: int = 100,
     ) -> RolloutPage:
-        """What the model wrote during a run. A step's rollouts are stored before its metric is published."""
+        """Return a page of a run's completions. A step's rollouts are stored before its metric is published."""
         query = {"kind": kind, "step": step, "search": search, "order": order, "offset": offset, "limit": limit}
         body = RolloutQuery.parse(query).model_dump()
         return self._transport.one(RolloutPage, "POST", f"/runs/{run:d}/rollouts", body)
@@ -132,7 +132,7 @@ class TrainingCalls(DataCalls):
         return self._transport.one(Run, "POST", f"/runs/{run:d}/cancel")
 
     def set_tinker_key(self, key: str) -> None:
-        """For the launcher tinker. It is kept in the system keyring of the engine's machine."""
+        """Store Tinker's key in the system keyring of the engine's machine."""
         self._transport.call("PUT", "/tinker/key", {"key": key})
 
     def remove_tinker_key(self) -> None:

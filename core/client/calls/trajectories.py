@@ -26,19 +26,19 @@ from .base import Calls
 
 class TrajectoryCalls(Calls):
     def start_trajectory(self, archetype: str | None = None, **fields: Any) -> TrajectorySummary:
-        """With the fields of `TrajectoryStart`. Give a `trajectory_id`, and the call is safe to repeat."""
+        """Start a trajectory with the fields of `TrajectoryStart`. With a `trajectory_id`, it is safe to repeat."""
         return self._record("/trajectories/start", archetype=archetype, **fields)
 
     def record_step(self, trajectory_id: str, step_number: int, **fields: Any) -> TrajectorySummary:
-        """With the fields of `TrajectoryStep`. It is on disk when this returns, and a repeat stores nothing."""
+        """Record a `TrajectoryStep`. It is on disk when this returns, and a repeat stores nothing."""
         return self._record(f"{_path(trajectory_id)}/steps", step_number=step_number, **fields)
 
     def end_trajectory(self, trajectory_id: str, **fields: Any) -> TrajectorySummary:
-        """With the fields of `TrajectoryEnd`."""
+        """End a trajectory with the fields of `TrajectoryEnd`."""
         return self._record(f"{_path(trajectory_id)}/end", **fields)
 
     def add_trajectory(self, archetype: str | None = None, **fields: Any) -> TrajectorySummary:
-        """A finished one in a single call, with the fields of `NewTrajectory`."""
+        """Store a finished trajectory in one call, with the fields of `NewTrajectory`."""
         return self._record("/trajectories", archetype=archetype, **fields)
 
     def reward_trajectory(self, trajectory_id: str, reward: float) -> TrajectorySummary:
@@ -49,18 +49,18 @@ class TrajectoryCalls(Calls):
         return self._transport.one(TrajectorySummary, "POST", path, _plain(fields))
 
     def trajectories(self, **query: Any) -> TrajectoryPage:
-        """A page of them, newest first. `query` is the filters, and `sort`, `descending`, `offset` and `limit`."""
+        """Return a page of trajectories, newest first. `query` takes filters, sort, descending, offset and limit."""
         return self._transport.one(TrajectoryPage, "POST", "/trajectories/query", query)
 
     def trajectory(self, trajectory_id: str) -> Trajectory:
         return self._transport.one(Trajectory, "GET", _path(trajectory_id))
 
     def trajectory_windows(self, **filters: Any) -> list[WindowSummary]:
-        """The hours that have any, newest first."""
+        """List the hours that have trajectories, newest first."""
         return self._transport.many(WindowSummary, "POST", "/trajectories/windows", filters)
 
     def remove_trajectories(self, *, everything: bool = False, **filters: Any) -> int:
-        """Returns how many there were. With no filter, `everything` must be true."""
+        """Delete the matching trajectories, and return their count. With no filter, `everything` must be true."""
         return int(self._transport.call("POST", "/trajectories/remove", {"everything": everything, **filters}))
 
     def import_trajectories(
@@ -72,7 +72,7 @@ class TrajectoryCalls(Calls):
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> TrajectoryImport:
-        """`archetype` takes the place of the one that each names. Those already stored are counted, not added."""
+        """Import a file, skipping trajectories already stored. `archetype` overrides the one that each names."""
         name = label(Path(file).name)
         body = {"file": {"upload": self._upload(file, on_progress, cancel).id, "name": name}, "archetype": archetype}
         made = self._transport.operate("/trajectories/import", body | {"encoding": encoding}, on_progress, cancel)
@@ -119,7 +119,7 @@ class TrajectoryCalls(Calls):
         return BackFill.model_validate(made)
 
     def rate_reply(self, conversation: int, turn: int, thumb: Thumb | None) -> Conversation:
-        """`up` or `down`; None takes it back. The reply becomes a scored trajectory."""
+        """Rate a reply `up` or `down`, which makes it a scored trajectory. None removes the rating."""
         path = f"/conversations/{conversation:d}/turns/{turn:d}/rate"
         return self._transport.one(Conversation, "POST", path, {"thumb": thumb})
 
@@ -135,7 +135,7 @@ def _path(trajectory_id: str) -> str:
 
 
 def _plain(fields: dict[str, Any]) -> Any:
-    """Parts may be given as the schema's own types, and numbers as NumPy's or torch's."""
+    """Convert fields to JSON values. They may hold the schema's types, and NumPy's or torch's numbers."""
     try:
         return to_jsonable_python(
             fields, fallback=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,1 +1,1 @@
-"""The cast: creating and editing archetypes."""
+"""The Archetypes page: creating and editing archetypes."""

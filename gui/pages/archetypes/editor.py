@@ -110,7 +110,7 @@ class Editor(QWidget):
         }
 
     def _changes(self) -> dict[str, Any]:
-        """Only these are sent, so that an edit made elsewhere to another field is kept."""
+        """Return the changed fields. Only these are sent, so that an edit made elsewhere to another is kept."""
         return {name: value for name, value in self._values().items() if value != self._pristine.get(name)}
 
     def _enable(self) -> None:

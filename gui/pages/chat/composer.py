@@ -71,7 +71,7 @@ class Composer(QFrame):
         self._stop.setVisible(busy)
 
     def check_options(self) -> bool:
-        """Opens the sampling fields if one of them is wrong."""
+        """Return whether the sampling fields are valid, and reveal them if not."""
         if not self._sampling.valid:
             self._toggle.setChecked(True)
         return self._sampling.valid

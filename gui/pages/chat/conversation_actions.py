@@ -33,7 +33,7 @@ class ConversationActions:
         self.export.setMenu(menu)
 
     def offer(self, conversation: int | None) -> None:
-        """None while there is none to act on."""
+        """Enable the actions for a conversation, or disable them for None."""
         self._conversation = conversation
         for button in (self.rename, self.delete):
             button.setEnabled(conversation is not None)

@@ -28,7 +28,7 @@ def _facts(reply: Reply) -> str:
 
 
 class ReplyView(QFrame):
-    """`boxed` is for one of several side by side. `tools` go in its heading; `verdicts` too, unless it is boxed."""
+    """One reply. `boxed` is for one of several side by side; `tools`, and `verdicts` unless boxed, go at the top."""
 
     def __init__(
         self, name: str, color: str | int, *tools: Item, boxed: bool = False, verdicts: QWidget | None = None

@@ -1,4 +1,4 @@
-"""Who is spoken to: an archetype and a version, and up to three more beside it."""
+"""Picks the targets of a chat: an archetype and a version, and up to three more beside it."""
 
 import itertools
 from collections.abc import Sequence
@@ -114,7 +114,7 @@ class TargetPicker(QWidget):
         return [speaker.target for speaker in self._all]
 
     def aim(self, targets: Sequence[str]) -> None:
-        """Those that have left the cast are passed over."""
+        """Select these targets, skipping archetypes that no longer exist."""
         known = [target for target in targets if self._store.archetype(target.partition("@")[0])] or self.targets[:1]
         while len(self._all) > len(known):
             self._drop(self._all[-1])
@@ -133,7 +133,7 @@ class TargetPicker(QWidget):
         return speaker
 
     def _add_next(self) -> None:
-        """A version is most often compared with the live one, then with the base; else it is the next of the cast."""
+        """Add the likeliest target to compare with: the live version, then the base, then another archetype."""
         cast = self._store.archetypes.value
         first = self._store.archetype(self._all[0].who.value)
         likely = [f"{first.name}@{BASE}"] if first and first.live_version != BASE else []

@@ -87,7 +87,7 @@ class Transcript(QWidget):
         self._session, self._turns, self._length = session, session.turns, length
 
     def _build(self) -> None:
-        """The views of turns that have not changed are kept."""
+        """Build the views of the turns in range, keeping those that have not changed."""
         old, focus = {view.turn.id: view for view in self.views}, QApplication.focusWidget()
         held = next((place for place, view in enumerate(self.views) if focus and view.isAncestorOf(focus)), None)
         wanted = self._turns[self._first : self._end]
@@ -112,7 +112,7 @@ class Transcript(QWidget):
         self._later.setVisible(self._end < self._length)
 
     def _refocus(self, view: TurnView, name: str) -> None:
-        """The keyboard stays with a turn that has been drawn again."""
+        """Return the keyboard focus to a turn that has been rebuilt."""
         view.show()
         buttons = [button for button in view.findChildren(QAbstractButton) if button.isVisible() and button.isEnabled()]
         if buttons:
@@ -135,7 +135,7 @@ class Transcript(QWidget):
         return False
 
     def _hold_anchor(self) -> None:
-        """Texts find their heights one after another, so the place is kept until the user scrolls."""
+        """Keep the anchor in view until the user scrolls, since texts find their heights one after another."""
         if self._anchor:
             self._bar.setValue(self._anchor.y())
             self._tail.following = False

@@ -23,7 +23,7 @@ SIDE_WIDTH = 240
 
 
 class Actions(NamedTuple):
-    """Each takes a turn, or its id."""
+    """The callbacks of a turn's buttons. Each takes the turn, or its id."""
 
     edit: Callable[[int], None]
     regenerate: Callable[[int], None]
@@ -53,7 +53,7 @@ class TurnView(QWidget):
             control.setEnabled(not busy)
 
     def _tools(self, *buttons: Button) -> QWidget:
-        """With the way to the turn's other takes, if it has any."""
+        """Return a turn's buttons, with arrows to its alternatives if it has any."""
         takes, parts = self.turn.takes, row(gap=0)
         if self.turn.id in takes:
             place, noun = takes.index(self.turn.id), "reply" if self.turn.reply else "wording"

@@ -35,7 +35,7 @@ _TERMS = {
 
 
 class _Saving(Dialog):
-    """Stays open until the engine has taken the change, or has said why not."""
+    """A dialog that stays open until the engine has accepted the change, or has said why not."""
 
     saved = Signal(object)
 

@@ -45,7 +45,7 @@ class Gauge(QWidget):
         parts: list[tuple[str, float]] = []
         if share is not None:
             held = {owner: device.owners.get(owner, 0) for owner in OWNERS}
-            # The ledger may have reserved more than is touched yet; the arc ends at the true reading.
+            # The memory budget may have reserved more than is touched yet; the arc ends at the true reading.
             scale = share / (sum(held.values()) or 1)
             parts = [(owner, round(count * scale, 3)) for owner, count in held.items() if count] or [("other", share)]
         budget = min(device.budget_bytes / total, 1) if device.total_bytes and device.budget_bytes else None
@@ -114,7 +114,7 @@ class DeviceCard(QFrame):
         self.problem.say(device.problem)
         self.gauge.set(device)
         for owner, label in self.owners.items():
-            # Our own share is on the ledger; the rest is known only from a reading.
+            # Our own share is in the memory budget; the rest is known only from a reading.
             label.setText(size(device.owners.get(owner, None if device.used_bytes is None else 0)))
         limited = device.power_w is not None and device.power_limit_w
         power = f"{{:.0f}} / {device.power_limit_w:.0f} W" if limited else "{:.0f} W"

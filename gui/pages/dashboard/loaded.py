@@ -101,7 +101,7 @@ class LoadedCard(QFrame):
         return ago(0 if working or not status else status.time - entry.last_used)
 
     def _beneath(self, entry: Row | None) -> list[LoadedArchetype]:
-        """The archetypes that an action on this row is about."""
+        """Return the archetypes that an action on this row applies to."""
         status = self._store.status.value
         if isinstance(entry, LoadedBase) and status:
             return [loaded for loaded in status.loaded if loaded.base == entry.id]

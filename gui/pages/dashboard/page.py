@@ -85,7 +85,7 @@ class DashboardPage(Page):
 
     @cached_property
     def history(self) -> "HistoryCard":
-        """Made once the window is on screen, while the engine starts: importing the plots takes a third of a start."""
+        """Build the history card once the window is on screen: importing the plots takes a third of a start."""
         from .history import HistoryCard
 
         card = HistoryCard(self.context.store)
@@ -110,7 +110,7 @@ class DashboardPage(Page):
         self._stack.setCurrentWidget(self._board if status else self._waiting)
 
     def _arrange(self, labels: dict[str, str]) -> None:
-        """A lone device has the history beside it; several go two to a row, and it takes the next place."""
+        """Lay out the device cards two to a row, with the history in the next free place."""
         for old in self.devices.values():
             self._top.removeWidget(old)
             old.deleteLater()

@@ -25,7 +25,7 @@ class Passage(NamedTuple):
 
 
 def _messages(content: Content) -> list[tuple[str, dict[str, Any]]]:
-    """Tolerant, since the user may have typed the row as JSON."""
+    """Return a row's messages, ignoring malformed ones, since the user may have typed the row as JSON."""
     lists = [(name, content[name]) for name in _MESSAGE_LISTS if isinstance(content.get(name), list)]
     return [(name, message) for name, messages in lists for message in messages if isinstance(message, dict)]
 
@@ -41,7 +41,7 @@ def passages(content: Content) -> list[Passage]:
 
 
 def other_fields(content: Content) -> list[str]:
-    """The names of what the passages leave out."""
+    """Return the names of the fields that the passages leave out."""
     keys = [*content, *(key for _, message in _messages(content) for key in message)]
     return sorted(set(keys) - {*_MESSAGE_LISTS, "role", *(passage.key for passage in passages(content))})
 
@@ -51,7 +51,7 @@ def as_json(content: Content) -> str:
 
 
 def _cells(source: str, columns: list[str]) -> dict[str, str]:
-    """The plain texts of a skipped record, which comes as a `column: value` line for each."""
+    """Parse the plain texts of a skipped record, which comes as a `column: value` line for each."""
     _, *parts = re.split(f"(?:^|\n)({'|'.join(map(re.escape, columns))}): ", source)
     names, values = parts[::2], parts[1::2]
     if len(source) >= WHOLE_RECORD_CHARACTERS or len(set(names)) < len(names):
@@ -61,7 +61,7 @@ def _cells(source: str, columns: list[str]) -> dict[str, str]:
 
 
 def draft(source: str, columns: list[str], report: DataReport) -> Content:
-    """A start at mending a skipped row: the shape of its kind, with whatever plain text its record has."""
+    """Draft a repair of a skipped row: the shape of its kind, with whatever plain text its record has."""
     cells = _cells(source, columns)
 
     def cell(role: str) -> str:

@@ -42,7 +42,7 @@ def _refuse_constant(name: str) -> None:
 
 
 class RowEditor(Dialog):
-    """It stays open after calling `save`, until it is accepted or told of a refusal."""
+    """Edits one row. It stays open after calling `save`, until it is accepted or refused."""
 
     def __init__(self, parent: QWidget, save: Callable[[int, Content], None]) -> None:
         super().__init__(parent, "Edit a row", "Save row")

@@ -35,7 +35,7 @@ class _HubDialog(Dialog):
 
 
 class Importer(QWidget):
-    """Takes no room while there is nothing to show."""
+    """Imports data and shows the imports under way. It takes no room while there is nothing to show."""
 
     imported = Signal(object)
 
@@ -50,7 +50,7 @@ class Importer(QWidget):
         self.setLayout(column(self.notice, self._jobs, gap=0))
 
     def button(self) -> Button:
-        """Opens a menu of the ways."""
+        """Return the Import button, with its menu of sources."""
         menu = QMenu(self)
         menu.addAction("A file…", self.choose_file)
         menu.addAction("A folder…", self.choose_folder)

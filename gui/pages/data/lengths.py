@@ -67,7 +67,7 @@ class LengthsCard(QWidget):
 
     @property
     def limit(self) -> int | None:
-        """None while it is left at the default."""
+        """Return the length limit, or None at the default."""
         return None if self._limit.value is None else int(self._limit.value)
 
     def _choose(self) -> None:

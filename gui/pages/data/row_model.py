@@ -27,7 +27,7 @@ class RowFilter:
 
     @property
     def view(self) -> object:
-        """What an edit leaves as it is."""
+        """Return the part of the filter that an edit does not change."""
         dataset, columns = self.data
         return dataset.original or dataset.id, columns, self.search, self.state
 
@@ -37,7 +37,7 @@ class RowFilter:
 
 
 class RowModel(QAbstractTableModel):
-    """A row's place is its position among those that match, which is not its index."""
+    """A paged table model. A row's place is its position among those that match, which is not its index."""
 
     arrived = Signal()
     failed = Signal(str)
@@ -56,7 +56,7 @@ class RowModel(QAbstractTableModel):
         self._fetching = False
 
     def show(self, query: RowFilter | None) -> None:
-        """After an edit the old rows stand in until the new ones come, and the view keeps its place."""
+        """Show a query's rows. After an edit the old rows stay until the new come, and the view keeps its place."""
         if query == self.query:
             return
         self._bridge.forget(self)
@@ -80,7 +80,7 @@ class RowModel(QAbstractTableModel):
         return page[offset] if offset < len(page) else None
 
     def fetch(self) -> None:
-        """One request at a time, for what is in view by then: dragging past a page does not ask for it."""
+        """Fetch the next missing page in view, one request at a time, so that pages dragged past are skipped."""
         if self._fetching or self.query is None:
             return
         first, last = (place // PAGE_ROWS for place in self._in_view)

@@ -35,7 +35,7 @@ _COLUMNS: list[Column[RowSummary]] = [
 
 
 class _Delegate(QStyledItemDelegate):
-    """One call a cell, where Qt's own would ask the model for seven roles."""
+    """Paints a cell with one model call, where Qt's own delegate would ask for seven roles."""
 
     def __init__(self, model: RowModel) -> None:
         super().__init__(model)
@@ -91,7 +91,7 @@ class RowTable(QTableView):
         self.rows.modelReset.connect(self.scrollToTop)
 
     def fit_to(self, dataset: Dataset, report: DataReport) -> None:
-        """Measuring the cells would make the columns jump as pages come."""
+        """Fix the column widths for a dataset. Measuring the cells would make them jump as pages come."""
         for place, widest in ((_ROW, f"{max(dataset.records, 999):,}0"), (_STATE, "excluded "), (_REWARD, "-0.00000")):
             self.setColumnWidth(place, self.fontMetrics().horizontalAdvance(widest.replace("1", "0")) + 2 * _INSET)
         self.setColumnHidden(_STATE, not (report.skipped_rows or report.held_out_rows or dataset.original))
@@ -100,7 +100,7 @@ class RowTable(QTableView):
 
     @property
     def selection(self) -> list[range]:
-        """Places, as ranges: there may be a million."""
+        """Return the selected places as ranges: there may be a million."""
         parts = self.selectionModel().selection()
         return [range(parts.at(at).top(), parts.at(at).bottom() + 1) for at in range(parts.count())]
 

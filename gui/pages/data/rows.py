@@ -29,7 +29,7 @@ SEARCH_CHARACTERS = 1000
 
 
 def _indexes(query: RowFilter, spans: list[range], client: Client, job: BackgroundCall) -> list[int]:
-    """A selection may reach far beyond the pages that the table holds."""
+    """Fetch the row indexes of a selection, which may reach far beyond the pages that the table holds."""
     found: list[int] = []
     for span in spans:
         for offset in span[::FETCHED_AT_ONCE]:

@@ -56,7 +56,7 @@ class TokenText(QPlainTextEdit):
         self._end(cursor)
 
     def show_texts(self, texts: Iterable[tuple[str, str]]) -> None:
-        """Each under its title."""
+        """Show plain texts, each under its title."""
         cursor = self._begin()
         for title, text in texts:
             self._head(cursor, title)

@@ -1,1 +1,1 @@
-"""What the cast has done, and the places to do more."""
+"""The Experience page: trajectories, the judge, traces and environments."""

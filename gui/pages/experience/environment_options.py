@@ -25,7 +25,7 @@ class OptionFields(QWidget):
         self.setLayout(self._column)
 
     def offer(self, options: list[EnvironmentOption]) -> None:
-        """What was typed stays while the options are the same."""
+        """Build inputs for these options. What was typed stays while they are the same."""
         if options == self._options:
             return
         self._options, self._inputs = options, {}
@@ -38,7 +38,7 @@ class OptionFields(QWidget):
 
     @property
     def value(self) -> dict[str, Any]:
-        """Those that were filled in. The engine checks them."""
+        """Return the options that were filled in. The engine checks them."""
         values = {}
         for option in self._options:
             entry = self._inputs[option.name]

@@ -1,4 +1,4 @@
-"""The judge: who scores whose trajectories, and what it said of each."""
+"""The Judge tab: runs a judge over trajectories, and lists its scores and explanations."""
 
 from functools import partial
 
@@ -76,7 +76,7 @@ class JudgingTab(Page):
         watch(self, self._refresh, store.archetypes, store.changes("trajectories"), context.bridge.link, pause_ms=1000)
 
     def open(self, subject: object) -> None:
-        """An archetype's name."""
+        """Select an archetype by name."""
         if self._who.choose(subject):
             self._turned()
 

@@ -39,7 +39,7 @@ class TracesTab(Page):
         watch(self, self._draw, self._sets, context.store.archetypes)
 
     def open(self, subject: object) -> None:
-        """A set's id; anything else is the form."""
+        """Show a trace set by id, or the form for anything else."""
         self._shown = subject if isinstance(subject, int) else None
         self._draw()
 

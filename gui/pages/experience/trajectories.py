@@ -1,4 +1,4 @@
-"""The Trajectories tab: what the cast has done, and the way from there to a run."""
+"""The Trajectories tab: browses, imports and exports trajectories, and makes datasets of them."""
 
 import contextlib
 from functools import partial

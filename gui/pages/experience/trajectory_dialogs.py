@@ -40,7 +40,7 @@ _KINDS = {
 
 
 class _WorkDialog(Dialog):
-    """Stays open while its work runs, and shows a refusal in place."""
+    """A dialog that stays open while its work runs, and shows an error in place."""
 
     told = Signal(str, list)
     """What was done, and any warnings."""

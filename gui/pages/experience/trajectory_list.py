@@ -49,7 +49,7 @@ def _choice(name: str, anything: str, options: dict[str, str]) -> Choice:
 
 
 class TrajectoryList(Observable):
-    """`bar` and `card` are its two widgets. It changes when a page has come."""
+    """The trajectory list, whose two widgets are `bar` and `card`. It changes when a page has arrived."""
 
     def __init__(self, context: Context, parent: QObject, notice: Notice) -> None:
         super().__init__(parent)
@@ -120,7 +120,7 @@ class TrajectoryList(Observable):
         self._ask(self._offset)
 
     def refresh(self) -> None:
-        """After a change in the engine. One request at a time, or steady recording would let none be answered."""
+        """Refetch after a change in the engine, one request at a time, or steady recording would starve them all."""
         if self._asking:
             self._outdated = True
         else:

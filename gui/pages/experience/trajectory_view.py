@@ -155,7 +155,7 @@ class TrajectoryView(QFrame):
         self._extend(max(at_least, ENTRIES_AT_ONCE))
 
     def _extend(self, count: int = ENTRIES_AT_ONCE) -> None:
-        """A stretch at a time, so that a long one opens as quickly as a short one."""
+        """Append more entries. Building a few at a time lets a long trajectory open as quickly as a short one."""
         if (found := self.trajectory) is None:
             return
         first, length = self._timeline.count(), len(found.messages if self._as_chat else found.steps)

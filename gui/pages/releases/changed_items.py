@@ -14,7 +14,7 @@ from ...wording import joined, one_line
 
 
 class _Side(QWidget):
-    """Plain text, since a stray asterisk or a capital may be the whole difference."""
+    """One side of an item, as plain text: a stray asterisk or a capital may be the whole difference."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

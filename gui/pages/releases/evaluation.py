@@ -115,7 +115,7 @@ class BenchmarksTab(Page):
         watch(self, self._refresh, name, context.store.archetypes, context.bridge.link)
 
     def open(self, subject: object) -> None:
-        """A version, to be the candidate."""
+        """Select a version as the candidate."""
         self._offer()
         self._candidate.choose(subject)
         self._settle_against()
@@ -129,7 +129,7 @@ class BenchmarksTab(Page):
         self._held |= self.isVisible() and bool(self._verdict and self._verdict.comparisons)
 
     def _offer(self) -> None:
-        """The newest version against the live one, unless the user is at work on another pair."""
+        """List the versions, and select the newest against the live one unless the user is on another pair."""
         if (archetype := self.context.store.archetype(self._name.value)) is None:
             self._listed = None
             return

@@ -24,7 +24,7 @@ _FORMATS: dict[ExportFormat, tuple[str, str]] = {
 
 
 class VersionExportDialog(Dialog):
-    """It stays open while it writes, and after a refusal; `outcome` tells of an export."""
+    """Exports a version, staying open while it writes and after an error. `outcome` reports success."""
 
     def __init__(self, context: Context, parent: QWidget, outcome: Notice) -> None:
         super().__init__(parent, "Export", "Export", "export")
@@ -57,7 +57,7 @@ class VersionExportDialog(Dialog):
         return self._format.value in ("merged", "ollama")
 
     def _suggest(self) -> None:
-        """A folder that the user has typed stays."""
+        """Suggest a folder for the chosen format, unless the user has typed one."""
         untouched = self._out.text() == self._suggested
         self._suggested = str(self._parent_folder / f"{self._target.replace('@', '-')}-{self._format.value}")
         if untouched:

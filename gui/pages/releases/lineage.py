@@ -86,7 +86,7 @@ def _paint_words(painter: QPainter, node: LineageNode, box: QRectF) -> None:
     first, second = (QRectF(box.left(), box.top() + top, box.width(), _LINE) for top in (_FIRST_LINE, _SECOND_LINE))
 
     def write(line: QRectF, text: str, token: str, *, right: bool = False, pill: bool = False) -> None:
-        """At one end of the line, which is then that much shorter."""
+        """Write text at one end of the line, and shorten the line by that much."""
         metrics, padding = painter.fontMetrics(), 12 * pill
         shown = metrics.elidedText(" ".join(text.split()), Qt.TextElideMode.ElideRight, int(line.width() - padding))
         width = metrics.horizontalAdvance(shown) + padding

@@ -1,4 +1,4 @@
-"""What is live and why, with the way back."""
+"""The card that shows the live version and why it is live, with Pin and Roll back."""
 
 from PySide6.QtWidgets import QFrame, QLayout, QWidget
 
@@ -18,7 +18,7 @@ _REASON_CHARACTERS = 300
 
 
 class LiveCard(QFrame):
-    """`outcome` tells how a pin or a rollback went, and `below` is the rest of the card."""
+    """Shows the live version. `outcome` reports a pin or a rollback, and `below` is the rest of the card."""
 
     def __init__(self, context: Context, outcome: Notice, *below: QWidget | QLayout) -> None:
         super().__init__()

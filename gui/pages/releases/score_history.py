@@ -19,7 +19,7 @@ MOST_LABELS = 6
 
 
 class ScoreHistory(QWidget):
-    """Only scores on the same items are shown together."""
+    """Plots versions' scores. Only scores on the same items are shown together."""
 
     rescaled = Signal()
     """The user has chosen other items."""

@@ -28,7 +28,7 @@ _COLUMNS: list[Column[tuple[str, SplitSide]]] = [
 
 
 class SplitCard(QWidget):
-    """The one under way, or else the last one until another version goes live."""
+    """Shows the current gradual or test release, or else the last one until another version goes live."""
 
     def __init__(self, context: Context, dialog: DeployDialog, outcome: Notice) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The Traffic tab: what is live and why, a candidate's share, the audit trail, and the weights that answered."""
+"""The Deployment tab: what is live and why, a candidate's share, the audit trail, and the weights that answered."""
 
 from typing import NamedTuple
 
@@ -87,7 +87,7 @@ class SplitsTab(Page):
         self._draw(None)
 
     def _turn(self) -> None:
-        """No button may act on one archetype while another is named."""
+        """Clear the tab, so that no button acts on one archetype while another is named."""
         self.context.bridge.forget(self)
         self.notice.hide()
         self._draw(None)

@@ -105,7 +105,7 @@ class VersionsTab(Page):
             self._fetch()
 
     def _turn(self) -> None:
-        """No button may act on one archetype while another is named."""
+        """Clear the tab, so that no button acts on one archetype while another is named."""
         self.context.bridge.forget(self)
         self._reading = None
         self.notice.hide()

@@ -1,4 +1,4 @@
-"""What can be done with a run: the buttons that suit its state, and a menu of the rest."""
+"""A run's actions: the buttons that its state allows, and a menu of the rest."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ from .budget import CapsDialog
 
 
 class RunActions(QWidget):
-    """How each went is said in `notice`, which the owner places."""
+    """A run's buttons. Their results appear in `notice`, which the owner places."""
 
     def __init__(self, context: Context, shown: Value[int | None]) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ Setting = tuple[str, list[Any]]
 
 
 class RunComparison(Observable):
-    """Has the store follow its runs."""
+    """The runs being compared. It has the store follow their metrics."""
 
     def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
         super().__init__()
@@ -31,11 +31,11 @@ class RunComparison(Observable):
 
     @property
     def runs(self) -> list[Run]:
-        """The one shown comes first."""
+        """Return the runs, with the one shown first."""
         return [run for number in (self._shown.value, *self.others) if (run := self._store.run(number))]
 
     def color(self, place: int) -> str | int:
-        """The first has its archetype's. The rest cannot, since they are mostly of the same archetype."""
+        """Return a run's colour. Only the first has its archetype's, since most runs share an archetype."""
         runs = self.runs
         own = self._store.color(runs[0].archetype if runs else None)
         return own + place if isinstance(own, int) else place
@@ -81,7 +81,7 @@ class RunChoice(Choice):
 
 
 class Legend(QWidget):
-    """Hidden while there is only one run."""
+    """The legend of compared runs, hidden while there is only one."""
 
     def __init__(self, comparison: RunComparison) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ class _Card(QFrame):
         self.setLayout(column(heading, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
 
     def show_latest(self, trace: RunMetrics | None, color: str | int) -> None:
-        """With no trace, as when runs are compared, it shows none."""
+        """Show the latest values, or none without metrics, as when runs are compared."""
         self._key.setVisible(trace is not None)
         if trace:
             words = self._quantity.scale.words
@@ -93,7 +93,7 @@ class Curves(QWidget):
 
     @property
     def charts(self) -> dict[str, Chart]:
-        """Those that are shown, by title."""
+        """Return the visible charts, by title."""
         return {card.chart.accessibleName(): card.chart for card in self._shown}
 
     def _smooth(self, notch: int) -> None:

@@ -1,4 +1,4 @@
-"""All that was noticed about a run, and what it was made from."""
+"""A run's Details and Log tabs."""
 
 from PySide6.QtWidgets import QWidget
 

@@ -49,7 +49,7 @@ class _Option(QWidget):
         return value if isinstance(value, str) and self._parsed(value) == value else inline_toml(value)
 
     def _parsed(self, text: str) -> Any:
-        """As `--set` reads it, unless the option is known to be text."""
+        """Parse a value as `--set` does, unless the option is known to be text."""
         try:
             return text if isinstance(self.option.default, str) else tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
@@ -57,7 +57,7 @@ class _Option(QWidget):
 
     @property
     def value(self) -> Any:
-        """None for its default."""
+        """Return the entered value, or None for the default."""
         if self.option.choices:
             return self._choice.value
         return self._parsed(text) if (text := self._line.text().strip()) else None

@@ -1,4 +1,4 @@
-"""What the check before a run noticed, the gravest first."""
+"""The findings of the check before a run, most severe first."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _LOOKS = {"error": ("Error", "danger"), "warning": ("Warning", "warning"), "info
 
 
 def told(finding: Finding) -> tuple[str, str]:
-    """The words for a notice, and its tone."""
+    """Return a finding's text for a notice, and its tone."""
     rows = ", ".join(map(str, finding.rows[:ROWS_NAMED])) + (", …" if len(finding.rows) > ROWS_NAMED else ".")
     place = f" {'Row' if len(finding.rows) == 1 else 'Rows'} {rows}" if finding.rows else ""
     word, tone = _LOOKS[finding.severity]

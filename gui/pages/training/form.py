@@ -150,7 +150,7 @@ class RunForm(QWidget):
         self.data.add("the sample", lambda client, _: client.add_sample_dataset())
 
     def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
-        """`plan_training` or `train`, with what is in the form now."""
+        """Bind `plan_training` or `train` to what is in the form now."""
         name, dataset, columns = self.who.value, self.data.dataset, self.data.reading.columns
         validation, recipe = self.validation.dataset, self.recipe.values
         return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe)
@@ -231,7 +231,7 @@ class RunForm(QWidget):
 
 
 def _gist(plan: TrainingPlan, time: str | None) -> tuple[str, str]:
-    """The check in a line, and its tone."""
+    """Summarise the check in a line, and return it with its tone."""
     count = sum(finding.severity == "warning" for finding in plan.findings)
     concerns = joined(plural(count, "warning") if count else None, *(f"evicts {name}" for name in plan.fit.evicts))
     cost = f"~{dollars(plan.budget.cost)}" if plan.budget and plan.budget.cost else None

@@ -155,7 +155,7 @@ class RunMonitor(QWidget):
             self.outcome.error(run.error or "")
 
     def _draw_warning(self, run: Run) -> None:
-        """Only the newest, so that the plots keep their room. Details has them all."""
+        """Show only the newest warning, so that the plots keep their room. Details has them all."""
         # A spent cap is told as the outcome.
         told_elsewhere = (CapReachedError.code, LEAVES_MACHINE)
         grave = [one for one in run.findings if one.severity != "info" and one.code not in told_elsewhere]

@@ -40,7 +40,7 @@ class Options(Fold):
     edited = Signal()
 
     def __init__(self, elsewhere: Collection[str], first: QWidget) -> None:
-        """Holds `first`, then every key that has no input `elsewhere`, under the name that recipe files use."""
+        """Lay out `first`, then every key that has no input `elsewhere`, under its name in recipe files."""
         self._grid = grid(PAD)
         super().__init__("More options", column(first, self._grid, gap=PAD))
         # A method's own keys lead.
@@ -51,7 +51,7 @@ class Options(Fold):
         self._cells: dict[str, QWidget] = {}
         self._unused: Collection[str] = ()
         self.fields: list[FieldInput] = []
-        """Those in use."""
+        """The fields in use."""
         for key, field in self._fields.items():
             about = Label(field.description, "small", wrap=True)
             self._cells[key] = frame(column(Label(key), field, about, None, gap=TIGHT))
@@ -63,7 +63,7 @@ class Options(Fold):
             self._grid.setColumnStretch(place, 1)
 
     def leave_out(self, unused: Collection[str]) -> None:
-        """And the keys that the chosen launcher and sync method do not read."""
+        """Hide the `unused` keys, and those that the chosen launcher and sync method do not read."""
         self._unused, launcher = unused, self._fields["launcher"].value
         unused = {*unused, *(key for key, readers in LAUNCHER_KEYS.items() if launcher not in readers)}
         unused.update(() if self._fields["sync_method"].value == "nccl" else VLLM_KEYS)

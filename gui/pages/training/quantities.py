@@ -1,4 +1,4 @@
-"""Which of a run's figures are plotted, in what order, and how each is written."""
+"""Which of a run's metrics are plotted, in what order, and how each is formatted."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _REWARD = "rewards/"
 
 
 class Quantity(NamedTuple):
-    """Figures go by their names in `Metric.figures`."""
+    """One plot. Its metrics go by their names in `Metric.figures`."""
 
     name: str
     title: str
@@ -60,7 +60,7 @@ _REST = (
 
 
 def quantities(names: Collection[str], weighted: bool) -> list[Quantity]:
-    """Those that there are figures for."""
+    """Return the plots that these metric names have data for."""
     meaning = "Before its weight. The band is one standard deviation."
     rewards = [
         Quantity(name, f"Reward: {name.removeprefix(_REWARD)}", meaning, spread=f"{name}/std")

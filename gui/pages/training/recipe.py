@@ -41,7 +41,7 @@ class RecipeFields(QWidget):
     edited = Signal()
 
     def __init__(self, context: Context, who: ArchetypeChoice, data: QWidget, validation: QWidget) -> None:
-        """It also places the run's other inputs, each where it belongs among its own."""
+        """Lay out the recipe's inputs, with the run's other inputs among them."""
         super().__init__()
         self._store, self._who = context.store, who
         self.method: Method = "sft"
@@ -91,13 +91,13 @@ class RecipeFields(QWidget):
 
     @property
     def _offers_rewards(self) -> bool:
-        """Atropos's environments give the scores, unless a stage plays something else."""
+        """Return whether rewards apply. Atropos gives its own scores, unless a stage has another environment."""
         pulls = self._environment.name == ATROPOS and not any("environment" in stage for stage in self.stages.value)
         return "grpo" in self._methods and not pulls
 
     @property
     def _offers_environment(self) -> bool:
-        """SFT alone keeps one that is chosen, and learns from its demonstrations."""
+        """Return whether an environment applies. SFT keeps one that is chosen, and learns from its demonstrations."""
         return "grpo" in self._methods or (self.method == "sft" and self._environment.name is not None)
 
     @property
@@ -106,7 +106,7 @@ class RecipeFields(QWidget):
 
     @property
     def obstacle(self) -> str | None:
-        """What must be done before the recipe can be checked."""
+        """Return what must be done before the recipe can be checked."""
         rewarded = self._offers_rewards
         fields = (*(self._rewards.fields if rewarded else ()), *self._schedule.fields, *self.options.fields)
         if invalid := [*(field.title for field in fields if not field.valid), *self.stages.invalid]:

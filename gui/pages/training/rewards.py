@@ -65,7 +65,7 @@ class _Reward(QWidget):
         self._toggled()
 
     def _archetype_menu(self, store: WindowState) -> Button:
-        """Beside the input, in which a version can be named too."""
+        """Return a menu of archetypes for the judge's input, in which a version can be typed too."""
         button, menu = Button("Choose the judge"), QMenu(self)
 
         def choose(name: str) -> None:
@@ -107,7 +107,7 @@ class RewardList(QWidget):
 
     @property
     def fields(self) -> list[FieldInput]:
-        """Those in use."""
+        """Return the fields of the ticked rewards."""
         return [field for reward in self._ticked.values() for field in reward.fields]
 
     @property

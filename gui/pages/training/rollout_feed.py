@@ -15,7 +15,7 @@ REST_FACTOR = 10
 
 
 class RolloutFeed(Observable):
-    """`reading` says whether new rows would move something that the user is looking at."""
+    """Fetches rollouts. `reading` says whether new rows would move something that the user is looking at."""
 
     def __init__(self, bridge: Bridge, reading: Callable[[], bool]) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from ...widgets.form import FieldInput
 
 
 class TableInput(FieldInput):
-    """A table, or a list of them, without its outer brackets."""
+    """An input for a TOML table, or a list of them, without its outer brackets."""
 
     def __init__(self, key: str, title: str, example: str) -> None:
         self._brackets = "[]" if Recipe.model_fields[key].default == [] else "{}"

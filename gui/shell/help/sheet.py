@@ -1,4 +1,4 @@
-"""What those windows have in common."""
+"""The help windows: About, the keyboard shortcuts and the diagnostics."""
 
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QDialog, QPlainTextEdit, QWidget
@@ -9,7 +9,7 @@ from ...widgets.layout import Item, column, row
 
 
 class Sheet(QDialog):
-    """Something to read beside the window, which stays in use."""
+    """A modeless dialog with something to read, a remark line and a Close button."""
 
     def __init__(self, parent: QWidget, title: str, width: int, height: int) -> None:
         super().__init__(parent)

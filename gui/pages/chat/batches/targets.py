@@ -38,7 +38,7 @@ class TargetList(QWidget):
 
     @property
     def value(self) -> list[str]:
-        """In the order listed."""
+        """Return the ticked targets, in the order listed."""
         targets = (self.list.item(place).data(_TARGET) for place in range(self.list.count()))
         return [target for target in targets if target in self._ticked]
 

@@ -46,7 +46,7 @@ class Mark(NamedTuple):
 
 
 def check_marks(checks: Sequence[Check], tone: str) -> list[Mark]:
-    """`tone` is for those that fail."""
+    """Convert checks to marks, using `tone` for those that fail."""
     looks = {True: ("check-circle", "accent"), False: ("warning-circle", tone)}
     return [Mark(*looks[check.ok], check.name, check.detail) for check in checks]
 

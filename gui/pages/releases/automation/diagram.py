@@ -1,4 +1,4 @@
-"""The loop drawn as stages, with each archetype under the one that it has reached."""
+"""The automation cycle drawn as stages, with each archetype under the one that it has reached."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -65,7 +65,7 @@ class AutomationForm(QWidget):
         )
 
     def draw(self, name: str, settings: AutomationSettings) -> None:
-        """What is being edited stays, unless another archetype is chosen."""
+        """Fill in the form. Unsaved edits stay, unless another archetype is chosen."""
         judges = [one.name for one in self._context.store.archetypes.value]
         judges += {settings.judge_model or name} - {*judges}
         self._judge.offer([("None: own rewards", None), *((judge, judge) for judge in judges)])

@@ -1,4 +1,4 @@
-"""The Loop tab: where each archetype stands, and the chosen one's readiness, automation and cycles."""
+"""The Automation tab: each archetype's stage, and the chosen one's readiness, settings and cycles."""
 
 from functools import partial
 
@@ -56,7 +56,7 @@ class AutomationTab(Page):
         watch(self, self._refresh, *news, pause_ms=700, at_once=(name, context.bridge.link))
 
     def _tick(self) -> None:
-        """Progress and health change with no event."""
+        """Refresh on some status ticks, since progress and health change with no event."""
         self._ticks += 1
         if (self._found and self._found.progress) or self._ticks % 10 == 0:
             self._news.changed.emit()
