@@ -29,8 +29,7 @@ class _Watcher(QObject):
         super().__init__(widget)
         self._widget, self._draw, self._stale = widget, draw, True
         self._pause_ms, self._rest = pause_ms, rest
-        self._timer = QTimer(self, singleShot=True, interval=pause_ms)
-        self._timer.timeout.connect(self._catch_up)
+        self._timer = debounce(self, pause_ms, self._catch_up)
         widget.installEventFilter(self)
 
     def invalidate(self) -> None:
@@ -72,3 +71,10 @@ def watch(
         source.changed.connect(watcher.invalidate)
     for source in at_once:
         source.changed.connect(watcher.hurry)
+
+
+def debounce(owner: QObject, delay_ms: int, action: Callable[[], object]) -> QTimer:
+    """Return a timer that calls `action` once, `delay_ms` after it was last started."""
+    timer = QTimer(owner, singleShot=True, interval=delay_ms)
+    timer.timeout.connect(action)
+    return timer

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from greenroom.core.client import Benchmark, Device, Fit, Run, RunStage, SkippedRow
 from greenroom.core.common.units import format_bytes, format_duration, plural
 from greenroom.core.schema.evaluation import SHARES
+from greenroom.core.schema.names import BASE
 
 DASH = "–"
 QUANTIZATIONS = {"4bit": "4-bit", "8bit": "8-bit", "none": "Full precision"}
@@ -71,6 +72,10 @@ def model_name(model: str) -> str:
     return PurePath(model).name or model
 
 
+def live_label(version: str) -> str:
+    return f"{'Base model' if version == BASE else version} (live)"
+
+
 def device_labels(devices: list[Device]) -> dict[str, str]:
     """Return a short name for each device id. GPUs are numbered in the driver's order, as in nvidia-smi."""
     numbers = itertools.count()
@@ -95,9 +100,8 @@ def reward_averages(run: Run) -> str:
 
 
 def stage_summary(number: int, stage: RunStage) -> str:
-    rows = plural(
-        stage.train_rows, {"sft": "row", "dpo": "pair", "grpo": "prompt"}[stage.method] if stage.dataset else "sequence"
-    )
+    noun = {"sft": "row", "dpo": "pair", "grpo": "prompt"}[stage.method] if stage.dataset else "sequence"
+    rows = plural(stage.train_rows, noun)
     return f"Stage {number}: {stage.method.upper()}, {plural(stage.steps, 'step')} on {rows} of {stage.dataset_name}."
 
 

@@ -54,13 +54,34 @@ DataArgument = Annotated[str, typer.Argument(metavar="FILE", help=DATA_HELP)]
 DataOption = Annotated[str | None, typer.Option(metavar="FILE", help=DATA_HELP)]
 OutOption = Annotated[Path | None, typer.Option(metavar="FILE", help="In place of stdout.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+IdArgument = Annotated[int, typer.Argument(metavar="ID")]
+FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
+TargetsArgument = Annotated[list[str], typer.Argument(metavar="NAME[@VERSION]...")]
 
 END_OF_INPUT = "Ctrl+Z then Enter" if sys.platform == "win32" else "Ctrl+D"
 _SKIPS_SHOWN = 5
 
 
-def group(description: str | None = None) -> typer.Typer:
-    return typer.Typer(help=description, rich_markup_mode=None)
+def group(parent: typer.Typer | None = None, name: str = "", description: str | None = None) -> typer.Typer:
+    """Return a group of commands, registered under `parent` if there is one."""
+    made = typer.Typer(help=description, rich_markup_mode=None)
+    if parent is not None:
+        parent.add_typer(made, name=name)
+    return made
+
+
+def without_none(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Ask on a terminal, unless --yes was given, and abort on a no."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(question, abort=True, err=True)
+
+
+def read_secret(prompt: str) -> str:
+    return str(typer.prompt(prompt, hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read()
 
 
 def connect() -> Client:
@@ -74,9 +95,8 @@ def dataset(client: Client, source: str, encoding: str | None = None) -> Dataset
     """Import `source`, unless it is the id, or the start of the id, of a dataset that the engine has."""
     found: Dataset | str = source
     if re.fullmatch(r"[0-9a-f]{8,64}", source) and not Path(source).exists():
-        found = next((known for known in client.datasets() if known.id.startswith(source)), None) or client.dataset(
-            source
-        )
+        listed = (known for known in client.datasets() if known.id.startswith(source))
+        found = next(listed, None) or client.dataset(source)
         if encoding is None:
             return found
     with output.progress() as show:

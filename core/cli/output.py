@@ -6,16 +6,19 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
+import typer
 from pydantic_core import to_jsonable_python
 
 from ..common.operation import Progress
+from ..common.records import Record
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN_PROGRESS_SECONDS = 10
 
 as_json = False
+T = TypeVar("T")
 
 
 def printable(text: str) -> str:
@@ -28,6 +31,12 @@ def result(value: Any, text: str | Callable[[], str]) -> None:
         print(json.dumps(to_jsonable_python(value)))
     elif shown := (text if isinstance(text, str) else text()):
         print(printable(shown))
+
+
+def fail(record: Record, code: str, message: str, text: str = "") -> NoReturn:
+    """Print a result that is a failure, with an `error` field in its JSON, and exit with 1."""
+    result(record.model_dump() | {"error": {"code": code, "message": message}}, text)
+    raise typer.Exit(1)
 
 
 def remark(*lines: str) -> None:
@@ -45,6 +54,10 @@ def note_cut(shown: int, total: int | None, what: str, how: str) -> None:
         remark(f"The list is cut at {shown:,}, and there are more {what}. {how}")
     elif shown < total:
         remark(f"{shown:,} of {total:,} {what} are shown. {how}")
+
+
+def number(value: float | None, spec: str = ".3f") -> str | None:
+    return None if value is None else format(value, spec)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -68,6 +81,12 @@ def progress() -> Iterator[Callable[[Progress], None]]:
         yield lambda news: bar.update(
             line, description=printable(news.message), completed=news.done, total=news.total, visible=True
         )
+
+
+def tracked(call: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+    """Make one of the client's long calls, showing its progress."""
+    with progress() as show:
+        return call(*arguments, on_progress=show, **options)
 
 
 def _progress_lines() -> Callable[[Progress], None]:

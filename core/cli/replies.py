@@ -13,6 +13,7 @@ from . import output
 
 TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
 MaxTokensOption = Annotated[int | None, typer.Option()]
+ReasoningOption = Annotated[bool, typer.Option(help="Show a model's reasoning.")]
 _ENDINGS = {"length": "cut at the token limit", "cancelled": "stopped"}
 
 

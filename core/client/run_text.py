@@ -55,14 +55,11 @@ def describe_roles(run: Run) -> str | None:
     if not (roles := run.exploration):
         return None
     if queue := roles.atropos:
-        waiting = (
-            None
-            if queue.groups is None
-            else f"Queue {plural(roles.buffer_depth, 'step')} and {plural(queue.groups, 'group')}"
-        )
-        return " · ".join(
-            filter(None, (f"Atropos at {queue.url}", waiting, f"Published step {queue.published_step:,}"))
-        )
+        waiting = None
+        if queue.groups is not None:
+            waiting = f"Queue {plural(roles.buffer_depth, 'step')} and {plural(queue.groups, 'group')}"
+        parts = (f"Atropos at {queue.url}", waiting, f"Published step {queue.published_step:,}")
+        return " · ".join(filter(None, parts))
     explorer, trainer = (_ROLE_STATUSES[status] for status in (roles.explorer, roles.trainer))
     depth, lag = plural(roles.buffer_depth, "step"), plural(roles.policy_lag, "step")
     return f"Explorer {explorer} · Trainer {trainer} · Buffer depth {depth} · Policy lag {lag}"

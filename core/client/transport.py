@@ -52,7 +52,7 @@ class Transport:
         self.url = url
         self.remote = remote
         # A tunnel can die without closing. An engine that lives sends its status every second.
-        self.promptly = httpx.Timeout(SILENCE_SECONDS if remote else None, connect=10)
+        self.liveness_timeout = httpx.Timeout(SILENCE_SECONDS if remote else None, connect=10)
         self._http = httpx.Client(
             base_url=url,
             headers=headers,
@@ -96,7 +96,7 @@ class Transport:
             "Try again; logs/engine.log in Greenroom's home says why it stopped."
         )
 
-    def stranger(self, answer: str) -> UnavailableError:
+    def not_an_engine(self, answer: str) -> UnavailableError:
         fix = " Check the address, and the port that the tunnel leads to." if self.remote else ""
         return UnavailableError(f"{self.url} answered {answer}, and not as Greenroom's engine does.{fix}")
 
@@ -104,7 +104,7 @@ class Transport:
         try:
             error = error_from_json(response.json()["error"])
         except (ValueError, KeyError, TypeError):
-            return self.stranger(str(response.status_code))
+            return self.not_an_engine(str(response.status_code))
         if self.remote and isinstance(error, UnauthorizedError):
             return UnauthorizedError(
                 f"The engine at {self.url} refused the token. {TOKEN_SOURCE}; "
@@ -121,6 +121,12 @@ class Transport:
 
     def many(self, kind: type[R], method: str, path: str, body: Any = None) -> list[R]:
         return [kind.model_validate(item) for item in self.call(method, path, body)]
+
+    def long(
+        self, kind: type[R], path: str, body: Any, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> R:
+        """Make a long request, as `operate` does, whose result is one record."""
+        return kind.model_validate(self.operate(path, body, on_progress, cancel))
 
     def download(self, path: str, sink: BinaryIO) -> None:
         with self.getting(path) as response:
@@ -158,7 +164,7 @@ class Transport:
     def listen(self, path: str, cancel: Cancel | None) -> Iterator[Any]:
         """Yield each frame of an event stream, until the engine closes it or `cancel` is used."""
         try:
-            with self._open("GET", path, timeout=self.promptly) as response:
+            with self._open("GET", path, timeout=self.liveness_timeout) as response:
                 if cancel:
                     connection = response.extensions["network_stream"].get_extra_info("socket")
                     # Closing a socket would not wake the thread that is reading it.

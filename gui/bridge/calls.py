@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 from PySide6.QtCore import QObject, Qt, Signal
 
@@ -26,6 +26,11 @@ _LEAST_SECONDS, _LEAST_SHARE, _AMPLE_SECONDS = 2, 0.1, 30
 log = logging.getLogger(__name__)
 
 
+class Hooks(TypedDict):
+    on_progress: Callable[[Progress], None]
+    cancel: Cancel
+
+
 class BackgroundCall(Observable):
     """A long call in progress, with its latest report and a way to stop it."""
 
@@ -38,6 +43,11 @@ class BackgroundCall(Observable):
         self.stopping = False
         self._marks: list[tuple[float, int]] = []
         """The time and the count at this part's first advance, and at its latest."""
+
+    @property
+    def hooks(self) -> Hooks:
+        """Return the keyword arguments that tie a client's long call to this one."""
+        return {"on_progress": self.report, "cancel": self.cancel}
 
     def report(self, progress: Progress) -> None:
         """Take a progress report from any thread."""
@@ -105,8 +115,12 @@ class Bridge(QObject):
         self.post(partial(self.heard.emit, event))
 
     @property
+    def connected(self) -> bool:
+        return self.link.value.client is not None
+
+    @property
     def machine(self) -> str:
-        """Where the models are, for a sentence."""
+        """Name the engine's machine, for use in a sentence."""
         return "the engine’s machine" if self.remote else "this machine"
 
     @property
@@ -149,12 +163,8 @@ class Bridge(QObject):
 
         def with_client() -> T:
             if client is None:
-                state = (
-                    "cannot be reached. Try again once it can"
-                    if self.remote
-                    else "is not running. Try again once it is"
-                )
-                raise GreenroomError(f"The engine {state}.")
+                state = "cannot be reached" if self.remote else "is not running"
+                raise GreenroomError(f"The engine {state}. Try again once it {'can' if self.remote else 'is'}.")
             return work(client)
 
         self.run(with_client, done, failed, key=key, always=always)

@@ -44,9 +44,7 @@ class DataInspection(Observable):
 
     def open(self, dataset: Dataset | None, columns: dict[str, str] | None = None) -> None:
         self.dataset, self.report = dataset, None
-        known = None
-        if dataset:
-            known = columns or self._store.maps.get(dataset.id) or dataset.guess
+        known = (columns or self._store.maps.get(dataset.id) or dataset.guess) if dataset else None
         self.confirmed = bool(known)
         self.columns = known or (dataset.hint if dataset else {})
         self.read()
@@ -70,9 +68,7 @@ class DataInspection(Observable):
             columns = self.columns
             self.job = self._bridge.start(
                 f"Reading {dataset.name}",
-                lambda client, job: client.inspect_data(
-                    dataset, map=columns, on_progress=job.report, cancel=job.cancel
-                ),
+                lambda client, job: client.inspect_data(dataset, map=columns, **job.hooks),
                 self._arrived,
                 self._failed,
                 key=self,
@@ -90,5 +86,5 @@ class DataInspection(Observable):
         self.changed.emit()
 
     def _link_changed(self) -> None:
-        if self.problem and self._bridge.link.value.client:
+        if self.problem and self._bridge.connected:
             self.read()

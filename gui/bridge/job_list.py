@@ -50,7 +50,7 @@ class JobListModel(Observable, Generic[T]):
         others = [one for one in self.listed if one.id != fresh.id]
         self._feed.set(sorted([fresh, *others], key=lambda one: -one.id))
         # Not `outdate`: the answer to a fetch under way may lack it.
-        if self._bridge.link.value.client:
+        if self._bridge.connected:
             self._feed.refresh()
 
     def run(self, number: int, then: Callable[[T], object] | None = None) -> None:
@@ -62,7 +62,7 @@ class JobListModel(Observable, Generic[T]):
         self._errors.pop(number, None)
         self._jobs[number] = started = self._bridge.start(
             "Starting",
-            lambda client, job: self._run(client, number, on_progress=job.report, cancel=job.cancel),
+            lambda client, job: self._run(client, number, **job.hooks),
             ended,
             partial(self._errors.__setitem__, number),
         )

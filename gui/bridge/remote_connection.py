@@ -35,9 +35,8 @@ class RemoteConnectionThread(Follower):
     def _follow(self, client: Client) -> None:
         """Relay events. Returns when the stream ends, and raises if there is no engine to read one from."""
         info = client.info()
-        connected = ConnectionState(
-            "connected", client, warnings=[*exposure(client.url), *client.mismatches()], engine=info
-        )
+        warnings = [*exposure(client.url), *client.mismatches()]
+        connected = ConnectionState("connected", client, warnings=warnings, engine=info)
         for event in client.events(self._cancel):
             # Only now, so that nothing happens unseen between a fetch and the stream's start.
             if self._told is not connected:

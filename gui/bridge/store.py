@@ -80,7 +80,7 @@ class Listing(Value[T]):
     def _failed(self, message: str) -> None:
         self._replay = None
         # A lost engine has its own banner, and everything is fetched again on its return.
-        if self._bridge.link.value.client:
+        if self._bridge.connected:
             self._bridge.errored.emit(message)
             if self._outdated:
                 self.refresh()
@@ -131,7 +131,7 @@ class WindowState(QObject):
     def keep_fresh(self, feed: Listing[Any], topic: str) -> None:
         """Fetch a listing that only one view needs, now and after each change to the topic."""
         self.changes(topic).changed.connect(feed.outdate)
-        if self._bridge.link.value.client:
+        if self._bridge.connected:
             feed.refresh()
 
     def archetype(self, name: str | None) -> Archetype | None:
@@ -152,7 +152,7 @@ class WindowState(QObject):
 
     def active_runs(self) -> list[Run]:
         """Return the active runs, newest first, so the one that is training is last."""
-        return self._active if self._bridge.link.value.client else []
+        return self._active if self._bridge.connected else []
 
     def setting(self, name: str) -> Setting | None:
         return next((setting for setting in self.settings.value if setting.name == name), None)
@@ -221,7 +221,7 @@ class WindowState(QObject):
             self._followed[run].amend(changed)
 
     def _link_changed(self) -> None:
-        if self._bridge.link.value.client is None:
+        if not self._bridge.connected:
             # Old readings must not pass for live ones.
             self.status.set(None)
             return

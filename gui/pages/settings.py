@@ -152,8 +152,7 @@ class GeneralTab(Page):
         clear(self._checks)
         for check in checks:
             mark = Glyph("check-circle", "accent") if check.ok else Glyph("warning-circle", "danger")
-            name = Label(check.name, wrap=True)
-            name.setFixedWidth(150)
+            name = Label(check.name, wrap=True, width=150)
             name.setAccessibleDescription("passed" if check.ok else "failed")
             detail = Label(check.detail, tone="muted" if check.ok else "danger", wrap=True)
             self._checks.addWidget(frame(row(mark, name, (detail, 1))))

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QTabWidget, QWidget
 from ..context import Context
 from ..theme import GAP, MARGIN
 from ..widgets.basics import Label
-from ..widgets.layout import column, row
+from ..widgets.layout import column, frame, row
 from .page import Page
 
 
@@ -24,9 +24,7 @@ class TabbedPage(Page):
         self._tabs = QTabWidget()
         self._tabs.tabBar().setAccessibleName(name)
         for title, holder in self._holders.items():
-            widget = QWidget()
-            widget.setLayout(holder)
-            self._tabs.addTab(widget, title)
+            self._tabs.addTab(frame(holder), title)
         self._tabs.currentChanged.connect(self._build_current)
         self.setLayout(column(row(Label(name, "title"), None, *beside_title), (self._tabs, 1), margin=MARGIN))
         self._build_current()

@@ -1,16 +1,14 @@
 """The welcome page, which adds starter archetypes on a model of the user's choice."""
 
-from PySide6.QtCore import QSize
-from PySide6.QtGui import QIcon
-from PySide6.QtWidgets import QButtonGroup, QLabel, QRadioButton
+from PySide6.QtWidgets import QButtonGroup, QRadioButton
 
 from greenroom.core.client import Archetype, Catalogue, Pack
 from greenroom.core.schema.models import Quantization
 
 from ..context import Context
 from ..observe import watch
-from ..theme import GAP, LOGO, MARGIN, PAD, TIGHT
-from ..widgets.basics import Button, Glyph, Label
+from ..theme import GAP, MARGIN, PAD, TIGHT
+from ..widgets.basics import Button, Glyph, Label, logo
 from ..widgets.layout import card, centered, clear, column, frame, row, scrolling
 from ..widgets.model_picker import availability
 from ..widgets.notices import Notice
@@ -20,7 +18,7 @@ from .page import Page
 STARTER_PACK = "everyday"
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PITCH = (
-    "Greenroom keeps a cast of specialised language models, called archetypes, on {}. "
+    "Greenroom runs specialised language models, called archetypes, on {}. "
     "Chat with them, train them on your own data, and see whether a new version beats the live one."
 )
 
@@ -28,25 +26,20 @@ _PITCH = (
 class WelcomePage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        logo = QLabel()
-        logo.setPixmap(QIcon(str(LOGO)).pixmap(QSize(52, 52), self.devicePixelRatio()))
         self._cast, self._models = row(gap=GAP), row(gap=GAP)
         self._group = QButtonGroup(self)
         self._offers: list[tuple[str, Quantization]] = []
-        self._add = Button("Add the cast and chat", self._add_cast, icon="chat-circle-text", kind="primary")
+        self._add = Button("Add the archetypes and chat", self._add_cast, icon="chat-circle-text", kind="primary")
         self._notice = Notice()
-        later = Label(
-            "A model that is not here yet is downloaded with your first message. You can change it later.", "small"
-        )
-        later.setWordWrap(True)
+        later = "A model that is not here yet is downloaded with your first message. You can change it later."
         body = column(
-            row(logo, None),
+            row(logo(52), None),
             column(
                 Label("Welcome to Greenroom", "title"),
                 Label(_PITCH.format(context.bridge.machine), tone="muted", wrap=True),
             ),
-            column(Label("A starter cast", "heading"), self._cast),
-            column(Label("The model that plays them", "heading"), self._models, later),
+            column(Label("Starter archetypes", "heading"), self._cast),
+            column(Label("Their base model", "heading"), self._models, Label(later, "small", wrap=True)),
             self._notice,
             row(self._add, Button("Create my own", lambda: context.go("Archetypes", "")), None),
             gap=MARGIN + TIGHT,

@@ -13,14 +13,15 @@ from greenroom.core.client import Client
 
 from ..commands import Command, CommandAction
 from ..context import Context
+from ..pages.page import Page
 from ..theme import MODES, theme
 from ..widgets.notices import Action, ask
 from .run_menu import RunEntries
+from .tray import TrayWindow
 
 if TYPE_CHECKING:
     from ..pages.data.page import DataPage
-    from ..pages.settings import GeneralTab, SettingsPage
-    from .window import Window
+    from ..pages.settings.page import GeneralTab, SettingsPage
 
 _Key = QKeySequence.StandardKey
 _EDITING = {
@@ -41,9 +42,9 @@ def _entry(menu: QMenu, title: str, action: Action, keys: str = "") -> QAction:
 
 
 class MenuBar(QMenuBar):
-    def __init__(self, window: "Window", context: Context, pages: Iterable[str]) -> None:
+    def __init__(self, window: TrayWindow, context: Context, pages: Iterable[str], page: Callable[[str], Page]) -> None:
         super().__init__()
-        self._window, self._context = window, context
+        self._window, self._context, self._page = window, context, page
         self._dialogs: dict[str, QDialog] = {}
         self.pages: dict[str, QAction] = {}
         self._fill_file(self.addMenu("&File"))
@@ -84,7 +85,7 @@ class MenuBar(QMenuBar):
 
     def _fill_view(self, menu: QMenu, pages: Iterable[str]) -> None:
         for place, name in enumerate(pages, 1):
-            self.pages[name] = _entry(menu, name, partial(self._window.go, name), f"Ctrl+{place}")
+            self.pages[name] = _entry(menu, name, partial(self._context.go, name, None), f"Ctrl+{place}")
         menu.addSeparator()
         self._command(menu, Command.BATCHES)
         menu.addSeparator()
@@ -94,12 +95,12 @@ class MenuBar(QMenuBar):
         }
         for entry in self._modes.values():
             group.addAction(entry).setCheckable(True)
-        themes.aboutToShow.connect(self._tick_theme)
+        themes.aboutToShow.connect(lambda: self._modes[theme().mode].setChecked(True))
         _entry(menu, "Full screen", self._toggle_full_screen, "F11")
 
     def _fill_run(self, menu: QMenu) -> None:
         self._command(menu, Command.START)
-        RunEntries(menu, self._context, self._window.show_run)
+        RunEntries(menu, self._context, partial(self._window.show_run, self._context))
         menu.addSeparator()
         self._command(menu, Command.REGENERATE)
         self._command(menu, Command.STOP)
@@ -110,14 +111,14 @@ class MenuBar(QMenuBar):
         self._stop = _entry(menu, "Stop the engine…", self._ask_to_stop)
         self._unload = _entry(menu, "Unload idle models", partial(bridge.call, Client.unload_all))
         menu.addSeparator()
-        _entry(menu, "Call it from a script…", partial(self._window.go, "Settings", ("General", "api")))
+        _entry(menu, "Call it from a script…", partial(self._context.go, "Settings", ("General", "api")))
         _entry(menu, "Show the log", self.show_log, "Ctrl+L")
 
     def _fill_help(self, menu: QMenu) -> None:
-        _entry(menu, "Keyboard shortcuts", partial(self._open, "shortcuts:ShortcutList"), "F1")
-        _entry(menu, "Diagnostics…", partial(self._open, "diagnostics:DiagnosticsDialog"))
+        _entry(menu, "Keyboard shortcuts", partial(self._open, "help:ShortcutList"), "F1")
+        _entry(menu, "Diagnostics…", partial(self._open, "help:DiagnosticsDialog"))
         menu.addSeparator()
-        about = _entry(menu, "About Greenroom", partial(self._open, "about:About"))
+        about = _entry(menu, "About Greenroom", partial(self._open, "help:About"))
         about.setMenuRole(QAction.MenuRole.AboutRole)
 
     def show_log(self) -> None:
@@ -126,7 +127,7 @@ class MenuBar(QMenuBar):
     def _open(self, name: str) -> None:
         """Open a help window, importing it on first use. It is deleted with this bar, whose engine it calls."""
         if name not in self._dialogs:
-            make: Callable[[QMenuBar, Context], QDialog] = resolve_name(f"greenroom.gui.help.{name}")
+            make: Callable[[QMenuBar, Context], QDialog] = resolve_name(f"{__package__}.{name}")
             self._dialogs[name] = make(self, self._context)
         dialog = self._dialogs[name]
         dialog.show()
@@ -145,26 +146,23 @@ class MenuBar(QMenuBar):
             entry.setEnabled(link.client is not None)
 
     def _new_chat(self) -> None:
-        self._window.go("Chat")
+        self._context.go("Chat", None)
         if (new := self.findChild(CommandAction, Command.NEW.name)) and new.offers:
             new.trigger()
 
     def _import_data(self) -> None:
-        self._window.go("Data")
-        cast("DataPage", self._window.page("Data")).importer.choose_file()
+        self._context.go("Data", None)
+        cast("DataPage", self._page("Data")).importer.choose_file()
 
     def _settings(self) -> "GeneralTab":
         """Show the backup card, where a backup's progress and outcome appear, and return its tab."""
-        self._window.go("Settings", ("General", "backup"))
-        return cast("GeneralTab", cast("SettingsPage", self._window.page("Settings")).tab("General"))
+        self._context.go("Settings", ("General", "backup"))
+        return cast("GeneralTab", cast("SettingsPage", self._page("Settings")).tab("General"))
 
     def _press(self, keys: QKeySequence) -> None:
         if widget := self._window.focusWidget():
             held = keys[0]  # type: ignore[index]
             QApplication.sendEvent(widget, QKeyEvent(QEvent.Type.KeyPress, held.key(), held.keyboardModifiers()))
-
-    def _tick_theme(self) -> None:
-        self._modes[theme().mode].setChecked(True)
 
     def _toggle_full_screen(self) -> None:
         self._window.setWindowState(self._window.windowState() ^ Qt.WindowState.WindowFullScreen)

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QObject, QProcess
 from PySide6.QtWidgets import QApplication, QSystemTrayIcon
@@ -14,9 +13,6 @@ from ..theme import LOGO
 from ..widgets.notices import Notice
 from . import tray
 
-if TYPE_CHECKING:
-    from .window import Window
-
 # For desktops that have notifications but no tray, such as GNOME.
 SENDER = "notify-send"
 
@@ -24,7 +20,7 @@ SENDER = "notify-send"
 class Notifier(QObject):
     """Announces finished runs. `watching` says whether the window already shows a run."""
 
-    def __init__(self, window: "Window", context: Context, watching: Callable[[int], bool]) -> None:
+    def __init__(self, window: tray.TrayWindow, context: Context, watching: Callable[[int], bool]) -> None:
         super().__init__(window)
         self._window, self._context, self._watching = window, context, watching
         self._active: set[int] = set()
@@ -72,4 +68,4 @@ class Notifier(QObject):
 
     def _show_run(self) -> None:
         self.notice.hide()
-        self._window.show_run(self._told)
+        self._window.show_run(self._context, self._told)

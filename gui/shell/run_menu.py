@@ -28,7 +28,7 @@ class RunEntries(QObject):
         self._suit()
 
     def _suit(self) -> None:
-        store, reachable = self._context.store, self._context.bridge.link.value.client is not None
+        store, reachable = self._context.store, self._context.bridge.connected
         last = store.run(self.run.run) if self.run else None
         if active := store.active_runs():
             self.run = active[-1]

@@ -1,18 +1,15 @@
 """The icon in the system tray. It is there while it has a run to show, a message, or a hidden window."""
 
-from typing import TYPE_CHECKING
+from functools import partial
 
 from PySide6.QtCore import QEvent, QObject, QRectF, Qt, QTimer
 from PySide6.QtGui import QColor, QIcon, QPainter, QPixmap
-from PySide6.QtWidgets import QMenu, QSystemTrayIcon
+from PySide6.QtWidgets import QMainWindow, QMenu, QSystemTrayIcon
 
 from ..context import Context
 from ..theme import LOGO, theme
 from ..wording import run_progress
 from .run_menu import RunEntries
-
-if TYPE_CHECKING:
-    from .window import Window
 
 MESSAGE_MS = 15_000
 CHECK_MS = 2000
@@ -42,8 +39,25 @@ def progress_icon(share: float, tone: str) -> QIcon:
     return QIcon(pixmap)
 
 
+class TrayWindow(QMainWindow):
+    """A main window that can hide in the tray and be brought back."""
+
+    in_tray = False
+
+    def come_forward(self) -> None:
+        self.in_tray = False
+        self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
+        self.show()
+        self.raise_()
+        self.activateWindow()
+
+    def show_run(self, context: Context, run: int | None) -> None:
+        context.go("Training", run)
+        self.come_forward()
+
+
 class Tray(QSystemTrayIcon):
-    def __init__(self, owner: QObject, window: "Window", context: Context) -> None:
+    def __init__(self, owner: QObject, window: TrayWindow, context: Context) -> None:
         super().__init__(owner)
         self._window, self._context = window, context
         self._look: tuple[int, str] | None = None
@@ -51,7 +65,7 @@ class Tray(QSystemTrayIcon):
         self.destroyed.connect(self._menu.deleteLater)
         self._menu.addAction("Open Greenroom", window.come_forward)
         self._menu.addSeparator()
-        self._entries = RunEntries(self._menu, context, window.show_run)
+        self._entries = RunEntries(self._menu, context, partial(window.show_run, context))
         self._menu.addSeparator()
         self._menu.addAction("Quit", self._quit)
         self.setContextMenu(self._menu)
@@ -71,7 +85,7 @@ class Tray(QSystemTrayIcon):
         self.showMessage(title, detail, QIcon(str(LOGO)), MESSAGE_MS)
 
     def _draw(self) -> None:
-        run, reachable = self._entries.run, self._context.bridge.link.value.client is not None
+        run, reachable = self._entries.run, self._context.bridge.connected
         look, tip = None, "Greenroom" if reachable else "Greenroom has no contact with the engine"
         if run and reachable:
             look = (_MARKS * run.step // max(run.total_steps, run.step, 1), "accent" if run.active else "warning")

@@ -7,8 +7,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
 from PySide6.QtCore import QByteArray, QSettings, QSize, Qt, QTimer, Signal
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QIcon, QKeySequence
-from PySide6.QtWidgets import QFrame, QLabel, QMainWindow, QStackedWidget
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QKeySequence
+from PySide6.QtWidgets import QFrame, QStackedWidget
 
 from greenroom.core.client import Client, Run
 from greenroom.core.client.remote import RemoteEngine
@@ -18,8 +18,8 @@ from ..bridge.calls import Bridge
 from ..bridge.store import WindowState
 from ..context import Context
 from ..pages.page import Page
-from ..theme import LOGO, theme
-from ..widgets.basics import Button, Label
+from ..theme import theme
+from ..widgets.basics import Button, Label, logo
 from ..widgets.files import dropped_path, holds_archetypes
 from ..widgets.layout import column, frame, row
 from ..widgets.notices import Action, Notice, ask
@@ -41,12 +41,12 @@ PAGES: dict[str, tuple[str, str | None]] = {
     "Experience": ("experience.page:ExperiencePage", "path"),
     "Training": ("training.page:TrainingPage", "graduation-cap"),
     "Releases": ("releases.page:ReleasesPage", "rocket-launch"),
-    "Settings": ("settings:SettingsPage", "gear-six"),
+    "Settings": ("settings.page:SettingsPage", "gear-six"),
     "Welcome": ("welcome:WelcomePage", None),
 }
 
 
-class Window(QMainWindow):
+class Window(tray.TrayWindow):
     closed = Signal()
 
     def __init__(self, home: Home) -> None:
@@ -55,8 +55,6 @@ class Window(QMainWindow):
         theme().choose(str(preferences.value("theme", "system")))
         theme().dress(self)
         self._leaving = False
-        self.in_tray = False
-        """Hidden, with only the tray's icon to bring it back."""
         self.setAcceptDrops(True)
         self.setMinimumSize(1100, 700)
         geometry = preferences.value("geometry")
@@ -70,7 +68,7 @@ class Window(QMainWindow):
         self._pages: dict[str, Page] = {}
         self._links: dict[str, Button] = {}
         self._stack = QStackedWidget()
-        self.menus = MenuBar(self, self.context, (name for name, (_, icon) in PAGES.items() if icon))
+        self.menus = MenuBar(self, self.context, (name for name, (_, icon) in PAGES.items() if icon), self.page)
         self.banner, self.errors = Notice(), Notice()
         self.notifier = Notifier(self, self.context, self._watching)
         banners = (self.banner, self.errors, self.notifier.notice)
@@ -103,9 +101,8 @@ class Window(QMainWindow):
         self.setWindowTitle(f"Greenroom on {bridge.place}" if bridge.remote else "Greenroom")
 
     def _sidebar(self) -> QFrame:
-        logo = QLabel()
-        logo.setPixmap(QIcon(str(LOGO)).pixmap(QSize(24, 24), self.devicePixelRatio()))
-        links = column(row(logo, (Label("Greenroom", "heading"), 1), margin=(8, 8, 0, 16)), gap=2, margin=10)
+        title = row(logo(24), (Label("Greenroom", "heading"), 1), margin=(8, 8, 0, 16))
+        links = column(title, gap=2, margin=10)
         for name, (_, icon) in PAGES.items():
             if icon:
                 keys = self.menus.pages[name].shortcut().toString(QKeySequence.SequenceFormat.NativeText)
@@ -135,17 +132,6 @@ class Window(QMainWindow):
             link.setChecked(title == name)
         if subject is not None:
             self.page(name).open(subject)
-
-    def come_forward(self) -> None:
-        self.in_tray = False
-        self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
-        self.show()
-        self.raise_()
-        self.activateWindow()
-
-    def show_run(self, run: int | None) -> None:
-        self.go("Training", run)
-        self.come_forward()
 
     def _watching(self, run: int) -> bool:
         return self.current == "Training" and cast("TrainingPage", self.page("Training")).shown.value == run

@@ -3,7 +3,7 @@
 from functools import partial
 
 from PySide6.QtGui import QGuiApplication
-from PySide6.QtWidgets import QFrame, QHBoxLayout, QPlainTextEdit, QWidget
+from PySide6.QtWidgets import QHBoxLayout, QPlainTextEdit, QWidget
 
 from greenroom.core.client import Client
 from greenroom.core.schema.access import ApiAccess
@@ -13,34 +13,31 @@ from ..context import Context
 from ..observe import watch
 from ..theme import PAD, theme
 from .basics import Button, Choice, Label, text_edit
-from .layout import column, row
+from .layout import Card, column, row
 from .notices import Notice, ask
 
 _COPIED = ("address", "key", "snippet")
 _SNIPPET_LINES = 6
 _PURPOSE = (
-    "Any OpenAI client can talk to the cast here (for Python, pip install openai), while this window is open or "
+    "Any OpenAI client can call your archetypes here (for Python, pip install openai), while this window is open or "
     "`greenroom serve` runs. The key opens chat and completions, and nothing else."
 )
 
 
 def _line(title: str, *parts: QWidget | tuple[QWidget, int] | None) -> QHBoxLayout:
-    label = Label(title)
-    label.setFixedWidth(70)
-    return row(label, *parts)
+    return row(Label(title, width=70), *parts)
 
 
-class ApiCard(QFrame):
+class ApiCard(Card):
     """Shows the API's address and a snippet. The key is masked on screen, and copied in full."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._context = context
         self._access = Listing[ApiAccess | None](context.bridge, Client.api_access, None)
         self._address, self._key, self._notice = Label(wrap=True), Label(wrap=True), Notice()
-        self._model = Choice("Archetype in the snippet")
-        self._language = Choice("Language of the snippet", (("Python", "python"), ("curl", "curl")))
+        self._model = Choice("Archetype in the snippet", width=200)
+        self._language = Choice("Language of the snippet", (("Python", "python"), ("curl", "curl")), width=110)
         self._snippet = text_edit("Snippet")
         self._snippet.setReadOnly(True)
         self._snippet.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
@@ -48,8 +45,6 @@ class ApiCard(QFrame):
             widget.setFont(theme().code_font())
         # Two lines to spare, for the frame and a scroll bar.
         self._snippet.setFixedHeight((_SNIPPET_LINES + 2) * self._snippet.fontMetrics().lineSpacing())
-        self._model.setFixedWidth(200)
-        self._language.setFixedWidth(110)
         copy = {what: Button(f"Copy {what}", partial(self._copy, what), icon="copy") for what in _COPIED}
         rotate = Button("New key", self._ask_to_rotate, icon="arrows-clockwise")
         self._buttons = (*copy.values(), rotate)
@@ -76,7 +71,7 @@ class ApiCard(QFrame):
         self._draw()
 
     def _link_changed(self) -> None:
-        if self._context.bridge.link.value.client is None:
+        if not self._context.bridge.connected:
             # The next engine may have another port.
             self._access.set(None)
 

@@ -3,18 +3,17 @@
 import time
 from pathlib import Path
 
-from PySide6.QtWidgets import QFrame, QWidget
+from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Backup, Restored, restore
+from greenroom.core.client import Restored, restore
 
-from ..bridge.calls import BackgroundCall
 from ..context import Context
 from ..theme import PAD
 from .basics import Button, Label
 from .dialog import Dialog
 from .files import FileDialogs
-from .layout import column, row
-from .notices import JobRow, Notice
+from .layout import Card, column, row
+from .notices import JobRow, JobRunner, Notice
 
 _ABOUT = "One file with the database, versions, data, plug-ins and settings. It holds no tokens, keys or base models."
 _REMOTE = "To restore, run `greenroom restore FILE` on the engine’s machine."
@@ -43,10 +42,9 @@ class RestoreDialog(Dialog):
         file, home = self._file, self._bridge.home.root
         self.notice.hide()
 
-        def work(job: BackgroundCall) -> Restored:
-            return restore(file, home, on_progress=job.report, cancel=job.cancel)
-
-        job = self._bridge.start_apart("Checking the backup", work, self._done, self.notice.error)
+        job = self._bridge.start_apart(
+            "Checking the backup", lambda job: restore(file, home, **job.hooks), self._done, self.notice.error
+        )
         self._progress.follow(job, self._enable)
 
     def _enable(self) -> None:
@@ -70,12 +68,12 @@ class RestoreDialog(Dialog):
         self._bridge.moved.emit(None)
 
 
-class BackupCard(QFrame):
+class BackupCard(Card):
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._context, self._files = context, FileDialogs(self, context.preferences)
-        self._progress, self._notice = JobRow(), Notice()
+        self._notice = Notice()
+        self._progress = JobRunner(context.bridge, self._notice, lambda: self._save.setEnabled(not self._progress.busy))
         self._save = Button("Back up…", self.back_up, icon="archive")
         put_back, remote = Button("Restore…", self.restore, icon="clock-counter-clockwise"), context.bridge.remote
         put_back.setEnabled(remote is None)
@@ -87,21 +85,12 @@ class BackupCard(QFrame):
         if self._progress.busy:
             return
         if file := self._files.new_file("Save a backup", time.strftime("greenroom-%Y-%m-%d.zip")):
-            self._notice.hide()
             # The file dialog has asked already.
-            job = self._context.bridge.start(
+            self._progress.start(
                 "Copying the database",
-                lambda client, job: client.backup(file, overwrite=True, on_progress=job.report, cancel=job.cancel),
-                self._saved,
-                self._notice.error,
+                lambda client, job: client.backup(file, overwrite=True, **job.hooks),
+                lambda made: self._notice.report(made.summary, made.warnings),
             )
-            self._progress.follow(job, self._enable)
-
-    def _enable(self) -> None:
-        self._save.setEnabled(not self._progress.busy)
-
-    def _saved(self, made: Backup) -> None:
-        self._notice.report(made.summary, made.warnings)
 
     def restore(self) -> None:
         if file := self._files.file("Choose a backup", "Backups (*.zip)"):

@@ -1,15 +1,16 @@
 """Labels, buttons and inputs that follow the theme, carry accessible names, and never read text as markup."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 from PySide6.QtCore import QSignalBlocker, QSize, Qt
-from PySide6.QtGui import QKeySequence, QPainter, QPaintEvent, QShortcut, QWheelEvent
+from PySide6.QtGui import QIcon, QKeySequence, QPainter, QPaintEvent, QShortcut, QWheelEvent
 from PySide6.QtWidgets import (
     QCheckBox,
     QComboBox,
     QLabel,
     QLineEdit,
+    QMenu,
     QPlainTextEdit,
     QPushButton,
     QSizePolicy,
@@ -20,7 +21,7 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
-from ..theme import theme
+from ..theme import LOGO, theme
 from ..wording import tooltip
 
 _WIDEST_LIST = 560
@@ -41,13 +42,21 @@ def shortcut(widget: QWidget, keys: str, action: Callable[[], object]) -> None:
     QShortcut(QKeySequence(keys), widget).activated.connect(action)
 
 
+def logo(side: int) -> QLabel:
+    label = QLabel()
+    label.setPixmap(QIcon(str(LOGO)).pixmap(QSize(side, side), label.devicePixelRatio()))
+    return label
+
+
 class Label(QLabel):
-    def __init__(self, text: str = "", kind: str = "", tone: str = "", *, wrap: bool = False) -> None:
+    def __init__(self, text: str = "", kind: str = "", tone: str = "", *, wrap: bool = False, width: int = 0) -> None:
         super().__init__()
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setProperty("kind", kind)
         self.setProperty("tone", tone)
         self.setText(text)
+        if width:
+            self.setFixedWidth(width)
         if wrap:
             self.setWordWrap(True)
             self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
@@ -120,6 +129,13 @@ class Button(QPushButton):
         self.setAccessibleName(text or self._tip)
         self._tint()
 
+    def with_menu(self, entries: Mapping[str, Callable[[], object]]) -> Self:
+        """Make the button open a menu of these entries, and return it."""
+        self.setMenu(menu := QMenu(self))
+        for title, action in entries.items():
+            menu.addAction(title, action)
+        return self
+
     def _tint(self) -> None:
         if self._icon:
             self.setIcon(theme().icon(self._icon, "on_accent" if self.property("kind") == "primary" else "muted"))
@@ -128,13 +144,15 @@ class Button(QPushButton):
 class Choice(QComboBox):
     """Picks a value by its label. `activated` means that the user picked."""
 
-    def __init__(self, name: str, options: Iterable[tuple[str, Any]] = ()) -> None:
+    def __init__(self, name: str, options: Iterable[tuple[str, Any]] = (), *, width: int = 0) -> None:
         super().__init__()
         self.setAccessibleName(name)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.setMinimumContentsLength(6)
         self.setMaxVisibleItems(16)
+        if width:
+            self.setFixedWidth(width)
         # The default delegate ignores the style sheet.
         self.setItemDelegate(QStyledItemDelegate(self))
         self._options: list[tuple[str, Any]] = []
@@ -181,6 +199,12 @@ class Choice(QComboBox):
     def wheelEvent(self, event: QWheelEvent) -> None:
         # Scrolling a form must not change what is in it.
         event.ignore()
+
+
+def page_buttons(turn: Callable[[int], object], kind: str = "") -> tuple[Button, Button]:
+    """Return Previous and Next buttons, which call `turn` with -1 and 1."""
+    back = Button("", lambda: turn(-1), icon="caret-left", kind=kind, tip="Previous page")
+    return back, Button("", lambda: turn(1), icon="caret-right", kind=kind, tip="Next page")
 
 
 def check_box(name: str) -> QCheckBox:

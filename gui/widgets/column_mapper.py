@@ -114,7 +114,7 @@ class ColumnMapper(QWidget):
             self._job.follow(job)
             job.changed.connect(self._draw_progress)
         if job and job.stopping and not job.running and not reading.report:
-            self.problem.say("The reading was cancelled.", "muted", ("Read again", reading.read))
+            self.problem.say("Reading the data was cancelled.", "muted", ("Read again", reading.read))
         else:
             self.problem.error(reading.problem if reading.columns or reading.confirmed else "")
 

@@ -48,7 +48,7 @@ class DatasetPicker(QWidget):
         return self._job.busy
 
     def add_file(self, path: Path) -> None:
-        self.add(path.name, lambda client, job: client.add_dataset(path, on_progress=job.report, cancel=job.cancel))
+        self.add(path.name, lambda client, job: client.add_dataset(path, **job.hooks))
 
     def add(
         self, name: str, work: Callable[[Client, BackgroundCall], Dataset], columns: dict[str, str] | None = None

@@ -95,22 +95,19 @@ class DeployDialog(Dialog):
         self.notice.hide()
         job = self._context.bridge.start(
             f"Deploying {target}",
-            lambda client, job: client.deploy(target, **options, on_progress=job.report, cancel=job.cancel),
+            lambda client, job: client.deploy(target, **options, **job.hooks),
             self._answered,
-            self._failed,
+            # A benchmark that cannot run must not bar the way to a forced deploy.
+            partial(self._refused, tone="danger"),
         )
         self._job.follow(job, self._draw)
 
     def _answered(self, result: Deployment) -> None:
         if result.deployed:
             self.accept()
-            _tell(self._outcome, result)
+            self._outcome.report(result.summary, result.warnings)
         else:
             self._refused("\n".join([result.summary, *result.warnings]), "warning")
-
-    def _failed(self, message: str) -> None:
-        # A benchmark that cannot run must not bar the way to a forced deploy.
-        self._refused(message, "danger")
 
     def _refused(self, text: str, tone: str) -> None:
         self._verdict.say(text, tone)
@@ -122,8 +119,8 @@ class DeployDialog(Dialog):
 
 
 def roll_back(context: Context, name: str, outcome: Notice, to: str | None = None) -> None:
-    context.bridge.call(lambda client: client.rollback(name, to=to), partial(_tell, outcome), outcome.error)
-
-
-def _tell(outcome: Notice, result: Deployment) -> None:
-    outcome.report(result.summary, result.warnings)
+    context.bridge.call(
+        lambda client: client.rollback(name, to=to),
+        lambda result: outcome.report(result.summary, result.warnings),
+        outcome.error,
+    )

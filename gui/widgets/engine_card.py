@@ -1,6 +1,6 @@
 """Shows which engine the window uses, and attaches to another."""
 
-from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
+from PySide6.QtWidgets import QLineEdit, QWidget
 
 from greenroom.core.client import Client, GreenroomError
 from greenroom.core.client.remote import URL_VARIABLE, RemoteEngine, clean_url, exposure, remember, url_in_environment
@@ -11,7 +11,7 @@ from ..theme import PAD
 from .basics import Button, Label, line_edit
 from .dialog import Dialog
 from .form import captioned
-from .layout import column, row
+from .layout import Card, column, row
 from .notices import Notice, ask
 
 _LEFT_BEHIND = "Runs go on where they are. Replies, batches and copies that this window began are stopped."
@@ -72,16 +72,12 @@ def _move(bridge: Bridge, remote: RemoteEngine | None, notice: Notice) -> bool:
     return True
 
 
-class EngineCard(QFrame):
+class EngineCard(Card):
     def __init__(self, bridge: Bridge) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._bridge = bridge
-        self._title, self._about, self._notice = (
-            Label(kind="heading", wrap=True),
-            Label(kind="small", wrap=True),
-            Notice(),
-        )
+        self._title, self._about = Label(kind="heading", wrap=True), Label(kind="small", wrap=True)
+        self._notice = Notice()
         attach = Button("Attach…", lambda: AttachDialog(bridge, self).open(), icon="link")
         detach = Button("Detach", self._ask_to_detach, icon="link-break")
         locked = Label(kind="small", tone="warning", wrap=True)

@@ -12,6 +12,7 @@ from PySide6.QtWidgets import (
     QLayout,
     QScrollArea,
     QScrollBar,
+    QStackedWidget,
     QVBoxLayout,
     QWidget,
 )
@@ -60,6 +61,19 @@ def frame(layout: QLayout, kind: str = "plain") -> QFrame:
     widget.setProperty("kind", kind)
     widget.setLayout(layout)
     return widget
+
+
+def stack(*widgets: QWidget) -> QStackedWidget:
+    stacked = QStackedWidget()
+    for widget in widgets:
+        stacked.addWidget(widget)
+    return stacked
+
+
+class Card(QFrame):
+    def __init__(self) -> None:
+        super().__init__()
+        self.setProperty("kind", "card")
 
 
 def card(*items: Item, gap: int = GAP) -> QFrame:

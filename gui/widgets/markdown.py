@@ -31,7 +31,7 @@ _MOST_MARKS = 200
 class Prose(QTextBrowser):
     """Plain text as tall as it needs. Unlike a label it can break a word that is longer than a line."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, text: str = "", size: str = "heading") -> None:
         super().__init__(openLinks=False)
         self._source = ""
         self.setAccessibleName(name)
@@ -40,8 +40,9 @@ class Prose(QTextBrowser):
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
         # Not a stop for Tab: a conversation has hundreds.
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
-        self.setFont(theme().font("heading"))
+        self.setFont(theme().font(size))
         self.document().setDocumentMargin(0)
+        self.set_text(text)
 
     def set_text(self, text: str) -> None:
         if text != self._source:

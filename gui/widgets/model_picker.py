@@ -13,7 +13,7 @@ from ..wording import QUANTIZATIONS, fit_verdict, joined, model_name
 from .basics import Button, Choice, Label, line_edit
 from .form import captioned
 from .layout import column, frame, row
-from .notices import JobRow, Notice
+from .notices import JobRunner, Notice
 
 
 def availability(model: CatalogueModel) -> str:
@@ -38,12 +38,13 @@ class ModelPicker(QWidget):
         self._other_row = frame(row((self._other, 1), browse))
         # The dialog would show this machine's folders.
         browse.setVisible(context.bridge.remote is None)
-        self._quantization = Choice("Quantization", ((label, value) for value, label in QUANTIZATIONS.items()))
-        self._quantization.setFixedWidth(140)
+        options = ((label, value) for value, label in QUANTIZATIONS.items())
+        self._quantization = Choice("Quantization", options, width=140)
         self._quantization.activated.connect(self._pick)
         self._about, self._advice = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
         self._download = Button("Download", self._start_download, icon="download-simple")
-        self._job, self._outcome, self._fit = JobRow(), Notice(), Notice(dismissable=False)
+        self._outcome, self._fit = Notice(), Notice(dismissable=False)
+        self._job = JobRunner(context.bridge, self._outcome, self._describe)
         self._chosen.changed.connect(self._outcome.hide)
         choices = row(
             (captioned("Base model", row((self._models, 1), self._download)), 1),
@@ -121,11 +122,8 @@ class ModelPicker(QWidget):
         self._download.setVisible(not listed.downloaded if listed else len(self.model.strip(".~").split("/")) == 2)
         self._download.setEnabled(not self._job.busy)
         gated = "gated: accept its licence on the Hub first" if listed and listed.gated else None
-        self._about.say(
-            joined(listed.description.rstrip("."), f"{listed.max_context:,} tokens of context", gated)
-            if listed
-            else None
-        )
+        facts = (listed.description.rstrip("."), f"{listed.max_context:,} tokens of context") if listed else ()
+        self._about.say(joined(*facts, gated))
         if catalogue:
             advice = catalogue.suggestion
             name = f"{model_name(advice.model)}, {QUANTIZATIONS[advice.quantization].lower()}"
@@ -148,18 +146,13 @@ class ModelPicker(QWidget):
 
     def _estimated(self, fit: Fit) -> None:
         verdict, tone = fit_verdict(fit)
-        parts = (
-            f"Its weights take {format_bytes(fit.weight_bytes)}, and a conversation {format_bytes(fit.working_bytes)}."
-        )
-        self._fit.say(f"{verdict}\n{parts}", tone)
+        weights, working = format_bytes(fit.weight_bytes), format_bytes(fit.working_bytes)
+        self._fit.say(f"{verdict}\nIts weights take {weights}, and a conversation {working}.", tone)
 
     def _start_download(self) -> None:
         model = self.model
-        self._outcome.hide()
-        started = self._context.bridge.start(
+        self._job.start(
             f"Downloading {model}",
-            lambda client, job: client.download(model, on_progress=job.report, cancel=job.cancel),
+            lambda client, job: client.download(model, **job.hooks),
             lambda _: self._outcome.say(f"{model} is downloaded.", "accent"),
-            self._outcome.error,
         )
-        self._job.follow(started, self._describe)

@@ -1,18 +1,23 @@
 """Inline messages, empty pages, confirmation dialogs and progress rows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from PySide6.QtCore import Qt, QTimer
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFrame, QProgressBar, QSizePolicy, QWidget
 
-from ..bridge.calls import BackgroundCall
+from greenroom.core.client import Client, Progress
+
+from ..bridge.calls import BackgroundCall, Bridge
+from ..observe import debounce
 from ..theme import GAP, MARGIN, TIGHT
 from ..wording import joined, time_left
 from .basics import Button, Glyph, Label, Line, set_tone
 from .layout import Fitted, centered, column, row
 
 Action = Callable[[], object]
+T = TypeVar("T")
 PATIENCE_MS = 400
 _ICONS = {"muted": "info", "accent": "check-circle", "warning": "warning", "danger": "warning-circle"}
 
@@ -111,6 +116,12 @@ class ProgressRow(QWidget):
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
         self.setLayout(row((column(row((self.label, 1), self.figures), self.bar, gap=TIGHT), 1), self.cancel, gap=12))
 
+    def set(self, progress: Progress, seconds_left: float | None = None) -> None:
+        share = f"{(progress.done or 0) / progress.total:.0%}" if progress.total else None
+        self.label.setText(progress.message)
+        self.figures.setText(joined(share, time_left(seconds_left)))
+        self.bar.set(progress.done, progress.total)
+
 
 class JobRow(ProgressRow):
     """Shows a job for as long as it runs. Not for the first `patience_ms`, so that quick work moves nothing."""
@@ -118,8 +129,7 @@ class JobRow(ProgressRow):
     def __init__(self, patience_ms: int = 0) -> None:
         super().__init__(self.stop)
         self._job: BackgroundCall | None = None
-        self._patience = QTimer(self, singleShot=True, interval=patience_ms)
-        self._patience.timeout.connect(self._draw)
+        self._patience = debounce(self, patience_ms, self._draw)
         self.hide()
 
     @property
@@ -146,9 +156,18 @@ class JobRow(ProgressRow):
     def _draw(self) -> None:
         self.setVisible(self.busy and not self._patience.isActive())
         if job := self._job:
-            progress = job.progress
-            self.label.setText("Stopping…" if job.stopping else progress.message)
-            share = f"{(progress.done or 0) / progress.total:.0%}" if progress.total else None
-            self.figures.setText(joined(share, time_left(job.seconds_left)))
-            self.bar.set(progress.done, progress.total)
+            self.set(job.progress, job.seconds_left)
+            self.label.setText("Stopping…" if job.stopping else job.progress.message)
             self.cancel.setEnabled(not job.stopping)
+
+
+class JobRunner(JobRow):
+    """Starts background jobs, and shows their progress here and their errors in `notice`."""
+
+    def __init__(self, bridge: Bridge, notice: Notice, redraw: Action | None = None, patience_ms: int = 0) -> None:
+        super().__init__(patience_ms)
+        self._bridge, self._notice, self._redraw = bridge, notice, redraw
+
+    def start(self, message: str, work: Callable[[Client, BackgroundCall], T], done: Callable[[T], object]) -> None:
+        self._notice.hide()
+        self.follow(self._bridge.start(message, work, done, self._notice.error), self._redraw)

@@ -139,6 +139,14 @@ class RecordTable(QTreeView, Generic[T]):
         self._groups = [(record, children(record)) for record in rows]
         self._arrange()
 
+    def disable_sorting(self) -> None:
+        """Keep the rows in the order given: sorting one page of many would mislead."""
+        self.header().setSectionsClickable(False)
+        self.header().setSortIndicatorShown(False)
+
+    def fit_rows(self, count: int, extra: int = 4) -> None:
+        self.setFixedHeight(self.header().sizeHint().height() + count * self.sizeHintForRow(0) + extra)
+
     def set_filter(self, text: str) -> None:
         self._filter = text.strip().casefold()
         self._arrange()

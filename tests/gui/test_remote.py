@@ -133,7 +133,7 @@ def test_a_choice_from_the_environment_is_shown_locked_and_no_local_folder_is_of
 ):
     monkeypatch.setenv("GREENROOM_URL", tunnel.url)
     monkeypatch.setenv("GREENROOM_TOKEN", remote_engine.token)
-    monkeypatch.setattr("greenroom.core.client.client.VERSION", "0.0.0")
+    monkeypatch.setattr("greenroom.core.client.calls.system.VERSION", "0.0.0")
     with remote_engine.client() as client:
         client.add_archetype("ada", base="~/base", quantization="none")
     user = open_window()

@@ -1,6 +1,5 @@
 """Commands that make and change archetypes."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,17 +11,26 @@ from ...common.home import user_path
 from ...common.units import format_bytes
 from ...schema.names import clean_name
 from .. import output
-from ..common import BaseOption, NameArgument, QuantizationOption, YesOption, connect, group, toml_pairs
+from ..common import (
+    BaseOption,
+    NameArgument,
+    QuantizationOption,
+    YesOption,
+    confirm,
+    connect,
+    group,
+    toml_pairs,
+    without_none,
+)
 
-archetype = group("Make, show and change archetypes.")
 commands = group()
-commands.add_typer(archetype, name="archetype")
+archetype = group(commands, "archetype", "Make, show and change archetypes.")
 PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="An empty one sends no system message.")]
 DescriptionOption = Annotated[str | None, typer.Option(metavar="TEXT")]
 ContextOption = Annotated[int | None, typer.Option(min=0, help="In tokens; 0 is the model's own.")]
 BackendOption = Annotated[
     list[str] | None,
-    typer.Option("--backend", metavar="BACKEND[=MODEL]", help="Who answers: local, or a backend. Repeat it, in order."),
+    typer.Option("--backend", metavar="BACKEND[=MODEL]", help="local, or a backend. Repeat it, in the order to try."),
 ]
 RecordingOption = Annotated[bool | None, typer.Option(help="Keep what it answers on /v1 as trajectories.")]
 SetOption = Annotated[
@@ -31,8 +39,8 @@ SetOption = Annotated[
 ]
 
 
-def _given(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
-    fields = {key: value for key, value in options.items() if value is not None}
+def _fields(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
+    fields = without_none(**options)
     if fields.get("context_length") == 0:
         fields["context_length"] = None
     settable = toml_pairs(extra, "--set")
@@ -54,7 +62,7 @@ def add(
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
-    fields = _given(
+    fields = _fields(
         extra,
         base=base,
         quantization=quantization,
@@ -82,7 +90,7 @@ def edit(
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
-    changes = _given(
+    changes = _fields(
         extra,
         base=base,
         quantization=quantization,
@@ -102,20 +110,15 @@ def edit(
 @archetype.command("list")
 def list_archetypes() -> None:
     """List the archetypes."""
-    cast = connect().archetypes()
-    rows = (
-        [
-            a.name,
-            a.live_version,
-            *((a.base, a.quantization) if a.runs_here else (None, None)),
-            ", ".join(a.backends),
-            a.description,
-        ]
-        for a in cast
-    )
+
+    def row(one: Archetype) -> list[object]:
+        model = (one.base, one.quantization) if one.runs_here else (None, None)
+        return [one.name, one.live_version, *model, ", ".join(one.backends), one.description]
+
+    found = connect().archetypes()
     empty = "There are no archetypes yet. Try `greenroom archetype import everyday`."
     header = ["Name", "Live", "Base", "Bits", "Backends", "Description"]
-    output.result(cast, output.table(header, rows) if cast else empty)
+    output.result(found, output.table(header, map(row, found)) if found else empty)
 
 
 @archetype.command()
@@ -141,7 +144,7 @@ def _describe(found: Archetype) -> str:
         "Recording": found.recording and "on, for /v1",
         "Context": found.context_length,
         "System prompt": found.system_prompt,
-        "Traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
+        "Personality traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
         "Goal": found.rubric.goal,
         "Live": found.live_version,
     }
@@ -172,8 +175,8 @@ def import_archetypes(
         for name in set(map(clean_name, only)) - named.keys():
             raise NotFoundError(f"{source} has no archetype '{name}'. It has: {', '.join(named)}.")
         items = [named[clean_name(name)] for name in only]
-    given = _given(base=base, quantization=quantization, backends=backends)
-    made = client.add_archetypes([item | given for item in items])
+    overrides = _fields(base=base, quantization=quantization, backends=backends)
+    made = client.add_archetypes([item | overrides for item in items])
     output.result(made, f"Added {', '.join(item.name for item in made)}.")
 
 
@@ -182,9 +185,8 @@ def _read_archetypes(client: Client, source: str) -> list[dict[str, Any]]:
     if source in packs:
         return [persona.model_dump() for persona in packs[source].archetypes]
     if not user_path(source).exists():
-        raise NotFoundError(
-            f"{source} is neither a file nor a pack.{did_you_mean(source, packs)} Packs: {', '.join(packs)}."
-        )
+        hint = f"{did_you_mean(source, packs)} Ready-made sets: {', '.join(packs)}."
+        raise NotFoundError(f"{source} is neither a file nor a ready-made set.{hint}")
     items, warnings = read_archetypes(source)
     output.warn(warnings)
     return items
@@ -195,8 +197,7 @@ def remove(name: NameArgument, yes: YesOption = False) -> None:
     """Remove an archetype. Its versions move to the home's trash folder."""
     client = connect()
     found = client.archetype(name)
-    if not yes and sys.stdin.isatty():
-        typer.confirm(f"Remove {found.name} and its versions?", abort=True, err=True)
+    confirm(f"Remove {found.name} and its versions?", yes=yes)
     client.remove_archetype(found.name)
     trashed = " Its versions are in the home's trash folder." if found.versions else ""
     output.result({"removed": found.name}, f"Removed {found.name}.{trashed}")

@@ -14,9 +14,8 @@ from ...schema.status import Check
 from .. import output
 from ..common import NameArgument, connect, group, pairs, toml_value
 
-pipeline = group("Let an archetype improve by itself: score, train, benchmark, gate and deploy.")
 commands = group()
-commands.add_typer(pipeline, name="pipeline")
+pipeline = group(commands, "pipeline", "Let an archetype improve by itself: score, train, benchmark, gate and deploy.")
 
 
 def _schedule(found: PipelineStatus) -> str:
@@ -113,17 +112,14 @@ def run(
         return
     cycle = _wait(client, cycle)
     text = "\n".join(_steps(cycle))
-    if cycle.status in ("deployed", "held"):
-        output.result(cycle, text)
-        return
-    output.result(cycle.model_dump() | {"error": {"code": cycle.status, "message": cycle.reason}}, text)
-    raise typer.Exit(1)
+    if cycle.status not in ("deployed", "held"):
+        output.fail(cycle, cycle.status, cycle.reason, text)
+    output.result(cycle, text)
 
 
 def _wait(client: Client, cycle: Cycle) -> Cycle:
     try:
-        with output.progress() as show:
-            return client.wait_for_cycle(cycle.cycle, on_progress=show)
+        return output.tracked(client.wait_for_cycle, cycle.cycle)
     except KeyboardInterrupt:
         ending = f"`greenroom pipeline cancel {cycle.archetype}`"
         output.remark(f"Cycle {cycle.cycle} goes on in the engine. End it with {ending}.")

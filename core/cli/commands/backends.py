@@ -1,6 +1,5 @@
 """Commands about other backends."""
 
-import sys
 from typing import Annotated, Any, Literal
 
 import typer
@@ -9,18 +8,19 @@ from ...client.run_text import describe_terms
 from ...common.errors import InvalidInputError
 from ...schema.backends import QUOTA_PRESETS, Backend, BackendTerms
 from .. import output
-from ..common import NameArgument, YesOption, connect, group
+from ..common import NameArgument, YesOption, confirm, connect, group, read_secret, without_none
 
 commands = group()
-backend = group("Other servers that can answer for an archetype: vLLM, llama-server, Ollama, Groq.")
-commands.add_typer(backend, name="backend")
+backend = group(
+    commands, "backend", "Other servers that can answer for an archetype: vLLM, llama-server, Ollama, Groq."
+)
 
 MODELS_SHOWN = 3
 UrlOption = Annotated[str | None, typer.Option("--url", metavar="URL", help="Such as http://127.0.0.1:8080.")]
-ModelOption = Annotated[str | None, typer.Option(metavar="ID", help="For archetypes that name none. Empty: its own.")]
-TimeoutOption = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="The longest that it may stay silent; 30 by default.")
+ModelOption = Annotated[
+    str | None, typer.Option(metavar="ID", help="For archetypes that name none. Empty: the server's.")
 ]
+TimeoutOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="Longest silence allowed. Default: 30.")]
 FolderOption = Annotated[
     str | None, typer.Option(metavar="DIR", help="Where vLLM sees the home's versions folder, if elsewhere.")
 ]
@@ -32,15 +32,13 @@ QuotaOption = Annotated[
 ]
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value is not None}
-
-
 def _terms(preset: str | None, *values: float | None) -> dict[str, Any]:
     """Merge a quota preset with `values`, which are in the order of `BackendTerms` and take precedence."""
     if preset is not None and preset not in QUOTA_PRESETS:
         raise InvalidInputError(f"There is no quota preset {preset!r:.80}. There is: {', '.join(QUOTA_PRESETS)}.")
-    return QUOTA_PRESETS.get(preset or "", {}) | _given(**dict(zip(BackendTerms.model_fields, values, strict=True)))
+    return QUOTA_PRESETS.get(preset or "", {}) | without_none(
+        **dict(zip(BackendTerms.model_fields, values, strict=True))
+    )
 
 
 def _report(found: Backend, done: str) -> None:
@@ -88,7 +86,7 @@ def add(
     output_price: PriceOption = None,
 ) -> None:
     """Add a server, and probe it. Archetypes use it through `archetype edit --backend`."""
-    fields = _given(model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    fields = without_none(model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
     fields |= _terms(
         quota, requests_per_minute, tokens_per_minute, requests_per_day, tokens_per_day, input_price, output_price
     )
@@ -113,7 +111,9 @@ def edit(
     output_price: PriceOption = None,
 ) -> None:
     """Change a backend. `backend edit groq --on` turns the hosted fallback on."""
-    changes = _given(url=url, model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    changes = without_none(
+        url=url, model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled
+    )
     changes |= _terms(
         quota, requests_per_minute, tokens_per_minute, requests_per_day, tokens_per_day, input_price, output_price
     )
@@ -126,8 +126,7 @@ def edit(
 @backend.command()
 def remove(name: NameArgument, yes: YesOption = False) -> None:
     """Remove a backend and its key."""
-    if not yes and sys.stdin.isatty():
-        typer.confirm(f"Remove the backend {name} and its key?", abort=True, err=True)
+    confirm(f"Remove the backend {name} and its key?", yes=yes)
     connect().remove_backend(name)
     output.result({"removed": name}, f"Removed {name}.")
 
@@ -137,9 +136,7 @@ def read_key(context: typer.Context, *, wanted: bool) -> str | None:
         raise typer.BadParameter(
             "A key on the command line stays in the shell's history. Type it when asked, or pipe it."
         )
-    if not wanted:
-        return None
-    return str(typer.prompt("Key", hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read()
+    return read_secret("Key") if wanted else None
 
 
 # Extra arguments are let in so as to be refused here: the usual error would print the key.

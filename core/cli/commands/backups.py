@@ -1,16 +1,14 @@
 """Commands that save a home as one file, and put it back."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ... import client
 from .. import output
-from ..common import connect, group
+from ..common import FileArgument, connect, group
 
 commands = group()
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
 
 
 @commands.command()
@@ -19,9 +17,7 @@ def backup(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE, once the new one is whole.")] = False,
 ) -> None:
     """Save the home as one ZIP file, without tokens or keys."""
-    engine = connect()
-    with output.progress() as show:
-        made = engine.backup(file, overwrite=overwrite, on_progress=show)
+    made = output.tracked(connect().backup, file, overwrite=overwrite)
     output.warn(made.warnings)
     output.result(made, made.summary)
 
@@ -29,8 +25,7 @@ def backup(
 @commands.command()
 def restore(file: FileArgument) -> None:
     """Put a backup into the home. The engine is stopped, and what was there is moved aside."""
-    with output.progress() as show:
-        restored = client.restore(file, on_progress=show)
+    restored = output.tracked(client.restore, file)
     output.warn(restored.warnings)
     if restored.stopped_engine:
         output.remark("Stopped the engine. The next command starts it again.")

@@ -13,8 +13,10 @@ from .. import output
 from ..common import (
     DataArgument,
     EncodingOption,
+    IdArgument,
     MapOption,
     OutOption,
+    TargetsArgument,
     check_writable,
     connect,
     dataset,
@@ -25,9 +27,9 @@ from ..common import (
 )
 from ..replies import MaxTokensOption, TemperatureOption, sampling
 
-batch = group("Answer a file of prompts with one archetype or several.")
+commands = group()
+batch = group(commands, "batch", "Answer a file of prompts with one archetype or several.")
 Format = Literal["jsonl", "csv"] | None
-IdArgument = Annotated[int, typer.Argument(metavar="ID")]
 FormatOption = Annotated[Format, typer.Option("--format", help="By default, from FILE, else jsonl.")]
 
 
@@ -38,8 +40,7 @@ def _tally(found: Batch) -> str:
 def _finish(client: Client, number: int, out: Path | None, form: Format) -> None:
     resume = f"`greenroom batch resume {number}`"
     try:
-        with output.progress() as show:
-            found = client.run_batch(number, on_progress=show)
+        found = output.tracked(client.run_batch, number)
     except KeyboardInterrupt:
         client.stop_batch(number)
         output.remark(f"Stopped. The answers so far are kept, and {resume} goes on.")
@@ -47,8 +48,7 @@ def _finish(client: Client, number: int, out: Path | None, form: Format) -> None
     if found.status != "completed":
         message = " ".join([_tally(found), *found.problems, f"The answers so far are kept, and {resume} goes on."])
         output.remark(f"Error: {message}")
-        output.result(found.model_dump() | {"error": {"code": "stopped", "message": message}}, "")
-        raise typer.Exit(1)
+        output.fail(found, "stopped", message)
     # With --json, stdout is for the batch's record alone.
     if out or not output.as_json:
         client.export_batch(number, out or sys.stdout.buffer, format=form)
@@ -67,7 +67,7 @@ def _finish(client: Client, number: int, out: Path | None, form: Format) -> None
 @batch.command()
 def run(
     source: DataArgument,
-    targets: Annotated[list[str], typer.Argument(metavar="NAME[@VERSION]...")],
+    targets: TargetsArgument,
     out: OutOption = None,
     form: FormatOption = None,
     columns: MapOption = None,
@@ -82,8 +82,7 @@ def run(
     check_writable(out)
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
     data = dataset(client, source, encoding)
-    with output.progress() as show:
-        made = client.new_batch(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
+    made = output.tracked(client.new_batch, data, targets, map=pairs(columns, "--map"), **options)
     output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {made.names}.")
     output.warn(skips_and_warnings(made))
     _finish(client, made.id, out, form)
@@ -107,20 +106,13 @@ def stop(number: IdArgument) -> None:
 def list_batches() -> None:
     """List the batches, newest first."""
     found = connect().batches()
-    rows = (
-        [
-            b.id,
-            b.status,
-            f"{b.answered:,}/{b.total:,}",
-            b.failed,
-            b.cut_off,
-            b.dataset_name,
-            ", ".join(t.target for t in b.targets),
-        ]
-        for b in found
-    )
+
+    def row(one: Batch) -> list[object]:
+        counts = (f"{one.answered:,}/{one.total:,}", one.failed, one.cut_off)
+        return [one.id, one.status, *counts, one.dataset_name, ", ".join(t.target for t in one.targets)]
+
     header = ["Id", "Status", "Answered", "Failed", "Cut off", "Data", "Targets"]
-    output.result(found, output.table(header, rows) if found else "There are no batches yet.")
+    output.result(found, output.table(header, map(row, found)) if found else "There are no batches yet.")
 
 
 @batch.command()

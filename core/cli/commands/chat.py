@@ -12,26 +12,24 @@ from ...client import Client, InvalidInputError, Reply
 from ...schema.chat import MOST_SIDES
 from .. import output
 from ..common import END_OF_INPUT, TargetArgument, connect, group
-from ..replies import MaxTokensOption, TemperatureOption, sampling, show_replies, speaker
-from . import batches, conversations
+from ..replies import MaxTokensOption, ReasoningOption, TemperatureOption, sampling, show_replies, speaker
 
 commands = group()
-commands.add_typer(conversations.conversation, name="conversation")
-commands.add_typer(batches.batch, name="batch")
 
 
 @commands.command()
 def chat(
     target: TargetArgument,
-    text: Annotated[str | None, typer.Argument(help="Left out: a conversation, a line at a time.")] = None,
+    text: Annotated[str | None, typer.Argument(help="Without it, chat interactively.")] = None,
     beside: Annotated[
         list[str] | None, typer.Option("--with", metavar="NAME[@VERSION]", help="Ask this one too. Up to three.")
     ] = None,
     save: Annotated[bool, typer.Option("--save", help="Keep it as a new conversation.")] = False,
     conversation: Annotated[int | None, typer.Option(metavar="ID", help="Continue a saved conversation.")] = None,
-    reasoning: Annotated[bool, typer.Option(help="Show a model's reasoning.")] = False,
+    reasoning: ReasoningOption = False,
     user: Annotated[
-        str | None, typer.Option(metavar="CALLER", help="Who asks: decides the side of a gradual or test release.")
+        str | None,
+        typer.Option(metavar="CALLER", help="The caller's id, which decides a gradual or test release's side."),
     ] = None,
     temperature: TemperatureOption = None,
     max_tokens: MaxTokensOption = None,

@@ -10,16 +10,15 @@ from ...client import Client, Conversation, Reply, Turn
 from ...common.errors import NotFoundError
 from ...common.units import format_moment
 from .. import output
-from ..common import OutOption, connect, group, write_out
-from ..replies import MaxTokensOption, TemperatureOption, facts, in_full, sampling, show_replies
+from ..common import IdArgument, OutOption, connect, group, write_out
+from ..replies import MaxTokensOption, ReasoningOption, TemperatureOption, facts, in_full, sampling, show_replies
 
-conversation = group("Read, change, search and export saved conversations.")
-IdArgument = Annotated[int, typer.Argument(metavar="ID")]
+commands = group()
+conversation = group(commands, "conversation", "Read, change, search and export saved conversations.")
 TurnArgument = Annotated[int, typer.Argument(metavar="TURN", help="Its number in `conversation show`.")]
 ToOption = Annotated[
-    list[str] | None, typer.Option("--to", metavar="NAME[@VERSION]", help="Up to four. Left out: those asked before.")
+    list[str] | None, typer.Option("--to", metavar="NAME[@VERSION]", help="Up to four. Default: those asked before.")
 ]
-ReasoningOption = Annotated[bool, typer.Option(help="Show a model's reasoning.")]
 
 
 def _describe(found: Conversation, *, reasoning: bool = False) -> str:
@@ -29,12 +28,8 @@ def _describe(found: Conversation, *, reasoning: bool = False) -> str:
         for side in turn.sides or [turn]:
             followed = side.id == turn.id
             standing = "picked" if side.picked else "continued from" if followed and turn.sides else None
-            notes = [
-                standing,
-                side.thumb and f"thumb {side.thumb}",
-                f"in place of {others}" if followed and others else None,
-            ]
-            parts.append(_describe_turn(side, notes, reasoning))
+            replaced = f"in place of {others}" if followed and others else None
+            parts.append(_describe_turn(side, [standing, side.thumb and f"thumb {side.thumb}", replaced], reasoning))
             if side.correction is not None:
                 parts.append(f"Your correction of #{side.id}\n{side.correction}")
     return "\n\n".join(parts)
@@ -65,7 +60,7 @@ def show(number: IdArgument, reasoning: ReasoningOption = False) -> None:
 
 
 @conversation.command()
-def search(text: str, limit: Annotated[int | None, typer.Option(min=1, help="Left out: every match.")] = None) -> None:
+def search(text: str, limit: Annotated[int | None, typer.Option(min=1, help="Default: every match.")] = None) -> None:
     """Find plain text in titles and turns, whatever its case."""
     every = connect().search_conversations(text)
     found = every[:limit]
@@ -99,7 +94,7 @@ def edit(
 @conversation.command()
 def regenerate(
     number: IdArgument,
-    turn: Annotated[int | None, typer.Argument(metavar="[TURN]", help="Left out: the last reply.")] = None,
+    turn: Annotated[int | None, typer.Argument(metavar="[TURN]", help="Default: the last reply.")] = None,
     to: ToOption = None,
     reasoning: ReasoningOption = False,
     temperature: TemperatureOption = None,
@@ -167,7 +162,7 @@ def restore(number: IdArgument, turn: TurnArgument) -> None:
 
 @conversation.command()
 def export(
-    numbers: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Left out: all of them.")] = None,
+    numbers: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Default: all of them.")] = None,
     form: Annotated[
         Literal["markdown", "jsonl"] | None, typer.Option("--format", help="By default, from FILE, else markdown.")
     ] = None,

@@ -3,19 +3,18 @@
 import itertools
 import json
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from ...client import InvalidInputError, SkippedRow, TokenView
+from ...client import InvalidInputError, RowSummary, SkippedRow, TokenView
 from ...common.units import format_bytes, plural
 from ...schema.data import Kind, RowState
 from .. import output
 from ..common import DataArgument, EncodingOption, MapOption, OutOption, connect, dataset, group, pairs
 
-data = group("Import data, and see what it would teach.")
 commands = group()
-commands.add_typer(data, name="data")
+data = group(commands, "data", "Import data, and see what a model would be trained on.")
 SKIPS_SHOWN = 20
 _MARKS = {"trained": "[[{}]]", "masked": "{}", "cut": "~~{}~~"}
 
@@ -30,8 +29,7 @@ def inspect(source: DataArgument, columns: MapOption = None, encoding: EncodingO
     """Show a file's format, count its usable rows, and say why any is skipped."""
     client = connect()
     found = dataset(client, source, encoding)
-    with output.progress() as show:
-        report = client.inspect_data(found, map=pairs(columns, "--map"), on_progress=show)
+    report = output.tracked(client.inspect_data, found, map=pairs(columns, "--map"))
     roles = ", ".join(f"{role}={column}" for role, column in report.map.items())
     lines = [
         f"{report.kind}: {report.dialect} ({roles})",
@@ -49,23 +47,15 @@ def convert(
     kind: Annotated[Kind | None, typer.Option("--as", help="preference pairs up scored rows.")] = None,
     form: Annotated[Literal["jsonl", "csv"] | None, typer.Option("--format", help="By default, jsonl.")] = None,
     out: OutOption = None,
-    max_pairs: Annotated[int | None, typer.Option(min=1, help="Keep only this many, the widest.")] = None,
+    max_pairs: Annotated[int | None, typer.Option(min=1, help="Keep this many, by largest score gap.")] = None,
 ) -> None:
     """Write the usable rows as JSON Lines in TRL's conversational forms, or as CSV."""
     client = connect()
     found = dataset(client, source, encoding)
+    options: dict[str, Any] = {"map": pairs(columns, "--map"), "kind": kind, "format": form, "max_pairs": max_pairs}
     with output.progress() as show:
         # As bytes, so that the rows are UTF-8 whatever the locale.
-        sink = out or sys.stdout.buffer
-        made = client.export_data(
-            found,
-            sink,
-            map=pairs(columns, "--map"),
-            kind=kind,
-            format=form,
-            max_pairs=max_pairs,
-            on_progress=show if out else None,
-        )
+        made = client.export_data(found, out or sys.stdout.buffer, on_progress=show if out else None, **options)
     output.remark(*_skips(made.skipped, made.skipped_rows))
     output.warn(made.warnings)
     if out:
@@ -94,17 +84,12 @@ def rows(
     client = connect()
     found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
     page = client.data_rows(found, map=mapped, search=search, state=state, offset=offset, limit=limit)
-    cells = (
-        [
-            r.index,
-            r.row,
-            "held out" if r.held_out and r.state == "usable" else r.state,
-            r.prompt[:50],
-            r.reason or r.reply[:50],
-        ]
-        for r in page.rows
-    )
-    listing = output.table(["Index", "Row", "State", "Prompt", "Reply"], cells)
+
+    def cells(row: RowSummary) -> list[object]:
+        standing = "held out" if row.held_out and row.state == "usable" else row.state
+        return [row.index, row.row, standing, row.prompt[:50], row.reason or row.reply[:50]]
+
+    listing = output.table(["Index", "Row", "State", "Prompt", "Reply"], map(cells, page.rows))
     output.result(page, f"{listing}\n{len(page.rows):,} of {page.total:,}.")
 
 
@@ -125,13 +110,8 @@ def edit(
     except ValueError as error:
         raise InvalidInputError(f"--replace takes an index, '=' and a row in JSON: {error}.") from None
     client = connect()
-    made = client.edit_data(
-        dataset(client, source, encoding),
-        map=pairs(columns, "--map"),
-        replace=contents,
-        exclude=exclude or (),
-        restore=restore or (),
-    )
+    found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
+    made = client.edit_data(found, map=mapped, replace=contents, exclude=exclude or (), restore=restore or ())
     output.result(made, f"{made.name} has {plural(made.changed_rows, 'changed row')}. Use it as --data {made.id[:12]}.")
 
 
@@ -142,7 +122,7 @@ def tokens(
     index: Annotated[int | None, typer.Option(help="Show this row, token by token.")] = None,
     columns: MapOption = None,
     encoding: EncodingOption = None,
-    max_length: Annotated[int | None, typer.Option(help="Left out: as in a run, the model's context.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="Default: as in a run, the model's context.")] = None,
 ) -> None:
     """Show the rows' lengths in an archetype's tokens, or what is trained on in one row."""
     client = connect()

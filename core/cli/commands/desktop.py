@@ -21,10 +21,8 @@ _MARK = "# Written by Greenroom, which replaces it when it is installed again.\n
 _CACHES = ("HF_HOME", "HF_HUB_CACHE")
 
 commands = group()
-desktop = group("Add Greenroom to the desktop's menu, or take it out.")
-service = group("Have systemd run the engine, or no longer.")
-commands.add_typer(desktop, name="desktop")
-commands.add_typer(service, name="service")
+desktop = group(commands, "desktop", "Add Greenroom to the desktop's menu, or take it out.")
+service = group(commands, "service", "Install or remove a systemd user unit that runs the engine.")
 
 
 def _for_desktop(word: str) -> str:

@@ -15,8 +15,7 @@ from .. import output
 from ..common import END_OF_INPUT, NameArgument, connect, group, toml_pairs
 
 commands = group()
-environment = group("What GRPO can play turn by turn.")
-commands.add_typer(environment, name="environment")
+environment = group(commands, "environment", "List and try the multi-turn environments that GRPO can train in.")
 
 
 @environment.command("list")
@@ -49,7 +48,7 @@ def _options(info: EnvironmentInfo) -> str:
 @environment.command()
 def play(
     name: NameArgument,
-    task: Annotated[str | None, typer.Argument(help="Left out: one of its own, chosen by the seed.")] = None,
+    task: Annotated[str | None, typer.Argument(help="Default: one of its own, chosen by the seed.")] = None,
     option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="One of its options. Repeat it.")
     ] = None,

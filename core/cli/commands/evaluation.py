@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from ...client import Suite
 from ...common.units import plural
 from ...schema.evaluation import EXACT, Comparison, ItemPair, ItemResult, format_confidence, format_score
 from .. import output
@@ -19,11 +20,11 @@ from ..common import (
     pairs,
     require_settable,
     toml_pairs,
+    without_none,
 )
 
 commands = group()
-suites = group("What an archetype's versions are scored on.")
-commands.add_typer(suites, name="suite")
+suites = group(commands, "suite", "Add, list and remove the suites that an archetype's versions are scored on.")
 
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE")]
 _CELL = 36
@@ -38,7 +39,7 @@ def benchmark(
     metric: Annotated[
         str | None, typer.Option(help="exact (greedy, trimmed, case-sensitive; the default), loss, or a reward.")
     ] = None,
-    suite: Annotated[str | None, typer.Option(help="Left out: held-out, else the archetype's first.")] = None,
+    suite: Annotated[str | None, typer.Option(help="Default: held-out, else the archetype's first.")] = None,
 ) -> None:
     """Score a version on a suite. --data is kept as a suite only if --suite names it, or there is none yet."""
     client = connect()
@@ -81,26 +82,20 @@ def add_suite(
         given |= {key: value for key, value in flags.items() if value}
         added = client.add_suite(name, suite, rows, map=pairs(columns, "--map"), on_progress=show, **given)
     output.warn(added.warnings)
-    output.result(
-        added, f"{added.archetype} has the suite {added.name}: {plural(added.items, 'item')}, by {added.metric}."
-    )
+    size = f"{plural(added.items, 'item')}, by {added.metric}"
+    output.result(added, f"{added.archetype} has the suite {added.name}: {size}.")
 
 
 @suites.command("list")
 def list_suites(name: NameArgument) -> None:
     """Show an archetype's suites."""
     found = connect().suites(name)
-    rows = (
-        [
-            one.name,
-            one.metric,
-            one.dataset_name,
-            f"{one.items:,}",
-            ", ".join(f"{k}={v}" for k, v in one.options.items()),
-        ]
-        for one in found
-    )
-    table = output.table(["Suite", "Metric", "From", "Items", "Keys"], rows)
+
+    def row(one: Suite) -> list[object]:
+        keys = ", ".join(f"{key}={value}" for key, value in one.options.items())
+        return [one.name, one.metric, one.dataset_name, f"{one.items:,}", keys]
+
+    table = output.table(["Suite", "Metric", "From", "Items", "Keys"], map(row, found))
     output.result(found, table if found else f"It has no suite. Add one with `greenroom suite add {name} SUITE`.")
 
 
@@ -115,14 +110,13 @@ def remove_suite(name: NameArgument, suite: SuiteArgument) -> None:
 def compare(
     target: TargetArgument,
     against: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="Left out: the live version; for that one, the base.")
+        str | None, typer.Option(metavar="VERSION", help="Default: the live version; for that one, the base.")
     ] = None,
     items: Annotated[int, typer.Option(min=0, help="How many better and worse items to show for each suite.")] = 5,
 ) -> None:
     """Show what the gate says of a version, and the items that changed. It benchmarks what is missing."""
     client = connect()
-    with output.progress() as show:
-        verdict = client.compare_versions(target, against=against, on_progress=show)
+    verdict = output.tracked(client.compare_versions, target, against=against)
     output.warn(verdict.warnings)
     candidate, changed = f"{verdict.archetype}@{verdict.version}", {}
     for one in verdict.comparisons:
@@ -158,27 +152,23 @@ def _side_by_side(one: Comparison, found: list[ItemPair], names: list[str]) -> s
         scored = "" if one.metric == EXACT else format_score(one.metric, result.score or 0)
         return cell(f"{scored} {result.reply}")
 
-    rows = (
-        [
-            pair.item,
-            "better" if pair.gain > 0 else "worse",
-            *map(cell, (pair.candidate.prompt, pair.candidate.reference)),
-            *map(side, (pair.against, pair.candidate)),
-        ]
-        for pair in found
-    )
-    return output.table([one.suite, "Change", "Prompt", "Expected", *names], rows)
+    def row(pair: ItemPair) -> list[object]:
+        asked = map(cell, (pair.candidate.prompt, pair.candidate.reference))
+        return [pair.item, "better" if pair.gain > 0 else "worse", *asked, side(pair.against), side(pair.candidate)]
+
+    return output.table([one.suite, "Change", "Prompt", "Expected", *names], map(row, found))
 
 
 @commands.command()
 def gate(
     name: NameArgument,
     preset: Annotated[Literal["better", "elizaos"] | None, typer.Option(help="elizaos: 95% of the best score.")] = None,
-    margin: Annotated[float | None, typer.Option(help="The gain to be shown: 0.02 is two points.")] = None,
-    confidence: Annotated[float | None, typer.Option(help="Of the interval, such as 0.95.")] = None,
-    min_items: Annotated[int | None, typer.Option(help="With fewer scored items, nothing is shown.")] = None,
+    margin: Annotated[float | None, typer.Option(help="The gain required: 0.02 is two points.")] = None,
+    confidence: Annotated[float | None, typer.Option(help="The interval's confidence, such as 0.95.")] = None,
+    min_items: Annotated[int | None, typer.Option(help="With fewer scored items, no version passes.")] = None,
 ) -> None:
     """Show or change the gate: what a version must score to be deployed."""
-    keys = {"preset": preset, "margin": margin, "confidence": confidence, "min_items": min_items}
-    policy = connect().edit_gate(name, **{key: value for key, value in keys.items() if value is not None})
+    policy = connect().edit_gate(
+        name, **without_none(preset=preset, margin=margin, confidence=confidence, min_items=min_items)
+    )
     output.result(policy, policy.rule)

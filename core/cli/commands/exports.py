@@ -12,8 +12,7 @@ from .. import output
 from ..common import NameArgument, TargetArgument, connect, group
 
 commands = group()
-version = group("List an archetype's versions, or import one.")
-commands.add_typer(version, name="version")
+version = group(commands, "version", "List an archetype's versions, or import one.")
 
 
 @commands.command()
@@ -28,9 +27,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a version as files for other programs."""
-    client = connect()
-    with output.progress() as show:
-        made = client.export(target, out, format=kind, base=base, on_progress=show)
+    made = output.tracked(connect().export, target, out, format=kind, base=base)
     output.warn(made.warnings)
     output.result(made, made.summary)
 
@@ -38,9 +35,7 @@ def export(
 @version.command("import")
 def import_version(name: NameArgument, adapter: Annotated[Path, typer.Argument(metavar="PEFT_DIR")]) -> None:
     """Add a PEFT LoRA as the next version."""
-    client = connect()
-    with output.progress() as show:
-        made = client.import_version(name, adapter, on_progress=show)
+    made = output.tracked(connect().import_version, name, adapter)
     target = f"{made.archetype}@{made.version}"
     state = "It is live." if made.live else f"`greenroom deploy {target}` makes it live."
     output.result(made, f"Imported {target}. {state}")

@@ -9,12 +9,9 @@ from ...common.units import plural
 from ...schema.judging import JudgedTrajectory
 from .. import output
 from ..common import NameArgument, connect, group
-from .traces import trace
 
-judge = group("Have a model score an archetype's trajectories by its rubric.")
 commands = group()
-commands.add_typer(judge, name="judge")
-commands.add_typer(trace, name="trace")
+judge = group(commands, "judge", "Have a model score an archetype's trajectories by its rubric.")
 WindowOption = Annotated[str | None, typer.Option(metavar="YYYY-MM-DDTHH:00", help="Only this hour, in UTC.")]
 _THE_REST = "`trajectory list --state judged` pages through every score."
 
@@ -41,8 +38,7 @@ def run(
         output.result(plan, f"{size}; {plan.alone:,} with no other to be compared with.")
         return
     try:
-        with output.progress() as show:
-            done = client.judge(name, judge_model, window=window, again=again, on_progress=show)
+        done = output.tracked(client.judge, name, judge_model, window=window, again=again)
     except KeyboardInterrupt:
         output.remark("Stopped. The scores so far are kept, and the same command goes on.")
         raise
@@ -51,9 +47,7 @@ def run(
     text = f"{_table(done.verdicts)}\n{tally}" if done.verdicts else "Nothing was scored."
     output.note_cut(len(done.verdicts), done.scored + done.unscored, "verdicts", _THE_REST)
     if done.stopped or (done.calls and not done.scored):
-        message = f"{tally} The same command tries the rest."
-        output.result(done.model_dump() | {"error": {"code": "failed", "message": message}}, text)
-        raise typer.Exit(1)
+        output.fail(done, "failed", f"{tally} The same command tries the rest.", text)
     output.result(done, text if done.trajectories else f"No trajectory of {name} waits for the judge.")
 
 

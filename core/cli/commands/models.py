@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
+from ...client import CatalogueModel
 from ...common.units import format_bytes
 from ...schema.backends import LOCAL
 from .. import output
 from ..common import QuantizationOption, TargetArgument, connect, group
 
 commands = group()
-model = group("The catalogue of base models: list, estimate, download.")
-commands.add_typer(model, name="model")
+model = group(commands, "model", "The catalogue of base models: list, estimate, download.")
 ModelArgument = Annotated[str, typer.Argument(metavar="ID_OR_DIR")]
 
 
@@ -21,12 +21,9 @@ def load(
     pin: Annotated[bool | None, typer.Option("--pin/--unpin", help="A pinned archetype is never evicted.")] = None,
 ) -> None:
     """Bring an archetype into memory, downloading its base if need be."""
-    client = connect()
-    with output.progress() as show:
-        loaded = client.load(target, pin=pin, on_progress=show)
-    state = (
-        "loaded and pinned" if loaded.pinned else "loaded" if loaded.backend == LOCAL else f"ready on {loaded.backend}"
-    )
+    loaded = output.tracked(connect().load, target, pin=pin)
+    here = loaded.backend == LOCAL
+    state = "loaded and pinned" if loaded.pinned else "loaded" if here else f"ready on {loaded.backend}"
     output.result(loaded, f"{loaded.archetype}@{loaded.version} is {state}.")
 
 
@@ -49,17 +46,18 @@ def unload(
 def list_models() -> None:
     """Show the catalogue, with a suggestion for the engine's machine."""
     found = connect().catalogue()
-    rows = (
-        [
+
+    def row(entry: CatalogueModel) -> list[object]:
+        state = "downloaded" if entry.downloaded else "gated" if entry.gated else ""
+        return [
             entry.model,
             entry.tier,
             *map(format_bytes, entry.weight_bytes.values()),
             f"{entry.max_context:,}",
-            "downloaded" if entry.downloaded else "gated" if entry.gated else "",
+            state,
         ]
-        for entry in found.models
-    )
-    listing = output.table(["Model", "Tier", "4-bit", "8-bit", "Full", "Context", ""], rows)
+
+    listing = output.table(["Model", "Tier", "4-bit", "8-bit", "Full", "Context", ""], map(row, found.models))
     output.result(found, f"{listing}\n\nSuggested here: {found.suggestion.model}. {found.suggestion.reason}")
 
 
@@ -87,6 +85,5 @@ def download(
         client.cancel_download(name)
         output.result({"cancelled": name}, f"Cancelled the download of {name}.")
         return
-    with output.progress() as show:
-        done = client.download(name, on_progress=show)
+    done = output.tracked(client.download, name)
     output.result(done, f"{done.model} is downloaded ({format_bytes(done.total_bytes)}).")

@@ -4,16 +4,17 @@ from typing import Annotated
 
 import typer
 
-from ...client import Release, ReleaseEntry, Split
+from ...client import Release, ReleaseEntry, Split, WeightsUsed
 from ...common.units import format_moment
 from ...schema.archetypes import Strategy
 from ...schema.releases import ROLLBACK_P
 from .. import output
-from ..common import NameArgument, connect, group
+from ..common import NameArgument, connect, group, without_none
 
 commands = group()
-release = group("What is live and why: splits, the audit trail, pins, and the weights that answered.")
-commands.add_typer(release, name="release")
+release = group(
+    commands, "release", "What is live and why: splits, the audit trail, pins, and the weights that answered."
+)
 
 NoteOption = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the audit trail.")]
 
@@ -46,25 +47,12 @@ def deploy(
         raise typer.BadParameter(f"{'--complete-after' if percent is None else '--percent'} needs --strategy gradual.")
     if callers and strategy != "test":
         raise typer.BadParameter("--caller needs --strategy test.")
-    client = connect()
-    with output.progress() as show:
-        done = client.deploy(
-            target,
-            strategy=strategy,
-            percent=percent,
-            complete_after_hours=hours,
-            callers=callers or (),
-            force=force,
-            note=note,
-            on_progress=show,
-        )
+    split = without_none(percent=percent, complete_after_hours=hours, callers=callers)
+    done = output.tracked(connect().deploy, target, strategy=strategy, force=force, note=note, **split)
     output.warn(done.warnings)
-    if done.deployed:
-        output.result(done, done.summary)
-        return
-    refusal = {"error": {"code": "refused", "message": done.reason}}
-    output.result(done.model_dump() | refusal, f"{done.summary} --force deploys it anyway.")
-    raise typer.Exit(1)
+    if not done.deployed:
+        output.fail(done, "refused", done.reason, f"{done.summary} --force deploys it anyway.")
+    output.result(done, done.summary)
 
 
 @commands.command()
@@ -110,22 +98,16 @@ def history(name: NameArgument) -> None:
 def usage(name: NameArgument) -> None:
     """Show which weights answered requests. Exits 1 if any were not the intended ones."""
     found = connect().release_usage(name)
-    rows = (
-        (
-            w.version,
-            w.sha256 and w.sha256[:12],
-            w.backend,
-            w.replies,
-            w.recent,
-            format_moment(w.last_used),
-            w.problem or "ok",
-        )
-        for w in found.weights
-    )
-    table = output.table(("Version", "SHA-256", "Backend", "Replies", "Recent", "Last used", "Check"), rows)
-    failure = {"error": {"code": "wrong_weights", "message": found.summary}} if found.verified is False else {}
-    output.result(found.model_dump() | failure, f"{found.summary}\n\n{table}" if found.weights else found.summary)
-    raise typer.Exit(1 if failure else 0)
+
+    def row(one: WeightsUsed) -> list[object]:
+        use = (one.replies, one.recent, format_moment(one.last_used))
+        return [one.version, one.sha256 and one.sha256[:12], one.backend, *use, one.problem or "ok"]
+
+    header = ("Version", "SHA-256", "Backend", "Replies", "Recent", "Last used", "Check")
+    text = f"{found.summary}\n\n{output.table(header, map(row, found.weights))}" if found.weights else found.summary
+    if found.verified is False:
+        output.fail(found, "wrong_weights", found.summary, text)
+    output.result(found, text)
 
 
 def _show(found: Release) -> None:
@@ -150,12 +132,9 @@ def _describe(split: Split) -> list[str]:
         (s.version, s.requests, s.errors, s.rewards, None if s.mean_reward is None else f"{s.mean_reward:.3g}")
         for s in (split.live, split.candidate)
     )
-    lines = [
-        f"The {title} has ended. {split.ending}"
-        if split.ending
-        else f"A {title}, since {format_moment(split.started_at)}:",
-        output.table(("Version", "Requests", "Errors", "Scored", "Mean reward"), rows),
-    ]
+    since = f"A {title}, since {format_moment(split.started_at)}:"
+    table = output.table(("Version", "Requests", "Errors", "Scored", "Mean reward"), rows)
+    lines = [f"The {title} has ended. {split.ending}" if split.ending else since, table]
     if split.strategy == "gradual" and not split.ending:
         lines.append(
             f"Is it worse? Errors p = {split.errors_p:.2g}, rewards p = {split.rewards_p:.2g}. "

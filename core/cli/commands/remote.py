@@ -19,7 +19,7 @@ from ...client.remote import (
 )
 from ...common.home import Home
 from .. import output
-from ..common import group
+from ..common import group, read_secret
 
 commands = group()
 
@@ -42,7 +42,7 @@ def address() -> None:
 @commands.command(context_settings={"allow_extra_args": True})
 def attach(
     context: typer.Context,
-    url: Annotated[str | None, typer.Argument(metavar="[URL]", help="Left out: show which engine is in use.")] = None,
+    url: Annotated[str | None, typer.Argument(metavar="[URL]", help="Without it, show the engine in use.")] = None,
 ) -> None:
     """Use the engine at URL from now on. Its token is asked for, piped in, or taken from GREENROOM_TOKEN."""
     if context.args:
@@ -53,7 +53,7 @@ def attach(
     if url is not None:
         # Before the token is asked for, while there is time to think again.
         output.warn(exposure(url := clean_url(url)))
-        remote = RemoteEngine.parse(url, os.environ.get(TOKEN_VARIABLE) or _read_token())
+        remote = RemoteEngine.parse(url, os.environ.get(TOKEN_VARIABLE) or read_secret("Token"))
         info = _greet(remote)
         remember(home, remote)
         _warn_if_overruled()
@@ -71,10 +71,6 @@ def detach() -> None:
     remember(Home.find(), None)
     _warn_if_overruled()
     _show_local()
-
-
-def _read_token() -> str:
-    return str(typer.prompt("Token", hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read()
 
 
 def _warn_if_overruled() -> None:

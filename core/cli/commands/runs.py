@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ...client import Client, Recipe, RunDetail, differences, recipe_command, recipe_toml
+from ...client import Client, Recipe, Run, RunDetail, differences, recipe_command, recipe_toml
 from ...client.recipes import as_asked
 from ...client.run_text import describe_budget, describe_roles, describe_waiting
 from ...common.errors import ConflictError, InvalidInputError, NotFoundError
@@ -17,11 +17,10 @@ from .. import output
 from ..common import connect, group, pairs, toml_pairs
 from .training import DetachOption, SetOption, follow, progress_lines, with_keys, with_stage_data
 
-run = group("Look at, steer, repeat and export runs.")
 commands = group()
-commands.add_typer(run, name="run")
-RunArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Left out: the one that this applies to.")]
-NewestArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Left out: the newest.")]
+run = group(commands, "run", "Show, pause, resume, cancel, repeat and export runs.")
+RunArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Default: the only run that this applies to.")]
+NewestArgument = Annotated[int | None, typer.Argument(metavar="[RUN]", help="Default: the newest.")]
 CapsOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A new cap_calls, cap_tokens or cap_cost; auto lifts it."),
@@ -49,22 +48,14 @@ def _or_newest(client: Client, number: int | None, *, metrics: bool = False) -> 
 def list_runs() -> None:
     """List runs, newest first."""
     runs = connect().runs()
-    rows = (
-        [
-            r.run,
-            r.archetype,
-            "+".join(stage.method for stage in r.stages) or r.recipe.method,
-            r.status,
-            f"{r.step}/{r.total_steps}",
-            r.loss and f"{r.loss:.4f}",
-            None if r.reward is None else f"{r.reward:.3f}",
-            r.version,
-            r.dataset_name,
-        ]
-        for r in runs
-    )
+
+    def row(one: Run) -> list[object]:
+        methods = "+".join(stage.method for stage in one.stages) or one.recipe.method
+        figures = (f"{one.step}/{one.total_steps}", one.loss and f"{one.loss:.4f}", output.number(one.reward))
+        return [one.run, one.archetype, methods, one.status, *figures, one.version, one.dataset_name]
+
     header = ["Run", "Archetype", "Method", "Status", "Step", "Loss", "Reward", "Version", "Data"]
-    output.result(runs, output.table(header, rows) if runs else "There are no runs yet.")
+    output.result(runs, output.table(header, map(row, runs)) if runs else "There are no runs yet.")
 
 
 @run.command()
@@ -82,10 +73,8 @@ def _describe(found: RunDetail) -> str:
     facts += [f"reward {found.reward:.3f}"] if found.reward is not None else []
     facts += [f"{format_duration(found.eta_seconds)} left"] if found.eta_seconds else []
     budget = f"Budget: {describe_budget(found.budget)}" if found.budget else None
-    head = filter(
-        None, [" · ".join(facts), describe_roles(found), describe_waiting(found), budget, *progress_lines(found)]
-    )
-    return "\n".join([*head, *(line.text for line in found.log)])
+    head = [" · ".join(facts), describe_roles(found), describe_waiting(found), budget, *progress_lines(found)]
+    return "\n".join([*filter(None, head), *(line.text for line in found.log)])
 
 
 @run.command()

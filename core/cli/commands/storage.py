@@ -8,13 +8,16 @@ import typer
 from ...client import Prunable, StorageListing, StorageResult
 from ...common.units import format_bytes, plural
 from .. import output
-from ..common import YesOption, connect, group
+from ..common import YesOption, confirm, connect, group
 
 commands = group()
-storage = group("Keep versions and windows in a folder, S3, any fsspec URL or Vercel Blob; see and free disk space.")
-commands.add_typer(storage, name="storage")
+storage = group(
+    commands,
+    "storage",
+    "Keep versions and windows in a folder, S3, any fsspec URL or Vercel Blob; see and free disk space.",
+)
 
-URL_HELP = "A folder, s3://BUCKET/PATH, vercel://PATH or any fsspec URL. Left out: the storage_url setting."
+URL_HELP = "A folder, s3://BUCKET/PATH, vercel://PATH or any fsspec URL. Default: the storage_url setting."
 ItemArgument = Annotated[
     str, typer.Argument(metavar="NAME@VERSION", help="Or NAME@WINDOW, for an hour's trajectories.")
 ]
@@ -29,24 +32,19 @@ def _report(result: StorageResult) -> None:
 @storage.command()
 def push(target: ItemArgument, url: UrlArgument = None) -> None:
     """Copy a version or a window to the store, and check it there."""
-    client = connect()
-    with output.progress() as show:
-        result = client.push(target, url, on_progress=show)
-    _report(result)
+    _report(output.tracked(connect().push, target, url))
 
 
 @storage.command()
 def pull(target: ItemArgument, url: UrlArgument = None) -> None:
     """Fetch a version or a window, with its archetype if that is missing. What is live stays live."""
-    client = connect()
-    with output.progress() as show:
-        result = client.pull(target, url, on_progress=show)
-    _report(result)
+    _report(output.tracked(connect().pull, target, url))
 
 
 @storage.command("list")
 def list_items(
-    url: UrlArgument = None, archetype: Annotated[str | None, typer.Option(metavar="NAME", help="Only its.")] = None
+    url: UrlArgument = None,
+    archetype: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one's.")] = None,
 ) -> None:
     """List versions and windows, here and at the store."""
     listing = connect().storage(archetype, url)
@@ -74,8 +72,7 @@ def delete(
     if local and url is not None:
         raise typer.BadParameter("It deletes from the home, so it takes no URL.", param_hint="--local")
     client = connect()
-    if not yes and sys.stdin.isatty():
-        typer.confirm(f"Delete {target} from the {'home' if local else 'store, for good'}?", abort=True, err=True)
+    confirm(f"Delete {target} from the {'home' if local else 'store, for good'}?", yes=yes)
     _report(client.delete_version(target) if local else client.delete_copy(target, url))
 
 
@@ -94,7 +91,7 @@ def usage() -> None:
 
 @storage.command()
 def prune(
-    only: Annotated[Literal["checkpoints", "trash"] | None, typer.Option(help="Leave the other kind.")] = None,
+    only: Annotated[Literal["checkpoints", "trash"] | None, typer.Option(help="Prune only this kind.")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first. Needed outside a terminal.")] = False,
 ) -> None:
     """List the checkpoints of ended runs and the trash, and delete them for good."""
@@ -107,10 +104,8 @@ def prune(
         text = f"Nothing was deleted. With --yes, these would go: {_size(going)}." if going else "Nothing to prune."
         output.result({"offered": going, "removed": [], "bytes": 0, "warnings": []}, text)
         return
-    if not yes:
-        typer.confirm(f"Delete these for good, to free {_size(going)}?", abort=True, err=True)
-    with output.progress() as show:
-        pruned = client.prune(going, on_progress=show)
+    confirm(f"Delete these for good, to free {_size(going)}?", yes=yes)
+    pruned = output.tracked(client.prune, going)
     output.warn(pruned.warnings)
     text = f"Deleted {plural(len(pruned.removed), 'item')}, which freed {format_bytes(pruned.bytes)}."
     output.result({"offered": going, **dict(pruned)}, text)

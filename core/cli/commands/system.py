@@ -16,8 +16,7 @@ from .. import output
 from ..common import connect, group, toml_value
 
 commands = group()
-settings = group("Show and change settings.")
-commands.add_typer(settings, name="settings")
+settings = group(commands, "settings", "Show and change settings.")
 
 
 @commands.command()
@@ -91,15 +90,10 @@ def _describe(found: Status) -> str:
     def size(count: int | None) -> str | None:
         return None if count is None else format_bytes(count)
 
-    parts = [
-        output.table(
-            ["Device", "Used", "Total", "Budget", ""],
-            (
-                [d.name, size(d.used_bytes), size(d.total_bytes), size(d.budget_bytes), d.problem or ""]
-                for d in found.devices
-            ),
-        )
-    ]
+    devices = (
+        [d.name, *map(size, (d.used_bytes, d.total_bytes, d.budget_bytes)), d.problem or ""] for d in found.devices
+    )
+    parts = [output.table(["Device", "Used", "Total", "Budget", ""], devices)]
     rows: list[list[object]] = []
     for base in found.bases:
         rows.append([base.model, base.quantization, size(base.bytes), "", "loading" if base.loading else ""])
@@ -116,9 +110,7 @@ def _describe(found: Status) -> str:
 def list_settings() -> None:
     """Show each setting and where its value comes from."""
     found = connect().settings()
-    output.result(
-        found, lambda: output.table(["Setting", "Value", "From"], ([s.name, s.value, s.source] for s in found))
-    )
+    output.result(found, output.table(["Setting", "Value", "From"], ([s.name, s.value, s.source] for s in found)))
 
 
 @settings.command("set")

@@ -9,8 +9,7 @@ from ..common import connect, group
 from .backends import read_key
 
 commands = group()
-tinker = group("Thinking Machines' training service, for recipes whose launcher is tinker.")
-commands.add_typer(tinker, name="tinker")
+tinker = group(commands, "tinker", "Thinking Machines' training service, for recipes whose launcher is tinker.")
 
 
 # Extra arguments are let in so as to be refused here: the usual error would print the key.

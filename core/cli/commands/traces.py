@@ -12,9 +12,11 @@ from .. import output
 from ..common import (
     DataArgument,
     EncodingOption,
+    IdArgument,
     MapOption,
     NameArgument,
     OutOption,
+    TargetsArgument,
     check_writable,
     connect,
     dataset,
@@ -28,8 +30,10 @@ from ..common import (
 from ..replies import MaxTokensOption, TemperatureOption
 from .training import DetachOption, follow, with_keys
 
-trace = group("Try a file of tasks with several archetypes, score the tries, and learn from the best.")
-IdArgument = Annotated[int, typer.Argument(metavar="ID")]
+commands = group()
+trace = group(
+    commands, "trace", "Try a file of tasks with several archetypes, score the tries, and learn from the best."
+)
 KeepOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the traces here: CSV, or .jsonl.")]
 RecipeOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of the DPO recipe. Repeat it.")
@@ -44,16 +48,8 @@ def _tally(found: TraceSet) -> str:
 
 def _describe(found: TraceSet) -> str:
     rows = (
-        [
-            one.target,
-            one.played,
-            one.completed,
-            one.cut_off,
-            one.scored,
-            one.failed,
-            None if one.reward is None else f"{one.reward:.3f}",
-        ]
-        for one in found.standings
+        [s.target, s.played, s.completed, s.cut_off, s.scored, s.failed, output.number(s.reward)]
+        for s in found.standings
     )
     header = ["Target", "Played", "Final answers", "Cut off", "Scored", "Failed", "Mean reward"]
     return "\n".join([_tally(found), *[output.table(header, rows)] * bool(found.standings)])
@@ -67,8 +63,7 @@ def _play(client: Client, number: int, out: Path | None) -> TraceSet:
     """Run a trace set, and exit with 1 unless it completes with at least one trace."""
     resume = f"The traces so far are kept, and `greenroom trace resume {number}` goes on."
     try:
-        with output.progress() as show:
-            found = client.run_trace_set(number, on_progress=show)
+        found = output.tracked(client.run_trace_set, number)
     except KeyboardInterrupt:
         client.stop_trace_set(number)
         output.remark(f"Stopped. {resume}")
@@ -76,9 +71,7 @@ def _play(client: Client, number: int, out: Path | None) -> TraceSet:
     if found.status != "completed" or not found.played:
         message = " ".join([_tally(found), *found.problems, resume])
         output.remark(f"Error: {message}")
-        code = "failed" if found.status == "completed" else "stopped"
-        output.result(found.model_dump() | {"error": {"code": code, "message": message}}, "")
-        raise typer.Exit(1)
+        output.fail(found, "failed" if found.status == "completed" else "stopped", message)
     output.warn(found.problems)
     if out:
         output.warn(client.export_traces(number, out).warnings)
@@ -87,8 +80,7 @@ def _play(client: Client, number: int, out: Path | None) -> TraceSet:
 
 
 def _train(client: Client, number: int, name: str, recipe: dict[str, Any], detach: bool) -> None:
-    with output.progress() as show:
-        made = client.train_on_traces(number, name, on_progress=show, **recipe)
+    made = output.tracked(client.train_on_traces, number, name, **recipe)
     output.remark(*made.remarks)
     follow(client, made.run, detach)
 
@@ -96,7 +88,7 @@ def _train(client: Client, number: int, name: str, recipe: dict[str, Any], detac
 @trace.command()
 def run(
     source: DataArgument,
-    targets: Annotated[list[str], typer.Argument(metavar="NAME[@VERSION]...")],
+    targets: TargetsArgument,
     samples: Annotated[int, typer.Option(help="Tries of each task by each NAME.")] = 4,
     rewards: Annotated[
         list[str] | None, typer.Option("--reward", metavar="NAME[=WEIGHT]", help="From `greenroom rewards`. Repeat it.")
@@ -141,8 +133,7 @@ def run(
     options |= {"markers": list(filter(None, markers))} if markers else {}
     options |= extra
     data = dataset(client, source, encoding)
-    with output.progress() as show:
-        made = client.new_trace_set(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
+    made = output.tracked(client.new_trace_set, data, targets, map=pairs(columns, "--map"), **options)
     output.remark(f"Trace set {made.id}: {plural(made.tasks, 'task')} to {', '.join(made.request.targets)}.")
     output.warn(skips_and_warnings(made))
     found = _play(client, made.id, out)
@@ -187,8 +178,8 @@ def list_sets() -> None:
 
 
 def _line(one: Trace) -> list[object]:
-    reward = None if one.reward is None else f"{one.reward:.3f}"
-    return [one.row, one.target, one.turns, reward, one.answer[:40], (one.error or one.explanation or "")[:120]]
+    why = one.error or one.explanation or ""
+    return [one.row, one.target, one.turns, output.number(one.reward), one.answer[:40], why[:120]]
 
 
 @trace.command()

@@ -135,11 +135,8 @@ def _describe_plan(plan: TrainingPlan) -> str:
 
 
 def _describe_finding(finding: Finding) -> str:
-    rows = (
-        f" {'Rows' if len(finding.rows) < ROWS_NAMED else 'The first rows'}: {', '.join(map(str, finding.rows))}."
-        if finding.rows
-        else ""
-    )
+    which = "Rows" if len(finding.rows) < ROWS_NAMED else "The first rows"
+    rows = f" {which}: {', '.join(map(str, finding.rows))}." if finding.rows else ""
     return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
 
 
@@ -162,8 +159,7 @@ def follow(client: Client, started: Run, detach: bool) -> None:
         output.result(started, f"Run {number} is queued. Follow it with `greenroom run show {number}`.")
         return
     try:
-        with output.progress() as show:
-            ended = client.wait_for_run(number, on_progress=show)
+        ended = output.tracked(client.wait_for_run, number)
     except KeyboardInterrupt:
         output.remark(f"Run {number} goes on in the engine. End it with `greenroom run cancel {number}`.")
         raise
@@ -180,13 +176,11 @@ def follow(client: Client, started: Run, detach: bool) -> None:
         if ended.held:
             state = f"It is held, and the base goes on answering. {ended.held}"
         averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
-        output.result(
-            ended, f"Run {number} made {ended.made}. {state}" + (averages and f"\nAverage rewards: {averages}.")
-        )
+        rewarded = averages and f"\nAverage rewards: {averages}."
+        output.result(ended, f"Run {number} made {ended.made}. {state}{rewarded}")
         return
     message = f"Run {number} was {ended.status}. {why_paused(ended) or ''}".strip()
     if ended.status == "failed":
         message = f"Run {number} failed: {ended.error}"
     output.remark(message)
-    output.result(ended.model_dump() | {"error": {"code": ended.status, "message": message}}, "")
-    raise typer.Exit(1)
+    output.fail(ended, ended.status, message)

@@ -13,15 +13,23 @@ from ...client import Written
 from ...common.units import plural
 from ...schema.trajectories import Source, State, Trajectory, TrajectoryStep, count_trajectories
 from .. import output
-from ..common import EncodingOption, OutOption, YesOption, connect, group, write_out
+from ..common import (
+    EncodingOption,
+    FileArgument,
+    OutOption,
+    YesOption,
+    confirm,
+    connect,
+    group,
+    without_none,
+    write_out,
+)
 
-commands = typer.Typer()
-trajectory = group("Import, browse, reward and export what archetypes have done.")
-commands.add_typer(trajectory, name="trajectory")
+commands = group()
+trajectory = group(commands, "trajectory", "Import, browse, reward and export what archetypes have done.")
 
 _SKIPS_SHOWN = 10
 IdArgument = Annotated[str, typer.Argument(metavar="ID")]
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
 ArchetypeOption = Annotated[str | None, typer.Option(metavar="NAME")]
 ScenarioOption = Annotated[str | None, typer.Option(metavar="ID")]
 WindowOption = Annotated[str | None, typer.Option(metavar="HOUR", help="As 2026-01-31T14:00, current or previous.")]
@@ -33,14 +41,8 @@ SearchOption = Annotated[str, typer.Option(metavar="TEXT", help="In its ids and 
 def _filters(
     archetype: str | None, scenario: str | None, window: str | None, source: str | None, state: str | None, search: str
 ) -> dict[str, Any]:
-    return {
-        "archetype": archetype,
-        "scenario_id": scenario,
-        "window_id": window,
-        "source": source,
-        "state": state,
-        "text": search,
-    }
+    place = {"archetype": archetype, "scenario_id": scenario, "window_id": window}
+    return place | {"source": source, "state": state, "text": search}
 
 
 def _figure(value: float | None) -> str | None:
@@ -58,12 +60,10 @@ def import_file(
     encoding: EncodingOption = None,
 ) -> None:
     """Store a file of trajectories, ART lines or groups. Those already stored are not added again."""
-    with output.progress() as show:
-        made = connect().import_trajectories(file, archetype, encoding=encoding, on_progress=show)
-    output.warn(
-        [*made.warnings, *(f"Row {s.row} was skipped because {s.reason}." for s in made.skipped[:_SKIPS_SHOWN])]
-    )
-    output.note_cut(len(made.skipped[:_SKIPS_SHOWN]), made.skipped_rows, "skipped rows", "--json lists more.")
+    made = output.tracked(connect().import_trajectories, file, archetype, encoding=encoding)
+    skipped = [f"Row {skip.row} was skipped because {skip.reason}." for skip in made.skipped[:_SKIPS_SHOWN]]
+    output.warn([*made.warnings, *skipped])
+    output.note_cut(len(skipped), made.skipped_rows, "skipped rows", "--json lists more.")
     others = f"{made.duplicates:,} already stored, {made.skipped_rows:,} skipped"
     output.result(made, f"Imported {count_trajectories(made.imported)}; {others}.")
 
@@ -170,10 +170,9 @@ def outcomes(
     file: FileArgument, window: WindowOption = None, archetype: ArchetypeOption = None, encoding: EncodingOption = None
 ) -> None:
     """Back-fill step rewards from a JSON file of `stocks` and `predictions`."""
-    with output.progress() as show:
-        made = connect().apply_outcomes(
-            file, window_id=window, archetype=archetype, encoding=encoding, on_progress=show
-        )
+    apply = connect().apply_outcomes
+    made = output.tracked(apply, file, window_id=window, archetype=archetype, encoding=encoding)
+
     changed = f"{plural(made.steps, 'reward')} in {count_trajectories(made.trajectories)}"
     output.result(made, f"Changed {changed}; {made.unresolved:,} unresolved.")
 
@@ -205,8 +204,8 @@ def dataset(
         Literal["scored", "chat", "preference"], typer.Option("--as", help="For GRPO, SFT or DPO.")
     ] = "scored",
     name: str | None = None,
-    min_reward: Annotated[float | None, typer.Option(help="For chat: the least score to keep.")] = None,
-    min_gap: Annotated[float | None, typer.Option(help="For preference: the least gap in a pair.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="For chat: the minimum score to keep.")] = None,
+    min_gap: Annotated[float | None, typer.Option(help="For preference: a pair's minimum score difference.")] = None,
     judge: Annotated[bool, typer.Option(help="Use the judge's scores in the groups that have them.")] = True,
     unused: Annotated[bool, typer.Option("--unused", help="Only those that no run has trained on.")] = False,
     archetype: ArchetypeOption = None,
@@ -217,16 +216,11 @@ def dataset(
     search: SearchOption = "",
 ) -> None:
     """Make a training dataset from trajectories. With --source chat, from your ratings, corrections and picks."""
-    fields = _filters(archetype, scenario, window, source, state, search)
-    fields |= {
-        "name": name,
-        "min_reward": min_reward,
-        "min_gap": min_gap,
-        "used_in_training": False if unused else None,
-    }
-    given = {key: value for key, value in fields.items() if value is not None}
-    with output.progress() as show:
-        made = connect().trajectory_dataset(kind, use_judge=judge, on_progress=show, **given)
+    fields = without_none(**_filters(archetype, scenario, window, source, state, search))
+    fields |= without_none(
+        name=name, min_reward=min_reward, min_gap=min_gap, used_in_training=False if unused else None
+    )
+    made = output.tracked(connect().trajectory_dataset, kind, use_judge=judge, **fields)
     output.warn(made.warnings)
     method = {"scored": "grpo", "chat": "sft", "preference": "dpo"}[kind]
     command = f"greenroom train {made.archetype or 'NAME'} --method {method} --data {made.dataset.id[:12]}"
@@ -254,8 +248,6 @@ def remove(
     for trajectory_id in ids or ():
         client.trajectory(trajectory_id)
     if not yes and not ids and sys.stdin.isatty():
-        typer.confirm(
-            f"Remove {count_trajectories(client.trajectories(limit=0, **filters).total)}?", abort=True, err=True
-        )
+        confirm(f"Remove {count_trajectories(client.trajectories(limit=0, **filters).total)}?", yes=yes)
     count = client.remove_trajectories(everything=everything, **filters)
     output.result({"removed": count}, f"Removed {count_trajectories(count)}.")

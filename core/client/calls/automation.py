@@ -33,7 +33,7 @@ class AutomationCalls(Calls):
         self, cycle: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
     ) -> Cycle:
         """Block until it has ended or paused. Cancelling ends the wait, not the cycle."""
-        return Cycle.model_validate(self._transport.operate(f"/cycles/{cycle:d}/wait", {}, on_progress, cancel))
+        return self._transport.long(Cycle, f"/cycles/{cycle:d}/wait", {}, on_progress, cancel)
 
     def cancel_cycle(self, cycle: int) -> Cycle:
         """Ask a cycle and its run to stop; `wait_for_cycle` returns once they have."""

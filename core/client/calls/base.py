@@ -36,7 +36,7 @@ class Calls:
         self, path: str, body: Any, out: StrPath | BinaryIO, on_progress: OnProgress | None, cancel: Cancel | None
     ) -> Written:
         with sink_for(out) as sink:
-            made = Written.model_validate(self._transport.operate(path, body, on_progress, cancel))
+            made = self._transport.long(Written, path, body, on_progress, cancel)
             self._transport.download(f"/exports/{made.id}", sink)
         return made
 

@@ -130,21 +130,21 @@ class DataCalls(Calls):
             known = self.dataset_id(source)
             if encoding is None:
                 return self.dataset(known)
-            made = self._transport.operate(f"/datasets/{known}/recode", {"encoding": encoding}, on_progress, cancel)
-            return Dataset.model_validate(made)
+            return self._transport.long(
+                Dataset, f"/datasets/{known}/recode", {"encoding": encoding}, on_progress, cancel
+            )
         body: dict[str, Any] = {"name": _hub_id(os.fspath(source))}
         if body["name"] is None:
             path = user_path(source)
-            root, (files, others) = (
-                (path, _folder_files(path)) if path.is_dir() else (path.parent, ([Path(path.name)], []))
-            )
+            root = path if path.is_dir() else path.parent
+            files, others = _folder_files(path) if path.is_dir() else ([Path(path.name)], [])
             uploads = [
                 {"upload": self._upload(root / file, on_progress, cancel).id, "name": label(file.as_posix())}
                 for file in files
             ]
             body = {"name": label(path.absolute().name), "files": uploads, "left_out": list(map(label, others))}
         body |= {"encoding": encoding} if encoding else {}
-        return Dataset.model_validate(self._transport.operate("/datasets", body, on_progress, cancel))
+        return self._transport.long(Dataset, "/datasets", body, on_progress, cancel)
 
     def add_sample_dataset(self) -> Dataset:
         """Import the bundled, model-written sample: support messages with their queues, for `support-triage`."""
@@ -178,9 +178,8 @@ class DataCalls(Calls):
         search: str = "",
         state: RowState | None = None,
     ) -> RowPage:
-        return RowPage.model_validate(
-            self._ask(data, "rows", map, offset=offset, limit=limit, search=search, state=state)
-        )
+        page = self._ask(data, "rows", map, offset=offset, limit=limit, search=search, state=state)
+        return RowPage.model_validate(page)
 
     def data_row(self, data: Data, index: int, *, map: Columns = None) -> RowDetail:
         return RowDetail.model_validate(self._ask(data, "row", map, index=index))

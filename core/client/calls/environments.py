@@ -26,12 +26,11 @@ class EnvironmentCalls(Calls):
     ) -> PlayedEpisode:
         """Start an episode to play by hand. It is not stored, and closes after 15 minutes with no step."""
         body = {"environment": environment, "task": task, "options": dict(options or {}), "seed": seed}
-        return PlayedEpisode.model_validate(self._transport.operate("/episodes", body, cancel=cancel))
+        return self._transport.long(PlayedEpisode, "/episodes", body, cancel=cancel)
 
     def step_episode(self, episode: str, text: str, *, cancel: Cancel | None = None) -> PlayedEpisode:
         """Take a step, and return the whole episode so far. A step that fails or is cancelled ends it."""
-        path = f"{_path(episode)}/step"
-        return PlayedEpisode.model_validate(self._transport.operate(path, {"text": text}, cancel=cancel))
+        return self._transport.long(PlayedEpisode, f"{_path(episode)}/step", {"text": text}, cancel=cancel)
 
     def end_episode(self, episode: str) -> None:
         """Abandon an episode. One that is over needs no ending."""

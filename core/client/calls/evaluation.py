@@ -25,7 +25,7 @@ class EvaluationCalls(DataCalls):
         """Score a version. `data` is kept as `suite` if that is given, or as held-out if there is no suite yet."""
         dataset = None if data is None else self.dataset_id(data)
         body = {"target": target, "dataset": dataset, "map": dict(map or {}), "metric": metric, "suite": suite}
-        return Benchmark.model_validate(self._transport.operate("/benchmarks", body, on_progress, cancel))
+        return self._transport.long(Benchmark, "/benchmarks", body, on_progress, cancel)
 
     def benchmarks(self, name: str) -> list[Benchmark]:
         """List an archetype's benchmarks, oldest first. Scores are comparable where their `scale` is the same."""
@@ -48,7 +48,7 @@ class EvaluationCalls(DataCalls):
         """Add a suite with the `keys` of `NewSuite`, such as `metric`, `judge_model` and `environment`."""
         dataset = None if data is None else self.dataset_id(data, on_progress, cancel)
         body = {**keys, "name": suite, "dataset": dataset, "map": dict(map or {})}
-        return Suite.model_validate(self._transport.operate(archetype_path(name, "suites"), body, on_progress, cancel))
+        return self._transport.long(Suite, archetype_path(name, "suites"), body, on_progress, cancel)
 
     def remove_suite(self, name: str, suite: str) -> None:
         self._transport.call("DELETE", archetype_path(name, f"suites/{clean_suite_name(suite)}"))
@@ -75,9 +75,7 @@ class EvaluationCalls(DataCalls):
         """
         name, version = Target.parse(target)
         body = {"version": version, "against": against, "run": run}
-        return Verdict.model_validate(
-            self._transport.operate(archetype_path(name, "compare"), body, on_progress, cancel)
-        )
+        return self._transport.long(Verdict, archetype_path(name, "compare"), body, on_progress, cancel)
 
     def changed_items(self, target: str, suite: str, *, against: str | None = None) -> list[ItemPair]:
         """List up to 250 items that got worse, then as many that got better. Call `compare_versions` first."""

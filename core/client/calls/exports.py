@@ -50,7 +50,7 @@ class ExportCalls(Calls):
         model = base and absolute_model(str(base), remote=self._transport.remote)
         body = {"target": target, "format": format, "base": model}
         with _filling(folder) as partial:
-            made = VersionExport.model_validate(self._transport.operate("/exports", body, on_progress, cancel))
+            made = self._transport.long(VersionExport, "/exports", body, on_progress, cancel)
             try:
                 self._fetch_files(made.files, partial, on_progress, cancel)
             except BaseException:

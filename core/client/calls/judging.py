@@ -1,18 +1,11 @@
 """The client's calls for the judge."""
 
-from collections.abc import Sequence
-from typing import Any, BinaryIO
-
-from ...schema.chat import Written
 from ...schema.judging import JudgeAdvice, JudgedTrajectory, Judging, JudgingPlan
-from ...schema.recipe import Recipe, with_preset
-from ...schema.traces import ToolInfo, Trace, TraceSet, TraceTraining
-from ..files import JSON_SUFFIXES, StrPath, suffix_of
 from ..transport import Cancel, OnProgress
-from .data import Columns, Data, DataCalls
+from .base import Calls
 
 
-class JudgingCalls(DataCalls):
+class JudgingCalls(Calls):
     def judge_warning(self, judge_model: str) -> str | None:
         """Return a warning if that archetype's model is known to be too small to judge."""
         return self._transport.one(JudgeAdvice, "POST", "/judging/advice", {"judge_model": judge_model}).warning
@@ -36,84 +29,9 @@ class JudgingCalls(DataCalls):
     ) -> Judging:
         """Score the archetype's unjudged trajectories by its rubric. Cancelling returns what was done, `stopped`."""
         body = {"archetype": name, "judge_model": judge_model, "window": window, "again": again}
-        return Judging.model_validate(self._transport.operate("/judging", body, on_progress, cancel))
+        return self._transport.long(Judging, "/judging", body, on_progress, cancel)
 
     def verdicts(self, name: str, *, window: str | None = None) -> list[JudgedTrajectory]:
         """List the judge's scores and explanations for the archetype's newest 500 judged trajectories."""
-        return self._transport.many(
-            JudgedTrajectory, "POST", "/judging/verdicts", {"archetype": name, "window": window}
-        )
-
-    # Traces
-
-    def tools(self) -> list[ToolInfo]:
-        """List the plug-in tools that a trace can use."""
-        return self._transport.many(ToolInfo, "GET", "/tools")
-
-    def trace_sets(self) -> list[TraceSet]:
-        """List the trace sets, newest first."""
-        return self._transport.many(TraceSet, "GET", "/trace-sets")
-
-    def trace_set(self, number: int) -> TraceSet:
-        return self._transport.one(TraceSet, "GET", f"/trace-sets/{number:d}")
-
-    def new_trace_set(
-        self,
-        data: Data,
-        targets: str | Sequence[str],
-        *,
-        map: Columns = None,
-        on_progress: OnProgress | None = None,
-        cancel: Cancel | None = None,
-        **options: Any,
-    ) -> TraceSet:
-        """Check the tasks, tools and rewards, ready for `run_trace_set`. `options` are those of `NewTraces`."""
-        dataset, listed = self.dataset_id(data, on_progress, cancel), [targets] if isinstance(targets, str) else targets
-        body = {"dataset": dataset, "map": dict(map or {}), "targets": list(listed), **options}
-        return TraceSet.model_validate(self._transport.operate("/trace-sets", body, on_progress, cancel))
-
-    def run_trace_set(
-        self, number: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None
-    ) -> TraceSet:
-        """Play what is missing or has failed, and score what has no reward. Cancelling returns it `stopped`."""
-        return TraceSet.model_validate(self._transport.operate(f"/trace-sets/{number:d}/run", {}, on_progress, cancel))
-
-    def stop_trace_set(self, number: int) -> TraceSet:
-        """Stop a trace set, whichever client is running it."""
-        return self._transport.one(TraceSet, "POST", f"/trace-sets/{number:d}/stop")
-
-    def traces(self, number: int, *, offset: int = 0, limit: int = 200) -> list[Trace]:
-        """Return a page of the traces that have finished or failed, ordered by task."""
-        return self._transport.many(Trace, "POST", f"/trace-sets/{number:d}/traces", {"offset": offset, "limit": limit})
-
-    def export_traces(
-        self,
-        number: int,
-        out: StrPath | BinaryIO,
-        *,
-        format: str | None = None,
-        on_progress: OnProgress | None = None,
-        cancel: Cancel | None = None,
-    ) -> Written:
-        """Write them as npcpy's `csv`, or in full as `jsonl`; by default, CSV unless `out` is a path that ends so."""
-        body = {"format": format or ("jsonl" if suffix_of(out) in JSON_SUFFIXES else "csv")}
-        return self._write(f"/trace-sets/{number:d}/export", body, out, on_progress, cancel)
-
-    def train_on_traces(
-        self,
-        number: int,
-        name: str,
-        /,
-        *,
-        on_progress: OnProgress | None = None,
-        cancel: Cancel | None = None,
-        **recipe: Any,
-    ) -> TraceTraining:
-        """Pair the best and worst tries of each task, and queue a DPO run of `name` on them, without waiting for it."""
-        body = {"archetype": name, "recipe": Recipe.parse({"method": "dpo"} | with_preset(recipe)).model_dump()}
-        path = f"/trace-sets/{number:d}/train"
-        return TraceTraining.model_validate(self._transport.operate(path, body, on_progress, cancel))
-
-    def delete_trace_set(self, number: int) -> None:
-        """Delete a trace set. Its trajectories stay."""
-        self._transport.call("DELETE", f"/trace-sets/{number:d}")
+        body = {"archetype": name, "window": window}
+        return self._transport.many(JudgedTrajectory, "POST", "/judging/verdicts", body)

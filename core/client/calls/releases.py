@@ -29,15 +29,11 @@ class ReleaseCalls(Calls):
         """
         name, version = Target.parse(target)
         body: dict[str, object] = {"version": version or "", "strategy": strategy, "force": force, "note": note}
-        if percent is not None:
-            body["percent"] = percent
-        if complete_after_hours is not None:
-            body["complete_after_hours"] = complete_after_hours
+        optional = {"percent": percent, "complete_after_hours": complete_after_hours}
+        body |= {key: value for key, value in optional.items() if value is not None}
         if callers:
             body["callers"] = [callers] if isinstance(callers, str) else list(callers)
-        return Deployment.model_validate(
-            self._transport.operate(archetype_path(name, "deploy"), body, on_progress, cancel)
-        )
+        return self._transport.long(Deployment, archetype_path(name, "deploy"), body, on_progress, cancel)
 
     def rollback(self, name: str, *, to: str | None = None, note: str = "") -> Deployment:
         """End a gradual or test release or, if there is none, make the previous live version live again."""
@@ -49,9 +45,8 @@ class ReleaseCalls(Calls):
 
     def pin_release(self, name: str, pinned: bool = True, *, note: str = "") -> Release:
         """Pin or unpin the live version. Automation does not replace a pinned one."""
-        return self._transport.one(
-            Release, "POST", archetype_path(name, "release/pin"), {"pinned": pinned, "note": note}
-        )
+        body = {"pinned": pinned, "note": note}
+        return self._transport.one(Release, "POST", archetype_path(name, "release/pin"), body)
 
     def release_history(self, name: str) -> list[ReleaseEntry]:
         """Return the audit trail, newest first."""

@@ -19,7 +19,7 @@ class StorageCalls(Calls):
     ) -> StorageListing:
         """List the versions and windows in the home and at the store."""
         body = {"archetype": name, "url": self._located(url)}
-        return StorageListing.model_validate(self._transport.operate("/storage/list", body, None, cancel))
+        return self._transport.long(StorageListing, "/storage/list", body, None, cancel)
 
     def push(
         self,
@@ -50,7 +50,7 @@ class StorageCalls(Calls):
         self, action: str, target: str, url: StrPath | None, on_progress: OnProgress | None, cancel: Cancel | None
     ) -> StorageResult:
         body = {"target": target, "url": self._located(url)}
-        return StorageResult.model_validate(self._transport.operate(f"/storage/{action}", body, on_progress, cancel))
+        return self._transport.long(StorageResult, f"/storage/{action}", body, on_progress, cancel)
 
     def delete_version(self, target: str) -> StorageResult:
         """Move a version to the home's trash. Its name is never used again."""
@@ -70,7 +70,7 @@ class StorageCalls(Calls):
     ) -> Pruned:
         """Delete these of `disk_usage().prunable` for good, and nothing else."""
         body = {"ids": [entry.id for entry in entries]}
-        return Pruned.model_validate(self._transport.operate("/storage/prune", body, on_progress, cancel))
+        return self._transport.long(Pruned, "/storage/prune", body, on_progress, cancel)
 
     def _located(self, url: StrPath | None) -> str | None:
         """Resolve a folder against the caller's directory, unless the engine is remote and has its own folders."""

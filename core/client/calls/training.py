@@ -49,9 +49,8 @@ class TrainingCalls(DataCalls):
         **recipe: Any,
     ) -> TrainingPlan:
         """Check a run without starting it: report what `train` would do, and what is wrong."""
-        return self._transport.one(
-            TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, validation, map, recipe)
-        )
+        body = self._train_request(name, data, validation, map, recipe)
+        return self._transport.one(TrainingPlan, "POST", "/runs/plan", body)
 
     def train(
         self,
@@ -113,7 +112,7 @@ class TrainingCalls(DataCalls):
 
     def wait_for_run(self, run: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Run:
         """Block until the run has ended or paused. Cancelling ends the wait, not the run."""
-        return Run.model_validate(self._transport.operate(f"/runs/{run:d}/wait", {}, on_progress, cancel))
+        return self._transport.long(Run, f"/runs/{run:d}/wait", {}, on_progress, cancel)
 
     def pause_run(self, run: int) -> Run:
         """Ask for a checkpoint of the last whole step, and a halt; `wait_for_run` returns when it has happened."""

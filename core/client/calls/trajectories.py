@@ -73,10 +73,9 @@ class TrajectoryCalls(Calls):
         cancel: Cancel | None = None,
     ) -> TrajectoryImport:
         """Import a file, skipping trajectories already stored. `archetype` overrides the one that each names."""
-        name = label(Path(file).name)
-        body = {"file": {"upload": self._upload(file, on_progress, cancel).id, "name": name}, "archetype": archetype}
-        made = self._transport.operate("/trajectories/import", body | {"encoding": encoding}, on_progress, cancel)
-        return TrajectoryImport.model_validate(made)
+        upload = {"upload": self._upload(file, on_progress, cancel).id, "name": label(Path(file).name)}
+        body = {"file": upload, "archetype": archetype, "encoding": encoding}
+        return self._transport.long(TrajectoryImport, "/trajectories/import", body, on_progress, cancel)
 
     def export_trajectories(
         self,
@@ -99,8 +98,8 @@ class TrajectoryCalls(Calls):
         **fields: Any,
     ) -> TrajectoryDataset:
         """Make `scored`, `chat` or `preference` data, with the fields of `TrajectoryDatasetRequest`."""
-        made = self._transport.operate("/trajectories/dataset", {"kind": kind, **fields}, on_progress, cancel)
-        return TrajectoryDataset.model_validate(made)
+        body = {"kind": kind, **fields}
+        return self._transport.long(TrajectoryDataset, "/trajectories/dataset", body, on_progress, cancel)
 
     def apply_outcomes(
         self,
@@ -115,8 +114,7 @@ class TrajectoryCalls(Calls):
         """Back-fill step rewards from `{stocks, predictions}`, or from a JSON file of that."""
         body = dict(outcomes) if isinstance(outcomes, Mapping) else _read_object(outcomes, encoding)
         body |= {key: value for key, value in (("windowId", window_id), ("archetype", archetype)) if value}
-        made = self._transport.operate("/trajectories/outcomes", _plain(body), on_progress, cancel)
-        return BackFill.model_validate(made)
+        return self._transport.long(BackFill, "/trajectories/outcomes", _plain(body), on_progress, cancel)
 
     def rate_reply(self, conversation: int, turn: int, thumb: Thumb | None) -> Conversation:
         """Rate a reply `up` or `down`, which makes it a scored trajectory. None removes the rating."""

@@ -68,9 +68,7 @@ class BackendOrder(QWidget):
     def _draw(self) -> None:
         self._backend.offer((name, name) for name in (*(backend.name for backend in self._store.backends()), LOCAL))
         self.table.set_rows(self._order)
-        self.table.setFixedHeight(
-            self.table.header().sizeHint().height() + len(self._order) * self.table.sizeHintForRow(0) + 4
-        )
+        self.table.fit_rows(len(self._order))
         self._enable()
 
     def _candidate(self) -> BackendEntry:

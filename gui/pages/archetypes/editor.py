@@ -1,11 +1,12 @@
 """The form that creates an archetype or edits one."""
 
+from functools import partial
 from typing import Any
 
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFileDialog, QWidget
 
-from greenroom.core.client import Archetype, NewArchetype
+from greenroom.core.client import Archetype, Client, NewArchetype
 from greenroom.core.schema.backends import LOCAL
 
 from ...commands import ActionBinding, Command
@@ -57,7 +58,7 @@ class Editor(QWidget):
             card(self._name_row, *about, self._recording, gap=PAD),
             card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
             card(self._order),
-            card(Fold("Traits, rubric and context length", more)),
+            card(Fold("Personality, judge’s rubric and context length", more)),
         )
         form = scrolling(column(*cards, None, gap=12))
         self.setLayout(column((form, 1), self.notice, row(self._state, None, self._revert, self._save), gap=GAP + 4))
@@ -132,19 +133,12 @@ class Editor(QWidget):
     def _submit(self) -> None:
         existing = self.archetype
         name, adapter = existing.name if existing else self._name.value, self._adapter.text().strip() or None
-        fields = (
-            self._changes() if existing else {**self._values(), "system_prompt": self._prompt.toPlainText() or None}
-        )
+        fields = self._values() | {"system_prompt": self._prompt.toPlainText() or None}
+        create = partial(Client.add_archetype, adapter=adapter, **fields)
+        save = partial(Client.edit_archetype, **self._changes()) if existing else create
         self._set_saving(True)
         self._context.bridge.call(
-            lambda client: (
-                client.edit_archetype(name, **fields)
-                if existing
-                else client.add_archetype(name, adapter=adapter, **fields)
-            ),
-            self._kept,
-            self.notice.error,
-            always=lambda: self._set_saving(False),
+            lambda client: save(client, name), self._kept, self.notice.error, always=lambda: self._set_saving(False)
         )
 
     def _set_saving(self, saving: bool) -> None:

@@ -3,8 +3,6 @@
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtWidgets import QStackedWidget
-
 from greenroom.core.client import Archetype, Client, read_archetypes
 from greenroom.core.common.units import plural
 
@@ -14,7 +12,7 @@ from ...observe import Value, watch
 from ...theme import MARGIN, PAD
 from ...widgets.basics import Button, Glyph, Label, Line
 from ...widgets.files import ARCHETYPE_FILES, FileDialogs
-from ...widgets.layout import centered, column, frame, row
+from ...widgets.layout import centered, column, frame, row, stack
 from ...widgets.notices import Empty, Notice, ask
 from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined, model_name
@@ -28,8 +26,8 @@ _PURPOSE = "An archetype is a named specialist: a system prompt, a base model, a
 
 
 def _entry(archetype: Archetype) -> SidebarEntry:
-    player = model_name(archetype.base) if archetype.runs_here else ", ".join(archetype.backends)
-    return SidebarEntry(archetype.name, joined(archetype.live_version, player), archetype.color)
+    model = model_name(archetype.base) if archetype.runs_here else ", ".join(archetype.backends)
+    return SidebarEntry(archetype.name, joined(archetype.live_version, model), archetype.color)
 
 
 class ArchetypesPage(Page):
@@ -38,15 +36,13 @@ class ArchetypesPage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._name = Value[str | None](None)
-        self.sidebar_list = SidebarList(
-            "Archetypes", _entry, lambda archetype: archetype.name, "Your cast is listed here."
-        )
+        self.sidebar_list = SidebarList("Archetypes", _entry, lambda one: one.name, "Your archetypes are listed here.")
         self.sidebar_list.picked.connect(self._pick)
         self._packs = PackDialog(context, self)
         self._packs.added.connect(self.open)
         create = partial(self.open, NEW)
         new = Button("New", create, icon="plus", tip="Create an archetype (Ctrl+N)")
-        packs = Button("Packs…", self._packs.open, icon="package", tip="Add ready-made archetypes")
+        packs = Button("Ready-made…", self._packs.open, icon="package", tip="Add ready-made archetypes")
         load = Button("", self._browse, icon="folder-open", kind="quiet", tip="Import a .npc or .toml file")
         self.imported = Notice()
         self.imported.setObjectName("banner")
@@ -54,12 +50,8 @@ class ArchetypesPage(Page):
         self._dot, self._title, self._live = Glyph(side=20), Line(kind="title"), Label(kind="badge", tone="accent")
         chat = Button("Chat", lambda: context.go("Chat", self._name.value), icon="chat-circle-text")
         train = Button("Train", lambda: context.go("Training", self._name.value), icon="graduation-cap")
-        versions = Button(
-            "Versions",
-            lambda: context.go("Releases", (self._name.value, "Versions")),
-            icon="rocket-launch",
-            tip="Benchmark, deploy and roll back",
-        )
+        versions = Button("Versions", icon="rocket-launch", tip="Benchmark, deploy and roll back")
+        versions.clicked.connect(lambda: context.go("Releases", (self._name.value, "Versions")))
         remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove archetype")
         self._actions = frame(row(chat, train, versions, remove))
         self._notes = Notice(dismissable=False)
@@ -68,11 +60,12 @@ class ArchetypesPage(Page):
         heading = row(self._dot, self._title, self._live, None, self._actions)
         self._detail = frame(centered(column(heading, self._notes, (self.editor, 1), gap=PAD, margin=MARGIN), 1040))
 
-        offers = (Button("Add from a pack…", self._packs.open, kind="primary"), Button("Create an archetype", create))
-        self._empty = Empty("users-three", "Build your cast", _PURPOSE, *offers)
-        self._stack = QStackedWidget()
-        self._stack.addWidget(self._empty)
-        self._stack.addWidget(self._detail)
+        offers = (
+            Button("Add ready-made ones…", self._packs.open, kind="primary"),
+            Button("Create an archetype", create),
+        )
+        self._empty = Empty("users-three", "Add your first archetype", _PURPOSE, *offers)
+        self._stack = stack(self._empty, self._detail)
         main = column(self.imported, (self._stack, 1), gap=0)
         self.setLayout(row(self.sidebar_list.pane("Archetypes", new, packs, corner=load), (main, 1), gap=0))
         ActionBinding(self, Command.IMPORT, self._browse, "Import archetypes…")
@@ -110,8 +103,7 @@ class ArchetypesPage(Page):
         def added(result: tuple[list[Archetype], list[str]]) -> None:
             archetypes, warnings = result
             self.context.store.keep_archetypes(archetypes)
-            line = f"Imported {', '.join(archetype.name for archetype in archetypes)}."
-            self.imported.report(line, warnings)
+            self.imported.report(f"Imported {', '.join(archetype.name for archetype in archetypes)}.", warnings)
             self.open(archetypes[0].name)
 
         self.imported.hide()

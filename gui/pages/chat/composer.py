@@ -4,11 +4,11 @@ from typing import Any
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QKeyEvent
-from PySide6.QtWidgets import QFrame, QPlainTextEdit
+from PySide6.QtWidgets import QPlainTextEdit
 
 from ...bridge.store import WindowState
 from ...widgets.basics import Button, Line
-from ...widgets.layout import column, row
+from ...widgets.layout import Card, column, row
 from .sampling import SamplingFields
 
 
@@ -40,13 +40,12 @@ class _Box(QPlainTextEdit):
             self.entered.emit()
 
 
-class Composer(QFrame):
+class Composer(Card):
     submitted = Signal()
     stopped = Signal()
 
     def __init__(self, store: WindowState) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self.box = _Box()
         self.box.entered.connect(self.submit)
         self._sampling = SamplingFields(store, margin=(4, 4, 0, 4))

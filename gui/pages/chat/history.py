@@ -1,13 +1,12 @@
 """The saved conversations, and the search through them."""
 
-from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QFrame
 
 from greenroom.core.client import Conversation
 from greenroom.core.schema.chat import ConversationMatch
 
 from ...context import Context
-from ...observe import watch
+from ...observe import debounce, watch
 from ...theme import MARGIN
 from ...widgets.basics import Button, Label, line_edit
 from ...widgets.layout import column, row
@@ -29,8 +28,7 @@ class History(QFrame):
         self.search = line_edit("Search conversations", "Search")
         self.search.setMaxLength(200)
         self._remark = Label(kind="small", wrap=True)
-        typing = QTimer(self, singleShot=True, interval=_TYPING_MS)
-        typing.timeout.connect(self._draw)
+        typing = debounce(self, _TYPING_MS, self._draw)
         self.search.textChanged.connect(lambda: typing.start())
         heading = row(Label("Chat", "title"), margin=(4, 0, 0, 4))
         parts = (heading, row(*buttons), self.search, self._remark, (self.sidebar_list, 1))

@@ -3,14 +3,13 @@
 from functools import partial
 
 from PySide6.QtGui import QShowEvent, QTextCursor
-from PySide6.QtWidgets import QStackedWidget
 
 from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Observable, watch
 from ...theme import MARGIN
 from ...widgets.basics import Button
-from ...widgets.layout import centered, column, frame, row
+from ...widgets.layout import centered, column, frame, row, stack
 from ...widgets.notices import Empty, Notice
 from ..page import NeedsArchetypes, Page
 from .batches.view import BatchesView
@@ -48,11 +47,9 @@ class ChatPage(Page):
         self.sidebar_list.clicked.connect(self._seek)
         self.sidebar_list.activated.connect(self._seek)
         self.notice, self.remark, self._editing = Notice(dismissable=False), Notice(), Notice(dismissable=False)
-        self._conversation_actions = conversation_actions = ConversationActions(context, self, self.remark, self._begin)
+        self._conversation_actions = manage = ConversationActions(context, self, self.remark, self._begin)
         train = Button("", self._train, icon="graduation-cap", kind="quiet", tip="Train on your feedback")
-        self.target_picker = TargetPicker(
-            store, train, conversation_actions.export, conversation_actions.rename, conversation_actions.delete
-        )
+        self.target_picker = TargetPicker(store, train, manage.export, manage.rename, manage.delete)
         self.target_picker.remarked.connect(self.remark.say)
         self.target_picker.changed.connect(self._draw_cast)
         self._corrector = CorrectionDialog(context.bridge, self)
@@ -71,27 +68,23 @@ class ChatPage(Page):
         self.composer.box.textChanged.connect(self._keep_draft)
         openers = (Button(text, partial(self._send_opener, text)) for text in OPENERS)
         self._intro = Empty("chat-circle-text", "", "", *openers)
-        self._middle = QStackedWidget()
-        self._middle.addWidget(self._intro)
-        self._middle.addWidget(self.transcript)
+        self._middle = stack(self._intro, self.transcript)
 
         top = row(self.target_picker, margin=(MARGIN, MARGIN, MARGIN, 4))
         bottom = centered(column(self.remark, self.notice, self._editing, self.composer))
         bottom.setContentsMargins(MARGIN, 0, MARGIN, MARGIN)
         self._talk = talk = frame(row(self.history, (column(top, (self._middle, 1), bottom, gap=0), 1), gap=0))
-        self._views = QStackedWidget()
-        self._views.addWidget(talk)
-        machine = context.bridge.machine
-        purpose = f"Talk to any archetype in your cast, and to any of its versions. Conversations stay on {machine}."
+        self._views = stack(talk)
+        purpose = f"Talk to any archetype, and to any of its versions. Conversations stay on {context.bridge.machine}."
         self.setLayout(
-            row(NeedsArchetypes(context, self._views, "chat-circle-text", "No one to chat with yet", purpose))
+            row(NeedsArchetypes(context, self._views, "chat-circle-text", "No archetype to chat with", purpose))
         )
         ActionBinding(talk, Command.NEW, self._begin, "New chat")
         ActionBinding(talk, Command.BATCHES, self.show_batches)
         ActionBinding(talk, Command.FIND, self.history.search.setFocus, "Find in conversations")
         ActionBinding(talk, Command.REGENERATE, self._regenerate_last)
         ActionBinding(talk, Command.STOP, self._stop)
-        ActionBinding(talk, Command.RENAME, conversation_actions.rename.click, "Rename the conversation…")
+        ActionBinding(talk, Command.RENAME, manage.rename.click, "Rename the conversation…")
         # Not left to the next frame, or a key pressed just as a reply ends would act on the old state.
         self._news.changed.connect(self._sync_composer)
         watch(self, self._refresh, store.conversations)
@@ -155,9 +148,8 @@ class ChatPage(Page):
             self.transcript.seek(match.turn, self.history.search.text().strip())
             if match.replaced:
                 offer = ("Bring it back", partial(self._bring_back, match.turn))
-                self.remark.say(
-                    "The match is in a turn that an edit, a new reply or a pick has replaced.", "muted", offer
-                )
+                replaced = "The match is in a turn that an edit, a new reply or a pick has replaced."
+                self.remark.say(replaced, "muted", offer)
             self._draw()
 
     def _bring_back(self, turn: int) -> None:
@@ -169,7 +161,7 @@ class ChatPage(Page):
         archetype, who = self.context.store.archetype(names[0]), ", ".join(dict.fromkeys(names))
         self.composer.setEnabled(archetype is not None)
         if archetype is None:
-            self._intro.title.setText("No one to chat with")
+            self._intro.title.setText("No archetype to chat with")
             self._intro.text.setText("Add an archetype on the Archetypes page.")
             return
         about = archetype.description if len(names) == 1 else "Their replies stand side by side, for you to pick one."

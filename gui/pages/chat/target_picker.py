@@ -17,7 +17,7 @@ from ...theme import TIGHT
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Line
 from ...widgets.layout import column, row
-from ...wording import QUANTIZATIONS, joined, model_name
+from ...wording import QUANTIZATIONS, joined, live_label, model_name
 from .wrapping_columns import WrappingColumns
 
 
@@ -74,7 +74,7 @@ class TargetChoice(QWidget):
         run = self._run_on_offer()
         self._offered_run = run.run if run else None
         training = [(f"training (run {run.run})", TRAINING)] if run else []
-        self.version.offer([(f"live ({live})", ""), *training, *((name, name) for name in versions)])
+        self.version.offer([(live_label(live), ""), *training, *((name, name) for name in versions)])
         if followed and not followed.active:
             self.version.choose(followed.version or "")
             ending = "failed" if followed.status == "failed" else f"was {followed.status}"
@@ -178,8 +178,8 @@ class TargetPicker(QWidget):
             self._base.setText(f"Each message goes to these {len(self._all)}, side by side")
         elif archetype and not archetype.runs_here:
             self._base.setText(", ".join(archetype.backends))
+        elif archetype:
+            self._base.setText(joined(model_name(archetype.base), QUANTIZATIONS[archetype.quantization]))
         else:
-            self._base.setText(
-                joined(model_name(archetype.base), QUANTIZATIONS[archetype.quantization]) if archetype else ""
-            )
+            self._base.clear()
         self.changed.emit()

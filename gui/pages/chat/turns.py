@@ -34,8 +34,7 @@ class Actions(NamedTuple):
 
 
 def _said(text: str, *tools: QWidget) -> QWidget:
-    words = Prose("Your message")
-    words.set_text(text)
+    words = Prose("Your message", text)
     words.setMaximumWidth(560)
     bubble = frame(column(words, margin=(13, 9, 9, 9)), "bubble")
     return frame(row(None, column(None, row(*tools, gap=0)), bubble, gap=TIGHT, margin=(20, 0, 0, 0)))
@@ -71,10 +70,14 @@ class TurnView(QWidget):
     def _message(self) -> QWidget:
         turn = self.turn
         if turn.role == "user":
-            edit = partial(self._actions.edit, turn.id or 0)
-            return _said(
-                turn.content, self._tools(Button("", edit, icon="pencil-simple", kind="quiet", tip="Edit this message"))
+            edit = Button(
+                "",
+                partial(self._actions.edit, turn.id or 0),
+                icon="pencil-simple",
+                kind="quiet",
+                tip="Edit this message",
             )
+            return _said(turn.content, self._tools(edit))
         # A system message, or a reply that a script supplied as history.
         words = Markdown(f"Message from {turn.role}") if turn.role == "assistant" else Prose("System message")
         words.set_text(turn.content)

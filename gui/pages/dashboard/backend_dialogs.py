@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from greenroom.core.client import Client
@@ -14,7 +14,7 @@ from greenroom.core.schema.backends import HOSTED_MODEL, QUOTA_PRESETS, VLLM_URL
 from ...context import Context
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, line_edit
-from ...widgets.dialog import Dialog
+from ...widgets.dialog import SavingDialog
 from ...widgets.form import FieldInput, Fold, captioned, side_by_side
 from ...widgets.layout import column, frame, row
 
@@ -34,45 +34,17 @@ _TERMS = {
 }
 
 
-class _Saving(Dialog):
-    """A dialog that stays open until the engine has accepted the change, or has said why not."""
-
-    saved = Signal(object)
-
+class _BackendSaver(SavingDialog):
     def __init__(self, context: Context, parent: QWidget, title: str, verb: str) -> None:
-        super().__init__(parent, title, verb)
-        self._context = context
-        self._busy = False
+        super().__init__(context, parent, title, verb)
         self.setMinimumWidth(540)
-        self.finished.connect(self._discard)
 
-    def ready(self) -> bool:
-        return True
-
-    def enable(self) -> None:
-        self.submit.setEnabled(self.ready() and not self._busy)
-
-    def save(self, change: Callable[[Client], Backend]) -> None:
-        self._busy = True
-        self.enable()
+    def save(self, change: Callable[[Client], object]) -> None:
         self.notice.say("Saving, and probing the server…")
-        self._context.bridge.call(change, self._kept, self._refused, key=self)
-
-    def _kept(self, backend: Backend) -> None:
-        self.saved.emit(backend)
-        self.accept()
-
-    def _refused(self, problem: str) -> None:
-        self._busy = False
-        self.enable()
-        self.notice.error(problem)
-
-    def _discard(self) -> None:
-        self._context.bridge.forget(self)
-        self.deleteLater()
+        super().save(change)
 
 
-class BackendDialog(_Saving):
+class BackendDialog(_BackendSaver):
     def __init__(self, context: Context, parent: QWidget, backend: Backend | None) -> None:
         super().__init__(context, parent, *((f"Edit {backend.name}", "Save") if backend else ("Add a backend", "Add")))
         self._backend = backend
@@ -137,13 +109,12 @@ class BackendDialog(_Saving):
             self.save(lambda client: client.add_backend(name, kind=kind, **values))
 
 
-class KeyDialog(_Saving):
+class KeyDialog(_BackendSaver):
     def __init__(self, context: Context, parent: QWidget, backend: Backend) -> None:
         super().__init__(context, parent, f"The key of {backend.name}", "Save")
         self._name = name = backend.name
-        self._key = line_edit(
-            "Key", "A key is stored; a new one replaces it" if backend.key_stored else "Paste it here"
-        )
+        hint = "A key is stored; a new one replaces it" if backend.key_stored else "Paste it here"
+        self._key = line_edit("Key", hint)
         self._key.setEchoMode(QLineEdit.EchoMode.Password)
         self._key.textEdited.connect(self.enable)
         remove = Button("Remove key", lambda: self.save(lambda client: client.remove_backend_key(name)), icon="trash")

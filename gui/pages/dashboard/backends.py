@@ -113,25 +113,17 @@ class Backends(QWidget):
 
     def _toggle(self) -> None:
         if backend := self.table.selected:
-            switch = partial(
-                self._change, lambda client: client.edit_backend(backend.name, enabled=not backend.enabled)
-            )
+            switch = partial(self._change, lambda c: c.edit_backend(backend.name, enabled=not backend.enabled))
             if backend.kind == "hosted" and not backend.enabled:
-                detail = (
-                    f"Conversations with the archetypes that list {backend.name} may then be sent to {backend.url}."
-                )
+                detail = f"The archetypes that list {backend.name} may then send conversations to {backend.url}."
                 ask(self, "Turn on the hosted fallback?", detail, {"Turn on": switch})
             else:
                 switch()
 
     def _probe_all(self) -> None:
         self._set_probing(True)
-        self._context.bridge.call(
-            Client.probe_backends,
-            self._store.keep_backends,
-            self.notice.error,
-            always=partial(self._set_probing, False),
-        )
+        ended = partial(self._set_probing, False)
+        self._context.bridge.call(Client.probe_backends, self._store.keep_backends, self.notice.error, always=ended)
 
     def _set_probing(self, probing: bool) -> None:
         self._probing = probing

@@ -4,14 +4,14 @@ import math
 
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter, QPaintEvent, QPen
-from PySide6.QtWidgets import QFrame, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Device
 from greenroom.core.schema.status import Owner
 
 from ...theme import PAD, TIGHT, theme
 from ...widgets.basics import Glyph, Label, Line
-from ...widgets.layout import column, grid, row
+from ...widgets.layout import Card, column, grid, row
 from ...wording import DASH, number, size
 
 OWNERS: dict[Owner, str] = {
@@ -81,11 +81,10 @@ class Gauge(QWidget):
                 painter.drawText(ring.translated(0, drop), Qt.AlignmentFlag.AlignCenter, text)
 
 
-class DeviceCard(QFrame):
+class DeviceCard(Card):
     def __init__(self, short_name: str) -> None:
         super().__init__()
         self._short_name = short_name
-        self.setProperty("kind", "card")
         self._title, self._name = Label(kind="heading"), Line(tone="muted")
         self._unused = Label("not used", "badge")
         self.problem = Label(kind="small", tone="warning", wrap=True)

@@ -1,14 +1,12 @@
 """The last five minutes of memory, load and tokens per second."""
 
-from PySide6.QtWidgets import QFrame
-
 from greenroom.core.common.units import GB
 
 from ...bridge.store import HISTORY_SECONDS, WindowState
 from ...observe import watch
 from ...theme import PAD, TIGHT, theme
 from ...widgets.basics import Glyph, Label
-from ...widgets.layout import clear, column, grid, row
+from ...widgets.layout import Card, clear, column, grid, row
 from ...widgets.plot import Plot, Series, round_ticks
 from ...wording import device_labels
 
@@ -17,10 +15,9 @@ _REDRAW_MS = 1200
 _MINUTES = list(range(-HISTORY_SECONDS, 1, 60))
 
 
-class HistoryCard(QFrame):
+class HistoryCard(Card):
     def __init__(self, store: WindowState) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._store = store
         self.memory = Plot("Memory", lambda gigabytes: f"{gigabytes:.3g} GB")
         self.load = Plot("Load", "{:.0f}%".format)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from PySide6.QtWidgets import QFrame, QMenu
+from PySide6.QtWidgets import QMenu
 
 from greenroom.core.client import Client, LoadedArchetype, LoadedBase, Unloaded
 from greenroom.core.common.units import format_bytes
@@ -12,8 +12,8 @@ from ...context import Context
 from ...observe import watch
 from ...theme import PAD, theme
 from ...widgets.basics import Button, Label
-from ...widgets.layout import column, row
-from ...widgets.notices import JobRow, Notice, ProgressRow
+from ...widgets.layout import Card, column, row
+from ...widgets.notices import JobRunner, Notice, ProgressRow
 from ...widgets.table import Column, RecordTable
 from ...wording import QUANTIZATIONS, ago, device_labels, joined, model_name, number
 
@@ -44,10 +44,9 @@ def _speed(entry: Row) -> float | None:
     return entry.tokens_per_second if isinstance(entry, LoadedArchetype) else None
 
 
-class LoadedCard(QFrame):
+class LoadedCard(Card):
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._context, self._store = context, context.store
         empty = "Nothing is loaded. An archetype loads by itself when you chat with it."
         self.table = RecordTable("Loaded models", self._columns(), _key, empty)
@@ -61,7 +60,8 @@ class LoadedCard(QFrame):
         self._pin = Button("Pin", self._toggle_pin, icon="push-pin", tip="What is pinned is never evicted")
         self._unload = Button("Unload", self._unload_selected, icon="eject")
         self._unload_all = Button("Unload all", self._unload_everything)
-        self._job, self.notice = JobRow(), Notice()
+        self.notice = Notice()
+        self._job = JobRunner(context.bridge, self.notice, self._enable)
         self._downloads: dict[str, ProgressRow] = {}
         self._transfers = column()
         heading = row(Label("Loaded", "heading"), None, self._load, self._pin, self._unload, self._unload_all)
@@ -129,9 +129,8 @@ class LoadedCard(QFrame):
         self._pin.setEnabled(bool(self._beneath(selected)))
         self._pin.relabel("Unpin" if selected and selected.pinned else "Pin", "push-pin")
         self._unload.setEnabled(bool(self._beneath(selected)))
-        self._unload_all.setEnabled(
-            bool(self.table.rows) or any(backend.adapters for backend in self._store.backends())
-        )
+        adapters = any(backend.adapters for backend in self._store.backends())
+        self._unload_all.setEnabled(bool(self.table.rows) or adapters)
 
     def _fill_menu(self) -> None:
         self._menu.clear()
@@ -142,14 +141,7 @@ class LoadedCard(QFrame):
             self._menu.addAction("Add an archetype first…").triggered.connect(lambda: self._context.go("Welcome", None))
 
     def _start_load(self, name: str) -> None:
-        self.notice.hide()
-        started = self._context.bridge.start(
-            f"Loading {name}",
-            lambda client, job: client.load(name, on_progress=job.report, cancel=job.cancel),
-            self._ready,
-            self.notice.error,
-        )
-        self._job.follow(started, self._enable)
+        self._job.start(f"Loading {name}", lambda client, job: client.load(name, **job.hooks), self._ready)
 
     def _ready(self, entry: LoadedArchetype) -> None:
         if entry.backend != LOCAL:
@@ -158,15 +150,11 @@ class LoadedCard(QFrame):
     def _toggle_pin(self) -> None:
         selected = self.table.selected
         pin, targets = not (selected and selected.pinned), [_target(entry) for entry in self._beneath(selected)]
-        self._context.bridge.call(
-            lambda client: [client.load(target, pin=pin) for target in targets], failed=self.notice.error
-        )
+        self._context.bridge.call(lambda c: [c.load(target, pin=pin) for target in targets], failed=self.notice.error)
 
     def _unload_selected(self) -> None:
         targets = [_target(entry) for entry in self._beneath(self.table.selected)]
-        self._context.bridge.call(
-            lambda client: [client.unload(target) for target in targets], self._unloaded, self.notice.error
-        )
+        self._context.bridge.call(lambda client: list(map(client.unload, targets)), self._unloaded, self.notice.error)
 
     def _unload_everything(self) -> None:
         self._context.bridge.call(Client.unload_all, lambda result: self._unloaded([result]), self.notice.error)

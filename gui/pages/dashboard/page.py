@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QTimer
-from PySide6.QtWidgets import QStackedWidget, QTabWidget
+from PySide6.QtWidgets import QTabWidget
 
 from greenroom.core.client import Activity
 
@@ -13,7 +13,7 @@ from ...context import Context
 from ...observe import watch
 from ...theme import MARGIN, PAD, TIGHT
 from ...widgets.basics import Label
-from ...widgets.layout import centered, column, frame, grid, row, scrolling
+from ...widgets.layout import centered, column, frame, grid, row, scrolling, stack
 from ...widgets.notices import Empty
 from ...widgets.table import Column, RecordTable
 from ...wording import device_labels, moment
@@ -67,12 +67,10 @@ class DashboardPage(Page):
         self._tabs.addTab(self.backends, _BACKENDS)
         below = frame(column(self._tabs, margin=(PAD, TIGHT, PAD, 8)), "card")
         self._top = grid(12)
-        self._waiting = Empty("gauge", "No readings", "The gauges come alive when the engine is running.")
+        self._waiting = Empty("gauge", "No readings", "Memory and load appear here while the engine is running.")
         board = column((self._top, 5), (self.loaded, 4), (below, 3), gap=12, margin=MARGIN)
         self._board = scrolling(centered(board, BOARD_WIDTH))
-        self._stack = QStackedWidget()
-        self._stack.addWidget(self._waiting)
-        self._stack.addWidget(self._board)
+        self._stack = stack(self._waiting, self._board)
         self.setLayout(row(self._stack))
         watch(self, self._draw, store.status, context.bridge.link)
         watch(self, self._draw_activity, store.activity)

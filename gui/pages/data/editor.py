@@ -69,7 +69,7 @@ class RowEditor(Dialog):
 
     def edit(self, detail: RowDetail, columns: list[str], report: DataReport) -> None:
         self._index, self._content = detail.index, detail.content or draft(detail.source, columns, report)
-        self.title.setText(f"{'Edit' if detail.content else 'Mend'} row {detail.row:,}")
+        self.title.setText(f"{'Edit' if detail.content else 'Fix'} row {detail.row:,}")
         told = f"Skipped because {detail.reason}." if detail.state == "skipped" else None
         self._reason.say("This row is excluded. Saving brings it back." if detail.state == "excluded" else told)
         self._source.setPlainText(detail.source)

@@ -1,22 +1,22 @@
 """The dialog that writes a dataset's usable rows to a file."""
 
 import re
+from functools import partial
 
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Export
+from greenroom.core.client import Client, Export
 from greenroom.core.common.units import plural
 from greenroom.core.schema.data import ExportRequest, Kind
 
 from ...bridge.data_inspection import MappedData
 from ...context import Context
 from ...widgets.basics import Choice
-from ...widgets.dialog import Dialog
+from ...widgets.dialog import JobDialog
 from ...widgets.files import FileDialogs
 from ...widgets.form import FieldInput, captioned
 from ...widgets.layout import frame, row
-from ...widgets.notices import JobRow
 from ...wording import KINDS, skips
 
 _CAN_BECOME: dict[Kind, tuple[Kind, ...]] = {
@@ -26,21 +26,18 @@ _CAN_BECOME: dict[Kind, tuple[Kind, ...]] = {
 }
 
 
-class ExportDialog(Dialog):
+class ExportDialog(JobDialog):
     written = Signal(str, list)
     """What was done, and any warnings."""
 
     def __init__(self, context: Context, parent: QWidget) -> None:
-        super().__init__(parent, "Export the usable rows", "Export…", "export")
-        self._context = context
+        super().__init__(context, parent, "Export the usable rows", "Export…", "export")
         self._data: MappedData | None = None
         self._kind, self._format = Choice("Kind"), Choice("Format", [("JSON Lines", "jsonl"), ("CSV", "csv")])
-        self._pairs, self._job = FieldInput(ExportRequest, "max_pairs", "Most pairs"), JobRow()
-        self._job.cancel.hide()
+        self._pairs = FieldInput(ExportRequest, "max_pairs", "Maximum pairs")
         self._pairs_row = frame(captioned(self._pairs.title, self._pairs))
         self._kind.currentIndexChanged.connect(self._enable)
         self._pairs.edited.connect(self._enable)
-        self.rejected.connect(self._job.stop)
         choices = row((captioned("Kind", self._kind), 1), (captioned("Format", self._format), 1))
         self.fill(choices, self._pairs_row, None, self._job)
 
@@ -71,20 +68,7 @@ class ExportDialog(Dialog):
             self.written.emit(f"Wrote {plural(made.rows, 'row')} to {path}.", remarks)
             self.accept()
 
-        self.notice.hide()
-        started = self._context.bridge.start(
-            f"Writing {path.name}",
-            lambda client, job: client.export_data(
-                data.dataset,
-                path,
-                map=data.columns,
-                kind=kind,
-                format=ending,
-                max_pairs=pairs,
-                on_progress=job.report,
-                cancel=job.cancel,
-            ),
-            done,
-            self.notice.error,
+        export = partial(Client.export_data, map=data.columns, kind=kind, format=ending, max_pairs=pairs)
+        self._job.start(
+            f"Writing {path.name}", lambda client, job: export(client, data.dataset, path, **job.hooks), done
         )
-        self._job.follow(started, self._enable)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QMenu, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Dataset
 from greenroom.core.client.calls.data import HUB_PREFIX
@@ -51,14 +51,9 @@ class Importer(QWidget):
 
     def button(self) -> Button:
         """Return the Import button, with its menu of sources."""
-        menu = QMenu(self)
-        menu.addAction("A file…", self.choose_file)
-        menu.addAction("A folder…", self.choose_folder)
-        menu.addAction("From the Hub…", self.hub.open)
-        menu.addAction("The sample", self.add_sample)
+        sources = {"A file…": self.choose_file, "A folder…": self.choose_folder, "From the Hub…": self.hub.open}
         button = Button("Import", icon="plus", tip="A file (Ctrl+O), a folder, a Hub dataset or the sample")
-        button.setMenu(menu)
-        return button
+        return button.with_menu(sources | {"The sample": self.add_sample})
 
     def choose_file(self) -> None:
         if path := self._dialogs.file():
@@ -70,13 +65,12 @@ class Importer(QWidget):
 
     def add(self, source: Path | str) -> None:
         name = source.name if isinstance(source, Path) else source.removeprefix(HUB_PREFIX)
-        self._start(name, lambda client, job: client.add_dataset(source, on_progress=job.report, cancel=job.cancel))
+        self._start(name, lambda client, job: client.add_dataset(source, **job.hooks))
 
     def recode(self, dataset: Dataset, encoding: str) -> None:
-        def work(client: Client, job: BackgroundCall) -> Dataset:
-            return client.add_dataset(dataset, encoding=encoding, on_progress=job.report, cancel=job.cancel)
-
-        self._start(f"{dataset.name} as {encoding}", work)
+        self._start(
+            f"{dataset.name} as {encoding}", lambda c, job: c.add_dataset(dataset, encoding=encoding, **job.hooks)
+        )
 
     def add_sample(self) -> None:
         self._start("the sample", lambda client, _: client.add_sample_dataset())

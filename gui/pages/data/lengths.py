@@ -1,15 +1,15 @@
 """How long the rows are in an archetype's tokens."""
 
+from functools import partial
 from typing import NamedTuple
 
-from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Lengths, Recipe
+from greenroom.core.client import Client, Lengths, Recipe
 
 from ...bridge.data_inspection import DataInspection
 from ...context import Context
-from ...observe import Value, watch
+from ...observe import Value, debounce, watch
 from ...theme import theme
 from ...widgets.archetype_choice import TraineeChoice
 from ...widgets.basics import Button, Label
@@ -42,23 +42,19 @@ class LengthsCard(QWidget):
         self._context, self._reading = context, reading
         self._asked: object = None
         self.measure, self.lengths = Value[LengthSettings | None](None), Value[Lengths | None](None)
-        self.who, self._limit = (
-            TraineeChoice(context.store, reading),
-            FieldInput(Recipe, "max_length", "Maximum length"),
-        )
+        self.who = TraineeChoice(context.store, reading)
+        self._limit = FieldInput(Recipe, "max_length", "Maximum length")
         self._limit.setFixedWidth(84)
         self._limit.setToolTip(tooltip(f"max_length: {self._limit.description}"))
         self._choices = frame(row((column(self.who, None), 1), column(self._limit, None)))
         self.plot, self._summary = Histogram("Rows by length in tokens"), Label(kind="small", wrap=True)
         self.plot.setMinimumHeight(70)
         self._create = Button("Create an archetype", lambda: context.go("Archetypes", ""))
-        self._caption = Label("Limit", "small")
-        self._caption.setFixedWidth(self._limit.width())
+        self._caption = Label("Limit", "small", width=self._limit.width())
         heading = row(Label("Length in tokens", "heading"), None, self._caption)
         parts = (heading, self._choices, (self.plot, 1000), self._summary, self._create, None)
         self.setLayout(column(card(*parts, gap=6)))
-        self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
-        self._settle.timeout.connect(self._choose)
+        self._settle = debounce(self, SETTLE_MS, self._choose)
         self._limit.edited.connect(self._settle.start)
         self.who.currentIndexChanged.connect(self._choose)
         watch(self, self._choose, context.store.archetypes)
@@ -75,11 +71,8 @@ class LengthsCard(QWidget):
         self._choices.setVisible(found is not None)
         self._caption.setVisible(found is not None)
         self._create.setVisible(found is None)
-        if found:
-            setup = (found.base, found.system_prompt, found.context_length)
-            self.measure.set(LengthSettings(found.name, self._limit.value, setup))
-        else:
-            self.measure.set(None)
+        setup = found and (found.base, found.system_prompt, found.context_length)
+        self.measure.set(LengthSettings(found.name, self._limit.value, setup) if found else None)
 
     def _ask(self) -> None:
         data, measure = self._reading.data, self.measure.value
@@ -91,14 +84,10 @@ class LengthsCard(QWidget):
         if not (data and measure):
             self.lengths.set(None)
             return
-        self._context.bridge.call(
-            lambda client: client.data_lengths(
-                data.dataset, measure.archetype, map=data.columns, max_length=measure.max_length
-            ),
-            self._measured,
-            self._failed,
-            key=self,
+        lengths = partial(
+            Client.data_lengths, archetype=measure.archetype, map=data.columns, max_length=measure.max_length
         )
+        self._context.bridge.call(lambda client: lengths(client, data.dataset), self._measured, self._failed, key=self)
 
     def _measured(self, lengths: Lengths) -> None:
         self._summary.say(_summary(lengths), "warning" if lengths.cut else "")

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from PySide6.QtWidgets import QStackedWidget
-
 from greenroom.core.client import Dataset
 from greenroom.core.common.units import format_bytes, plural
 
@@ -12,7 +10,7 @@ from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import watch
 from ...widgets.basics import Button
-from ...widgets.layout import column, row
+from ...widgets.layout import column, row, stack
 from ...widgets.notices import Empty
 from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined
@@ -49,14 +47,10 @@ class DataPage(Page):
             Button("From the Hub…", self.importer.hub.open),
             Button("Use the sample", self.importer.add_sample),
         )
-        self._empty, self.detail = (
-            Empty("database", "Bring your data", _PURPOSE, *offers),
-            DatasetDetail(context, self.reading),
-        )
+        self._empty = Empty("database", "Import your data", _PURPOSE, *offers)
+        self.detail = DatasetDetail(context, self.reading)
         self.detail.recode.connect(self.importer.recode)
-        self._stack = QStackedWidget()
-        self._stack.addWidget(self._empty)
-        self._stack.addWidget(self.detail)
+        self._stack = stack(self._empty, self.detail)
         pane = self.sidebar_list.pane("Data", self.importer.button())
         self.setLayout(row(pane, (column(self.importer, (self._stack, 1), gap=0), 1), gap=0))
         ActionBinding(self, Command.IMPORT, self.importer.choose_file, "Import data…")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
-from PySide6.QtCore import QItemSelectionModel, QTimer
+from PySide6.QtCore import QItemSelectionModel
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import CancelledError, Client, Dataset, Progress, RowSummary
@@ -15,7 +15,7 @@ from ...bridge.calls import BackgroundCall, OnError
 from ...bridge.data_inspection import DataInspection
 from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import Value
+from ...observe import Value, debounce
 from ...widgets.basics import Button, Choice, Line, line_edit
 from ...widgets.layout import card, column, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice
@@ -59,8 +59,7 @@ class RowsCard(QWidget):
         self._restore = Button("Restore", partial(self._mark, "restore"), tip="Undo the exclusion, or else the edit")
         self._job, self.notice = JobRow(PATIENCE_MS), Notice()
         self.editor = RowEditor(self, self._replace)
-        self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
-        self._settle.timeout.connect(self._show)
+        self._settle = debounce(self, SETTLE_MS, self._show)
         self._search.textChanged.connect(lambda: self._settle.start())
         self._state.activated.connect(self._show)
         self._rows.arrived.connect(self._arrived)

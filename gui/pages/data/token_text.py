@@ -45,9 +45,8 @@ class TokenText(QPlainTextEdit):
         cursor, room = self._begin(), SPANS_SHOWN
         for sequence in sequences:
             cut = f"{sequence.cut:,} cut off" if sequence.cut else None
-            self._head(
-                cursor, joined(sequence.title, f"{sequence.tokens:,} tokens", f"{sequence.trained:,} trained", cut)
-            )
+            counts = (f"{sequence.tokens:,} tokens", f"{sequence.trained:,} trained", cut)
+            self._head(cursor, joined(sequence.title, *counts))
             for place, span in enumerate(sequence.spans[:room]):
                 cursor.insertText(_shortened(span.text).translate(_VISIBLE), formats[span.use, bool(place % 2)])
             if hidden := sum(span.tokens for span in sequence.spans[room:]):

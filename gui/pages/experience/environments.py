@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable
 
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QStackedWidget
 
 from greenroom.core.client import Client
 from greenroom.core.schema.environments import EnvironmentInfo, PlayedEpisode
@@ -14,14 +13,16 @@ from ...context import Context
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, line_edit
 from ...widgets.form import captioned
-from ...widgets.layout import card, column, frame, row, scrolling
+from ...widgets.layout import card, column, frame, row, scrolling, stack
 from ...widgets.notices import PATIENCE_MS, Empty, JobRow, Notice
 from ..page import Page
 from .environment_options import OptionFields
 from .episode import EpisodeView
 
 FORM_WIDTH = 330
-_PURPOSE = "GRPO plays these turn by turn. Play one yourself to see what a model is told, and what earns a reward."
+_PURPOSE = (
+    "GRPO trains on these multi-turn tasks. Play one yourself to see what a model is told, and what earns a reward."
+)
 
 
 class EnvironmentsTab(Page):
@@ -31,15 +32,14 @@ class EnvironmentsTab(Page):
         self._played: PlayedEpisode | None = None
         self._live = False
         self._choice, self._about, self._options = Choice("Environment"), Label(tone="muted", wrap=True), OptionFields()
-        self._task = line_edit("Task", "One of its own, at random")
+        self._task = line_edit("Task", "Leave empty for a random one")
         self._start = Button("Start an episode", self._begin, icon="play-fill", kind="primary")
         self._view, self._job, self.notice = EpisodeView(), JobRow(PATIENCE_MS), Notice()
         self._action = line_edit("Your turn", "What you say or do")
         self._send, self._give_up = Button("Send", self._step, kind="primary"), Button("Give up", self._end)
         self._controls = frame(row((self._action, 1), self._send, self._give_up))
-        self._stack = QStackedWidget()
-        self._stack.addWidget(Empty("game-controller", "Try an environment", _PURPOSE))
-        self._stack.addWidget(card((self._view, 1), self._controls, gap=PAD))
+        empty = Empty("game-controller", "Try an environment", _PURPOSE)
+        self._stack = stack(empty, card((self._view, 1), self._controls, gap=PAD))
         fields = (captioned("Environment", self._choice), self._about, self._options, captioned("Task", self._task))
         form = card((scrolling(column(*fields, None, gap=12)), 1), self._start)
         form.setFixedWidth(FORM_WIDTH)
@@ -55,7 +55,7 @@ class EnvironmentsTab(Page):
         self._list()
 
     def _list(self) -> None:
-        if self.isVisible() and self.context.bridge.link.value.client:
+        if self.isVisible() and self.context.bridge.connected:
             self.context.bridge.call(lambda client: client.environments(), self._listed, key=(self, "list"))
 
     def _listed(self, found: list[EnvironmentInfo]) -> None:

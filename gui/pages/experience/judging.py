@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from PySide6.QtWidgets import QWidget
-
 from greenroom.core.client import Client
 from greenroom.core.common.units import plural
 from greenroom.core.schema.judging import VERDICTS_LISTED, JudgedTrajectory, Judging, JudgingPlan
@@ -15,7 +13,7 @@ from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Line, check_box
 from ...widgets.form import captioned
 from ...widgets.layout import card, column, frame, row
-from ...widgets.notices import JobRow, Notice
+from ...widgets.notices import JobRunner, Notice
 from ...widgets.table import Column, RecordTable
 from ...wording import joined, number, one_line, shortened
 from ..page import NeedsArchetypes, Page
@@ -23,11 +21,9 @@ from .scored_pane import ScoredPane
 
 _PURPOSE = "A judge compares an archetype's trajectories of one scenario, and scores each from 0 to 1 by its rubric."
 _COLUMNS: list[Column[JudgedTrajectory]] = [
-    Column(
-        "Group", lambda one: shortened(one.group, 24), tip=lambda one: f"{one.group}\nTrajectory {one.trajectory_id}"
-    ),
+    Column("Group", lambda v: shortened(v.group, 24), tip=lambda v: f"{v.group}\nTrajectory {v.trajectory_id}"),
     Column("Score", lambda one: number(one.score, "{:.2f}"), figure=lambda one: one.score),
-    Column("Opening", lambda one: one.opening, wide=True),
+    Column("Prompt", lambda one: one.opening, wide=True),
     Column(
         "Explanation",
         lambda one: one_line(one.explanation),
@@ -41,9 +37,8 @@ def _describe(plan: JudgingPlan) -> str:
     if not plan.trajectories:
         return "No trajectory waits for the judge."
     alone = f"{plan.alone:,} with no other to be compared with" if plan.alone else None
-    return joined(
-        f"{plan.trajectories:,} to score in {plural(plan.groups, 'group')}", plural(plan.calls, "call"), alone
-    )
+    work = f"{plan.trajectories:,} to score in {plural(plan.groups, 'group')}"
+    return joined(work, plural(plan.calls, "call"), alone)
 
 
 class JudgingTab(Page):
@@ -54,10 +49,11 @@ class JudgingTab(Page):
         self._unscored: list[JudgedTrajectory] = []
         """From the last judging; why one was left so is not stored."""
         self._who, self._judge = ArchetypeChoice(store), Choice("Judge")
-        self._window, self._again = Choice("Window", [("Every window", None)]), check_box("Judged ones too")
+        self._window, self._again = Choice("Window", [("Every window", None)]), check_box("Score judged ones again")
         self._rubric, self._summary = Line(kind="small"), Line(kind="small")
         self._start = Button("Score them", self._score, icon="scales", kind="primary")
-        self._job, self.advice, self.notice = JobRow(), Notice(dismissable=False), Notice()
+        self.advice, self.notice = Notice(dismissable=False), Notice()
+        self._job = JobRunner(context.bridge, self.notice, lambda: self._planned(self._plan))
         self.table = RecordTable("Verdicts", _COLUMNS, lambda one: one.trajectory_id, "None has been judged yet.")
         self._pane, self._cut = ScoredPane(), Line(kind="small")
         edit = Button("Edit the rubric", lambda: context.go("Archetypes", self._who.value), kind="quiet")
@@ -65,9 +61,8 @@ class JudgingTab(Page):
         foot = row((self._summary, 1), self._again, self._start)
         form = card(row(*choices, gap=PAD), row((self._rubric, 1), edit), self.advice, foot, self._job, self.notice)
         verdicts = frame(column(self.table, self._cut, margin=6), "card")
-        body = QWidget()
-        body.setLayout(column(Line(_PURPOSE, tone="muted"), form, row((verdicts, 3), (self._pane, 2)), gap=PAD))
-        self.setLayout(column(NeedsArchetypes(context, body, "scales", "No one to judge yet", _PURPOSE)))
+        body = frame(column(Line(_PURPOSE, tone="muted"), form, row((verdicts, 3), (self._pane, 2)), gap=PAD))
+        self.setLayout(column(NeedsArchetypes(context, body, "scales", "No archetype to judge", _PURPOSE)))
         for choice in (self._who, self._window):
             choice.activated.connect(self._turned)
         self._judge.activated.connect(self._refresh)
@@ -88,7 +83,7 @@ class JudgingTab(Page):
     def _refresh(self) -> None:
         store, bridge = self.context.store, self.context.bridge
         self._judge.offer([("Choose who judges", None), *((one.name, one.name) for one in store.archetypes.value)])
-        if (archetype := store.archetype(self._who.value)) is None or not bridge.link.value.client:
+        if (archetype := store.archetype(self._who.value)) is None or not bridge.connected:
             self._planned(None)
             return
         name, judge, window, again = archetype.name, self._judge.value, self._window.value, self._again.isChecked()
@@ -121,19 +116,11 @@ class JudgingTab(Page):
 
     def _score(self) -> None:
         name, judge, window, again = self._who.value, self._judge.value, self._window.value, self._again.isChecked()
-        self.notice.hide()
-        started = self.context.bridge.start(
+        self._job.start(
             "Judging",
-            lambda client, job: client.judge(
-                name, judge, window=window, again=again, on_progress=job.report, cancel=job.cancel
-            ),
+            lambda client, job: client.judge(name, judge, window=window, again=again, **job.hooks),
             partial(self._scored, name, self._plan.warnings if self._plan else []),
-            self.notice.error,
         )
-        self._job.follow(started, self._redraw)
-
-    def _redraw(self) -> None:
-        self._planned(self._plan)
 
     def _scored(self, name: str, known: list[str], done: Judging) -> None:
         unscored = [one for one in done.verdicts if one.score is None]

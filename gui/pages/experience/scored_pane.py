@@ -4,11 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from PySide6.QtWidgets import QFrame
-
 from ...theme import GAP, PAD
 from ...widgets.basics import Label
-from ...widgets.layout import clear, column, frame, scrolling
+from ...widgets.layout import Card, clear, column, frame, scrolling
 from ...widgets.markdown import Prose
 
 MESSAGES_SHOWN = 200
@@ -20,10 +18,9 @@ def _words(message: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, [str(message.get("content") or ""), *made]))
 
 
-class ScoredPane(QFrame):
+class ScoredPane(Card):
     def __init__(self) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._parts = column(gap=GAP)
         self.setLayout(column(scrolling(column(self._parts, None, margin=PAD)), margin=1))
         self.hide()
@@ -40,6 +37,4 @@ class ScoredPane(QFrame):
         self.show()
 
     def _add(self, caption: str, text: str) -> None:
-        words = Prose(caption)
-        words.set_text(text)
-        self._parts.addWidget(frame(column(Label(caption, "small", wrap=True), words, gap=0)))
+        self._parts.addWidget(frame(column(Label(caption, "small", wrap=True), Prose(caption, text), gap=0)))

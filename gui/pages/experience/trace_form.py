@@ -16,7 +16,7 @@ from ...widgets.basics import Button, Choice, Label, Line, check_box, set_tone
 from ...widgets.data_picker import DataPicker
 from ...widgets.form import FieldInput, Fold, side_by_side
 from ...widgets.layout import card, clear, column, frame, row, scrolling
-from ...widgets.notices import JobRow, Notice
+from ...widgets.notices import JobRunner, Notice
 from ..chat.batches.targets import TargetList
 from ..chat.sampling import SamplingFields
 from ..training.rewards import NAME_WIDTH, RewardList
@@ -38,7 +38,7 @@ class _ToolList(QWidget):
         return [name for name, box in self._boxes.items() if box.isChecked()]
 
     def showEvent(self, event: QShowEvent) -> None:
-        if self._bridge.link.value.client and not event.spontaneous():
+        if self._bridge.connected and not event.spontaneous():
             self._look()
 
     def _look(self) -> None:
@@ -79,7 +79,8 @@ class TraceForm(QWidget):
         self._any_reply.toggled.connect(rarer[0].setDisabled)
         self._learner = Choice("Afterwards")
         self._learner.setMinimumWidth(220)
-        self._job, self.advice, self.notice = JobRow(), Notice(dismissable=False), Notice()
+        self.advice, self.notice = Notice(dismissable=False), Notice()
+        self._job = JobRunner(context.bridge, self.notice, self._draw)
         self._judge: str | None = None
         self._summary = Label(kind="small", wrap=True)
         self._start = Button("Start tracing", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
@@ -101,15 +102,15 @@ class TraceForm(QWidget):
         if obstacle := self.data.obstacle_to_prompts("tasks"):
             return obstacle
         if not self.targets.value:
-            return "Tick who answers."
+            return "Tick the archetypes that should answer."
         if self._learner.value and not self._rewards.values["rewards"]:
-            return "Tick a reward: pairs are made by it."
+            return "Tick a reward: it decides which reply of a pair is the better."
         bad = next((field for field in (*self._fields, *self._rewards.fields) if not field.valid), None)
         return f"Correct “{bad.title}”." if bad else None
 
     def _draw(self) -> None:
         learners = ((f"Then train {one.name} by DPO", one.name) for one in self._context.store.archetypes.value)
-        self._learner.offer([("Train nobody afterwards", None), *learners])
+        self._learner.offer([("Don’t train afterwards", None), *learners])
         obstacle, dataset = self._obstacle(), self.data.dataset
         self._start.setEnabled(obstacle is None and not self._job.busy)
         self._summary.setText(obstacle or "")
@@ -145,13 +146,8 @@ class TraceForm(QWidget):
         options = self._sampling.options | self._rewards.values | {field.name: field.value for field in self._fields}
         options |= {"tools": self._tools.value} | ({"markers": []} if self._any_reply.isChecked() else {})
         learner = self._learner.value
-        self.notice.hide()
-        started = self._context.bridge.start(
+        self._job.start(
             "Reading the tasks",
-            lambda client, job: client.new_trace_set(
-                dataset, targets, map=columns, on_progress=job.report, cancel=job.cancel, **options
-            ),
+            lambda client, job: client.new_trace_set(dataset, targets, map=columns, **job.hooks, **options),
             lambda made: self.made.emit(made, learner),
-            self.notice.error,
         )
-        self._job.follow(started, self._draw)

@@ -5,7 +5,7 @@ from PySide6.QtWidgets import QWidget
 from greenroom.core.schema.traces import Trace, TraceSet
 
 from ...context import Context
-from ...widgets.basics import Button, Label
+from ...widgets.basics import Label, page_buttons
 from ...widgets.layout import column, row
 from ...widgets.table import Column, RecordTable
 from ...wording import figure, joined, one_line
@@ -36,8 +36,7 @@ class TraceList(QWidget):
         self.table = RecordTable("Traces", _COLUMNS, lambda one: one.index, "None has been played yet.")
         self.table.picked.connect(self._open)
         self._range, self._pane = Label(kind="small"), ScoredPane()
-        self._back = Button("", lambda: self._turn(-PAGE_TRACES), icon="caret-left", tip="Previous page")
-        self._on = Button("", lambda: self._turn(PAGE_TRACES), icon="caret-right", tip="Next page")
+        self._back, self._on = page_buttons(lambda by: self._turn(by * PAGE_TRACES))
         listing = column((self.table, 1), row(None, self._range, self._back, self._on))
         self.setLayout(row((listing, 3), (self._pane, 2)))
 

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from PySide6.QtWidgets import QStackedWidget, QWidget
-
 from greenroom.core.client import Client
 from greenroom.core.schema.traces import TraceSet
 
@@ -11,7 +9,7 @@ from ...bridge.job_list import JobListModel
 from ...context import Context
 from ...observe import watch
 from ...widgets.basics import Choice, Line
-from ...widgets.layout import column, row
+from ...widgets.layout import column, frame, row, stack
 from ...wording import joined
 from ..page import NeedsArchetypes, Page
 from .trace_form import TraceForm
@@ -25,17 +23,13 @@ class TracesTab(Page):
         super().__init__(context)
         self._sets = JobListModel(context.bridge, context.store, "traces", Client.trace_sets, Client.run_trace_set)
         self._shown: int | None = None
-        self._which = Choice("Trace set")
-        self._which.setFixedWidth(320)
+        self._which = Choice("Trace set", width=320)
         self._which.activated.connect(lambda: self.open(self._which.value))
         self.form, self.monitor = TraceForm(context), TraceMonitor(context, self._sets.run)
         self.form.made.connect(self._begin)
-        self._stack = QStackedWidget()
-        self._stack.addWidget(self.form)
-        self._stack.addWidget(self.monitor)
-        body = QWidget()
-        body.setLayout(column(row(self._which, (Line(_PURPOSE, tone="muted"), 1)), (self._stack, 1)))
-        self.setLayout(column(NeedsArchetypes(context, body, "path", "No one to trace yet", _PURPOSE)))
+        self._stack = stack(self.form, self.monitor)
+        body = frame(column(row(self._which, (Line(_PURPOSE, tone="muted"), 1)), (self._stack, 1)))
+        self.setLayout(column(NeedsArchetypes(context, body, "path", "No archetype to trace", _PURPOSE)))
         watch(self, self._draw, self._sets, context.store.archetypes)
 
     def open(self, subject: object) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
-from PySide6.QtWidgets import QMenu, QStackedWidget, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, NotFoundError
 from greenroom.core.schema.trajectories import Trajectory, count_trajectories
@@ -16,8 +16,8 @@ from ...context import Context
 from ...observe import watch
 from ...widgets.basics import Button
 from ...widgets.files import FileDialogs, dropped_path, tell_written
-from ...widgets.layout import column, frame, row
-from ...widgets.notices import PATIENCE_MS, Empty, JobRow, Notice, ask
+from ...widgets.layout import column, frame, row, stack
+from ...widgets.notices import PATIENCE_MS, Empty, JobRunner, Notice, ask
 from ..page import Page
 from .trajectory_dialogs import DatasetDialog, ImportDialog, OutcomesDialog, RewardDialog
 from .trajectory_list import TrajectoryList
@@ -36,7 +36,8 @@ class TrajectoriesTab(Page):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.notice, self._job = Notice(), JobRow(PATIENCE_MS)
+        self.notice = Notice()
+        self._job = JobRunner(context.bridge, self.notice, patience_ms=PATIENCE_MS)
         self._files = FileDialogs(self, context.preferences)
         self._importer, self._outcomes = ImportDialog(context, self), OutcomesDialog(context, self)
         self._rewarder, self._trainer = RewardDialog(context, self), DatasetDialog(context, self)
@@ -47,26 +48,21 @@ class TrajectoriesTab(Page):
             Button("", self._reward, icon="star", kind="quiet", tip="Give a late reward"),
             Button("", self._remove_shown, icon="trash", kind="quiet", tip="Remove this trajectory"),
         )
-        export = Button("Export", icon="export", tip="All that pass the filters")
-        menu = QMenu(export)
-        for form, label in _FORMATS.items():
-            menu.addAction(label, partial(self._export, form))
-        export.setMenu(menu)
+        formats = {label: partial(self._export, form) for form, label in _FORMATS.items()}
+        export = Button("Export", icon="export", tip="All that pass the filters").with_menu(formats)
         train = Button("Train on these", self._train, icon="graduation-cap", kind="primary")
         remove = Button("Remove these", self._remove_listed, kind="quiet", tip="All that pass the filters")
         self._need_rows = (export, train, remove)
         outcomes = Button("Apply outcomes…", self._choose_outcomes, tip="Back-fill rewards from a JSON file")
         actions = row(Button("Import…", self._choose_import, tip="Ctrl+O"), outcomes, None, remove, export, train)
-        self._browser = frame(
-            column(self.list.bar, (row((self.list.card, 3), (self.view, 2), gap=10), 1), actions, gap=10)
-        )
+        panes = row((self.list.card, 3), (self.view, 2), gap=10)
+        self._browser = frame(column(self.list.bar, (panes, 1), actions, gap=10))
         offers = (
             Button("Go to Chat", lambda: context.go("Chat", None), kind="primary"),
             Button("Import…", self._choose_import),
         )
-        self._empty, self._stack = Empty("path", "Nothing recorded yet", _PURPOSE, *offers), QStackedWidget()
-        for widget in (QWidget(), self._empty, self._browser):
-            self._stack.addWidget(widget)
+        self._empty = Empty("path", "Nothing recorded yet", _PURPOSE, *offers)
+        self._stack = stack(QWidget(), self._empty, self._browser)
         self.setLayout(column(self.notice, self._job, (self._stack, 1)))
         self.setAcceptDrops(True)
         self.list.changed.connect(self._draw)
@@ -126,15 +122,11 @@ class TrajectoriesTab(Page):
     def _export(self, form: str) -> None:
         filters = self.list.filters
         if not self._job.busy and (path := self._files.new_file("Export to", f"trajectories-{form}.jsonl")):
-            started = self.context.bridge.start(
+            self._job.start(
                 f"Writing {path.name}",
-                lambda c, job: c.export_trajectories(
-                    path, format=form, on_progress=job.report, cancel=job.cancel, **filters
-                ),
+                lambda client, job: client.export_trajectories(path, format=form, **job.hooks, **filters),
                 partial(tell_written, self.notice, "line", path),
-                self.notice.error,
             )
-            self._job.follow(started)
 
     def _remove_shown(self) -> None:
         if self.view.trajectory:

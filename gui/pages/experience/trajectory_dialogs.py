@@ -22,10 +22,9 @@ from ...bridge.calls import BackgroundCall
 from ...bridge.data_inspection import MappedData, TrainingFormSeed
 from ...context import Context
 from ...widgets.basics import Choice, Label, check_box
-from ...widgets.dialog import Dialog
+from ...widgets.dialog import JobDialog
 from ...widgets.form import FieldInput, captioned
 from ...widgets.layout import Item, frame
-from ...widgets.notices import JobRow
 from ...wording import skips
 
 T = TypeVar("T")
@@ -39,17 +38,15 @@ _KINDS = {
 }
 
 
-class _WorkDialog(Dialog):
+class _WorkDialog(JobDialog):
     """A dialog that stays open while its work runs, and shows an error in place."""
 
     told = Signal(str, list)
     """What was done, and any warnings."""
 
     def __init__(self, context: Context, parent: QWidget, title: str, verb: str) -> None:
-        super().__init__(parent, title, verb)
-        self._context, self._job, self._about = context, JobRow(), Label(tone="muted", wrap=True)
-        self._job.cancel.hide()
-        self.rejected.connect(self._job.stop)
+        super().__init__(context, parent, title, verb)
+        self._about = Label(tone="muted", wrap=True)
 
     def fill(self, *body: Item) -> None:
         super().fill(self._about, *body, None, self._job)
@@ -61,8 +58,7 @@ class _WorkDialog(Dialog):
 
     def _start(self, work: Callable[[Client, BackgroundCall], T], done: Callable[[T], object]) -> None:
         if not self._job.busy:
-            self.notice.hide()
-            self._job.follow(self._context.bridge.start("Working", work, done, self.notice.error))
+            self._job.start("Working", work, done)
 
     def _finish(self, summary: str, remarks: list[str]) -> None:
         self.told.emit(summary, remarks)
@@ -72,20 +68,18 @@ class _WorkDialog(Dialog):
 class ImportDialog(_WorkDialog):
     def __init__(self, context: Context, parent: QWidget) -> None:
         super().__init__(context, parent, "Import trajectories", "Import")
-        self._path, self._who = Path(), Choice("Belong to")
-        self.fill(captioned("Belong to", self._who))
+        self._path, self._who = Path(), Choice("Assign to")
+        self.fill(captioned("Assign to", self._who))
 
     def offer(self, path: Path) -> None:
         self._path = path
-        cast = [(archetype.name, archetype.name) for archetype in self._context.store.archetypes.value]
-        self._who.offer([("The archetypes that the file names", None), *cast])
+        names = [(archetype.name, archetype.name) for archetype in self._context.store.archetypes.value]
+        self._who.offer([("The archetypes that the file names", None), *names])
         self._offer(f"From {path.name}. Any that are stored already are not added again.")
 
     def proceed(self) -> None:
         path, who = self._path, self._who.value
-        self._start(
-            lambda c, job: c.import_trajectories(path, who, on_progress=job.report, cancel=job.cancel), self._done
-        )
+        self._start(lambda c, job: c.import_trajectories(path, who, **job.hooks), self._done)
 
     def _done(self, made: TrajectoryImport) -> None:
         summary = f"Imported {count_trajectories(made.imported)}; {made.duplicates:,} already stored."
@@ -106,12 +100,7 @@ class OutcomesDialog(_WorkDialog):
 
     def proceed(self) -> None:
         path, window = self._path, self._window.value
-        self._start(
-            lambda client, job: client.apply_outcomes(
-                path, window_id=window, on_progress=job.report, cancel=job.cancel
-            ),
-            self._done,
-        )
+        self._start(lambda client, job: client.apply_outcomes(path, window_id=window, **job.hooks), self._done)
 
     def _done(self, made: BackFill) -> None:
         remarks = [f"Still unresolved: {plural(made.unresolved, 'step')}."] if made.unresolved else []
@@ -150,10 +139,8 @@ class DatasetDialog(_WorkDialog):
             "preference": FieldInput(TrajectoryDatasetRequest, "min_gap"),
         }
         self._rows = {kind: frame(captioned(field.title, field)) for kind, field in self._limits.items()}
-        self._judge, self._unused = (
-            check_box("Use the judge’s scores where it has given any"),
-            check_box("Only those that no run has trained on"),
-        )
+        self._judge = check_box("Use the judge’s scores where it has given any")
+        self._unused = check_box("Only those that no run has trained on")
         self._judge.setChecked(True)
         for signal in (self._kind.activated, self._judge.clicked, self._unused.clicked):
             signal.connect(self._reset)
@@ -167,9 +154,8 @@ class DatasetDialog(_WorkDialog):
         self._kind.choose("preference" if from_chat else "scored")
         self._judge.setVisible(not from_chat)
         self._reset()
-        self._offer(
-            "From your picks, thumbs and corrections in Chat." if from_chat else "From all that pass the filters."
-        )
+        source = "your picks, thumbs and corrections in Chat" if from_chat else "all that pass the filters"
+        self._offer(f"From {source}.")
 
     def _reset(self) -> None:
         kind, self._made = self._kind.value, None
@@ -188,14 +174,9 @@ class DatasetDialog(_WorkDialog):
             return
         kind = self._kind.value
         fields = self._filters | {field.name: field.value for field in self._limits.values()}
-        fields |= {
-            "use_judge": self._judge.isChecked(),
-            "used_in_training": False if self._unused.isChecked() else None,
-        }
-        self._start(
-            lambda client, job: client.trajectory_dataset(kind, on_progress=job.report, cancel=job.cancel, **fields),
-            self._done,
-        )
+        fields["use_judge"] = self._judge.isChecked()
+        fields["used_in_training"] = False if self._unused.isChecked() else None
+        self._start(lambda client, job: client.trajectory_dataset(kind, **job.hooks, **fields), self._done)
 
     def _done(self, made: TrajectoryDataset) -> None:
         self._made = made

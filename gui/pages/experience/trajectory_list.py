@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from PySide6.QtCore import QObject, QTimer
+from PySide6.QtCore import QObject
 
 from greenroom.core.client import Client
 from greenroom.core.schema.trajectories import TrajectoryPage, TrajectorySummary, WindowSummary, count_trajectories
 
 from ...context import Context
-from ...observe import Observable
+from ...observe import Observable, debounce
 from ...theme import TIGHT
-from ...widgets.basics import Button, Choice, Line, line_edit
+from ...widgets.basics import Button, Choice, Line, line_edit, page_buttons
 from ...widgets.layout import column, frame, row
 from ...widgets.notices import Notice
 from ...widgets.table import Column, RecordTable
@@ -76,25 +76,18 @@ class TrajectoryList(Observable):
             Column("Judge", lambda t: _score(t.ai_judge_reward), lambda t: t.ai_judge_reward),
         ]
         self.table = RecordTable("Trajectories", columns, lambda t: t.trajectory_id, "Nothing matches.")
-        # Sorting one page of many would mislead; Order sorts them all.
-        self.table.header().setSectionsClickable(False)
-        self.table.header().setSortIndicatorShown(False)
+        self.table.disable_sorting()
         self._count = Line(kind="small")
-        self._back = Button(
-            "", lambda: self._ask(self._offset - PAGE_ROWS), icon="caret-left", kind="quiet", tip="Previous page"
-        )
-        self._next = Button(
-            "", lambda: self._ask(self._offset + PAGE_ROWS), icon="caret-right", kind="quiet", tip="Next page"
-        )
+        self._back, self._next = page_buttons(lambda by: self._ask(self._offset + by * PAGE_ROWS), "quiet")
         self._fresh = Button("Refresh", self.reload, kind="quiet", tip="The list holds still while you read it")
         self._fresh.hide()
         pager = row((self._count, 1), self._fresh, self._back, self._next, gap=TIGHT, margin=(9, 0, 0, 0))
         self.card = frame(column((self.table, 1), pager, gap=2, margin=6), "card")
         choices = (self.who, self.window, self.source, self._state, self._order)
         self.bar = row((self.search, 4), *((choice, 3) for choice in choices))
-        self._typed = QTimer(self, singleShot=True, interval=TYPING_MS)
+        self._typed = debounce(self, TYPING_MS, self.restart)
         self.search.textEdited.connect(lambda: self._typed.start())
-        for signal in (self._typed.timeout, *(choice.activated for choice in choices)):
+        for signal in (choice.activated for choice in choices):
             signal.connect(self.restart)
         self._store.archetypes.changed.connect(self._offer_cast)
         self._offer_cast()
@@ -142,7 +135,7 @@ class TrajectoryList(Observable):
     def _fail(self, message: str) -> None:
         self._asking = False
         # A lost engine has its own banner.
-        if self._bridge.link.value.client:
+        if self._bridge.connected:
             self._notice.error(message)
 
     def _take(self, offset: int, page: TrajectoryPage, windows: list[WindowSummary], *, asked: bool) -> None:

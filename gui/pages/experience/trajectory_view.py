@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from PySide6.QtWidgets import QFrame, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.schema.trajectories import Trajectory, TrajectoryStep, is_cut_off
 
-from ...theme import GAP, PAD, TIGHT, theme
+from ...theme import GAP, PAD, TIGHT
 from ...widgets.basics import Button, Glyph, Label, Line
-from ...widgets.layout import clear, column, frame, row, scrolling
+from ...widgets.layout import Card, clear, column, frame, row, scrolling
 from ...widgets.markdown import Prose
 from ...wording import clock, figure, joined
 
@@ -35,9 +35,7 @@ def _text(value: Any) -> str:
 def _parts(parts: list[Part]) -> Iterator[QWidget]:
     for caption, value in parts:
         if value not in (None, "", {}, []):
-            words = Prose(caption)
-            words.setFont(theme().font())
-            words.set_text(_text(value))
+            words = Prose(caption, _text(value), "body")
             yield frame(column(*([Line(caption, "small")] if caption else []), words, gap=1))
 
 
@@ -66,9 +64,8 @@ def _step(step: TrajectoryStep, system_before: str) -> QWidget:
             ("Error", action.error),
             ("Correctness", action.correctness),
         ]
-    aside = joined(
-        clock((step.timestamp or 0) / 1000), None if step.reward is None else f"reward {figure(step.reward)}"
-    )
+    reward = None if step.reward is None else f"reward {figure(step.reward)}"
+    aside = joined(clock((step.timestamp or 0) / 1000), reward)
     tone = "faint" if not step.reward else "accent" if step.reward > 0 else "danger"
     return _entry(f"Step {step.step_number}", aside, tone, parts)
 
@@ -77,34 +74,25 @@ def _message(message: dict[str, Any]) -> QWidget:
     role, context = str(message.get("role")), message.get("weight") == 0
     parts = [("Reasoning", message.get("reasoning_content")), ("", message.get("content"))]
     tone = "accent" if role == "assistant" and not context else "faint"
-    return _entry(
-        role[:40].capitalize(), "context only" * context, tone, [*parts, ("Tool calls", message.get("tool_calls"))]
-    )
+    parts.append(("Tool calls", message.get("tool_calls")))
+    return _entry(role[:40].capitalize(), "context only" * context, tone, parts)
 
 
-class TrajectoryView(QFrame):
+class TrajectoryView(Card):
     def __init__(self, *tools: QWidget) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self.trajectory: Trajectory | None = None
         self._title, self._facts, self._scores = Line(kind="strong"), Label(kind="small", wrap=True), Label(wrap=True)
         self._verdict, self._timeline, self._extras = column(), column(gap=0), column()
         self._more = Button("Show more", self._extend, kind="quiet")
         self._switch = Button("", self._switch_form, kind="quiet")
         self._as_chat = False
-        body = (
-            self._facts,
-            row((self._scores, 1), self._switch),
-            self._verdict,
-            self._timeline,
-            self._more,
-            self._extras,
-        )
+        scores = row((self._scores, 1), self._switch)
+        body = (self._facts, scores, self._verdict, self._timeline, self._more, self._extras)
         self._area = scrolling(column(*body, None, margin=(PAD, 0, GAP, GAP)))
         self._content = frame(column(row((self._title, 1), *tools, gap=0, margin=(PAD, 6, 6, 0)), self._area, gap=0))
-        self._hint = frame(
-            column(None, row(None, Label("Select a trajectory to see its steps.", tone="muted"), None), None)
-        )
+        hint = Label("Select a trajectory to see its steps.", tone="muted")
+        self._hint = frame(column(None, row(None, hint, None), None))
         self.setLayout(column(self._content, self._hint, margin=1))
         self._content.hide()
 
@@ -118,26 +106,18 @@ class TrajectoryView(QFrame):
         self._title.setText(found.trajectory_id)
         names = {"agent": found.agent_id, "scenario": found.scenario_id, "window": found.window_id}
         status = found.final_status or "still being recorded"
-        barred = (
-            "cut off, so not for training" if is_cut_off(found) else "not for training" * (not found.is_training_data)
-        )
+        barred = "not for training" * (not found.is_training_data)
+        barred = "cut off, so not for training" if is_cut_off(found) else barred
         standing = ["used in training" * found.used_in_training, barred]
         self._facts.setText(joined(found.archetype, *(v and f"{k} {v}" for k, v in names.items()), status, *standing))
         scores = {"Reward": found.total_reward, "Judge": found.ai_judge_reward, "P&L": found.final_pnl}
-        self._scores.setText(
-            joined(*(f"{k} {figure(v)}" for k, v in scores.items() if v is not None)) or "No reward yet"
-        )
-        extras = [
-            ("Reward components", found.reward_components),
-            ("Metrics", found.metrics),
-            ("Metadata", found.metadata),
-        ]
-        for layout, parts in (
-            (self._verdict, [("The judge’s explanation", found.ai_judge_reasoning)]),
-            (self._extras, extras),
-        ):
+        known = (f"{name} {figure(score)}" for name, score in scores.items() if score is not None)
+        self._scores.setText(joined(*known) or "No reward yet")
+        extras = {"Reward components": found.reward_components, "Metrics": found.metrics, "Metadata": found.metadata}
+        verdict = {"The judge’s explanation": found.ai_judge_reasoning}
+        for layout, parts in ((self._verdict, verdict), (self._extras, extras)):
             clear(layout)
-            for widget in _parts(list(parts)):
+            for widget in _parts(list(parts.items())):
                 layout.addWidget(widget)
         self._switch.setVisible(bool(found.steps and found.messages))
         self._as_chat = not found.steps or (same and self._as_chat)

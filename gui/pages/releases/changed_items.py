@@ -91,9 +91,8 @@ class ChangedItems(QWidget):
             return
         expected = f"\n\nExpected: {pair.candidate.reference}" if pair.candidate.reference else ""
         self._prompt.draw(f"Item {pair.item:,}", pair.candidate.prompt + expected)
-        for side, version, result in zip(
-            (self._before, self._after), self._versions, (pair.against, pair.candidate), strict=True
-        ):
+        sides = zip((self._before, self._after), self._versions, (pair.against, pair.candidate), strict=True)
+        for side, version, result in sides:
             side.draw(joined(version, format_score(self._metric, result.score or 0)), self._words(result))
 
     def _words(self, result: ItemResult) -> str:

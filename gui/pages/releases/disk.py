@@ -36,10 +36,10 @@ class PruneDialog(Dialog):
         self._kind, self._summary = Choice("What to prune", _KINDS), Label(wrap=True)
         self._kind.activated.connect(self._draw)
         columns: list[Column[Prunable]] = [
-            Column("What goes", lambda entry: entry.title, tip=lambda entry: entry.path, wide=True),
+            Column("To delete", lambda entry: entry.title, tip=lambda entry: entry.path, wide=True),
             Column("Size", lambda entry: size(entry.bytes), lambda entry: entry.bytes),
         ]
-        self.table = RecordTable("What goes", columns, lambda entry: entry.id, "Nothing of this kind.")
+        self.table = RecordTable("To delete", columns, lambda entry: entry.id, "Nothing of this kind.")
         self.table.setMinimumSize(520, 220)
         self.fill(self._kind, (self.table, 1), self._summary)
         self._draw()
@@ -93,7 +93,7 @@ class DiskCard(QWidget):
         self._prune.setEnabled(False)
         job = self._bridge.start(
             "Pruning",
-            lambda client, job: client.prune(going, on_progress=job.report, cancel=job.cancel),
+            lambda client, job: client.prune(going, **job.hooks),
             self._done,
             self._notice.error,
         )

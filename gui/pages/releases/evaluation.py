@@ -3,8 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-from PySide6.QtWidgets import QStackedWidget
-
 from greenroom.core.client import Client, Comparison, GatePolicy, Suite, Verdict
 from greenroom.core.schema.evaluation import format_confidence, format_score
 from greenroom.core.schema.names import BASE
@@ -14,8 +12,8 @@ from ...observe import Value, watch
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, Line
 from ...widgets.deploying import DeployDialog
-from ...widgets.layout import Bounded, card, column, frame, row
-from ...widgets.notices import Empty, JobRow, Notice, ask
+from ...widgets.layout import Bounded, card, column, frame, row, stack
+from ...widgets.notices import Empty, JobRunner, Notice, ask
 from ...widgets.table import Column, RecordTable
 from ...wording import DASH
 from ..page import Page
@@ -89,7 +87,8 @@ class BenchmarksTab(Page):
         self._candidate, self._against = Choice("Candidate"), Choice("Against")
         self._compare = Button("Compare", self._run, icon="scales", kind="primary")
         self._remove = Button("Remove this suite", self._ask_to_remove, icon="trash", kind="quiet")
-        self._rule, self._job, self._notice = Line(kind="small"), JobRow(), Notice()
+        self._rule, self._notice = Line(kind="small"), Notice()
+        self._job = JobRunner(context.bridge, self._notice, self._enable)
         self.verdict, self.warnings = Notice(dismissable=False), Notice(dismissable=False)
         self.table = RecordTable("Suites", _COLUMNS, lambda one: one.suite.name)
         self.changes = ChangedItems(context)
@@ -105,9 +104,7 @@ class BenchmarksTab(Page):
         suites = frame(column(self.table, rule, gap=0, margin=(PAD, 6, PAD, 6)), "card")
         self._body = frame(column(row(*pair, None, *tools), self._job, said, suites, (card(self.changes), 1)))
         self._empty = Empty("target", "No suite yet", _PURPOSE, Button("Add a suite…", self._add, kind="primary"))
-        self._stack = QStackedWidget()
-        for widget in (self._body, self._empty):
-            self._stack.addWidget(widget)
+        self._stack = stack(self._body, self._empty)
         self.setLayout(column(self._notice, (self._stack, 1)))
         self.table.picked.connect(self._show_changes)
         name.changed.connect(self._notice.hide)
@@ -151,17 +148,14 @@ class BenchmarksTab(Page):
     def _refresh(self) -> None:
         self._offer()
         self._enable()
-        if self._listed is None or not self.context.bridge.link.value.client:
+        if self._listed is None or not self.context.bridge.connected:
             self.context.bridge.forget(self)
             return
         name, version, against = self._listed[0], self._candidate.value, self._against.value
 
         def look(client: Client) -> tuple[list[Suite], GatePolicy, Verdict]:
-            return (
-                client.suites(name),
-                client.gate(name),
-                client.compare_versions(f"{name}@{version}", against=against, run=False),
-            )
+            suites, policy = client.suites(name), client.gate(name)
+            return suites, policy, client.compare_versions(f"{name}@{version}", against=against, run=False)
 
         self.context.bridge.call(look, lambda found: self._draw(*found), self._notice.error, key=self)
 
@@ -169,10 +163,10 @@ class BenchmarksTab(Page):
         self._policy, self._verdict, selected = policy, verdict, self.table.selected
         self._stack.setCurrentWidget(self._body if suites else self._empty)
         self._rule.setText(policy.rule)
-        opening, tone = _OUTCOMES[verdict.outcome]
+        prefix, tone = _OUTCOMES[verdict.outcome]
         deploy = "Deploy…", partial(self._deploying.offer, verdict.archetype, verdict.version)
         beats_live = verdict.outcome == "passed" and self._listed is not None and verdict.against == self._listed[1]
-        self.verdict.say(opening + verdict.reason, tone, deploy if beats_live else None)
+        self.verdict.say(prefix + verdict.reason, tone, deploy if beats_live else None)
         every = partial(self.warnings.say, "\n".join(verdict.warnings), "warning")
         rest = (f"Show all {len(verdict.warnings)}", every) if verdict.warnings[1:] else None
         self.warnings.say("".join(verdict.warnings[:1]), "warning", rest)
@@ -181,8 +175,7 @@ class BenchmarksTab(Page):
         if suites:
             names = [suite.name for suite in suites]
             self.table.select(selected.suite.name if selected and selected.suite.name in names else names[0])
-            rows = min(len(suites), _SUITES_IN_VIEW) * self.table.sizeHintForRow(0)
-            self.table.setFixedHeight(rows + self.table.header().sizeHint().height() + 2 * self.table.frameWidth() + 4)
+            self.table.fit_rows(min(len(suites), _SUITES_IN_VIEW), 2 * self.table.frameWidth() + 4)
         self._show_changes()
 
     def _show_changes(self) -> None:
@@ -197,16 +190,11 @@ class BenchmarksTab(Page):
     def _run(self) -> None:
         target, against = f"{self._name.value}@{self._candidate.value}", self._against.value
         self._held = True
-        self._notice.hide()
-        job = self.context.bridge.start(
+        self._job.start(
             f"Comparing {target}",
-            lambda client, job: client.compare_versions(
-                target, against=against, on_progress=job.report, cancel=job.cancel
-            ),
+            lambda client, job: client.compare_versions(target, against=against, **job.hooks),
             self._compared,
-            self._notice.error,
         )
-        self._job.follow(job, self._enable)
 
     def _compared(self, verdict: Verdict) -> None:
         if not verdict.comparisons:

@@ -9,11 +9,11 @@ from greenroom.core.schema.exports import ExportFormat
 
 from ...context import Context
 from ...widgets.basics import Button, Choice, Label, line_edit
-from ...widgets.dialog import Dialog
+from ...widgets.dialog import JobDialog
 from ...widgets.files import FileDialogs
 from ...widgets.form import captioned
 from ...widgets.layout import frame, row
-from ...widgets.notices import JobRow, Notice
+from ...widgets.notices import Notice
 
 _FORMATS: dict[ExportFormat, tuple[str, str]] = {
     "adapter": ("PEFT adapter", "The adapter alone, with its tokenizer and a model card. For PEFT and vLLM."),
@@ -23,24 +23,22 @@ _FORMATS: dict[ExportFormat, tuple[str, str]] = {
 }
 
 
-class VersionExportDialog(Dialog):
+class VersionExportDialog(JobDialog):
     """Exports a version, staying open while it writes and after an error. `outcome` reports success."""
 
     def __init__(self, context: Context, parent: QWidget, outcome: Notice) -> None:
-        super().__init__(parent, "Export", "Export", "export")
+        super().__init__(context, parent, "Export", "Export", "export")
         self.setMinimumWidth(560)
-        self._context, self._outcome = context, outcome
+        self._outcome = outcome
         self._target = self._suggested = ""
         self._parent_folder = Path.home()
         self._format = Choice("Format", [(label, kind) for kind, (label, _) in _FORMATS.items()])
-        self._about, self._job = Label(tone="muted", wrap=True), JobRow()
+        self._about = Label(tone="muted", wrap=True)
         self._out = line_edit("Folder", "A new or empty folder")
         self._base = line_edit("Merge into", "Its own base. If that is stored quantized, give the original")
         self._base_row = frame(captioned("Merge into", self._base))
-        self._job.cancel.hide()
         self._format.currentIndexChanged.connect(self._suggest)
         self._out.textChanged.connect(self._enable)
-        self.rejected.connect(self._job.stop)
         folder = captioned("Folder", row((self._out, 1), Button("Browse…", self._browse, icon="folder-open")))
         self.fill(captioned("Format", self._format), self._about, folder, self._base_row, None, self._job)
 
@@ -79,16 +77,11 @@ class VersionExportDialog(Dialog):
     def proceed(self) -> None:
         target, out, kind = self._target, self._out.text().strip(), self._format.value
         base = (self._merges and self._base.text().strip()) or None
-        self.notice.hide()
-        started = self._context.bridge.start(
+        self._job.start(
             f"Exporting {target}",
-            lambda client, job: client.export(
-                target, out, format=kind, base=base, on_progress=job.report, cancel=job.cancel
-            ),
+            lambda client, job: client.export(target, out, format=kind, base=base, **job.hooks),
             self._written,
-            self.notice.error,
         )
-        self._job.follow(started, self._enable)
 
     def _written(self, made: VersionExport) -> None:
         self._outcome.report(made.summary, made.warnings)

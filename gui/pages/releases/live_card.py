@@ -1,6 +1,6 @@
 """The card that shows the live version and why it is live, with Pin and Roll back."""
 
-from PySide6.QtWidgets import QFrame, QLayout, QWidget
+from PySide6.QtWidgets import QLayout, QWidget
 
 from greenroom.core.client import Release
 from greenroom.core.schema.names import BASE
@@ -9,7 +9,7 @@ from ...context import Context
 from ...theme import PAD
 from ...widgets.basics import Button, Label, Line
 from ...widgets.deploying import roll_back
-from ...widgets.layout import column, row
+from ...widgets.layout import Card, column, row
 from ...widgets.notices import Notice
 from ...wording import moment, shortened
 
@@ -17,12 +17,11 @@ from ...wording import moment, shortened
 _REASON_CHARACTERS = 300
 
 
-class LiveCard(QFrame):
+class LiveCard(Card):
     """Shows the live version. `outcome` reports a pin or a rollback, and `below` is the rest of the card."""
 
     def __init__(self, context: Context, outcome: Notice, *below: QWidget | QLayout) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self._context, self._outcome = context, outcome
         self._release: Release | None = None
         self._title, self._pinned = Line(kind="heading"), Label("pinned", "badge", "accent")
@@ -37,9 +36,11 @@ class LiveCard(QFrame):
         self._release, entry = release, release.why
         self._title.setText("The base is live" if release.live == BASE else f"{release.live} is live")
         self._pinned.setVisible(release.pinned)
-        why = "Nothing has been deployed."
-        if entry:
-            why = f"Since {moment(entry.time)}, by {entry.agent}. {entry.explanation}"
+        why = (
+            f"Since {moment(entry.time)}, by {entry.agent}. {entry.explanation}"
+            if entry
+            else "Nothing has been deployed."
+        )
         self._why.setText(shortened(why, _REASON_CHARACTERS))
         self._pin.relabel("Unpin" if release.pinned else "Pin", "push-pin")
         back = f"Roll back to {release.rollback_to}" if release.rollback_to else "Roll back"
@@ -58,9 +59,7 @@ class LiveCard(QFrame):
     def _toggle_pin(self) -> None:
         if release := self._release:
             name, pinned = release.archetype, not release.pinned
-            self._context.bridge.call(
-                lambda client: client.pin_release(name, pinned), self._pinned_now, self._outcome.error
-            )
+            self._context.bridge.call(lambda c: c.pin_release(name, pinned), self._pinned_now, self._outcome.error)
 
     def _pinned_now(self, release: Release) -> None:
         if self._release and self._release.archetype == release.archetype:

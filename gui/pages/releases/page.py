@@ -12,15 +12,15 @@ from ..page import NeedsArchetypes, Page
 from ..tabbed import TabbedPage
 from .automation.tab import AutomationTab
 from .evaluation import BenchmarksTab
-from .splits import SplitsTab
+from .splits import DeploymentTab
 from .storage import StorageTab
 from .versions import VersionsTab
 
 TABS: dict[str, Callable[..., Page]] = {
     "Versions": VersionsTab,
     "Benchmarks": BenchmarksTab,
-    "Traffic": SplitsTab,
-    "Loop": AutomationTab,
+    "Deployment": DeploymentTab,
+    "Automation": AutomationTab,
     "Storage": StorageTab,
 }
 

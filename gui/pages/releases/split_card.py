@@ -70,6 +70,6 @@ def _evidence(split: Split) -> str:
     if split.strategy == "test":
         return "These callers were picked by hand, so the sides are not compared, and it is not rolled back by itself."
     return (
-        f"Not shown to be worse: p = {split.errors_p:.2g} for errors, and {split.rewards_p:.2g} for rewards. "
+        f"No evidence that it is worse: p = {split.errors_p:.2g} for errors, and {split.rewards_p:.2g} for rewards. "
         f"It is rolled back when either falls to {ROLLBACK_P}. {split.outlook}"
     ).strip()

@@ -44,7 +44,7 @@ class _Reading(NamedTuple):
     usage: Usage
 
 
-class SplitsTab(Page):
+class DeploymentTab(Page):
     def __init__(self, context: Context, name: Value[str | None]) -> None:
         super().__init__(context)
         self._name = name
@@ -60,9 +60,7 @@ class SplitsTab(Page):
         others = row(Label("Another version", "small"), self._other, self._deploy, self._return, None)
         self._live = LiveCard(context, self.notice, self._warnings, others)
         self.split = SplitCard(context, self._dialog, self.notice)
-        self.trail = RecordTable(
-            "Audit trail", _TRAIL, lambda entry: entry.id, "Deploys and rollbacks are listed here."
-        )
+        self.trail = RecordTable("Audit trail", _TRAIL, lambda e: e.id, "Deploys and rollbacks are listed here.")
         self.trail.picked.connect(self._show_entry)
         self._entry, self._verified = Label(kind="small", wrap=True), Label(wrap=True)
         self.weights = RecordTable(
@@ -70,15 +68,9 @@ class SplitsTab(Page):
         )
         self.trail.setMinimumHeight(170)
         self.weights.setMinimumHeight(120)
-        self._body = scrolling(
-            column(
-                self._live,
-                self.split,
-                (card(Label("Audit trail", "heading"), self.trail, self._entry), 2),
-                (card(Label("Weights that answered", "heading"), self._verified, self.weights), 1),
-                gap=PAD,
-            )
-        )
+        trail = card(Label("Audit trail", "heading"), self.trail, self._entry)
+        weights = card(Label("Weights that answered", "heading"), self._verified, self.weights)
+        self._body = scrolling(column(self._live, self.split, (trail, 2), (weights, 1), gap=PAD))
         self.setLayout(column(self.notice, (self._body, 1)))
         name.changed.connect(self._turn)
         store = context.store
@@ -94,7 +86,7 @@ class SplitsTab(Page):
 
     def _fetch(self) -> None:
         archetype = self.context.store.archetype(self._name.value)
-        if archetype is None or self.context.bridge.link.value.client is None:
+        if archetype is None or not self.context.bridge.connected:
             return
         name = archetype.name
 

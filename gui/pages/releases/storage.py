@@ -1,6 +1,7 @@
 """The Storage tab."""
 
 from collections.abc import Callable
+from functools import partial
 
 from PySide6.QtCore import Qt
 
@@ -138,24 +139,20 @@ class StorageTab(Page):
 
     def _move(self, verb: str, call: Callable[..., StorageResult]) -> None:
         if (item := self.table.selected) and (listing := self._listing):
-            self._start(
-                f"{verb} {item.target}",
-                lambda client, job: call(client, item.target, listing.url, on_progress=job.report, cancel=job.cancel),
-            )
+            move = partial(call, target=item.target, url=listing.url)
+            self._start(f"{verb} {item.target}", lambda client, job: move(client, **job.hooks))
 
     def _ask_about_copy(self) -> None:
         if (item := self.table.selected) and (listing := self._listing):
             only = item.status == "archived" or item.stored == "different"
-            detail = (
-                f"It goes from {listing.url} for good. {'It is not in this home.' if only else 'The one here stays.'}"
-            )
+            rest = "It is not in this home." if only else "The one here stays."
+            detail = f"It is deleted from {listing.url} for good. {rest}"
             self._ask(f"Delete the copy of {item.target}?", detail, lambda c: c.delete_copy(item.target, listing.url))
 
     def _ask_about_version(self) -> None:
         if item := self.table.selected:
-            kept = (
-                "It can be pulled back from the store." if item.stored == "whole" else "This store has no copy of it."
-            )
+            whole = item.stored == "whole"
+            kept = "It can be pulled back from the store." if whole else "This store has no copy of it."
             detail = f"It moves to the home's trash, and its name is never used again. {kept}"
             self._ask(f"Delete {item.target} from this home?", detail, lambda c: c.delete_version(item.target))
 

@@ -15,7 +15,7 @@ from ...widgets.data_picker import DataPicker
 from ...widgets.dialog import Dialog
 from ...widgets.form import FieldInput, captioned, side_by_side
 from ...widgets.layout import Bounded, column, frame, row
-from ...widgets.notices import JobRow
+from ...widgets.notices import JobRunner
 from ..experience.environment_options import OptionFields
 
 _TALLEST_FORM = 440
@@ -28,12 +28,12 @@ _KINDS = [
 _TITLES = {
     "episodes": "Episodes",
     "seed": "Seed",
-    "max_turns": "Most turns",
-    "max_tokens": "Tokens in a reply",
-    "max_length": "Tokens in all",
+    "max_turns": "Maximum turns",
+    "max_tokens": "Maximum reply tokens",
+    "max_length": "Maximum total tokens",
     "reward_pattern": "Pattern",
     "reward_schema": "Schema",
-    "reward_length": "Tokens wanted",
+    "reward_length": "Target length (tokens)",
 }
 _KEYS = {
     EXACT: [],
@@ -53,7 +53,8 @@ class SuiteDialog(Dialog):
         self._environments: list[EnvironmentInfo] = []
         self._name, self._metric = line_edit("Suite's name"), Choice("Scored by", _KINDS)
         self._judge, self._environment = Choice("Judge"), Choice("Environment")
-        self.data, self._options, self._job = DataPicker(context, title="Held-out data"), OptionFields(), JobRow()
+        self.data, self._options = DataPicker(context, title="Held-out data"), OptionFields()
+        self._job = JobRunner(context.bridge, self.notice, self._enable)
         self._fields = {key: FieldInput(SuiteKeys, key, title) for key, title in _TITLES.items()}
         self._boxes = {key: frame(column(captioned(one.title, one), None)) for key, one in self._fields.items()}
         self._judging = frame(captioned("Judge", self._judge))
@@ -103,12 +104,9 @@ class SuiteDialog(Dialog):
         self.data.setVisible(metric != EPISODES)
         for key, box in self._boxes.items():
             box.setVisible(key in self._keys)
-        self._options.offer(
-            next((one.options for one in self._environments if one.name == self._environment.value), [])
-        )
-        self._name.setPlaceholderText(
-            ((self._environment.value or "") if metric == EPISODES else metric).replace("_", "-")
-        )
+        environment = self._environment.value or ""
+        self._options.offer(next((one.options for one in self._environments if one.name == environment), []))
+        self._name.setPlaceholderText((environment if metric == EPISODES else metric).replace("_", "-"))
         self._enable()
 
     def _enable(self) -> None:
@@ -123,19 +121,13 @@ class SuiteDialog(Dialog):
         if metric == EPISODES:
             keys |= {"environment": self._environment.value, "environment_options": self._options.value}
         elif ready := self.data.ready:
-            keys |= {
-                "data": ready.dataset,
-                "map": ready.columns,
-                "judge_model": self._judge.value if metric == JUDGE else None,
-            }
-        self.notice.hide()
-        job = self._context.bridge.start(
+            judge = self._judge.value if metric == JUDGE else None
+            keys |= {"data": ready.dataset, "map": ready.columns, "judge_model": judge}
+        self._job.start(
             "Checking the suite",
-            lambda client, job: client.add_suite(archetype, name, on_progress=job.report, cancel=job.cancel, **keys),
+            lambda client, job: client.add_suite(archetype, name, **job.hooks, **keys),
             lambda _: self.accept(),
-            self.notice.error,
         )
-        self._job.follow(job, self._enable)
 
 
 class GateDialog(Dialog):
@@ -145,11 +137,10 @@ class GateDialog(Dialog):
         self._bridge, self._archetype = context.bridge, ""
         rules = [("Better than the live version", "better"), ("elizaOS: 95% of the best score", "elizaos")]
         self._preset, self._rule = Choice("Rule", rules), Label(wrap=True)
-        titles = {"margin": "Margin", "confidence": "Confidence", "min_items": "Fewest items"}
+        titles = {"margin": "Margin", "confidence": "Confidence", "min_items": "Minimum items"}
         self._fields = {key: FieldInput(GatePolicy, key, title) for key, title in titles.items()}
-        hint = Label(
-            "The margin is in the suite's units: 0.02 is two points. Below 0 allows a loss.", "small", wrap=True
-        )
+        about = "The margin is in the suite's units: 0.02 is two points. Below 0 allows a loss."
+        hint = Label(about, "small", wrap=True)
         self.fill(captioned("Rule", self._preset), side_by_side(*self._fields.values()), hint, self._rule)
         for signal in (self._preset.activated, *(field.edited for field in self._fields.values())):
             signal.connect(self._draw)
@@ -176,6 +167,4 @@ class GateDialog(Dialog):
 
     def proceed(self) -> None:
         archetype, keys = self._archetype, self._policy.model_dump()
-        self._bridge.call(
-            lambda client: client.edit_gate(archetype, **keys), lambda _: self.accept(), self.notice.error
-        )
+        self._bridge.call(lambda c: c.edit_gate(archetype, **keys), lambda _: self.accept(), self.notice.error)

@@ -17,7 +17,7 @@ from ...widgets.basics import Button, Label, Line
 from ...widgets.deploying import DeployDialog
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, column, frame, row, scrolling
-from ...widgets.notices import JobRow, Notice
+from ...widgets.notices import JobRunner, Notice
 from ...wording import QUANTIZATIONS, joined, model_name, score, size, tooltip
 from ..page import Page
 from .export_dialog import VersionExportDialog
@@ -61,7 +61,8 @@ class VersionsTab(Page):
         self._name = name
         self._reading: _Reading | None = None
         self._wanted: str | None = None
-        self.notice, self._job = Notice(), JobRow()
+        self.notice = Notice()
+        self._job = JobRunner(context.bridge, self.notice)
         self._deploying = DeployDialog(context, self, self.notice)
         self._exporting = VersionExportDialog(context, self, self.notice)
 
@@ -95,9 +96,8 @@ class VersionsTab(Page):
         self._body.hide()
         name.changed.connect(self._turn)
         # A split changes no archetype, but is told of there.
-        watch(
-            self, self._fetch, context.store.activity, pause_ms=_ACTIVITY_MS, at_once=(name, context.store.archetypes)
-        )
+        store = context.store
+        watch(self, self._fetch, store.activity, pause_ms=_ACTIVITY_MS, at_once=(name, store.archetypes))
 
     def open(self, subject: object) -> None:
         if isinstance(subject, str):
@@ -113,14 +113,12 @@ class VersionsTab(Page):
         self.lineage.set_rows([])
 
     def _fetch(self) -> None:
-        if self.context.store.archetype(self._name.value) is None or self.context.bridge.link.value.client is None:
+        if self.context.store.archetype(self._name.value) is None or not self.context.bridge.connected:
             return
         name = self._name.value or ""
 
-        def read(client: Client) -> _Reading:
-            return _Reading(
-                client.archetype(name), client.versions(name), client.benchmarks(name), client.release(name)
-            )
+        def read(c: Client) -> _Reading:
+            return _Reading(c.archetype(name), c.versions(name), c.benchmarks(name), c.release(name))
 
         self.context.bridge.call(read, self._draw, self.notice.error, key=self)
 
@@ -193,16 +191,10 @@ class VersionsTab(Page):
 
     def _choose_adapter(self) -> None:
         name = self._name.value or ""
-        if not (folder := FileDialogs(self, self.context.preferences).folder("Choose a PEFT LoRA’s folder")):
-            return
-        self.notice.hide()
-        started = self.context.bridge.start(
-            f"Importing {folder.name}",
-            lambda client, job: client.import_version(name, folder, on_progress=job.report, cancel=job.cancel),
-            self._imported,
-            self.notice.error,
-        )
-        self._job.follow(started)
+        if folder := FileDialogs(self, self.context.preferences).folder("Choose a PEFT LoRA’s folder"):
+            self._job.start(
+                f"Importing {folder.name}", lambda c, job: c.import_version(name, folder, **job.hooks), self._imported
+            )
 
     def _imported(self, version: Version) -> None:
         state = "It is live." if version.live else "It waits for a deploy."

@@ -42,7 +42,9 @@ class RunActions(QWidget):
         self._versions = Button("Versions", on(self._show_versions), icon="target", tip="Benchmark and deploy")
         menu = QMenu(self)
         menu.addAction("Change and run again…", on(partial(context.go, "Training")))
-        self.change_caps = menu.addAction("Change the caps and resume…", on(self._ask_caps))
+        self.change_caps = menu.addAction(
+            "Change the caps and resume…", on(lambda run: CapsDialog(context, self, run).open())
+        )
         menu.addAction("Copy as command", on(self._copy_command))
         menu.addAction("Save the recipe…", on(self._save_recipe))
         menu.addSeparator()
@@ -97,9 +99,6 @@ class RunActions(QWidget):
         answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…", run)}
         ask(self, f"Cancel run {run.run}?", "It will make no version, and cannot be resumed.", answers, "Keep it")
 
-    def _ask_caps(self, run: Run) -> None:
-        CapsDialog(self._context, self, run).open()
-
     def _repeat(self, run: Run) -> None:
         self._again.setEnabled(False)
         self._context.bridge.call(
@@ -129,7 +128,7 @@ class RunActions(QWidget):
             self._write(partial(save, path))
 
     def _export_csv(self, run: Run) -> None:
-        if path := self._dialogs.new_file("Export the figures", f"{run.archetype}-run-{run.run}.csv"):
+        if path := self._dialogs.new_file("Export the metrics", f"{run.archetype}-run-{run.run}.csv"):
             self._export(run, path, "csv")
 
     def _export_events(self, run: Run) -> None:

@@ -9,7 +9,7 @@ from greenroom.core.schema.budget import Budget, BudgetKeys, dollars
 from ...context import Context
 from ...theme import TIGHT
 from ...widgets.basics import Label
-from ...widgets.dialog import Dialog
+from ...widgets.dialog import SavingDialog
 from ...widgets.figures import StatRow
 from ...widgets.form import FieldInput, side_by_side
 from ...widgets.layout import column
@@ -42,20 +42,19 @@ class BudgetProjection(QWidget):
             self._quotas.say(" ".join(filter(None, map(describe_share, budget.quotas))))
 
 
-class CapsDialog(Dialog):
+class CapsDialog(SavingDialog):
     def __init__(self, context: Context, parent: QWidget, run: Run) -> None:
-        super().__init__(parent, f"The caps of run {run.run}", "Save and resume", "play-fill")
-        self._context, self._run = context, run.run
+        super().__init__(context, parent, f"The caps of run {run.run}", "Save and resume", "play-fill")
+        self._run = run.run
         self._fields = [FieldInput(BudgetKeys, key, title, unset="No cap") for key, title in _CAPS.items()]
         for field in self._fields:
             field.set(getattr(run.recipe, field.name))
-            field.edited.connect(self._enable)
+            field.edited.connect(self.enable)
         spent = f"It has spent {describe_spending(run) or 'nothing'}. A cap counts from the start of the run."
         self.fill(Label(spent, "small", wrap=True), side_by_side(*self._fields), None)
-        self.finished.connect(self._discard)
 
-    def _enable(self) -> None:
-        self.submit.setEnabled(all(field.valid for field in self._fields))
+    def ready(self) -> bool:
+        return all(field.valid for field in self._fields)
 
     def proceed(self) -> None:
         run, caps = self._run, {field.name: field.value for field in self._fields}
@@ -64,13 +63,4 @@ class CapsDialog(Dialog):
             client.set_run_caps(run, **caps)
             return client.resume_run(run)
 
-        self.submit.setEnabled(False)
-        self._context.bridge.call(work, lambda _: self.accept(), self._refused, key=self)
-
-    def _refused(self, problem: str) -> None:
-        self._enable()
-        self.notice.error(problem)
-
-    def _discard(self) -> None:
-        self._context.bridge.forget(self)
-        self.deleteLater()
+        self.save(work)

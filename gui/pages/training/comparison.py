@@ -27,7 +27,7 @@ class RunComparison(Observable):
         super().__init__()
         self._store, self._shown = store, shown
         self.others: list[int] = []
-        shown.changed.connect(self._turned)
+        shown.changed.connect(lambda: self._overlay([]))
 
     @property
     def runs(self) -> list[Run]:
@@ -46,9 +46,6 @@ class RunComparison(Observable):
     def remove(self, run: int) -> None:
         self._overlay([other for other in self.others if other != run])
 
-    def _turned(self) -> None:
-        self._overlay([])
-
     def _overlay(self, others: list[int]) -> None:
         self.others = others
         if self._shown.value is not None:
@@ -60,9 +57,8 @@ class RunChoice(Choice):
     """Adds a run to the comparison."""
 
     def __init__(self, store: WindowState, comparison: RunComparison) -> None:
-        super().__init__("Compare with")
+        super().__init__("Compare with", width=150)
         self._store, self._comparison = store, comparison
-        self.setFixedWidth(150)
         self.activated.connect(self._add)
         # Each step of a run is a change to the runs.
         watch(self, self._draw, store.runs, rest=100, at_once=[comparison])

@@ -3,7 +3,7 @@
 import numpy
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QResizeEvent
-from PySide6.QtWidgets import QFrame, QSlider, QWidget
+from PySide6.QtWidgets import QSlider, QWidget
 
 from greenroom.core.client import Run
 
@@ -14,7 +14,7 @@ from ...theme import GAP, PAD, TIGHT, theme
 from ...widgets.basics import Button, Glyph, Label, Line
 from ...widgets.chart import Chart, SharedViewRange
 from ...widgets.curve import Curve, Numbers
-from ...widgets.layout import column, frame, grid, row, scrolling
+from ...widgets.layout import Card, column, frame, grid, row, scrolling
 from ...widgets.plot import ticks_around
 from ...wording import tooltip
 from .comparison import Legend, RunChoice, RunComparison
@@ -29,10 +29,9 @@ SMOOTHING_NOTCHES, USUAL_SMOOTHING = 20, 8
 SMOOTHING_POWER = 0.75
 
 
-class _Card(QFrame):
+class _Card(Card):
     def __init__(self, quantity: Quantity, view_range: SharedViewRange) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self.setMinimumHeight(PLOT_HEIGHT)
         self._quantity = quantity
         self.chart = Chart(quantity.title, quantity.scale, view_range)
@@ -76,9 +75,8 @@ class Curves(QWidget):
         self._window = Label(kind="small")
         self._hint = Line("Drag across a plot to zoom", "small")
         self._hint.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-        self._reset = Button(
-            "Reset zoom", self.view_range.reset, icon="arrows-out-simple", tip="Or double-click a plot"
-        )
+        reset = self.view_range.reset
+        self._reset = Button("Reset zoom", reset, icon="arrows-out-simple", tip="Or double-click a plot")
         smoothing = (Label("Smoothing", "small"), self._slider, self._window)
         tools = row(*smoothing, (self._hint, 1), self._reset, RunChoice(context.store, comparison))
         self._empty = Label(tone="muted")
@@ -134,7 +132,7 @@ class Curves(QWidget):
             shown.append(card)
         self._arrange(shown)
         waiting = "The plots begin with the first step." if runs and runs[0].active else "This run took no steps."
-        self._empty.say(None if shown else waiting if traced else "Fetching the figures…")
+        self._empty.say(None if shown else waiting if traced else "Fetching the metrics…")
 
     def _arrange(self, cards: list[_Card]) -> None:
         across = max(min(self.width() // PLOT_WIDTH, len(cards), 4), 2)

@@ -109,7 +109,7 @@ class EnvironmentFields(QWidget):
             self._look()
 
     def _look(self) -> None:
-        if self.isVisible() and self._bridge.link.value.client:
+        if self.isVisible() and self._bridge.connected:
             self._listing.refresh()
 
     def _listed(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from PySide6.QtCore import Qt, QTimer, Signal
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QHideEvent
 from PySide6.QtWidgets import QWidget
 
@@ -16,7 +16,7 @@ from greenroom.core.schema.launching import LEAVES_MACHINE
 from ...bridge.data_inspection import TrainingFormSeed
 from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import watch
+from ...observe import debounce, watch
 from ...theme import MARGIN
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Label, Line
@@ -59,8 +59,7 @@ class RunForm(QWidget):
         self._notes = Label(kind="small", wrap=True)
         self._gist, self._tinker_key = Line(), TinkerKey(context)
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
-        self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
-        self._settle.timeout.connect(self._ask_plan)
+        self._settle = debounce(self, SETTLE_MS, self._ask_plan)
         self.data.changed.connect(self._suit_data)
         self.who.currentIndexChanged.connect(lambda: context.store.trainees.update({None: self.who.value}))
         for signal in (self.data.changed, self.validation.changed, self.recipe.edited, self._tinker_key.stored):
@@ -73,12 +72,10 @@ class RunForm(QWidget):
         body.verticalScrollBar().rangeChanged.connect(lambda _, most: check.setVisible(most > 0))
         footer = row((self._gist, 1000), None, check, self._start)
         opener = Button("Open a recipe…", self._ask_recipe, icon="folder-open", kind="quiet")
-        self._opening = Notice()
-        page = column(
-            row(Label("New run", "title"), None, opener), self._opening, (body, 1), footer, gap=12, margin=MARGIN
-        )
+        self._open_notice = Notice()
+        title = row(Label("New run", "title"), None, opener)
         check.hide()
-        self.setLayout(centered(page))
+        self.setLayout(centered(column(title, self._open_notice, (body, 1), footer, gap=12, margin=MARGIN)))
         ActionBinding(self, Command.START, self._start.click, "Start training")
         # Loads and runs, which the activity feed reports, change what fits.
         store = context.store
@@ -99,11 +96,11 @@ class RunForm(QWidget):
 
     def _ask_recipe(self) -> None:
         if path := FileDialogs(self, self._context.preferences).file("Open a recipe", "Recipes (*.toml)"):
-            self._opening.say(f"Reading {path.name} and its data…", "muted")
-            self._context.bridge.call(lambda client: open_recipe(client, path), self._opened, self._opening.error)
+            self._open_notice.say(f"Reading {path.name} and its data…", "muted")
+            self._context.bridge.call(lambda client: open_recipe(client, path), self._opened, self._open_notice.error)
 
     def _opened(self, opened: Opened) -> None:
-        self._opening.hide()
+        self._open_notice.hide()
         self._of_a_run = False
         if opened.archetype:
             self.who.choose(opened.archetype)
@@ -127,7 +124,7 @@ class RunForm(QWidget):
 
     def _clear(self, archetype: str | None, start_from: str | None = None) -> None:
         self._of_a_run = False
-        self._opening.hide()
+        self._open_notice.hide()
         self.who.choose(archetype)
         self.validation.choose(None)
         self.recipe.reset(start_from)
@@ -212,9 +209,8 @@ class RunForm(QWidget):
         """Name the archetype, whose own field may be far up the form."""
         name, queued = self.who.value or "", self._context.store.active_runs()
         shown = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, _NAME_WIDTH)
-        self._start.relabel(
-            " ".join((f"Add {shown} to the queue" if queued else f"Start training {shown}").split()), "play-fill"
-        )
+        label = f"Add {shown} to the queue" if queued else f"Start training {shown}"
+        self._start.relabel(" ".join(label.split()), "play-fill")
         # For a screen reader the name stays, and the archetype is its description.
         self._start.setAccessibleName("Add to the queue" if queued else "Start training")
         self._start.setAccessibleDescription(name)

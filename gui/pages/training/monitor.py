@@ -24,7 +24,7 @@ from ...widgets.basics import Glyph, Label, Line
 from ...widgets.figures import StatRow
 from ...widgets.layout import Bounded, card, column, frame, row
 from ...widgets.notices import Bar, Notice
-from ...wording import QUANTIZATIONS, joined, model_name, number, reward_averages, run_methods
+from ...wording import QUANTIZATIONS, joined, model_name, number, reward_averages, run_methods, time_left
 from .actions import RunActions
 from .comparison import Differences, RunComparison
 from .curves import Curves
@@ -123,11 +123,8 @@ class RunMonitor(QWidget):
         self._roles.say(joined(describe_roles(run), describe_episodes(run)))
         spending = describe_spending(run)
         # A line that came and went with every batch would shake the plots.
-        learning = (
-            "Learning from a batch"
-            if run.active and run.exploration and run.exploration.atropos and run.exploration.trainer == "running"
-            else None
-        )
+        pulling = run.exploration and run.exploration.atropos and run.exploration.trainer == "running"
+        learning = "Learning from a batch" if run.active and pulling else None
         self._spending.say(describe_waiting(run) or learning or (spending and f"Spent {spending}"))
         averages = run.reward_averages and f"{'Final' if run.version else 'Latest'} averages: {reward_averages(run)}."
         self._notes.say("  ".join(note for note in (averages, run.fast_path) if note))
@@ -172,5 +169,5 @@ class RunMonitor(QWidget):
 
 def _timing(run: Run) -> str | None:
     if run.active:
-        return None if run.eta_seconds is None else f"{format_duration(run.eta_seconds)} left"
+        return time_left(run.eta_seconds)
     return format_duration(run.finished_at - run.started_at) if run.finished_at and run.started_at else None

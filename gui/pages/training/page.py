@@ -1,7 +1,5 @@
 """The Training page."""
 
-from PySide6.QtWidgets import QStackedWidget
-
 from greenroom.core.client import Run
 
 from ...bridge.data_inspection import TrainingFormSeed
@@ -9,7 +7,7 @@ from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Value, watch
 from ...widgets.basics import Button
-from ...widgets.layout import frame, row
+from ...widgets.layout import frame, row, stack
 from ...widgets.sidebar_list import SidebarEntry, SidebarList
 from ...wording import joined, moment, time_left
 from ..page import NeedsArchetypes, Page
@@ -28,13 +26,11 @@ class TrainingPage(Page):
         self.sidebar_list = SidebarList("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
         self.sidebar_list.picked.connect(self._pick)
         self.form, self.monitor = RunForm(context), RunMonitor(context, self.shown)
-        self.form.started.connect(self._started)
-        self._stack = QStackedWidget()
-        self._stack.addWidget(self.form)
-        self._stack.addWidget(self.monitor)
+        self.form.started.connect(lambda run: self._turn_to(run.run))
+        self._stack = stack(self.form, self.monitor)
         new = Button("New run", lambda: self._turn_to(None), icon="plus", tip="Set up a run (Ctrl+N)")
         content = frame(row(self.sidebar_list.pane("Training", new), (self._stack, 1), gap=0))
-        self.setLayout(row(NeedsArchetypes(context, content, "graduation-cap", "No one to train yet", _PURPOSE)))
+        self.setLayout(row(NeedsArchetypes(context, content, "graduation-cap", "No archetype to train", _PURPOSE)))
         ActionBinding(content, Command.NEW, new.click, "New run")
         # Each step is a change to the runs, of which there may be hundreds.
         watch(self, self._draw, context.store.runs, rest=50, at_once=(self.shown, context.store.archetypes))
@@ -66,9 +62,6 @@ class TrainingPage(Page):
     def _pick(self) -> None:
         if run := self.sidebar_list.selected:
             self._turn_to(run.run)
-
-    def _started(self, run: Run) -> None:
-        self._turn_to(run.run)
 
     def _draw(self) -> None:
         self.sidebar_list.set_rows(self.context.store.runs.value)

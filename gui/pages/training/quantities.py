@@ -35,9 +35,7 @@ _TOTAL = Quantity(
     spread="reward_std",
 )
 _REST = (
-    Quantity(
-        "eval_score", "Held-out score", "The share of labels or JSON fields that are right.", _SHARE, smoothed=False
-    ),
+    Quantity("eval_score", "Held-out score", "The share of right labels or JSON fields.", _SHARE, smoothed=False),
     Quantity("accuracy", "Accuracy", "Pairs whose margin is above 0.", _SHARE, "eval_accuracy"),
     Quantity("margin", "Margin", "Chosen minus rejected, in implicit reward.", validation="eval_margin"),
     Quantity("kl", "KL", "How far the model has moved from its starting weights, per token.", _FROM_ZERO),
@@ -47,10 +45,12 @@ _REST = (
     Quantity("turns", "Turns", "The mean, in an episode.", _FROM_ZERO),
     Quantity("episodes", "Episodes", "Played for each step and its validation.", _FROM_ZERO, smoothed=False),
     Quantity("failed_episodes", "Failed episodes", "Left out, and never scored.", _COUNT, smoothed=False),
-    Quantity("policy_lag", "Policy lag", "Steps since the weights that played.", _COUNT, smoothed=False),
+    Quantity(
+        "policy_lag", "Policy lag", "Steps since the weights that generated the rollouts.", _COUNT, smoothed=False
+    ),
     Quantity("buffer_depth", "Buffer depth", "Later steps whose experience was waiting.", _COUNT, smoothed=False),
     Quantity("queued_groups", "Atropos queue", "Groups that were in no batch yet.", _COUNT, smoothed=False),
-    Quantity("importance_ratio", "Importance ratio", "Of stale tokens: their chance now, over then.", _AROUND_ONE),
+    Quantity("importance_ratio", "Importance ratio", "Stale tokens' probability now, over when sampled.", _AROUND_ONE),
     Quantity("loss", "Loss", "What the optimizer lowers. GRPO's stays near 0.", validation="eval_loss"),
     Quantity("learning_rate", "Learning rate", "As scheduled for each step.", _FROM_ZERO, smoothed=False),
     Quantity("grad_norm", "Gradient norm", "Before clipping.", _FROM_ZERO),

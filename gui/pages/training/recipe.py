@@ -76,7 +76,7 @@ class RecipeFields(QWidget):
         self._environment.edited.connect(self._arrange)
         self._start.activated.connect(self._arrange)
         self._preset.activated.connect(self._apply_preset)
-        who.currentIndexChanged.connect(self._change_archetype)
+        who.currentIndexChanged.connect(lambda: self._offer_versions(None))
         self._store.archetypes.changed.connect(self._keep_start)
         self._store.presets.changed.connect(self._offer_presets)
         self._offer_presets()
@@ -181,9 +181,6 @@ class RecipeFields(QWidget):
 
     def _offer_presets(self) -> None:
         self._preset.offer([("Defaults", None), *((preset.name, preset) for preset in self._store.presets.value)])
-
-    def _change_archetype(self) -> None:
-        self._offer_versions(None)
 
     def _keep_start(self) -> None:
         self._offer_versions(self._start.value)

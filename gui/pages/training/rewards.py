@@ -50,9 +50,7 @@ class _Reward(QWidget):
         if name in _SETTINGS:
             key, unset = _SETTINGS[name]
             self.fields.append(FieldInput(Recipe, key, unset=unset))
-            caption = Label(key, "small")
-            caption.setFixedWidth(NAME_WIDTH - 22)
-            own.addWidget(caption)
+            own.addWidget(Label(key, "small", width=NAME_WIDTH - 22))
             own.addWidget(self.fields[-1], 1)
             if key == "judge_model":
                 own.addWidget(self._archetype_menu(store))

@@ -12,9 +12,9 @@ from greenroom.core.schema.training import RolloutQuery
 
 from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import Value
-from ...theme import PAD, TIGHT, theme
-from ...widgets.basics import Button, Choice, Label, Line, line_edit
+from ...observe import Value, debounce
+from ...theme import PAD, TIGHT
+from ...widgets.basics import Button, Choice, Label, Line, line_edit, page_buttons
 from ...widgets.form import FieldInput, captioned
 from ...widgets.layout import clear, column, frame, row, scrolling
 from ...widgets.markdown import Prose
@@ -57,9 +57,8 @@ class RolloutView(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self._facts, self._rewards = Label(kind="small", wrap=True), Label(wrap=True)
-        self._texts = [Prose(name) for name in ("Prompt", "Completion", "Reference", "The judge's explanation")]
-        for text in self._texts:
-            text.setFont(theme().font())
+        names = ("Prompt", "Completion", "Reference", "The judge's explanation")
+        self._texts = [Prose(name, size="body") for name in names]
         self._parts = [frame(captioned(text.accessibleName(), text)) for text in self._texts]
         self._scores = frame(captioned("Rewards", self._rewards))
         self._error, self._stats = Label(tone="danger", wrap=True), Label(wrap=True)
@@ -94,9 +93,7 @@ class RolloutView(QWidget):
         clear(self._turns)
         for turn in transcript:
             role = turn.get("role", "")
-            text = Prose(_SPEAKERS.get(role, role))
-            text.setFont(theme().font())
-            text.set_text(turn.get("content", ""))
+            text = Prose(_SPEAKERS.get(role, role), turn.get("content", ""), "body")
             speaker = Label(text.accessibleName(), "small", "accent" if role == "assistant" else "")
             self._turns.addWidget(frame(column(speaker, text, gap=TIGHT)))
 
@@ -109,31 +106,28 @@ class RolloutBrowser(QWidget):
         self._listed: list[Rollout] | None = None
         self._stale = False
         self._kind, self._order = Choice("Kind", _KINDS), Choice("Order", _ORDERS)
-        self._step, self._search = FieldInput(RolloutQuery, "step", "At step", unset="Any step"), line_edit("Search")
-        self._search.setPlaceholderText("Search prompts and completions")
+        self._step = FieldInput(RolloutQuery, "step", "At step", unset="Any step")
+        self._search = line_edit("Search", "Search prompts and completions")
         for widget, width in ((self._kind, 116), (self._order, 100), (self._step, 110)):
             widget.setFixedWidth(width)
         self.table = RecordTable("Completions", _COLUMNS, lambda r: (r.place, r.rollout.kind, r.rollout.step))
-        # Sorting one page of many would mislead; Order sorts them all.
-        self.table.header().setSectionsClickable(False)
-        self.table.header().setSortIndicatorShown(False)
+        self.table.disable_sorting()
         self.view, self._problem, self._count = RolloutView(), Notice(dismissable=False), Line(kind="small")
         self._fresh = Button("", self._ask, kind="quiet", tip="The list holds still while you read it")
-        self._back = Button("", lambda: self._turn(-1), icon="caret-left", kind="quiet", tip="Previous page")
-        self._next = Button("", lambda: self._turn(1), icon="caret-right", kind="quiet", tip="Next page")
+        self._back, self._next = page_buttons(self._turn, "quiet")
         pager = row((self._count, 1), self._fresh, self._back, self._next, gap=TIGHT, margin=(9, 0, 0, 0))
         listing = frame(column((self.table, 1), pager, gap=2, margin=6), "card")
         filters = [column(part, None, gap=0) for part in (self._search, self._step, self._kind, self._order)]
         tools = row((filters[0], 1), *filters[1:])
         self.setLayout(column(tools, self._problem, (row((listing, 3), (self.view, 2), gap=10), 1)))
 
-        self._typed = QTimer(self, singleShot=True, interval=TYPING_MS)
+        self._typed = debounce(self, TYPING_MS, self._ask)
         self._clock = QTimer(self, interval=POLL_MS)
         self._clock.timeout.connect(self._poll)
-        for signal in (self._typed.timeout, self._kind.activated, self._order.activated):
-            signal.connect(self._ask)
-        self._search.textEdited.connect(self._wait_for_typing)
-        self._step.edited.connect(self._wait_for_typing)
+        for choice in (self._kind, self._order):
+            choice.activated.connect(self._ask)
+        for edited in (self._search.textEdited, self._step.edited):
+            edited.connect(lambda: self._typed.start())
         self.table.picked.connect(self._draw_view)
         self.feed.changed.connect(self._draw)
         self._store.traces.changed.connect(self._moved_on)
@@ -155,9 +149,6 @@ class RolloutBrowser(QWidget):
 
     def _moved_on(self) -> None:
         self._stale = True
-
-    def _wait_for_typing(self) -> None:
-        self._typed.start()
 
     def _poll(self) -> None:
         if self._stale and self.feed.ready and not self.window().isMinimized():

@@ -18,7 +18,7 @@ from ...widgets.notices import Notice
 from .schedule import Schedule
 
 _PURPOSE = "Imitate the responses first, so that there is something to improve on."
-_IN_AN_ENVIRONMENT = "Imitate passable play first. With no data, the environment gives demonstrations."
+_IN_AN_ENVIRONMENT = "Imitate example episodes first. With no data, the environment gives demonstrations."
 
 
 class Stages(QWidget):

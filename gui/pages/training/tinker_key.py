@@ -23,9 +23,8 @@ class TinkerKey(QWidget):
         self._key.setEchoMode(QLineEdit.EchoMode.Password)
         self._key.returnPressed.connect(self._store)
         about = Label("It is kept in the system keyring of the engine’s machine, and never shown again.", "small")
-        self.setLayout(
-            column(row((self._key, 1), Button("Store the key", self._store)), about, self._notice, gap=TIGHT)
-        )
+        entry = row((self._key, 1), Button("Store the key", self._store))
+        self.setLayout(column(entry, about, self._notice, gap=TIGHT))
         self.hide()
 
     def suit(self, plan: TrainingPlan) -> None:

@@ -2,16 +2,15 @@
 
 import platform
 
-from PySide6.QtCore import QSize, qVersion
-from PySide6.QtGui import QIcon
-from PySide6.QtWidgets import QLabel, QWidget
+from PySide6.QtCore import qVersion
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.common.version import VERSION
 from greenroom.core.schema.diagnostics import libraries
 
 from ...context import Context
-from ...theme import LOGO, PAD
-from ...widgets.basics import Label
+from ...theme import PAD
+from ...widgets.basics import Label, logo
 from ...widgets.layout import column, row
 from .sheet import Sheet, listing
 
@@ -24,10 +23,8 @@ _LICENCE = (
 class About(Sheet):
     def __init__(self, parent: QWidget, context: Context) -> None:
         super().__init__(parent, "About Greenroom", 520, 520)
-        logo = QLabel()
-        logo.setPixmap(QIcon(str(LOGO)).pixmap(QSize(52, 52), self.devicePixelRatio()))
-        purpose = Label("Runs and trains a cast of specialised language models.", tone="muted", wrap=True)
-        head = row(logo, (column(Label(f"Greenroom {VERSION}", "title"), purpose, gap=2), 1), gap=PAD)
+        purpose = Label("Serves and trains specialised language models.", tone="muted", wrap=True)
+        head = row(logo(52), (column(Label(f"Greenroom {VERSION}", "title"), purpose, gap=2), 1), gap=PAD)
         versions, view = {"Python": platform.python_version(), "Qt": qVersion(), **libraries()}, listing("Libraries")
         width = max(map(len, versions))
         view.setPlainText("\n".join(f"{name:{width}}  {version}" for name, version in versions.items()))

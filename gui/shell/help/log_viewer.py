@@ -4,7 +4,6 @@ import re
 from collections import deque
 from functools import partial
 
-from PySide6.QtCore import QTimer
 from PySide6.QtGui import QHideEvent, QShowEvent, QSyntaxHighlighter
 from PySide6.QtWidgets import QWidget
 
@@ -14,6 +13,7 @@ from greenroom.core.common.logs import FOLLOW_SECONDS, SKIPPED
 from greenroom.core.common.units import plural
 
 from ...context import Context
+from ...observe import debounce
 from ...theme import theme
 from ...widgets.basics import Button, Choice, check_box, line_edit, shortcut
 from ...widgets.layout import Tail, row
@@ -39,16 +39,14 @@ class LogViewer(Sheet):
         self._cut = False
         self._lines = deque[tuple[str, bool]](maxlen=KEPT_LINES)
         """Each with whether it tells of a problem, as the lines of a traceback do under their heading."""
-        self._name, self._filter = Choice("Log", _LOGS), line_edit("Filter", "Filter")
-        self._name.setFixedWidth(210)
+        self._name, self._filter = Choice("Log", _LOGS, width=210), line_edit("Filter", "Filter")
         self._problems, self._follow = check_box("Warnings and errors"), check_box("Follow")
         self._follow.setChecked(True)
         self._view, self._notice = listing("Lines"), Notice(dismissable=False)
         self._view.setMaximumBlockCount(KEPT_LINES)
         self._tail = Tail(self._view.verticalScrollBar())
         theme().changed.connect(_Levels(self._view.document()).rehighlight)
-        self._timer = QTimer(self, singleShot=True, interval=round(FOLLOW_SECONDS * 1000))
-        self._timer.timeout.connect(self._fetch)
+        self._timer = debounce(self, round(FOLLOW_SECONDS * 1000), self._fetch)
         self._name.activated.connect(self._turn)
         self._filter.textChanged.connect(self._redraw)
         self._problems.toggled.connect(self._redraw)
@@ -85,7 +83,7 @@ class LogViewer(Sheet):
     def _fetch(self) -> None:
         self._timer.stop()
         bridge, name, after = self._bridge, self._name.value, self._cursor
-        if bridge.link.value.client or bridge.remote:
+        if bridge.connected or bridge.remote:
             bridge.call(lambda c: c.log(name, lines=KEPT_LINES, after=after), self._arrived, self._failed, key=self)
         else:
             read = partial(log_on_disk, bridge.home, name, lines=KEPT_LINES, after=after)
@@ -110,7 +108,7 @@ class LogViewer(Sheet):
 
     def _failed(self, message: str) -> None:
         hint = " On its machine, `greenroom logs` works without it." if self._bridge.remote else ""
-        self._notice.error(message + hint * (self._bridge.link.value.client is None))
+        self._notice.error(message + hint * (not self._bridge.connected))
         self._wait()
 
     def _wait(self) -> None:
@@ -123,10 +121,8 @@ class LogViewer(Sheet):
         self._append(list(self._lines))
 
     def _append(self, lines: list[tuple[str, bool]]) -> None:
-        wanted, everything = (
-            self._filter.text().casefold(),
-            not (self._problems.isChecked() and self._problems.isEnabled()),
-        )
+        wanted = self._filter.text().casefold()
+        everything = not (self._problems.isChecked() and self._problems.isEnabled())
         if shown := [line for line, problem in lines if (everything or problem) and wanted in line.casefold()]:
             self._view.appendPlainText("\n".join(shown))
         self._view.setPlaceholderText("No line matches." if self._lines else "Nothing has been written here.")

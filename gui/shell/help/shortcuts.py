@@ -32,8 +32,7 @@ def _groups(groups: dict[str, dict[str, str]]) -> QVBoxLayout:
     for title, keys in groups.items():
         lines = column(Label(title, "heading"), gap=TIGHT)
         for key, purpose in keys.items():
-            name = Label(QKeySequence(key).toString(QKeySequence.SequenceFormat.NativeText), "strong")
-            name.setFixedWidth(96)
+            name = Label(QKeySequence(key).toString(QKeySequence.SequenceFormat.NativeText), "strong", width=96)
             lines.addLayout(row(name, (Label(purpose, tone="muted"), 1)))
         body.addLayout(lines)
     body.addStretch(1)

@@ -203,7 +203,7 @@ def test_differences_are_told_and_a_proxy_never_sees_the_token(attached, strange
         monkeypatch.delenv(name, raising=False)
     assert "Warning" not in text("status").err
     assert stranger[1] == []
-    monkeypatch.setattr("greenroom.core.client.client.VERSION", "0.0.0")
+    monkeypatch.setattr("greenroom.core.client.calls.system.VERSION", "0.0.0")
     monkeypatch.setenv("GREENROOM_MAX_TOKENS", "7")
     said = text("status").err
     assert "this client is 0.0.0" in said

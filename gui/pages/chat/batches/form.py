@@ -11,12 +11,12 @@ from ....theme import MARGIN, PAD
 from ....widgets.basics import Button, Label
 from ....widgets.data_picker import DataPicker
 from ....widgets.layout import card, centered, column, row, scrolling
-from ....widgets.notices import JobRow, Notice
+from ....widgets.notices import JobRunner, Notice
 from ..sampling import SamplingFields
 from .targets import TargetList
 
 _PURPOSE = (
-    "Every row's prompt goes to everyone ticked, and chat keeps the right of way. "
+    "Each row's prompt goes to every ticked archetype, and chat messages are answered first. "
     "Each answer is saved as it comes, so a batch can be stopped and resumed."
 )
 
@@ -27,9 +27,9 @@ class BatchForm(QWidget):
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self._context = context
         self.data, self.targets = DataPicker(context, title="Prompts"), TargetList(context.store)
-        self._sampling, self._job, self.notice = SamplingFields(context.store), JobRow(), Notice()
+        self._sampling, self.notice = SamplingFields(context.store), Notice()
+        self._job = JobRunner(context.bridge, self.notice, self._draw)
         self._summary = Label(kind="small", wrap=True)
         self._start = Button("Start the batch", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         heading = column(Label("New batch", "title"), Label(_PURPOSE, tone="muted", wrap=True))
@@ -47,7 +47,7 @@ class BatchForm(QWidget):
     def _obstacle(self) -> str | None:
         if obstacle := self.data.obstacle_to_prompts("prompts"):
             return obstacle
-        return None if self.targets.value else "Tick who answers."
+        return None if self.targets.value else "Tick the archetypes that should answer."
 
     def _draw(self) -> None:
         obstacle, dataset = self._obstacle(), self.data.dataset
@@ -55,22 +55,16 @@ class BatchForm(QWidget):
         if obstacle or not dataset:
             self._summary.setText(obstacle or "")
         else:
-            self._summary.setText(
-                f"{plural(dataset.records, 'record')}, each to {plural(len(self.targets.value), 'target')}."
-            )
+            records, targets = plural(dataset.records, "record"), plural(len(self.targets.value), "target")
+            self._summary.setText(f"{records}, each to {targets}.")
 
     def _submit(self) -> None:
         dataset, columns = self.data.dataset, self.data.reading.columns
         if dataset is None or not self._sampling.valid:
             return
         targets, options = self.targets.value, self._sampling.options
-        self.notice.hide()
-        started = self._context.bridge.start(
+        self._job.start(
             "Reading the prompts",
-            lambda client, job: client.new_batch(
-                dataset, targets, map=columns, on_progress=job.report, cancel=job.cancel, **options
-            ),
+            lambda client, job: client.new_batch(dataset, targets, map=columns, **job.hooks, **options),
             self.made.emit,
-            self.notice.error,
         )
-        self._job.follow(started, self._draw)

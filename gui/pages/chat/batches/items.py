@@ -6,7 +6,7 @@ from greenroom.core.schema.batches import Batch, BatchItem
 
 from ....context import Context
 from ....theme import GAP, PAD
-from ....widgets.basics import Button, Choice, Label, line_edit
+from ....widgets.basics import Choice, Label, line_edit, page_buttons
 from ....widgets.layout import clear, column, frame, row, scrolling
 from ....widgets.markdown import Prose
 from ....widgets.table import Column, RecordTable
@@ -48,14 +48,10 @@ class Items(QWidget):
         self._opened: BatchItem | None = None
         self.table = RecordTable("Items", _COLUMNS, lambda item: item.index, "No item has failed.")
         self.table.picked.connect(self._open)
-        self._which = Choice("Show", [("All items", False), ("Failed items", True)])
-        self._which.setFixedWidth(140)
+        self._which = Choice("Show", [("All items", False), ("Failed items", True)], width=140)
         self._which.activated.connect(lambda: self._turn_to(0))
         self._range = Label(kind="small")
-        self._back = Button(
-            "", lambda: self._turn_to(self._offset - PAGE_ITEMS), icon="caret-left", tip="Previous page"
-        )
-        self._on = Button("", lambda: self._turn_to(self._offset + PAGE_ITEMS), icon="caret-right", tip="Next page")
+        self._back, self._on = page_buttons(lambda by: self._turn_to(self._offset + by * PAGE_ITEMS))
         self._number = line_edit("Go to item", "Go to item")
         self._number.setFixedWidth(100)
         self._number.setMaxLength(12)
@@ -113,8 +109,7 @@ class Items(QWidget):
         if item is None:
             return
         for message in item.prompt:
-            words = Prose(f"Message from {message['role']}")
-            words.set_text(message["content"])
+            words = Prose(f"Message from {message['role']}", message["content"])
             self._detail.addWidget(frame(column(Label(message["role"], "small"), words, gap=0)))
         if reply := item.reply:
             view = ReplyView(reply.archetype, self._context.store.color(reply.archetype))

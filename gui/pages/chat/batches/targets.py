@@ -12,6 +12,7 @@ from ....observe import watch
 from ....theme import TIGHT, theme
 from ....widgets.basics import Button, Label, check_box
 from ....widgets.layout import column, row
+from ....wording import joined, live_label
 
 _TARGET = Qt.ItemDataRole.UserRole
 
@@ -58,7 +59,7 @@ class TargetList(QWidget):
         with QSignalBlocker(self.list):
             self.list.clear()
             for archetype in self._store.archetypes.value:
-                self._add(f"{archetype.name} · live ({archetype.live_version})", archetype.name, archetype.color)
+                self._add(joined(archetype.name, live_label(archetype.live_version)), archetype.name, archetype.color)
                 for version in (*(version.version for version in reversed(archetype.versions)), BASE):
                     target = f"{archetype.name}@{version}"
                     if target in self._ticked or (self._versions.isChecked() and version != archetype.live_version):

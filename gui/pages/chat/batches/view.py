@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from PySide6.QtWidgets import QStackedWidget, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
 from greenroom.core.schema.batches import Batch
@@ -13,7 +13,7 @@ from ....commands import ActionBinding, Command
 from ....context import Context
 from ....observe import watch
 from ....widgets.basics import Button
-from ....widgets.layout import row
+from ....widgets.layout import row, stack
 from ....widgets.sidebar_list import SidebarEntry, SidebarList
 from ....wording import joined
 from .form import BatchForm
@@ -34,14 +34,10 @@ class BatchesView(QWidget):
         self._batches = JobListModel(context.bridge, context.store, "batches", Client.batches, Client.run_batch)
         self._shown: int | None = None
         self.sidebar_list = SidebarList("Batches", _entry, lambda batch: batch.id, "Batches are kept here.")
-        self.sidebar_list.picked.connect(
-            lambda: self._show(self.sidebar_list.selected.id if self.sidebar_list.selected else None)
-        )
+        self.sidebar_list.picked.connect(lambda: self._show(one.id if (one := self.sidebar_list.selected) else None))
         self.form, self.monitor = BatchForm(context), BatchMonitor(context, self._batches.run)
         self.form.made.connect(self._begin)
-        self._stack = QStackedWidget()
-        self._stack.addWidget(self.form)
-        self._stack.addWidget(self.monitor)
+        self._stack = stack(self.form, self.monitor)
         new = Button("New batch", partial(self._show, None), icon="plus", tip="Ctrl+N")
         back = Button("Back to chat", leave, icon="arrow-left", kind="quiet", tip="Ctrl+B")
         self.setLayout(row(self.sidebar_list.pane("Batches", new, corner=back), (self._stack, 1), gap=0))

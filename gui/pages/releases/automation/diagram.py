@@ -52,7 +52,7 @@ class AutomationDiagram(QWidget):
 
     def draw(self, everyone: Mapping[str, LoopStage], chosen: PipelineStatus, tone: str) -> None:
         self._here, self._tone = list(ICONS).index(chosen.stage), tone
-        self.setAccessibleName(f"The loop: {chosen.archetype} is at {chosen.stage}")
+        self.setAccessibleName(f"The automation cycle: {chosen.archetype} is at {chosen.stage}")
         for place, (glyph, icon) in enumerate(zip(self._glyphs, ICONS.values(), strict=True)):
             glyph.set(icon, "card" if place == self._here else "accent" if place < self._here else "muted")
         others = ((stage, name) for name, stage in everyone.items() if name != chosen.archetype)

@@ -28,7 +28,7 @@ class AutomationForm(QWidget):
         self._dirty = False
         keys = [key for key in AutomationSettings.model_fields if key not in _BY_HAND]
         self._fields = fields = {key: FieldInput(AutomationSettings, key, unset="None") for key in keys}
-        self._on, self._judge = check_box("Run by itself"), Choice("Judge")
+        self._on, self._judge = check_box("Run automatically"), Choice("Judge")
         self._recipe = text_edit("Recipe keys", "One a line, such as:\nlearning_rate = 2e-4")
         self._save, self.notice = Button("Save", self._submit, kind="primary"), Notice()
         self._rule = Label(_RULE, "small", wrap=True)
@@ -68,7 +68,7 @@ class AutomationForm(QWidget):
         """Fill in the form. Unsaved edits stay, unless another archetype is chosen."""
         judges = [one.name for one in self._context.store.archetypes.value]
         judges += {settings.judge_model or name} - {*judges}
-        self._judge.offer([("None: own rewards", None), *((judge, judge) for judge in judges)])
+        self._judge.offer([("None: use recorded rewards", None), *((judge, judge) for judge in judges)])
         same = self._shown is not None and self._shown[0] == name
         if (name, settings) == self._shown or (same and self._dirty):
             return

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from greenroom.core.client import Client, Cycle, PipelineStatus
+from greenroom.core.client import Client, Cycle, PipelineStatus, Progress
 from greenroom.core.schema.automation import LoopStage
 
 from ....context import Context
@@ -29,7 +29,7 @@ class AutomationTab(Page):
         self._ticks, self._asking, self._stale = 0, False, False
         self.diagram, self.notice = AutomationDiagram(context.store, name.set), Notice()
         self._summary, self._schedule = Label(wrap=True), Label(kind="small")
-        self._run = Button("Run now", self._ask_run, icon="play", kind="primary", tip="Go once round the loop")
+        self._run = Button("Run now", self._ask_run, icon="play", kind="primary", tip="Run one cycle now")
         self._cancel = Button("Cancel the cycle", self._ask_cancel)
         self._progress = ProgressRow(self._ask_cancel)
         self._verdict, self._conditions, self._health = Label(kind="badge"), Marks(), Marks()
@@ -65,8 +65,8 @@ class AutomationTab(Page):
         bridge, name = self.context.bridge, self._name.value
         if self._found and self._found.archetype != name:
             self.notice.hide()
-        if name is None or not bridge.link.value.client:
-            self._lost("The loop shows here once there is an archetype, and the engine answers.")
+        if name is None or not bridge.connected:
+            self._lost("Automation appears here once there is an archetype, and the engine answers.")
             return
         # One at a time: on a busy engine, a newer question would forever leave the older unanswered.
         self._stale = self._asking
@@ -104,20 +104,16 @@ class AutomationTab(Page):
         self._cancel.setVisible(status == "paused")
         self._progress.setVisible(status == "running")
         if cycle and status == "running":
-            self._draw_progress(cycle, found)
+            self._progress.set(found.progress or Progress(message="Starting"))
+            self._progress.cancel.setEnabled(not cycle.cancelling)
+            if cycle.cancelling:
+                self._progress.label.setText("Stopping…")
         self._verdict.say(*(("Ready", "accent") if found.readiness.ready else ("Not ready", "warning")))
         self._conditions.set(check_marks(found.readiness.conditions, "warning"))
         self._figures.set(*(f"{count:,}" for count in (data.last_day, data.last_week, data.scored, data.used)))
         self._health.set(check_marks(found.health, "danger"))
         self.settings.draw(name, found.settings)
         self.cycles.draw(cycles)
-
-    def _draw_progress(self, cycle: Cycle, found: PipelineStatus) -> None:
-        news, shown = found.progress, self._progress
-        shown.label.setText("Stopping…" if cycle.cancelling else news.message if news else "Starting")
-        shown.figures.setText(f"{(news.done or 0) / news.total:.0%}" if news and news.total else "")
-        shown.bar.set(news.done if news else None, news.total if news else None)
-        shown.cancel.setEnabled(not cycle.cancelling)
 
     def _ask_run(self) -> None:
         if (found := self._found) is None:

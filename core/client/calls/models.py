@@ -1,0 +1,46 @@
+"""The client's calls for base models and what is loaded."""
+
+from ...schema.models import Catalogue, Download, Fit, Quantization
+from ...schema.status import LoadedArchetype, Unloaded
+from ..files import absolute_model
+from ..transport import Cancel, OnProgress
+from .base import Calls
+
+
+class ModelCalls(Calls):
+    def catalogue(self) -> Catalogue:
+        return self._transport.one(Catalogue, "GET", "/models")
+
+    def estimate(
+        self, model: str, *, quantization: Quantization | None = None, context_length: int | None = None, batch: int = 1
+    ) -> Fit:
+        body = {"quantization": quantization, "context_length": context_length, "batch": batch}
+        model = absolute_model(model, remote=self._transport.remote)
+        return self._transport.one(Fit, "POST", "/models/estimate", {"model": model, **body})
+
+    def download(self, model: str, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Download:
+        body = {"model": absolute_model(model, remote=self._transport.remote)}
+        return self._transport.long(Download, "/models/download", body, on_progress, cancel)
+
+    def cancel_download(self, model: str) -> None:
+        """End a download, whoever began it."""
+        self._transport.call("POST", "/models/download/cancel", {"model": model})
+
+    def load(
+        self,
+        target: str,
+        *,
+        pin: bool | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> LoadedArchetype:
+        """Bring an archetype into memory, downloading its base if need be. `pin` sets or clears its pin."""
+        body = {"target": target, "pin": pin}
+        return self._transport.long(LoadedArchetype, "/load", body, on_progress, cancel)
+
+    def unload(self, target: str) -> Unloaded:
+        """Unload a version or, for a bare name, all of them. A base is unloaded with the last archetype on it."""
+        return self._transport.one(Unloaded, "POST", "/unload", {"target": target})
+
+    def unload_all(self) -> Unloaded:
+        return self._transport.one(Unloaded, "POST", "/unload", {})
