@@ -41,12 +41,12 @@ class ActionBinding(QObject):
             bar = self._widget.window().layout()
             if (menus := bar and bar.menuBar()) and (entry := menus.findChild(CommandAction, self._command.name)):
                 self._entry = entry
-                entry.offers.append(self)
-                entry.suit()
+                entry.bindings.append(self)
+                entry.refresh()
         elif kind == QEvent.Type.Hide and self._entry is not None:
             entry, self._entry = self._entry, None
-            entry.offers.remove(self)
-            entry.suit()
+            entry.bindings.remove(self)
+            entry.refresh()
         return False
 
 
@@ -56,17 +56,17 @@ class CommandAction(QAction):
     def __init__(self, menus: QWidget, command: Command, otherwise: tuple[str, Callable[[], object]] | None) -> None:
         super().__init__(menus)
         self._command, self._otherwise = command, otherwise
-        self.offers: list[ActionBinding] = []
+        self.bindings: list[ActionBinding] = []
         self.setObjectName(command.name)
         self.setShortcut(QKeySequence(command.keys))
         self.setWhatsThis(command.purpose)
         self.triggered.connect(self._act)
-        self.suit()
+        self.refresh()
 
     def _chosen(self) -> tuple[str, Callable[[], object]] | None:
-        return (self.offers[-1].title, self.offers[-1].callback) if self.offers else self._otherwise
+        return (self.bindings[-1].title, self.bindings[-1].callback) if self.bindings else self._otherwise
 
-    def suit(self) -> None:
+    def refresh(self) -> None:
         chosen = self._chosen()
         self.setText(chosen[0] if chosen else self._command.title)
         self.setEnabled(chosen is not None)

@@ -23,16 +23,23 @@ def sampling(
     return {"temperature": temperature, "max_tokens": max_tokens, "top_p": top_p, "top_k": top_k, "seed": seed}
 
 
-def speaker(reply: Reply) -> str:
+def reply_target(reply: Reply) -> str:
     return "@".join(filter(None, [reply.archetype, reply.version]))
 
 
 def facts(reply: Reply) -> str:
     if reply.error:
-        return f"{speaker(reply)} · failed"
+        return f"{reply_target(reply)} · failed"
     step = None if reply.step is None else f"run {reply.run}, step {reply.step}"
     speed = f"{reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else None
-    parts = [speaker(reply), step, reply.backend, f"{reply.tokens} tokens", speed, _ENDINGS.get(reply.finish_reason)]
+    parts = [
+        reply_target(reply),
+        step,
+        reply.backend,
+        f"{reply.tokens} tokens",
+        speed,
+        _ENDINGS.get(reply.finish_reason),
+    ]
     return " · ".join(filter(None, parts))
 
 

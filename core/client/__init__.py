@@ -120,7 +120,7 @@ from ..schema.trajectories import (
     TrajectorySummary,
     WindowSummary,
 )
-from .archetype_files import read_archetypes
+from .calls.archetypes import read_archetypes
 from .client import Client
 from .recipes import differences, recipe_command, recipe_toml
 from .restore_backup import restore

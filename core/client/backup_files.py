@@ -12,7 +12,7 @@ from typing import BinaryIO
 from ..common.errors import ConflictError, DamagedError
 from ..common.units import MB
 from ..schema.backups import DATABASE, MANIFEST, BackupManifest, belongs_in_backup, newest_format
-from .byte_progress import ByteProgress
+from .transport import ByteProgress
 
 _LARGEST_MANIFEST = 256 * MB
 

@@ -1,4 +1,4 @@
-"""The typed client: every command and every page of the window goes through it."""
+"""The typed client, which joins the calls of every feature. All commands and pages go through it."""
 
 from typing import Self
 

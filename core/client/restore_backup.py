@@ -18,11 +18,10 @@ from ..schema.backups import DATABASE, FOLDERS, REPLACED_VERSIONS, SETTINGS, Res
 from ..schema.settings import Settings
 from . import launch
 from .backup_files import BackupFile
-from .byte_progress import ByteProgress
 from .client import Client
 from .files import StrPath, open_file, read_toml
 from .remote import LOCAL, URL_VARIABLE, RemoteEngine
-from .transport import Cancel, OnProgress
+from .transport import ByteProgress, Cancel, OnProgress
 
 
 def restore(

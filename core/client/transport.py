@@ -1,4 +1,4 @@
-"""HTTP to the engine: errors as exceptions, and server-sent events."""
+"""HTTP to the engine: errors as exceptions, server-sent events, progress and cancelling."""
 
 import contextlib
 import json
@@ -9,9 +9,10 @@ from typing import Any, BinaryIO, TypeVar
 
 import httpx
 
-from ..common.errors import GreenroomError, UnauthorizedError, UnavailableError, error_from_json
+from ..common.errors import CancelledError, GreenroomError, UnauthorizedError, UnavailableError, error_from_json
 from ..common.operation import Delta, Progress
 from ..common.records import Record
+from ..common.units import MB
 from .remote import TOKEN_SOURCE, TOKEN_VARIABLE
 
 R = TypeVar("R", bound=Record)
@@ -193,3 +194,22 @@ def _frames(response: httpx.Response) -> Iterator[tuple[str, Any]]:
                 name = line[7:].decode()
             elif line.startswith(b"data: "):
                 yield name, json.loads(line[6:])
+
+
+_REPORT_BYTES = 4 * MB
+
+
+class ByteProgress:
+    """Counts bytes, reports now and then, and raises once the work is cancelled."""
+
+    def __init__(self, message: str, total: int, on_progress: OnProgress | None, cancel: Cancel | None) -> None:
+        self._message, self._total, self._on_progress, self._cancel = message, total, on_progress, cancel
+        self._done, self._reported = 0, -_REPORT_BYTES
+
+    def add(self, count: int) -> None:
+        self._done += count
+        if self._on_progress and self._done - self._reported >= _REPORT_BYTES:
+            self._reported = self._done
+            self._on_progress(Progress(message=self._message, done=min(self._done, self._total), total=self._total))
+        if self._cancel and self._cancel.cancelled:
+            raise CancelledError("Cancelled.")

@@ -14,8 +14,7 @@ from greenroom.core.client.remote import RemoteEngine
 from greenroom.core.common.home import Home
 
 from ..observe import Observable, Value
-from .connection import ConnectionState, ConnectionThread
-from .remote_connection import RemoteConnectionThread
+from .connection import ConnectionState, ConnectionThread, RemoteConnectionThread
 
 T = TypeVar("T")
 OnError = Callable[[str], object]
@@ -84,7 +83,7 @@ class BackgroundCall(Observable):
 class Bridge(QObject):
     """Runs calls to the engine. Callbacks and signals arrive on the GUI thread, and none after `close`."""
 
-    heard = Signal(object)
+    event_received = Signal(object)
     """An event from the engine."""
     errored = Signal(str)
     """A failure that its caller has no better place for."""
@@ -112,7 +111,7 @@ class Bridge(QObject):
         self.post(partial(self.link.set, link))
 
     def _on_event(self, event: Event) -> None:
-        self.post(partial(self.heard.emit, event))
+        self.post(partial(self.event_received.emit, event))
 
     @property
     def connected(self) -> bool:
@@ -237,7 +236,7 @@ class Bridge(QObject):
         self.call(lambda client: work(client, job), done, failed, key=key, always=partial(self._end, job))
         return job
 
-    def start_apart(
+    def start_without_client(
         self, message: str, work: Callable[[BackgroundCall], T], done: Callable[[T], object], failed: OnError
     ) -> BackgroundCall:
         """Run `work` as `start` does, but without a client."""

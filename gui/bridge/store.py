@@ -107,9 +107,9 @@ class WindowState(QObject):
         self.runs = Listing[list[Run]](bridge, Client.runs, [])
         self._active: list[Run] = []
         self.runs.changed.connect(self._note_active)
-        self.traces = Observable()
+        self.metrics_changed = Observable()
         """Changes with the metrics of any run being followed."""
-        self.trace_arrived = Observable()
+        self.metrics_arrived = Observable()
         self._changes = defaultdict[str, Observable](Observable)
         self.presets = Listing[list[Preset]](bridge, Client.presets, [])
         self.rewards = Listing[list[RewardInfo]](bridge, Client.rewards, [])
@@ -122,7 +122,7 @@ class WindowState(QObject):
             "settings": [self.settings, self.catalogue],
         }
         bridge.link.changed.connect(self._link_changed)
-        bridge.heard.connect(self._hear)
+        bridge.event_received.connect(self._hear)
 
     def changes(self, topic: str) -> Observable:
         """Return a topic's change signal. It also fires on reconnecting, as events may have been missed."""
@@ -175,7 +175,7 @@ class WindowState(QObject):
         )
         return next((name for name in names if name in born), None)
 
-    def trace(self, run: int | None) -> RunMetrics | None:
+    def metrics(self, run: int | None) -> RunMetrics | None:
         """Return a run's metrics, or None unless the run is followed and they have arrived."""
         return self._followed[run].value if run in self._followed else None
 
@@ -183,10 +183,10 @@ class WindowState(QObject):
         """Keep the metrics of these runs up to date, and drop those of any other."""
         before, self._followed = self._followed, {}
         for run in runs:
-            self._followed[run] = before.pop(run) if run in before else self._trace_feed(run)
+            self._followed[run] = before.pop(run) if run in before else self._metrics_feed(run)
         for feed in before.values():
             self._bridge.forget(feed)
-        self.traces.changed.emit()
+        self.metrics_changed.changed.emit()
 
     def keep_archetypes(self, fresh: list[Archetype]) -> None:
         """Take in a call's result at once, so that the next step need not wait for the listing."""
@@ -201,21 +201,21 @@ class WindowState(QObject):
     def _note_active(self) -> None:
         self._active = [run for run in self.runs.value if run.active]
 
-    def _trace_feed(self, run: int) -> Listing[RunMetrics | None]:
+    def _metrics_feed(self, run: int) -> Listing[RunMetrics | None]:
         def fetch(client: Client) -> RunMetrics:
             return RunMetrics(client.figures(run), client.run(run, metrics=False).log)
 
         feed = Listing[RunMetrics | None](self._bridge, fetch, None)
-        feed.changed.connect(self.traces.changed)
-        feed.arrived.connect(self.trace_arrived.changed)
+        feed.changed.connect(self.metrics_changed.changed)
+        feed.arrived.connect(self.metrics_arrived.changed)
         feed.refresh()
         return feed
 
-    def _amend_trace(self, run: int, change: Callable[[RunMetrics], None]) -> None:
-        def changed(trace: RunMetrics | None) -> RunMetrics | None:
-            if trace:
-                change(trace)
-            return trace
+    def _amend_metrics(self, run: int, change: Callable[[RunMetrics], None]) -> None:
+        def changed(metrics: RunMetrics | None) -> RunMetrics | None:
+            if metrics:
+                change(metrics)
+            return metrics
 
         if run in self._followed:
             self._followed[run].amend(changed)
@@ -240,11 +240,11 @@ class WindowState(QObject):
                 self.activity.amend(lambda known: known if activity in known else [activity, *known][:ACTIVITY_ROWS])
             case RunEvent(run=run):
                 self.runs.amend(partial(_with_run, run))
-                self._amend_trace(run.run, partial(RunMetrics.rewind, step=run.step))
+                self._amend_metrics(run.run, partial(RunMetrics.rewind, step=run.step))
             case MetricEvent():
-                self._amend_trace(event.run, partial(RunMetrics.add, metric=event.metric))
+                self._amend_metrics(event.run, partial(RunMetrics.add, metric=event.metric))
             case LogEvent():
-                self._amend_trace(event.run, partial(RunMetrics.note, line=event.line))
+                self._amend_metrics(event.run, partial(RunMetrics.note, line=event.line))
             case ChangedEvent(topic=topic):
                 for feed in self._topics.get(topic, []):
                     feed.outdate()

@@ -26,10 +26,10 @@ _PITCH = (
 class WelcomePage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._cast, self._models = row(gap=GAP), row(gap=GAP)
+        self._starters, self._models = row(gap=GAP), row(gap=GAP)
         self._group = QButtonGroup(self)
         self._offers: list[tuple[str, Quantization]] = []
-        self._add = Button("Add the archetypes and chat", self._add_cast, icon="chat-circle-text", kind="primary")
+        self._add = Button("Add the archetypes and chat", self._add_archetypes, icon="chat-circle-text", kind="primary")
         self._notice = Notice()
         later = "A model that is not here yet is downloaded with your first message. You can change it later."
         body = column(
@@ -38,7 +38,7 @@ class WelcomePage(Page):
                 Label("Welcome to Greenroom", "title"),
                 Label(_PITCH.format(context.bridge.machine), tone="muted", wrap=True),
             ),
-            column(Label("Starter archetypes", "heading"), self._cast),
+            column(Label("Starter archetypes", "heading"), self._starters),
             column(Label("Their base model", "heading"), self._models, Label(later, "small", wrap=True)),
             self._notice,
             row(self._add, Button("Create my own", lambda: context.go("Archetypes", "")), None),
@@ -55,10 +55,10 @@ class WelcomePage(Page):
         self._add.setEnabled(bool(pack and catalogue))
         if not (pack and catalogue):
             return
-        clear(self._cast)
+        clear(self._starters)
         for place, persona in enumerate(pack.archetypes):
             name = row(Glyph("dot", place), (Label(persona.name, "strong"), 1), gap=TIGHT)
-            self._cast.addWidget(card(name, Label(persona.description, "small", wrap=True), None, gap=TIGHT), 1)
+            self._starters.addWidget(card(name, Label(persona.description, "small", wrap=True), None, gap=TIGHT), 1)
         self._draw_models(catalogue)
 
     def _draw_models(self, catalogue: Catalogue) -> None:
@@ -83,7 +83,7 @@ class WelcomePage(Page):
             self._models.addWidget(frame(column(option, words, None, gap=TIGHT, margin=PAD), "card"), 1)
             self._offers.append((model, quantization))
 
-    def _add_cast(self) -> None:
+    def _add_archetypes(self) -> None:
         pack, store = self._pack(), self.context.store
         base, quantization = self._offers[self._group.checkedId()]
         personas = pack.archetypes if pack else []

@@ -16,8 +16,7 @@ from ..context import Context
 from ..pages.page import Page
 from ..theme import MODES, theme
 from ..widgets.notices import Action, ask
-from .run_menu import RunEntries
-from .tray import TrayWindow
+from .tray import RunEntries, TrayWindow
 
 if TYPE_CHECKING:
     from ..pages.data.page import DataPage
@@ -53,8 +52,8 @@ class MenuBar(QMenuBar):
         self._fill_run(self.addMenu("&Run"))
         self._fill_engine(self.addMenu("E&ngine"))
         self._fill_help(self.addMenu("&Help"))
-        context.bridge.link.changed.connect(self._suit_link)
-        self._suit_link()
+        context.bridge.link.changed.connect(self._refresh_link)
+        self._refresh_link()
 
     def _command(self, menu: QMenu, command: Command, otherwise: tuple[str, Action] | None = None) -> None:
         menu.addAction(CommandAction(self, command, otherwise))
@@ -138,7 +137,7 @@ class MenuBar(QMenuBar):
         for dialog in self._dialogs.values():
             dialog.close()
 
-    def _suit_link(self) -> None:
+    def _refresh_link(self) -> None:
         link, own = self._context.bridge.link.value, self._context.bridge.remote is None
         self._start.setEnabled(link.state in ("stopped", "failed"))
         self._stop.setEnabled(own and link.client is not None)
@@ -147,7 +146,7 @@ class MenuBar(QMenuBar):
 
     def _new_chat(self) -> None:
         self._context.go("Chat", None)
-        if (new := self.findChild(CommandAction, Command.NEW.name)) and new.offers:
+        if (new := self.findChild(CommandAction, Command.NEW.name)) and new.bindings:
             new.trigger()
 
     def _import_data(self) -> None:

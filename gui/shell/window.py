@@ -53,7 +53,7 @@ class Window(tray.TrayWindow):
         super().__init__()
         preferences = QSettings(str(home.root / "window.ini"), QSettings.Format.IniFormat)
         theme().choose(str(preferences.value("theme", "system")))
-        theme().dress(self)
+        theme().apply_to(self)
         self._leaving = False
         self.setAcceptDrops(True)
         self.setMinimumSize(1100, 700)

@@ -27,19 +27,19 @@ class ArchetypeChoice(Choice):
 class TraineeChoice(ArchetypeChoice):
     """Selects the archetype that the data in view is meant for, and remembers the user's own choice."""
 
-    def __init__(self, store: WindowState, reading: DataInspection) -> None:
+    def __init__(self, store: WindowState, inspection: DataInspection) -> None:
         super().__init__(store)
-        self._reading = reading
-        reading.changed.connect(self._follow)
+        self._inspection = inspection
+        inspection.changed.connect(self._follow)
         self.activated.connect(self._remember)
 
     def showEvent(self, event: QShowEvent) -> None:
         self._follow()
 
     def _follow(self) -> None:
-        if self._reading.dataset:
-            self.choose(self._store.trainee(self._reading.dataset))
+        if self._inspection.dataset:
+            self.choose(self._store.trainee(self._inspection.dataset))
 
     def _remember(self) -> None:
-        if dataset := self._reading.dataset:
+        if dataset := self._inspection.dataset:
             self._store.trainees |= dict.fromkeys((dataset.original or dataset.id, None), self.value)

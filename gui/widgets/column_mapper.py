@@ -14,7 +14,7 @@ from .form import captioned
 from .layout import column, frame, grid, row
 from .notices import PATIENCE_MS, JobRow, Notice
 
-ACROSS = 4
+COLUMNS = 4
 _USUAL = ("prompt", "response")
 _CONFIRM = "The column names do not say what to learn, so these roles are a guess. Confirm them, or choose others."
 _CHOOSE = "Neither the column names nor their contents say what to learn. Choose a column for each role."
@@ -43,9 +43,9 @@ def _options(dataset: Dataset, chosen: str | None) -> list[tuple[str, str | None
 
 
 class ColumnMapper(QWidget):
-    def __init__(self, reading: DataInspection) -> None:
+    def __init__(self, inspection: DataInspection) -> None:
         super().__init__()
-        self._reading = reading
+        self._inspection = inspection
         self._drawn: str | None = None
         self._followed: BackgroundCall | None = None
         self._front: set[str] = set()
@@ -64,15 +64,15 @@ class ColumnMapper(QWidget):
         self._request, self.problem = Notice(dismissable=False), Notice(dismissable=False)
         self.setLayout(column(roles, self._remark, self._request, self.problem, self._job))
         self.hide()
-        reading.changed.connect(self._draw)
+        inspection.changed.connect(self._draw)
 
     def _assign(self, role: str, _: int) -> None:
-        before, name = _apart(self._reading.columns, self._reading.dataset), self._choices[role].value
+        before, name = _apart(self._inspection.columns, self._inspection.dataset), self._choices[role].value
         # A column plays one role, so the role that had it takes the other's.
         after = {other: before.get(role) if held == name else held for other, held in before.items()} | {role: name}
         if context := after.pop(_CONTEXT, None):
             after["prompt"] = JOIN.join(filter(None, (context, after.get("prompt"))))
-        self._reading.remap({other: held for other, held in after.items() if held is not None})
+        self._inspection.remap({other: held for other, held in after.items() if held is not None})
 
     def _toggle(self) -> None:
         self._unfolded = not self._unfolded
@@ -80,49 +80,49 @@ class ColumnMapper(QWidget):
         self._draw()
 
     def _draw(self) -> None:
-        reading, dataset = self._reading, self._reading.dataset
+        inspection, dataset = self._inspection, self._inspection.dataset
         self.setVisible(dataset is not None)
         if dataset is None:
             return
         if dataset.id != self._drawn:
             self._drawn, self._front, self._unfolded = dataset.id, set(), False
-        chosen = _apart(reading.columns, dataset)
+        chosen = _apart(inspection.columns, dataset)
         for role, choice in self._choices.items():
             choice.offer(_options(dataset, chosen.get(role)))
             choice.choose(chosen.get(role))
             choice.setEnabled(not dataset.original)
         # A role that was just emptied stays where it is.
-        self._front |= chosen.keys() if reading.confirmed or chosen else set(_USUAL)
+        self._front |= chosen.keys() if inspection.confirmed or chosen else set(_USUAL)
         self._arrange([role for role in _PLACES if self._unfolded or role in (self._front or _USUAL)])
         self._more.relabel(*(("Fewer roles", "caret-up") if self._unfolded else ("More roles", "caret-right")))
         self._more.setVisible(not dataset.original)
         self.setToolTip(_FIXED if dataset.original else "")
-        used = reading.report.map if reading.report else {}
-        added = [f"{role} from “{name}”" for role, name in used.items() if role not in reading.columns]
+        used = inspection.report.map if inspection.report else {}
+        added = [f"{role} from “{name}”" for role, name in used.items() if role not in inspection.columns]
         self._remark.say(f"To make whole rows, this is read too: {', '.join(added)}." if added else None)
-        confirm = ("Confirm columns", partial(reading.remap, reading.columns))
-        if reading.columns:
-            self._request.say(None if reading.confirmed else _CONFIRM, "warning", confirm)
+        confirm = ("Confirm columns", partial(inspection.remap, inspection.columns))
+        if inspection.columns:
+            self._request.say(None if inspection.confirmed else _CONFIRM, "warning", confirm)
         else:
-            self._request.say(None if reading.confirmed else _CHOOSE, "warning")
+            self._request.say(None if inspection.confirmed else _CHOOSE, "warning")
         self._draw_progress()
 
     def _draw_progress(self) -> None:
-        reading, job = self._reading, self._reading.job
+        inspection, job = self._inspection, self._inspection.job
         if job and job is not self._followed:
             self._followed = job
             self._job.follow(job)
             job.changed.connect(self._draw_progress)
-        if job and job.stopping and not job.running and not reading.report:
-            self.problem.say("Reading the data was cancelled.", "muted", ("Read again", reading.read))
+        if job and job.stopping and not job.running and not inspection.report:
+            self.problem.say("Reading the data was cancelled.", "muted", ("Read again", inspection.read))
         else:
-            self.problem.error(reading.problem if reading.columns or reading.confirmed else "")
+            self.problem.error(inspection.problem if inspection.columns or inspection.confirmed else "")
 
     def _arrange(self, shown: list[str]) -> None:
         for role, cell in self._cells.items():
             self._grid.removeWidget(cell)
             if role in shown:
-                self._grid.addWidget(cell, *divmod(shown.index(role), ACROSS))
+                self._grid.addWidget(cell, *divmod(shown.index(role), COLUMNS))
             cell.setVisible(role in shown)
-        for place in range(ACROSS):
+        for place in range(COLUMNS):
             self._grid.setColumnStretch(place, int(place < len(shown)))

@@ -113,13 +113,13 @@ class DataPicker(DatasetPicker):
         unset: str = "Pick a dataset, or drop a file or folder here",
     ) -> None:
         super().__init__(context, title, unset, *extra)
-        self.reading = DataInspection(context.bridge, context.store)
-        self.reading.changed.connect(self.changed)
-        self._layout.addWidget(ColumnMapper(self.reading))
+        self.inspection = DataInspection(context.bridge, context.store)
+        self.inspection.changed.connect(self.changed)
+        self._layout.addWidget(ColumnMapper(self.inspection))
 
     @property
     def ready(self) -> MappedData | None:
-        return self.reading.data if self.reading.confirmed else None
+        return self.inspection.data if self.inspection.confirmed else None
 
     @property
     def obstacle(self) -> str | None:
@@ -128,15 +128,15 @@ class DataPicker(DatasetPicker):
             return "Waiting for the import…"
         if self.ready or not self.dataset:
             return None
-        if self.reading.problem:
+        if self.inspection.problem:
             return "Choose other columns, or other data."
-        return "Waiting for the data to be read…" if self.reading.confirmed else "Confirm the columns first."
+        return "Waiting for the data to be read…" if self.inspection.confirmed else "Confirm the columns first."
 
     def obstacle_to_prompts(self, noun: str) -> str | None:
         """Return the obstacle for work that needs only prompts. Inspection may have failed just for lack of replies."""
         if not self.dataset:
             return self.obstacle or f"Choose a file of {noun}."
-        return None if self.reading.confirmed and self.reading.problem else self.obstacle
+        return None if self.inspection.confirmed and self.inspection.problem else self.obstacle
 
     def _chosen(self, columns: dict[str, str] | None) -> None:
-        self.reading.open(self.dataset, columns)
+        self.inspection.open(self.dataset, columns)

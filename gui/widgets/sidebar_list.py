@@ -51,7 +51,7 @@ class _Delegate(QStyledItemDelegate):
 class SidebarList(RecordTable[T]):
     def __init__(self, name: str, entry: Callable[[T], SidebarEntry], key: Callable[[T], Hashable], empty: str) -> None:
         super().__init__(name, [Column(name, lambda record: "\n".join(entry(record)[:2]), wide=True)], key, empty)
-        self.setProperty("kind", "roster")
+        self.setProperty("kind", "list")
         self.setHeaderHidden(True)
         self._delegate = _Delegate(lambda index: entry(self.record(index)))
         self.setItemDelegate(self._delegate)

@@ -5,8 +5,8 @@ import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtTest import QTest
 
-from greenroom.gui.widgets.chart import Chart, Scale, SharedViewRange
-from greenroom.gui.widgets.curve import Curve
+from greenroom.gui.pages.training.chart import Chart, Scale, SharedViewRange
+from greenroom.gui.pages.training.curve import Curve
 
 STEPS = 100_000
 

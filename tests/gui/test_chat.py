@@ -53,11 +53,11 @@ def reopen(user, page):
 
 
 def stop_at_first_word(page):
-    def heard():
+    def event_received():
         if page.session.pending and page.session.pending.sides[0].text:
             page.composer.stopped.emit()
 
-    page.session.changed.connect(heard)
+    page.session.changed.connect(event_received)
 
 
 def say(user, text, tokens):

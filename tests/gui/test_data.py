@@ -10,8 +10,8 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QFileDialog
 
 from greenroom.core.client import CancelledError, Client, Progress, TokenView
-from greenroom.gui.pages.data import row_model
-from greenroom.gui.pages.data.remarks import Remarks
+from greenroom.gui.pages.data import row_table
+from greenroom.gui.pages.data.detail import Remarks
 from greenroom.gui.widgets.notices import JobRow
 from tests.gui.user import cells
 
@@ -62,7 +62,7 @@ def test_rows_are_browsed_searched_and_mended_with_no_archetype(client, user, da
     user.type("2. assistant", "<b>Now</b> there is")
     user.click("Save row")
     user.sees("13 usable · 0 skipped")
-    edited = user.window.page("Data").reading.dataset
+    edited = user.window.page("Data").inspection.dataset
     assert client.data_row(edited, 12).content["messages"][1]["content"] == "<b>Now</b> there is"
     assert not user.named("Prompt column").isEnabled()
     user.pick("Rows shown", "Edited")
@@ -73,7 +73,7 @@ def test_rows_are_browsed_searched_and_mended_with_no_archetype(client, user, da
 
 
 def test_only_a_few_pages_are_held_and_an_edit_keeps_the_place(client, user, tmp_path, monkeypatch):
-    monkeypatch.setattr(row_model, "PAGES_KEPT", 5)
+    monkeypatch.setattr(row_table, "PAGES_KEPT", 5)
     detail = opened(user, numbered(tmp_path / "many.jsonl", 3000))
     table, bar = detail.rows.table, detail.rows.table.verticalScrollBar()
     for place in (2900, 400, 1700, 1000, 2250):
@@ -201,7 +201,7 @@ def test_a_folder_the_sample_and_a_hub_id_are_imported(user, tmp_path, monkeypat
 
     # The Hub is not asked: what matters here is what the window sends.
     asked = []
-    monkeypatch.setattr(Client, "add_dataset", lambda _, source, **__: asked.append(source) or page.reading.dataset)
+    monkeypatch.setattr(Client, "add_dataset", lambda _, source, **__: asked.append(source) or page.inspection.dataset)
     ways["From the Hub…"].trigger()
     user.type("Hub id", " owner/name@test", enter=True)
     user.wait(lambda: asked == ["hf:owner/name@test"])

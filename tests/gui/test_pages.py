@@ -80,7 +80,7 @@ def test_a_burst_of_changes_is_not_fetched_once_for_each(client, tiny_base, open
 def test_an_import_that_the_listing_brings_first_is_read_once(client, user, data_file, monkeypatch):
     page, dataset = user.go("Data"), client.add_dataset(data_file)
     page.open(*(listed for listed in client.datasets() if listed.id == dataset.id))
-    user.wait(lambda: page.reading.report)
+    user.wait(lambda: page.inspection.report)
     monkeypatch.setattr(DataInspection, "read", lambda _: pytest.fail("It was read again."))
     page.importer.imported.emit(dataset)
-    assert page.reading.report.rows == 12
+    assert page.inspection.report.rows == 12

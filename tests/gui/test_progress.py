@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from greenroom.core.client import Progress
 from greenroom.gui.bridge import calls
 from greenroom.gui.observe import Observable, Value
-from greenroom.gui.pages.training import log
+from greenroom.gui.pages.training import details
 
 
 def test_the_time_left_is_fair_or_not_given(qapp, monkeypatch):
@@ -24,9 +24,9 @@ def test_the_time_left_is_fair_or_not_given(qapp, monkeypatch):
 
 
 def test_a_long_log_says_how_much_is_not_shown(qtbot, monkeypatch):
-    monkeypatch.setattr(log, "LOG_LINES", 3)
+    monkeypatch.setattr(details, "LOG_LINES", 3)
     trace = SimpleNamespace(log=[SimpleNamespace(time=0, text=f"line {n}") for n in range(10)])
-    view = log.RunLog(SimpleNamespace(traces=Observable(), trace=lambda _: trace), Value(1))
+    view = details.RunLog(SimpleNamespace(metrics_changed=Observable(), metrics=lambda _: trace), Value(1))
     qtbot.addWidget(view)
     view.show()
     first, *rest = view.toPlainText().splitlines()

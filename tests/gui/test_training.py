@@ -113,7 +113,7 @@ def test_a_run_is_chatted_with_paused_resumed_and_cancelled(client, cast, user, 
     assert client.run(run).status == "cancelled"
     assert user.named("Steps").text() == str(ENDLESS)
     user.wait(user.button("Start training").isEnabled)
-    steps, losses = user.store.trace(run).column("loss")
+    steps, losses = user.store.metrics(run).column("loss")
     assert list(zip(steps, losses, strict=True)) == [(metric.step, metric.loss) for metric in client.run(run).metrics]
     assert user.named("Learning rate").text()
     user.click("DPO")

@@ -29,7 +29,7 @@ def tour(window, busiest=None):
             yield "Chat: newest"
             page.show_batches()
             yield "Chat: Batches"
-            page.show_talk()
+            page.show_conversation()
         if name == "Training" and store.runs.value:
             window.go(name, store.runs.value[0].run)
             yield "Training: newest"

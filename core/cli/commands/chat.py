@@ -12,7 +12,7 @@ from ...client import Client, InvalidInputError, Reply
 from ...schema.chat import MOST_SIDES
 from .. import output
 from ..common import END_OF_INPUT, TargetArgument, connect, group
-from ..replies import MaxTokensOption, ReasoningOption, TemperatureOption, sampling, show_replies, speaker
+from ..replies import MaxTokensOption, ReasoningOption, TemperatureOption, reply_target, sampling, show_replies
 
 commands = group()
 
@@ -52,12 +52,12 @@ def chat(
     # The engine keeps a saved conversation on one side of a split; one that is not saved needs a name for that.
     caller = user or (secrets.token_hex(8) if number is None else None)
     options = sampling(temperature, max_tokens, top_p, top_k, seed) | {"user": caller}
-    talk = _Talk(client, targets, number, options, reasoning)
+    session = _ChatSession(client, targets, number, options, reasoning)
     try:
         if text is None:
-            talk.converse()
+            session.converse()
         else:
-            replies = talk.say(text)
+            replies = session.say(text)
             result = {"replies": replies} if beside else replies[0].model_dump()
             output.result(result if number is None else {**result, "conversation": number}, "")
     finally:
@@ -73,7 +73,7 @@ def _keep_unless_empty(client: Client, conversation: int) -> None:
 
 
 @dataclass
-class _Talk:
+class _ChatSession:
     client: Client
     targets: list[str]
     conversation: int | None
@@ -130,4 +130,4 @@ class _Talk:
             if reply not in (shown := [side.reply for side in sides]):
                 raise InvalidInputError("The conversation has moved on. Use `greenroom conversation pick`.")
             self.client.pick_reply(self.conversation, sides[shown.index(reply)].id or 0)
-        output.remark(f"Continuing from {speaker(reply)}.")
+        output.remark(f"Continuing from {reply_target(reply)}.")

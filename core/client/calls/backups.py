@@ -6,9 +6,8 @@ from ...common.errors import ConflictError
 from ...common.home import user_path
 from ...schema.backups import SIZE_HEADER, Backup
 from ..backup_files import BackupFile
-from ..byte_progress import ByteProgress
 from ..files import StrPath, writing
-from ..transport import Cancel, OnProgress
+from ..transport import ByteProgress, Cancel, OnProgress
 from .base import Calls
 
 

@@ -10,9 +10,8 @@ from ...common.errors import ConflictError, GreenroomError, InvalidInputError
 from ...common.home import user_path
 from ...schema.archetypes import Version
 from ...schema.exports import ExportedFile, ExportFormat, VersionExport
-from ..byte_progress import ByteProgress
 from ..files import StrPath, absolute_model, read_adapter
-from ..transport import Cancel, OnProgress
+from ..transport import ByteProgress, Cancel, OnProgress
 from .base import Calls, archetype_path
 
 

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QPlainTextEdit
 from ...bridge.store import WindowState
 from ...widgets.basics import Button, Line
 from ...widgets.layout import Card, column, row
-from .sampling import SamplingFields
+from ...widgets.sampling import SamplingFields
 
 
 class _Box(QPlainTextEdit):

@@ -14,8 +14,7 @@ from ...widgets.notices import Empty, Notice
 from ..page import NeedsArchetypes, Page
 from .batches.view import BatchesView
 from .composer import Composer
-from .conversation_actions import ConversationActions
-from .correction import CorrectionDialog
+from .conversation_actions import ConversationActions, CorrectionDialog
 from .history import History
 from .session import Session
 from .target_picker import TargetPicker
@@ -51,7 +50,7 @@ class ChatPage(Page):
         train = Button("", self._train, icon="graduation-cap", kind="quiet", tip="Train on your feedback")
         self.target_picker = TargetPicker(store, train, manage.export, manage.rename, manage.delete)
         self.target_picker.remarked.connect(self.remark.say)
-        self.target_picker.changed.connect(self._draw_cast)
+        self.target_picker.changed.connect(self._draw_intro)
         self._corrector = CorrectionDialog(context.bridge, self)
         actions = Actions(
             self._edit,
@@ -95,21 +94,21 @@ class ChatPage(Page):
         return self.target_picker.targets[0]
 
     def open(self, subject: object) -> None:
-        self.show_talk()
+        self.show_conversation()
         self._begin()
-        self.target_picker.aim([str(subject)])
+        self.target_picker.select([str(subject)])
 
     def showEvent(self, event: QShowEvent) -> None:
         if self._views.currentWidget() is self._talk:
             self.composer.box.setFocus()
 
-    def show_talk(self) -> None:
+    def show_conversation(self) -> None:
         self._views.setCurrentWidget(self._talk)
         self.composer.box.setFocus()
 
     def show_batches(self) -> None:
         if self.batches is None:
-            self.batches = BatchesView(self.context, self.show_talk)
+            self.batches = BatchesView(self.context, self.show_conversation)
             self.batches.form.targets.choose(self.target_picker.targets)
             self._views.addWidget(self.batches)
         self._views.setFocus()
@@ -125,7 +124,7 @@ class ChatPage(Page):
         self._sessions = [*(old for old in self._sessions if old.pending or old.draft), session]
         return session
 
-    def _turn_to(self, conversation: int | None) -> None:
+    def _switch_to(self, conversation: int | None) -> None:
         kept = (old for old in self._sessions if old.id == conversation and (old.id or not old.pending))
         self.session = next(kept, None) or self._new_session(conversation)
         self.session.fetch()
@@ -133,13 +132,13 @@ class ChatPage(Page):
 
     def _begin(self) -> None:
         self.remark.hide()
-        self._turn_to(None)
+        self._switch_to(None)
         self.composer.box.setFocus()
 
     def _pick(self) -> None:
         if conversation := self.sidebar_list.selected:
-            self._turn_to(conversation.id)
-            self.target_picker.aim(conversation.targets or self.target_picker.targets)
+            self._switch_to(conversation.id)
+            self.target_picker.select(conversation.targets or self.target_picker.targets)
             self._seek()
 
     def _seek(self) -> None:
@@ -156,7 +155,7 @@ class ChatPage(Page):
         self.remark.hide()
         self.session.restore(turn)
 
-    def _draw_cast(self) -> None:
+    def _draw_intro(self) -> None:
         names = [target.partition("@")[0] for target in self.target_picker.targets]
         archetype, who = self.context.store.archetype(names[0]), ", ".join(dict.fromkeys(names))
         self.composer.setEnabled(archetype is not None)

@@ -32,7 +32,7 @@ class TargetChoice(QWidget):
         self._offered_run: int | None = None
         self.who, self.version = ArchetypeChoice(store), Choice("Version")
         self.dismiss = Button("", icon="x", kind="quiet")
-        self.who.activated.connect(lambda: self.aim(self.who.value))
+        self.who.activated.connect(lambda: self.select(self.who.value))
         self.version.activated.connect(lambda: self.remarked.emit("", "muted"))
         self.setLayout(row((self.who, 6), (self.version, 5), self.dismiss, gap=TIGHT))
         watch(self, self._draw, store.archetypes, store.runs)
@@ -49,7 +49,7 @@ class TargetChoice(QWidget):
         self.dismiss.setToolTip("Take out of the comparison")
         self.dismiss.setVisible(not alone)
 
-    def aim(self, target: str) -> None:
+    def select(self, target: str) -> None:
         name, _, version = target.partition("@")
         self.who.choose(name)
         self.version.choose("")
@@ -111,9 +111,9 @@ class TargetPicker(QWidget):
 
     @property
     def targets(self) -> list[str]:
-        return [speaker.target for speaker in self._all]
+        return [choice.target for choice in self._all]
 
-    def aim(self, targets: Sequence[str]) -> None:
+    def select(self, targets: Sequence[str]) -> None:
         """Select these targets, skipping archetypes that no longer exist."""
         known = [target for target in targets if self._store.archetype(target.partition("@")[0])] or self.targets[:1]
         while len(self._all) > len(known):
@@ -121,37 +121,37 @@ class TargetPicker(QWidget):
         while len(self._all) < len(known):
             self._add()
         self._arrange()
-        for speaker, target in zip(self._all, known, strict=True):
-            speaker.aim(target)
+        for choice, target in zip(self._all, known, strict=True):
+            choice.select(target)
 
     def _add(self) -> TargetChoice:
-        speaker = TargetChoice(self._store)
-        speaker.changed.connect(self._draw)
-        speaker.remarked.connect(self.remarked)
-        speaker.dismiss.clicked.connect(partial(self._dismiss, speaker))
-        self._all.append(speaker)
-        return speaker
+        choice = TargetChoice(self._store)
+        choice.changed.connect(self._draw)
+        choice.remarked.connect(self.remarked)
+        choice.dismiss.clicked.connect(partial(self._dismiss, choice))
+        self._all.append(choice)
+        return choice
 
     def _add_next(self) -> None:
         """Add the likeliest target to compare with: the live version, then the base, then another archetype."""
-        cast = self._store.archetypes.value
+        archetypes = self._store.archetypes.value
         first = self._store.archetype(self._all[0].who.value)
         likely = [f"{first.name}@{BASE}"] if first and first.live_version != BASE else []
         if first and self._all[0].version.value not in ("", first.live_version):
             likely.insert(0, first.name)
-        unasked = (target for target in (*likely, *(other.name for other in cast)) if target not in self.targets)
+        unasked = (target for target in (*likely, *(other.name for other in archetypes)) if target not in self.targets)
         target = next(unasked, self.targets[0])
-        speaker = self._add()
+        choice = self._add()
         self._arrange()
-        speaker.aim(target)
+        choice.select(target)
 
-    def _drop(self, speaker: TargetChoice) -> None:
-        self._all.remove(speaker)
-        speaker.hide()
-        speaker.deleteLater()
+    def _drop(self, choice: TargetChoice) -> None:
+        self._all.remove(choice)
+        choice.hide()
+        choice.deleteLater()
 
-    def _dismiss(self, speaker: TargetChoice) -> None:
-        self._drop(speaker)
+    def _dismiss(self, choice: TargetChoice) -> None:
+        self._drop(choice)
         self._arrange()
         self._draw()
 
@@ -163,11 +163,11 @@ class TargetPicker(QWidget):
         self._several.setVisible(not alone)
         if alone:
             self._first.addWidget(self._all[0])
-        for place, speaker in enumerate(self._all):
-            speaker.number(place, alone=alone)
-            speaker.setMinimumWidth(330 if alone else 0)
+        for place, choice in enumerate(self._all):
+            choice.number(place, alone=alone)
+            choice.setMinimumWidth(330 if alone else 0)
         # Or one that was added late would come last in the whole window.
-        stops = [part for speaker in self._all for part in (speaker.who, speaker.version, speaker.dismiss)]
+        stops = [part for choice in self._all for part in (choice.who, choice.version, choice.dismiss)]
         for first, second in itertools.pairwise([*stops, self._compare, *self._tools]):
             QWidget.setTabOrder(first, second)
 

@@ -1,5 +1,6 @@
 """One dataset: what it was recognised as, its rows and their tokens, and what can be done with it."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from PySide6.QtCore import Qt, Signal
@@ -18,9 +19,37 @@ from ...widgets.notices import Notice, ask
 from ...wording import KINDS, joined
 from .export import ExportDialog
 from .lengths import LengthsCard
-from .remarks import Remarks
 from .rows import RowsCard
 from .tokens import TokensCard
+
+
+class Remarks(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._remarks: Sequence[str] = ()
+        self._unfolded = False
+        self._first, self._rest = Line(kind="small", tone="warning"), Label(kind="small", tone="warning", wrap=True)
+        self._more = Button("", self._toggle, kind="fold")
+        self.setLayout(column(row(self._first, self._more, None), self._rest, gap=0))
+        self.hide()
+
+    def set(self, remarks: Sequence[str]) -> None:
+        if remarks != self._remarks:
+            self._remarks, self._unfolded = remarks, False
+            self._draw()
+
+    def _toggle(self) -> None:
+        self._unfolded = not self._unfolded
+        self._draw()
+
+    def _draw(self) -> None:
+        rest = self._remarks[1:]
+        self._first.say(next(iter(self._remarks), None))
+        self._rest.say("\n".join(rest) if self._unfolded else None)
+        self._more.relabel(*(("Fewer", "caret-up") if self._unfolded else (f"{len(rest):,} more", "caret-right")))
+        self._more.setVisible(bool(rest))
+        self.setVisible(bool(self._remarks))
+
 
 _ENCODINGS = {
     "utf-8": "Unicode",
@@ -51,9 +80,9 @@ class DatasetDetail(QWidget):
     recode = Signal(object, str)
     """A dataset, and the encoding that the user wants it read in."""
 
-    def __init__(self, context: Context, reading: DataInspection) -> None:
+    def __init__(self, context: Context, inspection: DataInspection) -> None:
         super().__init__()
-        self._context, self._reading = context, reading
+        self._context, self._inspection = context, inspection
         self._drawn: str | None = None
         self._title, self._kind, self._about = Line(kind="title"), Label(kind="badge"), Line(kind="small")
         self._export = Button("Export", self._choose_export, icon="export")
@@ -66,9 +95,9 @@ class DatasetDetail(QWidget):
         self._encoding.activated.connect(self._ask_recode)
         self._exporter = ExportDialog(context, self)
         self._exporter.written.connect(self.notice.report)
-        mapper = ColumnMapper(reading)
-        self.rows, self.lengths = RowsCard(context, reading), LengthsCard(context, reading)
-        self.tokens = TokensCard(context.bridge, reading, self.rows.current, self.lengths.measure)
+        mapper = ColumnMapper(inspection)
+        self.rows, self.lengths = RowsCard(context, inspection), LengthsCard(context, inspection)
+        self.tokens = TokensCard(context.bridge, inspection, self.rows.current, self.lengths.measure)
         self.lengths.setMinimumWidth(260)
         self._panes = QSplitter(Qt.Orientation.Vertical, childrenCollapsible=False, handleWidth=12)
         self._panes.addWidget(self.rows)
@@ -78,10 +107,10 @@ class DatasetDetail(QWidget):
         heading = column(row(self._title, self._kind, None, *buttons), self._about, self._warnings, gap=2)
         page = column(heading, self.notice, mapper, (self._panes, 1000), None, gap=12, margin=MARGIN)
         self.setLayout(column(scrolling(page)))
-        watch(self, self._draw, reading)
+        watch(self, self._draw, inspection)
 
     def _draw(self) -> None:
-        reading, dataset, report = self._reading, self._reading.dataset, self._reading.report
+        inspection, dataset, report = self._inspection, self._inspection.dataset, self._inspection.report
         if dataset is None:
             return
         if dataset.id != self._drawn:
@@ -102,25 +131,25 @@ class DatasetDetail(QWidget):
         self._encoding.offer((f"{name} · {script}", name) for name, script in offered.items())
         self._encoding.choose(dataset.encoding)
         for button in (self._export, self._train):
-            button.setEnabled(report is not None and reading.confirmed)
-        self._panes.setVisible(not reading.problem)
+            button.setEnabled(report is not None and inspection.confirmed)
+        self._panes.setVisible(not inspection.problem)
 
     def _ask_recode(self) -> None:
-        dataset, wanted = self._reading.dataset, self._encoding.value
+        dataset, wanted = self._inspection.dataset, self._encoding.value
         if dataset and wanted != dataset.encoding:
             self._encoding.choose(dataset.encoding)
             self.recode.emit(dataset, wanted)
 
     def _hand_over(self) -> None:
-        if data := self._reading.data:
+        if data := self._inspection.data:
             self._context.go("Training", TrainingFormSeed(data, self.lengths.who.value, self.lengths.limit))
 
     def _choose_export(self) -> None:
-        if (data := self._reading.data) and self._reading.report:
-            self._exporter.offer(data, self._reading.report.kind)
+        if (data := self._inspection.data) and self._inspection.report:
+            self._exporter.offer(data, self._inspection.report.kind)
 
     def _ask_remove(self) -> None:
-        if dataset := self._reading.dataset:
+        if dataset := self._inspection.dataset:
             lost = "Its edits are lost; the original stays." if dataset.original else "Your own file is not touched."
             remove = partial(
                 self._context.bridge.call,

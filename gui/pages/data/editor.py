@@ -75,7 +75,7 @@ class RowEditor(Dialog):
         self._source.setPlainText(detail.source)
         self._record.setVisible(bool(detail.source))
         self.submit.setEnabled(True)
-        self._turn_to(_TEXT)
+        self._switch_to(_TEXT)
         self._write(_TEXT)
         self.open()
         if self._fields:
@@ -90,7 +90,7 @@ class RowEditor(Dialog):
             self.submit.setEnabled(False)
             self._save(self._index, self._content)
 
-    def _turn_to(self, tab: int) -> None:
+    def _switch_to(self, tab: int) -> None:
         with QSignalBlocker(self.tabs):
             self.tabs.setCurrentIndex(tab)
 
@@ -98,7 +98,7 @@ class RowEditor(Dialog):
         if self._read(_JSON if tab == _TEXT else _TEXT):
             self._write(tab)
         else:
-            self._turn_to(_JSON)
+            self._switch_to(_JSON)
 
     def _read(self, tab: int) -> bool:
         if tab == _TEXT:

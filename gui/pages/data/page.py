@@ -36,7 +36,7 @@ class DataPage(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._last_listed: str | None = None
-        self.reading = DataInspection(context.bridge, context.store)
+        self.inspection = DataInspection(context.bridge, context.store)
         self.sidebar_list = SidebarList("Datasets", _entry, lambda dataset: dataset.id, "Imported data is listed here.")
         self.sidebar_list.picked.connect(lambda: self.open(self.sidebar_list.selected))
         self.importer = Importer(context)
@@ -48,33 +48,33 @@ class DataPage(Page):
             Button("Use the sample", self.importer.add_sample),
         )
         self._empty = Empty("database", "Import your data", _PURPOSE, *offers)
-        self.detail = DatasetDetail(context, self.reading)
+        self.detail = DatasetDetail(context, self.inspection)
         self.detail.recode.connect(self.importer.recode)
         self._stack = stack(self._empty, self.detail)
         pane = self.sidebar_list.pane("Data", self.importer.button())
         self.setLayout(row(pane, (column(self.importer, (self._stack, 1), gap=0), 1), gap=0))
         ActionBinding(self, Command.IMPORT, self.importer.choose_file, "Import data…")
-        watch(self, self._draw, self.reading, context.store.datasets)
+        watch(self, self._draw, self.inspection, context.store.datasets)
 
     def open(self, subject: object) -> None:
         match subject:
             case Path():
                 self.importer.add(subject)
             # The listing may bring a new import, and have it opened, before the import itself answers.
-            case Dataset() if subject != self.reading.dataset:
-                self.reading.open(subject)
+            case Dataset() if subject != self.inspection.dataset:
+                self.inspection.open(subject)
             case MappedData(dataset, columns):
-                self.reading.open(dataset, columns)
+                self.inspection.open(dataset, columns)
 
     def _draw(self) -> None:
-        datasets, shown = self.context.store.datasets.value, self.reading.dataset
+        datasets, shown = self.context.store.datasets.value, self.inspection.dataset
         if shown and any(dataset.id == shown.id for dataset in datasets):
             self._last_listed = shown.id
         # What is not listed may be on its way there, or be giving its place to an edit; else it was removed.
         elif (shown.id == self._last_listed and not self.detail.rows.editing) if shown else datasets:
             self._last_listed = None
-            self.reading.open(next(iter(datasets), None))
-        shown = self.reading.dataset
+            self.inspection.open(next(iter(datasets), None))
+        shown = self.inspection.dataset
         self.sidebar_list.set_rows(datasets)
         self.sidebar_list.select(shown.id if shown else None)
         self._stack.setCurrentWidget(self.detail if shown else self._empty)

@@ -20,8 +20,7 @@ from ...widgets.basics import Button, Choice, Line, line_edit
 from ...widgets.layout import card, column, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice
 from .editor import RowEditor
-from .row_model import PAGE_ROWS, RowFilter
-from .row_table import RowTable
+from .row_table import PAGE_ROWS, RowFilter, RowTable
 
 SETTLE_MS = 250
 FETCHED_AT_ONCE = 1000
@@ -42,9 +41,9 @@ def _indexes(query: RowFilter, spans: list[range], client: Client, job: Backgrou
 
 
 class RowsCard(QWidget):
-    def __init__(self, context: Context, reading: DataInspection) -> None:
+    def __init__(self, context: Context, inspection: DataInspection) -> None:
         super().__init__()
-        self._context, self._reading = context, reading
+        self._context, self._inspection = context, inspection
         self.current = Value[RowSummary | None](None)
         self.table = RowTable(context.bridge)
         self._rows, self._total, self._place = self.table.rows, 0, -1
@@ -68,7 +67,7 @@ class RowsCard(QWidget):
         self.table.selectionModel().currentRowChanged.connect(self._draw)
         self.table.opened.connect(self._edit.click)
         self.table.struck.connect(self._exclude.click)
-        reading.changed.connect(self._show)
+        inspection.changed.connect(self._show)
         tools = row((self._search, 1), self._state, (self._count, 1), self._edit, self._exclude, self._restore)
         self.setLayout(column(card(tools, self.notice, (self.table, 1), self._job)))
         ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the rows")
@@ -79,7 +78,7 @@ class RowsCard(QWidget):
         return self._job.busy
 
     def _show(self) -> None:
-        dataset, data, report = self._reading.dataset, self._reading.data, self._reading.report
+        dataset, data, report = self._inspection.dataset, self._inspection.data, self._inspection.report
         lineage = (dataset.original or dataset.id) if dataset else None
         if lineage != self._lineage:
             self._lineage = lineage
@@ -117,18 +116,18 @@ class RowsCard(QWidget):
         self._count.setText(told if rows.counted else "")
         records = [rows.record(at) for span in spans for at in span] if count <= PAGE_ROWS else [None]
         states = {state for record in records for state in ([record.state] if record else get_args(RowState))}
-        free = rows.counted and self._reading.confirmed and not self.editing
+        free = rows.counted and self._inspection.confirmed and not self.editing
         self._edit.setEnabled(free and count == 1 and current is not None)
         self._exclude.setEnabled(free and bool(states & {"usable", "edited"}))
         self._restore.setEnabled(free and bool(states & {"excluded", "edited"}))
 
     def _open_editor(self) -> None:
-        data, report, current = self._reading.data, self._reading.report, self.current.value
+        data, report, current = self._inspection.data, self._inspection.report, self.current.value
         if data and report and current:
             self._context.bridge.call(
                 lambda client: client.data_row(data.dataset, current.index, map=data.columns),
                 lambda detail: (
-                    self.editor.edit(detail, data.dataset.columns, report) if self._reading.data == data else None
+                    self.editor.edit(detail, data.dataset.columns, report) if self._inspection.data == data else None
                 ),
                 self.notice.error,
                 key=self.editor,
@@ -143,13 +142,13 @@ class RowsCard(QWidget):
             self._change(lambda client, job: {verb: _indexes(query, spans, client, job)}, self.notice.error)
 
     def _change(self, changes: Callable[[Client, BackgroundCall], dict[str, Any]], refused: OnError) -> None:
-        if not (data := self._reading.data):
+        if not (data := self._inspection.data):
             return
 
         def changed(edited: Dataset) -> None:
             self.editor.accept()
-            if self._reading.data == data:
-                self._reading.follow_edit(edited)
+            if self._inspection.data == data:
+                self._inspection.follow_edit(edited)
 
         self.notice.hide()
         started = self._context.bridge.start(

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from ...context import Context
-from ..page import Page
-from ..tabbed import TabbedPage
+from ..page import Page, TabbedPage
 from .environments import EnvironmentsTab
 from .judging import JudgingTab
 from .traces import TracesTab

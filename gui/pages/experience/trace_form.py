@@ -17,9 +17,9 @@ from ...widgets.data_picker import DataPicker
 from ...widgets.form import FieldInput, Fold, side_by_side
 from ...widgets.layout import card, clear, column, frame, row, scrolling
 from ...widgets.notices import JobRunner, Notice
-from ..chat.batches.targets import TargetList
-from ..chat.sampling import SamplingFields
-from ..training.rewards import NAME_WIDTH, RewardList
+from ...widgets.rewards import NAME_WIDTH, RewardList
+from ...widgets.sampling import SamplingFields
+from ...widgets.target_list import TargetList
 
 _TOOLS = "Tools are functions named tool_… in the home's plugins folder."
 
@@ -115,7 +115,7 @@ class TraceForm(QWidget):
         self._start.setEnabled(obstacle is None and not self._job.busy)
         self._summary.setText(obstacle or "")
         if dataset and not obstacle:
-            report = self.data.reading.report
+            report = self.data.inspection.report
             tasks = report.rows if report else dataset.records
             tasks, tries = min(tasks, self._limit.value or tasks), self._samples.value * len(self.targets.value)
             unscored = "" if self._rewards.values["rewards"] else " No reward is ticked, so none will be scored."
@@ -137,7 +137,7 @@ class TraceForm(QWidget):
             )
 
     def _submit(self) -> None:
-        dataset, columns, targets = self.data.dataset, self.data.reading.columns, self.targets.value
+        dataset, columns, targets = self.data.dataset, self.data.inspection.columns, self.targets.value
         if dataset is None:
             return
         if not self._sampling.valid:

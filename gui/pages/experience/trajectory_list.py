@@ -89,8 +89,8 @@ class TrajectoryList(Observable):
         self.search.textEdited.connect(lambda: self._typed.start())
         for signal in (choice.activated for choice in choices):
             signal.connect(self.restart)
-        self._store.archetypes.changed.connect(self._offer_cast)
-        self._offer_cast()
+        self._store.archetypes.changed.connect(self._offer_archetypes)
+        self._offer_archetypes()
 
     @property
     def filters(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class TrajectoryList(Observable):
         else:
             self._ask(self._offset, asked=False)
 
-    def _offer_cast(self) -> None:
+    def _offer_archetypes(self) -> None:
         self.who.offer([("Any archetype", None), *((a.name, a.name) for a in self._store.archetypes.value)])
 
     def _ask(self, offset: int, *, asked: bool = True) -> None:

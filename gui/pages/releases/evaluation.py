@@ -11,13 +11,13 @@ from ...context import Context
 from ...observe import Value, watch
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, Line
-from ...widgets.deploying import DeployDialog
 from ...widgets.layout import Bounded, card, column, frame, row, stack
 from ...widgets.notices import Empty, JobRunner, Notice, ask
 from ...widgets.table import Column, RecordTable
 from ...wording import DASH
 from ..page import Page
 from .changed_items import ChangedItems
+from .deploy_dialog import DeployDialog
 from .suite_dialogs import GateDialog, SuiteDialog
 
 _PURPOSE = (

@@ -113,7 +113,7 @@ def _paint_words(painter: QPainter, node: LineageNode, box: QRectF) -> None:
 class Lineage(RecordTable[LineageNode]):
     def __init__(self) -> None:
         super().__init__("Lineage", [Column("Version", _reading, wide=True)], lambda node: node.branch.name)
-        self.setProperty("kind", "roster")
+        self.setProperty("kind", "list")
         self.setHeaderHidden(True)
         self._delegate = _Delegate(self.record)
         self.setItemDelegate(self._delegate)

@@ -8,10 +8,10 @@ from greenroom.core.schema.names import BASE
 from ...context import Context
 from ...theme import PAD
 from ...widgets.basics import Button, Label, Line
-from ...widgets.deploying import roll_back
 from ...widgets.layout import Card, column, row
 from ...widgets.notices import Notice
 from ...wording import moment, shortened
+from .deploy_dialog import roll_back
 
 # The audit trail has all of a longer one.
 _REASON_CHARACTERS = 300

@@ -8,11 +8,10 @@ from ...observe import Value
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button
 from ...widgets.layout import column
-from ..page import NeedsArchetypes, Page
-from ..tabbed import TabbedPage
+from ..page import NeedsArchetypes, Page, TabbedPage
 from .automation.tab import AutomationTab
+from .deployment import DeploymentTab
 from .evaluation import BenchmarksTab
-from .splits import DeploymentTab
 from .storage import StorageTab
 from .versions import VersionsTab
 

@@ -13,10 +13,10 @@ from ...theme import PAD
 from ...widgets.basics import Choice, Label, line_edit
 from ...widgets.data_picker import DataPicker
 from ...widgets.dialog import Dialog
+from ...widgets.environment_options import OptionFields
 from ...widgets.form import FieldInput, captioned, side_by_side
 from ...widgets.layout import Bounded, column, frame, row
 from ...widgets.notices import JobRunner
-from ..experience.environment_options import OptionFields
 
 _TALLEST_FORM = 440
 _KINDS = [

@@ -14,12 +14,12 @@ from ...context import Context
 from ...observe import Value, watch
 from ...theme import PAD
 from ...widgets.basics import Button, Label, Line
-from ...widgets.deploying import DeployDialog
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, column, frame, row, scrolling
 from ...widgets.notices import JobRunner, Notice
 from ...wording import QUANTIZATIONS, joined, model_name, score, size, tooltip
 from ..page import Page
+from .deploy_dialog import DeployDialog
 from .export_dialog import VersionExportDialog
 from .lineage import Lineage, LineageNode
 from .live_card import LiveCard
@@ -30,7 +30,7 @@ _HEADLINES = {"learning_rate": "rate", "lora_r": "rank", "per_device_train_batch
 _ACTIVITY_MS = 500
 
 
-class _Reading(NamedTuple):
+class _TabData(NamedTuple):
     archetype: Archetype
     versions: list[Version]
     benchmarks: list[Benchmark]
@@ -59,7 +59,7 @@ class VersionsTab(Page):
     def __init__(self, context: Context, name: Value[str | None]) -> None:
         super().__init__(context)
         self._name = name
-        self._reading: _Reading | None = None
+        self._reading: _TabData | None = None
         self._wanted: str | None = None
         self.notice = Notice()
         self._job = JobRunner(context.bridge, self.notice)
@@ -117,12 +117,12 @@ class VersionsTab(Page):
             return
         name = self._name.value or ""
 
-        def read(c: Client) -> _Reading:
-            return _Reading(c.archetype(name), c.versions(name), c.benchmarks(name), c.release(name))
+        def read(c: Client) -> _TabData:
+            return _TabData(c.archetype(name), c.versions(name), c.benchmarks(name), c.release(name))
 
         self.context.bridge.call(read, self._draw, self.notice.error, key=self)
 
-    def _draw(self, reading: _Reading) -> None:
+    def _draw(self, reading: _TabData) -> None:
         self._reading = reading
         self._live.draw(reading.release)
         self._hint.setVisible(not reading.versions)

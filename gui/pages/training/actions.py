@@ -62,7 +62,7 @@ class RunActions(QWidget):
         shown.changed.connect(self.notice.hide)
         context.store.runs.changed.connect(self._forget_halted)
 
-    def suit(self, run: Run) -> None:
+    def refresh(self, run: Run) -> None:
         halting, waiting = bool(self.halting.value.get(run.run)), run.resumable
         self._chat.setVisible(run.status == "training" and not halting)
         self._pause.setVisible(run.active and not halting)

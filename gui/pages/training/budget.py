@@ -10,9 +10,9 @@ from ...context import Context
 from ...theme import TIGHT
 from ...widgets.basics import Label
 from ...widgets.dialog import SavingDialog
-from ...widgets.figures import StatRow
 from ...widgets.form import FieldInput, side_by_side
 from ...widgets.layout import column
+from ...widgets.stat_row import StatRow
 from ...wording import number
 
 _CAPS = {"cap_calls": "Calls", "cap_tokens": "Tokens", "cap_cost": "Cost ($)"}

@@ -12,12 +12,12 @@ from ...context import Context
 from ...observe import Value, watch
 from ...theme import GAP, PAD, TIGHT, theme
 from ...widgets.basics import Button, Glyph, Label, Line
-from ...widgets.chart import Chart, SharedViewRange
-from ...widgets.curve import Curve, Numbers
 from ...widgets.layout import Card, column, frame, grid, row, scrolling
 from ...widgets.plot import ticks_around
 from ...wording import tooltip
+from .chart import Chart, SharedViewRange
 from .comparison import Legend, RunChoice, RunComparison
+from .curve import Curve, Numbers
 from .quantities import Quantity, quantities
 
 REDRAW_MS = 400
@@ -43,12 +43,12 @@ class _Card(Card):
         heading = row((title, 1), self._key, margin=(PAD - TIGHT, 0, GAP, 0))
         self.setLayout(column(heading, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
 
-    def show_latest(self, trace: RunMetrics | None, color: str | int) -> None:
+    def show_latest(self, metrics: RunMetrics | None, color: str | int) -> None:
         """Show the latest values, or none without metrics, as when runs are compared."""
-        self._key.setVisible(trace is not None)
-        if trace:
+        self._key.setVisible(metrics is not None)
+        if metrics:
             words = self._quantity.scale.words
-            latest, checked = trace.latest(self._quantity.name), trace.latest(self._quantity.validation)
+            latest, checked = metrics.latest(self._quantity.name), metrics.latest(self._quantity.validation)
             self._dot.set("dot", color)
             self._latest.setText("" if latest is None else words(latest))
             self._checked.setText("" if checked is None else f"validation {words(checked)}")
@@ -85,8 +85,15 @@ class Curves(QWidget):
         plots = scrolling(column((self._grid, 1), (self._empty, 1), gap=0))
         self.setLayout(column(tools, Legend(comparison), (plots, 1)))
         comparison.changed.connect(self._turned)
-        watch(self, self._draw, context.store.traces, context.store.archetypes, pause_ms=REDRAW_MS, rest=REST_FACTOR)
-        at_once = (comparison, context.store.trace_arrived, self.view_range.zoom, self._smoothing, theme())
+        watch(
+            self,
+            self._draw,
+            context.store.metrics_changed,
+            context.store.archetypes,
+            pause_ms=REDRAW_MS,
+            rest=REST_FACTOR,
+        )
+        at_once = (comparison, context.store.metrics_arrived, self.view_range.zoom, self._smoothing, theme())
         watch(self, self._draw, *at_once, pause_ms=15)
 
     @property
@@ -106,8 +113,8 @@ class Curves(QWidget):
     def _draw(self) -> None:
         comparison, store = self._comparison, self._context.store
         runs = comparison.runs
-        traced = [(run, t, comparison.color(at)) for at, run in enumerate(runs) if (t := store.trace(run.run))]
-        last = max((trace.step for _, trace, _ in traced), default=0)
+        plotted = [(run, t, comparison.color(at)) for at, run in enumerate(runs) if (t := store.metrics(run.run))]
+        last = max((metrics.step for _, metrics, _ in plotted), default=0)
         # While a run goes on, the axis grows in round leaps and not at every step.
         goal = max((run.total_steps for run in runs if run.active), default=0)
         self.view_range.whole = (0, max(last, min(goal, ticks_around(0, last, 5, least_step=1)[-1]), 1))
@@ -119,20 +126,22 @@ class Curves(QWidget):
         self._hint.setText("Drag across a plot to zoom" if last and self.view_range.zoom.value is None else "")
 
         alone = len(runs) == 1
-        marks = _stage_marks(*traced[0][:2]) if traced else {}
+        marks = _stage_marks(*plotted[0][:2]) if plotted else {}
         shown = []
         weighted = any(stage.recipe.reward_weights for run in runs for stage in run.recipe.in_stages())
-        for quantity in quantities(dict.fromkeys(name for _, trace, _ in traced for name in trace.names), weighted):
+        for quantity in quantities(
+            dict.fromkeys(name for _, metrics, _ in plotted for name in metrics.names), weighted
+        ):
             if quantity not in self._cards:
                 self._cards[quantity] = _Card(quantity, self.view_range)
             card = self._cards[quantity]
-            each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in traced)
+            each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in plotted)
             card.chart.show_curves([curve for curves in each for curve in curves], marks)
-            card.show_latest(traced[0][1] if alone else None, traced[0][2])
+            card.show_latest(plotted[0][1] if alone else None, plotted[0][2])
             shown.append(card)
         self._arrange(shown)
         waiting = "The plots begin with the first step." if runs and runs[0].active else "This run took no steps."
-        self._empty.say(None if shown else waiting if traced else "Fetching the metrics…")
+        self._empty.say(None if shown else waiting if plotted else "Fetching the metrics…")
 
     def _arrange(self, cards: list[_Card]) -> None:
         across = max(min(self.width() // PLOT_WIDTH, len(cards), 4), 2)
@@ -156,25 +165,25 @@ class Curves(QWidget):
         self._arrange(self._shown)
 
 
-def _stage_marks(run: Run, trace: RunMetrics) -> dict[int, str]:
+def _stage_marks(run: Run, metrics: RunMetrics) -> dict[int, str]:
     methods = {number: stage.method.upper() for number, stage in enumerate(run.stages, start=1)}
-    return {first: methods.get(stage, f"Stage {stage}") for stage, first in trace.stage_starts.items() if stage > 1}
+    return {first: methods.get(stage, f"Stage {stage}") for stage, first in metrics.stage_starts.items() if stage > 1}
 
 
-def _column(trace: RunMetrics, name: str) -> tuple[Numbers, Numbers]:
-    steps, values = trace.column(name)
+def _column(metrics: RunMetrics, name: str) -> tuple[Numbers, Numbers]:
+    steps, values = metrics.column(name)
     return numpy.array(steps, dtype=float), numpy.array(values, dtype=float)
 
 
 def _curves(
-    quantity: Quantity, trace: RunMetrics, color: str | int, window: int, among_others: Run | None
+    quantity: Quantity, metrics: RunMetrics, color: str | int, window: int, among_others: Run | None
 ) -> list[Curve]:
-    breaks = list(trace.stage_starts.values())[1:]
+    breaks = list(metrics.stage_starts.values())[1:]
     name = f"Run {among_others.run}" if among_others else "Training" if quantity.validation else quantity.title
-    steps, values = _column(trace, quantity.name)
-    spread_steps, spreads = _column(trace, quantity.spread)
+    steps, values = _column(metrics, quantity.name)
+    spread_steps, spreads = _column(metrics, quantity.spread)
     spread = numpy.interp(steps, spread_steps, spreads) if len(spreads) else None
     training = Curve(name, steps, values, color, window if quantity.smoothed else 1, breaks, spread)
     name, color = (f"{name} validation", color) if among_others else ("Validation", "text")
-    validation = Curve(name, *_column(trace, quantity.validation), color, breaks=breaks, marked=True)
+    validation = Curve(name, *_column(metrics, quantity.validation), color, breaks=breaks, marked=True)
     return [curve for curve in (training, validation) if len(curve.steps)]

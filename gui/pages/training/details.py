@@ -1,18 +1,53 @@
 """A run's Details and Log tabs."""
 
-from PySide6.QtWidgets import QWidget
+from PySide6.QtGui import QTextCursor
+from PySide6.QtWidgets import QPlainTextEdit, QWidget
 
 from greenroom.core.client import recipe_toml
 from greenroom.core.client.recipes import launcher_of
 
+from ...bridge.run_metrics import RunMetrics
 from ...bridge.store import WindowState
 from ...observe import Value, watch
 from ...theme import GAP, PAD, theme
 from ...widgets.basics import Label
-from ...widgets.layout import card, column, grid, scrolling
+from ...widgets.layout import Tail, card, column, grid, scrolling
 from ...widgets.markdown import Prose
-from ...wording import QUANTIZATIONS, joined, reward_averages, stage_summary
+from ...wording import QUANTIZATIONS, clock, joined, reward_averages, stage_summary
 from .findings import Findings
+
+LOG_LINES = 5000
+
+
+class RunLog(QPlainTextEdit):
+    def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
+        super().__init__(readOnly=True, maximumBlockCount=LOG_LINES)
+        self._store, self._shown = store, shown
+        self._logged: tuple[RunMetrics | None, int] = (None, 0)
+        self.setProperty("kind", "bare")
+        self.setAccessibleName("Log")
+        self.setFont(theme().code_font())
+        self._tail = Tail(self.verticalScrollBar())
+        watch(self, self._draw, store.metrics_changed, pause_ms=100)
+
+    def _draw(self) -> None:
+        metrics = self._store.metrics(self._shown.value)
+        source, written = self._logged
+        if source is not metrics:
+            self.clear()
+            written, self._tail.following = 0, True
+        lines = metrics.log if metrics else []
+        if fresh := lines[written:][-LOG_LINES:]:
+            self.appendPlainText("\n".join(f"{clock(line.time)}  {line.text}" for line in fresh))
+            if len(lines) > LOG_LINES:
+                self._note_cut(len(lines) - LOG_LINES + 1)
+        self._logged = (metrics, len(lines))
+
+    def _note_cut(self, count: int) -> None:
+        first = QTextCursor(self.document())
+        first.movePosition(QTextCursor.MoveOperation.EndOfBlock, QTextCursor.MoveMode.KeepAnchor)
+        first.insertText(f"{count:,} earlier lines are not shown.")
+
 
 _FACTS = ("Average rewards", "Fast path", "Stages", "Continued from", "Base", "Data", "Device", "Libraries")
 

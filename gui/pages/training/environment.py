@@ -19,7 +19,7 @@ from ...theme import PAD, TIGHT
 from ...widgets.basics import Choice, Label, line_edit
 from ...widgets.form import captioned
 from ...widgets.layout import clear, column, frame, grid
-from .tables import TableInput
+from .options import TableInput
 
 KEYS = ("environment", "environment_options")
 _ACROSS = 3

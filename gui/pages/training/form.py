@@ -1,17 +1,20 @@
 """The form for a new run, which shows what the run would do before it starts."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QHideEvent
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Client, Run, TrainingPlan
+from greenroom.core.client import Client, Recipe, Run, TrainingPlan
+from greenroom.core.client.recipe_file import RecipeFile, data_of_stages, stages_in
 from greenroom.core.client.recipes import as_asked
 from greenroom.core.common.units import format_duration, plural
 from greenroom.core.schema.budget import dollars
 from greenroom.core.schema.launching import LEAVES_MACHINE
+from greenroom.core.schema.recipe import DATA_KEYS
 
 from ...bridge.data_inspection import TrainingFormSeed
 from ...commands import ActionBinding, Command
@@ -21,16 +24,39 @@ from ...theme import MARGIN
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Label, Line
 from ...widgets.data_picker import DataPicker, DatasetPicker
-from ...widgets.figures import StatRow
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
+from ...widgets.stat_row import StatRow
 from ...wording import fit_verdict, joined, size, stage_summary
 from .budget import BudgetProjection
-from .findings import Findings
+from .findings import Findings, TinkerKey
 from .recipe import RecipeFields
-from .recipe_file import Opened, open_recipe
-from .tinker_key import TinkerKey
+
+
+class Opened(NamedTuple):
+    archetype: str | None
+    dataset: str | None
+    validation_dataset: str | None
+    columns: dict[str, str]
+    recipe: Recipe
+
+
+def open_recipe(client: Client, path: Path) -> Opened:
+    def imported(source: str | None) -> str | None:
+        return source and (
+            client.add_dataset(source, encoding=saved.encoding).id if saved.encoding else client.dataset_id(source)
+        )
+
+    saved = RecipeFile.read(path)
+    # Both first, so that a typing mistake costs no import.
+    Recipe.parse(saved.keys)
+    archetype = saved.archetype and client.archetype(saved.archetype).name
+    for stage in stages_in(saved.keys):
+        stage |= {key: imported(stage[key]) for key in DATA_KEYS if key in stage}
+    data = imported(saved.data) or data_of_stages(saved.keys)
+    return Opened(archetype, data, imported(saved.validation_data), saved.map, Recipe.parse(saved.keys))
+
 
 T = TypeVar("T")
 SAMPLE_ARCHETYPE = "support-triage"
@@ -60,7 +86,7 @@ class RunForm(QWidget):
         self._gist, self._tinker_key = Line(), TinkerKey(context)
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         self._settle = debounce(self, SETTLE_MS, self._ask_plan)
-        self.data.changed.connect(self._suit_data)
+        self.data.changed.connect(self._refresh_data)
         self.who.currentIndexChanged.connect(lambda: context.store.trainees.update({None: self.who.value}))
         for signal in (self.data.changed, self.validation.changed, self.recipe.edited, self._tinker_key.stored):
             signal.connect(self._edited)
@@ -133,14 +159,14 @@ class RunForm(QWidget):
         if (dataset := self.data.dataset) and self.who.value:
             self._context.store.trainees[dataset.original or dataset.id] = self.who.value
 
-    def _suit_data(self) -> None:
-        report = self.data.reading.report
-        self.recipe.suit(report.kind if self.data.ready and report else None)
+    def _refresh_data(self) -> None:
+        report = self.data.inspection.report
+        self.recipe.refresh(report.kind if self.data.ready and report else None)
 
     def _show_data(self) -> None:
         # Whoever leaves from here comes back to the same settings.
-        reading, self._of_a_run = self.data.reading, False
-        self._context.go("Data", self.data.ready or reading.dataset)
+        inspection, self._of_a_run = self.data.inspection, False
+        self._context.go("Data", self.data.ready or inspection.dataset)
 
     def _use_sample(self) -> None:
         self.who.choose(SAMPLE_ARCHETYPE)
@@ -148,7 +174,7 @@ class RunForm(QWidget):
 
     def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
         """Bind `plan_training` or `train` to what is in the form now."""
-        name, dataset, columns = self.who.value, self.data.dataset, self.data.reading.columns
+        name, dataset, columns = self.who.value, self.data.dataset, self.data.inspection.columns
         validation, recipe = self.validation.dataset, self.recipe.values
         return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe)
 
@@ -193,7 +219,7 @@ class RunForm(QWidget):
         self.figures.set(*(f"{count:,}" for count in counts), size(plan.fit.needed_bytes), time)
         self.budget.set(plan.budget)
         self._findings.set(plan.findings)
-        self._tinker_key.suit(plan)
+        self._tinker_key.refresh(plan)
         self.verdict.say(*fit_verdict(plan.fit))
         stages = [stage_summary(*numbered) for numbered in enumerate(plan.stages, start=1) if len(plan.stages) > 1]
         self._notes.say("\n".join(filter(None, [*stages, plan.time_basis, *plan.notes])))

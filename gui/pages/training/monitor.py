@@ -21,16 +21,15 @@ from ...context import Context
 from ...observe import Value, watch
 from ...theme import GAP, MARGIN, PAD
 from ...widgets.basics import Glyph, Label, Line
-from ...widgets.figures import StatRow
 from ...widgets.layout import Bounded, card, column, frame, row
 from ...widgets.notices import Bar, Notice
+from ...widgets.stat_row import StatRow
 from ...wording import QUANTIZATIONS, joined, model_name, number, reward_averages, run_methods, time_left
 from .actions import RunActions
 from .comparison import Differences, RunComparison
 from .curves import Curves
-from .details import RunDetails
+from .details import RunDetails, RunLog
 from .findings import told
-from .log import RunLog
 from .rollouts import RolloutBrowser
 
 REMARKS_HEIGHT = 150
@@ -80,7 +79,7 @@ class RunMonitor(QWidget):
         progress = frame(column(self.figures, self._bar, lines, gap=6, margin=(PAD, 10) * 2), "card")
         parts = (heading, self._actions.notice, self._remarks, progress, (self.tabs, 1))
         self.setLayout(column(*parts, margin=(MARGIN, MARGIN, MARGIN, 12)))
-        sources = (shown, self._comparison, self._actions.halting, store.runs, store.traces, store.archetypes)
+        sources = (shown, self._comparison, self._actions.halting, store.runs, store.metrics_changed, store.archetypes)
         watch(self, self._draw, *sources, pause_ms=50)
 
     def _draw(self) -> None:
@@ -97,7 +96,7 @@ class RunMonitor(QWidget):
         model = joined(model_name(run.base), QUANTIZATIONS[run.quantization])
         origin = run.recipe.start_from and f"from {run.recipe.start_from}"
         self._about.setText(joined(run_methods(run), model, origin, run.dataset_name, rows, skipped))
-        self._actions.suit(run)
+        self._actions.refresh(run)
         self._draw_progress(run, methods)
         self._draw_outcome(run)
         self._draw_warning(run)
@@ -107,7 +106,7 @@ class RunMonitor(QWidget):
             self.tabs.setTabVisible(self._places["Differences"], bool(self._comparison.others))
 
     def _draw_progress(self, run: Run, methods: list[Method]) -> None:
-        trace, stage = self._context.store.trace(run.run), min(run.stage, len(methods))
+        metrics, stage = self._context.store.metrics(run.run), min(run.stage, len(methods))
         # An earlier stage's loss is another method's.
         since = run.stages[stage - 1].first_step if run.stages else 0
         readings = (*_HEADLINES[methods[stage - 1]], ("Tokens/s", "tokens_per_second", "{:,.0f}"))
@@ -115,7 +114,7 @@ class RunMonitor(QWidget):
         self.figures.recaption(step, *(caption for caption, _, _ in readings), "Time")
         self.figures.set(
             f"{run.step:,} / {run.total_steps:,}" if run.total_steps else None,
-            *(number(trace.latest(name, since) if trace else None, pattern) for _, name, pattern in readings),
+            *(number(metrics.latest(name, since) if metrics else None, pattern) for _, name, pattern in readings),
             _timing(run),
         )
         self._bar.set(run.step, None if run.status in ("preparing", "scoring") else run.total_steps or 1)

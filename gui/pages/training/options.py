@@ -1,12 +1,15 @@
 """The recipe's less used keys, generated from `Recipe` and folded away."""
 
+import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QLineEdit, QWidget
 
-from greenroom.core.client import Recipe
+from greenroom.core.client import GreenroomError, Recipe
+from greenroom.core.client.recipes import inline_toml
 from greenroom.core.schema.budget import BudgetKeys
 from greenroom.core.schema.exploration import VLLM_KEYS, ExplorationKeys
 from greenroom.core.schema.launching import LAUNCHER_KEYS, LaunchKeys
@@ -17,7 +20,39 @@ from ...widgets.basics import Label
 from ...widgets.form import FieldInput, Fold
 from ...widgets.layout import column, frame, grid
 from ...wording import joined
-from .tables import TableInput
+
+
+class TableInput(FieldInput):
+    """An input for a TOML table, or a list of them, without its outer brackets."""
+
+    def __init__(self, key: str, title: str, example: str) -> None:
+        self._brackets = "[]" if Recipe.model_fields[key].default == [] else "{}"
+        self._example = example
+        super().__init__(Recipe, key, title, unset=f"such as {example}")
+
+    @property
+    def _line(self) -> QLineEdit:
+        assert isinstance(self.editor, QLineEdit)
+        return self.editor
+
+    def set(self, value: Any) -> None:
+        self._line.setText(inline_toml(to_jsonable_python(value))[1:-1] if value else "")
+        self.complain("")
+
+    @property
+    def entered(self) -> str:
+        return self._line.text().strip() if self.value else ""
+
+    def _read(self) -> tuple[Any, str]:
+        try:
+            value = tomllib.loads(f"value = {self._line.text().join(self._brackets)}")["value"]
+            Recipe.parse({self.name: value})
+        except tomllib.TOMLDecodeError:
+            return self._default, f"Write it as TOML, such as {self._example}."
+        except GreenroomError as error:
+            return self._default, str(error)
+        return value, ""
+
 
 _SECTIONS = {
     "Where it trains": LaunchKeys.model_fields,

@@ -26,19 +26,19 @@ class TrainingPage(Page):
         self.sidebar_list = SidebarList("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
         self.sidebar_list.picked.connect(self._pick)
         self.form, self.monitor = RunForm(context), RunMonitor(context, self.shown)
-        self.form.started.connect(lambda run: self._turn_to(run.run))
+        self.form.started.connect(lambda run: self._switch_to(run.run))
         self._stack = stack(self.form, self.monitor)
-        new = Button("New run", lambda: self._turn_to(None), icon="plus", tip="Set up a run (Ctrl+N)")
+        new = Button("New run", lambda: self._switch_to(None), icon="plus", tip="Set up a run (Ctrl+N)")
         content = frame(row(self.sidebar_list.pane("Training", new), (self._stack, 1), gap=0))
         self.setLayout(row(NeedsArchetypes(context, content, "graduation-cap", "No archetype to train", _PURPOSE)))
         ActionBinding(content, Command.NEW, new.click, "New run")
         # Each step is a change to the runs, of which there may be hundreds.
         watch(self, self._draw, context.store.runs, rest=50, at_once=(self.shown, context.store.archetypes))
         if active := context.store.active_runs():
-            self._turn_to(active[-1].run)
+            self._switch_to(active[-1].run)
 
     def open(self, subject: object) -> None:
-        self._turn_to(subject if isinstance(subject, int) else None)
+        self._switch_to(subject if isinstance(subject, int) else None)
         match subject:
             case str():
                 self.form.begin_for(subject)
@@ -54,14 +54,14 @@ class TrainingPage(Page):
         tone = "muted" if run.status == "completed" else TONES.get(run.status, "muted")
         return SidebarEntry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
 
-    def _turn_to(self, run: int | None) -> None:
+    def _switch_to(self, run: int | None) -> None:
         if run != self.shown.value:
             self.shown.set(run)
         self._stack.setCurrentWidget(self.form if run is None else self.monitor)
 
     def _pick(self) -> None:
         if run := self.sidebar_list.selected:
-            self._turn_to(run.run)
+            self._switch_to(run.run)
 
     def _draw(self) -> None:
         self.sidebar_list.set_rows(self.context.store.runs.value)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from greenroom.core.common.units import GB
 
-from ...widgets.chart import Scale
+from .chart import Scale
 
 _FROM_ZERO = Scale(includes=(0,))
 _COUNT = Scale(includes=(0, 1))

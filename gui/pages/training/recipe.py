@@ -17,13 +17,14 @@ from greenroom.core.schema.recipe import LIVE, METHOD_KEYS, Method
 
 from ...context import Context
 from ...theme import PAD, TIGHT
+from ...widgets import rewards
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Label
 from ...widgets.form import captioned
 from ...widgets.layout import column, row
-from . import environment, rewards, schedule
+from . import environment
 from .options import Options
-from .stages import Stages
+from .stages import TITLES, Schedule, Stages
 
 _METHODS: dict[Method, str] = {
     "sft": "Learns to imitate example replies.",
@@ -57,10 +58,10 @@ class RecipeFields(QWidget):
             group.addButton(button)
         self._start, self._preset = Choice("Continue from"), Choice("Preset")
         self._about, self._inherited = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
-        self._schedule, self._rewards = schedule.Schedule(), rewards.RewardList(context.store)
+        self._schedule, self._rewards = Schedule(), rewards.RewardList(context.store)
         self.stages = Stages(context)
         self._environment, self._offline = environment.EnvironmentFields(context), Label(kind="small", wrap=True)
-        elsewhere = ("method", "start_from", "stages", *schedule.TITLES, *rewards.KEYS, *environment.KEYS)
+        elsewhere = ("method", "start_from", "stages", *TITLES, *rewards.KEYS, *environment.KEYS)
         self.options = Options(elsewhere, validation)
 
         whose = row((captioned("Archetype", who), 1), (captioned("Continue from", self._start), 1), gap=PAD)
@@ -136,13 +137,13 @@ class RecipeFields(QWidget):
         """Return every key to its default, and let the method follow the data again."""
         self.set(Recipe(start_from=start_from))
         self._decided = self._copied = False
-        self.suit(self._kind)
+        self.refresh(self._kind)
 
-    def suit(self, kind: Kind | None) -> None:
+    def refresh(self, kind: Kind | None) -> None:
         """Take the method that reads this kind of data, unless the user has chosen one."""
         self._kind = kind
         if kind and not self._decided and (method := _FOR_DATA.get(kind, "sft")) != self.method:
-            self._turn_to(method)
+            self._switch_to(method)
         else:
             self._arrange()
 
@@ -163,9 +164,9 @@ class RecipeFields(QWidget):
             self._schedule.set(self._schedule.values | {"learning_rate": None})
             self.options.set(dict.fromkeys(_BY_METHOD))
         self._decided = True
-        self._turn_to(method)
+        self._switch_to(method)
 
-    def _turn_to(self, method: Method) -> None:
+    def _switch_to(self, method: Method) -> None:
         self.method = method
         self.stages.lead_to(method)
         self._arrange()

@@ -40,7 +40,7 @@ class RolloutFeed(Observable):
         self.run, self.query = run, query
         self._fetch(0, self._replace)
 
-    def turn_to(self, page: int) -> None:
+    def switch_to(self, page: int) -> None:
         self._fetch(page, self._turned)
 
     def poll(self) -> None:

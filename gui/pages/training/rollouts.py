@@ -130,7 +130,7 @@ class RolloutBrowser(QWidget):
             edited.connect(lambda: self._typed.start())
         self.table.picked.connect(self._draw_view)
         self.feed.changed.connect(self._draw)
-        self._store.traces.changed.connect(self._moved_on)
+        self._store.metrics_changed.changed.connect(self._moved_on)
         shown.changed.connect(self._turned)
         ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the samples")
 
@@ -174,7 +174,7 @@ class RolloutBrowser(QWidget):
     def _turn(self, by: int) -> None:
         self.table.select(None)
         self.table.scrollToTop()
-        self.feed.turn_to(self.feed.page + by)
+        self.feed.switch_to(self.feed.page + by)
 
     def _draw(self) -> None:
         feed, run = self.feed, self._store.run(self.feed.run)

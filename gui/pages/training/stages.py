@@ -1,4 +1,4 @@
-"""A recipe's stages: a supervised warm-up that the form can edit, or any others, kept as they came."""
+"""A recipe's schedule and stages: a supervised warm-up that the form can edit, or others kept as they came."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,9 +13,39 @@ from ...context import Context
 from ...theme import GAP
 from ...widgets.basics import Label, Line, check_box
 from ...widgets.data_picker import DataPicker
+from ...widgets.form import FieldInput, side_by_side
 from ...widgets.layout import column, frame, row
 from ...widgets.notices import Notice
-from .schedule import Schedule
+
+TITLES = {"num_train_epochs": "epochs", "max_steps": "steps", "learning_rate": "learning rate"}
+
+
+class Schedule(QWidget):
+    edited = Signal()
+
+    def __init__(self, prefix: str = "") -> None:
+        super().__init__()
+        self.fields = [FieldInput(Recipe, key, f"{prefix}{title}".capitalize()) for key, title in TITLES.items()]
+        self._epochs, self._steps, _ = self.fields
+        self._steps.set_placeholder("From the epochs")
+        for field in self.fields:
+            field.edited.connect(self._edited)
+        self.setLayout(side_by_side(*self.fields))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {field.name: field.value for field in self.fields}
+
+    def set(self, recipe: Mapping[str, Any]) -> None:
+        for field in self.fields:
+            field.set(recipe[field.name])
+        self._edited()
+
+    def _edited(self) -> None:
+        # Steps override the epochs.
+        self._epochs.setEnabled(self._steps.value is None or not self._epochs.valid)
+        self.edited.emit()
+
 
 _PURPOSE = "Imitate the responses first, so that there is something to improve on."
 _IN_AN_ENVIRONMENT = "Imitate example episodes first. With no data, the environment gives demonstrations."

@@ -12,8 +12,8 @@ from ....widgets.basics import Button, Label
 from ....widgets.data_picker import DataPicker
 from ....widgets.layout import card, centered, column, row, scrolling
 from ....widgets.notices import JobRunner, Notice
-from ..sampling import SamplingFields
-from .targets import TargetList
+from ....widgets.sampling import SamplingFields
+from ....widgets.target_list import TargetList
 
 _PURPOSE = (
     "Each row's prompt goes to every ticked archetype, and chat messages are answered first. "
@@ -59,7 +59,7 @@ class BatchForm(QWidget):
             self._summary.setText(f"{records}, each to {targets}.")
 
     def _submit(self) -> None:
-        dataset, columns = self.data.dataset, self.data.reading.columns
+        dataset, columns = self.data.dataset, self.data.inspection.columns
         if dataset is None or not self._sampling.valid:
             return
         targets, options = self.targets.value, self._sampling.options

@@ -49,9 +49,9 @@ class Items(QWidget):
         self.table = RecordTable("Items", _COLUMNS, lambda item: item.index, "No item has failed.")
         self.table.picked.connect(self._open)
         self._which = Choice("Show", [("All items", False), ("Failed items", True)], width=140)
-        self._which.activated.connect(lambda: self._turn_to(0))
+        self._which.activated.connect(lambda: self._switch_to(0))
         self._range = Label(kind="small")
-        self._back, self._on = page_buttons(lambda by: self._turn_to(self._offset + by * PAGE_ITEMS))
+        self._back, self._on = page_buttons(lambda by: self._switch_to(self._offset + by * PAGE_ITEMS))
         self._number = line_edit("Go to item", "Go to item")
         self._number.setFixedWidth(100)
         self._number.setMaxLength(12)
@@ -68,16 +68,16 @@ class Items(QWidget):
             self._which.choose(False)
             self.table.set_rows([])
             self._open()
-            self._turn_to(0)
+            self._switch_to(0)
         elif before != batch:
-            self._turn_to(self._offset)
+            self._switch_to(self._offset)
 
     def _go_to(self) -> None:
         if self._number.text().isdecimal():
-            self._turn_to(int(self._number.text()) - 1)
+            self._switch_to(int(self._number.text()) - 1)
         self._number.clear()
 
-    def _turn_to(self, place: int) -> None:
+    def _switch_to(self, place: int) -> None:
         if (batch := self._batch) is None:
             return
         failed = self._which.value

@@ -9,9 +9,9 @@ from ....context import Context
 from ....observe import Observable, Value, watch
 from ....theme import GAP, PAD, TIGHT
 from ....widgets.basics import Button, Label
-from ....widgets.figures import StatRow
 from ....widgets.layout import card, column, row, scrolling
 from ....widgets.notices import Notice, ProgressRow, ask
+from ....widgets.stat_row import StatRow
 from ....wording import joined, moment
 from ...page import Page
 from .cycles import CYCLES_SHOWN, LOOKS, Cycles, Marks, check_marks

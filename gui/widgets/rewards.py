@@ -11,12 +11,12 @@ from PySide6.QtWidgets import QMenu, QWidget
 from greenroom.core.client import Recipe, RewardInfo
 from greenroom.core.common.records import Input
 
-from ...bridge.store import WindowState
-from ...theme import TIGHT
-from ...widgets.basics import Button, Label, Line, check_box, set_tone
-from ...widgets.form import FieldInput
-from ...widgets.layout import column, frame, row
-from ...wording import tooltip
+from ..bridge.store import WindowState
+from ..theme import TIGHT
+from ..wording import tooltip
+from .basics import Button, Label, Line, check_box, set_tone
+from .form import FieldInput
+from .layout import column, frame, row
 
 NAME_WIDTH = 150
 # Built-in reward -> the recipe's key that it reads, and what leaving that empty means.

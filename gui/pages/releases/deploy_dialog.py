@@ -8,13 +8,13 @@ from PySide6.QtWidgets import QWidget
 from greenroom.core.client import Deployment, Split
 from greenroom.core.schema.archetypes import DeployRequest, Strategy
 
-from ..context import Context
-from ..theme import PAD
-from .basics import Button, Choice, Label, line_edit
-from .dialog import Dialog
-from .form import FieldInput, captioned
-from .layout import column, frame, row
-from .notices import JobRow, Notice
+from ...context import Context
+from ...theme import PAD
+from ...widgets.basics import Button, Choice, Label, line_edit
+from ...widgets.dialog import Dialog
+from ...widgets.form import FieldInput, captioned
+from ...widgets.layout import column, frame, row
+from ...widgets.notices import JobRow, Notice
 
 _STRATEGIES = {
     "immediate": ("Immediate", "Everyone gets it from their next request on."),

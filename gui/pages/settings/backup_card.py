@@ -7,13 +7,13 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Restored, restore
 
-from ..context import Context
-from ..theme import PAD
-from .basics import Button, Label
-from .dialog import Dialog
-from .files import FileDialogs
-from .layout import Card, column, row
-from .notices import JobRow, JobRunner, Notice
+from ...context import Context
+from ...theme import PAD
+from ...widgets.basics import Button, Label
+from ...widgets.dialog import Dialog
+from ...widgets.files import FileDialogs
+from ...widgets.layout import Card, column, row
+from ...widgets.notices import JobRow, JobRunner, Notice
 
 _ABOUT = "One file with the database, versions, data, plug-ins and settings. It holds no tokens, keys or base models."
 _REMOTE = "To restore, run `greenroom restore FILE` on the engine’s machine."
@@ -42,7 +42,7 @@ class RestoreDialog(Dialog):
         file, home = self._file, self._bridge.home.root
         self.notice.hide()
 
-        job = self._bridge.start_apart(
+        job = self._bridge.start_without_client(
             "Checking the backup", lambda job: restore(file, home, **job.hooks), self._done, self.notice.error
         )
         self._progress.follow(job, self._enable)

@@ -17,11 +17,11 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QWidget
 
-from ..observe import Value
-from ..theme import theme
-from ..wording import figure
+from ...observe import Value
+from ...theme import theme
+from ...widgets.plot import Format, Plot, Span, ticks_around
+from ...wording import figure
 from .curve import Curve
-from .plot import Format, Plot, Span, ticks_around
 
 FEWEST_STEPS = 4
 DRAG_PIXELS = 6
@@ -65,7 +65,7 @@ class SharedViewRange:
         self.zoom.set(None)
 
 
-class _Glass(QWidget):
+class _Overlay(QWidget):
     """A transparent layer over the plot, for what moves with the pointer."""
 
     def __init__(self, parent: QWidget, paint: Callable[[QPainter], None]) -> None:
@@ -87,7 +87,7 @@ class Chart(Plot):
         self.marks: Mapping[int, str] = {}
         self._pointed = False
         self._drag: Span | None = None
-        self._glass = _Glass(self, self._paint)
+        self._overlay = _Overlay(self, self._paint)
         self.setMouseTracking(True)
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self.setAccessibleDescription(KEYS)
@@ -109,7 +109,7 @@ class Chart(Plot):
         along = ticks_around(*across, min(max(self.width() // 60, 3), 10), least_step=1)
         along = [tick for tick in along if across[0] <= tick <= across[1]]
         self.draw(lines, along, ticks, bands=bands, across=across, up=(min(low, ticks[0]), max(high, ticks[-1])))
-        self._glass.update()
+        self._overlay.update()
 
     def readout(self) -> list[tuple[Curve, int, str]]:
         """Return each curve that has a value at the cursor, with that point's index and its label."""
@@ -127,7 +127,7 @@ class Chart(Plot):
         return found
 
     def _cursor_moved(self) -> None:
-        self._glass.update()
+        self._overlay.update()
 
     def _paint(self, painter: QPainter) -> None:
         look, area, (low, high) = theme(), self.area, self._view_range.across
@@ -190,8 +190,8 @@ class Chart(Plot):
         self._view_range.cursor.set(round(max(min(step, high, last), low, 1)))
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self._glass.resize(self.size())
-        self._glass.raise_()
+        self._overlay.resize(self.size())
+        self._overlay.raise_()
         self.show_curves(self.curves, self.marks)
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
@@ -209,7 +209,7 @@ class Chart(Plot):
         if drag and abs(event.position().x() - drag[0]) >= DRAG_PIXELS:
             low, high = self._view_range.across
             self._view_range.frame(*sorted(min(max(self.x_at(x), low), high) for x in (drag[0], event.position().x())))
-        self._glass.update()
+        self._overlay.update()
 
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
         self._view_range.reset()

@@ -12,13 +12,13 @@ from greenroom.core.client.calls.diagnostics import log_on_disk
 from greenroom.core.common.logs import FOLLOW_SECONDS, SKIPPED
 from greenroom.core.common.units import plural
 
-from ...context import Context
-from ...observe import debounce
-from ...theme import theme
-from ...widgets.basics import Button, Choice, check_box, line_edit, shortcut
-from ...widgets.layout import Tail, row
-from ...widgets.notices import Notice
-from .sheet import Sheet, listing
+from ..context import Context
+from ..observe import debounce
+from ..theme import theme
+from ..widgets.basics import Button, Choice, check_box, line_edit, shortcut
+from ..widgets.layout import Tail, row
+from ..widgets.notices import Notice
+from .help import Sheet, listing
 
 KEPT_LINES = 2000
 _LOGS = (("Engine’s log", "engine"), ("Console", "console"), ("Previous engine’s console", "console.previous"))

@@ -7,12 +7,12 @@ from PySide6.QtWidgets import QListWidget, QListWidgetItem, QWidget
 
 from greenroom.core.schema.names import BASE
 
-from ....bridge.store import WindowState
-from ....observe import watch
-from ....theme import TIGHT, theme
-from ....widgets.basics import Button, Label, check_box
-from ....widgets.layout import column, row
-from ....wording import joined, live_label
+from ..bridge.store import WindowState
+from ..observe import watch
+from ..theme import TIGHT, theme
+from ..wording import joined, live_label
+from .basics import Button, Label, check_box
+from .layout import column, row
 
 _TARGET = Qt.ItemDataRole.UserRole
 

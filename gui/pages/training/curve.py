@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy
 from numpy.typing import NDArray
 
-from .plot import Band, Series, Span
+from ...widgets.plot import Band, Series, Span
 
 Numbers = NDArray[numpy.float64]
 MOST_MARKS = 40

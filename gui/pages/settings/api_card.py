@@ -8,13 +8,13 @@ from PySide6.QtWidgets import QHBoxLayout, QPlainTextEdit, QWidget
 from greenroom.core.client import Client
 from greenroom.core.schema.access import ApiAccess
 
-from ..bridge.store import Listing
-from ..context import Context
-from ..observe import watch
-from ..theme import PAD, theme
-from .basics import Button, Choice, Label, text_edit
-from .layout import Card, column, row
-from .notices import Notice, ask
+from ...bridge.store import Listing
+from ...context import Context
+from ...observe import watch
+from ...theme import PAD, theme
+from ...widgets.basics import Button, Choice, Label, text_edit
+from ...widgets.layout import Card, column, row
+from ...widgets.notices import Notice, ask
 
 _COPIED = ("address", "key", "snippet")
 _SNIPPET_LINES = 6
@@ -65,7 +65,7 @@ class ApiCard(Card):
         context.store.keep_fresh(self._access, "access")
         watch(self, self._draw, self._access, context.store.archetypes)
 
-    def aim(self, archetype: str) -> None:
+    def select(self, archetype: str) -> None:
         self._draw()
         self._model.choose(archetype)
         self._draw()

@@ -6,10 +6,10 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.schema.chat import Sampling
 
-from ...bridge.store import WindowState
-from ...observe import watch
-from ...widgets.form import FieldInput, captioned
-from ...widgets.layout import Margin, column, row
+from ..bridge.store import WindowState
+from ..observe import watch
+from .form import FieldInput, captioned
+from .layout import Margin, column, row
 
 _TITLES = {"temperature": "Temperature", "max_tokens": "Max tokens", "top_p": "Top p", "top_k": "Top k", "seed": "Seed"}
 

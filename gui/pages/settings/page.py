@@ -8,18 +8,17 @@ from PySide6.QtWidgets import QHBoxLayout, QLayout, QScrollArea, QWidget
 from greenroom.core.client import Check, Setting
 from greenroom.core.schema.settings import Settings
 
-from ..context import Context
-from ..observe import watch
-from ..theme import MARGIN, MODES, PAD, theme
-from ..widgets.api_card import ApiCard
-from ..widgets.backup_card import BackupCard
-from ..widgets.basics import Button, Choice, Glyph, Label
-from ..widgets.engine_card import EngineCard
-from ..widgets.form import FieldInput
-from ..widgets.layout import card, clear, column, frame, row, scrolling
-from ..widgets.notices import Notice
-from .page import Page
-from .tabbed import TabbedPage
+from ...context import Context
+from ...observe import watch
+from ...theme import MARGIN, MODES, PAD, theme
+from ...widgets.basics import Button, Choice, Glyph, Label
+from ...widgets.form import FieldInput
+from ...widgets.layout import card, clear, column, frame, row, scrolling
+from ...widgets.notices import Notice
+from ..page import Page, TabbedPage
+from .api_card import ApiCard
+from .backup_card import BackupCard
+from .engine_card import EngineCard
 
 # A section begins at each of these settings, so a new one lands beside its neighbours in the schema.
 _SECTIONS = {
@@ -135,7 +134,7 @@ class GeneralTab(Page):
     def open(self, subject: object) -> None:
         if isinstance(subject, tuple):
             subject, archetype = subject
-            self._api.aim(archetype)
+            self._api.select(archetype)
         if area := self.findChild(QScrollArea):
             # Once a new page has been laid out.
             QTimer.singleShot(0, self, partial(area.ensureWidgetVisible, self._cards[str(subject)]))

@@ -7,10 +7,10 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 
 from greenroom.core.schema.environments import EnvironmentOption
 
-from ...theme import TIGHT
-from ...widgets.basics import Choice, Label, line_edit
-from ...widgets.form import Fold
-from ...widgets.layout import clear, column, frame
+from ..theme import TIGHT
+from .basics import Choice, Label, line_edit
+from .form import Fold
+from .layout import clear, column, frame
 
 IN_VIEW = 3
 """The rest are folded away."""

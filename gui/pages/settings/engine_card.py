@@ -5,14 +5,14 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 from greenroom.core.client import Client, GreenroomError
 from greenroom.core.client.remote import URL_VARIABLE, RemoteEngine, clean_url, exposure, remember, url_in_environment
 
-from ..bridge.calls import Bridge
-from ..observe import watch
-from ..theme import PAD
-from .basics import Button, Label, line_edit
-from .dialog import Dialog
-from .form import captioned
-from .layout import Card, column, row
-from .notices import Notice, ask
+from ...bridge.calls import Bridge
+from ...observe import watch
+from ...theme import PAD
+from ...widgets.basics import Button, Label, line_edit
+from ...widgets.dialog import Dialog
+from ...widgets.form import captioned
+from ...widgets.layout import Card, column, row
+from ...widgets.notices import Notice, ask
 
 _LEFT_BEHIND = "Runs go on where they are. Replies, batches and copies that this window began are stopped."
 _HOW = (

@@ -1,1 +1,0 @@
-"""The small windows that the menus open. Each is built from the menu bar and the context."""
