@@ -1,13 +1,11 @@
-"""What several commands share: the connection, and options."""
+"""What several commands share: the connection, prompts, data and output files."""
 
 import os
 import re
 import sys
-import tomllib
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import typer
 
@@ -16,47 +14,7 @@ from ..client.remote import exposure
 from ..common.errors import InvalidInputError
 from ..common.home import user_path
 from ..common.units import plural
-from ..schema.data import JOIN
-from ..schema.models import Quantization
 from . import output
-
-NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
-TargetArgument = Annotated[str, typer.Argument(metavar="NAME[@VERSION]")]
-BaseOption = Annotated[
-    str | None, typer.Option(metavar="ID_OR_DIR", help="A Hub id, a tier or a folder. `model list` has the catalogue.")
-]
-QuantizationOption = Annotated[Quantization | None, typer.Option(help="The weights' precision.")]
-
-
-def _merged_roles(items: list[str] | None) -> list[str]:
-    """Join the columns of a role that is given more than once. The engine says which roles take several."""
-    columns = defaultdict(list)
-    for item in items or []:
-        for role, column in pairs([item], "--map").items():
-            columns[role].append(column)
-    return [f"{role}={JOIN.join(names)}" for role, names in columns.items()]
-
-
-MapOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--map",
-        metavar="ROLE=COLUMN",
-        callback=_merged_roles,
-        help="Which column, or COLUMN.FIELD, plays a role. Repeat it; several for the prompt are joined.",
-    ),
-]
-EncodingOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of text files, such as windows-1250. By default it is detected.")
-]
-DATA_HELP = "A file, a folder, a Hub dataset's id, or an id from `data list`."
-DataArgument = Annotated[str, typer.Argument(metavar="FILE", help=DATA_HELP)]
-DataOption = Annotated[str | None, typer.Option(metavar="FILE", help=DATA_HELP)]
-OutOption = Annotated[Path | None, typer.Option(metavar="FILE", help="In place of stdout.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-IdArgument = Annotated[int, typer.Argument(metavar="ID")]
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
-TargetsArgument = Annotated[list[str], typer.Argument(metavar="NAME[@VERSION]...")]
 
 END_OF_INPUT = "Ctrl+Z then Enter" if sys.platform == "win32" else "Ctrl+D"
 _SKIPS_SHOWN = 5
@@ -70,7 +28,7 @@ def group(parent: typer.Typer | None = None, name: str = "", description: str | 
     return made
 
 
-def without_none(**options: Any) -> dict[str, Any]:
+def drop_none(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
@@ -101,28 +59,6 @@ def dataset(client: Client, source: str, encoding: str | None = None) -> Dataset
             return found
     with output.progress() as show:
         return client.add_dataset(found, encoding=encoding, on_progress=show)
-
-
-def pairs(items: list[str] | None, option: str) -> dict[str, str]:
-    found = {}
-    for item in items or []:
-        key, equals, value = item.partition("=")
-        if not equals or not key.strip():
-            raise typer.BadParameter(f"{item!r} needs a name, '=' and a value.", param_hint=option)
-        found[key.strip()] = value
-    return found
-
-
-def toml_value(text: str) -> Any:
-    """Parse a TOML value, or else return the text itself."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
-
-
-def toml_pairs(items: list[str] | None, option: str) -> dict[str, Any]:
-    return {key: toml_value(value) for key, value in pairs(items, option).items()}
 
 
 def require_settable(given: dict[str, Any], option: str, *taken: str) -> None:

@@ -1,26 +1,14 @@
-"""Replies in a terminal, alone or side by side, and the options that shape them."""
+"""Replies in a terminal, alone or side by side."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any
-
-import typer
 
 from ..client import Delta, Reply, UnavailableError
 from ..schema.chat import SideDelta
 from . import output
 
-TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
-MaxTokensOption = Annotated[int | None, typer.Option()]
-ReasoningOption = Annotated[bool, typer.Option(help="Show a model's reasoning.")]
 _ENDINGS = {"length": "cut at the token limit", "cancelled": "stopped"}
-
-
-def sampling(
-    temperature: float | None, max_tokens: int | None, top_p: float, top_k: int, seed: int | None
-) -> dict[str, Any]:
-    return {"temperature": temperature, "max_tokens": max_tokens, "top_p": top_p, "top_k": top_k, "seed": seed}
 
 
 def reply_target(reply: Reply) -> str:
@@ -32,14 +20,8 @@ def facts(reply: Reply) -> str:
         return f"{reply_target(reply)} · failed"
     step = None if reply.step is None else f"run {reply.run}, step {reply.step}"
     speed = f"{reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else None
-    parts = [
-        reply_target(reply),
-        step,
-        reply.backend,
-        f"{reply.tokens} tokens",
-        speed,
-        _ENDINGS.get(reply.finish_reason),
-    ]
+    ending = _ENDINGS.get(reply.finish_reason)
+    parts = [reply_target(reply), step, reply.backend, f"{reply.tokens} tokens", speed, ending]
     return " · ".join(filter(None, parts))
 
 

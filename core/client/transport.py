@@ -53,7 +53,7 @@ class Transport:
         self.url = url
         self.remote = remote
         # A tunnel can die without closing. An engine that lives sends its status every second.
-        self.liveness_timeout = httpx.Timeout(SILENCE_SECONDS if remote else None, connect=10)
+        self.ping_timeout = httpx.Timeout(SILENCE_SECONDS if remote else None, connect=10)
         self._http = httpx.Client(
             base_url=url,
             headers=headers,
@@ -165,7 +165,7 @@ class Transport:
     def listen(self, path: str, cancel: Cancel | None) -> Iterator[Any]:
         """Yield each frame of an event stream, until the engine closes it or `cancel` is used."""
         try:
-            with self._open("GET", path, timeout=self.liveness_timeout) as response:
+            with self._open("GET", path, timeout=self.ping_timeout) as response:
                 if cancel:
                     connection = response.extensions["network_stream"].get_extra_info("socket")
                     # Closing a socket would not wake the thread that is reading it.

@@ -100,11 +100,8 @@ class Bridge(QObject):
         self._jobs: set[BackgroundCall] = set()
         self._latest: dict[Hashable, threading.Thread] = {}
         self._posted.connect(self._deliver, Qt.ConnectionType.QueuedConnection)
-        self._stream = (
-            RemoteConnectionThread(home, remote, self._on_link, self._on_event)
-            if remote
-            else ConnectionThread(home, self._on_link, self._on_event)
-        )
+        sinks = (self._on_link, self._on_event)
+        self._stream = RemoteConnectionThread(home, remote, *sinks) if remote else ConnectionThread(home, *sinks)
         self._stream.start()
 
     def _on_link(self, link: ConnectionState) -> None:

@@ -46,9 +46,7 @@ class RunMetrics:
         self.stage_starts.setdefault(metric.stage, metric.step)
         for name, value in metric.figures().items():
             if math.isfinite(value):
-                if name not in self._columns:
-                    self._columns[name] = (array("d"), array("d"))
-                steps, values = self._columns[name]
+                steps, values = self._columns.setdefault(name, (array("d"), array("d")))
                 steps.append(metric.step)
                 values.append(value)
 

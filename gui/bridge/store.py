@@ -107,7 +107,7 @@ class WindowState(QObject):
         self.runs = Listing[list[Run]](bridge, Client.runs, [])
         self._active: list[Run] = []
         self.runs.changed.connect(self._note_active)
-        self.metrics_changed = Observable()
+        self.run_metrics = Observable()
         """Changes with the metrics of any run being followed."""
         self.metrics_arrived = Observable()
         self._changes = defaultdict[str, Observable](Observable)
@@ -186,7 +186,7 @@ class WindowState(QObject):
             self._followed[run] = before.pop(run) if run in before else self._metrics_feed(run)
         for feed in before.values():
             self._bridge.forget(feed)
-        self.metrics_changed.changed.emit()
+        self.run_metrics.changed.emit()
 
     def keep_archetypes(self, fresh: list[Archetype]) -> None:
         """Take in a call's result at once, so that the next step need not wait for the listing."""
@@ -206,7 +206,7 @@ class WindowState(QObject):
             return RunMetrics(client.figures(run), client.run(run, metrics=False).log)
 
         feed = Listing[RunMetrics | None](self._bridge, fetch, None)
-        feed.changed.connect(self.metrics_changed.changed)
+        feed.changed.connect(self.run_metrics.changed)
         feed.arrived.connect(self.metrics_arrived.changed)
         feed.refresh()
         return feed

@@ -1,5 +1,7 @@
 """The welcome page, which adds starter archetypes on a model of the user's choice."""
 
+from functools import partial
+
 from PySide6.QtWidgets import QButtonGroup, QRadioButton
 
 from greenroom.core.client import Archetype, Catalogue, Pack
@@ -87,20 +89,13 @@ class WelcomePage(Page):
         pack, store = self._pack(), self.context.store
         base, quantization = self._offers[self._group.checkedId()]
         personas = pack.archetypes if pack else []
-        new = [
-            {**persona.model_dump(), "base": base, "quantization": quantization}
-            for persona in personas
-            if not store.archetype(persona.name)
-        ]
+        model = {"base": base, "quantization": quantization}
+        new = [persona.model_dump() | model for persona in personas if not store.archetype(persona.name)]
 
         def added(archetypes: list[Archetype]) -> None:
             store.keep_archetypes(archetypes)
             self.context.go("Chat", personas[0].name)
 
         self._add.setEnabled(False)
-        self.context.bridge.call(
-            lambda client: client.add_archetypes(new) if new else [],
-            added,
-            self._notice.error,
-            always=lambda: self._add.setEnabled(True),
-        )
+        bridge, enable = self.context.bridge, partial(self._add.setEnabled, True)
+        bridge.call(lambda c: c.add_archetypes(new) if new else [], added, self._notice.error, always=enable)

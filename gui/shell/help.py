@@ -5,7 +5,7 @@ from functools import partial
 
 from PySide6.QtCore import Qt, qVersion
 from PySide6.QtGui import QGuiApplication, QKeySequence, QShowEvent
-from PySide6.QtWidgets import QDialog, QMenu, QMenuBar, QPlainTextEdit, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QDialog, QMenu, QMenuBar, QVBoxLayout, QWidget
 
 from greenroom.core.client import Client, Diagnostics
 from greenroom.core.client.calls.diagnostics import diagnostics_on_disk
@@ -13,8 +13,8 @@ from greenroom.core.common.version import VERSION
 from greenroom.core.schema.diagnostics import libraries
 
 from ..context import Context
-from ..theme import MARGIN, PAD, TIGHT, theme
-from ..widgets.basics import Button, Label, logo
+from ..theme import MARGIN, PAD, TIGHT
+from ..widgets.basics import Button, CodeView, Label, logo
 from ..widgets.layout import Item, column, row, scrolling
 from ..widgets.notices import Notice
 
@@ -37,13 +37,6 @@ class Sheet(QDialog):
         self.remark.setText(f"Copied {what}.")
 
 
-def listing(name: str) -> QPlainTextEdit:
-    view = QPlainTextEdit(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
-    view.setAccessibleName(name)
-    view.setFont(theme().code_font())
-    return view
-
-
 _LICENCE = (
     "Free software under the Apache License 2.0, with no warranty. The window uses Qt through PySide6 (LGPL 3.0) and "
     "Phosphor’s icons (MIT). The libraries below, and the models that you download, have licences of their own."
@@ -55,7 +48,7 @@ class About(Sheet):
         super().__init__(parent, "About Greenroom", 520, 520)
         purpose = Label("Serves and trains specialised language models.", tone="muted", wrap=True)
         head = row(logo(52), (column(Label(f"Greenroom {VERSION}", "title"), purpose, gap=2), 1), gap=PAD)
-        versions, view = {"Python": platform.python_version(), "Qt": qVersion(), **libraries()}, listing("Libraries")
+        versions, view = {"Python": platform.python_version(), "Qt": qVersion(), **libraries()}, CodeView("Libraries")
         width = max(map(len, versions))
         view.setPlainText("\n".join(f"{name:{width}}  {version}" for name, version in versions.items()))
         self.fill([head, Label(_LICENCE, wrap=True), (view, 1)])
@@ -109,7 +102,7 @@ class DiagnosticsDialog(Sheet):
     def __init__(self, parent: QWidget, context: Context) -> None:
         super().__init__(parent, "Diagnostics", 860, 620)
         self._bridge = context.bridge
-        self._view, self._notice = listing("Report"), Notice(dismissable=False)
+        self._view, self._notice = CodeView("Report"), Notice(dismissable=False)
         self._copy = Button("Copy", self._copy_report, icon="copy", kind="primary")
         self.fill([Label(_ABOUT, tone="muted", wrap=True), self._notice, (self._view, 1)], self._copy)
 

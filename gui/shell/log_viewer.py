@@ -15,10 +15,10 @@ from greenroom.core.common.units import plural
 from ..context import Context
 from ..observe import debounce
 from ..theme import theme
-from ..widgets.basics import Button, Choice, check_box, line_edit, shortcut
+from ..widgets.basics import Button, Choice, CodeView, check_box, line_edit, shortcut
 from ..widgets.layout import Tail, row
 from ..widgets.notices import Notice
-from .help import Sheet, listing
+from .help import Sheet
 
 KEPT_LINES = 2000
 _LOGS = (("Engine’s log", "engine"), ("Console", "console"), ("Previous engine’s console", "console.previous"))
@@ -42,7 +42,7 @@ class LogViewer(Sheet):
         self._name, self._filter = Choice("Log", _LOGS, width=210), line_edit("Filter", "Filter")
         self._problems, self._follow = check_box("Warnings and errors"), check_box("Follow")
         self._follow.setChecked(True)
-        self._view, self._notice = listing("Lines"), Notice(dismissable=False)
+        self._view, self._notice = CodeView("Lines"), Notice(dismissable=False)
         self._view.setMaximumBlockCount(KEPT_LINES)
         self._tail = Tail(self._view.verticalScrollBar())
         theme().changed.connect(_Levels(self._view.document()).rehighlight)

@@ -219,6 +219,16 @@ def line_edit(name: str, placeholder: str = "") -> QLineEdit:
     return edit
 
 
+class CodeView(QPlainTextEdit):
+    """Read-only text in the fixed-width font."""
+
+    def __init__(self, name: str, kind: str = "") -> None:
+        super().__init__(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
+        self.setProperty("kind", kind)
+        self.setAccessibleName(name)
+        self.setFont(theme().code_font())
+
+
 def text_edit(name: str, placeholder: str = "", *, lines: int = 3) -> QPlainTextEdit:
     edit = QPlainTextEdit(placeholderText=placeholder, tabChangesFocus=True)
     edit.setAccessibleName(name)

@@ -43,10 +43,8 @@ class JobMonitor(QWidget, Generic[T]):
         self._shown: T | None = None
         self._status, self._remarks = Label(kind="badge"), Label(kind="small", wrap=True)
         self._resume = Button("Resume", lambda: run(self._shown.id) if self._shown else None, kind="primary")
-        formats = {f"{name}…": partial(self._write, form) for form, name in kind.formats.items()}
-        self._export = Button("Export", icon="export", tip=f"Write the {kind.item}s so far to a file").with_menu(
-            formats
-        )
+        self._export = Button("Export", icon="export", tip=f"Write the {kind.item}s so far to a file")
+        self._export.with_menu({f"{name}…": partial(self._write, form) for form, name in kind.formats.items()})
         self._delete = Button("", self._ask_delete, icon="trash", kind="quiet", tip=f"Delete this {kind.name}")
         self.problems, self.notice = Notice(dismissable=False), Notice()
         self._progress = ProgressRow(lambda: self._call(self._stop_call, self._shown.id) if self._shown else None)
@@ -75,11 +73,9 @@ class JobMonitor(QWidget, Generic[T]):
             return
         name = f"{file_stem(PurePath(found.dataset_name).stem, self._kind.stem)}-{self._kind.item}s.{form}"
         if path := FileDialogs(self, self._context.preferences).new_file("Export to", name):
-            self._job.start(
-                f"Writing {path.name}",
-                lambda client, job: self._export_call(client, found.id, path, format=form, **job.hooks),
-                partial(tell_written, self.notice, self._kind.item, path),
-            )
+            export = partial(self._export_call, out=path, format=form)
+            written = partial(tell_written, self.notice, self._kind.item, path)
+            self._job.start(f"Writing {path.name}", lambda c, **hooks: export(c, found.id, **hooks), written)
 
     def _ask_delete(self) -> None:
         if found := self._shown:

@@ -1,9 +1,11 @@
 """Picks a base model and its quantization, says whether it fits, and downloads it."""
 
+from functools import partial
+
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFileDialog, QWidget
 
-from greenroom.core.client import CatalogueModel, Fit
+from greenroom.core.client import CatalogueModel, Client, Fit
 from greenroom.core.common.units import format_bytes
 from greenroom.core.schema.models import Quantization
 
@@ -46,10 +48,8 @@ class ModelPicker(QWidget):
         self._outcome, self._fit = Notice(), Notice(dismissable=False)
         self._job = JobRunner(context.bridge, self._outcome, self._describe)
         self._chosen.changed.connect(self._outcome.hide)
-        choices = row(
-            (captioned("Base model", row((self._models, 1), self._download)), 1),
-            captioned("Quantization", self._quantization),
-        )
+        base = captioned("Base model", row((self._models, 1), self._download))
+        choices = row((base, 1), captioned("Quantization", self._quantization))
         self.setLayout(column(choices, self._other_row, self._about, self._advice, self._job, self._outcome, self._fit))
         store = context.store
         store.catalogue.changed.connect(self._offer)
@@ -137,12 +137,8 @@ class ModelPicker(QWidget):
             self._fit.hide()
             return
         self._fit.say("Estimating the memory it needs…")
-        bridge.call(
-            lambda client: client.estimate(model, quantization=quantization, context_length=tokens),
-            self._estimated,
-            self._fit.error,
-            key=self,
-        )
+        estimate = partial(Client.estimate, model=model, quantization=quantization, context_length=tokens)
+        bridge.call(estimate, self._estimated, self._fit.error, key=self)
 
     def _estimated(self, fit: Fit) -> None:
         verdict, tone = fit_verdict(fit)
@@ -151,8 +147,5 @@ class ModelPicker(QWidget):
 
     def _start_download(self) -> None:
         model = self.model
-        self._job.start(
-            f"Downloading {model}",
-            lambda client, job: client.download(model, **job.hooks),
-            lambda _: self._outcome.say(f"{model} is downloaded.", "accent"),
-        )
+        download, ready = partial(Client.download, model=model), f"{model} is downloaded."
+        self._job.start(f"Downloading {model}", download, lambda _: self._outcome.say(ready, "accent"))

@@ -7,7 +7,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFrame, QProgressBar, QSizePolicy, QWidget
 
-from greenroom.core.client import Client, Progress
+from greenroom.core.client import Progress
 
 from ..bridge.calls import BackgroundCall, Bridge
 from ..observe import debounce
@@ -168,6 +168,8 @@ class JobRunner(JobRow):
         super().__init__(patience_ms)
         self._bridge, self._notice, self._redraw = bridge, notice, redraw
 
-    def start(self, message: str, work: Callable[[Client, BackgroundCall], T], done: Callable[[T], object]) -> None:
+    def start(self, message: str, work: Callable[..., T], done: Callable[[T], object]) -> None:
+        """Start `work`, a long call that takes the client, `on_progress` and `cancel`."""
         self._notice.hide()
-        self.follow(self._bridge.start(message, work, done, self._notice.error), self._redraw)
+        started = self._bridge.start(message, lambda client, job: work(client, **job.hooks), done, self._notice.error)
+        self.follow(started, self._redraw)

@@ -32,8 +32,8 @@ class TargetList(QWidget):
         self._versions = check_box("Show every version")
         self._versions.toggled.connect(self._draw)
         everyone = Button("All", lambda: self.choose(found.name for found in store.archetypes.value), kind="quiet")
-        nobody = Button("None", lambda: self.choose(()), kind="quiet")
-        heading = row(Label("Who answers", "small"), None, self._versions, everyone, nobody)
+        none = Button("None", lambda: self.choose(()), kind="quiet")
+        heading = row(Label("Who answers", "small"), None, self._versions, everyone, none)
         self.setLayout(column(heading, self.list, gap=TIGHT))
         watch(self, self._draw, store.archetypes, theme())
 

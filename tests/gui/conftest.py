@@ -51,7 +51,7 @@ def user(client, open_window):
 
 
 @pytest.fixture
-def cast(client, tiny_base):
+def two_archetypes(client, tiny_base):
     """Two archetypes on the tiny model."""
     return client.add_archetypes([{"name": name, "base": tiny_base, "quantization": "none"} for name in ("ada", "bob")])
 

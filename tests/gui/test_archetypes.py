@@ -21,7 +21,7 @@ def test_an_archetype_is_created_edited_and_removed(client, user, tiny_base, tmp
     assert client.archetype("my-critic").base == str(tiny_base)
 
     user.type("System prompt", "Be harsh.")
-    user.click("Traits, rubric and context length")
+    user.click("Personality, judge’s rubric and context length")
     user.type("Rubric goal", "Find faults")
     client.edit_archetype("my-critic", description="Edited elsewhere")
     user.click("Save")
@@ -35,11 +35,11 @@ def test_an_archetype_is_created_edited_and_removed(client, user, tiny_base, tmp
 
     user.click("Remove archetype")
     user.click("Remove")
-    user.sees("Build your cast")
+    user.sees("Add your first archetype")
     assert client.archetypes() == page.sidebar_list.rows == []
 
 
-def test_unsaved_changes_are_not_dropped_without_asking(cast, user):
+def test_unsaved_changes_are_not_dropped_without_asking(two_archetypes, user):
     page = user.go("Archetypes")
     user.type("Description", "Half written")
     user.select(page.sidebar_list, 1)
@@ -52,15 +52,15 @@ def test_unsaved_changes_are_not_dropped_without_asking(cast, user):
 
 def test_a_pack_adds_the_archetypes_that_are_ticked(client, user):
     user.go("Archetypes")
-    user.click("Packs…")
-    user.pick("Pack", "everyday")
+    user.click("Ready-made…")
+    user.pick("Ready-made set", "everyday")
     user.click("json-extractor")
     user.click("Add 2 archetypes")
     user.sees("base is live")
     assert {archetype.name for archetype in client.archetypes()} == {"assistant", "support-triage"}
 
 
-def test_a_dropped_npc_file_becomes_an_archetype_that_leads_to_its_versions(client, cast, user, tmp_path):
+def test_a_dropped_npc_file_becomes_an_archetype_that_leads_to_its_versions(client, two_archetypes, user, tmp_path):
     npc = tmp_path / "Sage.NPC"
     npc.write_text("name: sage\nprimary_directive: Be <b>wise</b>.\njinxs: [search]\n", encoding="utf-8")
     user.drop(npc)

@@ -3,7 +3,7 @@
 from tests.support.atropos import AtroposStandIn, group
 
 
-def test_a_run_is_set_up_without_data_and_shows_the_queue(client, cast, user):
+def test_a_run_is_set_up_without_data_and_shows_the_queue(client, two_archetypes, user):
     with AtroposStandIn() as atropos:
         fields = user.go("Training").form.recipe
         user.click("GRPO")

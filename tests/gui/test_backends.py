@@ -56,7 +56,7 @@ def test_a_backend_is_added_given_a_key_watched_edited_and_removed(server, home,
 
     user.select(table, 0)
     user.click("Turn on")
-    user.sees(f"may then be sent to {server.url}")
+    user.sees(f"may then send conversations to {server.url}")
     user.click("Turn on")
     user.wait(lambda: states() == {"groq": "up"})
     assert not user.button("Remove backend").isEnabled()

@@ -7,7 +7,7 @@ def choose(monkeypatch, path):
 
 
 def test_a_backup_from_the_window_mends_a_home_whose_engine_cannot_start(
-    cast, home, open_window, tmp_path, monkeypatch
+    two_archetypes, home, open_window, tmp_path, monkeypatch
 ):
     choose(monkeypatch, tmp_path / "b.zip")
     user = open_window()
@@ -35,4 +35,4 @@ def test_a_backup_from_the_window_mends_a_home_whose_engine_cannot_start(
     user.click("Close")
     user.wait(lambda: [found.name for found in user.window.context.store.archetypes.value] == ["ada", "bob"])
     with Client.connect(start=False) as client:
-        assert client.archetypes() == cast
+        assert client.archetypes() == two_archetypes

@@ -30,7 +30,7 @@ def test_a_suite_is_added_and_two_versions_are_compared(client, user, tiny_base,
     user.wait(lambda: client.archetype("a").live_version == "v1.0.0" and user.offers("Gate…"))
 
     user.click("Gate…")
-    user.type("Fewest items", "20")
+    user.type("Minimum items", "20")
     user.click("Save")
     user.sees("has 12 scored items, and the gate needs 20")
 
@@ -55,7 +55,7 @@ def test_a_suite_is_added_and_two_versions_are_compared(client, user, tiny_base,
     user.wait(lambda: [row[0] for row in cells(table)] == ["market"])
 
 
-def test_a_comparison_stays_open_when_another_version_arrives(client, cast, user, three_adapters, tmp_path):
+def test_a_comparison_stays_open_when_another_version_arrives(client, two_archetypes, user, three_adapters, tmp_path):
     for adapter in three_adapters[:2]:
         client.import_version("ada", adapter)
     client.benchmark("ada", held_out(tmp_path / "rows.csv", range(3)))

@@ -15,7 +15,7 @@ def provider():
     server.stop()
 
 
-def test_an_environment_is_set_up_budgeted_paused_by_its_cap_resumed_and_read(provider, client, cast, user):
+def test_an_environment_is_set_up_budgeted_paused_by_its_cap_resumed_and_read(provider, client, two_archetypes, user):
     client.add_backend("far", provider.url, requests_per_day=1000, input_price=100)
     client.add_archetype("sleuth", backends=["far"])
     page = user.go("Training")

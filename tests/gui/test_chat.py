@@ -68,7 +68,7 @@ def say(user, text, tokens):
     user.type("Message", text, enter=True)
 
 
-def test_a_conversation_is_saved_reopened_renamed_and_deleted(client, cast, user):
+def test_a_conversation_is_saved_reopened_renamed_and_deleted(client, two_archetypes, user):
     page = user.go("Chat")
     user.pick("Archetype", "bob")
     for count, text in enumerate(("<b>Hello</b>", "And again"), start=1):
@@ -111,7 +111,7 @@ def test_stop_ends_a_streaming_reply_and_keeps_what_it_had_said(endless, user):
     user.sees("stopped")
 
 
-def test_a_failed_message_returns_to_the_box_and_saves_nothing(client, cast, user):
+def test_a_failed_message_returns_to_the_box_and_saves_nothing(client, two_archetypes, user):
     client.edit_archetype("ada", context_length=16)
     page = user.go("Chat")
     message = "far too many words for it " * 8 + "to read"
@@ -121,8 +121,8 @@ def test_a_failed_message_returns_to_the_box_and_saves_nothing(client, cast, use
     assert client.conversations() == []
 
 
-def test_four_answer_side_by_side_one_is_picked_and_all_return_on_reopening(client, cast, user):
-    client.add_archetype("cramped", base=cast[0].base, quantization="none", context_length=16)
+def test_four_answer_side_by_side_one_is_picked_and_all_return_on_reopening(client, two_archetypes, user):
+    client.add_archetype("cramped", base=two_archetypes[0].base, quantization="none", context_length=16)
     user.wait(lambda: user.store.archetype("cramped"))
     user.window.resize(1100, 700)
     page = user.go("Chat")
@@ -155,7 +155,9 @@ def test_four_answer_side_by_side_one_is_picked_and_all_return_on_reopening(clie
     user.wait(lambda: [view.y() for view in replies_in(page)] == [0] * 4)
 
 
-def test_a_message_is_edited_and_a_reply_regenerated_and_the_arrows_bring_the_old_ones_back(client, cast, user):
+def test_a_message_is_edited_and_a_reply_regenerated_and_the_arrows_bring_the_old_ones_back(
+    client, two_archetypes, user
+):
     talk = client.new_conversation().id
     for text in ("one", "two"):
         client.chat("ada", text, conversation=talk, **GREEDY)
@@ -180,7 +182,7 @@ def test_a_message_is_edited_and_a_reply_regenerated_and_the_arrows_bring_the_ol
     assert client.conversation(talk).turns == page.session.turns
 
 
-def test_an_edit_that_fails_or_is_stopped_returns_to_the_box_and_changes_nothing(client, cast, endless, user):
+def test_an_edit_that_fails_or_is_stopped_returns_to_the_box_and_changes_nothing(client, two_archetypes, endless, user):
     talk = client.new_conversation().id
     client.chat("ada", "one", conversation=talk, **GREEDY)
     client.edit_archetype("ada", context_length=16)
@@ -201,7 +203,9 @@ def test_an_edit_that_fails_or_is_stopped_returns_to_the_box_and_changes_nothing
     assert (page.composer.box.toPlainText(), client.conversation(talk)) == ("", before)
 
 
-def test_a_search_leads_into_a_long_conversation_of_which_only_a_stretch_is_built(client, cast, user, saved_as):
+def test_a_search_leads_into_a_long_conversation_of_which_only_a_stretch_is_built(
+    client, two_archetypes, user, saved_as
+):
     client.chat("ada", "Another", conversation=client.new_conversation().id, **GREEDY)
     talk = client.new_conversation("Long").id
     client.chat("ada", "Replaced <i>words</i>", conversation=talk, **GREEDY)
@@ -251,7 +255,7 @@ def test_reasoning_stays_folded_until_asked_for_and_a_fallback_is_named(qtbot):
 
 
 def test_a_file_is_answered_by_two_archetypes_read_exported_and_deleted(
-    client, cast, no_batches_left, user, data_file, saved_as
+    client, two_archetypes, no_batches_left, user, data_file, saved_as
 ):
     with data_file.open("a") as file:
         file.write(f"\n{'x' * 3000},long")
@@ -260,7 +264,7 @@ def test_a_file_is_answered_by_two_archetypes_read_exported_and_deleted(
     form, monitor = page.batches.form, page.batches.monitor
     user.drop(data_file, form.data)
     user.click("None")
-    user.sees("Tick who answers.")
+    user.sees("Tick the archetypes that should answer.")
     user.click("All")
     user.type("Max tokens", "2")
     user.click("Start the batch")
@@ -299,7 +303,7 @@ def test_a_batch_from_another_client_is_resumed_and_cancelled(client, endless, n
     assert (client.batch(batch).status, client.batch(batch).answered) == ("stopped", 0)
 
 
-def test_a_temperature_is_sent_only_once_the_user_has_typed_one(cast, user):
+def test_a_temperature_is_sent_only_once_the_user_has_typed_one(two_archetypes, user):
     composer = user.go("Chat").composer
     user.click("Sampling")
     assert composer.options["temperature"] is None

@@ -31,7 +31,7 @@ def test_each_gpu_has_a_card_with_dashes_for_what_it_does_not_report(home, nvml,
     user.wait(lambda: [line.y[-1] for line in page.history.memory.series[:2]] == [9, None])
 
 
-def test_archetypes_are_loaded_under_their_base_pinned_and_unloaded(client, cast, user):
+def test_archetypes_are_loaded_under_their_base_pinned_and_unloaded(client, two_archetypes, user):
     page = user.go("Dashboard")
     table, menu = page.loaded.table, user.button("Load").menu()
     for place in range(2):
@@ -57,7 +57,7 @@ def test_archetypes_are_loaded_under_their_base_pinned_and_unloaded(client, cast
     assert client.status().bases == []
 
 
-def test_the_activity_feed_gives_the_reason_for_an_eviction(client, cast, user, tiny_base, tmp_path):
+def test_the_activity_feed_gives_the_reason_for_an_eviction(client, two_archetypes, user, tiny_base, tmp_path):
     page = user.go("Dashboard")
     client.add_archetype("cy", base=shutil.copytree(tiny_base, tmp_path / "second"), quantization="none")
     client.update_settings(max_loaded_bases=1)

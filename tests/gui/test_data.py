@@ -96,7 +96,7 @@ def test_only_a_few_pages_are_held_and_an_edit_keeps_the_place(client, user, tmp
     assert len(client.datasets()) == 2
 
 
-def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client, cast, user, tmp_path):
+def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client, two_archetypes, user, tmp_path):
     path = write_lines(tmp_path / "one.jsonl", [{"prompt": "<img src=x>\nHi", "response": "word " * 8}])
     detail = opened(user, path)
     user.pick("Archetype", "bob")
@@ -117,7 +117,7 @@ def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client,
     assert all(marked.values())
 
 
-def test_ambiguous_columns_are_confirmed_and_handed_to_training(cast, user, tmp_path):
+def test_ambiguous_columns_are_confirmed_and_handed_to_training(two_archetypes, user, tmp_path):
     opened(user, write_lines(tmp_path / "odd.jsonl", ({"left": f"a{n}?", "right": f"b{n}"} for n in range(4))))
     user.sees("these roles are a guess")
     assert not any(user.button(name).isEnabled() for name in ("Train on this", "Export", "Exclude"))
@@ -171,7 +171,7 @@ def test_scored_rows_are_exported_as_pairs_and_a_dataset_is_removed(client, user
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(out), ""))
     user.click("Export")
     user.pick("Kind", "Preference")
-    user.type("Most pairs", "3")
+    user.type("Maximum pairs", "3")
     user.click("Export…")
     user.sees("Cannot write")
     out.parent.mkdir()
@@ -180,7 +180,7 @@ def test_scored_rows_are_exported_as_pairs_and_a_dataset_is_removed(client, user
     assert [sorted(json.loads(line)) for line in out.read_text().splitlines()] == [["chosen", "prompt", "rejected"]] * 3
     user.click("Remove dataset")
     user.click("Remove")
-    user.sees("Bring your data")
+    user.sees("Import your data")
     assert client.datasets() == []
 
 
@@ -227,7 +227,7 @@ def test_a_slow_import_or_reading_shows_progress_and_is_cancelled(user, data_fil
         user.click("Read again")
         user.sees("12 usable")
     else:
-        user.sees("Bring your data")
+        user.sees("Import your data")
 
 
 def test_a_folders_many_remarks_take_one_line(user, tmp_path):

@@ -16,7 +16,7 @@ def left_over(form):
     return {key: value for key, value in form.recipe.values.items() if value != getattr(Recipe(), key)}
 
 
-def test_edited_rows_go_back_to_the_archetype_that_ran_on_them(client, cast, open_window, data_file):
+def test_edited_rows_go_back_to_the_archetype_that_ran_on_them(client, two_archetypes, open_window, data_file):
     client.wait_for_run(client.train("bob", data_file, max_steps=1, num_samples=0).run)
     user = open_window()
     detail = user.go("Data").detail
@@ -38,7 +38,9 @@ def test_edited_rows_go_back_to_the_archetype_that_ran_on_them(client, cast, ope
     assert (form.who.value, form.data.dataset, left_over(form)) == ("bob", None, {})
 
 
-def test_feedback_continues_the_corrected_version_and_inherits_nothing(client, cast, user, three_adapters, data_file):
+def test_feedback_continues_the_corrected_version_and_inherits_nothing(
+    client, two_archetypes, user, three_adapters, data_file
+):
     for adapter in three_adapters:
         client.import_version("bob", adapter)
     keys = {"max_steps": 1, "per_device_train_batch_size": 3, "num_samples": 0}
@@ -57,7 +59,7 @@ def test_feedback_continues_the_corrected_version_and_inherits_nothing(client, c
     user.wait(user.button("Start training").isEnabled)
 
 
-def test_a_run_of_a_removed_archetype_is_not_repeated_on_another(client, cast, user, data_file):
+def test_a_run_of_a_removed_archetype_is_not_repeated_on_another(client, two_archetypes, user, data_file):
     run = client.wait_for_run(client.train("bob", data_file, max_steps=1, num_samples=0).run)
     client.remove_archetype("bob")
     user.wait(lambda: not user.store.archetype("bob"))

@@ -18,7 +18,7 @@ def test_a_new_user_chats_trains_compares_deploys_scripts_rolls_back_and_returns
     home, open_window, qapp, tiny_base, data_file, tmp_path
 ):
     user = open_window()
-    user.click("Add the cast and chat")
+    user.click("Add the archetypes and chat")
     user.sees("Chat with assistant")
     client, chat = user.bridge.link.value.client, user.window.page("Chat")
     assert {archetype.base for archetype in client.archetypes()} == {STARTER_MODEL}

@@ -21,7 +21,7 @@ def lines(user, name):
     return user.named(name).toPlainText()
 
 
-def test_a_key_does_what_the_page_in_view_offers(cast, user):
+def test_a_key_does_what_the_page_in_view_offers(two_archetypes, user):
     user.press("Ctrl+3")
     assert user.window.current == "Archetypes"
     assert user.entry("File", "New archetype").shortcut().toString() == "Ctrl+N"
@@ -41,7 +41,7 @@ def test_a_key_does_what_the_page_in_view_offers(cast, user):
     assert user.window.page("Chat").history.search.hasFocus()
 
 
-def test_the_menus_hold_every_key_of_the_window_once_and_list_them(cast, user):
+def test_the_menus_hold_every_key_of_the_window_once_and_list_them(two_archetypes, user):
     for name in PAGES:
         user.window.go(name)
     assert all(isinstance(key.parent(), QDialog) for key in user.window.findChildren(QShortcut))
@@ -52,7 +52,7 @@ def test_the_menus_hold_every_key_of_the_window_once_and_list_them(cast, user):
     user.sees("Ctrl+N\nNew chat, batch, archetype or run")
 
 
-def test_edit_acts_on_the_field_that_has_the_focus(cast, user):
+def test_edit_acts_on_the_field_that_has_the_focus(two_archetypes, user):
     user.press("Ctrl+2")
     user.type("Message", "twice ")
     for title in ("Select all", "Cut", "Paste", "Paste"):
@@ -132,7 +132,7 @@ def test_the_diagnostics_gain_the_checks(client, user, qapp):
     assert qapp.clipboard().text() == lines(user, "Report")
 
 
-def test_the_tray_shows_a_run_pauses_it_and_never_strands_the_window(client, cast, desktop, user, data_file):
+def test_the_tray_shows_a_run_pauses_it_and_never_strands_the_window(client, two_archetypes, desktop, user, data_file):
     assert user.window.findChild(QSystemTrayIcon) is None
     run = client.train("ada", data_file, max_steps=100_000).run
     tray = user.wait(lambda: user.window.findChild(QSystemTrayIcon))

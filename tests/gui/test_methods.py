@@ -27,7 +27,9 @@ def plugin(shared_home):
     (shared_home / "plugins" / "window.py").unlink(missing_ok=True)
 
 
-def test_grpo_with_a_warm_up_is_set_up_plotted_browsed_and_copied(client, cast, plugin, user, data_file, tmp_path):
+def test_grpo_with_a_warm_up_is_set_up_plotted_browsed_and_copied(
+    client, two_archetypes, plugin, user, data_file, tmp_path
+):
     page = user.go("Training")
     prompts = [{"prompt": f"<b>item</b> {n}"} for n in range(12)]
     user.drop(jsonl(tmp_path / "prompts.jsonl", prompts), page.form.data)
@@ -77,7 +79,9 @@ def test_grpo_with_a_warm_up_is_set_up_plotted_browsed_and_copied(client, cast, 
         assert again.recipe.model_dump(exclude={"beta"}) == stage.recipe.model_dump(exclude={"beta"})
 
 
-def test_dpo_continues_a_version_and_is_compared_and_exported(client, cast, user, data_file, tmp_path, monkeypatch):
+def test_dpo_continues_a_version_and_is_compared_and_exported(
+    client, two_archetypes, user, data_file, tmp_path, monkeypatch
+):
     first = client.wait_for_run(client.train("ada", data_file, max_steps=2).run)
     page = user.go("Training")
     user.click("New run")
@@ -118,7 +122,7 @@ def test_dpo_continues_a_version_and_is_compared_and_exported(client, cast, user
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for notify-send is a shell script")
-def test_a_failed_run_is_announced_explained_and_resumed(client, cast, plugin, user, data_file, tmp_path):
+def test_a_failed_run_is_announced_explained_and_resumed(client, two_archetypes, plugin, user, data_file, tmp_path):
     sender, told, score = (tmp_path / name for name in ("notify-send", "told", "score"))
     sender.write_text(f'#!/bin/sh\necho "$@" >> "{told}"\n')
     sender.chmod(0o700)
@@ -135,7 +139,7 @@ def test_a_failed_run_is_announced_explained_and_resumed(client, cast, plugin, u
     user.wait(lambda: f"Run {run} of ada has finished" in told.read_text())
 
 
-def test_presets_fill_the_form_and_every_key_has_an_input(cast, user):
+def test_presets_fill_the_form_and_every_key_has_an_input(two_archetypes, user):
     fields = user.go("Training").form.recipe
     for name, preset in presets().items():
         user.pick("Preset", name)
@@ -153,7 +157,7 @@ def test_presets_fill_the_form_and_every_key_has_an_input(cast, user):
     assert reached == set(Recipe.model_fields)
 
 
-def test_a_recipe_file_fills_the_form_whatever_its_stages(client, cast, user, tmp_path, monkeypatch):
+def test_a_recipe_file_fills_the_form_whatever_its_stages(client, two_archetypes, user, tmp_path, monkeypatch):
     name, path = client.archetypes()[-1].name, tmp_path / "recipe.toml"
     stages = "".join(f'[[stages]]\nmethod = "{m}"\ndata = "{m}.jsonl"\n' for m in ("sft", "dpo", "sft"))
     for method in ("sft", "dpo"):

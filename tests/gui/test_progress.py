@@ -26,7 +26,7 @@ def test_the_time_left_is_fair_or_not_given(qapp, monkeypatch):
 def test_a_long_log_says_how_much_is_not_shown(qtbot, monkeypatch):
     monkeypatch.setattr(details, "LOG_LINES", 3)
     trace = SimpleNamespace(log=[SimpleNamespace(time=0, text=f"line {n}") for n in range(10)])
-    view = details.RunLog(SimpleNamespace(metrics_changed=Observable(), metrics=lambda _: trace), Value(1))
+    view = details.RunLog(SimpleNamespace(run_metrics=Observable(), metrics=lambda _: trace), Value(1))
     qtbot.addWidget(view)
     view.show()
     first, *rest = view.toPlainText().splitlines()

@@ -76,7 +76,7 @@ def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(remote_engine,
     assert not (home / "logs").exists(), "an engine was started on this side"
 
 
-def test_settings_attach_and_detach(client, cast, remote_engine, tunnel, open_window):
+def test_settings_attach_and_detach(client, two_archetypes, remote_engine, tunnel, open_window):
     user = open_window()
     user.sees("Engine on this machine")
     user.go("Settings")

@@ -28,7 +28,7 @@ def test_a_version_is_pushed_deleted_pruned_and_pulled_back(client, user, tiny_b
     user.wait(lambda: any("ada-v1.0.0" in entry.title for entry in disk.offered))
     user.click("Prune…")
     user.pick("What to prune", "Only trash")
-    assert any(title.startswith("Trash: ada-v1.0.0") for title, _ in cells(user.named("What goes")))
+    assert any(title.startswith("Trash: ada-v1.0.0") for title, _ in cells(user.named("To delete")))
     user.click("Delete for good")
     user.wait(lambda: not any(entry.kind == "trash" for entry in client.disk_usage().prunable))
 

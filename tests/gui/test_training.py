@@ -10,7 +10,7 @@ from tests.gui.user import plotted
 ENDLESS = 100_000
 
 
-def test_a_dropped_file_is_planned_trained_plotted_and_offered_for_chat(client, cast, user, data_file):
+def test_a_dropped_file_is_planned_trained_plotted_and_offered_for_chat(client, two_archetypes, user, data_file):
     page = user.go("Training")
     user.drop(data_file, page.findChild(DataPicker))
     assert user.window.current == "Training"
@@ -41,7 +41,7 @@ def test_a_dropped_file_is_planned_trained_plotted_and_offered_for_chat(client, 
     assert user.window.page("Chat").target == f"bob@{run.version}"
 
 
-def test_bad_data_is_explained_in_place_and_columns_can_be_mapped(cast, user, tmp_path):
+def test_bad_data_is_explained_in_place_and_columns_can_be_mapped(two_archetypes, user, tmp_path):
     form = user.go("Training").form
     user.drop(tmp_path / "gone.csv", form.data)
     user.sees("There is no file at")
@@ -55,7 +55,9 @@ def test_bad_data_is_explained_in_place_and_columns_can_be_mapped(cast, user, tm
     assert user.wait(lambda: form.plan).data.map == {"prompt": "right", "response": "left"}
 
 
-def test_findings_name_their_rows_and_fixes_and_an_error_stops_the_start(client, cast, user, data_file, tmp_path):
+def test_findings_name_their_rows_and_fixes_and_an_error_stops_the_start(
+    client, two_archetypes, user, data_file, tmp_path
+):
     held_out = tmp_path / "held out.jsonl"
     pairs = (("What is 3 and 3?", "6"), ("What is 50 and 50?", "100"))
     held_out.write_text("\n".join(json.dumps({"prompt": p, "response": r}) for p, r in pairs), encoding="utf-8")
@@ -80,7 +82,7 @@ def test_findings_name_their_rows_and_fixes_and_an_error_stops_the_start(client,
     user.sees("12 usable")
 
 
-def test_a_run_is_chatted_with_paused_resumed_and_cancelled(client, cast, user, data_file):
+def test_a_run_is_chatted_with_paused_resumed_and_cancelled(client, two_archetypes, user, data_file):
     run = client.train("ada", data_file, max_steps=ENDLESS).run
     # The run keeps its data, so it can be run again.
     client.remove_dataset(client.dataset(client.run(run).dataset))
@@ -123,7 +125,7 @@ def test_a_run_is_chatted_with_paused_resumed_and_cancelled(client, cast, user, 
 @pytest.mark.parametrize(
     ("answer", "status"), [("Let it go on", "training"), ("Pause it", "paused"), ("Cancel it", "cancelled")]
 )
-def test_closing_during_a_run_asks_what_to_do_with_it(client, cast, user, data_file, answer, status):
+def test_closing_during_a_run_asks_what_to_do_with_it(client, two_archetypes, user, data_file, answer, status):
     run = client.train("ada", data_file, max_steps=ENDLESS).run
     user.wait(lambda: user.store.run(run) and user.store.run(run).step)
     user.window.close()

@@ -22,7 +22,7 @@ def record(number):
 
 
 @pytest.fixture
-def whole_replies(client, cast):
+def whole_replies(client, two_archetypes):
     """A random model never ends a reply, and one that was cut off makes no pair."""
     with playing(client, no=lambda _: "No.", yes=lambda _: "Yes."):
         client.edit_archetype("ada", backends=["far=no", "local"])
@@ -61,7 +61,7 @@ def test_picks_made_in_chat_train_a_dpo_version_without_leaving_the_window(clien
     client.remove_dataset(client.dataset(run.stages[0].dataset))
 
 
-def test_a_reply_is_rated_and_corrected_and_an_archetype_set_to_record(client, cast, user):
+def test_a_reply_is_rated_and_corrected_and_an_archetype_set_to_record(client, two_archetypes, user):
     talk = client.new_conversation().id
     client.chat("ada", "Hello", conversation=talk, max_tokens=4)
     chat = user.go("Chat")
@@ -86,7 +86,7 @@ def test_a_reply_is_rated_and_corrected_and_an_archetype_set_to_record(client, c
     user.wait(lambda: client.archetype("ada").recording)
 
 
-def test_a_file_is_dropped_browsed_rewarded_and_exported(client, cast, user, tmp_path, monkeypatch):
+def test_a_file_is_dropped_browsed_rewarded_and_exported(client, two_archetypes, user, tmp_path, monkeypatch):
     monkeypatch.setattr(trajectory_list, "PAGE_ROWS", 3)
     tab = user.go("Experience").tab("Trajectories")
     table = tab.list.table
@@ -96,7 +96,7 @@ def test_a_file_is_dropped_browsed_rewarded_and_exported(client, cast, user, tmp
 
     user.sees("Nothing recorded yet")
     user.drop(jsonl(tmp_path / "in.jsonl", [*map(record, range(5)), {"prompt": "x"}]), tab)
-    user.pick("Belong to", "bob")
+    user.pick("Assign to", "bob")
     user.click("Import")
     user.sees("Imported 5 trajectories")
     user.sees("it has no steps")

@@ -8,7 +8,7 @@ def open_versions(user):
     return user.go("Releases").tabs.tab("Versions")
 
 
-def test_the_tab_shows_what_made_a_version_and_how_it_scored(client, cast, data_file, user):
+def test_the_tab_shows_what_made_a_version_and_how_it_scored(client, two_archetypes, data_file, user):
     run = client.wait_for_run(client.train("ada", data_file, max_steps=2).run)
     scores = [client.benchmark(target, data_file, metric="loss").score for target in ("ada@base", "ada")]
     tab = open_versions(user)
@@ -23,7 +23,7 @@ def test_the_tab_shows_what_made_a_version_and_how_it_scored(client, cast, data_
     assert user.window.page("Training").isVisible()
 
 
-def test_a_version_is_imported_deployed_and_exported(client, cast, tiny_base, tmp_path, user, monkeypatch):
+def test_a_version_is_imported_deployed_and_exported(client, two_archetypes, tiny_base, tmp_path, user, monkeypatch):
     adapter = make_adapter(tiny_base, tmp_path / "lora")
     client.import_version("ada", adapter)
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(adapter))

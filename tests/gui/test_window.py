@@ -30,7 +30,7 @@ def test_the_window_opens_before_the_slow_imports():
     assert {"numpy", "pyqtgraph", "qtpy"}.isdisjoint(modules_after("shell.window", "pages.dashboard.page"))
 
 
-def test_the_window_reopens_on_the_last_page(cast, open_window):
+def test_the_window_reopens_on_the_last_page(two_archetypes, open_window):
     first = open_window()
     first.go("Releases")
     first.window.close()

@@ -11,17 +11,8 @@ from ...common.home import user_path
 from ...common.units import format_bytes
 from ...schema.names import clean_name
 from .. import output
-from ..common import (
-    BaseOption,
-    NameArgument,
-    QuantizationOption,
-    YesOption,
-    confirm,
-    connect,
-    group,
-    toml_pairs,
-    without_none,
-)
+from ..common import confirm, connect, drop_none, group
+from ..options import BaseOption, NameArgument, QuantizationOption, YesOption, toml_pairs
 
 commands = group()
 archetype = group(commands, "archetype", "Make, show and change archetypes.")
@@ -40,7 +31,7 @@ SetOption = Annotated[
 
 
 def _fields(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
-    fields = without_none(**options)
+    fields = drop_none(**options)
     if fields.get("context_length") == 0:
         fields["context_length"] = None
     settable = toml_pairs(extra, "--set")
@@ -62,16 +53,8 @@ def add(
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
-    fields = _fields(
-        extra,
-        base=base,
-        quantization=quantization,
-        system_prompt=system_prompt,
-        description=description,
-        context_length=context_length,
-        backends=backends,
-        recording=recording,
-    )
+    model = {"base": base, "quantization": quantization, "context_length": context_length, "backends": backends}
+    fields = _fields(extra, system_prompt=system_prompt, description=description, recording=recording, **model)
     made = connect().add_archetype(name, adapter=adapter, **fields)
     where = f"{made.base} ({made.quantization})" if made.runs_here else ", ".join(made.backends)
     output.result(made, f"Added {made.name} on {where}.")
@@ -90,16 +73,8 @@ def edit(
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
-    changes = _fields(
-        extra,
-        base=base,
-        quantization=quantization,
-        system_prompt=system_prompt,
-        description=description,
-        context_length=context_length,
-        backends=backends,
-        recording=recording,
-    )
+    model = {"base": base, "quantization": quantization, "context_length": context_length, "backends": backends}
+    changes = _fields(extra, system_prompt=system_prompt, description=description, recording=recording, **model)
     if not changes:
         raise typer.BadParameter("Give something to change, such as --system-prompt.")
     changed = connect().edit_archetype(name, **changes)
@@ -159,7 +134,7 @@ def import_archetypes(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="PACK_OR_FILE", help="everyday, market, a .toml or .npc file, or a folder of .npc files."
+            metavar="SET_OR_FILE", help="everyday, market, a .toml or .npc file, or a folder of .npc files."
         ),
     ],
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Just this one. Repeat it.")] = None,

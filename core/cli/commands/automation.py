@@ -12,7 +12,8 @@ from ...common.units import format_duration, format_moment
 from ...schema.automation import AutomationSettings, Cycle, JobStatus, PipelineStatus
 from ...schema.status import Check
 from .. import output
-from ..common import NameArgument, connect, group, pairs, toml_value
+from ..common import connect, group
+from ..options import NameArgument, pairs, toml_value
 
 commands = group()
 pipeline = group(commands, "pipeline", "Let an archetype improve by itself: score, train, benchmark, gate and deploy.")

@@ -8,7 +8,8 @@ from ...client.run_text import describe_terms
 from ...common.errors import InvalidInputError
 from ...schema.backends import QUOTA_PRESETS, Backend, BackendTerms
 from .. import output
-from ..common import NameArgument, YesOption, confirm, connect, group, read_secret, without_none
+from ..common import confirm, connect, drop_none, group, read_secret
+from ..options import NameArgument, YesOption
 
 commands = group()
 backend = group(
@@ -36,9 +37,7 @@ def _terms(preset: str | None, *values: float | None) -> dict[str, Any]:
     """Merge a quota preset with `values`, which are in the order of `BackendTerms` and take precedence."""
     if preset is not None and preset not in QUOTA_PRESETS:
         raise InvalidInputError(f"There is no quota preset {preset!r:.80}. There is: {', '.join(QUOTA_PRESETS)}.")
-    return QUOTA_PRESETS.get(preset or "", {}) | without_none(
-        **dict(zip(BackendTerms.model_fields, values, strict=True))
-    )
+    return QUOTA_PRESETS.get(preset or "", {}) | drop_none(**dict(zip(BackendTerms.model_fields, values, strict=True)))
 
 
 def _report(found: Backend, done: str) -> None:
@@ -86,7 +85,7 @@ def add(
     output_price: PriceOption = None,
 ) -> None:
     """Add a server, and probe it. Archetypes use it through `archetype edit --backend`."""
-    fields = without_none(model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
+    fields = drop_none(model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
     fields |= _terms(
         quota, requests_per_minute, tokens_per_minute, requests_per_day, tokens_per_day, input_price, output_price
     )
@@ -111,9 +110,7 @@ def edit(
     output_price: PriceOption = None,
 ) -> None:
     """Change a backend. `backend edit groq --on` turns the hosted fallback on."""
-    changes = without_none(
-        url=url, model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled
-    )
+    changes = drop_none(url=url, model=model, timeout_seconds=timeout, versions_folder=versions_folder, enabled=enabled)
     changes |= _terms(
         quota, requests_per_minute, tokens_per_minute, requests_per_day, tokens_per_day, input_price, output_price
     )

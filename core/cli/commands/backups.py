@@ -6,7 +6,8 @@ import typer
 
 from ... import client
 from .. import output
-from ..common import FileArgument, connect, group
+from ..common import connect, group
+from ..options import FileArgument
 
 commands = group()
 

@@ -10,22 +10,19 @@ from ...client import Client
 from ...common.units import plural
 from ...schema.batches import Batch
 from .. import output
-from ..common import (
+from ..common import check_writable, connect, dataset, group, skips_and_warnings, write_out
+from ..options import (
     DataArgument,
     EncodingOption,
     IdArgument,
     MapOption,
+    MaxTokensOption,
     OutOption,
     TargetsArgument,
-    check_writable,
-    connect,
-    dataset,
-    group,
+    TemperatureOption,
     pairs,
-    skips_and_warnings,
-    write_out,
+    sampling,
 )
-from ..replies import MaxTokensOption, TemperatureOption, sampling
 
 commands = group()
 batch = group(commands, "batch", "Answer a file of prompts with one archetype or several.")

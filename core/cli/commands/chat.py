@@ -11,8 +11,9 @@ import typer
 from ...client import Client, InvalidInputError, Reply
 from ...schema.chat import MOST_SIDES
 from .. import output
-from ..common import END_OF_INPUT, TargetArgument, connect, group
-from ..replies import MaxTokensOption, ReasoningOption, TemperatureOption, reply_target, sampling, show_replies
+from ..common import END_OF_INPUT, connect, group
+from ..options import MaxTokensOption, ReasoningOption, TargetArgument, TemperatureOption, sampling
+from ..replies import reply_target, show_replies
 
 commands = group()
 

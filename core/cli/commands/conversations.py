@@ -10,8 +10,9 @@ from ...client import Client, Conversation, Reply, Turn
 from ...common.errors import NotFoundError
 from ...common.units import format_moment
 from .. import output
-from ..common import IdArgument, OutOption, connect, group, write_out
-from ..replies import MaxTokensOption, ReasoningOption, TemperatureOption, facts, in_full, sampling, show_replies
+from ..common import connect, group, write_out
+from ..options import IdArgument, MaxTokensOption, OutOption, ReasoningOption, TemperatureOption, sampling
+from ..replies import facts, in_full, show_replies
 
 commands = group()
 conversation = group(commands, "conversation", "Read, change, search and export saved conversations.")

@@ -11,7 +11,8 @@ from ...client import InvalidInputError, RowSummary, SkippedRow, TokenView
 from ...common.units import format_bytes, plural
 from ...schema.data import Kind, RowState
 from .. import output
-from ..common import DataArgument, EncodingOption, MapOption, OutOption, connect, dataset, group, pairs
+from ..common import connect, dataset, group
+from ..options import DataArgument, EncodingOption, MapOption, OutOption, pairs
 
 commands = group()
 data = group(commands, "data", "Import data, and see what a model would be trained on.")

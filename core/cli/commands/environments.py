@@ -12,7 +12,8 @@ import typer
 from ...common.errors import GreenroomError, NotFoundError, did_you_mean
 from ...schema.environments import EnvironmentInfo, EnvironmentOption, PlayedEpisode
 from .. import output
-from ..common import END_OF_INPUT, NameArgument, connect, group, toml_pairs
+from ..common import END_OF_INPUT, connect, group
+from ..options import NameArgument, toml_pairs
 
 commands = group()
 environment = group(commands, "environment", "List and try the multi-turn environments that GRPO can train in.")

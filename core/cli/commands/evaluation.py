@@ -8,20 +8,8 @@ from ...client import Suite
 from ...common.units import plural
 from ...schema.evaluation import EXACT, Comparison, ItemPair, ItemResult, format_confidence, format_score
 from .. import output
-from ..common import (
-    DataOption,
-    EncodingOption,
-    MapOption,
-    NameArgument,
-    TargetArgument,
-    connect,
-    dataset,
-    group,
-    pairs,
-    require_settable,
-    toml_pairs,
-    without_none,
-)
+from ..common import connect, dataset, drop_none, group, require_settable
+from ..options import DataOption, EncodingOption, MapOption, NameArgument, TargetArgument, pairs, toml_pairs
 
 commands = group()
 suites = group(commands, "suite", "Add, list and remove the suites that an archetype's versions are scored on.")
@@ -135,9 +123,8 @@ def compare(
 
 
 def _summary(one: Comparison) -> list[object]:
-    scores = (
-        None if s is None else format_score(one.metric, s) for s in (one.base_score, one.against_score, one.score)
-    )
+    values = (one.base_score, one.against_score, one.score)
+    scores = (None if value is None else format_score(one.metric, value) for value in values)
     gain, low, high = (format_score(one.metric, value, signed=True) for value in (one.gain, *one.interval))
     interval = f"{low} to {high} ({format_confidence(one.confidence)})"
     return [one.suite, f"{one.n:,}", *scores, gain, interval, one.better, one.worse]
@@ -168,7 +155,6 @@ def gate(
     min_items: Annotated[int | None, typer.Option(help="With fewer scored items, no version passes.")] = None,
 ) -> None:
     """Show or change the gate: what a version must score to be deployed."""
-    policy = connect().edit_gate(
-        name, **without_none(preset=preset, margin=margin, confidence=confidence, min_items=min_items)
-    )
+    keys = drop_none(preset=preset, margin=margin, confidence=confidence, min_items=min_items)
+    policy = connect().edit_gate(name, **keys)
     output.result(policy, policy.rule)

@@ -9,7 +9,8 @@ from ...common.units import format_moment
 from ...schema.exports import ExportFormat
 from ...schema.lineage import LineageRow, branches, made_by
 from .. import output
-from ..common import NameArgument, TargetArgument, connect, group
+from ..common import connect, group
+from ..options import NameArgument, TargetArgument
 
 commands = group()
 version = group(commands, "version", "List an archetype's versions, or import one.")

@@ -8,7 +8,8 @@ import typer
 from ...common.units import plural
 from ...schema.judging import JudgedTrajectory
 from .. import output
-from ..common import NameArgument, connect, group
+from ..common import connect, group
+from ..options import NameArgument
 
 commands = group()
 judge = group(commands, "judge", "Have a model score an archetype's trajectories by its rubric.")

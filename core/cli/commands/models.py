@@ -8,7 +8,8 @@ from ...client import CatalogueModel
 from ...common.units import format_bytes
 from ...schema.backends import LOCAL
 from .. import output
-from ..common import QuantizationOption, TargetArgument, connect, group
+from ..common import connect, group
+from ..options import QuantizationOption, TargetArgument
 
 commands = group()
 model = group(commands, "model", "The catalogue of base models: list, estimate, download.")
@@ -49,13 +50,8 @@ def list_models() -> None:
 
     def row(entry: CatalogueModel) -> list[object]:
         state = "downloaded" if entry.downloaded else "gated" if entry.gated else ""
-        return [
-            entry.model,
-            entry.tier,
-            *map(format_bytes, entry.weight_bytes.values()),
-            f"{entry.max_context:,}",
-            state,
-        ]
+        sizes = map(format_bytes, entry.weight_bytes.values())
+        return [entry.model, entry.tier, *sizes, f"{entry.max_context:,}", state]
 
     listing = output.table(["Model", "Tier", "4-bit", "8-bit", "Full", "Context", ""], map(row, found.models))
     output.result(found, f"{listing}\n\nSuggested here: {found.suggestion.model}. {found.suggestion.reason}")

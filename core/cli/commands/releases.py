@@ -9,7 +9,8 @@ from ...common.units import format_moment
 from ...schema.archetypes import Strategy
 from ...schema.releases import ROLLBACK_P
 from .. import output
-from ..common import NameArgument, connect, group, without_none
+from ..common import connect, drop_none, group
+from ..options import NameArgument
 
 commands = group()
 release = group(
@@ -47,7 +48,7 @@ def deploy(
         raise typer.BadParameter(f"{'--complete-after' if percent is None else '--percent'} needs --strategy gradual.")
     if callers and strategy != "test":
         raise typer.BadParameter("--caller needs --strategy test.")
-    split = without_none(percent=percent, complete_after_hours=hours, callers=callers)
+    split = drop_none(percent=percent, complete_after_hours=hours, callers=callers)
     done = output.tracked(connect().deploy, target, strategy=strategy, force=force, note=note, **split)
     output.warn(done.warnings)
     if not done.deployed:

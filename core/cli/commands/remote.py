@@ -28,9 +28,8 @@ commands = group()
 def address() -> None:
     """Show the address and the token of this machine's engine, for `attach` on another."""
     found = launch.find_engine(Home.find(), start=True)
-    output.result(
-        {"url": found.url, "token": found.token}, f"{URL_VARIABLE}={found.url}\n{TOKEN_VARIABLE}={found.token}"
-    )
+    variables = f"{URL_VARIABLE}={found.url}\n{TOKEN_VARIABLE}={found.token}"
+    output.result({"url": found.url, "token": found.token}, variables)
     if sys.stdout.isatty():
         output.remark(
             "\nOn the other machine, open a tunnel, attach, and paste the token when asked:",

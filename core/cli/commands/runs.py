@@ -14,7 +14,8 @@ from ...schema.budget import BudgetKeys
 from ...schema.recipe import AUTOMATIC, with_preset
 from ...schema.training import ACTIVE_STATUSES, RESUMABLE_STATUSES, Rollout, RolloutKind, RunStatus
 from .. import output
-from ..common import connect, group, pairs, toml_pairs
+from ..common import connect, group
+from ..options import pairs, toml_pairs
 from .training import DetachOption, SetOption, follow, progress_lines, with_keys, with_stage_data
 
 commands = group()

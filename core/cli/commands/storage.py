@@ -8,7 +8,8 @@ import typer
 from ...client import Prunable, StorageListing, StorageResult
 from ...common.units import format_bytes, plural
 from .. import output
-from ..common import YesOption, confirm, connect, group
+from ..common import confirm, connect, group
+from ..options import YesOption
 
 commands = group()
 storage = group(

@@ -13,7 +13,8 @@ from ...common.errors import ConflictError
 from ...common.home import Home
 from ...common.units import format_bytes
 from .. import output
-from ..common import connect, group, toml_value
+from ..common import connect, group
+from ..options import toml_value
 
 commands = group()
 settings = group(commands, "settings", "Show and change settings.")

@@ -9,25 +9,20 @@ from ...client import Client, Recipe
 from ...common.units import plural
 from ...schema.traces import MOST_TURNS, Trace, TraceSet
 from .. import output
-from ..common import (
+from ..common import check_writable, connect, dataset, group, require_settable, skips_and_warnings, write_out
+from ..options import (
     DataArgument,
     EncodingOption,
     IdArgument,
     MapOption,
+    MaxTokensOption,
     NameArgument,
     OutOption,
     TargetsArgument,
-    check_writable,
-    connect,
-    dataset,
-    group,
+    TemperatureOption,
     pairs,
-    require_settable,
-    skips_and_warnings,
     toml_pairs,
-    write_out,
 )
-from ..replies import MaxTokensOption, TemperatureOption
 from .training import DetachOption, follow, with_keys
 
 commands = group()

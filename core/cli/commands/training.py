@@ -14,7 +14,8 @@ from ...schema.budget import CapReachedError
 from ...schema.recipe import DATA_KEYS, with_preset
 from ...schema.training import ROWS_NAMED
 from .. import output
-from ..common import DataOption, EncodingOption, MapOption, connect, dataset, group, pairs, toml_pairs
+from ..common import connect, dataset, group
+from ..options import DataOption, EncodingOption, MapOption, pairs, toml_pairs
 
 _OPTIONS = "environment_options"
 commands = group()

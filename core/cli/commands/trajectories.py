@@ -13,17 +13,8 @@ from ...client import Written
 from ...common.units import plural
 from ...schema.trajectories import Source, State, Trajectory, TrajectoryStep, count_trajectories
 from .. import output
-from ..common import (
-    EncodingOption,
-    FileArgument,
-    OutOption,
-    YesOption,
-    confirm,
-    connect,
-    group,
-    without_none,
-    write_out,
-)
+from ..common import confirm, connect, drop_none, group, write_out
+from ..options import EncodingOption, FileArgument, OutOption, YesOption
 
 commands = group()
 trajectory = group(commands, "trajectory", "Import, browse, reward and export what archetypes have done.")
@@ -216,10 +207,8 @@ def dataset(
     search: SearchOption = "",
 ) -> None:
     """Make a training dataset from trajectories. With --source chat, from your ratings, corrections and picks."""
-    fields = without_none(**_filters(archetype, scenario, window, source, state, search))
-    fields |= without_none(
-        name=name, min_reward=min_reward, min_gap=min_gap, used_in_training=False if unused else None
-    )
+    fields = drop_none(**_filters(archetype, scenario, window, source, state, search))
+    fields |= drop_none(name=name, min_reward=min_reward, min_gap=min_gap, used_in_training=False if unused else None)
     made = output.tracked(connect().trajectory_dataset, kind, use_judge=judge, **fields)
     output.warn(made.warnings)
     method = {"scored": "grpo", "chat": "sft", "preference": "dpo"}[kind]

@@ -130,10 +130,9 @@ class DataCalls(Calls):
             known = self.dataset_id(source)
             if encoding is None:
                 return self.dataset(known)
-            return self._transport.long(
-                Dataset, f"/datasets/{known}/recode", {"encoding": encoding}, on_progress, cancel
-            )
-        body: dict[str, Any] = {"name": _hub_id(os.fspath(source))}
+            body: dict[str, Any] = {"encoding": encoding}
+            return self._transport.long(Dataset, f"/datasets/{known}/recode", body, on_progress, cancel)
+        body = {"name": _hub_id(os.fspath(source))}
         if body["name"] is None:
             path = user_path(source)
             root = path if path.is_dir() else path.parent

@@ -26,9 +26,7 @@ class SystemCalls(Calls):
 
     def info(self) -> EngineInfo:
         try:
-            return EngineInfo.model_validate(
-                self._transport.call("GET", "/info", timeout=self._transport.liveness_timeout)
-            )
+            return EngineInfo.model_validate(self._transport.call("GET", "/info", timeout=self._transport.ping_timeout))
         except ValueError:
             raise self._transport.not_an_engine("200") from None
 

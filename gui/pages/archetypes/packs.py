@@ -73,9 +73,7 @@ class PackDialog(QDialog):
         model = {"base": self._model.model, "quantization": self._model.quantization}
         new = [{**persona.model_dump(), **model} for persona in self._chosen()]
         self._add.setEnabled(False)
-        self._context.bridge.call(
-            lambda client: client.add_archetypes(new), self._done, self._notice.error, always=self._enable
-        )
+        self._context.bridge.call(lambda c: c.add_archetypes(new), self._done, self._notice.error, always=self._enable)
 
     def _done(self, archetypes: list[Archetype]) -> None:
         self._context.store.keep_archetypes(archetypes)

@@ -60,11 +60,9 @@ class ArchetypesPage(Page):
         heading = row(self._dot, self._title, self._live, None, self._actions)
         self._detail = frame(centered(column(heading, self._notes, (self.editor, 1), gap=PAD, margin=MARGIN), 1040))
 
-        offers = (
-            Button("Add ready-made ones…", self._packs.open, kind="primary"),
-            Button("Create an archetype", create),
-        )
-        self._empty = Empty("users-three", "Add your first archetype", _PURPOSE, *offers)
+        ready = Button("Add ready-made ones…", self._packs.open, kind="primary")
+        own = Button("Create an archetype", create)
+        self._empty = Empty("users-three", "Add your first archetype", _PURPOSE, ready, own)
         self._stack = stack(self._empty, self._detail)
         main = column(self.imported, (self._stack, 1), gap=0)
         self.setLayout(row(self.sidebar_list.pane("Archetypes", new, packs, corner=load), (main, 1), gap=0))

@@ -5,7 +5,7 @@ from functools import partial
 
 from PySide6.QtWidgets import QInputDialog, QLineEdit, QMenu, QWidget
 
-from greenroom.core.client import Conversation, Turn
+from greenroom.core.client import Client, Conversation, Turn
 
 from ...bridge.calls import Bridge
 from ...context import Context
@@ -42,9 +42,8 @@ class CorrectionDialog(Dialog):
 
     def _save(self, text: str | None) -> None:
         conversation, turn = self._place
-        self._bridge.call(
-            lambda client: client.correct_reply(conversation, turn, text), lambda _: self.accept(), self.notice.error
-        )
+        save = partial(Client.correct_reply, conversation=conversation, turn=turn, text=text)
+        self._bridge.call(save, lambda _: self.accept(), self.notice.error)
 
 
 _FORMATS = {"markdown": ("Markdown", "md"), "jsonl": ("JSON Lines", "jsonl")}
@@ -84,11 +83,10 @@ class ConversationActions:
             return
         name = f"{file_stem(current.title, 'conversation') if current else 'conversations'}.{_FORMATS[form][1]}"
         if path := FileDialogs(self._parent, self._context.preferences).new_file("Export to", name):
-            self._context.bridge.call(
-                lambda client: client.export_conversations(path, [current.id] if current else None, format=form),
-                partial(tell_written, self._notice, "conversation", path),
-                self._notice.error,
-            )
+            chosen = [current.id] if current else None
+            export = partial(Client.export_conversations, out=path, conversations=chosen, format=form)
+            written = partial(tell_written, self._notice, "conversation", path)
+            self._context.bridge.call(export, written, self._notice.error)
 
     def _ask_title(self) -> None:
         if conversation := self._current():
@@ -108,10 +106,7 @@ class ConversationActions:
 
     def _ask_delete(self) -> None:
         if conversation := self._current():
-            delete = partial(
-                self._context.bridge.call,
-                lambda client: client.delete_conversation(conversation.id),
-                lambda _: self._deleted(),
-            )
+            work = partial(Client.delete_conversation, conversation=conversation.id)
+            delete = partial(self._context.bridge.call, work, lambda _: self._deleted())
             detail = "Its messages, and your feedback on them, cannot be brought back."
             ask(self._parent, f"Delete “{conversation.title}”?", detail, {"Delete": delete})

@@ -1,8 +1,10 @@
 """The saved conversations, and the search through them."""
 
+from functools import partial
+
 from PySide6.QtWidgets import QFrame
 
-from greenroom.core.client import Conversation
+from greenroom.core.client import Client, Conversation
 from greenroom.core.schema.chat import ConversationMatch
 
 from ...context import Context
@@ -52,12 +54,8 @@ class History(QFrame):
     def _draw(self) -> None:
         bridge, text = self._context.bridge, self.search.text().strip()
         if text:
-            bridge.call(
-                lambda client: client.search_conversations(text, limit=MATCHES_SHOWN + 1),
-                self._found,
-                lambda problem: self._remark.say(problem, "danger"),
-                key=self,
-            )
+            search = partial(Client.search_conversations, text=text, limit=MATCHES_SHOWN + 1)
+            bridge.call(search, self._found, partial(self._remark.say, tone="danger"), key=self)
         else:
             bridge.forget(self)
             self.matches = {}

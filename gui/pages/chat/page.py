@@ -75,9 +75,8 @@ class ChatPage(Page):
         self._talk = talk = frame(row(self.history, (column(top, (self._middle, 1), bottom, gap=0), 1), gap=0))
         self._views = stack(talk)
         purpose = f"Talk to any archetype, and to any of its versions. Conversations stay on {context.bridge.machine}."
-        self.setLayout(
-            row(NeedsArchetypes(context, self._views, "chat-circle-text", "No archetype to chat with", purpose))
-        )
+        content = NeedsArchetypes(context, self._views, "chat-circle-text", "No archetype to chat with", purpose)
+        self.setLayout(row(content))
         ActionBinding(talk, Command.NEW, self._begin, "New chat")
         ActionBinding(talk, Command.BATCHES, self.show_batches)
         ActionBinding(talk, Command.FIND, self.history.search.setFocus, "Find in conversations")

@@ -17,10 +17,6 @@ from .session import StreamingReply
 _ENDINGS = {"length": "cut off at the length limit", "cancelled": "stopped", "error": "ended by an error"}
 
 
-def _weights(reply: Reply) -> str | None:
-    return reply.version if reply.step is None else f"run {reply.run} · step {reply.step:,}"
-
-
 def _facts(reply: Reply) -> str:
     speed = None if reply.tokens_per_second is None else f"{reply.tokens_per_second:.1f} tokens/s"
     took = f"{reply.latency_ms / 1000:.1f} s"
@@ -65,7 +61,7 @@ class ReplyView(QFrame):
         self._fold.setVisible(bool(reasoning.strip()))
 
     def _credit(self, reply: Reply) -> None:
-        self.version.say(_weights(reply))
+        self.version.say(reply.version if reply.step is None else f"run {reply.run} · step {reply.step:,}")
         self._fallback.say(reply.fallback)
 
     def show_reply(self, reply: Reply) -> None:

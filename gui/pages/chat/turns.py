@@ -70,14 +70,9 @@ class TurnView(QWidget):
     def _message(self) -> QWidget:
         turn = self.turn
         if turn.role == "user":
-            edit = Button(
-                "",
-                partial(self._actions.edit, turn.id or 0),
-                icon="pencil-simple",
-                kind="quiet",
-                tip="Edit this message",
-            )
-            return _said(turn.content, self._tools(edit))
+            edit = partial(self._actions.edit, turn.id or 0)
+            button = Button("", edit, icon="pencil-simple", kind="quiet", tip="Edit this message")
+            return _said(turn.content, self._tools(button))
         # A system message, or a reply that a script supplied as history.
         words = Markdown(f"Message from {turn.role}") if turn.role == "assistant" else Prose("System message")
         words.set_text(turn.content)

@@ -28,15 +28,11 @@ STATE_TONES: dict[State, str] = {
 }
 
 
-def _address(backend: Backend) -> str:
-    return joined(backend.url, backend.model or ", ".join(backend.models))
-
-
 _COLUMNS: list[Column[Backend]] = [
     Column("Backend", lambda b: b.name, icon=lambda b: ("dot", STATE_TONES[b.state])),
     Column("Kind", lambda b: KINDS[b.kind]),
     Column("State", lambda b: b.state, tone=lambda b: STATE_TONES[b.state], tip=lambda b: b.problem or ""),
-    Column("Address and model", _address, wide=True),
+    Column("Address and model", lambda b: joined(b.url, b.model or ", ".join(b.models)), wide=True),
     Column("Probe", lambda b: number(b.latency_ms, "{:.0f} ms"), figure=lambda b: b.latency_ms),
     Column(
         "Adapters",

@@ -141,7 +141,7 @@ class LoadedCard(Card):
             self._menu.addAction("Add an archetype first…").triggered.connect(lambda: self._context.go("Welcome", None))
 
     def _start_load(self, name: str) -> None:
-        self._job.start(f"Loading {name}", lambda client, job: client.load(name, **job.hooks), self._ready)
+        self._job.start(f"Loading {name}", partial(Client.load, target=name), self._ready)
 
     def _ready(self, entry: LoadedArchetype) -> None:
         if entry.backend != LOCAL:

@@ -6,6 +6,7 @@ from functools import partial
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QSplitter, QWidget
 
+from greenroom.core.client import Client
 from greenroom.core.common.units import format_bytes, plural
 
 from ...bridge.data_inspection import DataInspection, TrainingFormSeed
@@ -151,10 +152,6 @@ class DatasetDetail(QWidget):
     def _ask_remove(self) -> None:
         if dataset := self._inspection.dataset:
             lost = "Its edits are lost; the original stays." if dataset.original else "Your own file is not touched."
-            remove = partial(
-                self._context.bridge.call,
-                lambda client: client.remove_dataset(dataset),
-                lambda _: self._context.store.datasets.refresh(),
-                self.notice.error,
-            )
+            work, datasets = partial(Client.remove_dataset, dataset=dataset), self._context.store.datasets
+            remove = partial(self._context.bridge.call, work, lambda _: datasets.refresh(), self.notice.error)
             ask(self, f"Remove {dataset.name}?", f"{lost} Runs that used it can still be repeated.", {"Remove": remove})

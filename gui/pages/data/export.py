@@ -69,6 +69,4 @@ class ExportDialog(JobDialog):
             self.accept()
 
         export = partial(Client.export_data, map=data.columns, kind=kind, format=ending, max_pairs=pairs)
-        self._job.start(
-            f"Writing {path.name}", lambda client, job: export(client, data.dataset, path, **job.hooks), done
-        )
+        self._job.start(f"Writing {path.name}", partial(export, data=data.dataset, out=path), done)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from PySide6.QtGui import QFont, QTextCharFormat, QTextCursor, QTextOption
-from PySide6.QtWidgets import QPlainTextEdit, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, GreenroomError, RowDetail, RowSummary, TokenSequence, TokenView
 
@@ -12,7 +12,7 @@ from ...bridge.calls import Bridge
 from ...bridge.data_inspection import DataInspection
 from ...observe import Value, watch
 from ...theme import TIGHT, theme
-from ...widgets.basics import Label
+from ...widgets.basics import CodeView, Label
 from ...widgets.layout import card, column, frame, row
 from ...wording import joined
 from .content import passages
@@ -40,12 +40,9 @@ def _shortened(text: str) -> str:
     return f"{text[:CHARACTERS_SHOWN]}… and {hidden:,} more characters" if hidden > 0 else text
 
 
-class TokenText(QPlainTextEdit):
+class TokenText(CodeView):
     def __init__(self) -> None:
-        super().__init__(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
-        self.setProperty("kind", "bare")
-        self.setAccessibleName("The selected row")
-        self.setFont(theme().code_font())
+        super().__init__("The selected row", "bare")
         self.setWordWrapMode(QTextOption.WrapMode.WrapAtWordBoundaryOrAnywhere)
         self.setMinimumHeight(60)
 

@@ -116,11 +116,8 @@ class JudgingTab(Page):
 
     def _score(self) -> None:
         name, judge, window, again = self._who.value, self._judge.value, self._window.value, self._again.isChecked()
-        self._job.start(
-            "Judging",
-            lambda client, job: client.judge(name, judge, window=window, again=again, **job.hooks),
-            partial(self._scored, name, self._plan.warnings if self._plan else []),
-        )
+        score = partial(Client.judge, name=name, judge_model=judge, window=window, again=again)
+        self._job.start("Judging", score, partial(self._scored, name, self._plan.warnings if self._plan else []))
 
     def _scored(self, name: str, known: list[str], done: Judging) -> None:
         unscored = [one for one in done.verdicts if one.score is None]

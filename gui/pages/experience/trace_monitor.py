@@ -65,12 +65,8 @@ class TraceList(QWidget):
         for button, possible in ((self._back, offset > 0), (self._on, offset + PAGE_TRACES < total)):
             button.setVisible(paged)
             button.setEnabled(possible)
-        self._context.bridge.call(
-            lambda client: client.traces(found.id, offset=offset, limit=PAGE_TRACES),
-            self._arrived,
-            self._range.say,
-            key=self,
-        )
+        fetch = partial(Client.traces, number=found.id, offset=offset, limit=PAGE_TRACES)
+        self._context.bridge.call(fetch, self._arrived, self._range.say, key=self)
 
     def _arrived(self, traces: list[Trace]) -> None:
         self.table.set_rows(traces)
@@ -155,7 +151,7 @@ class TraceMonitor(JobMonitor[TraceSet]):
             self.train(self._shown.id, name)
 
     def train(self, number: int, name: str) -> None:
-        self._job.start("Making the pairs", lambda c, job: c.train_on_traces(number, name, **job.hooks), self._queued)
+        self._job.start("Making the pairs", lambda c, **hooks: c.train_on_traces(number, name, **hooks), self._queued)
 
     def _queued(self, made: TraceTraining) -> None:
         run = made.run

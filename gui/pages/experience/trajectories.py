@@ -57,11 +57,8 @@ class TrajectoriesTab(Page):
         actions = row(Button("Import…", self._choose_import, tip="Ctrl+O"), outcomes, None, remove, export, train)
         panes = row((self.list.card, 3), (self.view, 2), gap=10)
         self._browser = frame(column(self.list.bar, (panes, 1), actions, gap=10))
-        offers = (
-            Button("Go to Chat", lambda: context.go("Chat", None), kind="primary"),
-            Button("Import…", self._choose_import),
-        )
-        self._empty = Empty("path", "Nothing recorded yet", _PURPOSE, *offers)
+        chat = Button("Go to Chat", lambda: context.go("Chat", None), kind="primary")
+        self._empty = Empty("path", "Nothing recorded yet", _PURPOSE, chat, Button("Import…", self._choose_import))
         self._stack = stack(QWidget(), self._empty, self._browser)
         self.setLayout(column(self.notice, self._job, (self._stack, 1)))
         self.setAcceptDrops(True)
@@ -122,11 +119,8 @@ class TrajectoriesTab(Page):
     def _export(self, form: str) -> None:
         filters = self.list.filters
         if not self._job.busy and (path := self._files.new_file("Export to", f"trajectories-{form}.jsonl")):
-            self._job.start(
-                f"Writing {path.name}",
-                lambda client, job: client.export_trajectories(path, format=form, **job.hooks, **filters),
-                partial(tell_written, self.notice, "line", path),
-            )
+            export = partial(Client.export_trajectories, out=path, format=form, **filters)
+            self._job.start(f"Writing {path.name}", export, partial(tell_written, self.notice, "line", path))
 
     def _remove_shown(self) -> None:
         if self.view.trajectory:
@@ -142,10 +136,6 @@ class TrajectoriesTab(Page):
         )
 
     def _ask_remove(self, what: str, filters: dict[str, Any]) -> None:
-        remove = partial(
-            self.context.bridge.call,
-            lambda client: client.remove_trajectories(**filters),
-            lambda _: self.list.reload(),
-            self.notice.error,
-        )
+        work = partial(Client.remove_trajectories, **filters)
+        remove = partial(self.context.bridge.call, work, lambda _: self.list.reload(), self.notice.error)
         ask(self, f"Remove {what}?", "This cannot be undone. Datasets made earlier stay.", {"Remove": remove})

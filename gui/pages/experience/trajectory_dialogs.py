@@ -1,6 +1,7 @@
 """The dialogs of the Trajectories tab."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,6 @@ from greenroom.core.schema.trajectories import (
     count_trajectories,
 )
 
-from ...bridge.calls import BackgroundCall
 from ...bridge.data_inspection import MappedData, TrainingFormSeed
 from ...context import Context
 from ...widgets.basics import Choice, Label, check_box
@@ -56,7 +56,7 @@ class _WorkDialog(JobDialog):
         self.notice.hide()
         self.open()
 
-    def _start(self, work: Callable[[Client, BackgroundCall], T], done: Callable[[T], object]) -> None:
+    def _start(self, work: Callable[..., T], done: Callable[[T], object]) -> None:
         if not self._job.busy:
             self._job.start("Working", work, done)
 
@@ -78,8 +78,7 @@ class ImportDialog(_WorkDialog):
         self._offer(f"From {path.name}. Any that are stored already are not added again.")
 
     def proceed(self) -> None:
-        path, who = self._path, self._who.value
-        self._start(lambda c, job: c.import_trajectories(path, who, **job.hooks), self._done)
+        self._start(partial(Client.import_trajectories, file=self._path, archetype=self._who.value), self._done)
 
     def _done(self, made: TrajectoryImport) -> None:
         summary = f"Imported {count_trajectories(made.imported)}; {made.duplicates:,} already stored."
@@ -99,8 +98,7 @@ class OutcomesDialog(_WorkDialog):
         self._offer(f"The predictions and positions that {path.name} settles get their rewards.")
 
     def proceed(self) -> None:
-        path, window = self._path, self._window.value
-        self._start(lambda client, job: client.apply_outcomes(path, window_id=window, **job.hooks), self._done)
+        self._start(partial(Client.apply_outcomes, outcomes=self._path, window_id=self._window.value), self._done)
 
     def _done(self, made: BackFill) -> None:
         remarks = [f"Still unresolved: {plural(made.unresolved, 'step')}."] if made.unresolved else []
@@ -122,7 +120,7 @@ class RewardDialog(_WorkDialog):
 
     def proceed(self) -> None:
         trajectory_id, reward = self._id, self._reward.value
-        self._start(lambda client, _: client.reward_trajectory(trajectory_id, reward), lambda _: self.accept())
+        self._start(lambda client, **_: client.reward_trajectory(trajectory_id, reward), lambda _: self.accept())
 
 
 class DatasetDialog(_WorkDialog):
@@ -176,7 +174,7 @@ class DatasetDialog(_WorkDialog):
         fields = self._filters | {field.name: field.value for field in self._limits.values()}
         fields["use_judge"] = self._judge.isChecked()
         fields["used_in_training"] = False if self._unused.isChecked() else None
-        self._start(lambda client, job: client.trajectory_dataset(kind, **job.hooks, **fields), self._done)
+        self._start(partial(Client.trajectory_dataset, kind=kind, **fields), self._done)
 
     def _done(self, made: TrajectoryDataset) -> None:
         self._made = made

@@ -1,8 +1,10 @@
 """The items that got better and worse, with the two versions' replies side by side."""
 
+from functools import partial
+
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Comparison, ItemPair, ItemResult, Verdict
+from greenroom.core.client import Client, Comparison, ItemPair, ItemResult, Verdict
 from greenroom.core.schema.evaluation import EXACT, LOSS, format_score
 
 from ...context import Context
@@ -58,12 +60,8 @@ class ChangedItems(QWidget):
         if shown:
             name, version, against, one = shown
             self._metric, self._versions = one.metric, (against, version)
-            self._bridge.call(
-                lambda client: client.changed_items(f"{name}@{version}", one.suite, against=against),
-                lambda pairs: self._arrived(one, pairs),
-                self._clear,
-                key=self,
-            )
+            fetch = partial(Client.changed_items, target=f"{name}@{version}", suite=one.suite, against=against)
+            self._bridge.call(fetch, partial(self._arrived, one), self._clear, key=self)
 
     def _clear(self, message: str) -> None:
         self.table.empty = message

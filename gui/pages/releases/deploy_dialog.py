@@ -5,7 +5,7 @@ from typing import Any
 
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Deployment, Split
+from greenroom.core.client import Client, Deployment, Split
 from greenroom.core.schema.archetypes import DeployRequest, Strategy
 
 from ...context import Context
@@ -119,8 +119,5 @@ class DeployDialog(Dialog):
 
 
 def roll_back(context: Context, name: str, outcome: Notice, to: str | None = None) -> None:
-    context.bridge.call(
-        lambda client: client.rollback(name, to=to),
-        lambda result: outcome.report(result.summary, result.warnings),
-        outcome.error,
-    )
+    work = partial(Client.rollback, name=name, to=to)
+    context.bridge.call(work, lambda result: outcome.report(result.summary, result.warnings), outcome.error)

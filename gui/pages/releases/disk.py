@@ -91,12 +91,7 @@ class DiskCard(QWidget):
 
     def _start(self, going: list[Prunable]) -> None:
         self._prune.setEnabled(False)
-        job = self._bridge.start(
-            "Pruning",
-            lambda client, job: client.prune(going, **job.hooks),
-            self._done,
-            self._notice.error,
-        )
+        job = self._bridge.start("Pruning", lambda c, job: c.prune(going, **job.hooks), self._done, self._notice.error)
         self._job.follow(job)
         job.changed.connect(lambda: None if job.running else self.refresh())
 

@@ -190,11 +190,8 @@ class BenchmarksTab(Page):
     def _run(self) -> None:
         target, against = f"{self._name.value}@{self._candidate.value}", self._against.value
         self._held = True
-        self._job.start(
-            f"Comparing {target}",
-            lambda client, job: client.compare_versions(target, against=against, **job.hooks),
-            self._compared,
-        )
+        compare = partial(Client.compare_versions, target=target, against=against)
+        self._job.start(f"Comparing {target}", compare, self._compared)
 
     def _compared(self, verdict: Verdict) -> None:
         if not verdict.comparisons:

@@ -1,10 +1,11 @@
 """The dialog that writes a version as files for another program."""
 
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import VersionExport
+from greenroom.core.client import Client, VersionExport
 from greenroom.core.schema.exports import ExportFormat
 
 from ...context import Context
@@ -77,11 +78,8 @@ class VersionExportDialog(JobDialog):
     def proceed(self) -> None:
         target, out, kind = self._target, self._out.text().strip(), self._format.value
         base = (self._merges and self._base.text().strip()) or None
-        self._job.start(
-            f"Exporting {target}",
-            lambda client, job: client.export(target, out, format=kind, base=base, **job.hooks),
-            self._written,
-        )
+        export = partial(Client.export, target=target, out=out, format=kind, base=base)
+        self._job.start(f"Exporting {target}", export, self._written)
 
     def _written(self, made: VersionExport) -> None:
         self._outcome.report(made.summary, made.warnings)

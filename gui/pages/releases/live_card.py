@@ -36,11 +36,9 @@ class LiveCard(Card):
         self._release, entry = release, release.why
         self._title.setText("The base is live" if release.live == BASE else f"{release.live} is live")
         self._pinned.setVisible(release.pinned)
-        why = (
-            f"Since {moment(entry.time)}, by {entry.agent}. {entry.explanation}"
-            if entry
-            else "Nothing has been deployed."
-        )
+        why = "Nothing has been deployed."
+        if entry:
+            why = f"Since {moment(entry.time)}, by {entry.agent}. {entry.explanation}"
         self._why.setText(shortened(why, _REASON_CHARACTERS))
         self._pin.relabel("Unpin" if release.pinned else "Pin", "push-pin")
         back = f"Roll back to {release.rollback_to}" if release.rollback_to else "Roll back"

@@ -1,10 +1,11 @@
 """Adding a suite, and setting the gate."""
 
+from functools import partial
 from typing import Any
 
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import EnvironmentInfo, GatePolicy, RewardInfo
+from greenroom.core.client import Client, EnvironmentInfo, GatePolicy, RewardInfo
 from greenroom.core.schema.evaluation import EPISODES, EXACT, LOSS, SuiteKeys
 from greenroom.core.schema.judging import JUDGE
 
@@ -123,11 +124,8 @@ class SuiteDialog(Dialog):
         elif ready := self.data.ready:
             judge = self._judge.value if metric == JUDGE else None
             keys |= {"data": ready.dataset, "map": ready.columns, "judge_model": judge}
-        self._job.start(
-            "Checking the suite",
-            lambda client, job: client.add_suite(archetype, name, **job.hooks, **keys),
-            lambda _: self.accept(),
-        )
+        add = partial(Client.add_suite, name=archetype, suite=name, **keys)
+        self._job.start("Checking the suite", add, lambda _: self.accept())
 
 
 class GateDialog(Dialog):

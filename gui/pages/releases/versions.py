@@ -1,6 +1,7 @@
 """The Versions tab: what is live and why, the lineage, the scores, and what made each version."""
 
 import json
+from functools import partial
 from typing import NamedTuple
 
 from PySide6.QtWidgets import QFormLayout
@@ -80,7 +81,7 @@ class VersionsTab(Page):
         self._title = Line(kind="heading")
         self._deploy = Button("Deploy…", self._offer_deploy, icon="rocket-launch", kind="primary")
         self._export = Button("Export…", self._offer_export, icon="export")
-        self._run = Button("", self._open_run, kind="quiet")
+        self._run = Button("", lambda: self.context.go("Training", self._version and self._version.run), kind="quiet")
         benchmark = Button("Benchmark", self._open_benchmarks, icon="target")
         self._form = QFormLayout(horizontalSpacing=PAD, verticalSpacing=6)
         self._form.setContentsMargins(0, 0, 0, 0)
@@ -186,15 +187,11 @@ class VersionsTab(Page):
     def _open_benchmarks(self) -> None:
         self.context.go("Releases", (self._name.value, "Benchmarks", self._chosen))
 
-    def _open_run(self) -> None:
-        self.context.go("Training", self._version and self._version.run)
-
     def _choose_adapter(self) -> None:
         name = self._name.value or ""
         if folder := FileDialogs(self, self.context.preferences).folder("Choose a PEFT LoRA’s folder"):
-            self._job.start(
-                f"Importing {folder.name}", lambda c, job: c.import_version(name, folder, **job.hooks), self._imported
-            )
+            add = partial(Client.import_version, name=name, adapter=folder)
+            self._job.start(f"Importing {folder.name}", add, self._imported)
 
     def _imported(self, version: Version) -> None:
         state = "It is live." if version.live else "It waits for a deploy."

@@ -1,11 +1,12 @@
 """Saving the home as one file, and putting one back."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Restored, restore
+from greenroom.core.client import Client, Restored, restore
 
 from ...context import Context
 from ...theme import PAD
@@ -45,10 +46,7 @@ class RestoreDialog(Dialog):
         job = self._bridge.start_without_client(
             "Checking the backup", lambda job: restore(file, home, **job.hooks), self._done, self.notice.error
         )
-        self._progress.follow(job, self._enable)
-
-    def _enable(self) -> None:
-        self.submit.setEnabled(not self._progress.busy)
+        self._progress.follow(job, lambda: self.submit.setEnabled(not self._progress.busy))
 
     def reject(self) -> None:
         # It stays until the work has stopped, as the last step cannot be.
@@ -86,10 +84,9 @@ class BackupCard(Card):
             return
         if file := self._files.new_file("Save a backup", time.strftime("greenroom-%Y-%m-%d.zip")):
             # The file dialog has asked already.
+            save = partial(Client.backup, out=file, overwrite=True)
             self._progress.start(
-                "Copying the database",
-                lambda client, job: client.backup(file, overwrite=True, **job.hooks),
-                lambda made: self._notice.report(made.summary, made.warnings),
+                "Copying the database", save, lambda made: self._notice.report(made.summary, made.warnings)
             )
 
     def restore(self) -> None:

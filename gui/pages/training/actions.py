@@ -42,9 +42,8 @@ class RunActions(QWidget):
         self._versions = Button("Versions", on(self._show_versions), icon="target", tip="Benchmark and deploy")
         menu = QMenu(self)
         menu.addAction("Change and run again…", on(partial(context.go, "Training")))
-        self.change_caps = menu.addAction(
-            "Change the caps and resume…", on(lambda run: CapsDialog(context, self, run).open())
-        )
+        ask_caps = on(lambda run: CapsDialog(context, self, run).open())
+        self.change_caps = menu.addAction("Change the caps and resume…", ask_caps)
         menu.addAction("Copy as command", on(self._copy_command))
         menu.addAction("Save the recipe…", on(self._save_recipe))
         menu.addSeparator()

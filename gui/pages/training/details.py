@@ -1,7 +1,7 @@
 """A run's Details and Log tabs."""
 
 from PySide6.QtGui import QTextCursor
-from PySide6.QtWidgets import QPlainTextEdit, QWidget
+from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import recipe_toml
 from greenroom.core.client.recipes import launcher_of
@@ -10,7 +10,7 @@ from ...bridge.run_metrics import RunMetrics
 from ...bridge.store import WindowState
 from ...observe import Value, watch
 from ...theme import GAP, PAD, theme
-from ...widgets.basics import Label
+from ...widgets.basics import CodeView, Label
 from ...widgets.layout import Tail, card, column, grid, scrolling
 from ...widgets.markdown import Prose
 from ...wording import QUANTIZATIONS, clock, joined, reward_averages, stage_summary
@@ -19,16 +19,14 @@ from .findings import Findings
 LOG_LINES = 5000
 
 
-class RunLog(QPlainTextEdit):
+class RunLog(CodeView):
     def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
-        super().__init__(readOnly=True, maximumBlockCount=LOG_LINES)
+        super().__init__("Log", "bare")
+        self.setMaximumBlockCount(LOG_LINES)
         self._store, self._shown = store, shown
         self._logged: tuple[RunMetrics | None, int] = (None, 0)
-        self.setProperty("kind", "bare")
-        self.setAccessibleName("Log")
-        self.setFont(theme().code_font())
         self._tail = Tail(self.verticalScrollBar())
-        watch(self, self._draw, store.metrics_changed, pause_ms=100)
+        watch(self, self._draw, store.run_metrics, pause_ms=100)
 
     def _draw(self) -> None:
         metrics = self._store.metrics(self._shown.value)

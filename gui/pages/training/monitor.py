@@ -79,7 +79,7 @@ class RunMonitor(QWidget):
         progress = frame(column(self.figures, self._bar, lines, gap=6, margin=(PAD, 10) * 2), "card")
         parts = (heading, self._actions.notice, self._remarks, progress, (self.tabs, 1))
         self.setLayout(column(*parts, margin=(MARGIN, MARGIN, MARGIN, 12)))
-        sources = (shown, self._comparison, self._actions.halting, store.runs, store.metrics_changed, store.archetypes)
+        sources = (shown, self._comparison, self._actions.halting, store.runs, store.run_metrics, store.archetypes)
         watch(self, self._draw, *sources, pause_ms=50)
 
     def _draw(self) -> None:

@@ -1,18 +1,21 @@
 """The browser of what the model wrote during a run."""
 
-from typing import NamedTuple
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from PySide6.QtCore import QTimer
 from PySide6.QtGui import QHideEvent, QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Rollout
+from greenroom.core.client import Client, Rollout, RolloutPage
 from greenroom.core.common.units import plural
 from greenroom.core.schema.training import RolloutQuery
 
+from ...bridge.calls import Bridge
 from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import Value, debounce
+from ...observe import Observable, Value, debounce
 from ...theme import PAD, TIGHT
 from ...widgets.basics import Button, Choice, Label, Line, line_edit, page_buttons
 from ...widgets.form import FieldInput, captioned
@@ -21,7 +24,84 @@ from ...widgets.markdown import Prose
 from ...widgets.notices import Notice
 from ...widgets.table import Column, RecordTable
 from ...wording import figure, joined, number, one_line
-from .rollout_feed import PAGE_ROWS, RolloutFeed
+
+PAGE_ROWS = 100
+# A search reads every rollout, so a slow one is repeated seldom enough to leave the run its time.
+REST_FACTOR = 10
+
+
+class RolloutFeed(Observable):
+    """Fetches rollouts. `reading` says whether new rows would move something that the user is looking at."""
+
+    def __init__(self, bridge: Bridge, reading: Callable[[], bool]) -> None:
+        super().__init__()
+        self._bridge, self._reading = bridge, reading
+        self.run: int | None = None
+        self.query: dict[str, Any] = {}
+        self.rollouts: list[Rollout] | None = None
+        """None until the first answer."""
+        self.page = self.total = self.unseen = 0
+        self.error = ""
+        self._rested_at = 0.0
+        self._busy = False
+
+    @property
+    def ready(self) -> bool:
+        return not self._busy and time.monotonic() >= self._rested_at
+
+    def ask(self, run: int | None, query: dict[str, Any]) -> None:
+        if run != self.run:
+            self.rollouts, self.total, self.unseen, self.page = None, 0, 0, 0
+            self.changed.emit()
+        self.run, self.query = run, query
+        self._fetch(0, self._replace)
+
+    def switch_to(self, page: int) -> None:
+        self._fetch(page, self._turned)
+
+    def poll(self) -> None:
+        self._fetch(0, self._polled)
+
+    def _fetch(self, page: int, take: Callable[[int, RolloutPage], None]) -> None:
+        run, query, known, began = self.run, self.query, self.total, time.monotonic()
+        if run is None:
+            return
+
+        def work(client: Client) -> RolloutPage:
+            # Rows that came since would push the ones just read onto the next page.
+            shifted = take == self._turned and query["order"] == "newest"
+            arrived = max(client.rollouts(run, **query, limit=1).total - known, 0) if shifted else 0
+            return client.rollouts(run, **query, offset=page * PAGE_ROWS + arrived, limit=PAGE_ROWS)
+
+        def done(found: RolloutPage) -> None:
+            now = time.monotonic()
+            self._busy, self._rested_at, self.error = False, now + (now - began) * REST_FACTOR, ""
+            take(page, found)
+            self.changed.emit()
+
+        self._busy = True
+        self._bridge.call(work, done, self._failed, key=self)
+
+    def _replace(self, page: int, found: RolloutPage) -> None:
+        self.page, self.rollouts, self.total, self.unseen = page, found.rollouts, found.total, 0
+
+    def _turned(self, page: int, found: RolloutPage) -> None:
+        if self.query["order"] == "newest" and found.total >= self.total:
+            self.page, self.rollouts, self.unseen = page, found.rollouts, found.total - self.total
+        else:
+            self._replace(page, found)
+
+    def _polled(self, page: int, found: RolloutPage) -> None:
+        # Fewer than before: a resumed run has dropped its last steps, and these rows may be among them.
+        if self.rollouts and found.total >= self.total and (self.page or self._reading()):
+            self.unseen = found.total - self.total
+        else:
+            self._replace(page, found)
+
+    def _failed(self, message: str) -> None:
+        self._busy, self.error = False, message
+        self.changed.emit()
+
 
 POLL_MS = 1000
 TYPING_MS = 250
@@ -130,7 +210,7 @@ class RolloutBrowser(QWidget):
             edited.connect(lambda: self._typed.start())
         self.table.picked.connect(self._draw_view)
         self.feed.changed.connect(self._draw)
-        self._store.metrics_changed.changed.connect(self._moved_on)
+        self._store.run_metrics.changed.connect(self._moved_on)
         shown.changed.connect(self._turned)
         ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the samples")
 

@@ -1,7 +1,10 @@
 """A batch's items, a page at a time, with the selected one in full."""
 
+from functools import partial
+
 from PySide6.QtWidgets import QWidget
 
+from greenroom.core.client import Client
 from greenroom.core.schema.batches import Batch, BatchItem
 
 from ....context import Context
@@ -89,12 +92,8 @@ class Items(QWidget):
         for control in (self._back, self._on, self._number):
             control.setVisible(total > PAGE_ITEMS)
         self.table.empty = "No item has failed." if failed else ""
-        self._context.bridge.call(
-            lambda client: client.batch_items(batch.id, offset=offset, limit=PAGE_ITEMS, failed=failed),
-            self._arrived,
-            self._range.setText,
-            key=self,
-        )
+        fetch = partial(Client.batch_items, batch=batch.id, offset=offset, limit=PAGE_ITEMS, failed=failed)
+        self._context.bridge.call(fetch, self._arrived, self._range.setText, key=self)
 
     def _arrived(self, items: list[BatchItem]) -> None:
         self.table.set_rows(items)

@@ -1,8 +1,9 @@
-"""The list of batches, with the form or the chosen batch's progress beside it."""
+"""The Batches view: their list, with the form for a new one or the chosen one's progress beside it."""
 
 from collections.abc import Callable
 from functools import partial
 
+from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client
@@ -14,14 +15,69 @@ from ....bridge.job_list import JobListModel
 from ....commands import ActionBinding, Command
 from ....context import Context
 from ....observe import watch
-from ....theme import MARGIN
-from ....widgets.basics import Button, Line
+from ....theme import MARGIN, PAD
+from ....widgets.basics import Button, Label, Line
+from ....widgets.data_picker import DataPicker
 from ....widgets.job_monitor import LINES_SHOWN, JobKind, JobMonitor
-from ....widgets.layout import column, frame, row, stack
+from ....widgets.layout import card, centered, column, frame, row, scrolling, stack
+from ....widgets.notices import JobRunner, Notice
+from ....widgets.sampling import SamplingFields
 from ....widgets.sidebar_list import SidebarEntry, SidebarList
+from ....widgets.target_list import TargetList
 from ....wording import joined
-from .form import BatchForm
 from .items import Items
+
+_PURPOSE = (
+    "Each row's prompt goes to every ticked archetype, and chat messages are answered first. "
+    "Each answer is saved as it comes, so a batch can be stopped and resumed."
+)
+
+
+class BatchForm(QWidget):
+    made = Signal(object)
+    """The batch, which has yet to be run."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.data, self.targets = DataPicker(context, title="Prompts"), TargetList(context.store)
+        self._sampling, self.notice = SamplingFields(context.store), Notice()
+        self._job = JobRunner(context.bridge, self.notice, self._draw)
+        self._summary = Label(kind="small", wrap=True)
+        self._start = Button("Start the batch", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
+        heading = column(Label("New batch", "title"), Label(_PURPOSE, tone="muted", wrap=True))
+        fields = column(heading, card(self.data), card(self.targets, self._sampling, gap=PAD), None, gap=PAD)
+        foot = centered(column(self.notice, self._job, row((self._summary, 1), self._start)))
+        body = centered(fields)
+        body.setContentsMargins(MARGIN, MARGIN, MARGIN, 0)
+        foot.setContentsMargins(MARGIN, 0, MARGIN, MARGIN)
+        self.setLayout(column((scrolling(body), 1), foot))
+        self.data.changed.connect(self._draw)
+        self.targets.changed.connect(self._draw)
+        ActionBinding(self, Command.START, self._start.click, "Start the batch")
+        self._draw()
+
+    def _obstacle(self) -> str | None:
+        if obstacle := self.data.obstacle_to_prompts("prompts"):
+            return obstacle
+        return None if self.targets.value else "Tick the archetypes that should answer."
+
+    def _draw(self) -> None:
+        obstacle, dataset = self._obstacle(), self.data.dataset
+        self._start.setEnabled(obstacle is None and not self._job.busy)
+        if obstacle or not dataset:
+            self._summary.setText(obstacle or "")
+        else:
+            records, targets = plural(dataset.records, "record"), plural(len(self.targets.value), "target")
+            self._summary.setText(f"{records}, each to {targets}.")
+
+    def _submit(self) -> None:
+        dataset, columns = self.data.dataset, self.data.inspection.columns
+        if dataset is None or not self._sampling.valid:
+            return
+        targets, options = self.targets.value, self._sampling.options
+        create = partial(Client.new_batch, data=dataset, targets=targets, map=columns, **options)
+        self._job.start("Reading the prompts", create, self.made.emit)
+
 
 _KIND = JobKind(
     name="batch",
@@ -43,12 +99,8 @@ def _tally(batch: Batch) -> str:
 class BatchMonitor(JobMonitor[Batch]):
     def __init__(self, context: Context, run: Callable[[int], None]) -> None:
         super().__init__(context, run, _KIND)
-        self._title, self._tally, self._who, self._options = (
-            Line(kind="title"),
-            Line(kind="small"),
-            Line(),
-            Line(kind="small"),
-        )
+        self._title, self._tally = Line(kind="title"), Line(kind="small")
+        self._who, self._options = Line(), Line(kind="small")
         self.items = Items(context)
         heading = row(self._title, self._status, (self._tally, 1), self._resume, self._export, self._delete)
         about = frame(column(self._who, self._options, self._remarks, gap=2))

@@ -4,12 +4,12 @@ from tests.gui.user import cells
 
 
 @pytest.fixture
-def tab(client, cast, three_adapters, user):
+def tab(client, two_archetypes, three_adapters, user):
     for folder in three_adapters[:2]:
         client.import_version("ada", folder)
-    user.window.go("Releases", ("ada", "Traffic"))
+    user.window.go("Releases", ("ada", "Deployment"))
     user.sees("v1.0.0 is live")
-    return user.window.page("Releases").tabs.tab("Traffic")
+    return user.window.page("Releases").tabs.tab("Deployment")
 
 
 def test_a_gradual_release_is_begun_watched_widened_completed_and_rolled_back(client, user, tab):
