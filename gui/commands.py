@@ -1,4 +1,4 @@
-"""Menu entries whose meaning depends on what is in view. The menu holds the keys, and a page offers the deed."""
+"""Menu actions whose effect depends on the page in view. The menu holds the keys, and a page binds a callback."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QWidget
 
 
 class Command(Enum):
-    """The keys, the entry's title while nothing is offered, and its line in the list of shortcuts."""
+    """A command's keys, its title while nothing is bound, and its line in the list of shortcuts."""
 
     NEW = ("Ctrl+N", "New", "New chat, batch, archetype or run")
     IMPORT = ("Ctrl+O", "Import…", "Import data, archetypes or trajectories")
@@ -26,7 +26,7 @@ class Command(Enum):
 
 
 class ActionBinding(QObject):
-    """What `command` does while `widget` is in view."""
+    """Binds `command` to a callback while `widget` is visible."""
 
     def __init__(self, widget: QWidget, command: Command, callback: Callable[[], object], title: str = "") -> None:
         super().__init__(widget)
@@ -41,32 +41,32 @@ class ActionBinding(QObject):
             bar = self._widget.window().layout()
             if (menus := bar and bar.menuBar()) and (entry := menus.findChild(CommandAction, self._command.name)):
                 self._entry = entry
-                entry.offers.append(self)
-                entry.suit()
+                entry.bindings.append(self)
+                entry.refresh()
         elif kind == QEvent.Type.Hide and self._entry is not None:
             entry, self._entry = self._entry, None
-            entry.offers.remove(self)
-            entry.suit()
+            entry.bindings.remove(self)
+            entry.refresh()
         return False
 
 
 class CommandAction(QAction):
-    """With nothing to do it is disabled, which leaves its keys to whichever widget has the focus."""
+    """A command's menu action. It is disabled while unbound, which leaves its keys to the focused widget."""
 
     def __init__(self, menus: QWidget, command: Command, otherwise: tuple[str, Callable[[], object]] | None) -> None:
         super().__init__(menus)
         self._command, self._otherwise = command, otherwise
-        self.offers: list[ActionBinding] = []
+        self.bindings: list[ActionBinding] = []
         self.setObjectName(command.name)
         self.setShortcut(QKeySequence(command.keys))
         self.setWhatsThis(command.purpose)
         self.triggered.connect(self._act)
-        self.suit()
+        self.refresh()
 
     def _chosen(self) -> tuple[str, Callable[[], object]] | None:
-        return (self.offers[-1].title, self.offers[-1].callback) if self.offers else self._otherwise
+        return (self.bindings[-1].title, self.bindings[-1].callback) if self.bindings else self._otherwise
 
-    def suit(self) -> None:
+    def refresh(self) -> None:
         chosen = self._chosen()
         self.setText(chosen[0] if chosen else self._command.title)
         self.setEnabled(chosen is not None)

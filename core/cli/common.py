@@ -1,13 +1,11 @@
-"""What several commands share: the connection, and options."""
+"""What several commands share: the connection, prompts, data and output files."""
 
 import os
 import re
 import sys
-import tomllib
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import typer
 
@@ -16,51 +14,32 @@ from ..client.remote import exposure
 from ..common.errors import InvalidInputError
 from ..common.home import user_path
 from ..common.units import plural
-from ..schema.data import JOIN
-from ..schema.models import Quantization
 from . import output
-
-NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
-TargetArgument = Annotated[str, typer.Argument(metavar="NAME[@VERSION]")]
-BaseOption = Annotated[
-    str | None, typer.Option(metavar="ID_OR_DIR", help="A Hub id, a tier or a folder. `model list` has the catalogue.")
-]
-QuantizationOption = Annotated[Quantization | None, typer.Option(help="The weights' precision.")]
-
-
-def _merged_roles(items: list[str] | None) -> list[str]:
-    """A role that is given again gains a column. The engine says which roles take several."""
-    columns = defaultdict(list)
-    for item in items or []:
-        for role, column in pairs([item], "--map").items():
-            columns[role].append(column)
-    return [f"{role}={JOIN.join(names)}" for role, names in columns.items()]
-
-
-MapOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--map",
-        metavar="ROLE=COLUMN",
-        callback=_merged_roles,
-        help="Which column, or COLUMN.FIELD, plays a role. Repeat it; several for the prompt are joined.",
-    ),
-]
-EncodingOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of text files, such as windows-1250. By default it is detected.")
-]
-DATA_HELP = "A file, a folder, a Hub dataset's id, or an id from `data list`."
-DataArgument = Annotated[str, typer.Argument(metavar="FILE", help=DATA_HELP)]
-DataOption = Annotated[str | None, typer.Option(metavar="FILE", help=DATA_HELP)]
-OutOption = Annotated[Path | None, typer.Option(metavar="FILE", help="In place of stdout.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 END_OF_INPUT = "Ctrl+Z then Enter" if sys.platform == "win32" else "Ctrl+D"
 _SKIPS_SHOWN = 5
 
 
-def group(description: str | None = None) -> typer.Typer:
-    return typer.Typer(help=description, rich_markup_mode=None)
+def group(parent: typer.Typer | None = None, name: str = "", description: str | None = None) -> typer.Typer:
+    """Return a group of commands, registered under `parent` if there is one."""
+    made = typer.Typer(help=description, rich_markup_mode=None)
+    if parent is not None:
+        parent.add_typer(made, name=name)
+    return made
+
+
+def drop_none(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Ask on a terminal, unless --yes was given, and abort on a no."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(question, abort=True, err=True)
+
+
+def read_secret(prompt: str) -> str:
+    return str(typer.prompt(prompt, hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read()
 
 
 def connect() -> Client:
@@ -74,39 +53,16 @@ def dataset(client: Client, source: str, encoding: str | None = None) -> Dataset
     """Import `source`, unless it is the id, or the start of the id, of a dataset that the engine has."""
     found: Dataset | str = source
     if re.fullmatch(r"[0-9a-f]{8,64}", source) and not Path(source).exists():
-        found = next((known for known in client.datasets() if known.id.startswith(source)), None) or client.dataset(
-            source
-        )
+        listed = (known for known in client.datasets() if known.id.startswith(source))
+        found = next(listed, None) or client.dataset(source)
         if encoding is None:
             return found
     with output.progress() as show:
         return client.add_dataset(found, encoding=encoding, on_progress=show)
 
 
-def pairs(items: list[str] | None, option: str) -> dict[str, str]:
-    found = {}
-    for item in items or []:
-        key, equals, value = item.partition("=")
-        if not equals or not key.strip():
-            raise typer.BadParameter(f"{item!r} needs a name, '=' and a value.", param_hint=option)
-        found[key.strip()] = value
-    return found
-
-
-def toml_value(text: str) -> Any:
-    """A TOML value, else the text itself."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
-
-
-def toml_pairs(items: list[str] | None, option: str) -> dict[str, Any]:
-    return {key: toml_value(value) for key, value in pairs(items, option).items()}
-
-
 def require_settable(given: dict[str, Any], option: str, *taken: str) -> None:
-    """For keys that go to a client's call as keywords, and would be mistaken for its own arguments."""
+    """Refuse keys that a client call would mistake for its own keyword arguments."""
     if clashing := given.keys() & {"self", "data", "dataset", "map", "cancel", "on_progress", *taken}:
         raise typer.BadParameter(f"{min(clashing)} cannot be set here.", param_hint=option)
 
@@ -118,13 +74,13 @@ def skips_and_warnings(found: Batch | TraceSet) -> list[str]:
 
 
 def check_writable(out: Path | None) -> None:
-    """Now, and not after hours of work."""
+    """Refuse an unwritable output path now, and not after hours of work."""
     if out and (user_path(out).is_dir() or not os.access(user_path(out).absolute().parent, os.W_OK)):
         raise InvalidInputError(f"Cannot write {out}. Give a file in a folder that you can write to.")
 
 
 def write_out(out: Path | None, noun: str, export: Callable[[Path | BinaryIO], Written]) -> None:
-    """To the file, or else to stdout as bytes, so that it is UTF-8 whatever the locale."""
+    """Export to the file, or else to stdout as bytes, so that it is UTF-8 whatever the locale."""
     if output.as_json and out is None:
         raise typer.BadParameter("With --json, give --out.")
     made = export(out or sys.stdout.buffer)

@@ -1,42 +1,32 @@
-"""Replies in a terminal, alone or side by side, and the options that shape them."""
+"""Replies in a terminal, alone or side by side."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any
-
-import typer
 
 from ..client import Delta, Reply, UnavailableError
 from ..schema.chat import SideDelta
 from . import output
 
-TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
-MaxTokensOption = Annotated[int | None, typer.Option()]
 _ENDINGS = {"length": "cut at the token limit", "cancelled": "stopped"}
 
 
-def sampling(
-    temperature: float | None, max_tokens: int | None, top_p: float, top_k: int, seed: int | None
-) -> dict[str, Any]:
-    return {"temperature": temperature, "max_tokens": max_tokens, "top_p": top_p, "top_k": top_k, "seed": seed}
-
-
-def speaker(reply: Reply) -> str:
+def reply_target(reply: Reply) -> str:
     return "@".join(filter(None, [reply.archetype, reply.version]))
 
 
 def facts(reply: Reply) -> str:
     if reply.error:
-        return f"{speaker(reply)} · failed"
+        return f"{reply_target(reply)} · failed"
     step = None if reply.step is None else f"run {reply.run}, step {reply.step}"
     speed = f"{reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else None
-    parts = [speaker(reply), step, reply.backend, f"{reply.tokens} tokens", speed, _ENDINGS.get(reply.finish_reason)]
+    ending = _ENDINGS.get(reply.finish_reason)
+    parts = [reply_target(reply), step, reply.backend, f"{reply.tokens} tokens", speed, ending]
     return " · ".join(filter(None, parts))
 
 
 def show_replies(targets: Sequence[str], ask: Callable[..., list[Reply]], *, reasoning: bool) -> list[Reply]:
-    """`ask` takes `on_delta` and `on_progress`. One reply streams to stdout; several are printed at the end."""
+    """Call `ask` with `on_delta` and `on_progress`, and print the replies. One streams; several print at the end."""
     show: Callable[[SideDelta], None] | None = None
     with contextlib.ExitStack() as screen:
 
@@ -86,7 +76,7 @@ def _stream(reasoning: bool) -> Callable[[Delta], None]:
 
 @contextlib.contextmanager
 def _columns(targets: Sequence[str]) -> Iterator[Callable[[SideDelta], None]]:
-    """The end of each reply as it grows, on a terminal. It is wiped afterwards."""
+    """Show the end of each reply in columns as it grows, on a terminal, and erase them afterwards."""
     if not (targets and sys.stderr.isatty()):
         yield lambda _: None
         return

@@ -29,6 +29,7 @@ from ..schema.archetypes import (
     Archetype,
     ArchetypeChanges,
     Benchmark,
+    DefaultSampling,
     Deployment,
     NewArchetype,
     Pack,
@@ -119,7 +120,7 @@ from ..schema.trajectories import (
     TrajectorySummary,
     WindowSummary,
 )
-from .archetype_files import read_archetypes
+from .calls.archetypes import read_archetypes
 from .client import Client
 from .recipes import differences, recipe_command, recipe_toml
 from .restore_backup import restore
@@ -163,6 +164,7 @@ __all__ = [
     "DataFile",
     "DataReport",
     "Dataset",
+    "DefaultSampling",
     "Delta",
     "Deployment",
     "Device",

@@ -1,4 +1,4 @@
-"""HTTP to the engine: errors as exceptions, and server-sent events."""
+"""HTTP to the engine: errors as exceptions, server-sent events, progress and cancelling."""
 
 import contextlib
 import json
@@ -9,9 +9,10 @@ from typing import Any, BinaryIO, TypeVar
 
 import httpx
 
-from ..common.errors import GreenroomError, UnauthorizedError, UnavailableError, error_from_json
+from ..common.errors import CancelledError, GreenroomError, UnauthorizedError, UnavailableError, error_from_json
 from ..common.operation import Delta, Progress
 from ..common.records import Record
+from ..common.units import MB
 from .remote import TOKEN_SOURCE, TOKEN_VARIABLE
 
 R = TypeVar("R", bound=Record)
@@ -21,7 +22,7 @@ SILENCE_SECONDS = 20
 
 
 class Cancel:
-    """Pass one to a long call, then call `cancel()` from any thread to end it."""
+    """Cancels a long call: pass one to the call, then call `cancel()` from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -52,7 +53,7 @@ class Transport:
         self.url = url
         self.remote = remote
         # A tunnel can die without closing. An engine that lives sends its status every second.
-        self.promptly = httpx.Timeout(SILENCE_SECONDS if remote else None, connect=10)
+        self.ping_timeout = httpx.Timeout(SILENCE_SECONDS if remote else None, connect=10)
         self._http = httpx.Client(
             base_url=url,
             headers=headers,
@@ -96,7 +97,7 @@ class Transport:
             "Try again; logs/engine.log in Greenroom's home says why it stopped."
         )
 
-    def stranger(self, answer: str) -> UnavailableError:
+    def not_an_engine(self, answer: str) -> UnavailableError:
         fix = " Check the address, and the port that the tunnel leads to." if self.remote else ""
         return UnavailableError(f"{self.url} answered {answer}, and not as Greenroom's engine does.{fix}")
 
@@ -104,7 +105,7 @@ class Transport:
         try:
             error = error_from_json(response.json()["error"])
         except (ValueError, KeyError, TypeError):
-            return self.stranger(str(response.status_code))
+            return self.not_an_engine(str(response.status_code))
         if self.remote and isinstance(error, UnauthorizedError):
             return UnauthorizedError(
                 f"The engine at {self.url} refused the token. {TOKEN_SOURCE}; "
@@ -122,12 +123,18 @@ class Transport:
     def many(self, kind: type[R], method: str, path: str, body: Any = None) -> list[R]:
         return [kind.model_validate(item) for item in self.call(method, path, body)]
 
+    def long(
+        self, kind: type[R], path: str, body: Any, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> R:
+        """Make a long request, as `operate` does, whose result is one record."""
+        return kind.model_validate(self.operate(path, body, on_progress, cancel))
+
     def download(self, path: str, sink: BinaryIO) -> None:
         with self.getting(path) as response:
             sink.writelines(response.iter_bytes())
 
     def getting(self, path: str) -> contextlib.AbstractContextManager[httpx.Response]:
-        """A response whose body is still to be read."""
+        """Open a GET response whose body is still to be read."""
         return self._open("GET", path)
 
     def operate(
@@ -139,7 +146,7 @@ class Transport:
         on_delta: Callable[[Any], None] | None = None,
         delta: type[Delta] = Delta,
     ) -> Any:
-        """A long request: relay what it reports, and return its result."""
+        """Make a long request, relay its progress and deltas, and return its result."""
         with self._open("POST", path, **_encode(body, accept="text/event-stream")) as response:
             if cancel:
                 operation = response.headers["Greenroom-Operation"]
@@ -156,9 +163,9 @@ class Transport:
         raise UnavailableError("The engine stopped before it had answered. Try again.")
 
     def listen(self, path: str, cancel: Cancel | None) -> Iterator[Any]:
-        """Each frame of an endless stream, until the engine closes it or `cancel` is used."""
+        """Yield each frame of an event stream, until the engine closes it or `cancel` is used."""
         try:
-            with self._open("GET", path, timeout=self.promptly) as response:
+            with self._open("GET", path, timeout=self.ping_timeout) as response:
                 if cancel:
                     connection = response.extensions["network_stream"].get_extra_info("socket")
                     # Closing a socket would not wake the thread that is reading it.
@@ -187,3 +194,22 @@ def _frames(response: httpx.Response) -> Iterator[tuple[str, Any]]:
                 name = line[7:].decode()
             elif line.startswith(b"data: "):
                 yield name, json.loads(line[6:])
+
+
+_REPORT_BYTES = 4 * MB
+
+
+class ByteProgress:
+    """Counts bytes, reports now and then, and raises once the work is cancelled."""
+
+    def __init__(self, message: str, total: int, on_progress: OnProgress | None, cancel: Cancel | None) -> None:
+        self._message, self._total, self._on_progress, self._cancel = message, total, on_progress, cancel
+        self._done, self._reported = 0, -_REPORT_BYTES
+
+    def add(self, count: int) -> None:
+        self._done += count
+        if self._on_progress and self._done - self._reported >= _REPORT_BYTES:
+            self._reported = self._done
+            self._on_progress(Progress(message=self._message, done=min(self._done, self._total), total=self._total))
+        if self._cancel and self._cancel.cancelled:
+            raise CancelledError("Cancelled.")

@@ -1,11 +1,11 @@
-"""Every request goes one way: a background call, a success callback, and an error shown by default."""
+"""Runs client calls on background threads, and delivers their results and errors on the GUI thread."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 from PySide6.QtCore import QObject, Qt, Signal
 
@@ -14,8 +14,7 @@ from greenroom.core.client.remote import RemoteEngine
 from greenroom.core.common.home import Home
 
 from ..observe import Observable, Value
-from .connection import ConnectionState, ConnectionThread
-from .remote_connection import RemoteConnectionThread
+from .connection import ConnectionState, ConnectionThread, RemoteConnectionThread
 
 T = TypeVar("T")
 OnError = Callable[[str], object]
@@ -26,8 +25,13 @@ _LEAST_SECONDS, _LEAST_SHARE, _AMPLE_SECONDS = 2, 0.1, 30
 log = logging.getLogger(__name__)
 
 
+class Hooks(TypedDict):
+    on_progress: Callable[[Progress], None]
+    cancel: Cancel
+
+
 class BackgroundCall(Observable):
-    """A long call: how far it is, and the way to stop it."""
+    """A long call in progress, with its latest report and a way to stop it."""
 
     def __init__(self, bridge: "Bridge", message: str) -> None:
         super().__init__()
@@ -39,8 +43,13 @@ class BackgroundCall(Observable):
         self._marks: list[tuple[float, int]] = []
         """The time and the count at this part's first advance, and at its latest."""
 
+    @property
+    def hooks(self) -> Hooks:
+        """Return the keyword arguments that tie a client's long call to this one."""
+        return {"on_progress": self.report, "cancel": self.cancel}
+
     def report(self, progress: Progress) -> None:
-        """For a client's `on_progress`: safe on any thread."""
+        """Take a progress report from any thread."""
         self._bridge.post(partial(self._advance, progress))
 
     def _advance(self, progress: Progress) -> None:
@@ -72,9 +81,9 @@ class BackgroundCall(Observable):
 
 
 class Bridge(QObject):
-    """Callbacks and signals all arrive on the window's thread, and none after `close`."""
+    """Runs calls to the engine. Callbacks and signals arrive on the GUI thread, and none after `close`."""
 
-    heard = Signal(object)
+    event_received = Signal(object)
     """An event from the engine."""
     errored = Signal(str)
     """A failure that its caller has no better place for."""
@@ -91,27 +100,28 @@ class Bridge(QObject):
         self._jobs: set[BackgroundCall] = set()
         self._latest: dict[Hashable, threading.Thread] = {}
         self._posted.connect(self._deliver, Qt.ConnectionType.QueuedConnection)
-        self._stream = (
-            RemoteConnectionThread(home, remote, self._on_link, self._on_event)
-            if remote
-            else ConnectionThread(home, self._on_link, self._on_event)
-        )
+        sinks = (self._on_link, self._on_event)
+        self._stream = RemoteConnectionThread(home, remote, *sinks) if remote else ConnectionThread(home, *sinks)
         self._stream.start()
 
     def _on_link(self, link: ConnectionState) -> None:
         self.post(partial(self.link.set, link))
 
     def _on_event(self, event: Event) -> None:
-        self.post(partial(self.heard.emit, event))
+        self.post(partial(self.event_received.emit, event))
+
+    @property
+    def connected(self) -> bool:
+        return self.link.value.client is not None
 
     @property
     def machine(self) -> str:
-        """Where the models are, for a sentence."""
+        """Name the engine's machine, for use in a sentence."""
         return "the engine’s machine" if self.remote else "this machine"
 
     @property
     def place(self) -> str:
-        """Which engine it is. Every tunnel's address looks alike, so the machine is named once it has answered."""
+        """Name the engine by its address and, since tunnels' addresses look alike, by its machine once known."""
         if self.remote is None:
             return self.machine
         address, engine = self.remote.url.removeprefix("http://"), self.link.value.engine
@@ -149,12 +159,8 @@ class Bridge(QObject):
 
         def with_client() -> T:
             if client is None:
-                state = (
-                    "cannot be reached. Try again once it can"
-                    if self.remote
-                    else "is not running. Try again once it is"
-                )
-                raise GreenroomError(f"The engine {state}.")
+                state = "cannot be reached" if self.remote else "is not running"
+                raise GreenroomError(f"The engine {state}. Try again once it {'can' if self.remote else 'is'}.")
             return work(client)
 
         self.run(with_client, done, failed, key=key, always=always)
@@ -168,7 +174,7 @@ class Bridge(QObject):
         key: Hashable | None = None,
         always: Callable[[], object] | None = None,
     ) -> None:
-        """As `call`, for work that does without this window's engine."""
+        """Run `work` as `call` does, but without a client."""
 
         def finish(outcome: Callable[[], object] | None) -> None:
             # Joined here so that the callbacks, and the widgets that they hold, are let go on this thread.
@@ -222,15 +228,15 @@ class Bridge(QObject):
         *,
         key: Hashable | None = None,
     ) -> BackgroundCall:
-        """As `call`, for work that reports progress and can be stopped."""
+        """Run `work` as `call` does, with progress reports and a way to stop it."""
         job = self._new_job(message)
         self.call(lambda client: work(client, job), done, failed, key=key, always=partial(self._end, job))
         return job
 
-    def start_apart(
+    def start_without_client(
         self, message: str, work: Callable[[BackgroundCall], T], done: Callable[[T], object], failed: OnError
     ) -> BackgroundCall:
-        """As `start`, for work that does without this window's engine."""
+        """Run `work` as `start` does, but without a client."""
         job = self._new_job(message)
         self.run(partial(work, job), done, failed, always=partial(self._end, job))
         return job

@@ -1,4 +1,4 @@
-"""What the window knows of the engine. Widgets draw from here and keep no data of their own."""
+"""The window's cache of the engine's state. Widgets draw from it and keep no data of their own."""
 
 import math
 from collections import defaultdict
@@ -63,7 +63,7 @@ class Listing(Value[T]):
             self.refresh()
 
     def amend(self, change: Callable[[T], T]) -> None:
-        """`change` must be harmless to repeat: a fetch under way may or may not have seen it, so it is replayed."""
+        """Apply an idempotent `change`. It is replayed on a fetch under way, which may or may not have seen it."""
         if self._replay is not None:
             self._replay.append(change)
         self.set(change(self.value))
@@ -80,7 +80,7 @@ class Listing(Value[T]):
     def _failed(self, message: str) -> None:
         self._replay = None
         # A lost engine has its own banner, and everything is fetched again on its return.
-        if self._bridge.link.value.client:
+        if self._bridge.connected:
             self._bridge.errored.emit(message)
             if self._outdated:
                 self.refresh()
@@ -107,9 +107,9 @@ class WindowState(QObject):
         self.runs = Listing[list[Run]](bridge, Client.runs, [])
         self._active: list[Run] = []
         self.runs.changed.connect(self._note_active)
-        self.traces = Observable()
-        """Changes with the `trace` of any run being followed."""
-        self.trace_arrived = Observable()
+        self.run_metrics = Observable()
+        """Changes with the metrics of any run being followed."""
+        self.metrics_arrived = Observable()
         self._changes = defaultdict[str, Observable](Observable)
         self.presets = Listing[list[Preset]](bridge, Client.presets, [])
         self.rewards = Listing[list[RewardInfo]](bridge, Client.rewards, [])
@@ -122,16 +122,16 @@ class WindowState(QObject):
             "settings": [self.settings, self.catalogue],
         }
         bridge.link.changed.connect(self._link_changed)
-        bridge.heard.connect(self._hear)
+        bridge.event_received.connect(self._hear)
 
     def changes(self, topic: str) -> Observable:
-        """For what a view fetches itself. It also changes when the engine is back, as events may have been missed."""
+        """Return a topic's change signal. It also fires on reconnecting, as events may have been missed."""
         return self._changes[topic]
 
     def keep_fresh(self, feed: Listing[Any], topic: str) -> None:
-        """For a feed that only one view needs: fetch it now, and after each change."""
+        """Fetch a listing that only one view needs, now and after each change to the topic."""
         self.changes(topic).changed.connect(feed.outdate)
-        if self._bridge.link.value.client:
+        if self._bridge.connected:
             feed.refresh()
 
     def archetype(self, name: str | None) -> Archetype | None:
@@ -151,18 +151,18 @@ class WindowState(QObject):
         return next((run for run in self.runs.value if run.run == number), None)
 
     def active_runs(self) -> list[Run]:
-        """Newest first, so the one at work is last."""
-        return self._active if self._bridge.link.value.client else []
+        """Return the active runs, newest first, so the one that is training is last."""
+        return self._active if self._bridge.connected else []
 
     def setting(self, name: str) -> Setting | None:
         return next((setting for setting in self.settings.value if setting.name == name), None)
 
     def training_run(self, archetype: str | None) -> Run | None:
-        """The run that `NAME@training` would talk to."""
+        """Return the run that `NAME@training` would talk to."""
         return next((r for r in self.active_runs() if r.archetype == archetype and r.status == "training"), None)
 
     def trainee(self, dataset: Dataset) -> str | None:
-        """The archetype that a dataset is meant for: the last that it went with, or else the last to be trained."""
+        """Return the archetype last used with a dataset, or else the last to be trained."""
         original = dataset.original or dataset.id
         # A run may be of an archetype that has gone, and whose name another has taken.
         born = {archetype.name: archetype.created_at for archetype in self.archetypes.value}
@@ -175,25 +175,25 @@ class WindowState(QObject):
         )
         return next((name for name in names if name in born), None)
 
-    def trace(self, run: int | None) -> RunMetrics | None:
-        """None unless the run is followed and has arrived."""
+    def metrics(self, run: int | None) -> RunMetrics | None:
+        """Return a run's metrics, or None unless the run is followed and they have arrived."""
         return self._followed[run].value if run in self._followed else None
 
     def follow(self, runs: Iterable[int]) -> None:
-        """Keep the traces of these runs up to date, and let go of any other."""
+        """Keep the metrics of these runs up to date, and drop those of any other."""
         before, self._followed = self._followed, {}
         for run in runs:
-            self._followed[run] = before.pop(run) if run in before else self._trace_feed(run)
+            self._followed[run] = before.pop(run) if run in before else self._metrics_feed(run)
         for feed in before.values():
             self._bridge.forget(feed)
-        self.traces.changed.emit()
+        self.run_metrics.changed.emit()
 
     def keep_archetypes(self, fresh: list[Archetype]) -> None:
         """Take in a call's result at once, so that the next step need not wait for the listing."""
         self.archetypes.amend(lambda known: list({item.name: item for item in (*known, *fresh)}.values()))
 
     def keep_backends(self, fresh: list[Backend]) -> None:
-        """Likewise, ahead of the next status."""
+        """Take in a call's result at once, ahead of the next status event."""
         if status := self.status.value:
             backends = {backend.name: backend for backend in (*status.backends, *fresh)}
             self.status.set(status.model_copy(update={"backends": list(backends.values())}))
@@ -201,27 +201,27 @@ class WindowState(QObject):
     def _note_active(self) -> None:
         self._active = [run for run in self.runs.value if run.active]
 
-    def _trace_feed(self, run: int) -> Listing[RunMetrics | None]:
+    def _metrics_feed(self, run: int) -> Listing[RunMetrics | None]:
         def fetch(client: Client) -> RunMetrics:
             return RunMetrics(client.figures(run), client.run(run, metrics=False).log)
 
         feed = Listing[RunMetrics | None](self._bridge, fetch, None)
-        feed.changed.connect(self.traces.changed)
-        feed.arrived.connect(self.trace_arrived.changed)
+        feed.changed.connect(self.run_metrics.changed)
+        feed.arrived.connect(self.metrics_arrived.changed)
         feed.refresh()
         return feed
 
-    def _amend_trace(self, run: int, change: Callable[[RunMetrics], None]) -> None:
-        def changed(trace: RunMetrics | None) -> RunMetrics | None:
-            if trace:
-                change(trace)
-            return trace
+    def _amend_metrics(self, run: int, change: Callable[[RunMetrics], None]) -> None:
+        def changed(metrics: RunMetrics | None) -> RunMetrics | None:
+            if metrics:
+                change(metrics)
+            return metrics
 
         if run in self._followed:
             self._followed[run].amend(changed)
 
     def _link_changed(self) -> None:
-        if self._bridge.link.value.client is None:
+        if not self._bridge.connected:
             # Old readings must not pass for live ones.
             self.status.set(None)
             return
@@ -240,11 +240,11 @@ class WindowState(QObject):
                 self.activity.amend(lambda known: known if activity in known else [activity, *known][:ACTIVITY_ROWS])
             case RunEvent(run=run):
                 self.runs.amend(partial(_with_run, run))
-                self._amend_trace(run.run, partial(RunMetrics.rewind, step=run.step))
+                self._amend_metrics(run.run, partial(RunMetrics.rewind, step=run.step))
             case MetricEvent():
-                self._amend_trace(event.run, partial(RunMetrics.add, metric=event.metric))
+                self._amend_metrics(event.run, partial(RunMetrics.add, metric=event.metric))
             case LogEvent():
-                self._amend_trace(event.run, partial(RunMetrics.note, line=event.line))
+                self._amend_metrics(event.run, partial(RunMetrics.note, line=event.line))
             case ChangedEvent(topic=topic):
                 for feed in self._topics.get(topic, []):
                     feed.outdate()

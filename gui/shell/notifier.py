@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QObject, QProcess
 from PySide6.QtWidgets import QApplication, QSystemTrayIcon
@@ -14,17 +13,14 @@ from ..theme import LOGO
 from ..widgets.notices import Notice
 from . import tray
 
-if TYPE_CHECKING:
-    from .window import Window
-
 # For desktops that have notifications but no tray, such as GNOME.
 SENDER = "notify-send"
 
 
 class Notifier(QObject):
-    """`watching` says whether the window already shows a run."""
+    """Announces finished runs. `watching` says whether the window already shows a run."""
 
-    def __init__(self, window: "Window", context: Context, watching: Callable[[int], bool]) -> None:
+    def __init__(self, window: tray.TrayWindow, context: Context, watching: Callable[[int], bool]) -> None:
         super().__init__(window)
         self._window, self._context, self._watching = window, context, watching
         self._active: set[int] = set()
@@ -34,7 +30,7 @@ class Notifier(QObject):
         context.store.runs.changed.connect(self._compare)
 
     def show_tray(self) -> tray.Tray:
-        """Built on first use. From then on it shows and hides itself."""
+        """Return the tray icon, built on first use. From then on it shows and hides itself."""
         if self.tray is None:
             self.tray = tray.Tray(self, self._window, self._context)
             self.tray.messageClicked.connect(self._show_run)
@@ -72,4 +68,4 @@ class Notifier(QObject):
 
     def _show_run(self) -> None:
         self.notice.hide()
-        self._window.show_run(self._told)
+        self._window.show_run(self._context, self._told)

@@ -1,18 +1,56 @@
-"""The icon in the system tray. It is there while it has a run to show, a message, or a hidden window."""
+"""The system tray's icon, shown while there is a run, a message or a hidden window, and its run menu."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
 
 from PySide6.QtCore import QEvent, QObject, QRectF, Qt, QTimer
 from PySide6.QtGui import QColor, QIcon, QPainter, QPixmap
-from PySide6.QtWidgets import QMenu, QSystemTrayIcon
+from PySide6.QtWidgets import QMainWindow, QMenu, QSystemTrayIcon
+
+from greenroom.core.client import Client, Run
+from greenroom.core.schema.training import RESUMABLE_STATUSES
 
 from ..context import Context
 from ..theme import LOGO, theme
 from ..wording import run_progress
-from .run_menu import RunEntries
 
-if TYPE_CHECKING:
-    from .window import Window
+
+class RunEntries(QObject):
+    """Show, Pause and Resume entries. They stay with a paused run until another begins, so it can be resumed."""
+
+    def __init__(self, menu: QMenu, context: Context, show: Callable[[int], object]) -> None:
+        super().__init__(menu)
+        self._context = context
+        self.run: Run | None = None
+        self._show, self._pause, self._resume = (menu.addAction("") for _ in range(3))
+        self._show.triggered.connect(lambda: self.run and show(self.run.run))
+        self._pause.triggered.connect(lambda: self._control(Client.pause_run))
+        self._resume.triggered.connect(lambda: self._control(Client.resume_run))
+        # Not only as the menu opens: a desktop may draw a tray's menu without telling.
+        for source in (context.store.runs, context.bridge.link):
+            source.changed.connect(self._refresh)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        store, reachable = self._context.store, self._context.bridge.connected
+        last = store.run(self.run.run) if self.run else None
+        if active := store.active_runs():
+            self.run = active[-1]
+        else:
+            self.run = last if last and (last.active or last.status in RESUMABLE_STATUSES) else None
+        name = f"run {self.run.run}" if self.run else "the run"
+        for entry, verb, possible in (
+            (self._show, "Show", self.run is not None),
+            (self._pause, "Pause", bool(active)),
+            (self._resume, "Resume", reachable and self.run is not None and self.run.resumable),
+        ):
+            entry.setText(f"{verb} {name}")
+            entry.setEnabled(possible)
+
+    def _control(self, method: Callable[[Client, int], Run]) -> None:
+        if run := self.run:
+            self._context.bridge.call(lambda client: method(client, run.run))
+
 
 MESSAGE_MS = 15_000
 CHECK_MS = 2000
@@ -24,12 +62,12 @@ _STUB = 8
 
 
 def available() -> bool:
-    """Asked each time, since a desktop's panel can come and go."""
+    """Return whether there is a system tray now; a desktop's panel can come and go."""
     return QSystemTrayIcon.isSystemTrayAvailable()
 
 
 def progress_icon(share: float, tone: str) -> QIcon:
-    """The logo above a bar. The bar has a ground of its own, as a panel may be of any colour."""
+    """Draw the logo above a progress bar. The bar has its own background, as a panel may be of any colour."""
     pixmap = QPixmap(_SIDE, _SIDE)
     pixmap.fill(Qt.GlobalColor.transparent)
     with QPainter(pixmap) as painter:
@@ -42,8 +80,25 @@ def progress_icon(share: float, tone: str) -> QIcon:
     return QIcon(pixmap)
 
 
+class TrayWindow(QMainWindow):
+    """A main window that can hide in the tray and be brought back."""
+
+    in_tray = False
+
+    def come_forward(self) -> None:
+        self.in_tray = False
+        self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
+        self.show()
+        self.raise_()
+        self.activateWindow()
+
+    def show_run(self, context: Context, run: int | None) -> None:
+        context.go("Training", run)
+        self.come_forward()
+
+
 class Tray(QSystemTrayIcon):
-    def __init__(self, owner: QObject, window: "Window", context: Context) -> None:
+    def __init__(self, owner: QObject, window: TrayWindow, context: Context) -> None:
         super().__init__(owner)
         self._window, self._context = window, context
         self._look: tuple[int, str] | None = None
@@ -51,7 +106,7 @@ class Tray(QSystemTrayIcon):
         self.destroyed.connect(self._menu.deleteLater)
         self._menu.addAction("Open Greenroom", window.come_forward)
         self._menu.addSeparator()
-        self._entries = RunEntries(self._menu, context, window.show_run)
+        self._entries = RunEntries(self._menu, context, partial(window.show_run, context))
         self._menu.addSeparator()
         self._menu.addAction("Quit", self._quit)
         self.setContextMenu(self._menu)
@@ -71,7 +126,7 @@ class Tray(QSystemTrayIcon):
         self.showMessage(title, detail, QIcon(str(LOGO)), MESSAGE_MS)
 
     def _draw(self) -> None:
-        run, reachable = self._entries.run, self._context.bridge.link.value.client is not None
+        run, reachable = self._entries.run, self._context.bridge.connected
         look, tip = None, "Greenroom" if reachable else "Greenroom has no contact with the engine"
         if run and reachable:
             look = (_MARKS * run.step // max(run.total_steps, run.step, 1), "accent" if run.active else "warning")

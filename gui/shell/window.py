@@ -7,8 +7,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
 from PySide6.QtCore import QByteArray, QSettings, QSize, Qt, QTimer, Signal
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QIcon, QKeySequence
-from PySide6.QtWidgets import QFrame, QLabel, QMainWindow, QStackedWidget
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QKeySequence
+from PySide6.QtWidgets import QFrame, QStackedWidget
 
 from greenroom.core.client import Client, Run
 from greenroom.core.client.remote import RemoteEngine
@@ -18,8 +18,8 @@ from ..bridge.calls import Bridge
 from ..bridge.store import WindowState
 from ..context import Context
 from ..pages.page import Page
-from ..theme import LOGO, theme
-from ..widgets.basics import Button, Label
+from ..theme import theme
+from ..widgets.basics import Button, Label, logo
 from ..widgets.files import dropped_path, holds_archetypes
 from ..widgets.layout import column, frame, row
 from ..widgets.notices import Action, Notice, ask
@@ -41,22 +41,20 @@ PAGES: dict[str, tuple[str, str | None]] = {
     "Experience": ("experience.page:ExperiencePage", "path"),
     "Training": ("training.page:TrainingPage", "graduation-cap"),
     "Releases": ("releases.page:ReleasesPage", "rocket-launch"),
-    "Settings": ("settings:SettingsPage", "gear-six"),
+    "Settings": ("settings.page:SettingsPage", "gear-six"),
     "Welcome": ("welcome:WelcomePage", None),
 }
 
 
-class Window(QMainWindow):
+class Window(tray.TrayWindow):
     closed = Signal()
 
     def __init__(self, home: Home) -> None:
         super().__init__()
         preferences = QSettings(str(home.root / "window.ini"), QSettings.Format.IniFormat)
         theme().choose(str(preferences.value("theme", "system")))
-        theme().dress(self)
+        theme().apply_to(self)
         self._leaving = False
-        self.in_tray = False
-        """Hidden, with only the tray's icon to bring it back."""
         self.setAcceptDrops(True)
         self.setMinimumSize(1100, 700)
         geometry = preferences.value("geometry")
@@ -70,7 +68,7 @@ class Window(QMainWindow):
         self._pages: dict[str, Page] = {}
         self._links: dict[str, Button] = {}
         self._stack = QStackedWidget()
-        self.menus = MenuBar(self, self.context, (name for name, (_, icon) in PAGES.items() if icon))
+        self.menus = MenuBar(self, self.context, (name for name, (_, icon) in PAGES.items() if icon), self.page)
         self.banner, self.errors = Notice(), Notice()
         self.notifier = Notifier(self, self.context, self._watching)
         banners = (self.banner, self.errors, self.notifier.notice)
@@ -89,7 +87,7 @@ class Window(QMainWindow):
         self.go("Dashboard")
 
     def _move(self, remote: RemoteEngine | None) -> None:
-        """Everything is built anew: a run's number or a conversation's id means something else on another engine."""
+        """Rebuild everything for another engine, where a run's number or a conversation's id means something else."""
         old = self.context
         old.bridge.close()
         self.notifier.close()
@@ -103,9 +101,8 @@ class Window(QMainWindow):
         self.setWindowTitle(f"Greenroom on {bridge.place}" if bridge.remote else "Greenroom")
 
     def _sidebar(self) -> QFrame:
-        logo = QLabel()
-        logo.setPixmap(QIcon(str(LOGO)).pixmap(QSize(24, 24), self.devicePixelRatio()))
-        links = column(row(logo, (Label("Greenroom", "heading"), 1), margin=(8, 8, 0, 16)), gap=2, margin=10)
+        title = row(logo(24), (Label("Greenroom", "heading"), 1), margin=(8, 8, 0, 16))
+        links = column(title, gap=2, margin=10)
         for name, (_, icon) in PAGES.items():
             if icon:
                 keys = self.menus.pages[name].shortcut().toString(QKeySequence.SequenceFormat.NativeText)
@@ -120,7 +117,7 @@ class Window(QMainWindow):
         return sidebar
 
     def page(self, name: str) -> Page:
-        """Imported and built on first use, so that the window appears sooner."""
+        """Return a page, importing and building it on first use so that the window appears sooner."""
         if name not in self._pages:
             self._pages[name] = resolve_name(f"greenroom.gui.pages.{PAGES[name][0]}")(self.context)
             self._stack.addWidget(self._pages[name])
@@ -136,22 +133,11 @@ class Window(QMainWindow):
         if subject is not None:
             self.page(name).open(subject)
 
-    def come_forward(self) -> None:
-        self.in_tray = False
-        self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
-        self.show()
-        self.raise_()
-        self.activateWindow()
-
-    def show_run(self, run: int | None) -> None:
-        self.go("Training", run)
-        self.come_forward()
-
     def _watching(self, run: int) -> bool:
         return self.current == "Training" and cast("TrainingPage", self.page("Training")).shown.value == run
 
     def _greet(self) -> None:
-        """Only once the engine answers, so that a slow page does not hold up the start."""
+        """Open the first page. This waits for the engine's answer, so that a slow page does not delay the start."""
         last = str(self.context.preferences.value("page", ""))
         # Used once: after a move to another engine, the Dashboard shows how that one stands.
         self.context.preferences.remove("page")

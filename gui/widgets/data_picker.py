@@ -25,7 +25,7 @@ from .notices import JobRow, Notice
 
 
 class DatasetPicker(QWidget):
-    """`unset` says what it means to pick none."""
+    """Picks or imports a dataset. `unset` is the label for picking none."""
 
     changed = Signal()
 
@@ -48,7 +48,7 @@ class DatasetPicker(QWidget):
         return self._job.busy
 
     def add_file(self, path: Path) -> None:
-        self.add(path.name, lambda client, job: client.add_dataset(path, on_progress=job.report, cancel=job.cancel))
+        self.add(path.name, lambda client, job: client.add_dataset(path, **job.hooks))
 
     def add(
         self, name: str, work: Callable[[Client, BackgroundCall], Dataset], columns: dict[str, str] | None = None
@@ -103,7 +103,7 @@ class DatasetPicker(QWidget):
 
 
 class DataPicker(DatasetPicker):
-    """With the column map."""
+    """Picks a dataset and its column map."""
 
     def __init__(
         self,
@@ -113,30 +113,30 @@ class DataPicker(DatasetPicker):
         unset: str = "Pick a dataset, or drop a file or folder here",
     ) -> None:
         super().__init__(context, title, unset, *extra)
-        self.reading = DataInspection(context.bridge, context.store)
-        self.reading.changed.connect(self.changed)
-        self._layout.addWidget(ColumnMapper(self.reading))
+        self.inspection = DataInspection(context.bridge, context.store)
+        self.inspection.changed.connect(self.changed)
+        self._layout.addWidget(ColumnMapper(self.inspection))
 
     @property
     def ready(self) -> MappedData | None:
-        return self.reading.data if self.reading.confirmed else None
+        return self.inspection.data if self.inspection.confirmed else None
 
     @property
     def obstacle(self) -> str | None:
-        """Why the data that was picked is not ready."""
+        """Return why the picked data is not ready, if it is not."""
         if self.importing:
             return "Waiting for the import…"
         if self.ready or not self.dataset:
             return None
-        if self.reading.problem:
+        if self.inspection.problem:
             return "Choose other columns, or other data."
-        return "Waiting for the data to be read…" if self.reading.confirmed else "Confirm the columns first."
+        return "Waiting for the data to be read…" if self.inspection.confirmed else "Confirm the columns first."
 
     def obstacle_to_prompts(self, noun: str) -> str | None:
-        """For work that needs no replies, since the reading may have failed only for want of them."""
+        """Return the obstacle for work that needs only prompts. Inspection may have failed just for lack of replies."""
         if not self.dataset:
             return self.obstacle or f"Choose a file of {noun}."
-        return None if self.reading.confirmed and self.reading.problem else self.obstacle
+        return None if self.inspection.confirmed and self.inspection.problem else self.obstacle
 
     def _chosen(self, columns: dict[str, str] | None) -> None:
-        self.reading.open(self.dataset, columns)
+        self.inspection.open(self.dataset, columns)

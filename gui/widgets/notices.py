@@ -1,24 +1,29 @@
-"""Telling the user: a message in place, an empty page, a question, and long work under way."""
+"""Inline messages, empty pages, confirmation dialogs and progress rows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from PySide6.QtCore import Qt, QTimer
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QFrame, QProgressBar, QSizePolicy, QWidget
 
-from ..bridge.calls import BackgroundCall
+from greenroom.core.client import Progress
+
+from ..bridge.calls import BackgroundCall, Bridge
+from ..observe import debounce
 from ..theme import GAP, MARGIN, TIGHT
 from ..wording import joined, time_left
 from .basics import Button, Glyph, Label, Line, set_tone
 from .layout import Fitted, centered, column, row
 
 Action = Callable[[], object]
+T = TypeVar("T")
 PATIENCE_MS = 400
 _ICONS = {"muted": "info", "accent": "check-circle", "warning": "warning", "danger": "warning-circle"}
 
 
 class Notice(QFrame):
-    """Hidden until it has something to say."""
+    """An inline message, hidden until it has text."""
 
     def __init__(self, *, dismissable: bool = True) -> None:
         super().__init__()
@@ -52,7 +57,7 @@ class Notice(QFrame):
         self.say(text, "danger")
 
     def report(self, summary: str, warnings: Sequence[str]) -> None:
-        """Of work that was done."""
+        """Show the summary of finished work, with its warnings."""
         self.say("\n".join([summary, *warnings]), "warning" if warnings else "accent")
 
     def _copy_text(self) -> None:
@@ -74,7 +79,7 @@ class Empty(QWidget):
 
 
 def ask(parent: QWidget, question: str, detail: str, answers: Mapping[str, Action], refuse: str = "Cancel") -> None:
-    """Put a question without blocking. Return and Escape both refuse."""
+    """Ask a question without blocking. Return and Escape both refuse."""
     box = Fitted(parent)
     box.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     box.setWindowTitle("Greenroom")
@@ -97,7 +102,7 @@ class Bar(QProgressBar):
         self.setAccessibleName(name)
 
     def set(self, done: float | None, total: float | None) -> None:
-        """Without a total it shows only that work goes on."""
+        """Show progress; without a total, only that work goes on."""
         # In thousandths, since byte counts overflow Qt's integers.
         self.setRange(0, 1000 if total else 0)
         self.setValue(min(round(1000 * (done or 0) / total), 1000) if total else 0)
@@ -111,6 +116,12 @@ class ProgressRow(QWidget):
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
         self.setLayout(row((column(row((self.label, 1), self.figures), self.bar, gap=TIGHT), 1), self.cancel, gap=12))
 
+    def set(self, progress: Progress, seconds_left: float | None = None) -> None:
+        share = f"{(progress.done or 0) / progress.total:.0%}" if progress.total else None
+        self.label.setText(progress.message)
+        self.figures.setText(joined(share, time_left(seconds_left)))
+        self.bar.set(progress.done, progress.total)
+
 
 class JobRow(ProgressRow):
     """Shows a job for as long as it runs. Not for the first `patience_ms`, so that quick work moves nothing."""
@@ -118,8 +129,7 @@ class JobRow(ProgressRow):
     def __init__(self, patience_ms: int = 0) -> None:
         super().__init__(self.stop)
         self._job: BackgroundCall | None = None
-        self._patience = QTimer(self, singleShot=True, interval=patience_ms)
-        self._patience.timeout.connect(self._draw)
+        self._patience = debounce(self, patience_ms, self._draw)
         self.hide()
 
     @property
@@ -127,7 +137,7 @@ class JobRow(ProgressRow):
         return self._job is not None and self._job.running
 
     def follow(self, job: BackgroundCall, redraw: Action | None = None) -> None:
-        """`redraw` is for whatever else depends on `busy`: it is called now, and whenever the job moves."""
+        """Show a job. `redraw` updates whatever else depends on `busy`, now and whenever the job changes."""
         if job is not self._job:
             self._job = job
             job.changed.connect(self._draw)
@@ -146,9 +156,20 @@ class JobRow(ProgressRow):
     def _draw(self) -> None:
         self.setVisible(self.busy and not self._patience.isActive())
         if job := self._job:
-            progress = job.progress
-            self.label.setText("Stopping…" if job.stopping else progress.message)
-            share = f"{(progress.done or 0) / progress.total:.0%}" if progress.total else None
-            self.figures.setText(joined(share, time_left(job.seconds_left)))
-            self.bar.set(progress.done, progress.total)
+            self.set(job.progress, job.seconds_left)
+            self.label.setText("Stopping…" if job.stopping else job.progress.message)
             self.cancel.setEnabled(not job.stopping)
+
+
+class JobRunner(JobRow):
+    """Starts background jobs, and shows their progress here and their errors in `notice`."""
+
+    def __init__(self, bridge: Bridge, notice: Notice, redraw: Action | None = None, patience_ms: int = 0) -> None:
+        super().__init__(patience_ms)
+        self._bridge, self._notice, self._redraw = bridge, notice, redraw
+
+    def start(self, message: str, work: Callable[..., T], done: Callable[[T], object]) -> None:
+        """Start `work`, a long call that takes the client, `on_progress` and `cancel`."""
+        self._notice.hide()
+        started = self._bridge.start(message, lambda client, job: work(client, **job.hooks), done, self._notice.error)
+        self.follow(started, self._redraw)

@@ -51,13 +51,13 @@ class _Delegate(QStyledItemDelegate):
 class SidebarList(RecordTable[T]):
     def __init__(self, name: str, entry: Callable[[T], SidebarEntry], key: Callable[[T], Hashable], empty: str) -> None:
         super().__init__(name, [Column(name, lambda record: "\n".join(entry(record)[:2]), wide=True)], key, empty)
-        self.setProperty("kind", "roster")
+        self.setProperty("kind", "list")
         self.setHeaderHidden(True)
         self._delegate = _Delegate(lambda index: entry(self.record(index)))
         self.setItemDelegate(self._delegate)
 
     def pane(self, title: str, *buttons: Button, corner: Button | None = None) -> QFrame:
-        """This list under the page's title, its buttons and a filter."""
+        """Return a pane with this list under the page's title, its buttons and a filter."""
         search = line_edit(f"Filter {self.accessibleName().lower()}", "Filter")
         search.textChanged.connect(self.set_filter)
         heading = row(Label(title, "title"), None, corner, margin=(4, 0, 0, 0 if corner else 4))

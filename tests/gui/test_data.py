@@ -10,8 +10,8 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QFileDialog
 
 from greenroom.core.client import CancelledError, Client, Progress, TokenView
-from greenroom.gui.pages.data import row_model
-from greenroom.gui.pages.data.remarks import Remarks
+from greenroom.gui.pages.data import row_table
+from greenroom.gui.pages.data.detail import Remarks
 from greenroom.gui.widgets.notices import JobRow
 from tests.gui.user import cells
 
@@ -62,7 +62,7 @@ def test_rows_are_browsed_searched_and_mended_with_no_archetype(client, user, da
     user.type("2. assistant", "<b>Now</b> there is")
     user.click("Save row")
     user.sees("13 usable · 0 skipped")
-    edited = user.window.page("Data").reading.dataset
+    edited = user.window.page("Data").inspection.dataset
     assert client.data_row(edited, 12).content["messages"][1]["content"] == "<b>Now</b> there is"
     assert not user.named("Prompt column").isEnabled()
     user.pick("Rows shown", "Edited")
@@ -73,7 +73,7 @@ def test_rows_are_browsed_searched_and_mended_with_no_archetype(client, user, da
 
 
 def test_only_a_few_pages_are_held_and_an_edit_keeps_the_place(client, user, tmp_path, monkeypatch):
-    monkeypatch.setattr(row_model, "PAGES_KEPT", 5)
+    monkeypatch.setattr(row_table, "PAGES_KEPT", 5)
     detail = opened(user, numbered(tmp_path / "many.jsonl", 3000))
     table, bar = detail.rows.table, detail.rows.table.verticalScrollBar()
     for place in (2900, 400, 1700, 1000, 2250):
@@ -96,7 +96,7 @@ def test_only_a_few_pages_are_held_and_an_edit_keeps_the_place(client, user, tmp
     assert len(client.datasets()) == 2
 
 
-def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client, cast, user, tmp_path):
+def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client, two_archetypes, user, tmp_path):
     path = write_lines(tmp_path / "one.jsonl", [{"prompt": "<img src=x>\nHi", "response": "word " * 8}])
     detail = opened(user, path)
     user.pick("Archetype", "bob")
@@ -117,7 +117,7 @@ def test_the_token_view_is_the_engines_and_marks_each_use_without_colour(client,
     assert all(marked.values())
 
 
-def test_ambiguous_columns_are_confirmed_and_handed_to_training(cast, user, tmp_path):
+def test_ambiguous_columns_are_confirmed_and_handed_to_training(two_archetypes, user, tmp_path):
     opened(user, write_lines(tmp_path / "odd.jsonl", ({"left": f"a{n}?", "right": f"b{n}"} for n in range(4))))
     user.sees("these roles are a guess")
     assert not any(user.button(name).isEnabled() for name in ("Train on this", "Export", "Exclude"))
@@ -171,7 +171,7 @@ def test_scored_rows_are_exported_as_pairs_and_a_dataset_is_removed(client, user
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(out), ""))
     user.click("Export")
     user.pick("Kind", "Preference")
-    user.type("Most pairs", "3")
+    user.type("Maximum pairs", "3")
     user.click("Export…")
     user.sees("Cannot write")
     out.parent.mkdir()
@@ -180,7 +180,7 @@ def test_scored_rows_are_exported_as_pairs_and_a_dataset_is_removed(client, user
     assert [sorted(json.loads(line)) for line in out.read_text().splitlines()] == [["chosen", "prompt", "rejected"]] * 3
     user.click("Remove dataset")
     user.click("Remove")
-    user.sees("Bring your data")
+    user.sees("Import your data")
     assert client.datasets() == []
 
 
@@ -201,7 +201,7 @@ def test_a_folder_the_sample_and_a_hub_id_are_imported(user, tmp_path, monkeypat
 
     # The Hub is not asked: what matters here is what the window sends.
     asked = []
-    monkeypatch.setattr(Client, "add_dataset", lambda _, source, **__: asked.append(source) or page.reading.dataset)
+    monkeypatch.setattr(Client, "add_dataset", lambda _, source, **__: asked.append(source) or page.inspection.dataset)
     ways["From the Hub…"].trigger()
     user.type("Hub id", " owner/name@test", enter=True)
     user.wait(lambda: asked == ["hf:owner/name@test"])
@@ -227,7 +227,7 @@ def test_a_slow_import_or_reading_shows_progress_and_is_cancelled(user, data_fil
         user.click("Read again")
         user.sees("12 usable")
     else:
-        user.sees("Bring your data")
+        user.sees("Import your data")
 
 
 def test_a_folders_many_remarks_take_one_line(user, tmp_path):

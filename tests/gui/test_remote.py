@@ -76,7 +76,7 @@ def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(remote_engine,
     assert not (home / "logs").exists(), "an engine was started on this side"
 
 
-def test_settings_attach_and_detach(client, cast, remote_engine, tunnel, open_window):
+def test_settings_attach_and_detach(client, two_archetypes, remote_engine, tunnel, open_window):
     user = open_window()
     user.sees("Engine on this machine")
     user.go("Settings")
@@ -133,7 +133,7 @@ def test_a_choice_from_the_environment_is_shown_locked_and_no_local_folder_is_of
 ):
     monkeypatch.setenv("GREENROOM_URL", tunnel.url)
     monkeypatch.setenv("GREENROOM_TOKEN", remote_engine.token)
-    monkeypatch.setattr("greenroom.core.client.client.VERSION", "0.0.0")
+    monkeypatch.setattr("greenroom.core.client.calls.system.VERSION", "0.0.0")
     with remote_engine.client() as client:
         client.add_archetype("ada", base="~/base", quantization="none")
     user = open_window()

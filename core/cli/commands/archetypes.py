@@ -1,6 +1,5 @@
 """Commands that make and change archetypes."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,17 +11,17 @@ from ...common.home import user_path
 from ...common.units import format_bytes
 from ...schema.names import clean_name
 from .. import output
-from ..common import BaseOption, NameArgument, QuantizationOption, YesOption, connect, group, toml_pairs
+from ..common import confirm, connect, drop_none, group
+from ..options import BaseOption, NameArgument, QuantizationOption, YesOption, toml_pairs
 
-archetype = group("Make, show and change archetypes.")
 commands = group()
-commands.add_typer(archetype, name="archetype")
+archetype = group(commands, "archetype", "Make, show and change archetypes.")
 PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="An empty one sends no system message.")]
 DescriptionOption = Annotated[str | None, typer.Option(metavar="TEXT")]
 ContextOption = Annotated[int | None, typer.Option(min=0, help="In tokens; 0 is the model's own.")]
 BackendOption = Annotated[
     list[str] | None,
-    typer.Option("--backend", metavar="BACKEND[=MODEL]", help="Who answers: local, or a backend. Repeat it, in order."),
+    typer.Option("--backend", metavar="BACKEND[=MODEL]", help="local, or a backend. Repeat it, in the order to try."),
 ]
 RecordingOption = Annotated[bool | None, typer.Option(help="Keep what it answers on /v1 as trajectories.")]
 SetOption = Annotated[
@@ -31,8 +30,8 @@ SetOption = Annotated[
 ]
 
 
-def _given(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
-    fields = {key: value for key, value in options.items() if value is not None}
+def _fields(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
+    fields = drop_none(**options)
     if fields.get("context_length") == 0:
         fields["context_length"] = None
     settable = toml_pairs(extra, "--set")
@@ -54,16 +53,8 @@ def add(
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
-    fields = _given(
-        extra,
-        base=base,
-        quantization=quantization,
-        system_prompt=system_prompt,
-        description=description,
-        context_length=context_length,
-        backends=backends,
-        recording=recording,
-    )
+    model = {"base": base, "quantization": quantization, "context_length": context_length, "backends": backends}
+    fields = _fields(extra, system_prompt=system_prompt, description=description, recording=recording, **model)
     made = connect().add_archetype(name, adapter=adapter, **fields)
     where = f"{made.base} ({made.quantization})" if made.runs_here else ", ".join(made.backends)
     output.result(made, f"Added {made.name} on {where}.")
@@ -82,16 +73,8 @@ def edit(
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
-    changes = _given(
-        extra,
-        base=base,
-        quantization=quantization,
-        system_prompt=system_prompt,
-        description=description,
-        context_length=context_length,
-        backends=backends,
-        recording=recording,
-    )
+    model = {"base": base, "quantization": quantization, "context_length": context_length, "backends": backends}
+    changes = _fields(extra, system_prompt=system_prompt, description=description, recording=recording, **model)
     if not changes:
         raise typer.BadParameter("Give something to change, such as --system-prompt.")
     changed = connect().edit_archetype(name, **changes)
@@ -101,21 +84,16 @@ def edit(
 
 @archetype.command("list")
 def list_archetypes() -> None:
-    """List the cast."""
-    cast = connect().archetypes()
-    rows = (
-        [
-            a.name,
-            a.live_version,
-            *((a.base, a.quantization) if a.runs_here else (None, None)),
-            ", ".join(a.backends),
-            a.description,
-        ]
-        for a in cast
-    )
+    """List the archetypes."""
+
+    def row(one: Archetype) -> list[object]:
+        model = (one.base, one.quantization) if one.runs_here else (None, None)
+        return [one.name, one.live_version, *model, ", ".join(one.backends), one.description]
+
+    found = connect().archetypes()
     empty = "There are no archetypes yet. Try `greenroom archetype import everyday`."
     header = ["Name", "Live", "Base", "Bits", "Backends", "Description"]
-    output.result(cast, output.table(header, rows) if cast else empty)
+    output.result(found, output.table(header, map(row, found)) if found else empty)
 
 
 @archetype.command()
@@ -141,7 +119,7 @@ def _describe(found: Archetype) -> str:
         "Recording": found.recording and "on, for /v1",
         "Context": found.context_length,
         "System prompt": found.system_prompt,
-        "Traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
+        "Personality traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
         "Goal": found.rubric.goal,
         "Live": found.live_version,
     }
@@ -156,7 +134,7 @@ def import_archetypes(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="PACK_OR_FILE", help="everyday, market, a .toml or .npc file, or a folder of .npc files."
+            metavar="SET_OR_FILE", help="everyday, market, a .toml or .npc file, or a folder of .npc files."
         ),
     ],
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Just this one. Repeat it.")] = None,
@@ -164,7 +142,7 @@ def import_archetypes(
     quantization: QuantizationOption = None,
     backends: BackendOption = None,
 ) -> None:
-    """Add the archetypes of a bundled pack or a file: all of them, or none."""
+    """Add a ready-made set of archetypes, or those in a file: all of them, or none."""
     client = connect()
     items = _read_archetypes(client, source)
     named = {clean_name(str(item.get("name", ""))): item for item in items}
@@ -172,8 +150,8 @@ def import_archetypes(
         for name in set(map(clean_name, only)) - named.keys():
             raise NotFoundError(f"{source} has no archetype '{name}'. It has: {', '.join(named)}.")
         items = [named[clean_name(name)] for name in only]
-    given = _given(base=base, quantization=quantization, backends=backends)
-    made = client.add_archetypes([item | given for item in items])
+    overrides = _fields(base=base, quantization=quantization, backends=backends)
+    made = client.add_archetypes([item | overrides for item in items])
     output.result(made, f"Added {', '.join(item.name for item in made)}.")
 
 
@@ -182,9 +160,8 @@ def _read_archetypes(client: Client, source: str) -> list[dict[str, Any]]:
     if source in packs:
         return [persona.model_dump() for persona in packs[source].archetypes]
     if not user_path(source).exists():
-        raise NotFoundError(
-            f"{source} is neither a file nor a pack.{did_you_mean(source, packs)} Packs: {', '.join(packs)}."
-        )
+        hint = f"{did_you_mean(source, packs)} Ready-made sets: {', '.join(packs)}."
+        raise NotFoundError(f"{source} is neither a file nor a ready-made set.{hint}")
     items, warnings = read_archetypes(source)
     output.warn(warnings)
     return items
@@ -195,8 +172,7 @@ def remove(name: NameArgument, yes: YesOption = False) -> None:
     """Remove an archetype. Its versions move to the home's trash folder."""
     client = connect()
     found = client.archetype(name)
-    if not yes and sys.stdin.isatty():
-        typer.confirm(f"Remove {found.name} and its versions?", abort=True, err=True)
+    confirm(f"Remove {found.name} and its versions?", yes=yes)
     client.remove_archetype(found.name)
     trashed = " Its versions are in the home's trash folder." if found.versions else ""
     output.result({"removed": found.name}, f"Removed {found.name}.{trashed}")

@@ -1,4 +1,4 @@
-"""Commands for the improvement loop."""
+"""Commands for automation: settings, status and cycles."""
 
 import json
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from ...common.units import format_duration, format_moment
 from ...schema.automation import AutomationSettings, Cycle, JobStatus, PipelineStatus
 from ...schema.status import Check
 from .. import output
-from ..common import NameArgument, connect, group, pairs, toml_value
+from ..common import connect, group
+from ..options import NameArgument, pairs, toml_value
 
-pipeline = group("Let an archetype improve by itself: score, train, benchmark, gate and deploy.")
 commands = group()
-commands.add_typer(pipeline, name="pipeline")
+pipeline = group(commands, "pipeline", "Let an archetype improve by itself: score, train, benchmark, gate and deploy.")
 
 
 def _schedule(found: PipelineStatus) -> str:
@@ -103,7 +103,7 @@ def run(
     force: Annotated[bool, typer.Option("--force", help="Train though not ready. The gate still decides.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Return at once; the cycle goes on in the engine.")] = False,
 ) -> None:
-    """Go once round the loop now, or join the cycle that is under way."""
+    """Run one automation cycle now, or wait for the one that is under way."""
     client = connect()
     if force:
         output.warn(one.detail for one in client.pipeline(name).readiness.conditions if not one.ok)
@@ -113,17 +113,14 @@ def run(
         return
     cycle = _wait(client, cycle)
     text = "\n".join(_steps(cycle))
-    if cycle.status in ("deployed", "held"):
-        output.result(cycle, text)
-        return
-    output.result(cycle.model_dump() | {"error": {"code": cycle.status, "message": cycle.reason}}, text)
-    raise typer.Exit(1)
+    if cycle.status not in ("deployed", "held"):
+        output.fail(cycle, cycle.status, cycle.reason, text)
+    output.result(cycle, text)
 
 
 def _wait(client: Client, cycle: Cycle) -> Cycle:
     try:
-        with output.progress() as show:
-            return client.wait_for_cycle(cycle.cycle, on_progress=show)
+        return output.tracked(client.wait_for_cycle, cycle.cycle)
     except KeyboardInterrupt:
         ending = f"`greenroom pipeline cancel {cycle.archetype}`"
         output.remark(f"Cycle {cycle.cycle} goes on in the engine. End it with {ending}.")

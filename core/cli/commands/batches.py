@@ -10,24 +10,23 @@ from ...client import Client
 from ...common.units import plural
 from ...schema.batches import Batch
 from .. import output
-from ..common import (
+from ..common import check_writable, connect, dataset, group, skips_and_warnings, write_out
+from ..options import (
     DataArgument,
     EncodingOption,
+    IdArgument,
     MapOption,
+    MaxTokensOption,
     OutOption,
-    check_writable,
-    connect,
-    dataset,
-    group,
+    TargetsArgument,
+    TemperatureOption,
     pairs,
-    skips_and_warnings,
-    write_out,
+    sampling,
 )
-from ..replies import MaxTokensOption, TemperatureOption, sampling
 
-batch = group("Answer a file of prompts with one archetype or several.")
+commands = group()
+batch = group(commands, "batch", "Answer a file of prompts with one archetype or several.")
 Format = Literal["jsonl", "csv"] | None
-IdArgument = Annotated[int, typer.Argument(metavar="ID")]
 FormatOption = Annotated[Format, typer.Option("--format", help="By default, from FILE, else jsonl.")]
 
 
@@ -38,8 +37,7 @@ def _tally(found: Batch) -> str:
 def _finish(client: Client, number: int, out: Path | None, form: Format) -> None:
     resume = f"`greenroom batch resume {number}`"
     try:
-        with output.progress() as show:
-            found = client.run_batch(number, on_progress=show)
+        found = output.tracked(client.run_batch, number)
     except KeyboardInterrupt:
         client.stop_batch(number)
         output.remark(f"Stopped. The answers so far are kept, and {resume} goes on.")
@@ -47,8 +45,7 @@ def _finish(client: Client, number: int, out: Path | None, form: Format) -> None
     if found.status != "completed":
         message = " ".join([_tally(found), *found.problems, f"The answers so far are kept, and {resume} goes on."])
         output.remark(f"Error: {message}")
-        output.result(found.model_dump() | {"error": {"code": "stopped", "message": message}}, "")
-        raise typer.Exit(1)
+        output.fail(found, "stopped", message)
     # With --json, stdout is for the batch's record alone.
     if out or not output.as_json:
         client.export_batch(number, out or sys.stdout.buffer, format=form)
@@ -67,7 +64,7 @@ def _finish(client: Client, number: int, out: Path | None, form: Format) -> None
 @batch.command()
 def run(
     source: DataArgument,
-    targets: Annotated[list[str], typer.Argument(metavar="NAME[@VERSION]...")],
+    targets: TargetsArgument,
     out: OutOption = None,
     form: FormatOption = None,
     columns: MapOption = None,
@@ -78,12 +75,11 @@ def run(
     top_k: int = 0,
     seed: int | None = None,
 ) -> None:
-    """Put every row to every NAME, and write the results in that order."""
+    """Send every row's prompt to every NAME, and write the results in that order."""
     check_writable(out)
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
     data = dataset(client, source, encoding)
-    with output.progress() as show:
-        made = client.new_batch(data, targets, map=pairs(columns, "--map"), on_progress=show, **options)
+    made = output.tracked(client.new_batch, data, targets, map=pairs(columns, "--map"), **options)
     output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {made.names}.")
     output.warn(skips_and_warnings(made))
     _finish(client, made.id, out, form)
@@ -98,34 +94,27 @@ def resume(number: IdArgument, out: OutOption = None, form: FormatOption = None)
 
 @batch.command()
 def stop(number: IdArgument) -> None:
-    """Stop one, whoever is running it. Its answers so far are kept."""
+    """Stop a batch, whichever client is running it. Its answers so far are kept."""
     found = connect().stop_batch(number)
     output.result(found, _tally(found))
 
 
 @batch.command("list")
 def list_batches() -> None:
-    """List them, newest first."""
+    """List the batches, newest first."""
     found = connect().batches()
-    rows = (
-        [
-            b.id,
-            b.status,
-            f"{b.answered:,}/{b.total:,}",
-            b.failed,
-            b.cut_off,
-            b.dataset_name,
-            ", ".join(t.target for t in b.targets),
-        ]
-        for b in found
-    )
+
+    def row(one: Batch) -> list[object]:
+        counts = (f"{one.answered:,}/{one.total:,}", one.failed, one.cut_off)
+        return [one.id, one.status, *counts, one.dataset_name, ", ".join(t.target for t in one.targets)]
+
     header = ["Id", "Status", "Answered", "Failed", "Cut off", "Data", "Targets"]
-    output.result(found, output.table(header, rows) if found else "There are no batches yet.")
+    output.result(found, output.table(header, map(row, found)) if found else "There are no batches yet.")
 
 
 @batch.command()
 def show(number: IdArgument) -> None:
-    """Say how far one is, with its versions and options."""
+    """Show a batch's progress, versions and options."""
     found = connect().batch(number)
     options = ", ".join(f"{key}={value}" for key, value in found.sampling.model_dump(exclude_defaults=True).items())
     asked = f"{plural(found.rows, 'row')} of {found.dataset_name} to {found.names}, with {options}."
@@ -140,6 +129,6 @@ def export(number: IdArgument, out: OutOption = None, form: FormatOption = None)
 
 @batch.command()
 def remove(number: IdArgument) -> None:
-    """Delete one, with its results."""
+    """Delete a batch and its results."""
     connect().delete_batch(number)
     output.result({"removed": number}, f"Removed batch {number}.")

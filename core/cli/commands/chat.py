@@ -1,4 +1,4 @@
-"""Talking to an archetype, or to several side by side."""
+"""The chat command, for one archetype or several side by side."""
 
 import secrets
 import sys
@@ -11,27 +11,26 @@ import typer
 from ...client import Client, InvalidInputError, Reply
 from ...schema.chat import MOST_SIDES
 from .. import output
-from ..common import END_OF_INPUT, TargetArgument, connect, group
-from ..replies import MaxTokensOption, TemperatureOption, sampling, show_replies, speaker
-from . import batches, conversations
+from ..common import END_OF_INPUT, connect, group
+from ..options import MaxTokensOption, ReasoningOption, TargetArgument, TemperatureOption, sampling
+from ..replies import reply_target, show_replies
 
 commands = group()
-commands.add_typer(conversations.conversation, name="conversation")
-commands.add_typer(batches.batch, name="batch")
 
 
 @commands.command()
 def chat(
     target: TargetArgument,
-    text: Annotated[str | None, typer.Argument(help="Left out: a conversation, a line at a time.")] = None,
+    text: Annotated[str | None, typer.Argument(help="Without it, chat interactively.")] = None,
     beside: Annotated[
         list[str] | None, typer.Option("--with", metavar="NAME[@VERSION]", help="Ask this one too. Up to three.")
     ] = None,
     save: Annotated[bool, typer.Option("--save", help="Keep it as a new conversation.")] = False,
     conversation: Annotated[int | None, typer.Option(metavar="ID", help="Continue a saved conversation.")] = None,
-    reasoning: Annotated[bool, typer.Option(help="Show a model's reasoning.")] = False,
+    reasoning: ReasoningOption = False,
     user: Annotated[
-        str | None, typer.Option(metavar="CALLER", help="Who asks: decides the side of a gradual or test release.")
+        str | None,
+        typer.Option(metavar="CALLER", help="The caller's id, which decides a gradual or test release's side."),
     ] = None,
     temperature: TemperatureOption = None,
     max_tokens: MaxTokensOption = None,
@@ -54,12 +53,12 @@ def chat(
     # The engine keeps a saved conversation on one side of a split; one that is not saved needs a name for that.
     caller = user or (secrets.token_hex(8) if number is None else None)
     options = sampling(temperature, max_tokens, top_p, top_k, seed) | {"user": caller}
-    talk = _Talk(client, targets, number, options, reasoning)
+    session = _ChatSession(client, targets, number, options, reasoning)
     try:
         if text is None:
-            talk.converse()
+            session.converse()
         else:
-            replies = talk.say(text)
+            replies = session.say(text)
             result = {"replies": replies} if beside else replies[0].model_dump()
             output.result(result if number is None else {**result, "conversation": number}, "")
     finally:
@@ -75,14 +74,14 @@ def _keep_unless_empty(client: Client, conversation: int) -> None:
 
 
 @dataclass
-class _Talk:
+class _ChatSession:
     client: Client
     targets: list[str]
     conversation: int | None
     options: dict[str, Any]
     reasoning: bool
     _history: list[dict[str, str]] = field(default_factory=list)
-    """The engine keeps that of a saved conversation."""
+    """The messages of an unsaved conversation. The engine keeps those of a saved one."""
     _last: list[Reply] = field(default_factory=list)
 
     def say(self, text: str) -> list[Reply]:
@@ -132,4 +131,4 @@ class _Talk:
             if reply not in (shown := [side.reply for side in sides]):
                 raise InvalidInputError("The conversation has moved on. Use `greenroom conversation pick`.")
             self.client.pick_reply(self.conversation, sides[shown.index(reply)].id or 0)
-        output.remark(f"Continuing from {speaker(reply)}.")
+        output.remark(f"Continuing from {reply_target(reply)}.")

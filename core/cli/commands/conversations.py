@@ -10,16 +10,16 @@ from ...client import Client, Conversation, Reply, Turn
 from ...common.errors import NotFoundError
 from ...common.units import format_moment
 from .. import output
-from ..common import OutOption, connect, group, write_out
-from ..replies import MaxTokensOption, TemperatureOption, facts, in_full, sampling, show_replies
+from ..common import connect, group, write_out
+from ..options import IdArgument, MaxTokensOption, OutOption, ReasoningOption, TemperatureOption, sampling
+from ..replies import facts, in_full, show_replies
 
-conversation = group("Read, change, search and export saved conversations.")
-IdArgument = Annotated[int, typer.Argument(metavar="ID")]
+commands = group()
+conversation = group(commands, "conversation", "Read, change, search and export saved conversations.")
 TurnArgument = Annotated[int, typer.Argument(metavar="TURN", help="Its number in `conversation show`.")]
 ToOption = Annotated[
-    list[str] | None, typer.Option("--to", metavar="NAME[@VERSION]", help="Up to four. Left out: those asked before.")
+    list[str] | None, typer.Option("--to", metavar="NAME[@VERSION]", help="Up to four. Default: those asked before.")
 ]
-ReasoningOption = Annotated[bool, typer.Option(help="Show a model's reasoning.")]
 
 
 def _describe(found: Conversation, *, reasoning: bool = False) -> str:
@@ -29,12 +29,8 @@ def _describe(found: Conversation, *, reasoning: bool = False) -> str:
         for side in turn.sides or [turn]:
             followed = side.id == turn.id
             standing = "picked" if side.picked else "continued from" if followed and turn.sides else None
-            notes = [
-                standing,
-                side.thumb and f"thumb {side.thumb}",
-                f"in place of {others}" if followed and others else None,
-            ]
-            parts.append(_describe_turn(side, notes, reasoning))
+            replaced = f"in place of {others}" if followed and others else None
+            parts.append(_describe_turn(side, [standing, side.thumb and f"thumb {side.thumb}", replaced], reasoning))
             if side.correction is not None:
                 parts.append(f"Your correction of #{side.id}\n{side.correction}")
     return "\n\n".join(parts)
@@ -50,7 +46,7 @@ def _describe_turn(turn: Turn, notes: list[str | None], reasoning: bool) -> str:
 
 @conversation.command("list")
 def list_conversations() -> None:
-    """List them, newest first."""
+    """List the conversations, newest first."""
     found = connect().conversations()
     rows = ([c.id, format_moment(c.updated_at), ", ".join(c.targets) or None, c.title] for c in found)
     empty = "There are no conversations yet. `greenroom chat NAME --save` starts one."
@@ -59,13 +55,13 @@ def list_conversations() -> None:
 
 @conversation.command()
 def show(number: IdArgument, reasoning: ReasoningOption = False) -> None:
-    """Print one, with the number of each turn."""
+    """Print a conversation, with the number of each turn."""
     found = connect().conversation(number)
     output.result(found, lambda: _describe(found, reasoning=reasoning))
 
 
 @conversation.command()
-def search(text: str, limit: Annotated[int | None, typer.Option(min=1, help="Left out: every match.")] = None) -> None:
+def search(text: str, limit: Annotated[int | None, typer.Option(min=1, help="Default: every match.")] = None) -> None:
     """Find plain text in titles and turns, whatever its case."""
     every = connect().search_conversations(text)
     found = every[:limit]
@@ -99,7 +95,7 @@ def edit(
 @conversation.command()
 def regenerate(
     number: IdArgument,
-    turn: Annotated[int | None, typer.Argument(metavar="[TURN]", help="Left out: the last reply.")] = None,
+    turn: Annotated[int | None, typer.Argument(metavar="[TURN]", help="Default: the last reply.")] = None,
     to: ToOption = None,
     reasoning: ReasoningOption = False,
     temperature: TemperatureOption = None,
@@ -118,7 +114,7 @@ def regenerate(
 
 
 def _asked_at(client: Client, number: int, turn: int) -> list[str]:
-    """Who gave the first reply from this turn on. Empty for a turn that is out of view, where the engine knows."""
+    """Return the targets of the first reply from this turn on. Empty for a replaced turn, which the engine knows."""
     reached = False
     for found in client.conversation(number).turns:
         sides = found.sides or [found]
@@ -144,7 +140,7 @@ def rate(
     turn: TurnArgument,
     thumb: Annotated[Literal["up", "down", "none"], typer.Argument(metavar="up|down|none")],
 ) -> None:
-    """Give a reply a thumb, which makes it a scored trajectory."""
+    """Rate a reply up or down, which makes it a scored trajectory."""
     found = connect().rate_reply(number, turn, None if thumb == "none" else thumb)
     output.result(found, f"#{turn} has {'no thumb' if thumb == 'none' else f'a thumb {thumb}'}.")
 
@@ -167,24 +163,24 @@ def restore(number: IdArgument, turn: TurnArgument) -> None:
 
 @conversation.command()
 def export(
-    numbers: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Left out: all of them.")] = None,
+    numbers: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Default: all of them.")] = None,
     form: Annotated[
         Literal["markdown", "jsonl"] | None, typer.Option("--format", help="By default, from FILE, else markdown.")
     ] = None,
     out: OutOption = None,
 ) -> None:
-    """Write them as Markdown, or as JSON Lines to train on."""
+    """Export conversations as Markdown, or as JSON Lines to train on."""
     write_out(out, "conversation", lambda sink: connect().export_conversations(sink, numbers or None, format=form))
 
 
 @conversation.command()
 def rename(number: IdArgument, title: str) -> None:
-    """Give one a title."""
+    """Rename a conversation."""
     output.result(connect().rename_conversation(number, title), f"Renamed conversation {number}.")
 
 
 @conversation.command()
 def remove(number: IdArgument) -> None:
-    """Delete one, with its replaced turns and its feedback."""
+    """Delete a conversation, with its replaced turns and its feedback."""
     connect().delete_conversation(number)
     output.result({"removed": number}, f"Removed conversation {number}.")

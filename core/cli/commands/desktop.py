@@ -1,4 +1,4 @@
-"""Commands that give Greenroom a place on a Linux desktop: an entry in the menu, and a systemd user unit."""
+"""Commands that install a Linux desktop entry and a systemd user unit."""
 
 import os
 import re
@@ -21,14 +21,12 @@ _MARK = "# Written by Greenroom, which replaces it when it is installed again.\n
 _CACHES = ("HF_HOME", "HF_HUB_CACHE")
 
 commands = group()
-desktop = group("Add Greenroom to the desktop's menu, or take it out.")
-service = group("Have systemd run the engine, or no longer.")
-commands.add_typer(desktop, name="desktop")
-commands.add_typer(service, name="service")
+desktop = group(commands, "desktop", "Add Greenroom to the desktop's menu, or take it out.")
+service = group(commands, "service", "Install or remove a systemd user unit that runs the engine.")
 
 
 def _for_desktop(word: str) -> str:
-    """Quoted as an argument, and then escaped again as the value of a key."""
+    """Quote a word as an argument, then escape it again as the value of a desktop entry's key."""
     return '"' + re.sub(r'["`$\\]', r"\\\g<0>", word).replace("\\", "\\\\").replace("%", "%%") + '"'
 
 
@@ -41,7 +39,7 @@ def _resource(name: str) -> str:
 
 
 def _filled(template: str, quote: Callable[[str], str]) -> str:
-    """With the command that runs this very installation on this home."""
+    """Fill a template with the command that runs this installation on this home."""
     caches = {name: user_path(os.environ[name]).absolute() for name in _CACHES if os.environ.get(name)}
     variables = [f"{name}={path}" for name, path in {"GREENROOM_HOME": Home.find().root, **caches}.items()]
     for word in (*variables, sys.executable):

@@ -1,4 +1,4 @@
-"""Commands for versions out of and into Greenroom."""
+"""Commands that list, import and export versions."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,11 +9,11 @@ from ...common.units import format_moment
 from ...schema.exports import ExportFormat
 from ...schema.lineage import LineageRow, branches, made_by
 from .. import output
-from ..common import NameArgument, TargetArgument, connect, group
+from ..common import connect, group
+from ..options import NameArgument, TargetArgument
 
 commands = group()
-version = group("List an archetype's versions, or import one.")
-commands.add_typer(version, name="version")
+version = group(commands, "version", "List an archetype's versions, or import one.")
 
 
 @commands.command()
@@ -28,9 +28,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a version as files for other programs."""
-    client = connect()
-    with output.progress() as show:
-        made = client.export(target, out, format=kind, base=base, on_progress=show)
+    made = output.tracked(connect().export, target, out, format=kind, base=base)
     output.warn(made.warnings)
     output.result(made, made.summary)
 
@@ -38,9 +36,7 @@ def export(
 @version.command("import")
 def import_version(name: NameArgument, adapter: Annotated[Path, typer.Argument(metavar="PEFT_DIR")]) -> None:
     """Add a PEFT LoRA as the next version."""
-    client = connect()
-    with output.progress() as show:
-        made = client.import_version(name, adapter, on_progress=show)
+    made = output.tracked(connect().import_version, name, adapter)
     target = f"{made.archetype}@{made.version}"
     state = "It is live." if made.live else f"`greenroom deploy {target}` makes it live."
     output.result(made, f"Imported {target}. {state}")
@@ -48,7 +44,7 @@ def import_version(name: NameArgument, adapter: Annotated[Path, typer.Argument(m
 
 @version.command("list")
 def list_versions(name: NameArgument) -> None:
-    """Show which version continued which, and what made each."""
+    """Show an archetype's versions as a tree, with the run that made each."""
     client = connect()
     versions, live = client.versions(name), client.archetype(name).live_version
     tree = branches(versions)

@@ -4,14 +4,15 @@ from typing import Annotated
 
 import typer
 
+from ...client import CatalogueModel
 from ...common.units import format_bytes
 from ...schema.backends import LOCAL
 from .. import output
-from ..common import QuantizationOption, TargetArgument, connect, group
+from ..common import connect, group
+from ..options import QuantizationOption, TargetArgument
 
 commands = group()
-model = group("The catalogue of base models: list, estimate, download.")
-commands.add_typer(model, name="model")
+model = group(commands, "model", "The catalogue of base models: list, estimate, download.")
 ModelArgument = Annotated[str, typer.Argument(metavar="ID_OR_DIR")]
 
 
@@ -21,12 +22,9 @@ def load(
     pin: Annotated[bool | None, typer.Option("--pin/--unpin", help="A pinned archetype is never evicted.")] = None,
 ) -> None:
     """Bring an archetype into memory, downloading its base if need be."""
-    client = connect()
-    with output.progress() as show:
-        loaded = client.load(target, pin=pin, on_progress=show)
-    state = (
-        "loaded and pinned" if loaded.pinned else "loaded" if loaded.backend == LOCAL else f"ready on {loaded.backend}"
-    )
+    loaded = output.tracked(connect().load, target, pin=pin)
+    here = loaded.backend == LOCAL
+    state = "loaded and pinned" if loaded.pinned else "loaded" if here else f"ready on {loaded.backend}"
     output.result(loaded, f"{loaded.archetype}@{loaded.version} is {state}.")
 
 
@@ -49,17 +47,13 @@ def unload(
 def list_models() -> None:
     """Show the catalogue, with a suggestion for the engine's machine."""
     found = connect().catalogue()
-    rows = (
-        [
-            entry.model,
-            entry.tier,
-            *map(format_bytes, entry.weight_bytes.values()),
-            f"{entry.max_context:,}",
-            "downloaded" if entry.downloaded else "gated" if entry.gated else "",
-        ]
-        for entry in found.models
-    )
-    listing = output.table(["Model", "Tier", "4-bit", "8-bit", "Full", "Context", ""], rows)
+
+    def row(entry: CatalogueModel) -> list[object]:
+        state = "downloaded" if entry.downloaded else "gated" if entry.gated else ""
+        sizes = map(format_bytes, entry.weight_bytes.values())
+        return [entry.model, entry.tier, *sizes, f"{entry.max_context:,}", state]
+
+    listing = output.table(["Model", "Tier", "4-bit", "8-bit", "Full", "Context", ""], map(row, found.models))
     output.result(found, f"{listing}\n\nSuggested here: {found.suggestion.model}. {found.suggestion.reason}")
 
 
@@ -70,7 +64,7 @@ def estimate(
     context_length: Annotated[int | None, typer.Option(min=1, help="Tokens in each request; 2,048 by default.")] = None,
     batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
 ) -> None:
-    """Say what a model would take, and what it would evict."""
+    """Estimate a model's memory, and list what loading it would evict."""
     fit = connect().estimate(name, quantization=quantization, context_length=context_length, batch=batch)
     sizes = f"Weights {format_bytes(fit.weight_bytes)}, KV cache {format_bytes(fit.working_bytes)}."
     output.result(fit, f"{sizes} {fit.reason}")
@@ -87,6 +81,5 @@ def download(
         client.cancel_download(name)
         output.result({"cancelled": name}, f"Cancelled the download of {name}.")
         return
-    with output.progress() as show:
-        done = client.download(name, on_progress=show)
+    done = output.tracked(client.download, name)
     output.result(done, f"{done.model} is downloaded ({format_bytes(done.total_bytes)}).")

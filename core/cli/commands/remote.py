@@ -19,7 +19,7 @@ from ...client.remote import (
 )
 from ...common.home import Home
 from .. import output
-from ..common import group
+from ..common import group, read_secret
 
 commands = group()
 
@@ -28,9 +28,8 @@ commands = group()
 def address() -> None:
     """Show the address and the token of this machine's engine, for `attach` on another."""
     found = launch.find_engine(Home.find(), start=True)
-    output.result(
-        {"url": found.url, "token": found.token}, f"{URL_VARIABLE}={found.url}\n{TOKEN_VARIABLE}={found.token}"
-    )
+    variables = f"{URL_VARIABLE}={found.url}\n{TOKEN_VARIABLE}={found.token}"
+    output.result({"url": found.url, "token": found.token}, variables)
     if sys.stdout.isatty():
         output.remark(
             "\nOn the other machine, open a tunnel, attach, and paste the token when asked:",
@@ -42,7 +41,7 @@ def address() -> None:
 @commands.command(context_settings={"allow_extra_args": True})
 def attach(
     context: typer.Context,
-    url: Annotated[str | None, typer.Argument(metavar="[URL]", help="Left out: show which engine is in use.")] = None,
+    url: Annotated[str | None, typer.Argument(metavar="[URL]", help="Without it, show the engine in use.")] = None,
 ) -> None:
     """Use the engine at URL from now on. Its token is asked for, piped in, or taken from GREENROOM_TOKEN."""
     if context.args:
@@ -53,7 +52,7 @@ def attach(
     if url is not None:
         # Before the token is asked for, while there is time to think again.
         output.warn(exposure(url := clean_url(url)))
-        remote = RemoteEngine.parse(url, os.environ.get(TOKEN_VARIABLE) or _read_token())
+        remote = RemoteEngine.parse(url, os.environ.get(TOKEN_VARIABLE) or read_secret("Token"))
         info = _greet(remote)
         remember(home, remote)
         _warn_if_overruled()
@@ -71,10 +70,6 @@ def detach() -> None:
     remember(Home.find(), None)
     _warn_if_overruled()
     _show_local()
-
-
-def _read_token() -> str:
-    return str(typer.prompt("Token", hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read()
 
 
 def _warn_if_overruled() -> None:

@@ -13,11 +13,11 @@ from ...common.errors import ConflictError
 from ...common.home import Home
 from ...common.units import format_bytes
 from .. import output
-from ..common import connect, group, toml_value
+from ..common import connect, group
+from ..options import toml_value
 
 commands = group()
-settings = group("Show and change settings.")
-commands.add_typer(settings, name="settings")
+settings = group(commands, "settings", "Show and change settings.")
 
 
 @commands.command()
@@ -80,7 +80,7 @@ def status() -> None:
 
 
 def _connect_and_say() -> Client:
-    """For readings of a machine, which must not pass for this one's."""
+    """Connect, and name a remote engine's machine so that its readings do not pass for this one's."""
     client = connect()
     if client.remote:
         output.remark(f"From the engine on {client.info().machine or 'another machine'}, at {client.url}:")
@@ -91,15 +91,10 @@ def _describe(found: Status) -> str:
     def size(count: int | None) -> str | None:
         return None if count is None else format_bytes(count)
 
-    parts = [
-        output.table(
-            ["Device", "Used", "Total", "Budget", ""],
-            (
-                [d.name, size(d.used_bytes), size(d.total_bytes), size(d.budget_bytes), d.problem or ""]
-                for d in found.devices
-            ),
-        )
-    ]
+    devices = (
+        [d.name, *map(size, (d.used_bytes, d.total_bytes, d.budget_bytes)), d.problem or ""] for d in found.devices
+    )
+    parts = [output.table(["Device", "Used", "Total", "Budget", ""], devices)]
     rows: list[list[object]] = []
     for base in found.bases:
         rows.append([base.model, base.quantization, size(base.bytes), "", "loading" if base.loading else ""])
@@ -116,9 +111,7 @@ def _describe(found: Status) -> str:
 def list_settings() -> None:
     """Show each setting and where its value comes from."""
     found = connect().settings()
-    output.result(
-        found, lambda: output.table(["Setting", "Value", "From"], ([s.name, s.value, s.source] for s in found))
-    )
+    output.result(found, output.table(["Setting", "Value", "From"], ([s.name, s.value, s.source] for s in found)))
 
 
 @settings.command("set")

@@ -14,7 +14,8 @@ from ...schema.budget import CapReachedError
 from ...schema.recipe import DATA_KEYS, with_preset
 from ...schema.training import ROWS_NAMED
 from .. import output
-from ..common import DataOption, EncodingOption, MapOption, connect, dataset, group, pairs, toml_pairs
+from ..common import connect, dataset, group
+from ..options import DataOption, EncodingOption, MapOption, pairs, toml_pairs
 
 _OPTIONS = "environment_options"
 commands = group()
@@ -102,7 +103,7 @@ def with_keys(recipe: dict[str, Any], settings: list[str] | None) -> dict[str, A
 
 
 def _put(keys: dict[str, Any], key: str, value: Any, inherited: dict[str, Any]) -> None:
-    """`environment_options.NAME` changes one option and keeps the others."""
+    """Set a recipe key. `environment_options.NAME` changes one option and keeps the others."""
     if not key.startswith(f"{_OPTIONS}."):
         keys[key] = value
     # Anything but a table is left for the recipe's own check.
@@ -135,11 +136,8 @@ def _describe_plan(plan: TrainingPlan) -> str:
 
 
 def _describe_finding(finding: Finding) -> str:
-    rows = (
-        f" {'Rows' if len(finding.rows) < ROWS_NAMED else 'The first rows'}: {', '.join(map(str, finding.rows))}."
-        if finding.rows
-        else ""
-    )
+    which = "Rows" if len(finding.rows) < ROWS_NAMED else "The first rows"
+    rows = f" {which}: {', '.join(map(str, finding.rows))}." if finding.rows else ""
     return f"{'Note' if finding.severity == 'info' else finding.severity.capitalize()}: {finding}{rows}"
 
 
@@ -149,7 +147,7 @@ def progress_lines(run: Run) -> list[str]:
 
 
 def _concerns(run: Run) -> list[Finding]:
-    """A spent cap is told as the reason for the pause, and is old news on resuming."""
+    """Return a run's findings, except a reached cap: that is shown as the reason for the pause."""
     return [finding for finding in run.findings if finding.code != CapReachedError.code]
 
 
@@ -162,8 +160,7 @@ def follow(client: Client, started: Run, detach: bool) -> None:
         output.result(started, f"Run {number} is queued. Follow it with `greenroom run show {number}`.")
         return
     try:
-        with output.progress() as show:
-            ended = client.wait_for_run(number, on_progress=show)
+        ended = output.tracked(client.wait_for_run, number)
     except KeyboardInterrupt:
         output.remark(f"Run {number} goes on in the engine. End it with `greenroom run cancel {number}`.")
         raise
@@ -180,13 +177,11 @@ def follow(client: Client, started: Run, detach: bool) -> None:
         if ended.held:
             state = f"It is held, and the base goes on answering. {ended.held}"
         averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
-        output.result(
-            ended, f"Run {number} made {ended.made}. {state}" + (averages and f"\nAverage rewards: {averages}.")
-        )
+        rewarded = averages and f"\nAverage rewards: {averages}."
+        output.result(ended, f"Run {number} made {ended.made}. {state}{rewarded}")
         return
     message = f"Run {number} was {ended.status}. {why_paused(ended) or ''}".strip()
     if ended.status == "failed":
         message = f"Run {number} failed: {ended.error}"
     output.remark(message)
-    output.result(ended.model_dump() | {"error": {"code": ended.status, "message": message}}, "")
-    raise typer.Exit(1)
+    output.fail(ended, ended.status, message)

@@ -13,15 +13,14 @@ from ...client import Written
 from ...common.units import plural
 from ...schema.trajectories import Source, State, Trajectory, TrajectoryStep, count_trajectories
 from .. import output
-from ..common import EncodingOption, OutOption, YesOption, connect, group, write_out
+from ..common import confirm, connect, drop_none, group, write_out
+from ..options import EncodingOption, FileArgument, OutOption, YesOption
 
-commands = typer.Typer()
-trajectory = group("Import, browse, reward and export what archetypes have done.")
-commands.add_typer(trajectory, name="trajectory")
+commands = group()
+trajectory = group(commands, "trajectory", "Import, browse, reward and export what archetypes have done.")
 
 _SKIPS_SHOWN = 10
 IdArgument = Annotated[str, typer.Argument(metavar="ID")]
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
 ArchetypeOption = Annotated[str | None, typer.Option(metavar="NAME")]
 ScenarioOption = Annotated[str | None, typer.Option(metavar="ID")]
 WindowOption = Annotated[str | None, typer.Option(metavar="HOUR", help="As 2026-01-31T14:00, current or previous.")]
@@ -33,14 +32,8 @@ SearchOption = Annotated[str, typer.Option(metavar="TEXT", help="In its ids and 
 def _filters(
     archetype: str | None, scenario: str | None, window: str | None, source: str | None, state: str | None, search: str
 ) -> dict[str, Any]:
-    return {
-        "archetype": archetype,
-        "scenario_id": scenario,
-        "window_id": window,
-        "source": source,
-        "state": state,
-        "text": search,
-    }
+    place = {"archetype": archetype, "scenario_id": scenario, "window_id": window}
+    return place | {"source": source, "state": state, "text": search}
 
 
 def _figure(value: float | None) -> str | None:
@@ -58,12 +51,10 @@ def import_file(
     encoding: EncodingOption = None,
 ) -> None:
     """Store a file of trajectories, ART lines or groups. Those already stored are not added again."""
-    with output.progress() as show:
-        made = connect().import_trajectories(file, archetype, encoding=encoding, on_progress=show)
-    output.warn(
-        [*made.warnings, *(f"Row {s.row} was skipped because {s.reason}." for s in made.skipped[:_SKIPS_SHOWN])]
-    )
-    output.note_cut(len(made.skipped[:_SKIPS_SHOWN]), made.skipped_rows, "skipped rows", "--json lists more.")
+    made = output.tracked(connect().import_trajectories, file, archetype, encoding=encoding)
+    skipped = [f"Row {skip.row} was skipped because {skip.reason}." for skip in made.skipped[:_SKIPS_SHOWN]]
+    output.warn([*made.warnings, *skipped])
+    output.note_cut(len(skipped), made.skipped_rows, "skipped rows", "--json lists more.")
     others = f"{made.duplicates:,} already stored, {made.skipped_rows:,} skipped"
     output.result(made, f"Imported {count_trajectories(made.imported)}; {others}.")
 
@@ -79,7 +70,7 @@ def list_trajectories(
     limit: int = 50,
     offset: int = 0,
 ) -> None:
-    """List them, newest first."""
+    """List trajectories, newest first."""
     filters = _filters(archetype, scenario, window, source, state, search)
     page = connect().trajectories(limit=limit, offset=offset, **filters)
     header = ["Id", "Started (UTC)", "Archetype", "Scenario", "Source", "Steps", "Reward", "Judge", "Prompt"]
@@ -96,7 +87,7 @@ def list_trajectories(
 
 @trajectory.command()
 def show(trajectory_id: IdArgument) -> None:
-    """Print one, step by step."""
+    """Print a trajectory, step by step."""
     found = connect().trajectory(trajectory_id)
     output.result(found, lambda: "\n".join(_describe(found)))
 
@@ -161,7 +152,7 @@ def windows(archetype: ArchetypeOption = None) -> None:
 # So that a negative reward is not taken for an option.
 @trajectory.command(context_settings={"ignore_unknown_options": True})
 def reward(trajectory_id: IdArgument, value: Annotated[float, typer.Argument(metavar="REWARD")]) -> None:
-    """Give one a late reward, in place of its total."""
+    """Set a trajectory's total reward after it has ended."""
     output.result(connect().reward_trajectory(trajectory_id, value), f"{trajectory_id} has the reward {value:g}.")
 
 
@@ -170,10 +161,9 @@ def outcomes(
     file: FileArgument, window: WindowOption = None, archetype: ArchetypeOption = None, encoding: EncodingOption = None
 ) -> None:
     """Back-fill step rewards from a JSON file of `stocks` and `predictions`."""
-    with output.progress() as show:
-        made = connect().apply_outcomes(
-            file, window_id=window, archetype=archetype, encoding=encoding, on_progress=show
-        )
+    apply = connect().apply_outcomes
+    made = output.tracked(apply, file, window_id=window, archetype=archetype, encoding=encoding)
+
     changed = f"{plural(made.steps, 'reward')} in {count_trajectories(made.trajectories)}"
     output.result(made, f"Changed {changed}; {made.unresolved:,} unresolved.")
 
@@ -189,7 +179,7 @@ def export(
     state: StateOption = None,
     search: SearchOption = "",
 ) -> None:
-    """Write the finished ones as JSON Lines."""
+    """Export finished trajectories as JSON Lines."""
     filters = _filters(archetype, scenario, window, source, state, search)
 
     def write(sink: Path | BinaryIO) -> Written:
@@ -205,8 +195,8 @@ def dataset(
         Literal["scored", "chat", "preference"], typer.Option("--as", help="For GRPO, SFT or DPO.")
     ] = "scored",
     name: str | None = None,
-    min_reward: Annotated[float | None, typer.Option(help="For chat: the least score to keep.")] = None,
-    min_gap: Annotated[float | None, typer.Option(help="For preference: the least gap in a pair.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="For chat: the minimum score to keep.")] = None,
+    min_gap: Annotated[float | None, typer.Option(help="For preference: a pair's minimum score difference.")] = None,
     judge: Annotated[bool, typer.Option(help="Use the judge's scores in the groups that have them.")] = True,
     unused: Annotated[bool, typer.Option("--unused", help="Only those that no run has trained on.")] = False,
     archetype: ArchetypeOption = None,
@@ -216,17 +206,10 @@ def dataset(
     state: StateOption = None,
     search: SearchOption = "",
 ) -> None:
-    """Make a dataset of them, to train on. With --source chat, of your thumbs, corrections and picks."""
-    fields = _filters(archetype, scenario, window, source, state, search)
-    fields |= {
-        "name": name,
-        "min_reward": min_reward,
-        "min_gap": min_gap,
-        "used_in_training": False if unused else None,
-    }
-    given = {key: value for key, value in fields.items() if value is not None}
-    with output.progress() as show:
-        made = connect().trajectory_dataset(kind, use_judge=judge, on_progress=show, **given)
+    """Make a training dataset from trajectories. With --source chat, from your ratings, corrections and picks."""
+    fields = drop_none(**_filters(archetype, scenario, window, source, state, search))
+    fields |= drop_none(name=name, min_reward=min_reward, min_gap=min_gap, used_in_training=False if unused else None)
+    made = output.tracked(connect().trajectory_dataset, kind, use_judge=judge, **fields)
     output.warn(made.warnings)
     method = {"scored": "grpo", "chat": "sft", "preference": "dpo"}[kind]
     command = f"greenroom train {made.archetype or 'NAME'} --method {method} --data {made.dataset.id[:12]}"
@@ -246,7 +229,7 @@ def remove(
     everything: Annotated[bool, typer.Option("--all", help="Needed with no id and no filter.")] = False,
     yes: YesOption = False,
 ) -> None:
-    """Delete these, or all that pass the filters. Datasets that were made of them stay."""
+    """Delete trajectories by id or by filter. Datasets that were made from them stay."""
     filters = _filters(archetype, scenario, window, source, state, search.strip()) | {"trajectory_ids": ids or None}
     if not everything and not any(filters.values()):
         raise typer.BadParameter("Give ids, a filter or --all.")
@@ -254,8 +237,6 @@ def remove(
     for trajectory_id in ids or ():
         client.trajectory(trajectory_id)
     if not yes and not ids and sys.stdin.isatty():
-        typer.confirm(
-            f"Remove {count_trajectories(client.trajectories(limit=0, **filters).total)}?", abort=True, err=True
-        )
+        confirm(f"Remove {count_trajectories(client.trajectories(limit=0, **filters).total)}?", yes=yes)
     count = client.remove_trajectories(everything=everything, **filters)
     output.result({"removed": count}, f"Removed {count_trajectories(count)}.")

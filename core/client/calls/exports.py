@@ -1,4 +1,4 @@
-"""The client's calls for versions out of and into Greenroom."""
+"""The client's calls that list, import and export versions."""
 
 import contextlib
 import secrets
@@ -10,15 +10,14 @@ from ...common.errors import ConflictError, GreenroomError, InvalidInputError
 from ...common.home import user_path
 from ...schema.archetypes import Version
 from ...schema.exports import ExportedFile, ExportFormat, VersionExport
-from ..byte_progress import ByteProgress
 from ..files import StrPath, absolute_model, read_adapter
-from ..transport import Cancel, OnProgress
+from ..transport import ByteProgress, Cancel, OnProgress
 from .base import Calls, archetype_path
 
 
 class ExportCalls(Calls):
     def versions(self, name: str) -> list[Version]:
-        """Oldest first. `provenance` says which version each continued, on which data and recipe."""
+        """List an archetype's versions, oldest first. `provenance` gives each one's parent, data and recipe."""
         return self._transport.many(Version, "GET", archetype_path(name, "versions"))
 
     def import_version(
@@ -50,7 +49,7 @@ class ExportCalls(Calls):
         model = base and absolute_model(str(base), remote=self._transport.remote)
         body = {"target": target, "format": format, "base": model}
         with _filling(folder) as partial:
-            made = VersionExport.model_validate(self._transport.operate("/exports", body, on_progress, cancel))
+            made = self._transport.long(VersionExport, "/exports", body, on_progress, cancel)
             try:
                 self._fetch_files(made.files, partial, on_progress, cancel)
             except BaseException:
@@ -73,7 +72,7 @@ class ExportCalls(Calls):
 
 @contextlib.contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside `folder`, whose files move up once all are whole. A failure leaves no trace."""
+    """Yield a hidden folder inside `folder`, and move its files up on success. A failure leaves nothing behind."""
 
     def require_empty() -> None:
         if folder.exists() and (not folder.is_dir() or any(path != partial for path in folder.iterdir())):

@@ -29,34 +29,29 @@ class ReleaseCalls(Calls):
         """
         name, version = Target.parse(target)
         body: dict[str, object] = {"version": version or "", "strategy": strategy, "force": force, "note": note}
-        if percent is not None:
-            body["percent"] = percent
-        if complete_after_hours is not None:
-            body["complete_after_hours"] = complete_after_hours
+        optional = {"percent": percent, "complete_after_hours": complete_after_hours}
+        body |= {key: value for key, value in optional.items() if value is not None}
         if callers:
             body["callers"] = [callers] if isinstance(callers, str) else list(callers)
-        return Deployment.model_validate(
-            self._transport.operate(archetype_path(name, "deploy"), body, on_progress, cancel)
-        )
+        return self._transport.long(Deployment, archetype_path(name, "deploy"), body, on_progress, cancel)
 
     def rollback(self, name: str, *, to: str | None = None, note: str = "") -> Deployment:
-        """Ends a gradual or test release. With none, goes back to what was live before."""
+        """End a gradual or test release or, if there is none, make the previous live version live again."""
         return self._transport.one(Deployment, "POST", archetype_path(name, "rollback"), {"to": to, "note": note})
 
     def release(self, name: str) -> Release:
-        """What is live and why, and both sides of a gradual or test release."""
+        """Return what is live and why, and both sides of a gradual or test release."""
         return self._transport.one(Release, "GET", archetype_path(name, "release"))
 
     def pin_release(self, name: str, pinned: bool = True, *, note: str = "") -> Release:
-        """Automation does not replace a pinned live version."""
-        return self._transport.one(
-            Release, "POST", archetype_path(name, "release/pin"), {"pinned": pinned, "note": note}
-        )
+        """Pin or unpin the live version. Automation does not replace a pinned one."""
+        body = {"pinned": pinned, "note": note}
+        return self._transport.one(Release, "POST", archetype_path(name, "release/pin"), body)
 
     def release_history(self, name: str) -> list[ReleaseEntry]:
-        """The audit trail, newest first."""
+        """Return the audit trail, newest first."""
         return self._transport.many(ReleaseEntry, "GET", archetype_path(name, "release/history"))
 
     def release_usage(self, name: str) -> Usage:
-        """Which weights have really answered."""
+        """Report which weights have really answered requests."""
         return self._transport.one(Usage, "GET", archetype_path(name, "release/usage"))

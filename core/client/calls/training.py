@@ -1,19 +1,62 @@
-"""The client's calls for runs."""
+"""The client's calls for runs, and writing their metrics as CSV or for TensorBoard."""
 
+import csv
+import io
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
+from ...common.errors import InvalidInputError
+from ...common.extras import missing_extra
+from ...common.home import user_path
 from ...schema.budget import BudgetKeys
 from ...schema.data import Dataset
 from ...schema.names import clean_name
 from ...schema.recipe import DATA_KEYS, Preset, Recipe, with_preset
 from ...schema.training import Figures, RewardInfo, RolloutKind, RolloutPage, RolloutQuery, Run, RunDetail, TrainingPlan
-from ..files import StrPath
-from ..metric_files import write_metrics
+from ..files import StrPath, writing
 from ..recipes import as_asked
 from ..transport import Cancel, OnProgress
 from .data import Columns, Data, DataCalls
+
+
+def write_metrics(run: RunDetail, out: StrPath, format: str) -> None:
+    if format not in ("csv", "tensorboard"):
+        raise InvalidInputError(f"Metrics cannot be written as {format!r:.40}. Use csv or tensorboard.")
+    (_write_csv if format == "csv" else _write_events)(run, user_path(out))
+
+
+def _write_csv(run: RunDetail, path: Path) -> None:
+    rows = [{"step": m.step, "stage": m.stage, "time": m.time, **m.figures()} for m in run.metrics]
+    columns = dict.fromkeys(("step", "stage", "time", "loss", *(key for row in rows for key in row)))
+    text = io.StringIO()
+    table = csv.DictWriter(text, list(columns))
+    table.writeheader()
+    table.writerows(rows)
+    with writing(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def _write_events(run: RunDetail, folder: Path) -> None:
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ImportError:
+        raise missing_extra("Exporting to TensorBoard", "tensorboard") from None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidInputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another place.") from None
+    # Named for the run, so that exporting it again replaces its curves and does not double them.
+    with writing(folder / f"events.out.tfevents.{int(run.created_at)}.greenroom-run-{run.run}") as file:
+        records = RecordWriter(file)
+        records.write(Event(wall_time=run.created_at, file_version="brain.Event:2").SerializeToString())
+        for metric in run.metrics:
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metric.figures().items()]
+            event = Event(wall_time=metric.time, step=metric.step, summary=Summary(value=values))
+            records.write(event.SerializeToString())
 
 
 class TrainingCalls(DataCalls):
@@ -21,7 +64,7 @@ class TrainingCalls(DataCalls):
         return self._transport.many(Preset, "GET", "/presets")
 
     def rewards(self) -> list[RewardInfo]:
-        """The built-in ones, then the plug-ins."""
+        """List the built-in rewards, then the plug-ins."""
         return self._transport.many(RewardInfo, "GET", "/rewards")
 
     def _train_request(
@@ -48,10 +91,9 @@ class TrainingCalls(DataCalls):
         validation: Data | None = None,
         **recipe: Any,
     ) -> TrainingPlan:
-        """The check before a run: what `train` would do with the same arguments, and what is wrong."""
-        return self._transport.one(
-            TrainingPlan, "POST", "/runs/plan", self._train_request(name, data, validation, map, recipe)
-        )
+        """Check a run without starting it: report what `train` would do, and what is wrong."""
+        body = self._train_request(name, data, validation, map, recipe)
+        return self._transport.one(TrainingPlan, "POST", "/runs/plan", body)
 
     def train(
         self,
@@ -77,14 +119,14 @@ class TrainingCalls(DataCalls):
         return self.train(old.archetype, old.dataset or None, map=old.map, validation=old.validation_dataset, **recipe)
 
     def runs(self) -> list[Run]:
-        """Newest first."""
+        """List the runs, newest first."""
         return self._transport.many(Run, "GET", "/runs")
 
     def run(self, run: int, *, metrics: bool = True) -> RunDetail:
         return self._transport.one(RunDetail, "GET", f"/runs/{run:d}{'' if metrics else '?metrics=false'}")
 
     def figures(self, run: int, *, after: int = 0) -> Iterator[Figures]:
-        """The metrics as columns, some steps at a time, which suits a long run."""
+        """Yield a run's metrics as columns, a page of steps at a time."""
         while (page := self._transport.one(Figures, "GET", f"/runs/{run:d}/figures/{after:d}")).columns:
             after = page.last_step
             yield page
@@ -100,7 +142,7 @@ class TrainingCalls(DataCalls):
         offset: int = 0,
         limit: int = 100,
     ) -> RolloutPage:
-        """What the model wrote during a run. A step's rollouts are stored before its metric is published."""
+        """Return a page of a run's completions. A step's rollouts are stored before its metric is published."""
         query = {"kind": kind, "step": step, "search": search, "order": order, "offset": offset, "limit": limit}
         body = RolloutQuery.parse(query).model_dump()
         return self._transport.one(RolloutPage, "POST", f"/runs/{run:d}/rollouts", body)
@@ -113,7 +155,7 @@ class TrainingCalls(DataCalls):
 
     def wait_for_run(self, run: int, *, on_progress: OnProgress | None = None, cancel: Cancel | None = None) -> Run:
         """Block until the run has ended or paused. Cancelling ends the wait, not the run."""
-        return Run.model_validate(self._transport.operate(f"/runs/{run:d}/wait", {}, on_progress, cancel))
+        return self._transport.long(Run, f"/runs/{run:d}/wait", {}, on_progress, cancel)
 
     def pause_run(self, run: int) -> Run:
         """Ask for a checkpoint of the last whole step, and a halt; `wait_for_run` returns when it has happened."""
@@ -132,7 +174,7 @@ class TrainingCalls(DataCalls):
         return self._transport.one(Run, "POST", f"/runs/{run:d}/cancel")
 
     def set_tinker_key(self, key: str) -> None:
-        """For the launcher tinker. It is kept in the system keyring of the engine's machine."""
+        """Store Tinker's key in the system keyring of the engine's machine."""
         self._transport.call("PUT", "/tinker/key", {"key": key})
 
     def remove_tinker_key(self) -> None:

@@ -1,11 +1,14 @@
 """The form that creates an archetype or edits one."""
 
+from functools import partial
 from typing import Any
 
-from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QFileDialog, QWidget
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QWheelEvent
+from PySide6.QtWidgets import QDoubleSpinBox, QFileDialog, QWidget
 
-from greenroom.core.client import Archetype, NewArchetype
+from greenroom.core.client import Archetype, Client, NewArchetype, Rubric
+from greenroom.core.schema.archetypes import TRAITS
 from greenroom.core.schema.backends import LOCAL
 
 from ...commands import ActionBinding, Command
@@ -13,11 +16,74 @@ from ...context import Context
 from ...theme import GAP, PAD
 from ...widgets.basics import Button, Label, check_box, line_edit, text_edit
 from ...widgets.form import FieldInput, Fold, captioned
-from ...widgets.layout import card, column, frame, row, scrolling
+from ...widgets.layout import card, clear, column, frame, grid, row, scrolling
 from ...widgets.model_picker import ModelPicker
 from ...widgets.notices import Notice
 from .backends import BackendOrder
-from .character import CharacterFields
+
+# One step below the lowest value, where a spin box shows its special text.
+_UNSET = -0.05
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+class _Trait(QDoubleSpinBox):
+    def __init__(self, name: str, level: float | None) -> None:
+        super().__init__(minimum=_UNSET, maximum=1, singleStep=0.05)
+        self.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+        self.setSpecialValueText("unset")
+        self.setAccessibleName(name)
+        self.setValue(_UNSET if level is None else level)
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        # The wheel scrolls the form.
+        event.ignore()
+
+
+class CharacterFields(QWidget):
+    edited = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._traits: dict[str, _Trait] = {}
+        self._grid = grid()
+        self._goal = line_edit("Rubric goal", "What a good reply achieves")
+        self._goal.textEdited.connect(self.edited)
+        self._bands = text_edit("Score bands", "One a line, best first", lines=4)
+        self._weighed = text_edit("Rubric metrics", "One a line, most important first")
+        self._priorities = text_edit("Priority metrics", "One a line")
+        for edit in (self._bands, self._weighed, self._priorities):
+            edit.textChanged.connect(self.edited)
+        goal, bands, weighed, priorities = (
+            captioned(edit.accessibleName(), edit)
+            for edit in (self._goal, self._bands, self._weighed, self._priorities)
+        )
+        self.setLayout(column(self._grid, goal, bands, row(weighed, priorities), gap=PAD))
+
+    def set(self, archetype: Archetype | None) -> None:
+        traits, rubric = (archetype.traits, archetype.rubric) if archetype else ({}, Rubric())
+        clear(self._grid)
+        self._traits = {}
+        for place, name in enumerate(dict.fromkeys([*TRAITS, *traits])):
+            spin = self._traits[name] = _Trait(name, traits.get(name))
+            spin.valueChanged.connect(self.edited)
+            self._grid.addWidget(frame(captioned(f"{name.capitalize()} (0–1)", spin)), *divmod(place, len(TRAITS)))
+        self._goal.setText(rubric.goal)
+        self._bands.setPlainText("\n".join(rubric.bands))
+        self._weighed.setPlainText("\n".join(rubric.metrics))
+        self._priorities.setPlainText("\n".join(archetype.priority_metrics if archetype else []))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        bands, metrics = _lines(self._bands.toPlainText()), _lines(self._weighed.toPlainText())
+        return {
+            "traits": {name: spin.value() for name, spin in self._traits.items() if spin.value() >= 0},
+            "rubric": Rubric(goal=self._goal.text(), bands=bands, metrics=metrics),
+            "priority_metrics": _lines(self._priorities.toPlainText()),
+        }
 
 
 class Editor(QWidget):
@@ -57,7 +123,7 @@ class Editor(QWidget):
             card(self._name_row, *about, self._recording, gap=PAD),
             card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
             card(self._order),
-            card(Fold("Traits, rubric and context length", more)),
+            card(Fold("Personality, judge’s rubric and context length", more)),
         )
         form = scrolling(column(*cards, None, gap=12))
         self.setLayout(column((form, 1), self.notice, row(self._state, None, self._revert, self._save), gap=GAP + 4))
@@ -110,7 +176,7 @@ class Editor(QWidget):
         }
 
     def _changes(self) -> dict[str, Any]:
-        """Only these are sent, so that an edit made elsewhere to another field is kept."""
+        """Return the changed fields. Only these are sent, so that an edit made elsewhere to another is kept."""
         return {name: value for name, value in self._values().items() if value != self._pristine.get(name)}
 
     def _enable(self) -> None:
@@ -132,19 +198,12 @@ class Editor(QWidget):
     def _submit(self) -> None:
         existing = self.archetype
         name, adapter = existing.name if existing else self._name.value, self._adapter.text().strip() or None
-        fields = (
-            self._changes() if existing else {**self._values(), "system_prompt": self._prompt.toPlainText() or None}
-        )
+        fields = self._values() | {"system_prompt": self._prompt.toPlainText() or None}
+        create = partial(Client.add_archetype, adapter=adapter, **fields)
+        save = partial(Client.edit_archetype, **self._changes()) if existing else create
         self._set_saving(True)
         self._context.bridge.call(
-            lambda client: (
-                client.edit_archetype(name, **fields)
-                if existing
-                else client.add_archetype(name, adapter=adapter, **fields)
-            ),
-            self._kept,
-            self.notice.error,
-            always=lambda: self._set_saving(False),
+            lambda client: save(client, name), self._kept, self.notice.error, always=lambda: self._set_saving(False)
         )
 
     def _set_saving(self, saving: bool) -> None:

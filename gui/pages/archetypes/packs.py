@@ -21,17 +21,16 @@ class PackDialog(QDialog):
     def __init__(self, context: Context, parent: QWidget) -> None:
         super().__init__(parent)
         self._context = context
-        self.setWindowTitle("Add from a pack")
+        self.setWindowTitle("Add ready-made archetypes")
         self.resize(720, 620)
-        self._pack, self._about = Choice("Pack"), Label(tone="muted", wrap=True)
-        self._pack.setFixedWidth(180)
+        self._pack, self._about = Choice("Ready-made set", width=180), Label(tone="muted", wrap=True)
         self._pack.activated.connect(self._list)
         self._members = column(gap=2)
         self._boxes: list[tuple[QCheckBox, Persona]] = []
         self._model, self._notice = ModelPicker(context), Notice()
         self._add = Button("Add", self._submit, kind="primary")
         self._model.edited.connect(self._enable)
-        heading = row(Label("Add from a pack", "title"), None, self._pack)
+        heading = row(Label(self.windowTitle(), "title"), None, self._pack)
         members = card(self._about, scrolling(column(self._members, None)))
         buttons = row(None, Button("Cancel", self.reject), self._add)
         self.setLayout(column(heading, (members, 1), card(self._model), self._notice, buttons, gap=PAD, margin=MARGIN))
@@ -58,7 +57,7 @@ class PackDialog(QDialog):
             box.setChecked(not present)
             box.setEnabled(not present)
             box.toggled.connect(self._enable)
-            about = Line("Already in your cast" if present else persona.description, "small")
+            about = Line("Already added" if present else persona.description, "small")
             self._members.addWidget(frame(row(box, (about, 1))))
             self._boxes.append((box, persona))
         self._enable()
@@ -74,9 +73,7 @@ class PackDialog(QDialog):
         model = {"base": self._model.model, "quantization": self._model.quantization}
         new = [{**persona.model_dump(), **model} for persona in self._chosen()]
         self._add.setEnabled(False)
-        self._context.bridge.call(
-            lambda client: client.add_archetypes(new), self._done, self._notice.error, always=self._enable
-        )
+        self._context.bridge.call(lambda c: c.add_archetypes(new), self._done, self._notice.error, always=self._enable)
 
     def _done(self, archetypes: list[Archetype]) -> None:
         self._context.store.keep_archetypes(archetypes)

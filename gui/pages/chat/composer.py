@@ -4,12 +4,12 @@ from typing import Any
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QKeyEvent
-from PySide6.QtWidgets import QFrame, QPlainTextEdit
+from PySide6.QtWidgets import QPlainTextEdit
 
 from ...bridge.store import WindowState
 from ...widgets.basics import Button, Line
-from ...widgets.layout import column, row
-from .sampling import SamplingFields
+from ...widgets.layout import Card, column, row
+from ...widgets.sampling import SamplingFields
 
 
 class _Box(QPlainTextEdit):
@@ -40,13 +40,12 @@ class _Box(QPlainTextEdit):
             self.entered.emit()
 
 
-class Composer(QFrame):
+class Composer(Card):
     submitted = Signal()
     stopped = Signal()
 
     def __init__(self, store: WindowState) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self.box = _Box()
         self.box.entered.connect(self.submit)
         self._sampling = SamplingFields(store, margin=(4, 4, 0, 4))
@@ -71,7 +70,7 @@ class Composer(QFrame):
         self._stop.setVisible(busy)
 
     def check_options(self) -> bool:
-        """Opens the sampling fields if one of them is wrong."""
+        """Return whether the sampling fields are valid, and reveal them if not."""
         if not self._sampling.valid:
             self._toggle.setChecked(True)
         return self._sampling.valid

@@ -23,7 +23,7 @@ SIDE_WIDTH = 240
 
 
 class Actions(NamedTuple):
-    """Each takes a turn, or its id."""
+    """The callbacks of a turn's buttons. Each takes the turn, or its id."""
 
     edit: Callable[[int], None]
     regenerate: Callable[[int], None]
@@ -34,8 +34,7 @@ class Actions(NamedTuple):
 
 
 def _said(text: str, *tools: QWidget) -> QWidget:
-    words = Prose("Your message")
-    words.set_text(text)
+    words = Prose("Your message", text)
     words.setMaximumWidth(560)
     bubble = frame(column(words, margin=(13, 9, 9, 9)), "bubble")
     return frame(row(None, column(None, row(*tools, gap=0)), bubble, gap=TIGHT, margin=(20, 0, 0, 0)))
@@ -53,7 +52,7 @@ class TurnView(QWidget):
             control.setEnabled(not busy)
 
     def _tools(self, *buttons: Button) -> QWidget:
-        """With the way to the turn's other takes, if it has any."""
+        """Return a turn's buttons, with arrows to its alternatives if it has any."""
         takes, parts = self.turn.takes, row(gap=0)
         if self.turn.id in takes:
             place, noun = takes.index(self.turn.id), "reply" if self.turn.reply else "wording"
@@ -72,9 +71,8 @@ class TurnView(QWidget):
         turn = self.turn
         if turn.role == "user":
             edit = partial(self._actions.edit, turn.id or 0)
-            return _said(
-                turn.content, self._tools(Button("", edit, icon="pencil-simple", kind="quiet", tip="Edit this message"))
-            )
+            button = Button("", edit, icon="pencil-simple", kind="quiet", tip="Edit this message")
+            return _said(turn.content, self._tools(button))
         # A system message, or a reply that a script supplied as history.
         words = Markdown(f"Message from {turn.role}") if turn.role == "assistant" else Prose("System message")
         words.set_text(turn.content)

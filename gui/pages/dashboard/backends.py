@@ -28,15 +28,11 @@ STATE_TONES: dict[State, str] = {
 }
 
 
-def _address(backend: Backend) -> str:
-    return joined(backend.url, backend.model or ", ".join(backend.models))
-
-
 _COLUMNS: list[Column[Backend]] = [
     Column("Backend", lambda b: b.name, icon=lambda b: ("dot", STATE_TONES[b.state])),
     Column("Kind", lambda b: KINDS[b.kind]),
     Column("State", lambda b: b.state, tone=lambda b: STATE_TONES[b.state], tip=lambda b: b.problem or ""),
-    Column("Address and model", _address, wide=True),
+    Column("Address and model", lambda b: joined(b.url, b.model or ", ".join(b.models)), wide=True),
     Column("Probe", lambda b: number(b.latency_ms, "{:.0f} ms"), figure=lambda b: b.latency_ms),
     Column(
         "Adapters",
@@ -113,25 +109,17 @@ class Backends(QWidget):
 
     def _toggle(self) -> None:
         if backend := self.table.selected:
-            switch = partial(
-                self._change, lambda client: client.edit_backend(backend.name, enabled=not backend.enabled)
-            )
+            switch = partial(self._change, lambda c: c.edit_backend(backend.name, enabled=not backend.enabled))
             if backend.kind == "hosted" and not backend.enabled:
-                detail = (
-                    f"Conversations with the archetypes that list {backend.name} may then be sent to {backend.url}."
-                )
+                detail = f"The archetypes that list {backend.name} may then send conversations to {backend.url}."
                 ask(self, "Turn on the hosted fallback?", detail, {"Turn on": switch})
             else:
                 switch()
 
     def _probe_all(self) -> None:
         self._set_probing(True)
-        self._context.bridge.call(
-            Client.probe_backends,
-            self._store.keep_backends,
-            self.notice.error,
-            always=partial(self._set_probing, False),
-        )
+        ended = partial(self._set_probing, False)
+        self._context.bridge.call(Client.probe_backends, self._store.keep_backends, self.notice.error, always=ended)
 
     def _set_probing(self, probing: bool) -> None:
         self._probing = probing

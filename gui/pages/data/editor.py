@@ -42,7 +42,7 @@ def _refuse_constant(name: str) -> None:
 
 
 class RowEditor(Dialog):
-    """It stays open after calling `save`, until it is accepted or told of a refusal."""
+    """Edits one row. It stays open after calling `save`, until it is accepted or refused."""
 
     def __init__(self, parent: QWidget, save: Callable[[int, Content], None]) -> None:
         super().__init__(parent, "Edit a row", "Save row")
@@ -69,13 +69,13 @@ class RowEditor(Dialog):
 
     def edit(self, detail: RowDetail, columns: list[str], report: DataReport) -> None:
         self._index, self._content = detail.index, detail.content or draft(detail.source, columns, report)
-        self.title.setText(f"{'Edit' if detail.content else 'Mend'} row {detail.row:,}")
+        self.title.setText(f"{'Edit' if detail.content else 'Fix'} row {detail.row:,}")
         told = f"Skipped because {detail.reason}." if detail.state == "skipped" else None
         self._reason.say("This row is excluded. Saving brings it back." if detail.state == "excluded" else told)
         self._source.setPlainText(detail.source)
         self._record.setVisible(bool(detail.source))
         self.submit.setEnabled(True)
-        self._turn_to(_TEXT)
+        self._switch_to(_TEXT)
         self._write(_TEXT)
         self.open()
         if self._fields:
@@ -90,7 +90,7 @@ class RowEditor(Dialog):
             self.submit.setEnabled(False)
             self._save(self._index, self._content)
 
-    def _turn_to(self, tab: int) -> None:
+    def _switch_to(self, tab: int) -> None:
         with QSignalBlocker(self.tabs):
             self.tabs.setCurrentIndex(tab)
 
@@ -98,7 +98,7 @@ class RowEditor(Dialog):
         if self._read(_JSON if tab == _TEXT else _TEXT):
             self._write(tab)
         else:
-            self._turn_to(_JSON)
+            self._switch_to(_JSON)
 
     def _read(self, tab: int) -> bool:
         if tab == _TEXT:

@@ -1,8 +1,10 @@
 """The items that got better and worse, with the two versions' replies side by side."""
 
+from functools import partial
+
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Comparison, ItemPair, ItemResult, Verdict
+from greenroom.core.client import Client, Comparison, ItemPair, ItemResult, Verdict
 from greenroom.core.schema.evaluation import EXACT, LOSS, format_score
 
 from ...context import Context
@@ -14,7 +16,7 @@ from ...wording import joined, one_line
 
 
 class _Side(QWidget):
-    """Plain text, since a stray asterisk or a capital may be the whole difference."""
+    """One side of an item, as plain text: a stray asterisk or a capital may be the whole difference."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -58,12 +60,8 @@ class ChangedItems(QWidget):
         if shown:
             name, version, against, one = shown
             self._metric, self._versions = one.metric, (against, version)
-            self._bridge.call(
-                lambda client: client.changed_items(f"{name}@{version}", one.suite, against=against),
-                lambda pairs: self._arrived(one, pairs),
-                self._clear,
-                key=self,
-            )
+            fetch = partial(Client.changed_items, target=f"{name}@{version}", suite=one.suite, against=against)
+            self._bridge.call(fetch, partial(self._arrived, one), self._clear, key=self)
 
     def _clear(self, message: str) -> None:
         self.table.empty = message
@@ -91,9 +89,8 @@ class ChangedItems(QWidget):
             return
         expected = f"\n\nExpected: {pair.candidate.reference}" if pair.candidate.reference else ""
         self._prompt.draw(f"Item {pair.item:,}", pair.candidate.prompt + expected)
-        for side, version, result in zip(
-            (self._before, self._after), self._versions, (pair.against, pair.candidate), strict=True
-        ):
+        sides = zip((self._before, self._after), self._versions, (pair.against, pair.candidate), strict=True)
+        for side, version, result in sides:
             side.draw(joined(version, format_score(self._metric, result.score or 0)), self._words(result))
 
     def _words(self, result: ItemResult) -> str:

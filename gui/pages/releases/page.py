@@ -8,19 +8,18 @@ from ...observe import Value
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button
 from ...widgets.layout import column
-from ..page import NeedsArchetypes, Page
-from ..tabbed import TabbedPage
+from ..page import NeedsArchetypes, Page, TabbedPage
 from .automation.tab import AutomationTab
+from .deployment import DeploymentTab
 from .evaluation import BenchmarksTab
-from .splits import SplitsTab
 from .storage import StorageTab
 from .versions import VersionsTab
 
 TABS: dict[str, Callable[..., Page]] = {
     "Versions": VersionsTab,
     "Benchmarks": BenchmarksTab,
-    "Traffic": SplitsTab,
-    "Loop": AutomationTab,
+    "Deployment": DeploymentTab,
+    "Automation": AutomationTab,
     "Storage": StorageTab,
 }
 

@@ -1,6 +1,7 @@
 """The Versions tab: what is live and why, the lineage, the scores, and what made each version."""
 
 import json
+from functools import partial
 from typing import NamedTuple
 
 from PySide6.QtWidgets import QFormLayout
@@ -14,12 +15,12 @@ from ...context import Context
 from ...observe import Value, watch
 from ...theme import PAD
 from ...widgets.basics import Button, Label, Line
-from ...widgets.deploying import DeployDialog
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, column, frame, row, scrolling
-from ...widgets.notices import JobRow, Notice
+from ...widgets.notices import JobRunner, Notice
 from ...wording import QUANTIZATIONS, joined, model_name, score, size, tooltip
 from ..page import Page
+from .deploy_dialog import DeployDialog
 from .export_dialog import VersionExportDialog
 from .lineage import Lineage, LineageNode
 from .live_card import LiveCard
@@ -30,7 +31,7 @@ _HEADLINES = {"learning_rate": "rate", "lora_r": "rank", "per_device_train_batch
 _ACTIVITY_MS = 500
 
 
-class _Reading(NamedTuple):
+class _TabData(NamedTuple):
     archetype: Archetype
     versions: list[Version]
     benchmarks: list[Benchmark]
@@ -59,9 +60,10 @@ class VersionsTab(Page):
     def __init__(self, context: Context, name: Value[str | None]) -> None:
         super().__init__(context)
         self._name = name
-        self._reading: _Reading | None = None
+        self._reading: _TabData | None = None
         self._wanted: str | None = None
-        self.notice, self._job = Notice(), JobRow()
+        self.notice = Notice()
+        self._job = JobRunner(context.bridge, self.notice)
         self._deploying = DeployDialog(context, self, self.notice)
         self._exporting = VersionExportDialog(context, self, self.notice)
 
@@ -79,7 +81,7 @@ class VersionsTab(Page):
         self._title = Line(kind="heading")
         self._deploy = Button("Deploy…", self._offer_deploy, icon="rocket-launch", kind="primary")
         self._export = Button("Export…", self._offer_export, icon="export")
-        self._run = Button("", self._open_run, kind="quiet")
+        self._run = Button("", lambda: self.context.go("Training", self._version and self._version.run), kind="quiet")
         benchmark = Button("Benchmark", self._open_benchmarks, icon="target")
         self._form = QFormLayout(horizontalSpacing=PAD, verticalSpacing=6)
         self._form.setContentsMargins(0, 0, 0, 0)
@@ -95,9 +97,8 @@ class VersionsTab(Page):
         self._body.hide()
         name.changed.connect(self._turn)
         # A split changes no archetype, but is told of there.
-        watch(
-            self, self._fetch, context.store.activity, pause_ms=_ACTIVITY_MS, at_once=(name, context.store.archetypes)
-        )
+        store = context.store
+        watch(self, self._fetch, store.activity, pause_ms=_ACTIVITY_MS, at_once=(name, store.archetypes))
 
     def open(self, subject: object) -> None:
         if isinstance(subject, str):
@@ -105,7 +106,7 @@ class VersionsTab(Page):
             self._fetch()
 
     def _turn(self) -> None:
-        """No button may act on one archetype while another is named."""
+        """Clear the tab, so that no button acts on one archetype while another is named."""
         self.context.bridge.forget(self)
         self._reading = None
         self.notice.hide()
@@ -113,18 +114,16 @@ class VersionsTab(Page):
         self.lineage.set_rows([])
 
     def _fetch(self) -> None:
-        if self.context.store.archetype(self._name.value) is None or self.context.bridge.link.value.client is None:
+        if self.context.store.archetype(self._name.value) is None or not self.context.bridge.connected:
             return
         name = self._name.value or ""
 
-        def read(client: Client) -> _Reading:
-            return _Reading(
-                client.archetype(name), client.versions(name), client.benchmarks(name), client.release(name)
-            )
+        def read(c: Client) -> _TabData:
+            return _TabData(c.archetype(name), c.versions(name), c.benchmarks(name), c.release(name))
 
         self.context.bridge.call(read, self._draw, self.notice.error, key=self)
 
-    def _draw(self, reading: _Reading) -> None:
+    def _draw(self, reading: _TabData) -> None:
         self._reading = reading
         self._live.draw(reading.release)
         self._hint.setVisible(not reading.versions)
@@ -188,21 +187,11 @@ class VersionsTab(Page):
     def _open_benchmarks(self) -> None:
         self.context.go("Releases", (self._name.value, "Benchmarks", self._chosen))
 
-    def _open_run(self) -> None:
-        self.context.go("Training", self._version and self._version.run)
-
     def _choose_adapter(self) -> None:
         name = self._name.value or ""
-        if not (folder := FileDialogs(self, self.context.preferences).folder("Choose a PEFT LoRA’s folder")):
-            return
-        self.notice.hide()
-        started = self.context.bridge.start(
-            f"Importing {folder.name}",
-            lambda client, job: client.import_version(name, folder, on_progress=job.report, cancel=job.cancel),
-            self._imported,
-            self.notice.error,
-        )
-        self._job.follow(started)
+        if folder := FileDialogs(self, self.context.preferences).folder("Choose a PEFT LoRA’s folder"):
+            add = partial(Client.import_version, name=name, adapter=folder)
+            self._job.start(f"Importing {folder.name}", add, self._imported)
 
     def _imported(self, version: Version) -> None:
         state = "It is live." if version.live else "It waits for a deploy."

@@ -1,4 +1,4 @@
-"""What can be done with a run: the buttons that suit its state, and a menu of the rest."""
+"""A run's actions: the buttons that its state allows, and a menu of the rest."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ from .budget import CapsDialog
 
 
 class RunActions(QWidget):
-    """How each went is said in `notice`, which the owner places."""
+    """A run's buttons. Their results appear in `notice`, which the owner places."""
 
     def __init__(self, context: Context, shown: Value[int | None]) -> None:
         super().__init__()
@@ -42,7 +42,8 @@ class RunActions(QWidget):
         self._versions = Button("Versions", on(self._show_versions), icon="target", tip="Benchmark and deploy")
         menu = QMenu(self)
         menu.addAction("Change and run again…", on(partial(context.go, "Training")))
-        self.change_caps = menu.addAction("Change the caps and resume…", on(self._ask_caps))
+        ask_caps = on(lambda run: CapsDialog(context, self, run).open())
+        self.change_caps = menu.addAction("Change the caps and resume…", ask_caps)
         menu.addAction("Copy as command", on(self._copy_command))
         menu.addAction("Save the recipe…", on(self._save_recipe))
         menu.addSeparator()
@@ -60,7 +61,7 @@ class RunActions(QWidget):
         shown.changed.connect(self.notice.hide)
         context.store.runs.changed.connect(self._forget_halted)
 
-    def suit(self, run: Run) -> None:
+    def refresh(self, run: Run) -> None:
         halting, waiting = bool(self.halting.value.get(run.run)), run.resumable
         self._chat.setVisible(run.status == "training" and not halting)
         self._pause.setVisible(run.active and not halting)
@@ -97,9 +98,6 @@ class RunActions(QWidget):
         answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…", run)}
         ask(self, f"Cancel run {run.run}?", "It will make no version, and cannot be resumed.", answers, "Keep it")
 
-    def _ask_caps(self, run: Run) -> None:
-        CapsDialog(self._context, self, run).open()
-
     def _repeat(self, run: Run) -> None:
         self._again.setEnabled(False)
         self._context.bridge.call(
@@ -129,7 +127,7 @@ class RunActions(QWidget):
             self._write(partial(save, path))
 
     def _export_csv(self, run: Run) -> None:
-        if path := self._dialogs.new_file("Export the figures", f"{run.archetype}-run-{run.run}.csv"):
+        if path := self._dialogs.new_file("Export the metrics", f"{run.archetype}-run-{run.run}.csv"):
             self._export(run, path, "csv")
 
     def _export_events(self, run: Run) -> None:

@@ -21,21 +21,21 @@ Setting = tuple[str, list[Any]]
 
 
 class RunComparison(Observable):
-    """Has the store follow its runs."""
+    """The runs being compared. It has the store follow their metrics."""
 
     def __init__(self, store: WindowState, shown: Value[int | None]) -> None:
         super().__init__()
         self._store, self._shown = store, shown
         self.others: list[int] = []
-        shown.changed.connect(self._turned)
+        shown.changed.connect(lambda: self._overlay([]))
 
     @property
     def runs(self) -> list[Run]:
-        """The one shown comes first."""
+        """Return the runs, with the one shown first."""
         return [run for number in (self._shown.value, *self.others) if (run := self._store.run(number))]
 
     def color(self, place: int) -> str | int:
-        """The first has its archetype's. The rest cannot, since they are mostly of the same archetype."""
+        """Return a run's colour. Only the first has its archetype's, since most runs share an archetype."""
         runs = self.runs
         own = self._store.color(runs[0].archetype if runs else None)
         return own + place if isinstance(own, int) else place
@@ -45,9 +45,6 @@ class RunComparison(Observable):
 
     def remove(self, run: int) -> None:
         self._overlay([other for other in self.others if other != run])
-
-    def _turned(self) -> None:
-        self._overlay([])
 
     def _overlay(self, others: list[int]) -> None:
         self.others = others
@@ -60,9 +57,8 @@ class RunChoice(Choice):
     """Adds a run to the comparison."""
 
     def __init__(self, store: WindowState, comparison: RunComparison) -> None:
-        super().__init__("Compare with")
+        super().__init__("Compare with", width=150)
         self._store, self._comparison = store, comparison
-        self.setFixedWidth(150)
         self.activated.connect(self._add)
         # Each step of a run is a change to the runs.
         watch(self, self._draw, store.runs, rest=100, at_once=[comparison])
@@ -81,7 +77,7 @@ class RunChoice(Choice):
 
 
 class Legend(QWidget):
-    """Hidden while there is only one run."""
+    """The legend of compared runs, hidden while there is only one."""
 
     def __init__(self, comparison: RunComparison) -> None:
         super().__init__()

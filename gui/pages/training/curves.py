@@ -1,24 +1,92 @@
-"""The plots of the run that is shown, and of any laid over it."""
+"""The plots of the run that is shown, and of any laid over it: which metrics, in what order, and their layout."""
+
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QResizeEvent
-from PySide6.QtWidgets import QFrame, QSlider, QWidget
+from PySide6.QtWidgets import QSlider, QWidget
 
 from greenroom.core.client import Run
+from greenroom.core.common.units import GB
 
 from ...bridge.run_metrics import RunMetrics
 from ...context import Context
 from ...observe import Value, watch
 from ...theme import GAP, PAD, TIGHT, theme
 from ...widgets.basics import Button, Glyph, Label, Line
-from ...widgets.chart import Chart, SharedViewRange
-from ...widgets.curve import Curve, Numbers
-from ...widgets.layout import column, frame, grid, row, scrolling
+from ...widgets.layout import Card, column, frame, grid, row, scrolling
 from ...widgets.plot import ticks_around
 from ...wording import tooltip
+from .chart import Chart, Scale, SharedViewRange
 from .comparison import Legend, RunChoice, RunComparison
-from .quantities import Quantity, quantities
+from .curve import Curve, Numbers
+
+_FROM_ZERO = Scale(includes=(0,))
+_COUNT = Scale(includes=(0, 1))
+_AROUND_ONE = Scale(includes=(1,))
+_SHARE = Scale("{:.0%}".format, (0, 1), unit=0.5)
+_MEMORY = Scale(lambda count: f"{count / GB:.3g} GB", (0,), GB)
+_REWARD = "rewards/"
+
+
+class Quantity(NamedTuple):
+    """One plot. Its metrics go by their names in `Metric.figures`."""
+
+    name: str
+    title: str
+    meaning: str
+    scale: Scale = Scale()
+    validation: str = ""
+    spread: str = ""
+    smoothed: bool = True
+
+
+_TOTAL = Quantity(
+    "reward",
+    "Reward",
+    "The weighted sum of the rewards. The band is one standard deviation.",
+    validation="eval_reward",
+    spread="reward_std",
+)
+_REST = (
+    Quantity("eval_score", "Held-out score", "The share of right labels or JSON fields.", _SHARE, smoothed=False),
+    Quantity("accuracy", "Accuracy", "Pairs whose margin is above 0.", _SHARE, "eval_accuracy"),
+    Quantity("margin", "Margin", "Chosen minus rejected, in implicit reward.", validation="eval_margin"),
+    Quantity("kl", "KL", "How far the model has moved from its starting weights, per token.", _FROM_ZERO),
+    Quantity("completion_length", "Completion length", "The mean, in tokens.", _FROM_ZERO),
+    Quantity("cut_off_share", "Cut off", "Completions that reached max_completion_length.", _SHARE),
+    Quantity("flat_share", "Groups with no variance", "Their completions scored alike, so they teach nothing.", _SHARE),
+    Quantity("turns", "Turns", "The mean, in an episode.", _FROM_ZERO),
+    Quantity("episodes", "Episodes", "Played for each step and its validation.", _FROM_ZERO, smoothed=False),
+    Quantity("failed_episodes", "Failed episodes", "Left out, and never scored.", _COUNT, smoothed=False),
+    Quantity(
+        "policy_lag", "Policy lag", "Steps since the weights that generated the rollouts.", _COUNT, smoothed=False
+    ),
+    Quantity("buffer_depth", "Buffer depth", "Later steps whose experience was waiting.", _COUNT, smoothed=False),
+    Quantity("queued_groups", "Atropos queue", "Groups that were in no batch yet.", _COUNT, smoothed=False),
+    Quantity("importance_ratio", "Importance ratio", "Stale tokens' probability now, over when sampled.", _AROUND_ONE),
+    Quantity("loss", "Loss", "What the optimizer lowers. GRPO's stays near 0.", validation="eval_loss"),
+    Quantity("learning_rate", "Learning rate", "As scheduled for each step.", _FROM_ZERO, smoothed=False),
+    Quantity("grad_norm", "Gradient norm", "Before clipping.", _FROM_ZERO),
+    Quantity("tokens_per_second", "Tokens/s", "The speed of each step.", _FROM_ZERO),
+    Quantity("memory_bytes", "Memory", "The peak: torch's on a GPU, else the engine's.", _MEMORY, smoothed=False),
+)
+
+
+def quantities(names: Collection[str], weighted: bool) -> list[Quantity]:
+    """Return the plots that these metric names have data for."""
+    meaning = "Before its weight. The band is one standard deviation."
+    rewards = [
+        Quantity(name, f"Reward: {name.removeprefix(_REWARD)}", meaning, spread=f"{name}/std")
+        for name in names
+        if name.startswith(_REWARD) and name.count("/") == 1
+    ]
+    # A lone reward with no weight is the sum, and would be drawn twice.
+    first = [_TOTAL._replace(title=rewards[0].title)] if len(rewards) == 1 and not weighted else [_TOTAL, *rewards]
+    return [quantity for quantity in (*first, *_REST) if quantity.name in names]
+
 
 REDRAW_MS = 400
 # A long run is redrawn less often, so that watching it does not take its processor.
@@ -29,10 +97,9 @@ SMOOTHING_NOTCHES, USUAL_SMOOTHING = 20, 8
 SMOOTHING_POWER = 0.75
 
 
-class _Card(QFrame):
+class _Card(Card):
     def __init__(self, quantity: Quantity, view_range: SharedViewRange) -> None:
         super().__init__()
-        self.setProperty("kind", "card")
         self.setMinimumHeight(PLOT_HEIGHT)
         self._quantity = quantity
         self.chart = Chart(quantity.title, quantity.scale, view_range)
@@ -44,12 +111,12 @@ class _Card(QFrame):
         heading = row((title, 1), self._key, margin=(PAD - TIGHT, 0, GAP, 0))
         self.setLayout(column(heading, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
 
-    def show_latest(self, trace: RunMetrics | None, color: str | int) -> None:
-        """With no trace, as when runs are compared, it shows none."""
-        self._key.setVisible(trace is not None)
-        if trace:
+    def show_latest(self, metrics: RunMetrics | None, color: str | int) -> None:
+        """Show the latest values, or none without metrics, as when runs are compared."""
+        self._key.setVisible(metrics is not None)
+        if metrics:
             words = self._quantity.scale.words
-            latest, checked = trace.latest(self._quantity.name), trace.latest(self._quantity.validation)
+            latest, checked = metrics.latest(self._quantity.name), metrics.latest(self._quantity.validation)
             self._dot.set("dot", color)
             self._latest.setText("" if latest is None else words(latest))
             self._checked.setText("" if checked is None else f"validation {words(checked)}")
@@ -76,9 +143,8 @@ class Curves(QWidget):
         self._window = Label(kind="small")
         self._hint = Line("Drag across a plot to zoom", "small")
         self._hint.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-        self._reset = Button(
-            "Reset zoom", self.view_range.reset, icon="arrows-out-simple", tip="Or double-click a plot"
-        )
+        reset = self.view_range.reset
+        self._reset = Button("Reset zoom", reset, icon="arrows-out-simple", tip="Or double-click a plot")
         smoothing = (Label("Smoothing", "small"), self._slider, self._window)
         tools = row(*smoothing, (self._hint, 1), self._reset, RunChoice(context.store, comparison))
         self._empty = Label(tone="muted")
@@ -87,13 +153,14 @@ class Curves(QWidget):
         plots = scrolling(column((self._grid, 1), (self._empty, 1), gap=0))
         self.setLayout(column(tools, Legend(comparison), (plots, 1)))
         comparison.changed.connect(self._turned)
-        watch(self, self._draw, context.store.traces, context.store.archetypes, pause_ms=REDRAW_MS, rest=REST_FACTOR)
-        at_once = (comparison, context.store.trace_arrived, self.view_range.zoom, self._smoothing, theme())
+        store = context.store
+        watch(self, self._draw, store.run_metrics, store.archetypes, pause_ms=REDRAW_MS, rest=REST_FACTOR)
+        at_once = (comparison, context.store.metrics_arrived, self.view_range.zoom, self._smoothing, theme())
         watch(self, self._draw, *at_once, pause_ms=15)
 
     @property
     def charts(self) -> dict[str, Chart]:
-        """Those that are shown, by title."""
+        """Return the visible charts, by title."""
         return {card.chart.accessibleName(): card.chart for card in self._shown}
 
     def _smooth(self, notch: int) -> None:
@@ -108,8 +175,8 @@ class Curves(QWidget):
     def _draw(self) -> None:
         comparison, store = self._comparison, self._context.store
         runs = comparison.runs
-        traced = [(run, t, comparison.color(at)) for at, run in enumerate(runs) if (t := store.trace(run.run))]
-        last = max((trace.step for _, trace, _ in traced), default=0)
+        plotted = [(run, t, comparison.color(at)) for at, run in enumerate(runs) if (t := store.metrics(run.run))]
+        last = max((metrics.step for _, metrics, _ in plotted), default=0)
         # While a run goes on, the axis grows in round leaps and not at every step.
         goal = max((run.total_steps for run in runs if run.active), default=0)
         self.view_range.whole = (0, max(last, min(goal, ticks_around(0, last, 5, least_step=1)[-1]), 1))
@@ -121,20 +188,22 @@ class Curves(QWidget):
         self._hint.setText("Drag across a plot to zoom" if last and self.view_range.zoom.value is None else "")
 
         alone = len(runs) == 1
-        marks = _stage_marks(*traced[0][:2]) if traced else {}
+        marks = _stage_marks(*plotted[0][:2]) if plotted else {}
         shown = []
         weighted = any(stage.recipe.reward_weights for run in runs for stage in run.recipe.in_stages())
-        for quantity in quantities(dict.fromkeys(name for _, trace, _ in traced for name in trace.names), weighted):
+        for quantity in quantities(
+            dict.fromkeys(name for _, metrics, _ in plotted for name in metrics.names), weighted
+        ):
             if quantity not in self._cards:
                 self._cards[quantity] = _Card(quantity, self.view_range)
             card = self._cards[quantity]
-            each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in traced)
+            each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in plotted)
             card.chart.show_curves([curve for curves in each for curve in curves], marks)
-            card.show_latest(traced[0][1] if alone else None, traced[0][2])
+            card.show_latest(plotted[0][1] if alone else None, plotted[0][2])
             shown.append(card)
         self._arrange(shown)
         waiting = "The plots begin with the first step." if runs and runs[0].active else "This run took no steps."
-        self._empty.say(None if shown else waiting if traced else "Fetching the figures…")
+        self._empty.say(None if shown else waiting if plotted else "Fetching the metrics…")
 
     def _arrange(self, cards: list[_Card]) -> None:
         across = max(min(self.width() // PLOT_WIDTH, len(cards), 4), 2)
@@ -158,25 +227,25 @@ class Curves(QWidget):
         self._arrange(self._shown)
 
 
-def _stage_marks(run: Run, trace: RunMetrics) -> dict[int, str]:
+def _stage_marks(run: Run, metrics: RunMetrics) -> dict[int, str]:
     methods = {number: stage.method.upper() for number, stage in enumerate(run.stages, start=1)}
-    return {first: methods.get(stage, f"Stage {stage}") for stage, first in trace.stage_starts.items() if stage > 1}
+    return {first: methods.get(stage, f"Stage {stage}") for stage, first in metrics.stage_starts.items() if stage > 1}
 
 
-def _column(trace: RunMetrics, name: str) -> tuple[Numbers, Numbers]:
-    steps, values = trace.column(name)
+def _column(metrics: RunMetrics, name: str) -> tuple[Numbers, Numbers]:
+    steps, values = metrics.column(name)
     return numpy.array(steps, dtype=float), numpy.array(values, dtype=float)
 
 
 def _curves(
-    quantity: Quantity, trace: RunMetrics, color: str | int, window: int, among_others: Run | None
+    quantity: Quantity, metrics: RunMetrics, color: str | int, window: int, among_others: Run | None
 ) -> list[Curve]:
-    breaks = list(trace.stage_starts.values())[1:]
+    breaks = list(metrics.stage_starts.values())[1:]
     name = f"Run {among_others.run}" if among_others else "Training" if quantity.validation else quantity.title
-    steps, values = _column(trace, quantity.name)
-    spread_steps, spreads = _column(trace, quantity.spread)
+    steps, values = _column(metrics, quantity.name)
+    spread_steps, spreads = _column(metrics, quantity.spread)
     spread = numpy.interp(steps, spread_steps, spreads) if len(spreads) else None
     training = Curve(name, steps, values, color, window if quantity.smoothed else 1, breaks, spread)
     name, color = (f"{name} validation", color) if among_others else ("Validation", "text")
-    validation = Curve(name, *_column(trace, quantity.validation), color, breaks=breaks, marked=True)
+    validation = Curve(name, *_column(metrics, quantity.validation), color, breaks=breaks, marked=True)
     return [curve for curve in (training, validation) if len(curve.steps)]

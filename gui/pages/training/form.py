@@ -1,36 +1,62 @@
 """The form for a new run, which shows what the run would do before it starts."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from PySide6.QtCore import Qt, QTimer, Signal
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QHideEvent
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Client, Run, TrainingPlan
+from greenroom.core.client import Client, Recipe, Run, TrainingPlan
+from greenroom.core.client.recipe_file import RecipeFile, data_of_stages, stages_in
 from greenroom.core.client.recipes import as_asked
 from greenroom.core.common.units import format_duration, plural
 from greenroom.core.schema.budget import dollars
 from greenroom.core.schema.launching import LEAVES_MACHINE
+from greenroom.core.schema.recipe import DATA_KEYS
 
 from ...bridge.data_inspection import TrainingFormSeed
 from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import watch
+from ...observe import debounce, watch
 from ...theme import MARGIN
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Label, Line
 from ...widgets.data_picker import DataPicker, DatasetPicker
-from ...widgets.figures import StatRow
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, centered, column, row, scrolling
 from ...widgets.notices import Notice
+from ...widgets.stat_row import StatRow
 from ...wording import fit_verdict, joined, size, stage_summary
 from .budget import BudgetProjection
-from .findings import Findings
+from .findings import Findings, TinkerKey
 from .recipe import RecipeFields
-from .recipe_file import Opened, open_recipe
-from .tinker_key import TinkerKey
+
+
+class Opened(NamedTuple):
+    archetype: str | None
+    dataset: str | None
+    validation_dataset: str | None
+    columns: dict[str, str]
+    recipe: Recipe
+
+
+def open_recipe(client: Client, path: Path) -> Opened:
+    def imported(source: str | None) -> str | None:
+        return source and (
+            client.add_dataset(source, encoding=saved.encoding).id if saved.encoding else client.dataset_id(source)
+        )
+
+    saved = RecipeFile.read(path)
+    # Both first, so that a typing mistake costs no import.
+    Recipe.parse(saved.keys)
+    archetype = saved.archetype and client.archetype(saved.archetype).name
+    for stage in stages_in(saved.keys):
+        stage |= {key: imported(stage[key]) for key in DATA_KEYS if key in stage}
+    data = imported(saved.data) or data_of_stages(saved.keys)
+    return Opened(archetype, data, imported(saved.validation_data), saved.map, Recipe.parse(saved.keys))
+
 
 T = TypeVar("T")
 SAMPLE_ARCHETYPE = "support-triage"
@@ -59,9 +85,8 @@ class RunForm(QWidget):
         self._notes = Label(kind="small", wrap=True)
         self._gist, self._tinker_key = Line(), TinkerKey(context)
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
-        self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
-        self._settle.timeout.connect(self._ask_plan)
-        self.data.changed.connect(self._suit_data)
+        self._settle = debounce(self, SETTLE_MS, self._ask_plan)
+        self.data.changed.connect(self._refresh_data)
         self.who.currentIndexChanged.connect(lambda: context.store.trainees.update({None: self.who.value}))
         for signal in (self.data.changed, self.validation.changed, self.recipe.edited, self._tinker_key.stored):
             signal.connect(self._edited)
@@ -73,12 +98,10 @@ class RunForm(QWidget):
         body.verticalScrollBar().rangeChanged.connect(lambda _, most: check.setVisible(most > 0))
         footer = row((self._gist, 1000), None, check, self._start)
         opener = Button("Open a recipe…", self._ask_recipe, icon="folder-open", kind="quiet")
-        self._opening = Notice()
-        page = column(
-            row(Label("New run", "title"), None, opener), self._opening, (body, 1), footer, gap=12, margin=MARGIN
-        )
+        self._open_notice = Notice()
+        title = row(Label("New run", "title"), None, opener)
         check.hide()
-        self.setLayout(centered(page))
+        self.setLayout(centered(column(title, self._open_notice, (body, 1), footer, gap=12, margin=MARGIN)))
         ActionBinding(self, Command.START, self._start.click, "Start training")
         # Loads and runs, which the activity feed reports, change what fits.
         store = context.store
@@ -99,11 +122,11 @@ class RunForm(QWidget):
 
     def _ask_recipe(self) -> None:
         if path := FileDialogs(self, self._context.preferences).file("Open a recipe", "Recipes (*.toml)"):
-            self._opening.say(f"Reading {path.name} and its data…", "muted")
-            self._context.bridge.call(lambda client: open_recipe(client, path), self._opened, self._opening.error)
+            self._open_notice.say(f"Reading {path.name} and its data…", "muted")
+            self._context.bridge.call(lambda client: open_recipe(client, path), self._opened, self._open_notice.error)
 
     def _opened(self, opened: Opened) -> None:
-        self._opening.hide()
+        self._open_notice.hide()
         self._of_a_run = False
         if opened.archetype:
             self.who.choose(opened.archetype)
@@ -127,7 +150,7 @@ class RunForm(QWidget):
 
     def _clear(self, archetype: str | None, start_from: str | None = None) -> None:
         self._of_a_run = False
-        self._opening.hide()
+        self._open_notice.hide()
         self.who.choose(archetype)
         self.validation.choose(None)
         self.recipe.reset(start_from)
@@ -136,22 +159,22 @@ class RunForm(QWidget):
         if (dataset := self.data.dataset) and self.who.value:
             self._context.store.trainees[dataset.original or dataset.id] = self.who.value
 
-    def _suit_data(self) -> None:
-        report = self.data.reading.report
-        self.recipe.suit(report.kind if self.data.ready and report else None)
+    def _refresh_data(self) -> None:
+        report = self.data.inspection.report
+        self.recipe.refresh(report.kind if self.data.ready and report else None)
 
     def _show_data(self) -> None:
         # Whoever leaves from here comes back to the same settings.
-        reading, self._of_a_run = self.data.reading, False
-        self._context.go("Data", self.data.ready or reading.dataset)
+        inspection, self._of_a_run = self.data.inspection, False
+        self._context.go("Data", self.data.ready or inspection.dataset)
 
     def _use_sample(self) -> None:
         self.who.choose(SAMPLE_ARCHETYPE)
         self.data.add("the sample", lambda client, _: client.add_sample_dataset())
 
     def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
-        """`plan_training` or `train`, with what is in the form now."""
-        name, dataset, columns = self.who.value, self.data.dataset, self.data.reading.columns
+        """Bind `plan_training` or `train` to what is in the form now."""
+        name, dataset, columns = self.who.value, self.data.dataset, self.data.inspection.columns
         validation, recipe = self.validation.dataset, self.recipe.values
         return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe)
 
@@ -196,7 +219,7 @@ class RunForm(QWidget):
         self.figures.set(*(f"{count:,}" for count in counts), size(plan.fit.needed_bytes), time)
         self.budget.set(plan.budget)
         self._findings.set(plan.findings)
-        self._tinker_key.suit(plan)
+        self._tinker_key.refresh(plan)
         self.verdict.say(*fit_verdict(plan.fit))
         stages = [stage_summary(*numbered) for numbered in enumerate(plan.stages, start=1) if len(plan.stages) > 1]
         self._notes.say("\n".join(filter(None, [*stages, plan.time_basis, *plan.notes])))
@@ -212,9 +235,8 @@ class RunForm(QWidget):
         """Name the archetype, whose own field may be far up the form."""
         name, queued = self.who.value or "", self._context.store.active_runs()
         shown = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, _NAME_WIDTH)
-        self._start.relabel(
-            " ".join((f"Add {shown} to the queue" if queued else f"Start training {shown}").split()), "play-fill"
-        )
+        label = f"Add {shown} to the queue" if queued else f"Start training {shown}"
+        self._start.relabel(" ".join(label.split()), "play-fill")
         # For a screen reader the name stays, and the archetype is its description.
         self._start.setAccessibleName("Add to the queue" if queued else "Start training")
         self._start.setAccessibleDescription(name)
@@ -231,7 +253,7 @@ class RunForm(QWidget):
 
 
 def _gist(plan: TrainingPlan, time: str | None) -> tuple[str, str]:
-    """The check in a line, and its tone."""
+    """Summarise the check in a line, and return it with its tone."""
     count = sum(finding.severity == "warning" for finding in plan.findings)
     concerns = joined(plural(count, "warning") if count else None, *(f"evicts {name}" for name in plan.fit.evicts))
     cost = f"~{dollars(plan.budget.cost)}" if plan.budget and plan.budget.cost else None

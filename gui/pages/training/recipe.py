@@ -17,13 +17,14 @@ from greenroom.core.schema.recipe import LIVE, METHOD_KEYS, Method
 
 from ...context import Context
 from ...theme import PAD, TIGHT
+from ...widgets import rewards
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Label
 from ...widgets.form import captioned
 from ...widgets.layout import column, row
-from . import environment, rewards, schedule
+from . import environment
 from .options import Options
-from .stages import Stages
+from .stages import TITLES, Schedule, Stages
 
 _METHODS: dict[Method, str] = {
     "sft": "Learns to imitate example replies.",
@@ -41,7 +42,7 @@ class RecipeFields(QWidget):
     edited = Signal()
 
     def __init__(self, context: Context, who: ArchetypeChoice, data: QWidget, validation: QWidget) -> None:
-        """It also places the run's other inputs, each where it belongs among its own."""
+        """Lay out the recipe's inputs, with the run's other inputs among them."""
         super().__init__()
         self._store, self._who = context.store, who
         self.method: Method = "sft"
@@ -57,10 +58,10 @@ class RecipeFields(QWidget):
             group.addButton(button)
         self._start, self._preset = Choice("Continue from"), Choice("Preset")
         self._about, self._inherited = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
-        self._schedule, self._rewards = schedule.Schedule(), rewards.RewardList(context.store)
+        self._schedule, self._rewards = Schedule(), rewards.RewardList(context.store)
         self.stages = Stages(context)
         self._environment, self._offline = environment.EnvironmentFields(context), Label(kind="small", wrap=True)
-        elsewhere = ("method", "start_from", "stages", *schedule.TITLES, *rewards.KEYS, *environment.KEYS)
+        elsewhere = ("method", "start_from", "stages", *TITLES, *rewards.KEYS, *environment.KEYS)
         self.options = Options(elsewhere, validation)
 
         whose = row((captioned("Archetype", who), 1), (captioned("Continue from", self._start), 1), gap=PAD)
@@ -76,7 +77,7 @@ class RecipeFields(QWidget):
         self._environment.edited.connect(self._arrange)
         self._start.activated.connect(self._arrange)
         self._preset.activated.connect(self._apply_preset)
-        who.currentIndexChanged.connect(self._change_archetype)
+        who.currentIndexChanged.connect(lambda: self._offer_versions(None))
         self._store.archetypes.changed.connect(self._keep_start)
         self._store.presets.changed.connect(self._offer_presets)
         self._offer_presets()
@@ -91,13 +92,13 @@ class RecipeFields(QWidget):
 
     @property
     def _offers_rewards(self) -> bool:
-        """Atropos's environments give the scores, unless a stage plays something else."""
+        """Return whether rewards apply. Atropos gives its own scores, unless a stage has another environment."""
         pulls = self._environment.name == ATROPOS and not any("environment" in stage for stage in self.stages.value)
         return "grpo" in self._methods and not pulls
 
     @property
     def _offers_environment(self) -> bool:
-        """SFT alone keeps one that is chosen, and learns from its demonstrations."""
+        """Return whether an environment applies. SFT keeps one that is chosen, and learns from its demonstrations."""
         return "grpo" in self._methods or (self.method == "sft" and self._environment.name is not None)
 
     @property
@@ -106,7 +107,7 @@ class RecipeFields(QWidget):
 
     @property
     def obstacle(self) -> str | None:
-        """What must be done before the recipe can be checked."""
+        """Return what must be done before the recipe can be checked."""
         rewarded = self._offers_rewards
         fields = (*(self._rewards.fields if rewarded else ()), *self._schedule.fields, *self.options.fields)
         if invalid := [*(field.title for field in fields if not field.valid), *self.stages.invalid]:
@@ -136,13 +137,13 @@ class RecipeFields(QWidget):
         """Return every key to its default, and let the method follow the data again."""
         self.set(Recipe(start_from=start_from))
         self._decided = self._copied = False
-        self.suit(self._kind)
+        self.refresh(self._kind)
 
-    def suit(self, kind: Kind | None) -> None:
+    def refresh(self, kind: Kind | None) -> None:
         """Take the method that reads this kind of data, unless the user has chosen one."""
         self._kind = kind
         if kind and not self._decided and (method := _FOR_DATA.get(kind, "sft")) != self.method:
-            self._turn_to(method)
+            self._switch_to(method)
         else:
             self._arrange()
 
@@ -163,9 +164,9 @@ class RecipeFields(QWidget):
             self._schedule.set(self._schedule.values | {"learning_rate": None})
             self.options.set(dict.fromkeys(_BY_METHOD))
         self._decided = True
-        self._turn_to(method)
+        self._switch_to(method)
 
-    def _turn_to(self, method: Method) -> None:
+    def _switch_to(self, method: Method) -> None:
         self.method = method
         self.stages.lead_to(method)
         self._arrange()
@@ -181,9 +182,6 @@ class RecipeFields(QWidget):
 
     def _offer_presets(self) -> None:
         self._preset.offer([("Defaults", None), *((preset.name, preset) for preset in self._store.presets.value)])
-
-    def _change_archetype(self) -> None:
-        self._offer_versions(None)
 
     def _keep_start(self) -> None:
         self._offer_versions(self._start.value)

@@ -1,27 +1,107 @@
 """The browser of what the model wrote during a run."""
 
-from typing import NamedTuple
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from PySide6.QtCore import QTimer
 from PySide6.QtGui import QHideEvent, QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Rollout
+from greenroom.core.client import Client, Rollout, RolloutPage
 from greenroom.core.common.units import plural
 from greenroom.core.schema.training import RolloutQuery
 
+from ...bridge.calls import Bridge
 from ...commands import ActionBinding, Command
 from ...context import Context
-from ...observe import Value
-from ...theme import PAD, TIGHT, theme
-from ...widgets.basics import Button, Choice, Label, Line, line_edit
+from ...observe import Observable, Value, debounce
+from ...theme import PAD, TIGHT
+from ...widgets.basics import Button, Choice, Label, Line, line_edit, page_buttons
 from ...widgets.form import FieldInput, captioned
 from ...widgets.layout import clear, column, frame, row, scrolling
 from ...widgets.markdown import Prose
 from ...widgets.notices import Notice
 from ...widgets.table import Column, RecordTable
 from ...wording import figure, joined, number, one_line
-from .rollout_feed import PAGE_ROWS, RolloutFeed
+
+PAGE_ROWS = 100
+# A search reads every rollout, so a slow one is repeated seldom enough to leave the run its time.
+REST_FACTOR = 10
+
+
+class RolloutFeed(Observable):
+    """Fetches rollouts. `reading` says whether new rows would move something that the user is looking at."""
+
+    def __init__(self, bridge: Bridge, reading: Callable[[], bool]) -> None:
+        super().__init__()
+        self._bridge, self._reading = bridge, reading
+        self.run: int | None = None
+        self.query: dict[str, Any] = {}
+        self.rollouts: list[Rollout] | None = None
+        """None until the first answer."""
+        self.page = self.total = self.unseen = 0
+        self.error = ""
+        self._rested_at = 0.0
+        self._busy = False
+
+    @property
+    def ready(self) -> bool:
+        return not self._busy and time.monotonic() >= self._rested_at
+
+    def ask(self, run: int | None, query: dict[str, Any]) -> None:
+        if run != self.run:
+            self.rollouts, self.total, self.unseen, self.page = None, 0, 0, 0
+            self.changed.emit()
+        self.run, self.query = run, query
+        self._fetch(0, self._replace)
+
+    def switch_to(self, page: int) -> None:
+        self._fetch(page, self._turned)
+
+    def poll(self) -> None:
+        self._fetch(0, self._polled)
+
+    def _fetch(self, page: int, take: Callable[[int, RolloutPage], None]) -> None:
+        run, query, known, began = self.run, self.query, self.total, time.monotonic()
+        if run is None:
+            return
+
+        def work(client: Client) -> RolloutPage:
+            # Rows that came since would push the ones just read onto the next page.
+            shifted = take == self._turned and query["order"] == "newest"
+            arrived = max(client.rollouts(run, **query, limit=1).total - known, 0) if shifted else 0
+            return client.rollouts(run, **query, offset=page * PAGE_ROWS + arrived, limit=PAGE_ROWS)
+
+        def done(found: RolloutPage) -> None:
+            now = time.monotonic()
+            self._busy, self._rested_at, self.error = False, now + (now - began) * REST_FACTOR, ""
+            take(page, found)
+            self.changed.emit()
+
+        self._busy = True
+        self._bridge.call(work, done, self._failed, key=self)
+
+    def _replace(self, page: int, found: RolloutPage) -> None:
+        self.page, self.rollouts, self.total, self.unseen = page, found.rollouts, found.total, 0
+
+    def _turned(self, page: int, found: RolloutPage) -> None:
+        if self.query["order"] == "newest" and found.total >= self.total:
+            self.page, self.rollouts, self.unseen = page, found.rollouts, found.total - self.total
+        else:
+            self._replace(page, found)
+
+    def _polled(self, page: int, found: RolloutPage) -> None:
+        # Fewer than before: a resumed run has dropped its last steps, and these rows may be among them.
+        if self.rollouts and found.total >= self.total and (self.page or self._reading()):
+            self.unseen = found.total - self.total
+        else:
+            self._replace(page, found)
+
+    def _failed(self, message: str) -> None:
+        self._busy, self.error = False, message
+        self.changed.emit()
+
 
 POLL_MS = 1000
 TYPING_MS = 250
@@ -57,9 +137,8 @@ class RolloutView(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self._facts, self._rewards = Label(kind="small", wrap=True), Label(wrap=True)
-        self._texts = [Prose(name) for name in ("Prompt", "Completion", "Reference", "The judge's explanation")]
-        for text in self._texts:
-            text.setFont(theme().font())
+        names = ("Prompt", "Completion", "Reference", "The judge's explanation")
+        self._texts = [Prose(name, size="body") for name in names]
         self._parts = [frame(captioned(text.accessibleName(), text)) for text in self._texts]
         self._scores = frame(captioned("Rewards", self._rewards))
         self._error, self._stats = Label(tone="danger", wrap=True), Label(wrap=True)
@@ -94,9 +173,7 @@ class RolloutView(QWidget):
         clear(self._turns)
         for turn in transcript:
             role = turn.get("role", "")
-            text = Prose(_SPEAKERS.get(role, role))
-            text.setFont(theme().font())
-            text.set_text(turn.get("content", ""))
+            text = Prose(_SPEAKERS.get(role, role), turn.get("content", ""), "body")
             speaker = Label(text.accessibleName(), "small", "accent" if role == "assistant" else "")
             self._turns.addWidget(frame(column(speaker, text, gap=TIGHT)))
 
@@ -109,34 +186,31 @@ class RolloutBrowser(QWidget):
         self._listed: list[Rollout] | None = None
         self._stale = False
         self._kind, self._order = Choice("Kind", _KINDS), Choice("Order", _ORDERS)
-        self._step, self._search = FieldInput(RolloutQuery, "step", "At step", unset="Any step"), line_edit("Search")
-        self._search.setPlaceholderText("Search prompts and completions")
+        self._step = FieldInput(RolloutQuery, "step", "At step", unset="Any step")
+        self._search = line_edit("Search", "Search prompts and completions")
         for widget, width in ((self._kind, 116), (self._order, 100), (self._step, 110)):
             widget.setFixedWidth(width)
         self.table = RecordTable("Completions", _COLUMNS, lambda r: (r.place, r.rollout.kind, r.rollout.step))
-        # Sorting one page of many would mislead; Order sorts them all.
-        self.table.header().setSectionsClickable(False)
-        self.table.header().setSortIndicatorShown(False)
+        self.table.disable_sorting()
         self.view, self._problem, self._count = RolloutView(), Notice(dismissable=False), Line(kind="small")
         self._fresh = Button("", self._ask, kind="quiet", tip="The list holds still while you read it")
-        self._back = Button("", lambda: self._turn(-1), icon="caret-left", kind="quiet", tip="Previous page")
-        self._next = Button("", lambda: self._turn(1), icon="caret-right", kind="quiet", tip="Next page")
+        self._back, self._next = page_buttons(self._turn, "quiet")
         pager = row((self._count, 1), self._fresh, self._back, self._next, gap=TIGHT, margin=(9, 0, 0, 0))
         listing = frame(column((self.table, 1), pager, gap=2, margin=6), "card")
         filters = [column(part, None, gap=0) for part in (self._search, self._step, self._kind, self._order)]
         tools = row((filters[0], 1), *filters[1:])
         self.setLayout(column(tools, self._problem, (row((listing, 3), (self.view, 2), gap=10), 1)))
 
-        self._typed = QTimer(self, singleShot=True, interval=TYPING_MS)
+        self._typed = debounce(self, TYPING_MS, self._ask)
         self._clock = QTimer(self, interval=POLL_MS)
         self._clock.timeout.connect(self._poll)
-        for signal in (self._typed.timeout, self._kind.activated, self._order.activated):
-            signal.connect(self._ask)
-        self._search.textEdited.connect(self._wait_for_typing)
-        self._step.edited.connect(self._wait_for_typing)
+        for choice in (self._kind, self._order):
+            choice.activated.connect(self._ask)
+        for edited in (self._search.textEdited, self._step.edited):
+            edited.connect(lambda: self._typed.start())
         self.table.picked.connect(self._draw_view)
         self.feed.changed.connect(self._draw)
-        self._store.traces.changed.connect(self._moved_on)
+        self._store.run_metrics.changed.connect(self._moved_on)
         shown.changed.connect(self._turned)
         ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the samples")
 
@@ -155,9 +229,6 @@ class RolloutBrowser(QWidget):
 
     def _moved_on(self) -> None:
         self._stale = True
-
-    def _wait_for_typing(self) -> None:
-        self._typed.start()
 
     def _poll(self) -> None:
         if self._stale and self.feed.ready and not self.window().isMinimized():
@@ -183,7 +254,7 @@ class RolloutBrowser(QWidget):
     def _turn(self, by: int) -> None:
         self.table.select(None)
         self.table.scrollToTop()
-        self.feed.turn_to(self.feed.page + by)
+        self.feed.switch_to(self.feed.page + by)
 
     def _draw(self) -> None:
         feed, run = self.feed, self._store.run(self.feed.run)

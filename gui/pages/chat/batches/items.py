@@ -1,12 +1,15 @@
 """A batch's items, a page at a time, with the selected one in full."""
 
+from functools import partial
+
 from PySide6.QtWidgets import QWidget
 
+from greenroom.core.client import Client
 from greenroom.core.schema.batches import Batch, BatchItem
 
 from ....context import Context
 from ....theme import GAP, PAD
-from ....widgets.basics import Button, Choice, Label, line_edit
+from ....widgets.basics import Choice, Label, line_edit, page_buttons
 from ....widgets.layout import clear, column, frame, row, scrolling
 from ....widgets.markdown import Prose
 from ....widgets.table import Column, RecordTable
@@ -48,14 +51,10 @@ class Items(QWidget):
         self._opened: BatchItem | None = None
         self.table = RecordTable("Items", _COLUMNS, lambda item: item.index, "No item has failed.")
         self.table.picked.connect(self._open)
-        self._which = Choice("Show", [("All items", False), ("Failed items", True)])
-        self._which.setFixedWidth(140)
-        self._which.activated.connect(lambda: self._turn_to(0))
+        self._which = Choice("Show", [("All items", False), ("Failed items", True)], width=140)
+        self._which.activated.connect(lambda: self._switch_to(0))
         self._range = Label(kind="small")
-        self._back = Button(
-            "", lambda: self._turn_to(self._offset - PAGE_ITEMS), icon="caret-left", tip="Previous page"
-        )
-        self._on = Button("", lambda: self._turn_to(self._offset + PAGE_ITEMS), icon="caret-right", tip="Next page")
+        self._back, self._on = page_buttons(lambda by: self._switch_to(self._offset + by * PAGE_ITEMS))
         self._number = line_edit("Go to item", "Go to item")
         self._number.setFixedWidth(100)
         self._number.setMaxLength(12)
@@ -72,16 +71,16 @@ class Items(QWidget):
             self._which.choose(False)
             self.table.set_rows([])
             self._open()
-            self._turn_to(0)
+            self._switch_to(0)
         elif before != batch:
-            self._turn_to(self._offset)
+            self._switch_to(self._offset)
 
     def _go_to(self) -> None:
         if self._number.text().isdecimal():
-            self._turn_to(int(self._number.text()) - 1)
+            self._switch_to(int(self._number.text()) - 1)
         self._number.clear()
 
-    def _turn_to(self, place: int) -> None:
+    def _switch_to(self, place: int) -> None:
         if (batch := self._batch) is None:
             return
         failed = self._which.value
@@ -93,12 +92,8 @@ class Items(QWidget):
         for control in (self._back, self._on, self._number):
             control.setVisible(total > PAGE_ITEMS)
         self.table.empty = "No item has failed." if failed else ""
-        self._context.bridge.call(
-            lambda client: client.batch_items(batch.id, offset=offset, limit=PAGE_ITEMS, failed=failed),
-            self._arrived,
-            self._range.setText,
-            key=self,
-        )
+        fetch = partial(Client.batch_items, batch=batch.id, offset=offset, limit=PAGE_ITEMS, failed=failed)
+        self._context.bridge.call(fetch, self._arrived, self._range.setText, key=self)
 
     def _arrived(self, items: list[BatchItem]) -> None:
         self.table.set_rows(items)
@@ -113,8 +108,7 @@ class Items(QWidget):
         if item is None:
             return
         for message in item.prompt:
-            words = Prose(f"Message from {message['role']}")
-            words.set_text(message["content"])
+            words = Prose(f"Message from {message['role']}", message["content"])
             self._detail.addWidget(frame(column(Label(message["role"], "small"), words, gap=0)))
         if reply := item.reply:
             view = ReplyView(reply.archetype, self._context.store.color(reply.archetype))
