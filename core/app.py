@@ -32,11 +32,25 @@ from .serving.dispatcher import Dispatcher
 from .serving.model_manager import ModelManager
 from .serving.monitor import Monitor
 from .store.store import Store
+from .training.explorer_source import ExplorerSource
 from .training.launchers.ray import RayLauncher
 from .training.launchers.thread import ThreadLauncher
 from .training.launchers.torchrun import TorchrunLauncher
+from .training.protocols import Implementations
 from .training.queue import JobQueue
 from .training.services import TrainingServices
+
+IMPLEMENTATIONS = Implementations(
+    launchers={
+        "thread": ThreadLauncher(),
+        "torchrun": TorchrunLauncher(),
+        "ray": RayLauncher(),
+        "tinker": TinkerLauncher(),
+    },
+    explorer=ExplorerSource,
+    external_sources={"atropos": AtroposSource},
+    sampler_backends={"nccl": VLLMSamplerBackend()},
+)
 
 
 class Engine:
@@ -73,16 +87,8 @@ class Engine:
             self.local_backend,
             self.dispatcher,
             self.releases,
-            launchers={
-                "thread": ThreadLauncher(),
-                "torchrun": TorchrunLauncher(),
-                "ray": RayLauncher(),
-                "tinker": TinkerLauncher(),
-            },
-            rollout_sources={"atropos": AtroposSource},
-            sampler_backends={"nccl": VLLMSamplerBackend()},
         )
-        self.jobs = JobQueue(self.training_services, on_error)
+        self.jobs = JobQueue(self.training_services, IMPLEMENTATIONS, on_error)
         self.automation = Automation(self.training_services, self.jobs, self.gate, self.releases, on_error)
         self.monitor = Monitor(store.feed, self.hub, self.pool, self.local_backend, self.backends)
 

@@ -126,7 +126,7 @@ class CUDADevice(ComputeDevice):
         `keep` share their memory, so an output must be used before the next replay of any.
         """
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        with runtime.CUDA_GRAPHS.turn():
+        with runtime.CUDA_GRAPHS.held():
             # Collecting another graph in the middle of a capture would spoil it.
             gc.disable()
             try:
@@ -141,7 +141,7 @@ class CUDADevice(ComputeDevice):
                     gc.enable()
 
         def replay() -> None:
-            with runtime.CUDA_GRAPHS.turn():
+            with runtime.CUDA_GRAPHS.held():
                 graph.replay()
 
         return replay, output

@@ -172,7 +172,7 @@ def _stoppable(task: OperationContext) -> Iterator[None]:
 @contextlib.contextmanager
 def exclusive(device: torch.device, task: OperationContext) -> Iterator[None]:
     """Hold torch's global state between two micro-batches of any job, and leave its random numbers unchanged."""
-    with runtime.TORCH_STATE_LOCK.turn(task), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with runtime.TORCH_STATE_LOCK.held(task), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         yield
 
 

@@ -193,7 +193,7 @@ class ModelPool:
         model = self._lease_model(base.key)
         if model is None:
             task.report(f"Loading {base.key.label}")
-            with self._loading.turn(task):
+            with self._loading.held(task):
                 model = self._lease_model(base.key) or self._load_base(base, working, task, purpose, whole)
         try:
             task.check()
@@ -292,7 +292,7 @@ class ModelPool:
         self, model: LoadedModel, role: AdapterRef, working: MemoryEstimate, task: OperationContext
     ) -> LoadedAdapter:
         key = (model.key, role.identity)
-        with model.setup_lock.turn(task):
+        with model.setup_lock.held(task):
             if loaded := self._lease_adapter(key):
                 return loaded
             size = self._loader.adapter_bytes(model.weights, role.folder) if role.folder else 0

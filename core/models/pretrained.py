@@ -42,6 +42,6 @@ def load_tokenizer(model: str, folder: Path, trusted: bool) -> Any:
 
 
 def parameter_shapes(model: str, folder: Path, trusted: bool) -> dict[str, tuple[int, ...]]:
-    with runtime.TORCH_STATE_LOCK.turn(), explaining_failure(model), torch.device("meta"):
+    with runtime.TORCH_STATE_LOCK.held(), explaining_failure(model), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(load_config(model, folder, trusted), trust_remote_code=trusted)
     return {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters(remove_duplicate=False)}

@@ -85,7 +85,7 @@ class FairLock:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def turn(self, task: OperationContext | None = None) -> Iterator[None]:
+    def held(self, task: OperationContext | None = None) -> Iterator[None]:
         try:
             self._join(task)
             yield
@@ -133,7 +133,7 @@ cuda_indices: dict[str, int] = {}
 def empty_cuda_cache(*, pinned: bool = False) -> None:
     """Give back what torch keeps from the driver. `pinned` adds the host memory that it has locked for copies."""
     if cuda_indices:
-        with CUDA_GRAPHS.turn():
+        with CUDA_GRAPHS.held():
             (torch := sys.modules["torch"]).cuda.empty_cache()
             if pinned:
                 torch._C._host_emptyCache()

@@ -72,7 +72,7 @@ class ArchetypeService:
         with store.staging.take_transfer(adapter.weights) as weights, store.staging.folder() as staged:
             archetype = store.archetypes.get(name)
             self._stage(adapter, weights, archetype, staged)
-            with self._model_manager.following(name), store.database.transaction():
+            with self._model_manager.swap_on_change(name), store.database.transaction():
                 prefix = store.settings.current.training_model_id_prefix
                 version = store.versions.add(name, staged, prefix, base=archetype.base)
                 store.feed.note("archetype", f"Imported {name}@{version.version}.")
@@ -162,7 +162,7 @@ class ArchetypeService:
         self._backends.require(set(after.backends) - set(before.backends))
         if after.runs_here and (not before.runs_here or BaseSpec.of(after) != BaseSpec.of(before)):
             self._bases.shape(BaseSpec.of(after))
-        with self._model_manager.following(name), self._store.database.transaction():
+        with self._model_manager.swap_on_change(name), self._store.database.transaction():
             self._store.archetypes.save(self._store.archetypes.get(name).model_copy(update=given))
         return self._store.archetypes.get(name)
 

@@ -58,7 +58,7 @@ class ModelManager:
         for busy in self._pool.residents(name):
             self._pool.retire(busy)
 
-    def let_go(self, target: Target) -> None:
+    def unload_when_idle(self, target: Target) -> None:
         """Unload a version that is no longer live, once its requests end, unless it is pinned."""
         self._backends.retire(lambda _, pushed: _is_of(pushed, target))
         for loaded in self._pool.residents(target.name):
@@ -66,7 +66,7 @@ class ModelManager:
                 self._pool.retire(loaded)
 
     @contextlib.contextmanager
-    def following(self, name: str) -> Iterator[None]:
+    def swap_on_change(self, name: str) -> Iterator[None]:
         """Swap models around a change of `name`'s live version: if the old was loaded, the new takes its place."""
         old, was_live = self._answering(name), self._live(name)
         yield

@@ -6,7 +6,7 @@ uses while it runs. A run's or a suite's dataset is no such use: removing it onl
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ..common.errors import ConflictError, InvalidInputError
 from ..common.units import plural
@@ -17,9 +17,9 @@ from ..schema.judging import JudgeRequest
 from ..schema.names import Target
 from ..schema.recipe import DATA_KEYS, with_preset
 from ..schema.traces import TraceSet
-
-if TYPE_CHECKING:
-    from .store import Store
+from .database import Database
+from .settings import SettingsStore
+from .tables import archetypes, automation, batches, evaluation, releases, runs, traces
 
 Kind = Literal["archetype", "version", "dataset", "suite", "backend"]
 USES_NAMED = 5
@@ -35,8 +35,20 @@ class Use(NamedTuple):
     """The archetype whose removal also ends this use."""
 
 
+class _Tables(Protocol):
+    database: Database
+    settings: SettingsStore
+    archetypes: archetypes.ArchetypeStore
+    batches: batches.BatchStore
+    cycles: automation.CycleStore
+    releases: releases.ReleaseStore
+    runs: runs.RunStore
+    suites: evaluation.SuiteStore
+    traces: traces.TraceStore
+
+
 class InUse:
-    def __init__(self, store: "Store") -> None:
+    def __init__(self, store: _Tables) -> None:
         self._store = store
         self._held: dict[object, list[Use]] = {}
 
@@ -98,7 +110,7 @@ def of_judging(request: JudgeRequest) -> Iterator[Use]:
     yield from _model_uses([request.judge_model, request.archetype], reason)
 
 
-def _of_archetype(store: "Store", name: str) -> Iterator[Use]:
+def _of_archetype(store: _Tables, name: str) -> Iterator[Use]:
     for backend in (BackendEntry.parse(entry).backend for entry in store.archetypes.backends(name)):
         yield Use("backend", backend, f"{backend} is a backend of {name}. Take it off that list first.")
     live = store.archetypes.live_history(name)[-1]
@@ -110,14 +122,14 @@ def _of_archetype(store: "Store", name: str) -> Iterator[Use]:
         yield Use("version", f"{name}@{pinned}", "The rl_model_version setting makes it answer. Unset that first.")
 
 
-def _of_suites(store: "Store", name: str) -> Iterator[Use]:
+def _of_suites(store: _Tables, name: str) -> Iterator[Use]:
     for suite in store.suites.of(name):
         for role, model in _aux_models(suite.options):
             reason = f"It {role} for {name}, in the suite {suite.name}. Remove that first."
             yield from _model_uses([model], reason, name)
 
 
-def _of_automation(store: "Store", name: str) -> Iterator[Use]:
+def _of_automation(store: _Tables, name: str) -> Iterator[Use]:
     """Yield the uses in automation's settings. They count while it is off, as a cycle can be started by hand."""
     settings, fix = store.cycles.settings(name), f"Change that with `greenroom pipeline set {name}`."
     for role, model in (*_aux_models({"judge_model": settings.judge_model}), *_aux_models(settings.recipe)):
@@ -129,7 +141,7 @@ def _of_automation(store: "Store", name: str) -> Iterator[Use]:
         yield Use("suite", f"{name}/{suites[0].name}", reason)
 
 
-def _of_cycles(store: "Store") -> Iterator[Use]:
+def _of_cycles(store: _Tables) -> Iterator[Use]:
     for cycle in store.cycles.under_way():
         name = cycle.archetype
         reason = f"Cycle {cycle.cycle} of {name} is {cycle.status}, and needs it. Let it finish, or cancel it."
@@ -139,7 +151,7 @@ def _of_cycles(store: "Store") -> Iterator[Use]:
         yield from (Use("suite", f"{name}/{suite.name}", reason) for suite in store.suites.of(name))
 
 
-def _of_runs(store: "Store") -> Iterator[Use]:
+def _of_runs(store: _Tables) -> Iterator[Use]:
     created = {archetype.name: archetype.created_at for archetype in store.archetypes.all()}
     for run in store.runs.all():
         name = run.archetype

@@ -27,14 +27,13 @@ from .control import HaltedError
 from .evaluator import EvalSampler
 from .findings import warning
 from .planning.auto_config import rows_in_a_step
+from .planning.base import Planner
 from .planning.checks import reward_findings
 from .planning.stage_plan import StagePlan
-from .protocols import Groups, RolloutSource
+from .protocols import Groups, RolloutSource, StageContext
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
-    from .context import StageContext
-    from .planning.planner import RunPlanner
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class _Roller:
 
 
 class ExplorerSource(RolloutSource):
-    def __init__(self, context: "StageContext", eval_sampler: EvalSampler) -> None:
+    def __init__(self, context: StageContext, eval_sampler: EvalSampler) -> None:
         recipe, sampler, episodes = context.spec.recipe, eval_sampler.sampler, None
         self._context, self._recipe, self._logger, self._eval_sampler = context, recipe, context.logger, eval_sampler
         self._synced, self.is_outside = context.folder / "weights", sampler.is_outside
@@ -69,7 +68,7 @@ class ExplorerSource(RolloutSource):
         self._synchronizer: Synchronizer[Fetch] | None = None
 
     @staticmethod
-    def preflight(planner: "RunPlanner", plan: StagePlan) -> Iterator[Finding]:
+    def preflight(planner: Planner, plan: StagePlan) -> Iterator[Finding]:
         if plan.rewards and plan.chosen:
             yield from reward_findings(plan.rewards, plan.chosen.training)
         if plan.recipe.judge and (doubt := judge.warning_about(planner.services.store, plan.recipe.judge)):

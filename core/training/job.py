@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,22 @@ from typing import Any
 from ..common.operation import OperationContext, OperationEvent, Progress
 from ..common.units import plural
 from ..models.bases import is_folder
+from ..rollouts.aux_models import AuxModelClient
 from ..rollouts.environments.plugin_env import PluginEnvironment
+from ..rollouts.judge import Judge
 from ..schema.archetypes import DefaultSampling, Version
 from ..schema.names import BASE
 from ..schema.training import REGRESSED, Run, RunStatus
 from ..serving.resolve import find_version
 from ..store.tables.versions import CONFIG
-from .checkpoints import is_whole, remove_all, seal
-from .context import open_stage
+from .checkpoints import Checkpoints, is_whole, remove_all, seal
 from .control import Control
 from .findings import warnings_in
+from .metrics import MetricsLogger
 from .planning.aux_models import budget_of, local_routes
-from .planning.preparation import Prepared, prepare
-from .protocols import TrainStage
+from .planning.base import Prepared
+from .planning.preparation import default_sampling, prepare
+from .protocols import Implementations, StageContext, StageSpec, TrainStage
 from .services import TrainingServices
 
 LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes")
@@ -45,7 +49,8 @@ _UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
 
 
 class Job:
-    def __init__(self, services: TrainingServices, run: Run) -> None:
+    def __init__(self, services: TrainingServices, implementations: Implementations, run: Run) -> None:
+        self._implementations = implementations
         self._services = services
         self._runs = services.store.runs
         self.run = run
@@ -80,15 +85,17 @@ class Job:
             # It was stopped while its version was being benchmarked.
             self._benchmark_first_version()
             return
-        prepared = prepare(services, self.run, task)
+        prepared = prepare(services, self._implementations, self.run, task)
         self._record(prepared)
         try:
             with services.store.staging.folder() as adapter, contextlib.ExitStack() as consulted:
                 for route in local_routes(services, sorted(prepared.planner.consulted)):
                     consulted.enter_context(
-                        services.local_backend.seat(route, services.local_backend.prepare(route, task)[0], 0, task)
+                        services.local_backend.acquire(route, services.local_backend.prepare(route, task)[0], 0, task)
                     )
-                with prepared.planner.launcher.launch(self.run, prepared, self.control) as train:
+                with self._implementations.launchers[self.run.recipe.launcher].launch(
+                    self.run, prepared, self.control
+                ) as train:
                     finished = self._train(prepared, train, adapter)
                 if finished:
                     task.check()
@@ -135,7 +142,9 @@ class Job:
 
     def _train(self, prepared: Prepared, train_stage: TrainStage, adapter: Path) -> bool:
         def train(number: int, start: Path | None, folder: Path, out: Path) -> bool:
-            with open_stage(self.run, prepared, self.control, number, start, folder, out) as context:
+            with _open_stage(
+                self._implementations, self.run, prepared, self.control, number, start, folder, out
+            ) as context:
                 return train_stage(context)
 
         start = prepared.planner.initial.adapter
@@ -157,7 +166,7 @@ class Job:
         store, run = self._services.store, self._runs.get(self.run.run)
         _name_base(adapter, run.base, None if is_folder(run.base) else run.revision)
         parent = find_version(store.archetypes.get(run.archetype), run.recipe.start_from or BASE)
-        with self._services.model_manager.following(run.archetype), store.database.transaction():
+        with self._services.model_manager.swap_on_change(run.archetype), store.database.transaction():
             version = store.versions.add(
                 run.archetype,
                 adapter,
@@ -167,7 +176,7 @@ class Job:
                 quantization=run.quantization,
                 template=prepared.renderer.template,
                 system_prompt=prepared.chat_prompt,
-                sampling=prepared.default_sampling(parent.sampling if parent else DefaultSampling()),
+                sampling=default_sampling(prepared, parent.sampling if parent else DefaultSampling()),
                 run=run.run,
                 provenance=run.provenance,
             )
@@ -183,7 +192,7 @@ class Job:
         version = find_version(store.archetypes.get(name), self.run.version or BASE)
         assert version, "the run has made one"
         objection = releases.why_below_base(version, self.control.task) if releases.needs_benchmark(version) else None
-        with self._services.model_manager.following(name), store.database.transaction():
+        with self._services.model_manager.swap_on_change(name), store.database.transaction():
             made = self._complete(version, objection)
         self.run = made
 
@@ -204,3 +213,48 @@ def _name_base(adapter: Path, base: str, revision: str | None) -> None:
     config = json.loads((adapter / CONFIG).read_text(encoding="utf-8"))
     config.update(base_model_name_or_path=base, revision=revision)
     (adapter / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _open_stage(
+    implementations: Implementations,
+    run: Run,
+    prepared: Prepared,
+    control: Control,
+    number: int,
+    start: Path | None,
+    folder: Path,
+    out: Path,
+) -> Iterator[StageContext]:
+    """Build a stage's context in the engine. A worker builds its own, with proxies for the engine's parts."""
+    services, plan, data = prepared.planner.services, prepared.plans[number - 1], prepared.data[number - 1]
+    base = prepared.planner.initial.spec._replace(revision=run.revision)
+    prompting = prepared.renderer.template, prepared.chat_prompt
+    rollouts = implementations.rollouts_for(plan)
+    store, task = services.store, OperationContext()
+    aux_client, judge = AuxModelClient(store, services.dispatcher, task, run.run), None
+    if plan.rewards and (model := plan.recipe.judge):
+        judge = Judge(store, aux_client, model, store.archetypes.get(run.archetype).rubric)
+    buffers, buffer_name = store.settings.current.buffer_path, f"{run.unique_name}-{plan.summary.first_step}"
+    with store.staging.folder() as scratch, contextlib.ExitStack() as closing:
+        closing.callback(task.stop.set)
+        yield StageContext(
+            spec=StageSpec(run, number, data, plan.memory, plan.micro_batch, base, *prompting, *rollouts),
+            store=store,
+            local_backend=services.local_backend,
+            base=prepared.base,
+            renderer=prepared.renderer,
+            control=control,
+            logger=MetricsLogger(store.runs, run, number),
+            checkpoints=Checkpoints.of_run(run.run, folder, plan.recipe.save_total_limit, store.staging),
+            start=start,
+            folder=folder,
+            scratch=scratch,
+            out=out,
+            rewards=plan.rewards,
+            environment=plan.environment,
+            aux_client=aux_client,
+            judge=judge,
+            rollout_task=task,
+            buffer_folder=Path(buffers, buffer_name) if buffers else folder / "buffer",
+        )

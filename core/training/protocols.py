@@ -1,4 +1,4 @@
-"""What varies between runs: where a stage is trained, where GRPO's groups come from, and what samples them.
+"""A stage's context, and the protocols of what varies between runs: launchers, rollout sources and samplers.
 
 `app.py` registers the implementations. It imports them as the engine starts, so their modules import torch lazily.
 Rollout sources and sampler backends travel to workers in a `StageSpec`, so they must be picklable.
@@ -6,28 +6,108 @@ Rollout sources and sampler backends travel to workers in a `StageSpec`, so they
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from ..common.operation import OperationContext
+from ..data.rendering import Renderer
+from ..models.bases import Base, BaseSpec
+from ..models.loaded import AdapterRef
+from ..models.pool import MemoryEstimate
+from ..rollouts.aux_models import AuxModelClient
+from ..rollouts.environments.base import Environment
+from ..rollouts.judge import Judge
+from ..rollouts.rewards.recipe_rewards import Rewards
+from ..rollouts.sampler import Sampler
 from ..rollouts.types import Experience
+from ..schema.models import Fit
+from ..schema.recipe import Recipe
+from ..schema.training import Finding, Run
+from ..serving.backends.local import LocalBackend
+from ..serving.resolve import ResolvedModel, TrainingSnapshot
+from ..store.store import Store
 from .best_step import Evaluation
+from .checkpoints import Checkpointer
+from .control import Control
+from .evaluator import EvalSampler
+from .metrics import MetricsLogger
+from .planning.auto_config import MicroBatchSize
+from .planning.base import Planner, Prepared
+from .planning.memory_estimate import StageMemory
+from .planning.stage_plan import StagePlan
+from .process_group import ProcessGroup
+from .services import TrainingServices
+from .stage_data import StageData
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
     from ..models.loading import Weights
-    from ..models.pool import MemoryEstimate
-    from ..rollouts.sampler import Sampler
-    from ..schema.models import Fit
-    from ..schema.recipe import Recipe
-    from ..schema.training import Finding, Run
-    from .context import StageContext
-    from .control import Control
-    from .evaluator import EvalSampler
-    from .planning.planner import RunPlanner
-    from .planning.preparation import Prepared
-    from .planning.stage_plan import StagePlan
-    from .services import TrainingServices
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """One stage as plain data, so that it can be sent to a worker."""
+
+    run: Run
+    number: int
+    data: StageData
+    memory: StageMemory
+    micro_batch: MicroBatchSize
+    base: BaseSpec
+    template: str
+    chat_prompt: str
+    rollout_source: type[RolloutSource] | None
+    sampler_backend: SamplerBackend | None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.data.recipe
+
+    @property
+    def steps_before(self) -> int:
+        return self.run.stages[self.number - 1].first_step - 1
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == len(self.run.stages)
+
+    def route(self, adapter: AdapterRef, snapshot: TrainingSnapshot) -> ResolvedModel:
+        """Return the model that serves NAME@training."""
+        return ResolvedModel(adapter, self.base, self.chat_prompt, self.template, snapshot=snapshot)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageContext:
+    """A stage's dependencies, in the engine or in a worker. It holds no model, so it keeps none in memory."""
+
+    spec: StageSpec
+    store: Store
+    local_backend: LocalBackend
+    base: Base
+    renderer: Renderer
+    control: Control
+    logger: MetricsLogger
+    checkpoints: Checkpointer
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
+    start: Path | None
+    """The adapter to start from."""
+    folder: Path
+    """Kept across a pause, unlike `scratch`."""
+    scratch: Path
+    out: Path
+    """Where the finished adapter goes."""
+    rewards: Rewards | None
+    """None unless the explorer makes the stage's rollouts. The fields below are for it too."""
+    environment: Environment | None
+    aux_client: AuxModelClient
+    judge: Judge | None
+    rollout_task: OperationContext
+    """Stopping it ends the rollouts and their calls to other models."""
+    buffer_folder: Path
+
 
 Groups = list[list[Experience]]
 TrainStage = Callable[["StageContext"], bool]
@@ -46,14 +126,14 @@ class Launcher(Protocol):
         """Fill in the launcher's automatic keys. This comes before planning, as the steps may depend on them."""
         return recipe
 
-    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+    def fit(self, planner: Planner, working: MemoryEstimate) -> Fit:
         """Check whether a stage fits, given one worker's memory without the base's weights."""
 
-    def preflight(self, planner: RunPlanner, plans: Sequence[StagePlan]) -> Iterable[Finding]:
+    def preflight(self, planner: Planner, plans: Sequence[StagePlan]) -> Iterable[Finding]:
         """Check the run as a whole before it starts."""
         return ()
 
-    def preflight_stage(self, planner: RunPlanner, recipe: Recipe) -> Iterable[Finding]:
+    def preflight_stage(self, planner: Planner, recipe: Recipe) -> Iterable[Finding]:
         """Check one stage's recipe before the run starts."""
         return ()
 
@@ -70,7 +150,7 @@ class RolloutSource(Protocol):
     def __init__(self, context: StageContext, eval_sampler: EvalSampler) -> None: ...
 
     @staticmethod
-    def preflight(planner: RunPlanner, plan: StagePlan) -> Iterable[Finding]:
+    def preflight(planner: Planner, plan: StagePlan) -> Iterable[Finding]:
         """Check a stage before the run starts."""
 
     def running(self, steps_done: int) -> AbstractContextManager[None]:
@@ -97,14 +177,34 @@ class ExternalSource(RolloutSource, Protocol):
     title: ClassVar[str]
 
     @staticmethod
-    def plan_stage(planner: RunPlanner, recipe: Recipe, first_step: int) -> StagePlan: ...
+    def plan_stage(planner: Planner, recipe: Recipe, first_step: int) -> StagePlan: ...
 
 
 class SamplerBackend(Protocol):
     """Makes the `Sampler` that replaces the inference engine for rollouts. The recipe's `sync_method` selects it."""
 
-    def preflight(self, planner: RunPlanner, plan: StagePlan, tokens: int) -> Iterable[Finding]:
+    def preflight(self, planner: Planner, plan: StagePlan, tokens: int) -> Iterable[Finding]:
         """Check a stage before the run starts. `tokens` is the longest prompt plus its completion."""
 
     def open(self, context: StageContext, weights: Weights, local: Sampler) -> Sampler:
         """Return a sampler with the local one's renderer and limits. Call with `TORCH_STATE_LOCK` held."""
+
+
+@dataclass(frozen=True)
+class Implementations:
+    """Those that `app.py` registers, by the recipe's `launcher`, `environment` and `sync_method`."""
+
+    launchers: Mapping[str, Launcher]
+    explorer: type[RolloutSource]
+    external_sources: Mapping[str, type[ExternalSource]]
+    sampler_backends: Mapping[str, SamplerBackend]
+
+    def external_source(self, recipe: Recipe) -> type[ExternalSource] | None:
+        """Return the source of a stage's groups, if they are sampled and scored outside Greenroom."""
+        return self.external_sources[str(recipe.environment)] if recipe.pulls else None
+
+    def rollouts_for(self, plan: StagePlan) -> tuple[type[RolloutSource] | None, SamplerBackend | None]:
+        """Return what supplies a stage's groups, and what samples them in place of the inference engine."""
+        if plan.rewards:
+            return self.explorer, self.sampler_backends.get(plan.recipe.sync_method)
+        return self.external_source(plan.recipe), None

@@ -21,6 +21,7 @@ from .job import Job
 from .planning.dry_run import plan_run
 from .planning.environment_data import with_data
 from .planning.initial_model import InitialModel, find_initial_model
+from .protocols import Implementations
 from .services import TrainingServices
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,10 @@ T = TypeVar("T")
 
 
 class JobQueue:
-    def __init__(self, services: TrainingServices, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, services: TrainingServices, implementations: Implementations, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._implementations = implementations
         self._services = services
         self._store = services.store
         self._runs = services.store.runs
@@ -54,16 +58,20 @@ class JobQueue:
         self._thread.join(STOP_SECONDS)
 
     def plan(self, request: TrainRequest) -> TrainingPlan:
-        return plan_run(self._services, *self._completed(request), OperationContext())
+        return plan_run(self._services, self._implementations, *self._completed(request), OperationContext())
 
     def _completed(self, request: TrainRequest) -> tuple[TrainRequest, InitialModel]:
-        recipe = self._services.launchers[request.recipe.launcher].complete_recipe(self._services, request.recipe)
-        return with_data(self._services, request, find_initial_model(self._store, request.archetype, recipe))
+        recipe = self._implementations.launchers[request.recipe.launcher].complete_recipe(
+            self._services, request.recipe
+        )
+        return with_data(
+            self._services, self._implementations, request, find_initial_model(self._store, request.archetype, recipe)
+        )
 
     def submit(self, request: TrainRequest, *, automatic: bool = False) -> Run:
         request, initial = self._completed(request)
         assert request.dataset is not None, "an environment has made it, if none was given"
-        plan, spec = plan_run(self._services, request, initial, OperationContext()), initial.spec
+        plan, spec = plan_run(self._services, self._implementations, request, initial, OperationContext()), initial.spec
         raise_first_error(plan.findings)
         # The job's own size is only a guess until the rows are tokenized; the weights' is not.
         weights = estimate.fit(
@@ -150,7 +158,7 @@ class JobQueue:
                 if queued := self._runs.active():
                     run = queued[0]
                     started = self._runs.update(run.run, status="preparing", started_at=run.started_at or time.time())
-                    self._job = Job(self._services, started)
+                    self._job = Job(self._services, self._implementations, started)
                     return self._job
                 self._changed.wait()
         return None

@@ -1,6 +1,5 @@
 """The parts of the engine that planning and jobs depend on."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,12 +9,10 @@ from ..data.manager import DatasetManager
 from ..models.bases import Bases
 from ..models.pool import ModelPool
 from ..schema.archetypes import Version
-from ..schema.recipe import Recipe
 from ..serving.backends.local import LocalBackend
 from ..serving.dispatcher import Dispatcher
 from ..serving.model_manager import ModelManager
 from ..store.store import Store
-from .protocols import ExternalSource, Launcher, SamplerBackend
 
 
 class FirstRelease(Protocol):
@@ -38,11 +35,4 @@ class TrainingServices:
     local_backend: LocalBackend
     dispatcher: Dispatcher
     releases: FirstRelease
-    launchers: Mapping[str, Launcher]
-    rollout_sources: Mapping[str, type[ExternalSource]]
-    sampler_backends: Mapping[str, SamplerBackend]
     length_estimator: LengthEstimator = field(default_factory=LengthEstimator)
-
-    def external_source(self, recipe: Recipe) -> type[ExternalSource] | None:
-        """Return the source of a stage's groups, if they are sampled and scored outside Greenroom."""
-        return self.rollout_sources[str(recipe.environment)] if recipe.pulls else None

@@ -15,10 +15,10 @@ from ..schema.names import TRAINING
 from ..serving.backends.local import stop_tokens
 from ..serving.resolve import ResolvedModel, TrainingSnapshot
 from .checkpoints import step_of
-from .context import StageContext
 from .evaluator import EvalSampler
 from .ops.cuda.scorer import CUDAScorer
 from .ops.select import Patch, PathChoice
+from .protocols import StageContext
 from .trainers.build import build_trainer
 from .trainers.job_memory import JobMemory
 from .trainers.lora import attach_adapter
@@ -46,7 +46,7 @@ class StageRunner:
             unpacked = f", and {format_bytes(copy)} for unpacked weights" if copy else ""
             self.context.logger.log(f"Reserved {format_bytes(size)}{unpacked}. {' '.join(weights.notes)}")
             try:
-                with runtime.TORCH_STATE_LOCK.turn(self.context.control.task):
+                with runtime.TORCH_STATE_LOCK.held(self.context.control.task):
                     return self._train(resize)
             finally:
                 runtime.release_memory()

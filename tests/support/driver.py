@@ -45,7 +45,7 @@ class EngineDriver:
         """Hold the lease that a request holds. Yields the resident and its base's engine."""
         route = resolve(self.engine.store, Target.parse(target))
         base, _ = self.engine.local_backend.prepare(route, OperationContext())
-        with self.engine.local_backend.seat(route, base, 0, OperationContext()) as seat:
+        with self.engine.local_backend.acquire(route, base, 0, OperationContext()) as seat:
             yield seat
 
     def dataset(self, path):

@@ -190,7 +190,7 @@ class CUDARunner(ModelRunner):
             hidden = self._graph_step(self.graphs.inputs, bucket, recording=False)
         # A bias or a grammar makes the logits float32, and compiling for that later would hold up every reply.
         self.sampler.sample(hidden.new_zeros(1, self.model.head.heights[0], dtype=torch.float32), [None])
-        with runtime.TORCH_STATE_LOCK.turn(task):
+        with runtime.TORCH_STATE_LOCK.held(task):
             # A recording cannot take memory back from torch's cache.
             runtime.empty_cuda_cache()
             for done, bucket in enumerate(reversed(BUCKETS)):
@@ -211,7 +211,7 @@ class CUDARunner(ModelRunner):
             inputs = torch.randn(rows, weights[0].shape[1], generator=torch.Generator().manual_seed(0))
             if _our_product_is_right(inputs := inputs.to(self.device.torch, self._dtype), weights[0]):
                 sound.append((inputs, weights))
-        with runtime.TORCH_STATE_LOCK.turn(task):
+        with runtime.TORCH_STATE_LOCK.held(task):
             for inputs, weights in sound:
                 products = (matmul.quantized_matmul, _library_product)
                 ours, theirs = (self.device.time(partial(_multiply_all, each, inputs, weights)) for each in products)

@@ -12,9 +12,9 @@ from ...schema.training import Finding, RunStage
 from ...serving.backends.http import HttpError
 from ...training.findings import is_set, refusal, warning
 from ...training.planning.auto_config import AutoConfig
+from ...training.planning.base import Planner
 from ...training.planning.checks import LengthStats, Limit
 from ...training.planning.memory_estimate import StageMemory
-from ...training.planning.planner import RunPlanner
 from ...training.planning.stage_plan import StagePlan
 from ..http import describe_error
 from .server import AtroposServer, AtroposTerms
@@ -24,7 +24,7 @@ _TOKENS = 2048
 """The default of Atropos's environments."""
 
 
-def plan_stage(planner: RunPlanner, recipe: Recipe, first_step: int) -> StagePlan:
+def plan_stage(planner: Planner, recipe: Recipe, first_step: int) -> StagePlan:
     shape, limit = planner.shape, min(recipe.max_length or _TOKENS, planner.context)
     auto = AutoConfig(recipe, [])
     auto.decide("max_steps", _STEPS, f"It takes {_STEPS} steps, as Atropos has no epochs.")
@@ -67,9 +67,9 @@ def address(recipe: Recipe, settings: Settings) -> str:
     )
 
 
-def preflight(planner: RunPlanner, plan: StagePlan) -> Iterator[Finding]:
+def preflight(planner: Planner, plan: StagePlan) -> Iterator[Finding]:
     recipe = plan.recipe
-    if not planner.launcher.in_engine:
+    if not planner.in_engine:
         message = "Atropos's environments sample from the engine's own copy of the weights, so it must be the trainer."
         yield refusal("launcher", message, "Set launcher to thread.")
     if recipe.rewards:

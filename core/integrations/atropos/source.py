@@ -13,9 +13,8 @@ from ...schema.atropos import AtroposQueue
 from ...schema.exploration import Exploration, RoleStatus
 from ...schema.names import TRAINING
 from ...serving.backends.http import HttpError
-from ...training.context import StageContext
 from ...training.evaluator import EvalSampler
-from ...training.protocols import ExternalSource, Groups
+from ...training.protocols import ExternalSource, Groups, StageContext
 from ..http import describe_error
 from . import planning
 from .groups import GroupReader

@@ -10,7 +10,7 @@ from typing import Any
 from ...models.folder import read_json
 from ...training.best_step import BEST_WEIGHTS, BestStep
 from ...training.checkpoints import PREFIX, is_whole
-from ...training.context import StageContext
+from ...training.protocols import StageContext
 from .service import Check, TinkerSession
 
 FILE = "tinker.json"

@@ -18,15 +18,12 @@ from ...schema.recipe import Recipe
 from ...schema.training import Finding, Run
 from ...training.control import Control
 from ...training.findings import info, is_set, refusal, warning
-from ...training.planning.planner import RunPlanner
-from ...training.planning.preparation import Prepared
+from ...training.planning.base import Planner, Prepared
 from ...training.planning.stage_plan import StagePlan
 from ...training.protocols import Launcher, TrainStage
 from ...training.services import TrainingServices
-from .service import Account, offered
+from .service import ATTENTION, MLP, Account, offered
 
-_ATTENTION = frozenset(("q_proj", "k_proj", "v_proj", "o_proj"))
-_MLP = frozenset(("gate_proj", "up_proj", "down_proj"))
 _IGNORED = {
     "lora_alpha": "Tinker sets the adapter's scale itself",
     "lora_dropout": "Tinker's adapters have no dropout",
@@ -41,10 +38,10 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 class TinkerLauncher(Launcher):
     manages_memory = True
 
-    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+    def fit(self, planner: Planner, working: MemoryEstimate) -> Fit:
         return planner.fit_elsewhere(0, "Tinker trains it, so it takes none of this machine's memory.")
 
-    def preflight(self, planner: RunPlanner, plans: Sequence[StagePlan]) -> list[Finding]:
+    def preflight(self, planner: Planner, plans: Sequence[StagePlan]) -> list[Finding]:
         services, spec, longest = planner.services, planner.initial.spec, max(plan.memory.longest for plan in plans)
         url = services.store.settings.current.tinker_base_url
         message = f"This run sends its rows, system prompt and rollouts to Tinker at {url}, which charges for the work."
@@ -59,20 +56,14 @@ class TinkerLauncher(Launcher):
         return nullcontext(partial(train_at_tinker, prepared.planner.services.bases))
 
 
-def trained_parts(recipe: Recipe) -> dict[str, bool]:
-    """Return the SDK's flags for the layers to train. The output layer is left out, as `all-linear` leaves it."""
-    names = set(recipe.target_names) or _ATTENTION | _MLP
-    return {"train_attn": bool(names & _ATTENTION), "train_mlp": bool(names & _MLP), "train_unembed": False}
-
-
 def _refusals(spec: BaseSpec, recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Yield the code and message of each refusal that needs no request to Tinker."""
     if is_folder(spec.model):
         yield "launcher", "Tinker trains its own copy of a base, and cannot read a folder here. Use the base's Hub id."
     if recipe.start_from:
         yield "launcher", f"Tinker cannot continue {recipe.start_from}, which is on this machine. Start from the base."
-    if odd := sorted(set(recipe.target_names) - _ATTENTION - _MLP):
-        known = ", ".join(sorted(_ATTENTION | _MLP))
+    if odd := sorted(set(recipe.target_names) - ATTENTION - MLP):
+        known = ", ".join(sorted(ATTENTION | MLP))
         yield "launcher", f"Tinker cannot single out the layer {odd[0]}. Leave lora_target_modules out, or use {known}."
     if importlib.util.find_spec("tinker") is None:
         yield "missing_extra", str(missing_extra("The launcher tinker", "tinker"))
@@ -102,7 +93,7 @@ def _differences(spec: BaseSpec, stages: Sequence[Recipe]) -> Iterator[Finding]:
     for key, reason in _IGNORED.items():
         if is_set(key, *stages):
             yield warning("unused_key", f"{key} is set, but {reason}.", "Leave it out.")
-    if set(stages[0].target_names) not in (set(), _ATTENTION, _MLP, _ATTENTION | _MLP):
+    if set(stages[0].target_names) not in (set(), ATTENTION, MLP, ATTENTION | MLP):
         message = "Tinker trains all of the attention's layers or none, and the same for the MLP's."
         yield warning("adapter_layers", message, "The adapter will have more layers than lora_target_modules names.")
     if any(stage.plays and stage.temperature != 1 for stage in stages):

@@ -15,11 +15,14 @@ import httpx
 from ...common.errors import GreenroomError, InvalidInputError, UnavailableError
 from ...common.operation import abandonable
 from ...models import runtime
+from ...schema.recipe import Recipe
 from ...store.keys import TINKER, key_variable
 from ...store.store import Store
 
 T = TypeVar("T")
 Check = Callable[[], None]
+ATTENTION = frozenset(("q_proj", "k_proj", "v_proj", "o_proj"))
+MLP = frozenset(("gate_proj", "up_proj", "down_proj"))
 _POLL_SECONDS = 0.05
 _PROBE_SECONDS = 20
 _PARTING_SECONDS = 5
@@ -135,3 +138,9 @@ class TinkerSession:
         # A session whose heartbeat stops is ended by Tinker anyway.
         with contextlib.suppress(GreenroomError), self.account.explaining():
             self.service.close(status).result()
+
+
+def trained_parts(recipe: Recipe) -> dict[str, bool]:
+    """Return the SDK's flags for the layers to train. The output layer is left out, as `all-linear` leaves it."""
+    names = set(recipe.target_names) or ATTENTION | MLP
+    return {"train_attn": bool(names & ATTENTION), "train_mlp": bool(names & MLP), "train_unembed": False}

@@ -18,19 +18,17 @@ from ...rollouts.types import Prompt
 from ...schema.training import Rollout
 from ...training.best_step import BestStep, Evaluation
 from ...training.checkpoints import step_of
-from ...training.context import StageContext
 from ...training.control import HaltedError
 from ...training.evaluator import EvalSampler, Evaluator
 from ...training.groups import fetch_groups
 from ...training.metrics import require_finite
-from ...training.protocols import RolloutSource
+from ...training.protocols import RolloutSource, StageContext
 from ...training.stage_data import StepSampler
 from . import download_adapter
 from .checkpoints import KEPT_DAYS, TinkerCheckpointer, note_state, state_in
-from .launcher import trained_parts
 from .losses import LossBatch, Losses
 from .sampler import SamplingClients, TinkerSampler
-from .service import Account, TinkerSession, offered
+from .service import Account, TinkerSession, offered, trained_parts
 
 if TYPE_CHECKING:
     from ...training.trainers.snapshots import Snapshots
@@ -152,13 +150,13 @@ class _Stage:
             yield
             return
         running = self._rollout_source.running(self._saved)
-        with runtime.TORCH_STATE_LOCK.turn(), running, runtime.TORCH_STATE_LOCK.released():
+        with runtime.TORCH_STATE_LOCK.held(), running, runtime.TORCH_STATE_LOCK.released():
             yield
 
     def _loss_batch(self, step: int, items: Sequence[Any]) -> tuple[LossBatch | None, dict[str, Any]]:
         if (method := self._data.recipe.method) != "grpo":
             return getattr(self._losses, method)(items), {}
-        with runtime.TORCH_STATE_LOCK.turn() if self._rollout_source else contextlib.nullcontext():
+        with runtime.TORCH_STATE_LOCK.held() if self._rollout_source else contextlib.nullcontext():
             groups, figures = fetch_groups(step, self._rollout_source, items, self._logger)
         return self._losses.grpo(groups, stale=bool(figures.get("policy_lag"))), figures
 
@@ -184,7 +182,7 @@ class _Stage:
         self._logger.step(step, figures | {"tokens_per_second": tokens / seconds}, seconds)
 
     def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int) -> list[Rollout]:
-        with runtime.TORCH_STATE_LOCK.turn():
+        with runtime.TORCH_STATE_LOCK.held():
             return self._eval_sampler.samples(prompts, self._logger.in_run(step), max_tokens)
 
     def _save_best(self, file: Path) -> None:
@@ -193,7 +191,7 @@ class _Stage:
     def _validate(self, step: int) -> Evaluation:
         data, losses = self._data, self._losses
         if self._rollout_source:
-            with runtime.TORCH_STATE_LOCK.turn():
+            with runtime.TORCH_STATE_LOCK.held():
                 return self._rollout_source.validate(step)
         if data.recipe.method == "dpo":
             figures = losses.dpo(data.validation).figures([])

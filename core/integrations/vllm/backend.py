@@ -12,11 +12,10 @@ from ...rollouts.sampler import Sampler
 from ...schema.recipe import Recipe
 from ...schema.training import Finding
 from ...serving.backends.http import HttpError
-from ...training.context import StageContext
 from ...training.findings import refusal
-from ...training.planning.planner import RunPlanner
+from ...training.planning.base import Planner
 from ...training.planning.stage_plan import StagePlan
-from ...training.protocols import SamplerBackend
+from ...training.protocols import SamplerBackend, StageContext
 from ...training.services import TrainingServices
 from ..http import describe_error, request_json
 
@@ -32,9 +31,9 @@ class VLLMSamplerBackend(SamplerBackend):
 
         return VLLMSampler(local, context.spec.recipe, weights, context.control)
 
-    def preflight(self, planner: RunPlanner, plan: StagePlan, tokens: int) -> Iterator[Finding]:
+    def preflight(self, planner: Planner, plan: StagePlan, tokens: int) -> Iterator[Finding]:
         services, recipe, model = planner.services, plan.recipe, planner.initial.spec.model
-        if not planner.launcher.in_engine:
+        if not planner.in_engine:
             message = "The sync method nccl joins one trainer to vLLM, and that is the engine."
             yield refusal("launcher", message, "Set launcher to thread, or sync_method to memory.")
         yield from lacking_here(services)

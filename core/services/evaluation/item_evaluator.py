@@ -71,7 +71,7 @@ class ItemEvaluator:
         """Evaluate the `wanted` items, and pass each result to `keep` on this thread."""
         base, renderer = self.local_backend.prepare(self.route, self.task)
         # Leased throughout, so that nothing evicts it between two items.
-        with self.local_backend.seat(self.route, base, 0, self.task) as (resident, _):
+        with self.local_backend.acquire(self.route, base, 0, self.task) as (resident, _):
             if isinstance(self.items, Tasks):
                 self._episodes(self.items, wanted, keep, base, renderer, resident)
             elif self.suite.metric == LOSS:

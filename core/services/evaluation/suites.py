@@ -29,7 +29,7 @@ class Suites:
     @contextlib.contextmanager
     def lock(self, name: str, task: OperationContext) -> Iterator[Archetype]:
         """Lock an archetype's benchmarks, so that two callers who want the same results do not both make them."""
-        with self._locks.setdefault(name, FairLock()).turn(task):
+        with self._locks.setdefault(name, FairLock()).held(task):
             archetype = self._store.archetypes.get(name)
             if not archetype.runs_here and not archetype.versions:
                 raise InvalidInputError(

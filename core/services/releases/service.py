@@ -157,10 +157,10 @@ class Releases:
         with self._locks.setdefault(name, threading.Lock()):
             self._monitor.catch_up()
             split = self._records.split(name)
-            with self._model_manager.following(name), self._store.database.transaction():
+            with self._model_manager.swap_on_change(name), self._store.database.transaction():
                 yield self._archetypes.get(name)
             if split and split.candidate.version not in self.in_use(name):
-                self._model_manager.let_go(Target(name, split.candidate.version))
+                self._model_manager.unload_when_idle(Target(name, split.candidate.version))
 
     def _decide(
         self, archetype: Archetype, request: DeployRequest, verdict: Verdict | None, automatic: bool

@@ -83,7 +83,7 @@ class LocalBackend(InferenceBackend):
 
     def load(self, resolved: ResolvedModel, task: OperationContext, pin: bool | None = None) -> LoadedArchetype:
         base, _ = self.prepare(resolved, task)
-        with self.seat(resolved, base, 0, task, brief=True) as (loaded, _):
+        with self.acquire(resolved, base, 0, task, brief=True) as (loaded, _):
             loaded.retired = False
             if pin is not None and pin != loaded.allocation.pinned:
                 loaded.allocation.pinned = pin
@@ -105,7 +105,10 @@ class LocalBackend(InferenceBackend):
         generation = Generation(resolved, request, base, renderer, self.settings())
         # Entered after the lease, since loading waits for the trainer.
         claim = self.priority.claim() if request.interactive else contextlib.nullcontext(lambda: None)
-        with self.seat(resolved, base, generation.usual_length, task, brief=True) as (loaded, engine), claim as begun:
+        with (
+            self.acquire(resolved, base, generation.usual_length, task, brief=True) as (loaded, engine),
+            claim as begun,
+        ):
             sequence = generation.sequence(loaded, stop_tokens(renderer, loaded.stage), task, self, begun)
             engine.submit(sequence)
             try:
@@ -131,7 +134,7 @@ class LocalBackend(InferenceBackend):
     def engine(self, model: LoadedModel, base: Base, task: OperationContext) -> "LLMEngine":
         """Return a leased base's engine, choosing its runner at the first call."""
         if model not in self._engines:
-            with model.setup_lock.turn(task):
+            with model.setup_lock.held(task):
                 if model not in self._engines:
                     self._engines[model] = self._new_engine(model, base, task)
         return self._engines[model]
@@ -166,7 +169,7 @@ class LocalBackend(InferenceBackend):
         return base, self._bases.renderer(base, resolved.template)
 
     @contextlib.contextmanager
-    def seat(
+    def acquire(
         self, resolved: ResolvedModel, base: Base, tokens: int, task: OperationContext, *, brief: bool = False
     ) -> Iterator[tuple[LoadedAdapter, "LLMEngine"]]:
         """Lease a model and its engine, ready to generate. A base is loaded only if a cache of `tokens` fits beside it.

@@ -97,7 +97,7 @@ class BackendServer:
         seen = self.last_probe
         if seen and not (afresh or self.needs_probe):
             return seen
-        with self._probing.turn(task):
+        with self._probing.held(task):
             if self.last_probe and self.last_probe is not seen and not self._stale:
                 return self.last_probe
             self._stale, began = False, self._clock()

@@ -62,7 +62,7 @@ class PushedAdapters:
             pushed.version = version
             pushed.users += 1
         try:
-            with pushed.changing.turn(task):
+            with pushed.changing.held(task):
                 if pushed.loaded_at is None:
                     self._push(pushed, version, task)
             yield pushed
@@ -113,7 +113,7 @@ class PushedAdapters:
 
     def _unload(self, pushed: PushedAdapter, *, even_in_use: bool = False, ask: bool = True) -> bool:
         """Unload an adapter, and say whether the server was reached. If not, a later probe finds what stays."""
-        with pushed.changing.turn():
+        with pushed.changing.held():
             with self._lock:
                 if (pushed.users and not even_in_use) or self._pushed.get(pushed.name) is not pushed:
                     return ask

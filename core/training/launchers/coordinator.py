@@ -12,8 +12,8 @@ from ...schema.names import TRAINING
 from ...serving.resolve import ResolvedModel, TrainingSnapshot
 from ...store.files import sha256_of
 from ...store.tables.versions import CONFIG, WEIGHTS
-from ..context import StageContext
 from ..findings import warning
+from ..protocols import StageContext
 from .messages import Files, WorkerCommand, WorkerSpec, write_files
 
 _SILENT_SECONDS = 30

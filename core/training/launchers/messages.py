@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...schema.training import RunStatus
-from ..context import StageSpec
+from ..protocols import StageSpec
 from .liger import Liger
 
 _NO_LIGER = Liger(is_tried=False)

@@ -12,12 +12,10 @@ from ...models.pool import MemoryEstimate
 from ...schema.models import Fit
 from ...schema.recipe import Recipe
 from ...schema.training import Finding, Run
-from ..context import StageContext
 from ..control import Control
 from ..findings import refusal
-from ..planning.planner import RunPlanner
-from ..planning.preparation import Prepared
-from ..protocols import TrainStage
+from ..planning.base import Planner, Prepared
+from ..protocols import StageContext, TrainStage
 from .messages import Files, files_in, read_files
 from .subprocess_launcher import SubprocessLauncher, worker_spec
 
@@ -27,12 +25,12 @@ _MOST_PLUGIN_BYTES = 100 * MB
 class RayLauncher(SubprocessLauncher):
     driver = "ray_driver"
 
-    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+    def fit(self, planner: Planner, working: MemoryEstimate) -> Fit:
         size = self.worker_bytes(planner, working)(2)
         needs = f"Each worker needs about {format_bytes(size)}."
         return planner.fit_elsewhere(size, f"{needs} None of it is on this machine, so that is not checked.")
 
-    def preflight_stage(self, planner: RunPlanner, recipe: Recipe) -> Iterator[Finding]:
+    def preflight_stage(self, planner: Planner, recipe: Recipe) -> Iterator[Finding]:
         yield from super().preflight_stage(planner, recipe)
         if importlib.util.find_spec("ray") is None:
             yield refusal("missing_extra", str(missing_extra("The launcher ray", "ray")), "")

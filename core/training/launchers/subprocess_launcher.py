@@ -12,11 +12,10 @@ from ...inference import failed_trials
 from ...models.pool import MemoryEstimate
 from ...schema.recipe import Recipe
 from ...schema.training import Finding
-from ..context import StageContext
 from ..control import Control, HaltedError
 from ..findings import refusal
-from ..planning.planner import RunPlanner
-from ..protocols import Launcher
+from ..planning.base import Planner
+from ..protocols import Launcher, StageContext
 from . import process_guard, rpc
 from .coordinator import WorkerCoordinator
 from .messages import WorkerSpec, read_files
@@ -39,12 +38,12 @@ class SubprocessLauncher(Launcher):
     driver: ClassVar[str]
     """The module beside this one that starts the workers. Its first arguments are their number and `max_restarts`."""
 
-    def worker_bytes(self, planner: RunPlanner, working: MemoryEstimate) -> MemoryEstimate:
+    def worker_bytes(self, planner: Planner, working: MemoryEstimate) -> MemoryEstimate:
         """Add a worker's own copy of the base, and its process's overhead."""
         quantization = planner.initial.spec.quantization
         return lambda width: working(width) + planner.shape.weight_bytes(quantization, width) + _PROCESS_BYTES
 
-    def preflight_stage(self, planner: RunPlanner, recipe: Recipe) -> Iterator[Finding]:
+    def preflight_stage(self, planner: Planner, recipe: Recipe) -> Iterator[Finding]:
         if recipe.team > 1 and recipe.plays and recipe.task_selector == "signal":
             message = "The task selector signal needs every score in one place, and each worker has its own explorer."
             yield refusal("launcher", message, "Set task_selector to shuffle, or workers to 1.")

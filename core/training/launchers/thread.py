@@ -9,15 +9,14 @@ from ...models.pool import MemoryEstimate
 from ...schema.models import Fit
 from ...schema.training import Run
 from ..control import Control
-from ..planning.planner import RunPlanner
-from ..planning.preparation import Prepared
+from ..planning.base import Planner, Prepared
 from ..protocols import Launcher, TrainStage
 
 
 class ThreadLauncher(Launcher):
     in_engine = True
 
-    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+    def fit(self, planner: Planner, working: MemoryEstimate) -> Fit:
         bases, pool, spec = planner.services.bases, planner.services.pool, planner.initial.spec
         aux = planner.aux_model_bytes()
         return estimate.fit(bases, pool, planner.title, spec, lambda width: working(width) + aux(width), whole=True)

@@ -14,12 +14,10 @@ from ...models.pool import MemoryEstimate
 from ...schema.models import Fit
 from ...schema.recipe import Recipe
 from ...schema.training import Finding, Run
-from ..context import StageContext
 from ..control import Control
 from ..findings import warning
-from ..planning.planner import RunPlanner
-from ..planning.preparation import Prepared
-from ..protocols import TrainStage
+from ..planning.base import Planner, Prepared
+from ..protocols import StageContext, TrainStage
 from ..services import TrainingServices
 from . import liger
 from .subprocess_launcher import SubprocessLauncher, worker_spec
@@ -37,11 +35,11 @@ class TorchrunLauncher(SubprocessLauncher):
             )
         return recipe.model_copy(update={"workers": recipe.workers or gpus or 1})
 
-    def fit(self, planner: RunPlanner, working: MemoryEstimate) -> Fit:
+    def fit(self, planner: Planner, working: MemoryEstimate) -> Fit:
         each, aux, count = self.worker_bytes(planner, working), planner.aux_model_bytes(), planner.initial.recipe.team
         return planner.services.pool.fit_workers(planner.title, lambda width: each(width) + aux(width) // count, count)
 
-    def preflight_stage(self, planner: RunPlanner, recipe: Recipe) -> Iterator[Finding]:
+    def preflight_stage(self, planner: Planner, recipe: Recipe) -> Iterator[Finding]:
         yield from super().preflight_stage(planner, recipe)
         if recipe.kernels == "liger" and (reason := liger.why_not(recipe)):
             fix = str(missing_extra("It", "liger")) if "not installed" in reason else ""

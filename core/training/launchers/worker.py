@@ -28,10 +28,10 @@ from ...rollouts.judge import Judge
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...serving.backends.local import LocalBackend
 from ...store.store import Store
-from ..context import StageContext
 from ..control import Control
 from ..metrics import MetricsLogger
 from ..process_group import ProcessGroup
+from ..protocols import StageContext
 from . import process_guard
 from .distributed import DistributedGroup, WorkerLostError
 from .liger import apply_liger

@@ -14,6 +14,7 @@ from ...schema.recipe import Method
 from ...schema.training import TrainingPlan, TrainRequest
 from ...store.store import Store
 from ..findings import warnings_in
+from ..protocols import Implementations
 from ..services import TrainingServices
 from .auto_config import rows_in_a_step
 from .aux_models import budget_of
@@ -34,10 +35,14 @@ _LEAST_STEPS = 3
 
 
 def plan_run(
-    services: TrainingServices, request: TrainRequest, initial: InitialModel, task: OperationContext
+    services: TrainingServices,
+    implementations: Implementations,
+    request: TrainRequest,
+    initial: InitialModel,
+    task: OperationContext,
 ) -> TrainingPlan:
     base = services.bases.find(initial.spec)
-    planner = RunPlanner(services, request.archetype, initial, base, task)
+    planner = RunPlanner(services, implementations, request.archetype, initial, base, task)
     measure = partial(_measure, services, initial.system_prompt)
     assert request.dataset is not None, "an environment has made it, if none was given"
     plans = planner.plan_stages(request.dataset, request.map, request.validation_dataset, measure)
@@ -45,7 +50,7 @@ def plan_run(
     verdict, findings = max(fits, key=lambda fit: fit.needed_bytes), planner.findings(plans)
     budget, concerns = budget_of(services.store, request.archetype, initial.recipe, plans)
     findings += concerns
-    sources = [source for plan in plans if (source := services.external_source(plan.recipe))]
+    sources = [source for plan in plans if (source := implementations.external_source(plan.recipe))]
     seconds, basis = None, "The base is not downloaded."
     if not initial.recipe.trains_here:
         basis = "It is trained on other machines, whose speed is not known."

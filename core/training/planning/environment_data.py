@@ -12,6 +12,7 @@ from ...rollouts.environments.registry import make_environment
 from ...rollouts.episode import with_rules
 from ...schema.recipe import Recipe, RecipeStage
 from ...schema.training import TrainRequest
+from ..protocols import Implementations
 from ..services import TrainingServices
 from .initial_model import InitialModel
 
@@ -19,11 +20,11 @@ _TASKS = {"prompt": "prompt"}
 
 
 def with_data(
-    services: TrainingServices, request: TrainRequest, initial: InitialModel
+    services: TrainingServices, implementations: Implementations, request: TrainRequest, initial: InitialModel
 ) -> tuple[TrainRequest, InitialModel]:
     """Return the request with a dataset for the run and for each stage that needs one."""
     recipe, stages = initial.recipe, initial.recipe.in_stages()
-    _refuse_unread_data(services, request, stages)
+    _refuse_unread_data(implementations, request, stages)
     if request.dataset is None:
         _require_a_source(stages)
     made = {
@@ -62,10 +63,12 @@ def _require_a_source(stages: list[RecipeStage]) -> None:
         raise InvalidInputError("Without data for the run, each stage needs data of its own or an environment.")
 
 
-def _refuse_unread_data(services: TrainingServices, request: TrainRequest, stages: list[RecipeStage]) -> None:
+def _refuse_unread_data(implementations: Implementations, request: TrainRequest, stages: list[RecipeStage]) -> None:
     unread = all(stage.recipe.pulls for stage in stages) and (request.dataset or request.validation_dataset)
     for stage in stages:
-        if (source := services.external_source(stage.recipe)) and (unread or stage.data or stage.validation_data):
+        if (source := implementations.external_source(stage.recipe)) and (
+            unread or stage.data or stage.validation_data
+        ):
             raise InvalidInputError(
                 f"{source.title}'s environments have their own tasks, so data would not be read. Leave it out."
             )

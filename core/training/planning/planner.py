@@ -9,11 +9,9 @@ from typing import NamedTuple, Protocol
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
-from ...common.units import format_bytes
 from ...data.lengths import TEXT_PIECE_TOKENS
-from ...data.rendering import Renderer, shared_length
+from ...data.rendering import shared_length
 from ...models.bases import Base
-from ...models.memory import estimate
 from ...models.pool import MemoryEstimate
 from ...rollouts.environments.base import Environment, TaskRow
 from ...rollouts.environments.registry import make_environment
@@ -23,13 +21,13 @@ from ...schema.data import Content
 from ...schema.models import Fit
 from ...schema.recipe import Method, Recipe, RecipeStage
 from ...schema.training import Finding, RunStage
-from ..explorer_source import ExplorerSource
 from ..findings import info
+from ..protocols import Implementations
 from ..services import TrainingServices
 from . import checks
 from .answers import answer_kind
-from .auto_config import AutoConfig, MicroBatchSize
-from .aux_models import aux_model_bytes
+from .auto_config import AutoConfig
+from .base import Planner
 from .checks import LengthStats, Limit
 from .initial_model import InitialModel
 from .memory_estimate import StageMemory
@@ -58,42 +56,22 @@ class _Sized(NamedTuple):
     memory: StageMemory
 
 
-class RunPlanner:
+class RunPlanner(Planner):
     def __init__(
-        self, services: TrainingServices, name: str, initial: InitialModel, base: Base | None, task: OperationContext
+        self,
+        services: TrainingServices,
+        implementations: Implementations,
+        name: str,
+        initial: InitialModel,
+        base: Base | None,
+        task: OperationContext,
     ) -> None:
-        self.services, self.initial, self._base, self._task = services, initial, base, task
-        self.title, self.launcher = f"Training {name}", services.launchers[initial.recipe.launcher]
-        self.shape = base.folder.shape if base else services.bases.shape(initial.spec)
-        self.context = base.context if base else initial.spec.context_length or self.shape.context
-        self.renderer: Renderer | None = services.bases.renderer(base, initial.template) if base else None
-        self.consulted: set[str] = set()
-        """The judges and characters of the stages planned so far."""
-
-    def with_unpacking(self, working: MemoryEstimate) -> MemoryEstimate:
-        settings, quantization = self.services.store.settings.current, self.initial.spec.quantization
-        return estimate.with_unpacking(self.services.pool, settings, self._base, self.shape, quantization, working)
-
-    def aux_model_bytes(self) -> MemoryEstimate:
-        """Estimate the memory of the judges and characters, which answer in the engine wherever the run trains."""
-        return aux_model_bytes(self.services, self.consulted, self.initial.spec if self.launcher.in_engine else None)
+        super().__init__(services, name, initial, base, task)
+        self._implementations, self._launcher = implementations, implementations.launchers[initial.recipe.launcher]
+        self.in_engine, self.manages_memory = self._launcher.in_engine, self._launcher.manages_memory
 
     def fit(self, working: MemoryEstimate) -> Fit:
-        return self.launcher.fit(self, self.with_unpacking(working))
-
-    def fit_elsewhere(self, size: int, reason: str) -> Fit:
-        """Return the fit of a run whose workers each take `size` bytes on other machines."""
-        if here := self.aux_model_bytes()(2):
-            reason += f" The models that it asks take about {format_bytes(here)} here."
-        sizes = {"weight_bytes": 0, "working_bytes": size, "needed_bytes": 0, "free_bytes": 0}
-        return Fit(fits=True, device=self.initial.recipe.launcher, evicts=[], reason=reason, **sizes)
-
-    def size_micro_batch(self, auto: AutoConfig, memory: StageMemory, examples: int) -> MicroBatchSize:
-        return auto.size_micro_batch(memory, examples, None if self.launcher.manages_memory else self.fit)
-
-    def tokenizer(self, limit: Limit) -> ExampleTokenizer | None:
-        renderer = self.renderer
-        return ExampleTokenizer(renderer, self.initial.system_prompt, *limit, self._task) if renderer else None
+        return self._launcher.fit(self, self.with_unpacking(working))
 
     def plan_stages(
         self, dataset: str, columns: Mapping[str, str], held_out: str | None, measure: Measure
@@ -116,12 +94,12 @@ class RunPlanner:
 
     def findings(self, plans: list[StagePlan]) -> list[Finding]:
         of_run = [*self.initial.findings, *checks.unused_keys(self.initial.recipe)]
-        return [*of_run, *self.launcher.preflight(self, plans), *(found for plan in plans for found in plan.findings)]
+        return [*of_run, *self._launcher.preflight(self, plans), *(found for plan in plans for found in plan.findings)]
 
     def _external_stage(self, recipe: Recipe, first_step: int) -> StagePlan | None:
-        if not (source := self.services.external_source(recipe)):
+        if not (source := self._implementations.external_source(recipe)):
             return None
-        plan = replace(source.plan_stage(self, recipe, first_step), rollout_source=source)
+        plan = source.plan_stage(self, recipe, first_step)
         plan.findings.extend([*checks.recipe_findings(recipe), *source.preflight(self, plan)])
         plan.findings.extend(checks.layer_findings(self._base, recipe) if self._base else ())
         return plan
@@ -177,13 +155,11 @@ class RunPlanner:
             environment=environment,
             episode_calls=calls,
             answers="open" if method == "grpo" else answer_kind(chosen.training),
-            rollout_source=ExplorerSource if rewards else None,
-            sampler_backend=self.services.sampler_backends.get(stage.recipe.sync_method) if rewards else None,
         )
-        plan.findings.extend(plan.rollout_source.preflight(self, plan) if plan.rollout_source else ())
-        plan.findings.extend(self.launcher.preflight_stage(self, plan.recipe))
-        if plan.sampler_backend:
-            plan.findings.extend(plan.sampler_backend.preflight(self, plan, both.longest + memory.completion))
+        source, backend = self._implementations.rollouts_for(plan)
+        plan.findings.extend(source.preflight(self, plan) if source else ())
+        plan.findings.extend(self._launcher.preflight_stage(self, plan.recipe))
+        plan.findings.extend(backend.preflight(self, plan, both.longest + memory.completion) if backend else ())
         return plan
 
     def _size(self, recipe: Recipe, chosen: DataSelection, turns: int, measure: Measure, tokens: int) -> _Sized:

@@ -6,16 +6,18 @@ from ...common.operation import OperationContext
 from ...data.index import conversation_of
 from ...data.lengths import measure
 from ...data.manager import DatasetManager
-from ...data.rendering import Example, Renderer
-from ...models.bases import Base, BaseSpec
+from ...data.rendering import Example
+from ...models.bases import BaseSpec
 from ...models.memory import estimate
 from ...rollouts.types import Prompt
 from ...schema.archetypes import DefaultSampling
 from ...schema.recipe import Method
-from ...schema.training import Finding, Run, RunStage
+from ...schema.training import Run, RunStage
 from ..findings import raise_first_error
+from ..protocols import Implementations
 from ..services import TrainingServices
 from ..stage_data import StageData
+from .base import Prepared
 from .checks import LengthStats, Limit
 from .initial_model import find_initial_model
 from .planner import RunPlanner
@@ -28,26 +30,14 @@ _LONGEST_SCORED = 256
 """Longer answers would take too long to write at every evaluation."""
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """A run that is ready to train, with a plan and the tokenized data for each stage."""
-
-    base: Base
-    planner: RunPlanner
-    renderer: Renderer
-    plans: list[StagePlan]
-    data: list[StageData]
-    findings: list[Finding]
-    chat_prompt: str
-
-    def default_sampling(self, inherited: DefaultSampling) -> DefaultSampling:
-        """Return the new version's defaults: greedy if a task has one right answer, with room for the longest reply."""
-        plans, stages = self.plans, zip(self.plans, self.data, strict=True)
-        is_greedy = any(plan.answers != "open" or _ONE_ANSWER_REWARDS & set(plan.recipe.rewards) for plan in plans)
-        lengths = [_reply_length(item) for plan, data in stages if plan.has_replies for item in data.training]
-        lengths += [plan.recipe.max_completion_length for plan in plans if plan.recipe.plays]
-        longest = max([inherited.longest_reply, *lengths])
-        return DefaultSampling(temperature=0 if is_greedy else inherited.temperature, longest_reply=longest)
+def default_sampling(prepared: Prepared, inherited: DefaultSampling) -> DefaultSampling:
+    """Return the new version's defaults: greedy if a task has one right answer, with room for the longest reply."""
+    plans, stages = prepared.plans, zip(prepared.plans, prepared.data, strict=True)
+    is_greedy = any(plan.answers != "open" or _ONE_ANSWER_REWARDS & set(plan.recipe.rewards) for plan in plans)
+    lengths = [_reply_length(item) for plan, data in stages if plan.has_replies for item in data.training]
+    lengths += [plan.recipe.max_completion_length for plan in plans if plan.recipe.plays]
+    longest = max([inherited.longest_reply, *lengths])
+    return DefaultSampling(temperature=0 if is_greedy else inherited.temperature, longest_reply=longest)
 
 
 def _reply_length(item: Item) -> int:
@@ -96,14 +86,17 @@ class _KeepTokens:
         ]
 
 
-def prepare(services: TrainingServices, run: Run, task: OperationContext) -> Prepared:
+def prepare(services: TrainingServices, implementations: Implementations, run: Run, task: OperationContext) -> Prepared:
     # As they were when the run was queued, whatever has been edited since.
     spec = BaseSpec(run.base, run.quantization, run.revision, run.context_length)
     initial = find_initial_model(services.store, run.archetype, run.recipe)
     initial, here = replace(initial, spec=spec, system_prompt=run.system_prompt), run.recipe.trains_here
     base = estimate.obtain(services.bases, services.pool, spec, task) if here else services.bases.fetch(spec, task)
     task.report("Reading the data")
-    planner, tokens = RunPlanner(services, run.archetype, initial, base, task), _KeepTokens(services.library)
+    planner, tokens = (
+        RunPlanner(services, implementations, run.archetype, initial, base, task),
+        _KeepTokens(services.library),
+    )
     plans = planner.plan_stages(run.dataset, run.map, run.validation_dataset, tokens)
     findings, data = planner.findings(plans), list[StageData]()
     raise_first_error(findings)

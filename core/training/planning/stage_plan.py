@@ -10,7 +10,6 @@ from ...rollouts.environments.base import Environment
 from ...rollouts.rewards.recipe_rewards import Rewards
 from ...schema.recipe import Recipe
 from ...schema.training import Finding, RunStage
-from ..protocols import RolloutSource, SamplerBackend
 from .answers import AnswerKind
 from .auto_config import MicroBatchSize
 from .checks import LengthStats
@@ -37,8 +36,6 @@ class StagePlan:
     episode_calls: Sequence[Sequence[CallEstimate]] = ()
     """One episode's calls to auxiliary models, for each of a few tasks."""
     answers: AnswerKind = "open"
-    rollout_source: type[RolloutSource] | None = None
-    sampler_backend: SamplerBackend | None = None
 
     @property
     def evaluations(self) -> int:

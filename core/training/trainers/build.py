@@ -17,8 +17,8 @@ from trl.kernels import chunked_logprob
 
 from ...models import runtime
 from ...models.loading import Weights
-from ..context import StageContext
 from ..evaluator import EvalSampler
+from ..protocols import StageContext
 from ..stage_data import StageData
 from .dpo import Dpo
 from .grpo import Grpo

@@ -11,10 +11,10 @@ from trl import DPOConfig, DPOTrainer
 
 from ...data.rendering import IGNORED, Example
 from ...schema.recipe import Recipe
-from ..context import StageContext
 from ..ops import losses
 from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import Pair
+from ..protocols import StageContext
 from .batches import labelled, padded
 from .mixin import MicroBatch, TrainerMixin
 

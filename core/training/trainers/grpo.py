@@ -15,11 +15,11 @@ from ...data.rendering import IGNORED, Example
 from ...rollouts.types import LARGEST_RATIO, Experience, RolloutTokens
 from ...schema.recipe import Recipe
 from ..best_step import Evaluation
-from ..context import StageContext
 from ..groups import fetch_groups
 from ..ops import losses
 from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import StoredGroup
+from ..protocols import StageContext
 from .batches import labelled
 from .lora import OWN, REFERENCE, reference_name
 from .mixin import MicroBatch, TrainerMixin

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...common.errors import DoesNotFitError
 from ...models import runtime
 from ...models.pool import Reservation
-from ..context import StageContext
+from ..protocols import StageContext
 
 _POLL_SECONDS = 0.2
 

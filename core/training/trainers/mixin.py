@@ -29,13 +29,13 @@ from ...schema.training import Rollout
 from ...store.tables.versions import WEIGHTS
 from ..best_step import BestStep, Evaluation
 from ..checkpoints import PREFIX, step_of
-from ..context import StageContext
 from ..control import HaltedError
 from ..evaluator import EvalSampler, Evaluator
 from ..findings import warning
 from ..metrics import require_finite
 from ..ops.losses import Figures
 from ..ops.scorer import LogProbScorer
+from ..protocols import StageContext
 from ..stage_data import StepSampler
 from .job_memory import JobMemory
 from .lora import read_adapter, write_adapter

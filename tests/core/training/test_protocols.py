@@ -2,6 +2,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from greenroom.core.app import IMPLEMENTATIONS
 from greenroom.core.training.findings import info
 from greenroom.core.training.launchers.thread import ThreadLauncher
 
@@ -18,7 +19,7 @@ def test_a_registered_launcher_checks_and_trains_the_run(driver, train_by, monke
             with super().launch(run, prepared, control) as train:
                 yield lambda context: stages.append(context.spec.number) or train(context)
 
-    monkeypatch.setitem(driver.engine.training_services.launchers, "thread", Watched())
+    monkeypatch.setitem(IMPLEMENTATIONS.launchers, "thread", Watched())
     driver.add("a")
     run = train_by("a", "sft", max_steps=1)
     assert (run.status, stages) == ("completed", [1])
