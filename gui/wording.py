@@ -73,7 +73,7 @@ def model_name(model: str) -> str:
 
 
 def live_label(version: str) -> str:
-    return f"{'Base model' if version == BASE else version} (live)"
+    return f"Live: {'base model' if version == BASE else version}"
 
 
 def device_labels(devices: list[Device]) -> dict[str, str]:
