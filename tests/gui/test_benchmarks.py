@@ -17,10 +17,11 @@ def test_a_suite_is_added_and_two_versions_are_compared(client, user, tiny_base,
     user.click("Compare")
     user.sees("It passes. It is better than the base.")
     user.sees("1 of its 12 prompts are in rows.csv")
-    assert cells(user.named("Suites"))[0][:7] == ["exact", "exact · new.csv", "12", "0.0%", "0.0%", "100.0%", "+100.0%"]
-    user.sees("12 better")
+    # The gate does not count that one.
+    assert cells(user.named("Suites"))[0][:7] == ["exact", "exact · new.csv", "11", "0.0%", "0.0%", "100.0%", "+100.0%"]
+    user.sees("11 better")
     user.select(user.named("Changed items"), 1)
-    assert user.named("Prompt").toPlainText() == "item 40\n\nExpected: ok"
+    assert user.named("Prompt").toPlainText() == "item 41\n\nExpected: ok"
     assert user.named("Candidate's reply").toPlainText() == "ok" != user.named("Reply before").toPlainText()
 
     assert not user.offers("Deploy…")
@@ -32,7 +33,7 @@ def test_a_suite_is_added_and_two_versions_are_compared(client, user, tiny_base,
     user.click("Gate…")
     user.type("Minimum items", "20")
     user.click("Save")
-    user.sees("has 12 scored items, and the gate needs 20")
+    user.sees("has 11 scored items, and the gate needs 20")
 
     user.click("Add a suite…")
     user.pick("Scored by", "Episodes")

@@ -60,7 +60,8 @@ def test_a_new_user_chats_trains_compares_deploys_scripts_rolls_back_and_returns
     user.type("Steps", "12")
     user.wait(lambda: training.form.figures.labels["Steps"].text() == "12")
     user.click("Start training")
-    user.sees("This run made v1.0.1, while v1.0.0 stays live")
+    user.sees("This run made v1.0.1")
+    user.sees(", while v1.0.0 stays live")
 
     user.click("Chat with it")
     user.click("Compare")

@@ -65,7 +65,7 @@ def test_every_view_fits_the_smallest_window_names_its_controls_and_takes_no_mar
         if view == "Dashboard":
             assert page.activity.visibleRegion().boundingRect().height() == page.activity.height()
     assert {"Experience: Traces", "Settings: Engine"} <= {*seen}
-    assert not filled or {"Chat: Batches", "Training: Log", "Releases: Loop"} <= {*seen}
+    assert not filled or {"Chat: Batches", "Training: Log", "Releases: Automation"} <= {*seen}
 
 
 def test_a_burst_of_changes_is_not_fetched_once_for_each(client, tiny_base, open_window, monkeypatch):

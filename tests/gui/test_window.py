@@ -23,7 +23,11 @@ def modules_after(*names):
 def test_the_window_imports_no_torch_and_nothing_of_the_engine():
     modules = modules_after("shell.window", *(f"pages.{page.partition(':')[0]}" for page, _ in PAGES.values()))
     assert "torch" not in modules
-    assert {name.split(".")[2] for name in modules if name.startswith("greenroom.core.")} == {"client", "schema"}
+    assert {name.split(".")[2] for name in modules if name.startswith("greenroom.core.")} == {
+        "client",
+        "common",
+        "schema",
+    }
 
 
 def test_the_window_opens_before_the_slow_imports():
