@@ -162,7 +162,7 @@ def test_markup_stays_text_on_every_page(marked, open_window, monkeypatch, qtbot
         walk.visit(view, user.window)
     assert walk.eaten == set()
     assert {"Dashboard", "Chat: newest", "Data", "Training: Samples", "Experience: Judge"} <= walk.shown_in
-    assert {"Experience", "Releases", "Releases: Traffic", "Settings: Replies"} <= walk.shown_in
+    assert {"Experience", "Releases", "Releases: Deployment", "Settings: Replies"} <= walk.shown_in
 
 
 def test_the_walk_finds_a_label_or_a_tooltip_that_takes_markup(qapp):

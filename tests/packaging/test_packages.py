@@ -26,7 +26,8 @@ TOUR = """
 import sys
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QApplication
-from greenroom.gui import __main__ as entry, window
+from greenroom.gui import __main__ as entry
+from greenroom.gui.shell import window
 
 def look():
     (shown,) = (widget for widget in QApplication.topLevelWidgets() if isinstance(widget, window.Window))
