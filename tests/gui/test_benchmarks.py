@@ -33,7 +33,7 @@ def test_a_suite_is_added_and_two_versions_are_compared(client, user, tiny_base,
     user.click("Gate…")
     user.type("Minimum items", "20")
     user.click("Save")
-    user.sees("has 11 scored items, and the gate needs 20")
+    user.sees("which leaves 11, and the gate needs 20")
 
     user.click("Add a suite…")
     user.pick("Scored by", "Episodes")

@@ -42,7 +42,7 @@ class ArchetypesPage(Page):
         self._packs.added.connect(self.open)
         create = partial(self.open, NEW)
         new = Button("New", create, icon="plus", tip="Create an archetype (Ctrl+N)")
-        packs = Button("Ready-made…", self._packs.open, icon="package", tip="Add ready-made archetypes")
+        packs = Button("Ready-made…", self._packs.open, tip="Add ready-made archetypes")
         load = Button("", self._browse, icon="folder-open", kind="quiet", tip="Import a .npc or .toml file")
         self.imported = Notice()
         self.imported.setObjectName("banner")

@@ -34,7 +34,7 @@ class TargetChoice(QWidget):
         self.dismiss = Button("", icon="x", kind="quiet")
         self.who.activated.connect(lambda: self.select(self.who.value))
         self.version.activated.connect(lambda: self.remarked.emit("", "muted"))
-        self.setLayout(row((self.who, 6), (self.version, 5), self.dismiss, gap=TIGHT))
+        self.setLayout(row((self.who, 1), (self.version, 1), self.dismiss, gap=TIGHT))
         watch(self, self._draw, store.archetypes, store.runs)
 
     @property
@@ -165,7 +165,7 @@ class TargetPicker(QWidget):
             self._first.addWidget(self._all[0])
         for place, choice in enumerate(self._all):
             choice.number(place, alone=alone)
-            choice.setMinimumWidth(330 if alone else 0)
+            choice.setMinimumWidth(350 if alone else 0)
         # Or one that was added late would come last in the whole window.
         stops = [part for choice in self._all for part in (choice.who, choice.version, choice.dismiss)]
         for first, second in itertools.pairwise([*stops, self._compare, *self._tools]):

@@ -68,7 +68,7 @@ class AutomationForm(QWidget):
         """Fill in the form. Unsaved edits stay, unless another archetype is chosen."""
         judges = [one.name for one in self._context.store.archetypes.value]
         judges += {settings.judge_model or name} - {*judges}
-        self._judge.offer([("None: use recorded rewards", None), *((judge, judge) for judge in judges)])
+        self._judge.offer([("No judge", None), *((judge, judge) for judge in judges)])
         same = self._shown is not None and self._shown[0] == name
         if (name, settings) == self._shown or (same and self._dirty):
             return
