@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import subprocess
@@ -48,6 +49,9 @@ def pytest_runtest_setup(item):
         pytest.skip("slow; --all runs it")
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         pytest.skip(reason)
+    # Every run and unload collects garbage, and walking all the libraries' objects each time took a third of the suite.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -30,11 +30,22 @@ def importing() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector, which would walk a million new objects again and again as they are imported."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def libraries_loaded() -> bool:
     return _import_libraries.cache_info().currsize > 0
 
 
 @functools.cache
+@_without_collections()
 def _import_libraries() -> None:
     # So that an index in CUDA_VISIBLE_DEVICES means the same GPU to CUDA as to NVML.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

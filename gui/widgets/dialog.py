@@ -11,7 +11,7 @@ from ..context import Context
 from ..theme import MARGIN, PAD
 from .basics import Button, Line
 from .layout import Fitted, Item, column, row
-from .notices import JobRunner, Notice
+from .notices import JobStarter, Notice
 
 
 class Dialog(Fitted):
@@ -37,7 +37,7 @@ class JobDialog(Dialog):
 
     def __init__(self, context: Context, parent: QWidget, title: str, verb: str, icon: str = "") -> None:
         super().__init__(parent, title, verb, icon)
-        self._context, self._job = context, JobRunner(context.bridge, self.notice, self._enable)
+        self._context, self._job = context, JobStarter(context.bridge, self.notice, self._enable)
         self._job.cancel.hide()
         self.rejected.connect(self._job.stop)
 

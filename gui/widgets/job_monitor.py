@@ -14,7 +14,7 @@ from ..context import Context
 from ..wording import first_lines, skips
 from .basics import Button, Label
 from .files import FileDialogs, file_stem, tell_written
-from .notices import PATIENCE_MS, JobRunner, Notice, ProgressRow, ask
+from .notices import PATIENCE_MS, JobStarter, Notice, ProgressRow, ask
 
 T = TypeVar("T", bound=Batch | TraceSet)
 LINES_SHOWN = 3
@@ -48,7 +48,7 @@ class JobMonitor(QWidget, Generic[T]):
         self._delete = Button("", self._ask_delete, icon="trash", kind="quiet", tip=f"Delete this {kind.name}")
         self.problems, self.notice = Notice(dismissable=False), Notice()
         self._progress = ProgressRow(lambda: self._call(self._stop_call, self._shown.id) if self._shown else None)
-        self._job = JobRunner(context.bridge, self.notice, patience_ms=PATIENCE_MS)
+        self._job = JobStarter(context.bridge, self.notice, patience_ms=PATIENCE_MS)
 
     def _draw_state(self, found: T, job: BackgroundCall | None, done: int) -> str:
         """Draw the shared controls, and return the status. A `job` of this window's is fresher than the listing."""

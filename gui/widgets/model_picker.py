@@ -15,7 +15,7 @@ from ..wording import QUANTIZATIONS, fit_verdict, joined, model_name
 from .basics import Button, Choice, Label, line_edit
 from .form import captioned
 from .layout import column, frame, row
-from .notices import JobRunner, Notice
+from .notices import JobStarter, Notice
 
 
 def availability(model: CatalogueModel) -> str:
@@ -46,7 +46,7 @@ class ModelPicker(QWidget):
         self._about, self._advice = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
         self._download = Button("Download", self._start_download, icon="download-simple")
         self._outcome, self._fit = Notice(), Notice(dismissable=False)
-        self._job = JobRunner(context.bridge, self._outcome, self._describe)
+        self._job = JobStarter(context.bridge, self._outcome, self._describe)
         self._chosen.changed.connect(self._outcome.hide)
         base = captioned("Base model", row((self._models, 1), self._download))
         choices = row((base, 1), captioned("Quantization", self._quantization))

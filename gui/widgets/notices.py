@@ -161,7 +161,7 @@ class JobRow(ProgressRow):
             self.cancel.setEnabled(not job.stopping)
 
 
-class JobRunner(JobRow):
+class JobStarter(JobRow):
     """Starts background jobs, and shows their progress here and their errors in `notice`."""
 
     def __init__(self, bridge: Bridge, notice: Notice, redraw: Action | None = None, patience_ms: int = 0) -> None:

@@ -13,7 +13,7 @@ from ...observe import watch
 from ...theme import PAD, theme
 from ...widgets.basics import Button, Label
 from ...widgets.layout import Card, column, row
-from ...widgets.notices import JobRunner, Notice, ProgressRow
+from ...widgets.notices import JobStarter, Notice, ProgressRow
 from ...widgets.table import Column, RecordTable
 from ...wording import QUANTIZATIONS, ago, device_labels, joined, model_name, number
 
@@ -61,7 +61,7 @@ class LoadedCard(Card):
         self._unload = Button("Unload", self._unload_selected, icon="eject")
         self._unload_all = Button("Unload all", self._unload_everything)
         self.notice = Notice()
-        self._job = JobRunner(context.bridge, self.notice, self._enable)
+        self._job = JobStarter(context.bridge, self.notice, self._enable)
         self._downloads: dict[str, ProgressRow] = {}
         self._transfers = column()
         heading = row(Label("Loaded", "heading"), None, self._load, self._pin, self._unload, self._unload_all)

@@ -13,7 +13,7 @@ from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Line, check_box
 from ...widgets.form import captioned
 from ...widgets.layout import card, column, frame, row
-from ...widgets.notices import JobRunner, Notice
+from ...widgets.notices import JobStarter, Notice
 from ...widgets.table import Column, RecordTable
 from ...wording import joined, number, one_line, shortened
 from ..page import NeedsArchetypes, Page
@@ -53,7 +53,7 @@ class JudgingTab(Page):
         self._rubric, self._summary = Line(kind="small"), Line(kind="small")
         self._start = Button("Score them", self._score, icon="scales", kind="primary")
         self.advice, self.notice = Notice(dismissable=False), Notice()
-        self._job = JobRunner(context.bridge, self.notice, lambda: self._planned(self._plan))
+        self._job = JobStarter(context.bridge, self.notice, lambda: self._planned(self._plan))
         self.table = RecordTable("Verdicts", _COLUMNS, lambda one: one.trajectory_id, "None has been judged yet.")
         self._pane, self._cut = ScoredPane(), Line(kind="small")
         edit = Button("Edit the rubric", lambda: context.go("Archetypes", self._who.value), kind="quiet")

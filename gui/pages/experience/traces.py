@@ -19,7 +19,7 @@ from ...widgets.basics import Button, Choice, Label, Line, check_box, set_tone
 from ...widgets.data_picker import DataPicker
 from ...widgets.form import FieldInput, Fold, side_by_side
 from ...widgets.layout import card, clear, column, frame, row, scrolling, stack
-from ...widgets.notices import JobRunner, Notice
+from ...widgets.notices import JobStarter, Notice
 from ...widgets.rewards import NAME_WIDTH, RewardList
 from ...widgets.sampling import SamplingFields
 from ...widgets.target_list import TargetList
@@ -86,7 +86,7 @@ class TraceForm(QWidget):
         self._learner = Choice("Afterwards")
         self._learner.setMinimumWidth(220)
         self.advice, self.notice = Notice(dismissable=False), Notice()
-        self._job = JobRunner(context.bridge, self.notice, self._draw)
+        self._job = JobStarter(context.bridge, self.notice, self._draw)
         self._judge: str | None = None
         self._summary = Label(kind="small", wrap=True)
         self._start = Button("Start tracing", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")

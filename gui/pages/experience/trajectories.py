@@ -17,7 +17,7 @@ from ...observe import watch
 from ...widgets.basics import Button
 from ...widgets.files import FileDialogs, dropped_path, tell_written
 from ...widgets.layout import column, frame, row, stack
-from ...widgets.notices import PATIENCE_MS, Empty, JobRunner, Notice, ask
+from ...widgets.notices import PATIENCE_MS, Empty, JobStarter, Notice, ask
 from ..page import Page
 from .trajectory_dialogs import DatasetDialog, ImportDialog, OutcomesDialog, RewardDialog
 from .trajectory_list import TrajectoryList
@@ -37,7 +37,7 @@ class TrajectoriesTab(Page):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.notice = Notice()
-        self._job = JobRunner(context.bridge, self.notice, patience_ms=PATIENCE_MS)
+        self._job = JobStarter(context.bridge, self.notice, patience_ms=PATIENCE_MS)
         self._files = FileDialogs(self, context.preferences)
         self._importer, self._outcomes = ImportDialog(context, self), OutcomesDialog(context, self)
         self._rewarder, self._trainer = RewardDialog(context, self), DatasetDialog(context, self)

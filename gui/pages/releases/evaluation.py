@@ -12,7 +12,7 @@ from ...observe import Value, watch
 from ...theme import PAD
 from ...widgets.basics import Button, Choice, Label, Line
 from ...widgets.layout import Bounded, card, column, frame, row, stack
-from ...widgets.notices import Empty, JobRunner, Notice, ask
+from ...widgets.notices import Empty, JobStarter, Notice, ask
 from ...widgets.table import Column, RecordTable
 from ...wording import DASH
 from ..page import Page
@@ -88,7 +88,7 @@ class BenchmarksTab(Page):
         self._compare = Button("Compare", self._run, icon="scales", kind="primary")
         self._remove = Button("Remove this suite", self._ask_to_remove, icon="trash", kind="quiet")
         self._rule, self._notice = Line(kind="small"), Notice()
-        self._job = JobRunner(context.bridge, self._notice, self._enable)
+        self._job = JobStarter(context.bridge, self._notice, self._enable)
         self.verdict, self.warnings = Notice(dismissable=False), Notice(dismissable=False)
         self.table = RecordTable("Suites", _COLUMNS, lambda one: one.suite.name)
         self.changes = ChangedItems(context)

@@ -17,7 +17,7 @@ from ...widgets.dialog import Dialog
 from ...widgets.environment_options import OptionFields
 from ...widgets.form import FieldInput, captioned, side_by_side
 from ...widgets.layout import Bounded, column, frame, row
-from ...widgets.notices import JobRunner
+from ...widgets.notices import JobStarter
 
 _TALLEST_FORM = 440
 _KINDS = [
@@ -55,7 +55,7 @@ class SuiteDialog(Dialog):
         self._name, self._metric = line_edit("Suite's name"), Choice("Scored by", _KINDS)
         self._judge, self._environment = Choice("Judge"), Choice("Environment")
         self.data, self._options = DataPicker(context, title="Held-out data"), OptionFields()
-        self._job = JobRunner(context.bridge, self.notice, self._enable)
+        self._job = JobStarter(context.bridge, self.notice, self._enable)
         self._fields = {key: FieldInput(SuiteKeys, key, title) for key, title in _TITLES.items()}
         self._boxes = {key: frame(column(captioned(one.title, one), None)) for key, one in self._fields.items()}
         self._judging = frame(captioned("Judge", self._judge))

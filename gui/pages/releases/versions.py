@@ -17,7 +17,7 @@ from ...theme import PAD
 from ...widgets.basics import Button, Label, Line
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, column, frame, row, scrolling
-from ...widgets.notices import JobRunner, Notice
+from ...widgets.notices import JobStarter, Notice
 from ...wording import QUANTIZATIONS, joined, model_name, score, size, tooltip
 from ..page import Page
 from .deploy_dialog import DeployDialog
@@ -63,7 +63,7 @@ class VersionsTab(Page):
         self._reading: _TabData | None = None
         self._wanted: str | None = None
         self.notice = Notice()
-        self._job = JobRunner(context.bridge, self.notice)
+        self._job = JobStarter(context.bridge, self.notice)
         self._deploying = DeployDialog(context, self, self.notice)
         self._exporting = VersionExportDialog(context, self, self.notice)
 

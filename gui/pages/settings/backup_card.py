@@ -14,7 +14,7 @@ from ...widgets.basics import Button, Label
 from ...widgets.dialog import Dialog
 from ...widgets.files import FileDialogs
 from ...widgets.layout import Card, column, row
-from ...widgets.notices import JobRow, JobRunner, Notice
+from ...widgets.notices import JobRow, JobStarter, Notice
 
 _ABOUT = "One file with the database, versions, data, plug-ins and settings. It holds no tokens, keys or base models."
 _REMOTE = "To restore, run `greenroom restore FILE` on the engine’s machine."
@@ -71,7 +71,9 @@ class BackupCard(Card):
         super().__init__()
         self._context, self._files = context, FileDialogs(self, context.preferences)
         self._notice = Notice()
-        self._progress = JobRunner(context.bridge, self._notice, lambda: self._save.setEnabled(not self._progress.busy))
+        self._progress = JobStarter(
+            context.bridge, self._notice, lambda: self._save.setEnabled(not self._progress.busy)
+        )
         self._save = Button("Back up…", self.back_up, icon="archive")
         put_back, remote = Button("Restore…", self.restore, icon="clock-counter-clockwise"), context.bridge.remote
         put_back.setEnabled(remote is None)

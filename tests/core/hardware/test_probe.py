@@ -17,7 +17,7 @@ from tests.support.engines import eventually
 LOOK = """
 import json, time
 from greenroom.core.hardware.probe import Probe
-from greenroom.core.models.devices import Devices
+from greenroom.core.models.memory.devices import Devices
 from greenroom.core.schema.settings import Settings
 
 devices = Devices(Probe(lambda: True, has_cuda=True).read, Settings, time.time)

@@ -61,8 +61,8 @@ def make_core(runner, rows):
 @pytest.mark.parametrize(
     ("family", "quantization", "options"),
     [
-        ("llama", "none", {"attention_bias": True, "mlp_bias": True}),
-        ("qwen2", "8bit", {"tie_word_embeddings": True}),
+        pytest.param("llama", "none", {"attention_bias": True, "mlp_bias": True}, marks=pytest.mark.slow),
+        pytest.param("qwen2", "8bit", {"tie_word_embeddings": True}, marks=pytest.mark.slow),
         ("qwen3", "4bit", {"head_dim": 32}),
     ],
 )
@@ -171,6 +171,7 @@ def test_it_is_the_default_on_a_gpu_and_shows_its_progress(driver, twelve, on_em
     assert reload(driver, name).text == reply.text
 
 
+@pytest.mark.slow
 def test_it_does_without_a_quantized_product_that_fails(driver, on_emulated_gpu, monkeypatch, caplog):
     monkeypatch.setattr(cuda.matmul, "quantized_matmul", raising(RuntimeError("out of resource: shared memory")))
     driver.add("a", quantization="4bit")

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[3]
 CONSUMER_SHARED_BYTES = 99 * 1024
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize("capability", [89, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 86, 90, 120))])
 def test_every_kernel_compiles_within_a_consumer_cards_shared_memory(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]

@@ -1,4 +1,4 @@
-"""A large cast under load through HTTP, in memory that holds a part of it."""
+"""Many archetypes under load through HTTP, in memory that holds a part of them."""
 
 import json
 import random
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
+import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -17,17 +18,17 @@ from greenroom.core.common.units import GB, MB
 from tests.support.engines import eventually
 from tests.support.models import make_adapter
 
-CAST, REQUESTS, CLIENTS, TOKENS = 200, 2000, 32, 6
+CLIENTS, TOKENS = 32, 6
 MESSAGES = [{"role": "system", "content": "You are one of many."}, {"role": "user", "content": "Who are you?"}]
 
 
-def make_cast(base, root):
+def make_adapters(base, root, count):
     """Yields each adapter's folder, and PEFT's log-probability of each token of its greedy reply."""
     first = make_adapter(base, root / "first", r=32, lora_alpha=32)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), first)
     tokenizer, numbers = AutoTokenizer.from_pretrained(base), torch.Generator().manual_seed(0)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    for number in range(CAST):
+    for number in range(count):
         folder = shutil.copytree(first, root / str(number))
         tensors = load_file(folder / "adapter_model.safetensors")
         tensors = {name: 0.05 * torch.randn(tensor.shape, generator=numbers) for name, tensor in tensors.items()}
@@ -44,12 +45,13 @@ def make_cast(base, root):
         yield folder, chances
 
 
-def test_200_archetypes_answer_2000_requests_with_the_right_adapters_in_flat_memory(home, tiny_base, tmp_path):
-    client, cast = Client.connect(), []
+@pytest.mark.parametrize(("archetypes", "requests"), [(50, 400), pytest.param(200, 2000, marks=pytest.mark.slow)])
+def test_they_answer_with_the_right_adapters_in_flat_memory(home, tiny_base, tmp_path, archetypes, requests):
+    client, added = Client.connect(), []
     client.update_settings(device="cpu", dtype="float32")
-    for number, (folder, chances) in enumerate(make_cast(tiny_base, tmp_path)):
+    for number, (folder, chances) in enumerate(make_adapters(tiny_base, tmp_path, archetypes)):
         archetype = client.add_archetype(f"a{number}", base=tiny_base, adapter=folder, quantization="none")
-        cast.append((archetype.name, archetype.versions[0].sha256, chances))
+        added.append((archetype.name, archetype.versions[0].sha256, chances))
     # Room for fewer adapters than there are clients, so that they are paged all the time and some requests wait.
     client.update_settings(available_vram_gb=30 * client.load("a0").bytes / GB)
     address = json.loads((home / "engine.json").read_text())
@@ -57,7 +59,7 @@ def test_200_archetypes_answer_2000_requests_with_the_right_adapters_in_flat_mem
 
     def ask(number):
         dice = random.Random(number)
-        (name, sha256, expected), hangs_up = dice.choice(cast), dice.random() < 0.1
+        (name, sha256, expected), hangs_up = dice.choice(added), dice.random() < 0.1
         body = {"model": name, "messages": MESSAGES, "temperature": 0, "logprobs": True, "stream": True}
         chances = []
         with http.stream(
@@ -75,13 +77,13 @@ def test_200_archetypes_answer_2000_requests_with_the_right_adapters_in_flat_mem
 
     engine, memory, hung_up = psutil.Process(address["pid"]), [], 0
     with client, http, ThreadPoolExecutor(CLIENTS) as threads:
-        for start in range(0, REQUESTS, REQUESTS // 4):
-            hung_up += sum(threads.map(ask, range(start, start + REQUESTS // 4)))
+        for start in range(0, requests, requests // 4):
+            hung_up += sum(threads.map(ask, range(start, start + requests // 4)))
             eventually(lambda: not client.status().bases[0].busy)
             memory.append(engine.memory_info().rss)
         status, activity = client.status(), client.activity(5000)
     print(f"{hung_up} hung up; MB after each quarter: {[size // MB for size in memory]}")
-    assert hung_up > 100 and memory[-1] - memory[0] < 20 * MB
+    assert hung_up > requests / 20 and memory[-1] - memory[0] < 20 * MB
     assert status.bases[0].id == "base-1" and len(status.loaded) < 30
-    assert sum(entry.kind == "evict" for entry in activity) > CAST
+    assert sum(entry.kind == "evict" for entry in activity) > archetypes
     assert " ERROR " not in (home / "logs" / "engine.log").read_text()

@@ -20,7 +20,7 @@ from ....widgets.basics import Button, Label, Line
 from ....widgets.data_picker import DataPicker
 from ....widgets.job_monitor import LINES_SHOWN, JobKind, JobMonitor
 from ....widgets.layout import card, centered, column, frame, row, scrolling, stack
-from ....widgets.notices import JobRunner, Notice
+from ....widgets.notices import JobStarter, Notice
 from ....widgets.sampling import SamplingFields
 from ....widgets.sidebar_list import SidebarEntry, SidebarList
 from ....widgets.target_list import TargetList
@@ -41,7 +41,7 @@ class BatchForm(QWidget):
         super().__init__()
         self.data, self.targets = DataPicker(context, title="Prompts"), TargetList(context.store)
         self._sampling, self.notice = SamplingFields(context.store), Notice()
-        self._job = JobRunner(context.bridge, self.notice, self._draw)
+        self._job = JobStarter(context.bridge, self.notice, self._draw)
         self._summary = Label(kind="small", wrap=True)
         self._start = Button("Start the batch", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         heading = column(Label("New batch", "title"), Label(_PURPOSE, tone="muted", wrap=True))

@@ -36,6 +36,7 @@ def test_two_ranks_learn_what_one_process_does_by_every_method(driver, tmp_path,
     assert texts[0] == texts[1]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_made_up_for_and_the_run_can_be_watched_meanwhile(driver, gate):
     driver.add("one"), driver.add("two")
     run = driver.start("two", gate.data, **gate.recipe, **TWO, per_device_train_batch_size=4)
