@@ -128,6 +128,8 @@ class DataPicker(DatasetPicker):
             return "Waiting for the import…"
         if self.ready or not self.dataset:
             return None
+        if not (self.inspection.columns or self.inspection.confirmed):
+            return "Choose the columns first."
         if self.inspection.problem:
             return "Choose other columns, or other data."
         return "Waiting for the data to be read…" if self.inspection.confirmed else "Confirm the columns first."

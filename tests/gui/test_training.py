@@ -48,7 +48,7 @@ def test_bad_data_is_explained_in_place_and_columns_can_be_mapped(two_archetypes
     odd = tmp_path / "odd.csv"
     odd.write_text("\n".join(["left,middle,right", *(f"a{n},b{n},c{n}" for n in range(4))]), encoding="utf-8")
     user.drop(odd, form.data)
-    user.sees("Confirm the columns first.")
+    user.sees("Choose the columns first.")
     assert not user.button("Start training").isEnabled()
     user.pick("Prompt column", "right")
     user.pick("Response column", "left")

@@ -45,13 +45,13 @@ class PathChoice:
         notes = []
         if not reason and isinstance(device := self._trainer.device, CUDADevice):
             if isinstance(scorer := self._try_cuda(device, plan), CUDAScorer):
-                return scorer, "The fast path is on, with its CUDA kernels, and matched the plain one."
+                return scorer, "The fast path is on, with its CUDA kernels. A check showed that it trains as TRL does."
             notes.append(f"It does not use its CUDA kernels, as {scorer}.")
         patched = patch(self._model, lambda: self._parity(False))
         result: TreeScorer | str = reason if reason else failed_trials.attempt(self._try_tree, HaltedError)
         if isinstance(result, str):
             return None, " ".join([f"The fast path is off, as {result}.", *patched])
-        return result, " ".join(["The fast path is on, and matched the plain one.", *notes, *patched])
+        return result, " ".join(["The fast path is on. A check showed that it trains as TRL does.", *notes, *patched])
 
     def _why_not_cuda(self) -> str | None:
         weights, base = self._weights, self._weights.model
