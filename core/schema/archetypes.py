@@ -150,7 +150,7 @@ class Version(Record):
     provenance: Provenance | None = None
     created_at: float
     live: bool = False
-    benchmark: Benchmark | None = Field(default=None, description="Its latest score. None if it has none.")
+    benchmark: Benchmark | None = Field(default=None, description="Its latest score on a suite, or else on any file.")
 
 
 class Archetype(Record):

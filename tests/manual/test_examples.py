@@ -29,8 +29,6 @@ pytestmark = pytest.mark.skipif(not (shutil.which("bash") and shutil.which("curl
 
 TOPICS = [page for page in PAGES[1:] if page != TUTORIAL and any(block.runs for block in manual.blocks(page))]
 SHORT = "--set max_steps=2 --set max_completion_length=4 --set max_length=4096 --set num_generations=2"
-# The tutorial's second version must pass the gate, so the tiny base has to learn at least to spell the queues.
-TO_LEARN = "--set learning_rate=0.01 --set num_train_epochs=12"
 MESSAGES = [f"Where is parcel {number}?" for number in range(20)]
 
 PAIRING = {"docs/guides/chat.md": "triage", "docs/guides/trajectories.md": "critic"}
@@ -128,12 +126,14 @@ class Reader:
 
 
 @pytest.fixture
-def reader(tmp_path, hub_cache, server, monkeypatch, never_the_users_home):
+def reader(request, tmp_path, hub_cache, server, monkeypatch, never_the_users_home):
     folder = tmp_path / "work"
     shutil.copytree(ROOT / "resources" / "samples", folder / "resources" / "samples")
     (folder / ".bin").mkdir()
     (folder / ".bin" / "curl").symlink_to(shutil.which("curl"))
-    variables = {"HF_HUB_CACHE": hub_cache, "HF_HUB_OFFLINE": 1, "GROQ_API_URL": server.url, "NO_PROXY": "127.0.0.1"}
+    variables = {"GROQ_API_URL": server.url, "NO_PROXY": "127.0.0.1"}
+    if not request.node.get_closest_marker("real_model"):
+        variables |= {"HF_HUB_CACHE": hub_cache, "HF_HUB_OFFLINE": 1}
     variables |= {"XDG_DATA_HOME": tmp_path / "data", "XDG_CONFIG_HOME": tmp_path / "config", **keyring.VARIABLES}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
@@ -183,8 +183,11 @@ def client(reader, examples_home, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.real_model
+@pytest.mark.timeout(900)
 def test_the_tutorial(reader, home):
-    reader.follow(TUTORIAL, TO_LEARN)
+    """As it is written. A tiny base could only guess the queues, which the gate refuses."""
+    reader.follow(TUTORIAL, "")
     assert reader.session["reply"].model == "support-triage@v1.0.1"
     with Client.connect() as client:
         assert client.archetype("support-triage").live_version == "v1.0.0"

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ...common.errors import NotFoundError, did_you_mean
 from ...schema.archetypes import Archetype, Benchmark, Version
 from ...schema.backends import LOCAL
+from ...schema.evaluation import ONE_OFF
 from ...schema.names import BASE
 from ..database import Database
 from ..events import EventBus, PublishingStore
@@ -37,6 +38,8 @@ class ArchetypeStore(PublishingStore):
             archetype.versions = self._versions.of(name)
             archetype.live_version = self.live_history(name)[-1]
             benchmarks = self.benchmarks(name)
+        # A score on a suite says more than a later one on some other file, which may be the training data.
+        benchmarks.sort(key=lambda benchmark: benchmark.suite != ONE_OFF)
         latest = {benchmark.version: benchmark for benchmark in benchmarks}
         archetype.base_benchmark = latest.get(BASE)
         for version in archetype.versions:

@@ -6,7 +6,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Archetype, Benchmark
-from greenroom.core.schema.evaluation import SHARES
+from greenroom.core.schema.evaluation import ONE_OFF, SHARES
 from greenroom.core.schema.names import BASE
 
 from ...theme import theme
@@ -47,7 +47,7 @@ class ScoreHistory(QWidget):
         kept = {BASE, *(version.version for version in archetype.versions)}
         self._archetype, self._benchmarks = archetype, [scored for scored in benchmarks if scored.version in kept]
         newest: dict[object, Benchmark] = {}
-        for scored in reversed(self._benchmarks):
+        for scored in sorted(self._benchmarks, key=lambda scored: (scored.suite == ONE_OFF, -scored.time)):
             newest.setdefault(scored.scale, scored)
         self._scale.offer((joined(s.metric, s.dataset_name), scale) for scale, s in newest.items())
         self._scale.setVisible(len(newest) > 1)

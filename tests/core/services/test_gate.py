@@ -185,6 +185,7 @@ def test_a_benchmark_changes_only_the_suite_that_it_names(driver, engine, tmp_pa
     assert benchmark(engine, map={"prompt": "number", "response": "response"}).suite == "one-off"
     assert benchmark(engine, suite="held-out", metric="exact").suite == "one-off"
     assert kept() == [("held-out", "2.csv", "loss")]
+    assert engine.store.archetypes.get("a").base_benchmark.suite == "held-out"
 
     assert "was 2.csv by loss, and is now 3.csv" in benchmark(engine, dataset=second, suite="held-out").warnings[0]
     assert benchmark(engine, dataset=first, suite="more").suite == "more"
