@@ -66,8 +66,19 @@ def _holds_data(line: str) -> bool:
     return not line.isspace() and not line.startswith(("//", "#", "```"))
 
 
+def _opens_with_too_long_a_line(file: TextIO) -> bool:
+    """Measure the first line piece by piece, as a whole document is often written on one."""
+    length = 0
+    while length < MAX_ROW_CHARACTERS and (piece := file.readline(_CHUNK)) and not piece.endswith("\n"):
+        length += len(piece)
+    file.seek(0)
+    return length >= MAX_ROW_CHARACTERS
+
+
 def _is_json_lines(file: TextIO, named_so: bool) -> bool:
     """Tell whether the file has whole records on lines of their own, and no document around them."""
+    if _opens_with_too_long_a_line(file):
+        return False
     starts = (line for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), "") if _holds_data(line))
     lines = list(itertools.islice(starts, 1))
     if lines and len(lines[0]) < MAX_ROW_CHARACTERS:
