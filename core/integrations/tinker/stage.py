@@ -47,7 +47,7 @@ def train_at_tinker(bases: Bases, context: StageContext) -> bool:
     title = f"Greenroom: {run.archetype}, run {run.run}"
     session = TinkerSession(Account.of(context.store), title, context.logger.log)
     try:
-        _Stage(bases, context, session).train(context.out)
+        _TinkerStage(bases, context, session).train(context.out)
         status = "success"
     except HaltedError:
         status = "interrupted"
@@ -59,7 +59,7 @@ def train_at_tinker(bases: Bases, context: StageContext) -> bool:
     return status == "success"
 
 
-class _Stage:
+class _TinkerStage:
     def __init__(self, bases: Bases, context: StageContext, session: TinkerSession) -> None:
         spec, control, logger = context.spec, context.control, context.logger
         self._bases, self._staging, self._session, self._start = bases, context.store.staging, session, context.start

@@ -201,7 +201,7 @@ def test_what_it_cannot_take_keeps_the_rest_of_the_fast_path(
     base = make_base(tmp_path / "base", options.get("kind", "llama"))
     driver.add("a", base, make_adapter(base, tmp_path / "adapter", use_dora="use_dora" in options))
     run = train_by("a", "sft", max_steps=1, start_from="v1.0.0", **keys)
-    assert run.status == "completed" and "is on, and matched" in run.fast_path and reason in run.fast_path
+    assert run.status == "completed" and "is on. A check showed" in run.fast_path and reason in run.fast_path
 
 
 def fail(*_, **__):
@@ -227,7 +227,7 @@ def test_a_failed_trial_leaves_the_other_fast_path_and_is_not_repeated_until_doc
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, fault)
         first = train_by("a", "sft", max_steps=1, **QUIET)
-    assert first.status == "completed" and "is on, and matched" in first.fast_path and reason in first.fast_path
+    assert first.status == "completed" and "is on. A check showed" in first.fast_path and reason in first.fast_path
     assert "`greenroom doctor` has it tried again" in train_by("a", "sft", max_steps=1, **QUIET).fast_path
     failed_trials.forget_all(), scorer.ops_for.cache_clear()
     assert ON in train_by("a", "sft", max_steps=1, **QUIET).fast_path
