@@ -1,5 +1,6 @@
 """The explorer and the trainer together: storage, syncing, and the death of either."""
 
+import gc
 import itertools
 import threading
 import weakref
@@ -104,7 +105,8 @@ def test_an_environment_that_hangs_cannot_keep_a_run_from_being_cancelled(driver
     eventually(lambda: any(thread.name == "episode" for thread in threading.enumerate()))
     driver.engine.jobs.cancel(run)
     assert driver.wait(run).status == "cancelled" and not driver.engine.model_manager.unload(None).busy
-    assert model() is None and no_role_is_left()
+    # Threads that are just ending may outlast the unload's own collection. The stuck ones sleep for longer than this.
+    assert eventually(lambda: gc.collect() >= 0 and model() is None, seconds=3) and no_role_is_left()
 
 
 def test_a_judge_on_another_base_is_loaded_first_and_stays_for_the_run(driver, tmp_path, monkeypatch):
