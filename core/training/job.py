@@ -166,6 +166,8 @@ class Job:
         store, run = self._services.store, self._runs.get(self.run.run)
         _name_base(adapter, run.base, None if is_folder(run.base) else run.revision)
         parent = find_version(store.archetypes.get(run.archetype), run.recipe.start_from or BASE)
+        # Outside the transaction, as it reads every row and requests would wait for the database.
+        sampling = default_sampling(prepared, parent.sampling if parent else DefaultSampling())
         with self._services.model_manager.swap_on_change(run.archetype), store.database.transaction():
             version = store.versions.add(
                 run.archetype,
@@ -176,7 +178,7 @@ class Job:
                 quantization=run.quantization,
                 template=prepared.renderer.template,
                 system_prompt=prepared.chat_prompt,
-                sampling=default_sampling(prepared, parent.sampling if parent else DefaultSampling()),
+                sampling=sampling,
                 run=run.run,
                 provenance=run.provenance,
             )
