@@ -63,12 +63,12 @@ def conversation_of(content: Content) -> Messages:
     return messages
 
 
-def _key(data: bytes) -> int:
+def short_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
 def _text_key(text: str) -> int:
-    return _key(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode())
+    return short_hash(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode())
 
 
 def usable_entry(position: int, row: int, content: Content, held_out: bool = False) -> IndexEntry:
@@ -92,8 +92,8 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         position,
         row,
         prompt_key=prompt_key,
-        row_key=_key(body),
-        group_key=_key(content["group"].encode()) if "group" in content else None,
+        row_key=short_hash(body),
+        group_key=short_hash(content["group"].encode()) if "group" in content else None,
         label=label,
         size=len(body),
         reward=content.get("reward") if "messages" in content else None,

@@ -1,6 +1,5 @@
 """Hashes that find the same prompt in other data, whatever its case, spacing and final punctuation."""
 
-import hashlib
 import unicodedata
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -8,7 +7,7 @@ from weakref import WeakKeyDictionary
 from ..common.operation import OperationContext
 from ..schema.data import Content
 from .dialects.messages import Messages, trained_turns
-from .index import conversation_of, is_text
+from .index import conversation_of, is_text, short_hash
 from .table import DatasetTable
 
 _known = WeakKeyDictionary[DatasetTable, set[int]]()
@@ -23,7 +22,7 @@ class PromptKey(NamedTuple):
 
 def _hash(text: str) -> int:
     folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return int.from_bytes(hashlib.blake2b((folded.rstrip(" .!?") or folded).encode(), digest_size=7).digest())
+    return short_hash((folded.rstrip(" .!?") or folded).encode())
 
 
 def _key(messages: Messages) -> PromptKey:

@@ -17,7 +17,9 @@ HELD_OUT = "held-out"
 ONE_OFF = "one-off"
 """The suite name of a score that belongs to no suite."""
 EXACT, LOSS, EPISODES = "exact", "loss", "episodes"
-SHARES = (EXACT, JUDGE, "last_number", "contains", "regex", "json_schema")
+ANSWER_CHECKS = frozenset((EXACT, "last_number", "contains", "regex", "json_schema"))
+"""Rewards that find an answer right or wrong."""
+SHARES = ANSWER_CHECKS | {JUDGE}
 """Metrics that are a share of the items, and are shown as percentages."""
 CHANGES_LISTED = 250
 Outcome = Literal["passed", "failed", "not_shown"]

@@ -11,6 +11,7 @@ from ...models.bases import BaseSpec
 from ...models.memory import estimate
 from ...rollouts.types import Prompt
 from ...schema.archetypes import DefaultSampling
+from ...schema.evaluation import ANSWER_CHECKS
 from ...schema.recipe import Method
 from ...schema.training import Run, RunStage
 from ..findings import raise_first_error
@@ -25,7 +26,6 @@ from .selection import DataSelection, DataSplit
 from .stage_plan import StagePlan
 from .tokenizing import ExampleTokenizer, Item, Pair
 
-_ONE_ANSWER_REWARDS = {"exact", "last_number", "contains", "regex", "json_schema"}
 _LONGEST_SCORED = 256
 """Longer answers would take too long to write at every evaluation."""
 
@@ -33,7 +33,7 @@ _LONGEST_SCORED = 256
 def default_sampling(prepared: Prepared, inherited: DefaultSampling) -> DefaultSampling:
     """Return the new version's defaults: greedy if a task has one right answer, with room for the longest reply."""
     plans, stages = prepared.plans, zip(prepared.plans, prepared.data, strict=True)
-    is_greedy = any(plan.answers != "open" or _ONE_ANSWER_REWARDS & set(plan.recipe.rewards) for plan in plans)
+    is_greedy = any(plan.answers != "open" or ANSWER_CHECKS & set(plan.recipe.rewards) for plan in plans)
     lengths = [_reply_length(item) for plan, data in stages if plan.has_replies for item in data.training]
     lengths += [plan.recipe.max_completion_length for plan in plans if plan.recipe.plays]
     longest = max([inherited.longest_reply, *lengths])
