@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..common.errors import InvalidInputError
-from ..common.text import storable
+from ..common.text import column_key, storable
 from . import column_names as words
 from .dialects.cells import lists_messages
 from .dialects.formats import CHOSEN_NAME, REJECTED_NAME, recognise
 from .dialects.mapping import Roles, kind_of, nested_fields
 from .dialects.values import is_blank, is_missing
-from .readers.records import MAX_COLUMNS, SourceFile, Unreadable, column_key
+from .readers.records import MAX_COLUMNS, SourceFile, Unreadable
 from .readers.tables import known_names, numbered_columns
 from .scanning import MOST_LAYOUTS, DataSource
 from .split_names import holds_out

@@ -13,6 +13,7 @@ from typing import Any
 from ..common.digests import json_digest
 from ..common.errors import ConflictError, InvalidInputError
 from ..common.operation import OperationContext
+from ..common.text import column_key
 from ..common.units import plural
 from ..schema.data import EDITION, Content, DataFile, Dataset, EditRequest, Kind, NewDataset
 from ..store.files import put_in_place, sha256_of
@@ -29,7 +30,7 @@ from .dialects.values import BadRowError
 from .export import json_line
 from .hub import fetch_dataset
 from .readers.files import suffix_of
-from .readers.records import SourceFile, column_key
+from .readers.records import SourceFile
 from .split_names import held_out_files
 from .table import DatasetTable
 

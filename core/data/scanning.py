@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..common.operation import OperationContext
+from ..common.text import column_key, keyed
 from ..schema.data import JOIN, Dataset
 from .dialects.formats import recognise
 from .dialects.mapping import Roles, guess, kind_of
 from .dialects.resolving import reads_first_row
 from .dialects.rows import Dialect
-from .dialects.values import BadRowError, keyed
+from .dialects.values import BadRowError
 from .index import SOURCE_CHARACTERS, IndexEntry, skipped_entry, usable_entry
 from .readers.files import noted_encoding, read_records
-from .readers.records import Record, SourceFile, Unreadable, column_key
+from .readers.records import Record, SourceFile, Unreadable
 from .split_names import holds_out
 
 MOST_LAYOUTS = 1000

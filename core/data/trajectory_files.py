@@ -14,16 +14,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..common.digests import json_digest
+from ..common.endings import cut_off
 from ..common.errors import InvalidInputError, describe_problems
 from ..common.records import Input
+from ..common.text import column_key, keyed
 from ..schema.trajectories import ModelCall, NewTrajectory, ProviderAccess, StepAction, TrajectoryStep
 from .dialects.cells import is_request, parsed, plain_tools
 from .dialects.messages import Messages, Tools, tools
-from .dialects.parts import cut_off
 from .dialects.rows import Dialect
 from .dialects.trajectories import list_in, messages_of, object_in
-from .dialects.values import BadRowError, Fields, first_of, is_blank, keyed, reward, structure, text
-from .readers.records import Record, Unreadable, column_key
+from .dialects.values import BadRowError, Fields, first_of, is_blank, reward, structure, text
+from .readers.records import Record, Unreadable
 
 _NAMES = ("trajectory_id", "archetype", "agent_id", "scenario_id", "episode_id", "window_id")
 _OBJECTS = ("metadata", "metrics", "reward_components")

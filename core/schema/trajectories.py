@@ -8,15 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from ..common.encoding import Encoding
+from ..common.endings import cut_off
 from ..common.records import Input, Record, form_field
+from ..common.text import keyed
 from ..common.windows import WindowId
 from .data import Dataset, SkippedRow, UploadedFile
 from .names import Name
 
 MOST_LEVELS = 64
-# As OpenAI's, Anthropic's, Gemini's and Ollama's APIs say it, folded and without underscores.
-_ENDING_KEYS = ("finishreason", "stopreason", "donereason")
-_CUT_ENDINGS = ("length", "maxtokens", "maxoutputtokens", "cancelled")
 
 
 def _storable(value: Any) -> Any:
@@ -62,7 +61,9 @@ class ModelCall(Input):
     temperature: float | None = None
     max_tokens: int | None = None
     latency_ms: float | None = None
-    finish_reason: str | None = Field(default=None, description="With length, it is kept out of training data.")
+    finish_reason: str | None = Field(
+        default=None, description="A reply that was cut off is kept out of training data."
+    )
     purpose: Literal["action", "reasoning", "evaluation", "response"] = "action"
     action_type: str | None = None
 
@@ -242,14 +243,9 @@ def count_trajectories(count: int) -> str:
 
 def is_cut_off(trajectory: Trajectory | NewTrajectory) -> bool:
     """Tell whether one of its trainable replies was cut off. Training on that would teach the model to stop there."""
-
-    def folded(text: object) -> str:
-        return text.replace("_", "").strip().lower() if isinstance(text, str) else ""
-
     records = [trajectory.metadata, *(message for message in trajectory.messages if message.get("weight") != 0)]
-    endings = [value for record in records for key, value in record.items() if folded(key) in _ENDING_KEYS]
-    endings += [call.finish_reason for step in trajectory.steps for call in step.llm_calls]
-    return any(folded(ending) in _CUT_ENDINGS for ending in endings)
+    records += [{"finish_reason": call.finish_reason} for step in trajectory.steps for call in step.llm_calls]
+    return any(cut_off(keyed(record)) for record in records)
 
 
 def dialogue(calls: Iterable[ModelCall]) -> list[dict[str, Any]]:

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from ...common.text import keyed
 from .messages import Messages, holds_messages, role_of
 from .parts import is_message, plain_messages, plain_text, speaker, tool_call
-from .values import BadRowError, Fields, first_of, is_blank, keyed, structure
+from .values import BadRowError, Fields, first_of, is_blank, structure
 from .wrapped import unwrap
 
 REPLIES = ("response", "chosen", "rejected")

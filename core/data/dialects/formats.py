@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...common.text import column_key
 from ...schema.data import JOIN, ROLES
 from .. import column_names as words
-from ..readers.records import column_key
 from ..split_names import split_named
 from .cells import VERDICTS, is_request, is_tree, lists_messages, parsed
 from .mapping import Roles, guess, is_trajectory, kind_of

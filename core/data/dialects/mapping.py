@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ...common.text import column_key, keyed
 from ...schema.data import JOIN, ROLES, Kind
 from .. import column_names as words
-from ..readers.records import column_key
 from .messages import conversation, holds_messages
-from .values import BadRowError, is_blank, is_missing, keyed, reward, structure, text
+from .values import BadRowError, is_blank, is_missing, reward, structure, text
 
 Roles = dict[str, str]
 """Role -> column, as the file spells it."""

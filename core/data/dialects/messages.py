@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from ...common.text import column_key, keyed
 from ..column_names import REASONING
-from ..readers.records import column_key
-from .values import BadRowError, first_of, is_blank, keyed, structure, text
+from .values import BadRowError, first_of, is_blank, structure, text
 
 Message = dict[str, Any]
 Messages = list[Message]

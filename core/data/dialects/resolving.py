@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping
 
 from ...common.errors import InvalidInputError, did_you_mean
+from ...common.text import column_key
 from ...schema.data import JOIN, Dataset
-from ..readers.records import column_key
 from ..readers.tables import numbered_columns
 from .mapping import ColumnSelector, Roles, guess, kind_of, paths
 

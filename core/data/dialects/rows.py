@@ -9,15 +9,17 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ...common.endings import ENDING_KEYS, HOLDER_KEYS
+from ...common.text import column_key, keyed
 from ...schema.data import Content
 from .. import column_names as words
-from ..readers.records import WrittenFloat, column_key
+from ..readers.records import WrittenFloat
 from . import trajectories
 from .cells import is_request, make_plain, parsed
 from .mapping import ColumnSelector, is_trajectory, kind_of
 from .messages import Messages, as_parts, conversation, holds_messages, shared_opening, tools, trained_turns
-from .parts import ENDING_KEYS, HOLDER_KEYS, TRAIN_FLAGS, is_plain, require_finished, switch
-from .values import BadRowError, first_of, is_blank, keyed, reward, structure, text
+from .parts import TRAIN_FLAGS, is_plain, require_finished, switch
+from .values import BadRowError, first_of, is_blank, reward, structure, text
 from .wrapped import TemplateMarkup, unwrap
 
 _RESERVED = {"prompt", "messages", "chosen", "rejected"}

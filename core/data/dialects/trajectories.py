@@ -3,12 +3,13 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from ...common.text import keyed
 from ...schema.data import Content
 from ...schema.trajectories import ModelCall, dialogue
 from .cells import finished_messages
 from .messages import Messages, conversation
 from .parts import require_finished
-from .values import BadRowError, first_of, keyed, reward, structure, text
+from .values import BadRowError, first_of, reward, structure, text
 
 
 def object_in(value: Any, what: str) -> dict[str, Any]:

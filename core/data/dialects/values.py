@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from ..readers.records import MAX_NESTING, WrittenFloat, column_key, nests_too_deep
+from ..readers.records import MAX_NESTING, WrittenFloat, nests_too_deep
 
 Fields = dict[str, Any]
 # With Excel's words for true and false in German, French, Spanish and Italian.
@@ -23,10 +23,6 @@ _LONGEST_REPR = 1_000_000
 
 class BadRowError(Exception):
     """A row cannot be used. The message completes "Row 7 was skipped because…"."""
-
-
-def keyed(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {column_key(str(name)): value for name, value in fields.items()}
 
 
 def is_blank(value: Any) -> bool:

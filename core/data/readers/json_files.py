@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from ...common.text import column_key
 from ..column_names import KNOWN_COLUMNS, MESSAGES
 from ..dialects.parts import is_message
 from .records import (
@@ -16,7 +17,6 @@ from .records import (
     Record,
     SourceFile,
     Unreadable,
-    column_key,
     float_as_written,
     lines_of,
     nests_too_deep,

@@ -1,8 +1,6 @@
 """What the readers share: records, column keys, class labels and size limits."""
 
 import functools
-import re
-import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,11 +74,6 @@ class BadFileError(InvalidInputError):
 
 
 @functools.lru_cache(maxsize=4096)
-def column_key(name: str) -> str:
-    """Normalize a column's name, so that 'Task Prompt', 'task_prompt' and 'taskPrompt' are the same."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
-
-
 def row_too_long() -> BadFileError:
     return BadFileError(
         f"has a row of over {MAX_ROW_CHARACTERS:,} characters as written. Split it, or look for an open quote."

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from ...common.text import column_key
 from ...common.units import plural
 from .. import column_names as words
-from .records import MAX_COLUMNS, BadFileError, Record, SourceFile, Unreadable, Warn, column_key
+from .records import MAX_COLUMNS, BadFileError, Record, SourceFile, Unreadable, Warn
 
 Cells = list[str]
 LOOKAHEAD = 60

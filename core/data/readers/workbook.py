@@ -22,9 +22,10 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
+from ...common.text import column_key
 from ...common.units import GB, MB, format_bytes
 from ..column_names import SHEET
-from .records import BadFileError, Record, SourceFile, check_unpacked, column_key
+from .records import BadFileError, Record, SourceFile, check_unpacked
 from .tables import LOOKAHEAD, Cells, find_header, known_names, table_records
 
 MAX_WORKBOOK_BYTES = GB

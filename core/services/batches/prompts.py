@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...common.operation import OperationContext
+from ...common.text import column_key
 from ...data.conversion import as_prompt
 from ...data.dialects.mapping import is_trajectory
 from ...data.dialects.messages import conversation, holds_messages
 from ...data.dialects.values import BadRowError, is_blank, text
 from ...data.index import is_text
 from ...data.manager import DatasetManager
-from ...data.readers.records import column_key
 from ...schema.data import Content, RowsQuery
 from ...store.tables.batches import ROWS_AT_ONCE, BatchPrompt
 

@@ -2,8 +2,9 @@
 
 from ...common.errors import ConflictError, InvalidInputError
 from ...common.operation import OperationContext
+from ...common.text import keyed
 from ...data.dialects.trajectories import members_of
-from ...data.dialects.values import BadRowError, keyed
+from ...data.dialects.values import BadRowError
 from ...data.readers.records import Record, SourceFile, Unreadable
 from ...data.scanning import DataSource
 from ...data.trajectory_files import TrajectoryReader, whole_trajectories

@@ -2,7 +2,7 @@
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
-from ...data.dialects.values import keyed
+from ...common.text import keyed
 from ...schema.outcomes import BackFill, Outcomes
 from ...schema.trajectories import StepAction, TrajectoryFilter
 from ...store.store import Store

@@ -72,8 +72,10 @@ def test_other_programs_ways_of_saying_so_are_understood(client, tmp_path):
     client.start_trajectory("ada", trajectory_id="steps")
     client.record_step("steps", 0, llm_calls=[{"user_prompt": "?", "response": "The", "finish_reason": "length"}])
     client.end_trajectory("steps", total_reward=1)
+    for ending in ("content_filter", "timeout", {"type": "max_tokens"}):
+        client.add_trajectory("ada", messages=[question, answer | {"finish_reason": ending}], total_reward=1)
     made = client.trajectory_dataset("chat")
-    assert (made.rows, made.warnings) == (1, [LEFT_OUT.format(5)])
+    assert (made.rows, made.warnings) == (1, [LEFT_OUT.format(8)])
 
 
 def test_in_chat_a_thumb_does_not_make_it_data_but_its_correction_is(client, server, tmp_path):
