@@ -73,7 +73,9 @@ class TrainingCalls(DataCalls):
         keys = with_preset(recipe)
         if isinstance(stages := keys.get("stages"), list):
             keys["stages"] = [self._with_ids(stage) if isinstance(stage, Mapping) else stage for stage in stages]
-        request = {"archetype": clean_name(name), "map": dict(columns or {}), "recipe": Recipe.parse(keys).model_dump()}
+        # Only what differs from the defaults, so that an engine which lacks a newer key can still train.
+        changed = Recipe.parse(keys).model_dump(exclude_defaults=True)
+        request = {"archetype": clean_name(name), "map": dict(columns or {}), "recipe": changed}
         held_out = None if validation is None else self.dataset_id(validation)
         return {**request, "dataset": None if data is None else self.dataset_id(data), "validation_dataset": held_out}
 
