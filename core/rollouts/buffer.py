@@ -47,7 +47,7 @@ class _Files(Buffer):
         return len([*iter(self)])
 
 
-class _Table(Buffer):
+class _SqliteBuffer(Buffer):
     def __init__(self, folder: Path) -> None:
         self._path = folder / "batches.db"
         folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,9 @@ class _Table(Buffer):
 
 def open_buffer(storage_type: str, folder: Path, steps_done: int) -> Buffer:
     """Open a buffer, dropping batches that were trained on, or that were sampled by weights after the checkpoint."""
-    buffer: Buffer = _Files(folder) if storage_type == "file" else _Table(folder) if storage_type == "sql" else {}
+    buffer: Buffer = (
+        _Files(folder) if storage_type == "file" else _SqliteBuffer(folder) if storage_type == "sql" else {}
+    )
     for step in list(buffer):
         if step <= steps_done or (batch := buffer.get(step)) is None or batch.version > steps_done:
             del buffer[step]

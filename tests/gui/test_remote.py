@@ -2,6 +2,7 @@
 
 import socket
 
+import pytest
 from PySide6.QtWidgets import QLabel
 
 from greenroom.core.client.remote import RemoteEngine, remember
@@ -22,6 +23,7 @@ def moved(user):
     user.wait_for_engine()
 
 
+@pytest.mark.slow
 def test_the_window_trains_and_chats_through_a_tunnel_that_is_cut(remote_engine, tunnel, home, open_window, data_file):
     remember(Home.find(), RemoteEngine(tunnel.url, remote_engine.token))
     user = open_window()

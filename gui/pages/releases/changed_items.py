@@ -15,7 +15,7 @@ from ...widgets.table import Column, RecordTable
 from ...wording import joined, one_line
 
 
-class _Side(QWidget):
+class _ReplyPane(QWidget):
     """One side of an item, as plain text: a stray asterisk or a capital may be the whole difference."""
 
     def __init__(self, name: str) -> None:
@@ -43,7 +43,11 @@ class ChangedItems(QWidget):
         ]
         self.table = RecordTable("Changed items", columns, lambda one: one.item)
         self._counts = Line(kind="small")
-        self._prompt, self._before, self._after = _Side("Prompt"), _Side("Reply before"), _Side("Candidate's reply")
+        self._prompt, self._before, self._after = (
+            _ReplyPane("Prompt"),
+            _ReplyPane("Reply before"),
+            _ReplyPane("Candidate's reply"),
+        )
         self._replies = frame(row((self._before, 1), (self._after, 1)))
         self._detail = frame(column((self._prompt, 2), (self._replies, 3)))
         self.setLayout(row((column(self._counts, (self.table, 1), gap=TIGHT), 2), (self._detail, 3), gap=PAD))

@@ -144,6 +144,7 @@ def test_a_base_goes_with_its_last_archetype_and_nothing_keeps_its_tensors(drive
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_five_load_and_unload_cycles_leave_memory_flat(client):
     client.update_settings(device="cpu")
     client.add_archetype("real", base=SMOLLM, quantization="4bit")

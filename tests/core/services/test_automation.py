@@ -157,6 +157,7 @@ def test_a_pause_is_respected_and_either_cancel_ends_the_cycle(client, tiny_base
         client.cancel_cycle(number)
 
 
+@pytest.mark.slow
 def test_a_killed_engine_resumes_its_run_and_stays_up_for_the_cycle_with_no_window(home, tiny_base, tmp_path):
     with Client.connect(transient=True) as client:
         recipe = QUICK["recipe"] | {"max_steps": 60, "save_steps": 5}

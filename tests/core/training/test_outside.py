@@ -3,11 +3,14 @@
 import itertools
 from statistics import fmean
 
+import pytest
+
 from greenroom.core.rollouts.episode import EpisodeResult
 from tests.support.openenv import OpenEnvServer
 from tests.support.runs import play, rollouts_of
 
 
+@pytest.mark.slow
 def test_a_warmed_up_policy_learns_from_a_server_that_is_killed_and_restarted_midway(driver, train_by, monkeypatch):
     driver.add("a")
     train_by("a", "sft", max_steps=2, num_samples=0)

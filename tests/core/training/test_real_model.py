@@ -4,6 +4,7 @@ from tests.support.models import SMOLLM
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_the_bundled_sample_teaches_the_real_model_while_another_archetype_chats(client):
     (pack,) = (pack for pack in client.packs() if pack.name == "everyday")
     client.add_archetypes([{**persona.model_dump(), "base": SMOLLM} for persona in pack.archetypes])

@@ -51,6 +51,7 @@ def test_a_run_paused_anywhere_frees_its_memory_and_ends_as_an_unbroken_one(driv
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_killed_run_with_chat_beside_it_resumes_to_the_same_adapter(home, tiny_base):
     client = Client.connect(home)
     (rows, _), (pairs, _), (prompts, grpo) = (lesson(home, method) for method in ("sft", "dpo", "grpo"))

@@ -20,7 +20,7 @@ def why_not_adapter(model: Any) -> str | None:
     return reason and f"its adapter is not plain LoRA ({reason})"
 
 
-class _Part(NamedTuple):
+class _LayerSlice(NamedTuple):
     """One layer's share of a projection."""
 
     columns: slice
@@ -35,7 +35,7 @@ class _Part(NamedTuple):
 class AdaptedProjection:
     """A fused projection with LoRA. The A matrices of its layers are one matrix, as their base weights are."""
 
-    def __init__(self, weight: LinearWeight, a: torch.Tensor, grad_a: torch.Tensor, parts: list[_Part]):
+    def __init__(self, weight: LinearWeight, a: torch.Tensor, grad_a: torch.Tensor, parts: list[_LayerSlice]):
         self._weight, self._a, self._grad_a, self._parts = weight, a, grad_a, parts
 
     def xa(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -114,7 +114,7 @@ class LoRAWeights:
         ranks = [0, *itertools.accumulate(layer.r[name] for _, layer in layers)]
         a = self._take(ranks[-1], projection.width)
         parts = [
-            _Part(columns, slice(first, last), layer.scaling[name], *self._take(layer.out_features, last - first))
+            _LayerSlice(columns, slice(first, last), layer.scaling[name], *self._take(layer.out_features, last - first))
             for (columns, layer), (first, last) in zip(layers, itertools.pairwise(ranks), strict=True)
         ]
         return AdaptedProjection(projection.fused_weight, *a, parts)
