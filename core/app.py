@@ -20,6 +20,7 @@ from .services.archetypes import ArchetypeService
 from .services.automation.service import Automation
 from .services.batches.service import Batches
 from .services.evaluation.gate import Gate
+from .services.evaluation.held_out import HeldOutSuites
 from .services.evaluation.suite_evaluation import EvalServices
 from .services.evaluation.suites import Suites
 from .services.releases.service import Releases
@@ -60,9 +61,9 @@ class Engine:
         probe = Probe(lambda: self.settings().device != "cpu", torch_has_cuda())
         devices = Devices(probe.read, self.settings, time.time)
         self.library = DatasetManager(store)
-        self.hub = Hub(store.feed)
+        self.hub = Hub(store.events)
         self.bases = Bases(self.hub, self.settings)
-        self.pool = ModelPool(devices, Loader(), self.settings, store.feed.note, time.time)
+        self.pool = ModelPool(devices, Loader(), self.settings, store.events.note, time.time)
         self.local_backend = LocalBackend(store, self.bases, self.pool, on_error)
         self.pool.on_unload = self.local_backend.drop
         self.backends = BackendRegistry(store)
@@ -87,10 +88,11 @@ class Engine:
             self.local_backend,
             self.dispatcher,
             self.releases,
+            HeldOutSuites(self.suites),
         )
         self.jobs = JobQueue(self.training_services, IMPLEMENTATIONS, on_error)
         self.automation = Automation(self.training_services, self.jobs, self.gate, self.releases, on_error)
-        self.monitor = Monitor(store.feed, self.hub, self.pool, self.local_backend, self.backends)
+        self.monitor = Monitor(store.events, self.hub, self.pool, self.local_backend, self.backends)
 
     def settings(self) -> Settings:
         return self.store.settings.current

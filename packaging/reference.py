@@ -29,9 +29,9 @@ COMMAND_TABLES = {
     "engine": "serve stop status doctor logs diagnostics settings address attach detach backup restore desktop service",
     "archetypes": "archetype model load unload",
     "serving": "chat conversation batch api backend",
-    "training": "data train run presets rewards tinker",
+    "training": "data train run sweep sweeps presets rewards tinker",
     "experience": "environment trajectory judge trace",
-    "releases": "benchmark suite compare gate deploy rollback release pipeline export version storage",
+    "releases": "benchmark errors suite compare gate deploy rollback release pipeline export version storage",
 }
 KEY_TABLES = {"exploration": ExplorationKeys, "caps": BudgetKeys, "launchers": LaunchKeys}
 

@@ -205,6 +205,8 @@ def test(pytest_arguments: list[str]) -> int:
         # Tiny models gain nothing from threads, so each core runs tests of its own.
         return subprocess.call([str(part) for part in command], cwd=ROOT, env={"OMP_NUM_THREADS": "1", **os.environ})
 
+    # The tests start hundreds of processes. Where Python may not cache bytecode, each would compile Greenroom again.
+    tool(PYTHON, "-m", "compileall", "-q", "core", "gui", "tests/support")
     failures = {
         "ruff check": tool(BIN / "ruff", "check", "."),
         "ruff format": tool(BIN / "ruff", "format", "--check", "."),

@@ -33,6 +33,7 @@ from .routes.judging import judging_routes
 from .routes.models import model_routes
 from .routes.releases import release_routes
 from .routes.storage import storage_routes
+from .routes.sweeps import sweep_routes
 from .routes.system import system_routes
 from .routes.traces import trace_routes
 from .routes.training import training_routes
@@ -87,6 +88,7 @@ def build_app(engine: Engine, keys: ApiKeys, operations: Operations, lifetime: L
         trace_routes(engine, operations),
         environment_routes(engine, operations),
         training_routes(engine, operations),
+        sweep_routes(engine, operations),
     ):
         app.include_router(routes, prefix="/api")
     app.include_router(token_routes(engine, operations))

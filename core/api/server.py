@@ -60,7 +60,7 @@ def serve(home: Home, *, host: str | None, port: int | None, transient: bool, on
             listener, url, token = claim_address(home, host, settings.port if port is None else port)
             log.info("Greenroom %s is at %s, with %s", VERSION, url, settings.model_dump_json())
             if unused := unused_variables():
-                engine.store.feed.note("warning", unused)
+                engine.store.events.note("warning", unused)
 
             def announce() -> None:
                 write_private(home.engine_file, json.dumps({"url": url, "token": token, "pid": os.getpid()}))
@@ -114,7 +114,7 @@ def _move_log(folder: Path, engine: Engine) -> None:
     try:
         _log_to_file(folder)
     except OSError as error:
-        engine.store.feed.note("warning", f"The log stays in the home: {folder} cannot be used ({error.strerror}).")
+        engine.store.events.note("warning", f"The log stays in the home: {folder} cannot be used ({error.strerror}).")
 
 
 def _log_to_file(folder: Path) -> None:
@@ -163,7 +163,7 @@ def _run(
         await asyncio.to_thread(engine.jobs.close)
         await asyncio.sleep(0.05)
         operations.stop_all()
-        engine.store.feed.publish(StoppingEvent())
+        engine.store.events.publish(StoppingEvent())
         server.should_exit = True
 
     async def main() -> None:

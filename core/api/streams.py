@@ -86,7 +86,7 @@ def event_stream(engine: Engine) -> StreamingResponse:
             elif not behind.is_set():
                 put(event)
 
-        with engine.store.feed.listening(listen):
+        with engine.store.events.listening(listen):
             event: Event = StatusEvent(status=await asyncio.to_thread(engine.monitor.status))
             while not behind.is_set():
                 yield _frame(event.type, event)

@@ -1,12 +1,12 @@
 """The arguments and options that several commands share, and the parsing of their values."""
 
-import tomllib
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ..client.recipes import toml_value
 from ..schema.data import JOIN
 from ..schema.models import Quantization
 
@@ -61,14 +61,6 @@ def pairs(items: list[str] | None, option: str) -> dict[str, str]:
             raise typer.BadParameter(f"{item!r} needs a name, '=' and a value.", param_hint=option)
         found[key.strip()] = value
     return found
-
-
-def toml_value(text: str) -> Any:
-    """Parse a TOML value, or else return the text itself."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
 
 
 def toml_pairs(items: list[str] | None, option: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ..common.records import Record
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN_PROGRESS_SECONDS = 10
+_CELL = 36
 
 as_json = False
 T = TypeVar("T")
@@ -58,6 +59,12 @@ def note_cut(shown: int, total: int | None, what: str, how: str) -> None:
 
 def number(value: float | None, spec: str = ".3f") -> str | None:
     return None if value is None else format(value, spec)
+
+
+def cell(text: str | None) -> str | None:
+    """Shorten a text to one line that suits a table."""
+    line = " ".join((text or "").split())
+    return (line if len(line) <= _CELL else line[: _CELL - 1] + "…") or None
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -21,7 +21,8 @@ def facts(reply: Reply) -> str:
     step = None if reply.step is None else f"run {reply.run}, step {reply.step}"
     speed = f"{reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else None
     ending = _ENDINGS.get(reply.finish_reason)
-    parts = [reply_target(reply), step, reply.backend, f"{reply.tokens} tokens", speed, ending]
+    sure = None if reply.confidence is None else f"{reply.confidence:.0%} confident"
+    parts = [reply_target(reply), sure, step, reply.backend, f"{reply.tokens} tokens", speed, ending]
     return " · ".join(filter(None, parts))
 
 

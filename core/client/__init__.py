@@ -29,6 +29,7 @@ from ..schema.archetypes import (
     Archetype,
     ArchetypeChanges,
     Benchmark,
+    ClosedOutput,
     DefaultSampling,
     Deployment,
     NewArchetype,
@@ -39,6 +40,7 @@ from ..schema.archetypes import (
     Version,
 )
 from ..schema.atropos import AtroposQueue
+from ..schema.audit import Audit, AuditFinding, LabelCount
 from ..schema.automation import AutomationSettings, Cycle, CycleStep, DataCounts, JobStatus, PipelineStatus, Readiness
 from ..schema.backends import Backend, BackendChanges, NewBackend
 from ..schema.backups import Backup, Restored
@@ -72,6 +74,7 @@ from ..schema.data import (
 )
 from ..schema.diagnostics import Diagnostics
 from ..schema.environments import EnvironmentInfo, EnvironmentOption, EpisodeTurn, PlayedEpisode
+from ..schema.error_analysis import Confusion, ErrorReport, FieldScore, LabelScore, ScoredItem, SimilarRow, SimilarRows
 from ..schema.evaluation import Comparison, GatePolicy, ItemPair, ItemResult, NewSuite, Suite, Verdict
 from ..schema.events import (
     ActivityEvent,
@@ -93,8 +96,10 @@ from ..schema.releases import Release, ReleaseEntry, Split, SplitSide, Usage, We
 from ..schema.settings import Setting
 from ..schema.status import Activity, Check, Device, EngineInfo, LoadedArchetype, LoadedBase, Sample, Status, Unloaded
 from ..schema.storage import DiskPart, DiskUsage, Prunable, Pruned, StorageListing, StorageResult, StoredItem
+from ..schema.sweeps import Sweep, SweepRun, SweepWinner
 from ..schema.traces import NewTraces, Standing, ToolInfo, Trace, TraceSet, TraceTraining
 from ..schema.training import (
+    Checkpoint,
     Figures,
     Finding,
     LogLine,
@@ -133,6 +138,8 @@ __all__ = [
     "Archetype",
     "ArchetypeChanges",
     "AtroposQueue",
+    "Audit",
+    "AuditFinding",
     "AutomationSettings",
     "BackFill",
     "Backend",
@@ -152,9 +159,12 @@ __all__ = [
     "ChangedEvent",
     "ChatRequest",
     "Check",
+    "Checkpoint",
     "Client",
+    "ClosedOutput",
     "Comparison",
     "ConflictError",
+    "Confusion",
     "Conversation",
     "ConversationMatch",
     "Cycle",
@@ -177,10 +187,12 @@ __all__ = [
     "EnvironmentInfo",
     "EnvironmentOption",
     "EpisodeTurn",
+    "ErrorReport",
     "Event",
     "Exploration",
     "Export",
     "ExportedFile",
+    "FieldScore",
     "Figures",
     "Finding",
     "Fit",
@@ -194,6 +206,8 @@ __all__ = [
     "JudgedTrajectory",
     "Judging",
     "JudgingPlan",
+    "LabelCount",
+    "LabelScore",
     "Lengths",
     "LoadedArchetype",
     "LoadedBase",
@@ -239,9 +253,12 @@ __all__ = [
     "RunStage",
     "Sample",
     "Sampling",
+    "ScoredItem",
     "Setting",
     "Shaping",
     "SideDelta",
+    "SimilarRow",
+    "SimilarRows",
     "SkippedRow",
     "Span",
     "Spent",
@@ -258,6 +275,9 @@ __all__ = [
     "StoredItem",
     "Suggestion",
     "Suite",
+    "Sweep",
+    "SweepRun",
+    "SweepWinner",
     "TokenChance",
     "TokenSequence",
     "TokenView",

@@ -19,9 +19,9 @@ from .calls.judging import JudgingCalls
 from .calls.models import ModelCalls
 from .calls.releases import ReleaseCalls
 from .calls.storage import StorageCalls
+from .calls.sweeps import SweepCalls
 from .calls.system import SystemCalls
 from .calls.traces import TraceCalls
-from .calls.training import TrainingCalls
 from .calls.trajectories import TrajectoryCalls
 from .files import StrPath
 from .remote import RemoteEngine
@@ -47,7 +47,7 @@ class Client(
     TraceCalls,
     EnvironmentCalls,
     JudgingCalls,
-    TrainingCalls,
+    SweepCalls,
 ):
     """A connection to an engine. Calls block, raise `GreenroomError`, and may come from several threads."""
 

@@ -1,7 +1,8 @@
 """A run's recipe as a command or a file, and how runs differ."""
 
 import shlex
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tomlkit
@@ -52,6 +53,24 @@ def inline_toml(value: Any) -> str:
     holder = tomlkit.array()
     holder.append(_without_nulls(value))
     return holder.as_string()[1:-1]
+
+
+def toml_value(text: str) -> Any:
+    """Parse a TOML value, or else return the text itself."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def tried_values(given: Iterable[tuple[str, str]]) -> dict[str, list[Any]]:
+    """Parse a sweep's values, which have commas between them, by key. Written as TOML they may be lists themselves."""
+    tries: dict[str, list[Any]] = {}
+    for key, text in given:
+        if not isinstance(values := toml_value(f"[{text}]"), list):
+            values = [toml_value(part.strip()) for part in text.split(",") if part.strip()]
+        tries.setdefault(key, []).extend(values)
+    return tries
 
 
 def recipe_command(run: Run) -> str:

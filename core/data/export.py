@@ -107,10 +107,13 @@ def _write_csv(target: Path, rows: Callable[[], Iterable[Content]]) -> None:
         flat = None if plain is None else _flat(content)
         plain = None if plain is None or flat is None else plain | dict.fromkeys(flat)
     columns = sorted(plain or nested, key=lambda name: name != "system")
+    contents = ((_flat(content) if plain else None) or content for content in rows())
+    write_csv(target, columns, (list(map(fields.get, columns)) for fields in contents))
+
+
+def write_csv(target: Path, header: list[str], rows: Iterable[list[Any]]) -> None:
     # Excel needs the byte-order mark to see UTF-8.
     with target.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(spreadsheet_cell, columns))
-        for content in rows():
-            fields = (_flat(content) if plain else None) or content
-            writer.writerow(spreadsheet_cell(fields.get(name)) for name in columns)
+        writer.writerow(map(spreadsheet_cell, header))
+        writer.writerows(map(spreadsheet_cell, row) for row in rows)

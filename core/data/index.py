@@ -16,10 +16,10 @@ from ..schema.data import Content
 from .dialects.messages import Messages, trained_turns
 from .dialects.rows import encode
 
-FORMAT = 3
+FORMAT = 4
 """Part of an index's name. Raise it whenever this layout changes. A change to the rows needs a new `EDITION`."""
 SOURCE_CHARACTERS = 2000
-_LABEL_CHARACTERS = 60
+_LABEL_CHARACTERS = 120
 
 
 class RowMeta(NamedTuple):
@@ -37,7 +37,7 @@ class RowMeta(NamedTuple):
     identical: bool
     """Whether it is a pair whose chosen and rejected replies are the same."""
     user_key: int = 0
-    """A hash of the user's turns before the last reply, or of raw text, whatever their case and spacing."""
+    """A hash of the user's turns before the last reply, or of raw text, as `folded` leaves them."""
     held_out: bool = False
     """Whether it is from a validation or test split, and so must not be trained on."""
 
@@ -67,8 +67,27 @@ def short_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
-def _text_key(text: str) -> int:
-    return short_hash(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode())
+def folded(text: str) -> str:
+    """Remove what does not change a prompt: its case, its spacing and its final punctuation."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return plain.rstrip(" .!?") or plain
+
+
+def text_key(text: str) -> int:
+    return short_hash(folded(text).encode())
+
+
+def asked_in(content: Content) -> str:
+    """Return the user's turns before the last reply, or the raw text."""
+    if is_text(content):
+        return str(content["text"])
+    messages = conversation_of(content)
+    return _asked(content, messages, trained_turns(messages))
+
+
+def _asked(content: Content, messages: Messages, turns: list[int]) -> str:
+    answered = messages[: turns[-1]] if turns and ("messages" in content or "chosen" in content) else messages
+    return " ".join([message["content"] for message in answered if message["role"] == "user"])
 
 
 def usable_entry(position: int, row: int, content: Content, held_out: bool = False) -> IndexEntry:
@@ -79,15 +98,14 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         messages = conversation_of(content)
         turns = trained_turns(messages)
         prompt = " ".join(message["content"] for message in messages[: turns[0] if turns else None])
-        answered = messages[: turns[-1]] if turns and ("messages" in content or "chosen" in content) else messages
-        asked = " ".join([message["content"] for message in answered if message["role"] == "user"])
+        asked = _asked(content, messages, turns)
         searched = "\n".join(
             f"{message['content']}{message.get('reasoning_content', '')}{message.get('tool_calls', '')}"
             for message in (messages + content["rejected"] if "chosen" in content else messages)
         )
         if len(turns) == 1 and 0 < len(reply := messages[turns[0]]["content"].strip()) <= _LABEL_CHARACTERS:
             label = reply
-    prompt_key = _text_key(prompt)
+    prompt_key = text_key(prompt)
     row_meta = RowMeta(
         position,
         row,
@@ -98,7 +116,7 @@ def usable_entry(position: int, row: int, content: Content, held_out: bool = Fal
         size=len(body),
         reward=content.get("reward") if "messages" in content else None,
         identical="chosen" in content and content["chosen"] == content["rejected"],
-        user_key=prompt_key if asked == prompt else _text_key(asked),
+        user_key=prompt_key if asked == prompt else text_key(asked),
         held_out=held_out,
     )
     return IndexEntry(position, row, None, body.decode(), searched.casefold(), held_out, row_meta)

@@ -29,6 +29,7 @@ from .dialects.rows import Dialect, encode
 from .dialects.values import BadRowError
 from .export import json_line
 from .hub import fetch_dataset
+from .labels import relabelled
 from .readers.files import suffix_of
 from .readers.records import SourceFile
 from .split_names import held_out_files
@@ -89,16 +90,31 @@ class DatasetManager:
             return self._adopt(SAMPLE, [file], [], OperationContext())
 
     def add_rows(
-        self, name: str, rows: Iterable[Mapping[str, Any]], task: OperationContext, *, listed: bool = True
+        self,
+        name: str,
+        rows: Iterable[Mapping[str, Any]],
+        task: OperationContext,
+        *,
+        listed: bool = True,
+        remarks: Sequence[str] = (),
+        sources: Sequence[str] = (),
     ) -> Dataset:
         """Import rows that Greenroom has made, as a JSON Lines file. The same rows give the same dataset."""
         with self._store.staging.folder() as folder:
             with (folder / "rows").open("wb") as file:
                 file.writelines(json_line(dict(row)) for row in rows)
-            return self._adopt(name, [SourceFile("rows.jsonl", folder / "rows", "utf-8")], [], task, listed)
+            return self._adopt(
+                name, [SourceFile("rows.jsonl", folder / "rows", "utf-8")], remarks, task, listed, sources
+            )
 
     def _adopt(
-        self, name: str, files: list[SourceFile], remarks: list[str], task: OperationContext, listed: bool = True
+        self,
+        name: str,
+        files: list[SourceFile],
+        remarks: Sequence[str],
+        task: OperationContext,
+        listed: bool = True,
+        sources: Sequence[str] = (),
     ) -> Dataset:
         with self._store.staging.folder() as scratch:
             source = scanning.DataSource(files, scratch, task)
@@ -119,6 +135,7 @@ class DatasetManager:
             bytes=sum(part.bytes for part in parts),
             files=parts,
             edition=EDITION,
+            sources=list(sources),
             warnings=[*remarks, *source.remarks()],
             created_at=time.time(),
             **found._asdict(),
@@ -151,6 +168,23 @@ class DatasetManager:
                 f"The edits to {dataset.name} were made under another map. Use the original with this one."
             )
         return self._table(dataset, roles, edits, task)
+
+    def open_like(self, dataset_id: str, other: DatasetTable, task: OperationContext) -> DatasetTable:
+        """Open a dataset under another table's map or, if that does not suit it, under its own."""
+        try:
+            return self.open(dataset_id, other.roles, task)
+        except (InvalidInputError, ConflictError):
+            # Its columns have other names, or it was edited under a map of its own.
+            return self.open(dataset_id, {}, task)
+
+    def latest_edit(self, table: DatasetTable, task: OperationContext) -> DatasetTable:
+        """Return the newest listed edit of a table's dataset under the same map, or else the table itself."""
+        own = table.dataset
+        edits = (
+            one for one in self._datasets.all() if (one.original, one.guess) == (own.original or own.id, table.roles)
+        )
+        newest = max([own, *edits], key=lambda one: one.created_at)
+        return table if newest is own else self.open(newest.id, {}, task)
 
     def as_prompts(self, table: DatasetTable, task: OperationContext) -> DatasetTable:
         """Reopen the unedited records as prompts alone, which keeps every other column.
@@ -201,12 +235,13 @@ class DatasetManager:
         """Return a new dataset with these edits. The edited one is unchanged, for the runs that used it."""
         table = self.open(dataset_id, request.map, task)
         before = self._datasets.edits(dataset_id) or Edits()
-        for position in (*request.replace, *request.exclude, *request.restore):
+        for position in (*request.replace, *request.relabel, *request.exclude, *request.restore):
             if position >= table.size:
                 table.detail(position)
+        request = request.model_copy(update={"replace": relabelled(table, request) | request.replace})
         reverted = set(request.restore) - set(before.excluded)
         replaced = {position: content for position, content in before.replaced.items() if position not in reverted}
-        replaced |= {position: _checked(table.kind, content) for position, content in request.replace.items()}
+        replaced |= {position: checked_row(table.kind, content) for position, content in request.replace.items()}
         excluded = (set(before.excluded) - set(request.restore) - request.replace.keys()) | set(request.exclude)
         edits = Edits(replaced=replaced, excluded=sorted(excluded))
         original = self._datasets.get(table.dataset.original or dataset_id)
@@ -234,7 +269,7 @@ def _reading(dataset: Dataset) -> list[Any]:
     return [dataset.edition, files]
 
 
-def _checked(kind: Kind, content: Content) -> Content:
+def checked_row(kind: Kind, content: Content) -> Content:
     """Validate an edited row in the same way as an imported one."""
     try:
         (row,) = Dialect({role: role for role in _CANONICAL[kind]}).rows(content)

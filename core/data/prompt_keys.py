@@ -1,16 +1,16 @@
 """Hashes that find the same prompt in other data, whatever its case, spacing and final punctuation."""
 
-import unicodedata
+from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..common.operation import OperationContext
 from ..schema.data import Content
 from .dialects.messages import Messages, trained_turns
-from .index import conversation_of, is_text, short_hash
+from .index import conversation_of, is_text, text_key
 from .table import DatasetTable
 
-_known = WeakKeyDictionary[DatasetTable, set[int]]()
+_known = WeakKeyDictionary[DatasetTable, dict[frozenset[int], set[int]]]()
 """Cached keys: the window asks for a verdict often, and a large table takes seconds to read."""
 
 
@@ -20,15 +20,10 @@ class PromptKey(NamedTuple):
     whole: int
 
 
-def _hash(text: str) -> int:
-    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return short_hash((folded.rstrip(" .!?") or folded).encode())
-
-
 def _key(messages: Messages) -> PromptKey:
     text = " ".join(message["content"] for message in messages if message["role"] == "user")
     whole = " ".join(message["content"] for message in messages)
-    return PromptKey(key := _hash(text), key if whole == text else _hash(whole))
+    return PromptKey(key := text_key(text), key if whole == text else text_key(whole))
 
 
 def prompts_in(content: Content) -> list[PromptKey]:
@@ -41,12 +36,21 @@ def prompts_in(content: Content) -> list[PromptKey]:
     return [_key(messages[:place]) for place in trained_turns(messages)]
 
 
-def trainable_keys(table: DatasetTable, task: OperationContext) -> set[int]:
-    """Return both hashes of every prompt that a run on this table may learn from."""
-    if (keys := _known.get(table)) is None:
-        keys = set()
-        for content in table.contents([row.position for row in table.row_metas() if not row.held_out]):
-            task.check()
-            keys.update(*prompts_in(content))
-        _known[table] = keys
+def keys_at(table: DatasetTable, positions: Sequence[int], task: OperationContext) -> set[int]:
+    """Return both hashes of every prompt in these rows."""
+    keys: set[int] = set()
+    for content in table.contents(positions):
+        task.check()
+        keys.update(*prompts_in(content))
+    return keys
+
+
+def trainable_keys(table: DatasetTable, without: frozenset[int], task: OperationContext) -> set[int]:
+    """Return both hashes of every prompt that a run may learn from, if it leaves out the rows at these positions."""
+    known = _known.setdefault(table, {})
+    if (keys := known.get(without)) is None:
+        rows = [row.position for row in table.row_metas() if not row.held_out and row.position not in without]
+        keys = known[without] = keys_at(table, rows, task)
+        # The gate compares two versions.
+        _known[table] = dict(list(known.items())[-2:])
     return keys

@@ -73,8 +73,10 @@ class DatasetTable:
 
     def split(self, *, held_out: bool) -> "DatasetTable":
         """Return a table of only the held-out rows, or of only the others."""
-        rest = set(range(self.size)) - self.held_out if held_out else self.held_out
-        edits = Edits.model_construct(replaced=self._replaced, excluded=[*self._excluded, *rest])
+        return self.without(set(range(self.size)) - self.held_out if held_out else self.held_out)
+
+    def without(self, positions: Iterable[int]) -> "DatasetTable":
+        edits = Edits.model_construct(replaced=self._replaced, excluded=[*self._excluded, *positions])
         return DatasetTable(self.dataset, self.roles, self.path, edits)
 
     @property

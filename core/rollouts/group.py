@@ -28,9 +28,10 @@ def answer(
     most: int,
     temperature: float,
     check: Callable[[], None],
+    grammar: str | None = None,
 ) -> list[EpisodeResult]:
     """Sample one completion for each prompt, with the seed that comes with it."""
-    requests = [SampleRequest(prompt.ids, most, seed) for prompt, seed in asked]
+    requests = [SampleRequest(prompt.ids, most, seed, grammar) for prompt, seed in asked]
     answers = [EpisodeResult(prompt, prompt.messages, RolloutTokens(prompt=prompt.ids)) for prompt, _ in asked]
     completions = sampler.write(adapter, requests, temperature, check, isolated=True)
     for played, completion in zip(answers, completions, strict=True):

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..common.errors import CancelledError
 from ..data.rendering import Renderer
+from ..inference.logits_processor import LogitsProcessor
 from ..inference.sequence import Sequence
+from ..models import runtime
 from ..serving.output.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ class SampleRequest(NamedTuple):
     ids: list[int]
     most: int
     seed: str
+    grammar: str | None = None
+    """A Lark grammar that the completion must follow. Only the local engine enforces it."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,7 @@ class Sampler:
                 rng=random.Random(request.seed),
                 interactive=False,
                 isolated=isolated,
+                processor=self._processor(request.grammar) if request.grammar else None,
                 logprobs=[] if temperature else None,
             )
             for request in requests
@@ -103,6 +108,11 @@ class Sampler:
             _end(sequences)
             with self._lock:
                 self._under_way.difference_update(sequences)
+
+    def _processor(self, lark: str) -> LogitsProcessor:
+        with runtime.importing():
+            from ..serving.output.grammar import Grammar
+        return LogitsProcessor(grammar=Grammar(lark, self.renderer.tokenizer, "model"))
 
     def _collect(self, prompt: list[int], sequence: Sequence, check: Callable[[], None]) -> Completion:
         sequence.result(check)

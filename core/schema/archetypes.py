@@ -47,6 +47,7 @@ class NewArchetype(Persona):
     adapter: AdapterUpload | None = None
     backends: Order = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
     recording: bool = Field(default=False, description="Record its replies on /v1 as trajectories.")
+    constrained: bool = Field(default=True, description="Keep replies to the labels or JSON shape of a version's data.")
 
 
 class ArchetypeChanges(Input):
@@ -62,6 +63,7 @@ class ArchetypeChanges(Input):
     context_length: ContextLength | None = None
     backends: Order | None = None
     recording: bool | None = None
+    constrained: bool | None = None
 
 
 class Benchmark(Record):
@@ -120,7 +122,20 @@ class Provenance(Record):
     rows: int
     steps: int
     best_step: int | None = Field(default=None, description="The step whose weights it has.")
+    picked_from: int = Field(default=1, description="How many steps and runs it was picked from, by held-out rows.")
+    refit_rows: int = Field(default=0, description="Held-out rows that it learned at the end, once it had been scored.")
     recipe: dict[str, Any]
+
+
+class ClosedOutput(Record):
+    """The replies of a closed task: either a fixed set of labels, or JSON of one shape."""
+
+    labels: list[str] = []
+    json_schema: dict[str, Any] | None = None
+
+    @property
+    def summary(self) -> str:
+        return f"one of {len(self.labels):,} labels" if self.labels else "JSON in the shape of its training replies"
 
 
 class DefaultSampling(Record):
@@ -128,6 +143,7 @@ class DefaultSampling(Record):
 
     temperature: float | None = Field(default=None, description="0 for a task with one answer. None: the setting.")
     longest_reply: int = Field(default=0, description="The length of its longest training reply, in tokens.")
+    closed: ClosedOutput | None = Field(default=None, description="What its replies are kept to, on a closed task.")
 
 
 class Version(Record):
@@ -138,6 +154,7 @@ class Version(Record):
     model_id: str
     sha256: str = Field(description="The hash of the adapter's weights.")
     config_sha256: str
+    before_refit: str | None = Field(default=None, description="The hash of its weights before the refit, if any.")
     bytes: int
     base: str
     # An imported adapter does not say how it was trained: these are None, and the archetype's own apply.
@@ -165,6 +182,7 @@ class Archetype(Record):
     context_length: int | None = None
     backends: list[str] = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
     recording: bool = Field(default=False, description="Whether its replies on /v1 are recorded as trajectories.")
+    constrained: bool = Field(default=True, description="Whether a version keeps to its closed set of replies.")
     color: int = Field(default=0, description="An index for a palette, fixed at creation.")
     created_at: float
     live_version: str = "base"
@@ -172,6 +190,14 @@ class Archetype(Record):
     base_benchmark: Benchmark | None = Field(default=None, description="The base model's latest score.")
     versions: list[Version] = []
     notes: list[str] = Field(default=[], description="Where the live version differs from the fields above.")
+
+    @property
+    def closed_replies(self) -> str | None:
+        """Say what the live version's replies are kept to, if it was trained on a closed task."""
+        closed = next((version.sampling.closed for version in self.versions if version.live), None)
+        if closed is None:
+            return None
+        return f"Always {closed.summary}" if self.constrained else f"Free, though trained on {closed.summary}"
 
     @property
     def runs_here(self) -> bool:
@@ -218,6 +244,7 @@ class Deployment(Record):
     strategy: Strategy = "immediate"
     gate: Outcome | None = Field(default=None, description="The gate's result. None if the gate was not run.")
     forced: bool = False
+    advice: list[str] = Field(default=[], description="What to try, if the gate did not pass it.")
     warnings: list[str] = []
 
     @property

@@ -68,9 +68,12 @@ class Reply(Record):
     reasoning: str = Field(default="", description="What the model wrote inside a leading <think> block.")
     tool_calls: list[ToolCall] = []
     logprobs: list[TokenChance] | None = Field(default=None, description="One for each token, if asked for.")
+    confidence: float | None = Field(default=None, description="For a label: the probability that the model gave it.")
     version: str | None = None
-    run: int | None = Field(default=None, description="For NAME@training: the run whose weights answered.")
-    step: int | None = Field(default=None, description="For NAME@training: the step of those weights.")
+    run: int | None = Field(
+        default=None, description="For NAME@training or a checkpoint: the run whose weights answered."
+    )
+    step: int | None = Field(default=None, description="The step of those weights.")
     split: int | None = Field(default=None, description="The gradual or test release that chose the version.")
     model: str | None = Field(default=None, description="The base model.")
     backend: str = "local"

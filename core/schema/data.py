@@ -1,8 +1,8 @@
 """Datasets: imports, column maps, rows, edits, exports and token views."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..common.encoding import Encoding
 from ..common.errors import InvalidInputError, did_you_mean
@@ -91,6 +91,7 @@ class Dataset(Record):
     warnings: list[str] = []
     original: str | None = Field(default=None, description="The dataset that this is an edit of.")
     changed_rows: int = 0
+    sources: list[str] = Field(default=[], description="The imported datasets that were merged into this one.")
     created_at: float
 
     @property
@@ -98,6 +99,11 @@ class Dataset(Record):
         """Return the first of its files' encodings that is not Unicode."""
         named = (file.encoding for file in self.files if file.encoding)
         return next((name for name in named if not name.startswith(("utf", "ascii"))), None)
+
+    @property
+    def roots(self) -> set[str]:
+        """Return its own id, and those of the datasets that it was edited or merged from."""
+        return {self.original or self.id, *self.sources}
 
     @property
     def label(self) -> str:
@@ -160,8 +166,22 @@ class RowDetail(RowSummary):
 
 class EditRequest(DataQuery):
     replace: dict[RowId, Content] = Field(default={}, description="New contents by index, also for skipped rows.")
+    relabel: dict[RowId, str] = Field(default={}, description="New last replies, such as labels, by index.")
+    rename: dict[str, str] = Field(default={}, description="A new label for all the rows that have an old one.")
     exclude: list[RowId] = []
     restore: list[RowId] = Field(default=[], description="An excluded row comes back; an edited one is as imported.")
+
+
+class MergeRequest(DataQuery):
+    others: list[str] = Field(default=[], max_length=100, description="Datasets' ids. Later rows replace earlier ones.")
+    rows: list[Content] = Field(default=[], description="Rows to add after them.")
+    name: str = Field(default="", max_length=200, description="Default: made of the datasets' names.")
+
+    @model_validator(mode="after")
+    def _adds_something(self) -> Self:
+        if not self.others and not self.rows:
+            raise InvalidInputError("There is nothing to add. Give another dataset, or rows.")
+        return self
 
 
 class ExportRequest(DataQuery):

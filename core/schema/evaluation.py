@@ -13,11 +13,11 @@ from .names import VersionName, clean_name
 from .recipe import RewardPattern, RewardSchema
 
 HELD_OUT = "held-out"
-"""The suite that `benchmark --data` makes for an archetype that has none."""
+"""The suite that a run or `benchmark --data` makes for an archetype that has none."""
 ONE_OFF = "one-off"
 """The suite name of a score that belongs to no suite."""
-EXACT, LOSS, EPISODES = "exact", "loss", "episodes"
-ANSWER_CHECKS = frozenset((EXACT, "last_number", "contains", "regex", "json_schema"))
+EXACT, JSON_FIELDS, LOSS, EPISODES = "exact", "json_fields", "loss", "episodes"
+ANSWER_CHECKS = frozenset((EXACT, JSON_FIELDS, "last_number", "contains", "regex", "json_schema"))
 """Rewards that find an answer right or wrong."""
 SHARES = ANSWER_CHECKS | {JUDGE}
 """Metrics that are a share of the items, and are shown as percentages."""
@@ -98,6 +98,7 @@ class Suite(Record):
     map: dict[str, str] = {}
     options: dict[str, Any] = Field(default={}, description="Its other keys, where they are not the defaults.")
     items: int
+    run: int | None = Field(default=None, description="The run whose held-out rows these are. None if a user added it.")
     warnings: list[str] = []
     created_at: float
 
@@ -117,6 +118,8 @@ class ItemResult(Record):
     reply: str = ""
     score: float | None = Field(default=None, description="None means unscored, which is not zero.")
     note: str = Field(default="", description="Why it is unscored, or what a judge said.")
+    confidence: float | None = Field(default=None, description="For a label: the probability that the model gave it.")
+    tokens: int = Field(default=0, description="For loss: the tokens that it is the mean of.")
     cut_off: bool = Field(default=False, description="The reply reached its limit of tokens.")
     failed: bool = Field(default=False, description="Whether a judge or an environment failed. It is then retried.")
 
@@ -164,12 +167,13 @@ class Comparison(Record):
     best_score: float = Field(description="The best of any version but the candidate, for the elizaos preset.")
     gain: float = Field(description="The mean paired difference. Above 0 is better, for any metric.")
     interval: tuple[float, float] = Field(description="The gain's confidence interval.")
-    confidence: float = Field(description="The policy's confidence, corrected for several suites and attempts.")
+    confidence: float = Field(description="The policy's confidence, corrected for suites, picks and attempts.")
     better: int
     worse: int
     unscored: int
     dropped: int = Field(description="Unscored items that only the candidate has no score for.")
     seen: int = Field(default=0, description="Items that are not counted, as the candidate was trained on them.")
+    picked_from: int = Field(default=1, description="The candidate was picked from so many, by these same items.")
     attempt: int | None = Field(default=None, description="Counts automation's attempts against this version.")
 
 
@@ -180,6 +184,7 @@ class Verdict(Record):
     outcome: Outcome
     reason: str
     has_suite: bool
+    advice: list[str] = Field(default=[], description="What to try, if it did not pass.")
     warnings: list[str] = []
     comparisons: list[Comparison] = []
 

@@ -28,7 +28,8 @@ def made_by(version: Version | None) -> str:
     is_last = made.best_step in (None, made.steps)
     steps = plural(made.steps, "step") if is_last else f"step {made.best_step} of {made.steps}"
     method = str(made.recipe.get("method", "sft")).upper()
-    return f"{method}, {steps} on {plural(made.rows, 'row')} of {made.dataset_name}"
+    refit = f", refit on {made.refit_rows:,} more" if made.refit_rows else ""
+    return f"{method}, {steps} on {plural(made.rows, 'row')} of {made.dataset_name}{refit}"
 
 
 class LineageRow(NamedTuple):

@@ -14,6 +14,7 @@ TRAINING = "training"
 
 # Names become folder names, so Windows' device names are out too.
 _NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9-]{0,63}")
+_CHECKPOINT = re.compile(r"run([0-9]{1,18})-step([0-9]{1,18})")
 _VERSION = re.compile(r"v?([0-9]+\.[0-9]+\.[0-9]+)")
 
 
@@ -36,6 +37,11 @@ def clean_version(text: str) -> str:
     raise InvalidInputError(f"{text[:80]!r} is not a version. Write one such as 'v1.0.0', or 'base' for no adapter.")
 
 
+def checkpoint_name(run: int, step: int) -> str:
+    """Return the name by which a run's checkpoint can be asked, in place of a version."""
+    return f"run{run}-step{step}"
+
+
 class Target(NamedTuple):
     """An archetype and, unless the live one is meant, a version."""
 
@@ -45,9 +51,20 @@ class Target(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Target":
         name, at, version = text.partition("@")
-        if version.strip().lower() == TRAINING:
-            return cls(clean_name(name), TRAINING)
+        if (word := version.strip().lower()) == TRAINING or _CHECKPOINT.fullmatch(word):
+            return cls(clean_name(name), word)
         return cls(clean_name(name), clean_version(version) if at else None)
+
+    @property
+    def is_of_a_run(self) -> bool:
+        """Tell whether it names a run's weights, which are no version."""
+        return self.version == TRAINING or self.checkpoint is not None
+
+    @property
+    def checkpoint(self) -> tuple[int, int] | None:
+        """Return the run and the step, if it names a checkpoint."""
+        found = _CHECKPOINT.fullmatch(self.version or "")
+        return found and (int(found[1]), int(found[2]))
 
 
 Name = Annotated[str, AfterValidator(clean_name)]

@@ -31,12 +31,14 @@ LIVE = "live"
 METHOD_KEYS: dict[str, tuple[Method, ...]] = {
     "beta": ("dpo", "grpo"),
     "max_pairs": ("dpo",),
+    **dict.fromkeys(("refit", "augment"), ("sft",)),
     **dict.fromkeys(("num_generations", "max_completion_length", "temperature"), ("grpo",)),
     **dict.fromkeys(("rewards", "reward_weights", "reward_pattern", "reward_schema", "reward_length"), ("grpo",)),
     **dict.fromkeys(ExplorationKeys.model_fields, ("grpo",)),
     **dict.fromkeys(("environment", "environment_options", "num_tasks"), ("sft", "grpo")),
 }
 """Keys that only some methods read."""
+_MOST_WARMUP_STEPS = 20
 DATA_KEYS = ("data", "validation_data")
 _WHOLE_RUN_KEYS = (
     *("start_from", "template", "lora_r", "lora_alpha", "lora_target_modules", "stages", "preset"),
@@ -54,12 +56,16 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     method: Method = Field(default="sft", description="SFT imitates replies, DPO learns pairs, GRPO rewards.")
     start_from: str | None = Field(default=None, description="A version to continue, or live. Automatic: the base.")
     max_steps: Count | None = Field(default=None, description="Optimizer steps; overrides the epochs.")
-    num_train_epochs: float = Field(default=3, gt=0, le=10**6, description="Passes over the data.")
+    num_train_epochs: float | None = Field(
+        default=None, gt=0, le=10**6, description="Passes over the data. Automatic: more for few rows (DPO, GRPO: 3)."
+    )
     learning_rate: float | None = Field(default=None, gt=0, description="Automatic: by method and model size.")
     lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "constant_with_warmup"] = Field(
         default="linear", description="The learning rate's schedule."
     )
-    warmup_steps: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
+    warmup_steps: int | None = Field(
+        default=None, ge=0, description="Steps over which the rate rises. Automatic: for SFT a tenth, at most 20."
+    )
     weight_decay: float = Field(default=0, ge=0, description="AdamW's weight decay.")
     max_grad_norm: float = Field(default=1, ge=0, description="Gradients are clipped to this norm; 0 is off.")
     optim: Literal["adamw_torch_fused", "paged_adamw_32bit", "paged_adamw_8bit"] | None = Field(
@@ -93,12 +99,24 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default=None, description="Steps between evaluations. Automatic: up to twenty a run, as their cost allows."
     )
     load_best_model_at_end: bool = Field(default=True, description="Keep the best evaluated step. Off: the last.")
+    early_stopping_patience: int | None = Field(
+        default=None,
+        ge=0,
+        description="Stop after so many evaluations with no gain; 0 never does. Automatic: only if the length is too.",
+    )
+    refit: bool | None = Field(
+        default=None, description="SFT: once scored, learn the held-out rows too. Automatic: if a label has few rows."
+    )
+    augment: bool | None = Field(
+        default=None,
+        description="SFT: drop some of a prompt's tokens, and mix it with its label's. Automatic: as refit.",
+    )
     sample_steps: Count | None = Field(
         default=None, description="Steps between samples. Automatic: eval_steps if you set that, else four a run."
     )
     num_samples: int = Field(default=2, ge=0, le=64, description="Sample completions to generate, for you to read.")
     save_steps: Count = Field(default=50, description="Steps between checkpoints.")
-    save_total_limit: Count = Field(default=2, description="Checkpoints kept.")
+    save_total_limit: Count = Field(default=2, description="Checkpoints kept: so many of the newest, and of the best.")
     seed: int = Field(default=42, ge=0, lt=2**32, description="Seeds the split, the order, the adapter and rollouts.")
     lora_r: int = Field(default=16, ge=1, le=1024, description="The adapter's rank.")
     lora_alpha: float = Field(default=32, gt=0, description="The adapter's output is scaled by alpha / rank.")
@@ -153,7 +171,8 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.stages:
-            self.in_stages()
+            if any(stage.recipe.refit for stage in self.in_stages()):
+                raise InvalidInputError("refit is for a run of one stage. Leave it out, or leave the stages out.")
         elif self.method == "dpo" and self.beta == 0:
             raise InvalidInputError("With a beta of 0, DPO's loss never changes. Use one above 0, such as 0.1.")
         elif self.method == "grpo":
@@ -188,6 +207,11 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     def step_batch(self) -> int:
         """Return the number of rows, pairs or completions in an optimizer step."""
         return self.batch * self.gradient_accumulation_steps * self.team
+
+    def warmup(self, steps: int) -> int:
+        """Return the warm-up of a stage of so many steps, whether given or automatic."""
+        usual = min(_MOST_WARMUP_STEPS, steps // 10) if self.method == "sft" else 0
+        return usual if self.warmup_steps is None else self.warmup_steps
 
     def length_within(self, context: int) -> int:
         """Return the most tokens in a row, on a model with this context."""

@@ -5,20 +5,25 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from ..common.records import Input, Record, RowId
+from ..common.units import plural
 from .archetypes import Provenance
 from .budget import Budget, Spent
 from .data import ColumnMap, DataReport
+from .evaluation import LOSS, format_score
 from .exploration import Exploration
 from .models import Fit, Quantization
 from .names import BASE, Name
 from .recipe import Method, Recipe
 
 RunStatus = Literal[
-    "queued", "preparing", "scoring", "training", "saving", "paused", "interrupted", "completed", "failed", "cancelled"
-]
+    "queued", "preparing", "scoring", "training", "saving",
+    "paused", "interrupted", "completed", "failed", "cancelled", "pruned",
+]  # fmt: skip
+"""A sweep prunes the runs that do not win it."""
 ACTIVE_STATUSES: tuple[RunStatus, ...] = ("queued", "preparing", "scoring", "training", "saving")
 RESUMABLE_STATUSES: tuple[RunStatus, ...] = ("paused", "interrupted")
 REGRESSED = "regressed"
+REWARD = "reward"
 ROWS_NAMED = 20
 RolloutKind = Literal["rollout", "validation", "sample"]
 _NOT_FIGURES = {"step", "stage", "time", "rewards"}
@@ -30,6 +35,7 @@ class TrainRequest(Input):
     map: ColumnMap = {}
     validation_dataset: str | None = Field(default=None, description="Validation data, in place of a split.")
     recipe: Recipe = Field(default_factory=lambda: Recipe())
+    name: str = Field(default="", max_length=200, description="A name to know the run by.")
 
 
 class Finding(Record):
@@ -53,6 +59,11 @@ class RunStage(Record):
     steps: int
     train_rows: int = Field(description="For DPO, pairs; for GRPO, prompts; from Atropos, sequences.")
     validation_rows: int
+    refit: bool = Field(default=False, description="It follows the scored stage, and learns the held-out rows too.")
+
+    @property
+    def title(self) -> str:
+        return "Refit" if self.refit else self.method.upper()
 
 
 class TrainingPlan(Record):
@@ -63,6 +74,7 @@ class TrainingPlan(Record):
     validation_rows: int
     total_steps: int
     stages: list[RunStage] = []
+    learning_rate: float | None = None
     fit: Fit
     budget: Budget | None = Field(default=None, description="Set for a run that generates GRPO rollouts.")
     seconds: float | None = Field(description="The estimated time. None if there is no basis for one.")
@@ -89,6 +101,7 @@ class Metric(Record):
     grad_norm: float | None = None
     eval_loss: float | None = None
     eval_score: float | None = Field(default=None, description="SFT: accuracy on held-out labels or JSON fields.")
+    eval_valid: float | None = Field(default=None, description="SFT on JSON: the share of replies that are JSON.")
     tokens_per_second: float | None = None
     memory_bytes: int | None = Field(default=None, description="Peak memory: torch's on a GPU, else the engine's.")
     margin: float | None = Field(default=None, description="DPO: chosen minus rejected, in implicit reward.")
@@ -187,16 +200,42 @@ def _without_queries(value: Any) -> Any:
     return value.partition("?")[0] if is_url else value
 
 
+class Checkpoint(Record):
+    """An evaluated step whose weights are kept. It can be asked as NAME@runR-stepS, or kept as a version."""
+
+    step: int
+    eval_loss: float | None = None
+    score: float | None = Field(default=None, description="By the run's `metric`.")
+    stage: int = 1
+    sha256: str
+
+
+class KeepRequest(Input):
+    step: RowId
+
+
 class Run(Record):
     run: int
+    name: str = ""
     archetype: str
     status: RunStatus
     step: int = 0
     total_steps: int = 0
     loss: float | None = None
     eval_loss: float | None = Field(default=None, description="The newest; once the run has ended, `best_step`'s.")
-    score: float | None = Field(default=None, description="The same for `eval_score`, or GRPO's `eval_reward`.")
-    best_step: int | None = Field(default=None, description="The step whose weights the version has.")
+    score: float | None = Field(default=None, description="The same for the held-out score, by `metric`.")
+    metric: str | None = Field(default=None, description="exact, json_fields, reward, or loss, where lower is better.")
+    baselines: dict[str, float] = Field(
+        default={}, description="The base's and the live version's score on those rows."
+    )
+    best_step: int | None = Field(
+        default=None, description="The step whose weights the version has, or was refit from."
+    )
+    checkpoints: list[Checkpoint] = []
+    kept_versions: list[str] = Field(default=[], description="Versions that were made of its checkpoints.")
+    sweep: int | None = None
+    pause_at: int | None = Field(default=None, description="In a sweep: the step at which it is next compared.")
+    awaits_sweep: bool = Field(default=False, description="It has reached that step, and waits for the other runs.")
     reward: float | None = None
     reward_averages: dict[str, float] = Field(default={}, description="Over the last tenth of the newest GRPO stage.")
     eta_seconds: float | None = None
@@ -247,13 +286,43 @@ class Run(Record):
         return f"run-{self.run}-{int(self.created_at * 1000)}"
 
     @property
+    def title(self) -> str:
+        return self.name or f"Run {self.run}"
+
+    @property
+    def state(self) -> str:
+        """Return its status in words."""
+        return "waiting for its sweep" if self.awaits_sweep and self.resumable else self.status
+
+    @property
+    def scored_steps(self) -> int:
+        """Return its steps, less those of a refit."""
+        return self.total_steps - sum(stage.steps for stage in self.stages if stage.refit)
+
+    def shown(self, score: float | None) -> str | None:
+        """Format a score by the run's metric."""
+        if score is None:
+            return None
+        unit = f"{self.metric} " if self.metric in (LOSS, REWARD) else ""
+        return unit + format_score(self.metric or REWARD, score)
+
+    @property
+    def result(self) -> str | None:
+        """Say what it scored, against the base and the live version."""
+        if self.score is None:
+            return None
+        against = ", ".join(f"{name} {self.shown(score)}" for name, score in self.baselines.items())
+        rows = plural(self.validation_rows, "held-out row")
+        return f"It scored {self.shown(self.score)} on {rows}{f' ({against})' if against else ''}."
+
+    @property
     def provenance(self) -> Provenance:
         return Provenance(
             parent=self.recipe.start_from or BASE,
             dataset=self.dataset,
             dataset_name=self.dataset_name,
             rows=self.train_rows,
-            steps=self.total_steps,
+            steps=self.scored_steps,
             best_step=self.best_step,
             recipe=_without_queries(self.recipe.model_dump(exclude_defaults=True)) | {"method": self.recipe.method},
         )
@@ -261,8 +330,8 @@ class Run(Record):
     @property
     def which_step(self) -> str:
         """Return a phrase that names the version's step, to follow its name. Empty for the last step."""
-        is_early = self.best_step not in (None, self.total_steps)
-        return f" from its best step ({self.best_step} of {self.total_steps})" if is_early else ""
+        is_early = self.best_step not in (None, self.scored_steps)
+        return f" from its best step ({self.best_step} of {self.scored_steps})" if is_early else ""
 
     @property
     def made(self) -> str:

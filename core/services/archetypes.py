@@ -75,7 +75,7 @@ class ArchetypeService:
             with self._model_manager.swap_on_change(name), store.database.transaction():
                 prefix = store.settings.current.training_model_id_prefix
                 version = store.versions.add(name, staged, prefix, base=archetype.base)
-                store.feed.note("archetype", f"Imported {name}@{version.version}.")
+                store.events.note("archetype", f"Imported {name}@{version.version}.")
                 deploy_if_first(version)
                 return store.archetypes.get(name).versions[-1]
 
@@ -110,7 +110,7 @@ class ArchetypeService:
             for archetype in archetypes:
                 archetype.color = self._store.archetypes.next_color()
                 self._store.archetypes.save(archetype)
-            self._store.feed.note("archetype", f"Added {', '.join(archetype.name for archetype in archetypes)}.")
+            self._store.events.note("archetype", f"Added {', '.join(archetype.name for archetype in archetypes)}.")
 
     def _stage(self, adapter: AdapterUpload, weights: Path, archetype: Archetype, staged: Path) -> None:
         with weights.open("rb") as file:
@@ -172,7 +172,7 @@ class ArchetypeService:
             store.archetypes.get(name)
             store.in_use.require_unused("archetype", name)
             trash = store.archetypes.remove(name)
-            store.feed.note("archetype", f"Removed {name}." + (f" Its versions are in {trash}." if trash else ""))
+            store.events.note("archetype", f"Removed {name}." + (f" Its versions are in {trash}." if trash else ""))
         self._model_manager.forget(name)
 
 

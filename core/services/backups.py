@@ -84,6 +84,8 @@ class BackupSnapshot:
         for run in store.runs.all():
             if run.active or run.resumable:
                 self._hold_checkpoints(run)
+            for step in (checkpoint.step for checkpoint in run.checkpoints):
+                self._hold(store.runs.weights_folder(run.run, step), f"runs/{run.run}/weights/{step}", fleeting=True)
         self._hold(store.home.root / DEFAULT_FOLDER, DEFAULT_FOLDER)
         for kind, folders in (("model", filter(is_folder, models)), ("plug-in", store.settings.current.plugin_folders)):
             self._warnings += [f"The {kind} folder {folder} is not in the backup." for folder in sorted(folders)]

@@ -92,9 +92,9 @@ class ModelManager:
             try:
                 self._local_backend.load(self._local_backend.resolve(Target(name)), OperationContext(), pinned or None)
             except GreenroomError as error:
-                self._store.feed.note("warning", f"Could not load {name}: {error}")
+                self._store.events.note("warning", f"Could not load {name}: {error}")
         elif pinned:
-            self._store.feed.note("warning", f"{name} now needs another base, and is no longer pinned. Pin it again.")
+            self._store.events.note("warning", f"{name} now needs another base, and is no longer pinned. Pin it again.")
 
     def _live(self, name: str) -> str | None:
         with contextlib.suppress(GreenroomError):

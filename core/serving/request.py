@@ -43,5 +43,10 @@ class GenerationRequest:
         return [tool for tool in self.tools or [] if tool["function"]["name"] == name]
 
     @property
+    def leaves_format_open(self) -> bool:
+        """Tell whether a version's closed set of replies applies. A request's own format or tools win."""
+        return self.prompt is None and not self.response_format and not self.callable_tools
+
+    @property
     def must_call(self) -> bool:
         return bool(self.tools) and self.tool_choice not in ("auto", "none")

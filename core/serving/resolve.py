@@ -3,17 +3,21 @@
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..common.errors import NotFoundError
+from ..common.errors import DamagedError, NotFoundError
 from ..models.bases import BaseSpec
 from ..models.loaded import AdapterRef
-from ..schema.archetypes import Archetype, Version
+from ..schema.archetypes import Archetype, ClosedOutput, Version
 from ..schema.backends import LOCAL
 from ..schema.chat import Reply, Sampling
-from ..schema.names import BASE, Target
+from ..schema.names import BASE, Target, checkpoint_name
 from ..schema.settings import Settings
+from ..schema.training import Checkpoint, Run
+from ..store.files import sha256_of
 from ..store.store import Store
+from ..store.tables.versions import BEFORE_REFIT, WEIGHTS
 
 if TYPE_CHECKING:
     from ..models.adapters import Adapter
@@ -23,12 +27,12 @@ _HEADROOM = 1.5
 
 
 class TrainingSnapshot(NamedTuple):
-    """A running job's weights after a step. They never change, so a reply ends on the ones it began on."""
+    """A run's weights after a step. They never change, so a reply ends on the ones it began on."""
 
     run: int
     step: int
     adapter: "Adapter | None" = None
-    """None if they came from another process, as the role's folder."""
+    """None if they are in the role's folder."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class ResolvedModel:
     temperature: float | None = None
     """For a request that gives none. None leaves it to the setting."""
     longest_reply: int = 0
+    closed: ClosedOutput | None = None
+    """What its replies are kept to, unless a request has a format or tools of its own."""
 
     def sampling_for(self, asked: Sampling, settings: Settings) -> Sampling:
         """Fill in the version's defaults where a request is silent."""
@@ -122,4 +128,51 @@ def _resolve_version(store: Store, archetype: Archetype, name: str) -> ResolvedM
         # What the gate has scored is what is served.
         temperature=0 if store.suites.scores_greedily(archetype.name) else version.sampling.temperature,
         longest_reply=version.sampling.longest_reply,
+        closed=version.sampling.closed if archetype.constrained else None,
     )
+
+
+def resolve_before_refit(store: Store, archetype: Archetype, name: str) -> ResolvedModel | None:
+    """Resolve a refit version to its weights as they were before it learned its held-out rows."""
+    version = find_version(archetype, name)
+    if not version or not (folder := store.versions.before_refit(version)):
+        return None
+    role = _checked_adapter(archetype.name, f"{name}-{BEFORE_REFIT}", folder, str(version.before_refit))
+    step = version.provenance and version.provenance.best_step
+    snapshot = TrainingSnapshot(version.run or 0, step or 0)
+    return replace(_resolve_version(store, archetype, name), role=role, snapshot=snapshot)
+
+
+def find_checkpoint(run: Run, step: int) -> Checkpoint:
+    if found := next((one for one in run.checkpoints if one.step == step), None):
+        return found
+    steps = ", ".join(str(one.step) for one in run.checkpoints)
+    raise NotFoundError(f"Run {run.run} has no checkpoint of step {step}. It has {steps or 'none'}.")
+
+
+def resolve_checkpoint(store: Store, name: str, number: int, step: int) -> ResolvedModel:
+    archetype, run = store.archetypes.get(name), store.runs.get(number)
+    # Runs outlive their archetype, whose name another may have by now.
+    if run.archetype != name or run.created_at < archetype.created_at:
+        raise NotFoundError(f"Run {number} did not train {name}. `greenroom run list` shows the runs.")
+    checkpoint, setup = find_checkpoint(run, step), store.runs.setup(number)
+    assert setup, "it is stored before the first step"
+    folder = store.runs.weights_folder(number, step)
+    return ResolvedModel(
+        _checked_adapter(name, checkpoint_name(number, step), folder, checkpoint.sha256),
+        BaseSpec(run.base, run.quantization, run.revision, run.context_length),
+        setup.system_prompt,
+        setup.template,
+        snapshot=TrainingSnapshot(number, step),
+        temperature=setup.sampling.temperature,
+        longest_reply=setup.sampling.longest_reply,
+        closed=setup.sampling.closed if archetype.constrained else None,
+    )
+
+
+def _checked_adapter(name: str, version: str, folder: Path, sha256: str) -> AdapterRef:
+    def verify() -> None:
+        if not (file := folder / WEIGHTS).is_file() or sha256_of(file) != sha256:
+            raise DamagedError(f"{name}@{version} cannot be used: {file} is missing or altered.")
+
+    return AdapterRef(name, version, folder, sha256, verify)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..common.errors import BusyError, CancelledError, InvalidInputError
 from ..schema.budget import CapReachedError
 from ..schema.chat import Reply
-from ..schema.names import TRAINING, Target
+from ..schema.names import Target
 from ..schema.releases import Split
 from ..store.store import Store
 from ..store.tables.releases import WeightsUse
@@ -68,7 +68,7 @@ class TrafficSplitter:
     def choose(self, target: Target, caller: str | None) -> tuple[ResolvedModel, SplitAssignment | None]:
         """Choose a request's version, once, so that it ends on that one. With no assignment, nothing is recorded."""
         store, settings = self._store, self._store.settings.current
-        if caller is None or target.version == TRAINING:
+        if caller is None or target.is_of_a_run:
             return self._local_backend.resolve(target), None
         # A deploy comes wholly before or wholly after.
         with store.database.snapshot():

@@ -21,6 +21,7 @@ from .tables.evaluation import SuiteStore
 from .tables.outcomes import OutcomeStore
 from .tables.releases import ReleaseStore
 from .tables.runs import RunStore
+from .tables.sweeps import SweepStore
 from .tables.traces import TraceStore
 from .tables.trajectories import TrajectoryStore
 from .tables.versions import VersionStore
@@ -35,21 +36,22 @@ class Store:
         described = [home.root / name for name in ("versions", "runs", "datasets")]
         self.database = Database(home.root / "greenroom.db", described=described)
         self.staging = Staging(home.root)
-        self.feed = EventBus(self.database)
+        self.events = EventBus(self.database)
         self.versions_folder = home.root / "versions"
-        self.versions = VersionStore(self.database, self.feed, self.staging, self.versions_folder)
+        self.versions = VersionStore(self.database, self.events, self.staging, self.versions_folder)
         self.versions.reserve_listed(home.root / REPLACED_VERSIONS)
         self.backends = BackendStore(self.database, self.settings)
         self.keys = KeyStore(home.root, environment)
-        self.releases = ReleaseStore(self.database, self.feed)
-        self.archetypes = ArchetypeStore(self.database, self.feed, self.versions, self.releases)
-        self.suites = SuiteStore(self.database, self.feed)
-        self.datasets = DatasetStore(self.database, self.feed, home.root / "datasets", home.root / "indexes")
-        self.runs = RunStore(self.database, self.feed, home.root / "runs")
-        self.trajectories = TrajectoryStore(self.database, self.feed)
-        self.conversations = ConversationStore(self.database, self.feed, self.trajectories)
+        self.releases = ReleaseStore(self.database, self.events)
+        self.archetypes = ArchetypeStore(self.database, self.events, self.versions, self.releases)
+        self.suites = SuiteStore(self.database, self.events)
+        self.datasets = DatasetStore(self.database, self.events, home.root / "datasets", home.root / "indexes")
+        self.runs = RunStore(self.database, self.events, home.root / "runs")
+        self.sweeps = SweepStore(self.database, self.events, self.runs)
+        self.trajectories = TrajectoryStore(self.database, self.events)
+        self.conversations = ConversationStore(self.database, self.events, self.trajectories)
         self.outcomes = OutcomeStore(self.database)
-        self.batches = BatchStore(self.database, self.feed)
-        self.traces = TraceStore(self.database, self.feed)
-        self.cycles = CycleStore(self.database, self.feed)
+        self.batches = BatchStore(self.database, self.events)
+        self.traces = TraceStore(self.database, self.events)
+        self.cycles = CycleStore(self.database, self.events)
         self.in_use = InUse(self)

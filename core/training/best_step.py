@@ -1,4 +1,4 @@
-"""Compares a stage's evaluations, and keeps the weights of the best step as its result."""
+"""Compares a stage's evaluations, and keeps the weights of the best step as its result, and tells when to stop."""
 
 import math
 import shutil
@@ -35,6 +35,11 @@ class Evaluation:
         return self.figures.get("eval_loss")
 
     @property
+    def reported(self) -> float | None:
+        """Return the score or, for a task that has none, the loss."""
+        return self.loss if self.score is None else self.score
+
+    @property
     def rank(self) -> tuple[float, float]:
         """Order evaluations by their score, and then by their loss."""
         return -math.inf if self.score is None else self.score, -(self.loss or 0)
@@ -56,7 +61,7 @@ class Evaluation:
     def describe(self) -> str:
         shown = {"loss": self.loss, "reward": self.figures.get("eval_reward")}
         parts = [f"{name} {value:.4f}" for name, value in shown.items() if value is not None]
-        shares = {"accuracy": self.figures.get("eval_accuracy"), "score": self.figures.get("eval_score")}
+        shares = {name: self.figures.get(f"eval_{name}") for name in ("accuracy", "score", "valid")}
         return ", ".join([*parts, *(f"{name} {value:.1%}" for name, value in shares.items() if value is not None)])
 
 
@@ -70,6 +75,8 @@ class ChosenStep:
     evaluation: Evaluation
     start: Evaluation | None
     """The evaluation of the weights that the stage began with."""
+    is_last: bool
+    """Whether it is the last step that was trained."""
 
     @property
     def is_worse_than_start(self) -> bool:
@@ -81,6 +88,10 @@ class _State:
     start: Evaluation | None = None
     best: tuple[int, Evaluation] | None = None
     newest: tuple[int, Evaluation] | None = None
+    highest_score: float | None = None
+    lowest_loss: float | None = None
+    without_gain: int = 0
+    """The evaluations since either of those two last changed."""
 
 
 class BestStep:
@@ -89,6 +100,7 @@ class BestStep:
     def __init__(self, scratch: Path, data: "StageData") -> None:
         self.weights = scratch / BEST_WEIGHTS
         self._steps, self._enabled = data.steps, data.recipe.load_best_model_at_end
+        self._patience = data.recipe.early_stopping_patience or math.inf
         self._state = _State()
 
     def add(self, step: int, evaluation: Evaluation, save: Callable[[Path], None]) -> None:
@@ -102,18 +114,27 @@ class BestStep:
             save(self.weights)
             state.best = step, evaluation
         state.newest = step, evaluation
+        before = state.highest_score, state.lowest_loss
+        state.highest_score = max((one for one in (before[0], evaluation.score) if one is not None), default=None)
+        state.lowest_loss = min((one for one in (before[1], evaluation.loss) if one is not None), default=None)
+        is_stale = evaluation.figures and before == (state.highest_score, state.lowest_loss)
+        state.without_gain = state.without_gain + 1 if is_stale else 0
 
     @property
     def has_ended(self) -> bool:
-        return self._state.newest is not None and self._state.newest[0] == self._steps
+        """Tell whether the last step has been evaluated, or so many have brought no gain that the stage stops early."""
+        state = self._state
+        return state.newest is not None and (state.newest[0] == self._steps or state.without_gain >= self._patience)
 
     def choose(self) -> ChosenStep:
         """Return the last step, unless an earlier one is shown to be better. That one's are then in `weights`."""
         state = self._state
         assert state.newest, "the last step is evaluated"
-        is_earlier = state.best is not None and state.best[1].is_shown_better(state.newest[1])
-        step, evaluation = state.best if state.best and is_earlier else state.newest
-        return ChosenStep(step, evaluation, state.start)
+        best, last = state.best or state.newest, state.newest
+        # Among many evaluations of a few rows, some score is high by luck. A loss that went on falling shows it.
+        is_earlier = best[1].is_shown_better(last[1]) and (best[1].loss or 0) <= (last[1].loss or 0)
+        step, evaluation = best if is_earlier else last
+        return ChosenStep(step, evaluation, state.start, step == last[0])
 
     def write(self, checkpoint: Path) -> None:
         (checkpoint / _STATE).write_bytes(TypeAdapter(_State).dump_json(self._state))

@@ -90,7 +90,7 @@ class Checkpoints:
 
 
 def remove_all(folder: Path) -> None:
-    """Delete what a run that has ended kept for resuming. Its workers' logs stay."""
+    """Delete what a run that has ended kept for resuming. Its workers' logs and its `SavedSteps` stay."""
     for pattern in (f"{PREFIX}*", f"stage-*/{PREFIX}*", "stage-*/adapter"):
         for path in list(folder.glob(pattern)):
             remove_tree(path, ignore_errors=True)

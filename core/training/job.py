@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.metadata
-import json
+import shutil
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -11,23 +11,26 @@ from typing import Any
 
 from ..common.operation import OperationContext, OperationEvent, Progress
 from ..common.units import plural
-from ..models.bases import is_folder
 from ..rollouts.aux_models import AuxModelClient
 from ..rollouts.environments.plugin_env import PluginEnvironment
 from ..rollouts.judge import Judge
-from ..schema.archetypes import DefaultSampling, Version
+from ..schema.archetypes import Version
 from ..schema.names import BASE
 from ..schema.training import REGRESSED, Run, RunStatus
 from ..serving.resolve import find_version
-from ..store.tables.versions import CONFIG
+from ..store.tables.versions import BEFORE_REFIT, CONFIG, WEIGHTS
 from .checkpoints import Checkpoints, is_whole, remove_all, seal
 from .control import Control
 from .findings import warnings_in
 from .metrics import MetricsLogger
+from .own_suite import SEEN_ROWS, OwnSuite
 from .planning.aux_models import budget_of, local_routes
 from .planning.base import Prepared
-from .planning.preparation import default_sampling, prepare
+from .planning.preparation import prepare
+from .planning.stage_plan import scored
 from .protocols import Implementations, StageContext, StageSpec, TrainStage
+from .publishing import add_version
+from .saved_steps import SavedSteps, forget_old
 from .services import TrainingServices
 
 LIBRARIES = ("torch", "transformers", "trl", "peft", "bitsandbytes")
@@ -42,6 +45,9 @@ _KEPT = {
     "failed_episodes",
     "uncorrected",
     "lost_worker",
+    "suite_rows",
+    "suite_differs",
+    SEEN_ROWS,
     REGRESSED,
 }
 """Codes of the findings made while queueing or training, which checking the run again would not make."""
@@ -55,6 +61,8 @@ class Job:
         self._runs = services.store.runs
         self.run = run
         self.control = Control(OperationContext(self._log_progress), services.local_backend.priority)
+        self.was_halted = False
+        """Whether it was asked to halt, as against pausing by itself."""
         self._last_progress = ""
 
     def _log_progress(self, progress: OperationEvent) -> None:
@@ -69,7 +77,7 @@ class Job:
         self.run = self._runs.update(self.run.run, **changes)
 
     def halt(self, status: RunStatus) -> None:
-        self.control.halt_as = status
+        self.control.halt_as, self.was_halted = status, True
         # Before the first step, and after the version is made, there is nothing to save.
         if self._runs.get(self.run.run).status in ("preparing", "scoring"):
             self.control.task.stop.set()
@@ -83,10 +91,13 @@ class Job:
         services, task = self._services, self.control.task
         if self.run.version:
             # It was stopped while its version was being benchmarked.
-            self._benchmark_first_version()
+            self._benchmark()
             return
         prepared = prepare(services, self._implementations, self.run, task)
         self._record(prepared)
+        if (suite := OwnSuite.of(services, self.run, prepared, task)) and not self.run.step:
+            MetricsLogger(self._runs, self.run, 1).warn(suite.findings())
+            self._update(baselines=suite.baselines(task))
         try:
             with services.store.staging.folder() as adapter, contextlib.ExitStack() as consulted:
                 for route in local_routes(services, sorted(prepared.planner.consulted)):
@@ -99,16 +110,17 @@ class Job:
                     finished = self._train(prepared, train, adapter)
                 if finished:
                     task.check()
-                    self._publish(prepared, adapter)
+                    self._publish(adapter, suite)
             if finished and self.run.status != "completed":
-                self._benchmark_first_version()
+                self._benchmark()
         finally:
             services.local_backend.serve_training(self.run.archetype, None)
 
     def _record(self, prepared: Prepared) -> None:
-        plans = prepared.plans
+        plans, own = prepared.plans, scored(prepared.plans)
         for number, plan in enumerate(plans, start=1):
-            stage, label = plan.summary, f"Stage {number}: " if len(plans) > 1 else ""
+            stage = plan.summary
+            label = "Refit: " if stage.refit else f"Stage {number}: " if len(own) > 1 else ""
             rows = plural(stage.train_rows, "sequence" if plan.recipe.pulls else _UNITS[stage.method])
             self._log(f"{label}{rows} to train on and {stage.validation_rows:,} to validate: {stage.steps:,} steps.")
             for note in plan.notes:
@@ -116,7 +128,7 @@ class Job:
         for finding in prepared.findings:
             self._log(str(finding))
         budget, concerns = budget_of(self._services.store, self.run.archetype, self.run.recipe, plans)
-        last = plans[-1]
+        last = own[-1]
         left_out = last.training.rows + last.validation.rows - last.summary.train_rows - last.summary.validation_rows
         kept = [found for found in self.run.findings if found.code in _KEPT and found not in prepared.findings]
         plugins = [plugin for plan in plans if plan.rewards for plugin in plan.rewards.plugins.values()]
@@ -126,8 +138,12 @@ class Job:
         for name, version in self.run.libraries.items():
             if libraries.get(name, version) != version:
                 self._log(f"{name} has changed since this run began: it was {version}, and is {libraries[name]}.")
+        if closed := prepared.setup.sampling.closed:
+            self._log(f"Every reply is {closed.summary}, so the version will be kept to that.")
+        self._runs.set_up(self.run.run, prepared.setup)
         self._update(
-            recipe=prepared.planner.initial.recipe.settled([plan.recipe for plan in plans]),
+            recipe=prepared.planner.initial.recipe.settled([plan.recipe for plan in own]),
+            metric=prepared.data[len(own) - 1].metric,
             revision=prepared.base.key.revision,
             stages=[plan.summary for plan in plans],
             total_steps=sum(plan.summary.steps for plan in plans),
@@ -147,53 +163,60 @@ class Job:
             ) as context:
                 return train_stage(context)
 
-        start = prepared.planner.initial.adapter
+        start, last = prepared.planner.initial.adapter, len(prepared.plans)
         root, staging = self._runs.folder(self.run.run), self._services.store.staging
-        for number in range(1, len(prepared.plans)):
+        for number, stage in enumerate(self.run.stages, start=1):
             result = root / f"stage-{number}" / "adapter"
+            checkpoints = root if number == last else result.parent
+            waits = self.run.pause_at is not None and self.run.pause_at < stage.first_step + stage.steps
+            if number == last and not waits and not is_whole(result):
+                if not train(number, start, checkpoints, adapter):
+                    return False
+                if stage.refit and start:
+                    _copy_adapter(start, adapter / BEFORE_REFIT)
+                return True
             if not is_whole(result):
                 if moved := staging.trash(result, f"run-{self.run.run}-stage-{number}"):
                     self._log(f"The result of stage {number} is damaged, so it is made again. It is now in {moved}.")
                 with staging.folder() as out:
-                    if not train(number, start, result.parent, out):
+                    if not train(number, start, checkpoints, out):
                         return False
                     seal(out, result)
-                self._log(f"Stage {number} is done. Stage {number + 1} starts from its weights.")
+                if not waits:
+                    self._log(f"Stage {number} is done. Stage {number + 1} starts from its weights.")
+            if waits:
+                self._update(awaits_sweep=True)
+                self.control.halt_as = self.control.halt_as or "paused"
+                return False
             start = result
-        return train(len(prepared.plans), start, root, adapter)
+        _copy_adapter(result, adapter)
+        return True
 
-    def _publish(self, prepared: Prepared, adapter: Path) -> None:
+    def _publish(self, adapter: Path, suite: OwnSuite | None) -> None:
         store, run = self._services.store, self._runs.get(self.run.run)
-        _name_base(adapter, run.base, None if is_folder(run.base) else run.revision)
-        parent = find_version(store.archetypes.get(run.archetype), run.recipe.start_from or BASE)
-        # Outside the transaction, as it reads every row and requests would wait for the database.
-        sampling = default_sampling(prepared, parent.sampling if parent else DefaultSampling())
         with self._services.model_manager.swap_on_change(run.archetype), store.database.transaction():
-            version = store.versions.add(
-                run.archetype,
-                adapter,
-                store.settings.current.training_model_id_prefix,
-                base=run.base,
-                revision=run.revision,
-                quantization=run.quantization,
-                template=prepared.renderer.template,
-                system_prompt=prepared.chat_prompt,
-                sampling=sampling,
-                run=run.run,
-                provenance=run.provenance,
-            )
+            version = add_version(store, run, adapter)
+            if suite:
+                suite.adopt()
             made = self._runs.update(run.run, status="scoring", version=version.version, eta_seconds=None)
-            store.feed.note("run", f"Run {run.run} made {made.made}.")
-            if not self._services.releases.needs_benchmark(version):
+            store.events.note("run", f"Run {run.run} made {made.made}.")
+            if not self._services.releases.needs_benchmark(version) and not self._has_own_suite():
                 made = self._complete(version, None)
         self.run = made
 
-    def _benchmark_first_version(self) -> None:
+    def _has_own_suite(self) -> bool:
+        return not self.run.automatic and self._services.store.suites.made_by_run(self.run.archetype) is not None
+
+    def _benchmark(self) -> None:
+        """Score the new version, and complete the run."""
         store, releases, name = self._services.store, self._services.releases, self.run.archetype
         self._update(status="scoring")
-        version = find_version(store.archetypes.get(name), self.run.version or BASE)
+        version, objection = find_version(store.archetypes.get(name), self.run.version or BASE), None
         assert version, "the run has made one"
-        objection = releases.why_below_base(version, self.control.task) if releases.needs_benchmark(version) else None
+        if releases.needs_benchmark(version):
+            objection = releases.why_below_base(version, self.control.task)
+        elif self._has_own_suite():
+            self._services.held_out.benchmark(version, self.control.task)
         with self._services.model_manager.swap_on_change(name), store.database.transaction():
             made = self._complete(version, objection)
         self.run = made
@@ -203,18 +226,19 @@ class Job:
         held, run = self._services.releases.deploy_if_first(version, objection), self._runs.get(self.run.run)
         live = self._services.store.archetypes.get(run.archetype).live_version == version.version
         state = f"It is held. {held}" if held else "It is live." if live else "It waits for a deploy."
-        self._log(f"Made {run.made}. {state}")
+        self._log(" ".join(filter(None, [f"Made {run.made}.", state, run.result])))
         # Before anyone hears of the end.
         self._services.local_backend.serve_training(run.archetype, None)
         self._services.store.database.after_commit(partial(remove_all, self._runs.folder(run.run)))
-        return self._runs.update(run.run, status="completed", held=held, finished_at=time.time())
+        ended = self._runs.update(run.run, status="completed", held=held, finished_at=time.time())
+        forget_old(self._services.store, run.archetype)
+        return ended
 
 
-def _name_base(adapter: Path, base: str, revision: str | None) -> None:
-    """Name the base in the adapter's config. PEFT records its folder, which means nothing on another machine."""
-    config = json.loads((adapter / CONFIG).read_text(encoding="utf-8"))
-    config.update(base_model_name_or_path=base, revision=revision)
-    (adapter / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+def _copy_adapter(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for name in (CONFIG, WEIGHTS):
+        shutil.copyfile(source / name, target / name)
 
 
 @contextlib.contextmanager
@@ -231,7 +255,7 @@ def _open_stage(
     """Build a stage's context in the engine. A worker builds its own, with proxies for the engine's parts."""
     services, plan, data = prepared.planner.services, prepared.plans[number - 1], prepared.data[number - 1]
     base = prepared.planner.initial.spec._replace(revision=run.revision)
-    prompting = prepared.renderer.template, prepared.chat_prompt
+    prompting = prepared.renderer.template, prepared.setup.system_prompt
     rollouts = implementations.rollouts_for(plan)
     store, task = services.store, OperationContext()
     aux_client, judge = AuxModelClient(store, services.dispatcher, task, run.run), None
@@ -248,6 +272,7 @@ def _open_stage(
             renderer=prepared.renderer,
             control=control,
             logger=MetricsLogger(store.runs, run, number),
+            saved_steps=SavedSteps(store, run.run, number, plan.recipe.save_total_limit),
             checkpoints=Checkpoints.of_run(run.run, folder, plan.recipe.save_total_limit, store.staging),
             start=start,
             folder=folder,

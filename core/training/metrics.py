@@ -9,6 +9,7 @@ from typing import Any
 
 from ..common.errors import GreenroomError
 from ..rollouts.types import why_unscored
+from ..schema.names import BASE
 from ..schema.training import REGRESSED, Finding, Metric, Rollout, Run
 from ..store.tables.runs import RunStore
 from .anomalies import AnomalyDetector
@@ -31,7 +32,8 @@ class MetricsLogger:
         self._episodes = self._failed = 0
         self._before_any_step = 0, 0
         self._is_continued = stage > 1 or run.recipe.start_from is not None
-        self._last_step = summary.steps
+        self._last_step, self._is_refit = summary.steps, summary.refit
+        self._start = (run.recipe.start_from or BASE) if len(run.recipe.in_stages()) == 1 else None
         self._durations: deque[float] = deque(maxlen=20)
         self._recent: deque[Metric] = deque(maxlen=min(_MOST_AVERAGED, math.ceil(summary.steps / 10)))
 
@@ -115,10 +117,12 @@ class MetricsLogger:
         if not evaluation.figures:
             return
         self.log(f"{f'Step {self.in_run(step)}' if step else 'Before training'}: validation {evaluation.describe()}.")
+        if not step and self._start:
+            self.update(baselines={self._start: evaluation.reported} | self._runs.get(self._run).baselines)
         if not step or not self._recent:
             return
         metric = self._recent[-1] = self._recent[-1].model_copy(update=evaluation.figures)
-        self._runs.add_metric(self._run, metric, eval_loss=evaluation.loss, score=evaluation.score)
+        self._runs.add_metric(self._run, metric, eval_loss=evaluation.loss, score=evaluation.reported)
         self._watch_validation(metric)
 
     def _watch_validation(self, metric: Metric) -> None:
@@ -142,8 +146,11 @@ class MetricsLogger:
 
     def finish(self, choice: ChosenStep) -> None:
         kept, step = choice.evaluation, self.in_run(choice.step)
-        self.update(best_step=step, eval_loss=kept.loss, score=kept.score)
-        if choice.step < self._last_step:
+        if not self._is_refit:
+            self.update(best_step=step, eval_loss=kept.loss, score=kept.reported)
+        if self._recent and (last := self._recent[-1].step) < self.in_run(self._last_step):
+            self.log(f"It stopped early at step {last}, as its evaluations had stopped improving.")
+        if not choice.is_last:
             self.log(f"Step {step} validated best ({kept.describe()}), so its weights are kept, and not the last ones.")
         if choice.start and choice.is_worse_than_start:
             start = "the weights that it started from" if self._is_continued else "the base"

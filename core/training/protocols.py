@@ -39,6 +39,7 @@ from .planning.base import Planner, Prepared
 from .planning.memory_estimate import StageMemory
 from .planning.stage_plan import StagePlan
 from .process_group import ProcessGroup
+from .saved_steps import SavedSteps
 from .services import TrainingServices
 from .stage_data import StageData
 
@@ -76,7 +77,9 @@ class StageSpec:
 
     def route(self, adapter: AdapterRef, snapshot: TrainingSnapshot) -> ResolvedModel:
         """Return the model that serves NAME@training."""
-        return ResolvedModel(adapter, self.base, self.chat_prompt, self.template, snapshot=snapshot)
+        return ResolvedModel(
+            adapter, self.base, self.chat_prompt, self.template, snapshot=snapshot, closed=self.data.closed
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +94,7 @@ class StageContext:
     control: Control
     logger: MetricsLogger
     checkpoints: Checkpointer
+    saved_steps: SavedSteps
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
     start: Path | None
     """The adapter to start from."""
@@ -121,6 +125,8 @@ class Launcher(Protocol):
     """Whether it trains in the engine's process, on the base that serves chat."""
     manages_memory: ClassVar[bool] = False
     """Whether it chooses the micro-batch, checkpointing and optimizer itself, so that the planner does not."""
+    has_adapters: ClassVar[bool] = True
+    """Whether every stage ends in an adapter on this machine, and not the last alone."""
 
     def complete_recipe(self, services: TrainingServices, recipe: Recipe) -> Recipe:
         """Fill in the launcher's automatic keys. This comes before planning, as the steps may depend on them."""

@@ -1,14 +1,16 @@
 """A stage's tokenized data, and the order in which it is trained on."""
 
 import itertools
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..rollouts.selector import in_epochs
 from ..rollouts.types import Prompt
+from ..schema.archetypes import ClosedOutput
 from ..schema.recipe import Recipe
-from .planning.answers import AnswerKind
+from .augmentation import Augmenter
 from .planning.auto_config import rows_in_a_step
 
 
@@ -23,11 +25,18 @@ class StageData:
     samples: Sequence[Prompt]
     is_continued: bool
     """Whether it starts from an adapter, which is then the reference. Otherwise the bare base is."""
-    answers: AnswerKind = "open"
+    metric: str | None = None
+    """What the held-out rows are scored by, as in `Run.metric`."""
     questions: Sequence[Prompt] = ()
     """The held-out prompts, where their replies can be scored against their references."""
     longest_answer: int = 0
     """The longest of those references, in tokens."""
+    closed: ClosedOutput | None = None
+    """What the weights' replies are kept to, here as when they are served."""
+    grammar: str | None = None
+    """The same, as a Lark grammar."""
+    pause_at: int | None = None
+    """The step of this stage after which the run waits for its sweep."""
 
 
 @dataclass(frozen=True)
@@ -45,4 +54,11 @@ class StepSampler:
         if recipe.pulls:
             return itertools.repeat([], self.data.steps - self.steps_done)
         steps = in_epochs(self.data.training, rows_in_a_step(recipe), recipe.seed, self.steps_done)
-        return itertools.islice(steps, self.data.steps - self.steps_done)
+        steps = itertools.islice(steps, self.data.steps - self.steps_done)
+        return self._varied(steps) if recipe.augment and recipe.method == "sft" else steps
+
+    def _varied(self, steps: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        augmenter = Augmenter(self.data.training)
+        for step, rows in enumerate(steps, start=self.steps_done):
+            dice = random.Random(f"{self.data.recipe.seed}/augment/{step}")
+            yield [augmenter.vary(row, dice) for row in rows]

@@ -130,7 +130,7 @@ def test_a_database_too_large_to_check_at_the_start_is_not_written_once_damage_i
     for use in (store.conversations.all, lambda: store.archetypes.remove("ada")):
         with pytest.raises(DamagedError, match=RESTORE):
             use()
-    store.feed.note("load", "Told, though not kept.")
+    store.events.note("load", "Told, though not kept.")
     assert store.archetypes.all() == []
     assert contents(home) == before
     store.database.close()
@@ -138,12 +138,12 @@ def test_a_database_too_large_to_check_at_the_start_is_not_written_once_damage_i
 
 def test_a_garbled_row_in_a_sound_page_is_named(home):
     store = Store(Home.find(home), {})
-    store.feed.note("load", "Soon garbled.")
+    store.events.note("load", "Soon garbled.")
     store.database.close()
     overwrite(home / DATABASE, (home / DATABASE).read_bytes().index(b'"Soon'), b"\0\0")
     store = Store(Home.find(home), {})
     with contextlib.closing(store.database), pytest.raises(DamagedError, match=f"{DATABASE} is damaged. {RESTORE}"):
-        store.feed.recent(1)
+        store.events.recent(1)
 
 
 def test_settings_damaged_under_a_running_engine_are_not_replaced(client, shared_home, open_window, refusal):

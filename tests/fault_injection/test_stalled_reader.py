@@ -73,7 +73,7 @@ def served(engine):  # noqa: F811
 def test_work_goes_on_past_a_stalled_event_reader_which_is_then_cut_off(served, tiny_base, tmp_path):
     client, activity = served.client, Activity(time=0, kind="load", message=TEXT)
     with served.stalled("GET /api/events") as stream:
-        held = served.flood(lambda: ActivityEvent(activity=activity), served.engine.store.feed.publish)
+        held = served.flood(lambda: ActivityEvent(activity=activity), served.engine.store.events.publish)
         assert 0 < held <= BACKLOG + 2 * BATCH
         client.add_archetype("ada", base=tiny_base, quantization="none")
         run = client.train("ada", jsonl(tmp_path / "rows.jsonl", ROWS["sft"]), **RECIPE)

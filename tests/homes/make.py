@@ -123,6 +123,17 @@ class Maker:
             self.read(method, "ada")
         self.read("cycles", "bo")
 
+    def sweep(self):
+        client, rows = self.client, self.data("sweep.csv", range(100, 124))
+        client.add_archetype("cy", base=client.archetype("ada").base, quantization="none")
+        merged = client.merge_data(rows, rows=[{"messages": talk("Größe 3?", "odd")}])
+        recipe = SMALL | {"max_steps": 5, "validation_split": 0.45, "refit": True}
+        sweep = client.wait_for_sweep(client.start_sweep("cy", merged, tries={"seed": [1, 2]}, **recipe).sweep)
+        self.read("sweeps")
+        self.read("run", sweep.best.run)
+        self.read("suites", "cy")
+        self.read("errors", "cy")
+
     def pause(self):
         run = self.client.train("ada", self.edited, **SMALL, max_steps=40).run
         while self.client.run(run).step < 2:
@@ -144,7 +155,14 @@ class Maker:
 
 
 # The first format that has all that the step needs -> the step.
-STEPS = {1: Maker.start, 2: Maker.rollouts, 4: Maker.backends_and_chat, 7: Maker.experience, 11: Maker.releases}
+STEPS = {
+    1: Maker.start,
+    2: Maker.rollouts,
+    4: Maker.backends_and_chat,
+    7: Maker.experience,
+    11: Maker.releases,
+    14: Maker.sweep,
+}
 
 
 def without(text, content):

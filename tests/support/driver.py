@@ -70,4 +70,4 @@ class EngineDriver:
         return sorted(item.archetype for item in self.engine.monitor.status().loaded)
 
     def activity(self, kind):
-        return [entry.message for entry in reversed(self.engine.store.feed.recent(500)) if entry.kind == kind]
+        return [entry.message for entry in reversed(self.engine.store.events.recent(500)) if entry.kind == kind]

@@ -25,7 +25,7 @@ def record(
             store.trajectories.add(_trajectory(body, completion, index, choice, reply))
     except Exception as error:
         log.exception("Recording failed")
-        store.feed.note("trajectory", f"A reply of {reply.archetype} was not recorded. {explain(error)}")
+        store.events.note("trajectory", f"A reply of {reply.archetype} was not recorded. {explain(error)}")
 
 
 def _trajectory(

@@ -24,9 +24,10 @@ def _source(reply: Reply) -> Json:
     """Return the fields that say which model and backend answered."""
     about = {"backend": reply.backend, "adapter_sha256": reply.adapter_sha256, "fallback": reply.fallback}
     training = {} if reply.run is None else {"run": reply.run, "step": reply.step}
+    label = {} if reply.confidence is None else {"confidence": reply.confidence}
     return {
         "model": "@".join(filter(None, (reply.archetype, reply.version))),
-        "greenroom": {**about, "base_model": reply.model, **training},
+        "greenroom": {**about, "base_model": reply.model, **training, **label},
     }
 
 
@@ -76,12 +77,9 @@ class Writer(ABC):
     # These four return server-sent events.
 
     def start(self, index: int, header: Reply) -> str:
-        usage = {"usage": None} if self._with_usage else {}
-        # Written once and left open, as it is most of every chunk.
-        envelope = frame({**self._identity, "object": self.chunk_kind, **_source(header), **usage}).rstrip()[:-1]
         # The `openai` package needs the choices to open in order, so any before this one open with it.
         new = range(len(self._envelopes), index + 1)
-        self._envelopes |= dict.fromkeys((*new, index), envelope)
+        self._envelopes |= dict.fromkeys((*new, index), self._envelope(header))
         return "".join(self._chunk(number, choice) for number in new for choice in self._first_chunks(number))
 
     def piece(self, index: int, delta: TextDelta) -> str:
@@ -94,6 +92,8 @@ class Writer(ABC):
         return _encode(delta.text).join(self._around_text[index])
 
     def end(self, index: int, reply: Reply) -> str:
+        if reply.confidence is not None:
+            self._envelopes[index] = self._envelope(reply)
         return "".join(self._chunk(index, choice) for choice in self._last_chunks(index, reply))
 
     def totals(self, replies: Sequence[Reply]) -> str:
@@ -101,6 +101,11 @@ class Writer(ABC):
             return ""
         envelope = json.loads(self._envelopes[0].removeprefix("data: ") + "}")
         return frame(envelope | {"choices": [], "usage": self._usage(replies)})
+
+    def _envelope(self, reply: Reply) -> str:
+        """Write a chunk's fields once and leave the object open, as they are most of every chunk."""
+        usage = {"usage": None} if self._with_usage else {}
+        return frame({**self._identity, "object": self.chunk_kind, **_source(reply), **usage}).rstrip()[:-1]
 
     def _chunk(self, index: int, choice: Json) -> str:
         whole = {"index": index, "logprobs": None, "finish_reason": None, **choice}

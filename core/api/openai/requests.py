@@ -121,7 +121,7 @@ class ChatCompletionRequest(OpenAIRequest):
                 tools=tools or None,
                 tool_choice=self.tool_choice,
                 parallel_tool_calls=self.parallel_tool_calls,
-                response_format=None if self.response_format["type"] == "text" else self.response_format,
+                response_format=self.response_format if "response_format" in self.model_fields_set else None,
                 logit_bias=self.logit_bias,
                 top_logprobs=self.top_logprobs if self.logprobs else None,
             )

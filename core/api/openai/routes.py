@@ -11,7 +11,7 @@ from ...common.errors import InvalidInputError, NotFoundError
 from ...common.operation import OperationContext
 from ...schema.archetypes import Archetype
 from ...schema.chat import Reply
-from ...schema.names import BASE, TRAINING, Target
+from ...schema.names import BASE, Target
 from ...serving.request import GenerationRequest
 from ...serving.resolve import find_version
 from ...serving.split import anonymous_caller_id
@@ -51,7 +51,7 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     def show_model(model: str) -> Json:
         target = _target(model)
         with _naming_model_param():
-            if target.version == TRAINING:
+            if target.is_of_a_run:
                 engine.local_backend.resolve(target)
             return _model(engine.store.archetypes.get(target.name), target.version)
 
@@ -88,7 +88,7 @@ def _naming_model_param() -> Iterator[None]:
 
 
 def _model(archetype: Archetype, name: str | None) -> Json:
-    version = find_version(archetype, name) if name and name != TRAINING else None
+    version = find_version(archetype, name) if name and not Target(archetype.name, name).is_of_a_run else None
     return {
         "id": f"{archetype.name}@{name}" if name else archetype.name,
         "object": "model",

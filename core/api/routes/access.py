@@ -18,7 +18,7 @@ def access_routes(engine: Engine, keys: ApiKeys) -> APIRouter:
     def rotate_key(request: Request) -> ApiAccess:
         """Replace the inference key. Replies under way go on to their end."""
         keys.rotate()
-        engine.store.feed.changed("access")
+        engine.store.events.changed("access")
         return show_access(request)
 
     return routes

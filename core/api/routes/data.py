@@ -11,6 +11,8 @@ from starlette.background import BackgroundTask
 from ...app import Engine
 from ...common.operation import OperationContext
 from ...data.export import export
+from ...data.merging import merge
+from ...schema.audit import Audit, AuditRequest
 from ...schema.data import (
     DataQuery,
     DataReport,
@@ -19,6 +21,7 @@ from ...schema.data import (
     Export,
     ExportRequest,
     Lengths,
+    MergeRequest,
     NewDataset,
     Recoding,
     RowDetail,
@@ -30,6 +33,7 @@ from ...schema.data import (
     TokenView,
     Upload,
 )
+from ...services.audit.service import audit
 from ...store.files import removed_on_failure
 from ...training.planning import preview
 from ..streams import Operations
@@ -91,6 +95,14 @@ def data_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.post("/datasets/{dataset}/edit", response_model=Dataset)
     async def edit_dataset(dataset: str, body: EditRequest, request: Request) -> Response:
         return await operations.respond(request, partial(library.edit, dataset, body))
+
+    @routes.post("/datasets/{dataset}/merge", response_model=Dataset)
+    async def merge_datasets(dataset: str, body: MergeRequest, request: Request) -> Response:
+        return await operations.respond(request, partial(merge, library, dataset, body))
+
+    @routes.post("/datasets/{dataset}/audit", response_model=Audit)
+    async def audit_dataset(dataset: str, body: AuditRequest, request: Request) -> Response:
+        return await operations.respond(request, partial(audit, engine.suites.services, dataset, body))
 
     @routes.post("/datasets/{dataset}/lengths", response_model=Lengths)
     async def measure_rows(dataset: str, body: TokenQuery, request: Request) -> Response:

@@ -1,13 +1,17 @@
-"""Routes for suites, benchmarks and the gate."""
+"""Routes for suites, benchmarks, errors and the gate."""
 
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from ...app import Engine
+from ...common.operation import OperationContext
 from ...schema.archetypes import Benchmark, BenchmarkRequest
+from ...schema.chat import Written
+from ...schema.error_analysis import ErrorReport, ErrorsRequest, SimilarRequest, SimilarRows
 from ...schema.evaluation import ChangesQuery, GatePolicy, ItemPair, NewSuite, Suite, SuiteName, Verdict, VerdictRequest
 from ...schema.names import Name
+from ...services.evaluation.error_analysis import error_report, export_errors, similar_rows
 from ..streams import Operations
 
 
@@ -52,5 +56,22 @@ def evaluation_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.post("/archetypes/{name}/compare/items")
     def changed_items(name: Name, body: ChangesQuery) -> list[ItemPair]:
         return engine.gate.changes(name, body)
+
+    @routes.post("/archetypes/{name}/errors", response_model=ErrorReport)
+    async def errors(name: Name, body: ErrorsRequest, request: Request) -> Response:
+        """Report what a version gets wrong on a suite, benchmarking what is missing."""
+        return await operations.respond(request, partial(error_report, engine.suites, name, body))
+
+    @routes.post("/archetypes/{name}/errors/export", response_model=Written)
+    async def write_errors(name: Name, body: ErrorsRequest, request: Request) -> Response:
+        def work(task: OperationContext) -> Written:
+            return export_errors(error_report(engine.suites, name, body, task), store.staging.new_transfer())
+
+        return await operations.respond(request, work)
+
+    @routes.post("/archetypes/{name}/similar", response_model=SimilarRows)
+    async def similar(name: Name, body: SimilarRequest, request: Request) -> Response:
+        """Find the rows of a version's training data that are most like a text."""
+        return await operations.respond(request, partial(similar_rows, engine.suites, name, body))
 
     return routes

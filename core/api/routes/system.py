@@ -38,7 +38,7 @@ def system_routes(engine: Engine, operations: Operations, lifetime: Lifetime) ->
 
     @routes.get("/activity")
     def activity(limit: Annotated[int, Query(ge=1, le=5000)] = 200) -> list[Activity]:
-        return store.feed.recent(limit)
+        return store.events.recent(limit)
 
     @routes.get("/events")
     async def events() -> Response:
@@ -52,7 +52,7 @@ def system_routes(engine: Engine, operations: Operations, lifetime: Lifetime) ->
     @routes.patch("/settings")
     def update_settings(changes: dict[str, Any]) -> list[Setting]:
         store.settings.update(changes)
-        store.feed.changed("settings")
+        store.events.changed("settings")
         return store.settings.describe()
 
     @routes.post("/doctor")

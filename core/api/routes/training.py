@@ -6,11 +6,13 @@ from ...app import Engine
 from ...common.records import RowId
 from ...rollouts.caps import change_caps
 from ...rollouts.rewards.recipe_rewards import list_rewards
+from ...schema.archetypes import Version
 from ...schema.backends import BackendKey
 from ...schema.budget import BudgetKeys
 from ...schema.recipe import Preset, presets
 from ...schema.training import (
     Figures,
+    KeepRequest,
     RewardInfo,
     RolloutPage,
     RolloutQuery,
@@ -20,6 +22,7 @@ from ...schema.training import (
     TrainRequest,
 )
 from ...store.keys import TINKER
+from ...training.publishing import keep_checkpoint
 from ..streams import Operations
 
 
@@ -81,6 +84,11 @@ def training_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.post("/runs/{run}/cancel")
     def cancel_run(run: RowId) -> Run:
         return engine.jobs.cancel(run)
+
+    @routes.post("/runs/{run}/keep")
+    def keep(run: RowId, body: KeepRequest) -> Version:
+        """Make a version of one of a run's checkpoints."""
+        return keep_checkpoint(engine.training_services, run, body.step)
 
     @routes.patch("/runs/{run}/caps")
     def set_run_caps(run: RowId, body: BudgetKeys) -> Run:

@@ -24,6 +24,7 @@ BackendOption = Annotated[
     typer.Option("--backend", metavar="BACKEND[=MODEL]", help="local, or a backend. Repeat it, in the order to try."),
 ]
 RecordingOption = Annotated[bool | None, typer.Option(help="Keep what it answers on /v1 as trajectories.")]
+ConstrainedOption = Annotated[bool | None, typer.Option(help="Keep replies to a version's labels or JSON shape.")]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="traits, rubric or priority_metrics, as a TOML value."),
@@ -50,11 +51,19 @@ def add(
     context_length: ContextOption = None,
     backends: BackendOption = None,
     recording: RecordingOption = None,
+    constrained: ConstrainedOption = None,
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
     model = {"base": base, "quantization": quantization, "context_length": context_length, "backends": backends}
-    fields = _fields(extra, system_prompt=system_prompt, description=description, recording=recording, **model)
+    fields = _fields(
+        extra,
+        system_prompt=system_prompt,
+        description=description,
+        recording=recording,
+        constrained=constrained,
+        **model,
+    )
     made = connect().add_archetype(name, adapter=adapter, **fields)
     where = f"{made.base} ({made.quantization})" if made.runs_here else ", ".join(made.backends)
     output.result(made, f"Added {made.name} on {where}.")
@@ -70,11 +79,19 @@ def edit(
     context_length: ContextOption = None,
     backends: BackendOption = None,
     recording: RecordingOption = None,
+    constrained: ConstrainedOption = None,
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
     model = {"base": base, "quantization": quantization, "context_length": context_length, "backends": backends}
-    changes = _fields(extra, system_prompt=system_prompt, description=description, recording=recording, **model)
+    changes = _fields(
+        extra,
+        system_prompt=system_prompt,
+        description=description,
+        recording=recording,
+        constrained=constrained,
+        **model,
+    )
     if not changes:
         raise typer.BadParameter("Give something to change, such as --system-prompt.")
     changed = connect().edit_archetype(name, **changes)
@@ -122,6 +139,7 @@ def _describe(found: Archetype) -> str:
         "Personality traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
         "Goal": found.rubric.goal,
         "Live": found.live_version,
+        "Replies": found.closed_replies,
     }
     lines = [f"{label}: {value}" for label, value in fields.items() if value] + found.notes
     if found.versions:

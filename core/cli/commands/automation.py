@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 from ...client import Client
+from ...client.recipes import toml_value
 from ...common.errors import ConflictError
 from ...common.units import format_duration, format_moment
 from ...schema.automation import AutomationSettings, Cycle, JobStatus, PipelineStatus
 from ...schema.status import Check
 from .. import output
 from ..common import connect, group
-from ..options import NameArgument, pairs, toml_value
+from ..options import NameArgument, pairs
 
 commands = group()
 pipeline = group(commands, "pipeline", "Let an archetype improve by itself: score, train, benchmark, gate and deploy.")

@@ -1,4 +1,4 @@
-"""Commands that import, show, change and export data."""
+"""Commands that import, show, audit, change and export data."""
 
 import itertools
 import json
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ...client import InvalidInputError, RowSummary, SkippedRow, TokenView
+from ...client import Audit, Dataset, InvalidInputError, RowSummary, SkippedRow, TokenView
 from ...common.units import format_bytes, plural
 from ...schema.data import Kind, RowState
 from .. import output
@@ -104,16 +104,95 @@ def edit(
     replace: Annotated[
         list[str] | None, typer.Option(metavar="INDEX=JSON", help="A row as `convert` writes it.")
     ] = None,
+    relabel: Annotated[list[str] | None, typer.Option(metavar="INDEX=LABEL", help="A row's new reply.")] = None,
+    rename: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Relabel every row of a label.")] = None,
 ) -> None:
     """Make a dataset with some rows changed or excluded. The original stays as it is."""
     try:
         contents = {int(index): json.loads(row) for index, row in pairs(replace, "--replace").items()}
     except ValueError as error:
         raise InvalidInputError(f"--replace takes an index, '=' and a row in JSON: {error}.") from None
+    try:
+        labels = {int(index): label for index, label in pairs(relabel, "--relabel").items()}
+    except ValueError:
+        raise InvalidInputError(
+            "--relabel takes a row's index, '=' and its label. For a whole label, use --rename."
+        ) from None
     client = connect()
     found, mapped = dataset(client, source, encoding), pairs(columns, "--map")
-    made = client.edit_data(found, map=mapped, replace=contents, exclude=exclude or (), restore=restore or ())
+    changes: dict[str, Any] = {"replace": contents, "relabel": labels, "rename": pairs(rename, "--rename")}
+    made = client.edit_data(found, map=mapped, exclude=exclude or (), restore=restore or (), **changes)
     output.result(made, f"{made.name} has {plural(made.changed_rows, 'changed row')}. Use it as --data {made.id[:12]}.")
+
+
+@data.command()
+def add(
+    source: DataArgument,
+    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="Repeat it, with a --reply for each.")],
+    reply: Annotated[list[str], typer.Option(metavar="TEXT")],
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+) -> None:
+    """Make a dataset with some more rows. The original stays as it is."""
+    if len(prompt) != len(reply):
+        raise typer.BadParameter("Give one --reply for each --prompt.")
+    added = [
+        {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]}
+        for asked, said in zip(prompt, reply, strict=True)
+    ]
+    client = connect()
+    _merged(
+        output.tracked(client.merge_data, dataset(client, source, encoding), map=pairs(columns, "--map"), rows=added)
+    )
+
+
+@data.command()
+def merge(
+    source: DataArgument,
+    others: Annotated[list[str], typer.Argument(metavar="MORE...", help="Their rows replace earlier ones alike.")],
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+    name: Annotated[str, typer.Option(metavar="TEXT", help="Default: made of the datasets' names.")] = "",
+) -> None:
+    """Make one dataset of several. A later row replaces earlier ones with its prompt, so corrections go last."""
+    client = connect()
+    found = [dataset(client, one, encoding) for one in (source, *others)]
+    _merged(output.tracked(client.merge_data, *found, map=pairs(columns, "--map"), name=name))
+
+
+def _merged(made: Dataset) -> None:
+    output.warn(made.warnings)
+    output.result(made, f"{made.name} has {plural(made.records, 'row')}. Use it as --data {made.id[:12]}.")
+
+
+@data.command()
+def audit(
+    source: DataArgument,
+    archetype: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Its base finds doubtful labels.")] = None,
+    columns: MapOption = None,
+    encoding: EncodingOption = None,
+    limit: Annotated[int, typer.Option(min=1, help="The lines in each table. --json has them all.")] = 30,
+) -> None:
+    """Count the labels, and find misspelt ones, conflicts, near-duplicates and doubtful labels."""
+    client = connect()
+    found = output.tracked(client.audit_data, dataset(client, source, encoding), archetype, map=pairs(columns, "--map"))
+    output.warn(found.warnings)
+    output.result(found, lambda: _describe_audit(found, limit))
+    for what, listed in (("findings", found.findings), ("labels", found.labels)):
+        output.note_cut(len(listed) if output.as_json else limit, len(listed), what, "--limit gives more.")
+
+
+def _describe_audit(found: Audit, limit: int) -> str:
+    parts = [
+        f"{plural(found.rows, 'row')}, {plural(len(found.labels), 'label')}, {plural(len(found.findings), 'finding')}."
+    ]
+    if found.labels:
+        parts.append(output.table(["Label", "Rows"], ([one.label, one.n] for one in found.labels[:limit])))
+    if found.findings:
+        rows = ([one.row, one.index, one.kind, output.cell(one.text), one.detail] for one in found.findings[:limit])
+        parts.append(output.table(["Row", "Index", "Kind", "Text", "Detail"], rows))
+        parts.append(f"Fix them with `greenroom data edit {found.dataset[:12]} --relabel INDEX=LABEL --exclude INDEX`.")
+    return "\n\n".join(parts)
 
 
 @data.command()

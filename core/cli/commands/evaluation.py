@@ -15,7 +15,6 @@ commands = group()
 suites = group(commands, "suite", "Add, list and remove the suites that an archetype's versions are scored on.")
 
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE")]
-_CELL = 36
 
 
 @commands.command()
@@ -116,6 +115,7 @@ def compare(
         header = ["Suite", "Items", "Base", *names, "Gain", "Interval", "Better", "Worse"]
         parts.append(output.table(header, map(_summary, verdict.comparisons)))
     parts += [_side_by_side(one, changed[one.suite], names) for one in verdict.comparisons if changed[one.suite]]
+    parts += ["\n".join(verdict.advice)] if verdict.advice else []
     output.result({**dict(verdict), "items": changed}, "\n\n".join(parts))
     for one in verdict.comparisons:
         what = f"changed items of {one.suite}"
@@ -131,16 +131,12 @@ def _summary(one: Comparison) -> list[object]:
 
 
 def _side_by_side(one: Comparison, found: list[ItemPair], names: list[str]) -> str:
-    def cell(text: str | None) -> str | None:
-        line = " ".join((text or "").split())
-        return (line if len(line) <= _CELL else line[: _CELL - 1] + "…") or None
-
     def side(result: ItemResult) -> str | None:
         scored = "" if one.metric == EXACT else format_score(one.metric, result.score or 0)
-        return cell(f"{scored} {result.reply}")
+        return output.cell(f"{scored} {result.reply}")
 
     def row(pair: ItemPair) -> list[object]:
-        asked = map(cell, (pair.candidate.prompt, pair.candidate.reference))
+        asked = map(output.cell, (pair.candidate.prompt, pair.candidate.reference))
         return [pair.item, "better" if pair.gain > 0 else "worse", *asked, side(pair.against), side(pair.candidate)]
 
     return output.table([one.suite, "Change", "Prompt", "Expected", *names], map(row, found))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ...client import Version
 from ...common.units import format_moment
 from ...schema.exports import ExportFormat
 from ...schema.lineage import LineageRow, branches, made_by
@@ -13,7 +14,7 @@ from ..common import connect, group
 from ..options import NameArgument, TargetArgument
 
 commands = group()
-version = group(commands, "version", "List an archetype's versions, or import one.")
+version = group(commands, "version", "List an archetype's versions, import one, or keep a checkpoint as one.")
 
 
 @commands.command()
@@ -37,9 +38,22 @@ def export(
 def import_version(name: NameArgument, adapter: Annotated[Path, typer.Argument(metavar="PEFT_DIR")]) -> None:
     """Add a PEFT LoRA as the next version."""
     made = output.tracked(connect().import_version, name, adapter)
+    output.result(made, f"Imported {_state(made)}")
+
+
+@version.command("keep")
+def keep_checkpoint(
+    run: Annotated[int, typer.Argument(metavar="RUN")],
+    step: Annotated[int, typer.Option(help="One of the checkpoints that `run show` lists.")],
+) -> None:
+    """Make a version of one of a run's checkpoints."""
+    made = connect().keep_checkpoint(run, step)
+    output.result(made, f"Step {step} of run {run} is {_state(made)}")
+
+
+def _state(made: Version) -> str:
     target = f"{made.archetype}@{made.version}"
-    state = "It is live." if made.live else f"`greenroom deploy {target}` makes it live."
-    output.result(made, f"Imported {target}. {state}")
+    return f"{target}. " + ("It is live." if made.live else f"`greenroom deploy {target}` makes it live.")
 
 
 @version.command("list")

@@ -52,7 +52,9 @@ def deploy(
     done = output.tracked(connect().deploy, target, strategy=strategy, force=force, note=note, **split)
     output.warn(done.warnings)
     if not done.deployed:
-        output.fail(done, "refused", done.reason, f"{done.summary} --force deploys it anyway.")
+        output.fail(
+            done, "refused", done.reason, "\n".join([f"{done.summary} --force deploys it anyway.", *done.advice])
+        )
     output.result(done, done.summary)
 
 

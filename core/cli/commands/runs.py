@@ -11,11 +11,13 @@ from ...client.run_text import describe_budget, describe_roles, describe_waiting
 from ...common.errors import ConflictError, InvalidInputError, NotFoundError
 from ...common.units import format_duration, plural
 from ...schema.budget import BudgetKeys
+from ...schema.names import checkpoint_name
 from ...schema.recipe import AUTOMATIC, with_preset
 from ...schema.training import ACTIVE_STATUSES, RESUMABLE_STATUSES, Rollout, RolloutKind, RunStatus
 from .. import output
 from ..common import connect, group
 from ..options import pairs, toml_pairs
+from .sweeps import follow_sweep
 from .training import DetachOption, SetOption, follow, progress_lines, with_keys, with_stage_data
 
 commands = group()
@@ -31,7 +33,9 @@ CapsOption = Annotated[
 def _which(client: Client, number: int | None, statuses: tuple[RunStatus, ...], verb: str) -> int:
     if number is not None:
         return number
-    numbers = [found.run for found in client.runs() if found.status in statuses]
+    runs = [found for found in client.runs() if found.status in statuses]
+    # A sweep pauses and resumes as a whole.
+    numbers = list({(verb != "cancel" and found.sweep) or -found.run: found.run for found in runs}.values())
     if not numbers:
         raise NotFoundError(f"There is no run to {verb}. `greenroom run list` shows them all.")
     if len(numbers) > 1:
@@ -51,11 +55,16 @@ def list_runs() -> None:
     runs = connect().runs()
 
     def row(one: Run) -> list[object]:
-        methods = "+".join(stage.method for stage in one.stages) or one.recipe.method
-        figures = (f"{one.step}/{one.total_steps}", one.loss and f"{one.loss:.4f}", output.number(one.reward))
-        return [one.run, one.archetype, methods, one.status, *figures, one.version, one.dataset_name]
+        methods = "+".join(stage.method for stage in one.stages if not stage.refit) or one.recipe.method
+        figures = (
+            f"{one.step}/{one.total_steps}",
+            one.loss and f"{one.loss:.4f}",
+            output.number(one.reward),
+            one.shown(one.score),
+        )
+        return [one.run, one.archetype, methods, one.state, *figures, one.version, one.dataset_name, one.name]
 
-    header = ["Run", "Archetype", "Method", "Status", "Step", "Loss", "Reward", "Version", "Data"]
+    header = ["Run", "Archetype", "Method", "Status", "Step", "Loss", "Reward", "Score", "Version", "Data", "Name"]
     output.result(runs, output.table(header, map(row, runs)) if runs else "There are no runs yet.")
 
 
@@ -67,15 +76,25 @@ def show(number: NewestArgument = None) -> None:
 
 
 def _describe(found: RunDetail) -> str:
-    facts = [f"Run {found.run}", found.archetype, found.status, f"step {found.step}/{found.total_steps}"]
+    facts = [f"Run {found.run}", found.archetype, found.state, f"step {found.step}/{found.total_steps}"]
     facts += [f"loss {found.loss:.4f}"] if found.loss is not None else []
     facts += [f"best step {found.best_step}"] if found.version and found.best_step else []
-    facts += [f"held-out score {found.score:.3f}"] if found.score is not None else []
+    facts += [f"held-out score {found.shown(found.score)}"] if found.score is not None else []
     facts += [f"reward {found.reward:.3f}"] if found.reward is not None else []
     facts += [f"{format_duration(found.eta_seconds)} left"] if found.eta_seconds else []
     budget = f"Budget: {describe_budget(found.budget)}" if found.budget else None
     head = [" · ".join(facts), describe_roles(found), describe_waiting(found), budget, *progress_lines(found)]
-    return "\n".join([*filter(None, head), *(line.text for line in found.log)])
+    rows = (
+        [
+            f"{found.archetype}@{checkpoint_name(found.run, one.step)}",
+            one.step,
+            output.number(one.eval_loss, ".4f"),
+            found.shown(one.score),
+        ]
+        for one in found.checkpoints
+    )
+    table = ["", output.table(["Checkpoint", "Step", "Held-out loss", "Score"], rows)] if found.checkpoints else []
+    return "\n".join([*filter(None, head), *(line.text for line in found.log), *table])
 
 
 @run.command()
@@ -99,7 +118,10 @@ def resume(number: RunArgument = None, keys: CapsOption = None, detach: DetachOp
     number = _which(client, number, RESUMABLE_STATUSES, "resume")
     if caps:
         client.set_run_caps(number, **{key: None if value == AUTOMATIC else value for key, value in caps.items()})
-    follow(client, client.resume_run(number), detach)
+    if (resumed := client.resume_run(number)).sweep:
+        follow_sweep(client, client.sweep(resumed.sweep), detach)
+    else:
+        follow(client, resumed, detach)
 
 
 @run.command()

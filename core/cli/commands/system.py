@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from ...client import Client, Setting, Status, launch
+from ...client.recipes import toml_value
 from ...client.remote import LOCAL, URL_VARIABLE, RemoteEngine
 from ...common.errors import ConflictError
 from ...common.home import Home
 from ...common.units import format_bytes
 from .. import output
 from ..common import connect, group
-from ..options import toml_value
 
 commands = group()
 settings = group(commands, "settings", "Show and change settings.")

@@ -26,6 +26,7 @@ SetOption = Annotated[
     ),
 ]
 DetachOption = Annotated[bool, typer.Option("--detach", help="Return at once; the run goes on in the engine.")]
+RunNameOption = Annotated[str, typer.Option("--name", metavar="TEXT", help="A name to know the run by.")]
 
 
 @commands.command()
@@ -40,6 +41,7 @@ def train(
     keys: SetOption = None,
     preset: Annotated[str | None, typer.Option(help="Keys to start from. `greenroom presets` lists them.")] = None,
     recipe_file: Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="A TOML recipe.")] = None,
+    run_name: RunNameOption = "",
     detach: DetachOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check: problems, memory, time and budget.")] = False,
 ) -> None:
@@ -67,7 +69,7 @@ def train(
         plan = client.plan_training(name, rows, **options)
         output.result(plan, lambda: _describe_plan(plan))
         raise typer.Exit(int(any(finding.severity == "error" for finding in plan.findings)))
-    follow(client, client.train(name, rows, **options), detach)
+    follow(client, client.train(name, rows, run_name=run_name, **options), detach)
 
 
 @commands.command()
@@ -121,7 +123,7 @@ def _describe_plan(plan: TrainingPlan) -> str:
     size = f"{plan.train_rows:,} rows to train on and {plan.validation_rows:,} to validate: {plan.total_steps:,} steps."
     time = "unknown" if plan.seconds is None else f"about {format_duration(plan.seconds)}"
     stages = [
-        f"Stage {number}: {stage.method.upper()} on {stage.dataset_name}, {plural(stage.steps, 'step')}."
+        f"Stage {number}: {stage.title} on {stage.dataset_name}, {plural(stage.steps, 'step')}."
         for number, stage in enumerate(plan.stages, start=1)
     ]
     lines = [
@@ -171,17 +173,23 @@ def follow(client: Client, started: Run, detach: bool) -> None:
     output.remark(*(_describe_finding(finding) for finding in _concerns(ended) if finding not in started.findings))
     output.remark(*progress_lines(ended))
     if ended.status == "completed":
-        made = f"{ended.archetype}@{ended.version}"
-        live = client.archetype(ended.archetype).live_version == ended.version
-        state = "It is live." if live else f"Make it live with `greenroom deploy {made}`."
-        if ended.held:
-            state = f"It is held, and the base goes on answering. {ended.held}"
-        averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
-        rewarded = averages and f"\nAverage rewards: {averages}."
-        output.result(ended, f"Run {number} made {ended.made}. {state}{rewarded}")
+        output.result(ended, lambda: describe_made(client, ended))
         return
     message = f"Run {number} was {ended.status}. {why_paused(ended) or ''}".strip()
     if ended.status == "failed":
         message = f"Run {number} failed: {ended.error}"
     output.remark(message)
     output.fail(ended, ended.status, message)
+
+
+def describe_made(client: Client, ended: Run) -> str:
+    """Say what a completed run made, what it scored, and what to do next."""
+    made = f"{ended.archetype}@{ended.version}"
+    live = client.archetype(ended.archetype).live_version == ended.version
+    state = "It is live." if live else f"Make it live with `greenroom deploy {made}`."
+    if ended.held:
+        state = f"It is held, and the base goes on answering. {ended.held}"
+    averages = ", ".join(f"{name} {value:.3f}" for name, value in ended.reward_averages.items())
+    errors = f" See what it gets wrong with `greenroom errors {made}`." if client.suites(ended.archetype) else ""
+    lines = [f"Run {ended.run} made {ended.made}. {state}", averages and f"Average rewards: {averages}."]
+    return "\n".join(filter(None, [*lines, ended.result and ended.result + errors]))

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from ...common.encoding import codec_name
 from ...common.errors import InvalidInputError
 from ...common.home import user_path
+from ...schema.audit import Audit
 from ...schema.data import (
     SUFFIXES,
     Content,
@@ -191,10 +192,46 @@ class DataCalls(Calls):
         replace: Mapping[int, Content] | None = None,
         exclude: Iterable[int] = (),
         restore: Iterable[int] = (),
+        relabel: Mapping[int, str] | None = None,
+        rename: Mapping[str, str] | None = None,
     ) -> Dataset:
-        """Return an edited dataset, whose `guess` is this map; or the original, once every change is undone."""
+        """Return an edited dataset, whose `guess` is this map; or the original, once every change is undone.
+
+        `relabel` gives rows new replies by index, and `rename` gives one to every row that has a label.
+        """
         changes = {"replace": dict(replace or {}), "exclude": list(exclude), "restore": list(restore)}
-        return Dataset.model_validate(self._ask(data, "edit", map, None, None, **changes))
+        labels = {"relabel": dict(relabel or {}), "rename": dict(rename or {})}
+        return Dataset.model_validate(self._ask(data, "edit", map, None, None, **changes, **labels))
+
+    def merge_data(
+        self,
+        data: Data,
+        *others: Data,
+        map: Columns = None,
+        rows: Iterable[Content] = (),
+        name: str = "",
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Dataset:
+        """Return a dataset of these ones' rows and then `rows`. A later row replaces earlier ones with its prompt.
+
+        `map` is for the first, and for any other that has its columns.
+        """
+        ids = [self.dataset_id(other, on_progress, cancel) for other in others]
+        fields: dict[str, Any] = {"others": ids, "rows": list(rows), "name": name}
+        return Dataset.model_validate(self._ask(data, "merge", map, on_progress, cancel, **fields))
+
+    def audit_data(
+        self,
+        data: Data,
+        archetype: str | None = None,
+        *,
+        map: Columns = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Audit:
+        """Find misspelt labels, conflicts and near-duplicates; and with an archetype's base, doubtful labels."""
+        return Audit.model_validate(self._ask(data, "audit", map, on_progress, cancel, archetype=archetype))
 
     def data_lengths(
         self, data: Data, archetype: str, *, map: Columns = None, max_length: int | None = None

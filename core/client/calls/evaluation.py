@@ -1,10 +1,13 @@
-"""The client's calls for suites, benchmarks and the gate."""
+"""The client's calls for suites, benchmarks, errors and the gate."""
 
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...schema.archetypes import Benchmark
+from ...schema.chat import Written
+from ...schema.error_analysis import ErrorReport, SimilarRows
 from ...schema.evaluation import GatePolicy, ItemPair, Suite, Verdict, clean_suite_name
 from ...schema.names import Target
+from ..files import StrPath
 from ..transport import Cancel, OnProgress
 from .base import archetype_path
 from .data import Columns, Data, DataCalls
@@ -82,3 +85,45 @@ class EvaluationCalls(DataCalls):
         name, version = Target.parse(target)
         body = {"version": version, "against": against, "suite": suite}
         return self._transport.many(ItemPair, "POST", archetype_path(name, "compare/items"), body)
+
+    def errors(
+        self,
+        target: str,
+        *,
+        suite: str | None = None,
+        run: bool = True,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> ErrorReport:
+        """Report what a version gets wrong on a suite. Without `run`, it reads stored results alone."""
+        name, version = Target.parse(target)
+        body = {"version": version, "suite": suite, "run": run}
+        return self._transport.long(ErrorReport, archetype_path(name, "errors"), body, on_progress, cancel)
+
+    def export_errors(
+        self,
+        target: str,
+        out: StrPath | BinaryIO,
+        *,
+        suite: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Written:
+        """Write every item of a suite as CSV, with the expected and the actual reply, the wrong ones first."""
+        name, version = Target.parse(target)
+        body = {"version": version, "suite": suite}
+        return self._write(archetype_path(name, "errors/export"), body, out, on_progress, cancel)
+
+    def similar_rows(
+        self,
+        target: str,
+        text: str,
+        *,
+        count: int = 10,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> SimilarRows:
+        """Find the rows of a version's training data that are most like a text."""
+        name, version = Target.parse(target)
+        body = {"version": version, "text": text, "count": count}
+        return self._transport.long(SimilarRows, archetype_path(name, "similar"), body, on_progress, cancel)

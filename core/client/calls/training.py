@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ...common.errors import InvalidInputError
 from ...common.extras import missing_extra
 from ...common.home import user_path
+from ...schema.archetypes import Version
 from ...schema.budget import BudgetKeys
 from ...schema.data import Dataset
 from ...schema.names import clean_name
@@ -73,9 +74,10 @@ class TrainingCalls(DataCalls):
         keys = with_preset(recipe)
         if isinstance(stages := keys.get("stages"), list):
             keys["stages"] = [self._with_ids(stage) if isinstance(stage, Mapping) else stage for stage in stages]
+        named = {"name": title} if (title := keys.pop("run_name", "")) else {}
         # Only what differs from the defaults, so that an engine which lacks a newer key can still train.
         changed = Recipe.parse(keys).model_dump(exclude_defaults=True)
-        request = {"archetype": clean_name(name), "map": dict(columns or {}), "recipe": changed}
+        request = {"archetype": clean_name(name), "map": dict(columns or {}), "recipe": changed, **named}
         held_out = None if validation is None else self.dataset_id(validation)
         return {**request, "dataset": None if data is None else self.dataset_id(data), "validation_dataset": held_out}
 
@@ -110,7 +112,7 @@ class TrainingCalls(DataCalls):
         """Check and queue a run, without waiting for it.
 
         `recipe` holds the keys of `Recipe`, or `preset`. A stage's `data` is given as `data` is. With an
-        `environment` there need be no data.
+        `environment` there need be no data. `run_name` names the run.
         """
         return self._transport.one(Run, "POST", "/runs", self._train_request(name, data, validation, map, recipe))
 
@@ -174,6 +176,10 @@ class TrainingCalls(DataCalls):
     def cancel_run(self, run: int) -> Run:
         """Ask for an end with no version; `wait_for_run` returns when it has happened."""
         return self._transport.one(Run, "POST", f"/runs/{run:d}/cancel")
+
+    def keep_checkpoint(self, run: int, step: int) -> Version:
+        """Make a version of one of a run's `checkpoints`."""
+        return self._transport.one(Version, "POST", f"/runs/{run:d}/keep", {"step": step})
 
     def set_tinker_key(self, key: str) -> None:
         """Store Tinker's key in the system keyring of the engine's machine."""

@@ -37,6 +37,7 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 class TinkerLauncher(Launcher):
     manages_memory = True
+    has_adapters = False
 
     def fit(self, planner: Planner, working: MemoryEstimate) -> Fit:
         return planner.fit_elsewhere(0, "Tinker trains it, so it takes none of this machine's memory.")

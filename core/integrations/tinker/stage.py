@@ -66,7 +66,7 @@ class _TinkerStage:
         self._spec, self._data, self._control, self._logger = spec, spec.data, control, logger
         best, newest = BestStep(context.scratch, spec.data), context.checkpoints.newest(logger.damaged)
         self._checkpointer = TinkerCheckpointer(session, context, best)
-        self._evaluator = Evaluator(spec.data, logger, best, self._validate, self._answer, self._save_best)
+        self._evaluator = Evaluator(spec.data, logger, control, best, self._validate, self._answer, self._save_best)
         if newest:
             best.read(newest)
         self._saved = step_of(newest) if newest else 0
@@ -115,7 +115,7 @@ class _TinkerStage:
     def train(self, out: Path) -> None:
         data, logger, recipe = self._data, self._logger, self._data.recipe
         idle = torch.optim.SGD([torch.zeros(1)])
-        schedule = get_scheduler(recipe.lr_scheduler_type, idle, recipe.warmup_steps, data.steps).lr_lambdas[0]
+        schedule = get_scheduler(recipe.lr_scheduler_type, idle, recipe.warmup(data.steps), data.steps).lr_lambdas[0]
         logger.start_after(self._saved)
         logger.update(status="training", stage=self._spec.number, device="Tinker")
         self._control.finishing = self._saved == data.steps
@@ -123,13 +123,15 @@ class _TinkerStage:
             with self._explorer():
                 self._evaluator.begin(self._saved, logger.is_validated())
                 for step, items in enumerate(StepSampler(data, self._saved), start=self._saved + 1):
+                    if self._evaluator.best.has_ended:
+                        break
                     self._control.check()
                     self._step(step, items, (recipe.learning_rate or 0) * schedule(step - 1))
                     # The last too, so that a failure of the download costs no step.
                     if step == data.steps:
                         self._save_checkpoint()
                     self._evaluator.after(step)
-                    if step % recipe.save_steps == 0:
+                    if step % recipe.save_steps == 0 or self._evaluator.best.has_ended:
                         self._save_checkpoint()
         except HaltedError:
             self._save_checkpoint()
@@ -181,9 +183,9 @@ class _TinkerStage:
         tokens, seconds = sum(len(row.ids) for row in loss_batch.rows) if loss_batch else 0, time.perf_counter() - began
         self._logger.step(step, figures | {"tokens_per_second": tokens / seconds}, seconds)
 
-    def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int) -> list[Rollout]:
+    def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int, grammar: str | None) -> list[Rollout]:
         with runtime.TORCH_STATE_LOCK.held():
-            return self._eval_sampler.samples(prompts, self._logger.in_run(step), max_tokens)
+            return self._eval_sampler.samples(prompts, self._logger.in_run(step), max_tokens, grammar)
 
     def _save_best(self, file: Path) -> None:
         self._checkpointer.save_best(self._trainer, self._samplers.step, file, self._control.task.check)

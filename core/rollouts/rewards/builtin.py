@@ -15,6 +15,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 from ...common.errors import InvalidInputError
+from ...common.json_replies import NOT_JSON, field_accuracy, read_json_reply
 from ...schema.recipe import Recipe
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -67,7 +68,6 @@ def last_number_in(text: str) -> Value | None:
     return _value(last[0]) if last else None
 
 
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _MATCH_SECONDS = 2
 REVISIONS = {"last_number": 2}
 """Raise a reward's when its scores change, so that a benchmark's stored results are not compared with new ones."""
@@ -124,20 +124,17 @@ def _validator(text: str) -> Any:
     return kind(schema, registry=Registry())
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
 def json_schema(answer: Answer, recipe: Recipe) -> float | None:
     """The answer is JSON that fits reward_schema, or else the schema in the response."""
     schema = (answer.reference or "{}") if recipe.reward_schema is None else recipe.reward_schema
     validator = _validator(schema if isinstance(schema, str) else json.dumps(schema))
-    fenced = _FENCED.fullmatch(answer.text)
-    try:
-        value = json.loads(fenced[1] if fenced else answer.text, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError):
-        return 0.0
-    return float(validator.is_valid(value))
+    value = read_json_reply(answer.text)
+    return float(value is not NOT_JSON and validator.is_valid(value))
+
+
+def json_fields(answer: Answer, _: Recipe) -> float | None:
+    """The share of JSON fields that are the same in the answer and the response."""
+    return None if answer.reference is None else field_accuracy(answer.text, answer.reference)
 
 
 def length(answer: Answer, recipe: Recipe) -> float | None:
@@ -152,5 +149,6 @@ BUILT_IN: dict[str, Callable[[Answer, Recipe], float | None]] = {
     "contains": contains,
     "regex": matches,
     "json_schema": json_schema,
+    "json_fields": json_fields,
     "length": length,
 }

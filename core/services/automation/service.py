@@ -93,7 +93,7 @@ class Automation:
                 warning_about(self._store, after.judge_model or "")
             self._cycles.save_settings(name, after)
             if after.enabled != before.enabled:
-                self._store.feed.note("cycle", f"Automation is {'on' if after.enabled else 'off'} for {name}.")
+                self._store.events.note("cycle", f"Automation is {'on' if after.enabled else 'off'} for {name}.")
         return after
 
     def begin(self, name: str, *, force: bool = False) -> Cycle:
@@ -139,7 +139,7 @@ class Automation:
             if unpaused or (isinstance(event, ChangedEvent) and event.topic == TOPIC):
                 self._wake.set()
 
-        with self._store.feed.listening(on_event):
+        with self._store.events.listening(on_event):
             while not self._closed:
                 try:
                     delay = self._tend()
@@ -235,4 +235,4 @@ class Automation:
             end = {"status": outcome.ends, "reason": outcome.reason, "finished_at": now} if outcome.ends else {}
             self._cycles.update(cycle.cycle, steps=[*cycle.steps, step], **outcome.learned, **end)
             if outcome.ends and (outcome.ends, cycle.trigger) != ("not_ready", "interval"):
-                self._store.feed.note("cycle", f"Cycle {cycle.cycle} of {cycle.archetype} ended. {outcome.reason}")
+                self._store.events.note("cycle", f"Cycle {cycle.cycle} of {cycle.archetype} ended. {outcome.reason}")

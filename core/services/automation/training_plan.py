@@ -23,6 +23,7 @@ from ..trajectories.selection import TrajectorySelection
 
 LEAST_STEPS = 100
 MOST_PASSES = 10
+_USUAL_PASSES = 3
 _KINDS = {"sft": "chat", "dpo": "preference", "grpo": "scored"}
 
 
@@ -89,6 +90,6 @@ def choose_passes(settings: AutomationSettings, rows: int) -> tuple[dict[str, An
         return {}, ""
     recipe = Recipe.parse(given | {"method": settings.method})
     passes = min(MOST_PASSES, math.ceil(LEAST_STEPS * rows_in_a_step(recipe) / rows))
-    if passes <= recipe.num_train_epochs:
+    if passes <= _USUAL_PASSES:
         return {}, ""
     return {"num_train_epochs": passes}, f"As they are few, it makes {passes} passes over them."

@@ -1,20 +1,28 @@
 """Exports a batch's results in request order, as JSON Lines or as CSV that is safe to open in a spreadsheet."""
 
-import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...common.operation import OperationContext
 from ...common.units import plural
-from ...data.export import json_line, spreadsheet_cell
+from ...data.export import json_line, write_csv
 from ...schema.batches import Batch, BatchExportRequest, BatchItemsQuery
 from ...schema.chat import Written
 from ...store.files import removed_on_failure
 from ...store.tables.batches import ROWS_AT_ONCE, BatchStore
 
 _ANSWERED_BY = ("archetype", "version", "model", "backend", "adapter_sha256", "fallback")
-_OF_THE_REPLY = ("reasoning", "tool_calls", *_ANSWERED_BY, "tokens", "latency_ms", "finish_reason", "error")
+_OF_THE_REPLY = (
+    "reasoning",
+    "tool_calls",
+    *_ANSWERED_BY,
+    "tokens",
+    "latency_ms",
+    "finish_reason",
+    "error",
+    "confidence",
+)
 _COLUMNS = ("row", "target", "prompt", "response", *_OF_THE_REPLY)
 
 
@@ -59,11 +67,3 @@ def _cells(result: dict[str, Any], source_columns: list[str]) -> list[Any]:
 def prompt_cell(messages: list[dict[str, Any]]) -> object:
     """Return the text of a lone user message, and any other conversation whole."""
     return messages[0]["content"] if [message["role"] for message in messages] == ["user"] else messages
-
-
-def write_csv(target: Path, header: list[str], rows: Iterable[list[Any]]) -> None:
-    # Excel needs the byte-order mark to see UTF-8.
-    with target.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(header)
-        writer.writerows(map(spreadsheet_cell, row) for row in rows)

@@ -46,7 +46,7 @@ class BatchRun:
         self._targets = [Target.parse(pinned.target) for pinned in batch.targets]
         self._failed = 0
         self._problems: dict[int, str] = {}
-        changed = partial(store.feed.changed, "batches")
+        changed = partial(store.events.changed, "batches")
         self._runner = JobRunner(
             task, self._describe, batch.answered, batch.total, MOST_FAILURES_IN_A_ROW, changed, report_seconds=0.1
         )
@@ -68,7 +68,7 @@ class BatchRun:
         problems = [self._problems[side] for side in sorted(self._problems)]
         self._stored.save(batch.model_copy(update={"problems": problems}))
         now = self._stored.get(batch.id)
-        self._store.feed.note("batch", f"Batch {now.id} on {now.dataset_name} {now.status}: {now.tally}.")
+        self._store.events.note("batch", f"Batch {now.id} on {now.dataset_name} {now.status}: {now.tally}.")
 
     def _unchanged(self, side: int) -> ResolvedModel | None:
         """Resolve a target, or note the problem and return None if it has changed since the batch began."""
@@ -180,7 +180,7 @@ class Batches(JobService[Batch]):
                     BatchRun(self._store, self._dispatcher, found, task).run()
                 return self._stored.get(batch)
         finally:
-            self._store.feed.changed("batches")
+            self._store.events.changed("batches")
 
     def remove(self, batch: int) -> None:
         with self._idle(batch, _busy(batch, "Stop it first,")):

@@ -26,6 +26,8 @@ class Paired(NamedTuple):
     attempt: int | None = None
     seen: int = 0
     """Items that are left out, as the candidate was trained on them."""
+    picked_from: int = 1
+    """How many steps and runs the candidate was picked from by these items. Each was a chance to look good by luck."""
 
 
 class Decision(NamedTuple):
@@ -59,6 +61,7 @@ def compare(paired: Paired, confidence: float) -> Comparison:
         unscored=len(paired.scores) - len(both),
         dropped=sum(own is None and other is not None for own, other in paired.scores),
         seen=paired.seen,
+        picked_from=paired.picked_from,
         attempt=paired.attempt,
     )
 
@@ -68,7 +71,9 @@ def decide(policy: GatePolicy, suites: Sequence[Paired], against: str) -> Decisi
     lenient = policy.preset == "elizaos" or policy.margin < 0
     # Where every suite must pass, more suites are no more chances of a false pass.
     chances = 1 if lenient else len(suites)
-    found = [compare(paired, tightened(policy.confidence, chances, paired.attempt)) for paired in suites]
+    found = [
+        compare(paired, tightened(policy.confidence, chances * paired.picked_from, paired.attempt)) for paired in suites
+    ]
 
     def decision(outcome: Outcome, finding: str, grounds: Sequence[Comparison]) -> Decision:
         return Decision(outcome, " ".join([finding, *(describe_comparison(one, against) for one in grounds)]), found)
@@ -127,6 +132,7 @@ def describe_comparison(one: Comparison, against: str) -> str:
     gain, low, high = (format_score(one.metric, value, signed=True) for value in (one.gain, *one.interval))
     scored = {LOSS: "Its loss is", JUDGE: "The judge gave it"}.get(one.metric, "It scored")
     attempt = f", as automatic try {one.attempt}" if one.attempt else ""
+    attempt += f", as the pick of {one.picked_from:,} on these items" if one.picked_from > 1 else ""
     return (
         f"{scored} {own} on {one.suite}, against {other} for {against}: a gain of {gain} on {plural(one.n, 'item')} "
         f"({format_confidence(one.confidence)} interval {low} to {high}{attempt})."

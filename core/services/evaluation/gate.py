@@ -12,6 +12,7 @@ from ...schema.judging import JUDGE
 from ...schema.names import BASE
 from ...serving.resolve import find_version
 from ...store.tables.archetypes import comparable_scores
+from .advice import advice_for
 from .decision import Paired, decide, too_few_unseen
 from .statistics import why_guesswork
 from .suite_evaluation import NotRunError, SuiteEvaluation
@@ -36,7 +37,7 @@ class Gate:
             policy = before.model_copy(update=changes.model_dump(exclude_unset=True))
             if changed := [f"{key} {value}" for key, value in policy if value != getattr(before, key)]:
                 self._store.suites.set_policy(name, policy)
-                self._store.feed.note("benchmark", f"The gate of {name} now has {', '.join(changed)}.")
+                self._store.events.note("benchmark", f"The gate of {name} now has {', '.join(changed)}.")
         return policy
 
     def evaluate(self, name: str, version: str, task: OperationContext, *, automatic: bool = False) -> Verdict:
@@ -65,7 +66,8 @@ class Gate:
         def verdict(reason: str, **fields: Any) -> Verdict:
             fields = {"outcome": "not_shown", "warnings": list(dict.fromkeys(warnings)), **fields}
             about = {"archetype": name, "version": version, "against": against}
-            return Verdict(**about, reason=reason, has_suite=bool(suites), **fields)
+            found = Verdict(**about, reason=reason, has_suite=bool(suites), **fields)
+            return found.model_copy(update={"advice": advice_for(found, policy.margin)})
 
         if not (suites := self._store.suites.of(name)):
             fix = "Add one under Benchmarks, or with `greenroom suite add`."
@@ -127,11 +129,19 @@ class Gate:
             doubts += filter(None, [why_guesswork(suite.name, [own for own, _ in pairs], policy.confidence)])
         if suite.metric != JUDGE:
             others = self._other_scores(archetype, scored[-1], against)
-            return Paired(suite.name, suite.metric, scores, base.score if base else None, others, seen=seen)
+            return Paired(
+                suite.name,
+                suite.metric,
+                scores,
+                base.score if base else None,
+                others,
+                seen=seen,
+                picked_from=overlap.picked_from,
+            )
         if notes and against != BASE:
             warnings.append(f"{plural(len(notes), 'pair')} of replies not judged. {notes[0]}")
         # A judge's scores hold only between the two that it compared.
-        return Paired(suite.name, suite.metric, scores, seen=seen)
+        return Paired(suite.name, suite.metric, scores, seen=seen, picked_from=overlap.picked_from)
 
     def _other_scores(self, archetype: Archetype, like: Benchmark, against: str) -> list[float]:
         benchmarks = [one for one in self._store.archetypes.benchmarks(archetype.name) if not one.is_contaminated]

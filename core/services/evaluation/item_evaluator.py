@@ -79,6 +79,12 @@ class ItemEvaluator:
             else:
                 self._replies(runner, wanted, keep, renderer)
 
+    def write(self, runner: JobRunner, wanted: Sequence[int], keep: Keep) -> None:
+        """Generate the `wanted` items' replies, to be read and not scored."""
+        renderer = self.local_backend.prepare(self.route, self.task)[1]
+        concurrency = self.local_backend.concurrency(self.route.role.archetype)
+        runner.run(wanted, partial(self._reply, renderer, USUAL_TOKENS), keep, concurrency)
+
     def _replies(self, runner: JobRunner, wanted: Sequence[int], keep: Keep, renderer: Renderer) -> None:
         metric = self.suite.metric
         rewards = None if metric == JUDGE else Rewards(recipe_for(self.suite), self.store.plugins)
@@ -108,12 +114,16 @@ class ItemEvaluator:
                     raise InvalidInputError("Its last reply is a tool call, and exact match compares text.")
                 # A reply much longer than the reference cannot match it, so it need not be finished.
                 most = len(renderer.encode_text((prompt.reference or "").strip())) + SPARE_TOKENS
+                # But a wrong label is worth knowing whole, and has no more tokens than bytes.
+                labels = self.route.closed.labels if self.route.closed else []
+                most = max([most, *(len(label.encode()) + SPARE_TOKENS for label in labels)])
             most += REASONING_TOKENS if "<think>" in renderer.template else 0
             sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item)
             offered = tools if isinstance(tools, list) else None
             request = GenerationRequest(sampling, prompt.messages, tools=offered, interactive=False)
             reply = self.local_backend.reply(self.route, request, self.task.silent())
             result.reply, result.cut_off = reply.text.strip(), reply.finish_reason == "length"
+            result.confidence = reply.confidence
         except InvalidInputError as error:
             result.note = str(error)
         # A reply that was stopped is cut short, and must not be kept.
@@ -136,7 +146,7 @@ class ItemEvaluator:
                     examples, most = renderer.row(content, self.route.system_prompt), limit
                     if raw and not is_cut:
                         most = min(limit, _TEXT_PIECE_TOKENS)
-                    result.score = loss_of(fit(examples, most, raw, truncation=is_cut))
+                    result.score, result.tokens = loss_of(fit(examples, most, raw, truncation=is_cut))
                 except InvalidInputError as error:
                     result.note = str(error)
                 keep(item, result)

@@ -1,6 +1,7 @@
 """A suite's items: the rows of its file, or the tasks of its environment."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
@@ -22,6 +23,9 @@ from ...schema.judging import JUDGE
 from ...store.plugins import Plugins
 from ...training.planning.tokenizing import unrendered
 
+_keyed = WeakKeyDictionary[DatasetTable, tuple[list[int], dict[int, int], str]]()
+"""Cached for `_distinct`, as every look at a suite's results opens its items."""
+
 
 def open_items(library: DatasetManager, plugins: Plugins, suite: NewSuite, task: OperationContext) -> "Items":
     if suite.environment:
@@ -42,6 +46,8 @@ def blank(prompt: Prompt) -> ItemResult:
 
 def _distinct(table: DatasetTable, positions: list[int], task: OperationContext) -> tuple[dict[int, int], str]:
     """Key the first row of each prompt, as a repeat is no further evidence. Also returns the longest reference."""
+    if (known := _keyed.get(table)) and known[0] == positions:
+        return known[1:]
     firsts: dict[PromptKey, int] = {}
     longest = ""
     for position, content in zip(positions, table.contents(positions), strict=True):
@@ -50,7 +56,9 @@ def _distinct(table: DatasetTable, positions: list[int], task: OperationContext)
         if not is_text(content):
             longest = max(longest, unrendered(content).reference or "", key=len)
     stock = stock_texts(firsts)
-    return {position: key.whole if key.text in stock else key.text for key, position in firsts.items()}, longest
+    keys = {position: key.whole if key.text in stock else key.text for key, position in firsts.items()}
+    _keyed[table] = positions, keys, longest
+    return keys, longest
 
 
 class Rows:

@@ -21,8 +21,10 @@ _BYTES_FOR_A_LOGIT = 12
 
 
 @contextlib.contextmanager
-def measuring(pool: ModelPool, base: Base, resident: LoadedAdapter) -> Iterator[Callable[[Sequence[Example]], float]]:
-    """Yield a function from a row's sequences to the mean loss of their labelled tokens."""
+def measuring(
+    pool: ModelPool, base: Base, resident: LoadedAdapter
+) -> Iterator[Callable[[Sequence[Example]], tuple[float, int]]]:
+    """Yield a function from a row's sequences to the mean loss of their labelled tokens, and the number of those."""
     weights, adapter, shape = resident.stage.weights, resident.adapter, base.folder.shape
     tree = adapter.tree if adapter else None
     if tree is None:
@@ -41,14 +43,14 @@ def measuring(pool: ModelPool, base: Base, resident: LoadedAdapter) -> Iterator[
         labels = torch.tensor(example.labels[first:], device=logits.device)
         return float(torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum"))
 
-    def loss_of(examples: Sequence[Example]) -> float:
+    def loss_of(examples: Sequence[Example]) -> tuple[float, int]:
         count = sum(label != IGNORED for example in examples for label in example.labels)
         if not count:
             raise InvalidInputError("Its reply is not within max_length or the context.")
         loss = sum(total(example) for example in examples if max(example.labels) != IGNORED) / count
         if not math.isfinite(loss):
             raise DamagedError(f"The loss of {resident.role.label} is not a number. Try the dtype setting float32.")
-        return loss
+        return loss, count
 
     with pool.reserve(resident.stage, "cache", f"The benchmark of {resident.role.label}") as resize:
         yield loss_of

@@ -50,12 +50,12 @@ def gain_interval(gains: Sequence[float], confidence: float) -> Interval:
     return min(low, mean), max(high, mean)
 
 
-def tightened(confidence: float, suites: int, attempt: int | None) -> float:
-    """Raise a confidence, dividing the risk of a false pass among the suites. Try k gets 1 / (k (k + 1)) of it.
+def tightened(confidence: float, chances: int, attempt: int | None) -> float:
+    """Raise a confidence, dividing the risk of a false pass among its chances. Try k gets 1 / (k (k + 1)) of it.
 
     Those shares add up to 1, so the bound holds over any number of tries, however alike their results are.
     """
-    return 1 - (1 - confidence) / suites / (attempt * (attempt + 1) if attempt else 1)
+    return 1 - (1 - confidence) / chances / (attempt * (attempt + 1) if attempt else 1)
 
 
 def why_guesswork(suite: str, results: Iterable[ItemResult], confidence: float) -> str | None:

@@ -17,12 +17,12 @@ from ...rollouts.judge import warning_about
 from ...rollouts.plugins import scan
 from ...rollouts.rewards.builtin import REVISIONS
 from ...schema.archetypes import Archetype, Benchmark
-from ...schema.evaluation import CHANGES_LISTED, EXACT, SHARES, ItemPair, ItemResult, Suite, digest, format_score
+from ...schema.evaluation import CHANGES_LISTED, EXACT, LOSS, SHARES, ItemPair, ItemResult, Suite, digest, format_score
 from ...schema.judging import JUDGE
 from ...schema.names import BASE, Target
 from ...serving.backends.local import LocalBackend
 from ...serving.dispatcher import Dispatcher
-from ...serving.resolve import ResolvedModel, resolve
+from ...serving.resolve import ResolvedModel, find_version, resolve, resolve_before_refit
 from ...store.files import sha256_of
 from ...store.store import Store
 from ..job_runner import JobRunner
@@ -30,7 +30,7 @@ from ..trajectories.judging import MOST_FAILURES_IN_A_ROW
 from .contamination import Contamination, find_contamination
 from .decision import gain_of
 from .item_evaluator import ItemEvaluator, Keep, PairJudge
-from .items import open_items, why_not_counted
+from .items import Rows, open_items, why_not_counted
 from .statistics import score_interval
 
 Results = dict[int, ItemResult]
@@ -85,7 +85,10 @@ class SuiteEvaluation:
         return digest(self.suite.options, parts) if self.suite.options or parts else ""
 
     def _route(self, version: str) -> ResolvedModel:
-        return resolve(self._store, Target(self._archetype.name, version))
+        made = find_version(self._archetype, version)
+        is_refit = made and made.before_refit and self.contamination(version).before_refit
+        unfit = resolve_before_refit(self._store, self._archetype, version) if is_refit else None
+        return unfit or resolve(self._store, Target(self._archetype.name, version))
 
     def _result_key(self, version: str) -> str:
         route = self._route(version)
@@ -97,7 +100,8 @@ class SuiteEvaluation:
         setup = "" if self.suite.metric == JUDGE else self.setup
         # Exact match has always allowed what its answer needs; the others' limits follow the suite's longest row.
         limits = [] if self.suite.metric == EXACT else [len(self.items.longest_reference), self._temperature(route)]
-        return digest(weights, route.system_prompt, route.template, setup, *limits)
+        closed = [route.closed.model_dump()] if route.closed and self.suite.metric != LOSS else []
+        return digest(weights, route.system_prompt, route.template, setup, *limits, *closed)
 
     def _temperature(self, route: ResolvedModel) -> float:
         """Return the serving temperature for a judged suite. Any other is greedy, and makes the serving so."""
@@ -116,13 +120,19 @@ class SuiteEvaluation:
         raise NotRunError(f"{self._archetype.name}@{version} has not been benchmarked on {self.suite.name} yet.")
 
     def _filled(
-        self, result_key: str, version: str, doing: str, make: Callable[[JobRunner, Sequence[int], Keep], None]
+        self,
+        result_key: str,
+        version: str,
+        doing: str,
+        make: Callable[[JobRunner, Sequence[int], Keep], None],
+        only: Sequence[int] | None = None,
     ) -> Results:
         if result_key in self._known:
             return self._known[result_key]
-        stored, total = self._store.suites.results(self.suite, result_key), len(self.items.numbers)
-        results = {item: result for item, result in stored.items() if item in self.items.numbers}
-        wanted = [item for item in self.items.numbers if item not in results or (self._run and results[item].failed)]
+        numbers = self.items.numbers if only is None else dict.fromkeys(only)
+        stored, total = self._store.suites.results(self.suite, result_key), len(numbers)
+        results = {item: result for item, result in stored.items() if item in numbers}
+        wanted = [item for item in numbers if item not in results or (self._run and results[item].failed)]
         if wanted and not self._run:
             self._refuse(version)
         message, done = f"{doing} {self._archetype.name}@{version} on {self.suite.name}", total - len(wanted)
@@ -140,11 +150,26 @@ class SuiteEvaluation:
         # In the suite's order, whichever finished first.
         return self._known.setdefault(result_key, dict(sorted(results.items())))
 
-    def _answers(self, version: str) -> Results:
+    def _evaluator(self, version: str) -> ItemEvaluator:
         services, route = self._services, self._route(version)
         parts = self._store, services.local_backend, services.pool, self._aux_client
-        evaluator = ItemEvaluator(*parts, self._definition, self.items, route, self._temperature(route), self._task)
-        return self._filled(self._result_key(version), version, "Benchmarking", evaluator.run)
+        return ItemEvaluator(*parts, self._definition, self.items, route, self._temperature(route), self._task)
+
+    def _answers(self, version: str) -> Results:
+        return self._filled(self._result_key(version), version, "Benchmarking", self._evaluator(version).run)
+
+    def results(self, version: str) -> Results:
+        """Return a version's result for each item. Under a judge, they are against the base."""
+        return self._verdicts(version, BASE) if self.suite.metric == JUDGE else self._answers(version)
+
+    def replies(self, version: str, items: Sequence[int]) -> Results:
+        """Return a version's replies to some items of a suite that is scored by loss, and so has none of its own."""
+        if isinstance(self.items, Rows) and self.items.table.kind == "text":
+            return {}
+        key = digest(self._result_key(version), "replies")
+        if not self._run:
+            return self._store.suites.results(self.suite, key)
+        return self._filled(key, version, "Asking", self._evaluator(version).write, items)
 
     def _verdicts(self, version: str, against: str) -> Results:
         assert self._definition.judge_model, "only a judge's suite has verdicts"
@@ -195,7 +220,7 @@ class SuiteEvaluation:
     def benchmark(self, version: str) -> Benchmark:
         """Return a version's benchmark, recording it if new. Under a judge, it is the share won against the base."""
         suite, items, judged = self.suite, self.items, self.suite.metric == JUDGE
-        results = self._verdicts(version, BASE) if judged else self._answers(version)
+        results = self.results(version)
         scores = [result.score for result in results.values() if result.score is not None]
         unit = "Episode" if self._definition.environment else "Row"
         problems = [f"{unit} {items.numbers[item]}: {one.note}" for item, one in results.items() if one.score is None]
@@ -244,5 +269,5 @@ class SuiteEvaluation:
                 return recorded
             self._store.archetypes.add_benchmark(benchmark)
             scored = f"{format_score(suite.metric, benchmark.score)} on {items.name} ({suite.metric}, {len(scores):,})"
-            self._store.feed.note("benchmark", f"{suite.archetype}@{version} scored {scored}.")
+            self._store.events.note("benchmark", f"{suite.archetype}@{version} scored {scored}.")
         return benchmark

@@ -39,24 +39,34 @@ class Suites:
             yield archetype
 
     def add(self, name: str, new: NewSuite, task: OperationContext) -> Suite:
-        suite = self._checked(self._store.archetypes.get(name).name, new, task)
+        suite = self.checked(self._store.archetypes.get(name).name, new, task)
         with self._store.database.transaction():
-            for other in self._store.suites.of(self._store.archetypes.get(name).name):
+            for other in self._users_own(self._store.archetypes.get(name).name):
                 if other.name == suite.name:
                     raise ConflictError(f"{name} already has a suite {other.name}. Remove it, or choose another name.")
                 if other.digest == suite.digest:
                     raise ConflictError(f"{name} already has this suite, under the name {other.name}.")
-            self._store.suites.save(suite)
-            self._store.feed.note("benchmark", f"{name} has a new suite, {suite.name}, on {suite.dataset_name}.")
-        return suite
+            replaced = self._save(suite)
+            self._store.events.note("benchmark", f"{name} has a new suite, {suite.name}, on {suite.dataset_name}.")
+        return suite.model_copy(update={"warnings": [*suite.warnings, *filter(None, [replaced])]})
+
+    def _users_own(self, name: str) -> list[Suite]:
+        return [suite for suite in self._store.suites.of(name) if suite.run is None]
+
+    def _save(self, suite: Suite) -> str | None:
+        """Store a user's suite. Returns a remark if it takes the place of one that a run made."""
+        made = self._store.suites.made_by_run(suite.archetype)
+        self._store.suites.save(suite)
+        return f"It takes the place of the {made.dataset_name}, which later runs may train on." if made else None
 
     def remove(self, name: str, suite: str) -> None:
         with self._store.database.transaction():
             self._store.in_use.require_unused("suite", f"{name}/{suite}", f"The suite {suite}")
             self._store.suites.remove(self._store.archetypes.get(name).name, suite)
-            self._store.feed.note("benchmark", f"The suite {suite} of {name} was removed.")
+            self._store.events.note("benchmark", f"The suite {suite} of {name} was removed.")
 
-    def _checked(self, name: str, new: NewSuite, task: OperationContext) -> Suite:
+    def checked(self, name: str, new: NewSuite, task: OperationContext) -> Suite:
+        """Check a suite and count its items, without storing it."""
         store, warnings = self._store, list[str]()
         if new.metric not in (LOSS, JUDGE, EPISODES):
             # Raises for an unknown reward, and for a bad pattern or schema.
@@ -85,7 +95,9 @@ class Suites:
     def benchmark(self, request: BenchmarkRequest, task: OperationContext) -> Benchmark:
         route = resolve(self._store, Target.parse(request.target))
         with self.lock(route.role.archetype, task) as archetype:
-            known = {suite.name: suite for suite in self._store.suites.of(archetype.name)}
+            # A user's first file becomes the suite, even if a run has made one.
+            suites = self._users_own(archetype.name) if request.dataset else self._store.suites.of(archetype.name)
+            known = {suite.name: suite for suite in suites}
             suite = self._chosen(archetype.name, known, request, task)
             benchmark = SuiteEvaluation(self.services, archetype, suite, task).benchmark(route.role.version)
             remarks = [route.fallback]
@@ -94,13 +106,13 @@ class Suites:
                 remarks.append(request.dataset and kept)
             # Only now, so that a file which cannot be scored never takes the place of one that can.
             elif (old := known.get(suite.name)) is not suite:
-                self._store.suites.save(suite)
+                remarks.append(self._save(suite))
                 if old:
                     remarks.append(
                         f"The suite {old.name} was {old.dataset_name} by {old.metric}, and is now {suite.dataset_name} "
                         f"by {suite.metric}."
                     )
-                    self._store.feed.note("benchmark", f"{archetype.name}: {remarks[-1]}")
+                    self._store.events.note("benchmark", f"{archetype.name}: {remarks[-1]}")
         return benchmark.model_copy(update={"warnings": [*benchmark.warnings, *filter(None, remarks)]})
 
     def _chosen(self, name: str, known: dict[str, Suite], request: BenchmarkRequest, task: OperationContext) -> Suite:
@@ -120,5 +132,5 @@ class Suites:
         if like and like.dataset and (request.suite or not request.dataset) and request.metric in (None, like.metric):
             keys |= {"metric": like.metric, **like.options}
         is_kept = not known or (request.suite and (request.dataset or request.map))
-        new = self._checked(name, NewSuite.parse({"name": usual if is_kept else ONE_OFF, **keys}), task)
+        new = self.checked(name, NewSuite.parse({"name": usual if is_kept else ONE_OFF, **keys}), task)
         return next((suite for suite in known.values() if suite.digest == new.digest), new)

@@ -83,6 +83,7 @@ def model_card(
         "## Prompt",
         f"Its chat template is {template}. " + ("Its system prompt is:" if system else "It has no system prompt."),
         *([block(system)] if system else []),
+        *_closed(version),
         "## Scores",
         "\n".join(map(_score, scores)) or "It has not been benchmarked.",
     ]
@@ -90,6 +91,14 @@ def model_card(
         parts += ["## Recipe", "Keys that are left out had Greenroom’s defaults."]
         parts.append(block(json.dumps(made.recipe, indent=2, ensure_ascii=False), "json"))
     return "\n\n".join(parts) + "\n"
+
+
+def _closed(version: Version) -> list[str]:
+    if not (closed := version.sampling.closed):
+        return []
+    said = f"Greenroom keeps its replies to {closed.summary}. Another server must be given this as a constraint:"
+    schema = {"enum": closed.labels} if closed.labels else closed.json_schema
+    return [said, block(json.dumps(schema, ensure_ascii=False), "json")]
 
 
 def _score(scored: Benchmark) -> str:

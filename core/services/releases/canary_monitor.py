@@ -65,7 +65,7 @@ class CanaryMonitor:
                 if use:
                     count_use(store.database, use, len(moments), max(moments))
             if served:
-                store.feed.changed(releases.TOPIC)
+                store.events.changed(releases.TOPIC)
             for split in store.releases.splits():
                 if (own := [request for request in served if request.split == split.id]) or rewards_due:
                     self._count(split, own, rewards_due)
@@ -100,7 +100,7 @@ class CanaryMonitor:
         self._rewards_due |= isinstance(event, ChangedEvent) and event.topic == trajectories.TOPIC
 
     def _run(self) -> None:
-        with self._store.feed.listening(self._on_event):
+        with self._store.events.listening(self._on_event):
             closed = False
             while not closed:
                 closed = self._closed.wait(INTERVAL)

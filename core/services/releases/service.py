@@ -107,7 +107,9 @@ class Releases:
         return not (others or self.is_pinned(name) or (run and (run.automatic or run.recipe.start_from)))
 
     def _regression(self, version: Version | None) -> str | None:
-        return self._store.runs.get(version.run).regression if version and version.run else None
+        run = self._store.runs.get(version.run) if version and version.run else None
+        # What the run found is of the step that it kept, and says nothing of a checkpoint that the user did.
+        return run.regression if run and version and version.version not in run.kept_versions else None
 
     def deploy(
         self, name: str, request: DeployRequest, task: OperationContext, *, automatic: bool = False
@@ -187,6 +189,7 @@ class Releases:
             return None
         else:
             result.gate, result.reason, result.warnings = verdict.outcome, verdict.reason, list(verdict.warnings)
+            result.advice = verdict.advice
             unchecked = not verdict.has_suite and not automatic
             regression = self._regression(version) if unchecked else None
             result.deployed = verdict.outcome == "passed" or (unchecked and not regression)
@@ -292,7 +295,7 @@ class Releases:
 
     def _record(self, name: str, version: str, action: ReleaseAction, what: str, reason: str, **details: Any) -> None:
         self._records.record(name, version, action, reason, **details)
-        self._store.feed.note("deploy", f"{name}@{version} {what}. {reason}")
+        self._store.events.note("deploy", f"{name}@{version} {what}. {reason}")
 
 
 def _compare(own: Split | None, request: DeployRequest) -> tuple[bool, bool]:

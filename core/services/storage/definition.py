@@ -45,7 +45,7 @@ def ensure_archetype(store: Store, name: str, definition: Definition) -> bool:
             return False
         fields = definition.model_dump() | {"name": name, "color": store.archetypes.next_color()}
         store.archetypes.save(Archetype(**fields, created_at=time.time()))
-        store.feed.note("archetype", f"Added {name}.")
+        store.events.note("archetype", f"Added {name}.")
         return True
 
 

@@ -96,11 +96,13 @@ def prune(store: Store, ids: list[str], task: OperationContext) -> Pruned:
             except OSError as error:
                 result.warnings.append(f"{entry.path} could not be removed: {error.strerror}.")
             else:
+                if entry.kind == "checkpoints" and not store.runs.folder(run := int(entry.id.split("/")[1])).exists():
+                    store.runs.update(run, checkpoints=[])
                 result.removed.append(entry)
                 result.bytes += entry.bytes
     finally:
         if result.removed:
-            store.feed.note("storage", f"Pruned {plural(len(result.removed), 'item')}: {format_bytes(result.bytes)}.")
+            store.events.note("storage", f"Pruned {plural(len(result.removed), 'item')}: {format_bytes(result.bytes)}.")
     return result
 
 

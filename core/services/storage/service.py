@@ -46,7 +46,7 @@ class Storage:
         with self._locked(item), self._artifacts(request.url, task) as artifacts:
             result = (on_version if item.kind == "version" else on_window)(self._store, artifacts, item)
         if result.changed:
-            self._store.feed.note("storage", result.message)
+            self._store.events.note("storage", result.message)
         return result
 
     @contextlib.contextmanager
@@ -110,7 +110,7 @@ class Storage:
                 assert version, "an item is never the base"
                 store.versions.delete(version)
                 message = f"Deleted {item} from the home. It is in the trash until that is pruned."
-                store.feed.note("storage", message)
+                store.events.note("storage", message)
         return StorageResult(target=str(item), url=None, changed=True, bytes=version.bytes, message=message)
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from ...common.operation import OperationContext
 from ...common.units import plural
-from ...data.export import json_line
+from ...data.export import json_line, write_csv
 from ...schema.chat import Written
 from ...schema.names import Target
 from ...schema.traces import Trace, TraceExportRequest, TraceSet
 from ...store.files import removed_on_failure
 from ...store.tables.traces import TraceStore
-from ..batches.export import prompt_cell, write_csv
+from ..batches.export import prompt_cell
 
 COLUMNS = ("agent_name", "task_prompt", "final_output", "total_iterations", "completed", "task_metadata", "reward")
 

@@ -51,7 +51,7 @@ class TraceRun:
         self._concurrency = dispatcher.concurrency(*self._request.targets)
         self._given_up: set[str] = set()
         self._problems: dict[str, str] = {}
-        describe, changed = f"Tracing · {{:,}} of {found.total:,}".format, partial(store.feed.changed, TOPIC)
+        describe, changed = f"Tracing · {{:,}} of {found.total:,}".format, partial(store.events.changed, TOPIC)
         self._runner = JobRunner(task, describe, found.played, found.total, MOST_FAILURES_IN_A_ROW, changed)
 
     def run(self) -> None:

@@ -87,10 +87,12 @@ class Traces(JobService[TraceSet]):
                     TraceRun(self._store, self._dispatcher, file, found, task).run()
                 found = self._stored.get(number)
                 tally = f"{found.played:,} of {found.total:,} played, {found.scored:,} scored, {found.failed:,} failed"
-                self._store.feed.note("traces", f"Trace set {number} on {found.dataset_name} {found.status}: {tally}.")
+                self._store.events.note(
+                    "traces", f"Trace set {number} on {found.dataset_name} {found.status}: {tally}."
+                )
                 return found
         finally:
-            self._store.feed.changed(TOPIC)
+            self._store.events.changed(TOPIC)
 
     def remove(self, number: int) -> None:
         """Remove a set, keeping its trajectories."""

@@ -82,5 +82,5 @@ def import_trajectories(store: Store, request: TrajectoryImportRequest, task: Op
             "To give them one, remove them and import the file again for an archetype."
         )
     if report.imported:
-        store.feed.note("trajectory", f"Imported {count_trajectories(report.imported)} from {name}.")
+        store.events.note("trajectory", f"Imported {count_trajectories(report.imported)} from {name}.")
     return report

@@ -122,7 +122,7 @@ class JudgingRun:
         result.verdicts = _ranked(result.verdicts)[:VERDICTS_LISTED]
         if result.trajectories:
             tally = f"{result.scored:,} of {result.trajectories:,} trajectories of {request.archetype}"
-            self._store.feed.note("judge", f"{request.judge_model} scored {tally}.")
+            self._store.events.note("judge", f"{request.judge_model} scored {tally}.")
         return result
 
     def _halt(self, reason: str) -> None:

@@ -1,5 +1,6 @@
 """One reply from the local engine: render the prompt, build its sequence, and stream its tokens as text."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -13,10 +14,11 @@ from ...inference.sequence import ChildStopEvent, Sequence
 from ...models import runtime
 from ...models.bases import Base
 from ...models.loaded import LoadedAdapter
+from ...schema.archetypes import ClosedOutput
 from ...schema.chat import Reply
 from ...schema.settings import Settings
 from ..output.detokenizer import Detokenizer
-from ..output.structured_output import constraint_of, mark_tokens
+from ..output.structured_output import closed_constraint, constraint_of, mark_tokens
 from ..output.tool_calls import ToolCallParser
 from ..request import GenerationRequest
 from ..resolve import ResolvedModel
@@ -37,7 +39,9 @@ class Generation:
         self._limit = min(len(prompt) + (request.sampling.max_tokens or settings.max_tokens), base.context)
         self.usual_length = min(self._limit, len(prompt) + settings.max_tokens)
         """The tokens to make room for. A cache takes only what is used, so a huge limit is no reason to refuse."""
-        self._processor = _processor(request, renderer, base, prompt)
+        closed = resolved.closed if request.leaves_format_open else None
+        self._processor = _processor(request, closed, renderer, base, prompt)
+        self._label_logprobs: list[float] | None = [] if closed and closed.labels else None
         self._spell = _speller(renderer.tokenizer) if request.top_logprobs is not None else None
         self._calls = ToolCallParser(request.callable_tools) if request.callable_tools else None
         self._text = Detokenizer(
@@ -72,6 +76,10 @@ class Generation:
             counter.tokens_generated += 1
             if delta := text.add(token, spell(processor.newest) if spell and processor and processor.newest else None):
                 task.emit(delta)
+            if text.text or not text.reasoning:
+                self._note_logprob()
+            elif self._label_logprobs:
+                self._label_logprobs.clear()
             return text.stopped
 
         if not snapshot:
@@ -93,6 +101,17 @@ class Generation:
             on_token=on_token,
         )
 
+    def _note_logprob(self) -> None:
+        if self._label_logprobs is not None and self._processor and self._processor.newest:
+            self._label_logprobs.append(self._processor.newest.logprob)
+
+    def _confidence(self, sequence: Sequence) -> float | None:
+        """Return the probability that the model, left free, would have written this label and ended there."""
+        if self._label_logprobs is None or sequence.stop_token is None:
+            return None
+        self._note_logprob()
+        return math.exp(sum(self._label_logprobs))
+
     def finish(self, sequence: Sequence, task: OperationContext, started: float, ended: float) -> Reply:
         """Stream the text that was held back, and return the whole reply. The times are `perf_counter`'s."""
         request, text, first = self._request, self._text, self._first
@@ -112,6 +131,7 @@ class Generation:
                 "reasoning": text.reasoning,
                 "tool_calls": calls,
                 "logprobs": None if request.top_logprobs is None else text.logprobs,
+                "confidence": self._confidence(sequence),
                 "tokens": count,
                 "cached_tokens": sequence.num_cached_tokens or 0,
                 "latency_ms": 1000 * (ended - started),
@@ -157,9 +177,14 @@ def _too_long(size: str, base: Base) -> InvalidInputError:
     )
 
 
-def _processor(request: GenerationRequest, renderer: Renderer, base: Base, prompt: list[int]) -> LogitsProcessor | None:
+def _processor(
+    request: GenerationRequest, closed: ClosedOutput | None, renderer: Renderer, base: Base, prompt: list[int]
+) -> LogitsProcessor | None:
     """Build the logits processor for the request's bias, penalties, grammar and logprobs, if it has any."""
-    sampling, shape = request.sampling, constraint_of(request, renderer, prompt)
+    sampling = request.sampling
+    shape = closed_constraint(closed, renderer, prompt) if closed else constraint_of(request, renderer, prompt)
+    # A label's confidence needs its tokens' log-probabilities.
+    top_logprobs = (request.top_logprobs or 0) if closed and closed.labels else request.top_logprobs
     penalties = sampling.presence_penalty, sampling.frequency_penalty
     if not (shape or request.logit_bias or any(penalties) or request.top_logprobs is not None):
         return None
@@ -168,7 +193,7 @@ def _processor(request: GenerationRequest, renderer: Renderer, base: Base, promp
     if request.logit_bias:
         _check_tokens(request.logit_bias, renderer, base, "logit_bias")
     grammar = Grammar(shape.lark, renderer.tokenizer, shape.param) if shape else None
-    return LogitsProcessor(request.logit_bias, *penalties, grammar, request.top_logprobs)
+    return LogitsProcessor(request.logit_bias, *penalties, grammar, top_logprobs)
 
 
 def _speller(tokenizer: Any) -> Callable[[TokenLogprobs], TokenChance]:

@@ -25,7 +25,7 @@ from ...store.store import Store
 from ..inference_priority import InferencePriority
 from ..metering import MeteredCall, Tokens
 from ..request import GenerationRequest
-from ..resolve import ResolvedModel, resolve
+from ..resolve import ResolvedModel, resolve, resolve_checkpoint
 from .base import InferenceBackend
 from .generate import Generation
 
@@ -58,6 +58,8 @@ class LocalBackend(InferenceBackend):
         self.in_training = others | {name: newest} if newest else others
 
     def resolve(self, target: Target) -> ResolvedModel:
+        if target.checkpoint:
+            return resolve_checkpoint(self._store, target.name, *target.checkpoint)
         if target.version != TRAINING:
             return resolve(self._store, target)
         if newest := self.in_training.get(target.name):
@@ -87,7 +89,7 @@ class LocalBackend(InferenceBackend):
             loaded.retired = False
             if pin is not None and pin != loaded.allocation.pinned:
                 loaded.allocation.pinned = pin
-                self._store.feed.note("load", f"{'Pinned' if pin else 'Unpinned'} {resolved.role.label}.")
+                self._store.events.note("load", f"{'Pinned' if pin else 'Unpinned'} {resolved.role.label}.")
         return loaded.describe()
 
     def reply(self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext) -> Reply:
@@ -145,7 +147,7 @@ class LocalBackend(InferenceBackend):
             from ...inference.runners.select import select_runner
         label, selection = model.key.label, select_runner(model.weights, task)
         for warning in selection.warnings:
-            self._store.feed.note("warning", f"{label} answers more slowly than it could: {warning}.")
+            self._store.events.note("warning", f"{label} answers more slowly than it could: {warning}.")
         self._pool.add_to_base(model, selection.main.reserved_bytes)
         resources = Resources(
             base.folder.shape.cache_bytes(BLOCK_SIZE, model.weights.dtype.itemsize),

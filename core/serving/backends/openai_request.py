@@ -51,7 +51,7 @@ def request_for(
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "logit_bias": {str(token): bias for token, bias in request.logit_bias.items()},
-        "response_format": dict(request.response_format or {}),
+        "response_format": dict(wanted) if (wanted := request.response_format) and wanted["type"] != "text" else None,
     }
     body |= {key: value for key, value in optional.items() if value}
     if sampling.seed is not None:

@@ -67,7 +67,7 @@ class BackendRegistry:
                     self._remotes[name] = before.pop(name)
                     self._remotes[name].server.setup = setup
                 else:
-                    server = BackendServer(setup, self._store.keys, self._store.feed.note, self.clock)
+                    server = BackendServer(setup, self._store.keys, self._store.events.note, self.clock)
                     adapters = PushedAdapters(server, self._store, self.clock)
                     self._remotes[name] = ConfiguredBackend(server, adapters, self._quotas[name])
             self._outgoing += before.values()
@@ -156,7 +156,7 @@ class BackendRegistry:
                 settings["hosted_fallback"] = after.enabled
             if settings:
                 self._store.settings.update(settings)
-                self._store.feed.changed("settings")
+                self._store.events.changed("settings")
             self._save(after)
         turned = f"Turned {name} {'on' if after.enabled else 'off'}."
         return self._changed(name, turned if "enabled" in given else f"Changed the backend {name}.")
@@ -189,19 +189,19 @@ class BackendRegistry:
                 store.backends.remove(name)
             self._unload_outgoing()
             self._quotas.pop(name, None)
-            store.feed.note("backend", f"Removed the backend {name}.")
+            store.events.note("backend", f"Removed the backend {name}.")
             if setup.key_stored:
                 try:
                     store.keys.delete(name)
                 except UnavailableError:
-                    store.feed.note("warning", f"The keyring could not be opened, and still holds the key of {name}.")
+                    store.events.note("warning", f"The keyring could not be opened, and still holds the key of {name}.")
 
     def _save(self, setup: BackendSetup) -> None:
         _check(setup)
         self._store.backends.save(setup)
 
     def _changed(self, name: str, what: str) -> Backend:
-        self._store.feed.note("backend", what)
+        self._store.events.note("backend", what)
         self._unload_outgoing()
         return self.probe(name)[0]
 

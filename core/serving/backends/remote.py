@@ -102,6 +102,10 @@ class RemoteBackend(InferenceBackend):
         server, settings = self._server, self._store.settings.current
         with self._acquire(resolved, task) as (card, resolved, pushed):
             path, body = request_for(request, resolved.system_prompt, settings, server.setup, card)
+            if (closed := resolved.closed) and pushed and request.leaves_format_open:
+                body["structured_outputs"] = (
+                    {"choice": closed.labels} if closed.labels else {"json": closed.json_schema}
+                )
             body["model"] = pushed.name if pushed else card.id
             # Any other server is believed when it names the model that it ran: llama-server takes any name.
             header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)

@@ -96,7 +96,7 @@ class PushedAdapters:
                     f"a large enough --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, able to read {path}."
                 ) from None
         pushed.loaded_at = self._clock()
-        self._store.feed.note("load", f"Pushed {pushed.label} to {server.name}.")
+        self._store.events.note("load", f"Pushed {pushed.label} to {server.name}.")
 
     def retire(self, chosen: Callable[[PushedAdapter], bool], *, at_once: bool = False) -> tuple[list[str], list[str]]:
         """Unload the chosen: those in use when they end, unless `at_once`. Returns the unloaded and the busy."""
@@ -136,7 +136,7 @@ class PushedAdapters:
         except GreenroomError as error:
             log.warning("Could not unload %s: %s", pushed.label, error)
             return False
-        self._store.feed.note("unload", f"Unloaded {pushed.label} from {self._server.name}.")
+        self._store.events.note("unload", f"Unloaded {pushed.label} from {self._server.name}.")
         return True
 
     def reconcile(self, result: ProbeResult) -> None:

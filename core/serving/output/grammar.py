@@ -1,7 +1,7 @@
 """Constrained decoding with llguidance: the mask of tokens that a grammar allows next."""
 
 import functools
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Any
 
 import llguidance.hf
@@ -29,6 +29,16 @@ def token_table(tokenizer: Any) -> LLTokenizer:
 
 def is_valid(lark: str) -> bool:
     return not LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)[0]
+
+
+def accepts(lark: str, tokenizer: Any, replies: Iterable[list[int]]) -> bool:
+    """Tell whether a grammar can be enforced on a tokenizer, and allows each of these replies as a whole."""
+    try:
+        start = LLMatcher(token_table(tokenizer), lark, log_level=0, limits=_LIMITS)
+    except InvalidInputError:
+        return False
+    matchers = ((start.deep_copy(), reply) for reply in replies)
+    return not start.is_error() and all(one.consume_tokens(reply) and one.is_accepting() for one, reply in matchers)
 
 
 class Grammar:

@@ -1,4 +1,4 @@
-"""Structured output: write a request's JSON schema or tools as a Lark grammar for llguidance."""
+"""Structured output: write a JSON schema, tools or a version's labels as a Lark grammar for llguidance."""
 
 import functools
 import json
@@ -9,6 +9,7 @@ from ...common.errors import InvalidInputError
 from ...data.dialects.messages import Tools
 from ...data.rendering import Renderer
 from ...models import runtime
+from ...schema.archetypes import ClosedOutput
 from ..request import GenerationRequest
 from . import reasoning, tool_calls
 
@@ -53,6 +54,19 @@ def constraint_of(request: GenerationRequest, renderer: Renderer, prompt: list[i
     rules.define("answer", " | ".join(answers))
     rules.define("start", f"{rules.thought(prompt)} answer")
     return OutputConstraint("\n".join(rules.lines), "response_format" if schema is not None and not forced else "tools")
+
+
+def closed_constraint(closed: ClosedOutput, renderer: Renderer, prompt: list[int]) -> OutputConstraint:
+    """Return the grammar of a closed task's replies."""
+    rules = _Rules(renderer)
+    if closed.labels:
+        rules.define("ANSWER", " | ".join(json.dumps(label, ensure_ascii=False) for label in closed.labels))
+    else:
+        # With any white space, as the version has learned its data's own.
+        rules.define("answer", f"%json {json.dumps(closed.json_schema)}")
+    # Some templates and tokenizers begin a reply with a space.
+    rules.define("start", f'{rules.thought(prompt)} " "? {"ANSWER" if closed.labels else "answer"}')
+    return OutputConstraint("\n".join(rules.lines), "model")
 
 
 def _answer_schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -11,6 +11,10 @@ class SuiteStore(PublishingStore):
         """Return an archetype's suites, oldest first."""
         return self._database.records(Suite, "SELECT body FROM suites WHERE archetype = ? ORDER BY id", archetype)
 
+    def made_by_run(self, archetype: str) -> Suite | None:
+        """Return the suite of a run's held-out rows. An archetype has one only while it has no other."""
+        return next((suite for suite in self.of(archetype) if suite.run is not None), None)
+
     def scores_greedily(self, archetype: str) -> bool:
         """Tell whether any of its suites scores greedy replies."""
         sql = "SELECT 1 FROM suites WHERE archetype = ? AND json_extract(body, '$.metric') NOT IN (?, ?)"
@@ -24,9 +28,12 @@ class SuiteStore(PublishingStore):
         return known[name]
 
     def save(self, suite: Suite) -> None:
+        """Store a suite. A user's own takes the place of one that a run made."""
         sql = """INSERT INTO suites VALUES (NULL, ?, ?, ?)
                  ON CONFLICT (archetype, name) DO UPDATE SET body = excluded.body"""
         with self._database.transaction():
+            made = "DELETE FROM suites WHERE archetype = ? AND json_extract(body, '$.run') NOT NULL"
+            self._database.execute(made, suite.archetype)
             self._database.execute(sql, suite.archetype, suite.name, suite.model_dump_json())
             self._sweep(suite.archetype)
 

@@ -10,6 +10,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from ...common.errors import NotFoundError
+from ...common.records import Record
+from ...schema.archetypes import DefaultSampling
 from ...schema.events import LogEvent, MetricEvent, RunEvent
 from ...schema.training import (
     ACTIVE_STATUSES,
@@ -31,6 +33,25 @@ STEPS_IN_A_PAGE = 2000
 _ORDERS = {"newest": "step DESC, id", "best": "reward DESC NULLS LAST, id", "worst": "reward NULLS LAST, id"}
 
 
+class StageSplit(Record):
+    """The rows of a stage's dataset that it does not train on, by position."""
+
+    validation: list[int]
+    left_out: list[int]
+    """Rows that are in the archetype's suite, or nearly the same as one that is, and are not validated on."""
+    is_suite: bool = False
+    """Whether the validation rows are the suite's, with the user's corrections."""
+
+
+class RunSetup(Record):
+    """What a run settled as it began: its splits, and how its weights are to be served."""
+
+    splits: list[StageSplit | None]
+    template: str
+    system_prompt: str
+    sampling: DefaultSampling
+
+
 @lru_cache(maxsize=4096)
 def _in_full(body: str) -> str:
     """Return a stored run's JSON with the defaults of any fields added since."""
@@ -46,6 +67,16 @@ class RunStore(PublishingStore):
     def folder(self, run: int) -> Path:
         found = self.get(run)
         return Path(found.checkpoint_root, found.unique_name) if found.checkpoint_root else self._root / str(run)
+
+    def weights_folder(self, run: int, step: int | None = None) -> Path:
+        """Return the folder of a checkpoint's adapter or, with no step, the one that holds them all."""
+        return self.folder(run) / "weights" / ("" if step is None else str(step))
+
+    def setup(self, run: int) -> RunSetup | None:
+        return self._database.record(RunSetup, "SELECT body FROM run_setups WHERE run = ?", run)
+
+    def set_up(self, run: int, setup: RunSetup) -> None:
+        self._database.execute("INSERT OR REPLACE INTO run_setups VALUES (?, ?)", run, setup.model_dump_json())
 
     def add(self, **fields: Any) -> Run:
         with self._database.transaction():

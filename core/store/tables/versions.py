@@ -19,6 +19,8 @@ from ..files import Staging, put_in_place, sha256_of
 log = logging.getLogger(__name__)
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
+BEFORE_REFIT = "before-refit"
+"""The folder, within a version's, of its weights as they were scored."""
 
 
 class VersionStore(PublishingStore):
@@ -56,9 +58,16 @@ class VersionStore(PublishingStore):
     def folder(self, version: Version) -> Path:
         return self._root / version.archetype / version.version
 
+    def before_refit(self, version: Version) -> Path | None:
+        """Return the folder of a refit version's weights as they were scored. A copy in storage leaves them behind."""
+        folder = self.folder(version) / BEFORE_REFIT
+        return folder if version.before_refit and folder.exists() else None
+
     def add(self, archetype: str, staged: Path, id_prefix: str, **provenance: Any) -> Version:
         """Take over a staged adapter folder as the archetype's next version."""
         digests = {"sha256": sha256_of(staged / WEIGHTS), "config_sha256": sha256_of(staged / CONFIG)}
+        if (staged / BEFORE_REFIT).exists():
+            digests["before_refit"] = sha256_of(staged / BEFORE_REFIT / WEIGHTS)
         with self._database.transaction():
             names = (f"SELECT version FROM {table} WHERE archetype = ?1" for table in ("versions", "reserved_versions"))
             earlier = (ordinal(row[0]) for row in self._database.rows(" UNION ".join(names), archetype))
@@ -84,7 +93,7 @@ class VersionStore(PublishingStore):
             # Damaged files, or a folder that no row names after a crash between the rename and the commit.
             self._staging.trash(self.folder(version), "-".join(key))
             put_in_place(staged, self.folder(version))
-            for file in self.folder(version).iterdir():
+            for file in filter(Path.is_file, self.folder(version).rglob("*")):
                 file.chmod(0o444)
             self._database.execute("DELETE FROM reserved_versions WHERE archetype = ? AND version = ?", *key)
             self._database.execute("INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", *key, body)

@@ -56,7 +56,12 @@ class SubprocessLauncher(Launcher):
         context.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
             coordinator = WorkerCoordinator(spec, context)
-            targets = {"logger": logger, "aux_client": context.aux_client, "judge": context.judge}
+            targets = {
+                "logger": logger,
+                "aux_client": context.aux_client,
+                "judge": context.judge,
+                "saved_steps": context.saved_steps,
+            }
             server = held.enter_context(contextlib.closing(rpc.RpcServer({"coordinator": coordinator, **targets})))
             held.callback(coordinator.close)
             context.local_backend.serve_training(run.archetype, coordinator.route)

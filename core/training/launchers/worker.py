@@ -32,6 +32,7 @@ from ..control import Control
 from ..metrics import MetricsLogger
 from ..process_group import ProcessGroup
 from ..protocols import StageContext
+from ..saved_steps import SavedSteps
 from . import process_guard
 from .distributed import DistributedGroup, WorkerLostError
 from .liger import apply_liger
@@ -98,8 +99,8 @@ class _Worker:
         own = CPU if device.type == "cpu" else f"GPU-{torch.cuda.get_device_properties(device).uuid}"
         probe = Probe(lambda: own != CPU, torch_has_cuda())
         devices = Devices(lambda: [reading for reading in probe.read() if reading.id == own], settings, time.time)
-        self._bases = Bases(Hub(store.feed), settings)
-        self._pool = ModelPool(devices, Loader(), settings, store.feed.note, time.time)
+        self._bases = Bases(Hub(store.events), settings)
+        self._pool = ModelPool(devices, Loader(), settings, store.events.note, time.time)
         self._local_backend = LocalBackend(store, self._bases, self._pool, lambda _: None)
         self._control = Control(OperationContext(), self._local_backend.priority)
 
@@ -154,6 +155,7 @@ class _Worker:
                 control=self._control,
                 logger=self._logger(),
                 checkpoints=checkpoints,
+                saved_steps=cast(SavedSteps, RpcProxy(self._exchange, "saved_steps")),
                 process_group=self._group,
                 start=write_files(spec.start, folder / "start") if spec.start else None,
                 folder=folder,

@@ -1,12 +1,18 @@
-"""Classifies the kind of answer that a dataset asks for, and scores a reply against a reference."""
+"""Classifies the kind of answer that a dataset asks for, and finds the closed set of replies where it has one."""
 
 import json
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+from ...common.json_replies import read_json_reply
 from ...data.conversion import as_prompt
-from ...data.index import RowMeta
-from .selection import MOST_CLASSES, DataSplit
+from ...data.index import RowMeta, asked_in, conversation_of
+from ...data.labels import MOST_LABELS, distinct_labels, has_labels
+from ...schema.archetypes import ClosedOutput
+from .json_shape import schema_of
+from .selection import DataSplit
 
 AnswerKind = Literal["label", "json", "exact", "open"]
 """One of a fixed set; a JSON value; any other single right answer, such as a number; or free text."""
@@ -15,6 +21,9 @@ _MOST = 0.9
 _ROWS_READ = 64
 _WORDS_IN_A_SHORT_ANSWER = 4
 _FINAL_ANSWER = re.compile(r"^#### *\S+\s*\Z|\\boxed\{", re.MULTILINE)
+_MOST_UNSEEN = 0.05
+"""The share of rows whose label occurs once estimates how often a new text needs a label that the data lacks."""
+_FEW_LABELS = 12
 
 
 def answer_kind(split: DataSplit) -> AnswerKind:
@@ -22,10 +31,9 @@ def answer_kind(split: DataSplit) -> AnswerKind:
     if split.table.kind in ("text", "prompts") or not rows or _has_many_right_answers(rows):
         return "open"
     replies = [str(as_prompt(content)["response"]) for content in split.some(_ROWS_READ).contents()]
-    if sum(isinstance(_parsed(reply), dict | list) for reply in replies) >= _MOST * len(replies):
+    if sum(isinstance(read_json_reply(reply), dict | list) for reply in replies) >= _MOST * len(replies):
         return "json"
-    labels = [row.label for row in rows if row.label is not None]
-    if len(labels) >= _MOST * len(rows) and 1 < len(set(labels)) <= min(MOST_CLASSES, len(rows) / 2):
+    if has_labels(rows):
         return "label"
     exact = [
         0 < len(reply.split()) <= _WORDS_IN_A_SHORT_ANSWER or bool(_FINAL_ANSWER.search(reply)) for reply in replies
@@ -38,18 +46,57 @@ def _has_many_right_answers(rows: list[RowMeta]) -> bool:
     return len({(row.prompt_key, row.label) for row in rows}) > 1.5 * len({row.prompt_key for row in rows})
 
 
-def score_reply(kind: AnswerKind, reply: str, reference: str) -> float:
-    """Return 1 for the right answer; for a JSON object, the share of its fields that are right."""
-    if kind != "json" or (wanted := _parsed(reference)) is None:
-        return float(reply.strip() == reference.strip())
-    given = _parsed(reply)
-    if isinstance(wanted, dict) and isinstance(given, dict) and (keys := wanted.keys() | given.keys()):
-        return sum(wanted.get(key, ...) == given.get(key, ...) for key in keys) / len(keys)
-    return float(given == wanted)
+def closed_output(split: DataSplit, kind: AnswerKind, before: ClosedOutput | None) -> ClosedOutput | None:
+    """Return the set that every reply is in, if new texts can be expected to need no other.
 
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text.strip().removeprefix("```json").strip("`"))
-    except (ValueError, RecursionError):
+    `before` is that of the weights that training starts from, which the result includes.
+    """
+    if split.table.kind in ("text", "prompts") or split.made or _writes_more(split):
         return None
+    if (before and before.json_schema) or (kind == "json" and not before):
+        try:
+            return ClosedOutput(json_schema=schema_of(_json_replies(split), before.json_schema if before else None))
+        except (ValueError, RecursionError):
+            return None
+    counts, known = Counter(distinct_labels(split.rows)), set(before.labels if before else ())
+    labels = known | {label for label in counts if label is not None}
+    if None in counts or len(labels) > MOST_LABELS:
+        return None
+    if labels != known:
+        once = sum(count == 1 and label not in known for label, count in counts.items())
+        if (kind != "label" and not before) or once > _MOST_UNSEEN * counts.total():
+            return None
+        if len(labels) > _FEW_LABELS and _is_worked_out(split, labels):
+            return None
+    return ClosedOutput(labels=sorted(labels))
+
+
+def _writes_more(split: DataSplit) -> bool:
+    """Tell whether rows teach reasoning or tool calls, which a closed set would shut out."""
+    rows = split.some(_ROWS_READ).contents()
+    return any("tools" in row or any("reasoning_content" in turn for turn in conversation_of(row)) for row in rows)
+
+
+def _is_worked_out(split: DataSplit, labels: Iterable[str]) -> bool:
+    """Tell whether replies are numbers, or are copied from the text. A new text may then need any other."""
+    folded = [label.casefold() for label in labels]
+    if all(type(read_json_reply(label)) in (int, float) for label in folded):
+        return True
+    some = split.some(_ROWS_READ)
+    asked = [asked_in(content).casefold() for content in some.contents()]
+    # A prompt that lists every label offers a choice.
+    copied = (
+        str(row.label).casefold() in text and not all(label in text for label in folded)
+        for row, text in zip(some.rows, asked, strict=True)
+    )
+    return sum(copied) >= _MOST * len(asked)
+
+
+def _json_replies(split: DataSplit) -> Iterator[Any]:
+    """Yield every reply's value. Raises `ValueError` at one that is not bare JSON."""
+    for content in split.contents():
+        for message in conversation_of(content):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                if not isinstance(value := json.loads(message["content"]), dict | list):
+                    raise ValueError("It is neither an object nor an array.")
+                yield value

@@ -21,8 +21,15 @@ MOST_VALIDATION_ROWS = {"sft": 200, "dpo": 200, "grpo": 32}
 FEWEST_EVALUATIONS, MOST_EVALUATIONS = 4, 20
 _TRAINED_PER_VALIDATED = 4
 """Rows trained on between two evaluations, for each row that one reads."""
-_RATES = {"sft": (5e-4, 2e-4), "dpo": (1e-4, 2e-5), "grpo": (2e-4, 2e-5)}
+_RATES = {"dpo": (1e-4, 2e-5), "grpo": (2e-4, 2e-5)}
 """Under and over a billion parameters."""
+_SFT_RATE, _AT_WIDTH, _MOST_SFT_RATE = 5e-4, 2048, 1e-3
+"""SFT's rate falls with the square root of the model's width."""
+_USUAL_EPOCHS = 3
+_AUGMENTED_EPOCHS, _SCORED_EPOCHS, _OPEN_EPOCHS = (6500, 3, 12), (4000, 2, 8), (3000, 1, 3)
+"""The rows for SFT to see in all, and the fewest and the most epochs."""
+_SCARCE = 20
+"""With fewer rows than this for each label, they are soon learned by heart, and the held-out ones are missed."""
 _BETAS = {"dpo": 0.1, "grpo": 0.01}
 
 
@@ -67,23 +74,66 @@ class AutoConfig:
         share = self.recipe.validation_split or 0
         return min(max(1, round(share * rows)), rows - 1) if share else 0
 
-    def schedule(self, shape: ModelDims, examples: int, validated: int) -> int:
-        """Settle the rate, the batch and the evaluations. Returns the number of steps."""
+    def for_labels(self, rows: int, labels: int, *, may_refit: bool) -> None:
+        """Settle how to make the most of few labelled rows. Call before `schedule`."""
+        if self.is_length_automatic and rows < _SCARCE * labels:
+            self.decide("augment", True, f"A label has under {_SCARCE} rows, so their texts are varied at every step.")
+            if may_refit:
+                self.decide("refit", True, "The held-out rows are learned too, once they have been scored.")
+
+    @property
+    def is_length_automatic(self) -> bool:
+        return self.recipe.max_steps is None and self.recipe.num_train_epochs is None
+
+    def _rate(self, shape: ModelDims) -> None:
         method, large = self.recipe.method, shape.parameters >= 1e9
-        rate, model = _RATES[method][large], f"a model {'over' if large else 'under'} a billion parameters"
+        if method == "sft":
+            rate = float(f"{min(_MOST_SFT_RATE, _SFT_RATE * math.sqrt(_AT_WIDTH / shape.hidden)):.2g}")
+            model = f"a model of width {shape.hidden:,}"
+        else:
+            rate, model = _RATES[method][large], f"a model {'over' if large else 'under'} a billion parameters"
         self.decide("learning_rate", rate, f"The learning rate is {rate:g}, for {method.upper()} on {model}.")
+
+    def _epochs(self, examples: int, is_scored: bool) -> None:
+        epochs = _USUAL_EPOCHS
+        if self.recipe.method == "sft":
+            wanted, fewest, most = (
+                _AUGMENTED_EPOCHS if self.recipe.augment else _SCORED_EPOCHS if is_scored else _OPEN_EPOCHS
+            )
+            epochs = min(most, max(fewest, math.ceil(wanted / examples)))
+        if self.recipe.max_steps is None:
+            self.decide("num_train_epochs", epochs, f"It trains for {plural(epochs, 'epoch')}, for data of this size.")
+
+    def schedule(self, shape: ModelDims, examples: int, validated: int, *, is_scored: bool = False) -> int:
+        """Settle the rate, the length, the batch and the evaluations. Returns the number of steps.
+
+        `is_scored` says that the replies are labels or JSON, which each evaluation writes.
+        """
+        method, may_stop = self.recipe.method, self.is_length_automatic and self.recipe.method == "sft" and validated
+        self._rate(shape)
+        self._epochs(examples, is_scored)
         if beta := _BETAS.get(method):
             self.decide("beta", beta, f"beta is {beta:g}, which is usual for {method.upper()}.")
         unit = {"sft": "rows", "dpo": "pairs", "grpo": "completions"}[method]
         self.decide("per_device_train_batch_size", self.recipe.batch, f"A micro-batch is {self.recipe.batch} {unit}.")
         recipe = self.recipe
-        steps = recipe.max_steps or math.ceil(recipe.num_train_epochs * math.ceil(examples / rows_in_a_step(recipe)))
+        steps = recipe.max_steps or math.ceil(
+            (recipe.num_train_epochs or 0) * math.ceil(examples / rows_in_a_step(recipe))
+        )
+        if recipe.warmup_steps is None and (warmup := recipe.warmup(steps)):
+            self.notes.append(f"The rate warms up over {plural(warmup, 'step')}.")
         quarter = math.ceil(steps / FEWEST_EVALUATIONS)
         self.decide("sample_steps", recipe.eval_steps or max(10, quarter))
-        affordable = math.ceil(_TRAINED_PER_VALIDATED * validated / recipe.step_batch)
+        affordable = math.ceil(_TRAINED_PER_VALIDATED * validated * (2 if is_scored else 1) / recipe.step_batch)
         every = max(math.ceil(steps / MOST_EVALUATIONS), min(affordable, max(5, quarter)))
         reason = f"Validation runs every {plural(every, 'step')}, and at the end."
         self.decide("eval_steps", every, reason if validated else "")
+        if may_stop:
+            # A score can stand still for long, and then rise as the rate decays.
+            patience = max(
+                FEWEST_EVALUATIONS, math.ceil(steps / (self.recipe.eval_steps or every) / (2 if is_scored else 4))
+            )
+            self.decide("early_stopping_patience", patience, f"It stops after {patience} evaluations with no gain.")
         return steps
 
     def size_micro_batch(

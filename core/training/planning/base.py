@@ -11,6 +11,7 @@ from ...models.memory import estimate
 from ...models.pool import MemoryEstimate
 from ...schema.models import Fit
 from ...schema.training import Finding
+from ...store.tables.runs import RunSetup
 from ..services import TrainingServices
 from ..stage_data import StageData
 from .auto_config import AutoConfig, MicroBatchSize
@@ -77,4 +78,4 @@ class Prepared:
     plans: list[StagePlan]
     data: list[StageData]
     findings: list[Finding]
-    chat_prompt: str
+    setup: RunSetup

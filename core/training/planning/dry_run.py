@@ -22,7 +22,7 @@ from .checks import LengthStats, Limit
 from .initial_model import InitialModel
 from .planner import RunPlanner
 from .selection import DataSelection, DataSplit
-from .stage_plan import StagePlan
+from .stage_plan import StagePlan, scored
 from .tokenizing import ExampleTokenizer
 
 _BYTES_IN_A_TOKEN = 3
@@ -63,13 +63,15 @@ def plan_run(
         notes.append(f"Each of {workers} workers takes a batch, so a step learns from {workers} times as much.")
     if ahead := services.store.runs.active():
         notes.append(f"It waits for {plural(len(ahead), 'run')}, whose memory is then free too.")
-    chosen = plans[-1].chosen
+    last = scored(plans)[-1]
+    chosen = last.chosen
     return TrainingPlan(
         data=chosen.report if chosen else DataReport(dialect=f"groups from {sources[-1].title}", **_NO_DATA),
-        train_rows=plans[-1].summary.train_rows,
-        validation_rows=plans[-1].summary.validation_rows,
+        train_rows=last.summary.train_rows,
+        validation_rows=last.summary.validation_rows,
         total_steps=sum(plan.summary.steps for plan in plans),
         stages=[plan.summary for plan in plans],
+        learning_rate=last.recipe.learning_rate,
         fit=verdict,
         budget=budget,
         seconds=seconds,

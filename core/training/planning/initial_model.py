@@ -9,7 +9,7 @@ from ...models.folder import read_json
 from ...schema.names import BASE, Target
 from ...schema.recipe import LIVE, Recipe
 from ...schema.training import Finding
-from ...serving.resolve import resolve
+from ...serving.resolve import resolve, resolve_before_refit
 from ...store.store import Store
 from ...store.tables.versions import CONFIG
 from ..findings import info, warning
@@ -33,7 +33,9 @@ def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
     if version in (None, BASE):
         fresh = recipe.model_copy(update={"start_from": None})
         return InitialModel(fresh, BaseSpec.of(archetype), archetype.system_prompt, renderer_template(recipe))
-    route = resolve(store, Target(name, version))
+    # A refit has learned the suite's rows, and whatever continued it could never be scored on them.
+    unfit = resolve_before_refit(store, archetype, version)
+    route = unfit or resolve(store, Target(name, version))
     assert route.role.folder, "a version has a folder"
     route.role.verify()
     config = read_json(route.role.folder / CONFIG)
@@ -45,7 +47,7 @@ def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
         "lora_alpha": float(config.get("lora_alpha", 8)),
         "lora_target_modules": targets if isinstance(targets, str) else _kinds(targets),
     }
-    findings = []
+    findings = [info("before_refit", f"It continues {version} as it was scored, before its refit.")] if unfit else []
     given = recipe.model_dump(include=set(shape), exclude_defaults=True)
     if ignored := [key for key, value in given.items() if value != shape[key]]:
         message = f"The adapter keeps the shape of {version}, so {' and '.join(ignored)} will not be used."

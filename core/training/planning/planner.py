@@ -1,7 +1,7 @@
 """Plans a run stage by stage, loading no weights. The check before a run and the job itself share this."""
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from statistics import fmean
@@ -21,7 +21,8 @@ from ...schema.data import Content
 from ...schema.models import Fit
 from ...schema.recipe import Method, Recipe, RecipeStage
 from ...schema.training import Finding, RunStage
-from ..findings import info
+from ...store.tables.runs import StageSplit
+from ..findings import info, warning
 from ..protocols import Implementations
 from ..services import TrainingServices
 from . import checks
@@ -29,6 +30,7 @@ from .answers import answer_kind
 from .auto_config import AutoConfig
 from .base import Planner
 from .checks import LengthStats, Limit
+from .held_out import SuiteRows
 from .initial_model import InitialModel
 from .memory_estimate import StageMemory
 from .selection import DataSelection, DataSplit, select
@@ -40,6 +42,7 @@ _TASKS_SAMPLED = 256
 _OBSERVATION_TOKENS = 128
 _FEWEST_TOKENS = 256
 """With less memory than this takes, a run is refused."""
+_NO_REFIT = warning("unused_key", "refit is set, but needs rows held out of the data, and a run on this machine.", "")
 
 
 class Measure(Protocol):
@@ -68,14 +71,21 @@ class RunPlanner(Planner):
     ) -> None:
         super().__init__(services, name, initial, base, task)
         self._implementations, self._launcher = implementations, implementations.launchers[initial.recipe.launcher]
+        self._suite = SuiteRows.of(services.store, services.library, name, task)
         self.in_engine, self.manages_memory = self._launcher.in_engine, self._launcher.manages_memory
 
     def fit(self, working: MemoryEstimate) -> Fit:
         return self._launcher.fit(self, self.with_unpacking(working))
 
     def plan_stages(
-        self, dataset: str, columns: Mapping[str, str], held_out: str | None, measure: Measure
+        self,
+        dataset: str,
+        columns: Mapping[str, str],
+        held_out: str | None,
+        measure: Measure,
+        begun: Sequence[StageSplit | None] = (),
     ) -> list[StagePlan]:
+        """Plan each stage, and a refit if one is due. `begun` has the splits of a run that has already made them."""
         plans: list[StagePlan] = []
         stages = self.initial.recipe.in_stages()
         for number, stage in enumerate(stages, start=1):
@@ -83,14 +93,24 @@ class RunPlanner(Planner):
                 shared = {"data": dataset, "validation_data": stage.validation_data or held_out}
                 stage = stage.model_copy(update={**shared, "map": stage.map or dict(columns)})
             label = f"Stage {number}: " if len(stages) > 1 else ""
+            split = begun[number - 1] if number <= len(begun) else None
             try:
                 first_step = 1 + sum(plan.summary.steps for plan in plans)
-                plan = self._external_stage(stage.recipe, first_step) or self._stage(stage, first_step, measure)
+                plan = self._external_stage(stage.recipe, first_step) or self._stage(stage, first_step, measure, split)
             except InvalidInputError as error:
                 raise InvalidInputError(f"{label}{error}") from None
             findings = [found.model_copy(update={"message": label + found.message}) for found in plan.findings]
             plans.append(replace(plan, findings=findings, notes=[label + note for note in plan.notes]))
-        return plans
+        return (
+            [*plans, plans[-1].refit()]
+            if plans[-1].recipe.refit and self._may_refit(plans[-1].recipe, plans[-1].chosen)
+            else plans
+        )
+
+    def _may_refit(self, recipe: Recipe, chosen: DataSelection | None) -> bool:
+        """Tell whether a run could learn its held-out rows. Those that the user set apart never are."""
+        has_rows = chosen is not None and bool(chosen.split.validation)
+        return has_rows and recipe.method == "sft" and not self.initial.recipe.stages and self._launcher.has_adapters
 
     def findings(self, plans: list[StagePlan]) -> list[Finding]:
         of_run = [*self.initial.findings, *checks.unused_keys(self.initial.recipe)]
@@ -104,10 +124,19 @@ class RunPlanner(Planner):
         plan.findings.extend(checks.layer_findings(self._base, recipe) if self._base else ())
         return plan
 
-    def _stage(self, stage: RecipeStage, first_step: int, measure: Measure) -> StagePlan:
+    def _stage(self, stage: RecipeStage, first_step: int, measure: Measure, begun: StageSplit | None) -> StagePlan:
         assert stage.data, "the run's data stands in"
         auto, method = AutoConfig(stage.recipe, []), stage.recipe.method
-        chosen = select(self.services.library, stage.data, stage.map or {}, stage.validation_data, auto, self._task)
+        chosen = select(
+            self.services.library,
+            stage.data,
+            stage.map or {},
+            stage.validation_data,
+            auto,
+            self._task,
+            self._suite,
+            begun,
+        )
         plugins, rewards, environment = self.services.store.plugins, None, None
         if method == "grpo" and not chosen.training.made:
             rewards = Rewards(stage.recipe, plugins)
@@ -129,7 +158,13 @@ class RunPlanner(Planner):
         training, validation, both, memory = sized
         auto.decide("max_length", both.limit.tokens, f"{reason} {both.limit.tokens:,} tokens.")
         examples = max(1, round(len(training.kept()) * training.scale))
-        steps = auto.schedule(self.shape, examples, validation.usable_rows())
+        answers = "open" if method == "grpo" else answer_kind(chosen.training)
+        may_refit = self._may_refit(stage.recipe, chosen)
+        chosen.findings.extend([_NO_REFIT] if stage.recipe.refit and method == "sft" and not may_refit else ())
+        if answers == "label" and method == "sft":
+            labels = len({row.label for row in chosen.training.rows})
+            auto.for_labels(examples, labels, may_refit=may_refit and stage.recipe.validation_split is None)
+        steps = auto.schedule(self.shape, examples, validation.usable_rows(), is_scored=answers in ("label", "json"))
         micro_batch = self.size_micro_batch(auto, replace(memory, recipe=auto.recipe), examples)
         table = chosen.training.table
         summary = RunStage(
@@ -154,7 +189,7 @@ class RunPlanner(Planner):
             rewards=rewards,
             environment=environment,
             episode_calls=calls,
-            answers="open" if method == "grpo" else answer_kind(chosen.training),
+            answers=answers,
         )
         source, backend = self._implementations.rollouts_for(plan)
         plan.findings.extend(source.preflight(self, plan) if source else ())

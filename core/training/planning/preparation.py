@@ -6,38 +6,48 @@ from ...common.operation import OperationContext
 from ...data.index import conversation_of
 from ...data.lengths import measure
 from ...data.manager import DatasetManager
-from ...data.rendering import Example
+from ...data.rendering import Example, Renderer
+from ...models import runtime
 from ...models.bases import BaseSpec
 from ...models.memory import estimate
 from ...rollouts.types import Prompt
-from ...schema.archetypes import DefaultSampling
-from ...schema.evaluation import ANSWER_CHECKS
+from ...schema.archetypes import ClosedOutput, DefaultSampling, Version
+from ...schema.evaluation import ANSWER_CHECKS, EXACT, JSON_FIELDS, LOSS
+from ...schema.names import BASE
 from ...schema.recipe import Method
-from ...schema.training import Run, RunStage
+from ...schema.training import REWARD, Run, RunStage
+from ...serving.output.structured_output import closed_constraint
+from ...serving.resolve import find_version
+from ...store.store import Store
+from ...store.tables.runs import RunSetup, StageSplit
 from ..findings import raise_first_error
 from ..protocols import Implementations
 from ..services import TrainingServices
 from ..stage_data import StageData
+from .answers import closed_output
 from .base import Prepared
 from .checks import LengthStats, Limit
 from .initial_model import find_initial_model
 from .planner import RunPlanner
 from .selection import DataSelection, DataSplit
-from .stage_plan import StagePlan
+from .stage_plan import REFIT_REPEATS, StagePlan, scored
 from .tokenizing import ExampleTokenizer, Item, Pair
 
 _LONGEST_SCORED = 256
 """Longer answers would take too long to write at every evaluation."""
+_REPLIES_CHECKED = 64
 
 
-def default_sampling(prepared: Prepared, inherited: DefaultSampling) -> DefaultSampling:
+def _default_sampling(
+    plans: list[StagePlan], data: list[StageData], inherited: DefaultSampling, closed: ClosedOutput | None
+) -> DefaultSampling:
     """Return the new version's defaults: greedy if a task has one right answer, with room for the longest reply."""
-    plans, stages = prepared.plans, zip(prepared.plans, prepared.data, strict=True)
+    stages = zip(plans, data, strict=True)
     is_greedy = any(plan.answers != "open" or ANSWER_CHECKS & set(plan.recipe.rewards) for plan in plans)
-    lengths = [_reply_length(item) for plan, data in stages if plan.has_replies for item in data.training]
+    lengths = [_reply_length(item) for plan, its in stages if plan.has_replies for item in its.training]
     lengths += [plan.recipe.max_completion_length for plan in plans if plan.recipe.plays]
     longest = max([inherited.longest_reply, *lengths])
-    return DefaultSampling(temperature=0 if is_greedy else inherited.temperature, longest_reply=longest)
+    return DefaultSampling(temperature=0 if is_greedy else inherited.temperature, longest_reply=longest, closed=closed)
 
 
 def _reply_length(item: Item) -> int:
@@ -97,16 +107,70 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
         RunPlanner(services, implementations, run.archetype, initial, base, task),
         _KeepTokens(services.library),
     )
-    plans = planner.plan_stages(run.dataset, run.map, run.validation_dataset, tokens)
+    plans = planner.plan_stages(run.dataset, run.map, run.validation_dataset, tokens, _splits_made(services.store, run))
     findings, data = planner.findings(plans), list[StageData]()
     raise_first_error(findings)
     if run.step and run.stages:
         plans = list(map(_as_begun, plans, run.stages))
+    archetype, renderer = services.store.archetypes.get(run.archetype), services.bases.renderer(base, initial.template)
+    parent = find_version(archetype, run.recipe.start_from or BASE)
+    closed = _closed_output(planner, scored(plans), parent, renderer)
     for plan in plans:
-        data.append(_stage_data(planner, plan, tokens, is_continued=bool(data or initial.adapter)))
+        if plan.summary.refit:
+            data.append(_refit_data(plan, data[-1]))
+        else:
+            data.append(_stage_data(planner, plan, tokens, is_continued=bool(data or initial.adapter)))
+        # A stage's last step needs no pause: the job makes that one, with the stage's result in hand.
+        if run.pause_at and 0 < (step := run.pause_at - plan.summary.first_step + 1) < plan.summary.steps:
+            data[-1] = replace(data[-1], pause_at=step)
+        if closed and archetype.constrained:
+            questions = data[-1].questions
+            grammar = closed_constraint(closed, renderer, questions[0].ids).lark if questions else None
+            data[-1] = replace(data[-1], closed=closed, grammar=grammar)
     last = plans[-1].chosen
-    chat_prompt = _chat_prompt(last.training, run.system_prompt) if last else run.system_prompt
-    return Prepared(base, planner, services.bases.renderer(base, initial.template), plans, data, findings, chat_prompt)
+    # An earlier release chose the rows of a run that it began, and kept no record of them.
+    is_unknown = run.step and not _splits_made(services.store, run)
+    setup = RunSetup(
+        splits=[] if is_unknown else [plan.chosen and plan.chosen.split for plan in scored(plans)],
+        template=renderer.template,
+        system_prompt=_chat_prompt(last.training, run.system_prompt) if last else run.system_prompt,
+        sampling=_default_sampling(plans, data, parent.sampling if parent else DefaultSampling(), closed),
+    )
+    return Prepared(base, planner, renderer, plans, data, findings, setup)
+
+
+def _splits_made(store: Store, run: Run) -> list[StageSplit | None]:
+    """Return the splits that a run has made. The runs of a sweep share them, so that their scores can be compared."""
+    numbers = [run.run, *(one.run for one in (store.sweeps.get(run.sweep).runs if run.sweep else ()))]
+    return next((setup.splits for number in numbers if (setup := store.runs.setup(number))), [])
+
+
+def _closed_output(
+    planner: RunPlanner, plans: list[StagePlan], parent: Version | None, renderer: Renderer
+) -> ClosedOutput | None:
+    """Return the set of replies of a version that has learned one closed task, and nothing else."""
+    closed = parent.sampling.closed if parent else None
+    for plan in plans:
+        is_open = closed is None and (parent is not None or plan is not plans[0])
+        # Any other reward may teach it to write more than the answer.
+        if (
+            is_open
+            or not (chosen := plan.chosen)
+            or plan.environment
+            or set(plan.recipe.rewards) - {EXACT, JSON_FIELDS}
+        ):
+            return None
+        rows = chosen.training.rows + (chosen.validation.rows if chosen.split.validation else [])
+        closed = closed_output(chosen.training.with_rows(rows), plan.answers, closed)
+    tokenizer = planner.tokenizer(plans[-1].training.limit)
+    if not (closed and chosen and tokenizer):
+        return None
+    with runtime.importing():
+        from ...serving.output.grammar import accepts
+    # A grammar that shut out the data's own replies would make the version wrong.
+    prompts = tokenizer.samples(chosen.training, _REPLIES_CHECKED)
+    replies = [renderer.encode_text((prompt.reference or "").strip()) for prompt in prompts]
+    return closed if accepts(closed_constraint(closed, renderer, []).lark, renderer.tokenizer, replies) else None
 
 
 def _stage_data(planner: RunPlanner, plan: StagePlan, tokens: _KeepTokens, *, is_continued: bool) -> StageData:
@@ -118,8 +182,15 @@ def _stage_data(planner: RunPlanner, plan: StagePlan, tokens: _KeepTokens, *, is
     # GRPO has its rollouts to read.
     count = 0 if recipe.method == "grpo" else recipe.num_samples
     samples = tokenizer.samples(chosen.validation if chosen.validation.rows else chosen.training, count)
-    questions = _questions(plan, chosen, tokenizer)
-    return StageData(recipe, steps, training, validation, samples, is_continued, plan.answers, *questions)
+    questions, longest = _questions(plan, chosen, tokenizer)
+    by_answers = JSON_FIELDS if plan.answers == "json" else EXACT
+    metric = None if not validation else REWARD if recipe.method == "grpo" else by_answers if questions else LOSS
+    return StageData(recipe, steps, training, validation, samples, is_continued, metric, questions, longest)
+
+
+def _refit_data(plan: StagePlan, before: StageData) -> StageData:
+    training = [*before.training, *list(before.validation) * REFIT_REPEATS]
+    return StageData(plan.recipe, plan.summary.steps, training, [], [], is_continued=True)
 
 
 def _as_begun(plan: StagePlan, begun: RunStage) -> StagePlan:

@@ -5,21 +5,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...common.errors import ConflictError, InvalidInputError
+from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
 from ...common.units import plural
 from ...data.conversion import FEW_PAIRS, least_good_reward, make_pairs, require_pairs, worth_imitating
 from ...data.index import RowMeta, usable_entry
+from ...data.labels import MOST_LABELS
 from ...data.manager import DatasetManager
 from ...data.splits import split, without_overlap
 from ...data.table import EXCLUDED, DatasetTable
 from ...schema.data import Content, DataReport
 from ...schema.recipe import Recipe
 from ...schema.training import Finding
+from ...store.tables.runs import StageSplit
 from ..findings import info, warning
 from .auto_config import AutoConfig
+from .held_out import HeldOutChooser, SuiteRows
 
-MOST_CLASSES = 200
 DOMINANT_SHARE = 0.7
 
 
@@ -49,6 +51,7 @@ class DataSelection:
     validation: DataSplit
     report: DataReport
     findings: list[Finding]
+    split: StageSplit
 
 
 def select(
@@ -58,13 +61,20 @@ def select(
     held_out: str | None,
     auto: AutoConfig,
     task: OperationContext,
+    suite: SuiteRows | None = None,
+    begun: StageSplit | None = None,
 ) -> DataSelection:
+    """Select a stage's rows. Those of the `suite` are kept out of training. A resumed stage keeps its `begun` split."""
     table = library.open(dataset, columns, task)
     table = library.as_pairs(table, task) if auto.recipe.method == "dpo" else table
     imitates = auto.recipe.method == "sft" or auto.recipe.plays
     if table.kind == "scored" and imitates and auto.recipe.min_reward is None:
         auto.decide("min_reward", least_good_reward(table))
     report, (whole, remarks) = table.report(), _usable(table, auto.recipe)
+    chooser = None if begun else HeldOutChooser(table, suite, task)
+    barred = set(begun.left_out) if begun else chooser.barred if chooser else set()
+    if whole.made and barred:
+        whole, remarks = _usable(table.without(barred), auto.recipe)
     rows, own_split = [row for row in whole.rows if not row.held_out], [row for row in whole.rows if row.held_out]
     if not rows:
         raise InvalidInputError(f"Only the validation or test split of {table.dataset.name} has rows to learn from.")
@@ -81,18 +91,33 @@ def select(
         auto.decide("validation_split", 0, "Stored groups are not validated, since nothing can score a new reply.")
         if held_out or auto.recipe.validation_split:
             raise InvalidInputError("Stored groups cannot be validated without a reward. Leave the validation out.")
+    kept = begun or StageSplit(validation=[], left_out=sorted(barred))
     if held_out:
-        training, validation = rows, _separate(library, held_out, whole.with_rows(rows), auto.recipe, findings, task)
+        validation = _separate(library, held_out, whole.with_rows(rows), auto.recipe, findings, task)
     elif own_split and auto.recipe.validation_split is None:
         auto.notes.append("The data's own validation or test split is held out.")
-        training, validation = rows, _unseen(whole.with_rows(own_split), rows, findings)
-    else:
-        training, rest = split(rows, auto.hold_out(len(rows)), auto.recipe.seed)
+        validation = _unseen(whole.with_rows(own_split), rows, findings)
+    elif whole.made:
+        rows, rest = split(rows, auto.hold_out(len(rows)), auto.recipe.seed)
         validation = whole.with_rows(rest)
+    else:
+        count, at_most = auto.hold_out(len(rows)), auto.recipe.method == "grpo"
+        kept = chooser.choose(rows, count, auto.recipe.seed, at_most=at_most) if chooser else kept
+        held = set(kept.validation)
+        validation = whole.with_rows([row for row in rows if row.position in held])
+    if suite and not begun and not kept.validation and validation.rows and not whole.made:
+        kept.is_suite = suite.is_corrected_by(validation.table)
+    apart = set() if whole.made else {*kept.validation, *kept.left_out}
+    if not (training := [row for row in rows if row.position not in apart]):
+        raise InvalidInputError(
+            f"Every row of {table.dataset.name} is in the suite that scores versions, so none may be trained on. "
+            "Merge it with the original data, or remove the suite."
+        )
+    findings += chooser.findings if chooser else ()
     if not validation.rows and (held_out or auto.recipe.validation_split):
         message = "No prompt is left that differs from the training ones, so nothing is validated."
         findings.append(warning("no_validation", message, "Add rows with other prompts."))
-    return DataSelection(whole.with_rows(training), validation, report, findings)
+    return DataSelection(whole.with_rows(training), validation, report, findings, kept)
 
 
 def _usable(table: DatasetTable, recipe: Recipe) -> tuple[DataSplit, list[Finding]]:
@@ -168,7 +193,7 @@ def _reading(report: DataReport, table: DatasetTable) -> Iterator[Finding]:
 def _classes(rows: list[RowMeta]) -> Iterator[Finding]:
     """Warn of a dominant class. Short replies from a small set are taken for classes."""
     counts = Counter(row.label for row in rows)
-    if len(rows) < 10 or len(counts) > min(MOST_CLASSES, len(rows) / 2):
+    if len(rows) < 10 or len(counts) > min(MOST_LABELS, len(rows) / 2):
         return
     (label, count), *others = counts.most_common(2)
     # Among many classes, one need not be most of the rows to swamp the rest.
@@ -196,11 +221,7 @@ def _separate(
     findings: list[Finding],
     task: OperationContext,
 ) -> DataSplit:
-    try:
-        table = library.open(dataset, training.table.roles, task)
-    except (InvalidInputError, ConflictError):
-        # Its columns have other names, or it was edited under a map of its own.
-        table = library.open(dataset, {}, task)
+    table = library.open_like(dataset, training.table, task)
     table = library.as_pairs(table, task) if recipe.method == "dpo" else table
     findings += _reading(table.report(), table)
     whole = _usable(table, recipe)[0]

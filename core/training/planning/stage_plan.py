@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...models.pool import MemoryEstimate
 from ...rollouts.aux_models import CallEstimate
@@ -11,10 +11,14 @@ from ...rollouts.rewards.recipe_rewards import Rewards
 from ...schema.recipe import Recipe
 from ...schema.training import Finding, RunStage
 from .answers import AnswerKind
-from .auto_config import MicroBatchSize
+from .auto_config import MicroBatchSize, rows_in_a_step
 from .checks import LengthStats
 from .memory_estimate import StageMemory
 from .selection import DataSelection
+
+REFIT_REPEATS = 4
+"""A refit is one pass over the training rows, with each held-out row mixed in so many times."""
+_REFIT_RATE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,24 @@ class StagePlan:
     """One episode's calls to auxiliary models, for each of a few tasks."""
     answers: AnswerKind = "open"
 
+    def refit(self) -> "StagePlan":
+        """Return the stage that follows this one to learn its held-out rows too."""
+        recipe, summary = self.recipe, self.summary
+        rows = summary.train_rows + REFIT_REPEATS * summary.validation_rows
+        steps = math.ceil(rows / rows_in_a_step(recipe))
+        rate = _REFIT_RATE * (recipe.learning_rate or 0)
+        keys = {"learning_rate": rate, "lr_scheduler_type": "linear", "warmup_steps": None, "eval_steps": None}
+        place = {"first_step": summary.first_step + summary.steps, "steps": steps, "refit": True}
+        size = {"train_rows": summary.train_rows + summary.validation_rows, "validation_rows": 0}
+        return replace(
+            self,
+            recipe=recipe.model_copy(update=keys),
+            summary=summary.model_copy(update=place | size),
+            validation=replace(self.validation, lengths=[], rows=0),
+            findings=[],
+            notes=[],
+        )
+
     @property
     def evaluations(self) -> int:
         """The number of evaluations, with that of the starting weights."""
@@ -53,3 +75,8 @@ class StagePlan:
     @property
     def working_with_rollouts(self) -> MemoryEstimate:
         return self.micro_batch.job_with_rollouts(self.memory)
+
+
+def scored(plans: Sequence[StagePlan]) -> list[StagePlan]:
+    """Return the recipe's own stages, without a refit."""
+    return [plan for plan in plans if not plan.summary.refit]

@@ -28,7 +28,7 @@ from .mixin import TrainerMixin
 from .sft import Sft
 
 _TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
-_SAME_IN_TRL = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "optim", "seed"}
+_SAME_IN_TRL = {"learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "optim", "seed"}
 
 
 def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
@@ -51,6 +51,7 @@ def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
         **recipe.model_dump(include=_SAME_IN_TRL),
         **kind.options(recipe),
         max_steps=stage_data.steps,
+        warmup_steps=recipe.warmup(stage_data.steps),
         per_device_train_batch_size=recipe.step_batch,
         activation_checkpointing=bool(recipe.gradient_checkpointing),
         use_cpu=weights.device.type == "cpu",

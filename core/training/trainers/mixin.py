@@ -26,7 +26,7 @@ from ...inference.device import CUDADevice, open_device
 from ...models import runtime
 from ...rollouts.types import Prompt
 from ...schema.training import Rollout
-from ...store.tables.versions import WEIGHTS
+from ...store.tables.versions import CONFIG, WEIGHTS
 from ..best_step import BestStep, Evaluation
 from ..checkpoints import PREFIX, step_of
 from ..control import HaltedError
@@ -47,12 +47,17 @@ MicroBatch = tuple[Sequence[Any], float]
 Totals = dict[str, torch.Tensor | float]
 
 
+class _StoppedEarlyError(Exception):
+    """The evaluation that a resumed run had left to do has ended the stage. `Trainer` would take one more step."""
+
+
 class TrainerMixin(ABC):
     """Adds micro-batching, evaluation, checkpoints and pausing to a TRL trainer. It goes first in the bases."""
 
     model: Any
     args: Any
     state: Any
+    control: Any
     accelerator: Any
     _metrics: Any
     batching: MicroBatching
@@ -115,6 +120,8 @@ class TrainerMixin(ABC):
         except HaltedError:
             self._keep_checkpoint()
             return False
+        except _StoppedEarlyError:
+            pass
         self._require_sound_weights()
         return True
 
@@ -243,6 +250,8 @@ class TrainerMixin(ABC):
             self.rollout_source.begin(self.state)
         self._on_start()
         self._evaluator.begin(step, self.context.process_group.run_on_rank0(self.context.logger.is_validated))
+        if self._best.has_ended and step < self.stage_data.steps:
+            raise _StoppedEarlyError
 
     def before_update(self) -> None:
         require_finite("loss", self.figures["loss"], self.step_in_run)
@@ -279,19 +288,30 @@ class TrainerMixin(ABC):
         self.context.control.finishing = step == self.stage_data.steps
         self.context.logger.step(step, figures | {"tokens_per_second": self.tokens / seconds}, seconds)
         self._evaluator.after(step)
-        if step % self.stage_data.recipe.save_steps == 0 and step < self.stage_data.steps:
+        if self._best.has_ended:
+            self.control.should_training_stop = True
+        elif step % self.stage_data.recipe.save_steps == 0:
             self._keep_checkpoint()
 
     @property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(
-            self.stage_data, self.context.logger, self._best, self.validate, self._answer, self._save_weights
-        )
+        calls = self.validate, self._answer, self._save_weights, self._keep_weights
+        return Evaluator(self.stage_data, self.context.logger, self.context.control, self._best, *calls)
 
-    def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int) -> list[Rollout]:
+    def _answer(self, step: int, prompts: Sequence[Prompt], max_tokens: int, grammar: str | None) -> list[Rollout]:
         self._require_sound_weights()
         step = self.context.logger.in_run(step)
-        return self.context.process_group.run_on_rank0(lambda: self.eval_sampler.samples(prompts, step, max_tokens))
+        write = functools.partial(self.eval_sampler.samples, prompts, step, max_tokens, grammar)
+        return self.context.process_group.run_on_rank0(write)
+
+    def _keep_weights(self, step: int, evaluation: Evaluation) -> None:
+        def keep() -> None:
+            write_adapter(self.model, draft := self.context.scratch / "draft")
+            files = {name: (draft / name).read_bytes() for name in (CONFIG, WEIGHTS)}
+            self.context.saved_steps.add(self.context.logger.in_run(step), evaluation, files)
+
+        if evaluation.figures:
+            self.context.process_group.run_on_rank0(keep)
 
     def _save_weights(self, file: Path) -> None:
         write_adapter(self.model, draft := self.context.scratch / "draft")

@@ -97,6 +97,7 @@ def test_a_client_is_told_when_its_environment_differs(client, monkeypatch):
     assert "available_vram_gb unset in its environment, and here it is 2" in client.mismatches()[0]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_stop_and_a_kill(home, tiny_base, rows_csv):
     client = Client.connect()
     client.add_archetype("a", base=tiny_base)

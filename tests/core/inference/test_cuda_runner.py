@@ -161,6 +161,7 @@ def reload(driver, name, task=None):
     return driver.chat(name, max_tokens=2, task=task)
 
 
+@pytest.mark.slow
 def test_it_is_the_default_on_a_gpu_and_shows_its_progress(driver, twelve, on_emulated_gpu):
     (name,), news = add_cast(driver, twelve[:1]), []
     reply = reload(driver, name, OperationContext(news.append))

@@ -24,7 +24,7 @@ def server(tiny_base, tmp_path):
 
 @pytest.fixture
 def hub(server, store, tmp_path):
-    return Hub(store.feed, server.url, tmp_path / "cache")
+    return Hub(store.events, server.url, tmp_path / "cache")
 
 
 def test_a_download_reports_progress_and_leaves_pickles_and_code_behind(hub, server):

@@ -63,7 +63,8 @@ def test_what_is_removed_while_it_is_sent_is_in_it_all_the_same(driver, train_by
     train_by("a", "sft", max_steps=2)
     (tmp_path / "b.zip").write_bytes(archive_of(driver.engine.store, lambda: driver.engine.archetypes.remove("a")))
     restore(tmp_path / "b.zip", tmp_path / "other")
-    assert not (tmp_path / "other" / "runs").exists(), "an ended run needs no checkpoints"
+    kept = [path.name for path in (tmp_path / "other" / "runs" / "1").iterdir()]
+    assert kept == ["weights"], "an ended run needs nothing to resume from"
     with contextlib.closing(Engine(Home.find(tmp_path / "other"))) as engine:
         engine.store.versions.verify(engine.store.archetypes.get("a").versions[0])
 
@@ -85,7 +86,7 @@ def test_damage_in_the_home_and_files_left_out_are_named(driver, train_by):
 
 def test_a_damaged_database_makes_no_backup(store):
     for number in range(300):
-        store.feed.note("load", f"{number:0100}")
+        store.events.note("load", f"{number:0100}")
     store.database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     with (store.home.root / "greenroom.db").open("r+b") as file:
         file.seek(-4096, os.SEEK_END)

@@ -58,6 +58,23 @@ def test_an_equal_candidate_seldom_passes(scores, items):
     assert pass_rate(EQUALS[scores], items) <= 0.065
 
 
+@pytest.mark.parametrize("items", [30, 200])
+@pytest.mark.parametrize("picked_from", [6, 20])
+def test_the_best_of_several_equal_steps_or_runs_passes_no_more_often_than_one(items, picked_from):
+    dice, histories, policy = np.random.default_rng(items), 600, GatePolicy()
+    told = untold = 0
+    for _ in range(histories):
+        best = max(dice.random((picked_from, items)) < 0.7, key=np.sum)
+        scores = Paired("s", "exact", paired((best, dice.random(items) < 0.7)))
+        untold += passes(policy, scores)
+        told += passes(policy, scores._replace(picked_from=picked_from))
+    print(
+        f" {items} items, best of {picked_from}: {told / histories:.2%}, and {untold / histories:.2%} uncorrected",
+        end=" ",
+    )
+    assert told / histories <= 0.03 < 0.05 < untold / histories
+
+
 def test_more_suites_are_not_more_chances():
     assert pass_rate(right_or_wrong(0.5, 0.5, 0), 30, suites=5) <= 0.035
 

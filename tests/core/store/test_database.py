@@ -45,12 +45,14 @@ def test_a_damaged_file_is_named_and_not_overwritten(tmp_path):
 
 def test_nobody_hears_of_a_change_that_was_undone(store):
     heard = []
-    with store.feed.listening(heard.append):
+    with store.events.listening(heard.append):
         with pytest.raises(ZeroDivisionError), store.database.transaction():
-            store.feed.note("load", "undone")
+            store.events.note("load", "undone")
             _ = 1 / 0
-        store.feed.note("load", "done")
-    assert [event.activity.message for event in heard] == [entry.message for entry in store.feed.recent(5)] == ["done"]
+        store.events.note("load", "done")
+    assert (
+        [event.activity.message for event in heard] == [entry.message for entry in store.events.recent(5)] == ["done"]
+    )
 
 
 def test_the_database_is_copied_before_a_migration_and_the_earlier_release_opens_the_copy(tmp_path, later):
@@ -70,9 +72,9 @@ def test_the_database_is_copied_before_a_migration_and_the_earlier_release_opens
 def test_a_note_that_finds_no_room_fails_the_change_that_it_is_part_of_and_nothing_else(store):
     database, long = store.database, "x" * 100_000
     database.rows(f"PRAGMA max_page_count = {database.rows('PRAGMA page_count')[0][0]}")
-    store.feed.note("load", long)
+    store.events.note("load", long)
     with pytest.raises(sqlite3.OperationalError, match="full"), database.transaction():
         store.conversations.add("The first half")
-        store.feed.note("load", long)
+        store.events.note("load", long)
         store.conversations.add("The second half")
-    assert store.conversations.all() == store.feed.recent(1) == []
+    assert store.conversations.all() == store.events.recent(1) == []

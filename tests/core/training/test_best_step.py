@@ -2,11 +2,11 @@
 
 import pytest
 
+from greenroom.core.common.json_replies import field_accuracy
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.schema.archetypes import BenchmarkRequest
 from greenroom.core.schema.lineage import made_by
 from greenroom.core.training.best_step import Evaluation
-from greenroom.core.training.planning.answers import score_reply
 from tests.support.rows import chat
 from tests.support.runs import at_step, jsonl, overfit, weights_of
 
@@ -71,16 +71,16 @@ def test_an_earlier_step_wins_only_beyond_noise_and_by_the_score_if_there_is_one
     [('{"b":2,"a":1}', 1), ('{"a": 1}', 0.5), ('{"a":1,"b":2,"c":3,"d":4}', 0.5), ("{", 0), ("[]", 0)],
 )
 def test_json_is_scored_by_its_fields(reply, score):
-    assert score_reply("json", reply, '{"a": 1, "b": 2}') == score
+    assert field_accuracy(reply, '{"a": 1, "b": 2}') == score
 
 
 def test_checkpoints_go_once_a_run_can_no_longer_be_resumed(driver, engine, rows_csv, monkeypatch):
     driver.add("a")
     folder = engine.store.runs.folder
     assert driver.train("a", rows_csv, max_steps=3, save_steps=1, stages=[{}, {}]).status == "completed"
-    assert not folder(1).exists()
+    assert [path.name for path in folder(1).iterdir()] == ["weights"]
     at_step(monkeypatch, 4, lambda: engine.jobs.pause(2))
     assert driver.train("a", rows_csv, max_steps=9, save_steps=1).status == "paused"
-    assert sorted(path.name for path in folder(2).iterdir()) == ["checkpoint-3", "checkpoint-4"]
+    assert sorted(path.name for path in folder(2).iterdir()) == ["checkpoint-3", "checkpoint-4", "weights"]
     engine.jobs.cancel(2)
-    assert not folder(2).exists()
+    assert [path.name for path in folder(2).iterdir()] == ["weights"]

@@ -58,7 +58,7 @@ def test_it_gives_trls_loss_and_gradient(driver, train_by, gradients, cuda_path,
     base = vary_gains(make_base(tmp_path / family, family, num_hidden_layers=3, **options))
     driver.add("a", base, make_adapter(base, tmp_path / "adapter"), system_prompt=SYSTEM, quantization=quantization)
     keys = QUIET | {"max_steps": 3, "start_from": "v1.0.0", "learning_rate": 1e-4}
-    keys |= {"temperature": 0.7, "beta": 0.1} if method == "grpo" else {"validation_split": 0.1}
+    keys |= {"temperature": 1.3, "beta": 0.1} if method == "grpo" else {"validation_split": 0.1}
     assert_as_trls(*(train_by("a", method, fast_path=on, **keys) for on in (True, False)), gradients)
 
 

@@ -131,7 +131,7 @@ def test_each_stage_starts_from_the_last_and_one_version_is_made(driver, train_b
     run = train_by("staged", "sft", stages=stages)
     assert (run.version, run.total_steps, run.stage) == ("v1.0.0", 5, 2)
     assert [(m.step, m.stage, m.margin is None) for m in run.metrics] == [(n, 1 + (n > 3), n <= 3) for n in range(1, 6)]
-    assert [stage.recipe.learning_rate for stage in run.recipe.in_stages()] == [5e-4, 1e-4]
+    assert [stage.recipe.learning_rate for stage in run.recipe.in_stages()] == [1e-3, 1e-4]
     train_by("by-hand", "sft", max_steps=3)
     train_by("by-hand", "dpo", max_steps=2, start_from="v1.0.0")
     assert weights_of(driver, "staged") == weights_of(driver, "by-hand")

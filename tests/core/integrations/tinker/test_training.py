@@ -47,15 +47,15 @@ def test_every_method_learns_what_it_does_here_stage_after_stage(driver, tmp_pat
 
 
 def test_a_plug_ins_reward_rises_on_what_tinker_samples(driver, tinker, train_by):
-    run = train_by("a", "grpo", **TINKER, max_steps=16, learning_rate=1e-2, max_completion_length=3, eval_steps=16)
+    run = train_by("a", "grpo", **TINKER, max_steps=24, learning_rate=1e-2, max_completion_length=3, eval_steps=24)
     assert run.status == "completed", said(run)
     rewards = [metric.reward for metric in run.metrics]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3, rewards
     assert run.metrics[0].kl == pytest.approx(0, abs=1e-5) and run.metrics[-1].kl > 0.1
     assert run.metrics[-1].eval_reward is not None and set(tinker.losses) == {"importance_sampling"}
-    assert len(rollouts_of(driver, run, kind="rollout")) == 16 * 8
+    assert len(rollouts_of(driver, run, kind="rollout")) == 24 * 8
     # What Tinker wrote last, greedily, is what the version writes here.
-    last = rollouts_of(driver, run, kind="validation", step=16)[0]
+    last = rollouts_of(driver, run, kind="validation", step=24)[0]
     assert driver.chat("a", last.prompt, max_tokens=3).text == last.completion
 
 
@@ -84,7 +84,8 @@ def test_a_pause_and_a_restart_of_the_engine_change_nothing(driver, tinker, trai
     done = driver.wait(paused.run)
     assert "Resuming from step 2." in said(done) and [metric.step for metric in done.metrics] == [1, 2, 3, 4]
     assert distance(driver, "whole", "a") == 0
-    assert [path.rpartition("/")[2] for path in tinker.saved] == ["best-3", "step-4"] * 2
+    best = min((one for one in done.metrics[:-1] if one.eval_loss), key=lambda metric: metric.eval_loss).step
+    assert [path.rpartition("/")[2] for path in tinker.saved] == [f"best-{best}", "step-4"] * 2
     assert tinker.endings == ["success", "interrupted", "success"]
 
 

@@ -17,8 +17,9 @@ from greenroom.core.store.objects.checked import CheckedStore
 from greenroom.core.store.tables.versions import WEIGHTS
 from tests.support.stores import KEYS, S3_LIBRARIES, BlobStandIn, find_weed, seaweedfs
 
-everywhere = pytest.mark.parametrize("url", ["folder", "fsspec", "s3", "vercel"], indirect=True)
-only_s3, only_vercel = (pytest.mark.parametrize("url", [kind], indirect=True) for kind in ("s3", "vercel"))
+S3 = pytest.param("s3", marks=pytest.mark.slow)
+everywhere = pytest.mark.parametrize("url", ["folder", "fsspec", S3, "vercel"], indirect=True)
+only_s3, only_vercel = (pytest.mark.parametrize("url", [kind], indirect=True) for kind in (S3, "vercel"))
 
 
 @pytest.fixture(scope="module")

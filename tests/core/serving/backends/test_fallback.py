@@ -99,7 +99,7 @@ def test_a_probe_holds_until_it_expires_or_is_reset(remote_server, spare, caller
         revive()
         eventually(lambda: caller.health("far").state == "up")
         assert caller.ask("bob").backend == "far"
-    notes = [note.message for note in caller.engine.store.feed.recent(50)]
+    notes = [note.message for note in caller.engine.store.events.recent(50)]
     assert notes.count("far is up again.") == 2
 
 

@@ -119,7 +119,7 @@ def test_a_key_is_in_the_keyring_and_nowhere_else(remote_server, caller, ring, c
         backends.set_key("far", f"{KEY} é")
 
     store = caller.engine.store
-    said = [shown, refusal.value, caplog.text, store.feed.recent(99), store.settings.describe(), backends.describe()]
+    said = [shown, refusal.value, caplog.text, store.events.recent(99), store.settings.describe(), backends.describe()]
     assert KEY not in repr(said)
     assert not [path for path in store.home.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 

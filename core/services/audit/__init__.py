@@ -1,0 +1,1 @@
+"""Audits a dataset: its labels' spellings, conflicts, near-duplicates and doubtful labels."""
