@@ -85,14 +85,14 @@ def device_labels(devices: list[Device]) -> dict[str, str]:
 def run_progress(run: Run) -> str:
     steps = f"step {run.step:,}/{run.total_steps:,}" if run.total_steps else None
     if run.status != "training":
-        return joined(run.status, steps if run.step else None)
+        return joined(run.state, steps if run.step else None)
     # GRPO's loss stays near 0 however well it goes.
     name, value = ("loss", run.loss) if run.reward is None else ("reward", run.reward)
     return joined(steps, None if value is None else f"{name} {value:.3f}", time_left(run.eta_seconds))
 
 
 def run_methods(run: Run) -> str:
-    return " → ".join([stage.method for stage in run.stages] or [run.recipe.method]).upper()
+    return " → ".join([stage.title for stage in run.stages] or [run.recipe.method.upper()])
 
 
 def reward_averages(run: Run) -> str:
@@ -102,7 +102,7 @@ def reward_averages(run: Run) -> str:
 def stage_summary(number: int, stage: RunStage) -> str:
     noun = {"sft": "row", "dpo": "pair", "grpo": "prompt"}[stage.method] if stage.dataset else "sequence"
     rows = plural(stage.train_rows, noun)
-    return f"Stage {number}: {stage.method.upper()}, {plural(stage.steps, 'step')} on {rows} of {stage.dataset_name}."
+    return f"Stage {number}: {stage.title}, {plural(stage.steps, 'step')} on {rows} of {stage.dataset_name}."
 
 
 def score(benchmark: Benchmark) -> str:

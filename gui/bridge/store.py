@@ -101,8 +101,10 @@ class WindowState(QObject):
         self.datasets = Listing[list[Dataset]](bridge, Client.datasets, [])
         self.maps: dict[str, dict[str, str]] = {}
         """The column map last used with each dataset, by its id."""
-        self.trainees: dict[str | None, str] = {}
-        """The archetype last chosen to train on each dataset, by its original's id; and under None, on any."""
+        self.trainees: dict[str, str] = {}
+        """The archetype last chosen to train on each dataset, by its original's id."""
+        self.current = Value[str | None](None)
+        """The archetype that every page is about. None until the user has chosen one."""
         self.settings = Listing[list[Setting]](bridge, Client.settings, [])
         self.runs = Listing[list[Run]](bridge, Client.runs, [])
         self._active: list[Run] = []
@@ -137,6 +139,10 @@ class WindowState(QObject):
     def archetype(self, name: str | None) -> Archetype | None:
         return next((archetype for archetype in self.archetypes.value if archetype.name == name), None)
 
+    def make_current(self, name: str | None) -> None:
+        if name and name != self.current.value:
+            self.current.set(name)
+
     def backends(self) -> list[Backend]:
         return self.status.value.backends if self.status.value else []
 
@@ -162,7 +168,7 @@ class WindowState(QObject):
         return next((r for r in self.active_runs() if r.archetype == archetype and r.status == "training"), None)
 
     def trainee(self, dataset: Dataset) -> str | None:
-        """Return the archetype last used with a dataset, or else the last to be trained."""
+        """Return the archetype last used with a dataset, or else the current one, or the last to be trained."""
         original = dataset.original or dataset.id
         # A run may be of an archetype that has gone, and whose name another has taken.
         born = {archetype.name: archetype.created_at for archetype in self.archetypes.value}
@@ -170,7 +176,7 @@ class WindowState(QObject):
         names = (
             self.trainees.get(original),
             *(run.archetype for run in runs if run.dataset in (dataset.id, original)),
-            self.trainees.get(None),
+            self.current.value,
             *(run.archetype for run in runs),
         )
         return next((name for name in names if name in born), None)

@@ -19,6 +19,7 @@ from ..bridge.store import WindowState
 from ..context import Context
 from ..pages.page import Page
 from ..theme import theme
+from ..widgets.archetype_choice import CurrentArchetype
 from ..widgets.basics import Button, Label, logo
 from ..widgets.files import dropped_path, holds_archetypes
 from ..widgets.layout import column, frame, row
@@ -38,9 +39,10 @@ PAGES: dict[str, tuple[str, str | None]] = {
     "Chat": ("chat.page:ChatPage", "chat-circle-text"),
     "Archetypes": ("archetypes.page:ArchetypesPage", "users-three"),
     "Data": ("data.page:DataPage", "database"),
-    "Experience": ("experience.page:ExperiencePage", "path"),
     "Training": ("training.page:TrainingPage", "graduation-cap"),
+    "Evaluation": ("evaluation.page:EvaluationPage", "target"),
     "Releases": ("releases.page:ReleasesPage", "rocket-launch"),
+    "Experience": ("experience.page:ExperiencePage", "path"),
     "Settings": ("settings.page:SettingsPage", "gear-six"),
     "Welcome": ("welcome:WelcomePage", None),
 }
@@ -102,7 +104,12 @@ class Window(tray.TrayWindow):
 
     def _sidebar(self) -> QFrame:
         title = row(logo(24), (Label("Greenroom", "heading"), 1), margin=(8, 8, 0, 16))
-        links = column(title, gap=2, margin=10)
+        current = CurrentArchetype(self.context.store)
+        current.setAccessibleName("Current archetype")
+        current.setToolTip("The archetype that every page is about")
+        self.context.store.archetypes.changed.connect(lambda: current.setVisible(current.count() > 0))
+        current.hide()
+        links = column(title, column(current, margin=(0, 0, 0, 8)), gap=2, margin=10)
         for name, (_, icon) in PAGES.items():
             if icon:
                 keys = self.menus.pages[name].shortcut().toString(QKeySequence.SequenceFormat.NativeText)
@@ -141,6 +148,8 @@ class Window(tray.TrayWindow):
         last = str(self.context.preferences.value("page", ""))
         # Used once: after a move to another engine, the Dashboard shows how that one stands.
         self.context.preferences.remove("page")
+        if self.context.store.archetype(name := str(self.context.preferences.value("archetype", ""))):
+            self.context.store.make_current(name)
         if self.current == "Dashboard":
             if not self.context.store.archetypes.value:
                 self.go("Welcome")
@@ -184,6 +193,7 @@ class Window(tray.TrayWindow):
             return
         self.context.preferences.setValue("geometry", self.saveGeometry())
         self.context.preferences.setValue("page", self.current)
+        self.context.preferences.setValue("archetype", self.context.store.current.value or "")
         self.context.preferences.sync()
         self.menus.close_dialogs()
         self.notifier.close()

@@ -161,6 +161,11 @@ class RecordTable(QTreeView, Generic[T]):
         indexes = self.selectionModel().selectedRows()
         return self.record(indexes[0]) if indexes else None
 
+    @property
+    def selection(self) -> list[T]:
+        """Return the selected records, from the top, for a table that allows several."""
+        return list(map(self.record, sorted(self.selectionModel().selectedRows(), key=QModelIndex.row)))
+
     def record(self, index: Index) -> T:
         return self._model.record(index)
 

@@ -36,7 +36,8 @@ def open_window(qtbot, monkeypatch, tmp_path):
     for user in users:
         user.window.leave()
         # The home may be shared with the next test.
-        user.window.context.preferences.remove("page")
+        for key in ("page", "archetype"):
+            user.window.context.preferences.remove(key)
         user.window.context.preferences.sync()
         user.window.deleteLater()
     QCoreApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)

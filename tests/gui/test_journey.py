@@ -71,7 +71,7 @@ def test_a_new_user_chats_trains_compares_deploys_scripts_rolls_back_and_returns
     says = {v: f"{client.chat(f'json-extractor@{v}', 'Hello').text}\n".splitlines() for v in ("v1.0.0", "v1.0.1")}
     assert says["v1.0.0"] != says["v1.0.1"]
 
-    user.press("Ctrl+6")
+    user.press("Ctrl+5")
     user.click("Versions")
     user.sees("json-extractor@v1.0.1")
     user.click("Deploy…")

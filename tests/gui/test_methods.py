@@ -45,7 +45,9 @@ def test_grpo_with_a_warm_up_is_set_up_plotted_browsed_and_copied(
     user.click("Start training")
     user.sees("Final averages: length")
     run = client.run(client.runs()[0].run)
+    user.tab("Details")
     user.sees(run.fast_path)
+    user.tab("Plots")
     assert (run.recipe.rewards, run.recipe.reward_weights) == (["length", "reward_letters"], [0.5, 1])
 
     letters, title = [metric.rewards["reward_letters"] for metric in run.metrics[2:]], "Reward: reward_letters"
@@ -145,8 +147,10 @@ def test_presets_fill_the_form_and_every_key_has_an_input(two_archetypes, user):
         user.pick("Preset", name)
         filled, wanted = (Recipe.parse(keys).in_stages() for keys in (fields.values, preset.keys))
         assert filled == wanted
-    user.click("DPO")
+    user.click("SFT")
     reached = set(fields.values)
+    user.click("DPO")
+    reached |= set(fields.values)
     for name in ("GRPO", "regex", "json_schema", "length"):
         user.click(name)
     user.click("judge")

@@ -1,5 +1,6 @@
 """The form that creates an archetype or edits one."""
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,12 @@ from greenroom.core.schema.backends import LOCAL
 from ...commands import ActionBinding, Command
 from ...context import Context
 from ...theme import GAP, PAD
-from ...widgets.basics import Button, Label, check_box, line_edit, text_edit
+from ...widgets.basics import Button, Label, Line, check_box, line_edit, text_edit
 from ...widgets.form import FieldInput, Fold, captioned
 from ...widgets.layout import card, clear, column, frame, grid, row, scrolling
 from ...widgets.model_picker import ModelPicker
 from ...widgets.notices import Notice
+from ...wording import joined, one_line
 from .backends import BackendOrder
 
 # One step below the lowest value, where a spin box shows its special text.
@@ -61,16 +63,24 @@ class CharacterFields(QWidget):
             captioned(edit.accessibleName(), edit)
             for edit in (self._goal, self._bands, self._weighed, self._priorities)
         )
-        self.setLayout(column(self._grid, goal, bands, row(weighed, priorities), gap=PAD))
+        self._trading = Button("Add trading traits", partial(self._show_traits, TRAITS), kind="quiet", icon="plus")
+        self.setLayout(column(self._grid, row(self._trading, None), goal, bands, row(weighed, priorities), gap=PAD))
+
+    def _show_traits(self, names: Iterable[str], levels: Mapping[str, float] | None = None) -> None:
+        for name in names:
+            if name not in self._traits:
+                place = divmod(len(self._traits), len(TRAITS))
+                spin = self._traits[name] = _Trait(name, levels.get(name) if levels else None)
+                spin.valueChanged.connect(self.edited)
+                self._grid.addWidget(frame(captioned(f"{name.capitalize()} (0–1)", spin)), *place)
+        self._trading.setVisible(not self._traits.keys() >= set(TRAITS))
 
     def set(self, archetype: Archetype | None) -> None:
         traits, rubric = (archetype.traits, archetype.rubric) if archetype else ({}, Rubric())
         clear(self._grid)
         self._traits = {}
-        for place, name in enumerate(dict.fromkeys([*TRAITS, *traits])):
-            spin = self._traits[name] = _Trait(name, traits.get(name))
-            spin.valueChanged.connect(self.edited)
-            self._grid.addWidget(frame(captioned(f"{name.capitalize()} (0–1)", spin)), *divmod(place, len(TRAITS)))
+        # Greed and fear mean something only to a trader.
+        self._show_traits([*(TRAITS if traits.keys() & TRAITS else ()), *traits], traits)
         self._goal.setText(rubric.goal)
         self._bands.setPlainText("\n".join(rubric.bands))
         self._weighed.setPlainText("\n".join(rubric.metrics))
@@ -99,6 +109,8 @@ class Editor(QWidget):
         self._description = line_edit("Description", "What it is for")
         self._prompt = text_edit("System prompt", lines=5)
         self._recording = check_box("Record what it answers through the API, as trajectories")
+        self._constrained = check_box("Keep its replies to the labels or the JSON shape that it was trained on")
+        self._closed = Line(kind="small")
         self._model, self._character = ModelPicker(context), CharacterFields()
         self.backends = BackendOrder(context)
         self._order = Fold("Backends", column(self.backends))
@@ -115,12 +127,13 @@ class Editor(QWidget):
             field.edited.connect(self._enable)
         self._description.textEdited.connect(self._enable)
         self._recording.clicked.connect(self._enable)
+        self._constrained.clicked.connect(self._enable)
         self._prompt.textChanged.connect(self._enable)
 
         about = (captioned("Description", self._description), captioned("System prompt", self._prompt))
         more = column(self._character, captioned("Context length (tokens)", self._length), gap=PAD)
         cards = (
-            card(self._name_row, *about, self._recording, gap=PAD),
+            card(self._name_row, *about, column(self._constrained, self._closed, gap=2), self._recording, gap=PAD),
             card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
             card(self._order),
             card(Fold("Personality, judge’s rubric and context length", more)),
@@ -144,6 +157,13 @@ class Editor(QWidget):
         self._prompt.setPlaceholderText("None" if archetype else "Left empty: a line that names the archetype")
         self._prompt.setPlainText(archetype.system_prompt if archetype else "")
         self._recording.setChecked(bool(archetype and archetype.recording))
+        self._constrained.setChecked(archetype is None or archetype.constrained)
+        versions = sorted(archetype.versions, key=lambda one: one.live) if archetype else []
+        closed = [(one.version, one.sampling.closed) for one in versions if one.sampling.closed][-1:]
+        self._constrained.setVisible(bool(closed))
+        self._closed.say(
+            "".join(one_line(joined(f"{name}: {its.summary}", ", ".join(its.labels))) for name, its in closed)
+        )
         self._length.set(archetype.context_length if archetype else None)
         self._model.context_length.set(self._length.value)
         self._character.set(archetype)
@@ -172,6 +192,7 @@ class Editor(QWidget):
             "context_length": self._length.value,
             "backends": self.backends.value,
             "recording": self._recording.isChecked(),
+            "constrained": self._constrained.isChecked(),
             **self._character.values,
         }
 

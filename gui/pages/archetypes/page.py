@@ -68,7 +68,14 @@ class ArchetypesPage(Page):
         self.setLayout(row(self.sidebar_list.pane("Archetypes", new, packs, corner=load), (main, 1), gap=0))
         ActionBinding(self, Command.IMPORT, self._browse, "Import archetypes…")
         ActionBinding(self, Command.NEW, create, "New archetype")
+        self.editor.saved.connect(context.store.make_current)
+        watch(self, self._follow, context.store.current)
         watch(self, self._draw, self._name, context.store.archetypes)
+
+    def _follow(self) -> None:
+        name = self.context.store.current.value
+        if self.context.store.archetype(name) and not self.editor.dirty:
+            self.open(name)
 
     def open(self, subject: object) -> None:
         if isinstance(subject, Path):
@@ -77,6 +84,7 @@ class ArchetypesPage(Page):
         name = str(subject)
 
         def turn() -> None:
+            self.context.store.make_current(name)
             if name != self._name.value:
                 self._name.set(name)
                 self._stack.setCurrentWidget(self._detail)

@@ -48,7 +48,7 @@ class ChatPage(Page):
         self.notice, self.remark, self._editing = Notice(dismissable=False), Notice(), Notice(dismissable=False)
         self._conversation_actions = manage = ConversationActions(context, self, self.remark, self._begin)
         train = Button("", self._train, icon="graduation-cap", kind="quiet", tip="Train on your feedback")
-        self.target_picker = TargetPicker(store, train, manage.export, manage.rename, manage.delete)
+        self.target_picker = TargetPicker(store, self._is_busy, train, manage.export, manage.rename, manage.delete)
         self.target_picker.remarked.connect(self.remark.say)
         self.target_picker.changed.connect(self._draw_intro)
         self._corrector = CorrectionDialog(context.bridge, self)
@@ -115,6 +115,9 @@ class ChatPage(Page):
 
     def _train(self) -> None:
         self.context.go("Experience", ("Trajectories", self.target.partition("@")[0]))
+
+    def _is_busy(self) -> bool:
+        return bool(self.session.id or self.session.pending or self.session.draft)
 
     def _new_session(self, conversation: int | None = None) -> Session:
         session = Session(self.context.bridge, conversation)

@@ -20,7 +20,8 @@ _ENDINGS = {"length": "cut off at the length limit", "cancelled": "stopped", "er
 def _facts(reply: Reply) -> str:
     speed = None if reply.tokens_per_second is None else f"{reply.tokens_per_second:.1f} tokens/s"
     took = f"{reply.latency_ms / 1000:.1f} s"
-    return joined(reply.backend, _ENDINGS.get(reply.finish_reason), speed, plural(reply.tokens, "token"), took)
+    sure = None if reply.confidence is None else f"{reply.confidence:.0%} confident"
+    return joined(sure, reply.backend, _ENDINGS.get(reply.finish_reason), speed, plural(reply.tokens, "token"), took)
 
 
 class ReplyView(QFrame):

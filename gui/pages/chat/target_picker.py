@@ -1,7 +1,7 @@
 """Picks the targets of a chat: an archetype and a version, and up to three more beside it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from PySide6.QtCore import Signal
@@ -9,12 +9,12 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Run
 from greenroom.core.schema.chat import MOST_SIDES
-from greenroom.core.schema.names import BASE, TRAINING
+from greenroom.core.schema.names import BASE, TRAINING, Target
 
 from ...bridge.store import WindowState
 from ...observe import watch
 from ...theme import TIGHT
-from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.archetype_choice import ArchetypeChoice, CurrentArchetype
 from ...widgets.basics import Button, Choice, Line
 from ...widgets.layout import column, row
 from ...wording import QUANTIZATIONS, joined, live_label, model_name
@@ -26,11 +26,12 @@ class TargetChoice(QWidget):
     remarked = Signal(str, str)
     """What the user should know of the choice, and its tone. Empty once that no longer holds."""
 
-    def __init__(self, store: WindowState) -> None:
+    def __init__(self, store: WindowState, who: ArchetypeChoice) -> None:
         super().__init__()
         self._store = store
+        self._checkpoint: str | None = None
         self._offered_run: int | None = None
-        self.who, self.version = ArchetypeChoice(store), Choice("Version")
+        self.who, self.version = who, Choice("Version")
         self.dismiss = Button("", icon="x", kind="quiet")
         self.who.activated.connect(lambda: self.select(self.who.value))
         self.version.activated.connect(lambda: self.remarked.emit("", "muted"))
@@ -51,6 +52,7 @@ class TargetChoice(QWidget):
 
     def select(self, target: str) -> None:
         name, _, version = target.partition("@")
+        self._checkpoint = version if Target(name, version).checkpoint else None
         self.who.choose(name)
         self.version.choose("")
         self.remarked.emit("", "muted")
@@ -87,6 +89,7 @@ class TargetChoice(QWidget):
     def _draw(self) -> None:
         if archetype := self._store.archetype(self.who.value):
             versions = [*(version.version for version in reversed(archetype.versions)), BASE]
+            versions += filter(None, [self._checkpoint])
             self._offer_versions(archetype.live_version, versions)
         else:
             self.version.offer([])
@@ -99,9 +102,10 @@ class TargetPicker(QWidget):
     changed = Signal()
     remarked = Signal(str, str)
 
-    def __init__(self, store: WindowState, *tools: Button) -> None:
+    def __init__(self, store: WindowState, is_busy: Callable[[], bool], *tools: Button) -> None:
+        """While it `is_busy` with a conversation, it keeps its archetype against one chosen on another page."""
         super().__init__()
-        self._store, self._tools = store, tools
+        self._store, self._is_busy, self._tools = store, is_busy, tools
         self._all: list[TargetChoice] = []
         self._base, self._first, self._several = Line(kind="small"), row(), WrappingColumns(300)
         self._compare = Button("Compare", self._add_next, icon="columns", tip="Ask one more, side by side")
@@ -125,7 +129,11 @@ class TargetPicker(QWidget):
             choice.select(target)
 
     def _add(self) -> TargetChoice:
-        choice = TargetChoice(self._store)
+        # The first side is the current archetype.
+        who = ArchetypeChoice(self._store) if self._all else CurrentArchetype(self._store, self._is_busy)
+        choice = TargetChoice(self._store, who)
+        if isinstance(who, CurrentArchetype):
+            who.followed.connect(choice.select)
         choice.changed.connect(self._draw)
         choice.remarked.connect(self.remarked)
         choice.dismiss.clicked.connect(partial(self._dismiss, choice))

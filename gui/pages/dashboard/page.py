@@ -21,6 +21,7 @@ from ..page import Page
 from .backends import Backends
 from .device import DeviceCard
 from .loaded import LoadedCard
+from .work import WorkStrip
 
 if TYPE_CHECKING:
     from .history import HistoryCard
@@ -68,7 +69,8 @@ class DashboardPage(Page):
         below = frame(column(self._tabs, margin=(PAD, TIGHT, PAD, 8)), "card")
         self._top = grid(12)
         self._waiting = Empty("gauge", "No readings", "Memory and load appear here while the engine is running.")
-        board = column((self._top, 5), (self.loaded, 4), (below, 3), gap=12, margin=MARGIN)
+        self.work = WorkStrip(context)
+        board = column(self.work, (self._top, 5), (self.loaded, 4), (below, 3), gap=12, margin=MARGIN)
         self._board = scrolling(centered(board, BOARD_WIDTH))
         self._stack = stack(self._waiting, self._board)
         self.setLayout(row(self._stack))

@@ -15,9 +15,11 @@ from ...observe import watch
 from ...theme import MARGIN
 from ...widgets.basics import Button, Choice, Label, Line
 from ...widgets.column_mapper import ColumnMapper
-from ...widgets.layout import column, frame, row, scrolling
+from ...widgets.layout import column, frame, row, scrolling, stack
 from ...widgets.notices import Notice, ask
 from ...wording import KINDS, joined
+from .audit import AuditView
+from .dialogs import AddRowsDialog, LabelDialog, MergeDialog
 from .export import ExportDialog
 from .lengths import LengthsCard
 from .rows import RowsCard
@@ -88,6 +90,10 @@ class DatasetDetail(QWidget):
         self._title, self._kind, self._about = Line(kind="title"), Label(kind="badge"), Line(kind="small")
         self._export = Button("Export", self._choose_export, icon="export")
         self._train = Button("Train on this", self._hand_over, icon="graduation-cap", kind="primary")
+        self._auditing = Button("Audit", self._turn, icon="checks", tip="Find wrong labels and duplicates")
+        self._auditing.setCheckable(True)
+        entries = {"Add rows…": partial(self._extend, AddRowsDialog), "Merge with…": partial(self._extend, MergeDialog)}
+        self._add = Button("", icon="plus", tip="Add rows, or merge with another dataset").with_menu(entries)
         remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove dataset")
         self.notice, self._warnings = Notice(), Remarks()
         self._encoding = Choice("Encoding")
@@ -96,17 +102,19 @@ class DatasetDetail(QWidget):
         self._encoding.activated.connect(self._ask_recode)
         self._exporter = ExportDialog(context, self)
         self._exporter.written.connect(self.notice.report)
-        mapper = ColumnMapper(inspection)
+        self._mapper = frame(column(ColumnMapper(inspection)))
         self.rows, self.lengths = RowsCard(context, inspection), LengthsCard(context, inspection)
         self.tokens = TokensCard(context.bridge, inspection, self.rows.current, self.lengths.measure)
         self.lengths.setMinimumWidth(260)
         self._panes = QSplitter(Qt.Orientation.Vertical, childrenCollapsible=False, handleWidth=12)
         self._panes.addWidget(self.rows)
         self._panes.addWidget(frame(row((self.tokens, 5), (self.lengths, 3), gap=12)))
-        self._panes.setSizes([5000, 5000])
-        buttons = (self._encoding, self._export, self._train, remove)
+        self._panes.setSizes([7000, 3000])
+        self.audit = AuditView(context, inspection)
+        self._views = stack(self._panes, self.audit)
+        buttons = (self._encoding, self._add, self._auditing, self._export, self._train, remove)
         heading = column(row(self._title, self._kind, None, *buttons), self._about, self._warnings, gap=2)
-        page = column(heading, self.notice, mapper, (self._panes, 1000), None, gap=12, margin=MARGIN)
+        page = column(heading, self.notice, self._mapper, (self._views, 1000), None, gap=12, margin=MARGIN)
         self.setLayout(column(scrolling(page)))
         watch(self, self._draw, inspection)
 
@@ -131,9 +139,34 @@ class DatasetDetail(QWidget):
         offered = {**dict.fromkeys(filter(None, [dataset.encoding]), "as read"), **_ENCODINGS}
         self._encoding.offer((f"{name} · {script}", name) for name, script in offered.items())
         self._encoding.choose(dataset.encoding)
-        for button in (self._export, self._train):
+        for button in (self._add, self._auditing, self._export, self._train):
             button.setEnabled(report is not None and inspection.confirmed)
-        self._panes.setVisible(not inspection.problem)
+        self._views.setVisible(not inspection.problem)
+        if self._auditing.isChecked() and (inspection.problem or not inspection.confirmed):
+            # Its columns must be settled first.
+            self._auditing.setChecked(False)
+            self._turn()
+
+    @property
+    def editing(self) -> bool:
+        """Tell whether an edit may be on its way, which takes the dataset's place in the list."""
+        return self.rows.editing or self.audit.saving or any(one.isVisible() for one in self.findChildren(LabelDialog))
+
+    def show_audit(self) -> None:
+        self._auditing.setChecked(True)
+        self._turn()
+
+    def _turn(self) -> None:
+        is_audit = self._auditing.isChecked()
+        self._auditing.relabel(*(("Rows", "table") if is_audit else ("Audit", "checks")))
+        self._mapper.setVisible(not is_audit)
+        self._views.setCurrentWidget(self.audit if is_audit else self._panes)
+
+    def _extend(self, kind: type[AddRowsDialog | MergeDialog]) -> None:
+        if data := self._inspection.data:
+            dialog = kind(self._context, self, data)
+            dialog.saved.connect(self._inspection.open)
+            dialog.open()
 
     def _ask_recode(self) -> None:
         dataset, wanted = self._inspection.dataset, self._encoding.value

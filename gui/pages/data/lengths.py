@@ -87,7 +87,7 @@ class LengthsCard(QWidget):
         self._asked: object = None
         self.measure, self.lengths = Value[LengthSettings | None](None), Value[Lengths | None](None)
         self.who = TraineeChoice(context.store, inspection)
-        self._limit = FieldInput(Recipe, "max_length", "Maximum length")
+        self._limit = FieldInput(Recipe, "max_length", "Maximum length", unset="Auto")
         self._limit.setFixedWidth(84)
         self._limit.setToolTip(tooltip(f"max_length: {self._limit.description}"))
         self._choices = frame(row((column(self.who, None), 1), column(self._limit, None)))

@@ -31,7 +31,7 @@ def _entry(dataset: Dataset) -> SidebarEntry:
 
 
 class DataPage(Page):
-    """Opens a `Path` to import, a `Dataset`, or `MappedData`."""
+    """Opens a `Path` to import, a `Dataset`, `MappedData`, or "Audit" with one of those."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -65,13 +65,16 @@ class DataPage(Page):
                 self.inspection.open(subject)
             case MappedData(dataset, columns):
                 self.inspection.open(dataset, columns)
+            case ("Audit", data):
+                self.open(data)
+                self.detail.show_audit()
 
     def _draw(self) -> None:
         datasets, shown = self.context.store.datasets.value, self.inspection.dataset
         if shown and any(dataset.id == shown.id for dataset in datasets):
             self._last_listed = shown.id
         # What is not listed may be on its way there, or be giving its place to an edit; else it was removed.
-        elif (shown.id == self._last_listed and not self.detail.rows.editing) if shown else datasets:
+        elif (shown.id == self._last_listed and not self.detail.editing) if shown else datasets:
             self._last_listed = None
             self.inspection.open(next(iter(datasets), None))
         shown = self.inspection.dataset

@@ -19,6 +19,7 @@ from ...observe import Value, debounce
 from ...widgets.basics import Button, Choice, Line, line_edit
 from ...widgets.layout import card, column, row
 from ...widgets.notices import PATIENCE_MS, JobRow, Notice
+from .dialogs import LabelDialog
 from .editor import RowEditor
 from .row_table import PAGE_ROWS, RowFilter, RowTable
 
@@ -54,6 +55,7 @@ class RowsCard(QWidget):
         self._state.setMinimumContentsLength(8)
         self._count = Line(kind="small")
         self._edit = Button("Edit…", self._open_editor, tip="Edit this row (Enter)")
+        self._relabel = Button("Relabel…", self._ask_label, tip="Give the selected rows one reply")
         self._exclude = Button("Exclude", partial(self._mark, "exclude"), tip="Leave the selected rows out (Delete)")
         self._restore = Button("Restore", partial(self._mark, "restore"), tip="Undo the exclusion, or else the edit")
         self._job, self.notice = JobRow(PATIENCE_MS), Notice()
@@ -68,7 +70,9 @@ class RowsCard(QWidget):
         self.table.opened.connect(self._edit.click)
         self.table.struck.connect(self._exclude.click)
         inspection.changed.connect(self._show)
-        tools = row((self._search, 1), self._state, (self._count, 1), self._edit, self._exclude, self._restore)
+        tools = row(
+            (self._search, 1), self._state, (self._count, 1), self._edit, self._relabel, self._exclude, self._restore
+        )
         self.setLayout(column(card(tools, self.notice, (self.table, 1), self._job)))
         ActionBinding(self, Command.FIND, self._search.setFocus, "Find in the rows")
         self._draw()
@@ -119,6 +123,9 @@ class RowsCard(QWidget):
         free = rows.counted and self._inspection.confirmed and not self.editing
         self._edit.setEnabled(free and count == 1 and current is not None)
         self._exclude.setEnabled(free and bool(states & {"usable", "edited"}))
+        report = self._inspection.report
+        self._relabel.setVisible(report is not None and report.kind == "chat")
+        self._relabel.setEnabled(self._exclude.isEnabled())
         self._restore.setEnabled(free and bool(states & {"excluded", "edited"}))
 
     def _open_editor(self) -> None:
@@ -135,6 +142,20 @@ class RowsCard(QWidget):
 
     def _replace(self, index: int, content: Content) -> None:
         self._change(lambda *_: {"replace": {index: content}}, self.editor.refuse)
+
+    def _ask_label(self) -> None:
+        if not (query := self._rows.query) or not (data := self._inspection.data):
+            return
+        spans, job = self.table.selection, BackgroundCall(self._context.bridge, "Relabelling")
+
+        def relabel(label: str, client: Client) -> Dataset:
+            labels = dict.fromkeys(_indexes(query, spans, client, job), label)
+            return client.edit_data(data.dataset, map=data.columns, relabel=labels)
+
+        known = sorted({one.reply for at in range(min(self._rows.total, PAGE_ROWS)) if (one := self._rows.record(at))})
+        dialog = LabelDialog(self._context, self, f"Relabel {plural(sum(map(len, spans)), 'row')}", known, relabel)
+        dialog.saved.connect(self._inspection.follow_edit)
+        dialog.open()
 
     def _mark(self, verb: str) -> None:
         if query := self._rows.query:

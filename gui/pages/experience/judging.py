@@ -9,7 +9,7 @@ from greenroom.core.schema.judging import VERDICTS_LISTED, JudgedTrajectory, Jud
 from ...context import Context
 from ...observe import watch
 from ...theme import PAD
-from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.archetype_choice import CurrentArchetype
 from ...widgets.basics import Button, Choice, Line, check_box
 from ...widgets.form import captioned
 from ...widgets.layout import card, column, frame, row
@@ -48,7 +48,7 @@ class JudgingTab(Page):
         self._plan: JudgingPlan | None = None
         self._unscored: list[JudgedTrajectory] = []
         """From the last judging; why one was left so is not stored."""
-        self._who, self._judge = ArchetypeChoice(store), Choice("Judge")
+        self._who, self._judge = CurrentArchetype(store), Choice("Judge")
         self._window, self._again = Choice("Window", [("Every window", None)]), check_box("Score judged ones again")
         self._rubric, self._summary = Line(kind="small"), Line(kind="small")
         self._start = Button("Score them", self._score, icon="scales", kind="primary")

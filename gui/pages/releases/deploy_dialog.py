@@ -107,7 +107,7 @@ class DeployDialog(Dialog):
             self.accept()
             self._outcome.report(result.summary, result.warnings)
         else:
-            self._refused("\n".join([result.summary, *result.warnings]), "warning")
+            self._refused("\n".join([result.summary, *result.warnings, *result.advice]), "warning")
 
     def _refused(self, text: str, tone: str) -> None:
         self._verdict.say(text, tone)

@@ -166,7 +166,9 @@ class BenchmarksTab(Page):
         prefix, tone = _OUTCOMES[verdict.outcome]
         deploy = "Deploy…", partial(self._deploying.offer, verdict.archetype, verdict.version)
         beats_live = verdict.outcome == "passed" and self._listed is not None and verdict.against == self._listed[1]
-        self.verdict.say(prefix + verdict.reason, tone, deploy if beats_live else None)
+        errors = "See its errors", partial(self.context.go, "Evaluation", f"{verdict.archetype}@{verdict.version}")
+        offer = deploy if beats_live else errors if verdict.advice else None
+        self.verdict.say(" ".join([prefix + verdict.reason, *verdict.advice[:1]]), tone, offer)
         every = partial(self.warnings.say, "\n".join(verdict.warnings), "warning")
         rest = (f"Show all {len(verdict.warnings)}", every) if verdict.warnings[1:] else None
         self.warnings.say("".join(verdict.warnings[:1]), "warning", rest)

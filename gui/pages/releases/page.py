@@ -5,7 +5,7 @@ from functools import partial
 
 from ...context import Context
 from ...observe import Value
-from ...widgets.archetype_choice import ArchetypeChoice
+from ...widgets.archetype_choice import CurrentArchetype
 from ...widgets.basics import Button
 from ...widgets.layout import column
 from ..page import NeedsArchetypes, Page, TabbedPage
@@ -29,7 +29,7 @@ class ReleasesPage(Page):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.who = ArchetypeChoice(context.store)
+        self.who = CurrentArchetype(context.store)
         self.who.setMinimumWidth(220)
         self.name = Value[str | None](self.who.value)
         self.who.currentIndexChanged.connect(self._follow)

@@ -39,8 +39,10 @@ class RunActions(QWidget):
         self._resume = Button("Resume", resume, icon="play-fill", kind="primary", tip="From its last checkpoint")
         self._cancel = Button("Cancel run", on(self._ask_cancel), icon="stop-fill")
         self._again = Button("Run again", on(self._repeat), icon="arrow-clockwise", tip="The same data and recipe")
-        self._versions = Button("Versions", on(self._show_versions), icon="target", tip="Benchmark and deploy")
+        self._versions = Button("Versions", on(self._show_versions), icon="rocket-launch", tip="Benchmark and deploy")
+        self._errors = Button("See its errors", on(self._show_errors), icon="target", kind="primary")
         menu = QMenu(self)
+        self._cancel_sweep = menu.addAction("Cancel the whole sweep…", on(self._ask_cancel_sweep))
         menu.addAction("Change and run again…", on(partial(context.go, "Training")))
         ask_caps = on(lambda run: CapsDialog(context, self, run).open())
         self.change_caps = menu.addAction("Change the caps and resume…", ask_caps)
@@ -53,7 +55,7 @@ class RunActions(QWidget):
         )
         more = Button("", icon="dots-three-bold", tip="More actions")
         more.setMenu(menu)
-        buttons = (self._chat, self._pause, self._resume, self._cancel, self._versions, self._again)
+        buttons = (self._chat, self._pause, self._resume, self._cancel, self._errors, self._versions, self._again)
         self.setLayout(row(*buttons, more))
         # No run has them all, and together they would widen the window.
         for button in buttons:
@@ -65,7 +67,14 @@ class RunActions(QWidget):
         halting, waiting = bool(self.halting.value.get(run.run)), run.resumable
         self._chat.setVisible(run.status == "training" and not halting)
         self._pause.setVisible(run.active and not halting)
-        self._resume.setVisible(run.resumable)
+        # While its sweep goes on, a run that waits has nothing to resume.
+        is_swept = run.sweep is not None and any(one.sweep == run.sweep for one in self._context.store.active_runs())
+        self._resume.setVisible(run.resumable and not is_swept)
+        self._cancel_sweep.setVisible(is_swept or bool(run.sweep and run.resumable))
+        archetype = self._context.store.archetype(run.archetype)
+        self._errors.setVisible(
+            bool(archetype and any(v.version == run.version and v.benchmark for v in archetype.versions))
+        )
         self.change_caps.setVisible(run.resumable and bool(run.spent or run.budget))
         self._cancel.setVisible(run.active or run.resumable)
         self._again.setVisible(not (run.active or waiting))
@@ -97,6 +106,21 @@ class RunActions(QWidget):
     def _ask_cancel(self, run: Run) -> None:
         answers = {"Cancel the run": partial(self._control, Client.cancel_run, "cancelling…", run)}
         ask(self, f"Cancel run {run.run}?", "It will make no version, and cannot be resumed.", answers, "Keep it")
+
+    def _ask_cancel_sweep(self, run: Run) -> None:
+        cancel = partial(
+            self._context.bridge.call, lambda client: client.cancel_sweep(run.sweep or 0), None, self.notice.error
+        )
+        ask(
+            self,
+            f"Cancel sweep {run.sweep}?",
+            "None of its runs will make a version.",
+            {"Cancel the sweep": cancel},
+            "Keep it",
+        )
+
+    def _show_errors(self, run: Run) -> None:
+        self._context.go("Evaluation", f"{run.archetype}@{run.version}")
 
     def _repeat(self, run: Run) -> None:
         self._again.setEnabled(False)

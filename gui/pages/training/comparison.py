@@ -66,7 +66,7 @@ class RunChoice(Choice):
     def _draw(self) -> None:
         taken = [run.run for run in self._comparison.runs]
         runs = [run for run in self._store.runs.value if run.step and run.run not in taken]
-        titles = [(joined(f"Run {r.run}", r.archetype, run_methods(r), r.dataset_name), r.run) for r in runs]
+        titles = [(joined(r.title, r.archetype, run_methods(r), r.dataset_name), r.run) for r in runs]
         self.offer([("Compare with…", None), *titles])
         self.setEnabled(bool(runs) and len(self._comparison.others) < MOST_OVERLAID)
 
@@ -91,7 +91,7 @@ class Legend(QWidget):
         comparison = self._comparison
         clear(self._keys)
         for place, run in enumerate(comparison.runs):
-            key = row(Glyph("dot", comparison.color(place)), Label(f"Run {run.run}"), gap=TIGHT)
+            key = row(Glyph("dot", comparison.color(place)), Label(run.title), gap=TIGHT)
             if place:
                 remove = partial(comparison.remove, run.run)
                 key.addWidget(Button("", remove, icon="x", kind="quiet", tip=f"Stop comparing with run {run.run}"))
@@ -99,7 +99,7 @@ class Legend(QWidget):
         self.setVisible(bool(comparison.others))
 
 
-def _written(value: Any) -> str:
+def written(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     if isinstance(value, str):
@@ -107,14 +107,14 @@ def _written(value: Any) -> str:
     if value in (None, [], {}):
         return DASH
     if isinstance(value, dict):
-        return ", ".join(f"{key}={_written(item)}" for key, item in value.items())
+        return ", ".join(f"{key}={written(item)}" for key, item in value.items())
     if isinstance(value, list):
-        return (" → " if isinstance(value[0], dict) else ", ").join(map(_written, value))
+        return (" → " if isinstance(value[0], dict) else ", ").join(map(written, value))
     return str(value)
 
 
 def _cell(place: int, setting: Setting) -> str:
-    return _written(setting[1][place])
+    return written(setting[1][place])
 
 
 class Differences(QWidget):

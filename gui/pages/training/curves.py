@@ -1,6 +1,7 @@
 """The plots of the run that is shown, and of any laid over it: which metrics, in what order, and their layout."""
 
 from collections.abc import Collection
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy
@@ -10,6 +11,8 @@ from PySide6.QtWidgets import QSlider, QWidget
 
 from greenroom.core.client import Run
 from greenroom.core.common.units import GB
+from greenroom.core.schema.evaluation import EXACT, JSON_FIELDS, LOSS
+from greenroom.core.schema.training import REWARD
 
 from ...bridge.run_metrics import RunMetrics
 from ...context import Context
@@ -29,6 +32,9 @@ _AROUND_ONE = Scale(includes=(1,))
 _SHARE = Scale("{:.0%}".format, (0, 1), unit=0.5)
 _MEMORY = Scale(lambda count: f"{count / GB:.3g} GB", (0,), GB)
 _REWARD = "rewards/"
+_BASELINE_COLORS = ("faint", "warning", "adapter")
+_PLOTS = {EXACT: "eval_score", JSON_FIELDS: "eval_score", LOSS: "loss", REWARD: "reward"}
+"""The plot of each `Run.metric`."""
 
 
 class Quantity(NamedTuple):
@@ -52,6 +58,7 @@ _TOTAL = Quantity(
 )
 _REST = (
     Quantity("eval_score", "Held-out score", "The share of right labels or JSON fields.", _SHARE, smoothed=False),
+    Quantity("eval_valid", "Valid JSON", "The share of held-out replies that are JSON.", _SHARE, smoothed=False),
     Quantity("accuracy", "Accuracy", "Pairs whose margin is above 0.", _SHARE, "eval_accuracy"),
     Quantity("margin", "Margin", "Chosen minus rejected, in implicit reward.", validation="eval_margin"),
     Quantity("kl", "KL", "How far the model has moved from its starting weights, per token.", _FROM_ZERO),
@@ -106,14 +113,20 @@ class _Card(Card):
         self._dot, self._latest, self._checked = Glyph(), Label(kind="small"), Label(kind="small")
         self._validation = frame(row(Glyph("dot", "text"), self._checked, gap=0))
         self._key = frame(row(row(self._dot, self._latest, gap=0), self._validation))
+        self._baselines = [(Glyph(), Label(kind="small")) for _ in _BASELINE_COLORS]
+        legend = row(*(part for pair in self._baselines for part in pair), None, gap=2, margin=(PAD - TIGHT, 0, 0, 0))
         title = frame(row(Line(quantity.title, "strong")))
         title.setToolTip(tooltip(quantity.meaning))
         heading = row((title, 1), self._key, margin=(PAD - TIGHT, 0, GAP, 0))
-        self.setLayout(column(heading, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
+        self.setLayout(column(heading, legend, (self.chart, 1), gap=TIGHT, margin=(TIGHT, 10, TIGHT, TIGHT)))
 
-    def show_latest(self, metrics: RunMetrics | None, color: str | int) -> None:
+    def show_latest(self, metrics: RunMetrics | None, color: str | int, baselines: list[Curve]) -> None:
         """Show the latest values, or none without metrics, as when runs are compared."""
         self._key.setVisible(metrics is not None)
+        for (dot, label), curve in zip_longest(self._baselines, baselines):
+            label.say(f"{curve.name} {self._quantity.scale.words(curve.values[0])}" if curve else None)
+            dot.setVisible(curve is not None)
+            dot.set("dot", curve.color if curve else "faint")
         if metrics:
             words = self._quantity.scale.words
             latest, checked = metrics.latest(self._quantity.name), metrics.latest(self._quantity.validation)
@@ -198,8 +211,9 @@ class Curves(QWidget):
                 self._cards[quantity] = _Card(quantity, self.view_range)
             card = self._cards[quantity]
             each = (_curves(quantity, t, color, window, None if alone else run) for run, t, color in plotted)
-            card.chart.show_curves([curve for curves in each for curve in curves], marks)
-            card.show_latest(plotted[0][1] if alone else None, plotted[0][2])
+            baselines = _baselines(plotted[0][0], quantity, last) if alone else []
+            card.chart.show_curves([*baselines, *(curve for curves in each for curve in curves)], marks)
+            card.show_latest(plotted[0][1] if alone else None, plotted[0][2], baselines)
             shown.append(card)
         self._arrange(shown)
         waiting = "The plots begin with the first step." if runs and runs[0].active else "This run took no steps."
@@ -228,8 +242,18 @@ class Curves(QWidget):
 
 
 def _stage_marks(run: Run, metrics: RunMetrics) -> dict[int, str]:
-    methods = {number: stage.method.upper() for number, stage in enumerate(run.stages, start=1)}
+    methods = {number: stage.title for number, stage in enumerate(run.stages, start=1)}
     return {first: methods.get(stage, f"Stage {stage}") for stage, first in metrics.stage_starts.items() if stage > 1}
+
+
+def _baselines(run: Run, quantity: Quantity, last: int) -> list[Curve]:
+    """Return a level line for the base's score, and one for the live version's."""
+    scores = sorted(run.baselines.items()) if _PLOTS.get(run.metric or "") == quantity.name else []
+    steps = numpy.array([0, last], dtype=float)
+    return [
+        Curve(name, steps, numpy.full(2, score), color)
+        for (name, score), color in zip(scores, _BASELINE_COLORS, strict=False)
+    ]
 
 
 def _column(metrics: RunMetrics, name: str) -> tuple[Numbers, Numbers]:
@@ -241,11 +265,20 @@ def _curves(
     quantity: Quantity, metrics: RunMetrics, color: str | int, window: int, among_others: Run | None
 ) -> list[Curve]:
     breaks = list(metrics.stage_starts.values())[1:]
-    name = f"Run {among_others.run}" if among_others else "Training" if quantity.validation else quantity.title
+    name = among_others.title if among_others else "Training" if quantity.validation else quantity.title
     steps, values = _column(metrics, quantity.name)
     spread_steps, spreads = _column(metrics, quantity.spread)
     spread = numpy.interp(steps, spread_steps, spreads) if len(spreads) else None
-    training = Curve(name, steps, values, color, window if quantity.smoothed else 1, breaks, spread)
+    training = Curve(
+        name,
+        steps,
+        values,
+        color,
+        window if quantity.smoothed else 1,
+        breaks,
+        spread,
+        marked=quantity.name.startswith("eval_"),
+    )
     name, color = (f"{name} validation", color) if among_others else ("Validation", "text")
     validation = Curve(name, *_column(metrics, quantity.validation), color, breaks=breaks, marked=True)
     return [curve for curve in (training, validation) if len(curve.steps)]

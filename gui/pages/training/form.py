@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QHideEvent
 from PySide6.QtWidgets import QWidget
 
-from greenroom.core.client import Client, Recipe, Run, TrainingPlan
+from greenroom.core.client import Client, Recipe, Run, Sweep, TrainingPlan
 from greenroom.core.client.recipe_file import RecipeFile, data_of_stages, stages_in
 from greenroom.core.client.recipes import as_asked
 from greenroom.core.common.units import format_duration, plural
@@ -21,8 +21,8 @@ from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import debounce, watch
 from ...theme import MARGIN
-from ...widgets.archetype_choice import ArchetypeChoice
-from ...widgets.basics import Button, Label, Line
+from ...widgets.archetype_choice import CurrentArchetype
+from ...widgets.basics import Button, Label, Line, line_edit
 from ...widgets.data_picker import DataPicker, DatasetPicker
 from ...widgets.files import FileDialogs
 from ...widgets.layout import card, centered, column, row, scrolling
@@ -32,6 +32,7 @@ from ...wording import fit_verdict, joined, size, stage_summary
 from .budget import BudgetProjection
 from .findings import Findings, TinkerKey
 from .recipe import RecipeFields
+from .sweep import SweepFields
 
 
 class Opened(NamedTuple):
@@ -74,10 +75,13 @@ class RunForm(QWidget):
         self._of_a_run = False
         """Whether the form holds a run's settings, which new work must not inherit, rather than a draft."""
         self.validation = DatasetPicker(context, "Validation data", "None: hold out a share of the training data")
-        self.who = ArchetypeChoice(context.store)
+        self.who = CurrentArchetype(context.store, lambda: self.data.dataset is not None and not self._of_a_run)
+        self.who.followed.connect(self._follow)
         sample = Button("Use the sample", self._use_sample, tip="Model-written support messages with their queues")
         self.data = DataPicker(context, sample)
         self.recipe = RecipeFields(context, self.who, self.data, self.validation)
+        self.sweep, self._name = SweepFields(), line_edit("Run name", "Name (optional)")
+        self._name.setMaxLength(200)
         self.figures = StatRow("Training rows", "Validation rows", "Skipped rows", "Steps", "Memory", "Time")
         self.budget, self._findings = BudgetProjection(), Findings()
         self._look = Button("Open on the Data page", self._show_data, icon="database", kind="quiet")
@@ -87,19 +91,24 @@ class RunForm(QWidget):
         self._start = Button("Start training", self._submit, icon="play-fill", kind="primary", tip="Ctrl+Enter")
         self._settle = debounce(self, SETTLE_MS, self._ask_plan)
         self.data.changed.connect(self._refresh_data)
-        self.who.currentIndexChanged.connect(lambda: context.store.trainees.update({None: self.who.value}))
-        for signal in (self.data.changed, self.validation.changed, self.recipe.edited, self._tinker_key.stored):
+        for signal in (
+            self.data.changed,
+            self.validation.changed,
+            self.recipe.edited,
+            self.sweep.edited,
+            self._tinker_key.stored,
+        ):
             signal.connect(self._edited)
 
         heading = row(Label("Before you start", "heading"), None, self._look)
         outlook = card(heading, self.figures, self.budget, self.verdict, self._tinker_key, self._findings, self._notes)
-        body = scrolling(column(card(self.recipe), outlook, None, gap=12))
+        body = scrolling(column(card(self.recipe, self.sweep), outlook, None, gap=12))
         check = Button("Show the check", lambda: body.verticalScrollBar().setValue(outlook.y()), kind="quiet")
         body.verticalScrollBar().rangeChanged.connect(lambda _, most: check.setVisible(most > 0))
         footer = row((self._gist, 1000), None, check, self._start)
         opener = Button("Open a recipe…", self._ask_recipe, icon="folder-open", kind="quiet")
         self._open_notice = Notice()
-        title = row(Label("New run", "title"), None, opener)
+        title = row(Label("New run", "title"), None, (self._name, 1), opener)
         check.hide()
         self.setLayout(centered(column(title, self._open_notice, (body, 1), footer, gap=12, margin=MARGIN)))
         ActionBinding(self, Command.START, self._start.click, "Start training")
@@ -148,12 +157,18 @@ class RunForm(QWidget):
         if self._of_a_run or archetype != self.who.value:
             self._clear(archetype)
 
+    def _follow(self, archetype: str) -> None:
+        """Take up an archetype that was chosen elsewhere. Another's run is no draft for it."""
+        if self._of_a_run:
+            self.begin_for(archetype)
+
     def _clear(self, archetype: str | None, start_from: str | None = None) -> None:
         self._of_a_run = False
         self._open_notice.hide()
         self.who.choose(archetype)
         self.validation.choose(None)
         self.recipe.reset(start_from)
+        self.sweep.wanted.setChecked(False)
 
     def hideEvent(self, event: QHideEvent) -> None:
         if (dataset := self.data.dataset) and self.who.value:
@@ -172,11 +187,11 @@ class RunForm(QWidget):
         self.who.choose(SAMPLE_ARCHETYPE)
         self.data.add("the sample", lambda client, _: client.add_sample_dataset())
 
-    def _request(self, method: Callable[..., T]) -> Callable[[Client], T]:
-        """Bind `plan_training` or `train` to what is in the form now."""
+    def _request(self, method: Callable[..., T], **more: Any) -> Callable[[Client], T]:
+        """Bind `plan_training`, `train` or `start_sweep` to what is in the form now."""
         name, dataset, columns = self.who.value, self.data.dataset, self.data.inspection.columns
         validation, recipe = self.validation.dataset, self.recipe.values
-        return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe)
+        return lambda client: method(client, name, dataset, map=columns, validation=validation, **recipe, **more)
 
     def _missing(self) -> str | None:
         if not self.who.value:
@@ -186,7 +201,7 @@ class RunForm(QWidget):
         if not (self.data.dataset or self.recipe.plays):
             other = "pick an environment" if self.recipe.method == "grpo" else "use the sample"
             return f"Choose a file of examples, or {other}."
-        return self.data.obstacle or self.recipe.obstacle
+        return self.data.obstacle or self.recipe.obstacle or self.sweep.obstacle
 
     def _edited(self) -> None:
         self._context.bridge.forget(self)
@@ -235,7 +250,11 @@ class RunForm(QWidget):
         """Name the archetype, whose own field may be far up the form."""
         name, queued = self.who.value or "", self._context.store.active_runs()
         shown = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, _NAME_WIDTH)
-        label = f"Add {shown} to the queue" if queued else f"Start training {shown}"
+        label = (
+            f"Add {shown} to the queue"
+            if queued
+            else f"Start {'sweeping' if self.sweep.wanted.isChecked() else 'training'} {shown}"
+        )
         self._start.relabel(" ".join(label.split()), "play-fill")
         # For a screen reader the name stays, and the archetype is its description.
         self._start.setAccessibleName("Add to the queue" if queued else "Start training")
@@ -244,12 +263,26 @@ class RunForm(QWidget):
     def _submit(self) -> None:
         self._start.setEnabled(False)
         self._of_a_run = True
+        name = self._name.text().strip()
+        train, sweep = (
+            self._request(Client.train, run_name=name),
+            self._request(Client.start_sweep, run_name=name, tries=self.sweep.tries),
+        )
+        work: Callable[[Client], Run | Sweep] = sweep if self.sweep.wanted.isChecked() else train
         self._context.bridge.call(
-            self._request(Client.train),
-            self.started.emit,
-            self.verdict.error,
+            work,
+            self._started,
+            self._refused,
             always=lambda: self._start.setEnabled(self.plan is not None),
         )
+
+    def _started(self, started: Run | Sweep) -> None:
+        self._name.clear()
+        self.started.emit(started)
+
+    def _refused(self, problem: str) -> None:
+        self.verdict.error(problem)
+        self._gist.say(problem, "danger")
 
 
 def _gist(plan: TrainingPlan, time: str | None) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from greenroom.core.client.run_text import (
 )
 from greenroom.core.common.units import format_duration, plural
 from greenroom.core.schema.budget import BudgetKeys, CapReachedError
+from greenroom.core.schema.evaluation import EXACT, JSON_FIELDS
 from greenroom.core.schema.launching import LEAVES_MACHINE
 from greenroom.core.schema.recipe import Method
 
@@ -26,6 +27,7 @@ from ...widgets.notices import Bar, Notice
 from ...widgets.stat_row import StatRow
 from ...wording import QUANTIZATIONS, joined, model_name, number, reward_averages, run_methods, time_left
 from .actions import RunActions
+from .checkpoints import CheckpointsTab
 from .comparison import Differences, RunComparison
 from .curves import Curves
 from .details import RunDetails, RunLog
@@ -65,6 +67,7 @@ class RunMonitor(QWidget):
         pages = {
             "Plots": self.curves,
             "Samples": self.browser,
+            "Checkpoints": CheckpointsTab(context, shown),
             "Details": RunDetails(store, shown),
             "Log": card(self.log),
             "Differences": self.differences,
@@ -87,9 +90,9 @@ class RunMonitor(QWidget):
         if not (run := store.run(self._shown.value)):
             return
         self._dot.set("dot", store.color(run.archetype))
-        self._title.setText(f"Run {run.run} · {run.archetype}")
+        self._title.setText(f"{run.title} · {run.archetype}")
         halting = self._actions.halting.value.get(run.run)
-        self.status.say(halting or run.status, "warning" if halting else TONES.get(run.status, "muted"))
+        self.status.say(halting or run.state, "warning" if halting else TONES.get(run.status, "muted"))
         methods = [stage.method for stage in run.stages] or [run.recipe.method]
         rows = plural(run.train_rows, "training row") if run.train_rows else None
         skipped = f"{run.skipped_rows:,} skipped" if run.skipped_rows else None
@@ -110,11 +113,17 @@ class RunMonitor(QWidget):
         # An earlier stage's loss is another method's.
         since = run.stages[stage - 1].first_step if run.stages else 0
         readings = (*_HEADLINES[methods[stage - 1]], ("Tokens/s", "tokens_per_second", "{:,.0f}"))
+        if run.metric in (EXACT, JSON_FIELDS):
+            # From any stage, as a refit has no score of its own.
+            readings = (readings[0], ("Held-out score", "", ""), readings[2])
         step = f"Step (stage {stage} of {len(methods)})" if len(methods) > 1 and not run.version else "Step"
         self.figures.recaption(step, *(caption for caption, _, _ in readings), "Time")
         self.figures.set(
             f"{run.step:,} / {run.total_steps:,}" if run.total_steps else None,
-            *(number(metrics.latest(name, since) if metrics else None, pattern) for _, name, pattern in readings),
+            *(
+                number(metrics.latest(name, since) if metrics else None, pattern) if name else run.shown(run.score)
+                for _, name, pattern in readings
+            ),
             _timing(run),
         )
         self._bar.set(run.step, None if run.status in ("preparing", "scoring") else run.total_steps or 1)
@@ -126,7 +135,7 @@ class RunMonitor(QWidget):
         learning = "Learning from a batch" if run.active and pulling else None
         self._spending.say(describe_waiting(run) or learning or (spending and f"Spent {spending}"))
         averages = run.reward_averages and f"{'Final' if run.version else 'Latest'} averages: {reward_averages(run)}."
-        self._notes.say("  ".join(note for note in (averages, run.fast_path) if note))
+        self._notes.say("  ".join(note for note in (averages, None if run.version else run.fast_path) if note))
 
     def _draw_outcome(self, run: Run) -> None:
         archetype = self._context.store.archetype(run.archetype)
@@ -137,10 +146,13 @@ class RunMonitor(QWidget):
             is_held = run.held and not live
             said = f"but it is held. {run.held}" if is_held else f"{standing}."
             tone = "warning" if is_held else "accent"
-            self.outcome.say(f"This run made {run.version}{run.which_step}, {said}", tone, ("Chat with it", chat))
+            made = " ".join(filter(None, [f"This run made {run.version}{run.which_step}, {said}", run.result]))
+            self.outcome.say(made, tone, ("Chat with it", chat))
         elif run.version:
             # It has been pruned, or the listing that has it is still on its way.
             self.outcome.say(f"This run made {run.version}.")
+        elif run.status == "pruned" and not run.error:
+            self.outcome.say(f"Sweep {run.sweep} stopped this run at step {run.step:,}, as others scored better.")
         elif run.status == "interrupted":
             self.outcome.say(run.error or "The engine stopped during this run. It can be resumed.", "warning")
         elif reason := why_paused(run):

@@ -11,15 +11,15 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 from greenroom.core.client import GreenroomError, Recipe
 from greenroom.core.client.recipes import inline_toml
 from greenroom.core.schema.budget import BudgetKeys
-from greenroom.core.schema.exploration import VLLM_KEYS, ExplorationKeys
-from greenroom.core.schema.launching import LAUNCHER_KEYS, LaunchKeys
-from greenroom.core.schema.recipe import METHOD_KEYS
+from greenroom.core.schema.exploration import VLLM_KEYS
+from greenroom.core.schema.launching import LAUNCHER_KEYS
 
 from ...theme import PAD, TIGHT
 from ...widgets.basics import Label
 from ...widgets.form import FieldInput, Fold
-from ...widgets.layout import column, frame, grid
+from ...widgets.layout import column, frame, grid, row
 from ...wording import joined
+from .option_names import SECTIONS
 
 
 class TableInput(FieldInput):
@@ -54,42 +54,31 @@ class TableInput(FieldInput):
         return value, ""
 
 
-_SECTIONS = {
-    "Where it trains": LaunchKeys.model_fields,
-    "Explorer and trainer": ExplorationKeys.model_fields,
-    "Caps": BudgetKeys.model_fields,
-}
-
-
 def _input(key: str) -> FieldInput:
     if key == "reward_shaping":
         return TableInput(key, key, '{stats_key = "turns", op_type = "sub", weight = 0.01}')
     return FieldInput(Recipe, key, key, unset="No cap" if key in BudgetKeys.model_fields else "Automatic")
 
 
-def _section(key: str) -> str:
-    return next((title for title, keys in _SECTIONS.items() if key in keys), "")
-
-
 class Options(Fold):
     edited = Signal()
 
     def __init__(self, elsewhere: Collection[str], first: QWidget) -> None:
-        """Lay out `first`, then every key that has no input `elsewhere`, under its name in recipe files."""
+        """Lay out `first`, then every key that has no input `elsewhere`, with its name in recipe files."""
         self._grid = grid(PAD)
         super().__init__("More options", column(first, self._grid, gap=PAD))
-        # A method's own keys lead.
-        keys = [key for key in Recipe.model_fields if key not in elsewhere]
-        keys.sort(key=lambda key: (list(_SECTIONS).index(s) if (s := _section(key)) else -1, key not in METHOD_KEYS))
-        self._fields = {key: _input(key) for key in keys}
-        self._headings = {title: Label(title, "heading") for title in _SECTIONS}
+        named = {key: title for keys in SECTIONS.values() for key, title in keys.items() if key not in elsewhere}
+        self._fields = {key: _input(key) for key in named}
+        self._headings = {title: Label(title, "heading") for title in SECTIONS}
         self._cells: dict[str, QWidget] = {}
         self._unused: Collection[str] = ()
         self.fields: list[FieldInput] = []
         """The fields in use."""
         for key, field in self._fields.items():
             about = Label(field.description, "small", wrap=True)
-            self._cells[key] = frame(column(Label(key), field, about, None, gap=TIGHT))
+            self._cells[key] = frame(
+                column(row(Label(named[key]), None, Label(key, "small")), field, about, None, gap=TIGHT)
+            )
             self._grid.addWidget(self._cells[key], 0, 0)
             field.edited.connect(self._edited)
         for heading in self._headings.values():
@@ -113,13 +102,12 @@ class Options(Fold):
 
     def _place(self) -> None:
         line = 0
-        for title in ("", *_SECTIONS):
-            cells = [self._cells[field.name] for field in self.fields if _section(field.name) == title]
-            if heading := self._headings.get(title):
-                self._grid.removeWidget(heading)
-                heading.setVisible(bool(cells))
-                self._grid.addWidget(heading, line, 0, 1, 2)
-                line += 1
+        for title, heading in self._headings.items():
+            cells = [self._cells[field.name] for field in self.fields if field.name in SECTIONS[title]]
+            self._grid.removeWidget(heading)
+            heading.setVisible(bool(cells))
+            self._grid.addWidget(heading, line, 0, 1, 2)
+            line += 1
             for place, cell in enumerate(cells):
                 self._grid.addWidget(cell, line + place // 2, place % 2)
             line += (len(cells) + 1) // 2

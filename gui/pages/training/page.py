@@ -1,6 +1,6 @@
 """The Training page."""
 
-from greenroom.core.client import Run
+from greenroom.core.client import Run, Sweep
 
 from ...bridge.data_inspection import TrainingFormSeed
 from ...commands import ActionBinding, Command
@@ -13,6 +13,7 @@ from ...wording import joined, moment, time_left
 from ..page import NeedsArchetypes, Page
 from .form import RunForm
 from .monitor import TONES, RunMonitor
+from .run_table import RunTable
 
 _PURPOSE = "Teach an archetype from a file of examples. Each run makes a version that you can chat with and benchmark."
 
@@ -26,10 +27,13 @@ class TrainingPage(Page):
         self.sidebar_list = SidebarList("Runs", self._entry, lambda run: run.run, "Past runs are listed here.")
         self.sidebar_list.picked.connect(self._pick)
         self.form, self.monitor = RunForm(context), RunMonitor(context, self.shown)
-        self.form.started.connect(lambda run: self._switch_to(run.run))
-        self._stack = stack(self.form, self.monitor)
+        self.form.started.connect(self._started)
+        self.runs = RunTable(context)
+        self.runs.opened.connect(self._switch_to)
+        self._stack = stack(self.form, self.monitor, self.runs)
+        every = Button("All runs", self.show_all, icon="table", tip="Compare settings and scores")
         new = Button("New run", lambda: self._switch_to(None), icon="plus", tip="Set up a run (Ctrl+N)")
-        content = frame(row(self.sidebar_list.pane("Training", new), (self._stack, 1), gap=0))
+        content = frame(row(self.sidebar_list.pane("Training", new, every), (self._stack, 1), gap=0))
         self.setLayout(row(NeedsArchetypes(context, content, "graduation-cap", "No archetype to train", _PURPOSE)))
         ActionBinding(content, Command.NEW, new.click, "New run")
         # Each step is a change to the runs, of which there may be hundreds.
@@ -47,12 +51,25 @@ class TrainingPage(Page):
             case Run():
                 self.form.repeat(subject)
 
+    def _started(self, started: Run | Sweep) -> None:
+        self.context.store.make_current(started.archetype)
+        if isinstance(started, Sweep):
+            self.show_all()
+        else:
+            self._switch_to(started.run)
+
+    def show_all(self) -> None:
+        self.shown.set(None)
+        self._stack.setCurrentWidget(self.runs)
+
     def _entry(self, run: Run) -> SidebarEntry:
-        detail = joined(run.recipe.method.upper(), run.version or run.status, moment(run.created_at))
+        detail = joined(
+            run.recipe.method.upper(), run.version or run.state, run.shown(run.score), moment(run.created_at)
+        )
         if run.status == "training":
             detail = joined(f"step {run.step:,}/{run.total_steps:,}", time_left(run.eta_seconds))
         tone = "muted" if run.status == "completed" else TONES.get(run.status, "muted")
-        return SidebarEntry(f"Run {run.run} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
+        return SidebarEntry(f"{run.title} · {run.archetype}", detail, self.context.store.color(run.archetype), tone)
 
     def _switch_to(self, run: int | None) -> None:
         if run != self.shown.value:
@@ -61,6 +78,7 @@ class TrainingPage(Page):
 
     def _pick(self) -> None:
         if run := self.sidebar_list.selected:
+            self.context.store.make_current(run.archetype if self.context.store.archetype(run.archetype) else None)
             self._switch_to(run.run)
 
     def _draw(self) -> None:

@@ -1,0 +1,1 @@
+"""The Evaluation page: what a version gets wrong, and the rows that taught it so."""
