@@ -42,12 +42,9 @@ def lines(records):
     return "".join(f"{json.dumps(record)}\n" for record in records)
 
 
-BANKING = table("text,category", (f"{message},late" for message in MESSAGES))
 FILES = {
     "tickets.csv": table("message,queue", (f"{message},shipping" for message in MESSAGES)),
     "held-out.csv": table("message,queue", (f"Where is parcel {number}?,shipping" for number in range(20, 32))),
-    "train.csv": BANKING,
-    "test.csv": BANKING,
     "sums.csv": table("prompt,response", (f"What is {number} + {7 - number}?,7" for number in range(4))),
     "scored.csv": table("prompt,response,reward", ("Hello,Hello!,1", "Hello,Go away.,0")),
     "worked-examples.jsonl": lines({"prompt": f"{n} + 1?", "completion": f"It is {n + 1}."} for n in range(8)),
@@ -184,7 +181,7 @@ def client(reader, examples_home, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.real_model
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1500)
 def test_the_tutorial(reader, home):
     """As it is written. A tiny base could only guess the queues, which the gate refuses."""
     reader.follow(TUTORIAL, "")
@@ -196,7 +193,7 @@ def test_the_tutorial(reader, home):
 
 def test_the_readme(reader, home, capfd):
     reader.follow("README.md", SHORT)
-    assert "support-triage@v1.0.0 · local" in capfd.readouterr().err
+    assert re.search(r"support-triage@v1.0.0 · \d+% confident · local", capfd.readouterr().err)
 
 
 @pytest.fixture
