@@ -173,7 +173,6 @@ def test_it_is_the_default_on_a_gpu_and_shows_its_progress(driver, twelve, on_em
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_it_does_without_a_quantized_product_that_fails(driver, on_emulated_gpu, monkeypatch, caplog):
     monkeypatch.setattr(cuda.matmul, "quantized_matmul", raising(RuntimeError("out of resource: shared memory")))
     driver.add("a", quantization="4bit")

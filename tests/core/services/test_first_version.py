@@ -92,7 +92,7 @@ def test_one_that_is_better_on_a_suite_goes_live(driver, engine, rows_csv, tmp_p
 
 
 def replies(driver, target="a", temperature=None):
-    return {driver.chat(target, "item 7", temperature=temperature, seed=seed).text for seed in range(4)}
+    return {driver.chat(target, "item 7", temperature=temperature, seed=seed).text for seed in range(12)}
 
 
 @pytest.mark.parametrize(

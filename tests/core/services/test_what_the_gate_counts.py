@@ -32,7 +32,9 @@ def test_items_that_were_trained_on_and_repeats_are_no_evidence(driver, engine, 
     driver.add("a")
     driver.train("a", rows_csv, max_steps=1)
     driver.train("a", rows_csv, max_steps=30, learning_rate=5e-3, validation_split=0)
-    driver.train("a", jsonl(tmp_path / "more.jsonl", items(range(50, 54))), max_steps=1, start_from="v1.0.1")
+    driver.train(
+        "a", jsonl(tmp_path / "more.jsonl", items(range(50, 54))), max_steps=1, start_from="v1.0.1", validation_split=0
+    )
 
     suite(items(range(40)))
     assert "trained on 40 items" in (refusal := deploy("v1.0.1")).reason and not refusal.deployed
