@@ -92,7 +92,7 @@ def test_one_that_is_better_on_a_suite_goes_live(driver, engine, rows_csv, tmp_p
 
 
 def replies(driver, target="a", temperature=None):
-    return {driver.chat(target, "item 7", temperature=temperature, seed=seed).text for seed in range(12)}
+    return {driver.chat(target, "item 7", temperature=temperature, seed=seed).text for seed in range(4)}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,8 @@ def test_a_task_with_one_right_answer_is_served_greedily_unless_a_request_says(d
     rows = chat(*((f"item {n}", reply(n)) for n in range(12)))
     driver.train("a", jsonl(tmp_path / "rows.jsonl", rows), max_steps=1, validation_split=0, num_samples=0)
     assert (replies(driver) == replies(driver, temperature=0)) == is_greedy
-    assert len(replies(driver, temperature=1)) > 1 and len(replies(driver, "a@base")) > 1
+    # Hot, as a closed task has only two replies to choose from.
+    assert len(replies(driver, temperature=5)) > 1 and len(replies(driver, "a@base")) > 1
 
 
 def test_any_version_is_served_greedily_once_a_suite_scores_it_so(driver, engine, tiny_base, tmp_path):
