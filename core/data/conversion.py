@@ -7,7 +7,7 @@ from ..common.errors import InvalidInputError
 from ..common.units import plural
 from ..schema.data import Content, Kind
 from .dialects.messages import shared_opening, trained_turns
-from .index import RowMeta, conversation_of
+from .index import RowMeta, conversation_of, is_text
 from .table import DatasetTable
 
 _FEWEST_TRIMMED = 10
@@ -66,6 +66,11 @@ def _with_tools(content: Content, **fields: object) -> Content:
     return {**fields, **({"tools": content["tools"]} if "tools" in content else {})}
 
 
+def as_chat(content: Content) -> Content:
+    """Convert a row to the conversation that SFT learns from. Raw text stays as it is."""
+    return content if is_text(content) else _with_tools(content, messages=conversation_of(content))
+
+
 def as_prompt(content: Content) -> Content:
     """Convert a row to a prompt, with its last reply as the reference for rewards."""
     messages = conversation_of(content)
@@ -93,7 +98,7 @@ def convert(table: DatasetTable, kind: Kind, max_pairs: int | None) -> tuple[Ite
     if table.kind in ("chat", "scored", "preference") and kind in ("chat", "prompts"):
         rows, remark = worth_imitating(table)
         contents = table.contents([row.position for row in rows])
-        chats = (_with_tools(row, messages=conversation_of(row)) for row in contents)
+        chats = map(as_chat, contents)
         return map(as_prompt, contents) if kind == "prompts" else chats, [remark] if remark else []
     raise InvalidInputError(
         f"{table.dataset.name} is {table.kind} data, which cannot be made into {kind}. Scored rows can become "

@@ -39,6 +39,11 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
+def shared_prefix(rows: Sequence[list[int]]) -> list[int]:
+    """Return the tokens that all of these rows begin with."""
+    return functools.reduce(lambda prefix, ids: prefix[: shared_length(prefix, ids)], rows)
+
+
 def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:
     """Prepend a system prompt, unless the conversation has its own."""
     if not system_prompt or messages[0]["role"] == "system":

@@ -7,7 +7,7 @@ from pydantic import Field
 from ..common.records import Input, Record
 from .backends import LOCAL, Order
 from .data import ColumnMap
-from .evaluation import HELD_OUT, LOSS, Outcome, SuiteName, format_score
+from .evaluation import HELD_OUT, LOSS, Outcome, SuiteName, format_score, is_contaminated
 from .models import Quantization
 from .names import Name, VersionName
 
@@ -87,8 +87,7 @@ class Benchmark(Record):
 
     @property
     def is_contaminated(self) -> bool:
-        """Tell whether over 5% of the items were trained on. A few common prompts occur in any two real datasets."""
-        return self.overlap > self.n / 20
+        return is_contaminated(self.overlap, self.n)
 
     @property
     def scale(self) -> tuple[object, ...]:

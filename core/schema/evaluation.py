@@ -34,6 +34,11 @@ def format_confidence(confidence: float) -> str:
     return f"{100 - float(f'{100 * (1 - confidence):.3g}'):.12g}%"
 
 
+def is_contaminated(seen: int, items: int) -> bool:
+    """Tell whether over 5% of the items were trained on. A few common prompts occur in any two real datasets."""
+    return seen > items / 20
+
+
 def digest(*parts: object) -> str:
     return json_digest(parts)[:32]
 

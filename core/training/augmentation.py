@@ -3,10 +3,9 @@
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
 
 from ..data.lengths import measure
-from ..data.rendering import IGNORED, Example, shared_length
+from ..data.rendering import IGNORED, Example, shared_prefix
 
 _UNCHANGED, _JOINED, _DROPPED = 0.2, 0.5, 0.25
 """The share of rows that are left alone; of the others, that end in another text of their label; of tokens dropped."""
@@ -17,8 +16,8 @@ class Augmenter:
 
     def __init__(self, rows: Sequence[Example]) -> None:
         prompts = [row.input_ids[: measure(row)[1]] for row in rows]
-        self._start = len(_shared(prompts))
-        self._end = len(_shared([prompt[self._start :][::-1] for prompt in prompts]))
+        self._start = len(shared_prefix(prompts))
+        self._end = len(shared_prefix([prompt[self._start :][::-1] for prompt in prompts]))
         self._by_reply = defaultdict(list)
         for row in rows:
             first = measure(row)[1]
@@ -36,7 +35,3 @@ class Augmenter:
         text = [token for token in text if dice.random() >= _DROPPED][: len(own)] or own
         prompt = row.input_ids[: self._start] + text + row.input_ids[first - self._end : first]
         return Example(prompt + row.input_ids[first:], [IGNORED] * len(prompt) + row.labels[first:])
-
-
-def _shared(rows: Sequence[list[int]]) -> list[int]:
-    return reduce(lambda prefix, ids: prefix[: shared_length(prefix, ids)], rows)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from ..common.operation import OperationContext
 from ..common.units import plural
-from ..data.index import conversation_of, is_text
-from ..schema.data import Content
+from ..data.conversion import as_chat
 from ..schema.evaluation import Suite
 from ..schema.names import BASE
 from ..schema.training import Finding, Run
@@ -38,7 +37,7 @@ class OwnSuite:
         if len(chosen.validation.rows) < (least := services.store.suites.policy(run.archetype).min_items):
             return None
         name = f"rows held out of {chosen.training.table.dataset.name}"
-        rows = services.library.add_rows(name, map(_as_chat, chosen.validation.contents()), task, listed=False)
+        rows = services.library.add_rows(name, map(as_chat, chosen.validation.contents()), task, listed=False)
         suite = services.held_out.draft(run.archetype, run.run, rows.id, metric, task)
         earlier = {services.store.archetypes.get(run.archetype).live_version, run.recipe.start_from or BASE} - {BASE}
         seen_by = [version for version in sorted(earlier) if services.held_out.has_seen(suite, version, task)]
@@ -57,12 +56,8 @@ class OwnSuite:
         # Another base would have to be loaded, and might evict this one.
         models = {one.version: (one.base, one.quantization or run.quantization) for one in archetype.versions}
         models[BASE] = archetype.base, archetype.quantization
-        wanted = dict.fromkeys(
-            one for one in (BASE, archetype.live_version) if one != start and one not in self.seen_by
-        )
-        wanted = dict.fromkeys(
-            one for one in wanted if run.recipe.trains_here and models[one] == (run.base, run.quantization)
-        )
+        others = (one for one in dict.fromkeys((BASE, archetype.live_version)) if one not in (start, *self.seen_by))
+        wanted = [one for one in others if run.recipe.trains_here and models[one] == (run.base, run.quantization)]
         scores = {version: self.services.held_out.score(self.suite, version, task) for version in wanted}
         return {version: score for version, score in scores.items() if score is not None}
 
@@ -79,9 +74,3 @@ class OwnSuite:
         if not earlier or earlier.digest != self.suite.digest:
             rows = plural(self.suite.items, "held-out row")
             store.runs.log(self.run.run, f"Its {rows} are now the suite {self.suite.name}, and stay out of later runs.")
-
-
-def _as_chat(content: Content) -> Content:
-    if is_text(content):
-        return content
-    return {"messages": conversation_of(content), **({"tools": content["tools"]} if "tools" in content else {})}

@@ -8,6 +8,7 @@ from ...common.operation import OperationContext
 from ...data.manager import DatasetManager
 from ...data.prompt_keys import keys_at, trainable_keys
 from ...schema.archetypes import Archetype
+from ...schema.evaluation import is_contaminated
 from ...schema.names import BASE
 from ...store.store import Store
 from .items import Items
@@ -93,7 +94,7 @@ def find_contamination(
             )
     if not own or not (shared := {item for item, key in items.keys.items() if key in validated}):
         return found
-    if own.refit_rows and len(shared) <= len(items.keys) / 20:
+    if own.refit_rows and not is_contaminated(len(shared), len(items.keys)):
         # A few common prompts are no reason to score other weights than those that are served.
         found.items.update(shared)
         return found

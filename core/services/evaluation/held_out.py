@@ -6,7 +6,7 @@ from statistics import fmean
 from ...common.errors import CancelledError, GreenroomError
 from ...common.operation import OperationContext
 from ...schema.archetypes import BenchmarkRequest, Version
-from ...schema.evaluation import HELD_OUT, LOSS, NewSuite, Suite
+from ...schema.evaluation import HELD_OUT, LOSS, NewSuite, Suite, is_contaminated
 from .suite_evaluation import SuiteEvaluation
 from .suites import Suites
 
@@ -27,7 +27,7 @@ class HeldOutSuites:
     def has_seen(self, suite: Suite, version: str, task: OperationContext) -> bool:
         """Tell whether a version was trained on more of a suite than any two real datasets have in common."""
         evaluation = SuiteEvaluation(self._suites.services, self._store.archetypes.get(suite.archetype), suite, task)
-        return len(evaluation.contamination(version).items) > suite.items / 20
+        return is_contaminated(len(evaluation.contamination(version).items), suite.items)
 
     def score(self, suite: Suite, version: str, task: OperationContext) -> float | None:
         """Score a version as a run scores its own steps. Returns None if that fails."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...common.errors import CancelledError, GreenroomError
@@ -62,10 +63,9 @@ class HeldOutChooser:
     """Chooses from one table's rows. `findings` says what the suite has kept out."""
 
     def __init__(self, table: DatasetTable, suite: SuiteRows | None, task: OperationContext) -> None:
-        self._table, self._suite = table, suite
+        self._table, self._suite, self._task = table, suite, task
         self._rows = [row for row in table.row_metas() if not row.held_out]
         self._suite_rows = suite.table.row_metas() if suite else []
-        self._near = self._near_duplicates(task)
         self._matched = (
             sorted(set(self._rows).difference(without_overlap(self._rows, self._suite_rows))) if suite else []
         )
@@ -78,7 +78,9 @@ class HeldOutChooser:
             )
             self.findings.append(info("suite_rows", message))
 
-    def _near_duplicates(self, task: OperationContext) -> Links:
+    @cached_property
+    def _near(self) -> Links:
+        """Find the near-duplicates. With no suite and validation rows of its own, a run never asks."""
         suite_id = self._suite.table.dataset.id if self._suite else None
         if (known := _links.get(self._table)) and known[0] == suite_id:
             return known[1]
@@ -92,7 +94,7 @@ class HeldOutChooser:
             texts += map(text_of, self._suite.table.contents([row.position for row in self._suite_rows]))
         rows = self._rows + self._suite_rows
         # The same text is no near-duplicate: `families` knows when it makes two rows one.
-        pairs = [(one, other) for one, other in near_duplicates(texts, task.check) if texts[one] != texts[other]]
+        pairs = [(one, other) for one, other in near_duplicates(texts, self._task.check) if texts[one] != texts[other]]
         _links[self._table] = suite_id, [(rows[one].prompt_key, rows[other].prompt_key) for one, other in pairs]
         return _links[self._table][1]
 
@@ -103,9 +105,9 @@ class HeldOutChooser:
             related = (family for family in families(self._rows + marked, near) if family[-1].position < 0)
             return {row.position for family in related for row in family} - {-1}
 
-        same, alike = with_suite_rows(()), with_suite_rows(self._near)
+        alike = with_suite_rows(self._near)
         # Rows made from a few templates are all alike, and none would be left.
-        return alike if len(alike) <= len(self._rows) / 2 else same
+        return alike if len(alike) <= len(self._rows) / 2 else with_suite_rows(())
 
     def choose(self, rows: list[RowMeta], count: int, seed: int, *, at_most: bool) -> StageSplit:
         """Hold out about `count` of the usable `rows`. Unless `at_most` is set, all of the suite's are among them."""
@@ -116,7 +118,7 @@ class HeldOutChooser:
         if not (self._suite and count and rest and 2 * found >= len(self._suite_rows)):
             return self._split(split(rest, min(count, len(rest) - 1), seed, self._near)[1] if rest else [])
         if at_most and len(matched) > count:
-            return self._split(split(matched, count, seed)[1] if count < len(matched) else matched)
+            return self._split(split(matched, count, seed)[1])
         # Only new rows are added, as the live version may have been trained on any other.
         old = {row.prompt_key for row in self._suite.source.row_metas()}
         share = round(count * sum(row.prompt_key not in old for row in rest) / len(rows))

@@ -3,14 +3,14 @@
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
 from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
 from ...data.lengths import TEXT_PIECE_TOKENS
-from ...data.rendering import shared_length
+from ...data.rendering import shared_prefix
 from ...models.bases import Base
 from ...models.pool import MemoryEstimate
 from ...rollouts.environments.base import Environment, TaskRow
@@ -263,4 +263,4 @@ def _shared(method: Method, tokenizer: ExampleTokenizer | None, split: DataSplit
     if tokenizer is None:
         return 0
     rows = [ids_of(item) for _, items in tokenizer.items(method, split.some(_ROWS_COMPARED)) for item in items]
-    return len(reduce(lambda prefix, ids: prefix[: shared_length(prefix, ids)], rows)) if len(rows) > 1 else 0
+    return len(shared_prefix(rows)) if len(rows) > 1 else 0

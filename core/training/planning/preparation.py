@@ -107,7 +107,8 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
         RunPlanner(services, implementations, run.archetype, initial, base, task),
         _KeepTokens(services.library),
     )
-    plans = planner.plan_stages(run.dataset, run.map, run.validation_dataset, tokens, _splits_made(services.store, run))
+    begun = _splits_made(services.store, run)
+    plans = planner.plan_stages(run.dataset, run.map, run.validation_dataset, tokens, begun)
     findings, data = planner.findings(plans), list[StageData]()
     raise_first_error(findings)
     if run.step and run.stages:
@@ -129,7 +130,7 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
             data[-1] = replace(data[-1], closed=closed, grammar=grammar)
     last = plans[-1].chosen
     # An earlier release chose the rows of a run that it began, and kept no record of them.
-    is_unknown = run.step and not _splits_made(services.store, run)
+    is_unknown = run.step and not begun
     setup = RunSetup(
         splits=[] if is_unknown else [plan.chosen and plan.chosen.split for plan in scored(plans)],
         template=renderer.template,
