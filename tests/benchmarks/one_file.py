@@ -66,13 +66,17 @@ def ask(client, home, model, rows):
         return [answer.choices[0].message.content for answer in pool.map(reply, rows)]
 
 
+def accuracy(replies, rows):
+    return statistics.fmean(reply == label for reply, (_, label) in zip(replies, rows, strict=True))
+
+
 def labels(client, home, options):
     rows = sample(options.data / "train.csv", options.intents, options.rows, options.seed)
     run = train(client, written(home / "train.csv", rows), **toml_pairs(options.set, "--set"))
     test = sample(options.data / "test.csv", options.intents, options.test_rows)
     for version in (run.version, *[f"run{run.run}-step{run.best_step}"] * run.stages[-1].refit):
         replies = ask(client, home, f"{NAME}@{version}", test)
-        right = statistics.fmean(reply == label for reply, (_, label) in zip(replies, test, strict=True))
+        right = accuracy(replies, test)
         invented = sum(reply not in {label for _, label in rows} for reply in replies)
         print(f"{version}: {right:.1%} of {len(test):,} test rows, and {invented} invented labels", flush=True)
 
@@ -104,6 +108,10 @@ def sweep(client, home, options):
     share = sum(one.steps for one in swept.runs) / sum(run.step for run in full)
     won, best = client.run(swept.best.run).score, max(run.score for run in full)
     print(f"The winner scored {won:.1%} and the best {best:.1%}. The sweep took {share:.1%} of the steps.")
+    test = sample(options.data / "test.csv", 10, options.test_rows)
+    for run in full:
+        right = accuracy(ask(client, home, f"{NAME}@{run.version}", test), test)
+        print(f"{run.recipe.learning_rate:g}: {right:.1%} of {len(test)} test rows", flush=True)
 
 
 def errors(client, _, options):
