@@ -23,6 +23,7 @@ from .services.evaluation.gate import Gate
 from .services.evaluation.held_out import HeldOutSuites
 from .services.evaluation.suite_evaluation import EvalServices
 from .services.evaluation.suites import Suites
+from .services.generation.service import GenerationJobs
 from .services.releases.service import Releases
 from .services.storage.service import Storage
 from .services.traces.service import Traces
@@ -71,6 +72,7 @@ class Engine:
         self.chat = Chat(store, self.local_backend, self.dispatcher)
         self.batches = Batches(store, self.library, self.dispatcher)
         self.traces = Traces(store, self.library, self.dispatcher)
+        self.generation = GenerationJobs(store, self.library, self.dispatcher)
         self.model_manager = ModelManager(store, self.bases, self.pool, self.local_backend, self.backends)
         self.archetypes = ArchetypeService(store, self.bases, self.model_manager, self.backends)
         self.suites = Suites(

@@ -29,6 +29,7 @@ from .routes.diagnostics import diagnostic_routes
 from .routes.environments import environment_routes
 from .routes.evaluation import evaluation_routes
 from .routes.exports import export_routes
+from .routes.generation import generation_routes
 from .routes.judging import judging_routes
 from .routes.models import model_routes
 from .routes.releases import release_routes
@@ -83,6 +84,7 @@ def build_app(engine: Engine, keys: ApiKeys, operations: Operations, lifetime: L
         batch_routes(engine, operations),
         backend_routes(engine),
         data_routes(engine, operations),
+        generation_routes(engine, operations),
         trajectory_routes(engine, operations),
         judging_routes(engine, operations),
         trace_routes(engine, operations),

@@ -49,7 +49,7 @@ def connect() -> Client:
     return client
 
 
-def dataset(client: Client, source: str, encoding: str | None = None) -> Dataset:
+def dataset(client: Client, source: str, encoding: str | None = None, *, documents: bool = False) -> Dataset:
     """Import `source`, unless it is the id, or the start of the id, of a dataset that the engine has."""
     found: Dataset | str = source
     if re.fullmatch(r"[0-9a-f]{8,64}", source) and not Path(source).exists():
@@ -58,6 +58,8 @@ def dataset(client: Client, source: str, encoding: str | None = None) -> Dataset
         if encoding is None:
             return found
     with output.progress() as show:
+        if documents and isinstance(found, str):
+            return client.add_documents(found, encoding=encoding, on_progress=show)
         return client.add_dataset(found, encoding=encoding, on_progress=show)
 
 

@@ -27,6 +27,7 @@ MODULES = {
     "access": ("api",),
     "backends": ("backend",),
     "data": ("data",),
+    "generation": ("generation",),
     "training": ("train", "presets", "rewards"),
     "runs": ("run",),
     "sweeps": ("sweep", "sweeps"),

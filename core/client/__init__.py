@@ -88,6 +88,7 @@ from ..schema.events import (
 )
 from ..schema.exploration import Exploration, Shaping
 from ..schema.exports import ExportedFile, VersionExport
+from ..schema.generation import GeneratedRow, GenerationJob
 from ..schema.judging import JudgedTrajectory, Judging, JudgingPlan
 from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
 from ..schema.outcomes import BackFill
@@ -198,6 +199,8 @@ __all__ = [
     "Fit",
     "ForbiddenError",
     "GatePolicy",
+    "GeneratedRow",
+    "GenerationJob",
     "GreenroomError",
     "InvalidInputError",
     "ItemPair",

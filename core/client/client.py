@@ -15,6 +15,7 @@ from .calls.diagnostics import DiagnosticCalls
 from .calls.environments import EnvironmentCalls
 from .calls.evaluation import EvaluationCalls
 from .calls.exports import ExportCalls
+from .calls.generation import GenerationCalls
 from .calls.judging import JudgingCalls
 from .calls.models import ModelCalls
 from .calls.releases import ReleaseCalls
@@ -45,6 +46,7 @@ class Client(
     ConversationCalls,
     BatchCalls,
     TraceCalls,
+    GenerationCalls,
     EnvironmentCalls,
     JudgingCalls,
     SweepCalls,

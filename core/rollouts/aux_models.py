@@ -27,7 +27,7 @@ class AuxModelClient:
     def __init__(self, store: Store, dispatcher: Dispatcher, task: OperationContext, run: int | None = None) -> None:
         """Make a client whose calls end with `task`. With `run`, they keep to its caps and count as its spending."""
         self._store, self._dispatcher, self._task, self._run = store, dispatcher, task, run
-        self._meter = nullcontext if run is None else Caps(store, run, task).meter
+        self._meter = nullcontext if run is None else Caps.of_run(store, run, task).meter
         self._logged: set[str] = set()
 
     def check(self) -> None:

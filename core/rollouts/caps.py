@@ -1,4 +1,4 @@
-"""Keeps a run's calls to other models within its recipe's caps, and counts them."""
+"""Keeps the calls that a run or a generation job makes to models within its caps, and counts them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ..schema.budget import BudgetKeys, Spent, dollars
 from ..schema.training import Run
 from ..serving.metering import MeteredCall, RunCapError, Tokens
 from ..store.store import Store
-from ..store.tables.spending import SpendingStore
+from ..store.tables.spending import GenerationSpending, RunSpending, SpendingStore
 
 _POLL_SECONDS = 0.05
 
@@ -48,42 +48,55 @@ def change_caps(store: Store, number: int, caps: BudgetKeys) -> Run:
 
 
 class Caps:
-    """Reserves each call's largest cost against a run's caps. Its state is in the store, so many may serve one run."""
+    """Reserves each call's largest cost against the caps. Its state is in the store, so many may serve one run."""
 
-    def __init__(self, store: Store, run: int, task: OperationContext) -> None:
-        self._store, self._run, self._task = store, run, task
-        self._spending = SpendingStore(store.database, store.runs)
+    def __init__(
+        self, store: Store, spending: SpendingStore, number: int, task: OperationContext, name: str, command: str
+    ) -> None:
+        """`name` says what spends, and `command` resumes it with a cap that follows."""
+        self._store, self._spending, self._number, self._task = store, spending, number, task
+        self._name, self._command = name, command
+
+    @classmethod
+    def of_run(cls, store: Store, run: int, task: OperationContext) -> "Caps":
+        spending = RunSpending(store.database, store.runs)
+        return cls(store, spending, run, task, f"Run {run}", f"run resume {run} --set cap_{{}}=N")
+
+    @classmethod
+    def of_generation(cls, store: Store, job: int, task: OperationContext) -> "Caps":
+        spending = GenerationSpending(store.database, store.generation)
+        return cls(store, spending, job, task, f"Generation job {job}", f"generation resume {job} --cap-{{}} N")
 
     @contextlib.contextmanager
     def meter(self, call: MeteredCall) -> Iterator[None]:
         # The check before the run sees only the first backend of each list.
         terms = call.terms
-        if isinstance(terms, BackendSetup) and not terms.has_prices and self._store.runs.get(self._run).recipe.cap_cost:
+        if isinstance(terms, BackendSetup) and not terms.has_prices and self._spending.account(self._number)[0].cap_cost:
             raise RunCapError(without_prices(terms.name))
         while (hold := self._hold(_priced(call, call.most))) is None:
             self._task.stop.wait(_POLL_SECONDS)
         try:
             yield
         finally:
-            self._spending.settle(self._run, hold, _priced(call, call.counted) if call.sent else Spent())
+            self._spending.settle(self._number, hold, _priced(call, call.counted) if call.sent else Spent())
 
     def _hold(self, most: Spent) -> int | None:
         """Reserve `most`, or return None if that must wait for calls in flight, which mostly use less than reserved."""
         self._task.check()
         with self._store.database.transaction():
-            run, held, room = self._store.runs.get(self._run), self._spending.held(self._run), True
-            for what, cap in caps_of(run.recipe).items():
-                spent, needed = getattr(run.spent or Spent(), what), getattr(most, what)
+            (keys, so_far), held, room = self._spending.account(self._number), self._spending.held(self._number), True
+            for what, cap in caps_of(keys).items():
+                spent, needed = getattr(so_far, what), getattr(most, what)
                 if needed and spent + needed > cap:
                     raise RunCapError(self._explain(what, cap, spent, needed))
                 room &= not needed or spent + getattr(held, what) + needed <= cap
-            return self._spending.hold(self._run, most) if room else None
+            return self._spending.hold(self._number, most) if room else None
 
     def _explain(self, what: str, cap: float, spent: float, needed: float) -> str:
         ahead = "" if what == "calls" else f", and the next call could take {amount(what, needed)}"
         return (
-            f"Run {self._run} has reached its cap of {amount(what, cap)}: it has spent {amount(what, spent)}{ahead}. "
-            f"Raise the cap and go on, as with `greenroom run resume {self._run} --set cap_{what}=N`."
+            f"{self._name} has reached its cap of {amount(what, cap)}: it has spent {amount(what, spent)}{ahead}. "
+            f"Raise the cap and go on, as with `greenroom {self._command.format(what)}`."
         )
 
 

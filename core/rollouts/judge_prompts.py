@@ -56,6 +56,12 @@ def shared_prefix_length(group: Sequence[Messages]) -> int:
     return next((place for place in range(limit) if any(one[place] != group[0][place] for one in group)), limit)
 
 
+def quoted(value: Any) -> str:
+    """Write a value as JSON for a prompt, so that no text in it can pass for an instruction or a control token."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return storable(_CONTROL.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text))
+
+
 def build_prompt(rubric: Rubric, group: Sequence[Messages]) -> Messages:
     """Build the judge's prompt, with the rollouts numbered from 1 in the order given."""
     shared = shared_prefix_length(group)
@@ -63,8 +69,7 @@ def build_prompt(rubric: Rubric, group: Sequence[Messages]) -> Messages:
         "opening": group[0][:shared],
         "trajectories": [{"trajectory_id": str(n), "messages": one[shared:]} for n, one in enumerate(group, start=1)],
     }
-    quoted = _CONTROL.sub(lambda mark: f"\\u{ord(mark[0]):04x}", json.dumps(document, ensure_ascii=False, default=str))
-    return [{"role": "system", "content": instructions(rubric)}, {"role": "user", "content": quoted}]
+    return [{"role": "system", "content": instructions(rubric)}, {"role": "user", "content": quoted(document)}]
 
 
 def correction(reply: str, problem: BadReplyError, count: int) -> Messages:

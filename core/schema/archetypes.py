@@ -123,6 +123,9 @@ class Provenance(Record):
     best_step: int | None = Field(default=None, description="The step whose weights it has.")
     picked_from: int = Field(default=1, description="How many steps and runs it was picked from, by held-out rows.")
     refit_rows: int = Field(default=0, description="Held-out rows that it learned at the end, once it had been scored.")
+    model_written: dict[str, int] = Field(
+        default={}, description="The generated rows that it and its ancestors learned from, by their teacher."
+    )
     recipe: dict[str, Any]
 
 

@@ -68,6 +68,7 @@ class BatchItem(Record):
     row: int = Field(description="The record's number in the file, from 1.")
     target: str
     prompt: list[dict[str, Any]] = Field(description="The prompt, as messages.")
+    tools: list[dict[str, Any]] | None = Field(default=None, description="The tools that the row offers.")
     source: dict[str, Any] = Field(description="The row's other columns.")
     reply: Reply | None = Field(description="None until it is answered.")
 

@@ -14,6 +14,8 @@ SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".md", ".xlsx"
 """The text formats may also end in .gz."""
 EDITION = 2
 """The version of the rules by which a new dataset's files become rows."""
+MODEL_WRITTEN = "model_written"
+"""The key and the column that mark a generated row: an object with its `teacher`, and where the row came from."""
 JOIN = " + "
 """The separator between the columns of a role that takes several."""
 

@@ -1,4 +1,4 @@
-"""Runs the items of a resumable job in threads: a batch, a trace set, judging or a benchmark.
+"""Runs the items of a resumable job in threads: a batch, a trace set, data generation, judging or a benchmark.
 
 A job stores each result as it comes, so it resumes by passing the runner only the items that have none.
 """

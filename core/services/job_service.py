@@ -1,4 +1,4 @@
-"""The base of the services for batches and trace sets: lists stored jobs, and tracks and stops those that run."""
+"""The base of the services for resumable jobs: lists stored jobs, and tracks and stops those that run."""
 
 import contextlib
 import threading
@@ -8,9 +8,10 @@ from typing import Generic, TypeVar
 from ..common.errors import ConflictError
 from ..common.operation import OperationContext
 from ..schema.batches import Batch
+from ..schema.generation import GenerationJob
 from ..schema.traces import TraceSet
 
-Job = TypeVar("Job", Batch, TraceSet)
+Job = TypeVar("Job", Batch, TraceSet, GenerationJob)
 
 
 class JobService(Generic[Job]):

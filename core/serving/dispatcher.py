@@ -13,7 +13,7 @@ from ..schema.chat import Reply
 from ..schema.names import Target
 from ..schema.status import LoadedArchetype
 from ..store.store import Store
-from ..store.tables.spending import SpendingStore
+from ..store.tables.spending import RunSpending
 from .backends.base import InferenceBackend
 from .backends.local import LocalBackend
 from .backends.registry import BackendRegistry
@@ -33,7 +33,7 @@ class Dispatcher:
         self._registry = registry
         self.traffic = TrafficSplitter(store, local_backend)
         self.concurrency = local_backend.concurrency
-        SpendingStore(store.database, store.runs).settle_abandoned()
+        RunSpending(store.database, store.runs).settle_abandoned()
 
     def reply(self, target: Target, request: GenerationRequest, task: OperationContext) -> Reply:
         resolved, assignment = self.traffic.choose(target, request.caller)

@@ -1,6 +1,6 @@
 """The backend-neutral request for one reply."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,10 @@ class GenerationRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     """How many alternatives to give beside each token's log-probability; None for no log-probabilities."""
+    logprobs_optional: bool = False
+    """Whether a reply without them will do."""
+    labels: Sequence[str] = ()
+    """The reply is one of these, if it comes from the local engine or vLLM. Other servers cannot be bound so."""
     interactive: bool = True
     caller: str | None = None
     """Decides the side of a split. None for the engine's own work, which gets the live version and is not counted."""
@@ -45,7 +49,7 @@ class GenerationRequest:
     @property
     def leaves_format_open(self) -> bool:
         """Tell whether a version's closed set of replies applies. A request's own format or tools win."""
-        return self.prompt is None and not self.response_format and not self.callable_tools
+        return self.prompt is None and not (self.response_format or self.callable_tools or self.labels)
 
     @property
     def must_call(self) -> bool:

@@ -19,7 +19,7 @@ from ..schema.recipe import DATA_KEYS, with_preset
 from ..schema.traces import TraceSet
 from .database import Database
 from .settings import SettingsStore
-from .tables import archetypes, automation, batches, evaluation, releases, runs, traces
+from .tables import archetypes, automation, batches, evaluation, generation, releases, runs, traces
 
 Kind = Literal["archetype", "version", "dataset", "suite", "backend"]
 USES_NAMED = 5
@@ -41,6 +41,7 @@ class _Tables(Protocol):
     archetypes: archetypes.ArchetypeStore
     batches: batches.BatchStore
     cycles: automation.CycleStore
+    generation: generation.GenerationStore
     releases: releases.ReleaseStore
     runs: runs.RunStore
     suites: evaluation.SuiteStore
@@ -85,6 +86,9 @@ class InUse:
             yield from of_batch(batch) if batch.status != "completed" else ()
         for found in store.traces.all():
             yield from of_trace_set(found) if found.status != "completed" else ()
+        for job in store.generation.unfinished():
+            reason = f"Generation job {job.id} is unfinished, and has it as its teacher. Finish the job, or remove it."
+            yield from _model_uses([job.request.teacher], reason) if job.start != "batch" else ()
 
 
 def of_batch(batch: Batch) -> Iterator[Use]:

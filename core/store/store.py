@@ -18,6 +18,7 @@ from .tables.batches import BatchStore
 from .tables.conversations import ConversationStore
 from .tables.datasets import DatasetStore
 from .tables.evaluation import SuiteStore
+from .tables.generation import GenerationStore
 from .tables.outcomes import OutcomeStore
 from .tables.releases import ReleaseStore
 from .tables.runs import RunStore
@@ -53,5 +54,6 @@ class Store:
         self.outcomes = OutcomeStore(self.database)
         self.batches = BatchStore(self.database, self.events)
         self.traces = TraceStore(self.database, self.events)
+        self.generation = GenerationStore(self.database, self.events)
         self.cycles = CycleStore(self.database, self.events)
         self.in_use = InUse(self)

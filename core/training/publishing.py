@@ -23,6 +23,7 @@ def add_version(store: Store, run: Run, adapter: Path, *, step: int | None = Non
         _name_base(folder, run.base, None if is_folder(run.base) else run.revision)
     provenance, is_early = run.provenance, step is not None or run.best_step not in (None, run.scored_steps)
     provenance.best_step = step or run.best_step
+    provenance.model_written = setup.model_written
     rivals = len(store.sweeps.get(run.sweep).runs) if run.sweep else 1
     provenance.picked_from = rivals * (_evaluations(run) if is_early else 1)
     provenance.refit_rows = run.validation_rows if (adapter / BEFORE_REFIT).exists() else 0

@@ -52,6 +52,8 @@ def wipe(client, execute=_execute):
         client.delete_batch(client.stop_batch(batch.id).id)
     for found in client.trace_sets():
         client.delete_trace_set(client.stop_trace_set(found.id).id)
+    for job in client.generation_jobs():
+        client.delete_generation_job(client.stop_generation_job(job.id).id)
     for run in client.runs():
         if run.active or run.status in RESUMABLE_STATUSES:
             with contextlib.suppress(GreenroomError):

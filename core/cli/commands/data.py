@@ -13,9 +13,11 @@ from ...schema.data import Kind, RowState
 from .. import output
 from ..common import connect, dataset, group
 from ..options import DataArgument, EncodingOption, MapOption, OutOption, pairs
+from .generation import generate
 
 commands = group()
 data = group(commands, "data", "Import data, and see what a model would be trained on.")
+data.command()(generate)
 SKIPS_SHOWN = 20
 _MARKS = {"trained": "[[{}]]", "masked": "{}", "cut": "~~{}~~"}
 

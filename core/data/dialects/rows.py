@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from ...common.endings import ENDING_KEYS, HOLDER_KEYS
 from ...common.text import column_key, keyed
-from ...schema.data import Content
+from ...schema.data import MODEL_WRITTEN, Content
 from .. import column_names as words
 from ..readers.records import WrittenFloat
 from . import trajectories
@@ -26,6 +26,7 @@ _RESERVED = {"prompt", "messages", "chosen", "rejected"}
 """A prompt file's further columns are kept, but not under the names that tell one kind of row from another."""
 _FORMATS = {"mapping": "ChatGPT conversations", "contents": "Gemini conversations", "request": "logged model calls"}
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_MODEL_WRITTEN = column_key(MODEL_WRITTEN)
 _PLAIN = re.compile(r"\s*[^\s<\[{]").match
 _REFERENCES = {*words.RESPONSE, *words.LIKE_RESPONSE, "reference"}
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
@@ -46,6 +47,8 @@ class Dialect:
         within = {key for selector in self._selectors.values() for key in selector.keys}
         # A column that the map gives a role is not also read for what its name suggests.
         self._companions = set(words.COMPANIONS) - mapped
+        if kind == "chat":
+            self._companions |= {_MODEL_WRITTEN} - mapped
         asking = self._selectors["prompt"].keys if "prompt" in self._selectors else {self._columns.get("prompt")}
         if "instruction" in asking:
             self._companions |= set(words.INSTRUCTION_INPUT) - mapped - within
@@ -155,6 +158,8 @@ class Dialect:
             row["reward"] = reward(value["reward"])
         if (group := first_of(extra, *words.GROUP) or trajectories.scenario_of(extra)) is not None:
             row["group"] = str(group)
+        if isinstance(mark := parsed(extra.get(_MODEL_WRITTEN)), dict) and "teacher" in mark:
+            row[MODEL_WRITTEN] = mark
         return _finish_scored(row) if self.kind == "scored" else row
 
 

@@ -109,7 +109,8 @@ def matches(answer: Answer, recipe: Recipe) -> float | None:
 
 
 @lru_cache(maxsize=256)
-def _validator(text: str) -> Any:
+def schema_validator(text: str, advice: str) -> Any:
+    """Return the validator of a JSON schema, or raise an error that ends in `advice`."""
     try:
         schema = json.loads(text)
         Draft202012Validator({"type": ["object", "boolean"]}).validate(schema)
@@ -117,9 +118,7 @@ def _validator(text: str) -> Any:
         kind.check_schema(schema)
     except Exception as error:
         reason = error.message if isinstance(error, SchemaError) else str(error).partition("\n")[0]
-        raise InvalidInputError(
-            f"{text[:80]!r} is not a JSON schema: {reason[:200]}. Give one in reward_schema; '{{}}' takes any JSON."
-        ) from None
+        raise InvalidInputError(f"{text[:80]!r} is not a JSON schema: {reason[:200]}. {advice}") from None
     # With a registry of its own, a $ref is never fetched from the network.
     return kind(schema, registry=Registry())
 
@@ -127,7 +126,8 @@ def _validator(text: str) -> Any:
 def json_schema(answer: Answer, recipe: Recipe) -> float | None:
     """The answer is JSON that fits reward_schema, or else the schema in the response."""
     schema = (answer.reference or "{}") if recipe.reward_schema is None else recipe.reward_schema
-    validator = _validator(schema if isinstance(schema, str) else json.dumps(schema))
+    text = schema if isinstance(schema, str) else json.dumps(schema)
+    validator = schema_validator(text, "Give one in reward_schema; '{}' takes any JSON.")
     value = read_json_reply(answer.text)
     return float(value is not NOT_JSON and validator.is_valid(value))
 

@@ -68,6 +68,7 @@ def model_card(
         "Started from": made and made.parent,
         "Made by": made_by(version),
         "Dataset id": made and made.dataset,
+        "Model-written rows": made and ", ".join(f"{n:,} by {who}" for who, n in made.model_written.items()),
         "Made on": time.strftime("%Y-%m-%d", time.gmtime(version.created_at)),
         "Adapter’s SHA-256": version.sha256,
     }

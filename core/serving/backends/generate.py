@@ -40,6 +40,7 @@ class Generation:
         self.usual_length = min(self._limit, len(prompt) + settings.max_tokens)
         """The tokens to make room for. A cache takes only what is used, so a huge limit is no reason to refuse."""
         closed = resolved.closed if request.leaves_format_open else None
+        closed = ClosedOutput(labels=list(request.labels)) if request.labels else closed
         self._processor = _processor(request, closed, renderer, base, prompt)
         self._label_logprobs: list[float] | None = [] if closed and closed.labels else None
         self._spell = _speller(renderer.tokenizer) if request.top_logprobs is not None else None

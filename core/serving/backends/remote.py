@@ -106,6 +106,8 @@ class RemoteBackend(InferenceBackend):
                 body["structured_outputs"] = (
                     {"choice": closed.labels} if closed.labels else {"json": closed.json_schema}
                 )
+            elif request.labels and server.setup.kind == "vllm":
+                body["structured_outputs"] = {"choice": list(request.labels)}
             body["model"] = pushed.name if pushed else card.id
             # Any other server is believed when it names the model that it ran: llama-server takes any name.
             header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)

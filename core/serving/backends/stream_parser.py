@@ -218,7 +218,7 @@ class StreamParser:
 
 def _ignored(request: GenerationRequest, reply: Reply) -> str | None:
     """Name a parameter that the reply shows was ignored. Some servers silently drop what they do not know."""
-    if reply.logprobs == [] and reply.text:
+    if reply.logprobs == [] and reply.text and not request.logprobs_optional:
         return "logprobs"
     if request.tool_choice == "none":
         return "tool_choice" if reply.tool_calls else None

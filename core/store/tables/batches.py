@@ -119,6 +119,7 @@ class BatchStore(PublishingStore):
                 row=prompts[index // width].row,
                 target=batch.targets[index % width].target,
                 prompt=prompts[index // width].messages,
+                tools=prompts[index // width].tools,
                 source=prompts[index // width].source,
                 reply=Reply.model_validate_json(replies[index]) if index in replies else None,
             )

@@ -21,6 +21,8 @@ _NAMED_ELSEWHERE = """
     UNION SELECT json_extract(body, '$.dataset') FROM benchmarks
     UNION SELECT json_extract(body, '$.dataset') FROM suites
     UNION SELECT json_extract(body, '$.request.dataset') FROM trace_sets
+    UNION SELECT coalesce(json_extract(body, '$.request.prompts'), json_extract(body, '$.request.documents'))
+        FROM generation_jobs WHERE json_extract(body, '$.dataset') IS NULL
     UNION SELECT atom FROM automation, json_tree(body, '$.recipe.stages') WHERE key IN ('data', 'validation_data')
 """
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from pydantic_core import from_json
 
 from ...common.errors import NotFoundError
@@ -50,6 +51,7 @@ class RunSetup(Record):
     template: str
     system_prompt: str
     sampling: DefaultSampling
+    model_written: dict[str, int] = Field(default_factory=dict)
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,9 @@ from weakref import WeakKeyDictionary
 from ...common.errors import CancelledError, GreenroomError
 from ...common.operation import OperationContext
 from ...common.units import plural
-from ...data.index import RowMeta
+from ...data.conversion import as_chat
+from ...data.dialects.rows import encode
+from ...data.index import RowMeta, short_hash
 from ...data.manager import DatasetManager
 from ...data.splits import Links, families, split, without_overlap
 from ...data.table import DatasetTable
@@ -126,7 +128,10 @@ class HeldOutChooser:
             rest, max(0, min(share, count - len(matched))), seed, self._near, lambda r: r.prompt_key not in old
         )
         known = {row.row_key for row in self._suite_rows}
-        changed = [row.row for row in matched if row.row_key not in known and self._table.kind == "chat"]
+        # As the suite has them: without a group, or the mark of a generated row.
+        chats = map(as_chat, self._table.contents([row.position for row in matched]))
+        pairs = zip(matched, chats, strict=True) if self._table.kind == "chat" else ()
+        changed = [row.row for row, chat in pairs if short_hash(encode(chat)) not in known]
         is_corrected = self._suite.is_corrected_by(self._table)
         if changed and not is_corrected:
             self.findings.append(self._differs(self._suite, changed))

@@ -1,8 +1,10 @@
 """Prepares a run: plans it again on every row, and keeps their tokens."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ...common.operation import OperationContext
+from ...common.text import column_key
 from ...data.index import conversation_of
 from ...data.lengths import measure
 from ...data.manager import DatasetManager
@@ -12,6 +14,7 @@ from ...models.bases import BaseSpec
 from ...models.memory import estimate
 from ...rollouts.types import Prompt
 from ...schema.archetypes import ClosedOutput, DefaultSampling, Version
+from ...schema.data import MODEL_WRITTEN
 from ...schema.evaluation import ANSWER_CHECKS, EXACT, JSON_FIELDS, LOSS
 from ...schema.names import BASE
 from ...schema.recipe import Method
@@ -136,8 +139,19 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
         template=renderer.template,
         system_prompt=_chat_prompt(last.training, run.system_prompt) if last else run.system_prompt,
         sampling=_default_sampling(plans, data, parent.sampling if parent else DefaultSampling(), closed),
+        model_written=_model_written(plans, parent),
     )
     return Prepared(base, planner, renderer, plans, data, findings, setup)
+
+
+def _model_written(plans: list[StagePlan], parent: Version | None) -> dict[str, int]:
+    """Count the generated rows that are trained on, by their teacher, with those of the version that is continued."""
+    counts = Counter(parent.provenance.model_written if parent and parent.provenance else {})
+    for split in (plan.chosen.training for plan in scored(plans) if plan.chosen):
+        if column_key(MODEL_WRITTEN) in map(column_key, split.table.columns):
+            marks = (content.get(MODEL_WRITTEN) for content in split.contents())
+            counts.update(str(mark.get("teacher")) for mark in marks if isinstance(mark, dict))
+    return dict(counts)
 
 
 def _splits_made(store: Store, run: Run) -> list[StageSplit | None]:

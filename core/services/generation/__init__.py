@@ -1,0 +1,1 @@
+"""Dataset generation: a teacher answers prompts, or writes rows from documents or a description."""
