@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..common.errors import InvalidInputError
 from ..common.text import column_key, storable
+from ..schema.data import PASSAGE_COLUMNS
 from . import column_names as words
 from .dialects.cells import lists_messages
 from .dialects.formats import CHOSEN_NAME, REJECTED_NAME, recognise
@@ -120,6 +121,8 @@ def scan_columns(source: DataSource, name: str) -> ColumnScan:
         cause = f"Row 1 was skipped because {first_problem}." if first_problem else "It is empty, or only a header."
         raise InvalidInputError(f"{name} has no usable row. {cause} Check that it is the file you meant.")
     columns, roles = list(layouts.columns.values()), layouts.guess()
+    if columns == PASSAGE_COLUMNS:
+        roles = {"text": "text"}
     values = defaultdict(list)
     for record in first_records:
         for column, cell in record.items():

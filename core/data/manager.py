@@ -15,7 +15,7 @@ from ..common.errors import ConflictError, InvalidInputError
 from ..common.operation import OperationContext
 from ..common.text import column_key
 from ..common.units import plural
-from ..schema.data import EDITION, Content, DataFile, Dataset, EditRequest, Kind, NewDataset
+from ..schema.data import EDITION, PASSAGES_FILE, Content, DataFile, Dataset, EditRequest, Kind, NewDataset
 from ..store.files import put_in_place, sha256_of
 from ..store.store import Store
 from ..store.tables.datasets import Edits
@@ -27,6 +27,7 @@ from .dialects.mapping import Roles
 from .dialects.resolving import resolve
 from .dialects.rows import Dialect, encode
 from .dialects.values import BadRowError
+from .documents.reading import is_document, write_passages
 from .export import json_line
 from .hub import fetch_dataset
 from .labels import relabelled
@@ -63,7 +64,12 @@ class DatasetManager:
                 path = held.enter_context(staging.take_transfer(file.upload))
                 files.append(SourceFile(file.name, path, request.encoding, held_out=apart))
             remarks: list[str] = []
-            if not files:
+            if request.documents or (files and all(map(is_document, files))):
+                folder = held.enter_context(staging.folder())
+                remarks = write_passages(files, request.refused, folder / PASSAGES_FILE, task)
+                remarks += scanning.DataSource(files, folder, task).remarks()
+                files = [SourceFile(PASSAGES_FILE, folder / PASSAGES_FILE, "utf-8")]
+            elif not files:
                 files, remarks = fetch_dataset(request.name, held.enter_context(staging.folder()), task)
             if request.left_out:
                 remarks.append(f"{plural(len(request.left_out), 'file')} not read: {', '.join(request.left_out[:10])}.")
@@ -72,6 +78,8 @@ class DatasetManager:
     def recode(self, dataset_id: str, encoding: str, task: OperationContext) -> Dataset:
         """Import a dataset's stored files again, in another encoding. The dataset itself stays as it is."""
         dataset = self._datasets.get(dataset_id)
+        if dataset.is_passages:
+            raise ConflictError(f"Only the passages of {dataset.name} are kept. Import its files with that encoding.")
         if dataset.original:
             raise ConflictError(f"The edits to {dataset.name} were made in its present encoding. Use the original.")
         with self._store.staging.folder() as folder:

@@ -7,11 +7,20 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ..common.encoding import Encoding
 from ..common.errors import InvalidInputError, did_you_mean
 from ..common.records import Input, Record, RowId
+from ..common.units import MB, format_bytes
 from .names import Name
 
 ROLES = ("system", "prompt", "response", "messages", "chosen", "rejected", "reward", "text")
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".md", ".xlsx", ".parquet", ".arrow")
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".xlsx", ".parquet", ".arrow")
 """The text formats may also end in .gz."""
+HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+MARKDOWN_SUFFIXES = (".md", ".markdown")
+DOCUMENT_SUFFIXES = (".pdf", ".docx", *HTML_SUFFIXES, *MARKDOWN_SUFFIXES)
+"""These are always cut into passages. A .txt file is only among documents."""
+MAX_DOCUMENT_BYTES = 512 * MB
+MAX_TEXT_DOCUMENT_BYTES = 32 * MB
+PASSAGES_FILE = "passages.jsonl"
+PASSAGE_COLUMNS = ["text", "file", "page", "heading"]
 EDITION = 2
 """The version of the rules by which a new dataset's files become rows."""
 JOIN = " + "
@@ -22,6 +31,14 @@ RowState = Literal["usable", "edited", "excluded", "skipped"]
 Content = dict[str, Any]
 """A row in TRL's conversational form. By kind: `{messages}`, `{prompt, chosen, rejected}`, `{prompt, …}`, `{text}` or
 `{messages, reward, group}`. All but `text` hold lists of messages, and may have `tools` beside them."""
+
+
+def oversized(name: str, size: int) -> str | None:
+    """Return why a document is too large, in words that follow its name. PDF and DOCX files hold pictures too."""
+    limit = (
+        MAX_DOCUMENT_BYTES if name.lower().removesuffix(".gz").endswith((".pdf", ".docx")) else MAX_TEXT_DOCUMENT_BYTES
+    )
+    return f"is over {format_bytes(limit)}, the limit for such a document. Split it." if size > limit else None
 
 
 def _known_roles(columns: dict[str, str]) -> dict[str, str]:
@@ -56,6 +73,8 @@ class NewDataset(Input):
     files: list[UploadedFile] = []
     left_out: list[str] = Field(default=[], description="A folder's other files, to be named in the warnings.")
     encoding: Encoding | None = Field(default=None, description="The text files' encoding. Default: detected.")
+    documents: bool = Field(default=False, description="Cut every file into passages, plain text too.")
+    refused: dict[str, str] = Field(default={}, description="Documents that were not sent: why not, by name.")
 
 
 class Recoding(Input):
@@ -99,6 +118,11 @@ class Dataset(Record):
         """Return the first of its files' encodings that is not Unicode."""
         named = (file.encoding for file in self.files if file.encoding)
         return next((name for name in named if not name.startswith(("utf", "ascii"))), None)
+
+    @property
+    def is_passages(self) -> bool:
+        """Tell whether its rows were cut from documents."""
+        return self.columns == PASSAGE_COLUMNS and [file.name for file in self.files] == [PASSAGES_FILE]
 
     @property
     def roots(self) -> set[str]:

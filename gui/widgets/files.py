@@ -9,11 +9,11 @@ from PySide6.QtWidgets import QFileDialog, QWidget
 
 from greenroom.core.common.units import plural
 from greenroom.core.schema.chat import Written
-from greenroom.core.schema.data import SUFFIXES
+from greenroom.core.schema.data import DOCUMENT_SUFFIXES, SUFFIXES
 
 from .notices import Notice
 
-DATA_FILES = f"Data ({' '.join(f'*{suffix}' for suffix in (*SUFFIXES, '.gz'))})"
+DATA_FILES = f"Data ({' '.join(f'*{suffix}' for suffix in (*SUFFIXES, *DOCUMENT_SUFFIXES, '.gz'))})"
 ARCHETYPE_FILES = "Archetypes (*.npc *.toml)"
 
 

@@ -1,6 +1,5 @@
 """The client's calls about data."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from ...common.errors import InvalidInputError
 from ...common.home import user_path
 from ...schema.audit import Audit
 from ...schema.data import (
+    DOCUMENT_SUFFIXES,
     SUFFIXES,
     Content,
     DataReport,
@@ -23,8 +23,10 @@ from ...schema.data import (
     RowPage,
     RowState,
     TokenView,
+    oversized,
 )
 from ..files import StrPath, label, sink_for, suffix_of
+from ..folders import data_files, document_files, has_suffix
 from ..transport import Cancel, OnProgress
 from .base import Calls
 
@@ -36,17 +38,10 @@ Columns = Mapping[str, str | Sequence[str]] | None
 
 HUB_PREFIX = "hf:"
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}\w*\.arrow")
-"""What `datasets` keeps beside its rows. A cache file holds them again, as some `map` or `filter` left them."""
 
 
 def _is_id(source: StrPath) -> bool:
     return isinstance(source, str) and bool(_ID.fullmatch(source)) and not Path(source).exists()
-
-
-def _has_data_suffix(name: str) -> bool:
-    return name.lower().removesuffix(".gz").endswith(SUFFIXES)
 
 
 def _hub_id(source: str) -> str | None:
@@ -56,31 +51,8 @@ def _hub_id(source: str) -> str | None:
     if source.startswith(HUB_PREFIX):
         return source.removeprefix(HUB_PREFIX)
     match = _HUB_ID.fullmatch(source)
-    return source if match and not _has_data_suffix(source) and not os.path.lexists(match[1]) else None
-
-
-def _saved_files(folder: Path) -> list[str] | None:
-    """Return the files that hold the rows, if `save_to_disk` wrote the folder."""
-    try:
-        return [file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return a folder's data files and its other files, skipping hidden, lock and bookkeeping files."""
-    found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    found = [path for path in found if not any(part.startswith((".", "~$")) for part in path.parts)]
-    saved = {parent: _saved_files(folder / parent) for parent in {path.parent for path in found}}
-    for parent, names in saved.items():
-        if missing := next((name for name in names or () if not (folder / parent / str(name)).is_file()), None):
-            raise InvalidInputError(f"{folder / parent} lacks {missing}, which its state.json lists. Save it again.")
-    found = [path for path in found if not _BOOKKEEPING.fullmatch(path.name)]
-    data = [path for path in found if _has_data_suffix(path.name) and not _NOT_DATA.fullmatch(path.name)]
-    data = [path for path in data if path.name in (saved[path.parent] or [path.name])]
-    if not data:
-        raise InvalidInputError(f"{folder} holds no data file. Greenroom reads: {', '.join(SUFFIXES)}.")
-    return data, sorted(set(found) - set(data))
+    is_file = has_suffix(source, (*SUFFIXES, *DOCUMENT_SUFFIXES))
+    return source if match and not is_file and not os.path.lexists(match[1]) else None
 
 
 class DataCalls(Calls):
@@ -125,6 +97,7 @@ class DataCalls(Calls):
         """Import a file, a folder of files, or a Hub dataset given as `[hf:]owner/name[:CONFIG][@SPLIT]`.
 
         A text file's `encoding` is detected unless it is given. With one, a dataset that the engine has is read again.
+        A document, or a folder of them that has no table, is imported as by `add_documents`.
         """
         encoding = None if encoding is None else codec_name(encoding)
         if isinstance(source, Dataset) or _is_id(source):
@@ -137,7 +110,10 @@ class DataCalls(Calls):
         if body["name"] is None:
             path = user_path(source)
             root = path if path.is_dir() else path.parent
-            files, others = _folder_files(path) if path.is_dir() else ([Path(path.name)], [])
+            chosen = data_files(path) if path.is_dir() else ([Path(path.name)], [])
+            if chosen is None or (path.is_file() and has_suffix(path.name, DOCUMENT_SUFFIXES)):
+                return self.add_documents(path, encoding=encoding, on_progress=on_progress, cancel=cancel)
+            files, others = chosen
             uploads = [
                 {"upload": self._upload(root / file, on_progress, cancel).id, "name": label(file.as_posix())}
                 for file in files
@@ -145,6 +121,34 @@ class DataCalls(Calls):
             body = {"name": label(path.absolute().name), "files": uploads, "left_out": list(map(label, others))}
         body |= {"encoding": encoding} if encoding else {}
         return self._transport.long(Dataset, "/datasets", body, on_progress, cancel)
+
+    def add_documents(
+        self,
+        source: StrPath | Sequence[StrPath],
+        *,
+        encoding: str | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+    ) -> Dataset:
+        """Import PDF, DOCX, HTML, Markdown and text files, or folders of them, as one dataset of passages.
+
+        Its columns are `text`, `file`, `page` and `heading`. Its `warnings` name each document that could not be read.
+        """
+        sources = [source] if isinstance(source, str | os.PathLike) else list(source)
+        encoding = None if encoding is None else codec_name(encoding)
+        files, others = document_files(sources)
+        uploads, refused = [], {}
+        for name, path in files.items():
+            if not (path.is_file() and os.access(path, os.R_OK)):
+                refused[name] = "cannot be opened. Check its permissions."
+            elif cause := oversized(name, path.stat().st_size):
+                refused[name] = cause
+            else:
+                uploads.append({"upload": self._upload(path, on_progress, cancel).id, "name": name})
+        title = label(user_path(sources[0]).absolute().name)
+        title += f" and {len(sources) - 1:,} more" * (len(sources) > 1)
+        body = {"name": title, "files": uploads, "left_out": others, "documents": True, "refused": refused}
+        return self._transport.long(Dataset, "/datasets", body | {"encoding": encoding}, on_progress, cancel)
 
     def add_sample_dataset(self) -> Dataset:
         """Import the bundled, model-written sample: support messages with their queues, for `support-triage`."""

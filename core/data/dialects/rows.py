@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from ...common.endings import ENDING_KEYS, HOLDER_KEYS
 from ...common.text import column_key, keyed
-from ...schema.data import Content
+from ...schema.data import PASSAGE_COLUMNS, Content
 from .. import column_names as words
 from ..readers.records import WrittenFloat
 from . import trajectories
@@ -62,6 +62,8 @@ class Dialect:
 
     def unused(self, columns: list[str]) -> list[str]:
         if self._is_trajectory or self.kind == "prompts" or self._columns.get("messages") in ("mapping", "request"):
+            return []
+        if self.kind == "text" and columns == PASSAGE_COLUMNS:
             return []
         return [name for name in columns if column_key(name) not in (*self._used, *words.METADATA)]
 

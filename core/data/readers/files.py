@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -10,10 +11,19 @@ from typing import BinaryIO, TextIO
 
 from ...common.encoding import codec_name, detect_encoding
 from ...common.errors import InvalidInputError
-from ...schema.data import SUFFIXES, DataFile, Dataset
+from ...schema.data import DOCUMENT_SUFFIXES, SUFFIXES, DataFile, Dataset
 from .delimited import names_columns, read_delimited
 from .json_files import read_json
-from .records import MAX_ROW_CHARACTERS, BadFileError, Record, SourceFile, check_unpacked, lines_of, row_too_long
+from .records import (
+    MAX_ROW_CHARACTERS,
+    MAX_UNPACKED_BYTES,
+    BadFileError,
+    Record,
+    SourceFile,
+    check_unpacked,
+    lines_of,
+    row_too_long,
+)
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _WARNING = "It is not UTF-8, and was read as Windows-1252."
@@ -29,11 +39,9 @@ def suffix_of(name: str) -> str:
 
 def read_records(source: SourceFile, scratch: Path) -> Iterator[Record]:
     """Yield a file's records. `scratch` is a folder for an unpacked copy."""
-    path, name = source.path, source.name
+    name = source.name
     try:
-        if _starts_with(path, b"\x1f\x8b"):
-            path = _unpack(path, scratch / "unpacked")
-        yield from _read(path, suffix_of(name), source)
+        yield from _read(unpacked(source.path, scratch), suffix_of(name), source)
     except BadFileError as error:
         raise InvalidInputError(f"{name} {error}") from None
     except UnicodeError as error:
@@ -42,18 +50,21 @@ def read_records(source: SourceFile, scratch: Path) -> Iterator[Record]:
         ) from None
 
 
-def _starts_with(path: Path, magic: bytes) -> bool:
+def starts_with(path: Path, magic: bytes) -> bool:
     with path.open("rb") as file:
         return file.read(len(magic)) == magic
 
 
-def _unpack(path: Path, target: Path) -> Path:
-    packed = path.stat().st_size
+def unpacked(path: Path, scratch: Path, most: int = MAX_UNPACKED_BYTES) -> Path:
+    """Return the path of a gzip file's contents, in `scratch`; or any other file's own."""
+    if not starts_with(path, b"\x1f\x8b"):
+        return path
+    packed, target = path.stat().st_size, scratch / "unpacked"
     try:
         with gzip.open(path) as source, target.open("wb") as sink:
             while chunk := source.read(1 << 20):
                 sink.write(chunk)
-                check_unpacked(sink.tell(), packed)
+                check_unpacked(sink.tell(), packed, most)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadFileError(f"is a damaged or incomplete gzip file ({error}). Fetch it again.") from None
     return target
@@ -63,38 +74,38 @@ def _read(path: Path, suffix: str, source: SourceFile) -> Iterator[Record]:
     if not path.stat().st_size:
         return
     # These two libraries are imported late: most files, and the engine's start, do without them.
-    if _starts_with(path, b"PK\x03\x04"):
+    if starts_with(path, b"PK\x03\x04"):
         from .workbook import read_workbook
 
         source.encoding = None
         yield from read_workbook(path, source)
-    elif (parquet := _starts_with(path, b"PAR1")) or _starts_with(path, b"\xff" * 4) or _starts_with(path, b"ARROW1"):
+    elif (parquet := starts_with(path, b"PAR1")) or starts_with(path, b"\xff" * 4) or starts_with(path, b"ARROW1"):
         from .columnar import read_columnar
 
         source.encoding = None
         yield from read_columnar(path, source, parquet=parquet)
-    elif _starts_with(path, b"\xd0\xcf\x11\xe0"):
+    elif starts_with(path, b"\xd0\xcf\x11\xe0"):
         raise BadFileError("is an old or password-protected Office file. Save it as .xlsx without a password.")
     elif suffix in (".xlsx", ".parquet", ".arrow"):
         raise BadFileError(f"is not really a {suffix} file. Give it its true ending, or save it again.")
     else:
-        with _open_text(path, source) as file:
+        with open_text(path, source) as file:
             yield from _read_text(file, suffix, source)
 
 
-def _open_text(path: Path, source: SourceFile) -> TextIO:
+def open_text(path: Path, source: SourceFile, formats: str = "CSV, JSON Lines or xlsx") -> io.TextIOWrapper:
     """Open a text file with universal newlines. Invalid bytes become lone surrogates, and their row is skipped."""
     if source.encoding is None:
         with path.open("rb") as file:
             source.encoding = _unicode_encoding(file) if source.first_edition else detect_encoding(file)
         if source.encoding is None:
             raise BadFileError(
-                "is not text, nor a format that Greenroom reads. Save it as CSV, JSON Lines or xlsx; "
+                f"is not text, nor a format that Greenroom reads. Save it as {formats}; "
                 "if it is text, give its --encoding."
             )
         if not source.encoding.startswith(("utf", "ascii")):
             source.warn(f"It is not UTF-8, and was read as {source.encoding}. If letters look wrong, give --encoding.")
-    elif source.encoding == "utf-8" and _starts_with(path, codecs.BOM_UTF8):
+    elif source.encoding == "utf-8" and starts_with(path, codecs.BOM_UTF8):
         source.encoding = "utf-8-sig"
     return path.open(encoding=source.encoding, errors="surrogateescape")
 
@@ -107,9 +118,11 @@ def _read_text(file: TextIO, suffix: str, source: SourceFile) -> Iterator[Record
     # Excel saves "Unicode text" as a .txt with tabs.
     if suffix in (".csv", ".tsv") or (suffix != ".md" and names_columns(start.partition("\n")[0])):
         return read_delimited(file, "\t" if suffix == ".tsv" else ",", source)
+    # Markdown is now cut into passages when it is imported, but stored datasets still have it.
     if suffix in (".txt", ".md"):
         return _read_prose(file, source, suffix == ".md")
-    raise BadFileError(f"is not a format that Greenroom reads. Those are: {', '.join(SUFFIXES)}, and .gz of them.")
+    readable = ", ".join((*SUFFIXES, *DOCUMENT_SUFFIXES))
+    raise BadFileError(f"is not a format that Greenroom reads. Those are: {readable}, and .gz of them.")
 
 
 def noted_encoding(dataset: Dataset, file: DataFile) -> str | None:
