@@ -71,7 +71,11 @@ class Caps:
     def meter(self, call: MeteredCall) -> Iterator[None]:
         # The check before the run sees only the first backend of each list.
         terms = call.terms
-        if isinstance(terms, BackendSetup) and not terms.has_prices and self._spending.account(self._number)[0].cap_cost:
+        if (
+            isinstance(terms, BackendSetup)
+            and not terms.has_prices
+            and self._spending.account(self._number)[0].cap_cost
+        ):
             raise RunCapError(without_prices(terms.name))
         while (hold := self._hold(_priced(call, call.most))) is None:
             self._task.stop.wait(_POLL_SECONDS)

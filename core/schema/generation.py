@@ -13,7 +13,9 @@ from .data import ColumnMap
 SAMPLE_ROWS = 5
 MOST_ROWS = 200_000
 Start = Literal["prompts", "documents", "description", "batch"]
-DropCause = Literal["cut", "malformed", "refused", "unsupported", "other_label", "near_duplicate", "in_suite", "surplus"]
+DropCause = Literal[
+    "cut", "malformed", "refused", "unsupported", "other_label", "near_duplicate", "in_suite", "surplus"
+]
 DROP_CAUSES: dict[DropCause, str] = {
     "cut": "cut off at the length limit",
     "malformed": "malformed",

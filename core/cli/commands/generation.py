@@ -30,7 +30,9 @@ def generate(
     batch: Annotated[int | None, typer.Option(metavar="ID", help="Take a finished batch's replies.")] = None,
     labels: Annotated[str, typer.Option(metavar="A,B,…", help="Every reply is one of these.")] = "",
     schema: Annotated[str | None, typer.Option(metavar="JSON_OR_FILE", help="Every reply fits this schema.")] = None,
-    example: Annotated[list[str] | None, typer.Option(metavar="[LABEL:]TEXT", help="A real message. Repeat it.")] = None,
+    example: Annotated[
+        list[str] | None, typer.Option(metavar="[LABEL:]TEXT", help="A real message. Repeat it.")
+    ] = None,
     instructions: Annotated[str, typer.Option(metavar="TEXT", help="For the teacher alone.")] = "",
     passage_in_prompt: Annotated[bool, typer.Option("--passage-in-prompt", help="Put it before its question.")] = False,
     rows: Annotated[int | None, typer.Option(help="Default: all, or 200 from a description.")] = None,
@@ -126,9 +128,9 @@ def _show(row: GeneratedRow) -> str:
     about = [
         row.dropped and f"dropped as {DROP_CAUSES[row.dropped]}",
         row.error,
-        row.confidence is not None and f"confidence {row.confidence:.0%}",
+        None if row.confidence is None else f"confidence {row.confidence:.0%}",
         row.file,
-        row.page and f"page {row.page}",
+        f"page {row.page}" if row.page else None,
         row.topic,
     ]
     said = [f"{who}: {text[:_SHOWN_CHARACTERS]}" for who, text in (("User", row.question), ("Reply", row.reply))]
@@ -166,7 +168,10 @@ def list_rows(
 
 @generation.command()
 def resume(
-    number: IdArgument, cap_calls: CapCallsOption = None, cap_tokens: CapTokensOption = None, cap_cost: CapCostOption = None
+    number: IdArgument,
+    cap_calls: CapCallsOption = None,
+    cap_tokens: CapTokensOption = None,
+    cap_cost: CapCostOption = None,
 ) -> None:
     """Write the rows that are missing, and make the dataset."""
     _made(_run(connect(), number, **drop_none(cap_calls=cap_calls, cap_tokens=cap_tokens, cap_cost=cap_cost)), [])

@@ -22,10 +22,10 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _TERM = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|(\d+(?:[.,]\d+)*)|([^\W\d_{_UNSPACED}]{{4,}})")
 _STEM = 5
 _LEAST_SUPPORT = 2 / 3
-_FILLER = frozenset(
-    "about also another because been being both called could does each from have into just like make means more must "
-    "only other rather same should some such than that their them then there these they this those used uses using "
-    "very were what when where whether which while will with would your".split()
+_FILLER = re.compile(
+    "about|also|another|because|been|being|both|called|could|does|each|from|have|into|just|like|make|means|more|must|"
+    "only|other|rather|same|should|some|such|than|that|their|them|then|there|these|they|this|those|used|uses|using|"
+    "very|were|what|when|where|whether|which|while|will|with|would|your"
 )
 
 
@@ -85,7 +85,8 @@ class ReplyFormat:
 def _terms(text: str) -> set[str]:
     """Return a text's numbers and word stems, and its pairs of characters where a script has no spaces."""
     found = _TERM.findall(unicodedata.normalize("NFKC", text).casefold())
-    return {pair or number.replace(",", "") or word[:_STEM] for pair, number, word in found if word not in _FILLER}
+    telling = (term for term in found if not _FILLER.fullmatch(term[2]))
+    return {pair or number.replace(",", "") or word[:_STEM] for pair, number, word in telling}
 
 
 def is_grounded(question: str, answer: str, passage: str) -> bool:

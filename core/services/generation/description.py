@@ -1,4 +1,4 @@
-"""Rows from a description: the teacher lists topics, writes users' messages on each in many styles, and answers them."""
+"""Rows from a description: the teacher lists topics, writes messages on each in many styles, and answers them."""
 
 import itertools
 import math
@@ -78,7 +78,9 @@ class Description(Source):
     def _messages(self, task: str) -> Messages:
         request = self._request
         labels = f"\nIt gives each message one of these labels: {', '.join(request.labels)}.\n" * bool(request.labels)
-        system = _SYSTEM.format(description=request.description, labels=labels, instructions=f"\n{request.instructions}")
+        system = _SYSTEM.format(
+            description=request.description, labels=labels, instructions=f"\n{request.instructions}"
+        )
         return [{"role": "system", "content": system.strip()}, {"role": "user", "content": task}]
 
     def _list_topics(self, label: str, count: int) -> None:
@@ -109,7 +111,11 @@ class Description(Source):
         topics = self._topics[label]
         topic, style = topics[turn % len(topics)], STYLES[(turn + turn // len(topics) + index) % len(STYLES)]
         task = _MESSAGES.format(
-            count=MESSAGES_AT_ONCE, label=_with_label(label), topic=topic, style=style, examples=self._examples(label, turn)
+            count=MESSAGES_AT_ONCE,
+            label=_with_label(label),
+            topic=topic,
+            style=style,
+            examples=self._examples(label, turn),
         )
         try:
             written = self._teacher.write(self._messages(task), "messages", _TEXT, MESSAGES_AT_ONCE, number)

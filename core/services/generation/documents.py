@@ -85,7 +85,9 @@ class Documents(Source):
 
     def pending(self, done: set[int], kept: Counter[str], rows: int | None) -> Iterator[Item]:
         turns = range(len(_ANGLES) if self._request.rows else 1)
-        numbers = (number for turn in turns for index in self._order if (number := turn * self._count + index) not in done)
+        numbers = (
+            number for turn in turns for index in self._order if (number := turn * self._count + index) not in done
+        )
         each = max(kept.total() / len(done), 1) if done else _MOST_QUESTIONS
         wanted = None if rows is None else math.ceil(max(rows - kept.total(), 0) / each)
         return (Item(number, partial(self._write, number)) for number in itertools.islice(numbers, wanted))
@@ -107,7 +109,11 @@ class Documents(Source):
     def _row(self, passage: Passage, pair: Any, model: str | None, number: int) -> GeneratedRow:
         if not (isinstance(pair, dict) and is_sound(pair.get("question")) and is_sound(pair.get("answer"))):
             return GeneratedRow(reply=quoted(pair), dropped="malformed")
-        question, answer, is_open_book = pair["question"].strip(), pair["answer"].strip(), self._request.passage_in_prompt
+        question, answer, is_open_book = (
+            pair["question"].strip(),
+            pair["answer"].strip(),
+            self._request.passage_in_prompt,
+        )
         if not is_open_book:
             question, answer = _without_citation(question), _without_citation(answer)
         asked = f"{passage.text}\n\n{question}" if is_open_book else question

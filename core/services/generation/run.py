@@ -28,7 +28,9 @@ _ADVICE: dict[DropCause, str] = {
 class GenerationRun:
     """One pass over a job. Only the requests in flight and the rows' questions are in memory."""
 
-    def __init__(self, store: Store, job: GenerationJob, source: Source, screen: Screen, task: OperationContext) -> None:
+    def __init__(
+        self, store: Store, job: GenerationJob, source: Source, screen: Screen, task: OperationContext
+    ) -> None:
         self._stored, self._job, self._source, self._screen = store.generation, job, source, screen
         changed = partial(store.events.changed, TOPIC)
         self._runner = JobRunner(
@@ -90,8 +92,8 @@ class GenerationRun:
 
     def _describe(self, done: int) -> str:
         cost = self._stored.without_counts(self._job.id).spent.cost
-        parts = ["Generating", f"{done:,} of {self._job.total:,}", self._dropped and f"{self._dropped:,} dropped"]
-        return " · ".join(filter(None, [*parts, cost and dollars(cost)]))
+        dropped = f" · {self._dropped:,} dropped" * bool(self._dropped)
+        return f"Generating · {done:,} of {self._job.total:,}{dropped}" + f" · {dollars(cost)}" * bool(cost)
 
 
 def why_dropped(row: GeneratedRow) -> str:

@@ -21,7 +21,8 @@ def test_each_row_keeps_its_source(client, teach, rows_of, tmp_path, passage_in_
     folder = handbook(tmp_path)
     (folder / "broken.pdf").write_bytes(b"%PDF-1.7 and no more")
     job = client.generate_data("teacher", documents=folder, passage_in_prompt=passage_in_prompt, rows=30)
-    assert len(rows := rows_of(job.dataset)) == 30 and "broken.pdf" in job.warnings[0]
+    rows = rows_of(job.dataset)
+    assert len(rows) == 30 and "broken.pdf" in job.warnings[0]
     for row in rows:
         mark, (asked, answer) = row["model_written"], (message["content"] for message in row["messages"])
         assert answer in mark["passage"] and answer in (folder / mark["file"]).read_text()

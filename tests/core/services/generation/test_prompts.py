@@ -94,7 +94,7 @@ def test_the_sample_counts_towards_the_whole(client, teach, tmp_path):
         client.remove_archetype("teacher")
     job = client.run_generation_job(job.id)
     assert (job.status, job.rows, len(server.asked("teacher"))) == ("completed", 20, 20)
-    client.remove_dataset(job.dataset)
+    client.remove_dataset(client.dataset(job.dataset))
     assert client.inspect_data(client.run_generation_job(job.id).dataset).rows == len(server.asked("teacher")) == 20
 
 
