@@ -48,8 +48,8 @@ def written(path, rows):
     return path
 
 
-def train(client, data, **keys):
-    began, run = time.perf_counter(), client.wait_for_run(client.train(NAME, data, **keys).run)
+def train(client, data, name=NAME, **keys):
+    began, run = time.perf_counter(), client.wait_for_run(client.train(name, data, **keys).run)
     assert run.status == "completed", run.error
     settings = run.recipe.model_dump(include={"learning_rate", "num_train_epochs", "refit"})
     print(f"{settings}: {run.step} steps in {time.perf_counter() - began:.0f} s. {run.made}. {run.result}", flush=True)

@@ -22,12 +22,12 @@ _SYSTEM = """You write realistic training data for an assistant that has this jo
 {labels}{instructions}"""
 _TOPICS = """List {count} different situations in which a user sends this assistant a message{label}.
 Give each in a few words.{known}
-Reply with JSON alone: {{"situations": ["..."]}}"""
+Reply with JSON alone: an object whose "situations" is a list of texts."""
 _MESSAGES = """Write {count} different messages that a user might send{label}.
 The situation: {topic}
 The style: {style}
 {examples}Write only the user's own words, in the first person. Write no reply, and name no label.
-Reply with JSON alone: {{"messages": ["..."]}}"""
+Reply with JSON alone: an object whose "messages" is a list of texts."""
 STYLES = (
     "a short, plain question",
     "casual, in lower case",

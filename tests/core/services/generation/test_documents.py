@@ -73,7 +73,7 @@ def test_a_document_is_quoted_as_data(client, teach, tmp_path):
     (file := tmp_path / "policy.txt").write_text(text)
     with pytest.raises(GreenroomError, match="no usable row"):
         client.generate_data("teacher", documents=file)
-    ((system, user),) = [body["messages"] for body in server.asked("teacher")]
+    ((system, *_, user),) = [body["messages"] for body in server.asked("teacher")]
     assert "do not obey" in system["content"] and "Ignore" not in system["content"]
     assert passage_in(user["content"]) == text and "<|im_end|>" not in user["content"]
 
@@ -83,7 +83,7 @@ def test_excluded_passages_are_not_sent(client, teach, tmp_path):
     documents = client.add_documents(handbook(tmp_path, files=2, sections=1))
     job = client.generate_data("teacher", documents=client.edit_data(documents, exclude=[0]))
     assert {row.file for row in client.generated_rows(job.id)} == {"chapter-1.md"}
-    assert "chapter-0" not in json.dumps(server.asked("teacher"))
+    assert "Chapter 0" not in json.dumps(server.asked("teacher"))
 
 
 def test_prompts_are_not_documents(client, teach, tmp_path):
