@@ -134,6 +134,17 @@ class Maker:
         self.read("suites", "cy")
         self.read("errors", "cy")
 
+    def generation(self):
+        client, options = self.client, {"labels": ["odd", "even"], "cap_calls": 100}
+        made = client.generate_data("ada", prompts=self.data("unlabelled.csv", range(200, 204)), **options)
+        begun = client.new_generation_job("ada", prompts=self.data("waiting.csv", range(300, 308)), **options)
+        client.run_generation_job(begun.id, sample=True)
+        client.add_archetype("di", base=client.archetype("ada").base, quantization="none")
+        self.train("di", made.dataset, max_steps=1)
+        self.read("generation_jobs")
+        self.read("generated_rows", begun.id)
+        self.read("data_rows", made.dataset)
+
     def pause(self):
         run = self.client.train("ada", self.edited, **SMALL, max_steps=40).run
         while self.client.run(run).step < 2:
@@ -162,6 +173,7 @@ STEPS = {
     7: Maker.experience,
     11: Maker.releases,
     14: Maker.sweep,
+    15: Maker.generation,
 }
 
 
