@@ -31,6 +31,7 @@ from .serving.backends.local import LocalBackend
 from .serving.backends.registry import BackendRegistry
 from .serving.chat import Chat
 from .serving.dispatcher import Dispatcher
+from .serving.embeddings import Embeddings
 from .serving.model_manager import ModelManager
 from .serving.monitor import Monitor
 from .store.store import Store
@@ -70,6 +71,7 @@ class Engine:
         self.backends = BackendRegistry(store)
         self.dispatcher = Dispatcher(store, self.local_backend, self.backends)
         self.chat = Chat(store, self.local_backend, self.dispatcher)
+        self.embeddings = Embeddings(self.bases, self.pool, self.settings)
         self.batches = Batches(store, self.library, self.dispatcher)
         self.traces = Traces(store, self.library, self.dispatcher)
         self.generation = GenerationJobs(store, self.library, self.dispatcher)

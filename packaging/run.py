@@ -33,8 +33,9 @@ PROGRAMS = (
     ("weed", "seaweedfs=4.18=hfc2019e_0", VENV / "seaweedfs"),
 )
 # Libraries for the tests, each pinned in packaging/NAME.txt and installed into .venv/NAME.
-APART_FOR_ALL = ("atropos",)
+APART_FOR_ALL = ("atropos", "sentence-transformers")
 APART = ("openenv", "s3", *(["triton"] if sys.platform == "linux" else []))
+NODE_PACKAGES = ("ai@6.0.347", "@ai-sdk/openai@3.0.141", "zod@4.6.7")
 
 # What Qt loads at run time -> its package on Debian or Ubuntu, Fedora, and Arch.
 QT_LIBRARIES = {
@@ -165,6 +166,15 @@ def provide_apart(requirements: Path, folder: Path) -> None:
     stamp.write_text(pins, encoding="utf-8")
 
 
+def provide_node_packages(folder: Path) -> None:
+    """Install the AI SDK. Without npm its test is skipped."""
+    stamp, pins, npm = folder / "greenroom-pins", " ".join(NODE_PACKAGES), shutil.which("npm")
+    if npm and noted(stamp) != pins:
+        why = "npm could not install the AI SDK; its reason is above."
+        call(npm, "install", "--silent", "--ignore-scripts", "--prefix", folder, *NODE_PACKAGES, why=why)
+        stamp.write_text(pins, encoding="utf-8")
+
+
 def provide_ray() -> None:
     pip = (PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--constraint", PINS)
     call(*pip, "ray[train,client]", why="pip could not install Ray; its reason is above.")
@@ -239,6 +249,8 @@ def main(arguments: list[str]) -> int:
             provide_apart(PINS.with_name(f"{name}.txt"), VENV / name)
         for name in APART_FOR_ALL if "--all" in arguments else ():
             provide_apart(PINS.with_name(f"{name}.txt"), VENV / name)
+        if "--all" in arguments:
+            provide_node_packages(VENV / "node")
         return test(arguments[1:])
     command = [str(PYTHON), "-P", "-m", "greenroom.core.cli", *arguments]
     if os.name == "posix":

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from ..common.errors import BusyError, GreenroomError, NotFoundError, UnauthorizedError
+from ..common.errors import BusyError, ContextLengthError, GreenroomError, NotFoundError, UnauthorizedError
 from ..common.text import storable
 
 RETRY_SECONDS = 1
@@ -26,6 +26,10 @@ def openai_error(error: GreenroomError) -> dict[str, Any]:
         code = "invalid_api_key"
     elif isinstance(error, NotFoundError) and error.param == "model":
         code = "model_not_found"
+    elif isinstance(error, NotFoundError) and error.param == "previous_response_id":
+        code = "previous_response_not_found"
+    elif isinstance(error, ContextLengthError):
+        code = "context_length_exceeded"
     kind = _OPENAI_TYPES.get(error.http_status, "invalid_request_error" if error.http_status < 500 else "server_error")
     return {"error": {"message": _message(error), "type": kind, "param": error.param, "code": code}}
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..client.recipes import toml_value
+from ..schema.chat import Thinking
 from ..schema.data import JOIN
 from ..schema.models import Quantization
 
@@ -50,6 +51,9 @@ TargetsArgument = Annotated[list[str], typer.Argument(metavar="NAME[@VERSION]...
 
 TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
 MaxTokensOption = Annotated[int | None, typer.Option()]
+MinPOption = Annotated[float | None, typer.Option(help="Drop tokens under this share of the likeliest's chance.")]
+RepetitionOption = Annotated[float | None, typer.Option(help="Above 1, discourages repeats.")]
+ThinkingOption = Annotated[Thinking | None, typer.Option(help="For a model that reasons. Default: the archetype's.")]
 ReasoningOption = Annotated[bool, typer.Option(help="Show a model's reasoning.")]
 
 

@@ -34,6 +34,10 @@ class InvalidInputError(GreenroomError):
     http_status = 400
 
 
+class ContextLengthError(InvalidInputError):
+    """A prompt is longer than the model's context."""
+
+
 class UnauthorizedError(GreenroomError):
     code = "unauthorized"
     http_status = 401

@@ -10,15 +10,18 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..common.errors import InvalidInputError
+from ..schema.chat import Thinking
 from ..schema.data import Content
 from .control_tokens import ControlTokens
 from .dialects.messages import Message, Messages, Tools, trained_turns
 from .index import conversation_of, is_text
+from .template_switches import thinking_switches, with_switches, with_thinking_closed
 from .templates import NO_FEATURES, TemplateFeatures, plain_template
 
 IGNORED = -100
 """The label of a token that is not trained on."""
 
+_OPEN, _CLOSE = "<think>", "</think>"
 _MARK = "greenroomreplymark"
 # Llama 3.2's template would write today's date, so tomorrow's prompt would not be the one trained on.
 _FIXED_DATE = "26 Jul 2024"
@@ -54,14 +57,22 @@ def with_system_prompt(messages: Messages, system_prompt: str) -> Messages:
 class Renderer:
     """Applies a chat template and tokenizes. Only the template writes control tokens: in users' text they are text."""
 
-    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, template: str | None = None, thinking: Thinking | None = None) -> None:
         self.tokenizer = tokenizer
         self.has_own_template = bool(tokenizer.chat_template)
         self.template: str = template or (tokenizer.get_chat_template() if self.has_own_template else plain_template())
+        if thinking:
+            self._set_thinking(thinking)
         self.features = TemplateFeatures.of(lambda messages, tools: self._apply(messages, tools, False))
         self._controls = ControlTokens(tokenizer, f"{self.template}{tokenizer.chat_template}")
         self._controls.allow_in_replies(self._find_reply_tokens())
         self.end_of_turn: int | None = self._find_end_of_turn()
+
+    def _set_thinking(self, thinking: Thinking) -> None:
+        own = self.template
+        self.template = with_switches(own, thinking_switches(own, thinking))
+        if thinking == "off" and self._apply([{"role": "user", "content": "?"}], None, True).rstrip().endswith(_OPEN):
+            self.template = with_switches(with_thinking_closed(own), {"enable_thinking": False})
 
     def _apply(self, messages: Messages, tools: Tools | None, awaiting_reply: bool) -> str:
         try:
@@ -118,6 +129,12 @@ class Renderer:
     def prompt(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         return self.encode(self._text(*self._escape(messages, tools), awaiting_reply=True))
 
+    def continuing(self, messages: Messages, tools: Tools | None = None) -> list[int]:
+        """Return the prompt from which the model goes on with the last message, which is its own."""
+        (*before, last), tools = self._escape(messages, tools)
+        prompt = self._text(before, tools, awaiting_reply=True)
+        return self.encode(prompt + _written_out(prompt, _as_answered(prompt, last)))
+
     def after_reply(self, before: Messages, then: Message) -> list[int]:
         """Return the tokens between a reply to `before` and the reply to `then`, from the first's end-of-turn token."""
         messages = [*before, {"role": "assistant", "content": _MARK}, then]
@@ -127,6 +144,7 @@ class Renderer:
 
     def _reply(self, prompt: str, messages: Messages, tools: Tools | None) -> list[int]:
         """Tokenize the last message as the model should write it after `prompt`, through its end-of-turn token."""
+        messages = [*messages[:-1], _as_answered(prompt, messages[-1])]
         whole = self._text(messages, tools, awaiting_reply=False)
         if not whole.startswith(prompt):
             whole = prompt + _written_out(prompt, messages[-1])
@@ -192,12 +210,22 @@ class Renderer:
         return Example(ids, [IGNORED, *ids[1:]])
 
 
+def _as_answered(prompt: str, reply: Message) -> Message:
+    """Remove a reply's reasoning if the prompt has closed the thinking, or the model would learn to open it again."""
+    if not prompt.rstrip().endswith(_CLOSE):
+        return reply
+    content = reply["content"]
+    if content.lstrip().startswith(_OPEN) and _CLOSE in content:
+        content = content.partition(_CLOSE)[2].lstrip()
+    return {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": content}
+
+
 def _written_out(prompt: str, reply: Message) -> str:
     """Write a reply by hand, for a template whose prompt is no prefix of the whole, as when it opens <think>."""
     text: str = NO_FEATURES.reply(reply, is_target=True)["content"]
-    if not prompt.rstrip().endswith("<think>"):
+    if not prompt.rstrip().endswith(_OPEN):
         return text
-    return text.removeprefix("<think>").lstrip("\n") if text.startswith("<think>") else f"\n</think>\n\n{text}"
+    return text.removeprefix(_OPEN).lstrip("\n") if text.startswith(_OPEN) else f"\n{_CLOSE}\n\n{text}"
 
 
 def _join_segments(messages: Messages) -> tuple[Messages, dict[int, Messages]]:

@@ -19,9 +19,19 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _with_one_system_message(messages: Messages) -> Messages:
+    """Merge all system messages into an opening one."""
+    if not any(message["role"] == "system" for message in messages[1:]):
+        return messages
+    merged = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    return [{"role": "system", "content": merged}, *(message for message in messages if message["role"] != "system")]
+
+
 @dataclass(frozen=True)
 class TemplateFeatures:
     system: bool = False
+    later_system: bool = False
+    system_alone: bool = False
     tools: bool = False
     calls: bool = False
     several_calls: bool = False
@@ -45,11 +55,16 @@ class TemplateFeatures:
             made = [{"id": "call00001", "type": "function", "function": function} for function in functions]
             return {"role": "assistant", "content": content, **({"tool_calls": made} if made else {})}
 
+        def system(mark: int) -> Message:
+            return {"role": "system", "content": f"mark{mark}"}
+
         ask = {"role": "user", "content": "?"}
         tool = {"type": "function", "function": {"name": "mark1", "description": "", "parameters": {"properties": {}}}}
         result = {"role": "tool", "content": "mark2", "name": "mark1", "tool_call_id": "call00001"}
         return cls(
-            system=keeps({"role": "system", "content": "mark1"}, ask),
+            system=keeps(system(1), ask),
+            later_system=keeps(system(1), system(2), ask, reply("."), system(3), ask, marks=3),
+            system_alone=keeps(system(1)),
             tools=keeps(ask, tools=[tool]),
             calls=keeps(ask, reply(calls=("mark1",)), result, reply("."), marks=2),
             several_calls=keeps(ask, reply(calls=("mark1", "mark2")), marks=2),
@@ -60,6 +75,7 @@ class TemplateFeatures:
 
     def adapt(self, messages: Messages, tools: Tools | None, *, awaiting_reply: bool) -> tuple[Messages, Tools | None]:
         adapted: Messages = []
+        messages = messages if self.later_system else _with_one_system_message(messages)
         for place, message in enumerate(messages):
             if message["role"] == "assistant":
                 adapted.append(self.reply(message, is_target=not awaiting_reply and place == len(messages) - 1))
@@ -77,7 +93,7 @@ class TemplateFeatures:
             offer = "\n".join(["You may call these tools:", *(_json(tool["function"]) for tool in tools)])
             own = [adapted.pop(0)["content"]] if adapted[0]["role"] == "system" else []
             adapted, tools = [{"role": "system", "content": "\n\n".join([*own, offer])}, *adapted], None
-        if not self.system and adapted[0]["role"] == "system":
+        if not (self.system and (self.system_alone or len(adapted) > 1)) and adapted[0]["role"] == "system":
             merged = adapted[:2] if len(adapted) > 1 and adapted[1]["role"] == "user" else adapted[:1]
             adapted = [{"role": "user", "content": "\n\n".join(m["content"] for m in merged)}, *adapted[len(merged) :]]
         return adapted, tools or None

@@ -1,7 +1,7 @@
 """What a request adds to plain sampling: a bias, penalties, a grammar, and a record of log-probabilities."""
 
 from array import array
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..common.errors import GreenroomError
@@ -27,6 +27,20 @@ class TokenLogprobs(NamedTuple):
     top_logprobs: list[tuple[int, float]]
 
 
+class Repetition:
+    """A repetition penalty, as transformers and vLLM apply it: to each token of the prompt and the reply, once."""
+
+    def __init__(self, penalty: float, prompt: Iterable[int]) -> None:
+        self.penalty = penalty
+        self._seen = set(prompt)
+        self.tokens = array("q", self._seen)
+
+    def add(self, token: int) -> None:
+        if token not in self._seen:
+            self._seen.add(token)
+            self.tokens.append(token)
+
+
 class LogitsProcessor:
     """Adjusts one request's logits. Only `advance` moves it on, so an abandoned step can be sampled again."""
 
@@ -37,10 +51,12 @@ class LogitsProcessor:
         frequency_penalty: float = 0.0,
         grammar: TokenFilter | None = None,
         top_logprobs: int | None = None,
+        repetition: Repetition | None = None,
     ) -> None:
         """`top_logprobs` is how many of the likeliest tokens to record at each step; None records nothing."""
         self._presence_penalty, self._frequency_penalty = presence_penalty, frequency_penalty
         self.grammar = grammar
+        self.repetition = repetition
         self.top_logprobs = top_logprobs
         self.newest: TokenLogprobs | None = None
         """For the token that is being handed out."""
@@ -69,6 +85,8 @@ class LogitsProcessor:
     def advance(self, token: int) -> None:
         if self.grammar:
             self.grammar.advance(token)
+        if self.repetition:
+            self.repetition.add(token)
         if self._presence_penalty or self._frequency_penalty:
             if token not in self._places:
                 self._places[token] = len(self.tokens)

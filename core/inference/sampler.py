@@ -60,6 +60,13 @@ class TokenSampler:
         """Apply the biases, penalties and grammars of all rows at once."""
         upload, vocabulary = self._device.upload, logits.shape[1]
         logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if repeats := {row: each.repetition for row, each in processors.items() if each.repetition}:
+            counts = [len(each.tokens) for each in repeats.values()]
+            tokens = np.frombuffer(b"".join(each.tokens for each in repeats.values()), np.int64)
+            places = upload(np.array(list(repeats)).repeat(counts) * vocabulary + tokens)
+            penalties = upload(np.array([each.penalty for each in repeats.values()], np.float32).repeat(counts))
+            seen = logits.view(-1).index_select(0, places)
+            logits.view(-1).index_copy_(0, places, torch.where(seen > 0, seen / penalties, seen * penalties))
         if offsets := bytearray().join(each.offsets for each in processors.values()):
             tokens = np.frombuffer(b"".join(each.tokens for each in processors.values()), np.int64)
             rows = np.array(list(processors)).repeat([len(each.tokens) for each in processors.values()])
@@ -84,10 +91,15 @@ class TokenSampler:
             limited, counts = self._device.upload(np.array(top_k).T.copy())
             ranked = logits.index_select(0, limited).topk(max(count for _, count in top_k)).values
             settings[:, 3].index_copy_(0, limited, ranked.gather(1, counts[:, None] - 1)[:, 0].double())
+        if any(min_p := [each.min_p if each else 0 for each in sequences]):
+            # At the temperature T, a token has min_p of the likeliest's probability at T·ln(min_p) below its logit.
+            gaps = [row[0] * math.log(share) if share else -math.inf for row, share in zip(rows, min_p, strict=True)]
+            floors = logits.amax(dim=1).double() + self._device.upload(np.array(gaps))
+            settings[:, 3] = torch.maximum(settings[:, 3], floors)
         if self._kernel:
             return self._kernel(logits, settings)
         top_p = any(row[1] < 1 for row in rows)
-        sample = partial(reference.sample, any_greedy=_GREEDY in rows, top_k=bool(top_k), top_p=top_p)
+        sample = partial(reference.sample, any_greedy=_GREEDY in rows, top_k=bool(top_k) or any(min_p), top_p=top_p)
         if len(rows) <= _ROWS_AT_ONCE:
             return sample(logits, settings)
         return torch.cat(list(map(sample, logits.split(_ROWS_AT_ONCE), settings.split(_ROWS_AT_ONCE))))

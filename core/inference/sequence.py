@@ -42,6 +42,7 @@ class Sequence:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     # Its own, so that a reply depends neither on its neighbours nor on a running job, nor they on it.
     rng: random.Random = field(default_factory=random.Random)
     interactive: bool = True

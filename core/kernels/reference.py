@@ -110,7 +110,7 @@ def sample(
     """Draw a token from each row of [rows, vocabulary] logits.
 
     `settings` is float64 [rows, 4]: the temperature (0 is greedy), top-p, a uniform number in [0, 1), and the least
-    logit that may be drawn, which is how top-k is given. Turn off the options that no row uses, to spare their work.
+    logit that may be drawn, which is how top-k and min-p are given. Turn off the options that no row uses.
 
     Returns float32 [rows, 2]: the token, and its log-probability at the temperature, which is 0 for a greedy row.
     A row that is not numbers gets a token within the vocabulary, and NaN.

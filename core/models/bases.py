@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +14,18 @@ from ..common.home import user_path
 from ..common.operation import OperationContext
 from ..data.rendering import Renderer
 from ..schema.archetypes import Archetype
+from ..schema.chat import Thinking
 from ..schema.models import Download, Quantization
 from ..schema.settings import Settings
 from . import catalogue, runtime
+from .encoder_config import EncoderConfig
 from .folder import ModelFolder, open_folder, read_json
 from .hub import Hub
 from .memory.dims import ModelDims
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
+_FULL_PRECISION_BELOW = 10**9
+"""A smaller embedding model runs in float32, so that its vectors are the same on any device."""
 _YARN_FAMILIES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
@@ -73,6 +77,7 @@ class Base:
     context: int
     trusted: bool
     notes: tuple[str, ...] = ()
+    is_encoder: bool = False
 
 
 def is_folder(model: str) -> bool:
@@ -149,6 +154,17 @@ class Bases:
         key = BaseKey(spec.model, revision, quantization, yarn)
         return Base(key, folder, spec.context_length or folder.shape.context, self._is_trusted(spec.model), (*notes,))
 
+    def as_encoder(self, base: Base) -> Base:
+        """Return a base as an embedding model, or raise if it is none."""
+        EncoderConfig.read(base.key.model, base.folder.path)
+        folder, parameters = base.folder, base.folder.shape.parameters
+        if parameters < _FULL_PRECISION_BELOW:
+            folder = replace(folder, shape=replace(folder.shape, stored_bytes=4 * parameters))
+        # Another key, as the same files may also be loaded to chat.
+        return replace(
+            base, key=base.key._replace(revision=f"{base.key.revision}, to embed"), folder=folder, is_encoder=True
+        )
+
     def fetch(self, spec: BaseSpec, task: OperationContext) -> Base:
         while (base := self.find(spec)) is None:
             folder = self.hub.fetch(spec.model, spec.revision, task, with_code=self._is_trusted(spec.model))
@@ -161,16 +177,16 @@ class Bases:
         size = sum(file.stat().st_size for file in base.folder.path.iterdir() if file.is_file())
         return Download(model=base.key.model, done_bytes=size, total_bytes=size)
 
-    def renderer(self, base: Base, template: str | None = None) -> Renderer:
+    def renderer(self, base: Base, template: str | None = None, thinking: Thinking | None = None) -> Renderer:
         """Return the chat renderer without loading weights, so that a bad prompt evicts nothing."""
-        return _renderer(base.key.model, base.folder.path, base.folder.state, base.trusted, template)
+        return _renderer(base.key.model, base.folder.path, base.folder.state, base.trusted, template, thinking)
 
-    def renderer_alone(self, spec: BaseSpec) -> Renderer:
+    def renderer_alone(self, spec: BaseSpec, thinking: Thinking | None = None) -> Renderer:
         """Return a renderer for previewing data. Of a base that is not on disk, only small files are fetched."""
         if base := self.find(spec):
-            return self.renderer(base)
+            return self.renderer(base, None, thinking)
         folder = self.hub.tokenizer_folder(spec.model)
-        return _renderer(spec.model, folder, None, False, None)
+        return _renderer(spec.model, folder, None, False, None, thinking)
 
     def layer_shapes(self, spec: BaseSpec) -> dict[str, tuple[int, ...]]:
         """Return the shape of each of the model's parameters, from its configuration alone."""
@@ -181,9 +197,11 @@ class Bases:
 
 
 @functools.lru_cache(maxsize=256)
-def _renderer(model: str, folder: Path, state: object, trusted: bool, template: str | None) -> Renderer:
+def _renderer(
+    model: str, folder: Path, state: object, trusted: bool, template: str | None, thinking: Thinking | None
+) -> Renderer:
     with runtime.importing():
-        return Renderer(_tokenizer(model, folder, state, trusted), template)
+        return Renderer(_tokenizer(model, folder, state, trusted), template, thinking)
 
 
 @functools.lru_cache(maxsize=8)

@@ -25,6 +25,7 @@ from ..common.units import format_bytes
 from ..schema.models import Download
 from ..store.events import EventBus
 from . import catalogue
+from .encoder_config import MODULES, modules_of
 from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
 
 REACH_SECONDS = 30
@@ -59,6 +60,8 @@ class Hub:
         snapshot = self._snapshot(model, revision)
         try:
             folder = open_folder(snapshot) if snapshot else None
+            if snapshot and not all((snapshot / name).exists() for name in _module_files(snapshot)):
+                return None
         except (DamagedError, InvalidInputError):
             return None
         if folder and with_code and "auto_map" in folder.config and not any(folder.path.glob("*.py")):
@@ -150,6 +153,10 @@ class Hub:
         endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
         # Weights last, so that a model with whole weights has everything else.
         names = [name for name in sizes if name.endswith(endings)]
+        if MODULES in sizes:
+            self._get(model, MODULES, snapshot.name)
+            for name in _module_files(snapshot):
+                self._get(model, name, snapshot.name)
         names += [WEIGHTS] if WEIGHTS in sizes else weight_files(snapshot)
         download.total_bytes = sum(sizes.get(name, 0) for name in names)
         for name in names:
@@ -191,6 +198,11 @@ class Hub:
             f"{model} {state}, and the Hub cannot be reached ({type(error.__cause__ or error).__name__}). "
             "Connect to the network and try again; downloaded models work without it."
         )
+
+
+def _module_files(snapshot: Path) -> list[str]:
+    """Return the files that an embedding model keeps in folders of their own."""
+    return [name for module in modules_of(snapshot) for name in module.files]
 
 
 def _cancelled(model: str) -> CancelledError:

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 class Loader:
     def load_base(self, base: Base, room: dict[str, int], settings: Settings, task: OperationContext) -> "Weights":
+        if base.is_encoder:
+            with runtime.importing():
+                from .encoder import load_encoder
+            return load_encoder(base, next(iter(room)), settings, task)
         with runtime.importing():
             from .loading import load_weights
         return load_weights(base, room, settings, task)

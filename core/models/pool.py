@@ -169,7 +169,14 @@ class ModelPool:
     # Leasing
 
     def lease_base(
-        self, base: Base, working: MemoryEstimate, task: OperationContext, purpose: str, *, whole: bool
+        self,
+        base: Base,
+        working: MemoryEstimate,
+        task: OperationContext,
+        purpose: str,
+        *,
+        whole: bool,
+        brief: bool = False,
     ) -> contextlib.AbstractContextManager[LoadedModel]:
         """Lease a base for a job, which waits for memory as a request does."""
 
@@ -181,7 +188,7 @@ class ModelPool:
                     self._await_replies(self._plan_on(model, purpose, working(self._width(model.device))))
                 yield model
 
-        return self._wait_queue.admit(base.key, lease, task, brief=False)
+        return self._wait_queue.admit(base.key, lease, task, brief=brief)
 
     def _plan_on(self, model: LoadedModel, what: str, size: int) -> Plan:
         return partial(plan_across, model.ledger.shares(model.allocation), what, size, keep=model.allocation)
@@ -441,6 +448,11 @@ class ModelPool:
         self._free(gone, "unload", lambda what, _: f"Unloaded {what}, as asked.")
         labels = [allocation.label for allocation in removed if not allocation.drop]
         return Unloaded(unloaded=labels, busy=busy, freed_bytes=sum(allocation.bytes for allocation in removed))
+
+    def key_of(self, base: str) -> BaseKey | None:
+        """Return the key of a loaded base, by its id in the status."""
+        with self._lock:
+            return next((key for key, model in self._models.items() if model.id == base), None)
 
     def retire(self, loaded: LoadedAdapter) -> None:
         """Drop a version that has been replaced, once its requests have ended. Its base stays."""

@@ -6,12 +6,14 @@ from pydantic import Field
 
 from ..common.records import Input, Record
 from .backends import LOCAL, Order
+from .chat import MinP, RepetitionPenalty, Thinking
 from .data import ColumnMap
 from .evaluation import HELD_OUT, LOSS, Outcome, SuiteName, format_score, is_contaminated
 from .models import Quantization
 from .names import Name, VersionName
 
 TRAITS = ("greed", "fear", "patience", "confidence", "ethics")
+RESETTABLE = frozenset(("context_length", "thinking", "min_p", "repetition_penalty"))
 Traits = dict[str, Annotated[float, Field(ge=0, le=1)]]
 ContextLength = Annotated[int, Field(ge=16)]
 
@@ -48,10 +50,15 @@ class NewArchetype(Persona):
     backends: Order = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
     recording: bool = Field(default=False, description="Record its replies on /v1 as trajectories.")
     constrained: bool = Field(default=True, description="Keep replies to the labels or JSON shape of a version's data.")
+    thinking: Thinking | None = Field(
+        default=None, description="Whether, or how hard, it thinks. Default: the model's."
+    )
+    min_p: MinP | None = Field(default=None, description="For requests that give none.")
+    repetition_penalty: RepetitionPenalty | None = Field(default=None, description="For requests that give none.")
 
 
 class ArchetypeChanges(Input):
-    """Changes to an archetype. Omitted fields are kept, and a null `context_length` resets it to the model's own."""
+    """Changes to an archetype. Omitted fields are kept, and a null resets one of `RESETTABLE`."""
 
     description: str | None = None
     system_prompt: str | None = None
@@ -64,6 +71,9 @@ class ArchetypeChanges(Input):
     backends: Order | None = None
     recording: bool | None = None
     constrained: bool | None = None
+    thinking: Thinking | None = None
+    min_p: MinP | None = None
+    repetition_penalty: RepetitionPenalty | None = None
 
 
 class Benchmark(Record):
@@ -146,6 +156,7 @@ class DefaultSampling(Record):
     temperature: float | None = Field(default=None, description="0 for a task with one answer. None: the setting.")
     longest_reply: int = Field(default=0, description="The length of its longest training reply, in tokens.")
     closed: ClosedOutput | None = Field(default=None, description="What its replies are kept to, on a closed task.")
+    thinking: Thinking | None = Field(default=None, description="What it was trained with. None: the model's default.")
 
 
 class Version(Record):
@@ -185,6 +196,9 @@ class Archetype(Record):
     backends: list[str] = Field(default=[LOCAL], description="Tried in this order; each is BACKEND or BACKEND=MODEL.")
     recording: bool = Field(default=False, description="Whether its replies on /v1 are recorded as trajectories.")
     constrained: bool = Field(default=True, description="Whether a version keeps to its closed set of replies.")
+    thinking: Thinking | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     color: int = Field(default=0, description="An index for a palette, fixed at creation.")
     created_at: float
     live_version: str = "base"

@@ -52,7 +52,8 @@ class Batch(Record):
         """Return its targets as text, each with the sampling options in which it differs."""
 
         def named(pinned: BatchTarget) -> str:
-            own = [f"{key}={value:g}" for key, value in pinned.sampling or () if value != getattr(self.sampling, key)]
+            differing = ((key, value) for key, value in pinned.sampling or () if value != getattr(self.sampling, key))
+            own = [f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}" for key, value in differing]
             return f"{pinned.target} ({', '.join(own)})" if own else pinned.target
 
         return ", ".join(map(named, self.targets))

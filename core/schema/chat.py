@@ -10,6 +10,11 @@ from ..common.records import Input, Record, RowId
 MOST_SIDES = 4
 """The maximum number of targets that answer one prompt side by side."""
 Thumb = Literal["up", "down"]
+Thinking = Literal["off", "on", "low", "medium", "high"]
+MinP = Annotated[float, Field(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Field(ge=0.1, le=10)]
+UNLIMITED = 2**31 - 1
+"""As `max_tokens`: until the context is full."""
 
 
 class Message(Input):
@@ -28,6 +33,10 @@ class Sampling(Input):
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], description="Text that ends the reply.")
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    # These three default to the archetype's.
+    min_p: MinP | None = Field(default=None, description="Drop tokens under this share of the likeliest's chance.")
+    repetition_penalty: RepetitionPenalty | None = Field(default=None, description="Above 1, discourages repeats.")
+    thinking: Thinking | None = Field(default=None, description="Whether, or how hard, a reasoning model thinks.")
 
 
 class CallerOptions(Sampling):
@@ -79,6 +88,7 @@ class Reply(Record):
     backend: str = "local"
     adapter_sha256: str | None = None
     tokens: int = 0
+    reasoning_tokens: int = Field(default=0, description="Those of its tokens that were reasoning, if that is known.")
     prompt_tokens: int = 0
     cached_tokens: int = Field(default=0, description="Prompt tokens that were served from the prefix cache.")
     latency_ms: float = 0

@@ -47,6 +47,9 @@ class Settings(Input):
     base_model: str | None = form_field(None, "Default base model", "For new archetypes. Unset: the tier's model.")
     model_tier: Tier = form_field("small", "Default tier", "The model size to use when no base model is set.")
     model_quantization: Quantization = form_field("4bit", "Default quantization", "For new archetypes.")
+    embedding_model: str = form_field(
+        "sentence-transformers/all-MiniLM-L6-v2", "Embedding model", "Answers to OpenAI's names for embedding models."
+    )
     trusted_models: list[str] = form_field([], "Models that may run their own code", "Hub ids or folders.")
     available_vram_gb: float | None = form_field(
         None, "Memory budget (GB)", "The most that is used on each device. Unset: 90% of its memory.", gt=0

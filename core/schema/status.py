@@ -95,6 +95,7 @@ class LoadRequest(Input):
 
 class UnloadRequest(Input):
     target: str | None = Field(default=None, description="Default: everything that is idle.")
+    base: str | None = Field(default=None, description="In its place: the id of a base with no archetype on it.")
 
 
 class Unloaded(Record):

@@ -8,6 +8,7 @@ from ..common.records import Input, Record, RowId
 from ..common.units import plural
 from .archetypes import Provenance
 from .budget import Budget, Spent
+from .chat import Thinking
 from .data import ColumnMap, DataReport
 from .evaluation import LOSS, format_score
 from .exploration import Exploration
@@ -260,6 +261,7 @@ class Run(Record):
     quantization: Quantization
     context_length: int | None = None
     system_prompt: str
+    thinking: Thinking | None = None
     train_rows: int = 0
     validation_rows: int = 0
     skipped_rows: int = 0

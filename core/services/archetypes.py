@@ -15,7 +15,7 @@ from ..models import runtime
 from ..models.adapter_check import check_adapter
 from ..models.bases import Bases, BaseSpec, is_folder
 from ..models.folder import DamagedFileError, tensor_shapes
-from ..schema.archetypes import AdapterUpload, Archetype, ArchetypeChanges, NewArchetype, Pack, Version
+from ..schema.archetypes import RESETTABLE, AdapterUpload, Archetype, ArchetypeChanges, NewArchetype, Pack, Version
 from ..serving.backends.registry import BackendRegistry
 from ..serving.model_manager import ModelManager
 from ..serving.resolve import model_family
@@ -151,9 +151,8 @@ class ArchetypeService:
         return not is_folder(origin) and not is_folder(model) and model_family(origin) != model_family(model)
 
     def edit(self, name: str, changes: ArchetypeChanges) -> Archetype:
-        given = {key: value for key, value in changes if value is not None}
-        if "context_length" in changes.model_fields_set:
-            given["context_length"] = changes.context_length
+        reset = RESETTABLE & changes.model_fields_set
+        given = {key: value for key, value in changes if value is not None or key in reset}
         if changes.base is not None:
             given["base"] = identify_base(self._bases, changes.base)
         before = self._store.archetypes.get(name)

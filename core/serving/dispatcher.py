@@ -5,7 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ..common.errors import CancelledError, DamagedError, GreenroomError, InvalidInputError, UnavailableError
+from ..common.errors import (
+    CancelledError,
+    ContextLengthError,
+    DamagedError,
+    GreenroomError,
+    InvalidInputError,
+    UnavailableError,
+)
 from ..common.operation import OperationContext
 from ..schema.backends import LOCAL, BackendEntry
 from ..schema.budget import CapReachedError
@@ -101,4 +108,5 @@ class FallbackChain(InferenceBackend):
         refused = all(issubclass(kind, InvalidInputError) for kind in kinds)
         spent = any(issubclass(kind, CapReachedError) for kind in kinds)
         failure = CapReachedError if spent else InvalidInputError if refused else UnavailableError
+        failure = ContextLengthError if set(kinds) == {ContextLengthError} else failure
         raise failure(f"No backend of {name} can answer.{reasons}")

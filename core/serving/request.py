@@ -25,6 +25,10 @@ class GenerationRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     """How many alternatives to give beside each token's log-probability; None for no log-probabilities."""
+    continues: bool = False
+    """Whether the reply goes on with the last message, which is the assistant's."""
+    template_switches: Mapping[str, bool | int] = field(default_factory=dict)
+    """Variables for the chat template."""
     logprobs_optional: bool = False
     """Whether a reply without them will do."""
     labels: Sequence[str] = ()
@@ -49,7 +53,9 @@ class GenerationRequest:
     @property
     def leaves_format_open(self) -> bool:
         """Tell whether a version's closed set of replies applies. A request's own format or tools win."""
-        return self.prompt is None and not (self.response_format or self.callable_tools or self.labels)
+        return self.prompt is None and not (
+            self.response_format or self.callable_tools or self.labels or self.continues
+        )
 
     @property
     def must_call(self) -> bool:

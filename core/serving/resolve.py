@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..common.errors import DamagedError, NotFoundError
 from ..models.bases import BaseSpec
 from ..models.loaded import AdapterRef
 from ..schema.archetypes import Archetype, ClosedOutput, Version
 from ..schema.backends import LOCAL
-from ..schema.chat import Reply, Sampling
+from ..schema.chat import Reply, Sampling, Thinking
 from ..schema.names import BASE, Target, checkpoint_name
 from ..schema.settings import Settings
 from ..schema.training import Checkpoint, Run
@@ -48,10 +48,19 @@ class ResolvedModel:
     longest_reply: int = 0
     closed: ClosedOutput | None = None
     """What its replies are kept to, unless a request has a format or tools of its own."""
+    thinking: Thinking | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def own_sampling(self) -> dict[str, Any]:
+        """Return the sampling options that its archetype sets, which hold in the gate as in serving."""
+        options = {"thinking": self.thinking, "min_p": self.min_p, "repetition_penalty": self.repetition_penalty}
+        return {key: value for key, value in options.items() if value is not None}
 
     def sampling_for(self, asked: Sampling, settings: Settings) -> Sampling:
         """Fill in the version's defaults where a request is silent."""
-        changes: dict[str, float] = {}
+        changes = {key: value for key, value in self.own_sampling.items() if getattr(asked, key) is None}
         if asked.temperature is None and self.temperature is not None:
             changes["temperature"] = self.temperature
         # A limit that the user has set stands.
@@ -92,8 +101,13 @@ def find_version(archetype: Archetype, name: str) -> Version | None:
 
 
 def resolve_base(archetype: Archetype, fallback: str | None = None) -> ResolvedModel:
-    spec = BaseSpec.of(archetype)
-    return ResolvedModel(AdapterRef(archetype.name, BASE), spec, archetype.system_prompt, fallback=fallback)
+    role, spec = AdapterRef(archetype.name, BASE), BaseSpec.of(archetype)
+    own = _own_sampling(archetype, archetype.thinking)
+    return ResolvedModel(role, spec, archetype.system_prompt, fallback=fallback, **own)
+
+
+def _own_sampling(archetype: Archetype, thinking: Thinking | None) -> dict[str, Any]:
+    return {"thinking": thinking, "min_p": archetype.min_p, "repetition_penalty": archetype.repetition_penalty}
 
 
 def resolve(store: Store, target: Target, archetype: Archetype | None = None) -> ResolvedModel:
@@ -129,6 +143,7 @@ def _resolve_version(store: Store, archetype: Archetype, name: str) -> ResolvedM
         temperature=0 if store.suites.scores_greedily(archetype.name) else version.sampling.temperature,
         longest_reply=version.sampling.longest_reply,
         closed=version.sampling.closed if archetype.constrained else None,
+        **_own_sampling(archetype, version.sampling.thinking if version.template else archetype.thinking),
     )
 
 
@@ -167,6 +182,7 @@ def resolve_checkpoint(store: Store, name: str, number: int, step: int) -> Resol
         temperature=setup.sampling.temperature,
         longest_reply=setup.sampling.longest_reply,
         closed=setup.sampling.closed if archetype.constrained else None,
+        **_own_sampling(archetype, setup.sampling.thinking),
     )
 
 

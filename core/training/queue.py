@@ -123,6 +123,7 @@ class JobQueue:
             "quantization": spec.quantization,
             "context_length": spec.context_length,
             "system_prompt": initial.system_prompt,
+            "thinking": initial.thinking,
             "stages": plan.stages,
             "total_steps": plan.total_steps,
             "budget": plan.budget,

@@ -1,4 +1,4 @@
-"""The sampling options, in one row."""
+"""The sampling options, in two rows."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from greenroom.core.schema.chat import Sampling
 
 from ..bridge.store import WindowState
 from ..observe import watch
-from .form import FieldInput, captioned
-from .layout import Margin, column, row
+from .form import FieldInput, side_by_side
+from .layout import Margin, column
 
 _TITLES = {"temperature": "Temperature", "max_tokens": "Max tokens", "top_p": "Top p", "top_k": "Top k", "seed": "Seed"}
+OF_AN_ARCHETYPE = {"thinking": "Thinking", "min_p": "Min p", "repetition_penalty": "Repetition penalty"}
 
 
 class SamplingFields(QWidget):
@@ -21,8 +22,11 @@ class SamplingFields(QWidget):
         self._fields = {name: FieldInput(Sampling, name, title, unset="Random") for name, title in _TITLES.items()}
         # Left empty, none is sent, and each version answers at its own.
         self._fields["temperature"].set_placeholder("Automatic")
-        inputs = ((column(captioned(field.title, field), None), 1) for field in self._fields.values())
-        self.setLayout(row(*inputs, margin=margin))
+        own = {
+            name: FieldInput(Sampling, name, title, unset="The archetype’s") for name, title in OF_AN_ARCHETYPE.items()
+        }
+        self.setLayout(column(side_by_side(*self._fields.values()), side_by_side(*own.values()), margin=margin))
+        self._fields |= own
         watch(self, self._show_defaults, store.settings)
 
     @property

@@ -51,6 +51,10 @@ class Fields(BaseModel):
             raise InvalidInputError(f"The body is not valid JSON ({error}). Send one JSON object.") from None
         if not isinstance(values, dict):
             raise InvalidInputError("The body is not a JSON object. Send one, with `model` among its keys.")
+        return cls.parse(values)
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(values)
         except ValidationError as error:

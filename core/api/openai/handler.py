@@ -14,9 +14,9 @@ from ...common.errors import BusyError, CancelledError, GreenroomError, Unavaila
 from ...common.operation import OperationContext, OperationEvent, TextDelta
 from ...schema.chat import Reply
 from ...serving.request import GenerationRequest
-from ..errors import error_response, openai_error
+from ..errors import error_response
 from ..streams import EVENT_STREAM, Operations, from_any_thread
-from .replies import Writer, frame
+from .replies import Writer
 
 Answer = Callable[[int, GenerationRequest, OperationContext], Reply]
 _STREAM_HEADERS = [(b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()), (b"cache-control", b"no-store")]
@@ -83,9 +83,9 @@ class CompletionHandler(Response):
         if self._failure and not self._streaming:
             await error_response(self._failure, scope["path"])(scope, receive, send)
         elif self._failure:
-            await self._flush(send, frame(openai_error(self._failure)), last=True)
+            await self._flush(send, self._writer.failure(self._failure), last=True)
         elif self._writer.streaming:
-            await self._flush(send, self._writer.totals(replies) + "data: [DONE]\n\n", last=True)
+            await self._flush(send, self._writer.closing(replies), last=True)
         else:
             await JSONResponse(self._writer.whole(replies))(scope, receive, send)
 

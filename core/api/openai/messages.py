@@ -59,13 +59,18 @@ def _joined(content: Any) -> Any:
 
 
 class ChatMessage(Fields):
-    harmless = {"annotations": ANY_VALUE, "parsed": ANY_VALUE, "audio": (), "function_call": ()}
+    # OpenRouter's reasoning_details repeats the reasoning, with signatures that only its providers read.
+    harmless = dict.fromkeys(("annotations", "parsed", "reasoning_details"), ANY_VALUE) | {
+        "audio": (),
+        "function_call": (),
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(_joined)] = Field(default=None, validate_default=True)
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCallParam] = []
     tool_call_id: str | None = None
 
@@ -76,7 +81,7 @@ class ChatMessage(Fields):
             raise ValueError("only an assistant's message may be without content.")
         return content
 
-    @field_validator("tool_calls", "reasoning_content", "refusal")
+    @field_validator("tool_calls", "reasoning_content", "reasoning", "refusal")
     @classmethod
     def _by_the_assistant(cls, value: Any, info: ValidationInfo) -> Any:
         if value and info.data.get("role") != "assistant":
@@ -92,7 +97,7 @@ def for_template(messages: list[ChatMessage]) -> Messages:
             # Some templates name the function in its result, where the protocol gives only the call's id.
             "name": message.name or called.get(message.tool_call_id or ""),
             "tool_call_id": message.tool_call_id,
-            "reasoning_content": message.reasoning_content,
+            "reasoning_content": message.reasoning_content or message.reasoning,
             "tool_calls": [
                 {"type": "function", "function": dict(call.function), **({"id": call.id} if call.id else {})}
                 for call in message.tool_calls

@@ -8,11 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from ...common.errors import GreenroomError
 from ...common.operation import TextDelta, TokenChance
 from ...schema.chat import Reply
+from ..errors import openai_error
 from .requests import CompletionRequest, OpenAIRequest
 
 Json = dict[str, Any]
+_DONE = "data: [DONE]\n\n"
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -20,7 +23,7 @@ def frame(chunk: Json) -> str:
     return f"data: {_encode(chunk)}\n\n"
 
 
-def _source(reply: Reply) -> Json:
+def source_of(reply: Reply) -> Json:
     """Return the fields that say which model and backend answered."""
     about = {"backend": reply.backend, "adapter_sha256": reply.adapter_sha256, "fallback": reply.fallback}
     training = {} if reply.run is None else {"run": reply.run, "step": reply.step}
@@ -32,7 +35,34 @@ def _source(reply: Reply) -> Json:
 
 
 class Writer(ABC):
-    """Writes the answer to one request. A choice is known by its index."""
+    """Writes the answer to one request. A choice is known by its index. All but `whole` return stream events."""
+
+    id: str
+    n: int
+    """The choices for each prompt."""
+    streaming: bool
+
+    @abstractmethod
+    def whole(self, replies: Sequence[Reply]) -> Json: ...
+
+    @abstractmethod
+    def start(self, index: int, header: Reply) -> str: ...
+
+    @abstractmethod
+    def piece(self, index: int, delta: TextDelta) -> str: ...
+
+    @abstractmethod
+    def end(self, index: int, reply: Reply) -> str: ...
+
+    @abstractmethod
+    def closing(self, replies: Sequence[Reply]) -> str: ...
+
+    @abstractmethod
+    def failure(self, error: GreenroomError) -> str: ...
+
+
+class CompletionWriter(Writer):
+    """What chat and text completions have in common."""
 
     prefix: ClassVar[str]
     whole_kind: ClassVar[str]
@@ -60,10 +90,10 @@ class Writer(ABC):
     def _last_chunks(self, index: int, reply: Reply) -> list[Json]: ...
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        source, choices = _source(replies[0]), []
+        source, choices = source_of(replies[0]), []
         for index, reply in enumerate(replies):
             # A deploy or a fallback can come between two choices.
-            own = _source(reply)
+            own = source_of(reply)
             whole = {"index": index, **self._whole(index, reply), "finish_reason": reply.finish_reason}
             choices.append(whole if own == source else whole | own)
         return {
@@ -73,8 +103,6 @@ class Writer(ABC):
             "choices": choices,
             "usage": self._usage(replies),
         }
-
-    # These four return server-sent events.
 
     def start(self, index: int, header: Reply) -> str:
         # The `openai` package needs the choices to open in order, so any before this one open with it.
@@ -96,16 +124,19 @@ class Writer(ABC):
             self._envelopes[index] = self._envelope(reply)
         return "".join(self._chunk(index, choice) for choice in self._last_chunks(index, reply))
 
-    def totals(self, replies: Sequence[Reply]) -> str:
+    def closing(self, replies: Sequence[Reply]) -> str:
         if not self._with_usage:
-            return ""
+            return _DONE
         envelope = json.loads(self._envelopes[0].removeprefix("data: ") + "}")
-        return frame(envelope | {"choices": [], "usage": self._usage(replies)})
+        return frame(envelope | {"choices": [], "usage": self._usage(replies)}) + _DONE
+
+    def failure(self, error: GreenroomError) -> str:
+        return frame(openai_error(error))
 
     def _envelope(self, reply: Reply) -> str:
         """Write a chunk's fields once and leave the object open, as they are most of every chunk."""
         usage = {"usage": None} if self._with_usage else {}
-        return frame({**self._identity, "object": self.chunk_kind, **_source(reply), **usage}).rstrip()[:-1]
+        return frame({**self._identity, "object": self.chunk_kind, **source_of(reply), **usage}).rstrip()[:-1]
 
     def _chunk(self, index: int, choice: Json) -> str:
         whole = {"index": index, "logprobs": None, "finish_reason": None, **choice}
@@ -125,7 +156,7 @@ class Writer(ABC):
         }
 
 
-class ChatWriter(Writer):
+class ChatWriter(CompletionWriter):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _whole(self, index: int, reply: Reply) -> Json:
@@ -134,14 +165,14 @@ class ChatWriter(Writer):
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             message |= {"content": reply.text or None, "tool_calls": _calls(reply)}
-        return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
+        return {"message": message, "logprobs": chat_logprobs(reply.logprobs)}
 
     def _first_chunks(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
     def _piece(self, index: int, delta: TextDelta) -> Json:
         parts = {"content": delta.text, "reasoning_content": delta.reasoning}
-        return {"delta": {key: text for key, text in parts.items() if text}, "logprobs": _chat_logprobs(delta.logprobs)}
+        return {"delta": {key: text for key, text in parts.items() if text}, "logprobs": chat_logprobs(delta.logprobs)}
 
     def _last_chunks(self, index: int, reply: Reply) -> list[Json]:
         calls = [{"delta": {"tool_calls": [{"index": place, **call}]}} for place, call in enumerate(_calls(reply))]
@@ -155,7 +186,7 @@ def _calls(reply: Reply) -> list[Json]:
     ]
 
 
-def _chat_logprobs(logprobs: list[TokenChance] | None) -> Json | None:
+def chat_logprobs(logprobs: list[TokenChance] | None) -> Json | None:
     if logprobs is None:
         return None
     flat = {"top_logprobs": {"__all__": {"top_logprobs"}}}
@@ -175,7 +206,7 @@ class _Offsets:
         return place
 
 
-class TextWriter(Writer):
+class TextWriter(CompletionWriter):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, request: CompletionRequest) -> None:

@@ -1,7 +1,7 @@
-"""Routes for models, chat completions and text completions."""
+"""Routes for models, completions, responses and embeddings."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
@@ -16,22 +16,33 @@ from ...serving.request import GenerationRequest
 from ...serving.resolve import find_version
 from ...serving.split import anonymous_caller_id
 from ..streams import Operations
+from .embeddings import EmbeddingRequest
 from .handler import CompletionHandler, ConcurrencyLimit
 from .recording import record
 from .replies import ChatWriter, Json, TextWriter, Writer
 from .requests import ChatCompletionRequest, CompletionRequest, OpenAIRequest
+from .responses.history import ResponseHistory
+from .responses.request import ResponseRequest, in_own_terms
+from .responses.writer import ResponseWriter
 
 
 def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
     routes, slots = APIRouter(tags=["openai"]), ConcurrencyLimit(lambda: engine.settings().max_queued_requests)
 
-    def respond(body: OpenAIRequest, choices: list[GenerationRequest], writer: Writer) -> Response:
+    history = ResponseHistory()
+
+    def respond(
+        body: OpenAIRequest,
+        choices: list[GenerationRequest],
+        writer: Writer,
+        naming: Callable[[], contextlib.AbstractContextManager[None]] = _naming_model_param,
+    ) -> Response:
         target = _target(body.model)
         # One for all the choices, so that they come from the same side of a split.
         caller = anonymous_caller_id() if body.user in (None, "") else str(body.user)
 
         def answer(index: int, choice: GenerationRequest, task: OperationContext) -> Reply:
-            with _naming_model_param():
+            with naming():
                 reply = engine.dispatcher.reply(target, replace(choice, caller=caller), task)
             record(engine.store, body, writer.id, index, choice, reply)
             return reply
@@ -67,6 +78,34 @@ def openai_routes(engine: Engine, operations: Operations) -> APIRouter:
         body = CompletionRequest.read(await request.body())
         return respond(body, body.choices(), TextWriter(body))
 
+    @routes.post("/responses")
+    async def create_response(request: Request) -> Response:
+        """Reply in OpenAI's Responses protocol."""
+        body = ResponseRequest.read(await request.body())
+        conversation = body.conversation(history)
+        with _naming_response_params():
+            choices = (chat := body.as_chat(conversation)).choices()
+        writer = ResponseWriter(body, lambda response: history.add(response, conversation) if body.store else None)
+        return respond(chat, choices, writer, _naming_response_params)
+
+    @routes.get("/responses/{response}")
+    def show_response(response: str) -> Json:
+        return history.get(response).response
+
+    @routes.delete("/responses/{response}")
+    def delete_response(response: str) -> Json:
+        history.remove(response)
+        return {"id": response, "object": "response.deleted", "deleted": True}
+
+    @routes.post("/embeddings")
+    async def embed(request: Request) -> Response:
+        """Embed texts, in OpenAI's protocol."""
+        body = EmbeddingRequest.read(await request.body())
+        with slots.take(1):
+            return await operations.respond(
+                request, lambda task: body.reply(*engine.embeddings.embed(body.model, body.input, task))
+            )
+
     return routes
 
 
@@ -85,6 +124,15 @@ def _naming_model_param() -> Iterator[None]:
     except NotFoundError as error:
         error.about("model")
         raise
+
+
+@contextlib.contextmanager
+def _naming_response_params() -> Iterator[None]:
+    try:
+        with _naming_model_param():
+            yield
+    except InvalidInputError as error:
+        raise in_own_terms(error) from None
 
 
 def _model(archetype: Archetype, name: str | None) -> Json:

@@ -41,6 +41,8 @@ def model_routes(engine: Engine, operations: Operations) -> APIRouter:
 
     @routes.post("/unload")
     def unload(body: UnloadRequest) -> Unloaded:
+        if body.base:
+            return engine.pool.unload("", base=engine.pool.key_of(body.base))
         return engine.model_manager.unload(None if body.target is None else Target.parse(body.target))
 
     return routes

@@ -1,7 +1,7 @@
 """Commands that make and change archetypes."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -25,9 +25,14 @@ BackendOption = Annotated[
 ]
 RecordingOption = Annotated[bool | None, typer.Option(help="Keep what it answers on /v1 as trajectories.")]
 ConstrainedOption = Annotated[bool | None, typer.Option(help="Keep replies to a version's labels or JSON shape.")]
+ThinkingOption = Annotated[
+    Literal["default", "off", "on", "low", "medium", "high"] | None, typer.Option(help="For a model that reasons.")
+]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="traits, rubric or priority_metrics, as a TOML value."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="traits, rubric, priority_metrics, min_p or repetition_penalty, in TOML."
+    ),
 ]
 
 
@@ -35,6 +40,8 @@ def _fields(extra: list[str] | None = None, **options: Any) -> dict[str, Any]:
     fields = drop_none(**options)
     if fields.get("context_length") == 0:
         fields["context_length"] = None
+    if fields.get("thinking") == "default":
+        fields["thinking"] = None
     settable = toml_pairs(extra, "--set")
     ArchetypeChanges.parse(settable)
     return settable | fields
@@ -52,6 +59,7 @@ def add(
     backends: BackendOption = None,
     recording: RecordingOption = None,
     constrained: ConstrainedOption = None,
+    thinking: ThinkingOption = None,
     extra: SetOption = None,
 ) -> None:
     """Make an archetype."""
@@ -62,6 +70,7 @@ def add(
         description=description,
         recording=recording,
         constrained=constrained,
+        thinking=thinking,
         **model,
     )
     made = connect().add_archetype(name, adapter=adapter, **fields)
@@ -80,6 +89,7 @@ def edit(
     backends: BackendOption = None,
     recording: RecordingOption = None,
     constrained: ConstrainedOption = None,
+    thinking: ThinkingOption = None,
     extra: SetOption = None,
 ) -> None:
     """Change an archetype. Trained versions keep the base and prompt that they were trained with."""
@@ -90,6 +100,7 @@ def edit(
         description=description,
         recording=recording,
         constrained=constrained,
+        thinking=thinking,
         **model,
     )
     if not changes:
@@ -138,6 +149,9 @@ def _describe(found: Archetype) -> str:
         "System prompt": found.system_prompt,
         "Personality traits": ", ".join(f"{trait} {value:g}" for trait, value in found.traits.items()),
         "Goal": found.rubric.goal,
+        "Thinking": found.thinking,
+        "Min p": found.min_p,
+        "Repetition penalty": found.repetition_penalty,
         "Live": found.live_version,
         "Replies": found.closed_replies,
     }

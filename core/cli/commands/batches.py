@@ -17,9 +17,12 @@ from ..options import (
     IdArgument,
     MapOption,
     MaxTokensOption,
+    MinPOption,
     OutOption,
+    RepetitionOption,
     TargetsArgument,
     TemperatureOption,
+    ThinkingOption,
     pairs,
     sampling,
 )
@@ -74,10 +77,14 @@ def run(
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int | None = None,
+    min_p: MinPOption = None,
+    repetition_penalty: RepetitionOption = None,
+    thinking: ThinkingOption = None,
 ) -> None:
     """Send every row's prompt to every NAME, and write the results in that order."""
     check_writable(out)
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
+    options |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "thinking": thinking}
     data = dataset(client, source, encoding)
     made = output.tracked(client.new_batch, data, targets, map=pairs(columns, "--map"), **options)
     output.remark(f"Batch {made.id}: {plural(made.rows, 'row')} to {made.names}.")

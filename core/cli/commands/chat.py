@@ -12,7 +12,16 @@ from ...client import Client, InvalidInputError, Reply
 from ...schema.chat import MOST_SIDES
 from .. import output
 from ..common import END_OF_INPUT, connect, group
-from ..options import MaxTokensOption, ReasoningOption, TargetArgument, TemperatureOption, sampling
+from ..options import (
+    MaxTokensOption,
+    MinPOption,
+    ReasoningOption,
+    RepetitionOption,
+    TargetArgument,
+    TemperatureOption,
+    ThinkingOption,
+    sampling,
+)
 from ..replies import reply_target, show_replies
 
 commands = group()
@@ -37,6 +46,9 @@ def chat(
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int | None = None,
+    min_p: MinPOption = None,
+    repetition_penalty: RepetitionOption = None,
+    thinking: ThinkingOption = None,
 ) -> None:
     """Send a message, or hold a conversation."""
     targets = [target, *(beside or ())]
@@ -53,6 +65,7 @@ def chat(
     # The engine keeps a saved conversation on one side of a split; one that is not saved needs a name for that.
     caller = user or (secrets.token_hex(8) if number is None else None)
     options = sampling(temperature, max_tokens, top_p, top_k, seed) | {"user": caller}
+    options |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "thinking": thinking}
     session = _ChatSession(client, targets, number, options, reasoning)
     try:
         if text is None:

@@ -42,5 +42,9 @@ class ModelCalls(Calls):
         """Unload a version or, for a bare name, all of them. A base is unloaded with the last archetype on it."""
         return self._transport.one(Unloaded, "POST", "/unload", {"target": target})
 
+    def unload_base(self, base: str) -> Unloaded:
+        """Unload a base that has no archetype on it, such as an embedding model, by its id in the status."""
+        return self._transport.one(Unloaded, "POST", "/unload", {"base": base})
+
     def unload_all(self) -> Unloaded:
         return self._transport.one(Unloaded, "POST", "/unload", {})

@@ -34,6 +34,7 @@ def fingerprint(route: ResolvedModel) -> str:
     """Hash what decides a version's replies, except the context length, which may be raised for a long prompt."""
     spec = route.spec
     parts = [route.role.sha256, spec.model, spec.quantization, spec.revision, route.system_prompt, route.template]
+    parts += [json.dumps(route.own_sampling)] if route.own_sampling else []
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 

@@ -117,8 +117,9 @@ class ItemEvaluator:
                 # But a wrong label is worth knowing whole, and has no more tokens than bytes.
                 labels = self.route.closed.labels if self.route.closed else []
                 most = max([most, *(len(label.encode()) + SPARE_TOKENS for label in labels)])
-            most += REASONING_TOKENS if "<think>" in renderer.template else 0
-            sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item)
+            most += REASONING_TOKENS if "<think>" in renderer.template and self.route.thinking != "off" else 0
+            own = self.route.own_sampling
+            sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item, **own)
             offered = tools if isinstance(tools, list) else None
             request = GenerationRequest(sampling, prompt.messages, tools=offered, interactive=False)
             reply = self.local_backend.reply(self.route, request, self.task.silent())

@@ -101,7 +101,8 @@ class SuiteEvaluation:
         # Exact match has always allowed what its answer needs; the others' limits follow the suite's longest row.
         limits = [] if self.suite.metric == EXACT else [len(self.items.longest_reference), self._temperature(route)]
         closed = [route.closed.model_dump()] if route.closed and self.suite.metric != LOSS else []
-        return digest(weights, route.system_prompt, route.template, setup, *limits, *closed)
+        own = [route.own_sampling] if route.own_sampling else []
+        return digest(weights, route.system_prompt, route.template, setup, *limits, *closed, *own)
 
     def _temperature(self, route: ResolvedModel) -> float:
         """Return the serving temperature for a judged suite. Any other is greedy, and makes the serving so."""

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...common.errors import InvalidInputError
+from ...common.errors import ContextLengthError, InvalidInputError
 from ...common.operation import OperationContext, TokenChance
 from ...data.rendering import Renderer, with_system_prompt
-from ...inference.logits_processor import LogitsProcessor, TokenLogprobs
+from ...inference.logits_processor import LogitsProcessor, Repetition, TokenLogprobs
 from ...inference.sequence import ChildStopEvent, Sequence
 from ...models import runtime
 from ...models.bases import Base
@@ -48,13 +48,14 @@ class Generation:
         self._text = Detokenizer(
             renderer.tokenizer,
             prompt,
-            verbatim=request.prompt is not None,
+            verbatim=request.prompt is not None or request.continues,
             stop=request.sampling.stop,
             calls=self._calls,
             marks=mark_tokens(renderer.tokenizer),
         )
         self._header = resolved.reply_header(base.key.model, prompt_tokens=len(prompt))
         self._first: float | None = None
+        self._tokens = self._reasoning_tokens = 0
 
     def sequence(
         self,
@@ -77,6 +78,9 @@ class Generation:
             counter.tokens_generated += 1
             if delta := text.add(token, spell(processor.newest) if spell and processor and processor.newest else None):
                 task.emit(delta)
+            self._tokens += 1
+            if delta and delta.reasoning:
+                self._reasoning_tokens = self._tokens
             if text.text or not text.reasoning:
                 self._note_logprob()
             elif self._label_logprobs:
@@ -94,6 +98,7 @@ class Generation:
             temperature=self._settings.temperature if sampling.temperature is None else sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
+            min_p=sampling.min_p or 0,
             rng=random.Random(sampling.seed),
             interactive=request.interactive,
             stop=ChildStopEvent(task.stop),
@@ -134,6 +139,7 @@ class Generation:
                 "logprobs": None if request.top_logprobs is None else text.logprobs,
                 "confidence": self._confidence(sequence),
                 "tokens": count,
+                "reasoning_tokens": self._reasoning_tokens,
                 "cached_tokens": sequence.num_cached_tokens or 0,
                 "latency_ms": 1000 * (ended - started),
                 "first_token_ms": 1000 * (first - started) if first else None,
@@ -150,7 +156,8 @@ def _render(request: GenerationRequest, system_prompt: str, renderer: Renderer, 
     if len(given or "") + sum(len(turn["content"]) for turn in messages) > _MOST_CHARACTERS_IN_A_TOKEN * base.context:
         raise _too_long("far too long", base).about(param)
     if given is None:
-        prompt = renderer.prompt(messages, request.tools if request.callable_tools else None)
+        render = renderer.continuing if request.continues else renderer.prompt
+        prompt = render(messages, request.tools if request.callable_tools else None)
     elif isinstance(given, str):
         prompt = renderer.opening(given)
     else:
@@ -171,8 +178,8 @@ def _check_tokens(tokens: Iterable[int], renderer: Renderer, base: Base, param: 
         raise InvalidInputError(message).about(param)
 
 
-def _too_long(size: str, base: Base) -> InvalidInputError:
-    return InvalidInputError(
+def _too_long(size: str, base: Base) -> ContextLengthError:
+    return ContextLengthError(
         f"The prompt is {size}, and the context of {base.context:,} tokens must hold the reply too. "
         "Shorten it, start a new conversation, or raise the archetype's context length."
     )
@@ -187,14 +194,16 @@ def _processor(
     # A label's confidence needs its tokens' log-probabilities.
     top_logprobs = (request.top_logprobs or 0) if closed and closed.labels else request.top_logprobs
     penalties = sampling.presence_penalty, sampling.frequency_penalty
-    if not (shape or request.logit_bias or any(penalties) or request.top_logprobs is not None):
+    penalty = sampling.repetition_penalty or 1
+    repetition = None if penalty == 1 else Repetition(penalty, prompt)
+    if not (shape or request.logit_bias or any(penalties) or repetition or request.top_logprobs is not None):
         return None
     with runtime.importing():
         from ..output.grammar import Grammar
     if request.logit_bias:
         _check_tokens(request.logit_bias, renderer, base, "logit_bias")
     grammar = Grammar(shape.lark, renderer.tokenizer, shape.param) if shape else None
-    return LogitsProcessor(request.logit_bias, *penalties, grammar, top_logprobs)
+    return LogitsProcessor(request.logit_bias, *penalties, grammar, top_logprobs, repetition)
 
 
 def _speller(tokenizer: Any) -> Callable[[TokenLogprobs], TokenChance]:

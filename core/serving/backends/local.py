@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ...common.errors import ConflictError, GreenroomError, NotFoundError
 from ...common.operation import OperationContext
 from ...common.units import GB
 from ...data.rendering import Renderer
+from ...data.template_switches import with_switches
 from ...kernels import BLOCK_SIZE
 from ...models import runtime
 from ...models.bases import Base, Bases
@@ -103,7 +105,9 @@ class LocalBackend(InferenceBackend):
     def _generate(self, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext) -> Reply:
         task.check()
         started = time.perf_counter()
-        base, renderer = self.prepare(resolved, task)
+        base, renderer = self.prepare(replace(resolved, thinking=request.sampling.thinking or resolved.thinking), task)
+        if request.template_switches:
+            renderer = self._bases.renderer(base, with_switches(renderer.template, request.template_switches))
         generation = Generation(resolved, request, base, renderer, self.settings())
         # Entered after the lease, since loading waits for the trainer.
         claim = self.priority.claim() if request.interactive else contextlib.nullcontext(lambda: None)
@@ -168,7 +172,7 @@ class LocalBackend(InferenceBackend):
         base = estimate.obtain(self._bases, self._pool, resolved.spec, task)
         if not runtime.libraries_loaded():
             task.report("Starting PyTorch")
-        return base, self._bases.renderer(base, resolved.template)
+        return base, self._bases.renderer(base, resolved.template, resolved.thinking)
 
     @contextlib.contextmanager
     def acquire(

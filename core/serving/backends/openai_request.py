@@ -9,6 +9,7 @@ from ...common.errors import InvalidInputError
 from ...data.dialects.messages import Messages
 from ...data.rendering import with_system_prompt
 from ...schema.backends import BackendSetup
+from ...schema.chat import UNLIMITED
 from ...schema.settings import Settings
 from ..request import GenerationRequest
 from .server import ModelCard
@@ -21,11 +22,20 @@ def refuse_what_it_lacks(setup: BackendSetup, request: GenerationRequest) -> Non
         "logprobs": request.top_logprobs is not None,
         "logit_bias": bool(request.logit_bias),
         "top_k": bool(request.sampling.top_k),
+        "min_p": bool(request.sampling.min_p),
+        "repetition_penalty": request.sampling.repetition_penalty not in (None, 1),
     }
     if setup.kind == "hosted" and (lacking := [what for what, wanted in asked.items() if wanted]):
         raise InvalidInputError(
             f"{setup.name} does not offer {' or '.join(lacking)}. Ask without, or use another backend."
         )
+
+
+def reply_limit(request: GenerationRequest, settings: Settings, setup: BackendSetup) -> int | None:
+    """Return the reply's token limit, or None for the server's own. A quota can only be kept with a limit."""
+    if request.sampling.max_tokens == UNLIMITED:
+        return settings.max_tokens if setup.has_quota else None
+    return request.sampling.max_tokens or settings.max_tokens
 
 
 def request_for(
@@ -36,7 +46,6 @@ def request_for(
     body: dict[str, Any] = {
         "stream": True,
         "stream_options": {"include_usage": True},
-        "max_completion_tokens" if hosted else "max_tokens": sampling.max_tokens or settings.max_tokens,
         "temperature": settings.temperature if sampling.temperature is None else sampling.temperature,
         "top_p": sampling.top_p,
     }
@@ -46,7 +55,10 @@ def request_for(
     elif card.owned_by == "llamacpp":
         body |= {"top_k": 0, "min_p": 0}
     optional = {
+        "max_completion_tokens" if hosted else "max_tokens": reply_limit(request, settings, setup),
         "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "repetition_penalty" if setup.kind == "vllm" else "repeat_penalty": not hosted and sampling.repetition_penalty,
         "stop": sampling.stop,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
@@ -63,7 +75,25 @@ def request_for(
     if alternatives:
         body |= {"logprobs": True, "top_logprobs": alternatives}
     body["messages"] = _messages(with_system_prompt(request.messages, system_prompt), hosted)
-    return "/chat/completions", body | _tools(request, setup)
+    return "/chat/completions", body | _tools(request, setup) | _template_options(request, setup, card)
+
+
+def _template_options(request: GenerationRequest, setup: BackendSetup, card: ModelCard) -> dict[str, Any]:
+    """Return the fields for thinking and for continuing. Only vLLM and llama-server take a template's variables."""
+    thinking = request.sampling.thinking
+    effort = {"reasoning_effort": thinking} if thinking not in (None, "on", "off") else {}
+    if setup.kind != "vllm" and card.owned_by != "llamacpp":
+        if request.continues or request.template_switches:
+            what = "continue a reply" if request.continues else "set a chat template's variables"
+            raise InvalidInputError(f"{setup.name} cannot {what}. Ask without that, or use another backend.")
+        # The hosted model always thinks.
+        return {"reasoning_effort": "low" if setup.kind == "hosted" else "none"} if thinking == "off" else effort
+    switches = ({"enable_thinking": thinking != "off"} if thinking else {}) | effort | dict(request.template_switches)
+    options: dict[str, Any] = {"chat_template_kwargs": switches} if switches else {}
+    # llama-server goes on with a last message of the assistant's unasked.
+    if request.continues and setup.kind == "vllm":
+        options |= {"continue_final_message": True, "add_generation_prompt": False}
+    return options
 
 
 def _tools(request: GenerationRequest, setup: BackendSetup) -> dict[str, Any]:

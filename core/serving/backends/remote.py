@@ -19,7 +19,7 @@ from ..request import GenerationRequest
 from ..resolve import ResolvedModel, find_version, model_family, resolve_base
 from .base import InferenceBackend
 from .http import HttpError
-from .openai_request import refuse_what_it_lacks, request_for
+from .openai_request import refuse_what_it_lacks, reply_limit, request_for
 from .registry import BackendRegistry
 from .server import BackendServer, ModelCard
 from .stream_parser import StreamParser
@@ -113,7 +113,7 @@ class RemoteBackend(InferenceBackend):
             header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)
             parser = StreamParser(header, card.id, request, task, self._registry)
             prompt = [body[key] for key in ("messages", "prompt", "tools", "response_format") if key in body]
-            most = Tokens.at_most(prompt, request.sampling.max_tokens or settings.max_tokens)
+            most = Tokens.at_most(prompt, reply_limit(request, settings, server.setup) or 0)
             admit = partial(self._admit, request, most, parser, task)
             try:
                 server.send(path, body, task, parser.feed, parser.begun, admit)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from ...common.errors import GreenroomError, InvalidInputError, UnavailableError
+from ...common.errors import ContextLengthError, GreenroomError, InvalidInputError, UnavailableError
 from ...common.hosts import host_of, is_private
 from ...common.operation import OperationContext, abandonable
 from ...common.records import Record
@@ -21,6 +22,7 @@ from ...schema.backends import BackendSetup, State
 from ...store.keys import KeyStore, key_variable
 from .http import HttpError, Listener, SilenceError, exchange
 
+_TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|reduce the length", re.IGNORECASE)
 PROBE_SECONDS = 5
 UP_SECONDS, DOWN_SECONDS = 30, 10
 """How long a probe holds."""
@@ -232,7 +234,8 @@ class BackendServer:
                 f"Name another with `greenroom backend edit {self.name} --model`."
             )
         if error.status in (400, 413, 422):
-            return InvalidInputError(f"{self.name} refused the request{self.quote(error)}.")
+            kind = ContextLengthError if _TOO_LONG.search(error.said) else InvalidInputError
+            return kind(f"{self.name} refused the request{self.quote(error)}.")
         advice = "Check that it is running there."
         if isinstance(error, SilenceError):
             advice = f"If it is only slow, raise its time-out with `greenroom backend edit {self.name} --timeout`."

@@ -126,6 +126,7 @@ def _differences(archetype: Archetype, live: Version) -> list[str]:
         "base model": (live.base, archetype.base),
         "quantization": (live.quantization, archetype.quantization),
         "system prompt": (live.system_prompt, archetype.system_prompt),
+        "thinking": (live.template and (live.sampling.thinking or "default"), archetype.thinking or "default"),
     }
     return [
         f"{live.version} keeps the {what} that it was trained with. "

@@ -37,7 +37,7 @@ class Planner(ABC):
         self.title = f"Training {name}"
         self.shape = base.folder.shape if base else services.bases.shape(initial.spec)
         self.context = base.context if base else initial.spec.context_length or self.shape.context
-        self.renderer: Renderer | None = services.bases.renderer(base, initial.template) if base else None
+        self.renderer = services.bases.renderer(base, initial.template, initial.thinking) if base else None
         self.consulted: set[str] = set()
         """The judges and characters of the stages planned so far."""
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from ...common.errors import InvalidInputError
 from ...models.bases import BaseSpec
 from ...models.folder import read_json
+from ...schema.chat import Thinking
 from ...schema.names import BASE, Target
 from ...schema.recipe import LIVE, Recipe
 from ...schema.training import Finding
@@ -23,6 +24,7 @@ class InitialModel:
     spec: BaseSpec
     system_prompt: str
     template: str | None
+    thinking: Thinking | None
     adapter: Path | None = None
     findings: list[Finding] = field(default_factory=list)
 
@@ -32,7 +34,8 @@ def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
     version = archetype.live_version if recipe.start_from == LIVE else recipe.start_from
     if version in (None, BASE):
         fresh = recipe.model_copy(update={"start_from": None})
-        return InitialModel(fresh, BaseSpec.of(archetype), archetype.system_prompt, renderer_template(recipe))
+        spec = BaseSpec.of(archetype)
+        return InitialModel(fresh, spec, archetype.system_prompt, renderer_template(recipe), archetype.thinking)
     # A refit has learned the suite's rows, and whatever continued it could never be scored on them.
     unfit = resolve_before_refit(store, archetype, version)
     route = unfit or resolve(store, Target(name, version))
@@ -57,7 +60,9 @@ def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
         findings.append(info("system_prompt", message))
     continued = recipe.model_copy(update={"start_from": version, **shape})
     template = route.template or renderer_template(recipe)
-    return InitialModel(continued, route.spec, route.system_prompt, template, route.role.folder, findings)
+    return InitialModel(
+        continued, route.spec, route.system_prompt, template, route.thinking, route.role.folder, findings
+    )
 
 
 def _kinds(layers: list[str]) -> list[str]:

@@ -103,7 +103,8 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
     # As they were when the run was queued, whatever has been edited since.
     spec = BaseSpec(run.base, run.quantization, run.revision, run.context_length)
     initial = find_initial_model(services.store, run.archetype, run.recipe)
-    initial, here = replace(initial, spec=spec, system_prompt=run.system_prompt), run.recipe.trains_here
+    initial = replace(initial, spec=spec, system_prompt=run.system_prompt, thinking=run.thinking)
+    here = run.recipe.trains_here
     base = estimate.obtain(services.bases, services.pool, spec, task) if here else services.bases.fetch(spec, task)
     task.report("Reading the data")
     planner, tokens = (
@@ -116,7 +117,8 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
     raise_first_error(findings)
     if run.step and run.stages:
         plans = list(map(_as_begun, plans, run.stages))
-    archetype, renderer = services.store.archetypes.get(run.archetype), services.bases.renderer(base, initial.template)
+    archetype = services.store.archetypes.get(run.archetype)
+    renderer = services.bases.renderer(base, initial.template, initial.thinking)
     parent = find_version(archetype, run.recipe.start_from or BASE)
     closed = _closed_output(planner, scored(plans), parent, renderer)
     for plan in plans:
@@ -141,6 +143,7 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
         sampling=_default_sampling(plans, data, parent.sampling if parent else DefaultSampling(), closed),
         model_written=_model_written(plans, parent),
     )
+    setup.sampling.thinking = run.thinking
     return Prepared(base, planner, renderer, plans, data, findings, setup)
 
 

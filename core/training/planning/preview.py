@@ -27,7 +27,7 @@ def _setting(
     task.report("Loading the tokenizer")
     context = spec.context_length or services.bases.shape(spec).context
     limit = min(query.max_length or (TEXT_PIECE_TOKENS if table.kind == "text" else context), context)
-    return services.bases.renderer_alone(spec), archetype.system_prompt, spec.model, limit
+    return services.bases.renderer_alone(spec, archetype.thinking), archetype.system_prompt, spec.model, limit
 
 
 def lengths(services: TrainingServices, dataset: str, query: TokenQuery, task: OperationContext) -> Lengths:

@@ -16,10 +16,11 @@ from ...commands import ActionBinding, Command
 from ...context import Context
 from ...theme import GAP, PAD
 from ...widgets.basics import Button, Label, Line, check_box, line_edit, text_edit
-from ...widgets.form import FieldInput, Fold, captioned
+from ...widgets.form import FieldInput, Fold, captioned, side_by_side
 from ...widgets.layout import card, clear, column, frame, grid, row, scrolling
 from ...widgets.model_picker import ModelPicker
 from ...widgets.notices import Notice
+from ...widgets.sampling import OF_AN_ARCHETYPE
 from ...wording import joined, one_line
 from .backends import BackendOrder
 
@@ -117,6 +118,7 @@ class Editor(QWidget):
         self._elsewhere = Label(kind="small", tone="warning", wrap=True)
         self._length = FieldInput(NewArchetype, "context_length", "Context length", unset="The model’s own")
         self._length.edited.connect(lambda: self._model.context_length.set(self._length.value))
+        self._sampling = [FieldInput(NewArchetype, *named, unset="Default") for named in OF_AN_ARCHETYPE.items()]
         self._adapter = line_edit("Adapter folder", "Optional: a PEFT LoRA that becomes the first version")
         browse = Button("Browse…", self._browse, icon="folder-open")
         self._name_row = frame(captioned("Name", self._name))
@@ -125,6 +127,8 @@ class Editor(QWidget):
         self._state, self.notice = Label(kind="small"), Notice()
         for field in (self._name, self._model, self._character, self._length, self.backends):
             field.edited.connect(self._enable)
+        for option in self._sampling:
+            option.edited.connect(self._enable)
         self._description.textEdited.connect(self._enable)
         self._recording.clicked.connect(self._enable)
         self._constrained.clicked.connect(self._enable)
@@ -135,6 +139,7 @@ class Editor(QWidget):
         cards = (
             card(self._name_row, *about, column(self._constrained, self._closed, gap=2), self._recording, gap=PAD),
             card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
+            card(Fold("Thinking and sampling", column(side_by_side(*self._sampling)))),
             card(self._order),
             card(Fold("Personality, judge’s rubric and context length", more)),
         )
@@ -167,6 +172,8 @@ class Editor(QWidget):
         self._length.set(archetype.context_length if archetype else None)
         self._model.context_length.set(self._length.value)
         self._character.set(archetype)
+        for field in self._sampling:
+            field.set(getattr(archetype, field.name, None))
         self.backends.set(archetype.backends if archetype else [LOCAL])
         if self.backends.value != [LOCAL]:
             self._order.unfold()
@@ -193,6 +200,7 @@ class Editor(QWidget):
             "backends": self.backends.value,
             "recording": self._recording.isChecked(),
             "constrained": self._constrained.isChecked(),
+            **{field.name: field.value for field in self._sampling},
             **self._character.values,
         }
 
@@ -202,7 +210,8 @@ class Editor(QWidget):
 
     def _enable(self) -> None:
         wanted = self._changes() if self.archetype else self._name.value
-        self._save.setEnabled(bool(wanted and self._length.valid and self._model.model) and not self._saving)
+        is_valid = all(field.valid for field in (self._length, *self._sampling))
+        self._save.setEnabled(bool(wanted and is_valid and self._model.model) and not self._saving)
         self._revert.setEnabled(self.dirty)
         self._order.summary.setText(", then ".join(self.backends.value))
         remote = "Only other servers answer, so this base is downloaded only to train or benchmark."

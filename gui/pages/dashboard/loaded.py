@@ -128,7 +128,9 @@ class LoadedCard(Card):
         self._load.setEnabled(not self._job.busy)
         self._pin.setEnabled(bool(self._beneath(selected)))
         self._pin.relabel("Unpin" if selected and selected.pinned else "Pin", "push-pin")
-        self._unload.setEnabled(bool(self._beneath(selected)))
+        self._unload.setEnabled(
+            bool(self._beneath(selected) or (isinstance(selected, LoadedBase) and not selected.busy))
+        )
         adapters = any(backend.adapters for backend in self._store.backends())
         self._unload_all.setEnabled(bool(self.table.rows) or adapters)
 
@@ -153,8 +155,12 @@ class LoadedCard(Card):
         self._context.bridge.call(lambda c: [c.load(target, pin=pin) for target in targets], failed=self.notice.error)
 
     def _unload_selected(self) -> None:
-        targets = [_target(entry) for entry in self._beneath(self.table.selected)]
-        self._context.bridge.call(lambda client: list(map(client.unload, targets)), self._unloaded, self.notice.error)
+        selected = self.table.selected
+        targets = [_target(entry) for entry in self._beneath(selected)]
+        bare = [selected.id] if isinstance(selected, LoadedBase) and not targets else []
+        self._context.bridge.call(
+            lambda c: [*map(c.unload, targets), *map(c.unload_base, bare)], self._unloaded, self.notice.error
+        )
 
     def _unload_everything(self) -> None:
         self._context.bridge.call(Client.unload_all, lambda result: self._unloaded([result]), self.notice.error)

@@ -22,3 +22,10 @@ def web(client, shared_home):
     headers = {"Authorization": f"Bearer {token}"}
     with httpx.Client(base_url=client.url, headers=headers, trust_env=False, timeout=200) as web:
         yield web
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    from tests.support.encoders import make_encoder
+
+    return make_encoder(tmp_path_factory.mktemp("models") / "tiny-encoder")

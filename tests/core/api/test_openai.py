@@ -240,11 +240,11 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it_even_in_a_stream(api, a)
         ("temprature", {"temprature": 1}),
         ("temperature", {"temperature": 3}),
         ("n", {"n": 0}),
-        ("store", {"store": True}),
-        ("reasoning_effort", {"reasoning_effort": "high"}),
+        ("reasoning_effort", {"reasoning_effort": "lots"}),
+        ("chat_template_kwargs", {"chat_template_kwargs": {"persona": "{{ text }}"}}),
+        ("continue_final_message", {"continue_final_message": True}),
         ("top_logprobs", {"top_logprobs": 2}),
         ("max_tokens", {"max_tokens": 5}),
-        ("stop[0]", {"stop": ""}),
         ("logit_bias", {"logit_bias": {"99999": 1}}),
         ("messages", {"messages": []}),
         ("messages", {"messages": [{"role": "user", "content": "x" * 100_000}]}),
@@ -294,7 +294,7 @@ def test_an_unknown_model_or_route_and_a_broken_body_get_openais_error_shape(api
             api.models.retrieve(model)
         assert {(error.value.code, error.value.param) for error in (asked, retrieved)} == {("model_not_found", "model")}
     bodies = ("{", "[]", "[" * 9999, json.dumps(ASK | {"messages": [{"role": "user", "content": "\ud800"}]}))
-    failures = [web.post("/v1/embeddings"), *(web.post("/v1/chat/completions", content=body) for body in bodies)]
+    failures = [web.post("/v1/moderations"), *(web.post("/v1/chat/completions", content=body) for body in bodies)]
     assert [failure.status_code for failure in failures] == [404, 400, 400, 400, 400]
     assert all(failure.json()["error"].keys() == {"message", "type", "param", "code"} for failure in failures)
 

@@ -29,6 +29,8 @@ def sample(logits, sequences):
         ({"temperature": 0.5}, [0.029, 0.725, 0.065, 0.181]),
         ({"temperature": 1, "top_k": 2}, [0, 0.667, 0, 0.333]),
         ({"temperature": 1, "top_p": 0.8}, [0, 0.556, 0.167, 0.278]),
+        ({"temperature": 1, "min_p": 0.25}, [0, 0.556, 0.167, 0.278]),
+        ({"temperature": 0.5, "min_p": 0.2, "top_k": 3}, [0, 0.8, 0, 0.2]),
     ],
 )
 def test_draws_follow_the_distribution_and_leave_the_global_generator_alone(options, expected):

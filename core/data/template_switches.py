@@ -1,0 +1,49 @@
+"""Sets a chat template's variables, such as whether the model thinks, by writing them into the template.
+
+A version stores its template, so training, the gate, serving and every export then render alike.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+
+from ..schema.chat import Thinking
+
+Switches = Mapping[str, bool | int | str]
+_CLOSE_THINKING = '{% if add_generation_prompt and not enable_thinking %}{{ "\\n</think>\\n\\n" }}{% endif %}'
+
+
+def uses(template: str, name: str) -> bool:
+    return name.isidentifier() and bool(re.search(rf"\b{name}\b", template))
+
+
+def with_switches(template: str, switches: Switches) -> str:
+    """Give defaults to those of these variables that the template uses. They win over any that were given before."""
+    lines = (
+        f"{{% set {name} = {name} | default({json.dumps(value)}) %}}\n"
+        for name, value in switches.items()
+        if uses(template, name)
+    )
+    start = "".join(lines)
+    return template if template.startswith(start) else start + template
+
+
+def thinking_switches(template: str, thinking: Thinking) -> Switches:
+    """Return the variables by which a template is told how much to think."""
+    switches: dict[str, bool | str] = {"enable_thinking": thinking != "off"}
+    # DeepSeek's name for it. Other templates have a message's field of that name.
+    if re.search(r"(?<![.\w'\"])thinking is (?:not )?defined|not thinking is defined", template):
+        switches["thinking"] = thinking != "off"
+    if thinking not in ("on", "off"):
+        return switches | {"reasoning_effort": thinking}
+    if uses(template, "enable_thinking"):
+        return switches
+    # Mistral's templates take none or high. gpt-oss always thinks, if only a little.
+    if re.search("['\"]none['\"]", template):
+        return switches | {"reasoning_effort": "none" if thinking == "off" else "high"}
+    return switches | ({"reasoning_effort": "low"} if thinking == "off" else {})
+
+
+def with_thinking_closed(template: str) -> str:
+    """Make a template that always opens <think> close it at once, unless `enable_thinking` is set."""
+    return template + _CLOSE_THINKING
