@@ -14,6 +14,8 @@ from .files import StrPath, label
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+", re.IGNORECASE)
 _BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]{16}\w*\.arrow")
 """What `datasets` keeps beside its rows. A cache file holds them again, as some `map` or `filter` left them."""
+_OTHER_DOCUMENTS = (".doc", ".rtf", ".odt", ".pages", ".epub", ".pptx")
+"""These cannot be read. Each is sent all the same, so that a warning names it with its remedy."""
 
 
 def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
@@ -66,7 +68,7 @@ def document_files(sources: Sequence[StrPath]) -> tuple[dict[str, Path], list[st
             names.setdefault(path, Path(path.name))
             continue
         for file in _visible_files(path):
-            if has_suffix(file.name, (*DOCUMENT_SUFFIXES, ".txt")):
+            if has_suffix(file.name, (*DOCUMENT_SUFFIXES, ".txt", *_OTHER_DOCUMENTS)):
                 names.setdefault(path / file, file)
             else:
                 others.append(label(file.as_posix()))

@@ -15,7 +15,17 @@ from ..common.errors import ConflictError, InvalidInputError
 from ..common.operation import OperationContext
 from ..common.text import column_key
 from ..common.units import plural
-from ..schema.data import EDITION, PASSAGES_FILE, Content, DataFile, Dataset, EditRequest, Kind, NewDataset
+from ..schema.data import (
+    DOCUMENT_SUFFIXES,
+    EDITION,
+    PASSAGES_FILE,
+    Content,
+    DataFile,
+    Dataset,
+    EditRequest,
+    Kind,
+    NewDataset,
+)
 from ..store.files import put_in_place, sha256_of
 from ..store.store import Store
 from ..store.tables.datasets import Edits
@@ -67,12 +77,14 @@ class DatasetManager:
             if request.documents or (files and all(map(is_document, files))):
                 folder = held.enter_context(staging.folder())
                 remarks = write_passages(files, request.refused, folder / PASSAGES_FILE, task)
-                remarks += scanning.DataSource(files, folder, task).remarks()
                 files = [SourceFile(PASSAGES_FILE, folder / PASSAGES_FILE, "utf-8")]
             elif not files:
                 files, remarks = fetch_dataset(request.name, held.enter_context(staging.folder()), task)
             if request.left_out:
                 remarks.append(f"{plural(len(request.left_out), 'file')} not read: {', '.join(request.left_out[:10])}.")
+            unread = {suffix_of(name) for name in request.left_out if "readme" not in name.lower()}
+            if not request.documents and unread.intersection(DOCUMENT_SUFFIXES):
+                remarks.append("To read its documents instead, import it as documents: `greenroom data documents`.")
             return self._adopt(request.name, files, remarks, task)
 
     def recode(self, dataset_id: str, encoding: str, task: OperationContext) -> Dataset:

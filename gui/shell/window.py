@@ -21,7 +21,7 @@ from ..pages.page import Page
 from ..theme import theme
 from ..widgets.archetype_choice import CurrentArchetype
 from ..widgets.basics import Button, Label, logo
-from ..widgets.files import dropped_path, holds_archetypes
+from ..widgets.files import dropped_documents, dropped_path, holds_archetypes
 from ..widgets.layout import column, frame, row
 from ..widgets.notices import Action, Notice, ask
 from ..wording import run_progress
@@ -178,11 +178,13 @@ class Window(tray.TrayWindow):
                 self.banner.say("\n".join(link.warnings), "warning")
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(dropped_path(event) is not None)
+        event.setAccepted(bool(dropped_path(event) or dropped_documents(event)))
 
     def dropEvent(self, event: QDropEvent) -> None:
         if path := dropped_path(event):
             self.go("Archetypes" if holds_archetypes(path) else "Data", path)
+        elif documents := dropped_documents(event):
+            self.go("Data", documents)
 
     def closeEvent(self, event: QCloseEvent) -> None:
         runs = self.context.store.active_runs()

@@ -18,7 +18,7 @@ from ..observe import watch
 from ..wording import joined
 from .basics import Button, Choice
 from .column_mapper import ColumnMapper
-from .files import FileDialogs, dropped_path, holds_archetypes
+from .files import FileDialogs, dropped_documents, dropped_path, holds_archetypes
 from .form import captioned
 from .layout import column, row
 from .notices import JobRow, Notice
@@ -95,11 +95,13 @@ class DatasetPicker(QWidget):
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         path = dropped_path(event)
-        event.setAccepted(path is not None and not holds_archetypes(path))
+        event.setAccepted(not holds_archetypes(path) if path else bool(dropped_documents(event)))
 
     def dropEvent(self, event: QDropEvent) -> None:
         if path := dropped_path(event):
             self.add_file(path)
+        elif documents := dropped_documents(event):
+            self.add("documents", lambda client, job: client.add_documents(documents, **job.hooks))
 
 
 class DataPicker(DatasetPicker):

@@ -14,12 +14,19 @@ from greenroom.core.schema.data import DOCUMENT_SUFFIXES, SUFFIXES
 from .notices import Notice
 
 DATA_FILES = f"Data ({' '.join(f'*{suffix}' for suffix in (*SUFFIXES, *DOCUMENT_SUFFIXES, '.gz'))})"
+_DOCUMENTS = (*DOCUMENT_SUFFIXES, ".txt")
 ARCHETYPE_FILES = "Archetypes (*.npc *.toml)"
 
 
 def dropped_path(event: QDropEvent) -> Path | None:
     urls = event.mimeData().urls()
     return Path(urls[0].toLocalFile()) if len(urls) == 1 and urls[0].isLocalFile() else None
+
+
+def dropped_documents(event: QDropEvent) -> list[Path]:
+    """Return the paths if several were dropped, with a document among them. The import names any that is not one."""
+    paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
+    return paths if len(paths) > 1 and any(path.suffix.lower() in _DOCUMENTS for path in paths) else []
 
 
 def holds_archetypes(path: Path) -> bool:
@@ -52,6 +59,11 @@ class FileDialogs:
     def file(self, title: str = "Choose a data file", kinds: str = DATA_FILES) -> Path | None:
         chosen, _ = QFileDialog.getOpenFileName(self._parent, title, self._start, f"{kinds};;All files (*)")
         return self._remember(chosen)
+
+    def documents(self) -> list[Path] | None:
+        kinds = f"Documents ({' '.join(f'*{suffix}' for suffix in _DOCUMENTS)});;All files (*)"
+        chosen, _ = QFileDialog.getOpenFileNames(self._parent, "Choose documents", self._start, kinds)
+        return list(map(Path, chosen)) if chosen and self._remember(chosen[0]) else None
 
     def folder(self, title: str = "Choose a folder of data files") -> Path | None:
         chosen = QFileDialog.getExistingDirectory(self._parent, title, self._start)

@@ -14,6 +14,7 @@ from greenroom.gui.pages.data import row_table
 from greenroom.gui.pages.data.detail import Remarks
 from greenroom.gui.widgets.notices import JobRow
 from tests.gui.user import cells
+from tests.support.documents import PICTURE, write_pdf
 
 CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "007"}}}
 
@@ -257,3 +258,15 @@ def test_columns_that_say_nothing_are_not_cast_by_their_order(user, tmp_path):
     user.pick("Prompt column", "right")
     user.pick("Response column", "left")
     user.wait(lambda: [row[2:4] for row in cells(user.window.page("Data").detail.rows.table)] == [["b", "a"]])
+
+
+def test_documents_are_dropped_together_or_chosen(client, user, tmp_path, monkeypatch):
+    (tmp_path / "a.md").write_text("# Post\n\nIt is free.")
+    (tmp_path / "b.txt").write_text("One.\nTwo.")
+    user.drop([tmp_path / "a.md", tmp_path / "b.txt", write_pdf(tmp_path / "scan.pdf", [[PICTURE]])])
+    user.sees("scan.pdf has no text that can be read")
+    user.sees("2 usable")
+    monkeypatch.setattr(QFileDialog, "getOpenFileNames", lambda *_: ([str(tmp_path / "b.txt")], ""))
+    user.menu("Import", "Documents…")
+    user.sees("1 usable")
+    assert [(found.name, found.records) for found in client.datasets()] == [("b.txt", 1), ("a.md and 2 more", 2)]

@@ -39,11 +39,11 @@ def write_pdf(path, pages, outline=(), encrypted=False):
     for page in pages:
         stream = zlib.compress(b"\n".join(part if isinstance(part, bytes) else part.drawn() for part in page))
         objects += [
-            f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Resources 4 0 R /Contents {len(objects) + 2} 0 R >>",
+            f"<< /Type /Page /Parent 2 0 R /Resources 4 0 R /Contents {len(objects) + 2} 0 R >>",
             f"<< /Length {len(stream)} /Filter /FlateDecode >>\nstream\n{stream.decode('latin-1')}\nendstream",
         ]
     kids = [f"{number} 0 R" for number in range(5, len(objects), 2)]
-    objects[1] = f"<< /Type /Pages /Count {len(kids)} /Kids [{' '.join(kids)}] >>"
+    objects[1] = f"<< /Type /Pages /MediaBox [0 0 612 792] /Count {len(kids)} /Kids [{' '.join(kids)}] >>"
     if outline:
         objects[2] = f"<< /First {len(objects) + 1} 0 R >>"
     for place, (title, page) in enumerate(outline, start=1):

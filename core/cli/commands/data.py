@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -38,6 +39,17 @@ def inspect(source: DataArgument, columns: MapOption = None, encoding: EncodingO
     ]
     lines += [*_skips(report.skipped, report.skipped_rows), *report.warnings]
     output.result(report.model_dump() | {"dataset": found.id}, "\n".join(lines))
+
+
+@data.command()
+def documents(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders.", readable=False)],
+    encoding: EncodingOption = None,
+) -> None:
+    """Import PDF, DOCX, HTML, Markdown and text files as one dataset of passages."""
+    made = output.tracked(connect().add_documents, paths, encoding=encoding)
+    output.warn(made.warnings)
+    output.result(made, f"{made.name} has {plural(made.records, 'passage')}. Use it as --data {made.id[:12]}.")
 
 
 @data.command()

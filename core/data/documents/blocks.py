@@ -12,7 +12,7 @@ BOLD_LEVEL = 10
 CJK = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
 """The scripts that have no spaces between words, as ranges for a character class."""
 SENTENCE_END = re.compile("[.!?:…。\uff01\uff1f\uff1a][\"'”’)»」]*$")
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u2060\ufeff\ufffe\uffff\ud800-\udfff]")
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u2060\ufeff\ufffe\uffff\ud800-\udfff]")
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _BREAK_IN_CJK = re.compile(f"(?<=[{CJK}])\n(?=[{CJK}])")
 
@@ -33,7 +33,7 @@ class Block:
 
 
 def clean(text: str) -> str:
-    """Spell out ligatures, compose accents, and drop characters that do not show."""
+    """Spell out ligatures, compose accents, and drop colour codes and characters that do not show."""
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text).translate(_LIGATURES).replace("\xa0", " "))
 
 

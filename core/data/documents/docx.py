@@ -32,7 +32,9 @@ def read_docx(path: Path) -> Iterator[Block]:
     try:
         with zipfile.ZipFile(path) as archive:
             if not (body := next(filter(_BODY.fullmatch, archive.namelist()), None)):
-                raise BadFileError("is a zip archive, but no Word document. Unpack it, or save it as .docx or PDF.")
+                raise BadFileError(
+                    "is not a Word document. Save it as .docx or PDF; or, if it is an archive, unpack it."
+                )
             for member in archive.infolist():
                 limit = min(MAX_XML_BYTES, max(_ALWAYS_UNPACKED, MAX_PACKING_RATIO * member.compress_size))
                 if member.filename.endswith(".xml") and member.file_size > limit:
@@ -43,7 +45,7 @@ def read_docx(path: Path) -> Iterator[Block]:
             document = _WordDocument(archive)
             for element in _elements(archive, body, "p", "tr"):
                 yield from document.row(element) if _name(element) == "tr" else document.paragraph(element)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, etree.XMLSyntaxError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError, etree.XMLSyntaxError):
         raise BadFileError("is a damaged or incomplete Word document. Open it in Word, and save it again.") from None
 
 

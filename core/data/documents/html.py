@@ -23,6 +23,7 @@ _ROLES = {"navigation", "banner", "contentinfo", "search", "menu", "menubar", "d
 _HIDDEN = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
 _ANCHORS = {"headerlink", "hash-link", "mw-editsection", "skip-link", "sr-only", "visually-hidden"}
 _MENU = re.compile(r"nav|menu|sidebar|breadcrumb|footer|\btoc\b", re.IGNORECASE)
+_PAGE_END = re.compile(r"</(html|body)\s*>", re.IGNORECASE)
 _BREAK = "\ue000"
 """Stands for a `<br>` until the source's own line ends have become spaces."""
 _WIDEST_SPAN = 50
@@ -45,7 +46,8 @@ def read_fragment(html: str) -> Iterator[Block]:
 
 def _parse(html: str) -> Any:
     parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, no_network=True, huge_tree=True)
-    root = etree.fromstring(clean(html).encode() + b"<p>", parser)
+    # A browser shows what follows the end of a page, and lxml would drop it.
+    root = etree.fromstring(_PAGE_END.sub("", clean(html)).encode() + b"<p>", parser)
     if any(error.level == etree.ErrorLevels.FATAL for error in parser.error_log) or root is None:
         raise BadFileError("has HTML that is damaged or nested too deeply. Print it to PDF from a browser.")
     for element in [element for element in root.iter(etree.Element) if _is_unseen(element)]:

@@ -1,5 +1,6 @@
 """Cuts a document's blocks into passages, along its headings and by tokens."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,9 +14,14 @@ MOST_TOKENS = 320
 """Joining a tiny passage to it may take it up to this."""
 TINY_TOKENS = 40
 _LONGEST_PREFIX = 80
+_COUNTED_AT_ONCE = 100_000
 _TOKEN = re.compile(r"[A-Z]?[a-z]{1,8}|[A-Z]{1,3}|\n\s*| {2,}|[!-/:-@\[-`{-~]{1,2}|\S")
-_WIDE = re.compile(f"[{CJK}\u0900-\u1dff\uac00-\ud7af\U00010000-\U0010ffff]")
-_CYRILLIC = re.compile("[\u0400-\u04ff]")
+_EXTRA_TOKENS = (
+    (re.compile(f"[{CJK}]"), 0.9),
+    (re.compile("[\u0900-\u1dff\uac00-\ud7af\U00010000-\U0010ffff]"), 1.8),
+    (re.compile("[\xc0-\u024f]"), 2),
+)
+"""Tokens beyond one for a character. An accent also stands for the other words of its language, which split more."""
 SENTENCE_GAP = re.compile(r"""(?<=[.!?…] )(?![a-z])|(?<=[.!?]["”’)] )|(?<=[。\uff01\uff1f])(?![”」])|(?<=\n)""")
 _LINE_GAP, _WORD_GAP = re.compile(r"(?<=\n)"), re.compile(r"(?<=[ \uff0c、])")
 
@@ -36,14 +42,19 @@ class _Part(NamedTuple):
 
 def count_tokens(text: str) -> int:
     """Estimate the tokens of a small English vocabulary, which takes other scripts nearly byte by byte."""
-    return len(_TOKEN.findall(text)) + round(1.2 * len(_WIDE.findall(text)) - 0.3 * len(_CYRILLIC.findall(text)))
+    if len(text) > _COUNTED_AT_ONCE:
+        starts = range(0, len(text), _COUNTED_AT_ONCE)
+        return sum(count_tokens(text[start : start + _COUNTED_AT_ONCE]) for start in starts)
+    extra = 0 if text.isascii() else sum(len(script.findall(text)) * tokens for script, tokens in _EXTRA_TOKENS)
+    return len(_TOKEN.findall(text)) + round(extra)
 
 
 def cut_passages(blocks: Iterable[Block]) -> Iterator[Passage]:
     """Yield the passages. One that joins sections has the page and the heading of the longest."""
     for parts in _join_tiny(_parts(blocks)):
         main = max(parts, key=lambda part: len(part.body))
-        if main.body or len(parts) > 2:
+        # A few headings with nothing under them say nothing. Many are a list, or text in a heading's style.
+        if main.body or count_tokens(_text(parts)) >= TINY_TOKENS:
             yield Passage(_text(parts), main.page, " > ".join(main.path))
 
 
@@ -57,7 +68,8 @@ def _title(path: tuple[str, ...]) -> str:
 def _text(parts: list[_Part]) -> str:
     lines, path = [], None
     for part in parts:
-        lines += [_title(part.path) if part.path != path else "", part.body]
+        title = _title(part.path if part.body else part.path[-1:])
+        lines += [title if part.path != path else "", part.body]
         path = part.path
     return "\n\n".join(filter(None, lines))
 
@@ -69,7 +81,8 @@ def _pieces(text: str, room: int, gaps: tuple[re.Pattern[str], ...]) -> Iterator
         yield from (text[start : start + step] for start in range(0, len(text), step))
         return
     piece, used = "", 0
-    for unit in gaps[0].split(text):
+    cuts = itertools.chain([0], (gap.start() for gap in gaps[0].finditer(text)), [len(text)])
+    for unit in (text[start:end] for start, end in itertools.pairwise(cuts)):
         size = count_tokens(unit)
         if piece and used + size > room:
             yield piece

@@ -43,7 +43,7 @@ def read_pdf(path: Path, source: SourceFile, scratch: Path, task: OperationConte
             page = survey.without_margins(PdfPage.of(number, json.loads(line)))
             has_text |= bool(page.lines)
             scanned += [number] * (page.has_picture and not page.lines)
-            yield from layout.add(page)
+            yield from layout.add(survey.without_contents(page))
         yield from layout.end()
     if scanned and not has_text:
         raise BadFileError(f"has no text that can be read, and is probably scanned. {_OCR}")

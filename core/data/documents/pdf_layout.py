@@ -1,13 +1,14 @@
 """Finds the headings, paragraphs, lists, tables and code among a PDF's lines of text."""
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ...common.text import column_key
-from .blocks import LONGEST_HEADING, SENTENCE_END, Block, could_be_heading, one_line, row_text
+from .blocks import CJK, LONGEST_HEADING, SENTENCE_END, Block, could_be_heading, one_line, row_text
 from .passages import FULL_TOKENS, SENTENCE_GAP, count_tokens
 from .pdf_survey import LARGER, PdfLine, PdfPage, PdfSurvey
 
@@ -16,9 +17,11 @@ Box = list[PdfLine]
 _BULLET = "[•◦▪▫■□●○‣\u2043∙·\ue000-\uf8ff]"
 _MARKER = re.compile(rf"(?:(?P<bullet>{_BULLET} ?|[-–*] )|\(?\d{{1,3}}[.)] |\(?[a-z]\) )")
 _SECTION_NUMBER = re.compile(r"(\d{1,3}|[A-Z])(\.\d{1,3})*\.?")
-_CONTENTS_LINE = re.compile(r"(\. ?){5}\s*\d{0,5}$")
 _TALLEST_CELL = 25
 _NOT_IN_OUTLINE = 20
+_MOST_FRONT_PAGES = 3
+_LONGEST_HELD = 6000
+_MOST_REORDERED = 500
 _FULL_PAGE = 0.6
 
 
@@ -35,13 +38,20 @@ class PdfLayout:
         self._held: Block | None = None
         self._held_box: Box = []
         self._header = ""
-        self._columns: list[Box] = []
+        self._columns: list[float] = []
+        """The left edges of the present table's columns."""
+        self._cells: list[str] = []
+        self._headings = 0
+        self._front_pages = min(_MOST_FRONT_PAGES, *self._outline) if self._outline else 0
+        """Until the outline begins, large type on these pages is the title, and then its authors and date."""
         self._list_left = 0.0
         self._ended_early = False
 
     def add(self, page: PdfPage) -> Iterator[Block]:
         self._bookmarks = self._outline.get(page.number, {})
-        for place, row in enumerate(_rows(self._boxes(self._with_markers(page.lines)))):
+        for place, row in enumerate(_in_reading_order(_rows(self._boxes(self._with_markers(page.lines))))):
+            if self._extends_row(row, page.number):
+                continue
             block = self._block(row, page.number)
             if block is None:
                 continue
@@ -51,7 +61,7 @@ class PdfLayout:
                 text = self._survey.joined(self._held.text, block.text)
                 # A paragraph that will be cut anyway only ends its sentence, so that the rest keeps its own page.
                 gap = SENTENCE_GAP.search(text, len(self._held.text)) if count_tokens(text) > FULL_TOKENS else None
-                if gap or len(self._held.text) < 20 * FULL_TOKENS:
+                if gap or len(self._held.text) < _LONGEST_HELD:
                     self._held = replace(self._held, text=text[: gap.start()] if gap else text)
                     block = replace(block, kind="paragraph", text=text[gap.start() :]) if gap else None
             if block:
@@ -107,9 +117,7 @@ class PdfLayout:
             return True
         if self._bookmark(line.text) is not None or (len(box) == 1 and self._bookmark(last.text) is not None):
             return False
-        # A line that was wrapped had no room for the next word.
-        next_word = (line.right - line.left) * min(len(line.text.split()[0]) + 1, len(line.text)) / len(line.text)
-        had_room, has_ended = right - last.right > next_word + 2 * line.size, SENTENCE_END.search(last.text)
+        had_room, has_ended = _had_room(last, line, right), SENTENCE_END.search(last.text)
         if marker := _MARKER.match(line.text):
             return not (had_room or has_ended or _MARKER.match(box[0].text) or re.match(_BULLET, marker[0]))
         is_indented = line.left - last.left > line.size / 2 and not _MARKER.match(last.text)
@@ -132,15 +140,16 @@ class PdfLayout:
         return functools.reduce(self._survey.joined, (line.text for line in box))
 
     def _block(self, row: list[Box], page: int) -> Block | None:
-        if any(_CONTENTS_LINE.search(box[-1].text[-30:]) for box in row):
-            return None
         if len(row) > 1:
             return self._row(row, page)
         (box,), text = row, self._text(row[0])
         first, level = box[0], self._bookmark(text)
         is_large = first.size > LARGER * self._size and len(box) <= 3 and any(map(str.isalpha, text))
         is_bold = not self._bold and all(line.bold for line in box) and first.size * LARGER > self._size
-        if level is not None or (is_large and not text.endswith(".")) or (is_bold and could_be_heading(text)):
+        stands_out = (is_large and not text.endswith(".")) or (is_bold and could_be_heading(text))
+        if level is not None or (stands_out and (page > self._front_pages or not self._headings)):
+            self._headings += 1
+            self._front_pages = self._front_pages if level is None else 0
             # Size ranks the headings, since an outline may leave out the title and the lowest of them.
             rank = -100 * round(first.size) + (_NOT_IN_OUTLINE if level is None else level)
             return Block("heading", one_line(text), page, level=rank)
@@ -153,27 +162,58 @@ class PdfLayout:
             self._list_left = min(self._list_left, first.left) if in_list else first.left
             indent = "  " * (first.left - self._list_left > first.size)
             return Block("item", indent + (f"- {text[marker.end() :]}" if marker["bullet"] else text), page)
-        return Block("paragraph", text, page)
+        return Block("paragraph", self._paragraph(box), page)
+
+    def _paragraph(self, box: Box) -> str:
+        """Join a paragraph's lines, but for those that were ended on purpose, as in an address or a plain list."""
+        text, right = box[0].text, max(line.right for line in box)
+        is_narrow = right - box[0].left < 12 * box[0].size
+        for last, line in itertools.pairwise(box):
+            is_ended = (is_narrow or _had_room(last, line, right)) and not line.text[0].islower()
+            text = f"{text}\n{line.text}" if is_ended else self._survey.joined(text, line.text)
+        return text
+
+    def _places(self, row: list[Box]) -> list[int]:
+        """Return the nearest column to each box."""
+        columns = range(len(self._columns))
+        return [min((abs(self._columns[place] - box[0].left), place) for place in columns)[1] for box in row]
+
+    def _extends_row(self, row: list[Box], page: int) -> bool:
+        """Add boxes to the held row, if they are its cells' further paragraphs or their rest overleaf."""
+        if not (self._held and self._held.kind == "row") or (len(row) > 1 and self._held.page == page):
+            return False
+        placed = list(zip(self._places(row), row, strict=True))
+        is_aligned = all(place and abs(self._columns[place] - box[0].left) < 2 for place, box in placed)
+        if not is_aligned or len(self._held.text) > _LONGEST_HELD:
+            return False
+        for place, box in placed:
+            self._cells[place] = self._survey.joined(self._cells[place], self._text(box))
+        self._held = replace(self._held, text=row_text(self._cells))
+        return True
 
     def _row(self, row: list[Box], page: int) -> Block | None:
-        if not (self._held and self._held.kind == "row"):
-            self._header, self._columns = row_text(map(self._text, row)), row
-            return Block("row", self._header, page)
-        cells = list(map(self._text, row))
-        if len(row) < len(self._columns):
-            # An empty cell leaves no box, so each of the others goes under the nearest header.
-            lefts = [column[0].left for column in self._columns]
-            places = [min((abs(left - box[0].left), place) for place, left in enumerate(lefts))[1] for box in row]
-            if len(set(places)) == len(row):
-                cells = [cells[places.index(place)] if place in places else "" for place in range(len(lefts))]
-        text = row_text(cells)
-        return None if text == self._header else Block("row", text, page, header=self._header)
+        cells, is_first = list(map(self._text, row)), not (self._held and self._held.kind == "row")
+        if not is_first and row_text(cells) == self._header:
+            return None
+        if is_first or len(row) >= len(self._columns) or len(set(places := self._places(row))) < len(row):
+            self._columns = [box[0].left for box in row]
+        else:
+            # An empty cell leaves no box.
+            cells = [cells[places.index(place)] if place in places else "" for place in range(len(self._columns))]
+        self._cells, self._header = cells, row_text(cells) if is_first else self._header
+        return Block("row", row_text(cells), page, header="" if is_first else self._header)
 
 
 def _same_size(one: PdfLine, other: PdfLine) -> bool:
     # Code within a line is often set smaller.
     tolerance = 1.25 if one.monospaced != other.monospaced else LARGER
     return max(one.size, other.size) < tolerance * min(one.size, other.size)
+
+
+def _had_room(last: PdfLine, line: PdfLine, right: float) -> bool:
+    """Tell whether a line's first word would have fitted on the one before, which was then not wrapped."""
+    letters = 1 if re.match(f"[{CJK}]", line.text) else min(len(line.text.split()[0]) + 1, len(line.text))
+    return right - last.right > (line.right - line.left) * letters / len(line.text) + 2 * line.size
 
 
 def _is_beside(before: Box, box: Box) -> bool:
@@ -193,3 +233,14 @@ def _rows(boxes: Iterable[Box]) -> Iterator[list[Box]]:
         row.append(box)
     if row:
         yield row
+
+
+def _in_reading_order(rows: Iterable[list[Box]]) -> list[list[Box]]:
+    """Move each row ahead of any below it in its column. Browsers draw floating and scrolling parts last."""
+    placed: list[tuple[float, float, float, list[Box]]] = []
+    for row in rows:
+        top, left, right = row[0][0].y, min(line.left for line in row[0]), max(line.right for line in row[-1])
+        earlier = enumerate(placed if len(placed) < _MOST_REORDERED else ())
+        below = (place for place, (y, start, end, _) in earlier if y > top + 1 and start < right and left < end)
+        placed.insert(next(below, len(placed)), (top, left, right, row))
+    return [row for *_, row in placed]

@@ -1,5 +1,6 @@
 """Learns what a PDF's pages have in common: the body's type, the running headers and footers, and the words."""
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -11,10 +12,14 @@ from .blocks import CJK, SENTENCE_END, clean
 LARGER = 1.12
 """Type of this many times another's size is a different size."""
 _MARGIN = 0.15
+_EDGE = 0.04
+"""Small type this near the edge is what a browser adds when it prints, even to a single page."""
 _MARGIN_ROWS = 3
+_ENOUGH_LINES = 20
 _MOST_WORDS = 100_000
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*")
-_BROKEN_WORD = re.compile(r"([^\W\d_]+)[-\u2010]$")
+_BROKEN_WORD = re.compile(r"\b([^\W\d_]{2,})[-\u2010]$")
+_LEADER = re.compile(r" ?(?:\. ?){5,}+(\d{1,5}|[ivx]{1,5})?$")
 _CJK = re.compile(f"[{CJK}]")
 _PAGE_NUMBER = re.compile(r"[-–— ]*([Pp]age )?(?:(\d{1,5})|x{0,3}(?:ix|iv|v?i{1,3}|v|x))( ?(/|of) ?\d+)?[-–— ]*")
 
@@ -35,7 +40,7 @@ class PdfPage(NamedTuple):
     number: int
     height: float
     lines: list[PdfLine]
-    """In the order that they are drawn, which is nearly always that of reading."""
+    """In the order that they are drawn, which is mostly that of reading."""
     has_picture: bool
 
     @classmethod
@@ -72,6 +77,8 @@ class PdfSurvey:
         self._leadings = Counter[float]()
         self._running = Counter[tuple[int, str]]()
         self._words: set[str] = set()
+        self._mended: set[str] = set()
+        """The words that the halves around a hyphen at a line's end would make."""
 
     def add(self, page: PdfPage) -> None:
         self._pages += 1
@@ -87,6 +94,8 @@ class PdfSurvey:
                 # The halves of a broken word are not words.
                 words = _WORD.findall(line.text.lower())
                 start = bool(before and before.text.endswith("-"))
+                if before and words and (half := _BROKEN_WORD.search(before.text[-60:])):
+                    self._mended.add(half[1].lower() + words[0])
                 self._words.update(words[start : len(words) - line.text.endswith("-")])
 
     @property
@@ -108,6 +117,8 @@ class PdfSurvey:
             if line.size > LARGER * size:
                 # Unlike "Chapter 2" on the second page.
                 return self._running[round(line.y / 4), line.text] >= max(3, 0.8 * self._pages)
+            if line.size < size and min(line.y, page.height - line.y) < _EDGE * page.height:
+                return True
             is_alone = all(other is line or abs(other.y - line.y) > line.size for other in page.lines)
             return repeats >= (2 if self._pages < 5 else 3) or (is_alone and bool(_PAGE_NUMBER.fullmatch(line.text)))
 
@@ -117,13 +128,28 @@ class PdfSurvey:
         lines = [line for line in page.lines if line not in running and round(line.y) not in rows]
         return page._replace(lines=lines)
 
+    def without_contents(self, page: PdfPage) -> PdfPage:
+        """Drop the lines of a table of contents or an index, whose dots lead to numbers of pages and not to prices."""
+        leaders = [(line, found[1] or "") for line in page.lines if (found := _LEADER.search(line.text[-30:]))]
+        numbers = [int(number) for _, number in leaders if number.isdigit()]
+        if len(numbers) < 2 or max(numbers) > self._pages:
+            return page
+        rows = {round(line.y) + shift for line, _ in leaders for shift in (-1, 0, 1)}
+        rows |= {round(line.y) for line in page.lines if line.text.lower() in ("contents", "table of contents")}
+        return page._replace(lines=[line for line in page.lines if round(line.y) not in rows])
+
+    @functools.cached_property
+    def _hyphenates(self) -> bool:
+        """Tell whether its words may be hyphenated: one that is broken also occurs whole, or it is too short to say."""
+        return self._leadings.total() < _ENOUGH_LINES or not self._mended.isdisjoint(self._words)
+
     def joined(self, before: str, after: str) -> str:
         """Join two lines. A hyphen between them stays if the document's own words suggest that it belongs there."""
         if (first := _BROKEN_WORD.search(before[-60:])) and (second := _WORD.match(after)):
             head, tail = first[1].lower(), second[0].lower()
-            is_compound = f"{head}-{tail}" in self._words or (
-                head + tail not in self._words and min(len(head), len(tail)) > 2 and {head, tail} <= self._words
-            )
-            return before + after if is_compound or second[0][0].isupper() > first[1].isupper() else before[:-1] + after
-        is_tight = re.search(r"\w[-/]$", before[-2:]) or (_CJK.match(before[-1:]) and _CJK.match(after))
+            words = sum(len(half) > 2 and half in self._words for half in (head, tail))
+            is_compound = head + tail not in self._words and words >= (2 if self._hyphenates else 1)
+            stays = is_compound or f"{head}-{tail}" in self._words or second[0][0].isupper() > first[1].isupper()
+            return before + after if stays else before[:-1] + after
+        is_tight = re.search(r"\w[-\u2010/]$", before[-2:]) or (_CJK.match(before[-1:]) and _CJK.match(after))
         return before + after if is_tight else f"{before} {after}"

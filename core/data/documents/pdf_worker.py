@@ -53,12 +53,12 @@ def _word(page: Any, text: str, first: int, last: int, after_space: bool) -> _Wo
         min(edges),
         max(edges),
         y.value * cos - x.value * sin,
-        abs(raw.FPDFText_GetFontSize(page, first)) * math.hypot(matrix.c, matrix.d) or 1.0,
+        max(1.0, abs(raw.FPDFText_GetFontSize(page, first)) * math.hypot(matrix.c, matrix.d)),
         bool(_BOLD.search(font.value)),
         bool(_MONOSPACED.search(font.value)),
         after_space,
         round(math.degrees(angle) / 15) * 15 % 360,
-        raw.FPDFText_HasUnicodeMapError(page, first) == 1 and not text.isalnum(),
+        raw.FPDFText_HasUnicodeMapError(page, first) == 1 and not text.isalpha(),
     )
 
 
@@ -82,9 +82,13 @@ def _words(page: Any) -> Iterator[_Word]:
 def _follows(before: _Word, word: _Word) -> bool:
     """Tell whether a word goes on with a line, and is not on the next one or in another column."""
     size = max(before.size, word.size)
-    # Justified text and aligned code stretch their spaces.
-    widest = (40 if before.monospaced and word.monospaced else 2) if word.after_space else 0.9
-    is_near = max(word.left - before.right, before.left - word.right) < widest * size
+    gap = max(word.left - before.right, before.left - word.right)
+    # Justified text stretches its spaces, most of all after a sentence.
+    is_near = gap < (2 if word.after_space else 0.9) * (1.5 if before.text.endswith(".") else 1) * size
+    if before.monospaced and word.monospaced:
+        # Code is aligned by whole spaces.
+        spaces = gap * len(before.text) / max(before.right - before.left, 1)
+        is_near |= word.after_space or (spaces < 12 and abs(spaces - round(spaces)) < 0.05)
     return abs(word.baseline - before.baseline) < 0.6 * size and is_near
 
 
@@ -145,4 +149,4 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
 
 if __name__ == "__main__":
     for record in _records(sys.argv[1]):
-        print(json.dumps(record), flush=True)
+        print(json.dumps(record, allow_nan=False), flush=True)

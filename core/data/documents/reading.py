@@ -1,5 +1,6 @@
 """Chooses each document's reader, and writes the passages of them all to one file."""
 
+import contextlib
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,11 +21,12 @@ def is_document(file: SourceFile) -> bool:
     """Tell whether a file can only be a document, by its name or its contents. Plain text may also be a list."""
     if suffix_of(file.name) in DOCUMENT_SUFFIXES or starts_with(file.path, b"%PDF-"):
         return True
-    try:
-        with zipfile.ZipFile(file.path) as archive:
-            return "word/document.xml" in archive.namelist()
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
-        return False
+    with (
+        contextlib.suppress(zipfile.BadZipFile, RuntimeError, ValueError, OSError),
+        zipfile.ZipFile(file.path) as archive,
+    ):
+        return "word/document.xml" in archive.namelist()
+    return False
 
 
 def write_passages(
@@ -53,7 +55,7 @@ def write_passages(
                 file.remarks.clear()
                 sink.truncate(sink.seek(start))
         if sink.tell():
-            return failures
+            return [*failures, *(f"{file.name}: {remark}" for file in files for remark in file.remarks)]
     if len(failures) == 1:
         raise InvalidInputError(failures[0])
     raise InvalidInputError(

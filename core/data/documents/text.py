@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from ..readers.records import lines_of
+from ..readers.records import MAX_NESTING, BadFileError, lines_of
 from .blocks import Block, clean, could_be_heading, one_line
 from .html import read_fragment
 
@@ -37,7 +37,7 @@ def _drop_markup(tokens: Iterable[Token]) -> None:
 
 def read_markdown(file: TextIO) -> Iterator[Block]:
     """Yield the blocks of Markdown. It is parsed a part at a time, since its tokens take far more room than it does."""
-    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    parser = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING}).enable(["table", "strikethrough"])
     # The targets are dropped anyway, and a link that is refused would stay in the text with its own.
     parser.validateLink = lambda url: True  # type: ignore[method-assign]
     links: dict[str, Any] = {}
@@ -47,13 +47,16 @@ def read_markdown(file: TextIO) -> Iterator[Block]:
     front = _FRONT_MATTER.match(file.read(_CHUNK_CHARACTERS).removeprefix("\ufeff"))
     file.seek(0)
     # A footnote of one word would be taken for a link's target.
-    lines = (f"\\{line}" if line.startswith("[^") else line for line in lines_of(file))
+    lines = (f"\\{line}" if line.startswith("[^") else line for line in map(clean, lines_of(file)))
     rest = itertools.islice(lines, front[0].count("\n") if front else 0, None)
     held: list[str] = []
     while True:
         more = list(itertools.islice(rest, max(_CHUNK_LINES, len(held))))
         held += more
         tokens = parser.parse("".join(held), links)
+        if any(token.level >= MAX_NESTING - 1 for token in tokens):
+            # The parser has passed over the rest.
+            raise BadFileError("has lists or quotations that are nested too deeply. Flatten them.")
         if more:
             # The last block may go on in lines that have not been read.
             starts = [(place, token.map[0]) for place, token in enumerate(tokens) if token.map and not token.level]

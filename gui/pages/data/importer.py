@@ -51,8 +51,14 @@ class Importer(QWidget):
 
     def button(self) -> Button:
         """Return the Import button, with its menu of sources."""
-        sources = {"A file…": self.choose_file, "A folder…": self.choose_folder, "From the Hub…": self.hub.open}
-        button = Button("Import", icon="plus", tip="A file (Ctrl+O), a folder, a Hub dataset or the sample")
+        sources = {
+            "A file…": self.choose_file,
+            "A folder…": self.choose_folder,
+            "Documents…": self.choose_documents,
+            "A folder of documents…": self.choose_document_folder,
+            "From the Hub…": self.hub.open,
+        }
+        button = Button("Import", icon="plus", tip="A file (Ctrl+O), a folder, documents, a Hub dataset or the sample")
         return button.with_menu(sources | {"The sample": self.add_sample})
 
     def choose_file(self) -> None:
@@ -62,6 +68,17 @@ class Importer(QWidget):
     def choose_folder(self) -> None:
         if path := self._dialogs.folder():
             self.add(path)
+
+    def choose_documents(self) -> None:
+        if paths := self._dialogs.documents():
+            self.add_documents(paths)
+
+    def choose_document_folder(self) -> None:
+        if path := self._dialogs.folder("Choose a folder of documents"):
+            self.add_documents([path])
+
+    def add_documents(self, paths: list[Path]) -> None:
+        self._start("documents", lambda client, job: client.add_documents(paths, **job.hooks))
 
     def add(self, source: Path | str) -> None:
         name = source.name if isinstance(source, Path) else source.removeprefix(HUB_PREFIX)

@@ -20,18 +20,19 @@ from .importer import Importer
 
 _PURPOSE = (
     "Drop a file or a folder on the window to see exactly what would be learned from it. "
-    "Greenroom reads CSV, TSV, JSON, JSON Lines, Excel, Parquet, Arrow and plain text."
+    "Greenroom reads CSV, TSV, JSON, JSON Lines, Excel, Parquet, Arrow and plain text, "
+    "and cuts PDF, Word, HTML and Markdown documents into passages."
 )
 
 
 def _entry(dataset: Dataset) -> SidebarEntry:
     extent = f"{dataset.changed_rows:,} changed" if dataset.original else format_bytes(dataset.bytes)
-    detail = joined(plural(dataset.records, "record"), extent, dataset.encoding)
+    detail = joined(plural(dataset.records, "passage" if dataset.is_passages else "record"), extent, dataset.encoding)
     return SidebarEntry(dataset.name, detail, "accent" if dataset.original else "faint")
 
 
 class DataPage(Page):
-    """Opens a `Path` to import, a `Dataset`, `MappedData`, or "Audit" with one of those."""
+    """Opens a `Path` or a list of documents to import, a `Dataset`, `MappedData`, or "Audit" with one of those."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -60,6 +61,8 @@ class DataPage(Page):
         match subject:
             case Path():
                 self.importer.add(subject)
+            case list():
+                self.importer.add_documents(subject)
             # The listing may bring a new import, and have it opened, before the import itself answers.
             case Dataset() if subject != self.inspection.dataset:
                 self.inspection.open(subject)

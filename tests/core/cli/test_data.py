@@ -110,3 +110,14 @@ def test_a_folders_test_rows_validate_and_flagged_text_is_not_trained(cli, text,
     assert (plan["train_rows"], plan["validation_rows"]) == (5, 3)
     shown = text("data", "tokens", tmp_path / "data", "a", "--index", "0").out
     assert "assistant\nCusco.[[\nNo, Lima.<|im_end|>]]" in shown
+
+
+def test_documents_are_imported_as_passages(cli, text, tmp_path):
+    (tmp_path / "a.md").write_text("# Post\n\nIt is free.")
+    (tmp_path / "b.txt").write_text("One.\nTwo.")
+    (tmp_path / "c.doc").write_bytes(b"\xd0\xcf\x11\xe0")
+    paths = [tmp_path / name for name in ("a.md", "b.txt", "c.doc")]
+    said = text("data", "documents", *paths)
+    assert "a.md and 2 more has 2 passages" in said.out and "c.doc is an encrypted or old Office file" in said.err
+    report = cli("data", "inspect", cli("data", "documents", *paths)["id"])
+    assert report["preview"] == [{"text": "Post\n\nIt is free."}, {"text": "One.\nTwo."}]

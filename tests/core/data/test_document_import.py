@@ -102,7 +102,7 @@ def test_a_folder_with_a_table_is_read_as_tables(client, folder):
     (folder / "notes.md").write_text("# Notes\n\nOn the rows.")
     report = client.inspect_data(folder)
     assert (report.preview, report.skipped_rows) == (chat(("a", "b")), 0)
-    assert report.warnings[0].startswith("1 file not read: notes.md.")
+    assert report.warnings[0] == "1 file not read: notes.md." and "data documents" in report.warnings[1]
     assert texts(client, client.add_documents(folder)) == ["Notes\n\nOn the rows."]
 
 
