@@ -24,6 +24,7 @@ from .services.evaluation.held_out import HeldOutSuites
 from .services.evaluation.suite_evaluation import EvalServices
 from .services.evaluation.suites import Suites
 from .services.generation.service import GenerationJobs
+from .services.models import ModelLibrary
 from .services.releases.service import Releases
 from .services.storage.service import Storage
 from .services.traces.service import Traces
@@ -66,6 +67,7 @@ class Engine:
         self.hub = Hub(store.events)
         self.bases = Bases(self.hub, self.settings)
         self.pool = ModelPool(devices, Loader(), self.settings, store.events.note, time.time)
+        self.models = ModelLibrary(store, self.bases, self.pool)
         self.local_backend = LocalBackend(store, self.bases, self.pool, on_error)
         self.pool.on_unload = self.local_backend.drop
         self.backends = BackendRegistry(store)

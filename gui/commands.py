@@ -14,7 +14,7 @@ class Command(Enum):
     NEW = ("Ctrl+N", "New", "New chat, batch, archetype or run")
     IMPORT = ("Ctrl+O", "Import…", "Import data, archetypes or trajectories")
     SAVE = ("Ctrl+S", "Save", "Save the archetype")
-    FIND = ("Ctrl+F", "Find", "Search chats, rows, trajectories or samples")
+    FIND = ("Ctrl+F", "Find", "Search chats, rows, trajectories, samples or models")
     RENAME = ("F2", "Rename", "Rename the conversation")
     BATCHES = ("Ctrl+B", "Batches", "From the chat to the batches, and back")
     START = ("Ctrl+Return", "Start", "Start the run, batch or traces")

@@ -31,7 +31,7 @@ COMMAND_TABLES = {
     "serving": "chat conversation batch api backend",
     "training": "data train run sweep sweeps presets rewards tinker",
     "experience": "environment trajectory judge trace",
-    "releases": "benchmark errors suite compare gate deploy rollback release pipeline export version storage",
+    "releases": "benchmark errors suite compare gate deploy rollback release pipeline export publish version storage",
 }
 KEY_TABLES = {"exploration": ExplorationKeys, "caps": BudgetKeys, "launchers": LaunchKeys}
 

@@ -13,6 +13,7 @@ from greenroom.core.client import Client
 from greenroom.core.hardware.probe import torch_has_cuda
 from greenroom.core.schema.settings import variables_in
 from tests.support.engines import stop_engine, wipe
+from tests.support.hub import TOKEN, StandInHub
 from tests.support.remote import RemoteMachine, Tunnel
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -80,6 +81,25 @@ def home(tmp_path, never_the_users_home):
     """A fresh GREENROOM_HOME. An engine started there is stopped afterwards."""
     yield tmp_path / "home"
     stop_engine(tmp_path / "home")
+
+
+@pytest.fixture
+def hub_server(tmp_path, monkeypatch):
+    """A stand-in for the Hub, its token and a scratch cache, for this process and for engines that it starts."""
+    from huggingface_hub import constants
+
+    with contextlib.closing(StandInHub()) as hub:
+        paths = {"HF_HUB_CACHE": tmp_path / "cache", "HF_TOKEN_PATH": tmp_path / "no-token"}
+        for name, value in {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, **paths}.items():
+            monkeypatch.setenv(name, str(value))
+        for name in ("HF_HUB_OFFLINE", "HUGGING_FACE_HUB_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        # The library read its variables when it was imported.
+        template = f"{hub.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        read = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (read | {name: str(path) for name, path in paths.items()}).items():
+            monkeypatch.setattr(constants, name, value)
+        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,7 @@ from .routes.exports import export_routes
 from .routes.generation import generation_routes
 from .routes.judging import judging_routes
 from .routes.models import model_routes
+from .routes.publishing import publishing_routes
 from .routes.releases import release_routes
 from .routes.storage import storage_routes
 from .routes.sweeps import sweep_routes
@@ -79,6 +80,7 @@ def build_app(engine: Engine, keys: ApiKeys, operations: Operations, lifetime: L
         automation_routes(engine, operations),
         storage_routes(engine, operations),
         export_routes(engine, operations),
+        publishing_routes(engine, operations, keys),
         chat_routes(engine, operations),
         conversation_routes(engine, operations),
         batch_routes(engine, operations),

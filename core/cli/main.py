@@ -41,6 +41,7 @@ MODULES = {
     "releases": ("deploy", "rollback", "release"),
     "automation": ("pipeline",),
     "exports": ("export", "version"),
+    "publishing": ("publish",),
     "storage": ("storage",),
     "backups": ("backup", "restore"),
     "desktop": ("desktop", "service"),

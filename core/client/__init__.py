@@ -90,8 +90,19 @@ from ..schema.exploration import Exploration, Shaping
 from ..schema.exports import ExportedFile, VersionExport
 from ..schema.generation import GeneratedRow, GenerationJob
 from ..schema.judging import JudgedTrajectory, Judging, JudgingPlan
-from ..schema.models import Catalogue, CatalogueModel, Download, Fit, Suggestion
+from ..schema.models import (
+    CachedModel,
+    Catalogue,
+    CatalogueModel,
+    Download,
+    Fit,
+    HubModel,
+    ModelCache,
+    ModelSearch,
+    Suggestion,
+)
 from ..schema.outcomes import BackFill
+from ..schema.publishing import Publication, PublicationPreview
 from ..schema.recipe import Preset, Recipe
 from ..schema.releases import Release, ReleaseEntry, Split, SplitSide, Usage, WeightsUsed
 from ..schema.settings import Setting
@@ -152,6 +163,7 @@ __all__ = [
     "Benchmark",
     "Budget",
     "BusyError",
+    "CachedModel",
     "Cancel",
     "CancelledError",
     "CapReachedError",
@@ -202,6 +214,7 @@ __all__ = [
     "GeneratedRow",
     "GenerationJob",
     "GreenroomError",
+    "HubModel",
     "InvalidInputError",
     "ItemPair",
     "ItemResult",
@@ -220,7 +233,9 @@ __all__ = [
     "Message",
     "Metric",
     "MetricEvent",
+    "ModelCache",
     "ModelCall",
+    "ModelSearch",
     "NewArchetype",
     "NewBackend",
     "NewSuite",
@@ -236,6 +251,8 @@ __all__ = [
     "ProviderAccess",
     "Prunable",
     "Pruned",
+    "Publication",
+    "PublicationPreview",
     "QuotaShare",
     "Readiness",
     "Recipe",

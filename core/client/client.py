@@ -18,6 +18,7 @@ from .calls.exports import ExportCalls
 from .calls.generation import GenerationCalls
 from .calls.judging import JudgingCalls
 from .calls.models import ModelCalls
+from .calls.publishing import PublishingCalls
 from .calls.releases import ReleaseCalls
 from .calls.storage import StorageCalls
 from .calls.sweeps import SweepCalls
@@ -40,6 +41,7 @@ class Client(
     EvaluationCalls,
     DiagnosticCalls,
     ExportCalls,
+    PublishingCalls,
     ReleaseCalls,
     StorageCalls,
     TrajectoryCalls,

@@ -17,6 +17,14 @@ def format_bytes(count: float) -> str:
     return f"{max(count / 1024, 1):.0f} kB"
 
 
+def format_count(count: int | None) -> str | None:
+    """Format a large count as a model's size is written: 135M, 7.6B."""
+    if count is None:
+        return None
+    unit, letter = next(((10**n, letter) for n, letter in ((9, "B"), (6, "M"), (3, "k")) if count >= 10**n), (1, ""))
+    return f"{count / unit:,.{1 if unit > 1 and count < 100 * unit else 0}f}{letter}"
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.0f} s"

@@ -27,8 +27,8 @@ from ..store.events import EventBus
 from . import catalogue
 from .encoder_config import MODULES, modules_of
 from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
+from .hub_calls import REACH_SECONDS, rate_limited
 
-REACH_SECONDS = 30
 _TOKENIZER_PAIR = ("tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
@@ -40,6 +40,19 @@ class Hub:
         self._cache = cache
         self._changed = threading.Condition()
         self._active: dict[str, tuple[Download, threading.Event]] = {}
+
+    @property
+    def api(self) -> huggingface_hub.HfApi:
+        """Return a new client of the Hub."""
+        return huggingface_hub.HfApi(self._endpoint)
+
+    @property
+    def cache(self) -> Path:
+        return Path(self._cache or huggingface_hub.constants.HF_HUB_CACHE).expanduser().resolve()
+
+    def no_new_downloads(self) -> contextlib.AbstractContextManager[object]:
+        """Keep downloads from starting until the block ends."""
+        return self._changed
 
     def downloads(self) -> list[Download]:
         with self._changed:
@@ -100,7 +113,7 @@ class Hub:
         url = huggingface_hub.hf_hub_url(model, "config.json", revision=revision, endpoint=self._endpoint)
         huggingface_hub.get_hf_file_metadata(url, endpoint=self._endpoint, timeout=REACH_SECONDS)
         snapshot = self._get(model, "config.json", revision).parent
-        tree = huggingface_hub.HfApi(self._endpoint).list_repo_tree(model, revision=snapshot.name)
+        tree = self.api.list_repo_tree(model, revision=snapshot.name)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, huggingface_hub.RepoFile)}
         if WEIGHTS not in sizes and INDEX not in sizes:
             raise no_safetensors(model)
@@ -191,6 +204,8 @@ class Hub:
                 f"The Hub has no transformers model '{model}' that you can read."
                 f"{did_you_mean(model, catalogue.entries())} Check the id; for a private model, run `hf auth login`."
             )
+        if causes and causes[0].response.status_code == 429:
+            return UnavailableError(f"{model} cannot be downloaded now. {rate_limited(causes[0].response)}")
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             return GreenroomError(f"Cannot store {model}: {error}. Free some space, or move the cache with HF_HOME.")
         state = "is only partly downloaded" if self._snapshot(model, revision) else "is not downloaded"

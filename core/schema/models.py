@@ -1,4 +1,4 @@
-"""Base models: the catalogue, downloads and memory estimates."""
+"""Base models: the catalogue, searches of the Hub, downloads, the cache and memory estimates."""
 
 from typing import Literal
 
@@ -8,6 +8,12 @@ from ..common.records import Input, Record
 
 Quantization = Literal["4bit", "8bit", "none"]
 Tier = Literal["small", "medium", "large", "xlarge"]
+ModelKind = Literal["language", "embedding", "other"]
+MOST_PAGES = 20
+SHARED_CACHE = (
+    "The Hugging Face cache is shared with your other programs, which would have to download it again. "
+    "Only this model is deleted, with all its revisions."
+)
 
 
 class CatalogueModel(Record):
@@ -63,3 +69,49 @@ class Download(Record):
     model: str
     done_bytes: int
     total_bytes: int
+
+
+class ModelSearchRequest(Input):
+    text: str = Field(max_length=200, description="Words in a model's id. Empty: the catalogue, with no network.")
+    page: int = Field(default=1, ge=1, le=MOST_PAGES)
+
+
+class HubModel(Record):
+    model: str
+    kind: ModelKind
+    parameters: int | None = None
+    download_bytes: int | None = Field(default=None, description="None where the Hub's listing does not tell.")
+    license: str | None = None
+    gated: bool = False
+    downloads: int | None = Field(default=None, description="In the last 30 days.")
+    downloaded: bool = False
+    chat: Fit | None = Field(default=None, description="For one request of 2,048 tokens.")
+    training: Fit | None = Field(default=None, description="For a LoRA, on one row of 2,048 tokens at a time.")
+
+
+class ModelSearch(Record):
+    text: str
+    page: int
+    models: list[HubModel]
+    has_more: bool
+    quantization: Quantization = Field(description="What the estimates assume: the default for new archetypes.")
+    offline: str | None = Field(default=None, description="Why only the catalogue and the cache were searched.")
+
+
+class CachedModel(Record):
+    model: str
+    kind: ModelKind
+    bytes: int
+    complete: bool = Field(description="Whether all that Greenroom needs to load it is there.")
+    used_by: list[str] = []
+
+    @property
+    def description(self) -> str:
+        if self.kind == "other":
+            return "another kind of model"
+        return f"{self.kind} model" + ("" if self.complete else ", incomplete")
+
+
+class ModelCache(Record):
+    folder: str
+    models: list[CachedModel]

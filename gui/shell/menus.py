@@ -84,7 +84,7 @@ class MenuBar(QMenuBar):
 
     def _fill_view(self, menu: QMenu, pages: Iterable[str]) -> None:
         for place, name in enumerate(pages, 1):
-            self.pages[name] = _entry(menu, name, partial(self._context.go, name, None), f"Ctrl+{place}")
+            self.pages[name] = _entry(menu, name, partial(self._context.go, name, None), f"Ctrl+{place % 10}")
         menu.addSeparator()
         self._command(menu, Command.BATCHES)
         menu.addSeparator()

@@ -43,6 +43,7 @@ PAGES: dict[str, tuple[str, str | None]] = {
     "Evaluation": ("evaluation.page:EvaluationPage", "target"),
     "Releases": ("releases.page:ReleasesPage", "rocket-launch"),
     "Experience": ("experience.page:ExperiencePage", "path"),
+    "Models": ("models.page:ModelsPage", "stack"),
     "Settings": ("settings.page:SettingsPage", "gear-six"),
     "Welcome": ("welcome:WelcomePage", None),
 }

@@ -48,7 +48,7 @@ def test_the_menus_hold_every_key_of_the_window_once_and_list_them(two_archetype
     keys = [key for action in user.window.findChildren(QAction) if (key := action.shortcut().toString())]
     assert len(keys) == len(set(keys))
     user.press("F1")
-    user.sees("Ctrl+9\nSettings")
+    user.sees("Ctrl+9\nModels\nCtrl+0\nSettings")
     user.sees("Ctrl+N\nNew chat, batch, archetype or run")
 
 

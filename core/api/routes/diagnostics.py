@@ -17,6 +17,15 @@ from ...services.doctor import examine
 from ..keys import ApiKeys
 
 
+def known_secrets(engine: Engine, keys: ApiKeys) -> Iterator[str]:
+    """Yield the engine's own keys, and its backends'."""
+    yield from (keys.token, keys.inference)
+    for setup in engine.store.backends.all().values():
+        # A key that cannot be had is still removed wherever it looks like one.
+        with contextlib.suppress(GreenroomError):
+            yield engine.store.keys.get(setup) or ""
+
+
 def diagnostic_routes(engine: Engine, keys: ApiKeys) -> APIRouter:
     routes, store = APIRouter(tags=["engine"]), engine.store
 
@@ -26,13 +35,6 @@ def diagnostic_routes(engine: Engine, keys: ApiKeys) -> APIRouter:
             if isinstance(handler, logging.FileHandler):
                 return Path(handler.baseFilename)
         return store.home.logs / f"{name}.log"
-
-    def secrets() -> Iterator[str]:
-        yield from (keys.token, keys.inference)
-        for setup in store.backends.all().values():
-            # A key that cannot be had is still removed wherever it looks like one.
-            with contextlib.suppress(GreenroomError):
-                yield store.keys.get(setup) or ""
 
     @routes.get("/logs/{name}")
     def log(name: LogName, lines: Annotated[int, Query(ge=1, le=MOST_LINES)] = 200, after: str = "") -> LogTail:
@@ -50,6 +52,6 @@ def diagnostic_routes(engine: Engine, keys: ApiKeys) -> APIRouter:
         }
         if checks:
             sections["Checks"] = [check.line for check in examine(store, engine.pool, engine.backends)]
-        return Diagnostics.without_secrets(sections | recent_lines(log_path), secrets())
+        return Diagnostics.without_secrets(sections | recent_lines(log_path), known_secrets(engine, keys))
 
     return routes

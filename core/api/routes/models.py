@@ -1,11 +1,23 @@
-"""Routes for the model catalogue, downloads, loading and unloading."""
+"""Routes for the model catalogue, searches, downloads, the cache, loading and unloading."""
+
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from ...app import Engine
 from ...models.memory.estimate import estimate as estimate_memory
 from ...models.memory.estimate import list_catalogue
-from ...schema.models import Catalogue, Download, EstimateRequest, Fit, ModelRequest
+from ...schema.models import (
+    CachedModel,
+    Catalogue,
+    Download,
+    EstimateRequest,
+    Fit,
+    ModelCache,
+    ModelRequest,
+    ModelSearch,
+    ModelSearchRequest,
+)
 from ...schema.names import Target
 from ...schema.status import LoadedArchetype, LoadRequest, Unloaded, UnloadRequest
 from ...services.archetypes import identify_base
@@ -18,6 +30,18 @@ def model_routes(engine: Engine, operations: Operations) -> APIRouter:
     @routes.get("/models")
     def catalogue() -> Catalogue:
         return list_catalogue(engine.bases, engine.pool, engine.settings())
+
+    @routes.post("/models/search", response_model=ModelSearch)
+    async def search_models(body: ModelSearchRequest, request: Request) -> Response:
+        return await operations.respond(request, partial(engine.models.search, body))
+
+    @routes.get("/models/cache")
+    def model_cache() -> ModelCache:
+        return engine.models.cache()
+
+    @routes.post("/models/remove")
+    def remove_model(body: ModelRequest) -> CachedModel:
+        return engine.models.remove(body.model)
 
     @routes.post("/models/estimate")
     def estimate(body: EstimateRequest) -> Fit:

@@ -4,15 +4,16 @@ from typing import Annotated
 
 import typer
 
-from ...client import CatalogueModel
-from ...common.units import format_bytes
+from ...client import CatalogueModel, Fit, HubModel
+from ...common.units import format_bytes, format_count
 from ...schema.backends import LOCAL
+from ...schema.models import MOST_PAGES, SHARED_CACHE
 from .. import output
-from ..common import connect, group
-from ..options import QuantizationOption, TargetArgument
+from ..common import confirm, connect, group
+from ..options import QuantizationOption, TargetArgument, YesOption
 
 commands = group()
-model = group(commands, "model", "The catalogue of base models: list, estimate, download.")
+model = group(commands, "model", "Base models: the catalogue, the Hub, and what is on disk.")
 ModelArgument = Annotated[str, typer.Argument(metavar="ID_OR_DIR")]
 
 
@@ -55,6 +56,57 @@ def list_models() -> None:
 
     listing = output.table(["Model", "Tier", "4-bit", "8-bit", "Full", "Context", ""], map(row, found.models))
     output.result(found, f"{listing}\n\nSuggested here: {found.suggestion.model}. {found.suggestion.reason}")
+
+
+@model.command()
+def search(
+    text: Annotated[list[str], typer.Argument(metavar="TEXT")],
+    page: Annotated[int, typer.Option(min=1, max=MOST_PAGES)] = 1,
+) -> None:
+    """Search the Hugging Face Hub, and say what fits the engine's machine."""
+    found = connect().search_models(" ".join(text), page=page)
+
+    def verdict(fit: Fit | None) -> str | None:
+        if fit is None:
+            return None
+        return f"{'fits' if fit.fits else 'no room'} ({format_bytes(fit.weight_bytes + fit.working_bytes)})"
+
+    def row(one: HubModel) -> list[object]:
+        size = one.download_bytes and format_bytes(one.download_bytes)
+        notes = ["gated"] * one.gated + ["downloaded"] * one.downloaded + [one.kind] * (one.kind != "language")
+        fits = verdict(one.chat), verdict(one.training)
+        return [one.model, format_count(one.parameters), size, one.license, *fits, ", ".join(notes)]
+
+    if found.offline:
+        output.warn([f"{found.offline} Only the catalogue and the downloaded models were searched."])
+    listing = output.table(["Model", "Parameters", "Size", "Licence", "Chat", "Training", ""], map(row, found.models))
+    output.result(found, listing if found.models else "No model with safetensors weights matches.")
+    if found.has_more:
+        output.remark(f"There are more: add --page {page + 1}.")
+
+
+@model.command()
+def cache() -> None:
+    """Show the models on disk, with their sizes and what uses them."""
+    found = connect().model_cache()
+    rows = (
+        [one.model, one.description, format_bytes(one.bytes), ", ".join(one.used_by) or None] for one in found.models
+    )
+    total = f"{format_bytes(sum(one.bytes for one in found.models))} in {found.folder}"
+    output.result(found, f"{output.table(['Model', 'Kind', 'Size', 'Used by'], rows)}\n\n{total}")
+
+
+@model.command()
+def remove(
+    name: Annotated[str, typer.Argument(metavar="ID")],
+    yes: YesOption = False,
+) -> None:
+    """Delete one model from the Hugging Face cache, unless it is in use."""
+    client = connect()
+    confirm(f"{SHARED_CACHE} Delete {name}?", yes=yes)
+    gone = client.remove_model(name)
+    said = f"Deleted {gone.model} ({format_bytes(gone.bytes)}), and no other model, from the Hugging Face cache"
+    output.result(gone, f"{said} that your other programs share.")
 
 
 @model.command()

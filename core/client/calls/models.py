@@ -1,6 +1,6 @@
 """The client's calls for base models and what is loaded."""
 
-from ...schema.models import Catalogue, Download, Fit, Quantization
+from ...schema.models import CachedModel, Catalogue, Download, Fit, ModelCache, ModelSearch, Quantization
 from ...schema.status import LoadedArchetype, Unloaded
 from ..files import absolute_model
 from ..transport import Cancel, OnProgress
@@ -10,6 +10,20 @@ from .base import Calls
 class ModelCalls(Calls):
     def catalogue(self) -> Catalogue:
         return self._transport.one(Catalogue, "GET", "/models")
+
+    def search_models(
+        self, text: str, *, page: int = 1, on_progress: OnProgress | None = None, cancel: Cancel | None = None
+    ) -> ModelSearch:
+        """Search the Hub by id. Without a network, `offline` says why only the catalogue and the cache were."""
+        return self._transport.long(ModelSearch, "/models/search", {"text": text, "page": page}, on_progress, cancel)
+
+    def model_cache(self) -> ModelCache:
+        """List the models in the Hugging Face cache of the engine's machine, with what uses each."""
+        return self._transport.one(ModelCache, "GET", "/models/cache")
+
+    def remove_model(self, model: str) -> CachedModel:
+        """Delete one model from that cache, which other programs share, unless it is in use."""
+        return self._transport.one(CachedModel, "POST", "/models/remove", {"model": model})
 
     def estimate(
         self, model: str, *, quantization: Quantization | None = None, context_length: int | None = None, batch: int = 1

@@ -186,6 +186,12 @@ class Editor(QWidget):
         self.notice.hide()
         self._enable()
 
+    def start_from(self, base: str) -> None:
+        """Choose a new archetype's base. That alone is no change to ask about."""
+        self._model.set(base, self._model.quantization)
+        self._pristine["base"] = base
+        self._enable()
+
     @property
     def dirty(self) -> bool:
         return bool(self._changes() or self._name.value)

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from greenroom.core.client import Archetype, Client, read_archetypes
 from greenroom.core.common.units import plural
@@ -25,13 +26,19 @@ NEW = ""
 _PURPOSE = "An archetype is a named specialist: a system prompt, a base model, and the versions that you train."
 
 
+class NewOnBase(NamedTuple):
+    """The subject that opens the form for a new archetype on a given base."""
+
+    base: str
+
+
 def _entry(archetype: Archetype) -> SidebarEntry:
     model = model_name(archetype.base) if archetype.runs_here else ", ".join(archetype.backends)
     return SidebarEntry(archetype.name, joined(archetype.live_version, model), archetype.color)
 
 
 class ArchetypesPage(Page):
-    """Opens a name, `NEW`, or a file's `Path` to import."""
+    """Opens a name, `NEW`, a `NewOnBase`, or a file's `Path` to import."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -81,7 +88,7 @@ class ArchetypesPage(Page):
         if isinstance(subject, Path):
             self._import(subject)
             return
-        name = str(subject)
+        name = NEW if isinstance(subject, NewOnBase) else str(subject)
 
         def turn() -> None:
             self.context.store.make_current(name)
@@ -89,6 +96,8 @@ class ArchetypesPage(Page):
                 self._name.set(name)
                 self._stack.setCurrentWidget(self._detail)
                 self.editor.edit(self.context.store.archetype(name))
+            if isinstance(subject, NewOnBase):
+                self.editor.start_from(subject.base)
 
         if name != self._name.value and self.editor.dirty:
             self.sidebar_list.select(self._name.value)

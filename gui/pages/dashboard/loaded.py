@@ -12,8 +12,9 @@ from ...context import Context
 from ...observe import watch
 from ...theme import PAD, theme
 from ...widgets.basics import Button, Label
+from ...widgets.downloads import DownloadList
 from ...widgets.layout import Card, column, row
-from ...widgets.notices import JobStarter, Notice, ProgressRow
+from ...widgets.notices import JobStarter, Notice
 from ...widgets.table import Column, RecordTable
 from ...wording import QUANTIZATIONS, ago, device_labels, joined, model_name, number
 
@@ -62,10 +63,9 @@ class LoadedCard(Card):
         self._unload_all = Button("Unload all", self._unload_everything)
         self.notice = Notice()
         self._job = JobStarter(context.bridge, self.notice, self._enable)
-        self._downloads: dict[str, ProgressRow] = {}
-        self._transfers = column()
+        self._downloads = DownloadList(context, self.notice)
         heading = row(Label("Loaded", "heading"), None, self._load, self._pin, self._unload, self._unload_all)
-        parts = (heading, self.notice, self._job, self._transfers, (self.table, 1))
+        parts = (heading, self.notice, self._job, self._downloads, (self.table, 1))
         self.setLayout(column(*parts, margin=(PAD, 10, PAD, 8)))
         watch(self, self._draw, self._store.status, self._store.archetypes)
 
@@ -110,17 +110,7 @@ class LoadedCard(Card):
     def _draw(self) -> None:
         status = self._store.status.value
         self.table.set_rows(status.bases if status else [], self._beneath)
-        downloads = {download.model: download for download in status.downloads} if status else {}
-        for model in self._downloads.keys() - downloads.keys():
-            self._downloads.pop(model).deleteLater()
-        for model, download in downloads.items():
-            if model not in self._downloads:
-                self._downloads[model] = ProgressRow(partial(self._cancel_download, model))
-                self._transfers.addWidget(self._downloads[model])
-            shown = self._downloads[model]
-            shown.label.setText(f"Downloading {model}")
-            shown.figures.setText(f"{format_bytes(download.done_bytes)} of {format_bytes(download.total_bytes)}")
-            shown.bar.set(download.done_bytes, download.total_bytes)
+        self._downloads.draw()
         self._enable()
 
     def _enable(self) -> None:
@@ -168,11 +158,3 @@ class LoadedCard(Card):
     def _unloaded(self, results: list[Unloaded]) -> None:
         busy = [name for result in results for name in result.busy]
         self.notice.say(f"Still in use, so left loaded: {', '.join(busy)}." if busy else None, "warning")
-
-    def _cancel_download(self, model: str) -> None:
-        def asked(_: None) -> None:
-            if shown := self._downloads.get(model):
-                shown.cancel.relabel("Cancelling…")
-                shown.cancel.setEnabled(False)
-
-        self._context.bridge.call(lambda client: client.cancel_download(model), asked, self.notice.error)

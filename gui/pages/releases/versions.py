@@ -24,6 +24,7 @@ from .deploy_dialog import DeployDialog
 from .export_dialog import VersionExportDialog
 from .lineage import Lineage, LineageNode
 from .live_card import LiveCard
+from .publish_dialog import PublishDialog
 from .score_history import ScoreHistory
 
 _FACTS = ("Score", "From", "Data", "Recipe", "Adapter")
@@ -66,6 +67,7 @@ class VersionsTab(Page):
         self._job = JobStarter(context.bridge, self.notice)
         self._deploying = DeployDialog(context, self, self.notice)
         self._exporting = VersionExportDialog(context, self, self.notice)
+        self._publishing = PublishDialog(context, self, self.notice)
 
         self._live = LiveCard(context, self.notice)
 
@@ -81,6 +83,7 @@ class VersionsTab(Page):
         self._title = Line(kind="heading")
         self._deploy = Button("Deploy…", self._offer_deploy, icon="rocket-launch", kind="primary")
         self._export = Button("Export…", self._offer_export, icon="export")
+        self._publish = Button("Publish…", self._offer_publish, tip="Upload it to the Hugging Face Hub")
         self._run = Button("", lambda: self.context.go("Training", self._version and self._version.run), kind="quiet")
         benchmark = Button("Benchmark", self._open_benchmarks, icon="target")
         self._form = QFormLayout(horizontalSpacing=PAD, verticalSpacing=6)
@@ -88,7 +91,7 @@ class VersionsTab(Page):
         self._values = {title: Label(wrap=True) for title in _FACTS}
         for title, value in self._values.items():
             self._form.addRow(Label(title, tone="muted"), value)
-        buttons = row(self._deploy, benchmark, self._export, None)
+        buttons = row(self._deploy, benchmark, self._export, self._publish, None)
         details = card(row((self._title, 1), self._run), (scrolling(self._form), 1), buttons)
 
         beside = column((self.history, 1), (details, 1), gap=PAD)
@@ -177,12 +180,16 @@ class VersionsTab(Page):
         self._run.setVisible(bool(version and version.run))
         self._deploy.setEnabled(chosen != reading.release.live)
         self._export.setEnabled(version is not None)
+        self._publish.setEnabled(version is not None)
 
     def _offer_deploy(self) -> None:
         self._deploying.offer(self._name.value or "", self._chosen)
 
     def _offer_export(self) -> None:
         self._exporting.offer(f"{self._name.value}@{self._chosen}")
+
+    def _offer_publish(self) -> None:
+        self._publishing.offer(f"{self._name.value}@{self._chosen}")
 
     def _open_benchmarks(self) -> None:
         self.context.go("Releases", (self._name.value, "Benchmarks", self._chosen))

@@ -1,0 +1,1 @@
+"""Publishes a version's adapter to the Hugging Face Hub."""

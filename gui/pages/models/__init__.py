@@ -1,0 +1,1 @@
+"""The Models page: the Hub, and the models on disk."""
