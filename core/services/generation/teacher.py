@@ -25,7 +25,6 @@ from .checks import ReplyFormat, label_in
 
 _MAX_TOKENS = 2048
 """Generous, as a teacher may reason first, and a low limit would keep only the short answers."""
-_WRITING_TEMPERATURE = 0.8
 _VERDICTS = ("yes", "no")
 
 
@@ -82,11 +81,13 @@ class Teacher:
             self._task.check()
         return reply
 
-    def write(self, messages: Messages, key: str, each: dict[str, Any], count: int, item: int) -> WrittenList:
+    def write(
+        self, messages: Messages, key: str, each: dict[str, Any], count: int, item: int, temperature: float = 0.8
+    ) -> WrittenList:
         """Have it write a JSON object whose `key` lists `count` values, each of the schema `each`."""
         listed = {"type": "array", "items": each, "minItems": count, "maxItems": count}
         schema = {"type": "object", "properties": {key: listed}, "required": [key], "additionalProperties": False}
-        reply = self._ask(messages, _WRITING_TEMPERATURE, item, response_format=_response_format(schema))
+        reply = self._ask(messages, temperature, item, response_format=_response_format(schema))
         value = read_json_reply(reply.text)
         # Not every server enforces a schema.
         values = value.get(key) if isinstance(value, dict) else value
