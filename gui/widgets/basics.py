@@ -166,7 +166,8 @@ class Choice(QComboBox):
             with QSignalBlocker(self):
                 self.clear()
                 self.addItems([label for label, _ in options])
-                self.choose(chosen)
+                # Not a subclass's, which may take it for a new choice.
+                Choice.choose(self, chosen)
 
     @property
     def value(self) -> Any:
@@ -190,7 +191,8 @@ class Choice(QComboBox):
         self.initStyleOption(look)
         room = self.style().subControlRect(box, look, QStyle.SubControl.SC_ComboBoxEditField, self).width()
         room -= 0 if look.currentIcon.isNull() else look.iconSize.width() + 6
-        look.currentText = self.fontMetrics().elidedText(look.currentText, Qt.TextElideMode.ElideRight, room)
+        text = look.currentText or self.placeholderText()
+        look.currentText = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, room)
         painter = QStylePainter(self)
         with painter:
             painter.drawComplexControl(box, look)
