@@ -4,10 +4,11 @@ import html
 import itertools
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
+from typing import Any
 
-from greenroom.core.client import Benchmark, Device, Fit, Run, RunStage, SkippedRow
+from greenroom.core.client import Benchmark, Device, Fit, GenerationJob, Run, RunStage, SkippedRow
 from greenroom.core.common.units import format_bytes, format_duration, plural
 from greenroom.core.schema.evaluation import SHARES
 from greenroom.core.schema.names import BASE
@@ -132,6 +133,19 @@ def skips(listed: Sequence[SkippedRow], total: int) -> list[str]:
     lines = [f"{plural(count, 'row')} skipped, from row {first[reason]}: {reason}" for reason, count in common]
     rest = total - sum(count for _, count in common)
     return [*lines, f"{plural(rest, 'more row')} skipped."] if rest else lines
+
+
+def generation_size(job: GenerationJob) -> str:
+    """Return the total that a generation job's progress counts towards, with its unit."""
+    return plural(job.total, "row" if job.request.rows else "passage" if job.start == "documents" else "prompt")
+
+
+def row_origin(mark: Mapping[str, Any]) -> str:
+    """Describe a model-written row's confidence and source. A mark from a user's file may hold anything."""
+    confidence, page = mark.get("confidence"), mark.get("page")
+    sure = f"confidence {confidence:.0%}" if isinstance(confidence, int | float) else None
+    facts = (sure, mark.get("file"), page and f"page {page}", mark.get("heading"), mark.get("topic"), mark.get("style"))
+    return joined(*(one_line(str(fact)) for fact in facts if fact))
 
 
 def first_lines(lines: Sequence[str], count: int) -> list[str]:

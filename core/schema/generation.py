@@ -168,6 +168,12 @@ class TeacherHosts(Record):
     hosts: list[str] = Field(description="The other machines that the teacher's backends are on.")
 
 
+def split_labels(text: str) -> list[str]:
+    """Split typed labels at line ends, so that one may hold a comma; or else at commas, or at semicolons."""
+    separator = next((mark for mark in "\n,;" if mark in text.strip()), ",")
+    return [label.strip() for label in text.split(separator) if label.strip()]
+
+
 def leaving_notice(hosts: list[str]) -> str:
     """Return the sentence that tells a user that text goes to other machines. Empty if it does not."""
     return f"Your text will leave this machine: the teacher may be asked at {' and '.join(hosts)}." if hosts else ""

@@ -1,4 +1,4 @@
-"""The list of batches or trace sets, which the engine stores and a client runs, stops and resumes."""
+"""The list of batches, trace sets or generation jobs, which the engine stores and a client runs, stops and resumes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,14 @@ from typing import Generic, TypeVar
 
 from greenroom.core.client import Client
 from greenroom.core.schema.batches import Batch
+from greenroom.core.schema.generation import GenerationJob
 from greenroom.core.schema.traces import TraceSet
 
 from ..observe import Observable
 from .calls import BackgroundCall, Bridge
 from .store import Listing, WindowState
 
-T = TypeVar("T", bound=Batch | TraceSet)
+T = TypeVar("T", bound=Batch | TraceSet | GenerationJob)
 
 
 class JobListModel(Observable, Generic[T]):
@@ -53,7 +54,7 @@ class JobListModel(Observable, Generic[T]):
         if self._bridge.connected:
             self._feed.refresh()
 
-    def run(self, number: int, then: Callable[[T], object] | None = None) -> None:
+    def run(self, number: int, then: Callable[[T], object] | None = None, **options: object) -> None:
         def ended(result: T) -> None:
             self.keep(result)
             if then:
@@ -62,7 +63,7 @@ class JobListModel(Observable, Generic[T]):
         self._errors.pop(number, None)
         self._jobs[number] = started = self._bridge.start(
             "Starting",
-            lambda client, job: self._run(client, number, **job.hooks),
+            lambda client, job: self._run(client, number, **options, **job.hooks),
             ended,
             partial(self._errors.__setitem__, number),
         )

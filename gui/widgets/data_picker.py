@@ -37,11 +37,18 @@ class DatasetPicker(QWidget):
         self._recent = Choice(title)
         self._recent.activated.connect(lambda: self.choose_id(self._recent.value))
         self._job, self._notice = JobRow(), Notice()
-        browse = Button("Choose a file…", self._browse, icon="folder-open")
-        self._layout = column(captioned(title, row((self._recent, 1), browse, *extra)), self._job, self._notice)
+        self._layout = column(
+            captioned(title, row((self._recent, 1), self._browse_button(), *extra)), self._job, self._notice
+        )
         self.setLayout(self._layout)
         self.setAcceptDrops(True)
         watch(self, self._offer, context.store.datasets)
+
+    def _browse_button(self) -> Button:
+        return Button("Choose a file…", self._browse, icon="folder-open")
+
+    def _suits(self, dataset: Dataset) -> bool:
+        return True
 
     @property
     def importing(self) -> bool:
@@ -49,6 +56,9 @@ class DatasetPicker(QWidget):
 
     def add_file(self, path: Path) -> None:
         self.add(path.name, lambda client, job: client.add_dataset(path, **job.hooks))
+
+    def add_documents(self, paths: list[Path]) -> None:
+        self.add("documents", lambda client, job: client.add_documents(paths, **job.hooks))
 
     def add(
         self, name: str, work: Callable[[Client, BackgroundCall], Dataset], columns: dict[str, str] | None = None
@@ -84,7 +94,9 @@ class DatasetPicker(QWidget):
             self.changed.emit()
 
     def _offer(self) -> None:
-        known = {item.id: item for item in (*self._context.store.datasets.value, self.dataset) if item}
+        known = {
+            item.id: item for item in (*self._context.store.datasets.value, self.dataset) if item and self._suits(item)
+        }
         options = [(joined(item.label, format_bytes(item.bytes)), item.id) for item in known.values()]
         self._recent.offer([(self._unset, None), *options])
         self._recent.choose(self.dataset.id if self.dataset else None)
@@ -100,6 +112,27 @@ class DatasetPicker(QWidget):
     def dropEvent(self, event: QDropEvent) -> None:
         if path := dropped_path(event):
             self.add_file(path)
+
+
+class DocumentPicker(DatasetPicker):
+    """Picks documents that have been imported, or imports some. Plain text is cut into passages too."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "Documents to read", "Pick or drop PDF, Word, HTML, Markdown or text")
+
+    def _browse_button(self) -> Button:
+        dialogs = FileDialogs(self, self._context.preferences)
+        sources = {
+            "Files…": lambda: (paths := dialogs.documents()) and self.add_documents(paths),
+            "A folder…": lambda: (path := dialogs.folder("Choose a folder of documents")) and self.add_file(path),
+        }
+        return Button("Choose", icon="folder-open", tip="Documents, or a folder of them").with_menu(sources)
+
+    def _suits(self, dataset: Dataset) -> bool:
+        return dataset.is_passages
+
+    def add_file(self, path: Path) -> None:
+        self.add_documents([path])
 
 
 class DataPicker(DatasetPicker):

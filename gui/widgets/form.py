@@ -1,12 +1,13 @@
 """Forms: captioned inputs, a section that folds away, and inputs generated from a schema's fields."""
 
 import json
+from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ValidationError
 from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QCheckBox, QHBoxLayout, QLayout, QLineEdit, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QButtonGroup, QCheckBox, QHBoxLayout, QLayout, QLineEdit, QVBoxLayout, QWidget
 
 from greenroom.core.client import GreenroomError
 from greenroom.core.common.records import Input
@@ -37,6 +38,36 @@ class Fold(QWidget):
     def unfold(self, unfolded: bool = True) -> None:
         self._body.setVisible(unfolded)
         self._button.relabel(self._title, "caret-down" if unfolded else "caret-right")
+
+
+class OptionRow(QWidget):
+    """A row of buttons, of which at most one is down."""
+
+    changed = Signal()
+
+    def __init__(self, titles: Mapping[Any, str]) -> None:
+        super().__init__()
+        self._group = QButtonGroup(self)
+        self._buttons = {value: Button(title, self.changed.emit, kind="option") for value, title in titles.items()}
+        for button in self._buttons.values():
+            button.setCheckable(True)
+            self._group.addButton(button)
+        self.setLayout(row(*self._buttons.values(), gap=TIGHT))
+
+    @property
+    def value(self) -> Any:
+        return next((value for value, button in self._buttons.items() if button.isChecked()), None)
+
+    def choose(self, chosen: Any) -> None:
+        # An exclusive group never lets its last button up.
+        self._group.setExclusive(False)
+        for value, button in self._buttons.items():
+            button.setChecked(value == chosen)
+        self._group.setExclusive(True)
+
+    def focus(self) -> None:
+        if button := self._group.checkedButton():
+            button.setFocus()
 
 
 def _members(annotation: Any) -> list[Any]:

@@ -25,8 +25,10 @@ def availability(model: CatalogueModel) -> str:
 class ModelPicker(QWidget):
     edited = Signal()
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, advises: bool = True) -> None:
+        """The advice is on what to train here, so it is left out for a model that only answers."""
         super().__init__()
+        self._advises = advises
         self._context, machine = context, context.bridge.machine
         self.context_length = Value[int | None](None)
         self._chosen = Value("")
@@ -51,6 +53,7 @@ class ModelPicker(QWidget):
         base = captioned("Base model", row((self._models, 1), self._download))
         choices = row((base, 1), captioned("Quantization", self._quantization))
         self.setLayout(column(choices, self._other_row, self._about, self._advice, self._job, self._outcome, self._fit))
+        self._advice.setVisible(advises)
         store = context.store
         store.catalogue.changed.connect(self._offer)
         self._offer()
@@ -88,7 +91,9 @@ class ModelPicker(QWidget):
         catalogue = self._context.store.catalogue.value
         options = []
         for model in catalogue.models if catalogue else []:
-            suggested = "suggested" if catalogue and model.model == catalogue.suggestion.model else None
+            suggested = (
+                "suggested" if self._advises and catalogue and model.model == catalogue.suggestion.model else None
+            )
             label = joined(model_name(model.model), model.tier or "starter", availability(model), suggested)
             options.append((label, model.model))
         self._models.offer([*options, ("Another Hub id or a folder…", "")])

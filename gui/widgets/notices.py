@@ -67,7 +67,7 @@ class Notice(QFrame):
 class Empty(QWidget):
     """Says what a page is for and offers the next step."""
 
-    def __init__(self, icon: str, title: str, text: str, *buttons: Button) -> None:
+    def __init__(self, icon: str, title: str, text: str, *buttons: Button, aside: Sequence[QWidget] = ()) -> None:
         super().__init__()
         self.title, self.text = Label(title, "title", wrap=True), Label(text, tone="muted", wrap=True)
         for label in (self.title, self.text):
@@ -75,7 +75,8 @@ class Empty(QWidget):
         glyph = row(None, Glyph(icon, "accent", 44), None)
         offers = row(None, *buttons, None, margin=(0, GAP, 0, 0))
         words = centered(column(self.title, self.text), 460)
-        self.setLayout(column(None, glyph, words, offers, None, margin=MARGIN))
+        other = [row(None, *aside, None, margin=(0, MARGIN, 0, 0))] if aside else []
+        self.setLayout(column(None, glyph, words, offers, *other, None, margin=MARGIN))
 
 
 def ask(parent: QWidget, question: str, detail: str, answers: Mapping[str, Action], refuse: str = "Cancel") -> None:

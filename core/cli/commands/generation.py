@@ -9,7 +9,7 @@ import typer
 
 from ...client import Client, GeneratedRow, GenerationJob, InvalidInputError
 from ...common.home import user_path
-from ...schema.generation import DROP_CAUSES, SAMPLE_ROWS, leaving_notice
+from ...schema.generation import DROP_CAUSES, SAMPLE_ROWS, leaving_notice, split_labels
 from .. import output
 from ..common import connect, dataset, drop_none, group
 from ..options import DATA_HELP, EncodingOption, IdArgument, MapOption, YesOption, pairs
@@ -54,7 +54,7 @@ def generate(
         raise typer.BadParameter("Give --teacher NAME.")
     client, asks = connect(), not yes and not output.as_json and sys.stdin.isatty()
     options: dict[str, Any] = {
-        "labels": _labels(labels),
+        "labels": split_labels(labels),
         "json_schema": None if schema is None else _schema(schema),
         "examples": example or [],
         "map": pairs(columns, "--map"),
@@ -78,11 +78,6 @@ def generate(
     output.remark(*(f"{_show(row)}\n" for row in shown))
     _go_on(client, job, "Write the rest like these?", asks)
     _made(_run(client, job.id), warned)
-
-
-def _labels(text: str) -> list[str]:
-    separator = next((mark for mark in "\n,;" if mark in text.strip()), ",")
-    return [label.strip() for label in text.split(separator) if label.strip()]
 
 
 def _schema(given: str) -> Any:

@@ -22,6 +22,7 @@ from ...widgets.model_picker import ModelPicker
 from ...widgets.notices import Notice
 from ...wording import joined, one_line
 from .backends import BackendOrder
+from .starting_point import StartingPoint
 
 # One step below the lowest value, where a spin box shows its special text.
 _UNSET = -0.05
@@ -122,6 +123,9 @@ class Editor(QWidget):
         self._name_row = frame(captioned("Name", self._name))
         self._adapter_row = frame(captioned("Adapter folder", row((self._adapter, 1), browse)))
         self._save, self._revert = Button("Save", self._submit, kind="primary"), Button("Revert", self._reset)
+        self.start, self._only_create = StartingPoint(context), Button("Create", partial(self._submit, leads=False))
+        self._start_card = card(self.start)
+        self.start.changed.connect(self._enable)
         self._state, self.notice = Label(kind="small"), Notice()
         for field in (self._name, self._model, self._character, self._length, self.backends):
             field.edited.connect(self._enable)
@@ -133,23 +137,25 @@ class Editor(QWidget):
         about = (captioned("Description", self._description), captioned("System prompt", self._prompt))
         more = column(self._character, captioned("Context length (tokens)", self._length), gap=PAD)
         cards = (
+            self._start_card,
             card(self._name_row, *about, column(self._constrained, self._closed, gap=2), self._recording, gap=PAD),
             card(self._elsewhere, self._model, self._adapter_row, gap=PAD),
             card(self._order),
             card(Fold("Personality, judge’s rubric and context length", more)),
         )
         form = scrolling(column(*cards, None, gap=12))
-        self.setLayout(column((form, 1), self.notice, row(self._state, None, self._revert, self._save), gap=GAP + 4))
+        foot = row(self._state, None, self._revert, self._only_create, self._save)
+        self.setLayout(column((form, 1), self.notice, foot, gap=GAP + 4))
         ActionBinding(self, Command.SAVE, self._save.click, "Save the archetype")
         self.edit(None)
 
     def edit(self, archetype: Archetype | None) -> None:
         """Fill in the form; with None, for a new archetype."""
         self.archetype = archetype
-        for part in (self._name_row, self._adapter_row):
+        for part in (self._start_card, self._name_row, self._adapter_row):
             part.setVisible(archetype is None)
         self._revert.setVisible(archetype is not None)
-        self._save.relabel("Save" if archetype else "Create")
+        self.start.reset()
         self._name.set(None)
         self._adapter.clear()
         self._description.setText(archetype.description if archetype else "")
@@ -202,12 +208,19 @@ class Editor(QWidget):
 
     def _enable(self) -> None:
         wanted = self._changes() if self.archetype else self._name.value
-        self._save.setEnabled(bool(wanted and self._length.valid and self._model.model) and not self._saving)
+        ready = bool(wanted and self._length.valid and self._model.model) and not self._saving
+        leads = self.archetype is None and self.start.route is not None
+        obstacle = self.start.obstacle(self._description.text().strip()) if leads else None
+        self._save.relabel("Save" if self.archetype else self.start.verb)
+        self._save.setEnabled(ready and not obstacle)
+        self._only_create.setVisible(leads)
+        self._only_create.setEnabled(ready)
         self._revert.setEnabled(self.dirty)
         self._order.summary.setText(", then ".join(self.backends.value))
         remote = "Only other servers answer, so this base is downloaded only to train or benchmark."
         self._elsewhere.say(None if LOCAL in self.backends.value else remote)
-        self._state.setText("Unsaved changes" if self.archetype and self.dirty else "")
+        lack = obstacle or (None if wanted else "Give it a name.") if leads else None
+        self._state.setText("Unsaved changes" if self.archetype and self.dirty else lack or "")
 
     def _reset(self) -> None:
         self.edit(self._context.store.archetype(self.archetype.name) if self.archetype else None)
@@ -216,20 +229,26 @@ class Editor(QWidget):
         if folder := QFileDialog.getExistingDirectory(self, "Choose a PEFT adapter's folder"):
             self._adapter.setText(folder)
 
-    def _submit(self) -> None:
+    def _submit(self, leads: bool = True) -> None:
         existing = self.archetype
         name, adapter = existing.name if existing else self._name.value, self._adapter.text().strip() or None
         fields = self._values() | {"system_prompt": self._prompt.toPlainText() or None}
         create = partial(Client.add_archetype, adapter=adapter, **fields)
         save = partial(Client.edit_archetype, **self._changes()) if existing else create
         self._set_saving(True)
+        kept = self._lead_on if leads and not existing and self.start.route else self._kept
         self._context.bridge.call(
-            lambda client: save(client, name), self._kept, self.notice.error, always=lambda: self._set_saving(False)
+            lambda client: save(client, name), kept, self.notice.error, always=lambda: self._set_saving(False)
         )
 
     def _set_saving(self, saving: bool) -> None:
         self._saving = saving
         self._enable()
+
+    def _lead_on(self, archetype: Archetype) -> None:
+        page, subject = self.start.next_page(archetype, self._prompt.toPlainText().strip())
+        self._kept(archetype)
+        self._context.go(page, subject)
 
     def _kept(self, archetype: Archetype) -> None:
         self._context.store.keep_archetypes([archetype])

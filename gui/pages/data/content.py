@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from greenroom.core.client import DataReport
-from greenroom.core.schema.data import Content
+from greenroom.core.schema.data import MODEL_WRITTEN, Content
 
 _MESSAGE_LISTS = ("messages", "prompt", "chosen", "rejected")
 # The engine gives only the start of a long record, and half a text must not pass for all of it.
@@ -44,6 +44,12 @@ def other_fields(content: Content) -> list[str]:
     """Return the names of the fields that the passages leave out."""
     keys = [*content, *(key for _, message in _messages(content) for key in message)]
     return sorted(set(keys) - {*_MESSAGE_LISTS, "role", *(passage.key for passage in passages(content))})
+
+
+def mark_of(content: Content | None) -> dict[str, Any]:
+    """Return a row's `model_written` mark. Empty if it has none."""
+    mark = (content or {}).get(MODEL_WRITTEN)
+    return mark if isinstance(mark, dict) else {}
 
 
 def as_json(content: Content) -> str:

@@ -6,8 +6,9 @@ from functools import partial
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QSplitter, QWidget
 
-from greenroom.core.client import Client
+from greenroom.core.client import Client, DataReport, Dataset
 from greenroom.core.common.units import format_bytes, plural
+from greenroom.core.schema.data import MODEL_WRITTEN
 
 from ...bridge.data_inspection import DataInspection, TrainingFormSeed
 from ...context import Context
@@ -17,8 +18,9 @@ from ...widgets.basics import Button, Choice, Label, Line
 from ...widgets.column_mapper import ColumnMapper
 from ...widgets.layout import column, frame, row, scrolling, stack
 from ...widgets.notices import Notice, ask
-from ...wording import KINDS, joined
+from ...wording import KINDS, joined, one_line
 from .audit import AuditView
+from .content import mark_of
 from .dialogs import AddRowsDialog, LabelDialog, MergeDialog
 from .export import ExportDialog
 from .lengths import LengthsCard
@@ -79,6 +81,23 @@ _ENCODINGS = {
 }
 
 
+def _remarks(dataset: Dataset, report: DataReport | None) -> list[str]:
+    """Return the warnings. A generated dataset has one that names its teacher, and a copy of it is given one here."""
+    warnings = (report or dataset).warnings
+    teachers = (
+        {one_line(str(mark.get("teacher"))) for row in report.preview if (mark := mark_of(row))} if report else ()
+    )
+    if not teachers or any("model-written" in warning for warning in warnings):
+        return warnings
+    return [f"It has model-written rows, by {', '.join(sorted(teachers))}.", *warnings]
+
+
+def _is_least_certain_first(dataset: Dataset, report: DataReport | None) -> bool:
+    chances = [mark_of(row).get("confidence") for row in report.preview] if report and not dataset.sources else []
+    known = [chance for chance in chances if isinstance(chance, int | float)]
+    return len(known) > 1 and sorted(known) == chances
+
+
 class DatasetDetail(QWidget):
     recode = Signal(object, str)
     """A dataset, and the encoding that the user wants it read in."""
@@ -96,6 +115,8 @@ class DatasetDetail(QWidget):
         self._add = Button("", icon="plus", tip="Add rows, or merge with another dataset").with_menu(entries)
         remove = Button("", self._ask_remove, icon="trash", kind="quiet", tip="Remove dataset")
         self.notice, self._warnings = Notice(), Remarks()
+        self._order = Line("The rows that the teacher was least certain of come first: review from the top.", "small")
+        self._order.hide()
         self._encoding = Choice("Encoding")
         self._encoding.setToolTip("The encoding that the text is read in. Another makes another dataset.")
         self._encoding.setMinimumContentsLength(12)
@@ -113,7 +134,7 @@ class DatasetDetail(QWidget):
         self.audit = AuditView(context, inspection)
         self._views = stack(self._panes, self.audit)
         buttons = (self._encoding, self._add, self._auditing, self._export, self._train, remove)
-        heading = column(row(self._title, self._kind, None, *buttons), self._about, self._warnings, gap=2)
+        heading = column(row(self._title, self._kind, None, *buttons), self._about, self._warnings, self._order, gap=2)
         page = column(heading, self.notice, self._mapper, (self._views, 1000), None, gap=12, margin=MARGIN)
         self.setLayout(column(scrolling(page)))
         watch(self, self._draw, inspection)
@@ -133,7 +154,8 @@ class DatasetDetail(QWidget):
             counts += [f"{report.held_out_rows:,} held out"] if report.held_out_rows else []
         edits = f"{plural(dataset.changed_rows, 'row')} changed, so the columns are fixed" if dataset.original else None
         self._about.setText(joined(*counts, format_bytes(dataset.bytes), edits))
-        self._warnings.set((report or dataset).warnings)
+        self._warnings.set(_remarks(dataset, report))
+        self._order.setVisible(_is_least_certain_first(dataset, report))
         # Unicode is known for certain; any other encoding is a guess or a choice.
         self._encoding.setVisible(bool(dataset.encoding) and not dataset.original)
         offered = {**dict.fromkeys(filter(None, [dataset.encoding]), "as read"), **_ENCODINGS}
@@ -142,6 +164,7 @@ class DatasetDetail(QWidget):
         for button in (self._add, self._auditing, self._export, self._train):
             button.setEnabled(report is not None and inspection.confirmed)
         self._views.setVisible(not inspection.problem)
+        self._show_mapper()
         if self._auditing.isChecked() and (inspection.problem or not inspection.confirmed):
             # Its columns must be settled first.
             self._auditing.setChecked(False)
@@ -152,6 +175,11 @@ class DatasetDetail(QWidget):
         """Tell whether an edit may be on its way, which takes the dataset's place in the list."""
         return self.rows.editing or self.audit.saving or any(one.isVisible() for one in self.findChildren(LabelDialog))
 
+    def announce(self, summary: str, warnings: Sequence[str]) -> None:
+        """Show a notice about the dataset that has just been opened."""
+        self._draw()
+        self.notice.report(summary, warnings)
+
     def show_audit(self) -> None:
         self._auditing.setChecked(True)
         self._turn()
@@ -159,8 +187,14 @@ class DatasetDetail(QWidget):
     def _turn(self) -> None:
         is_audit = self._auditing.isChecked()
         self._auditing.relabel(*(("Rows", "table") if is_audit else ("Audit", "checks")))
-        self._mapper.setVisible(not is_audit)
+        self._show_mapper()
         self._views.setCurrentWidget(self.audit if is_audit else self._panes)
+
+    def _show_mapper(self) -> None:
+        dataset, report = self._inspection.dataset, self._inspection.report
+        # Generated rows have one sensible map, and their review needs the room.
+        is_settled = dataset and report and MODEL_WRITTEN in dataset.columns and report.map == dataset.guess
+        self._mapper.setVisible(not self._auditing.isChecked() and not is_settled)
 
     def _extend(self, kind: type[AddRowsDialog | MergeDialog]) -> None:
         if data := self._inspection.data:

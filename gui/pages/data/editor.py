@@ -8,7 +8,7 @@ from PySide6.QtGui import QTextOption
 from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
 
 from greenroom.core.client import DataReport, RowDetail
-from greenroom.core.schema.data import Content
+from greenroom.core.schema.data import MODEL_WRITTEN, Content
 
 from ...theme import GAP, PAD, theme
 from ...widgets.basics import Label, shortcut, text_edit
@@ -48,6 +48,8 @@ class RowEditor(Dialog):
         super().__init__(parent, "Edit a row", "Save row")
         self._save, self._index = save, 0
         self._content: Content = {}
+        self._kept: Content = {}
+        """A model-written row's mark and group, which are not the user's to edit."""
         self._fields: list[tuple[Passage, QPlainTextEdit, str]] = []
         self._reason, self._source = Notice(dismissable=False), text_edit("The record in the file")
         self._source.setReadOnly(True)
@@ -69,6 +71,8 @@ class RowEditor(Dialog):
 
     def edit(self, detail: RowDetail, columns: list[str], report: DataReport) -> None:
         self._index, self._content = detail.index, detail.content or draft(detail.source, columns, report)
+        kept = (MODEL_WRITTEN, "group") if MODEL_WRITTEN in self._content else ()
+        self._kept = {key: self._content.pop(key) for key in kept if key in self._content}
         self.title.setText(f"{'Edit' if detail.content else 'Fix'} row {detail.row:,}")
         told = f"Skipped because {detail.reason}." if detail.state == "skipped" else None
         self._reason.say("This row is excluded. Saving brings it back." if detail.state == "excluded" else told)
@@ -88,7 +92,7 @@ class RowEditor(Dialog):
     def proceed(self) -> None:
         if self._read(self.tabs.currentIndex()):
             self.submit.setEnabled(False)
-            self._save(self._index, self._content)
+            self._save(self._index, self._content | self._kept)
 
     def _switch_to(self, tab: int) -> None:
         with QSignalBlocker(self.tabs):

@@ -1,12 +1,13 @@
 """The selected row as the trainer is given it, token by token; as plain text where it has no tokens."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PySide6.QtGui import QFont, QTextCharFormat, QTextCursor, QTextOption
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, GreenroomError, RowDetail, RowSummary, TokenSequence, TokenView
+from greenroom.core.schema.data import MODEL_WRITTEN
 
 from ...bridge.calls import Bridge
 from ...bridge.data_inspection import DataInspection
@@ -14,8 +15,8 @@ from ...observe import Value, watch
 from ...theme import TIGHT, theme
 from ...widgets.basics import CodeView, Label
 from ...widgets.layout import card, column, frame, row
-from ...wording import joined
-from .content import passages
+from ...wording import joined, one_line, row_origin
+from .content import mark_of, passages
 from .lengths import LengthSettings
 
 # Laying out more than this would hold up the window.
@@ -68,6 +69,14 @@ class TokenText(CodeView):
             cursor.insertText(_shortened(text), QTextCharFormat())
         self._end(cursor)
 
+    def add_text(self, title: str, text: str) -> None:
+        cursor = QTextCursor(self.document())
+        cursor.movePosition(QTextCursor.MoveOperation.End)
+        cursor.beginEditBlock()
+        self._head(cursor, title)
+        cursor.insertText(_shortened(text), QTextCharFormat())
+        self._end(cursor)
+
     def _begin(self) -> QTextCursor:
         self.clear()
         cursor = QTextCursor(self.document())
@@ -110,8 +119,9 @@ class TokensCard(QWidget):
         self.shown = Value[TokenView | _Plain | None](None)
         self._title, self.text = Label(kind="heading"), TokenText()
         self._legend = frame(row(*(Label(word, "token", use) for use, word in USES.items()), gap=TIGHT))
-        self._remark = Label(kind="small", wrap=True)
-        self.setLayout(column(card(row(self._title, None, self._legend), self._remark, (self.text, 1))))
+        self._remark, self._origin = Label(kind="small", wrap=True), Label(kind="small", wrap=True)
+        self._mark: dict[str, Any] = {}
+        self.setLayout(column(card(row(self._title, None, self._legend), self._origin, self._remark, (self.text, 1))))
         watch(self, self._ask, inspection, current, measure, pause_ms=PAUSE_MS)
         watch(self, self._draw, self.shown, theme())
 
@@ -123,7 +133,7 @@ class TokensCard(QWidget):
         self._bridge.forget(self)
         self._title.setText(f"Row {current.row:,}" if current else "Row")
         if not (data and current):
-            self.shown.set(None)
+            self._arrived((None, {}))
             return
 
         if self.shown.value is None:
@@ -141,7 +151,16 @@ class TokensCard(QWidget):
                     problem = str(error)
             return _Plain(client.data_row(data.dataset, current.index, map=data.columns), problem)
 
-        self._bridge.call(fetch, self.shown.set, self._failed, key=self)
+        def with_mark(client: Client) -> tuple[TokenView | _Plain, dict[str, Any]]:
+            if MODEL_WRITTEN not in data.dataset.columns:
+                return fetch(client), {}
+            return fetch(client), mark_of(client.data_row(data.dataset, current.index, map=data.columns).content)
+
+        self._bridge.call(with_mark, self._arrived, self._failed, key=self)
+
+    def _arrived(self, found: tuple[TokenView | _Plain | None, dict[str, Any]]) -> None:
+        shown, self._mark = found
+        self.shown.set(shown)
 
     def _failed(self, message: str) -> None:
         self.text.clear()
@@ -161,3 +180,7 @@ class TokensCard(QWidget):
                 self.text.show_texts(texts or [("The record in the file", detail.source)])
             case None:
                 self.text.clear()
+        mark = self._mark
+        self._origin.say(joined(f"By {one_line(str(mark.get('teacher')))}", row_origin(mark)) if mark else None)
+        if passage := mark.get("passage"):
+            self.text.add_text("Its passage", str(passage))

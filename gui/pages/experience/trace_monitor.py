@@ -12,7 +12,7 @@ from greenroom.core.schema.traces import Standing, Trace, TraceSet, TraceTrainin
 from ...bridge.calls import BackgroundCall
 from ...context import Context
 from ...widgets.basics import Button, Label, Line, page_buttons
-from ...widgets.job_monitor import LINES_SHOWN, JobKind, JobMonitor
+from ...widgets.job_monitor import LINES_SHOWN, ExportingJobMonitor, JobExport, JobKind
 from ...widgets.layout import column, row
 from ...widgets.table import Column, RecordTable
 from ...wording import figure, first_lines, joined, one_line
@@ -89,12 +89,16 @@ class TraceList(QWidget):
 
 _KIND = JobKind(
     name="trace set",
-    item="trace",
     activity="Tracing",
+    after_delete="Its trajectories and any pairs stay.",
+    stop=Client.stop_trace_set,
+    delete=Client.delete_trace_set,
+)
+_EXPORT = JobExport(
+    item="trace",
     stem="tasks",
     formats={"csv": "CSV, as npcpy writes it", "jsonl": "JSON Lines, in full"},
-    after_delete="Its trajectories and any pairs stay.",
-    calls=(Client.stop_trace_set, Client.export_traces, Client.delete_trace_set),
+    write=Client.export_traces,
 )
 
 
@@ -113,9 +117,9 @@ _STANDINGS: list[Column[Standing]] = [
 ]
 
 
-class TraceMonitor(JobMonitor[TraceSet]):
+class TraceMonitor(ExportingJobMonitor[TraceSet]):
     def __init__(self, context: Context, run: Callable[[int], None]) -> None:
-        super().__init__(context, run, _KIND)
+        super().__init__(context, run, _KIND, _EXPORT)
         self._about = Line()
         self._train = Button("Train by DPO", icon="graduation-cap", tip="Pair each task's best and worst, and train")
         self._learners = QMenu(self)

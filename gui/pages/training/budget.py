@@ -4,18 +4,16 @@ from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, Run
 from greenroom.core.client.run_text import describe_share, describe_spending
-from greenroom.core.schema.budget import Budget, BudgetKeys, dollars
+from greenroom.core.schema.budget import Budget, dollars
 
 from ...context import Context
 from ...theme import TIGHT
 from ...widgets.basics import Label
+from ...widgets.caps import CapFields
 from ...widgets.dialog import SavingDialog
-from ...widgets.form import FieldInput, side_by_side
 from ...widgets.layout import column
 from ...widgets.stat_row import StatRow
 from ...wording import number
-
-_CAPS = {"cap_calls": "Calls", "cap_tokens": "Tokens", "cap_cost": "Cost ($)"}
 
 
 def _about(count: int) -> str:
@@ -46,18 +44,17 @@ class CapsDialog(SavingDialog):
     def __init__(self, context: Context, parent: QWidget, run: Run) -> None:
         super().__init__(context, parent, f"The caps of run {run.run}", "Save and resume", "play-fill")
         self._run = run.run
-        self._fields = [FieldInput(BudgetKeys, key, title, unset="No cap") for key, title in _CAPS.items()]
-        for field in self._fields:
-            field.set(getattr(run.recipe, field.name))
-            field.edited.connect(self.enable)
+        self._caps = CapFields()
+        self._caps.set(run.recipe)
+        self._caps.edited.connect(self.enable)
         spent = f"It has spent {describe_spending(run) or 'nothing'}. A cap counts from the start of the run."
-        self.fill(Label(spent, "small", wrap=True), side_by_side(*self._fields), None)
+        self.fill(Label(spent, "small", wrap=True), self._caps, None)
 
     def ready(self) -> bool:
-        return all(field.valid for field in self._fields)
+        return self._caps.valid
 
     def proceed(self) -> None:
-        run, caps = self._run, {field.name: field.value for field in self._fields}
+        run, caps = self._run, self._caps.values
 
         def work(client: Client) -> Run:
             client.set_run_caps(run, **caps)

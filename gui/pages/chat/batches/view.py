@@ -18,7 +18,7 @@ from ....observe import watch
 from ....theme import MARGIN, PAD
 from ....widgets.basics import Button, Label, Line
 from ....widgets.data_picker import DataPicker
-from ....widgets.job_monitor import LINES_SHOWN, JobKind, JobMonitor
+from ....widgets.job_monitor import LINES_SHOWN, ExportingJobMonitor, JobExport, JobKind
 from ....widgets.layout import card, centered, column, frame, row, scrolling, stack
 from ....widgets.notices import JobStarter, Notice
 from ....widgets.sampling import SamplingFields
@@ -26,6 +26,7 @@ from ....widgets.sidebar_list import SidebarEntry, SidebarList
 from ....widgets.target_list import TargetList
 from ....wording import joined
 from .items import Items
+from .training import TrainOnBatchDialog
 
 _PURPOSE = (
     "Each row's prompt goes to every ticked archetype, and chat messages are answered first. "
@@ -81,12 +82,13 @@ class BatchForm(QWidget):
 
 _KIND = JobKind(
     name="batch",
-    item="result",
     activity="Answering",
-    stem="batch",
-    formats={"jsonl": "JSON Lines", "csv": "CSV"},
     after_delete="Results that were not exported are lost.",
-    calls=(Client.stop_batch, Client.export_batch, Client.delete_batch),
+    stop=Client.stop_batch,
+    delete=Client.delete_batch,
+)
+_EXPORT = JobExport(
+    item="result", stem="batch", formats={"jsonl": "JSON Lines", "csv": "CSV"}, write=Client.export_batch
 )
 
 
@@ -96,14 +98,16 @@ def _tally(batch: Batch) -> str:
     return joined(f"{batch.answered:,} of {batch.total:,} answered", failed, cut)
 
 
-class BatchMonitor(JobMonitor[Batch]):
+class BatchMonitor(ExportingJobMonitor[Batch]):
     def __init__(self, context: Context, run: Callable[[int], None]) -> None:
-        super().__init__(context, run, _KIND)
+        super().__init__(context, run, _KIND, _EXPORT)
         self._title, self._tally = Line(kind="title"), Line(kind="small")
         self._who, self._options = Line(), Line(kind="small")
         self.items = Items(context)
-        heading = row(self._title, self._status, (self._tally, 1), self._resume, self._export, self._delete)
-        about = frame(column(self._who, self._options, self._remarks, gap=2))
+        self._training = TrainOnBatchDialog(context, self)
+        self._train = Button("Train on this", self._offer_training, icon="graduation-cap")
+        heading = row(self._title, self._status, None, self._resume, self._train, self._export, self._delete)
+        about = frame(column(self._who, self._tally, self._options, self._remarks, gap=2))
         parts = (heading, about, self._progress, self._job, self.problems, self.notice, (self.items, 1))
         self.setLayout(column(*parts, margin=MARGIN))
 
@@ -120,7 +124,12 @@ class BatchMonitor(JobMonitor[Batch]):
         self.problems.error("\n".join(filter(None, [error, *problems])))
         self._resume.relabel("Resume" if status == "stopped" else "Retry the failed")
         self._resume.setVisible(status != "running" and batch.answered < batch.total)
+        self._train.setVisible(status == "completed" and batch.answered > 0)
         self.items.draw(batch)
+
+    def _offer_training(self) -> None:
+        if self._shown:
+            self._training.offer(self._shown)
 
 
 _COLORS = {"running": "accent", "stopped": "warning", "completed": "faint"}

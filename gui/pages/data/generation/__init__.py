@@ -1,0 +1,1 @@
+"""Having a teacher generate a dataset: the form, its sample, and the job."""
