@@ -18,7 +18,7 @@ from ..observe import watch
 from ..wording import joined
 from .basics import Button, Choice
 from .column_mapper import ColumnMapper
-from .files import FileDialogs, dropped_path, holds_archetypes
+from .files import FileDialogs, dropped_documents, dropped_path, holds_archetypes
 from .form import captioned
 from .layout import column, row
 from .notices import JobRow, Notice
@@ -107,11 +107,13 @@ class DatasetPicker(QWidget):
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         path = dropped_path(event)
-        event.setAccepted(path is not None and not holds_archetypes(path))
+        event.setAccepted(not holds_archetypes(path) if path else bool(dropped_documents(event)))
 
     def dropEvent(self, event: QDropEvent) -> None:
         if path := dropped_path(event):
             self.add_file(path)
+        elif documents := dropped_documents(event):
+            self.add_documents(documents)
 
 
 class DocumentPicker(DatasetPicker):
@@ -121,12 +123,16 @@ class DocumentPicker(DatasetPicker):
         super().__init__(context, "Documents to read", "Pick or drop PDF, Word, HTML, Markdown or text")
 
     def _browse_button(self) -> Button:
-        dialogs = FileDialogs(self, self._context.preferences)
-        sources = {
-            "Files…": lambda: (paths := dialogs.documents()) and self.add_documents(paths),
-            "A folder…": lambda: (path := dialogs.folder("Choose a folder of documents")) and self.add_file(path),
-        }
+        sources = {"Files…": self._browse, "A folder…": self._browse_folder}
         return Button("Choose", icon="folder-open", tip="Documents, or a folder of them").with_menu(sources)
+
+    def _browse(self) -> None:
+        if paths := FileDialogs(self, self._context.preferences).documents():
+            self.add_documents(paths)
+
+    def _browse_folder(self) -> None:
+        if path := FileDialogs(self, self._context.preferences).folder("Choose a folder of documents"):
+            self.add_documents([path])
 
     def _suits(self, dataset: Dataset) -> bool:
         return dataset.is_passages

@@ -8,7 +8,7 @@ import time
 
 import pytest
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QLabel
+from PySide6.QtWidgets import QFileDialog, QLabel
 
 from greenroom.core.client import Client
 from tests.support.aux_models import playing
@@ -100,7 +100,7 @@ def test_a_file_without_answers_leads_from_new_archetype_to_a_scored_version(cli
 
 
 def test_documents_end_in_a_version_and_a_row_keeps_its_mark_and_shows_no_markup(
-    client, teach, student, user, tmp_path
+    client, teach, student, user, tmp_path, monkeypatch
 ):
     teach(teacher=Capable())
     folder = handbook(tmp_path, files=6, sections=1)
@@ -109,7 +109,8 @@ def test_documents_end_in_a_version_and_a_row_keeps_its_mark_and_shows_no_markup
     dialog = generate(user)
     user.click("Documents")
     user.pick("Teacher", "teacher")
-    user.drop(folder, dialog.form.documents)
+    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(folder))
+    user.menu("Choose", "A folder…")
     user.click("Put the passage in the prompt")
     user.click("Write a sample")
     user.button("Write the rest")
@@ -183,6 +184,25 @@ def test_a_labelled_file_goes_to_training_and_nothing_yet_to_chat(client, user, 
         # The listing comes in another order, which must not bring back the archetype of the Training form.
         user.wait(lambda name=name: [one.name for one in user.store.archetypes.value][-2:] == [name, "student"])
         assert (user.window.current, user.store.current.value) == (page, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "end"),
+    [("a.txt", [], ""), ("a.csv", ["text"], ""), ("a.csv", ["message"], ""), ("a.csv", ["prompt,response"], ",")],
+)
+def test_messages_go_to_a_teacher_however_they_were_saved(client, teach, user, tiny_base, tmp_path, name, header, end):
+    teach(teacher=Capable())
+    texts, path = messages(8), tmp_path / name
+    path.write_text("\n".join([*header, *(text + end for text in texts)]), encoding="utf-8")
+    new_archetype(user, tiny_base, "A file")
+    user.drop(path, user.window.page("Archetypes").editor.start.data)
+    user.wait(lambda: user.offers("Confirm columns") or user.offers("Create and generate"))
+    if user.offers("Confirm columns"):
+        user.click("Confirm columns")
+    user.click("Create and generate")
+    user.click("Write a sample")
+    user.button("Write the rest")
+    assert [row.question for row in user.window.page("Data").generator.rows.rows] == texts[:5]
 
 
 def test_a_newcomer_adds_a_teacher_or_uses_the_students_own_base(client, user, tiny_base):

@@ -56,8 +56,9 @@ class StartingPoint(QWidget):
     @property
     def route(self) -> str | None:
         """Return the user's answer, with a file told apart by what it holds."""
-        if self._has.value != "file":
-            return self._has.value
+        answer: str | None = self._has.value
+        if answer != "file":
+            return answer
         if self.data.dataset and self.data.dataset.is_passages:
             return "documents"
         return "prompts" if self._lacks_answers and self._teach.isChecked() else "file"

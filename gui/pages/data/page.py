@@ -25,10 +25,9 @@ from .importer import Importer
 
 _PURPOSE = (
     "Drop a file or a folder on the window to see exactly what would be learned from it. "
-    "Greenroom reads CSV, TSV, JSON, JSON Lines, Excel, Parquet, Arrow and plain text."
+    "Greenroom reads CSV, TSV, JSON, JSON Lines, Excel, Parquet, Arrow and plain text, "
+    "and cuts PDF, Word, HTML and Markdown documents into passages."
 )
-
-
 _GENERATE = "Have a teacher model write a dataset from prompts, documents or a description"
 
 
@@ -41,12 +40,12 @@ def _entry(listed: Dataset | GenerationJob) -> SidebarEntry:
 
 def _dataset_entry(dataset: Dataset) -> SidebarEntry:
     extent = f"{dataset.changed_rows:,} changed" if dataset.original else format_bytes(dataset.bytes)
-    detail = joined(plural(dataset.records, "record"), extent, dataset.encoding)
+    detail = joined(plural(dataset.records, "passage" if dataset.is_passages else "record"), extent, dataset.encoding)
     return SidebarEntry(dataset.name, detail, "accent" if dataset.original else "faint")
 
 
 class DataPage(Page):
-    """Opens a `Path` to import, a `Dataset`, `MappedData`, or "Audit" with one of those.
+    """Opens a `Path` or a list of documents to import, a `Dataset`, `MappedData`, or "Audit" with one of those.
 
     A `GenerationFormSeed` opens Generate. Its jobs are listed above the datasets until they have made their own.
     """
@@ -100,6 +99,8 @@ class DataPage(Page):
                 self._show_job(subject.id)
             case Path():
                 self.importer.add(subject)
+            case list():
+                self.importer.add_documents(subject)
             # The listing may bring a new import, and have it opened, before the import itself answers.
             case Dataset() if subject != self.inspection.dataset:
                 self.inspection.open(subject)

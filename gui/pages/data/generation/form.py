@@ -20,7 +20,7 @@ from ....widgets.basics import Choice, Label, check_box, text_edit
 from ....widgets.caps import CapFields
 from ....widgets.data_picker import DataPicker, DocumentPicker
 from ....widgets.form import FieldInput, Fold, OptionRow, captioned, side_by_side
-from ....widgets.layout import column, frame, row
+from ....widgets.layout import Item, column, frame, row
 from .teacher import TeacherPicker
 
 _STARTS: dict[FormStart, str] = {"prompts": "Prompts", "documents": "Documents", "description": "A description"}
@@ -82,7 +82,7 @@ class GenerationForm(QWidget):
             "json_schema": frame(captioned("JSON schema", self._schema)),
         }
         self._more = Fold("Caps and more", column(self._caps, side_by_side(self._length, self._name)))
-        parts = (
+        parts: tuple[Item, ...] = (
             column(captioned("Start from", self._start), self._about, gap=TIGHT),
             *self._sources.values(),
             self.teacher,

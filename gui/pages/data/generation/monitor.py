@@ -78,7 +78,7 @@ class GenerationMonitor(JobMonitor[GenerationJob]):
             self._context.bridge.call(partial(first_rows, job=found.id), self.rows.set, self.notice.error, key=self)
 
     def _go_on(self, number: int) -> None:
-        self._jobs.run(number, **self._caps.values)
+        self._jobs.run(number, None, **self._caps.values)
 
     def _make_dataset(self) -> None:
         if found := self._shown:
