@@ -11,10 +11,20 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFileDialog, QLabel
 
 from greenroom.core.client import Client
+from tests.gui.tour import calm
+from tests.gui.user import PATIENCE_MS
 from tests.support.aux_models import playing
 from tests.support.teachers import LABELS, Capable, certain, handbook, label_of, messages, unlabelled
 
 MARKUP = '<b>Bold</b> <img src="x.png"> &amp;'
+
+
+@pytest.fixture
+def open_window(open_window, qtbot):
+    """The Data page counts tokens behind the dialog, which on a new engine takes longer than a closing window waits."""
+    yield open_window
+    turns = calm()
+    qtbot.waitUntil(lambda: next(turns, "ended") == "ended", timeout=PATIENCE_MS)
 
 
 @pytest.fixture
