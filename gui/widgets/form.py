@@ -48,7 +48,7 @@ class OptionRow(QWidget):
     def __init__(self, titles: Mapping[Any, str]) -> None:
         super().__init__()
         self._group = QButtonGroup(self)
-        self._buttons = {value: Button(title, self.changed.emit, kind="option") for value, title in titles.items()}
+        self._buttons = {value: Button(title, self._picked, kind="option") for value, title in titles.items()}
         for button in self._buttons.values():
             button.setCheckable(True)
             self._group.addButton(button)
@@ -64,6 +64,12 @@ class OptionRow(QWidget):
         for value, button in self._buttons.items():
             button.setChecked(value == chosen)
         self._group.setExclusive(True)
+
+    def _picked(self) -> None:
+        # Or the focus ring on another button would look like a second choice.
+        if any(button.hasFocus() for button in self._buttons.values()):
+            self.focus()
+        self.changed.emit()
 
     def focus(self) -> None:
         if button := self._group.checkedButton():

@@ -106,7 +106,8 @@ def test_a_file_without_answers_leads_from_new_archetype_to_a_scored_version(cli
     version = train(client, user)
     assert version.provenance.dataset == job.dataset
     assert list(version.provenance.model_written) == ["teacher@base"]
-    assert user.wait(lambda: client.archetype("student").versions[0].benchmark).n
+    run = client.run(version.run)
+    user.sees(f"It scored {run.shown(run.score)} on {run.validation_rows} held-out rows")
 
 
 def test_documents_end_in_a_version_and_a_row_keeps_its_mark_and_shows_no_markup(
