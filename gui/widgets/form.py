@@ -67,7 +67,7 @@ class OptionRow(QWidget):
 
     def _picked(self) -> None:
         # Or the focus ring on another button would look like a second choice.
-        if any(button.hasFocus() for button in self._buttons.values()):
+        if self.window().focusWidget() in self._buttons.values():
             self.focus()
         self.changed.emit()
 
