@@ -100,7 +100,11 @@ def reward_averages(run: Run) -> str:
 
 
 def stage_summary(number: int, stage: RunStage) -> str:
-    noun = {"sft": "row", "dpo": "pair", "grpo": "prompt"}[stage.method] if stage.dataset else "sequence"
+    noun = (
+        {"sft": "row", "dpo": "pair", "grpo": "prompt", "distill": "prompt"}[stage.method]
+        if stage.dataset
+        else "sequence"
+    )
     rows = plural(stage.train_rows, noun)
     return f"Stage {number}: {stage.title}, {plural(stage.steps, 'step')} on {rows} of {stage.dataset_name}."
 

@@ -72,7 +72,7 @@ class Sampler:
 
     def write(
         self,
-        adapter: "Adapter",
+        adapter: "Adapter | None",
         requests: list[SampleRequest],
         temperature: float,
         check: Callable[[], None],

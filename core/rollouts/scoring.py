@@ -90,6 +90,14 @@ class Scorer:
         return {"reward": total, "rewards": rewards, "explanation": verdict and verdict.explanation}
 
 
+def unscored(groups: Sequence[Sequence[EpisodeResult]], kind: RolloutKind, step: int) -> list[list[Experience]]:
+    """Turn groups into experience with no reward, for distillation."""
+    return [
+        [Experience(rollout=record(played, kind, step, number), tracks=[played.track]) for played in group]
+        for number, group in enumerate(groups)
+    ]
+
+
 def _verdicts(judge: Judge, groups: Sequence[Sequence[EpisodeResult]]) -> list[JudgeScore | None]:
     conversations = [[[*played.prefix, *played.rest] for played in group] for group in groups if group]
     with ThreadPoolExecutor(_GROUPS_JUDGED_AT_ONCE, "judge") as threads:

@@ -123,6 +123,7 @@ class Provenance(Record):
     best_step: int | None = Field(default=None, description="The step whose weights it has.")
     picked_from: int = Field(default=1, description="How many steps and runs it was picked from, by held-out rows.")
     refit_rows: int = Field(default=0, description="Held-out rows that it learned at the end, once it had been scored.")
+    distilled_from: list[str] = Field(default=[], description="Its teachers in distillation, as NAME@VERSION.")
     recipe: dict[str, Any]
 
 

@@ -9,7 +9,7 @@ from ..common.operation import Progress
 from ..common.records import Input, Record, form_field
 from .archetypes import Caller
 from .evaluation import Verdict
-from .recipe import Count, Method, Recipe, with_preset
+from .recipe import Count, Recipe, with_preset
 from .status import Check
 from .training import RunStatus
 
@@ -31,7 +31,9 @@ class AutomationSettings(Input):
     min_groups: Count = form_field(10, "Scenario groups", "Different scenarios needed among the new trajectories.")
     min_quality: float = form_field(0.95, "Data quality", "The share of data checks that must pass.", ge=0, le=1)
     judge_model: str | None = form_field(None, "Judge", "The archetype that scores trajectories.", max_length=100)
-    method: Method = form_field("sft", "Method", "SFT trains on good replies, DPO on pairs, GRPO on scored groups.")
+    method: Literal["sft", "dpo", "grpo"] = form_field(
+        "sft", "Method", "SFT trains on good replies, DPO on pairs, GRPO on scored groups."
+    )
     min_reward: float = form_field(0.7, "Minimum score", "For SFT: only replies with at least this score are used.")
     min_gap: float = form_field(0.4, "Minimum score gap", "For DPO: how far apart a pair's scores must be.", gt=0)
     continue_from: Count = form_field(1000, "Examples to continue", "With this many, start from the best version.")

@@ -17,9 +17,11 @@ HELD_OUT = "held-out"
 ONE_OFF = "one-off"
 """The suite name of a score that belongs to no suite."""
 EXACT, JSON_FIELDS, LOSS, EPISODES = "exact", "json_fields", "loss", "episodes"
+AGREEMENT = "agreement"
+"""The share of a teacher's tokens that its student would write too."""
 ANSWER_CHECKS = frozenset((EXACT, JSON_FIELDS, "last_number", "contains", "regex", "json_schema"))
 """Rewards that find an answer right or wrong."""
-SHARES = ANSWER_CHECKS | {JUDGE}
+SHARES = ANSWER_CHECKS | {JUDGE, AGREEMENT}
 """Metrics that are a share of the items, and are shown as percentages."""
 CHANGES_LISTED = 250
 Outcome = Literal["passed", "failed", "not_shown"]

@@ -12,6 +12,8 @@ from .backends import ServerUrl
 RoleStatus = Literal["running", "require_sync", "waiting_sync", "stopped"]
 VLLM_KEYS = ("vllm_server_base_url", "vllm_group_port")
 """The keys that only the sync method nccl reads."""
+SYNC_KEYS = ("storage_type", "sync_style", "sync_interval", "sync_offset", "max_staleness")
+"""The keys that schedule rollouts, which distillation reads too."""
 _ALIASES = {"offline": "checkpoint", "online": "nccl"}
 
 

@@ -29,7 +29,8 @@ def made_by(version: Version | None) -> str:
     steps = plural(made.steps, "step") if is_last else f"step {made.best_step} of {made.steps}"
     method = str(made.recipe.get("method", "sft")).upper()
     refit = f", refit on {made.refit_rows:,} more" if made.refit_rows else ""
-    return f"{method}, {steps} on {plural(made.rows, 'row')} of {made.dataset_name}{refit}"
+    taught = f", taught by {' and '.join(made.distilled_from)}" if made.distilled_from else ""
+    return f"{method}, {steps} on {plural(made.rows, 'row')} of {made.dataset_name}{refit}{taught}"
 
 
 class LineageRow(NamedTuple):

@@ -13,12 +13,12 @@ from ..common.records import Input, Record, lowered
 from .atropos import ATROPOS
 from .budget import BudgetKeys
 from .data import ColumnMap
-from .exploration import ExplorationKeys
+from .exploration import SYNC_KEYS, ExplorationKeys
 from .judging import JUDGE
 from .launching import LaunchKeys
-from .names import BASE, clean_version
+from .names import BASE, Target, clean_version
 
-Method = Literal["sft", "dpo", "grpo"]
+Method = Literal["sft", "dpo", "grpo", "distill"]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 RewardPattern = Annotated[str | None, Field(description="For the regex reward. Automatic: each row's response.")]
 RewardSchema = Annotated[
@@ -29,13 +29,16 @@ AUTOMATIC = "auto"
 """The value that stands for null, which TOML lacks."""
 LIVE = "live"
 METHOD_KEYS: dict[str, tuple[Method, ...]] = {
-    "beta": ("dpo", "grpo"),
+    "teacher": ("distill",),
+    "beta": ("dpo", "grpo", "distill"),
     "max_pairs": ("dpo",),
     **dict.fromkeys(("refit", "augment"), ("sft",)),
-    **dict.fromkeys(("num_generations", "max_completion_length", "temperature"), ("grpo",)),
+    "num_generations": ("grpo",),
+    **dict.fromkeys(("max_completion_length", "temperature"), ("grpo", "distill")),
     **dict.fromkeys(("rewards", "reward_weights", "reward_pattern", "reward_schema", "reward_length"), ("grpo",)),
     **dict.fromkeys(ExplorationKeys.model_fields, ("grpo",)),
     **dict.fromkeys(("environment", "environment_options", "num_tasks"), ("sft", "grpo")),
+    **dict.fromkeys(SYNC_KEYS, ("grpo", "distill")),
 }
 """Keys that only some methods read."""
 _MOST_WARMUP_STEPS = 20
@@ -53,11 +56,14 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     None leaves the choice to Greenroom, which logs its reason.
     """
 
-    method: Method = Field(default="sft", description="SFT imitates replies, DPO learns pairs, GRPO rewards.")
+    method: Method = Field(
+        default="sft", description="SFT imitates replies, DPO learns pairs, GRPO rewards, and distill a teacher."
+    )
+    teacher: str | None = Field(default=None, description="The local archetype to distil, as NAME or NAME@VERSION.")
     start_from: str | None = Field(default=None, description="A version to continue, or live. Automatic: the base.")
     max_steps: Count | None = Field(default=None, description="Optimizer steps; overrides the epochs.")
     num_train_epochs: float | None = Field(
-        default=None, gt=0, le=10**6, description="Passes over the data. Automatic: more for few rows (DPO, GRPO: 3)."
+        default=None, gt=0, le=10**6, description="Passes over the data. Automatic: 3, or for SFT more for few rows."
     )
     learning_rate: float | None = Field(default=None, gt=0, description="Automatic: by method and model size.")
     lr_scheduler_type: Literal["linear", "cosine", "cosine_with_restarts", "constant_with_warmup"] = Field(
@@ -72,7 +78,8 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default=None, description="Paged ones need a GPU. Automatic: fused, or paged if GPU memory is short."
     )
     per_device_train_batch_size: Count | None = Field(
-        default=None, description="Rows, pairs or completions in a micro-batch. Automatic: 8, 4, or two groups."
+        default=None,
+        description="Rows, pairs or completions in a micro-batch. Automatic: 8 (DPO: 4, GRPO: two groups).",
     )
     gradient_accumulation_steps: Count = Field(default=1, description="Micro-batches in a step.")
     gradient_checkpointing: bool | None = Field(
@@ -89,7 +96,10 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default=None, description="SFT trains on scored rows with at least this reward. Automatic: the better half."
     )
     validation_split: float | None = Field(
-        default=None, ge=0, lt=1, description="The share held out. Automatic: a tenth, at most 200 rows (GRPO: 32)."
+        default=None,
+        ge=0,
+        lt=1,
+        description="The share held out. Automatic: a tenth, at most 200 rows (GRPO, distill: 32).",
     )
     drop_duplicates: bool = Field(default=False, description="Keep one of each set of identical rows.")
     template: Literal["model", "plain"] = Field(
@@ -125,7 +135,9 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
         default="all-linear", description="Layer names such as q_proj, or all-linear."
     )
     beta: float | None = Field(
-        default=None, ge=0, description="The strength of the KL penalty. Automatic: 0.1 (DPO), 0.01 (GRPO)."
+        default=None,
+        ge=0,
+        description="The KL penalty; for distill, 0 is forward KL and 1 reverse. Automatic: 0.1 (DPO), 0.01 (GRPO), 1.",
     )
     max_pairs: Count | None = Field(default=None, description="The most pairs made from scored rows. Automatic: all.")
     num_generations: int = Field(default=8, ge=2, le=1024, description="Completions of each prompt: a group.")
@@ -168,6 +180,15 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
             return value and LIVE
         return None if (version := clean_version(value)) == BASE else version
 
+    @field_validator("teacher")
+    @classmethod
+    def _an_archetype(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        if (target := Target.parse(value)).is_of_a_run:
+            raise InvalidInputError("A run's weights may go, so they cannot teach. Keep them as a version first.")
+        return "@".join(filter(None, target))
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.stages:
@@ -177,6 +198,8 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
             raise InvalidInputError("With a beta of 0, DPO's loss never changes. Use one above 0, such as 0.1.")
         elif self.method == "grpo":
             self._check_groups()
+        elif self.method == "distill" and (self.beta or 0) > 1:
+            raise InvalidInputError("For distill, beta runs from 0, forward KL, to 1, reverse KL. Use one of those.")
         return self
 
     def _check_groups(self) -> None:
@@ -200,13 +223,23 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     @property
     def batch(self) -> int:
         """Return the micro-batch size, whether given or automatic."""
-        usual = {"sft": 8, "dpo": 4, "grpo": 2 * self.num_generations}
+        usual = {"sft": 8, "dpo": 4, "grpo": 2 * self.num_generations, "distill": 8}
         return self.per_device_train_batch_size or usual[self.method]
 
     @property
     def step_batch(self) -> int:
         """Return the number of rows, pairs or completions in an optimizer step."""
         return self.batch * self.gradient_accumulation_steps * self.team
+
+    @property
+    def group_size(self) -> int:
+        """Return how many of a step's rows come from one prompt."""
+        return self.num_generations if self.method == "grpo" else 1
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Tell whether it takes only the prompts of its data, and learns from completions of them."""
+        return self.method in ("grpo", "distill")
 
     def warmup(self, steps: int) -> int:
         """Return the warm-up of a stage of so many steps, whether given or automatic."""
@@ -219,8 +252,8 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
 
     @property
     def plays(self) -> bool:
-        """Tell whether GRPO generates rollouts, which takes a reward or an environment. If not, it uses scored rows."""
-        return self.method == "grpo" and bool(self.rewards or self.environment)
+        """Tell whether it generates rollouts. GRPO takes a reward or an environment for that, or uses scored rows."""
+        return self.method == "distill" or (self.method == "grpo" and bool(self.rewards or self.environment))
 
     @property
     def pulls(self) -> bool:

@@ -9,7 +9,7 @@ from ..common.units import plural
 from .archetypes import Provenance
 from .budget import Budget, Spent
 from .data import ColumnMap, DataReport
-from .evaluation import LOSS, format_score
+from .evaluation import AGREEMENT, LOSS, format_score
 from .exploration import Exploration
 from .models import Fit, Quantization
 from .names import BASE, Name
@@ -57,7 +57,7 @@ class RunStage(Record):
     dataset_name: str
     first_step: int = Field(description="Its first step. Steps count from 1 through all of a run's stages.")
     steps: int
-    train_rows: int = Field(description="For DPO, pairs; for GRPO, prompts; from Atropos, sequences.")
+    train_rows: int = Field(description="For DPO, pairs; for GRPO and distill, prompts; from Atropos, sequences.")
     validation_rows: int
     refit: bool = Field(default=False, description="It follows the scored stage, and learns the held-out rows too.")
 
@@ -100,7 +100,9 @@ class Metric(Record):
     learning_rate: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None = None
-    eval_score: float | None = Field(default=None, description="SFT: accuracy on held-out labels or JSON fields.")
+    eval_score: float | None = Field(
+        default=None, description="SFT: accuracy on held-out labels or JSON fields. Distill: agreement."
+    )
     eval_valid: float | None = Field(default=None, description="SFT on JSON: the share of replies that are JSON.")
     tokens_per_second: float | None = None
     memory_bytes: int | None = Field(default=None, description="Peak memory: torch's on a GPU, else the engine's.")
@@ -112,13 +114,15 @@ class Metric(Record):
     rewards: dict[str, Spread] = Field(default={}, description="GRPO: each reward, before its weight.")
     eval_reward: float | None = Field(default=None, description="GRPO: the mean reward of greedy held-out replies.")
     kl: float | None = Field(default=None, description="GRPO with a beta: per-token KL from the starting weights.")
-    completion_length: float | None = Field(default=None, description="GRPO: the mean, in tokens.")
-    cut_off_share: float | None = Field(default=None, description="GRPO: the share of completions cut off.")
+    completion_length: float | None = Field(default=None, description="GRPO, distill: the mean, in tokens.")
+    cut_off_share: float | None = Field(default=None, description="GRPO, distill: the share of completions cut off.")
     flat_share: float | None = Field(default=None, description="GRPO: the share of groups with equal rewards.")
     episodes: int | None = Field(default=None, description="GRPO: played for this step and its validation.")
     failed_episodes: int | None = Field(default=None, description="GRPO: episodes that failed and were dropped.")
     turns: float | None = Field(default=None, description="GRPO in an environment: mean turns per episode.")
-    policy_lag: int | None = Field(default=None, description="GRPO: the age of the rollouts' weights, in steps.")
+    policy_lag: int | None = Field(
+        default=None, description="GRPO, distill: the age of the rollouts' weights, in steps."
+    )
     buffer_depth: int | None = Field(default=None, description="GRPO: batches waiting in the buffer.")
     queued_groups: int | None = Field(default=None, description="Atropos: groups that were in no batch yet.")
     importance_ratio: float | None = Field(default=None, description="GRPO, off-policy: the mean over tokens.")
@@ -214,6 +218,16 @@ class KeepRequest(Input):
     step: RowId
 
 
+class PinnedTeacher(Record):
+    """A teacher's base and system prompt as they were when its run was queued."""
+
+    model: str
+    quantization: Quantization
+    revision: str | None = None
+    context_length: int | None = None
+    system_prompt: str
+
+
 class Run(Record):
     run: int
     name: str = ""
@@ -224,7 +238,9 @@ class Run(Record):
     loss: float | None = None
     eval_loss: float | None = Field(default=None, description="The newest; once the run has ended, `best_step`'s.")
     score: float | None = Field(default=None, description="The same for the held-out score, by `metric`.")
-    metric: str | None = Field(default=None, description="exact, json_fields, reward, or loss, where lower is better.")
+    metric: str | None = Field(
+        default=None, description="exact, json_fields, reward, agreement, or loss, where lower is better."
+    )
     baselines: dict[str, float] = Field(
         default={}, description="The base's and the live version's score on those rows."
     )
@@ -260,6 +276,7 @@ class Run(Record):
     quantization: Quantization
     context_length: int | None = None
     system_prompt: str
+    teachers: dict[str, PinnedTeacher] = Field(default={}, description="Those that it distils, by NAME@VERSION.")
     train_rows: int = 0
     validation_rows: int = 0
     skipped_rows: int = 0
@@ -303,7 +320,7 @@ class Run(Record):
         """Format a score by the run's metric."""
         if score is None:
             return None
-        unit = f"{self.metric} " if self.metric in (LOSS, REWARD) else ""
+        unit = f"{self.metric} " if self.metric in (LOSS, REWARD, AGREEMENT) else ""
         return unit + format_score(self.metric or REWARD, score)
 
     @property
@@ -324,6 +341,7 @@ class Run(Record):
             rows=self.train_rows,
             steps=self.scored_steps,
             best_step=self.best_step,
+            distilled_from=list(self.teachers),
             recipe=_without_queries(self.recipe.model_dump(exclude_defaults=True)) | {"method": self.recipe.method},
         )
 

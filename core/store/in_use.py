@@ -188,6 +188,7 @@ def _aux_models(keys: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for stage in _stages(keys):
         options, parts = stage.get("environment_options") or {}, CHARACTER_OPTIONS.get(stage.get("environment", ""), ())
         named = [("judges", stage.get("judge_model")), *((f"plays the {part}", options.get(part)) for part in parts)]
+        named += [("teaches", stage.get("teacher"))] if str(stage.get("method")).lower() == "distill" else []
         yield from ((role, model) for role, model in named if isinstance(model, str))
 
 

@@ -1,9 +1,9 @@
-"""The default rollout source: the explorer samples and scores GRPO's groups in a thread beside the trainer."""
+"""The default rollout source: the explorer samples groups, and scores GRPO's, in a thread beside the trainer."""
 
 import contextlib
 import functools
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from ..models import runtime
 from ..rollouts import judge
 from ..rollouts.buffer import open_buffer
-from ..rollouts.episode import EpisodeRunner
+from ..rollouts.episode import EpisodeResult, EpisodeRunner
 from ..rollouts.explorer import Explorer, Fetch
 from ..rollouts.group import GroupRollout
-from ..rollouts.scoring import Scorer
+from ..rollouts.scoring import Scorer, unscored
 from ..rollouts.selector import TaskSelector
 from ..rollouts.synchronizer import Synchronizer, staleness_bound
 from ..rollouts.types import ExperienceBatch, Prompt
@@ -42,14 +42,14 @@ class _Roller:
 
     recipe: Recipe
     rollout: GroupRollout
-    scorer: Scorer
+    score: Callable[[Sequence[Sequence[EpisodeResult]], RolloutKind, int], Groups]
     steps_before: int
 
     def __call__(self, kind: RolloutKind, adapter: "Adapter", prompts: Sequence[Prompt], step: int) -> Groups:
         """Return a group of sampled rollouts for each prompt or, for validation, one greedy rollout."""
         recipe, step = self.recipe, self.steps_before + step
-        size, temperature = (recipe.num_generations, recipe.temperature) if kind == "rollout" else (1, 0)
-        return self.scorer.score(self.rollout.play(adapter, prompts, size, temperature, step), kind, step)
+        size, temperature = (recipe.group_size, recipe.temperature) if kind == "rollout" else (1, 0)
+        return self.score(self.rollout.play(adapter, prompts, size, temperature, step), kind, step)
 
 
 class ExplorerSource(RolloutSource):
@@ -61,17 +61,22 @@ class ExplorerSource(RolloutSource):
             limit = recipe.length_within(sampler.context)
             episodes = EpisodeRunner(context.environment, context.aux_client, sampler.renderer, recipe.max_turns, limit)
         self._reward_arguments: dict[str, Any] = {}
-        assert context.rewards, "the explorer is chosen only for a stage with rewards"
-        scorer = Scorer(context.rewards, context.judge, recipe.reward_shaping, self._reward_arguments)
+        scorer = context.rewards and Scorer(
+            context.rewards, context.judge, recipe.reward_shaping, self._reward_arguments
+        )
         rollout = GroupRollout(recipe, sampler, episodes, context.rollout_task.check, context.process_group.shard)
-        self._roll = _Roller(recipe, rollout, scorer, context.spec.steps_before)
+        self._roll = _Roller(recipe, rollout, scorer.score if scorer else unscored, context.spec.steps_before)
         self._synchronizer: Synchronizer[Fetch] | None = None
 
     @staticmethod
     def preflight(planner: Planner, plan: StagePlan) -> Iterator[Finding]:
         if plan.rewards and plan.chosen:
             yield from reward_findings(plan.rewards, plan.chosen.training)
-        if plan.recipe.judge and (doubt := judge.warning_about(planner.services.store, plan.recipe.judge)):
+        if (
+            plan.rewards
+            and plan.recipe.judge
+            and (doubt := judge.warning_about(planner.services.store, plan.recipe.judge))
+        ):
             yield warning("weak_judge", doubt, "")
 
     def begin(self, trainer_state: Any) -> None:

@@ -51,7 +51,7 @@ _KEPT = {
     REGRESSED,
 }
 """Codes of the findings made while queueing or training, which checking the run again would not make."""
-_UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt"}
+_UNITS = {"sft": "row", "dpo": "pair", "grpo": "prompt", "distill": "prompt"}
 
 
 class Job:
@@ -140,11 +140,17 @@ class Job:
                 self._log(f"{name} has changed since this run began: it was {version}, and is {libraries[name]}.")
         if closed := prepared.setup.sampling.closed:
             self._log(f"Every reply is {closed.summary}, so the version will be kept to that.")
+        teachers = dict(self.run.teachers)
+        for teacher in (plan.teacher for plan in plans if plan.teacher):
+            assert teacher.base, "a job has its bases"
+            label = teacher.route.role.label
+            teachers[label] = teachers[label].model_copy(update={"revision": teacher.base.key.revision})
         self._runs.set_up(self.run.run, prepared.setup)
         self._update(
             recipe=prepared.planner.initial.recipe.settled([plan.recipe for plan in own]),
             metric=prepared.data[len(own) - 1].metric,
             revision=prepared.base.key.revision,
+            teachers=teachers,
             stages=[plan.summary for plan in plans],
             total_steps=sum(plan.summary.steps for plan in plans),
             train_rows=last.summary.train_rows,

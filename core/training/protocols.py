@@ -104,7 +104,7 @@ class StageContext:
     out: Path
     """Where the finished adapter goes."""
     rewards: Rewards | None
-    """None unless the explorer makes the stage's rollouts. The fields below are for it too."""
+    """None unless the explorer scores the stage's rollouts. The fields below are for the explorer too."""
     environment: Environment | None
     aux_client: AuxModelClient
     judge: Judge | None
@@ -148,7 +148,7 @@ class Launcher(Protocol):
 
 
 class RolloutSource(Protocol):
-    """Supplies a GRPO stage's scored groups. The trainer's thread calls it, holding `TORCH_STATE_LOCK`."""
+    """Supplies a GRPO or distillation stage's groups. The trainer's thread calls it, holding `TORCH_STATE_LOCK`."""
 
     is_outside: bool
     """Whether another program samples, whose log-probabilities differ from the trainer's under the same weights."""
@@ -213,4 +213,4 @@ class Implementations:
         """Return what supplies a stage's groups, and what samples them in place of the inference engine."""
         if plan.rewards:
             return self.explorer, self.sampler_backends.get(plan.recipe.sync_method)
-        return self.external_source(plan.recipe), None
+        return self.explorer if plan.teacher else self.external_source(plan.recipe), None

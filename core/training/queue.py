@@ -20,9 +20,11 @@ from .checkpoints import remove_all
 from .control import HaltedError
 from .findings import raise_first_error
 from .job import Job
+from .planning.aux_models import aux_model_bytes
 from .planning.dry_run import plan_run
 from .planning.environment_data import with_data
 from .planning.initial_model import InitialModel, find_initial_model
+from .planning.teacher import pin_teachers, spec_of
 from .protocols import Implementations
 from .saved_steps import forget_old
 from .services import TrainingServices
@@ -67,9 +69,8 @@ class JobQueue:
         recipe = self._implementations.launchers[request.recipe.launcher].complete_recipe(
             self._services, request.recipe
         )
-        return with_data(
-            self._services, self._implementations, request, find_initial_model(self._store, request.archetype, recipe)
-        )
+        initial = pin_teachers(self._store, find_initial_model(self._store, request.archetype, recipe))
+        return with_data(self._services, self._implementations, request, initial)
 
     def submit(self, request: TrainRequest, *, automatic: bool = False) -> Run:
         fields = self._checked(request)
@@ -103,9 +104,8 @@ class JobQueue:
         plan, spec = plan_run(self._services, self._implementations, request, initial, OperationContext()), initial.spec
         raise_first_error(plan.findings)
         # The job's own size is only a guess until the rows are tokenized; the weights' is not.
-        weights = estimate.fit(
-            self._services.bases, self._services.pool, request.archetype, spec, lambda _: 0, whole=True
-        )
+        teachers = aux_model_bytes(self._services, map(spec_of, initial.teachers.values()), spec)
+        weights = estimate.fit(self._services.bases, self._services.pool, request.archetype, spec, teachers, whole=True)
         if initial.recipe.trains_here and not weights.fits and not self._runs.active():
             raise DoesNotFitError(plan.fit.reason)
         last = initial.recipe.in_stages()[-1]
@@ -123,6 +123,7 @@ class JobQueue:
             "quantization": spec.quantization,
             "context_length": spec.context_length,
             "system_prompt": initial.system_prompt,
+            "teachers": initial.teachers,
             "stages": plan.stages,
             "total_steps": plan.total_steps,
             "budget": plan.budget,

@@ -1,7 +1,7 @@
 """Trains one stage on a loaded base. The engine and its workers all train through this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..common.errors import DoesNotFitError
@@ -10,6 +10,7 @@ from ..models import runtime
 from ..models.adapters import Adapter
 from ..models.loaded import AdapterRef, LoadedModel
 from ..models.pool import ModelPool, Reservation
+from ..models.sharing import share_weights
 from ..rollouts.sampler import Sampler
 from ..schema.names import TRAINING
 from ..serving.backends.local import stop_tokens
@@ -25,6 +26,7 @@ from .trainers.lora import attach_adapter
 from .trainers.micro_batches import ByRows, ByTokens
 from .trainers.mixin import TrainerMixin
 from .trainers.snapshots import Snapshots
+from .trainers.teacher import LeasedTeacher, Teacher
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class StageRunner:
     loaded: LoadedModel
     on_start: Callable[[Snapshots], None] = lambda _: None
     patch: Patch = lambda *_: ()
+    teacher: LeasedTeacher | None = None
 
     def train(self) -> bool:
         """Reserve the stage's memory and train it. Returns whether it finished, with an adapter in `context.out`."""
@@ -54,10 +57,15 @@ class StageRunner:
     def _train(self, resize: Reservation) -> bool:
         context, spec, logger, weights = self.context, self.context.spec, self.context.logger, self.loaded.weights
         serve = partial(context.local_backend.serve_training, spec.run.archetype)
-        model = attach_adapter(weights, spec.recipe, context.start)
+        # Made once, as a base that is packed for serving is copied to be unpacked.
+        plain = replace(weights, model=share_weights(weights.model)) if self.teacher else weights
+        teacher = self.teacher and Teacher(
+            self.teacher, plain if self.teacher.loaded is self.loaded else self.teacher.loaded.weights
+        )
+        model = attach_adapter(plain, spec.recipe, context.start)
         snapshots = Snapshots(model, weights, context.store.staging)
         eval_sampler = EvalSampler(self._sampler(), snapshots, context.control)
-        trainer = build_trainer(model, weights, context, eval_sampler, JobMemory(resize, context))
+        trainer = build_trainer(model, weights, context, eval_sampler, JobMemory(resize, context), teacher)
         self._choose_path(trainer)
         self._fit(trainer)
         if newest := context.checkpoints.newest(logger.damaged):
@@ -108,7 +116,7 @@ class StageRunner:
         """Reserve what the chosen path needs, which may not be what the plan expected."""
         weights, memory = self.loaded.weights, self.context.spec.memory
         width, alternates = weights.dtype.itemsize, isinstance(trainer.batching, ByTokens) and memory.alternates
-        group = 0 if alternates else memory.rollout_bytes(memory.recipe.num_generations, width)
+        group = 0 if alternates else memory.rollout_bytes(memory.recipe.group_size, width)
         subject = "The run" if trainer.scorer else "The plain path"
         while True:
             try:

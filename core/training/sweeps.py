@@ -35,6 +35,7 @@ _CHANGE_THE_SCORE = frozenset(
         "reward_weights",
         "environment",
         "judge_model",
+        "teacher",
     )
 )
 
@@ -43,7 +44,9 @@ def trials(request: SweepRequest, usual_rate: Callable[[], float]) -> list[tuple
     """Return each combination of the values to try, with its request."""
     tries = request.tries or {"learning_rate": [float(f"{usual_rate() * by:.2g}") for by in _RATE_FACTORS]}
     tries = {key: list({json_digest([value]): value for value in values}.values()) for key, values in tries.items()}
-    if fixed := _CHANGE_THE_SCORE.intersection(tries):
+    # A student is scored on its teacher's replies, as far as they go.
+    more = ["max_completion_length"] if request.recipe.method == "distill" else []
+    if fixed := _CHANGE_THE_SCORE.union(more).intersection(tries):
         raise InvalidInputError(
             f"Runs that differ in {min(fixed)} are scored in different ways, so no winner could be picked. "
             "Train them one by one, and compare the versions on a suite."
@@ -90,8 +93,9 @@ def advance(store: Store, number: int) -> None:
         waiting = [run for run in runs if run.awaits_sweep and not run.active]
         if not waiting or any(run not in waiting and run.status != "failed" for run in runs):
             return
-        # DPO's loss scales with beta, and the share of pairs in the right order does not.
-        is_final, by_accuracy = sweep.rung + 1 == len(RUNGS), "beta" in sweep.runs[0].settings
+        # These keys change what the loss of DPO or distillation measures. Accuracy and agreement stay comparable.
+        is_final = sweep.rung + 1 == len(RUNGS)
+        by_accuracy = not {"beta", "temperature"}.isdisjoint(sweep.runs[0].settings)
         waiting.sort(key=partial(_rank, store, is_final, by_accuracy), reverse=True)
         kept = waiting[: 1 if is_final else max(2, math.ceil(len(sweep.runs) / RUNGS[sweep.rung + 1][1]))]
         sweep.rung += 1
@@ -111,7 +115,7 @@ def _rank(store: Store, is_final: bool, by_accuracy: bool, run: Run) -> tuple[fl
     def rank(metric: Metric) -> tuple[float, float]:
         # Midway, a few lucky guesses can outscore a run that is learning, so there the loss decides.
         scores = (
-            metric.eval_score if is_final else None,
+            metric.eval_score if is_final or by_accuracy else None,
             metric.eval_reward,
             metric.eval_accuracy if by_accuracy else None,
         )

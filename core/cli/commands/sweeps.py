@@ -25,7 +25,7 @@ def sweep(
         list[str] | None,
         typer.Option("--try", metavar="KEY=V1,V2,…", help="A recipe key's values. Repeat it. Default: five rates."),
     ] = None,
-    method: Annotated[str | None, typer.Option(help="sft, the default; dpo; or grpo.")] = None,
+    method: Annotated[str | None, typer.Option(help="sft, the default; dpo; grpo; or distill.")] = None,
     validation_data: DataOption = None,
     columns: MapOption = None,
     encoding: EncodingOption = None,

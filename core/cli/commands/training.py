@@ -32,7 +32,7 @@ RunNameOption = Annotated[str, typer.Option("--name", metavar="TEXT", help="A na
 @commands.command()
 def train(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
-    method: Annotated[str | None, typer.Option(help="sft, the default; dpo; or grpo.")] = None,
+    method: Annotated[str | None, typer.Option(help="sft, the default; dpo; grpo; or distill.")] = None,
     data: DataOption = None,
     validation_data: DataOption = None,
     sample: Annotated[bool, typer.Option("--sample", help="Use the bundled support-triage sample.")] = False,

@@ -121,13 +121,14 @@ class VLLMSampler(Sampler):
 
     def write(
         self,
-        adapter: Adapter,
+        adapter: Adapter | None,
         requests: list[SampleRequest],
         temperature: float,
         check: Callable[[], None],
         *,
         isolated: bool,
     ) -> list[Completion]:
+        assert adapter, "only weights in training are sent to vLLM"
         # Under one seed a prompt that is sent twice is answered alike, so a group is one prompt with an `n`.
         groups: dict[object, list[int]] = defaultdict(list)
         for place, request in enumerate(requests):

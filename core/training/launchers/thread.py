@@ -10,7 +10,7 @@ from ...schema.models import Fit
 from ...schema.training import Run
 from ..control import Control
 from ..planning.base import Planner, Prepared
-from ..protocols import Launcher, TrainStage
+from ..protocols import Launcher, StageContext, TrainStage
 
 
 class ThreadLauncher(Launcher):
@@ -28,4 +28,12 @@ class ThreadLauncher(Launcher):
         with pool.lease_base(prepared.base, working, control.task, f"run {run.run}", whole=True) as loaded:
             with runtime.importing():
                 from ..stage import StageRunner
-            yield lambda context: StageRunner(context, pool, loaded).train()
+                from ..trainers.teacher import lease_teacher
+
+            def train(context: StageContext) -> bool:
+                plan, services = prepared.plans[context.spec.number - 1].teacher, prepared.planner.services
+                lease = plan and lease_teacher(services, plan, loaded, run.run, control.task)
+                with lease or contextlib.nullcontext() as teacher:
+                    return StageRunner(context, pool, loaded, teacher=teacher).train()
+
+            yield train

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-_ROWS_AT_ONCE = {"cpu": 128, "cuda": 512}
+ROWS_AT_ONCE = {"cpu": 128, "cuda": 512}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: torch.Tensor, labels: torch.Tensor, head: ChunkedLogProbs) -> torch.Tensor:
         grad_hidden = torch.empty_like(hidden) if context.needs_input_grad[0] else None
-        count = -(-len(labels) // _ROWS_AT_ONCE[hidden.device.type])
+        count = -(-len(labels) // ROWS_AT_ONCE[hidden.device.type])
         size, chunks = -(-len(labels) // count), []
         for start in range(0, len(labels), size):
             head.between_chunks()

@@ -57,6 +57,8 @@ class PathChoice:
         weights, base = self._weights, self._weights.model
         if reason := architectures.why_not_known(base) if weights.tuned else "the tuned_path setting is off":
             return reason
+        if self._recipe.method == "distill":
+            return "they score only the sampled tokens, and distillation compares all"
         if self._recipe.lora_dropout or base.config.attention_dropout:
             return "it trains with dropout"
         no_flash = flash_attention.why_not(weights.device, weights.dtype, base.model.layers[0].self_attn.head_dim)

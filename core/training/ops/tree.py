@@ -115,27 +115,24 @@ def _attention(
 AttentionInterface.register(NAME, _attention)
 
 
-class TreeScorer:
-    """Scores packed rows. It replaces the model's attention and LoRA layers until `close`."""
+class TreeForward:
+    """Runs packed rows through a transformers model. It replaces the attention and LoRA layers until `close`."""
 
-    graph_bytes = 0
-
-    def __init__(self, model: Any, temperature: float, gate: Callable[[], None]) -> None:
-        self._model, self._base = model, (base := model.get_base_model())
-        softcap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
-        self._head = ChunkedLogProbs(base.get_output_embeddings(), softcap, temperature, gate)
+    def __init__(self, base: Any) -> None:
+        self._base = base
         self.windows: list[int | None] = []
         """The sliding window of each layer that attended in the last pass."""
         self._own_attention, base.config._attn_implementation = base.config._attn_implementation, NAME
-        self._fused = fused_lora.fuse(model)
+        self._fused = fused_lora.fuse(base)
 
     def close(self) -> None:
         self._base.config._attn_implementation = self._own_attention
         for layer in self._fused:
             del layer.forward
 
-    def score(self, rows: Sequence[Example]) -> Scores:
-        device, packing = self._head.layer.weight.device, pack(rows)
+    def _run(self, rows: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return each distinct prediction's hidden state and label, and each label's index among them."""
+        device, packing = self._base.get_output_embeddings().weight.device, pack(rows)
         tree = PrefixTreeAttention(packing, device)
         places, wanted = torch.tensor(list(packing.predictions), device=device).T
         hidden = self._base.base_model(
@@ -145,8 +142,28 @@ class TreeScorer:
             greenroom_tree=tree,
         ).last_hidden_state[0]
         self.windows = list(tree.windows.values())
-        distinct = self._head.log_probs(take_rows(hidden, places), wanted)
-        return Scores(take_rows(distinct, torch.tensor(packing.answers, device=device)))
+        return take_rows(hidden, places), wanted, torch.tensor(packing.answers, device=device)
+
+    def states(self, rows: Sequence[Example]) -> torch.Tensor:
+        """Return the [labels, hidden] states that predict the rows' labels, in reading order."""
+        hidden, _, answers = self._run(rows)
+        return take_rows(hidden, answers)
+
+
+class TreeScorer(TreeForward):
+    """Scores packed rows under a PEFT model."""
+
+    graph_bytes = 0
+
+    def __init__(self, model: Any, temperature: float, gate: Callable[[], None]) -> None:
+        super().__init__(base := model.get_base_model())
+        self._model = model
+        softcap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
+        self._head = ChunkedLogProbs(base.get_output_embeddings(), softcap, temperature, gate)
+
+    def score(self, rows: Sequence[Example]) -> Scores:
+        hidden, wanted, answers = self._run(rows)
+        return Scores(take_rows(self._head.log_probs(hidden, wanted), answers))
 
     def score_reference(self, rows: Sequence[Example]) -> torch.Tensor:
         with torch.no_grad(), use_adapter(self._model, reference_name(self._model)):

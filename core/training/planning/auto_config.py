@@ -16,26 +16,26 @@ from ...schema.recipe import Recipe
 from .memory_estimate import StageMemory
 from .step_plan import StepPlan
 
-# GRPO's validation writes an answer to each.
-MOST_VALIDATION_ROWS = {"sft": 200, "dpo": 200, "grpo": 32}
+# In GRPO and distillation, an answer is written to each.
+MOST_VALIDATION_ROWS = {"sft": 200, "dpo": 200, "grpo": 32, "distill": 32}
 FEWEST_EVALUATIONS, MOST_EVALUATIONS = 4, 20
 _TRAINED_PER_VALIDATED = 4
 """Rows trained on between two evaluations, for each row that one reads."""
 _RATES = {"dpo": (1e-4, 2e-5), "grpo": (2e-4, 2e-5)}
 """Under and over a billion parameters."""
 _SFT_RATE, _AT_WIDTH, _MOST_SFT_RATE = 5e-4, 2048, 1e-3
-"""SFT's rate falls with the square root of the model's width."""
+"""The rate of SFT and distillation falls with the square root of the model's width."""
 _USUAL_EPOCHS = 3
 _AUGMENTED_EPOCHS, _SCORED_EPOCHS, _OPEN_EPOCHS = (6500, 3, 12), (4000, 2, 8), (3000, 1, 3)
 """The rows for SFT to see in all, and the fewest and the most epochs."""
 _SCARCE = 20
 """With fewer rows than this for each label, they are soon learned by heart, and the held-out ones are missed."""
-_BETAS = {"dpo": 0.1, "grpo": 0.01}
+_BETAS = {"dpo": 0.1, "grpo": 0.01, "distill": 1}
 
 
 def rows_in_a_step(recipe: Recipe) -> int:
     """Count the rows, pairs or prompts in a step."""
-    return recipe.step_batch // recipe.num_generations if recipe.method == "grpo" else recipe.step_batch
+    return recipe.step_batch // recipe.group_size
 
 
 class MicroBatchSize(NamedTuple):
@@ -87,7 +87,7 @@ class AutoConfig:
 
     def _rate(self, shape: ModelDims) -> None:
         method, large = self.recipe.method, shape.parameters >= 1e9
-        if method == "sft":
+        if method not in _RATES:
             rate = float(f"{min(_MOST_SFT_RATE, _SFT_RATE * math.sqrt(_AT_WIDTH / shape.hidden)):.2g}")
             model = f"a model of width {shape.hidden:,}"
         else:
@@ -114,7 +114,7 @@ class AutoConfig:
         self._epochs(examples, is_scored)
         if beta := _BETAS.get(method):
             self.decide("beta", beta, f"beta is {beta:g}, which is usual for {method.upper()}.")
-        unit = {"sft": "rows", "dpo": "pairs", "grpo": "completions"}[method]
+        unit = {"sft": "rows", "dpo": "pairs", "grpo": "completions", "distill": "completions"}[method]
         self.decide("per_device_train_batch_size", self.recipe.batch, f"A micro-batch is {self.recipe.batch} {unit}.")
         recipe = self.recipe
         steps = recipe.max_steps or math.ceil(
@@ -146,7 +146,7 @@ class AutoConfig:
         if fit is None:
             return MicroBatchSize(rows)
         suits_cuda = recipe.fast_path and not recipe.lora_dropout and memory.shape.is_known_family
-        if suits_cuda and recipe.trains_here and fit(memory.at_rest).device != CPU:
+        if suits_cuda and recipe.method != "distill" and recipe.trains_here and fit(memory.at_rest).device != CPU:
             return MicroBatchSize(rows, self._plan(memory, fit))
 
         def trial(rows: int, checkpointing: bool) -> Fit:

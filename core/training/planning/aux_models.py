@@ -1,4 +1,4 @@
-"""Plans for a run's auxiliary models (judges and characters): their memory, their calls and the budget."""
+"""Plans for a run's auxiliary models (judges, characters and teachers): their memory, their calls and the budget."""
 
 from collections.abc import Iterable, Sequence
 
@@ -34,16 +34,14 @@ def local_routes(services: TrainingServices, models: Iterable[str]) -> list[Reso
     return routes
 
 
-def aux_model_bytes(services: TrainingServices, models: Iterable[str], host: BaseSpec | None) -> MemoryEstimate:
+def aux_model_bytes(services: TrainingServices, specs: Iterable[BaseSpec], host: BaseSpec | None) -> MemoryEstimate:
     """Estimate the memory of the models' bases, except `host`, which the run shares.
 
     With several devices they may well go elsewhere, and are not counted.
     """
-    specs = {
-        route.spec[:2]: route.spec for route in local_routes(services, models) if not host or route.spec[:2] != host[:2]
-    }
+    others = {spec[:2]: spec for spec in specs if not host or spec[:2] != host[:2]}
     alone = len(services.pool.devices.roomiest_first()) == 1
-    shapes = [(services.bases.shape(spec), spec.quantization) for spec in specs.values() if alone]
+    shapes = [(services.bases.shape(spec), spec.quantization) for spec in others.values() if alone]
     return lambda width: sum(s.weight_bytes(bits, width) + s.cache_bytes(_CACHED_TOKENS, width) for s, bits in shapes)
 
 

@@ -15,11 +15,12 @@ from ...store.tables.runs import RunSetup
 from ..services import TrainingServices
 from ..stage_data import StageData
 from .auto_config import AutoConfig, MicroBatchSize
-from .aux_models import aux_model_bytes
+from .aux_models import aux_model_bytes, local_routes
 from .checks import Limit
 from .initial_model import InitialModel
 from .memory_estimate import StageMemory
 from .stage_plan import StagePlan
+from .teacher import spec_of
 from .tokenizing import ExampleTokenizer
 
 
@@ -46,8 +47,10 @@ class Planner(ABC):
         return estimate.with_unpacking(self.services.pool, settings, self._base, self.shape, quantization, working)
 
     def aux_model_bytes(self) -> MemoryEstimate:
-        """Estimate the memory of the judges and characters, which answer in the engine wherever the run trains."""
-        return aux_model_bytes(self.services, self.consulted, self.initial.spec if self.in_engine else None)
+        """Estimate the memory of the judges, characters and teachers, which are in the engine wherever it trains."""
+        specs = [route.spec for route in local_routes(self.services, self.consulted)]
+        specs += map(spec_of, self.initial.teachers.values())
+        return aux_model_bytes(self.services, specs, self.initial.spec if self.in_engine else None)
 
     @abstractmethod
     def fit(self, working: MemoryEstimate) -> Fit:

@@ -87,8 +87,8 @@ def _tokens(plan: StagePlan) -> float:
     recipe, steps = plan.recipe, plan.summary.steps
     kept, rows = plan.training.kept() or [plan.training.limit.tokens], rows_in_a_step(recipe)
     row = sum(kept) / len(kept)
-    if recipe.method == "grpo":
-        return steps * rows * recipe.num_generations * (row + plan.memory.completion / 2)
+    if recipe.reads_prompts:
+        return steps * rows * recipe.group_size * (row + plan.memory.completion / 2)
     # An evaluation has no backward pass.
     validated = plan.evaluations * sum(plan.validation.kept()) * plan.validation.scale / 2
     trained = steps * min(rows, max(1, len(kept) * plan.training.scale)) * row
@@ -140,6 +140,10 @@ def _estimate_seconds(planner: RunPlanner, plans: list[StagePlan], device: str) 
         from ...models.device_check import product_speed
     speed = _SHARE_OF_PEAK * product_speed(device, store.settings.current.dtype) * (1 if device == CPU else workers)
     operations = sum(tokens for _, tokens in work) * _OPERATIONS_PER_WEIGHT * planner.shape.parameters
+    for plan in plans:
+        if teacher := plan.memory.teacher:
+            read = _tokens(plan) + plan.summary.steps * teacher.extra
+            operations += read * _OPERATIONS_PER_WEIGHT / 2 * teacher.shape.parameters
     return operations / speed, "Rough, as the time comes from a short test of the device's speed."
 
 

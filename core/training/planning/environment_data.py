@@ -79,6 +79,8 @@ def _make(services: TrainingServices, recipe: Recipe, system_prompt: str) -> dic
     environment = make_environment(recipe.environment, recipe.environment_options, services.store.plugins)
     if recipe.method == "dpo":
         raise InvalidInputError("An environment makes no pairs for DPO. Give that stage data of its own.")
+    if recipe.method == "distill":
+        raise InvalidInputError("Distillation does not play an environment. Give that stage prompts of its own.")
     if recipe.method == "sft":
         what, columns, rows = "demonstrations", {}, list(_demonstrations(environment, recipe, system_prompt))
     else:

@@ -8,7 +8,7 @@ from ...models.bases import BaseSpec
 from ...models.folder import read_json
 from ...schema.names import BASE, Target
 from ...schema.recipe import LIVE, Recipe
-from ...schema.training import Finding
+from ...schema.training import Finding, PinnedTeacher
 from ...serving.resolve import resolve, resolve_before_refit
 from ...store.store import Store
 from ...store.tables.versions import CONFIG
@@ -25,6 +25,7 @@ class InitialModel:
     template: str | None
     adapter: Path | None = None
     findings: list[Finding] = field(default_factory=list)
+    teachers: dict[str, PinnedTeacher] = field(default_factory=dict)
 
 
 def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from ...common.units import MB
 from ...models.memory.dims import ModelDims
@@ -12,6 +13,20 @@ from .step_plan import SPREAD, StepPlan, adapter_bytes, step_plans
 
 _CHAT_TOKENS, _ENGINE_BYTES = 4096, 512 * MB
 """A chat beside the run needs a KV cache, and the CUDA runner its graphs."""
+_DIVERGENCE_COLUMNS, _DIVERGENCE_ROWS = 32768, 1536
+"""TRL compares so many of the vocabulary at once, in float32 tiles with about this many rows between them."""
+
+
+class TeacherSize(NamedTuple):
+    shape: ModelDims
+    extra: int
+    """The tokens by which its prompts are longer than the student's."""
+
+    def pass_bytes(self, tokens: int, rows: int, fast: bool, width: int) -> int:
+        """Return what it takes to read a micro-batch of the student's, a layer at a time, and compare with it."""
+        shape, read = self.shape, tokens + self.extra * (1 if fast else rows)
+        layer = width * (read * (8 * shape.hidden + 3 * shape.intermediate) + 4 * rows * self.extra * shape.kv_width)
+        return layer + 4 * min(shape.vocabulary, _DIVERGENCE_COLUMNS) * (_DIVERGENCE_ROWS + shape.hidden)
 
 
 @dataclass(frozen=True)
@@ -19,25 +34,31 @@ class StageMemory:
     shape: ModelDims
     recipe: Recipe
     longest: int
-    """The longest row's tokens; for GRPO, the longest prompt's."""
+    """The longest row's tokens; for GRPO and distillation, the longest prompt's."""
     shared: int
     """The length of the prefix that all rows share."""
     completion: int
-    """GRPO's longest completion."""
+    """The longest completion, where there are any."""
     mean: float = 0
     """The mean of the same lengths as `longest`."""
+    teacher: TeacherSize | None = None
 
     def tokens(self, rows: int, fast: bool) -> int:
         recipe, shared = self.recipe, min(self.shared, self.longest) if fast else 0
-        if recipe.method != "grpo":
+        if not recipe.reads_prompts:
             return shared + (2 if recipe.method == "dpo" else 1) * rows * (self.longest - shared)
         # A micro-batch may begin in the middle of a group.
-        prompts = min(rows, math.ceil(rows / recipe.num_generations) + 1) if fast else rows
+        prompts = min(rows, math.ceil(rows / recipe.group_size) + 1) if fast else rows
         return shared + prompts * (self.longest - shared) + rows * self.completion
 
     def job(self, rows: int, *, checkpointing: bool, fast: bool) -> MemoryEstimate:
         tokens, rank = self.tokens(rows, fast), self.recipe.lora_r
-        return lambda width: self.shape.job_bytes(rank=rank, tokens=tokens, width=width, checkpointing=checkpointing)
+
+        def size(width: int) -> int:
+            teaching = self.teacher.pass_bytes(tokens, rows, fast, width) if self.teacher else 0
+            return teaching + self.shape.job_bytes(rank=rank, tokens=tokens, width=width, checkpointing=checkpointing)
+
+        return size
 
     def plans(self) -> list[StepPlan]:
         """Return the CUDA path's ways to run a step, from the fastest to the smallest."""
@@ -60,7 +81,7 @@ class StageMemory:
 
     @property
     def _plays_here(self) -> bool:
-        return self.recipe.plays and self.recipe.sync_method != "nccl"
+        return self.recipe.plays and (self.teacher is not None or self.recipe.sync_method != "nccl")
 
     @property
     def alternates(self) -> bool:
@@ -69,11 +90,12 @@ class StageMemory:
         return self._plays_here and not recipe.pulls and recipe.sync_style == "fixed" and not recipe.scheduled_lag
 
     def rollout_bytes(self, rollouts: int, width: int) -> int:
-        return self.shape.cache_bytes(rollouts * (self.longest + self.completion), width) if self._plays_here else 0
+        tokens = rollouts * (self.longest + self.completion) + (self.teacher.extra if self.teacher else 0)
+        return self.shape.cache_bytes(tokens, width) if self._plays_here else 0
 
     def with_rollouts(self, job: MemoryEstimate, *, on_cuda_path: bool = False) -> MemoryEstimate:
         """Add room for a group's KV cache, which the inference engine reserves itself."""
-        group = partial(self.rollout_bytes, self.recipe.num_generations)
+        group = partial(self.rollout_bytes, self.recipe.group_size)
         if on_cuda_path and self.alternates:
             return lambda width: max(job(width), self.at_rest(width) + group(width))
         return lambda width: job(width) + group(width)

@@ -32,9 +32,10 @@ from .base import Planner
 from .checks import LengthStats, Limit
 from .held_out import SuiteRows
 from .initial_model import InitialModel
-from .memory_estimate import StageMemory
+from .memory_estimate import StageMemory, TeacherSize
 from .selection import DataSelection, DataSplit, select
 from .stage_plan import StagePlan
+from .teacher import TeacherPlan
 from .tokenizing import ExampleTokenizer, ids_of, unrendered
 
 _ROWS_COMPARED = 32
@@ -147,18 +148,22 @@ class RunPlanner(Planner):
         self.consulted |= {call.model for of_task in calls for call in of_task}
         if rewards and stage.recipe.judge:
             self.consulted.add(stage.recipe.judge)
+        teacher, teacher_size, context = None, None, self.context
+        if method == "distill":
+            teacher, teacher_size = self._teacher(stage.recipe, chosen.training, is_first=first_step == 1)
+            context = min(context, teacher.context - teacher_size.extra)
         auto.decide("truncation", stage.recipe.max_length is not None)
         turns = max(environment.turns(task) or stage.recipe.max_turns for task in tasks) if environment else 0
-        size = partial(self._size, auto.recipe, chosen, turns, measure)
+        size = partial(self._size, auto.recipe, chosen, turns, teacher_size, measure)
         is_text = chosen.training.table.kind == "text"
-        sized = size(min(stage.recipe.max_length or (TEXT_PIECE_TOKENS if is_text else self.context), self.context))
+        sized = size(min(stage.recipe.max_length or (TEXT_PIECE_TOKENS if is_text else context), context))
         reason = "Text is divided into pieces of" if is_text else "Rows are kept whole, up to the context of"
         if stage.recipe.max_length is None and (most := self._most_that_fits(sized)):
             sized, reason = size(most), "As memory allows, a row has up to"
         training, validation, both, memory = sized
         auto.decide("max_length", both.limit.tokens, f"{reason} {both.limit.tokens:,} tokens.")
         examples = max(1, round(len(training.kept()) * training.scale))
-        answers = "open" if method == "grpo" else answer_kind(chosen.training)
+        answers = "open" if stage.recipe.reads_prompts else answer_kind(chosen.training)
         may_refit = self._may_refit(stage.recipe, chosen)
         chosen.findings.extend([_NO_REFIT] if stage.recipe.refit and method == "sft" and not may_refit else ())
         if answers == "label" and method == "sft":
@@ -183,13 +188,14 @@ class RunPlanner(Planner):
             validation=validation,
             memory=replace(memory, recipe=auto.recipe),
             micro_batch=micro_batch,
-            findings=[*chosen.findings, *self._check(auto.recipe, chosen, training, both)],
+            findings=[*chosen.findings, *self._check(auto.recipe, chosen, training, both, context)],
             notes=auto.notes,
             chosen=chosen,
             rewards=rewards,
             environment=environment,
             episode_calls=calls,
             answers=answers,
+            teacher=teacher,
         )
         source, backend = self._implementations.rollouts_for(plan)
         plan.findings.extend(source.preflight(self, plan) if source else ())
@@ -197,7 +203,38 @@ class RunPlanner(Planner):
         plan.findings.extend(backend.preflight(self, plan, both.longest + memory.completion) if backend else ())
         return plan
 
-    def _size(self, recipe: Recipe, chosen: DataSelection, turns: int, measure: Measure, tokens: int) -> _Sized:
+    def _teacher(self, recipe: Recipe, rows: DataSplit, *, is_first: bool) -> tuple[TeacherPlan, TeacherSize]:
+        """Plan a stage's teacher, or raise if the student cannot learn from it."""
+        if not self.in_engine:
+            raise InvalidInputError(
+                f"The teacher is in this engine, where the launcher {recipe.launcher} does not train. "
+                "Set launcher to thread."
+            )
+        teacher, tokenizer = (
+            TeacherPlan.of(self.services, self.initial, str(recipe.teacher)),
+            self.tokenizer(Limit(self.context, False)),
+        )
+        teacher.require_same_vocabulary(self.services, self.initial.spec, self.renderer)
+        prompts = tokenizer.samples(rows, _ROWS_COMPARED) if tokenizer else []
+        if is_first:
+            teacher.require_other_than(self.initial, prompts)
+        extra = teacher.extra_tokens(prompts)
+        if prompts and extra + min(len(prompt.ids) for prompt in prompts) >= teacher.context:
+            raise InvalidInputError(
+                f"The system prompt of {recipe.teacher} leaves no room for a reply in its context of "
+                f"{teacher.context:,} tokens. Shorten it."
+            )
+        return teacher, TeacherSize(teacher.shape, extra)
+
+    def _size(
+        self,
+        recipe: Recipe,
+        chosen: DataSelection,
+        turns: int,
+        teacher: TeacherSize | None,
+        measure: Measure,
+        tokens: int,
+    ) -> _Sized:
         """Measure a stage's rows under a limit. `turns` is the most in an episode, or 0 with no environment."""
         limit = Limit(tokens, bool(recipe.truncation))
         tokenizer = self.tokenizer(limit)
@@ -209,14 +246,13 @@ class RunPlanner(Planner):
             completion = both.longest
         completion = max(1, min(completion, self.context - both.longest))
         mean = fmean(training.kept() or [tokens])
-        return _Sized(
-            training, validation, both, StageMemory(self.shape, recipe, both.longest, shared, completion, mean)
-        )
+        memory = StageMemory(self.shape, recipe, both.longest, shared, completion, mean, teacher)
+        return _Sized(training, validation, both, memory)
 
     def _most_that_fits(self, sized: _Sized) -> int | None:
         """Return the longest limit that memory allows, if the rows need a lower one and most of them are within it."""
         whole, limit = sized.memory, sized.both.limit
-        is_episode = bool(whole.recipe.environment and whole.recipe.plays)
+        is_episode = bool(whole.recipe.environment and whole.recipe.method == "grpo")
 
         def is_too_long(tokens: int) -> bool:
             completion = whole.completion if whole.recipe.plays and not is_episode else min(whole.completion, tokens)
@@ -232,10 +268,10 @@ class RunPlanner(Planner):
         return most if is_useful else None
 
     def _check(
-        self, recipe: Recipe, chosen: DataSelection, training: LengthStats, both: LengthStats
+        self, recipe: Recipe, chosen: DataSelection, training: LengthStats, both: LengthStats, context: int
     ) -> Iterator[Finding]:
         if self._base and self.renderer:
-            yield from checks.token_findings(both, self.context, training)
+            yield from checks.token_findings(both, context, training)
             yield from checks.model_findings(self._base, self.renderer, recipe, chosen.training.table.kind == "text")
             yield from checks.layer_findings(self._base, recipe)
         else:

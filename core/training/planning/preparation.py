@@ -12,7 +12,7 @@ from ...models.bases import BaseSpec
 from ...models.memory import estimate
 from ...rollouts.types import Prompt
 from ...schema.archetypes import ClosedOutput, DefaultSampling, Version
-from ...schema.evaluation import ANSWER_CHECKS, EXACT, JSON_FIELDS, LOSS
+from ...schema.evaluation import AGREEMENT, ANSWER_CHECKS, EXACT, JSON_FIELDS, LOSS
 from ...schema.names import BASE
 from ...schema.recipe import Method
 from ...schema.training import REWARD, Run, RunStage
@@ -31,6 +31,7 @@ from .initial_model import find_initial_model
 from .planner import RunPlanner
 from .selection import DataSelection, DataSplit
 from .stage_plan import REFIT_REPEATS, StagePlan, scored
+from .teacher import spec_of
 from .tokenizing import ExampleTokenizer, Item, Pair
 
 _LONGEST_SCORED = 256
@@ -47,7 +48,8 @@ def _default_sampling(
     lengths = [_reply_length(item) for plan, its in stages if plan.has_replies for item in its.training]
     lengths += [plan.recipe.max_completion_length for plan in plans if plan.recipe.plays]
     longest = max([inherited.longest_reply, *lengths])
-    return DefaultSampling(temperature=0 if is_greedy else inherited.temperature, longest_reply=longest, closed=closed)
+    temperature = plans[-1].teacher.route.temperature if plans[-1].teacher else inherited.temperature
+    return DefaultSampling(temperature=0 if is_greedy else temperature, longest_reply=longest, closed=closed)
 
 
 def _reply_length(item: Item) -> int:
@@ -100,8 +102,13 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
     # As they were when the run was queued, whatever has been edited since.
     spec = BaseSpec(run.base, run.quantization, run.revision, run.context_length)
     initial = find_initial_model(services.store, run.archetype, run.recipe)
-    initial, here = replace(initial, spec=spec, system_prompt=run.system_prompt), run.recipe.trains_here
+    initial, here = (
+        replace(initial, spec=spec, system_prompt=run.system_prompt, teachers=run.teachers),
+        run.recipe.trains_here,
+    )
     base = estimate.obtain(services.bases, services.pool, spec, task) if here else services.bases.fetch(spec, task)
+    for teacher in run.teachers.values():
+        estimate.obtain(services.bases, services.pool, spec_of(teacher), task)
     task.report("Reading the data")
     planner, tokens = (
         RunPlanner(services, implementations, run.archetype, initial, base, task),
@@ -151,6 +158,9 @@ def _closed_output(
 ) -> ClosedOutput | None:
     """Return the set of replies of a version that has learned one closed task, and nothing else."""
     closed = parent.sampling.closed if parent else None
+    if teacher := plans[-1].teacher:
+        # It ends as a copy of its teacher, unless it brings another task from the version that it continues.
+        return teacher.route.closed if parent is None or closed == teacher.route.closed else None
     for plan in plans:
         is_open = closed is None and (parent is not None or plan is not plans[0])
         # Any other reward may teach it to write more than the answer.
@@ -158,6 +168,7 @@ def _closed_output(
             is_open
             or not (chosen := plan.chosen)
             or plan.environment
+            or plan.teacher
             or set(plan.recipe.rewards) - {EXACT, JSON_FIELDS}
         ):
             return None
@@ -185,7 +196,8 @@ def _stage_data(planner: RunPlanner, plan: StagePlan, tokens: _KeepTokens, *, is
     samples = tokenizer.samples(chosen.validation if chosen.validation.rows else chosen.training, count)
     questions, longest = _questions(plan, chosen, tokenizer)
     by_answers = JSON_FIELDS if plan.answers == "json" else EXACT
-    metric = None if not validation else REWARD if recipe.method == "grpo" else by_answers if questions else LOSS
+    by_method = {"grpo": REWARD, "distill": AGREEMENT}.get(recipe.method, by_answers if questions else LOSS)
+    metric = by_method if validation else None
     return StageData(recipe, steps, training, validation, samples, is_continued, metric, questions, longest)
 
 

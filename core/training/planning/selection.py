@@ -67,7 +67,7 @@ def select(
     """Select a stage's rows. Those of the `suite` are kept out of training. A resumed stage keeps its `begun` split."""
     table = library.open(dataset, columns, task)
     table = library.as_pairs(table, task) if auto.recipe.method == "dpo" else table
-    imitates = auto.recipe.method == "sft" or auto.recipe.plays
+    imitates = auto.recipe.method == "sft" or (auto.recipe.method == "grpo" and auto.recipe.plays)
     if table.kind == "scored" and imitates and auto.recipe.min_reward is None:
         auto.decide("min_reward", least_good_reward(table))
     report, (whole, remarks) = table.report(), _usable(table, auto.recipe)
@@ -101,7 +101,7 @@ def select(
         rows, rest = split(rows, auto.hold_out(len(rows)), auto.recipe.seed)
         validation = whole.with_rows(rest)
     else:
-        count, at_most = auto.hold_out(len(rows)), auto.recipe.method == "grpo"
+        count, at_most = auto.hold_out(len(rows)), auto.recipe.reads_prompts
         kept = chooser.choose(rows, count, auto.recipe.seed, at_most=at_most) if chooser else kept
         held = set(kept.validation)
         validation = whole.with_rows([row for row in rows if row.position in held])
@@ -123,12 +123,13 @@ def select(
 def _usable(table: DatasetTable, recipe: Recipe) -> tuple[DataSplit, list[Finding]]:
     """Return the rows that the method can learn from, with findings on how they were chosen."""
     name, kind, method = table.dataset.name, table.kind, recipe.method
-    if (method, kind) in (("dpo", "preference"), ("grpo", "prompts")):
+    if recipe.reads_prompts and kind == "text":
+        needs = "GRPO needs" if method == "grpo" else "Distillation needs"
+        raise InvalidInputError(f"{needs} prompts, and {name} is raw text. Map a column to the prompt role.")
+    if method == "distill" or (method, kind) in (("dpo", "preference"), ("grpo", "prompts")):
         return DataSplit(table, table.row_metas()), []
     if (method, kind) == ("grpo", "scored") and not recipe.plays:
         return _groups(table)
-    if (method, kind) == ("grpo", "text"):
-        raise InvalidInputError(f"GRPO needs prompts, and {name} is raw text. Map a column to the prompt role.")
     if method != "dpo":
         rows, remark = worth_imitating(table, recipe.min_reward)
         fix = f"To choose otherwise, {'set min_reward' if kind == 'scored' else 'map other columns'}."

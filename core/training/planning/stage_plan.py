@@ -15,6 +15,7 @@ from .auto_config import MicroBatchSize, rows_in_a_step
 from .checks import LengthStats
 from .memory_estimate import StageMemory
 from .selection import DataSelection
+from .teacher import TeacherPlan
 
 REFIT_REPEATS = 4
 """A refit is one pass over the training rows, with each held-out row mixed in so many times."""
@@ -35,11 +36,12 @@ class StagePlan:
     chosen: DataSelection | None = None
     """None for a stage that learns from an `ExternalSource`."""
     rewards: Rewards | None = None
-    """Set for a stage whose rollouts the explorer makes."""
+    """Set for a stage whose rollouts the explorer scores."""
     environment: Environment | None = None
     episode_calls: Sequence[Sequence[CallEstimate]] = ()
     """One episode's calls to auxiliary models, for each of a few tasks."""
     answers: AnswerKind = "open"
+    teacher: TeacherPlan | None = None
 
     def refit(self) -> "StagePlan":
         """Return the stage that follows this one to learn its held-out rows too."""

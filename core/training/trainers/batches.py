@@ -1,6 +1,7 @@
 """Collates examples into the padded [rows, tokens] tensors that TRL's losses take."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,3 +24,11 @@ def padded(examples: Sequence[Example], device: torch.device) -> dict[str, torch
         "attention_mask": tensor([[1] * len(example.input_ids) for example in examples], 0),
         "labels": tensor([example.labels for example in examples], IGNORED),
     }
+
+
+def padded_states(model: Any, examples: Sequence[Example]) -> torch.Tensor:
+    """Return the [labels, hidden] states of a transformers model that predict the examples' labels."""
+    batch = padded(examples, model.device)
+    is_learned = batch.pop("labels")[:, 1:] != IGNORED
+    states: torch.Tensor = model.base_model(**batch, use_cache=False).last_hidden_state[:, :-1][is_learned]
+    return states

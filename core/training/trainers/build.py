@@ -20,14 +20,16 @@ from ...models.loading import Weights
 from ..evaluator import EvalSampler
 from ..protocols import StageContext
 from ..stage_data import StageData
+from .distill import Distill
 from .dpo import Dpo
 from .grpo import Grpo
 from .job_memory import JobMemory
 from .lora import OWN, REFERENCE
 from .mixin import TrainerMixin
 from .sft import Sft
+from .teacher import Teacher
 
-_TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+_TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo, "distill": Distill}
 _SAME_IN_TRL = {"learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "optim", "seed"}
 
 
@@ -72,7 +74,12 @@ def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
 
 
 def build_trainer(
-    model: Any, weights: Weights, context: StageContext, eval_sampler: EvalSampler, memory: JobMemory
+    model: Any,
+    weights: Weights,
+    context: StageContext,
+    eval_sampler: EvalSampler,
+    memory: JobMemory,
+    teacher: Teacher | None,
 ) -> TrainerMixin:
     """Build the method's trainer. Hold `TORCH_STATE_LOCK` until it ends: building another TRL config would kill it."""
     masters = {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -86,6 +93,7 @@ def build_trainer(
         train_dataset=Dataset(pyarrow.table({"input_ids": [[0]]}), fingerprint="unused"),
         # TRL sets a pad token on it, and chat shares the original.
         processing_class=copy.deepcopy(context.renderer.tokenizer),
+        **({"teacher": teacher} if teacher else {}),
     )
     trainer.remove_callback(PrinterCallback)  # type: ignore[attr-defined]
     # On a quantized base TRL lowers these to bfloat16, where small updates vanish and a resumed run drifts.
@@ -96,6 +104,8 @@ def build_trainer(
     if weights.device.type == "cuda" and runtime.why_no_triton():
         chunked_logprob._TRITON_AVAILABLE = False
     _add_gates(model, trainer.between_layers)
+    if teacher:
+        _add_gates(teacher.model, trainer.between_layers)
     return trainer
 
 

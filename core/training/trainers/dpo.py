@@ -16,12 +16,13 @@ from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import Pair
 from ..protocols import StageContext
 from .batches import labelled, padded
-from .mixin import MicroBatch, TrainerMixin
+from .log_probs import LogProbMixin
+from .mixin import MicroBatch
 
 _REFERENCE = "reference.safetensors"
 
 
-class Dpo(TrainerMixin, DPOTrainer):  # type: ignore[misc]
+class Dpo(LogProbMixin, DPOTrainer):  # type: ignore[misc]
     config = DPOConfig
     logged = (("margin", "rewards/margins"), ("accuracy", "rewards/accuracies"))
 

@@ -21,8 +21,9 @@ from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import StoredGroup
 from ..protocols import StageContext
 from .batches import labelled
+from .log_probs import LogProbMixin
 from .lora import OWN, REFERENCE, reference_name
-from .mixin import MicroBatch, TrainerMixin
+from .mixin import MicroBatch
 
 
 class _Scored(NamedTuple):
@@ -47,7 +48,7 @@ def _scored_elsewhere(**_: Any) -> None:
     """Stand in for the reward function that TRL requires. TRL is never asked to roll out."""
 
 
-class Grpo(TrainerMixin, GRPOTrainer):  # type: ignore[misc]
+class Grpo(LogProbMixin, GRPOTrainer):  # type: ignore[misc]
     config = GRPOConfig
     logged = (("kl", "kl"), ("importance_ratio", "importance_ratio"))
 

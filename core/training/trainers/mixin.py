@@ -1,4 +1,4 @@
-"""The training loop that the SFT, DPO and GRPO trainers share.
+"""The training loop that every method's trainer shares.
 
 To TRL a step is one batch. It is divided into micro-batches here, each weighted by its share, so that their size
 changes neither what is learned nor the order of the rows, and can shrink in the middle of a run. Losses stay on the
@@ -33,7 +33,6 @@ from ..control import HaltedError
 from ..evaluator import EvalSampler, Evaluator
 from ..findings import warning
 from ..metrics import require_finite
-from ..ops.losses import Figures
 from ..ops.scorer import LogProbScorer
 from ..protocols import StageContext
 from ..stage_data import StepSampler
@@ -59,12 +58,9 @@ class TrainerMixin(ABC):
     state: Any
     control: Any
     accelerator: Any
-    _metrics: Any
     batching: MicroBatching
     scorer: LogProbScorer | None = None
     """The fast path, if the stage takes it."""
-    logged: tuple[tuple[str, str], ...] = ()
-    """A `Metric`'s fields that TRL works out for each micro-batch, and TRL's names for them."""
 
     def __init__(self, context: StageContext, eval_sampler: EvalSampler, memory: JobMemory, **arguments: Any) -> None:
         self.context, self.stage_data, self.job_memory = context, context.spec.data, memory
@@ -99,12 +95,13 @@ class TrainerMixin(ABC):
         """Return the rows of tokens that an item is scored on."""
 
     @abstractmethod
-    def trl_inputs(self, items: Sequence[Any], /) -> dict[str, Any]:
-        """Return a micro-batch as TRL's `compute_loss` takes it."""
+    def forward(self, items: Sequence[Any], /) -> tuple[Mapping[str, Any], Callable[[], None]]:
+        """Return a micro-batch's loss with its other metrics, and what to call after the backward pass."""
 
-    @abstractmethod
-    def packed_loss(self, items: Sequence[Any], scorer: LogProbScorer, /) -> Callable[[torch.Tensor], Figures]:
-        """Do what a micro-batch's loss needs before the forward pass. Returns the loss, given the log-probabilities."""
+    @property
+    def held_out(self) -> Sequence[Any]:
+        """The items that an evaluation's loss is taken over."""
+        return self.stage_data.validation
 
     def between_layers(self) -> None:
         device = self.device
@@ -188,7 +185,7 @@ class TrainerMixin(ABC):
         totals: Totals = defaultdict(float)
         for items, share in self.micro_batches(rows):
             self.context.control.between_batches()
-            figures, finish_backward = self._packed(items, self.scorer) if self.scorer else self._plain(items)
+            figures, finish_backward = self.forward(items)
             if self.model.training:
                 self._note_memory()
                 self.accelerator.backward(figures["loss"] * share)
@@ -198,18 +195,6 @@ class TrainerMixin(ABC):
         if self.model.training:
             self._note_memory()
         return totals
-
-    def _packed(self, items: Sequence[Any], scorer: LogProbScorer) -> tuple[Mapping[str, Any], Callable[[], None]]:
-        loss = self.packed_loss(items, scorer)
-        log_probs, finish_backward = scorer.score([row for item in items for row in self.examples(item)])
-        return loss(log_probs), finish_backward
-
-    def _plain(self, items: Sequence[Any]) -> tuple[Mapping[str, Any], Callable[[], None]]:
-        logged = self._metrics["train" if self.model.training else "eval"]
-        loss = self.compute_loss(self.model, self.trl_inputs(items))  # type: ignore[attr-defined]
-        figures = {"loss": loss, **{name: logged[key][-1] for name, key in self.logged if logged[key]}}
-        logged.clear()
-        return figures, lambda: None
 
     def _note_memory(self) -> None:
         if (device := self.args.device).type == "cuda":
@@ -240,7 +225,7 @@ class TrainerMixin(ABC):
     def validate(self, _step: int, /) -> Evaluation:
         with torch.no_grad():
             self.model.eval()
-            work = functools.partial(self._average, self.stage_data.validation)
+            work = functools.partial(self._average, self.held_out)
             figures = self._together(lambda: self._read(self._with_less_memory(work)))
         return Evaluation({f"eval_{name}": value for name, value in figures.items()})
 

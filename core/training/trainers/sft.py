@@ -11,10 +11,11 @@ from ...schema.recipe import Recipe
 from ..ops import losses
 from ..ops.scorer import LogProbScorer
 from .batches import labelled, padded
-from .mixin import MicroBatch, TrainerMixin
+from .log_probs import LogProbMixin
+from .mixin import MicroBatch
 
 
-class Sft(TrainerMixin, SFTTrainer):  # type: ignore[misc]
+class Sft(LogProbMixin, SFTTrainer):  # type: ignore[misc]
     config = SFTConfig
 
     @staticmethod

@@ -48,6 +48,7 @@ def _facts(archetype: Archetype, version: Version | None, scored: Benchmark | No
         shown = (f"{label} {made.recipe[key]}" for key, label in _HEADLINES.items() if key in made.recipe)
         facts["From"] = facts["From"] if made.parent == BASE else f"{made.parent}, on {facts['From']}"
         facts["Data"] = f"{plural(made.rows, 'row')} of {made.dataset_name}"
+        facts |= {"Teacher": ", ".join(made.distilled_from)} if made.distilled_from else {}
         facts["Recipe"] = joined(str(made.recipe.get("method", "sft")).upper(), plural(made.steps, "step"), *shown)
     elif version:
         facts["Data"] = "Not known: it was trained elsewhere"

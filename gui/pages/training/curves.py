@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QSlider, QWidget
 
 from greenroom.core.client import Run
 from greenroom.core.common.units import GB
-from greenroom.core.schema.evaluation import EXACT, JSON_FIELDS, LOSS
+from greenroom.core.schema.evaluation import AGREEMENT, EXACT, JSON_FIELDS, LOSS
 from greenroom.core.schema.training import REWARD
 
 from ...bridge.run_metrics import RunMetrics
@@ -33,7 +33,7 @@ _SHARE = Scale("{:.0%}".format, (0, 1), unit=0.5)
 _MEMORY = Scale(lambda count: f"{count / GB:.3g} GB", (0,), GB)
 _REWARD = "rewards/"
 _BASELINE_COLORS = ("faint", "warning", "adapter")
-_PLOTS = {EXACT: "eval_score", JSON_FIELDS: "eval_score", LOSS: "loss", REWARD: "reward"}
+_PLOTS = {EXACT: "eval_score", JSON_FIELDS: "eval_score", AGREEMENT: "eval_score", LOSS: "loss", REWARD: "reward"}
 """The plot of each `Run.metric`."""
 
 
@@ -57,7 +57,13 @@ _TOTAL = Quantity(
     spread="reward_std",
 )
 _REST = (
-    Quantity("eval_score", "Held-out score", "The share of right labels or JSON fields.", _SHARE, smoothed=False),
+    Quantity(
+        "eval_score",
+        "Held-out score",
+        "The share of right labels or JSON fields, or of a teacher's tokens.",
+        _SHARE,
+        smoothed=False,
+    ),
     Quantity("eval_valid", "Valid JSON", "The share of held-out replies that are JSON.", _SHARE, smoothed=False),
     Quantity("accuracy", "Accuracy", "Pairs whose margin is above 0.", _SHARE, "eval_accuracy"),
     Quantity("margin", "Margin", "Chosen minus rejected, in implicit reward.", validation="eval_margin"),

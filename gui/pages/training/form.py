@@ -200,7 +200,7 @@ class RunForm(QWidget):
             return "Waiting for the import…"
         if not (self.data.dataset or self.recipe.plays):
             other = "pick an environment" if self.recipe.method == "grpo" else "use the sample"
-            return f"Choose a file of examples, or {other}."
+            return f"Choose a file of {'prompts' if self.recipe.method == 'distill' else 'examples'}, or {other}."
         return self.data.obstacle or self.recipe.obstacle or self.sweep.obstacle
 
     def _edited(self) -> None:

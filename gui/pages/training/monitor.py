@@ -41,6 +41,7 @@ _HEADLINES: dict[Method, tuple[tuple[str, str, str], ...]] = {
     "sft": (("Loss", "loss", "{:.3f}"), ("Validation loss", "eval_loss", "{:.3f}")),
     "dpo": (("Loss", "loss", "{:.3f}"), ("Validation accuracy", "eval_accuracy", "{:.0%}")),
     "grpo": (("Reward", "reward", "{:.3f}"), ("Validation reward", "eval_reward", "{:.3f}")),
+    "distill": (("Divergence", "loss", "{:.3f}"), ("Held-out agreement", "eval_score", "{:.1%}")),
 }
 
 
@@ -98,13 +99,16 @@ class RunMonitor(QWidget):
         skipped = f"{run.skipped_rows:,} skipped" if run.skipped_rows else None
         model = joined(model_name(run.base), QUANTIZATIONS[run.quantization])
         origin = run.recipe.start_from and f"from {run.recipe.start_from}"
-        self._about.setText(joined(run_methods(run), model, origin, run.dataset_name, rows, skipped))
+        taught = f"taught by {', '.join(run.teachers)}" if run.teachers else None
+        self._about.setText(joined(run_methods(run), model, origin, taught, run.dataset_name, rows, skipped))
         self._actions.refresh(run)
         self._draw_progress(run, methods)
         self._draw_outcome(run)
         self._draw_warning(run)
         self._remarks.setVisible(bool(self.outcome.text or self.warning.text))
-        self.tabs.setTabText(self._places["Samples"], "Rollouts" if "grpo" in methods else "Samples")
+        self.tabs.setTabText(
+            self._places["Samples"], "Rollouts" if {"grpo", "distill"}.intersection(methods) else "Samples"
+        )
         if self.tabs.isTabVisible(self._places["Differences"]) != bool(self._comparison.others):
             self.tabs.setTabVisible(self._places["Differences"], bool(self._comparison.others))
 

@@ -6,7 +6,7 @@ from greenroom.core.schema.launching import LaunchKeys
 
 _NAMED = {
     "The method": {
-        "beta": "KL penalty",
+        "beta": "Beta",
         "max_pairs": "Most pairs",
         "num_generations": "Completions of each prompt",
         "max_completion_length": "Longest completion",

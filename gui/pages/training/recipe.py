@@ -21,15 +21,17 @@ from ...widgets import rewards
 from ...widgets.archetype_choice import ArchetypeChoice
 from ...widgets.basics import Button, Choice, Label
 from ...widgets.form import captioned
-from ...widgets.layout import column, row
+from ...widgets.layout import column, frame, row
 from . import environment
 from .options import Options
 from .stages import TITLES, Schedule, Stages
+from .teacher import TeacherChoice
 
 _METHODS: dict[Method, str] = {
     "sft": "Learns to imitate example replies.",
     "dpo": "Learns from chosen and rejected replies, or from scored ones.",
     "grpo": "Answers each prompt several times, and learns from the answers that the rewards favour.",
+    "distill": "Answers each prompt, and learns what a teacher would have written: a larger model, or a long prompt.",
 }
 _FOR_DATA: dict[Kind, Method] = {"preference": "dpo", "scored": "dpo", "prompts": "grpo"}
 _BY_METHOD = ("beta", "per_device_train_batch_size")
@@ -61,14 +63,16 @@ class RecipeFields(QWidget):
         self._schedule, self._rewards = Schedule(), rewards.RewardList(context.store)
         self.stages = Stages(context)
         self._environment, self._offline = environment.EnvironmentFields(context), Label(kind="small", wrap=True)
-        elsewhere = ("method", "start_from", "stages", *TITLES, *rewards.KEYS, *environment.KEYS)
+        self._teacher = TeacherChoice(context.store)
+        self._teaching = frame(column(captioned("Teacher", self._teacher)))
+        elsewhere = ("method", "teacher", "start_from", "stages", *TITLES, *rewards.KEYS, *environment.KEYS)
         self.options = Options(elsewhere, validation)
 
         whose = row((captioned("Archetype", who), 1), (captioned("Continue from", self._start), 1), gap=PAD)
         methods = captioned("Method", row(*self._buttons.values(), gap=TIGHT))
         how = row((methods, 1), (captioned("Preset", self._preset), 1), gap=PAD)
         heads = (column(whose, self._inherited, gap=TIGHT), column(how, self._about, gap=TIGHT))
-        sources = (self._environment, data, self._offline, self._rewards)
+        sources = (self._teaching, self._environment, data, self._offline, self._rewards)
         self.setLayout(column(*heads, *sources, self._schedule, self.stages, self.options, gap=PAD))
 
         for part in (self._schedule, self._rewards, self.options):
@@ -76,6 +80,7 @@ class RecipeFields(QWidget):
         self.stages.edited.connect(self._arrange)
         self._environment.edited.connect(self._arrange)
         self._start.activated.connect(self._arrange)
+        self._teacher.activated.connect(self._arrange)
         self._preset.activated.connect(self._apply_preset)
         who.currentIndexChanged.connect(lambda: self._offer_versions(None))
         self._store.archetypes.changed.connect(self._keep_start)
@@ -87,6 +92,7 @@ class RecipeFields(QWidget):
     def values(self) -> dict[str, Any]:
         keys = {"method": self.method, "start_from": self._start.value, "stages": self.stages.value}
         keys |= self._schedule.values | {field.name: field.value for field in self.options.fields}
+        keys |= {"teacher": self._teacher.value} if "distill" in self._methods else {}
         keys |= self._environment.values if self._offers_environment else {}
         return keys | self._rewards.values if self._offers_rewards else keys
 
@@ -112,6 +118,8 @@ class RecipeFields(QWidget):
         fields = (*(self._rewards.fields if rewarded else ()), *self._schedule.fields, *self.options.fields)
         if invalid := [*(field.title for field in fields if not field.valid), *self.stages.invalid]:
             return f"Correct {', '.join(invalid)} first."
+        if "distill" in self._methods and not any(keys.get("teacher") for keys in (self.values, *self.stages.value)):
+            return "Choose a teacher to learn from."
         # A stage's own data may be scored too, which only the engine's check knows.
         scored = self._kind == "scored" or any(s.get("data") and s.get("method") != "sft" for s in self.stages.value)
         ticked = any(keys.get("rewards") for keys in (self._rewards.values, *self.stages.value))
@@ -127,6 +135,7 @@ class RecipeFields(QWidget):
         self._preset.choose(None)
         self._rewards.set(dict(recipe))
         self._environment.set(dict(recipe))
+        self._teacher.set(recipe.teacher)
         archetype = self._store.archetype(self._who.value)
         start = archetype.live_version if archetype and recipe.start_from == LIVE else recipe.start_from
         self._fill(recipe)
@@ -202,6 +211,7 @@ class RecipeFields(QWidget):
         self._buttons[self.method].setChecked(True)
         self._about.setText(preset.description if preset else _METHODS[self.method])
         self._inherited.say(start and f"The adapter's rank, alpha, layers and template are those of {start}.")
+        self._teaching.setVisible("distill" in methods)
         self._rewards.setVisible(self._offers_rewards)
         self._environment.setVisible(self._offers_environment)
         self._offline.say(_OFFLINE if "grpo" in methods and self._kind == "scored" and not self.plays else None)

@@ -259,7 +259,7 @@ class RolloutBrowser(QWidget):
     def _draw(self) -> None:
         feed, run = self.feed, self._store.run(self.feed.run)
         rewarded = bool(run and any(stage.recipe.method == "grpo" for stage in run.recipe.in_stages()))
-        self._kind.setVisible(rewarded)
+        self._kind.setVisible(rewarded or bool(run and run.teachers))
         self._order.setVisible(rewarded)
         self.table.setColumnHidden(len(_COLUMNS) - 1, not rewarded)
         self.table.empty = self._why_empty(bool(run and run.active))
