@@ -175,3 +175,27 @@ def test_a_recipe_file_fills_the_form_whatever_its_stages(client, two_archetypes
     user.click("Open a recipe…")
     user.sees("Stage 2: DPO, 1 step")
     assert (page.form.who.value, page.form.plan.total_steps) == (name, 3)
+
+
+def test_distillation_asks_for_a_teacher_and_shows_the_agreement(client, two_archetypes, user, data_file):
+    page = user.go("Training")
+    user.pick("Archetype", "ada")
+    user.drop(data_file, page.form.data)
+    user.click("DISTILL")
+    user.sees("Choose a teacher to learn from.")
+    user.pick("Teacher", "ada")
+    user.sees("so there is nothing to learn")
+    client.edit_archetype("bob", system_prompt="Answer with a number.")
+    user.pick("Teacher", "bob")
+    user.click("More options")
+    for name, value in {"Steps": 2, "max_completion_length": 4}.items():
+        user.type(name, str(value))
+    user.click("Start training")
+    user.sees("It scored agreement")
+    user.sees("taught by bob@base")
+    run = client.run(client.runs()[0].run)
+    user.wait(lambda: [run.score] in plotted(page, "Held-out score").values())
+    assert page.monitor.curves.charts.keys().isdisjoint({"Reward", "Groups with no variance"})
+    page.form.recipe.reset()
+    page.form.recipe.set(run.recipe)
+    assert page.form.recipe.values["teacher"] == "bob@base"

@@ -112,7 +112,7 @@ class TrainingCalls(DataCalls):
         """Check and queue a run, without waiting for it.
 
         `recipe` holds the keys of `Recipe`, or `preset`. A stage's `data` is given as `data` is. With an
-        `environment` there need be no data. `run_name` names the run.
+        `environment` there need be no data. `method="distill"` takes a `teacher`. `run_name` names the run.
         """
         return self._transport.one(Run, "POST", "/runs", self._train_request(name, data, validation, map, recipe))
 

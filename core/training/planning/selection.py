@@ -67,6 +67,9 @@ def select(
     """Select a stage's rows. Those of the `suite` are kept out of training. A resumed stage keeps its `begun` split."""
     table = library.open(dataset, columns, task)
     table = library.as_pairs(table, task) if auto.recipe.method == "dpo" else table
+    if auto.recipe.method == "distill" and table.roles.keys() == {"prompt", "response"} and not table.dataset.original:
+        # Or a row whose reply is empty would be skipped.
+        table = library.as_prompts(table, task)
     imitates = auto.recipe.method == "sft" or (auto.recipe.method == "grpo" and auto.recipe.plays)
     if table.kind == "scored" and imitates and auto.recipe.min_reward is None:
         auto.decide("min_reward", least_good_reward(table))

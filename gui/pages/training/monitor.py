@@ -41,7 +41,7 @@ _HEADLINES: dict[Method, tuple[tuple[str, str, str], ...]] = {
     "sft": (("Loss", "loss", "{:.3f}"), ("Validation loss", "eval_loss", "{:.3f}")),
     "dpo": (("Loss", "loss", "{:.3f}"), ("Validation accuracy", "eval_accuracy", "{:.0%}")),
     "grpo": (("Reward", "reward", "{:.3f}"), ("Validation reward", "eval_reward", "{:.3f}")),
-    "distill": (("Divergence", "loss", "{:.3f}"), ("Held-out agreement", "eval_score", "{:.1%}")),
+    "distill": (("Divergence", "loss", "{:.3f}"), ("Agreement", "eval_score", "{:.1%}")),
 }
 
 

@@ -31,7 +31,7 @@ _METHODS: dict[Method, str] = {
     "sft": "Learns to imitate example replies.",
     "dpo": "Learns from chosen and rejected replies, or from scored ones.",
     "grpo": "Answers each prompt several times, and learns from the answers that the rewards favour.",
-    "distill": "Answers each prompt, and learns what a teacher would have written: a larger model, or a long prompt.",
+    "distill": "Answers each prompt, and is corrected by a teacher: a larger model, or a long system prompt.",
 }
 _FOR_DATA: dict[Kind, Method] = {"preference": "dpo", "scored": "dpo", "prompts": "grpo"}
 _BY_METHOD = ("beta", "per_device_train_batch_size")

@@ -97,3 +97,14 @@ def test_presets_and_rewards_are_listed(cli, files):
 )
 def test_a_bad_recipe_is_refused_with_its_cause(cli, rows_csv, options, message):
     assert message in cli("train", "a", "--data", rows_csv, *options.split(), code=1)["error"]["message"]
+
+
+def test_a_distilled_version_names_its_teacher_and_is_repeated_exactly(cli, text, client, files, tiny_base, tmp_path):
+    client.add_archetype("wise", base=str(tiny_base), quantization="none", system_prompt="Answer in one word.")
+    keys = ("--set", "teacher=Wise", "--set", "max_steps=2", "--set", "max_completion_length=4")
+    assert "It scored agreement" in text("train", "a", "--method", "distill", "--data", files["grpo"], *keys).out
+    again = client.wait_for_run(client.train_again(client.runs()[0].run).run)
+    first, second = client.archetype("a").versions
+    assert (again.recipe.teacher, again.warnings, second.sha256) == ("wise@base", [], first.sha256)
+    cli("export", "a", "--out", tmp_path / "out")
+    assert "taught by wise@base" in (tmp_path / "out" / "README.md").read_text()

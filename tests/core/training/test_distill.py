@@ -214,6 +214,12 @@ def test_a_teacher_with_a_shorter_context_and_another_padding_teaches_what_it_ca
         teach()
 
 
+def test_a_row_with_an_empty_reply_is_a_prompt_like_any_other(driver, plan, tmp_path):
+    driver.add("a"), driver.add("wise", system_prompt=SYSTEM)
+    found = plan(jsonl(tmp_path / "half.jsonl", [{"prompt": f"q{n}", "response": "ok" * (n % 2)} for n in range(20)]))
+    assert (found.train_rows, found.validation_rows, found.warnings) == (18, 2, [])
+
+
 def test_another_base_is_counted_before_the_run(driver, teach, plan, tmp_path):
     driver.add("a"), driver.add("near", system_prompt=SYSTEM)
     driver.add("wise", large := make_base(tmp_path / "large", hidden_size=256, intermediate_size=1024))
@@ -254,6 +260,7 @@ def test_a_teacher_that_cannot_teach_is_refused_before_the_run(driver, teach, tm
     assert not driver.engine.store.runs.all()
 
 
+@pytest.mark.slow
 def test_a_sweep_over_beta_is_won_on_agreement(driver, prompts):
     driver.add("a"), driver.add("wise", system_prompt=SYSTEM)
     jobs, recipe = driver.engine.jobs, KEYS | {"max_steps": 5, "learning_rate": 1e-2}
