@@ -137,7 +137,7 @@ class Recipe(BudgetKeys, LaunchKeys, ExplorationKeys):
     beta: float | None = Field(
         default=None,
         ge=0,
-        description="The KL penalty. Automatic: 0.1 (DPO), 0.01 (GRPO). Distill: 0 is forward KL; 1, its usual, reverse.",
+        description="The KL penalty. Automatic: 0.1 (DPO), 0.01 (GRPO). Distill: 1 is reverse KL, and 0 forward.",
     )
     max_pairs: Count | None = Field(default=None, description="The most pairs made from scored rows. Automatic: all.")
     num_generations: int = Field(default=8, ge=2, le=1024, description="Completions of each prompt: a group.")

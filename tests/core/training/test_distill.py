@@ -175,12 +175,14 @@ def test_out_of_memory_in_the_teacher_halves_the_micro_batch_and_learns_the_same
 
 
 def test_after_a_warm_up_a_student_is_served_as_its_labelling_teacher_is(driver, teach, tmp_path):
-    driver.add("a"), driver.add("wise")
+    driver.set(dtype="bfloat16")
+    driver.add("a", quantization="4bit"), driver.add("wise", quantization="4bit")
     rows = as_csv(tmp_path / "rows.csv", labelled(40))
     driver.train("wise", rows, **QUICK | {"max_steps": 1})
     run = teach(data=rows, stages=[{"method": "sft"}, {"method": "distill"}])
     (student,), (teacher,) = (driver.engine.store.archetypes.get(name).versions for name in ("a", "wise"))
     assert [stage.recipe.teacher for stage in run.recipe.in_stages()][-1] == "wise@v1.0.0"
+    assert not any("reads its system prompt again" in line.text for line in run.log)
     assert (student.sampling.temperature, student.sampling.closed.labels) == (0, teacher.sampling.closed.labels)
 
 
