@@ -149,8 +149,9 @@ def test_presets_fill_the_form_and_every_key_has_an_input(two_archetypes, user):
         assert filled == wanted
     user.click("SFT")
     reached = set(fields.values)
-    user.click("DPO")
-    reached |= set(fields.values)
+    for method in ("DPO", "DISTILL"):
+        user.click(method)
+        reached |= set(fields.values)
     for name in ("GRPO", "regex", "json_schema", "length"):
         user.click(name)
     user.click("judge")
@@ -194,7 +195,7 @@ def test_distillation_asks_for_a_teacher_and_shows_the_agreement(client, two_arc
     user.sees("It scored agreement")
     user.sees("taught by bob@base")
     run = client.run(client.runs()[0].run)
-    user.wait(lambda: [run.score] in plotted(page, "Held-out score").values())
+    user.wait(lambda: [metric.eval_score for metric in run.metrics] in plotted(page, "Held-out score").values())
     assert page.monitor.curves.charts.keys().isdisjoint({"Reward", "Groups with no variance"})
     page.form.recipe.reset()
     page.form.recipe.set(run.recipe)
