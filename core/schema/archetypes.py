@@ -126,6 +126,7 @@ class Provenance(Record):
     model_written: dict[str, int] = Field(
         default={}, description="The generated rows that it and its ancestors learned from, by their teacher."
     )
+    distilled_from: list[str] = Field(default=[], description="Its teachers in distillation, as NAME@VERSION.")
     recipe: dict[str, Any]
 
 
