@@ -44,6 +44,14 @@ def thinking_switches(template: str, thinking: Thinking) -> Switches:
     return switches | ({"reasoning_effort": "low"} if thinking == "off" else {})
 
 
+def with_default_system_prompt(template: str, system_prompt: str) -> str:
+    """Make a template add a system prompt to a conversation that has none, for a program that is given no other."""
+    # llama.cpp's Jinja has no escapes by number.
+    text = json.dumps(re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", " ", system_prompt), ensure_ascii=False)
+    opening = f'{{% set messages = [{{"role": "system", "content": {text}}}] + messages %}}'
+    return f'{{% if messages[0]["role"] != "system" %}}{opening}{{% endif %}}\n{template}'
+
+
 def with_thinking_closed(template: str) -> str:
     """Make a template that always opens <think> close it at once, unless `enable_thinking` is set."""
     return template + _CLOSE_THINKING

@@ -77,7 +77,7 @@ class Encoder(torch.nn.Module):
     @torch.inference_mode()
     def embed(self, texts: Sequence[str], tokens_at_once: int, task: OperationContext) -> Embedded:
         config = self._config
-        texts = [(config.prompt + text).strip() for text in texts]
+        texts = [config.prompt + text for text in texts]
         texts = [text.lower() for text in texts] if config.lower_case else texts
         # One more than fits tells a text that was cut from one that just fits.
         lengths = list(map(len, self._tokenizer(texts, truncation=True, max_length=self._max_length + 1).input_ids))
@@ -94,7 +94,7 @@ class Encoder(torch.nn.Module):
         inputs = self._tokenizer(texts, **options).to(self.transformer.device)
         states, mask = self.transformer(**inputs).last_hidden_state.float(), inputs.attention_mask[..., None].float()
         if self._config.prompt and not self._config.pools_prompt:
-            ids = self._tokenizer(self._config.prompt.strip()).input_ids
+            ids = self._tokenizer(self._config.prompt).input_ids
             mask[:, : len(ids) - (ids[-1] in self._tokenizer.all_special_ids)] = 0
         vectors: torch.Tensor = self.head(torch.cat([_POOL[mode](states, mask) for mode in self._config.poolings], 1))
         return vectors.cpu()

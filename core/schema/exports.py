@@ -1,19 +1,25 @@
 """Exports of a version as an adapter, merged weights, GGUF or an Ollama model."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from ..common.records import Input, Record
+from ..common.records import Input, Record, lowered
 from ..common.units import format_bytes
 
 ExportFormat = Literal["adapter", "merged", "gguf", "ollama"]
+GgufType = Literal[
+    "q8_0", "q4_0", "f16", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"
+]
 
 
 class VersionExportRequest(Input):
     target: str
     format: ExportFormat = "adapter"
     base: str | None = Field(default=None, description="The model to merge into, if the base is pre-quantized.")
+    quantize: Annotated[GgufType | None, BeforeValidator(lowered)] = Field(
+        default=None, description="For gguf: write the whole model, in this type. Unset: the adapter alone."
+    )
 
 
 class ExportedFile(Record):

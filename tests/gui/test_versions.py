@@ -47,6 +47,13 @@ def test_a_version_is_imported_deployed_and_exported(client, two_archetypes, tin
     user.click("Export")
     user.sees("Wrote ada@v1.0.1")
     assert (tmp_path / "out" / "model.safetensors").exists()
+    user.click("Export…")
+    user.pick("Format", "GGUF model")
+    user.pick("Quantization", "Q4_0")
+    user.type("Folder", str(tmp_path / "whole"))
+    user.click("Export")
+    user.wait((tmp_path / "whole" / "ada-v1.0.1-Q4_0.gguf").exists)
+    user.sees(f"Wrote ada@v1.0.1 to {tmp_path / 'whole'}")
 
     user.pick("Archetype", "bob")
     user.sees("bob@base")

@@ -7,7 +7,7 @@ import typer
 
 from ...client import Version
 from ...common.units import format_moment
-from ...schema.exports import ExportFormat
+from ...schema.exports import ExportFormat, GgufType
 from ...schema.lineage import LineageRow, branches, made_by
 from .. import output
 from ..common import connect, group
@@ -27,9 +27,12 @@ def export(
     base: Annotated[
         str | None, typer.Option(metavar="ID_OR_DIR", help="What to merge into, in place of a ready-quantized base.")
     ] = None,
+    quantize: Annotated[
+        GgufType | None, typer.Option(case_sensitive=False, help="For gguf: the whole model, in this type.")
+    ] = None,
 ) -> None:
     """Write a version as files for other programs."""
-    made = output.tracked(connect().export, target, out, format=kind, base=base)
+    made = output.tracked(connect().export, target, out, format=kind, base=base, quantize=quantize)
     output.warn(made.warnings)
     output.result(made, made.summary)
 

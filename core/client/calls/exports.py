@@ -38,16 +38,18 @@ class ExportCalls(Calls):
         *,
         format: ExportFormat = "adapter",
         base: StrPath | None = None,
+        quantize: str | None = None,
         on_progress: OnProgress | None = None,
         cancel: Cancel | None = None,
     ) -> VersionExport:
         """Write `NAME[@VERSION]` into a new or empty folder: all of it, or nothing.
 
-        `base` is the model to merge into, for a version whose own is stored quantized.
+        `base` is the model to merge into, for a version whose own is stored quantized. With `quantize`, such as
+        `q8_0`, the `gguf` format is the whole model and not the adapter.
         """
         folder = user_path(out).absolute()
         model = base and absolute_model(str(base), remote=self._transport.remote)
-        body = {"target": target, "format": format, "base": model}
+        body = {"target": target, "format": format, "base": model, "quantize": quantize}
         with _filling(folder) as partial:
             made = self._transport.long(VersionExport, "/exports", body, on_progress, cancel)
             try:

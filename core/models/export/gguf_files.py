@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy
@@ -37,6 +37,15 @@ _ARCHITECTURES = {
 }
 Precision = Callable[[str, str], str]
 """From a matrix's name in the file and its stored type, the type to write."""
+
+
+class ServingDefaults(NamedTuple):
+    """What llama.cpp is to do when a request is silent."""
+
+    stop_tokens: Sequence[int] = ()
+    temperature: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
 
 
 def write_adapter(adapter: Path, model: dict[str, Any], out: Path, precision: str = "F32") -> None:
@@ -75,13 +84,17 @@ def why_no_gguf(folder: Path) -> str | None:
         return f"it is a {config.get('model_type')} model"
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         return "its layers are not the usual ones"
-    if _rope(config)["rope_type"] not in ("default", "yarn"):
+    if _rope(config)["rope_type"] not in ("default", "yarn", "llama3"):
         return f"its position encoding is {_rope(config)['rope_type']}"
     return None if splitter(folder) else "its tokenizer is of another kind"
 
 
 def write_model(
-    folder: Path, out: Path, task: OperationContext, precision: Precision = lambda _, stored: stored
+    folder: Path,
+    out: Path,
+    task: OperationContext,
+    precision: Precision = lambda _, stored: stored,
+    defaults: ServingDefaults | None = None,
 ) -> None:
     """Write a whole model, a tensor at a time."""
     config = read_json(folder / "config.json")
@@ -89,6 +102,9 @@ def write_model(
     with _writing(out, config) as writer, contextlib.ExitStack() as files:
         _add_sizes(writer, config)
         add_vocabulary(writer, folder, config)
+        _add_defaults(writer, defaults or ServingDefaults())
+        if (factors := _rope_factors(config)) is not None:
+            writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
         for path in weight_files(folder):
             file = files.enter_context(safe_open(folder / path, framework="pt"))
             # Old checkpoints keep their rotations' frequencies, which llama.cpp works out.
@@ -96,6 +112,8 @@ def write_model(
                 name, part = names.of(key), file.get_slice(key)
                 shape = part.get_shape()
                 kind = gguf.GGMLQuantizationType["F32" if len(shape) == 1 else precision(name, part.get_dtype())]
+                if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+                    kind = gguf.GGMLQuantizationType.F16
                 in_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
                 writer.add_tensor_info(name, in_bytes, numpy.dtype("uint8"), math.prod(in_bytes), kind)
                 plan.append((file, key, name, kind))
@@ -105,6 +123,8 @@ def write_model(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+        if factors is not None:
+            writer.write_tensor_data(factors)
         for done, (file, key, name, kind) in enumerate(plan):
             task.check()
             task.report("Writing GGUF", done, len(plan))
@@ -151,8 +171,31 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": config.get("rope_theta", 10000.0), "rope_type": given.get("type", "default"), **given}
 
 
+def _head_size(config: dict[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _rope_factors(config: dict[str, Any]) -> Any:
+    """Return what Llama 3.1 divides each rotation's frequency by, which llama.cpp takes as a tensor. Else None."""
+    if (rope := _rope(config))["rope_type"] != "llama3":
+        return None
+    frequencies = float(rope["rope_theta"]) ** -(numpy.arange(0, _head_size(config), 2) / _head_size(config))
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    unchanged = numpy.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
+    return (1 / ((1 - unchanged) / rope["factor"] + unchanged)).astype(numpy.float32)
+
+
+def _add_defaults(writer: gguf.GGUFWriter, defaults: ServingDefaults) -> None:
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), defaults.stop_tokens, strict=False):
+        add(token)
+    adders = (writer.add_sampling_temp, writer.add_sampling_min_p, writer.add_sampling_penalty_repeat)
+    for add_option, value in zip(adders, defaults[1:], strict=True):
+        if value is not None:
+            add_option(value)
+
+
 def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    head_size, rope = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"], _rope(config)
+    head_size, rope = _head_size(config), _rope(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])

@@ -10,13 +10,13 @@ import yaml
 from ...models.bases import BaseSpec, is_folder
 from ...schema.archetypes import Benchmark, Version
 from ...schema.evaluation import format_score
-from ...schema.exports import ExportFormat
 from ...schema.lineage import made_by
 
-_KINDS: dict[ExportFormat, str] = {
+_KINDS = {
     "adapter": "A PEFT LoRA adapter",
     "merged": "A LoRA adapter merged into its base",
     "gguf": "A LoRA adapter for llama.cpp",
+    "whole_gguf": "A LoRA adapter merged into its base, as one GGUF file",
     "ollama": "A LoRA adapter merged into its base, for Ollama",
 }
 _CHAT = """\
@@ -48,7 +48,7 @@ def python_usage(base: BaseSpec | None, system: str, stops: Sequence[int], *, ow
 
 def model_card(
     version: Version,
-    format: ExportFormat,
+    format: str,
     base: BaseSpec,
     system: str,
     scores: Sequence[Benchmark],

@@ -11,6 +11,7 @@ from ...common.errors import ConflictError, DoesNotFitError, GreenroomError, Inv
 from ...common.extras import missing_extra
 from ...common.operation import OperationContext
 from ...common.units import format_bytes
+from ...data.template_switches import with_default_system_prompt
 from ...hardware.system import CPU, memory
 from ...models import runtime
 from ...models.adapter_check import check_adapter
@@ -20,7 +21,7 @@ from ...models.export.modelfile import TemplateProbe, modelfile
 from ...models.folder import read_json, tensor_shapes
 from ...models.pool import ModelPool
 from ...schema.archetypes import Benchmark
-from ...schema.exports import ExportedFile, VersionExport, VersionExportRequest
+from ...schema.exports import ExportedFile, GgufType, VersionExport, VersionExportRequest
 from ...schema.lineage import traced
 from ...schema.names import BASE, TRAINING, Target
 from ...serving.resolve import resolve
@@ -38,8 +39,12 @@ class VersionExporter:
         name, wanted = Target.parse(request.target)
         if wanted == TRAINING:
             raise InvalidInputError("A running job's weights cannot be exported. Wait for its version.")
-        if request.base and request.format not in ("merged", "ollama"):
-            raise InvalidInputError("Another base can be given only for the merged and ollama formats.")
+        if request.quantize and request.format != "gguf":
+            raise InvalidInputError("A type to quantize to can be given only for the gguf format.")
+        if request.base and request.format not in ("merged", "ollama") and not request.quantize:
+            raise InvalidInputError(
+                "Another base can be given only for the merged and ollama formats, or a whole GGUF."
+            )
         self._archetype = archetype = store.archetypes.get(name)
         self._route = resolve(store, Target(name, wanted or archetype.live_version))
         known = {version.version: version for version in traced(archetype, store.runs.all())}
@@ -64,9 +69,10 @@ class VersionExporter:
             )
         build = {"adapter": self._peft, "merged": self._merged, "gguf": self._gguf, "ollama": self._ollama}[format]
         with staging.folder() as out:
-            usage = build(out)
+            usage = self._whole_gguf(out, self._request.quantize) if self._request.quantize else build(out)
             scores = self._scores()
-            card = model_card(version, format, self._pinned, self._route.system_prompt, scores, usage, self._warnings)
+            kind = "whole_gguf" if self._request.quantize else format
+            card = model_card(version, kind, self._pinned, self._route.system_prompt, scores, usage, self._warnings)
             aux_files.write_text(out / "README.md", card)
             self._task.check()
             files = [
@@ -122,6 +128,32 @@ class VersionExporter:
         template = f" --jinja --chat-template-file {aux_files.TEMPLATE}" if self._add_template(out) else ""
         command = block(f"llama-server -m BASE.gguf --lora {file}{template}", "sh")
         return f"{command}\n\n`BASE.gguf` is the base above, at any quantization. Send the system prompt yourself."
+
+    def _whole_gguf(self, out: Path, kind: GgufType) -> str:
+        _require_gguf()
+        with runtime.importing():
+            from ...models.export.gguf_files import ServingDefaults, why_no_gguf
+            from ...models.export.quantizing import require_writable, write_quantized
+        require_writable(kind)
+        route, base, file = self._route, self._original(), f"{self._stem}-{kind.upper()}.gguf"
+        if reason := why_no_gguf(base.folder.path):
+            raise InvalidInputError(
+                f"It cannot be written as one GGUF file, as {reason}. Export it as merged, and try llama.cpp's "
+                "convert_hf_to_gguf.py."
+            )
+        renderer = self._bases.renderer(base, route.template, route.thinking)
+        template = renderer.template
+        if route.system_prompt and renderer.features.system:
+            template = with_default_system_prompt(template, route.system_prompt)
+        elif route.system_prompt:
+            self._warnings.append("Its template has no system turn, so put the system prompt before the first message.")
+        stops = [token for token in aux_files.stop_ids(base, renderer) if token != renderer.tokenizer.eos_token_id]
+        defaults = ServingDefaults(stops, route.temperature, route.min_p, route.repetition_penalty)
+        with self._store.staging.folder() as scratch, self._merging(base, scratch):
+            aux_files.write_text(scratch / aux_files.TEMPLATE, template)
+            write_quantized(scratch, out / file, kind, defaults, self._task)
+            aux_files.copy_files(scratch, out, "LICENSE*", "NOTICE*")
+        return f"{block(f'llama-server -m {file}', 'sh')}\n\nOr open that file in LM Studio. It needs no other."
 
     def _ollama(self, out: Path) -> str:
         """Export it merged, since an ADAPTER needs the very same base in Ollama's library, which cannot be checked."""
