@@ -1,5 +1,6 @@
 """Finds what a chat template can express, and rewrites what it would drop or refuse as plain turns."""
 
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from .dialects.messages import Message, Messages, Tools
 Render = Callable[[Messages, Tools | None], str]
 
 
+@functools.cache
 def plain_template() -> str:
     return (resources.files("greenroom.resources") / "templates" / "plain.jinja").read_text(encoding="utf-8")
 

@@ -14,6 +14,9 @@ from ...schema.settings import Settings
 from ..request import GenerationRequest
 from .server import ModelCard
 
+_LM_STUDIO = "organization_owner"
+"""Whom LM Studio names as the owner of every model."""
+
 
 def refuse_what_it_lacks(setup: BackendSetup, request: GenerationRequest) -> None:
     """Refuse a request for what the hosted service does not offer, before anything is sent to it."""
@@ -63,7 +66,7 @@ def request_for(
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "logit_bias": {str(token): bias for token, bias in request.logit_bias.items()},
-        "response_format": dict(wanted) if (wanted := request.response_format) and wanted["type"] != "text" else None,
+        "response_format": _response_format(request.response_format, card),
     }
     body |= {key: value for key, value in optional.items() if value}
     if sampling.seed is not None:
@@ -76,6 +79,15 @@ def request_for(
         body |= {"logprobs": True, "top_logprobs": alternatives}
     body["messages"] = _messages(with_system_prompt(request.messages, system_prompt), hosted)
     return "/chat/completions", body | _tools(request, setup) | _template_options(request, setup, card)
+
+
+def _response_format(wanted: Mapping[str, Any] | None, card: ModelCard) -> dict[str, Any] | None:
+    if not wanted or wanted["type"] == "text":
+        return None
+    if wanted["type"] == "json_object" and card.owned_by == _LM_STUDIO:
+        # It takes only a schema.
+        return {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"type": "object"}}}
+    return dict(wanted)
 
 
 def _template_options(request: GenerationRequest, setup: BackendSetup, card: ModelCard) -> dict[str, Any]:

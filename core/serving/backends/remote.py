@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...common.errors import CancelledError, UnavailableError
 from ...common.operation import OperationContext
+from ...data.templates import plain_template
 from ...schema.archetypes import Version
 from ...schema.backends import BackendEntry
 from ...schema.chat import Reply
@@ -108,6 +109,9 @@ class RemoteBackend(InferenceBackend):
                 )
             elif request.labels and server.setup.kind == "vllm":
                 body["structured_outputs"] = {"choice": list(request.labels)}
+            if pushed and request.prompt is None and resolved.template == plain_template():
+                # vLLM refuses this without --trust-request-chat-template, and says so.
+                body["chat_template"] = resolved.template
             body["model"] = pushed.name if pushed else card.id
             # Any other server is believed when it names the model that it ran: llama-server takes any name.
             header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)

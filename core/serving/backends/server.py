@@ -5,7 +5,7 @@ import json
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple
 
@@ -183,8 +183,12 @@ class BackendServer:
         listener: Listener = lambda _: False,
         begun: Callable[[], bool] = lambda: False,
         admit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        final: Container[int | None] = (),
     ) -> None:
-        """Stream a request, retrying transient failures until the answer has `begun`. `admit` wraps each attempt."""
+        """Stream a request, retrying transient failures until the answer has `begun`.
+
+        `admit` wraps each attempt. A status in `final` is not transient for this request.
+        """
         url, patience, heard = self.setup.url + path, self.setup.timeout_seconds, 0.0
 
         def on_line(line: bytes) -> bool:
@@ -207,6 +211,8 @@ class BackendServer:
                     exchange(url, key, body, check, QUEUE_FACTOR * patience, on_line)
                 return
             except HttpError as error:
+                if error.status in final:
+                    raise
                 wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait
                 if begun() or not error.passing or attempt == ATTEMPTS or (error.wait or 0) > patience:
                     self._rest(error)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from ...common.errors import GreenroomError, UnavailableError
 from ...common.operation import OperationContext
+from ...models.folder import read_json
 from ...models.runtime import FairLock
 from ...schema.archetypes import Version
 from ...store.store import Store
+from ...store.tables.versions import CONFIG
 from .http import HttpError
 from .server import BackendServer, ProbeResult
 
@@ -82,18 +84,26 @@ class PushedAdapters:
     def _push(self, pushed: PushedAdapter, version: Version, task: OperationContext) -> None:
         server, path = self._server, f"{self._folder()}/{version.archetype}/{version.version}"
         self._store.versions.verify(version)
+        config = read_json(self._store.versions.folder(version) / CONFIG)
+        if uneven := [key for key in ("rank_pattern", "alpha_pattern") if config.get(key)]:
+            raise UnavailableError(
+                f"{pushed.label} has a {uneven[0]}, which vLLM ignores, so it would answer wrongly on {server.name}. "
+                "Serve it with the backend local, or export it as merged."
+            )
         task.report(f"Pushing {pushed.label} to {server.name}")
         try:
-            server.send("/load_lora_adapter", {"lora_name": pushed.name, "lora_path": path}, task)
+            # vLLM answers 500 to an adapter that it can never load, as for too large a rank.
+            server.send("/load_lora_adapter", {"lora_name": pushed.name, "lora_path": path}, task, final=(500,))
         except HttpError as error:
-            if error.status not in (400, 404, 405):
+            if error.status not in (400, 404, 405, 500):
                 raise
             # The name holds the hashes, so what is there under it is this version.
             if "already been" not in error.said:
                 server.failures += 1
                 raise UnavailableError(
                     f"{server.name} could not load {pushed.label}{server.quote(error)}. Start vLLM with --enable-lora, "
-                    f"a large enough --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, able to read {path}."
+                    f"a --max-lora-rank of at least {config.get('r', 8)} and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
+                    f"able to read {path}."
                 ) from None
         pushed.loaded_at = self._clock()
         self._store.events.note("load", f"Pushed {pushed.label} to {server.name}.")

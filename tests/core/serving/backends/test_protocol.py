@@ -140,3 +140,11 @@ def test_stopping_works_before_the_server_has_said_anything(remote_server, spare
 def test_only_this_machines_names_go_round_a_proxy():
     here = ("http://127.0.0.1:8000/v1", "http://[::1]/v1", "ws://localhost/ws", "http://vllm.localhost")
     assert all(map(is_local, here)) and not any(map(is_local, ("http://localhost.example", "http://192.0.2.1")))
+
+
+@pytest.mark.parametrize(("owner", "sent"), [("organization_owner", "json_schema"), ("library", "json_object")])
+def test_lm_studio_gets_a_schema_in_place_of_json_object(caller, stand_in, owner, sent):
+    caller.backend("far", server := stand_in({"id": "model", "owned_by": owner}))
+    caller.archetype("ada", "far")
+    caller.ask("ada", response_format={"type": "json_object"})
+    assert server.bodies("chat/completions")[0]["response_format"]["type"] == sent

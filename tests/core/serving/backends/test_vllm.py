@@ -9,13 +9,14 @@ from greenroom.core.app import Engine
 from greenroom.core.common.errors import DamagedError, UnavailableError
 from greenroom.core.common.home import Home
 from greenroom.core.common.operation import OperationContext
+from greenroom.core.data.templates import plain_template
 from greenroom.core.schema.archetypes import ArchetypeChanges, DeployRequest
 from greenroom.core.schema.backends import BackendChanges
 from greenroom.core.schema.names import Target
 from tests.support.driver import EngineDriver
 from tests.support.engines import eventually
 from tests.support.models import make_adapter
-from tests.support.servers import piece, saying
+from tests.support.servers import Refusal, piece, saying
 
 
 @pytest.fixture(scope="module")
@@ -160,3 +161,29 @@ def test_a_split_is_followed_there_and_its_candidate_is_unloaded_when_it_ends(vl
     assert releases.usage("ada").verified
     releases.rollback("ada", None)
     assert (vllm.adapters, caller.ask("ada", caller="qa").version) == ({}, "base")
+
+
+def test_too_large_a_rank_is_asked_once_and_named(vllm, caller):
+    answer, refusal = vllm.answer, Refusal(500, "LoRA rank 4 is greater than max_lora_rank 1.")
+    vllm.answer = lambda path, body: refusal if path == "load_lora_adapter" else answer(path, body)
+    with pytest.raises(UnavailableError, match="greater than max_lora_rank 1.*--max-lora-rank of at least 4"):
+        caller.ask("ada")
+    assert len(vllm.bodies("/load_lora_adapter")) == 1
+
+
+@pytest.mark.parametrize("key", ["rank_pattern", "alpha_pattern"])
+def test_an_adapter_that_vllm_would_scale_wrongly_is_not_pushed(vllm, caller, driver, tiny_base, tmp_path, key):
+    driver.add("uneven", adapter=make_adapter(tiny_base, tmp_path / "lora", **{key: {"q_proj": 2}}), backends=["gpu"])
+    with pytest.raises(UnavailableError, match=f"has a {key}, which vLLM ignores"):
+        caller.ask("uneven")
+    assert not vllm.adapters
+
+
+def test_a_version_is_rendered_with_the_template_and_thinking_that_it_learned(vllm, caller, driver, rows_csv):
+    driver.add("plain", backends=["gpu"], thinking="off")
+    version = driver.train("plain", rows_csv, max_steps=1, validation_split=0, template="plain").version
+    for target in (f"plain@{version}", "ada"):
+        caller.ask(target)
+    own, usual = vllm.bodies("chat/completions")
+    assert (own["chat_template"], own["chat_template_kwargs"]) == (plain_template(), {"enable_thinking": False})
+    assert not {"chat_template", "chat_template_kwargs"} & usual.keys()
