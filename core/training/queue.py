@@ -124,6 +124,7 @@ class JobQueue:
             "context_length": spec.context_length,
             "system_prompt": initial.system_prompt,
             "teachers": initial.teachers,
+            "thinking": initial.thinking,
             "stages": plan.stages,
             "total_steps": plan.total_steps,
             "budget": plan.budget,

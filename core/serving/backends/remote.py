@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...common.errors import CancelledError, UnavailableError
 from ...common.operation import OperationContext
+from ...data.templates import plain_template
 from ...schema.archetypes import Version
 from ...schema.backends import BackendEntry
 from ...schema.chat import Reply
@@ -19,7 +20,7 @@ from ..request import GenerationRequest
 from ..resolve import ResolvedModel, find_version, model_family, resolve_base
 from .base import InferenceBackend
 from .http import HttpError
-from .openai_request import refuse_what_it_lacks, request_for
+from .openai_request import refuse_what_it_lacks, reply_limit, request_for
 from .registry import BackendRegistry
 from .server import BackendServer, ModelCard
 from .stream_parser import StreamParser
@@ -108,12 +109,15 @@ class RemoteBackend(InferenceBackend):
                 )
             elif request.labels and server.setup.kind == "vllm":
                 body["structured_outputs"] = {"choice": list(request.labels)}
+            if pushed and request.prompt is None and resolved.template == plain_template():
+                # vLLM refuses this without --trust-request-chat-template, and says so.
+                body["chat_template"] = resolved.template
             body["model"] = pushed.name if pushed else card.id
             # Any other server is believed when it names the model that it ran: llama-server takes any name.
             header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)
             parser = StreamParser(header, card.id, request, task, self._registry)
             prompt = [body[key] for key in ("messages", "prompt", "tools", "response_format") if key in body]
-            most = Tokens.at_most(prompt, request.sampling.max_tokens or settings.max_tokens)
+            most = Tokens.at_most(prompt, reply_limit(request, settings, server.setup) or 0)
             admit = partial(self._admit, request, most, parser, task)
             try:
                 server.send(path, body, task, parser.feed, parser.begun, admit)

@@ -3,14 +3,15 @@
 import contextlib
 import json
 import random
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from ...common.errors import GreenroomError, InvalidInputError, UnavailableError
+from ...common.errors import ContextLengthError, GreenroomError, InvalidInputError, UnavailableError
 from ...common.hosts import host_of, is_private
 from ...common.operation import OperationContext, abandonable
 from ...common.records import Record
@@ -21,6 +22,7 @@ from ...schema.backends import BackendSetup, State
 from ...store.keys import KeyStore, key_variable
 from .http import HttpError, Listener, SilenceError, exchange
 
+_TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|reduce the length", re.IGNORECASE)
 PROBE_SECONDS = 5
 UP_SECONDS, DOWN_SECONDS = 30, 10
 """How long a probe holds."""
@@ -181,8 +183,12 @@ class BackendServer:
         listener: Listener = lambda _: False,
         begun: Callable[[], bool] = lambda: False,
         admit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        final: Container[int | None] = (),
     ) -> None:
-        """Stream a request, retrying transient failures until the answer has `begun`. `admit` wraps each attempt."""
+        """Stream a request, retrying transient failures until the answer has `begun`.
+
+        `admit` wraps each attempt. A status in `final` is not transient for this request.
+        """
         url, patience, heard = self.setup.url + path, self.setup.timeout_seconds, 0.0
 
         def on_line(line: bytes) -> bool:
@@ -205,6 +211,8 @@ class BackendServer:
                     exchange(url, key, body, check, QUEUE_FACTOR * patience, on_line)
                 return
             except HttpError as error:
+                if error.status in final:
+                    raise
                 wait = BACKOFF_SECONDS * 2**attempt * random.uniform(0.5, 1) if error.wait is None else error.wait
                 if begun() or not error.passing or attempt == ATTEMPTS or (error.wait or 0) > patience:
                     self._rest(error)
@@ -232,7 +240,8 @@ class BackendServer:
                 f"Name another with `greenroom backend edit {self.name} --model`."
             )
         if error.status in (400, 413, 422):
-            return InvalidInputError(f"{self.name} refused the request{self.quote(error)}.")
+            kind = ContextLengthError if _TOO_LONG.search(error.said) else InvalidInputError
+            return kind(f"{self.name} refused the request{self.quote(error)}.")
         advice = "Check that it is running there."
         if isinstance(error, SilenceError):
             advice = f"If it is only slow, raise its time-out with `greenroom backend edit {self.name} --timeout`."

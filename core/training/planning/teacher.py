@@ -75,7 +75,7 @@ class TeacherPlan:
             resolve(services.store, Target.parse(label)), spec=spec_of(pin), system_prompt=pin.system_prompt
         )
         base, shape = bases.find(route.spec), bases.shape(route.spec)
-        renderer = bases.renderer(base, route.template) if base else None
+        renderer = bases.renderer(base, route.template, route.thinking) if base else None
         return cls(route, base, renderer, shape, pin.context_length or shape.context, initial.system_prompt)
 
     def _messages(self, prompt: Prompt) -> Messages:
