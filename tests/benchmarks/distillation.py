@@ -55,8 +55,6 @@ def compare(client, folder, methods, steps, keys):
     training, held_out = complaints(things[:20], 160, dice), complaints(things[20:], 60, dice)
     for name, system in {"teacher": INSTRUCTIONS, "distill": "", "sft": ""}.items():
         client.add_archetype(name, base=SMOLLM, quantization="none", system_prompt=system)
-    # Or SFT would take the teacher's few distinct answers for a closed set of labels, and could name no other item.
-    client.edit_archetype("sft", constrained=False)
     base, teacher = (share_right(client, target, held_out) for target in ("distill@base", "teacher"))
     print(f"Of {len(held_out)} held-out complaints, the base gets {base:.1%} right and the teacher {teacher:.1%}")
     closed = {}
@@ -73,8 +71,6 @@ def compare(client, folder, methods, steps, keys):
         right = share_right(client, f"{method}@{run.version}", held_out)
         closed[method] = (right - base) / (teacher - base)
         print(f"{method}, {steps} steps: {right:.1%} right, {closed[method]:.0%} of the gap. {run.result}", flush=True)
-        if closed_to := client.archetype(method).versions[-1].sampling.closed:
-            print(f"  Left constrained, it would have been kept to {closed_to.summary}")
     loads = [entry.message for entry in client.activity(1000) if entry.message.startswith("Loaded SmolLM2")]
     print(f"Bases loaded in all: {len(loads)} (targets: 1, and {TARGET:.0%} of the gap for distill)")
     return len(loads) == 1 and closed.get("distill", 1) >= TARGET

@@ -1,9 +1,10 @@
 """Classifies the kind of answer that a dataset asks for, and finds the closed set of replies where it has one."""
 
+import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from ...common.json_replies import read_json_reply
@@ -77,16 +78,28 @@ def _writes_more(split: DataSplit) -> bool:
     return any("tools" in row or any("reasoning_content" in turn for turn in conversation_of(row)) for row in rows)
 
 
-def _is_worked_out(split: DataSplit, labels: Iterable[str]) -> bool:
-    """Tell whether replies are numbers, or are copied from the text. A new text may then need any other."""
-    folded = [label.casefold() for label in labels]
-    if all(type(read_json_reply(label)) in (int, float) for label in folded):
+def _slots(labels: set[str]) -> dict[str, str]:
+    """Return what each reply says beyond the words that all of them begin and end with, as in a form letter."""
+    words = {label: re.findall(r"-?\d[\d.,]*\b|\w+|\W", label.casefold()) for label in labels}
+
+    def shared(lists: list[list[str]]) -> int:
+        columns = zip(*lists, strict=False)
+        return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+
+    start, end = shared(list(words.values())), shared([its[::-1] for its in words.values()])
+    return {label: "".join(its[start : len(its) - end]) for label, its in words.items()}
+
+
+def _is_worked_out(split: DataSplit, labels: set[str]) -> bool:
+    """Tell whether replies differ by a number, or by words copied from the text. A new text may then need any other."""
+    slots = _slots(labels)
+    if all(type(read_json_reply(slot)) in (int, float) for slot in slots.values()):
         return True
     some = split.some(_ROWS_READ)
     asked = [asked_in(content).casefold() for content in some.contents()]
     # A prompt that lists every label offers a choice.
     copied = (
-        str(row.label).casefold() in text and not all(label in text for label in folded)
+        slots[str(row.label)] in text and not all(slot in text for slot in slots.values())
         for row, text in zip(some.rows, asked, strict=True)
     )
     return sum(copied) >= _MOST * len(asked)

@@ -113,12 +113,14 @@ LONG = "Credit reporting, credit repair services, or other personal consumer rep
         ([(f"review {n}", str(1 + n % 5)) for n in range(50)], ["1", "2", "3", "4", "5"]),
         ([(f"{a} + {b}", str(a + b)) for a in range(20) for b in range(20)], None),
         ([(f"Flight {n} goes to {TOWNS[n % 20]}", TOWNS[n % 20]) for n in range(100)], None),
+        ([(f"Flight {n} goes to {TOWNS[n % 20]}", f"Enjoy {TOWNS[n % 20]}, and thanks.") for n in range(100)], None),
+        ([(f"{a} + {b}", f"The sum is {a + b}.") for a in range(20) for b in range(20)], None),
         ([(f"text {n}", f"name {n}" if n < 10 else "other") for n in range(60)], None),
         ([(f"text {n}", "No. " * 40 if n == 0 else "ab"[n % 2]) for n in range(60)], None),
         ([(f"text {n}", "ok") for n in range(20)], None),
         ([(f"question {n}", f"Fact {n}") for n in range(30)] * 3, None),
     ],
-    ids=["long labels", "ratings", "sums", "copied", "a long tail", "one free reply", "one reply", "repeated facts"],
+    ids=["long labels", "ratings", "sums", "copied", "copied into a sentence", "a sum in a sentence", "a long tail", "one free reply", "one reply", "repeated facts"],
 )
 def test_replies_are_closed_only_if_a_new_text_needs_no_other(driver, tmp_path, rows, labels):
     table = driver.engine.library.open(driver.dataset(as_csv(tmp_path / "rows.csv", rows)), {}, OperationContext())
