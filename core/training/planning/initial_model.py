@@ -9,7 +9,7 @@ from ...models.folder import read_json
 from ...schema.chat import Thinking
 from ...schema.names import BASE, Target
 from ...schema.recipe import LIVE, Recipe
-from ...schema.training import Finding
+from ...schema.training import Finding, PinnedTeacher
 from ...serving.resolve import resolve, resolve_before_refit
 from ...store.store import Store
 from ...store.tables.versions import CONFIG
@@ -27,6 +27,7 @@ class InitialModel:
     thinking: Thinking | None
     adapter: Path | None = None
     findings: list[Finding] = field(default_factory=list)
+    teachers: dict[str, PinnedTeacher] = field(default_factory=dict)
 
 
 def find_initial_model(store: Store, name: str, recipe: Recipe) -> InitialModel:
