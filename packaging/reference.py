@@ -29,7 +29,7 @@ COMMAND_TABLES = {
     "engine": "serve stop status doctor logs diagnostics settings address attach detach backup restore desktop service",
     "archetypes": "archetype model load unload",
     "serving": "chat conversation batch api backend",
-    "training": "data train run sweep sweeps presets rewards tinker",
+    "training": "data generation train run sweep sweeps presets rewards tinker",
     "experience": "environment trajectory judge trace",
     "releases": "benchmark errors suite compare gate deploy rollback release pipeline export publish version storage",
 }
