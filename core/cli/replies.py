@@ -22,7 +22,8 @@ def facts(reply: Reply) -> str:
     speed = f"{reply.tokens_per_second:.0f} tokens/s" if reply.tokens_per_second else None
     ending = _ENDINGS.get(reply.finish_reason)
     sure = None if reply.confidence is None else f"{reply.confidence:.0%} confident"
-    parts = [reply_target(reply), sure, step, reply.backend, f"{reply.tokens} tokens", speed, ending]
+    context = "context {:,} of {:,}".format(*reply.context_use) if reply.context_use else None
+    parts = [reply_target(reply), sure, step, reply.backend, f"{reply.tokens} tokens", speed, context, ending]
     return " · ".join(filter(None, parts))
 
 

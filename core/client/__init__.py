@@ -40,6 +40,7 @@ from ..schema.archetypes import (
     Version,
 )
 from ..schema.atropos import AtroposQueue
+from ..schema.attachments import Attachment
 from ..schema.audit import Audit, AuditFinding, LabelCount
 from ..schema.automation import AutomationSettings, Cycle, CycleStep, DataCounts, JobStatus, PipelineStatus, Readiness
 from ..schema.backends import Backend, BackendChanges, NewBackend
@@ -139,6 +140,7 @@ __all__ = [
     "Archetype",
     "ArchetypeChanges",
     "AtroposQueue",
+    "Attachment",
     "Audit",
     "AuditFinding",
     "AutomationSettings",

@@ -91,6 +91,7 @@ class Reply(Record):
     reasoning_tokens: int = Field(default=0, description="Those of its tokens that were reasoning, if that is known.")
     prompt_tokens: int = 0
     cached_tokens: int = Field(default=0, description="Prompt tokens that were served from the prefix cache.")
+    context_length: int | None = Field(default=None, description="In tokens, if the backend says what it is.")
     latency_ms: float = 0
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
@@ -102,6 +103,30 @@ class Reply(Record):
     def is_cut_off(self) -> bool:
         """Tell whether the length limit or a cancel ended the reply before the model did."""
         return self.finish_reason in ("length", "cancelled")
+
+    @property
+    def context_use(self) -> tuple[int, int] | None:
+        """Return the tokens of the prompt and the reply, and the context's length, if the backend gave both."""
+        known = self.prompt_tokens and self.context_length
+        return (self.prompt_tokens + self.tokens, self.context_length or 0) if known else None
+
+    @property
+    def text_to_continue(self) -> str:
+        """Return the text without the half of a character that a cut may have left."""
+        return self.text.removesuffix("\ufffd")
+
+    def why_not_continued(self) -> str | None:
+        """Return why this reply cannot be continued, or None if it can."""
+        if not self.is_cut_off:
+            return "This reply was not cut off, so there is nothing to continue. Send a message, or regenerate it."
+        if self.text_to_continue.strip():
+            return None
+        if self.reasoning.strip():
+            return (
+                "This reply was cut off in its reasoning, which cannot be continued. "
+                "Regenerate it with a higher token limit, or with thinking off."
+            )
+        return "This reply was cut off before it had any text. Regenerate it."
 
 
 class SideDelta(Delta):

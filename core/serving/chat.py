@@ -7,8 +7,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ..common.errors import CancelledError, DoesNotFitError, GreenroomError, InvalidInputError, explain
+from ..common.errors import (
+    CancelledError,
+    ContextLengthError,
+    DoesNotFitError,
+    GreenroomError,
+    InvalidInputError,
+    explain,
+)
 from ..common.operation import OperationContext, OperationEvent, TextDelta
+from ..schema.attachments import split_attachments
 from ..schema.chat import (
     CallerOptions,
     ChatRequest,
@@ -24,6 +32,7 @@ from ..schema.names import Target
 from ..store.store import Store
 from ..store.tables.conversations import ConversationHistory, asked_of
 from .backends.local import LocalBackend
+from .continuing import finish_reply
 from .dispatcher import Dispatcher
 from .request import GenerationRequest
 from .split import anonymous_caller_id
@@ -42,7 +51,7 @@ class Chat:
         asked, before = _turns_of(request.messages), self._end_of(request.conversation)
         target = Target.parse(request.target)
         generation = _generation_request(request, request.conversation, before, asked)
-        reply = self._dispatcher.reply(target, replace(generation, interactive=interactive), task)
+        reply = self._reply(target, replace(generation, interactive=interactive), task)
         if request.conversation is not None:
             self._conversations.extend(request.conversation, before, asked, [_turn_of(target, reply)])
         return reply
@@ -69,6 +78,29 @@ class Chat:
             raise InvalidInputError(f"Turn {turn} is not a reply. Regenerate one that is, or edit a message of yours.")
         targets = request.targets or _targets_of(before.replaced)
         return self._exchange(conversation, before, [], targets, request, task)
+
+    def continue_reply(self, conversation: int, turn: int, request: CallerOptions, task: OperationContext) -> Reply:
+        """Go on with a reply that was cut off. The whole one takes its place, as a regenerated reply would."""
+        before = self._conversations.opening(conversation, turn)
+        if (cut := before.replaced) is None or cut.reply is None:
+            raise InvalidInputError(f"Turn {turn} is not a reply. Continue one that was cut off.")
+        whole = finish_reply(self._dispatcher, cut.reply, _generation_request(request, conversation, before, []), task)
+        if whole != cut.reply:
+            longer = cut.model_copy(update={"content": whole.text, "reply": whole, "time": time.time()})
+            # The replies beside it come along, so that one of them can still be picked.
+            sides = [longer if side.id == turn else side for side in cut.sides or [cut]]
+            self._conversations.extend(conversation, before, [], sides, lead=sides.index(longer))
+        return whole
+
+    def _reply(self, target: Target, generation: GenerationRequest, task: OperationContext) -> Reply:
+        try:
+            return self._dispatcher.reply(target, generation, task)
+        except ContextLengthError as error:
+            if names := [attached.name for attached in split_attachments(generation.messages[-1]["content"])[1]]:
+                raise ContextLengthError(
+                    f"The message does not fit with {', '.join(names)} attached. {error}"
+                ) from None
+            raise
 
     def _end_of(self, conversation: int | None) -> ConversationHistory:
         return ConversationHistory([]) if conversation is None else self._conversations.opening(conversation)
@@ -107,7 +139,7 @@ class Chat:
             part.emit = relay
             own = replace(generation, on_start=lambda who: task.emit(SideDelta(side=side, reply=who)))
             try:
-                reply = self._dispatcher.reply(targets[side], own, part)
+                reply = self._reply(targets[side], own, part)
             except Exception as error:
                 if isinstance(error, DoesNotFitError) and not alone and side not in started:
                     return None

@@ -67,7 +67,8 @@ class FallbackChain(InferenceBackend):
             request.on_start(header)
 
         watched = replace(request, on_start=on_start)
-        return self._first_able(resolved, lambda backend, model: self._reply_on(backend, model, watched, task))
+        call = partial(self._reply_on, request=watched, task=task)
+        return self._first_able(resolved, call, request.backend)
 
     def _reply_on(
         self, backend: InferenceBackend, resolved: ResolvedModel, request: GenerationRequest, task: OperationContext
@@ -83,11 +84,15 @@ class FallbackChain(InferenceBackend):
             base = resolve_base(self._store.archetypes.get(self._target.name), resolved.fallback)
             return backend.reply(base.because(f"The base answers, because {error}"), request, task)
 
-    def _first_able(self, resolved: ResolvedModel, call: Callable[[InferenceBackend, ResolvedModel], T]) -> T:
+    def _first_able(
+        self, resolved: ResolvedModel, call: Callable[[InferenceBackend, ResolvedModel], T], only: str | None = None
+    ) -> T:
         """Call each backend until one succeeds, with a model whose `fallback` says why the others did not."""
         name = resolved.role.archetype
         # A running job's weights exist only in this process.
         order = list(map(BackendEntry.parse, [LOCAL] if resolved.snapshot else self._store.archetypes.backends(name)))
+        if only and not (order := [entry for entry in order if entry.backend == only]):
+            raise UnavailableError(f"{only} is no longer a backend of {name}. Add it again, or ask afresh.")
         # Not the errors themselves, whose frames could keep a model in memory.
         kinds: list[type[GreenroomError]] = []
         reasons = ""

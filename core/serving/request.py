@@ -27,6 +27,8 @@ class GenerationRequest:
     """How many alternatives to give beside each token's log-probability; None for no log-probabilities."""
     continues: bool = False
     """Whether the reply goes on with the last message, which is the assistant's."""
+    backend: str | None = None
+    """The only one of the archetype's backends that may answer."""
     template_switches: Mapping[str, bool | int] = field(default_factory=dict)
     """Variables for the chat template."""
     logprobs_optional: bool = False

@@ -1,6 +1,7 @@
 """The base classes of pages: a plain one, one with tabs, and the placeholder for having no archetypes."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from PySide6.QtWidgets import QStackedWidget, QTabWidget, QWidget
 
@@ -19,6 +20,10 @@ class Page(QWidget):
 
     def open(self, subject: object) -> None:
         """Show what another page asked for. Each page says which subjects it knows."""
+
+    def drop_handler(self) -> Callable[[list[Path]], None] | None:
+        """Return what takes the files that are dropped on the window now, or None to have them imported."""
+        return None
 
 
 class NeedsArchetypes(QStackedWidget):

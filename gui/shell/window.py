@@ -21,7 +21,7 @@ from ..pages.page import Page
 from ..theme import theme
 from ..widgets.archetype_choice import CurrentArchetype
 from ..widgets.basics import Button, Label, logo
-from ..widgets.files import dropped_documents, dropped_path, holds_archetypes
+from ..widgets.files import dropped_documents, dropped_path, holds_archetypes, local_paths
 from ..widgets.layout import column, frame, row
 from ..widgets.notices import Action, Notice, ask
 from ..wording import run_progress
@@ -178,10 +178,13 @@ class Window(tray.TrayWindow):
                 self.banner.say("\n".join(link.warnings), "warning")
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(bool(dropped_path(event) or dropped_documents(event)))
+        for_the_page = self.page(self.current).drop_handler() and local_paths(event.mimeData())
+        event.setAccepted(bool(for_the_page or dropped_path(event) or dropped_documents(event)))
 
     def dropEvent(self, event: QDropEvent) -> None:
-        if path := dropped_path(event):
+        if take := self.page(self.current).drop_handler():
+            take(local_paths(event.mimeData()))
+        elif path := dropped_path(event):
             self.go("Archetypes" if holds_archetypes(path) else "Data", path)
         elif documents := dropped_documents(event):
             self.go("Data", documents)

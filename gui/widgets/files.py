@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from PySide6.QtCore import QSettings
+from PySide6.QtCore import QMimeData, QSettings
 from PySide6.QtGui import QDropEvent
 from PySide6.QtWidgets import QFileDialog, QWidget
 
@@ -23,9 +23,13 @@ def dropped_path(event: QDropEvent) -> Path | None:
     return Path(urls[0].toLocalFile()) if len(urls) == 1 and urls[0].isLocalFile() else None
 
 
+def local_paths(data: QMimeData) -> list[Path]:
+    return [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]
+
+
 def dropped_documents(event: QDropEvent) -> list[Path]:
     """Return the paths if several were dropped, with a document among them. The import names any that is not one."""
-    paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
+    paths = local_paths(event.mimeData())
     return paths if len(paths) > 1 and any(path.suffix.lower() in _DOCUMENTS for path in paths) else []
 
 
@@ -62,7 +66,10 @@ class FileDialogs:
 
     def documents(self) -> list[Path] | None:
         kinds = f"Documents ({' '.join(f'*{suffix}' for suffix in _DOCUMENTS)});;All files (*)"
-        chosen, _ = QFileDialog.getOpenFileNames(self._parent, "Choose documents", self._start, kinds)
+        return self.files("Choose documents", kinds)
+
+    def files(self, title: str, kinds: str = "All files (*)") -> list[Path] | None:
+        chosen, _ = QFileDialog.getOpenFileNames(self._parent, title, self._start, kinds)
         return list(map(Path, chosen)) if chosen and self._remember(chosen[0]) else None
 
     def folder(self, title: str = "Choose a folder of data files") -> Path | None:

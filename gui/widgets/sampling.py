@@ -16,14 +16,17 @@ OF_AN_ARCHETYPE = {"thinking": "Thinking", "min_p": "Min p", "repetition_penalty
 
 
 class SamplingFields(QWidget):
-    def __init__(self, store: WindowState, margin: Margin = 0) -> None:
+    def __init__(self, store: WindowState, margin: Margin = 0, *, thinking: bool = True) -> None:
+        """Leave out `thinking` where it has a control of its own."""
         super().__init__()
         self._store = store
         self._fields = {name: FieldInput(Sampling, name, title, unset="Random") for name, title in _TITLES.items()}
         # Left empty, none is sent, and each version answers at its own.
         self._fields["temperature"].set_placeholder("Automatic")
         own = {
-            name: FieldInput(Sampling, name, title, unset="The archetype’s") for name, title in OF_AN_ARCHETYPE.items()
+            name: FieldInput(Sampling, name, title, unset="The archetype’s")
+            for name, title in OF_AN_ARCHETYPE.items()
+            if thinking or name != "thinking"
         }
         self.setLayout(column(side_by_side(*self._fields.values()), side_by_side(*own.values()), margin=margin))
         self._fields |= own

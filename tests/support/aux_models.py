@@ -79,6 +79,18 @@ def playing(client, **models):
         server.stop()
 
 
+@contextlib.contextmanager
+def scripted(client, *names):
+    """Archetypes on a stand-in for llama-server, which answers from its script and has a context of 100 tokens."""
+    server = StandIn({"id": "tiny.gguf", "owned_by": "llamacpp", "meta": {"n_ctx": 100}})
+    try:
+        client.add_backend("far", server.url)
+        client.add_archetypes([{"name": name, "backends": ["far"]} for name in names])
+        yield server
+    finally:
+        server.stop()
+
+
 def talk(answer, question="Which?"):
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 

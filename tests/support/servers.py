@@ -30,6 +30,12 @@ def saying(*words):
     return [piece(role="assistant", content=""), *pieces, piece("stop"), {"choices": [], "usage": usage}, DONE]
 
 
+def cut_short(*words, **delta):
+    """The steps of a reply that reaches its token limit."""
+    *steps, _, usage, done = saying(*words)
+    return [piece(**delta), *steps, piece("length"), usage, done]
+
+
 class StandIn:
     """A completion is answered by the next of `script`, else by naming the model that was asked.
 

@@ -1,10 +1,12 @@
-"""Routes for chat: one reply, a list of requests, or several targets side by side."""
+"""Routes for chat: one reply, a list of requests, several targets side by side, and files to attach."""
 
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from ...app import Engine
+from ...data.documents.attaching import read_attachment
+from ...schema.attachments import Attachment, AttachmentRequest
 from ...schema.chat import ChatRequest, CompareRequest, Reply
 from ..streams import Operations
 
@@ -24,5 +26,10 @@ def chat_routes(engine: Engine, operations: Operations) -> APIRouter:
     async def compare(body: CompareRequest, request: Request) -> Response:
         """Send one prompt to several targets at once. Each `delta` event has `side`, its target's place."""
         return await operations.respond(request, partial(engine.chat.compare, body))
+
+    @routes.post("/chat/attachments", response_model=Attachment)
+    async def attachment(body: AttachmentRequest, request: Request) -> Response:
+        """Return an uploaded file's text, to quote in a message. Nothing is stored."""
+        return await operations.respond(request, partial(read_attachment, engine.store.staging, body))
 
     return routes

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from ...app import Engine
 from ...common.records import RowId
 from ...schema.chat import (
+    CallerOptions,
     Conversation,
     ConversationExportRequest,
     ConversationMatch,
@@ -63,6 +64,11 @@ def conversation_routes(engine: Engine, operations: Operations) -> APIRouter:
     async def regenerate(conversation: RowId, turn: RowId, body: RegenerateRequest, request: Request) -> Response:
         """Answer again, streaming as /chat/compare does. A failure or a stop changes nothing."""
         return await operations.respond(request, partial(engine.chat.regenerate, conversation, turn, body))
+
+    @routes.post("/conversations/{conversation}/turns/{turn}/continue", response_model=Reply)
+    async def continue_reply(conversation: RowId, turn: RowId, body: CallerOptions, request: Request) -> Response:
+        """Go on with a reply that was cut off. The new text streams as in /chat/compare; the result is all of it."""
+        return await operations.respond(request, partial(engine.chat.continue_reply, conversation, turn, body))
 
     @routes.post("/conversations/{conversation}/turns/{turn}/pick")
     def pick_reply(conversation: RowId, turn: RowId) -> Conversation:

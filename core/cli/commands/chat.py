@@ -8,11 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ...client import Client, InvalidInputError, Reply
+from ...client import Attachment, Client, InvalidInputError, Reply
+from ...schema.attachments import with_attachments
 from ...schema.chat import MOST_SIDES
 from .. import output
+from ..attachments import AttachOption, read_attachments
 from ..common import END_OF_INPUT, connect, group
 from ..options import (
+    EncodingOption,
     MaxTokensOption,
     MinPOption,
     ReasoningOption,
@@ -49,6 +52,8 @@ def chat(
     min_p: MinPOption = None,
     repetition_penalty: RepetitionOption = None,
     thinking: ThinkingOption = None,
+    attach: AttachOption = None,
+    encoding: EncodingOption = None,
 ) -> None:
     """Send a message, or hold a conversation."""
     targets = [target, *(beside or ())]
@@ -61,12 +66,13 @@ def chat(
             raise typer.BadParameter("With --json, give TEXT or pipe it in.")
         text = sys.stdin.read()
     client = connect()
+    attachments = read_attachments(client, attach, encoding)
     number = client.new_conversation().id if save else conversation
     # The engine keeps a saved conversation on one side of a split; one that is not saved needs a name for that.
     caller = user or (secrets.token_hex(8) if number is None else None)
     options = sampling(temperature, max_tokens, top_p, top_k, seed) | {"user": caller}
     options |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "thinking": thinking}
-    session = _ChatSession(client, targets, number, options, reasoning)
+    session = _ChatSession(client, targets, number, options, reasoning, attachments)
     try:
         if text is None:
             session.converse()
@@ -93,14 +99,17 @@ class _ChatSession:
     conversation: int | None
     options: dict[str, Any]
     reasoning: bool
+    attachments: list[Attachment]
+    """For the first message that is answered."""
     _history: list[dict[str, str]] = field(default_factory=list)
     """The messages of an unsaved conversation. The engine keeps those of a saved one."""
     _last: list[Reply] = field(default_factory=list)
 
     def say(self, text: str) -> list[Reply]:
-        asked = [*self._history, {"role": "user", "content": text}]
+        asked = [*self._history, {"role": "user", "content": with_attachments(text, self.attachments)}]
         ask = partial(self.client.compare, self.targets, asked, conversation=self.conversation, **self.options)
         self._last = show_replies(self.targets, ask, reasoning=self.reasoning)
+        self.attachments = []
         if self.conversation is None:
             lead = min(self._last, key=lambda reply: (reply.error is not None, not reply.text))
             self._history = [*asked, {"role": "assistant", "content": lead.text}]

@@ -9,14 +9,25 @@ import typer
 from ...client import Client, Conversation, Reply, Turn
 from ...common.errors import NotFoundError
 from ...common.units import format_moment
+from ...schema.attachments import split_attachments
 from .. import output
+from ..attachments import AttachOption, read_attachments
 from ..common import connect, group, write_out
-from ..options import IdArgument, MaxTokensOption, OutOption, ReasoningOption, TemperatureOption, sampling
+from ..options import (
+    EncodingOption,
+    IdArgument,
+    MaxTokensOption,
+    OutOption,
+    ReasoningOption,
+    TemperatureOption,
+    sampling,
+)
 from ..replies import facts, in_full, show_replies
 
 commands = group()
 conversation = group(commands, "conversation", "Read, change, search and export saved conversations.")
 TurnArgument = Annotated[int, typer.Argument(metavar="TURN", help="Its number in `conversation show`.")]
+ReplyArgument = Annotated[int | None, typer.Argument(metavar="[TURN]", help="Default: the last reply.")]
 ToOption = Annotated[
     list[str] | None, typer.Option("--to", metavar="NAME[@VERSION]", help="Up to four. Default: those asked before.")
 ]
@@ -39,7 +50,9 @@ def _describe(found: Conversation, *, reasoning: bool = False) -> str:
 def _describe_turn(turn: Turn, notes: list[str | None], reasoning: bool) -> str:
     heading = " · ".join(filter(None, [f"#{turn.id} {facts(turn.reply) if turn.reply else turn.role}", *notes]))
     if turn.reply is None:
-        return f"{heading}\n{turn.content}"
+        typed, attachments = split_attachments(turn.content)
+        folded = (f"(attached: {attachment.name}, {attachment.extent})" for attachment in attachments)
+        return "\n".join(filter(None, [heading, *folded, typed]))
     fallback = f"\n(fallback: {turn.reply.fallback})" if turn.reply.fallback else ""
     return in_full(heading + fallback, turn.reply, reasoning=reasoning)
 
@@ -85,17 +98,19 @@ def edit(
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int | None = None,
+    attach: AttachOption = None,
+    encoding: EncodingOption = None,
 ) -> None:
     """Send TEXT in the place of an earlier message. `restore` brings back what it replaces."""
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
-    ask = partial(client.edit_message, number, turn, text, **options)
+    ask = partial(client.edit_message, number, turn, text, attach=read_attachments(client, attach, encoding), **options)
     _ask_again(ask, to or _asked_at(client, number, turn), reasoning)
 
 
 @conversation.command()
 def regenerate(
     number: IdArgument,
-    turn: Annotated[int | None, typer.Argument(metavar="[TURN]", help="Default: the last reply.")] = None,
+    turn: ReplyArgument = None,
     to: ToOption = None,
     reasoning: ReasoningOption = False,
     temperature: TemperatureOption = None,
@@ -106,11 +121,33 @@ def regenerate(
 ) -> None:
     """Ask again for a reply. `restore` brings back what it replaces."""
     client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
-    if turn is None:
-        turns = client.conversation(number).turns
-        if not turns or (turn := turns[-1].id) is None:
-            raise NotFoundError(f"Conversation {number} has no reply yet. Use `greenroom chat NAME --conversation`.")
+    turn = _last_reply(client, number) if turn is None else turn
     _ask_again(partial(client.regenerate, number, turn, **options), to or _asked_at(client, number, turn), reasoning)
+
+
+@conversation.command("continue")
+def continue_reply(
+    number: IdArgument,
+    turn: ReplyArgument = None,
+    temperature: TemperatureOption = None,
+    max_tokens: MaxTokensOption = None,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int | None = None,
+) -> None:
+    """Go on with a reply that was stopped or cut off, and print the rest of it."""
+    client, options = connect(), sampling(temperature, max_tokens, top_p, top_k, seed)
+    turn = _last_reply(client, number) if turn is None else turn
+    ask = partial(client.continue_reply, number, turn, **options)
+    (reply,) = show_replies([f"#{turn}"], lambda **hooks: [ask(**hooks)], reasoning=False)
+    output.result(reply, "")
+
+
+def _last_reply(client: Client, number: int) -> int:
+    turns = client.conversation(number).turns
+    if not turns or turns[-1].id is None:
+        raise NotFoundError(f"Conversation {number} has no reply yet. Use `greenroom chat NAME --conversation`.")
+    return turns[-1].id
 
 
 def _asked_at(client: Client, number: int, turn: int) -> list[str]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from ...schema.chat import Conversation, ConversationMatch, Reply, Written
+from ...schema.chat import Conversation, ConversationMatch, Reply, SideDelta, Written
 from ..files import JSON_SUFFIXES, StrPath, suffix_of
 from ..transport import Cancel, OnProgress
-from .chat import ChatCalls, OnSideDelta, Targets, target_list
+from .chat import Attach, ChatCalls, OnSideDelta, Targets, target_list
 
 
 class ConversationCalls(ChatCalls):
@@ -32,6 +32,7 @@ class ConversationCalls(ChatCalls):
         turn: int,
         text: str,
         *,
+        attach: Attach = (),
         targets: Targets = (),
         on_delta: OnSideDelta | None = None,
         on_progress: OnProgress | None = None,
@@ -42,7 +43,8 @@ class ConversationCalls(ChatCalls):
 
         If it fails or is cancelled, the conversation is as it was. What it replaces is kept for `restore_turn`.
         """
-        body = {"text": text, "targets": target_list(targets), **options}
+        (message,) = self._messages(text, attach, on_progress, cancel)
+        body = {"text": message["content"], "targets": target_list(targets), **options}
         return self._side_by_side(_turn_path(conversation, turn, "edit"), body, on_progress, cancel, on_delta)
 
     def regenerate(
@@ -59,6 +61,23 @@ class ConversationCalls(ChatCalls):
         """Regenerate the reply with this id. A failure or a cancel leaves the conversation as it was."""
         body = {"targets": target_list(targets), **options}
         return self._side_by_side(_turn_path(conversation, turn, "regenerate"), body, on_progress, cancel, on_delta)
+
+    def continue_reply(
+        self,
+        conversation: int,
+        turn: int,
+        *,
+        on_delta: OnSideDelta | None = None,
+        on_progress: OnProgress | None = None,
+        cancel: Cancel | None = None,
+        **options: Any,
+    ) -> Reply:
+        """Go on with a reply that was stopped or cut off, and return all of it. `on_delta` gets only the new text.
+
+        The version that began it writes the rest. The cut reply is kept for `restore_turn`.
+        """
+        path = _turn_path(conversation, turn, "continue")
+        return Reply.model_validate(self._transport.operate(path, options, on_progress, cancel, on_delta, SideDelta))
 
     def pick_reply(self, conversation: int, turn: int) -> Conversation:
         """Continue from one of a turn's `sides`, and record that it was preferred to the others."""

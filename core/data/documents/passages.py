@@ -133,14 +133,14 @@ class _Section:
         blocks, cut = [*self._held, coming], len(self._held)
         while cut and (_runs_on(blocks[cut - 1], blocks[cut]) or blocks[cut - 1].text.endswith((":", "\uff1a"))):
             cut -= 1
-        fits = count_tokens(_body(blocks[cut:])) <= self._room
-        return cut if fits and count_tokens(_body(blocks[:cut])) >= TINY_TOKENS else len(self._held)
+        fits = count_tokens(join_blocks(blocks[cut:])) <= self._room
+        return cut if fits and count_tokens(join_blocks(blocks[:cut])) >= TINY_TOKENS else len(self._held)
 
     def _flush(self, count: int) -> Iterator[_Part]:
         gone, self._held = self._held[:count], self._held[count:]
-        self._used = count_tokens(_body(self._held))
+        self._used = count_tokens(join_blocks(self._held))
         if gone:
-            yield _Part(self._path, _body(gone), gone[0].page)
+            yield _Part(self._path, join_blocks(gone), gone[0].page)
 
 
 def _repeated(block: Block) -> str:
@@ -148,7 +148,7 @@ def _repeated(block: Block) -> str:
     return f"{block.header}\n" if block.header and count_tokens(block.header) <= _LONGEST_PREFIX else ""
 
 
-def _body(blocks: list[Block]) -> str:
+def join_blocks(blocks: list[Block]) -> str:
     texts = []
     for before, block in zip([None, *blocks], blocks, strict=False):
         texts += [_repeated(block) if before is None else "\n" if _runs_on(before, block) else "\n\n", block.text]

@@ -2,7 +2,7 @@
 
 import contextlib
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
 from ...common.errors import InvalidInputError
@@ -44,14 +44,13 @@ def write_passages(
             task.report(f"Reading {file.name}", done, len(files))
             start = sink.tell()
             try:
-                for text, page, heading in cut_passages(_blocks(file, target.parent, task)):
+                for text, page, heading in cut_passages(read_blocks(file, target.parent, task)):
                     task.check()
                     sink.write(json_line({"text": text, "file": file.name, "page": page, "heading": heading}))
                 if sink.tell() == start:
                     raise BadFileError("has no text to learn from. Check that it is the file you meant.")
             except (BadFileError, UnicodeError) as error:
-                undecoded = f"is cut short, or is not {file.encoding}. Save it as UTF-8, or give its --encoding."
-                failures.append(f"{file.name} {error if isinstance(error, BadFileError) else undecoded}")
+                failures.append(f"{file.name} {error if isinstance(error, BadFileError) else undecoded(file)}")
                 file.remarks.clear()
                 sink.truncate(sink.seek(start))
         if sink.tell():
@@ -63,7 +62,11 @@ def write_passages(
     )
 
 
-def _blocks(file: SourceFile, scratch: Path, task: OperationContext) -> Iterator[Block]:
+def undecoded(file: SourceFile) -> str:
+    return f"is cut short, or is not {file.encoding}. Save it as UTF-8, or give its --encoding."
+
+
+def read_blocks(file: SourceFile, scratch: Path, task: OperationContext) -> Generator[Block, None, None]:
     # The readers are imported late: most imports, and the engine's start, do without their libraries.
     path, suffix = unpacked(file.path, scratch, MAX_DOCUMENT_BYTES), suffix_of(file.name)
     if cause := oversized(file.name, path.stat().st_size):

@@ -54,6 +54,7 @@ class Generation:
             marks=mark_tokens(renderer.tokenizer),
         )
         self._header = resolved.reply_header(base.key.model, prompt_tokens=len(prompt))
+        self._header.context_length = base.context
         self._first: float | None = None
         self._tokens = self._reasoning_tokens = 0
 

@@ -111,6 +111,7 @@ class RemoteBackend(InferenceBackend):
             body["model"] = pushed.name if pushed else card.id
             # Any other server is believed when it names the model that it ran: llama-server takes any name.
             header = resolved.reply_header(card.id if server.setup.kind == "vllm" else None, backend=server.name)
+            header.context_length = card.context_length
             parser = StreamParser(header, card.id, request, task, self._registry)
             prompt = [body[key] for key in ("messages", "prompt", "tools", "response_format") if key in body]
             most = Tokens.at_most(prompt, reply_limit(request, settings, server.setup) or 0)

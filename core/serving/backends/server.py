@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from pydantic import ValidationError
+from pydantic import AliasChoices, AliasPath, Field, ValidationError
 
 from ...common.errors import ContextLengthError, GreenroomError, InvalidInputError, UnavailableError
 from ...common.hosts import host_of, is_private
@@ -42,6 +42,10 @@ class ModelCard(Record):
     # vLLM's: where the weights came from, and for an adapter the model that it sits on.
     root: str | None = None
     parent: str | None = None
+    # As vLLM, Groq and llama-server name it.
+    context_length: int | None = Field(
+        default=None, validation_alias=AliasChoices("max_model_len", "context_window", AliasPath("meta", "n_ctx"))
+    )
 
 
 class ProbeResult(NamedTuple):

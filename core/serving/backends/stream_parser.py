@@ -103,8 +103,8 @@ class StreamParser:
         self._counter = counter
         self._started = time.perf_counter()
         self._first: float | None = None
-        # Some servers leave the <think> block in the text.
-        self._thinking = ReasoningParser(opened=False) if request.prompt is None else None
+        # Some servers leave the <think> block in the text. What continues a text keeps its leading space.
+        self._thinking = ReasoningParser(opened=False) if request.prompt is None and not request.continues else None
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._logprobs: list[TokenChance] = []

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...common.errors import InvalidInputError, NotFoundError
+from ...schema.attachments import split_attachments
 from ...schema.chat import Conversation, ConversationMatch, Thumb, Turn
 from ..database import Database
 from ..events import EventBus, PublishingStore
@@ -106,9 +107,14 @@ class ConversationStore(PublishingStore):
             return next((found for found in self._turns(tree, tree.line(after=turn)) if found.reply), None)
 
     def extend(
-        self, conversation: int, before: ConversationHistory, asked: Sequence[Turn], replies: Sequence[Turn]
+        self,
+        conversation: int,
+        before: ConversationHistory,
+        asked: Sequence[Turn],
+        replies: Sequence[Turn],
+        lead: int | None = None,
     ) -> None:
-        """Add messages and the replies to them. The conversation continues from the first reply that has text."""
+        """Add messages and the replies to them. The conversation continues from `lead`, else the first with text."""
         with self._database.transaction():
             tree, parent = self._tree(conversation), before.history[-1].id if before.history else None
             if before.replaced is None and (since := tree.line(after=parent)):
@@ -119,7 +125,8 @@ class ConversationStore(PublishingStore):
             ids = [self._insert(conversation, parent, turn) for turn in replies]
             if len(ids) > 1:
                 self._database.execute("UPDATE turns SET round = ?1 WHERE id BETWEEN ?1 AND ?2", ids[0], ids[-1])
-            lead = min(range(len(ids)), key=lambda side: (_failed(replies[side]), not replies[side].content))
+            if lead is None:
+                lead = min(range(len(ids)), key=lambda side: (_failed(replies[side]), not replies[side].content))
             title = self._find(conversation).title or _title_from(asked)
             sql = "UPDATE conversations SET title = ?, updated_at = ? WHERE id = ?"
             self._database.execute(sql, title, time.time(), conversation)
@@ -255,7 +262,8 @@ def _listed(row: sqlite3.Row) -> Conversation:
 
 
 def _title_from(turns: Sequence[Turn]) -> str:
-    text = " ".join(next((turn.content for turn in turns if turn.role == "user"), "")[:1000].split())
+    typed, attachments = split_attachments(next((turn.content for turn in turns if turn.role == "user"), ""))
+    text = " ".join((typed.strip() or ", ".join(attachment.name for attachment in attachments))[:1000].split())
     return text if len(text) <= TITLE_LENGTH else textwrap.wrap(text, TITLE_LENGTH - 1)[0] + "…"
 
 

@@ -1,14 +1,19 @@
 """The Chat page."""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-from PySide6.QtGui import QShowEvent, QTextCursor
+from PySide6.QtGui import QShowEvent
+
+from greenroom.core.client import Turn
 
 from ...commands import ActionBinding, Command
 from ...context import Context
 from ...observe import Observable, watch
 from ...theme import MARGIN
 from ...widgets.basics import Button
+from ...widgets.files import FileDialogs
 from ...widgets.layout import centered, column, frame, row, stack
 from ...widgets.notices import Empty, Notice
 from ..page import NeedsArchetypes, Page
@@ -55,6 +60,7 @@ class ChatPage(Page):
         actions = Actions(
             self._edit,
             self._regenerate,
+            self._continue,
             lambda turn: self.session.pick(turn),
             lambda turn: self.session.restore(turn),
             lambda turn, thumb: self.session.rate(turn, thumb),
@@ -63,6 +69,9 @@ class ChatPage(Page):
         self.transcript, self.composer = Transcript(store, actions), Composer(store)
         self.composer.submitted.connect(self._send)
         self.composer.stopped.connect(self._stop)
+        self.composer.browsed.connect(self._browse)
+        self.composer.detached.connect(lambda place: self.session.detach(place))
+        self.composer.box.files_given.connect(self._attach)
         self.composer.box.recalled.connect(self._edit_last)
         self.composer.box.textChanged.connect(self._keep_draft)
         openers = (Button(text, partial(self._send_opener, text)) for text in OPENERS)
@@ -97,6 +106,17 @@ class ChatPage(Page):
         self._begin()
         self.target_picker.select([str(subject)])
 
+    def drop_handler(self) -> Callable[[list[Path]], None] | None:
+        return self._attach if self.composer.isVisible() and self.composer.isEnabled() else None
+
+    def _browse(self) -> None:
+        if paths := FileDialogs(self, self.context.preferences).files("Attach files"):
+            self._attach(paths)
+
+    def _attach(self, paths: list[Path]) -> None:
+        self.session.attach(paths)
+        self.composer.box.setFocus()
+
     def showEvent(self, event: QShowEvent) -> None:
         if self._views.currentWidget() is self._talk:
             self.composer.box.setFocus()
@@ -117,13 +137,13 @@ class ChatPage(Page):
         self.context.go("Experience", ("Trajectories", self.target.partition("@")[0]))
 
     def _is_busy(self) -> bool:
-        return bool(self.session.id or self.session.pending or self.session.draft)
+        return bool(self.session.id or self.session.has_unsaved)
 
     def _new_session(self, conversation: int | None = None) -> Session:
         session = Session(self.context.bridge, conversation)
         session.changed.connect(self._news.changed)
         # Only those with something unsaved need keeping.
-        self._sessions = [*(old for old in self._sessions if old.pending or old.draft), session]
+        self._sessions = [*(old for old in self._sessions if old.has_unsaved), session]
         return session
 
     def _switch_to(self, conversation: int | None) -> None:
@@ -161,6 +181,7 @@ class ChatPage(Page):
         names = [target.partition("@")[0] for target in self.target_picker.targets]
         archetype, who = self.context.store.archetype(names[0]), ", ".join(dict.fromkeys(names))
         self.composer.setEnabled(archetype is not None)
+        self.composer.meter.draw(self.session.turns, self.target_picker.targets)
         if archetype is None:
             self._intro.title.setText("No archetype to chat with")
             self._intro.text.setText("Add an archetype on the Archetypes page.")
@@ -176,18 +197,16 @@ class ChatPage(Page):
             self.session.fetch()
 
     def _sync_composer(self) -> None:
-        session, box = self.session, self.composer.box
-        self.composer.set_busy(session.pending is not None)
+        session = self.session
+        self.composer.draw(session)
         self._editing.say(None if session.editing is None else _EDITING, offer=("Cancel the edit", session.end_edit))
-        if box.toPlainText() != session.draft:
-            box.setPlainText(session.draft)
-            box.moveCursor(QTextCursor.MoveOperation.End)
 
     def _draw(self) -> None:
         session = self.session
         self._middle.setCurrentWidget(self.transcript if session.id or session.pending else self._intro)
         self.transcript.draw(session)
         self._sync_composer()
+        self.composer.meter.draw(session.turns, self.target_picker.targets)
         self.notice.error(session.error)
         self.history.select(session.id)
         self._conversation_actions.offer(None if session.pending else session.id)
@@ -219,6 +238,12 @@ class ChatPage(Page):
             self.remark.hide()
             self.composer.box.setFocus()
             self.session.regenerate(turn, self.target_picker.targets, self.composer.options)
+
+    def _continue(self, turn: Turn) -> None:
+        if self.composer.check_options():
+            self.remark.hide()
+            self.composer.box.setFocus()
+            self.session.continue_reply(turn, self.composer.options)
 
     def _regenerate_last(self) -> None:
         if self.session.turns:

@@ -28,7 +28,13 @@ class ReplyView(QFrame):
     """One reply. `boxed` is for one of several side by side; `tools`, and `verdicts` unless boxed, go at the top."""
 
     def __init__(
-        self, name: str, color: str | int, *tools: Item, boxed: bool = False, verdicts: QWidget | None = None
+        self,
+        name: str,
+        color: str | int,
+        *tools: Item,
+        boxed: bool = False,
+        verdicts: QWidget | None = None,
+        ending: QWidget | None = None,
     ) -> None:
         super().__init__()
         self.setProperty("kind", "card" if boxed else "plain")
@@ -43,13 +49,13 @@ class ReplyView(QFrame):
         self._correction = Prose("Your correction")
         self._corrected = frame(column(Label("Your correction", "small", "accent"), self._correction, gap=2))
         content = (self._fallback, self._error, self._fold, self.body, self._corrected)
-        judging = [verdicts] if verdicts else []
+        judging, below = [verdicts] if verdicts else [], (*content, *([ending] if ending else []))
         if boxed:
             heading = row(who, self.version, None, row(self._copy, *tools, gap=TIGHT))
-            self.setLayout(column(heading, *content, None, row((self.facts, 1), *judging), margin=(12, GAP, GAP, 10)))
+            self.setLayout(column(heading, *below, None, row((self.facts, 1), *judging), margin=(12, GAP, GAP, 10)))
         else:
             heading = row(who, self.version, (self.facts, 1), row(*judging, *tools, self._copy, gap=0))
-            self.setLayout(column(heading, column(*content, margin=(20, 0, 0, 0)), gap=TIGHT))
+            self.setLayout(column(heading, column(*below, margin=(20, 0, 0, 0)), gap=TIGHT))
         for part in (self.version, *content):
             part.hide()
 

@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from greenroom.core.client import Client, Conversation, GreenroomError, Reply, Turn
+from greenroom.core.client import Attachment, CancelledError, Client, Conversation, GreenroomError, Reply, Turn
+from greenroom.core.schema.attachments import split_attachments, with_attachments
 from greenroom.core.schema.chat import SideDelta, Thumb
 
 from ...bridge.calls import BackgroundCall, Bridge
 from ...observe import Observable
+from ...wording import first_lines
 
 
 @dataclass
@@ -29,7 +32,7 @@ class PendingTurn:
     """A request whose replies are on their way."""
 
     prompt: str | None
-    """None for a reply that is being regenerated."""
+    """None for a reply that is being regenerated or continued."""
     replaces: int | None
     sides: list[StreamingReply]
     job: BackgroundCall
@@ -43,10 +46,52 @@ class Session(Observable):
         self.turns: list[Turn] = []
         self.pending: PendingTurn | None = None
         self.draft = ""
+        self.attachments: Sequence[Attachment] = ()
+        """Of the draft. Replaced, never changed in place."""
+        self.reading: BackgroundCall | None = None
+        self._unread: list[Path] = []
         self.editing: int | None = None
         """The turn that the draft would replace."""
-        self._draft_set_aside = ""
+        self._set_aside: tuple[str, Sequence[Attachment]] = ("", ())
         self.error = ""
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self.pending or self.draft or self.attachments or self.reading)
+
+    def attach(self, paths: Sequence[Path]) -> None:
+        """Read files, one after another, and add them to the draft. One that cannot be read affects no other."""
+        self._unread += paths
+        if self.reading is None:
+            self.error = ""
+            self._read_next([])
+
+    def _read_next(self, failures: list[str]) -> None:
+        def read(client: Client, job: BackgroundCall) -> Attachment | GreenroomError:
+            try:
+                return client.read_attachment(path, **job.hooks)
+            except GreenroomError as error:
+                return error
+
+        def take(outcome: Attachment | GreenroomError | str) -> None:
+            if isinstance(outcome, Attachment):
+                self.attachments = (*self.attachments, outcome)
+            elif isinstance(outcome, CancelledError):
+                self._unread.clear()
+            else:
+                failures.append(str(outcome))
+                self.error = "\n".join(first_lines(failures, 3))
+            self._read_next(failures)
+
+        self.reading = None
+        if self._unread:
+            path = self._unread.pop(0)
+            self.reading = self._bridge.start("Reading the file", read, take, take)
+        self.changed.emit()
+
+    def detach(self, place: int) -> None:
+        self.attachments = (*self.attachments[:place], *self.attachments[place + 1 :])
+        self.changed.emit()
 
     def fetch(self) -> None:
         if (conversation := self.id) is not None and not self.pending:
@@ -71,18 +116,18 @@ class Session(Observable):
 
     def edit(self, turn: int, text: str) -> None:
         if self.editing is None:
-            self._draft_set_aside = self.draft
-        self.editing, self.draft = turn, text
+            self._set_aside = (self.draft, self.attachments)
+        self.editing, (self.draft, self.attachments) = turn, split_attachments(text)
         self.changed.emit()
 
     def end_edit(self) -> None:
         if self.editing is not None:
-            self.editing, self.draft = None, self._draft_set_aside
+            self.editing, (self.draft, self.attachments) = None, self._set_aside
             self.changed.emit()
 
     def send(self, targets: Sequence[str], options: dict[str, Any]) -> None:
-        prompt, replaces = self.draft.strip(), self.editing
-        self.draft = ""
+        prompt, replaces = with_attachments(self.draft.strip(), self.attachments), self.editing
+        self.draft, self.attachments = "", ()
         self.end_edit()
         self._ask(prompt, replaces, targets, options)
 
@@ -91,14 +136,22 @@ class Session(Observable):
             self.end_edit()
             self._ask(None, turn, targets, options)
 
+    def continue_reply(self, turn: Turn, options: dict[str, Any]) -> None:
+        if self.pending or (conversation := self.id) is None or (cut := turn.reply) is None:
+            return
+
+        def go_on(client: Client, job: BackgroundCall) -> None:
+            client.continue_reply(conversation, turn.id or 0, on_delta=self._hear, **job.hooks, **options)
+            self._bridge.post(partial(self._answered, client.conversation(conversation)))
+
+        self.end_edit()
+        self._start(go_on, None, turn.id, [StreamingReply(cut.archetype, cut.text_to_continue, cut.reasoning)])
+
     def _ask(self, prompt: str | None, replaces: int | None, targets: Sequence[str], options: dict[str, Any]) -> None:
         bridge, known = self._bridge, self.id
 
         def request(client: Client, conversation: int, job: BackgroundCall) -> list[Reply]:
-            def hear(delta: SideDelta) -> None:
-                bridge.post(partial(self._extend, delta))
-
-            how = {"on_delta": hear, "on_progress": job.report, "cancel": job.cancel, **options}
+            how = {"on_delta": self._hear, "on_progress": job.report, "cancel": job.cancel, **options}
             if replaces is None:
                 return client.compare(targets, prompt or "", conversation=conversation, **how)
             if prompt is None:
@@ -120,9 +173,18 @@ class Session(Observable):
             if replaces is None or all(reply.finish_reason != "cancelled" for reply in replies):
                 bridge.post(partial(self._answered, client.conversation(conversation)))
 
-        bridge.forget(self)
-        started = bridge.start("Waiting for a reply", talk, failed=self._fail)
-        self.pending, self.error = PendingTurn(prompt, replaces, list(map(StreamingReply, targets)), started), ""
+        self._start(talk, prompt, replaces, list(map(StreamingReply, targets)))
+
+    def _start(
+        self,
+        work: Callable[[Client, BackgroundCall], None],
+        prompt: str | None,
+        replaces: int | None,
+        sides: list[StreamingReply],
+    ) -> None:
+        self._bridge.forget(self)
+        started = self._bridge.start("Waiting for a reply", work, failed=self._fail)
+        self.pending, self.error = PendingTurn(prompt, replaces, sides, started), ""
         started.changed.connect(self._progressed)
         self.changed.emit()
 
@@ -133,6 +195,10 @@ class Session(Observable):
     def _identify(self, conversation: int | None) -> None:
         self.id = conversation
         self.changed.emit()
+
+    def _hear(self, delta: SideDelta) -> None:
+        """Take a delta from any thread."""
+        self._bridge.post(partial(self._extend, delta))
 
     def _extend(self, delta: SideDelta) -> None:
         if self.pending:
@@ -153,7 +219,8 @@ class Session(Observable):
             if pending.prompt and pending.replaces is not None:
                 self.edit(pending.replaces, pending.prompt)
             elif pending.prompt:
-                self.draft = f"{pending.prompt}\n{self.draft}".strip()
+                typed, attachments = split_attachments(pending.prompt)
+                self.draft, self.attachments = f"{typed}\n{self.draft}".strip(), (*attachments, *self.attachments)
         self.changed.emit()
 
     def _take(self, conversation: Conversation) -> None:

@@ -102,6 +102,7 @@ class Transcript(QWidget):
         ]
         for place, view in enumerate(self.views):
             view.set_busy(self._live is not None)
+            view.set_last(self._live is None and view.turn.id == self._turns[-1].id)
             if kept[place] is None:
                 self._past.insertWidget(place, view)
         if focus and held is not None and held < len(kept) and kept[held] is None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Turn
+from greenroom.core.schema.attachments import split_attachments
 from greenroom.core.schema.chat import Thumb
 
 from ...bridge.store import WindowState
@@ -15,11 +16,13 @@ from ...widgets.basics import Button, Label, set_tone
 from ...widgets.layout import column, frame, row
 from ...widgets.markdown import Markdown, Prose
 from ...widgets.notices import JobRow
+from .attachments import folded
 from .reply import ReplyView
 from .session import PendingTurn
 from .wrapping_columns import WrappingColumns
 
 SIDE_WIDTH = 240
+_WIDEST_MESSAGE = 560
 
 
 class Actions(NamedTuple):
@@ -27,6 +30,7 @@ class Actions(NamedTuple):
 
     edit: Callable[[int], None]
     regenerate: Callable[[int], None]
+    continue_reply: Callable[[Turn], None]
     pick: Callable[[int], None]
     restore: Callable[[int], None]
     rate: Callable[[int, Thumb | None], None]
@@ -34,9 +38,11 @@ class Actions(NamedTuple):
 
 
 def _said(text: str, *tools: QWidget) -> QWidget:
-    words = Prose("Your message", text)
-    words.setMaximumWidth(560)
-    bubble = frame(column(words, margin=(13, 9, 9, 9)), "bubble")
+    typed, attachments = split_attachments(text)
+    parts = [*map(folded, attachments), *([Prose("Your message", typed)] if typed else [])]
+    for part in parts:
+        part.setMaximumWidth(_WIDEST_MESSAGE)
+    bubble = frame(column(*parts, gap=TIGHT, margin=(13, 9, 9, 9)), "bubble")
     return frame(row(None, column(None, row(*tools, gap=0)), bubble, gap=TIGHT, margin=(20, 0, 0, 0)))
 
 
@@ -45,11 +51,17 @@ class TurnView(QWidget):
         super().__init__()
         self.turn, self._store, self._actions = turn, store, actions
         self._controls: list[QWidget] = []
+        self._endings: list[QWidget] = []
         self.setLayout(column(self._message() if turn.reply is None else self._answer()))
 
     def set_busy(self, busy: bool) -> None:
         for control in self._controls:
             control.setEnabled(not busy)
+
+    def set_last(self, last: bool) -> None:
+        """Offer to continue a cut reply only at the end, where no later turn would be set aside."""
+        for ending in self._endings:
+            ending.setVisible(last)
 
     def _tools(self, *buttons: Button) -> QWidget:
         """Return a turn's buttons, with arrows to its alternatives if it has any."""
@@ -106,14 +118,32 @@ class TurnView(QWidget):
     def _reply(self, turn: Turn, *tools: QWidget, boxed: bool = False) -> ReplyView:
         name = turn.reply.archetype if turn.reply else turn.role
         verdicts = self._verdicts(turn, boxed) if turn.reply and not turn.reply.error else None
-        view = ReplyView(name, self._store.color(name), *tools, boxed=boxed, verdicts=verdicts)
+        ending = self._ending(turn, boxed)
+        view = ReplyView(name, self._store.color(name), *tools, boxed=boxed, verdicts=verdicts, ending=ending)
         if turn.reply:
             view.show_reply(turn.reply)
         view.show_correction(turn.correction)
         return view
 
+    def _which(self, turn: Turn, boxed: bool) -> str:
+        return f" {[side.id for side in self.turn.sides].index(turn.id) + 1}" if boxed else ""
+
+    def _ending(self, turn: Turn, boxed: bool) -> QWidget | None:
+        """Return what follows a cut reply: the button that continues it, or why there is none."""
+        if turn.reply is None or not turn.reply.is_cut_off:
+            return None
+        if cause := turn.reply.why_not_continued():
+            self._endings.append(Label(cause, "small", wrap=True))
+        else:
+            go_on = partial(self._actions.continue_reply, turn)
+            button = Button("Continue", go_on, icon="arrow-right", kind="pick", tip="Go on from where this was cut off")
+            button.setAccessibleName(f"Continue reply{self._which(turn, boxed)}")
+            self._controls.append(button)
+            self._endings.append(frame(row(button, None)))
+        return self._endings[-1]
+
     def _verdicts(self, turn: Turn, boxed: bool) -> QWidget:
-        which = f" {[side.id for side in self.turn.sides].index(turn.id) + 1}" if boxed else ""
+        which = self._which(turn, boxed)
         buttons = []
         thumbs: dict[Thumb, str] = {"up": "Good", "down": "Bad"}
         for thumb, word in thumbs.items():
@@ -147,4 +177,5 @@ class ExchangeView(QWidget):
         sides = self.exchange.sides
         for view, side in zip(self._views, sides, strict=True):
             view.show_side(side)
-        self._waiting.setVisible(not all(side.text or side.reasoning or side.ended for side in sides))
+        # A reply that is being continued has text before its model has answered.
+        self._waiting.setVisible(not all(side.reply and (side.text or side.reasoning or side.ended) for side in sides))

@@ -50,6 +50,15 @@ def test_it_answers_as_the_same_weights_do_here(llama, caller, driver):
     assert there.prompt_tokens == here.prompt_tokens
 
 
+def test_it_goes_on_with_a_reply_and_says_how_long_its_context_is(llama, caller):
+    whole, begun = (caller.ask("ada", logit_bias=LETTERS, sampling={"max_tokens": count}) for count in (12, 5))
+    messages = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": begun.text}]
+    sampling = {"max_tokens": 7, "thinking": "off"}
+    rest = caller.ask("ada", messages=messages, continues=True, logit_bias=LETTERS, sampling=sampling)
+    assert begun.text + rest.text == whole.text
+    assert rest.context_use == whole.context_use == (whole.prompt_tokens + 12, 2048)
+
+
 def test_it_honours_stop_seed_logprobs_and_a_raw_prompt(llama, caller):
     def ask(top_logprobs=None, **sampling):
         return caller.ask("ada", logit_bias=LETTERS, top_logprobs=top_logprobs, sampling=sampling)
