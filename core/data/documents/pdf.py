@@ -24,7 +24,7 @@ MAX_MEMORY_BYTES = GB
 MAX_PAGE_SECONDS = 60
 _PAGES_NAMED = 10
 _DAMAGED = "is a damaged or incomplete PDF. Fetch it again, or print it to a new PDF."
-_OCR = "Run OCR on it, for example with ocrmypdf, and import the result."
+_OCR = "Run OCR on it, for example with ocrmypdf, and use the result."
 
 
 def read_pdf(path: Path, source: SourceFile, scratch: Path, task: OperationContext) -> Iterator[Block]:
