@@ -1,10 +1,10 @@
 """Importing a document of 100 and of 1,000 pages: peak memory.
 
-    .venv/bin/python -m tests.benchmarks.documents
+    .venv/bin/python -m tests.benchmarks.documents [--generate]
 
 Each figure is from a fresh engine that is sent the file, cuts it into passages and indexes them. It is the largest
 sum of the resident sizes of the engine and the processes that it starts, sampled every 20 ms. A page has a heading and
-about 500 words.
+about 500 words. With --generate, a stand-in teacher also writes rows from every passage.
 """
 
 import argparse
@@ -19,7 +19,9 @@ from pathlib import Path
 import psutil
 
 from greenroom.core.client import Client
+from tests.support.aux_models import playing
 from tests.support.documents import Text, lines, paragraph, write_docx, write_pdf
+from tests.support.teachers import Capable
 
 
 def sections(count):
@@ -60,13 +62,22 @@ def resident_mb(engine):
     return total / 2**20
 
 
-def measure(path):
-    """Return the passages, and the megabytes before and at the peak."""
+def import_rows(client, path):
+    return client.inspect_data(client.add_documents(path)).rows
+
+
+def generate_rows(client, path):
+    with playing(client, teacher=Capable()):
+        return client.generate_data("teacher", documents=path).rows
+
+
+def measure(path, make_rows):
+    """Return the rows, and the megabytes before and at the peak."""
     with Client.connect(path.parent / "home") as client, ThreadPoolExecutor(1) as pool:
         try:
             engine = psutil.Process(client.info().pid)
             peak = idle = resident_mb(engine)
-            work = pool.submit(lambda: client.inspect_data(client.add_documents(path)).rows)
+            work = pool.submit(make_rows, client, path)
             while not work.done():
                 peak = max(peak, resident_mb(engine))
                 time.sleep(0.02)
@@ -79,12 +90,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=["pdf", "docx", "html", "md", "txt"])
     parser.add_argument("--pages", type=int, default=1000, help="and a tenth of it")
+    parser.add_argument("--generate", action="store_true")
     options = parser.parse_args()
-    print(f"{'':6}{'pages':>7}{'passages':>10}{'idle MB':>9}{'peak MB':>9}")
+    print(f"{'':6}{'pages':>7}{'rows':>10}{'idle MB':>9}{'peak MB':>9}")
     for ending in options.formats:
         for count in (options.pages // 10, options.pages):
             with tempfile.TemporaryDirectory() as name:
-                rows, idle, peak = measure(write_document(Path(name) / f"manual.{ending}", count))
+                path = write_document(Path(name) / f"manual.{ending}", count)
+                rows, idle, peak = measure(path, generate_rows if options.generate else import_rows)
             print(f"{ending:6}{count:7,}{rows:10,}{idle:9.0f}{peak:9.0f}", flush=True)
 
 

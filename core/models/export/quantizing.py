@@ -34,7 +34,7 @@ def write_quantized(merged: Path, out: Path, kind: GgufType, defaults: ServingDe
     write_model(merged, whole := merged / out.name, task, defaults=defaults)
     task.report(f"Quantizing to {kind}")
     with (log := merged / "quantize.log").open("wb") as sink:
-        command = [str(shutil.which(_TOOL)), whole, out, kind.upper()]
+        command = [str(shutil.which(_TOOL)), str(whole), str(out), kind.upper()]
         tool = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink)
     try:
         while tool.poll() is None and not task.stop.wait(0.1):

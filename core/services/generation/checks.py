@@ -89,6 +89,13 @@ def _terms(text: str) -> set[str]:
     return {pair or number.replace(",", "") or word[:_STEM] for pair, number, word in telling}
 
 
+def is_circular(question: str, answer: str) -> bool:
+    """Tell whether an answer has no word that its question lacks, as in 'What if it fails?' and 'It fails.'"""
+    asked, said = (set(re.findall(r"\w+", text.casefold())) for text in (question, answer))
+    # A choice is rightly answered by one of its own words.
+    return said <= asked and "or" not in asked - said
+
+
 def is_grounded(question: str, answer: str, passage: str) -> bool:
     """Tell whether a passage has every number of an answer, and most of the words that it adds to its question."""
     known, said = _terms(passage), _terms(answer)

@@ -17,7 +17,7 @@ from ...data.manager import DatasetManager
 from ...data.table import DatasetTable
 from ...rollouts.judge_prompts import quoted
 from ...schema.generation import GeneratedRow, NewGenerationJob
-from .checks import is_grounded, is_sound
+from .checks import is_circular, is_grounded, is_sound
 from .source import Item, Source
 from .teacher import Teacher, UnusableReplyError
 
@@ -133,7 +133,7 @@ class Documents(Source):
         asked = f"{passage.text}\n\n{question}" if is_open_book else question
         row = GeneratedRow(prompt=[{"role": "user", "content": asked}], question=question, reply=answer, model=model)
         check = f"{quoted({'question': question, 'answer': answer})}\n\n{_CHECK}"
-        if answer.casefold() == question.casefold() or (not is_open_book and _REFERS.search(f"{question} {answer}")):
+        if is_circular(question, answer) or (not is_open_book and _REFERS.search(f"{question} {answer}")):
             row.dropped = "malformed"
         elif not is_grounded(question, answer, f"{passage.heading} {passage.text}"):
             row.dropped = "unsupported"

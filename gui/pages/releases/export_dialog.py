@@ -7,7 +7,7 @@ from typing import get_args
 from PySide6.QtWidgets import QWidget
 
 from greenroom.core.client import Client, VersionExport
-from greenroom.core.schema.exports import GgufType
+from greenroom.core.schema.exports import ExportFormat, GgufType
 
 from ...context import Context
 from ...widgets.basics import Button, Choice, Label, line_edit
@@ -85,9 +85,10 @@ class VersionExportDialog(JobDialog):
         self._format.setEnabled(not self._job.busy)
 
     def proceed(self) -> None:
-        target, out, kind = self._target, self._out.text().strip(), self._format.value
+        target, out = self._target, self._out.text().strip()
         base = (self._merges and self._base.text().strip()) or None
-        kind, quantize = ("gguf", self._quantize.value) if kind == _WHOLE_GGUF else (kind, None)
+        quantize = self._quantize.value if self._format.value == _WHOLE_GGUF else None
+        kind: ExportFormat = "gguf" if quantize else self._format.value
         export = partial(Client.export, target=target, out=out, format=kind, base=base, quantize=quantize)
         self._job.start(f"Exporting {target}", export, self._written)
 

@@ -32,7 +32,8 @@ def test_it_has_its_system_prompt_is_greedy_and_ends_its_turn(driver, rows_csv, 
     for kind in ("q8_0", "q4_0", "q4_k_m"):
         (tmp_path / kind).mkdir()
         out = export(driver, "ada", "gguf", tmp_path / kind, quantize=kind)
-        assert {file.name for file in out.iterdir()} == {"README.md", name := f"ada-v1.0.0-{kind.upper()}.gguf"}
+        name = f"ada-v1.0.0-{kind.upper()}.gguf"
+        assert {file.name for file in out.iterdir()} == {"README.md", name}
         types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(out / name).tensors}
         assert types["blk.0.ffn_up.weight"] == kind.upper().removesuffix("_M")
         with LlamaServer(out / name, "--threads", 1) as server:

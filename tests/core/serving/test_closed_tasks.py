@@ -120,7 +120,18 @@ LONG = "Credit reporting, credit repair services, or other personal consumer rep
         ([(f"text {n}", "ok") for n in range(20)], None),
         ([(f"question {n}", f"Fact {n}") for n in range(30)] * 3, None),
     ],
-    ids=["long labels", "ratings", "sums", "copied", "copied into a sentence", "a sum in a sentence", "a long tail", "one free reply", "one reply", "repeated facts"],
+    ids=[
+        "long labels",
+        "ratings",
+        "sums",
+        "copied",
+        "copied into a sentence",
+        "a sum in a sentence",
+        "a long tail",
+        "one free reply",
+        "one reply",
+        "repeated facts",
+    ],
 )
 def test_replies_are_closed_only_if_a_new_text_needs_no_other(driver, tmp_path, rows, labels):
     table = driver.engine.library.open(driver.dataset(as_csv(tmp_path / "rows.csv", rows)), {}, OperationContext())

@@ -51,6 +51,7 @@ def test_an_answer_that_the_passage_does_not_support_is_dropped(client, teach, r
             ("Who collects large items?", "Trained pigeons fetch everything overnight."),
             ("What is the passage about?", "Refunds for a parcel."),
             ("Where do refunds go?", None),
+            ("What if gift cards do not expire?", "Gift cards do not expire."),
         ],
     ]
 
@@ -61,10 +62,10 @@ def test_an_answer_that_the_passage_does_not_support_is_dropped(client, teach, r
         return json.dumps({"pairs": [{"question": question, "answer": answer} for question, answer in pairs]})
 
     teach(teacher)
-    (file := tmp_path / "policy.md").write_text(f"# First\n\n{POLICY * 3}\n\n# Second\n\n{POLICY * 3}")
+    (file := tmp_path / "policy.md").write_text(f"# First\n\n{POLICY * 3}\n\n# Second\n\n{POLICY * 4}")
     job = client.generate_data("teacher", documents=file)
     assert [row["messages"][0]["content"] for row in rows_of(job.dataset)] == ["How long may a parcel be returned?"]
-    assert job.dropped == {"malformed": 2, "unsupported": 3}
+    assert job.dropped == {"malformed": 3, "unsupported": 3}
 
 
 def test_a_document_is_quoted_as_data(client, teach, tmp_path):
