@@ -89,7 +89,7 @@ from ..schema.events import (
 )
 from ..schema.exploration import Exploration, Shaping
 from ..schema.exports import ExportedFile, VersionExport
-from ..schema.generation import GeneratedRow, GenerationJob
+from ..schema.generation import GeneratedRow, GenerationJob, NewGenerationJob
 from ..schema.judging import JudgedTrajectory, Judging, JudgingPlan
 from ..schema.models import (
     CachedModel,
@@ -117,6 +117,7 @@ from ..schema.training import (
     Finding,
     LogLine,
     Metric,
+    PinnedTeacher,
     RewardInfo,
     Rollout,
     RolloutPage,
@@ -240,11 +241,13 @@ __all__ = [
     "ModelSearch",
     "NewArchetype",
     "NewBackend",
+    "NewGenerationJob",
     "NewSuite",
     "NewTraces",
     "NotFoundError",
     "Pack",
     "Persona",
+    "PinnedTeacher",
     "PipelineStatus",
     "PlayedEpisode",
     "Preset",

@@ -70,6 +70,7 @@ class BatchItem(Record):
     target: str
     prompt: list[dict[str, Any]] = Field(description="The prompt, as messages.")
     tools: list[dict[str, Any]] | None = Field(default=None, description="The tools that the row offers.")
+    held_out: bool = Field(default=False, description="Whether the row is from a validation or test split.")
     source: dict[str, Any] = Field(description="The row's other columns.")
     reply: Reply | None = Field(description="None until it is answered.")
 

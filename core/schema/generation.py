@@ -141,6 +141,7 @@ class GeneratedRow(Record):
     model: str | None = Field(default=None, description="The model that wrote the reply.")
     confidence: float | None = Field(default=None, description="A label's probability, or a reply's for each token.")
     row: int | None = Field(default=None, description="The prompt's record in its file, from 1.")
+    held_out: bool = Field(default=False, description="Whether that record is from a validation or test split.")
     file: str | None = None
     page: int | None = None
     heading: str | None = None

@@ -42,7 +42,9 @@ class PromptFile:
             task.report("Reading the prompts", offset, self.table.usable)
             rows = self.table.page(RowsQuery(offset=offset, limit=ROWS_AT_ONCE, state="usable")).rows
             for row, content in zip(rows, self.table.contents([row.index for row in rows]), strict=True):
-                yield self._prompt(row.row, content)
+                prompt = self._prompt(row.row, content)
+                prompt.held_out = row.held_out
+                yield prompt
 
     def _prompt(self, row: int, content: Content) -> BatchPrompt:
         if is_text(content):

@@ -18,12 +18,13 @@ _LEVELS: tuple[Callable[[GeneratedRow], str], ...] = (
 
 def contents(job: GenerationJob, rows: Callable[[], Iterable[GeneratedRow]]) -> Iterator[Content]:
     """Yield the dataset's rows. `rows` is called more than once, so that they need not be held."""
-    group_of = _grouping(job, rows)
+    group_of, has_splits = _grouping(job, rows), any(row.held_out for row in rows())
     for row in rows():
         reply = {"role": "assistant", "content": row.reply} | ({"tool_calls": row.tool_calls} if row.tool_calls else {})
         facts = {key: value for key in _KEPT if (value := getattr(row, key)) not in (None, "")}
         content: Content = {"messages": [*row.prompt, reply]} | ({"tools": row.tools} if row.tools else {})
         content |= {"group": group_of(row)} if group_of else {}
+        content |= {"split": "validation" if row.held_out else "train"} if has_splits else {}
         yield content | {MODEL_WRITTEN: {"teacher": job.request.teacher, **facts}}
 
 

@@ -46,7 +46,7 @@ class Prompts(_OneRowEach):
 
     def _answer(self, number: int, prompt: BatchPrompt) -> list[GeneratedRow]:
         row = self._teacher.answer(prompt.messages, number, tools=prompt.tools)
-        row.row = prompt.row
+        row.row, row.held_out = prompt.row, prompt.held_out
         return [row]
 
 
@@ -74,6 +74,11 @@ class BatchReplies(_OneRowEach):
                 if side != self._side or number in done or not (reply := item.reply):
                     continue
                 row = self._format.row(item.prompt, reply, item.tools)
-                row.row, row.confidence, row.error = item.row, reply.confidence, reply.error
+                row.row, row.held_out, row.confidence, row.error = (
+                    item.row,
+                    item.held_out,
+                    reply.confidence,
+                    reply.error,
+                )
                 row.dropped = "refused" if reply.error else row.dropped
                 yield Item(number, [row].copy)

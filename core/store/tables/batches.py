@@ -24,6 +24,7 @@ class BatchPrompt(Record):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
     source: dict[str, Any] = Field(default_factory=dict)
+    held_out: bool = False
 
 
 class BatchStore(PublishingStore):
@@ -120,6 +121,7 @@ class BatchStore(PublishingStore):
                 target=batch.targets[index % width].target,
                 prompt=prompts[index // width].messages,
                 tools=prompts[index // width].tools,
+                held_out=prompts[index // width].held_out,
                 source=prompts[index // width].source,
                 reply=Reply.model_validate_json(replies[index]) if index in replies else None,
             )

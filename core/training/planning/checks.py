@@ -147,7 +147,8 @@ def unused_keys(recipe: Recipe) -> Iterator[Finding]:
     stages = [stage.recipe for stage in recipe.in_stages()]
     for key, methods in METHOD_KEYS.items():
         if is_set(key, *stages) and not any(stage.method in methods for stage in stages):
-            message = f"{key} is set, but only {' and '.join(map(str.upper, methods))} would use it."
+            names = ", ".join("distillation" if method == "distill" else method.upper() for method in methods)
+            message = f"{key} is set, but only {' and '.join(names.rsplit(', ', 1))} would use it."
             yield warning("unused_key", message, "Leave it out, or choose that method.")
     for key in () if any(stage.sync_method == "nccl" for stage in stages) else VLLM_KEYS:
         if is_set(key, *stages):

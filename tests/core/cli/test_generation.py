@@ -35,7 +35,8 @@ def test_a_sample_is_shown_and_the_job_goes_on_from_it(cli, text, server, tmp_pa
     assert (failed["rows"], failed["error"]["code"]) == (7, "stopped")
     assert "cap of 7 calls" in text("generation", "show", job["id"]).out
     assert "7 rows kept" in text("generation", "finish", job["id"]).out
-    assert [row["question"] for row in cli("generation", "rows", job["id"])] == texts[:7]
+    asked = [body["messages"][-1]["content"] for body in server.asked("teacher")]
+    assert [row["question"] for row in cli("generation", "rows", job["id"])] == sorted(asked, key=texts.index)
     cli("generation", "remove", job["id"])
     assert cli("generation", "list") == []
 

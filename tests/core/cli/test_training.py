@@ -69,7 +69,7 @@ def test_figures_are_exported_as_csv_and_for_tensorboard(cli, files, tmp_path):
 def test_the_check_before_a_run_names_keys_that_will_not_work(cli, files):
     keys = ("--set", "lora_target_modules=q_proj,v_prj", "--set", "beta=0.3")
     unused, layer = cli("train", "a", "--data", files["sft"], "--dry-run", *keys)["warnings"]
-    assert "only DPO and GRPO would use it" in unused
+    assert "only DPO, GRPO and distillation would use it" in unused
     assert "Did you mean 'v_proj'" in layer
 
 
@@ -83,7 +83,7 @@ def test_presets_and_rewards_are_listed(cli, files):
     ("options", "message"),
     [
         ("--preset mindflyer", "Did you mean 'mindflayer'"),
-        ("--method ppo", "'sft', 'dpo' or 'grpo'"),
+        ("--method ppo", "'sft', 'dpo', 'grpo' or 'distill'"),
         ("--method dpo --set beta=0", "Use one above 0"),
         ("--method grpo --set per_device_train_batch_size=6", "whole groups of 8"),
         ("--method grpo --set rewards=[exact,length] --set reward_weights=[1]", "one weight for each"),

@@ -56,6 +56,17 @@ def test_each_cause_of_a_dropped_row_is_counted(client, teach, rows_of, tmp_path
     assert len(client.generated_rows(job.id, dropped=True)) == 7
 
 
+def test_a_files_own_test_split_is_never_trained_on(client, teach, tmp_path):
+    teach(Capable())
+    lines = [f"{text},{'test' if place < 3 else 'train'}" for place, text in enumerate(messages(10))]
+    (file := tmp_path / "split.csv").write_text("\n".join(["prompt,split", *lines]))
+    batch = client.run_batch(client.new_batch(file, "teacher").id)
+    for start in ({"prompts": file}, {"batch": batch.id}):
+        rows = client.data_rows(client.generate_data("teacher", **start).dataset).rows
+        assert [row.held_out for row in rows] == [True] * 3 + [False] * 7
+    client.delete_batch(batch.id)
+
+
 def test_a_schema_is_asked_for_and_checked(client, teach, rows_of, tmp_path):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     said = {"one": '```json\n{ "n":1 }\n```', "two": '{"n": "2"}', "three": "3 it is"}
