@@ -90,10 +90,10 @@ def _terms(text: str) -> set[str]:
 
 
 def is_circular(question: str, answer: str) -> bool:
-    """Tell whether an answer has no word that its question lacks, as in 'What if it fails?' and 'It fails.'"""
-    asked, said = (set(re.findall(r"\w+", text.casefold())) for text in (question, answer))
-    # A choice is rightly answered by one of its own words.
-    return said <= asked and "or" not in asked - said
+    """Tell whether a question holds its whole answer, as in 'What if it fails?' and 'It fails.'"""
+    asked, said = (" ".join(["", *re.findall(r"\w+", text.casefold()), ""]) for text in (question, answer))
+    # A choice is rightly answered by a part of itself.
+    return said in asked and " or " not in asked.replace(said, " ")
 
 
 def is_grounded(question: str, answer: str, passage: str) -> bool:
