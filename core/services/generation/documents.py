@@ -39,6 +39,8 @@ _EXAMPLE_PAIRS = [
     },
     {"answer": "The Hold button delays a firing by an hour.", "question": "What does the kiln's Hold button do?"},
 ]
+_EXAMPLE_SUBJECT = re.compile(r"\b(kiln|glaze)", re.I)
+"""A small teacher sometimes carries the example over into its rows."""
 _FIRST_TEMPERATURE, _LATER_TEMPERATURE = 0.2, 0.7
 _CHECK = "Does the passage support this answer? Say yes or no."
 _ANGLES = ("", " Ask how to do something, or what happens when.", " Ask about details, limits and reasons.")
@@ -128,6 +130,7 @@ class Documents(Source):
             pair["answer"].strip().removeprefix("- "),
             self._request.passage_in_prompt,
         )
+        answer = answer.removeprefix(f"{passage.heading}\n\n")
         if not is_open_book:
             question, answer = _without_citation(question), _without_citation(answer)
         asked = f"{passage.text}\n\n{question}" if is_open_book else question
@@ -135,6 +138,8 @@ class Documents(Source):
         check = f"{quoted({'question': question, 'answer': answer})}\n\n{_CHECK}"
         if is_circular(question, answer) or (not is_open_book and _REFERS.search(f"{question} {answer}")):
             row.dropped = "malformed"
+        elif _EXAMPLE_SUBJECT.search(f"{question} {answer}") and not _EXAMPLE_SUBJECT.search(passage.text):
+            row.dropped = "unsupported"
         elif not is_grounded(question, answer, f"{passage.heading} {passage.text}"):
             row.dropped = "unsupported"
         else:

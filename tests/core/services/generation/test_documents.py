@@ -46,6 +46,7 @@ def test_an_answer_that_the_passage_does_not_support_is_dropped(client, teach, r
             ("According to the passage, how long may a parcel be returned?", "Within 30 days of its delivery."),
             ("When does the right to return a parcel end?", "Within 60 days of its delivery."),
             ("Can gift cards be refunded?", "Gift cards can be refunded."),
+            ("Who collects the kiln?", "A courier collects large items."),
         ],
         [
             ("Who collects large items?", "Trained pigeons fetch everything overnight."),
@@ -65,7 +66,7 @@ def test_an_answer_that_the_passage_does_not_support_is_dropped(client, teach, r
     (file := tmp_path / "policy.md").write_text(f"# First\n\n{POLICY * 3}\n\n# Second\n\n{POLICY * 4}")
     job = client.generate_data("teacher", documents=file)
     assert [row["messages"][0]["content"] for row in rows_of(job.dataset)] == ["How long may a parcel be returned?"]
-    assert job.dropped == {"malformed": 3, "unsupported": 3}
+    assert job.dropped == {"malformed": 3, "unsupported": 4}
 
 
 def test_a_document_is_quoted_as_data(client, teach, tmp_path):
