@@ -204,6 +204,6 @@ def test_every_page_is_about_the_archetype_that_was_chosen_on_any(client, two_ar
 
 
 def test_every_recipe_key_has_a_place_in_the_form():
-    own = {"method", "start_from", "max_steps", "num_train_epochs", "learning_rate", "stages"}
+    own = {"method", "start_from", "max_steps", "num_train_epochs", "learning_rate", "stages", "teacher"}
     rewards = {key for key in Recipe.model_fields if key.startswith("reward")}
     assert set(Recipe.model_fields) - own - rewards <= {key for keys in SECTIONS.values() for key in keys}

@@ -45,6 +45,9 @@ def rows_of(client, dataset):
 
 
 def new_archetype(user, base, has, description=""):
+    # A teacher is suggested once, from the archetypes that the window has heard of.
+    with Client.connect() as client:
+        user.wait(lambda: len(user.window.context.store.archetypes.value) == len(client.archetypes()))
     user.go("Archetypes")
     user.click("New")
     user.click(has)

@@ -138,9 +138,9 @@ class Documents(Source):
         check = f"{quoted({'question': question, 'answer': answer})}\n\n{_CHECK}"
         if is_circular(question, answer) or (not is_open_book and _REFERS.search(f"{question} {answer}")):
             row.dropped = "malformed"
-        elif _EXAMPLE_SUBJECT.search(f"{question} {answer}") and not _EXAMPLE_SUBJECT.search(passage.text):
-            row.dropped = "unsupported"
-        elif not is_grounded(question, answer, f"{passage.heading} {passage.text}"):
+        elif (
+            _EXAMPLE_SUBJECT.search(f"{question} {answer}") and not _EXAMPLE_SUBJECT.search(passage.text)
+        ) or not is_grounded(question, answer, f"{passage.heading} {passage.text}"):
             row.dropped = "unsupported"
         else:
             row.dropped = self._teacher.doubt(self._about(passage, check), number)
