@@ -136,11 +136,10 @@ class Documents(Source):
         asked = f"{passage.text}\n\n{question}" if is_open_book else question
         row = GeneratedRow(prompt=[{"role": "user", "content": asked}], question=question, reply=answer, model=model)
         check = f"{quoted({'question': question, 'answer': answer})}\n\n{_CHECK}"
+        is_borrowed = _EXAMPLE_SUBJECT.search(f"{question} {answer}") and not _EXAMPLE_SUBJECT.search(passage.text)
         if is_circular(question, answer) or (not is_open_book and _REFERS.search(f"{question} {answer}")):
             row.dropped = "malformed"
-        elif (
-            _EXAMPLE_SUBJECT.search(f"{question} {answer}") and not _EXAMPLE_SUBJECT.search(passage.text)
-        ) or not is_grounded(question, answer, f"{passage.heading} {passage.text}"):
+        elif is_borrowed or not is_grounded(question, answer, f"{passage.heading} {passage.text}"):
             row.dropped = "unsupported"
         else:
             row.dropped = self._teacher.doubt(self._about(passage, check), number)
