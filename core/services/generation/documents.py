@@ -125,12 +125,8 @@ class Documents(Source):
     def _row(self, passage: Passage, pair: Any, model: str | None, number: int) -> GeneratedRow:
         if not (isinstance(pair, dict) and is_sound(pair.get("question")) and is_sound(pair.get("answer"))):
             return GeneratedRow(reply=quoted(pair), dropped="malformed")
-        question, answer, is_open_book = (
-            pair["question"].strip(),
-            pair["answer"].strip().removeprefix("- "),
-            self._request.passage_in_prompt,
-        )
-        answer = answer.removeprefix(f"{passage.heading}\n\n")
+        question, is_open_book = pair["question"].strip(), self._request.passage_in_prompt
+        answer = pair["answer"].strip().removeprefix(f"{passage.heading}\n\n").removeprefix("- ")
         if not is_open_book:
             question, answer = _without_citation(question), _without_citation(answer)
         asked = f"{passage.text}\n\n{question}" if is_open_book else question
