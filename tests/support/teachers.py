@@ -58,7 +58,7 @@ class Capable:
             return json.dumps({"situations": [f"situation {dice.random():.6f}" for _ in range(8)]})
         if '"messages"' in asked:
             label = named[1] if (named := re.search(r'the label "(\w+)"', asked)) else dice.choice(LABELS)
-            return json.dumps({"messages": [message(label, dice) for _ in range(4)]})
+            return json.dumps({"messages": [{"text": message(label, dice)} for _ in range(4)]})
         if '"pairs"' in asked:
             sentences = [one for one in re.split(r"(?<=\.)\s+|\n", passage_in(asked)) if one.endswith(".")]
             pairs = [{"question": f"What of {' '.join(one.split()[:5])}?", "answer": one} for one in sentences]

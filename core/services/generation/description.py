@@ -27,7 +27,7 @@ _MESSAGES = """Write {count} different messages that a user might send{label}.
 The situation: {topic}
 The style: {style}
 {examples}Write only the user's own words, in the first person. Write no reply, and name no label.
-Reply with JSON alone: an object whose "messages" is a list of texts."""
+Reply with JSON alone: an object whose "messages" is a list of objects, each with a "text"."""
 STYLES = (
     "a short, plain question",
     "casual, in lower case",
@@ -40,6 +40,8 @@ STYLES = (
     "with a specific detail, such as a date or an amount",
 )
 _TEXT = {"type": "string"}
+# In a list of bare strings, a small model leaves many empty.
+_MESSAGE = {"type": "object", "properties": {"text": _TEXT}, "required": ["text"], "additionalProperties": False}
 MESSAGES_AT_ONCE, _TOPICS_AT_ONCE, _MOST_TOPICS, _EXAMPLES_SHOWN = 4, 8, 120, 3
 _PATIENCE = 4
 """A label is given up after this many times the requests that it would need if no row were dropped."""
@@ -118,7 +120,7 @@ class Description(Source):
             examples=self._examples(label, turn),
         )
         try:
-            written = self._teacher.write(self._messages(task), "messages", _TEXT, MESSAGES_AT_ONCE, number)
+            written = self._teacher.write(self._messages(task), "messages", _MESSAGE, MESSAGES_AT_ONCE, number)
             rows = [self._row(text, label, number) for text in written.values]
         except UnusableReplyError as error:
             rows = [error.row]
@@ -134,7 +136,8 @@ class Description(Source):
         shown = [own[(turn + step) % len(own)] for step in range(min(_EXAMPLES_SHOWN, len(own)))]
         return f"Real messages look like these, which you do not repeat: {quoted(shown)}\n" if shown else ""
 
-    def _row(self, text: object, label: str, number: int) -> GeneratedRow:
+    def _row(self, written: object, label: str, number: int) -> GeneratedRow:
+        text = written.get("text") if isinstance(written, dict) else written
         if not is_sound(text) or label_in(str(text), self._request.labels):
             return GeneratedRow(question=quoted(text), dropped="malformed")
         prompt = [{"role": "user", "content": str(text).strip()}]

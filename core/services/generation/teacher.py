@@ -25,6 +25,7 @@ from .checks import ReplyFormat, label_in
 
 _MAX_TOKENS = 2048
 """Generous, as a teacher may reason first, and a low limit would keep only the short answers."""
+_MOST_DEMONSTRATED = 12
 _VERDICTS = ("yes", "no")
 
 
@@ -129,7 +130,8 @@ class Teacher:
             return prompt
         has_own = prompt[0]["role"] == "system"
         system = prompt[0]["content"] if has_own else route.system_prompt
-        return [{"role": "system", "content": "\n\n".join([system, *added]).strip()}, *prompt[has_own:]]
+        opening = {"role": "system", "content": "\n\n".join([system, *added]).strip()}
+        return [opening, *_demonstrations(self._request.labels if wanted else ()), *prompt[has_own:]]
 
     def _format_instruction(self) -> str:
         if labels := self._request.labels:
@@ -138,6 +140,13 @@ class Teacher:
         if (schema := self._request.json_schema) is not None:
             return f"Reply with JSON alone, which fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"
         return ""
+
+
+def _demonstrations(labels: Sequence[str]) -> Messages:
+    """Return turns in which labels' own words get those labels. Without any, a small model answers the message."""
+    shown = labels[:: math.ceil(len(labels) / _MOST_DEMONSTRATED) or 1]
+    turns = ((("user", re.sub(r"[_-]+", " ", label)), ("assistant", label)) for label in shown)
+    return [{"role": role, "content": text} for pair in turns for role, text in pair]
 
 
 def _response_format(schema: dict[str, Any]) -> dict[str, Any]:

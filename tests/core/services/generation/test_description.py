@@ -17,7 +17,9 @@ def test_labels_are_balanced_and_spread_over_topics_and_styles(client, teach, ro
     def biased(talk):
         # Half of what it writes for delivery is about billing.
         said, is_delivery = capable(talk), '"messages"' in (asked := talk[-1]["content"]) and '"delivery"' in asked
-        wrong = [f"invoice refund fee {text[::-1]}" for text in json.loads(said)["messages"]] if is_delivery else []
+        wrong = (
+            [f"invoice refund fee {one['text'][::-1]}" for one in json.loads(said)["messages"]] if is_delivery else []
+        )
         return json.dumps({"messages": json.loads(said)["messages"][:2] + wrong[2:]}) if wrong else said
 
     server = teach(biased)

@@ -25,7 +25,8 @@ def test_the_least_certain_labels_come_first_and_rows_name_their_teacher(client,
     mark = {"teacher": "teacher@base", "model": "teacher", "confidence": pytest.approx(0.44), "row": 12}
     assert rows[0]["model_written"] == mark
     assert [row.question for row in client.generated_rows(job.id)] == texts[::-1]
-    system = server.asked("teacher")[0]["messages"][0]["content"]
+    system, *demonstrated, _ = (message["content"] for message in server.asked("teacher")[0]["messages"])
+    assert demonstrated[1::2] == list(LABELS)
     assert "Fees are billing." in system and "- delivery" in system
     assert client.inspect_data(job.dataset).warnings == [f"These rows are model-written, by teacher@base: {job.tally}."]
 
