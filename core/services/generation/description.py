@@ -14,7 +14,7 @@ from ...rollouts.judge_prompts import quoted
 from ...schema.generation import GeneratedRow, GenerationJob
 from .checks import is_sound, label_in
 from .source import Item, Source
-from .teacher import Teacher, UnusableReplyError
+from .teacher import TEXT, Teacher, UnusableReplyError
 
 _SYSTEM = """You write realistic training data for an assistant that has this job:
 
@@ -39,9 +39,8 @@ STYLES = (
     "a direct request",
     "with a specific detail, such as a date or an amount",
 )
-_TEXT = {"type": "string"}
 # In a list of bare strings, a small model leaves many empty.
-_MESSAGE = {"type": "object", "properties": {"text": _TEXT}, "required": ["text"], "additionalProperties": False}
+_MESSAGE = {"type": "object", "properties": {"text": TEXT}, "required": ["text"], "additionalProperties": False}
 MESSAGES_AT_ONCE, _TOPICS_AT_ONCE, _MOST_TOPICS, _EXAMPLES_SHOWN = 4, 8, 120, 3
 _PATIENCE = 4
 """A label is given up after this many times the requests that it would need if no row were dropped."""
@@ -93,7 +92,7 @@ class Description(Source):
             task = _TOPICS.format(count=_TOPICS_AT_ONCE, label=_with_label(label), known=known)
             try:
                 seed = (len(topics) + misses) * len(self._labels) + self._labels.index(label)
-                listed = self._teacher.write(self._messages(task), "situations", _TEXT, _TOPICS_AT_ONCE, seed).values
+                listed = self._teacher.write(self._messages(task), "situations", TEXT, _TOPICS_AT_ONCE, seed).values
             except UnusableReplyError as error:
                 listed, said = [], error.row.error or error.row.reply
             new = {folded(topic): topic.strip()[:200] for topic in listed if is_sound(topic)}

@@ -25,6 +25,8 @@ from .checks import ReplyFormat, label_in
 
 _MAX_TOKENS = 2048
 """Generous, as a teacher may reason first, and a low limit would keep only the short answers."""
+TEXT: dict[str, Any] = {"type": "string", "maxLength": 1000}
+"""The schema of a text that it writes. With no limit, one that falls into a loop holds the job up for minutes."""
 _MOST_DEMONSTRATED = 12
 _VERDICTS = ("yes", "no")
 
@@ -94,7 +96,7 @@ class Teacher:
         values = value.get(key) if isinstance(value, dict) else value
         if reply.is_cut_off or not (isinstance(values, list) and values):
             raise UnusableReplyError(GeneratedRow(dropped="cut" if reply.is_cut_off else "malformed", reply=reply.text))
-        return WrittenList(values[:count], reply.model)
+        return WrittenList([None if _was_closed(one) else one for one in values[:count]], reply.model)
 
     def doubt(self, messages: Messages, item: int) -> DropCause | None:
         """Ask whether a passage supports an answer. Returns None for a yes, and otherwise why the row is dropped."""
@@ -140,6 +142,12 @@ class Teacher:
         if (schema := self._request.json_schema) is not None:
             return f"Reply with JSON alone, which fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"
         return ""
+
+
+def _was_closed(value: Any) -> bool:
+    """Tell whether a grammar has ended one of a value's texts at the limit, in mid-sentence."""
+    texts = value.values() if isinstance(value, dict) else [value]
+    return any(isinstance(text, str) and len(text) == TEXT["maxLength"] for text in texts)
 
 
 def _demonstrations(labels: Sequence[str]) -> Messages:

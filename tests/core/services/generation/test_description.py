@@ -60,6 +60,19 @@ def test_without_labels_it_answers_its_own_messages(client, teach):
     assert sum('"situations"' in talk[-1]["content"] for talk in asked) == 1
 
 
+def test_a_message_that_runs_on_to_the_limit_is_dropped(client, teach):
+    capable, endless = Capable(), " ".join(map(str, range(400)))[:1000]
+
+    def teacher(talk):
+        said = capable(talk)
+        is_writing = '"messages"' in talk[-1]["content"]
+        return json.dumps({"messages": [{"text": endless}, *json.loads(said)["messages"]]}) if is_writing else said
+
+    server = teach(teacher)
+    job = client.generate_data("teacher", description=JOB, rows=3)
+    assert job.dropped == {"malformed": 1} and '"maxLength": 1000' in json.dumps(server.asked("teacher"))
+
+
 def test_a_label_that_it_cannot_write_for_is_an_error(client, teach):
     capable = Capable()
     teach(lambda talk: "billing" if (said := capable(talk)) == "delivery" else said)
