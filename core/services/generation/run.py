@@ -41,18 +41,22 @@ class GenerationRun:
         self._useless = 0
         self._error: GreenroomError | None = None
 
-    def run(self, rows: int | None, concurrency: int) -> None:
-        """Go on until there are `rows` rows, or the source is used up. Raises if the teacher keeps failing."""
+    def run(self, rows: int | None, concurrency: int) -> Counter[str]:
+        """Go on until there are `rows` rows, or the source is used up, and return the counts of the rows kept.
+
+        Raises if the teacher keeps failing.
+        """
         while True:
-            kept, before, self._error = self.screen(), len(self._done), None
+            kept, before, self._error = self._screen_rows(), len(self._done), None
             self._runner.advance()
             self._runner.run(self._source.pending(self._done, kept, rows), self._write, self._keep, concurrency)
             if len(self._done) == before:
                 break
         if self._error:
             raise self._error
+        return kept
 
-    def screen(self) -> Counter[str]:
+    def _screen_rows(self) -> Counter[str]:
         """Drop the rows that repeat others or a suite's, and return the counts of the rest."""
         wanted = self._job.request.rows
         found = self._screen(self._stored.candidates(self._job.id), self._source.quotas(wanted) if wanted else None)

@@ -122,10 +122,9 @@ class GenerationJobs(JobService[GenerationJob]):
         concurrency = self._dispatcher.concurrency(job.request.teacher)
         source, rows = self._source(job, screen, concurrency, task), job.request.rows
         run = GenerationRun(self._store, job, source, screen, task)
-        run.run(min(SAMPLE_ROWS, rows or SAMPLE_ROWS) if is_sample else rows, concurrency)
+        kept = run.run(min(SAMPLE_ROWS, rows or SAMPLE_ROWS) if is_sample else rows, concurrency)
         if is_sample:
             return self._require_rows(self._stored.get(job.id))
-        kept = run.screen()
         if job.start == "description" and job.request.labels:
             _require_balance(job, kept, source.quotas(rows or 0))
         return self._make_dataset(self._stored.get(job.id), screen, task)
