@@ -159,3 +159,12 @@ def nvml_library(tmp_path_factory):
 def nvml(nvml_library, tmp_path):
     """Variables that give a new process two stand-in GPUs. Write a word from nvml.c to the state file to break one."""
     return {"LD_LIBRARY_PATH": str(nvml_library), "FAKE_NVML_STATE": str(tmp_path / "nvml-state")}
+
+
+@pytest.fixture(scope="session")
+def family_base(tmp_path_factory):
+    """A function from a name in `tests.support.families.FAMILIES` to its checkpoint, which is not to be changed."""
+    from tests.support.families import make_family
+
+    root = tmp_path_factory.mktemp("families")
+    return lambda name: root / name if (root / name).exists() else make_family(root / name, name)

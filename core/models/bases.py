@@ -22,6 +22,7 @@ from .encoder_config import EncoderConfig
 from .folder import ModelFolder, open_folder, read_json
 from .hub import Hub
 from .memory.dims import ModelDims
+from .stored_formats import loads_as_stored
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
 _FULL_PRECISION_BELOW = 10**9
@@ -212,9 +213,9 @@ def _tokenizer(model: str, folder: Path, _state: object, trusted: bool) -> Any:
 
 
 def _stored_quantization(config: dict[str, Any]) -> Quantization | None:
-    stored = config.get("quantization_config")
-    if not stored:
+    if not loads_as_stored(config):
         return None
+    stored = config["quantization_config"]
     return "4bit" if stored.get("load_in_4bit") else "8bit" if stored.get("load_in_8bit") else "none"
 
 

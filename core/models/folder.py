@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..common.errors import DamagedError, InvalidInputError
 from .memory.dims import ModelDims
+from .stored_formats import loads_as_stored
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -98,7 +99,7 @@ def _open(path: Path, state: object) -> ModelFolder:
 
 def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], files: list[Path]) -> ModelDims:
     shape = ModelDims.from_config(config)
-    if config.get("quantization_config"):
+    if loads_as_stored(config):
         return replace(shape, stored_bytes=sum(file.stat().st_size for file in files))
     if config.get("tie_word_embeddings"):
         shapes.pop("lm_head.weight", None)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils.logging import set_tqdm_hook
 
 from ..common.errors import DamagedError, DoesNotFitError, UnavailableError
 from ..common.operation import OperationContext
 from ..hardware.system import CPU, has_fast_bf16
 from ..schema.settings import Settings
-from . import cpu_layout, merge_projections, runtime
+from . import cpu_layout, experts, merge_projections, runtime
 from .architectures import why_not_known
 from .bases import Base
-from .pretrained import explaining_failure, load_config
+from .pretrained import explaining_failure, load_config, load_for_text
+from .quantizer import quantization_options
 from .sharing import device_bytes
 
 
@@ -77,22 +77,13 @@ def _options(base: Base, limits: dict[torch.device, int], dtype: torch.dtype) ->
     if yarn := base.key.yarn:
         config.rope_parameters = {**config.rope_parameters, **yarn.rope}
         config.max_position_embeddings = yarn.context
-    device = next(iter(limits))
-    options = {"config": config, "dtype": dtype, "device_map": {"": device}}
+    if getattr(text := config.get_text_config(), "output_router_logits", False):
+        # They serve only to train the router, which stays frozen.
+        text.output_router_logits = False
+    options = {"config": config, "dtype": dtype, "device_map": {"": next(iter(limits))}}
     if len(limits) > 1:
         options |= {"device_map": "sequential", "max_memory": {gpu.index: size for gpu, size in limits.items()}}
-    if base.folder.config.get("quantization_config") or base.key.quantization == "none":
-        return options
-    if base.key.quantization == "8bit":
-        return {**options, "quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
-        # Quantized scales save a tenth on a GPU, unless layers are fused; on a processor they slow every product.
-        bnb_4bit_use_double_quant=device.type == "cuda",
-    )
-    return {**options, "quantization_config": nf4}
+    return options | quantization_options(config, base.key.quantization, dtype)
 
 
 def load_weights(base: Base, room: dict[str, int], settings: Settings, task: OperationContext) -> Weights:
@@ -103,14 +94,13 @@ def load_weights(base: Base, room: dict[str, int], settings: Settings, task: Ope
     dtype, reason = max(choices, key=lambda choice: choice[0] == torch.float16)
     try:
         with exclusive(next(iter(limits)), task), _stoppable(task), explaining_failure(base.key.model):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = load_for_text(
                 base.folder.path,
                 use_safetensors=True,
                 # Otherwise transformers fetches kernels from the Hub for some devices, and runs them.
                 use_kernels=False,
                 trust_remote_code=base.trusted,
                 local_files_only=True,
-                output_loading_info=True,
                 **_options(base, limits, dtype),
             )
     except (RuntimeError, MemoryError) as error:
@@ -122,8 +112,9 @@ def load_weights(base: Base, room: dict[str, int], settings: Settings, task: Ope
     if missing := sorted(report["missing_keys"]):
         # transformers would fill these with random numbers and carry on.
         raise DamagedError(f"{base.key.model} has no weights for {missing[0]}. Fetch the model again.")
-    if len(limits) > 1 and any(parameter.device.type != "cuda" for parameter in model.parameters()):
-        raise DoesNotFitError(f"The layers of {base.key.label} do not fit in the GPUs together. Use fewer bits.")
+    if any(parameter.device.type != next(iter(limits)).type for parameter in model.parameters()):
+        where = "the GPUs together" if len(limits) > 1 else "the GPU"
+        raise DoesNotFitError(f"The layers of {base.key.label} do not fit in {where}. Use fewer bits.")
     return make_ready(model, dtype, settings.tuned_path, [*base.notes, reason])
 
 
@@ -132,8 +123,9 @@ def make_ready(model: Any, dtype: torch.dtype, tuned: bool, notes: list[str]) ->
     model.eval().requires_grad_(False)
     device = model.get_input_embeddings().weight.device
     _settle(model, dtype)
+    experts.use_codes(model)
     known = tuned and not why_not_known(model)
-    if known:
+    if tuned:
         merge_projections.flatten_scales(model)
     no_kernels = cpu_layout.why_no_kernels(model, dtype) if tuned and device.type == "cpu" else "they are not wanted"
     unpacked_bytes, layout = cpu_layout.arrange(model, device, dtype, pack=bool(no_kernels))

@@ -1,15 +1,26 @@
-"""Read a model's config, tokenizer and parameter shapes with transformers, without loading its weights."""
+"""Open a checkpoint with transformers: its config, its tokenizer, its class and its shapes."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from ..common.errors import DoesNotFitError, InvalidInputError
-from . import runtime
+from . import layers, runtime
+
+_LOADED_AS_TEXT = ("emu3", "llama4", "mllama")
+"""Their multimodal classes do not simply wrap a language model."""
 
 
 @contextlib.contextmanager
@@ -27,10 +38,17 @@ def explaining_failure(model: str) -> Iterator[None]:
         raise InvalidInputError(f"transformers cannot load {model}: {first_line} Choose another base.") from error
 
 
+def is_multimodal(config: Any) -> bool:
+    """Say whether a checkpoint is loaded as its multimodal class, so that its layers have that class's names."""
+    if config.model_type in _LOADED_AS_TEXT or config.get_text_config() is config:
+        return False
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def load_config(model: str, folder: Path, trusted: bool) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not causal or config.is_encoder_decoder or not getattr(config, "is_decoder", True):
+    if not (causal or is_multimodal(config)) or config.is_encoder_decoder or not getattr(config, "is_decoder", True):
         raise InvalidInputError(f"{model} is a {config.model_type} model, which cannot chat. Choose a causal one.")
     return config
 
@@ -41,7 +59,46 @@ def load_tokenizer(model: str, folder: Path, trusted: bool) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, local_files_only=True)
 
 
-def parameter_shapes(model: str, folder: Path, trusted: bool) -> dict[str, tuple[int, ...]]:
+def auto_class(config: Any) -> Any:
+    """Return the class that loads the whole of a checkpoint."""
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def drop_towers(model: Any) -> list[str]:
+    """Remove what reads pictures and sound from a model, and return those modules' names."""
+    names = layers.towers(model)
+    for holder, _, name in (each.rpartition(".") for each in names):
+        setattr(model.get_submodule(holder), name, None)
+    return names
+
+
+def load_for_text(folder: Path, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Load a checkpoint without reading its towers. Also returns transformers' report on the weights."""
+    options |= {"config": config, "output_loading_info": True}
+    if not is_multimodal(config):
+        model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
+        return model, report
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+
+    def build(model: Any, config: Any) -> None:
+        model.__class__ = whole
+        whole.__init__(model, config)
+        ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, drop_towers(model))}
+        model._keys_to_ignore_on_load_unexpected = ignored
+
+    # `from_pretrained` has no hook between building a model and filling it.
+    without_towers: Any = type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
+    model, report = without_towers.from_pretrained(folder, **options)
+    return model, report
+
+
+def skeleton(model: str, folder: Path, trusted: bool) -> Any:
+    """Build the whole model on the meta device, where it has shapes and no weights."""
     with runtime.TORCH_STATE_LOCK.held(), explaining_failure(model), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(load_config(model, folder, trusted), trust_remote_code=trusted)
-    return {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters(remove_duplicate=False)}
+        config = load_config(model, folder, trusted)
+        return auto_class(config).from_config(config, trust_remote_code=trusted)
+
+
+def parameter_shapes(model: str, folder: Path, trusted: bool) -> dict[str, tuple[int, ...]]:
+    parameters = skeleton(model, folder, trusted).named_parameters(remove_duplicate=False)
+    return {name: tuple(tensor.shape) for name, tensor in parameters}

@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from greenroom.core.inference.sequence import Sequence
+from greenroom.core.models import experts
 from greenroom.core.models.sharing import share_weights
 
 STEPS = 6
@@ -55,6 +56,7 @@ def dequantized(weights):
             plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
             plain.weight.data, plain.bias = _float_weight(layer), layer.bias
             tree.set_submodule(name, plain)
+    experts.dequantize(tree, torch.float32)
     tree.is_loaded_in_4bit = tree.is_loaded_in_8bit = tree.is_quantized = False
     return torch.nn.Module.float(tree)
 

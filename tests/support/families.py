@@ -8,6 +8,7 @@ from tests.support.models import make_tokenizer, vary_gains
 
 with runtime.importing():
     import torch
+    from safetensors.torch import load_file, save_file
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
@@ -183,3 +184,22 @@ def make_family(folder, name, seed=0, **overrides):
     if family.towers:
         (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return vary_gains(folder)
+
+
+def store_quantized(folder, method):
+    """Rewrite a checkpoint in FP8, as Ministral 3's are, or with MXFP4 experts, as gpt-oss's are."""
+    tensors, numbers = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, tensor in list(tensors.items()):
+        if method == "fp8" and name.endswith("_proj.weight") and "vis" not in name:
+            scale = tensor.abs().max() / 448
+            tensors |= {name: (tensor / scale).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale}
+        elif method == "mxfp4" and ".experts." in name and tensor.dim() == 3:
+            count, width, height = tensors.pop(name).shape
+            for part, low, high, last in (("blocks", 0, 256, [16]), ("scales", 121, 123, [])):
+                size = (count, height, width // 32, *last)
+                tensors[f"{name}_{part}"] = torch.randint(low, high, size, generator=numbers, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors")
+    stored = {"quant_method": method} | ({"weight_block_size": None} if method == "fp8" else {})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
+    return folder
