@@ -122,7 +122,7 @@ class Sampler:
         return self._written(prompt, ids, sequence.logprobs or [], cut_off=sequence.stop_token is None)
 
     def _written(self, prompt: list[int], ids: list[int], logprobs: list[float], *, cut_off: bool) -> Completion:
-        text = Detokenizer(self.renderer.tokenizer, prompt)
+        text = Detokenizer.for_model(self.renderer, prompt)
         for token in ids:
             if token not in self.stop_tokens:
                 text.add(token)

@@ -18,8 +18,8 @@ from ...schema.archetypes import ClosedOutput
 from ...schema.chat import Reply
 from ...schema.settings import Settings
 from ..output.detokenizer import Detokenizer
-from ..output.structured_output import closed_constraint, constraint_of, mark_tokens
-from ..output.tool_calls import ToolCallParser
+from ..output.structured_output import closed_constraint, constraint_of
+from ..output.tool_calls import ToolCallParser, readers_of
 from ..request import GenerationRequest
 from ..resolve import ResolvedModel
 from .base import TokenCounter
@@ -44,15 +44,9 @@ class Generation:
         self._processor = _processor(request, closed, renderer, base, prompt)
         self._label_logprobs: list[float] | None = [] if closed and closed.labels else None
         self._spell = _speller(renderer.tokenizer) if request.top_logprobs is not None else None
-        self._calls = ToolCallParser(request.callable_tools) if request.callable_tools else None
-        self._text = Detokenizer(
-            renderer.tokenizer,
-            prompt,
-            verbatim=request.prompt is not None or request.continues,
-            stop=request.sampling.stop,
-            calls=self._calls,
-            marks=mark_tokens(renderer.tokenizer),
-        )
+        self._calls = ToolCallParser(request.callable_tools, readers_of(renderer)) if request.callable_tools else None
+        verbatim, stop = request.prompt is not None or request.continues, request.sampling.stop
+        self._text = Detokenizer.for_model(renderer, prompt, verbatim=verbatim, stop=stop, calls=self._calls)
         self._header = resolved.reply_header(base.key.model, prompt_tokens=len(prompt))
         self._header.context_length = base.context
         self._first: float | None = None

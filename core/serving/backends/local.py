@@ -195,6 +195,6 @@ def stop_tokens(renderer: Renderer, model: LoadedModel) -> frozenset[int]:
 
 def stop_tokens_with(renderer: Renderer, declared: int | list[int] | None) -> frozenset[int]:
     """Return the stop tokens of the template and the tokenizer, and those that the model's config declares."""
-    tokens = [renderer.end_of_turn, renderer.tokenizer.eos_token_id]
+    tokens = [renderer.end_of_turn, renderer.end_of_call, renderer.tokenizer.eos_token_id]
     tokens += declared if isinstance(declared, list) else [declared]
     return frozenset(token for token in tokens if token is not None)

@@ -6,7 +6,13 @@ from functools import partial
 from typing import Any
 
 from ...common.operation import TextDelta, TokenChance
-from .reasoning import OPEN, ReasoningParser, prompt_ends_with
+from ...data.control_tokens import CALL, END_CALL, END_THINK, THINK
+from ...data.rendering import Renderer
+from ...data.reply_frames import THINK_TAGS
+from .channels import ChannelParser, streaming_template
+from .reasoning import ReasoningParser, prompt_ending
+from .response_templates import mark_tokens
+from .spelled_tags import BREAK, SpelledTags
 from .stop_strings import StopStrings
 from .tool_calls import ToolCallParser
 
@@ -58,10 +64,22 @@ class Detokenizer:
         stop: Sequence[str] = (),
         calls: ToolCallParser | None = None,
         marks: Mapping[int, str] | None = None,
+        channels: Any = None,
     ) -> None:
-        """`verbatim` text continues the prompt, with nothing trimmed. `marks` are special tokens to be spelled out."""
+        """`verbatim` text continues the prompt, with nothing trimmed. `marks` are special tokens to be spelled out.
+
+        `channels` is the `streaming_template` of a model that has one.
+        """
         self._decoder = _Decoder(tokenizer, prompt if verbatim else [])
-        self._reasoning = None if verbatim else ReasoningParser(opened=prompt_ends_with(OPEN, tokenizer, prompt))
+        self._reasoning: ChannelParser | ReasoningParser | None = None
+        self._spelled: SpelledTags | None = None
+        if not verbatim:
+            ending = prompt_ending(tokenizer, prompt)
+            opened = THINK_TAGS.is_opened(ending)
+            self._reasoning = ChannelParser(channels, ending) if channels else ReasoningParser(opened=opened)
+            # Many models write these four as text.
+            if tags := sorted({*(marks or {}).values()} - {THINK, END_THINK, CALL, END_CALL}):
+                self._spelled = SpelledTags(tags)
         self._calls = calls
         self._stops = StopStrings(stop) if stop else None
         self._marks = marks or {}
@@ -71,6 +89,22 @@ class Detokenizer:
         self.text = ""
         self.reasoning = ""
         self.logprobs: list[TokenChance] = []
+
+    @classmethod
+    def for_model(
+        cls,
+        renderer: Renderer,
+        prompt: list[int],
+        *,
+        verbatim: bool = False,
+        stop: Sequence[str] = (),
+        calls: ToolCallParser | None = None,
+    ) -> "Detokenizer":
+        """Return one that knows the tags of this model and template."""
+        marks, channels = mark_tokens(renderer.tokenizer), None if verbatim else streaming_template(renderer)
+        return cls(
+            renderer.tokenizer, prompt, verbatim=verbatim, stop=stop, calls=calls, marks=marks, channels=channels
+        )
 
     @property
     def stopped(self) -> bool:
@@ -82,7 +116,8 @@ class Detokenizer:
             self._unsent.append((self._length, chance))
         if mark := self._marks.get(token):
             return self._advance(self._decoder.take(final=True) + mark, final=False)
-        return self._advance(self._decoder.add(token), final=False)
+        piece = self._decoder.add(token)
+        return self._advance(self._spelled.broken(piece) if self._spelled else piece, final=False)
 
     def finish(self) -> TextDelta | None:
         return None if self.stopped else self._advance(self._decoder.take(final=True), final=True)
@@ -92,6 +127,8 @@ class Detokenizer:
         thought, text = self._reasoning.feed(piece, final) if self._reasoning else ("", piece)
         if self._calls:
             text = self._calls.feed(text, final)
+        if self._spelled:
+            thought, text = thought.replace(BREAK, ""), text.replace(BREAK, "")
         if self._stops:
             text = self._stops.feed(text, final)
         self.reasoning += thought

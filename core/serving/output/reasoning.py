@@ -2,15 +2,16 @@
 
 from typing import Any, Literal
 
+from ...data.reply_frames import THINK_TAGS
 from .stop_strings import undecided_from
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN, CLOSE = THINK_TAGS.opening, THINK_TAGS.closing
 
 
-def prompt_ends_with(mark: str, tokenizer: Any, prompt: list[int]) -> bool:
-    """Say whether a prompt ends with a tag. Some templates open the block themselves, and some close it too."""
-    ending: str = tokenizer.decode(prompt[-16:], skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    return ending.rstrip().endswith(mark)
+def prompt_ending(tokenizer: Any, prompt: list[int]) -> str:
+    """Return the text that a prompt ends with. Some templates open the reasoning there, and some close it too."""
+    ending: str = tokenizer.decode(prompt[-32:], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return ending
 
 
 class ReasoningParser:

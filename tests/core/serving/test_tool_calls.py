@@ -9,8 +9,9 @@ from greenroom.core.data.rendering import Renderer
 from greenroom.core.schema.chat import Sampling
 from greenroom.core.serving.output.detokenizer import Detokenizer
 from greenroom.core.serving.output.grammar import Grammar
-from greenroom.core.serving.output.structured_output import constraint_of, mark_tokens
-from greenroom.core.serving.output.tool_calls import ToolCallParser
+from greenroom.core.serving.output.response_templates import mark_tokens
+from greenroom.core.serving.output.structured_output import constraint_of
+from greenroom.core.serving.output.tool_calls import ToolCallParser, readers_of
 from greenroom.core.serving.request import GenerationRequest
 from tests.support.models import CHATML, make_tokenizer
 
@@ -27,8 +28,8 @@ def renderer_of(template, tags=()):
     return Renderer(make_tokenizer(template, special=(*CHATML, *tags), bos=CHATML[0]))
 
 
-def read(tokenizer, tokens, prompt=()):
-    reader = ToolCallParser(TOOLS)
+def read(tokenizer, tokens, prompt=(), readers=()):
+    reader = ToolCallParser(TOOLS, readers)
     text = Detokenizer(tokenizer, list(prompt), calls=reader, marks=mark_tokens(tokenizer))
     deltas = [delta for delta in (*map(text.add, tokens), text.finish()) if delta]
     assert "".join(delta.text for delta in deltas) == text.text
@@ -52,7 +53,7 @@ def test_a_call_is_read_back_as_its_template_wrote_it(template, tags):
     (example,) = renderer.examples([*HI, {"role": "assistant", "content": "", "tool_calls": [call]}], TOOLS)
     prompt = renderer.prompt(HI, TOOLS)
     assert "weather" in renderer.tokenizer.decode(prompt)
-    assert read(renderer.tokenizer, example.input_ids[len(prompt) :], prompt) == ("", [arguments])
+    assert read(renderer.tokenizer, example.input_ids[len(prompt) :], prompt, readers_of(renderer)) == ("", [arguments])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_a_tool_that_is_not_strict_loses_only_what_the_grammar_cannot_read(odd):
 
 
 def test_a_form_of_call_that_cannot_be_read_is_refused_unless_ours_is_imposed():
-    glm = renderer_of("glm4moe")
+    olmo = renderer_of("olmo3_instruct")
     with pytest.raises(InvalidInputError, match="cannot read"):
-        passes(glm, CALL, tools=TOOLS)
-    assert passes(glm, CALL, tools=TOOLS, tool_choice="required")
+        passes(olmo, CALL, tools=TOOLS)
+    assert passes(olmo, CALL, tools=TOOLS, tool_choice="required")
