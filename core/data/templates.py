@@ -41,7 +41,8 @@ def _numbered(reply: Message, results: Messages) -> tuple[Message, Messages]:
 
 def _one_call_a_turn(reply: Message, results: Messages) -> Messages:
     """Make a turn of each call, followed by its result."""
-    turns, left = [], list(results)
+    turns: Messages = []
+    left = list(results)
     later = {"role": "assistant", "content": "", "weight": reply.get("weight", 1)}
     for call in reply["tool_calls"]:
         turns.append((later if turns else reply) | {"tool_calls": [call]})
