@@ -6,9 +6,9 @@ from pathlib import PurePath
 from typing import Any
 
 from ..common.errors import InvalidInputError
+from .adapter_names import PREFIX, ModelNames
 
 Shapes = Mapping[str, tuple[int, ...]]
-PREFIX = "base_model.model."
 LORA_KEY = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_([AB])\.weight")
 
 # PEFT rewrites the base's weights when it loads one of these.
@@ -19,11 +19,6 @@ _MERGE = (
     "Where you trained it, save PEFT's merge_and_unload() and the tokenizer to one folder with save_pretrained. "
     "Then give that folder as the base, with no adapter."
 )
-
-
-def layer_of(name: str) -> str:
-    """Return the name of the base's layer that one of an adapter's matrices belongs to."""
-    return name.removeprefix(PREFIX).rpartition(".lora_")[0]
 
 
 def check_adapter(config: Mapping[str, Any], shapes: Shapes, model: str, model_shapes: Shapes) -> None:
@@ -37,6 +32,10 @@ def check_adapter(config: Mapping[str, Any], shapes: Shapes, model: str, model_s
     for key in ("r", "lora_alpha"):
         if not isinstance(config.get(key, 8), int | float):
             raise InvalidInputError(f"This adapter's {key} is {config[key]!r:.40}, not a number. Correct its config.")
+    names, stored = ModelNames(model_shapes), shapes
+    shapes = {new: stored[old] for old, new in names.tensor_names(stored).items()}
+    if len(shapes) < len(stored):
+        raise InvalidInputError("This adapter holds one layer under two names. Save it again from one model.")
     misfits = {name: why for name, shape in shapes.items() if (why := _misfit(name, shape, shapes, model_shapes))}
     # Another model's vocabulary would come with other layers too.
     problem = next((why for name, why in misfits.items() if not _VOCABULARY_LAYER.search(name)), None)
@@ -47,6 +46,8 @@ def check_adapter(config: Mapping[str, Any], shapes: Shapes, model: str, model_s
         )
     if problem := problem or next(iter(misfits.values()), None):
         raise InvalidInputError(f"This adapter does not fit {model}: {problem}. {_remedy(config, model)}")
+    if not any(".lora_" in name for name in names.tensor_names(stored, text_only=True)):
+        raise InvalidInputError("This adapter changes only how pictures or sound are read, and Greenroom serves text.")
 
 
 def _remedy(config: Mapping[str, Any], model: str) -> str:

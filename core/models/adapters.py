@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftModel
-from peft.utils.other import get_pattern_key
+from peft import LoraConfig, PeftModel, PeftModelForCausalLM, set_peft_model_state_dict
 from safetensors.torch import load_file
 
 from ..common.errors import DamagedError
 from ..common.operation import OperationContext
 from ..store.files import sha256_of
 from ..store.tables.versions import CONFIG, WEIGHTS
-from .adapter_check import LORA_KEY, PREFIX, layer_of
-from .folder import read_json, tensor_shapes
+from . import experts
+from .adapter_check import LORA_KEY
+from .adapter_names import PREFIX, ModelNames, changes_experts, layer_of, pattern_value
+from .folder import tensor_shapes
 from .loading import Weights, exclusive, synchronize
 from .sharing import share_weights, storage_bytes
 
@@ -64,10 +65,9 @@ class LoRAPair(NamedTuple):
 def lora_pairs(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, LoRAPair]:
     """Return a plain LoRA's matrices and scales, by the layer's name."""
     pairs = {}
-    alphas = config.get("alpha_pattern") or {}
     for name, down in tensors.items():
         if (match := LORA_KEY.fullmatch(name)) and match[2] == "A":
-            alpha = alphas.get(get_pattern_key(alphas.keys(), match[1]), config.get("lora_alpha", 8))
+            alpha = pattern_value(config, "alpha_pattern", match[1])
             scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
             pairs[match[1]] = LoRAPair(down, tensors[name.replace(".lora_A.", ".lora_B.")], scale)
     return pairs
@@ -83,23 +83,39 @@ def why_not_stackable(config: dict[str, Any], names: list[str]) -> str | None:
 
 
 def expected_bytes(weights: Weights, folder: Path) -> int:
-    shapes = tensor_shapes(folder / WEIGHTS)
+    translation = ModelNames.of_model(weights.model).read(folder, text_only=True)
+    shapes = translation.apply(tensor_shapes(folder / WEIGHTS))
     count = sum(map(math.prod, shapes.values()))
-    if why_not_stackable(read_json(folder / CONFIG), list(shapes)):
-        return 4 * count + weights.unpacked_bytes
+    if why_not_stackable(translation.config, list(shapes)):
+        return 4 * count + copied_bytes(weights, folder)
     return weights.dtype.itemsize * count
 
 
+def copied_bytes(weights: Weights, folder: Path | None) -> int:
+    """Return the memory of the base's weights that a PEFT model cannot share. `folder` is its adapter's, if saved."""
+    needs_floats = folder and changes_experts(tensor_shapes(folder / WEIGHTS))
+    return weights.unpacked_bytes + (experts.dequantized_bytes(weights.model, weights.dtype) if needs_floats else 0)
+
+
+def with_adapter(model: Any, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Any:
+    """Wrap a model, which is changed, in PEFT. The adapter must have been translated for it."""
+    if changes_experts(tensors):
+        experts.dequantize(model, model.get_input_embeddings().weight.dtype)
+    options = LoraConfig.from_peft_type(**LoraConfig.check_kwargs(**config))
+    tree = (PeftModelForCausalLM if options.task_type == "CAUSAL_LM" else PeftModel)(model, options)
+    set_peft_model_state_dict(tree, tensors)
+    return tree
+
+
 def load_adapter(weights: Weights, folder: Path, task: OperationContext) -> Adapter:
-    config, tensors = read_json(folder / CONFIG), load_file(folder / WEIGHTS)
+    translation = ModelNames.of_model(weights.model).read(folder, text_only=True)
+    config, tensors = translation.config, translation.apply(load_file(folder / WEIGHTS))
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise DamagedError(f"The adapter in {folder} holds NaN or infinite weights. Use another version.")
     sha256 = sha256_of(folder / WEIGHTS)
     if reason := why_not_stackable(config, list(tensors)):
         with exclusive(weights.device, task):
-            tree = PeftModel.from_pretrained(
-                share_weights(weights.model), folder, torch_device=str(weights.device)
-            ).eval()
+            tree = with_adapter(share_weights(weights.model), config | {"inference_mode": True}, tensors).eval()
         for layer in tree.modules():
             if hasattr(layer, "init_8bit_state"):
                 layer.register_forward_pre_hook(_keep_8bit_scales)

@@ -7,7 +7,7 @@ from functools import partial
 from ..common.errors import DoesNotFitError
 from ..common.units import format_bytes
 from ..models import runtime
-from ..models.adapters import Adapter
+from ..models.adapters import Adapter, copied_bytes
 from ..models.loaded import AdapterRef, LoadedModel
 from ..models.pool import ModelPool, Reservation
 from ..models.sharing import share_weights
@@ -41,7 +41,7 @@ class StageRunner:
     def train(self) -> bool:
         """Reserve the stage's memory and train it. Returns whether it finished, with an adapter in `context.out`."""
         spec, weights = self.context.spec, self.loaded.weights
-        size, copy = spec.micro_batch.job(spec.memory)(weights.dtype.itemsize), weights.unpacked_bytes
+        size, copy = spec.micro_batch.job(spec.memory)(weights.dtype.itemsize), self._copied_bytes
         # Another machine's memory was not known when the run was planned, so it is fitted once the trainer is built.
         at_first = size + copy if spec.recipe.trains_here else 0
         label = f"Training {spec.run.archetype} (run {spec.run.run})"
@@ -53,6 +53,10 @@ class StageRunner:
                     return self._train(resize)
             finally:
                 runtime.release_memory()
+
+    @property
+    def _copied_bytes(self) -> int:
+        return copied_bytes(self.loaded.weights, self.context.start)
 
     def _train(self, resize: Reservation) -> bool:
         context, spec, logger, weights = self.context, self.context.spec, self.context.logger, self.loaded.weights
@@ -120,7 +124,7 @@ class StageRunner:
         subject = "The run" if trainer.scorer else "The plain path"
         while True:
             try:
-                trainer.job_memory.hold(trainer.batching.bytes(width) + weights.unpacked_bytes, leaving=group)
+                trainer.job_memory.hold(trainer.batching.bytes(width) + self._copied_bytes, leaving=group)
                 break
             except DoesNotFitError:
                 trainer.reduce_memory(f"{subject} needs more memory than there is")

@@ -68,12 +68,12 @@ def vary_gains(base):
     return base
 
 
-def make_adapter(base, folder, seed=0, scale=0.05, **options):
+def make_adapter(base, folder, seed=0, scale=0.05, *, load=AutoModelForCausalLM.from_pretrained, **options):
     """A LoRA whose matrices are all non-zero; PEFT's own start is an adapter that does nothing."""
     config = LoraConfig(**{"task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+        model = get_peft_model(load(base), config)
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=scale)

@@ -1,7 +1,6 @@
 """Exports and downloads an adapter from Tinker, and renames its tensors for transformers' layers."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ...common.errors import DamagedError, UnavailableError
-from ...models.adapter_check import LORA_KEY, PREFIX, check_adapter
+from ...models.adapter_check import LORA_KEY, check_adapter
+from ...models.adapter_names import ModelNames
 from ...models.folder import read_json, tensor_shapes
 from ...store.tables.versions import CONFIG, WEIGHTS
 from .service import Check, TinkerSession
@@ -20,7 +20,6 @@ _EXPORT_SECONDS = 24 * 3600
 _READ_SECONDS = 60
 _FUSED, _SPLIT = "in_proj_qkv", ("in_proj_q", "in_proj_k", "in_proj_v")
 """Qwen3.5's linear attention is one layer to transformers, and three to Tinker."""
-_IN_A_BLOCK = re.compile(r"layers\.\d+\..+")
 
 
 def download(session: TinkerSession, trainer: Any, folder: Path, check: Check) -> None:
@@ -52,7 +51,7 @@ def convert(exported: Path, out: Path, model: str, model_shapes: Mapping[str, tu
     if missing := [key for key in ("r", "lora_alpha") if key not in theirs]:
         raise DamagedError(f"Tinker's {CONFIG} has no {missing[0]}, so the adapter's scale is not known.")
     tensor_shapes(exported / WEIGHTS)
-    tensors = _renamed(_fused(load_file(exported / WEIGHTS)), model_shapes)
+    tensors = {name: tensor.float().contiguous() for name, tensor in _fused(load_file(exported / WEIGHTS)).items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise DamagedError("Tinker's adapter holds NaN or infinite weights. Lower the learning rate and train again.")
     kinds = sorted({match[1].rpartition(".")[2] for match in map(LORA_KEY.fullmatch, tensors) if match})
@@ -71,8 +70,9 @@ def convert(exported: Path, out: Path, model: str, model_shapes: Mapping[str, tu
         config["rank_pattern"] = {_FUSED: len(_SPLIT) * theirs["r"]}
         config["alpha_pattern"] = {_FUSED: wider * theirs["lora_alpha"]}
     check_adapter(config, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, model, model_shapes)
-    save_file(tensors, out / WEIGHTS, {"format": "pt"})
-    (out / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+    translation = ModelNames(model_shapes).translate(config, tensors)
+    save_file(translation.apply(tensors), out / WEIGHTS, {"format": "pt"})
+    (out / CONFIG).write_text(json.dumps(translation.config, indent=2), encoding="utf-8")
 
 
 def _fused(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -80,16 +80,3 @@ def _fused(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         parts = [tensors.pop(name.replace(_SPLIT[0], part)) for part in _SPLIT]
         tensors[name.replace(_SPLIT[0], _FUSED)] = torch.cat(parts) if ".lora_A." in name else torch.block_diag(*parts)
     return tensors
-
-
-def _renamed(tensors: dict[str, torch.Tensor], model_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
-    """Match layer names from the block's number on. A name that matches nothing is kept, for the check to refuse."""
-    layers = [name.removesuffix(".weight") for name in model_shapes]
-    by_ending = {found[0]: layer for layer in layers if (found := _IN_A_BLOCK.search(layer))}
-    renamed = {}
-    for name, tensor in tensors.items():
-        layer, _, half = name.removeprefix(PREFIX).rpartition(".lora_")
-        if f"{layer}.weight" not in model_shapes and (ending := _IN_A_BLOCK.search(layer)):
-            layer = by_ending.get(ending[0], layer)
-        renamed[f"{PREFIX}{layer}.lora_{half}" if layer else name] = tensor.float().contiguous()
-    return renamed

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...common.errors import did_you_mean
+from ...common.errors import InvalidInputError
 from ...common.units import plural
 from ...data.conversion import as_prompt
 from ...data.lengths import RowLength
@@ -123,12 +123,17 @@ def model_findings(base: Base, renderer: Renderer, recipe: Recipe, is_text: bool
 
 
 def layer_findings(base: Base, recipe: Recipe) -> Iterator[Finding]:
-    """Warn of unknown target modules. transformers renames some on loading, so only the job can refuse them."""
-    kinds = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in base.folder.matrices})
-    for name in () if recipe.start_from else recipe.target_names:
-        if (kind := name.rpartition(".")[2]) not in kinds:
-            message = f"lora_target_modules names '{name}', and the model's files have no such layer."
-            yield warning("unknown_layer", message + did_you_mean(kind, kinds), f"They have: {', '.join(kinds)}.")
+    """Refuse target modules that the job would not find."""
+    if recipe.start_from or not recipe.target_names:
+        return
+    with runtime.importing():
+        from ...models.adapter_targets import target_layers
+        from ...models.pretrained import skeleton
+    model = skeleton(base.key.model, base.folder.path, base.trusted)
+    try:
+        target_layers(model, recipe.target_names)
+    except InvalidInputError as error:
+        yield refusal("unknown_layer", str(error), "Name some of those, or leave it out for all of them.")
 
 
 def recipe_findings(recipe: Recipe) -> Iterator[Finding]:

@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftModelForCausalLM, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import set_seed
 
-from ...common.errors import InvalidInputError, did_you_mean
+from ...common.errors import InvalidInputError
+from ...models.adapter_names import ModelNames
+from ...models.adapter_targets import target_layers
+from ...models.adapters import with_adapter
 from ...models.loading import Weights
 from ...models.sharing import share_weights
 from ...schema.recipe import Recipe
@@ -19,44 +22,53 @@ REFERENCE = "ref"
 """TRL's name for its copy of the starting weights."""
 
 
-def _targets(recipe: Recipe, base_model: Any) -> str | list[str]:
-    if not (names := recipe.target_names):
-        return "all-linear"
-    head = base_model.get_output_embeddings()
-    layers = [
-        path
-        for path, module in base_model.named_modules()
-        if module is not head and (hasattr(module, "in_features") or type(module).__name__ == "Conv1D")
-    ]
-    kinds = sorted({path.rpartition(".")[2] for path in layers})
-    # PEFT says nothing of a misspelt name so long as another matches.
-    for name in names:
-        if not any(f".{path}".endswith(f".{name}") for path in layers):
-            raise InvalidInputError(
-                f"lora_target_modules names '{name}', which this model has no trainable layer called."
-                f"{did_you_mean(name, kinds)} It has: {', '.join(kinds)}."
-            )
-    return names
+class _WholeNames(PeftModelForCausalLM):  # type: ignore[misc]
+    """Keeps its targets under their whole names, which PEFT shortens until they could mean towers or experts too."""
+
+    def restore_targets(self) -> None:
+        self.peft_config[OWN].target_modules = set(self.base_model.targeted_module_names)
+
+    def add_adapter(self, *arguments: Any, **options: Any) -> None:
+        """Add TRL's reference. PEFT would take a mixture's wrapped `down_proj` for its experts, if it knew the type."""
+        config = self.get_base_model().config
+        known, config.model_type = config.model_type, ""
+        try:
+            super().add_adapter(*arguments, **options)
+        finally:
+            config.model_type = known
+        self.restore_targets()
 
 
 def attach_adapter(weights: Weights, recipe: Recipe, start: Path | None = None) -> Any:
     """Return a PEFT model over the base. Hold `TORCH_STATE_LOCK`: this seeds and draws on the global generator."""
     base_model = share_weights(weights.model)
-    if start:
-        config = LoraConfig.from_pretrained(start)
-        config.lora_dropout, config.task_type = recipe.lora_dropout, "CAUSAL_LM"
-        return PeftModel.from_pretrained(
-            base_model, start, config=config, is_trainable=True, torch_device=str(weights.device)
-        )
+    names = ModelNames.of_model(base_model)
+    model = _continued(base_model, names, recipe, start) if start else _new(base_model, names, recipe)
+    if names.needs_whole_names:
+        model.__class__ = _WholeNames
+        model.restore_targets()
+    return model
+
+
+def _new(base_model: Any, names: ModelNames, recipe: Recipe) -> Any:
+    layers = target_layers(base_model, recipe.target_names)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_r,
         lora_alpha=recipe.lora_alpha,
         lora_dropout=recipe.lora_dropout,
-        target_modules=_targets(recipe, base_model),
+        target_modules=layers if names.needs_whole_names else recipe.target_names or layers,
     )
     set_seed(recipe.seed)
     return get_peft_model(base_model, config)
+
+
+def _continued(base_model: Any, names: ModelNames, recipe: Recipe, start: Path) -> Any:
+    translation = names.read(start, text_only=True)
+    if recipe.lora_dropout and translation.config.get("target_parameters"):
+        raise InvalidInputError("PEFT has no dropout for a LoRA on experts, as this one is. Set lora_dropout to 0.")
+    options = {"lora_dropout": recipe.lora_dropout, "task_type": "CAUSAL_LM", "inference_mode": False}
+    return with_adapter(base_model, translation.config | options, translation.apply(load_file(start / WEIGHTS)))
 
 
 def reference_name(model: Any) -> str | None:
@@ -71,4 +83,12 @@ def write_adapter(model: Any, folder: Path) -> None:
 
 
 def read_adapter(model: Any, folder: Path) -> None:
-    set_peft_model_state_dict(model, load_file(folder / WEIGHTS), OWN)
+    """Load a checkpoint's weights, which an earlier release may have saved under other names."""
+    tensors = load_file(folder / WEIGHTS)
+    names = ModelNames.of_model(model.get_base_model()).tensor_names(tensors)
+    report = set_peft_model_state_dict(model, {new: tensors[old] for old, new in names.items()}, OWN)
+    if report.unexpected_keys:
+        raise InvalidInputError(
+            "This run was begun by an earlier release, which also trained layers that are now left alone, such as a "
+            "mixture's experts. It cannot be resumed: start it again."
+        )

@@ -5,12 +5,15 @@ import secrets
 import shutil
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...common.operation import OperationContext
+from ...models.adapter_names import changes_experts
 from ...models.adapters import Adapter, load_adapter, stackable, why_not_stackable
 from ...models.loading import Weights
+from ...models.sharing import share_weights
 from ...store.files import Staging, put_in_place
 from .lora import OWN, write_adapter
 
@@ -30,6 +33,10 @@ class Snapshots:
         own = f".{OWN}."
         self._tensors = {name.replace(own, "."): value for name, value in model.named_parameters() if own in name}
         self._is_plain = not why_not_stackable(self._config, list(self._tensors))
+        self._base = weights
+        if changes_experts(self._tensors):
+            # On the trainer's dequantized experts, or each snapshot would make its own.
+            self._base = replace(weights, model=share_weights(model).unload())
         self._newest: tuple[int, Adapter] | None = None
         self.lock = threading.Lock()
         """The trainer holds it to change the weights and `step`."""
@@ -47,7 +54,7 @@ class Snapshots:
         with self._staging.folder() as folder:
             step = self.write(folder)
             # Outside the lock, as this waits for the trainer to end a micro-batch.
-            self._newest = newest = (step, load_adapter(self.weights, folder, OperationContext()))
+            self._newest = newest = (step, load_adapter(self._base, folder, OperationContext()))
         return newest
 
     def write(self, folder: Path) -> int:
@@ -65,7 +72,7 @@ class Snapshots:
 
         @functools.cache
         def read() -> Adapter:
-            adapter = _as_snapshot(load_adapter(self.weights, folder, task))
+            adapter = _as_snapshot(load_adapter(self._base, folder, task))
             # With any older ones, which were passed over.
             for done in [path for path in folder.parent.iterdir() if int(path.name) <= int(folder.name)]:
                 shutil.rmtree(done)

@@ -45,8 +45,8 @@ def test_a_recipe_file_detached_then_paused_resumed_and_cancelled(cli, tiny_base
     assert cli("run", "pause")["status"] == "paused"
     assert cli("run", "resume", "--detach")["run"] == started["run"]
     assert cli("run", "cancel")["status"] == "cancelled"
-    failed = cli("train", "--recipe", recipe, "--set", "lora_target_modules=nothing", code=1)
-    assert (failed["status"], "lora_target_modules" in failed["error"]["message"]) == ("failed", True)
+    failed = cli("train", "--recipe", recipe, "--set", "learning_rate=1e30", "--set", "max_grad_norm=0", code=1)
+    assert (failed["status"], "Lower the learning rate" in failed["error"]["message"]) == ("failed", True)
 
 
 def test_a_conversation_reads_lines_from_standard_input(cli, text, tiny_base, monkeypatch):

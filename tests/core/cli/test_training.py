@@ -67,10 +67,10 @@ def test_figures_are_exported_as_csv_and_for_tensorboard(cli, files, tmp_path):
 
 
 def test_the_check_before_a_run_names_keys_that_will_not_work(cli, files):
-    keys = ("--set", "lora_target_modules=q_proj,v_prj", "--set", "beta=0.3")
-    unused, layer = cli("train", "a", "--data", files["sft"], "--dry-run", *keys)["warnings"]
+    check = ("train", "a", "--data", files["sft"], "--dry-run", "--set")
+    (unused,) = cli(*check, "beta=0.3")["warnings"]
     assert "only DPO, GRPO and distillation would use it" in unused
-    assert "Did you mean 'v_proj'" in layer
+    assert "Did you mean 'v_proj'" in str(cli(*check, "lora_target_modules=q_proj,v_prj", code=1))
 
 
 def test_presets_and_rewards_are_listed(cli, files):

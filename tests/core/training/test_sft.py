@@ -83,18 +83,11 @@ def test_cancel_ends_a_running_job_and_a_waiting_one_without_a_version(driver, r
         driver.engine.jobs.resume(running)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "message"),
-    [
-        ({"lora_target_modules": ["q_proj", "v_prj"]}, "Did you mean 'v_proj'"),
-        ({"learning_rate": 1e30, "max_grad_norm": 0}, "Lower the learning rate"),
-    ],
-)
-def test_a_failed_run_gives_its_cause_and_the_engine_goes_on(driver, rows_csv, recipe, message):
+def test_a_failed_run_gives_its_cause_and_the_engine_goes_on(driver, rows_csv):
     driver.add("a")
-    run = driver.train("a", rows_csv, max_steps=8, **recipe)
+    run = driver.train("a", rows_csv, max_steps=8, learning_rate=1e30, max_grad_norm=0)
     assert (run.status, run.version) == ("failed", None)
-    assert message in run.error
+    assert "Lower the learning rate" in run.error
     assert driver.train("a", rows_csv, max_steps=1).version == "v1.0.0"
 
 
@@ -130,6 +123,6 @@ def test_a_version_keeps_the_prompt_and_the_weights_that_it_was_trained_with(dri
 
 def test_a_failed_run_can_be_given_up(driver, rows_csv):
     driver.add("a")
-    run = driver.train("a", rows_csv, lora_target_modules=["nothing_proj"])
+    run = driver.train("a", rows_csv, max_steps=8, learning_rate=1e30, max_grad_norm=0)
     assert (run.status, run.resumable) == ("failed", True)
     assert driver.engine.jobs.cancel(run.run).status == "cancelled"

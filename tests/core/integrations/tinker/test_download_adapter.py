@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from greenroom.core.common.errors import GreenroomError
 from greenroom.core.integrations.tinker.download_adapter import convert
 from greenroom.core.models.pretrained import parameter_shapes
+from tests.support.family_adapters import on_whole_model
 from tests.support.models import make_base
 
 LAYER = "model.layers.0.self_attn.q_proj"
@@ -64,3 +65,11 @@ def test_split_projections_become_the_one_layer_that_transformers_has(bring, tmp
 def test_an_export_that_would_not_serve_is_refused(bring, tiny_base, layer, up, config, problem):
     with pytest.raises(GreenroomError, match=problem):
         bring(tiny_base, {layer: (torch.ones(2, 64), up)}, config)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-vl", "gemma4", "ministral3"])
+def test_a_multimodal_bases_adapter_gets_its_names_and_leaves_the_towers(bring, family_base, family):
+    down, up = torch.rand(2, 128), torch.rand(192, 2)
+    out = bring(family_base(family), {"model.layers.0.mlp.up_proj": (down, up)})
+    layer = on_whole_model(family_base(family), out).get_base_model().model.language_model.layers[0].mlp.up_proj
+    assert torch.allclose(layer.get_delta_weight("default"), 16 * up @ down)
