@@ -14,6 +14,7 @@ _TOKENIZER = (
     "tokenizer.*", "tokenizer_config.json", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json",
     "vocab.*", "merges.txt", "spiece.model", "tekken.json", "*.tiktoken",
 )  # fmt: skip
+_PROCESSORS = ("*processor_config.json", "feature_extractor_config.json")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -48,17 +49,19 @@ def stop_ids(base: Base, renderer: Renderer) -> list[int]:
 
 
 def complete_model(base: Base, renderer: Renderer, out: Path) -> None:
-    """Add the licence, tokenizer and generation config to a folder of merged weights and their config.json."""
-    copy_files(base.folder.path, out, "LICENSE*", "NOTICE*", *(["*.py"] if base.trusted else []))
+    """Add the licence, tokenizer, processors and generation config to merged weights and their config.json."""
+    copy_files(base.folder.path, out, "LICENSE*", "NOTICE*", *_PROCESSORS, *(["*.py"] if base.trusted else []))
     add_tokenizer(base, renderer.template, out)
     write_json(out / "generation_config.json", _generation(base) | {"eos_token_id": stop_ids(base, renderer)})
     if yarn := base.key.yarn:
         config = read_json(out / "config.json")
-        key = "rope_parameters" if "rope_parameters" in config else "rope_scaling"
-        longer = {key: (config.get(key) or {}) | yarn.rope, "max_position_embeddings": yarn.context}
-        write_json(out / "config.json", config | longer)
+        text = config.get("text_config") or config
+        key = "rope_parameters" if "rope_parameters" in text else "rope_scaling"
+        text |= {key: (text.get(key) or {}) | yarn.rope, "max_position_embeddings": yarn.context}
+        write_json(out / "config.json", config)
 
 
 def _generation(base: Base) -> dict[str, Any]:
     file = base.folder.path / "generation_config.json"
-    return read_json(file) if file.exists() else {"eos_token_id": base.folder.config.get("eos_token_id")}
+    config = (base.folder.config.get("text_config") or {}) | base.folder.config
+    return read_json(file) if file.exists() else {"eos_token_id": config.get("eos_token_id")}

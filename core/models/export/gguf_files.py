@@ -82,6 +82,8 @@ def why_no_gguf(folder: Path) -> str | None:
     config = read_json(folder / "config.json")
     if config.get("model_type") not in ("llama", "qwen2", "qwen3"):
         return f"it is a {config.get('model_type')} model"
+    if config.get("quantization_config"):
+        return "it is stored quantized"
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         return "its layers are not the usual ones"
     if _rope(config)["rope_type"] not in ("default", "yarn", "llama3"):

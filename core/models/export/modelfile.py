@@ -8,6 +8,8 @@ from ...common.errors import InvalidInputError
 from ...data.rendering import Renderer, with_system_prompt
 
 _MARK = "greenroommark"
+_NOT_CONVERTED = ("qwen2_moe", "qwen3_moe")
+_OWN_RENDERER = ("gemma4", "gemma4_text")
 
 
 class TemplateParts(NamedTuple):
@@ -35,7 +37,7 @@ class TemplateProbe(Renderer):
         messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
         return self._text(with_system_prompt(messages, system), None, awaiting_reply=True)
 
-    def frame(self) -> TemplateParts:
+    def parts(self) -> TemplateParts:
         marks = [f"{_MARK}{number}" for number in range(4)]
         parts = re.split(f"({_MARK}[0-3])", self.render(marks[0], marks[1:]))
         if parts[1::2] == marks:
@@ -46,6 +48,20 @@ class TemplateProbe(Renderer):
         raise InvalidInputError(
             "This model's chat template moves or numbers its messages, so it cannot be rewritten for Ollama. "
             "Export it as merged, and give Ollama the TEMPLATE of the same model in its library."
+        )
+
+
+def require_servable(model_type: str | None, *, has_base_template: bool) -> None:
+    """Refuse a model that Ollama is known not to convert, or to prompt otherwise than it was trained."""
+    if model_type in _NOT_CONVERTED:
+        raise InvalidInputError(
+            f"Ollama cannot convert a {model_type} model, and Greenroom writes no GGUF of one. Export it as merged, "
+            "and give Ollama the file that llama.cpp's convert_hf_to_gguf.py makes of that."
+        )
+    if model_type in _OWN_RENDERER and not has_base_template:
+        raise InvalidInputError(
+            f"Ollama prompts a {model_type} model in the base's own format whatever the TEMPLATE, and this version was "
+            "trained in another. Export it as merged, or train it with template set to model."
         )
 
 

@@ -26,9 +26,12 @@ output = model.generate(**inputs, max_new_tokens=128, do_sample=False{stops})
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
-def python_usage(base: BaseSpec | None, system: str, stops: Sequence[int], *, own_tokenizer: bool = True) -> str:
+def python_usage(
+    base: BaseSpec | None, system: str, stops: Sequence[int], *, multimodal: bool, own_tokenizer: bool = True
+) -> str:
     """Return a code block that loads the export with transformers. `base` is None for a merged model."""
-    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+    auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
+    lines = [f"from transformers import {auto}, AutoTokenizer", ""]
     source = '"."'
     if base:
         source = repr(base.model) + (f", revision={base.revision!r}" if base.revision else "")
@@ -36,7 +39,7 @@ def python_usage(base: BaseSpec | None, system: str, stops: Sequence[int], *, ow
     tokenizer = '"."' if own_tokenizer else source
     lines += [
         f"tokenizer = AutoTokenizer.from_pretrained({tokenizer})",
-        f"model = AutoModelForCausalLM.from_pretrained({source})",
+        f"model = {auto}.from_pretrained({source})",
         *(['model = PeftModel.from_pretrained(model, ".")'] if base else []),
         _CHAT.format(
             system=f'{{"role": "system", "content": {system!r}}}, ' if system else "",

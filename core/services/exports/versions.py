@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib.util
-import shutil
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -15,11 +15,13 @@ from ...data.template_switches import with_default_system_prompt
 from ...hardware.system import CPU, memory
 from ...models import runtime
 from ...models.adapter_check import check_adapter
+from ...models.adapter_names import ModelNames, has_language_model
 from ...models.bases import Base, Bases, BaseSpec, is_folder
 from ...models.export import aux_files
-from ...models.export.modelfile import TemplateProbe, modelfile
+from ...models.export.modelfile import TemplateProbe, modelfile, require_servable
 from ...models.folder import read_json, tensor_shapes
 from ...models.pool import ModelPool
+from ...models.stored_formats import loads_as_stored
 from ...schema.archetypes import Benchmark
 from ...schema.exports import ExportedFile, GgufType, VersionExport, VersionExportRequest
 from ...schema.lineage import traced
@@ -96,35 +98,55 @@ class VersionExporter:
         """Return the base's spec without a folder's revision, a fingerprint of ours that means nothing elsewhere."""
         return self._spec._replace(revision=None) if is_folder(self._spec.model) else self._spec
 
+    @cached_property
+    def _base_names(self) -> list[str]:
+        return names_on_disk(self._bases, self._spec)
+
+    def _write_adapter(self, out: Path) -> None:
+        """Write the adapter under the names that its base's checkpoint has."""
+        translation = ModelNames(self._base_names).read(self._adapter)
+        if translation.differs:
+            translation.write(self._adapter, out)
+            self._warnings.append("Its layers are renamed as its base names them, so the file has another SHA-256.")
+        else:
+            aux_files.copy_files(self._adapter, out, WEIGHTS, CONFIG)
+
     # Each of these fills the folder, and returns the card's instructions.
 
     def _peft(self, out: Path) -> str:
-        shutil.copyfile(self._adapter / WEIGHTS, out / WEIGHTS)
+        self._write_adapter(out)
         origin = {"base_model_name_or_path": self._pinned.model, "revision": self._pinned.revision}
-        aux_files.write_json(out / CONFIG, read_json(self._adapter / CONFIG) | origin)
+        aux_files.write_json(out / CONFIG, read_json(out / CONFIG) | origin)
         # An adapter must be able to leave even when its base has gone.
         base, stops = None, []
         with contextlib.suppress(GreenroomError):
             base = self._bases.find(self._spec)
         if base:
-            renderer = self._bases.renderer(base, self._route.template)
+            renderer = self._bases.renderer(base, self._route.template, self._route.thinking)
             aux_files.add_tokenizer(base, renderer.template, out)
             stops = aux_files.stop_ids(base, renderer)
         else:
-            self._warnings.append("Its base is not on the engine's disk as it was, so the tokenizer is left out.")
+            self._warnings.append(
+                "Its base is not on the engine's disk as it was, so the tokenizer is left out, and its layers keep "
+                "the names that they are stored under."
+            )
             self._add_template(out)
-        return python_usage(self._pinned, self._route.system_prompt, stops, own_tokenizer=base is not None)
+        multimodal = has_language_model(self._base_names or tensor_shapes(out / WEIGHTS))
+        system = self._route.system_prompt
+        return python_usage(self._pinned, system, stops, multimodal=multimodal, own_tokenizer=base is not None)
 
     def _merged(self, out: Path) -> str:
         with self._merging(self._original(), out):
-            return python_usage(None, self._route.system_prompt, ())
+            return python_usage(None, self._route.system_prompt, (), multimodal=has_language_model(self._base_names))
 
     def _gguf(self, out: Path) -> str:
         _require_gguf()
         with runtime.importing():
             from ...models.export.gguf_files import write_adapter
         file = f"{self._stem}-lora.gguf"
-        write_adapter(self._adapter, read_json(self._bases.config_folder(self._spec) / "config.json"), out / file)
+        with self._store.staging.folder() as adapter:
+            self._write_adapter(adapter)
+            write_adapter(adapter, read_json(self._bases.config_folder(self._spec) / "config.json"), out / file)
         template = f" --jinja --chat-template-file {aux_files.TEMPLATE}" if self._add_template(out) else ""
         command = block(f"llama-server -m BASE.gguf --lora {file}{template}", "sh")
         return f"{command}\n\n`BASE.gguf` is the base above, at any quantization. Send the system prompt yourself."
@@ -161,8 +183,10 @@ class VersionExporter:
         with runtime.importing():
             from ...models.export.gguf_files import why_no_gguf, write_model
         base = self._original()
-        renderer = self._bases.renderer(base, self._route.template)
-        tokenizer, frame = renderer.tokenizer, TemplateProbe(renderer.tokenizer, renderer.template).frame()
+        renderer = self._bases.renderer(base, self._route.template, self._route.thinking)
+        is_own = self._bases.renderer(base).template in renderer.template
+        require_servable(base.folder.config.get("model_type"), has_base_template=is_own)
+        tokenizer, frame = renderer.tokenizer, TemplateProbe(renderer.tokenizer, renderer.template).parts()
         if reason := why_no_gguf(base.folder.path):
             self._warnings.append(f"It is not written as GGUF, as {reason}. Ollama must convert it, which not all do.")
             if renderer.opening("") and (start := tokenizer.bos_token):
@@ -190,11 +214,8 @@ class VersionExporter:
 
     def _original(self) -> Base:
         model = self._spec.model
-        if read_json(self._bases.config_folder(self._spec) / "config.json").get("quantization_config"):
-            raise InvalidInputError(
-                f"{model} is stored quantized, and merging into such weights would round most of the training away. "
-                "Give the full-precision model that it was made from as the base (--base), or export the adapter."
-            )
+        if loads_as_stored(read_json(self._bases.config_folder(self._spec) / "config.json")):
+            raise _stored_quantized(model)
         if self._request.base:
             config, shapes = read_json(self._adapter / CONFIG), tensor_shapes(self._adapter / WEIGHTS)
             check_adapter(config, shapes, model, self._bases.layer_shapes(self._spec))
@@ -206,10 +227,13 @@ class VersionExporter:
         with runtime.importing():
             from ...models.export.merging import Merge
         merge = Merge(base, self._adapter)
+        if base.folder.config.get("quantization_config") and not merge.changes_only_floats:
+            raise _stored_quantized(self._spec.model)
         with self._reserve(merge.memory):
             try:
                 merge.write(out, self._task)
-                aux_files.complete_model(base, self._bases.renderer(base, self._route.template), out)
+                renderer = self._bases.renderer(base, self._route.template, self._route.thinking)
+                aux_files.complete_model(base, renderer, out)
                 yield
             finally:
                 runtime.release_memory()
@@ -225,6 +249,21 @@ class VersionExporter:
                 "Close other programs, or export the adapter."
             )
         return contextlib.nullcontext()
+
+
+def names_on_disk(bases: Bases, spec: BaseSpec) -> list[str]:
+    """Return the names of a base's parameters, or none if it is not on disk: exporting an adapter needs no network."""
+    with contextlib.suppress(GreenroomError):
+        if bases.find(spec):
+            return list(bases.layer_shapes(spec))
+    return []
+
+
+def _stored_quantized(model: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{model} is stored quantized, and merging into such weights would round most of the training away. "
+        "Give the full-precision model that it was made from as the base (--base), or export the adapter."
+    )
 
 
 def _require_gguf() -> None:

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import huggingface_hub
 
-from ...common.errors import ConflictError
+from ...common.errors import ConflictError, GreenroomError
 from ...common.operation import OperationContext
-from ...models.bases import Bases
+from ...models.adapter_names import ModelNames
+from ...models.bases import Bases, BaseSpec
 from ...models.pool import ModelPool
 from ...schema.archetypes import Version
 from ...schema.exports import VersionExportRequest
 from ...schema.publishing import Publication, PublicationPreview, PublishRequest
+from ...store.files import sha256_of
 from ...store.store import Store
 from ...store.tables.versions import WEIGHTS
-from ..exports.versions import VersionExporter
+from ..exports.versions import VersionExporter, names_on_disk
 from .private_details import CARD, remove_private_details
 from .repository import HubRepository
 
@@ -83,14 +85,25 @@ class HubPublisher:
             return None
         sha256 = stored.sha256 if WEIGHTS in files and (stored := files[WEIGHTS].lfs) else None
         # On another base, files of the earlier tokenizer would be left behind.
-        for known in self._store.archetypes.get(version.archetype).versions:
-            if (known.sha256, known.base) == (sha256, version.base):
+        same = [one for one in self._store.archetypes.get(version.archetype).versions if one.base == version.base]
+        for digest in (lambda one: one.sha256, self._renamed_sha256) if sha256 else ():
+            if known := next((one for one in same if digest(one) == sha256), None):
                 return known
         named = ", ".join(sorted(files)[:3]) + ", …" * (len(files) > 3)
         raise ConflictError(
             f"{found.id} already has files ({named}) that are not a version of {version.archetype} on this base, "
             "so nothing was published. Choose a new or empty repository."
         )
+
+    def _renamed_sha256(self, version: Version) -> str | None:
+        """Return the checksum of a version's exported weights, if an export renames them."""
+        stored, spec = self._store.versions.folder(version), BaseSpec(version.base, "none", version.revision)
+        with contextlib.suppress(GreenroomError), self._store.staging.folder() as out:
+            translation = ModelNames(names_on_disk(self._bases, spec)).read(stored)
+            if translation.differs:
+                translation.write(stored, out)
+                return sha256_of(out / WEIGHTS)
+        return None
 
 
 def _require_as_asked(found: huggingface_hub.ModelInfo, name: str, public: bool) -> None:

@@ -28,17 +28,17 @@ def prompter(text):
 @pytest.mark.parametrize("text", [plain_template(), *map(template, FAMILIES)], ids=["plain", *FAMILIES])
 def test_the_frame_renders_what_the_template_does(text):
     for system in PROMPTS:
-        assert prompter(text).frame().render(system, TURNS) == prompter(text).render(system, TURNS)
+        assert prompter(text).parts().render(system, TURNS) == prompter(text).render(system, TURNS)
 
 
 def test_a_template_that_go_could_not_follow_is_refused():
     numbered = "{% for message in messages %}{{ loop.index }}. {{ message.content }}\n{% endfor %}"
     with pytest.raises(InvalidInputError, match="cannot be rewritten for Ollama"):
-        prompter(numbered).frame()
+        prompter(numbered).parts()
 
 
 def test_a_system_prompt_cannot_end_its_own_quotation():
-    frame = prompter(template("smollm2")).frame()
+    frame = prompter(template("smollm2")).parts()
     plain, awkward = (modelfile(".", frame, system, ["<|im_end|>"], 4096) for system in PROMPTS[1:])
     assert f'SYSTEM """{PROMPTS[1]}"""\n' in plain
     assert awkward.count('"""') == 2 and r"Quote \x22\x22\x22\nPARAMETER stop x\nwith\U000000a0care \\n 🙂" in awkward
@@ -103,7 +103,7 @@ def test_ollama_renders_our_prompts_and_shows_the_training(ollama, driver, rows_
     messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(TURNS)]
     for family, system in zip(FAMILIES, PROMPTS * 2, strict=True):
         expected = prompter(template(family))
-        (out / "Modelfile").write_text(modelfile("./ada-v1.0.0.gguf", expected.frame(), system, [], None))
+        (out / "Modelfile").write_text(modelfile("./ada-v1.0.0.gguf", expected.parts(), system, [], None))
         create(out)
         for own in ([], [{"role": "system", "content": "Mine."}]):
             reply = http.post("/api/chat", json=body | {"messages": own + messages, "_debug_render_only": True}).json()
