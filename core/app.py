@@ -70,7 +70,7 @@ class Engine:
         self.models = ModelLibrary(store, self.bases, self.pool)
         self.local_backend = LocalBackend(store, self.bases, self.pool, on_error)
         self.pool.on_unload = self.local_backend.drop
-        self.backends = BackendRegistry(store)
+        self.backends = BackendRegistry(store, self.bases)
         self.dispatcher = Dispatcher(store, self.local_backend, self.backends)
         self.chat = Chat(store, self.local_backend, self.dispatcher)
         self.embeddings = Embeddings(self.bases, self.pool, self.settings)

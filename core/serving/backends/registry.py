@@ -19,6 +19,7 @@ from ...common.errors import (
 )
 from ...common.hosts import host_of
 from ...common.operation import OperationContext
+from ...models.bases import Bases
 from ...schema.backends import HOSTED, LOCAL, VLLM_URL, Backend, BackendChanges, BackendEntry, BackendSetup, NewBackend
 from ...store.keys import key_variable
 from ...store.store import Store
@@ -36,8 +37,8 @@ class ConfiguredBackend(NamedTuple):
 
 
 class BackendRegistry:
-    def __init__(self, store: Store, clock: Callable[[], float] = time.time) -> None:
-        self._store = store
+    def __init__(self, store: Store, bases: Bases, clock: Callable[[], float] = time.time) -> None:
+        self._store, self._bases = store, bases
         self.clock = clock
         self.tokens_generated = 0
         self._lock = threading.Lock()
@@ -68,7 +69,7 @@ class BackendRegistry:
                     self._remotes[name].server.setup = setup
                 else:
                     server = BackendServer(setup, self._store.keys, self._store.events.note, self.clock)
-                    adapters = PushedAdapters(server, self._store, self.clock)
+                    adapters = PushedAdapters(server, self._store, self._bases, self.clock)
                     self._remotes[name] = ConfiguredBackend(server, adapters, self._quotas[name])
             self._outgoing += before.values()
             return self._remotes

@@ -1,6 +1,7 @@
 """Load and unload LoRA adapters on one vLLM server, from their first request until nothing needs them."""
 
 import contextlib
+import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -9,13 +10,14 @@ from pathlib import Path
 
 from ...common.errors import GreenroomError, UnavailableError
 from ...common.operation import OperationContext
-from ...models.folder import read_json
+from ...models.bases import Bases
 from ...models.runtime import FairLock
 from ...schema.archetypes import Version
+from ...store.files import put_in_place, remove_tree
 from ...store.store import Store
-from ...store.tables.versions import CONFIG
 from .http import HttpError
 from .server import BackendServer, ProbeResult
+from .vllm_copies import translate_for_vllm
 
 log = logging.getLogger(__name__)
 PREFIX = "greenroom-"
@@ -45,9 +47,10 @@ class PushedAdapter:
 
 
 class PushedAdapters:
-    def __init__(self, server: BackendServer, store: Store, clock: Callable[[], float]) -> None:
+    def __init__(self, server: BackendServer, store: Store, bases: Bases, clock: Callable[[], float]) -> None:
         self._server = server
         self._store = store
+        self._bases = bases
         self._clock = clock
         self._lock = threading.Lock()
         self._pushed: dict[str, PushedAdapter] = {}
@@ -81,15 +84,23 @@ class PushedAdapters:
         """Return the versions folder, as the server sees it."""
         return (self._server.setup.versions_folder or self._store.versions_folder.as_posix()).rstrip("/")
 
+    def _copy(self, pushed: PushedAdapter) -> Path:
+        """Return the place for a translated copy. vLLM may read it again at any time until it is unloaded."""
+        # Hashed, since the name of a leftover comes from the server.
+        key = hashlib.sha256(f"{self._server.setup.url} {pushed.name}".encode()).hexdigest()[:16]
+        return self._store.versions_folder / ".vllm" / key
+
     def _push(self, pushed: PushedAdapter, version: Version, task: OperationContext) -> None:
-        server, path = self._server, f"{self._folder()}/{version.archetype}/{version.version}"
+        server, stored = self._server, self._store.versions.folder(version)
         self._store.versions.verify(version)
-        config = read_json(self._store.versions.folder(version) / CONFIG)
-        if uneven := [key for key in ("rank_pattern", "alpha_pattern") if config.get(key)]:
-            raise UnavailableError(
-                f"{pushed.label} has a {uneven[0]}, which vLLM ignores, so it would answer wrongly on {server.name}. "
-                "Serve it with the backend local, or export it as merged."
-            )
+        translation = translate_for_vllm(self._bases, version, stored)
+        folder = self._copy(pushed) if translation.differs else stored
+        if translation.differs:
+            with self._store.staging.folder() as draft:
+                translation.write(stored, draft)
+                remove_tree(folder, ignore_errors=True)
+                put_in_place(draft, folder)
+        path = f"{self._folder()}/{folder.relative_to(self._store.versions_folder).as_posix()}"
         task.report(f"Pushing {pushed.label} to {server.name}")
         try:
             # vLLM answers 500 to an adapter that it can never load, as for too large a rank.
@@ -100,10 +111,11 @@ class PushedAdapters:
             # The name holds the hashes, so what is there under it is this version.
             if "already been" not in error.said:
                 server.failures += 1
+                remove_tree(self._copy(pushed), ignore_errors=True)
                 raise UnavailableError(
                     f"{server.name} could not load {pushed.label}{server.quote(error)}. Start vLLM with --enable-lora, "
-                    f"a --max-lora-rank of at least {config.get('r', 8)} and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
-                    f"able to read {path}."
+                    f"a --max-lora-rank of at least {translation.config.get('r', 8)} and "
+                    f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, able to read {path}."
                 ) from None
         pushed.loaded_at = self._clock()
         self._store.events.note("load", f"Pushed {pushed.label} to {server.name}.")
@@ -130,6 +142,7 @@ class PushedAdapters:
                 # A request that comes from here on waits its turn, and pushes it again.
                 pushed.loaded_at, pushed.retired = None, False
             reached = ask and self._ask_to_unload(pushed)
+            remove_tree(self._copy(pushed), ignore_errors=True)
             with self._lock:
                 if not pushed.users:
                     self._pushed.pop(pushed.name, None)

@@ -1,17 +1,23 @@
 """Rollouts on vLLM: TRL's real client, against a stand-in for the server and for NCCL."""
 
+import shutil
 import threading
 
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.integrations.vllm import backend
 from greenroom.core.integrations.vllm.merging import Merger
+from greenroom.core.models.adapter_names import ModelNames
 from greenroom.core.schema.recipe import Recipe
+from tests.support.decoding import dequantized
 from tests.support.engines import eventually
+from tests.support.families import FAMILIES, whole_model
+from tests.support.family_adapters import logits
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import play, rollouts_of
 from tests.support.vllm import VllmStandIn
@@ -143,3 +149,24 @@ def test_what_it_lacks_is_named_before_the_start(driver, train_by, vllm, monkeyp
     assert "needs the vllm extra" in list(backend.lacking_here(driver.engine.jobs._services))[-1].message
     assert not driver.engine.store.runs.all() and "/update_weights" not in vllm.heard
     assert Recipe.parse({"method": "grpo", "sync_method": "Online"}).sync_method == "nccl"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_todays_families_are_sent_as_a_checkpoint_of_the_trainers_policy(driver, family_base, tmp_path, family):
+    base, server = family_base(family), tmp_path / "server"
+    driver.set(dtype="float32")
+    driver.add(
+        "a",
+        base,
+        make_adapter(base, tmp_path / "lora", load=whole_model, target_modules=r".*layers\.1\.self_attn\.q_proj"),
+        quantization="4bit",
+    )
+    with driver.busy("a") as (resident, _):
+        weights = resident.stage.weights
+        sent = dict(Merger(weights).tensors(resident.adapter))
+        expected = logits(PeftModel.from_pretrained(dequantized(weights), tmp_path / "lora"))
+    stored = load_file(base / "model.safetensors")
+    spelt = {ModelNames(stored).spell(name): tensor.clone() for name, tensor in sent.items()}
+    assert all(tensor.shape == stored[name].shape for name, tensor in spelt.items())
+    save_file(stored | spelt, shutil.copytree(base, server) / "model.safetensors")
+    torch.testing.assert_close(logits(whole_model(server)), expected, atol=2e-4, rtol=0)

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -10,11 +11,13 @@ from greenroom.core.common.errors import DamagedError, UnavailableError
 from greenroom.core.common.home import Home
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.data.templates import plain_template
+from greenroom.core.models.folder import tensor_shapes
 from greenroom.core.schema.archetypes import ArchetypeChanges, DeployRequest
 from greenroom.core.schema.backends import BackendChanges
 from greenroom.core.schema.names import Target
 from tests.support.driver import EngineDriver
 from tests.support.engines import eventually
+from tests.support.family_adapters import WEIGHTS, logits, make_earlier, on_whole_model
 from tests.support.models import make_adapter
 from tests.support.servers import Refusal, piece, saying
 
@@ -187,3 +190,31 @@ def test_a_version_is_rendered_with_the_template_and_thinking_that_it_learned(vl
     own, usual = vllm.bodies("chat/completions")
     assert (own["chat_template"], own["chat_template_kwargs"]) == (plain_template(), {"enable_thinking": False})
     assert not {"chat_template", "chat_template_kwargs"} & usual.keys()
+
+
+@pytest.mark.parametrize("kind", ["text class", "towers", "transformers 4"])
+def test_an_earlier_adapter_is_pushed_as_a_copy_under_the_checkpoints_names(
+    caller, stand_in, driver, family_base, tmp_path, kind
+):
+    base, model = make_earlier(kind, family_base, tmp_path / "lora")
+    caller.backend("gpu", server := stand_in({"id": "served", "root": str(base)}, lora=True), kind="vllm")
+    driver.add("ada", base, tmp_path / "lora", backends=["gpu"])
+    caller.ask("ada")
+    (copy,) = map(Path, server.adapters.values())
+    assert copy.is_relative_to(caller.engine.store.versions_folder)
+    assert all(name.startswith("base_model.model.model.language_model.") for name in tensor_shapes(copy / WEIGHTS))
+    assert logits(on_whole_model(base, copy)).allclose(logits(model))
+    caller.engine.model_manager.unload(Target("ada", "v1.0.0"))
+    assert not copy.exists()
+
+
+def test_a_lora_on_experts_is_pushed_only_where_vllm_reads_it(caller, stand_in, driver, family_base, tmp_path):
+    bases = {"oss": family_base("gpt-oss"), "qwen": family_base("qwen3-moe")}
+    server = stand_in(*({"id": name, "root": str(base)} for name, base in bases.items()), lora=True)
+    caller.backend("gpu", server, kind="vllm")
+    stacked = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    for name, base in bases.items():
+        driver.add(name, base, make_adapter(base, tmp_path / name, **stacked), backends=["gpu"])
+    assert caller.ask("oss").version == "v1.0.0"
+    with pytest.raises(UnavailableError, match="LoRA on the experts.*export it as merged"):
+        caller.ask("qwen")
