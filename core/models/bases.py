@@ -1,10 +1,11 @@
 """Resolve a base model's name to its files, its tokenizer and the key that it is loaded under."""
 
+import contextlib
 import functools
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +19,13 @@ from ..schema.chat import Thinking
 from ..schema.models import Download, Quantization
 from ..schema.settings import Settings
 from . import catalogue, runtime
-from .encoder_config import EncoderConfig
+from .encoder_config import MODULES, EncoderConfig
 from .folder import ModelFolder, open_folder, read_json
-from .hub import Hub
+from .hub import Hub, needed_bytes
+from .memory.counts import counted_dims
 from .memory.dims import ModelDims
 from .stored_formats import loads_as_stored
+from .suitability import require_chat_checkpoint
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
 _FULL_PRECISION_BELOW = 10**9
@@ -127,24 +130,51 @@ class Bases:
         folder = self._on_disk(spec)
         return folder.path if folder else self.hub.config_folder(spec.model, spec.revision)
 
-    def shape(self, spec: BaseSpec) -> ModelDims:
-        """Return a model's dimensions without downloading weights. Raises if it or its context cannot be had."""
-        entry = catalogue.entries().get(spec.model)
-        if folder := self._on_disk(spec):
-            shape, config = folder.shape, folder.config
-        elif entry and not entry.gated:
-            shape, config = entry.shape, {}
+    @contextlib.contextmanager
+    def _configuration(self, spec: BaseSpec, on_disk: ModelFolder | None) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Yield a folder with a model's config.json, and that config."""
+        if on_disk:
+            yield on_disk.path, on_disk.config
         else:
-            config = read_json(self.config_folder(spec) / "config.json")
-            shape = ModelDims.from_config(config)
+            with self.hub.preview(spec.model, spec.revision, with_code=self._is_trusted(spec.model)) as path:
+                yield path, read_json(path / "config.json")
+
+    def _counted(self, model: str, path: Path, config: dict[str, Any], rough: ModelDims) -> ModelDims:
+        """Count a model as it is loaded to chat. One that cannot be, such as an embedding model, stays `rough`."""
+        if (path / MODULES).exists():
+            return rough
+        try:
+            return counted_dims(model, path, config, self._is_trusted(model))
+        except InvalidInputError:
+            return rough
+
+    def shape(self, spec: BaseSpec, *, to_chat: bool = False) -> ModelDims:
+        """Return a model's dimensions without downloading weights. Raises if it or its context cannot be had.
+
+        With `to_chat` it also raises, with the cause, if the model could not be loaded to chat here.
+        """
+        entry, folder = catalogue.entries().get(spec.model), self._on_disk(spec)
+        if entry and not entry.gated and not folder:
+            _yarn_for(spec, entry.shape, {})
+            return entry.shape
+        with self._configuration(spec, folder) as (path, config):
+            if to_chat:
+                require_chat_checkpoint(spec.model, path, config)
+                shape = counted_dims(spec.model, path, config, self._is_trusted(spec.model))
+            else:
+                shape = self._counted(
+                    spec.model, path, config, folder.shape if folder else ModelDims.from_config(config)
+                )
         _yarn_for(spec, shape, config)
         return shape
 
-    def find(self, spec: BaseSpec) -> Base | None:
-        """Return the base if its files are on disk."""
+    def find(self, spec: BaseSpec, *, counted: bool = True) -> Base | None:
+        """Return the base if it is on disk. Without `counted` it needs no torch, but its shape may be rough."""
         folder = self._on_disk(spec)
         if folder is None:
             return None
+        if counted:
+            folder = replace(folder, shape=self._counted(spec.model, folder.path, folder.config, folder.shape))
         notes = []
         quantization = _stored_quantization(folder.config) or spec.quantization
         if quantization != spec.quantization:
@@ -166,16 +196,16 @@ class Bases:
             base, key=base.key._replace(revision=f"{base.key.revision}, to embed"), folder=folder, is_encoder=True
         )
 
-    def fetch(self, spec: BaseSpec, task: OperationContext) -> Base:
-        while (base := self.find(spec)) is None:
+    def fetch(self, spec: BaseSpec, task: OperationContext, *, counted: bool = True) -> Base:
+        while (base := self.find(spec, counted=counted)) is None:
             folder = self.hub.fetch(spec.model, spec.revision, task, with_code=self._is_trusted(spec.model))
             if "auto_map" in folder.config and self._on_disk(spec) is None:
                 raise InvalidInputError(f"{spec.model} keeps its code in another repository, which is not supported.")
         return base
 
     def download(self, model: str, task: OperationContext) -> Download:
-        base = self.fetch(BaseSpec(self.identify(model), "none"), task)
-        size = sum(file.stat().st_size for file in base.folder.path.iterdir() if file.is_file())
+        base = self.fetch(BaseSpec(self.identify(model), "none"), task, counted=False)
+        size = needed_bytes(base.folder.path, base.trusted)
         return Download(model=base.key.model, done_bytes=size, total_bytes=size)
 
     def renderer(self, base: Base, template: str | None = None, thinking: Thinking | None = None) -> Renderer:

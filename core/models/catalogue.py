@@ -4,6 +4,7 @@ import functools
 import tomllib
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 from ..common.units import GB, format_bytes
 from ..schema.models import Suggestion, Tier
@@ -18,6 +19,7 @@ class CatalogueEntry:
     model: str
     description: str
     shape: ModelDims
+    download_bytes: int
     tier: Tier | None = None
     gated: bool = False
     yarn_from: int | None = None
@@ -27,14 +29,17 @@ class CatalogueEntry:
         return self.yarn_from * YARN_FACTOR if self.yarn_from else self.shape.context
 
 
+def _entry(item: dict[str, Any]) -> CatalogueEntry:
+    item["shape"] = ModelDims(**item.pop("counted")) if "counted" in item else ModelDims.from_config(item["shape"])
+    item.setdefault("download_bytes", item["shape"].weight_bytes("none", 2))
+    return CatalogueEntry(**item)
+
+
 @functools.cache
 def entries() -> dict[str, CatalogueEntry]:
-    """Return the catalogue by model id, smallest first."""
+    """Return the catalogue by model id: the starters and the tiers, smallest first, and then the other families."""
     text = (resources.files("greenroom.resources") / "catalogue.toml").read_text(encoding="utf-8")
-    listed = (
-        CatalogueEntry(**item | {"shape": ModelDims.from_config(item["shape"])})
-        for item in tomllib.loads(text)["models"]
-    )
+    listed = map(_entry, tomllib.loads(text)["models"])
     return {entry.model: entry for entry in listed}
 
 
@@ -48,7 +53,8 @@ def resident_models(memory: int) -> int:
 
 
 def suggest(budget: int, memory: int, on_gpu: bool) -> Suggestion:
-    offered = [entry for entry in entries().values() if not entry.gated]
+    """Choose among the models that take the fastest path, in serving and in training."""
+    offered = [entry for entry in entries().values() if entry.shape.is_known_family and not entry.gated]
     roomy = [entry for entry in offered if entry.shape.weight_bytes("4bit", 2) <= budget * _ROOM_FOR_TRAINING]
     if not on_gpu:
         chosen, reason = offered[0], "No GPU is in use, and on a processor only the smallest models train in minutes."

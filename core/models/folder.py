@@ -11,11 +11,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..common.errors import DamagedError, InvalidInputError
-from .memory.dims import ModelDims
-from .stored_formats import loads_as_stored
+from .memory.dims import ModelDims, is_plain
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MISTRALS_OWN = "consolidated"
+"""How the names begin of a second copy of the weights, which Mistral publishes for its own library."""
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model", "tekken.json", "*.tiktoken")
 _SAMPLES, _SAMPLE_BYTES = 64, 16384
 
@@ -31,6 +32,7 @@ class ModelFolder:
     path: Path
     config: dict[str, Any]
     shape: ModelDims
+    """Rough unless the config `is_plain`, or the folder has come from `Bases.find`, which counts it as loaded."""
     fingerprint: str
     """Stands in for a revision: the same for a copy, different after the weights are replaced."""
     state: object
@@ -89,27 +91,24 @@ def _open(path: Path, state: object) -> ModelFolder:
     config = read_json(path / "config.json")
     if not any(path.glob("*.safetensors*")) and any(any(path.glob(other)) for other in ("*.bin", "*.pt*", "*.gguf")):
         raise no_safetensors(str(path))
+    if any(path.glob(f"{MISTRALS_OWN}*.safetensors")) and not any(path.glob("model*.safetensors*")):
+        raise InvalidInputError(
+            f"{path} has its weights only in Mistral's own format. Fetch the model*.safetensors files of the same "
+            "repository, or give its Hub id."
+        )
     files = [path / name for name in weight_files(path)]
     shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
     if not any(any(path.glob(pattern)) for pattern in _TOKENIZERS):
         raise DamagedFileError(path / "tokenizer.json", "is missing")
     matrices = frozenset(name for name, sizes in shapes.items() if len(sizes) == 2)
-    return ModelFolder(path, config, _measure(config, shapes, files), _fingerprint(files), state, matrices)
+    return ModelFolder(path, config, _measure(config, shapes), _fingerprint(files), state, matrices)
 
 
-def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], files: list[Path]) -> ModelDims:
+def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> ModelDims:
     shape = ModelDims.from_config(config)
-    if loads_as_stored(config):
-        return replace(shape, stored_bytes=sum(file.stat().st_size for file in files))
-    if config.get("tie_word_embeddings"):
-        shapes.pop("lm_head.weight", None)
-    # Routed experts are fused into tensors that bitsandbytes leaves alone.
-    quantizable = sum(
-        math.prod(sizes)
-        for name, sizes in shapes.items()
-        if len(sizes) == 2 and not any(part in name for part in ("embed", "lm_head", "wte", "wpe", ".experts."))
+    return (
+        shape if is_plain(config) else replace(shape, quantizable=0, unquantized=sum(map(math.prod, shapes.values())))
     )
-    return replace(shape, quantizable=quantizable, unquantized=sum(map(math.prod, shapes.values())) - quantizable)
 
 
 def _fingerprint(files: list[Path]) -> str:

@@ -2,8 +2,9 @@
 
 import contextlib
 import errno
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,16 @@ from ..schema.models import Download
 from ..store.events import EventBus
 from . import catalogue
 from .encoder_config import MODULES, modules_of
-from .folder import INDEX, WEIGHTS, DamagedFileError, ModelFolder, no_safetensors, open_folder, weight_files
+from .folder import (
+    INDEX,
+    MISTRALS_OWN,
+    WEIGHTS,
+    DamagedFileError,
+    ModelFolder,
+    no_safetensors,
+    open_folder,
+    weight_files,
+)
 from .hub_calls import REACH_SECONDS, rate_limited
 
 _TOKENIZER_PAIR = ("tokenizer.json", "tokenizer_config.json")
@@ -89,6 +99,18 @@ class Hub:
             snapshot, _ = self._list(model, revision)
         return snapshot
 
+    @contextlib.contextmanager
+    def preview(self, model: str, revision: str | None = None, *, with_code: bool = False) -> Iterator[Path]:
+        """Yield a temporary folder with what a model is built from, so that looking at it leaves nothing behind."""
+        with tempfile.TemporaryDirectory(prefix="greenroom-") as scratch:
+            hub = Hub(self._feed, self._endpoint, Path(scratch))
+            with self._explained(model, revision):
+                snapshot, sizes = hub._list(model, revision)
+                for name in sizes:
+                    if name == MODULES or (with_code and name.endswith(".py")):
+                        hub._get(model, name, snapshot.name)
+            yield snapshot
+
     def tokenizer_folder(self, model: str) -> Path:
         snapshot = self._snapshot(model, None)
         if snapshot and all((snapshot / name).exists() for name in _TOKENIZER_PAIR):
@@ -96,7 +118,7 @@ class Hub:
         with self._explained(model, None):
             snapshot, sizes = self._list(model, None)
             # That pair last, so that its presence means the rest is here.
-            small = [name for name in sizes if name.endswith(_SMALL_FILES)]
+            small = _small_files(sizes, with_code=False)
             for name in sorted(small, key=_TOKENIZER_PAIR.__contains__):
                 self._get(model, name, snapshot.name)
         return snapshot
@@ -163,9 +185,8 @@ class Hub:
         snapshot, sizes = self._list(model, revision)
         if WEIGHTS not in sizes:
             self._get(model, INDEX, snapshot.name)
-        endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
         # Weights last, so that a model with whole weights has everything else.
-        names = [name for name in sizes if name.endswith(endings)]
+        names = _small_files(sizes, with_code)
         if MODULES in sizes:
             self._get(model, MODULES, snapshot.name)
             for name in _module_files(snapshot):
@@ -213,6 +234,18 @@ class Hub:
             f"{model} {state}, and the Hub cannot be reached ({type(error.__cause__ or error).__name__}). "
             "Connect to the network and try again; downloaded models work without it."
         )
+
+
+def _small_files(names: Iterable[str], with_code: bool) -> list[str]:
+    """Return those of a repository's files that are needed beside the weights."""
+    endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
+    return [name for name in names if name.endswith(endings) and not name.startswith(MISTRALS_OWN)]
+
+
+def needed_bytes(folder: Path, with_code: bool) -> int:
+    """Return the size of the files that a download fetches. Other programs may have put more beside them."""
+    names = [*_small_files((file.name for file in folder.iterdir()), with_code), *weight_files(folder)]
+    return sum((folder / name).stat().st_size for name in names)
 
 
 def _module_files(snapshot: Path) -> list[str]:

@@ -5,7 +5,7 @@ import re
 import huggingface_hub
 
 from ..common.operation import OperationContext
-from ..schema.models import HubModel, ModelKind
+from ..schema.models import HubModel, ModelKind, Quantization
 from .hub import Hub
 from .hub_calls import REACH_SECONDS, call_hub
 
@@ -14,6 +14,14 @@ PAGE_SIZE = 25
 _LANGUAGE_TASKS = (None, "text-generation", "image-text-to-text", "any-to-any")
 _EMBEDDING_TASKS = (None, "sentence-similarity", "feature-extraction")
 _OTHER_LIBRARIES = ("peft", "mlx", "diffusers")
+# A repository is tagged with its model_type, and with the format that its weights are stored in.
+_MIXTURE_TAG = re.compile(
+    r"(\w+_)?moe(_\w+)?|\w+moe|mixtral|gpt_oss|deepseek_v\d+|llama4|qwen3_next|minimax_m2|kimi_k2\d*"
+)
+_ACTIVE_IN_NAME = re.compile(r"\dB-A(\d+(?:\.\d+)?)B", re.IGNORECASE)
+_USUAL_SPARSITY = 8
+"""A mixture's parameters for each that a token uses, where its name does not say."""
+_MXFP4_BYTES = 17 / 32
 
 
 def search_hub(hub: Hub, text: str, page: int, task: OperationContext) -> tuple[list[HubModel], bool]:
@@ -40,12 +48,15 @@ def search_hub(hub: Hub, text: str, page: int, task: OperationContext) -> tuple[
 
 def _described(info: huggingface_hub.ModelInfo) -> HubModel:
     licences = [tag.removeprefix("license:") for tag in info.tags or [] if tag.startswith("license:")]
-    weights = info.safetensors
+    weights, tags = info.safetensors, info.tags or []
+    size = _stored_bytes(weights.parameters, "mxfp4" in tags) if weights else None
     return HubModel(
         model=info.id,
         kind=_kind(info),
         parameters=weights.total if weights else None,
-        download_bytes=_stored_bytes(weights.parameters) if weights else None,
+        active_parameters=_active_parameters(info.id, tags, weights.total) if weights else None,
+        stored_in=_stored_in(tags, is_packed=weights is not None and size is None),
+        download_bytes=size,
         license=", ".join(licences) or None,
         gated=bool(info.gated),
         downloads=info.downloads,
@@ -61,12 +72,26 @@ def _kind(info: huggingface_hub.ModelInfo) -> ModelKind:
     return "language" if info.pipeline_tag in _LANGUAGE_TASKS else "other"
 
 
-def _stored_bytes(counts: dict[str, int]) -> int | None:
-    """Return the weights' size from their count by dtype, or None if they are packed into integers.
+def _active_parameters(model: str, tags: list[str], parameters: int) -> int | None:
+    """Return about how many parameters a token uses in a mixture, from a name such as 30B-A3B. None if it is dense."""
+    if named := _ACTIVE_IN_NAME.search(model):
+        return min(parameters, round(float(named[1]) * 1e9))
+    return parameters // _USUAL_SPARSITY if any(map(_MIXTURE_TAG.fullmatch, tags)) else None
+
+
+def _stored_in(tags: list[str], is_packed: bool) -> Quantization | None:
+    """Return the precision of weights that are packed into integers, and so load as they are. It is mostly 4 bits."""
+    return ("8bit" if "8-bit" in tags else "4bit") if is_packed else None
+
+
+def _stored_bytes(counts: dict[str, int], is_mxfp4: bool) -> int | None:
+    """Return the weights' size from their count by dtype, or None if they are packed in an unknown way.
 
     The Hub counts what is packed, and not its containers, so the dtype says nothing of its size.
     """
     floats = {dtype: int(bits[1]) for dtype in counts if (bits := re.match(r"B?F(\d+)", dtype))}
-    if 2 * sum(counts[dtype] for dtype in floats) <= sum(counts.values()):
-        return None
-    return sum(counts[dtype] * bits // 8 for dtype, bits in floats.items())
+    in_floats = sum(counts[dtype] * bits // 8 for dtype, bits in floats.items())
+    packed = sum(count for dtype, count in counts.items() if dtype not in floats)
+    if is_mxfp4:
+        return in_floats + round(packed * _MXFP4_BYTES)
+    return in_floats if 2 * packed < sum(counts.values()) else None

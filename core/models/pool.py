@@ -9,35 +9,25 @@ from functools import partial
 from ..common.errors import DoesNotFitError
 from ..common.operation import OperationContext
 from ..common.units import format_bytes, format_duration
-from ..schema.models import Fit, Quantization
 from ..schema.settings import Settings
 from ..schema.status import Device, LoadedArchetype, LoadedBase, Owner, Unloaded
 from .bases import Base, BaseKey
 from .loaded import AdapterRef, LoadedAdapter, LoadedModel
 from .loader import Loader
 from .memory.budget import Allocation, Allowance, plan_across
-from .memory.devices import Devices, Placement, describe_fit
-from .memory.dims import ModelDims, float_bytes
+from .memory.devices import Devices, Placement
+from .memory.fit import FitEstimator, require_whole
+from .memory.fit import MemoryEstimate as MemoryEstimate
 from .memory.wait_queue import MemoryWaitQueue, OccupiedError
 from .runtime import FairLock
 
 AdapterKey = tuple[BaseKey, tuple[str, str | None]]
 Gone = LoadedModel | LoadedAdapter | Allocation
 """What has left a ledger, and is yet to be freed."""
-MemoryEstimate = Callable[[int], int]
-"""Given the size of a float, the bytes that the caller will go on to reserve."""
 Plan = Callable[[], list[Allocation]]
 """Says who must go to make some room, or raises `DoesNotFitError`. It changes nothing."""
 Reservation = Callable[[int], None]
 """Sets a size, evicting what must go, or raises `DoesNotFitError` and changes nothing."""
-
-
-def _require_whole(model: LoadedModel, whole: bool) -> None:
-    if whole and model.allocation.shares:
-        raise DoesNotFitError(
-            f"{model.key.label} is spread over several GPUs, and training needs it on one. "
-            "Unload what else is on them, or choose a smaller model or fewer bits."
-        )
 
 
 class ModelPool:
@@ -62,10 +52,15 @@ class ModelPool:
         self._wait_queue = MemoryWaitQueue()
         self._models: dict[BaseKey, LoadedModel] = {}
         self._adapters: dict[AdapterKey, LoadedAdapter] = {}
-        self._measured: dict[tuple[BaseKey, int], int] = {}
         self._ids = itertools.count(1)
+        self._estimator = FitEstimator(devices, settings, self._lock, self._models, self._wait_queue)
+        self.fit, self.fit_workers, self._width = (
+            self._estimator.fit,
+            self._estimator.fit_workers,
+            self._estimator.width,
+        )
 
-    # Status and estimates
+    # Status
 
     def describe(self) -> tuple[list[Device], list[LoadedBase], list[LoadedArchetype]]:
         readings = self.devices.read()
@@ -80,73 +75,6 @@ class ModelPool:
         """Return an archetype's loaded versions, or with None everyone's."""
         with self._lock:
             return [loaded for loaded in self._adapters.values() if archetype in (None, loaded.role.archetype)]
-
-    def _width(self, device: str) -> int:
-        return float_bytes(self._settings().dtype, device)
-
-    def _largest_layer(self, shape: ModelDims, whole: bool) -> int | None:
-        """Return the bytes of the embeddings on a GPU, or None for a base that may not be spread."""
-        return None if whole else shape.vocabulary * shape.hidden * self._width("a GPU")
-
-    def _weight_bytes(self, key: BaseKey | None, shape: ModelDims, quantization: Quantization, device: str) -> int:
-        width = self._width(device)
-        return (key and self._measured.get((key, width))) or shape.weight_bytes(quantization, width)
-
-    def fit(
-        self,
-        what: str,
-        key: BaseKey | None,
-        shape: ModelDims,
-        quantization: Quantization,
-        working: MemoryEstimate,
-        *,
-        whole: bool,
-    ) -> Fit:
-        """Say what a lease would need and evict, once admitted. `key` is None for a base that is not downloaded.
-
-        `whole` is for work that needs the base on one device.
-        """
-
-        def weights(device: str) -> int:
-            return self._weight_bytes(key, shape, quantization, device)
-
-        def needed(device: str) -> int:
-            return working(self._width(device)) + (0 if model else weights(device))
-
-        def fit_now() -> Fit:
-            device, victims, refusal = model.device if model else self.devices.roomiest_first()[0].id, [], ""
-            ledgers = [self.devices.ledgers[device]]
-            try:
-                if model:
-                    _require_whole(model, whole)
-                    victims = self._plan_on(model, what, needed(device))()
-                    ledgers = list(model.ledger.shares(model.allocation))
-                else:
-                    placement = self.devices.place(what, needed, self._largest_layer(shape, whole))
-                    device, victims = placement.device, placement.victims
-                    ledgers = [self.devices.ledgers[each] for each in placement.shares]
-            except DoesNotFitError as error:
-                refusal = str(error)
-            sizes = weights(device), working(self._width(device)), needed(device)
-            return describe_fit(device, ledgers, sizes, victims, refusal)
-
-        with self._lock:
-            model = self._models.get(key) if key else None
-            if (now := fit_now()).fits:
-                return now
-            with self._wait_queue.as_if_answered(self._models):
-                return fit_now()
-
-    def fit_workers(self, what: str, each: MemoryEstimate, count: int) -> Fit:
-        """Say what `set_aside` would need and evict."""
-        with self._lock:
-            devices, victims, refusal = [self.devices.roomiest_first()[0].id], list[Allocation](), ""
-            try:
-                devices, victims = self.devices.place_workers(what, lambda on: each(self._width(on)), count)
-            except DoesNotFitError as error:
-                refusal = str(error)
-            ledgers, size = [self.devices.ledgers[on] for on in dict.fromkeys(devices)], each(self._width(devices[0]))
-            return describe_fit(devices[0], ledgers, (0, size * count, size * count), victims, refusal)
 
     # Waiting
 
@@ -204,7 +132,7 @@ class ModelPool:
                 model = self._lease_model(base.key) or self._load_base(base, working, task, purpose, whole)
         try:
             task.check()
-            _require_whole(model, whole)
+            require_whole(model, whole)
             yield model
         finally:
             with self._lock:
@@ -224,10 +152,10 @@ class ModelPool:
         key = base.key
 
         def size(device: str) -> int:
-            return self._weight_bytes(key, base.folder.shape, key.quantization, device)
+            return self._estimator.weight_bytes(key, base.folder.shape, key.quantization, device)
 
         def place() -> Placement:
-            largest_layer = self._largest_layer(base.folder.shape, whole)
+            largest_layer = self._estimator.largest_layer(base.folder.shape, key.quantization, whole)
             return self.devices.place(key.label, lambda on: size(on) + working(self._width(on)), largest_layer)
 
         with self._lock:
@@ -253,7 +181,8 @@ class ModelPool:
         self._loader.release_memory()
         with self._lock:
             model.loaded = weights
-            allocation.bytes = self._measured[key, self._width(device)] = weights.bytes
+            allocation.bytes = weights.bytes
+            self._estimator.remember(key, device, weights.bytes)
             if allocation.shares:
                 allocation.shares = {ledgers[each]: weights.bytes_on(each) / weights.bytes for each in ledgers}
                 parts = ", ".join(f"{format_bytes(each.part(allocation))} on {each.name}" for each in allocation.shares)

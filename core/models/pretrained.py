@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -15,9 +16,11 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
 )
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 
 from ..common.errors import DoesNotFitError, InvalidInputError
 from . import layers, runtime
+from .stored_formats import USE_ORIGINAL, is_bitsandbytes, is_dequantized
 
 _LOADED_AS_TEXT = ("emu3", "llama4", "mllama")
 """Their multimodal classes do not simply wrap a language model."""
@@ -34,8 +37,38 @@ def explaining_failure(model: str) -> Iterator[None]:
             ) from None
         if "dispatched on the CPU or the disk" in str(error):
             raise DoesNotFitError(f"The layers of {model} do not fit in the GPUs together. Use fewer bits.") from None
+        if unknown := re.search(r"model type `(.+?)` but Transformers does not recognize", str(error)):
+            raise InvalidInputError(
+                f"{model} is a {unknown[1]} model, which transformers {transformers.__version__} does not know. "
+                "Update transformers in Greenroom's environment, or choose another base."
+            ) from None
+        if isinstance(error, ImportError):
+            raise InvalidInputError(
+                f"{model} needs a library that is missing: {_first_sentence(error)} "
+                "Install it in Greenroom's environment and restart the engine, or choose another base."
+            ) from error
         first_line = str(error).strip().partition("\n")[0]
         raise InvalidInputError(f"transformers cannot load {model}: {first_line} Choose another base.") from error
+
+
+def _first_sentence(error: Exception) -> str:
+    return " ".join(str(error).split()).partition(". ")[0].rstrip(".")[:300] + "."
+
+
+def require_stored_format(model: str, stored: Mapping[str, Any]) -> None:
+    """Raise unless what is installed can load a checkpoint with this `quantization_config`."""
+    if is_dequantized(stored) or is_bitsandbytes(stored):
+        return
+    if (method := stored.get("quant_method")) not in AUTO_QUANTIZER_MAPPING:
+        # transformers would only warn, and read the codes as if they were weights.
+        kind = f"as {method}" if method else "in a way"
+        raise InvalidInputError(f"{model} is quantized {kind} that transformers cannot read. {USE_ORIGINAL}")
+    try:
+        AutoHfQuantizer.from_config(dict(stored), pre_quantized=True).validate_environment(device_map=None)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise InvalidInputError(
+            f"{model} is quantized as {method}, which cannot be loaded here: {_first_sentence(error)} {USE_ORIGINAL}"
+        ) from error
 
 
 def is_multimodal(config: Any) -> bool:

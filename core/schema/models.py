@@ -18,7 +18,7 @@ SHARED_CACHE = (
 
 class CatalogueModel(Record):
     model: str
-    tier: Tier | None = Field(description="None for the starter models, which are smaller than any tier.")
+    tier: Tier | None = Field(description="None for the starters, which are smaller than any tier, and other families.")
     description: str
     parameters: int
     max_context: int
@@ -50,6 +50,7 @@ class EstimateRequest(ModelRequest):
     quantization: Quantization | None = None
     context_length: int | None = Field(default=None, ge=1, description="Default: 2,048, or the model's if less.")
     batch: int = Field(default=1, ge=1)
+    training: bool = Field(default=False, description="For the smallest LoRA run, on `batch` rows of that length.")
 
 
 class Fit(Record):
@@ -80,6 +81,8 @@ class HubModel(Record):
     model: str
     kind: ModelKind
     parameters: int | None = None
+    active_parameters: int | None = Field(default=None, description="For a mixture: about how many a token uses.")
+    stored_in: Quantization | None = Field(default=None, description="Set if it loads as it is stored, quantized.")
     download_bytes: int | None = Field(default=None, description="None where the Hub's listing does not tell.")
     license: str | None = None
     gated: bool = False
@@ -87,6 +90,7 @@ class HubModel(Record):
     downloaded: bool = False
     chat: Fit | None = Field(default=None, description="For one request of 2,048 tokens.")
     training: Fit | None = Field(default=None, description="For a LoRA, on one row of 2,048 tokens at a time.")
+    exact: bool = Field(default=False, description="Whether both are from its configuration, and not the listing.")
 
 
 class ModelSearch(Record):

@@ -101,7 +101,7 @@ class ArchetypeService:
         )
         self._backends.require(archetype.backends)
         if archetype.runs_here:
-            self._bases.shape(BaseSpec.of(archetype))
+            self._bases.shape(BaseSpec.of(archetype), to_chat=True)
         return archetype
 
     def _insert(self, archetypes: list[Archetype]) -> None:
@@ -142,12 +142,13 @@ class ArchetypeService:
         """Tell whether two models are known to differ, by names and files, as shapes cannot tell fine-tunes apart."""
         try:
             origin = self._bases.identify(origin)
-            found = [self._bases.find(BaseSpec(name, "none")) for name in (origin, model)]
+            found = [self._bases.find(BaseSpec(name, "none"), counted=False) for name in (origin, model)]
         except GreenroomError:
             return False
         if found[0] and found[1]:
             ours, theirs = found[0].folder, found[1].folder
-            return ours.fingerprint != theirs.fingerprint and not (ours.shape.stored_bytes or theirs.shape.stored_bytes)
+            is_quantized = any(one.config.get("quantization_config") for one in (ours, theirs))
+            return ours.fingerprint != theirs.fingerprint and not is_quantized
         return not is_folder(origin) and not is_folder(model) and model_family(origin) != model_family(model)
 
     def edit(self, name: str, changes: ArchetypeChanges) -> Archetype:
@@ -160,7 +161,7 @@ class ArchetypeService:
         # One that was listed already may have gone with its setting, which must not block other changes.
         self._backends.require(set(after.backends) - set(before.backends))
         if after.runs_here and (not before.runs_here or BaseSpec.of(after) != BaseSpec.of(before)):
-            self._bases.shape(BaseSpec.of(after))
+            self._bases.shape(BaseSpec.of(after), to_chat=True)
         with self._model_manager.swap_on_change(name), self._store.database.transaction():
             self._store.archetypes.save(self._store.archetypes.get(name).model_copy(update=given))
         return self._store.archetypes.get(name)

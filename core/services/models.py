@@ -10,11 +10,11 @@ from ..common.units import format_bytes
 from ..models import catalogue, hub_cache
 from ..models.bases import Bases, BaseSpec, is_folder
 from ..models.hub_search import search_hub
-from ..models.memory.estimate import USUAL_CONTEXT, with_unpacking
+from ..models.memory.dims import is_plain
+from ..models.memory.estimate import chat_fit, training_fit
 from ..models.memory.typical import typical_dims
 from ..models.pool import ModelPool
 from ..schema.models import MOST_PAGES, CachedModel, HubModel, ModelCache, ModelSearch, ModelSearchRequest
-from ..schema.recipe import Recipe
 from ..store.in_use import USES_NAMED
 from ..store.store import Store
 
@@ -50,34 +50,27 @@ class ModelLibrary:
         return [one for model, one in (known | _catalogue()).items() if all(word in model.lower() for word in words)]
 
     def _with_fit(self, model: HubModel) -> HubModel:
-        """Add whether it is downloaded and fits, by the best that is known of its shape without a download."""
-        settings, pool, base = self._store.settings.current, self._pool, None
-        bits = settings.model_quantization
+        """Add whether it is downloaded and fits, by the best that is known of its shape without a download or torch."""
+        settings, base = self._store.settings.current, None
+        spec = BaseSpec(model.model, settings.model_quantization)
         with contextlib.suppress(GreenroomError):
-            base = self._bases.find(BaseSpec(model.model, bits))
+            base = self._bases.find(spec, counted=False)
         model.downloaded = base is not None
         if model.kind != "language":
             return model
-        if base:
-            shape = base.folder.shape
+        if base and is_plain(base.folder.config):
+            shape, model.exact = base.folder.shape, True
         elif entry := catalogue.entries().get(model.model):
-            shape = entry.shape
-        elif model.parameters:
-            # Packed weights load as they are stored, which is nearly always in four bits.
-            shape, bits = typical_dims(model.parameters), bits if model.download_bytes else "4bit"
+            shape, model.exact = entry.shape, True
+        elif parameters := model.parameters or (base and base.folder.shape.parameters):
+            shape = typical_dims(parameters, model.active_parameters)
+            spec = spec._replace(quantization=model.stored_in or spec.quantization)
         else:
             return model
-        key, tokens, rank = base.key if base else None, min(USUAL_CONTEXT, shape.context), Recipe().lora_r
-
-        def least_job(width: int) -> int:
-            return shape.job_bytes(rank=rank, tokens=tokens, width=width, checkpointing=True)
-
-        job = with_unpacking(pool, settings, base, shape, bits, least_job)
         model.parameters = model.parameters or shape.parameters
-        model.chat = pool.fit(
-            model.model, key, shape, bits, lambda width: shape.cache_bytes(tokens, width), whole=False
-        )
-        model.training = pool.fit(f"Training {model.model}", key, shape, bits, job, whole=True)
+        model.active_parameters = shape.active_parameters if shape.experts_per_token else None
+        model.chat = chat_fit(self._pool, spec, base, shape)
+        model.training = training_fit(self._pool, settings, spec, base, shape)
         return model
 
     def cache(self) -> ModelCache:
@@ -139,6 +132,6 @@ class ModelLibrary:
 
 def _catalogue() -> dict[str, HubModel]:
     return {
-        model: HubModel(model=model, kind="language", download_bytes=one.shape.weight_bytes("none", 2), gated=one.gated)
+        model: HubModel(model=model, kind="language", download_bytes=one.download_bytes, gated=one.gated)
         for model, one in catalogue.entries().items()
     }

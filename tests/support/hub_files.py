@@ -12,7 +12,8 @@ from tests.support.hub import COMMIT
 
 def model_files(folder, architecture="LlamaForCausalLM"):
     folder.mkdir(parents=True)
-    config = {"architectures": [architecture], "hidden_size": 8, "vocab_size": 16}
+    config = {"architectures": [architecture], "model_type": "llama", "hidden_size": 8, "vocab_size": 16}
+    config |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text("{}")
     save_file({"model.embed_tokens.weight": np.zeros((16, 8), np.float32)}, folder / "model.safetensors")

@@ -26,9 +26,16 @@ class ModelCalls(Calls):
         return self._transport.one(CachedModel, "POST", "/models/remove", {"model": model})
 
     def estimate(
-        self, model: str, *, quantization: Quantization | None = None, context_length: int | None = None, batch: int = 1
+        self,
+        model: str,
+        *,
+        quantization: Quantization | None = None,
+        context_length: int | None = None,
+        batch: int = 1,
+        training: bool = False,
     ) -> Fit:
-        body = {"quantization": quantization, "context_length": context_length, "batch": batch}
+        """Say whether a model fits, to chat or for the smallest LoRA run. Raises if it cannot be a base."""
+        body = {"quantization": quantization, "context_length": context_length, "batch": batch, "training": training}
         model = absolute_model(model, remote=self._transport.remote)
         return self._transport.one(Fit, "POST", "/models/estimate", {"model": model, **body})
 

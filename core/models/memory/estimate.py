@@ -1,11 +1,13 @@
 """Estimate what the catalogue's models, or any other, would take on this machine."""
 
+from functools import partial
 from typing import get_args
 
 from ...common.errors import DoesNotFitError
 from ...common.operation import OperationContext
 from ...hardware.system import has_fast_bf16
 from ...schema.models import Catalogue, CatalogueModel, EstimateRequest, Fit, Quantization
+from ...schema.recipe import Recipe
 from ...schema.settings import Settings
 from .. import catalogue
 from ..architectures import expects_kernels
@@ -30,7 +32,7 @@ def list_catalogue(bases: Bases, pool: ModelPool, settings: Settings) -> Catalog
                 max_context=entry.max_context,
                 gated=entry.gated,
                 downloaded=bases.hub.cached(entry.model) is not None,
-                download_bytes=entry.shape.weight_bytes("none", 2),
+                download_bytes=entry.download_bytes,
                 weight_bytes={bits: entry.shape.weight_bytes(bits, width) for bits in get_args(Quantization)},
             )
             for entry in catalogue.entries().values()
@@ -56,7 +58,10 @@ def with_unpacking(
     quantization: Quantization,
     job: MemoryEstimate,
 ) -> MemoryEstimate:
-    """Add to a job's memory its own copy of the 4-bit layers, on a processor that packs them for serving."""
+    """Add to a job's memory its own copy of the 4-bit layers, on a processor that packs them for serving.
+
+    A mixture's experts are never packed.
+    """
     may_pack = quantization == "4bit" and has_fast_bf16() and settings.dtype in ("auto", "bfloat16")
     # The kernels read the trainer's layout. A base that is not downloaded is not yet known to suit them.
     has_kernels = settings.tuned_path and base is not None and expects_kernels(base.folder.config)
@@ -64,12 +69,34 @@ def with_unpacking(
     return lambda width: job(width) + (shape.quantizable // 2 if packs else 0)
 
 
+def chat_fit(pool: ModelPool, spec: BaseSpec, base: Base | None, shape: ModelDims, batch: int = 1) -> Fit:
+    """Say whether a base fits with `batch` conversations that fill its context length, or the usual one."""
+    tokens, key = spec.context_length or min(USUAL_CONTEXT, shape.context), base.key if base else None
+    working = partial(shape.sequence_bytes, tokens, sequences=batch)
+    return pool.fit(spec.model, key, shape, spec.quantization, working, whole=False)
+
+
+def training_fit(
+    pool: ModelPool, settings: Settings, spec: BaseSpec, base: Base | None, shape: ModelDims, batch: int = 1
+) -> Fit:
+    """Say whether a base fits with the smallest LoRA run on `batch` such rows at a time."""
+    tokens, key = spec.context_length or min(USUAL_CONTEXT, shape.context), base.key if base else None
+
+    def least_job(width: int) -> int:
+        return shape.job_bytes(rank=Recipe().lora_r, tokens=tokens * batch, width=width, checkpointing=True)
+
+    job = with_unpacking(pool, settings, base, shape, spec.quantization, least_job)
+    return pool.fit(f"Training {spec.model}", key, shape, spec.quantization, job, whole=True)
+
+
 def estimate(bases: Bases, pool: ModelPool, settings: Settings, request: EstimateRequest) -> Fit:
+    """Estimate from a model's own configuration, or raise with why it cannot be a base."""
     quantization = request.quantization or settings.model_quantization
     spec = BaseSpec(bases.identify(request.model), quantization, context_length=request.context_length)
-    shape = bases.shape(spec)
-    tokens = (request.context_length or min(USUAL_CONTEXT, shape.context)) * request.batch
-    return fit(bases, pool, spec.model, spec, lambda width: shape.cache_bytes(tokens, width))
+    shape, base = bases.shape(spec, to_chat=True), bases.find(spec)
+    if request.training:
+        return training_fit(pool, settings, spec, base, shape, request.batch)
+    return chat_fit(pool, spec, base, shape, request.batch)
 
 
 def obtain(bases: Bases, pool: ModelPool, spec: BaseSpec, task: OperationContext) -> Base:

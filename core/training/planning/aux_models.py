@@ -42,7 +42,9 @@ def aux_model_bytes(services: TrainingServices, specs: Iterable[BaseSpec], host:
     others = {spec[:2]: spec for spec in specs if not host or spec[:2] != host[:2]}
     alone = len(services.pool.devices.roomiest_first()) == 1
     shapes = [(services.bases.shape(spec), spec.quantization) for spec in others.values() if alone]
-    return lambda width: sum(s.weight_bytes(bits, width) + s.cache_bytes(_CACHED_TOKENS, width) for s, bits in shapes)
+    return lambda width: sum(
+        shape.weight_bytes(bits, width) + shape.sequence_bytes(_CACHED_TOKENS, width) for shape, bits in shapes
+    )
 
 
 def _counts(plan: StagePlan) -> tuple[int, int]:

@@ -77,7 +77,7 @@ class StageMemory:
         return adapter_bytes(self.shape, self.recipe.lora_r, width)
 
     def chat_bytes(self, width: int) -> int:
-        return self.shape.cache_bytes(_CHAT_TOKENS, width) + _ENGINE_BYTES
+        return self.shape.sequence_bytes(_CHAT_TOKENS, width) + _ENGINE_BYTES
 
     @property
     def _plays_here(self) -> bool:
@@ -90,8 +90,8 @@ class StageMemory:
         return self._plays_here and not recipe.pulls and recipe.sync_style == "fixed" and not recipe.scheduled_lag
 
     def rollout_bytes(self, rollouts: int, width: int) -> int:
-        tokens = rollouts * (self.longest + self.completion) + (self.teacher.extra if self.teacher else 0)
-        return self.shape.cache_bytes(tokens, width) if self._plays_here else 0
+        own = self.shape.sequence_bytes(self.longest + self.completion, width, rollouts)
+        return own + self.shape.cache_bytes(self.teacher.extra if self.teacher else 0, width) if self._plays_here else 0
 
     def with_rollouts(self, job: MemoryEstimate, *, on_cuda_path: bool = False) -> MemoryEstimate:
         """Add room for a group's KV cache, which the inference engine reserves itself."""

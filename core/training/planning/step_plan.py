@@ -69,8 +69,7 @@ def adapter_bytes(shape: ModelDims, rank: int, width: int) -> int:
     A weight has a float32 value, gradient and two moments. In the base's precision it has a value, a gradient, and
     the inference engine's copy.
     """
-    sides = 7 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 3 * shape.intermediate
-    return rank * shape.layers * sides * (16 + 3 * width)
+    return rank * shape.lora_weights * (16 + 3 * width)
 
 
 def step_plans(

@@ -54,11 +54,12 @@ def test_the_event_stream_opens_with_the_status_and_carries_changes(client, tiny
     assert {"changed", "activity"} <= set(kinds)
 
 
-def test_clients_that_race_share_one_engine_which_answers_before_it_has_torch(home):
+def test_clients_that_race_share_one_engine_which_answers_before_it_has_torch(home, tiny_base):
     with ThreadPoolExecutor(4) as threads:
         clients = list(threads.map(lambda _: Client.connect(home), range(4)))
     (pid,) = {client.info().pid for client in clients}
-    clients[0].status(), clients[0].catalogue()
+    clients[0].add_archetype("plain", base=tiny_base), clients[0].add_archetype("listed", base="openai/gpt-oss-20b")
+    clients[0].status(), clients[0].catalogue(), clients[0].search_models("")
     assert not any("libtorch" in mapping.path for mapping in psutil.Process(pid).memory_maps())
     assert address(home).keys() == {"url", "token", "pid"}
     assert os.name != "posix" or (home / "engine.json").stat().st_mode & 0o777 == 0o600

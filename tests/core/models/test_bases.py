@@ -91,7 +91,7 @@ def test_missing_weights_are_not_filled_with_random_ones(driver, copy):
     assert driver.engine.monitor.status().bases == []
 
 
-def test_a_models_own_code_runs_only_once_it_is_trusted(driver, copy, tmp_path, monkeypatch):
+def test_a_models_own_code_runs_only_once_it_is_trusted(hub_server, driver, copy, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     witness = tmp_path / "ran"
     (copy / "own.py").write_text(
@@ -102,13 +102,19 @@ def test_a_models_own_code_runs_only_once_it_is_trusted(driver, copy, tmp_path, 
     config = json.loads((copy / "config.json").read_text())
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (copy / "config.json").write_text(json.dumps(config))
-    driver.add("a", copy)
+    hub_server.models["maker/own"] = copy
+    for base in (copy, "maker/own"):
+        with pytest.raises(InvalidInputError, match="trusted_models"):
+            driver.add("a", base)
+    assert not witness.exists()
+    driver.set(trusted_models=[str(copy), "maker/own"])
+    driver.add("far", "maker/own"), driver.add("a", copy)
+    assert witness.exists() and "model.safetensors" not in hub_server.fetched
+    driver.set(trusted_models=[])
     with pytest.raises(InvalidInputError, match="trusted_models"):
         driver.load("a")
-    assert not witness.exists()
     driver.set(trusted_models=[str(copy)])
     assert driver.chat("a").tokens > 0
-    assert witness.exists()
 
 
 @pytest.mark.parametrize(

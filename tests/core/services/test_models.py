@@ -83,6 +83,25 @@ def test_a_count_of_parameters_gives_about_the_real_size(model):
     assert typical_dims(real.parameters).weight_bytes("4bit", 2) == pytest.approx(real.weight_bytes("4bit", 2), rel=0.1)
 
 
+@pytest.mark.parametrize("bits", ["none", "8bit", "4bit"])
+def test_a_listing_gives_about_the_real_size_of_a_mixture_and_of_fp8_and_mxfp4(hub_server, search, engine, bits):
+    engine.store.settings.update({"model_quantization": bits, "dtype": "bfloat16"})
+    counts = {
+        "openai/gpt-oss-20b": ({"BF16": 1_804_459_584, "U8": 19_110_297_600}, ["gpt_oss", "8-bit", "mxfp4"]),
+        "Qwen/Qwen3.6-35B-A3B": ({"BF16": 35_951_822_704}, ["qwen3_5_moe"]),
+        "mistralai/Ministral-3-8B-Instruct-2512": ({"BF16": 1_502_496_768, "F8_E4M3": 7_415_529_472}, ["fp8"]),
+    }
+    hub_server.listing = [
+        listed(f"{model}-tuned", tags=tags, safetensors={"parameters": weights, "total": sum(weights.values())})
+        for model, (weights, tags) in counts.items()
+    ]
+    for model, found in zip(counts, search("tuned").models, strict=True):
+        real = catalogue.entries()[model]
+        assert found.chat.weight_bytes == pytest.approx(real.shape.weight_bytes(bits, 2), rel=0.12)
+        assert found.download_bytes == pytest.approx(real.download_bytes, rel=0.01)
+        assert (bool(found.active_parameters), found.exact) == (bool(real.shape.experts), False)
+
+
 @pytest.mark.parametrize(
     ("status", "kind", "words"),
     [(401, InvalidInputError, "hf auth login"), (403, ForbiddenError, "permissions"), (429, BusyError, "in 4 min")],
@@ -103,7 +122,7 @@ def test_a_rate_limited_download_says_so(hub_server, engine):
 def test_no_text_gives_the_catalogue_and_asks_nobody(hub_server, search):
     found = search(" ")
     assert [one.model for one in found.models] == list(catalogue.entries())
-    assert all(one.chat and one.training and one.parameters for one in found.models)
+    assert all(one.chat and one.training and one.parameters and one.exact for one in found.models)
     assert hub_server.requests == []
 
 
