@@ -6,7 +6,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QFileDialog, QWidget
 
 from greenroom.core.client import CatalogueModel, Client, Fit
-from greenroom.core.common.units import format_bytes
+from greenroom.core.common.units import format_bytes, format_count
 from greenroom.core.schema.models import Quantization
 
 from ..context import Context
@@ -17,9 +17,16 @@ from .form import captioned
 from .layout import column, frame, row
 from .notices import JobStarter, Notice
 
+_STARTERS_BELOW = 10**9
+
 
 def availability(model: CatalogueModel) -> str:
     return "downloaded" if model.downloaded else f"{format_bytes(model.download_bytes)} download"
+
+
+def _standing(model: CatalogueModel) -> str | None:
+    """Return a model's tier, or else how large it is."""
+    return model.tier or ("starter" if model.parameters < _STARTERS_BELOW else format_count(model.parameters))
 
 
 class ModelPicker(QWidget):
@@ -94,9 +101,11 @@ class ModelPicker(QWidget):
             suggested = (
                 "suggested" if self._advises and catalogue and model.model == catalogue.suggestion.model else None
             )
-            label = joined(model_name(model.model), model.tier or "starter", availability(model), suggested)
+            label = joined(model_name(model.model), _standing(model), availability(model), suggested)
             options.append((label, model.model))
         self._models.offer([*options, ("Another Hub id or a folder…", "")])
+        # So that the last choice is not hidden below the others.
+        self._models.setMaxVisibleItems(self._models.count())
         # What was set before the catalogue arrived may turn out to be in it.
         self._models.choose(self.model)
 

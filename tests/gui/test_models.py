@@ -1,6 +1,7 @@
 """The Models page and the publish dialog, with an engine of their own on a stand-in for the Hub."""
 
 import contextlib
+import json
 import os
 
 from greenroom.core.common.home import Home
@@ -70,6 +71,24 @@ def test_a_model_is_found_downloaded_deleted_and_made_a_base(hub_server, home, o
     user.sees("The Hub cannot be reached")
     pick(user, found, "Qwen/Qwen3-8B")
     assert not user.window.errors.text
+
+
+def test_a_selected_result_is_judged_by_its_own_config(hub_server, home, open_window, tmp_path):
+    hub_server.listing = [listed(f"maker/{name}", 10**6) for name in ("vast", "sorter")]
+    hub_server.models["maker/sorter"] = model_files(tmp_path / "sorter", "LlamaForSequenceClassification")
+    config = (hub_server.models.setdefault("maker/vast", model_files(tmp_path / "vast"))) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 10**12}))
+    user = open_window()
+    found = user.go("Models").search.table
+    user.type("Search the Hub", "maker")
+    user.click("Search")
+    user.wait(lambda: [row[4:] for row in cells(found)] == [["Fits", "Fits"]] * 2)
+    pick(user, found, "maker/vast")
+    user.wait(lambda: cells(found)[0][4:] == ["No room", "No room"])
+    pick(user, found, "maker/sorter")
+    user.sees("which cannot chat")
+    assert "Fits" not in cells(found)[1]
+    assert not (tmp_path / "cache").exists() or not any((tmp_path / "cache").iterdir())
 
 
 def test_a_version_is_published_once_its_card_has_been_shown(hub_server, home, open_window):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from greenroom.core.client import Client, Fit, HubModel, ModelCache, ModelSearch
+from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.common.units import format_bytes, format_count
 
 from ...context import Context
@@ -19,6 +20,7 @@ from ..archetypes.page import NewOnBase
 
 _NOT_A_BASE = {"embedding": "Embedding", "other": "Not a base"}
 _LICENCE_LETTERS = 12
+_ROUGH = "That is from its number of parameters. Select it for an estimate from its configuration."
 
 
 def _fit_column(title: str, fit_of: Callable[[HubModel], Fit | None]) -> Column[HubModel]:
@@ -27,12 +29,29 @@ def _fit_column(title: str, fit_of: Callable[[HubModel], Fit | None]) -> Column[
             return _NOT_A_BASE.get(model.kind, DASH), "muted"
         return ("Fits", "accent") if fit.fits else ("No room", "danger")
 
+    def reason(model: HubModel) -> str:
+        fit = fit_of(model)
+        return "" if fit is None else fit.reason if model.exact else f"{fit.reason} {_ROUGH}"
+
     return Column(
         title,
         lambda model: verdict(model)[0],
         tone=lambda model: verdict(model)[1],
-        tip=lambda model: fit.reason if (fit := fit_of(model)) else "",
+        tip=reason,
     )
+
+
+def _exact_fits(client: Client, model: str) -> tuple[Fit | None, Fit | None, str | None]:
+    """Return whether a model fits to chat and to train, or else why it cannot be a base."""
+    try:
+        return client.estimate(model), client.estimate(model, training=True), None
+    except InvalidInputError as refusal:
+        return None, None, str(refusal)
+
+
+def _active(model: HubModel) -> str:
+    used = format_count(model.active_parameters)
+    return f"A mixture of experts: a token uses about {used}" if model.active_parameters else ""
 
 
 def _terms(model: HubModel) -> str:
@@ -57,6 +76,9 @@ class SearchCard(Card):
         self._title, self._remark = Label("Catalogue", "heading"), Line(kind="small")
         self.table = RecordTable("Models", self._columns(), lambda model: model.model)
         self.table.picked.connect(self._enable)
+        self.table.picked.connect(self._examine)
+        self._examined: HubModel | None = None
+        self._refusal = Notice(dismissable=False)
         self.notice = Notice()
         self._job = JobStarter(context.bridge, self.notice, self._enable, PATIENCE_MS)
         self._downloads = DownloadList(context, self.notice)
@@ -68,7 +90,7 @@ class SearchCard(Card):
         self.create_button = Button("New archetype", self._create, icon="plus", kind="primary")
         heading = row(self._title, (self.field, 1), self._go, gap=PAD)
         foot = row((self._remark, 1), self._paging, self._download, self.create_button)
-        parts = (heading, self.notice, self._job, (self.table, 1), self._downloads, foot)
+        parts = (heading, self.notice, self._job, (self.table, 1), self._refusal, self._downloads, foot)
         self.setLayout(column(*parts, margin=(PAD, 10, PAD, 10)))
         store = context.store
         # The Hub is asked only when the user searches.
@@ -79,7 +101,9 @@ class SearchCard(Card):
         return [
             Column("Model", lambda m: m.model, tone=lambda m: "muted" if m.kind == "other" else None, wide=True),
             Column("Licence", _terms, tone=lambda m: "warning" if m.gated else None, tip=_terms_in_full),
-            Column("Parameters", lambda m: format_count(m.parameters) or DASH, figure=lambda m: m.parameters),
+            Column(
+                "Parameters", lambda m: format_count(m.parameters) or DASH, figure=lambda m: m.parameters, tip=_active
+            ),
             Column("Size", self._size, figure=lambda m: m.download_bytes),
             _fit_column("Chat", lambda m: m.chat),
             _fit_column("Training", lambda m: m.training),
@@ -134,6 +158,31 @@ class SearchCard(Card):
         self._remark.setText(joined("Most downloaded first" if found.text else None, f"Fit on {machine}: {bits}"))
         self._page.setText(f"Page {found.page}")
         self._enable()
+        self._examine()
+
+    def _examine(self) -> None:
+        """Replace the selected result's rough verdicts with those from its configuration."""
+        model, bridge = self.table.selected, self._context.bridge
+        if model is self._examined:
+            return
+        self._examined = model
+        self._refusal.hide()
+        bridge.forget(self._refusal)
+        if model is None or model.exact or model.kind != "language":
+            return
+
+        def examined(found: tuple[Fit | None, Fit | None, str | None]) -> None:
+            chat, training, refusal = found
+            self._refusal.say(refusal, "warning")
+            # A gated model is refused only until its terms are accepted.
+            if not (refusal and model.gated):
+                model.chat, model.training, model.exact = chat, training, not refusal
+                self._draw()
+
+        def failed(error: str) -> None:
+            self._refusal.say(error, "warning")
+
+        bridge.call(partial(_exact_fits, model=model.model), examined, failed, key=self._refusal)
 
     def _draw(self) -> None:
         self._downloads.draw()
