@@ -66,7 +66,7 @@ def _restore(backup: BackupFile, home: Home, on_progress: OnProgress | None, can
             aside = _exchange(home.root, unpacked)
     finally:
         shutil.rmtree(unpacked, ignore_errors=True)
-    for path in home.root.glob("versions/*/*/*"):
+    for path in filter(Path.is_file, home.root.glob("versions/*/*/**/*")):
         with contextlib.suppress(OSError):
             path.chmod(0o444)
     facts = dict(backup.manifest) | {"warnings": warnings}

@@ -15,6 +15,7 @@ from greenroom.core.common.errors import DamagedError
 from greenroom.core.common.home import Home
 from greenroom.core.schema.backups import MANIFEST
 from greenroom.core.services.backups import BackupSnapshot
+from greenroom.core.store.tables.versions import BEFORE_REFIT
 from tests.support.driver import EngineDriver
 from tests.support.runs import at_step, weights_of
 
@@ -93,3 +94,13 @@ def test_a_damaged_database_makes_no_backup(store):
         file.write(b"\xff" * 4096)
     with pytest.raises(DamagedError, match="Restore an earlier backup"):
         archive_of(store)
+
+
+def test_a_restored_versions_files_are_read_only_and_its_folders_can_be_entered(driver, three_adapters, tmp_path):
+    store, version = driver.engine.store, driver.add("a", adapter=three_adapters[0]).versions[0]
+    shutil.copytree(three_adapters[1], store.versions.folder(version) / BEFORE_REFIT)
+    with store.staging.folder() as folder:
+        (tmp_path / "b.zip").write_bytes(b"".join(BackupSnapshot(store, folder).chunks()))
+    restore(tmp_path / "b.zip", tmp_path / "other")
+    inner = tmp_path / "other" / "versions" / "a" / version.version / BEFORE_REFIT
+    assert inner.stat().st_mode & 0o100 and {file.stat().st_mode & 0o777 for file in inner.iterdir()} == {0o444}
