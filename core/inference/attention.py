@@ -1,19 +1,17 @@
 """Paged attention in torch's own operations, for `LlamaModel` and for transformers' own layers."""
 
+from array import array
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AttentionInterface
 
 from ..kernels import BLOCK_SIZE, reference
 from .device import ComputeDevice
 from .forward_batch import ForwardBatch
 from .kv_cache import DenseKVCache, flat_block_tables
 
-NAME = "greenroom_paged"
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 _MAX_GATHERED = 32768
 """Tokens whose keys are copied out of the cache for one call."""
 
@@ -32,14 +30,14 @@ class _Group(NamedTuple):
 class PagedAttention:
     """One step's attention, for all layers."""
 
-    def __init__(self, batch: ForwardBatch, cache: DenseKVCache, device: ComputeDevice) -> None:
+    def __init__(
+        self, batch: ForwardBatch, tables: list["array[int]"], cache: DenseKVCache, device: ComputeDevice
+    ) -> None:
         self._batch, self._cache, self._device = batch, cache, device
-        self._blocks, self._tables = flat_block_tables(batch)
+        self._blocks, self._tables = flat_block_tables(tables)
         self._positions, self._bounds = np.array(batch.positions), np.array(batch.cu_seqlens)
         self._slot_mapping = device.upload(self._slots(self._tables.repeat(np.diff(self._bounds)), self._positions))
         self._groups: dict[tuple[int | None, torch.device], list[_Group]] = {}
-        self.windows: dict[Hashable, int | None] = {}
-        """The sliding window of each layer that has attended."""
 
     def _slots(self, tables: Any, positions: Any) -> Any:
         return self._blocks[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
@@ -77,39 +75,22 @@ class PagedAttention:
         value: torch.Tensor,
         scale: float,
         window: int | None = None,
+        sinks: torch.Tensor | None = None,
+        *,
+        writes: bool = True,
     ) -> torch.Tensor:
         """Write the keys and values to the cache, and attend. All are [tokens, heads, size], as the result is."""
         keys, values = self._cache.of(layer, key, value)
-        written = self._slot_mapping.to(key.device)
-        keys.index_copy_(0, written, key)
-        values.index_copy_(0, written, value)
-        self.windows[layer] = window
+        if writes:
+            written = self._slot_mapping.to(key.device)
+            keys.index_copy_(0, written, key)
+            values.index_copy_(0, written, value)
         if (plan := (window, key.device)) not in self._groups:
             self._groups[plan] = [self._group(members, *plan) for members in self._members(window)]
         output = query.new_empty(*query.shape[:2], value.shape[2])
         for rows, slots, visible in self._groups[plan]:
             parts = ((query, rows), (keys, slots), (values, slots))
             queries, *cached = (tensor.index_select(0, at.flatten()).unflatten(0, at.shape) for tensor, at in parts)
-            attended = reference.attention(queries, cached[0], cached[1], visible, scale)
+            attended = reference.attention(queries, cached[0], cached[1], visible, scale, sinks)
             output.index_copy_(0, rows.flatten(), attended.flatten(0, 1))
         return output
-
-
-def refuse_unsupported(options: dict[str, Any]) -> None:
-    for option in _UNSUPPORTED:
-        if options.get(option) is not None:
-            raise ValueError(f"its attention uses {option}")
-
-
-def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: Any = None, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """Attend for one of transformers' layers, which was given the flat batch as one row."""
-    refuse_unsupported(options)
-    step: PagedAttention = options["greenroom_attention"]
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return step.attend(module, query, key, value, scale, options.get("sliding_window"))[None], None
-
-
-AttentionInterface.register(NAME, _attention)

@@ -4,16 +4,22 @@ import hashlib
 import heapq
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from ..kernels import BLOCK_SIZE
 from .sequence import BlockHash, Sequence
+
+Moves = list[tuple[int, int]]
+"""The (from, to) copies of blocks that the cache must make."""
+ABSENT = -1
+"""In a table, a block that is no longer needed."""
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def _hashes(sequence: Sequence, count: int) -> list[BlockHash]:
+def block_hashes(sequence: Sequence, count: int) -> list[BlockHash]:
     """Return the hashes of the sequence's first `count` blocks, or of more."""
     hashes = sequence.block_hashes
     for start in range(len(hashes) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
@@ -25,9 +31,13 @@ def _hashes(sequence: Sequence, count: int) -> list[BlockHash]:
 class BlockManager:
     """Blocks are numbered from 0 up to the capacity. Each is used, cached (unused, but still findable) or empty."""
 
+    grows = True
+    """Whether a running sequence goes on taking blocks."""
+
     def __init__(self) -> None:
         self._references: list[int] = []
-        self._holders: dict[Sequence, None] = {}
+        self._published: dict[Sequence, int] = {}
+        """For each sequence that has been admitted, how many of its blocks others can find."""
         # A heap: low numbers go first, so that shrinking has little to move.
         self._empty: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -46,53 +56,66 @@ class BlockManager:
     def num_used(self) -> int:
         return len(self._references) - len(self._empty) - len(self._cached)
 
-    def match(self, sequence: Sequence) -> list[int]:
-        """Find the blocks of the longest known prefix. It leaves out the last token, whose logits are needed."""
-        count, found = (len(sequence.tokens) - 1) // BLOCK_SIZE, []
-        for key in _hashes(sequence, count)[:count]:
-            if key not in self._block_of:
-                break
-            found.append(self._block_of[key])
-        return found
+    @staticmethod
+    def table(sequence: Sequence) -> "array[int]":
+        return sequence.block_table
 
-    def num_to_admit(self, sequence: Sequence) -> int:
-        """Count the blocks that admitting a sequence would add to those in use."""
-        return blocks_for(len(sequence.tokens)) - sum(self._references[block] > 0 for block in self.match(sequence))
+    def match(self, sequence: Sequence, most: int | None = None) -> int:
+        """Count the blocks of the longest known prefix. It leaves out the last token, whose logits are needed."""
+        most = (len(sequence.tokens) - 1) // BLOCK_SIZE if most is None else most
+        return self._longest(block_hashes(sequence, most)[:most])
 
-    def admit(self, sequence: Sequence) -> None:
-        """Give a sequence blocks for all its tokens, beginning with those that are already computed."""
-        sequence.block_table = array("q", self.match(sequence))
-        for block in sequence.block_table:
+    def _longest(self, hashes: list[BlockHash]) -> int:
+        return next((number for number, key in enumerate(hashes) if key not in self._block_of), len(hashes))
+
+    def _first_needed(self, position: int) -> int:
+        """Return the number of the first block that the token at this position depends on."""
+        return 0
+
+    def admit(self, sequence: Sequence, count: int) -> None:
+        """Begin a sequence's table with the blocks of a prefix that `match` has found."""
+        first = self._first_needed(BLOCK_SIZE * count)
+        found = [self._block_of[key] for key in sequence.block_hashes[first:count]]
+        for block in found:
             self._references[block] += 1
             self._cached.pop(block, None)
-        sequence.num_published_blocks = len(sequence.block_table)
-        sequence.num_computed_tokens = BLOCK_SIZE * len(sequence.block_table)
-        self._holders[sequence] = None
-        while len(sequence.block_table) < blocks_for(len(sequence.tokens)):
-            self.extend(sequence)
+        self.table(sequence).extend([ABSENT] * first + found)
+        self._published[sequence] = count
 
-    def extend(self, sequence: Sequence) -> None:
-        """Give a sequence one more block: an empty one, or else the cached one that was used longest ago."""
+    def num_missing(self, sequence: Sequence) -> int:
+        """Count the blocks that a sequence needs before its next step."""
+        return blocks_for(sequence.num_tokens) - len(sequence.block_table)
+
+    def lacking(self, running: Iterable[Sequence]) -> list[Sequence]:
+        """Return the sequences that need more blocks before their next step."""
+        return [each for each in running if BLOCK_SIZE * len(each.block_table) < each.num_tokens < each.limit]
+
+    def extend(self, sequence: Sequence) -> Moves:
+        """Give a sequence its missing blocks."""
+        self.table(sequence).extend([self._take() for _ in range(self.num_missing(sequence))])
+        return []
+
+    def _take(self) -> int:
+        """Take an empty block, or else the cached one that was used longest ago."""
         if not self._empty:
             self.trim(len(self._cached) - 1)
         block = heapq.heappop(self._empty)
         self._references[block] = 1
-        sequence.block_table.append(block)
+        return block
+
+    def _name(self, block: int, key: BlockHash) -> None:
+        if self._block_of.setdefault(key, block) == block:
+            self._hash_of[block] = key
 
     def publish(self, sequence: Sequence) -> None:
         """Let others find the sequence's full blocks."""
         count = min(sequence.num_computed_tokens, len(sequence.tokens)) // BLOCK_SIZE
-        for number in range(sequence.num_published_blocks, count):
-            key, block = _hashes(sequence, count)[number], sequence.block_table[number]
-            if self._block_of.setdefault(key, block) == block:
-                self._hash_of[block] = key
-            sequence.num_published_blocks = number + 1
+        for number in range(self._published[sequence], count):
+            self._name(self.table(sequence)[number], block_hashes(sequence, count)[number])
+            self._published[sequence] = number + 1
 
-    def free(self, sequence: Sequence) -> None:
-        """Take a sequence's blocks back. Those that were published stay cached."""
-        del self._holders[sequence]
-        # A text's end is evicted before its start, without which it could not be found.
-        for block in reversed(sequence.block_table):
+    def _release(self, blocks: Iterable[int]) -> None:
+        for block in (block for block in blocks if block != ABSENT):
             self._references[block] -= 1
             if self._references[block]:
                 continue
@@ -100,8 +123,13 @@ class BlockManager:
                 self._cached[block] = None
             else:
                 heapq.heappush(self._empty, block)
-        sequence.block_table = array("q")
-        sequence.num_computed_tokens = sequence.num_published_blocks = 0
+
+    def free(self, sequence: Sequence) -> None:
+        """Take a sequence's blocks back, if it has any. Those that were published stay cached."""
+        self._published.pop(sequence, None)
+        # A text's end is evicted before its start, without which it could not be found.
+        self._release(reversed(table := self.table(sequence)))
+        del table[:]
 
     def _evict(self, block: int) -> None:
         del self._cached[block], self._block_of[self._hash_of.pop(block)]
@@ -117,8 +145,8 @@ class BlockManager:
         for block in [block for block in self._cached if self._hash_of[block][0] == weights_digest]:
             self._evict(block)
 
-    def resize(self, capacity: int) -> list[tuple[int, int]]:
-        """Change the capacity, to no less than is used. Returns the (from, to) copies that the cache must make."""
+    def resize(self, capacity: int) -> Moves:
+        """Change the capacity, to no less than is used."""
         if capacity >= self.capacity:
             self._empty += range(self.capacity, capacity)
             self._references += [0] * (capacity - self.capacity)
@@ -132,8 +160,8 @@ class BlockManager:
                 self._hash_of[new], self._block_of[key] = key, new
         if moved:
             self._cached = OrderedDict.fromkeys(moved.get(block, block) for block in self._cached)
-            for sequence in self._holders:
-                sequence.block_table = array("q", (moved.get(block, block) for block in sequence.block_table))
+            for table in map(self.table, self._published):
+                table[:] = array("q", [moved.get(block, block) for block in table])
         self._empty = sorted(block for block in self._empty if block < capacity)
         del self._references[capacity:]
         return list(moved.items())

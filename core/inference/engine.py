@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from ..common.errors import GreenroomError, InvalidInputError, UnavailableError, explain
 from ..models import runtime
 from .forward_batch import ForwardBatch
-from .kv_pool import Allowance, KVPool, out_of_memory
+from .kv_pool import Allowance, CacheGroup, KVPool, out_of_memory
 from .runners.base import ModelRunner
 from .runners.select import RunnerSelection
 from .sampler import Samples
@@ -143,7 +144,7 @@ class LLMEngine:
         self._cores: dict[str, EngineCore] = {}
         self._changed = threading.Condition()
         self._inbox: list[Sequence] = []
-        self._reclaims: list[tuple[str, threading.Event]] = []
+        self._reclaims: list[tuple[KVPool, threading.Event]] = []
         self._closed = False
         self._busy_until = 0.0
         self._thread = threading.Thread(target=self._run, name="inference", daemon=True)
@@ -217,8 +218,8 @@ class LLMEngine:
                 # All wait for another base's memory, and a spinning thread would slow its replies.
                 self._changed.wait(_STALL_SECONDS)
             inbox, self._inbox, reclaims, self._reclaims, closed = self._inbox, [], self._reclaims, [], self._closed
-        for kind, done in reclaims:
-            self._guarded(self._cores[kind].scheduler.pool.release_spare)
+        for pool, done in reclaims:
+            self._guarded(pool.release_spare)
             done.set()
         for sequence in inbox:
             try:
@@ -234,11 +235,11 @@ class LLMEngine:
     def _core(self, kind: str) -> EngineCore:
         if kind not in self._cores:
             runner, resources = self._selection.runner(kind), self._resources
+            groups = runner.cache_groups(resources.block_bytes)
             # What a prompt cache holds depends on what came before, and with it an isolated sequence's rounding.
-            prefix_cache_bytes = resources.prefix_cache_bytes if kind == RunnerSelection.MAIN else lambda: 0
-            allowance = resources.allowance(lambda: self._reclaim(kind))
+            share = 1 / len(groups) if kind == RunnerSelection.MAIN else 0
             scheduler = Scheduler(
-                KVPool(runner.cache, resources.block_bytes, allowance, prefix_cache_bytes),
+                [self._pool(kind, number, group, share) for number, group in enumerate(groups)],
                 runner.limits,
                 resources.max_batch_size,
                 runner.overhead,
@@ -250,15 +251,21 @@ class LLMEngine:
             self._cores[kind] = EngineCore(runner, scheduler, self._on_error)
         return self._cores[kind]
 
-    def _reclaim(self, kind: str) -> None:
+    def _pool(self, kind: str, number: int, group: CacheGroup, share: float) -> KVPool:
+        """Open a pool on the ledger, with this share of the prompt cache."""
+        allowance = self._resources.allowance(partial(self._reclaim, kind, number))
+        limit = self._resources.prefix_cache_bytes
+        return KVPool(group.cache, group.block_bytes, allowance, lambda: int(share * limit()), group.blocks)
+
+    def _reclaim(self, kind: str, number: int) -> None:
         """Free a pool's spare memory between two steps, and wait for that."""
         if threading.current_thread() is self._thread:
-            self._cores[kind].scheduler.pool.release_spare()
+            self._cores[kind].scheduler.kv.pools[number].release_spare()
             return
         with self._changed:
             if self._closed:
                 return
-            self._reclaims.append((kind, done := threading.Event()))
+            self._reclaims.append((self._cores[kind].scheduler.kv.pools[number], done := threading.Event()))
             self._changed.notify()
         # Not for ever: two engines could each be waiting for the other's.
         done.wait(_RECLAIM_SECONDS)

@@ -28,6 +28,10 @@ _DIED = "the engine died during its trial"
 _LOCK_POLL_SECONDS = 0.1
 
 
+class UnsuitedError(Exception):
+    """Raised deep inside a trial, to give the reason that a path does not suit a model."""
+
+
 def _folder() -> Path:
     # Not in a home: it is about the card, and a training worker has no home of its own.
     return platformdirs.user_cache_path("greenroom", appauthor=False) / "failed-trials"
@@ -82,6 +86,8 @@ def attempt(trial: Trial[T], *stops: type[Exception], record: Callable[[str], No
     """Run a trial, taking an error as its reason. Raises if it is cancelled, ends in `stops`, or spoils the device."""
     try:
         result = trial()
+    except UnsuitedError as error:
+        result = str(error)
     except Exception as error:
         if isinstance(error, (CancelledError, *stops)) or runtime.is_out_of_memory(error):
             raise

@@ -1,5 +1,6 @@
 """The memory behind a KV pool's blocks."""
 
+from array import array
 from collections.abc import Hashable
 
 import numpy as np
@@ -9,16 +10,15 @@ from numpy.typing import NDArray
 from ..common.units import MB
 from ..kernels import BLOCK_SIZE
 from .device import ComputeDevice
-from .forward_batch import ForwardBatch
 from .sequence import Sequence
 
 _MAX_SEGMENT_BYTES = 256 * MB
 
 
-def flat_block_tables(batch: ForwardBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return all the batch's block numbers, one sequence after another, and where each sequence's begin."""
-    lengths = np.fromiter(map(len, batch.block_tables), np.int64, len(batch.block_tables))
-    return np.frombuffer(b"".join(batch.block_tables), np.int64), lengths.cumsum() - lengths
+def flat_block_tables(tables: list["array[int]"]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return all the tables' block numbers, one after another, and where each table's begin."""
+    lengths = np.fromiter(map(len, tables), np.int64, len(tables))
+    return np.frombuffer(b"".join(tables), np.int64), lengths.cumsum() - lengths
 
 
 class SegmentedKVCache:
@@ -52,13 +52,13 @@ class SegmentedKVCache:
         finally:
             self._index()
 
-    def _block(self, number: int) -> torch.Tensor:
+    def block(self, number: int) -> torch.Tensor:
         segment = int(self._starts.searchsorted(number, side="right")) - 1
         return self._segments[segment][number - int(self._starts[segment])]
 
     def copy(self, moves: list[tuple[int, int]]) -> None:
         for source, target in moves:
-            self._block(target).copy_(self._block(source))
+            self.block(target).copy_(self.block(source))
 
     def release(self, sequence: Sequence) -> None:
         """Nothing is kept outside the blocks."""
@@ -69,20 +69,21 @@ class DenseKVCache:
 
     is_paged = True
 
-    def __init__(self, device: ComputeDevice) -> None:
-        self._device = device
+    def __init__(self, device: ComputeDevice, block_size: int = BLOCK_SIZE) -> None:
+        """With blocks of one slot, it holds a recurrent layer's two tensors in place of keys and values."""
+        self._device, self._block_size = device, block_size
         self._capacity = 0
         self._layers: dict[Hashable, list[torch.Tensor]] = {}
 
     def of(self, layer: Hashable, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
         if layer not in self._layers:
             self._layers[layer] = [
-                like.new_empty(self._capacity * BLOCK_SIZE, *like.shape[1:]) for like in (key, value)
+                like.new_empty(self._capacity * self._block_size, *like.shape[1:]) for like in (key, value)
             ]
         return self._layers[layer]
 
     def resize(self, capacity: int) -> None:
-        slots = capacity * BLOCK_SIZE
+        slots = capacity * self._block_size
         # One tensor at a time, so that the old and the new cache never both exist.
         for pair in self._layers.values():
             for index, old in enumerate(pair):
@@ -97,7 +98,7 @@ class DenseKVCache:
         blocks = self._device.upload(np.array(moves))
         for pair in self._layers.values():
             for tensor in pair:
-                paged, (sources, targets) = tensor.unflatten(0, (-1, BLOCK_SIZE)), blocks.to(tensor.device).T
+                paged, (sources, targets) = tensor.unflatten(0, (-1, self._block_size)), blocks.to(tensor.device).T
                 paged[targets] = paged[sources]
 
     def release(self, sequence: Sequence) -> None:

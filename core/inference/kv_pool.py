@@ -7,7 +7,7 @@ for anyone who needs it. The capacity grows by half at a time, so changes are ra
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..common.errors import DoesNotFitError
 from ..common.units import GB
@@ -30,7 +30,7 @@ class KVCache(Protocol):
     """Where a runner keeps its layers' state."""
 
     is_paged: bool
-    """Whether all of it is in blocks. If any belongs to a sequence, as a recurrent layer's does, none is shared."""
+    """Whether it is in the blocks. If it belongs to sequences, the blocks only count its memory, and none is shared."""
 
     def resize(self, capacity: int) -> None:
         """Hold this many blocks, keeping the contents of the first ones."""
@@ -40,6 +40,14 @@ class KVCache(Protocol):
 
     def release(self, sequence: Sequence) -> None:
         """Drop the state that is kept for this sequence outside the blocks."""
+
+
+class CacheGroup(NamedTuple):
+    """Layers that keep one kind of state, in blocks of their own."""
+
+    cache: KVCache
+    block_bytes: int
+    blocks: BlockManager
 
 
 def unlimited(needed: int, wanted: int) -> int:
@@ -58,18 +66,22 @@ class KVPool:
         block_bytes: int,
         allowance: Allowance = unlimited,
         prefix_cache_bytes: Callable[[], int] = lambda: 0,
+        blocks: BlockManager | None = None,
     ) -> None:
         self.cache = cache
-        self.blocks = BlockManager()
+        self.blocks = blocks or BlockManager()
         self._block_bytes = block_bytes
         self._allowance = allowance
         self._prefix_cache_bytes = prefix_cache_bytes
+        # A recurrent state is one block, of tens of megabytes.
+        self._min_growth = max(1, min(_MIN_GROWTH_BLOCKS, _MAX_GROWTH_BYTES // 4 // block_bytes))
         self._overhead = 0
         self._backoff = 0
         self._watched = weakref.WeakSet["Adapter"]()
         self._gone: deque[str] = deque()
 
-    def _max_cached(self) -> int:
+    def max_cached(self) -> int:
+        """Return how many unused blocks the prompt cache may keep."""
         return self._prefix_cache_bytes() // self._block_bytes
 
     def watch(self, adapter: "Adapter | None") -> None:
@@ -78,40 +90,41 @@ class KVPool:
             self._watched.add(adapter)
             weakref.finalize(adapter, self._gone.append, adapter.digest)
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
+        """Evict the cached blocks that are of no more use, or over the prompt cache's limit."""
         while self._gone:
             self.blocks.forget(self._gone.popleft())
-        self.blocks.trim(self._max_cached())
+        self.blocks.trim(self.max_cached())
 
     def reserve(self, count: int, overhead: int | None = None) -> None:
         """Make room to use `count` more blocks, or raise `DoesNotFitError`.
 
         `overhead` is the other bytes that the runner will hold for these sequences, if that has changed.
         """
-        self._trim()
+        self.trim()
         needed, wanted = self.blocks.num_used + count, self.blocks.capacity
         self._backoff = max(0, self._backoff - 1)
         if not self.cache.is_paged:
             wanted = needed
         elif self._backoff:
-            wanted = needed + _MIN_GROWTH_BLOCKS if needed > wanted else wanted
+            wanted = needed + self._min_growth if needed > wanted else wanted
         elif needed + self.blocks.num_cached > wanted:
-            growth = max(_MIN_GROWTH_BLOCKS, min(wanted // 2, _MAX_GROWTH_BYTES // self._block_bytes))
+            growth = max(self._min_growth, min(wanted // 2, _MAX_GROWTH_BYTES // self._block_bytes))
             roomy = max(needed + self.blocks.num_cached, wanted + growth)
             # For the prompt cache's sake it grows only to a size that it may keep when idle.
-            wanted = roomy if needed > wanted else max(wanted, min(roomy, self._max_cached()))
+            wanted = roomy if needed > wanted else max(wanted, min(roomy, self.max_cached()))
         self._resize(needed, wanted, self._overhead if overhead is None else overhead)
         if self.blocks.capacity < wanted:
             self._backoff = _BACKOFF
 
     def settle(self, overhead: int) -> None:
         """Tell the ledger what is no longer needed. An idle pool keeps no more than the prompt cache may take."""
-        self._trim()
+        self.trim()
         used, wanted = self.blocks.num_used, self.blocks.capacity
         if not self.cache.is_paged:
             wanted = used
         elif not used:
-            wanted, self._backoff = min(wanted, self._max_cached()) if self.blocks.num_cached else 0, 0
+            wanted, self._backoff = min(wanted, self.max_cached()) if self.blocks.num_cached else 0, 0
         self._resize(used, wanted, min(overhead, self._overhead))
 
     def release_spare(self) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,11 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ..kernels import reference
 from ..kernels.weight import LinearWeight
-from ..models import architectures
+from ..models import layers
 from ..models.adapters import Adapter, stackable
 from ..models.loading import Weights
+from ..models.routing import fixed_routing
 from ..models.sharing import share_weights
-from .kv_pool import KVPool
 from .lora import LoRAManager
 from .runners.base import ModelRunner
 from .scheduler import Scheduler
@@ -38,17 +40,17 @@ _TOP_P = 0.5
 def trial_adapter(weights: Weights, rank: int) -> Adapter:
     """Make a random adapter on every layer, strong enough to be missed and too weak to upset the model."""
     numbers, tree, tensors = torch.Generator().manual_seed(rank), share_weights(weights.model, for_serving=True), {}
-    layers = tree.model.layers
-    for name in (*architectures.QKV, *architectures.OUT, *architectures.GATE_UP, *architectures.DOWN):
-        layer = layers[len(layers) // 2].get_submodule(name)
-        probe = torch.randn(1, layer.in_features, generator=numbers, dtype=weights.dtype)
-        strength = float(layer(probe.to(layer.weight.device)).float().square().mean().sqrt()) / len(layers) ** 0.5
-        for letter, shape, scale in (("A", (rank, layer.in_features), 1), ("B", (layer.out_features, rank), strength)):
-            matrices = (
-                torch.randn(len(layers), *shape, generator=numbers, dtype=torch.float32) * scale / shape[1] ** 0.5
-            )
-            for number, matrix in enumerate(matrices):
-                tensors[f"base_model.model.model.layers.{number}.{name}.lora_{letter}.weight"] = matrix
+    depth, kinds = tree.config.get_text_config().num_hidden_layers, defaultdict[object, list[str]](list)
+    for name, layer in layers.dense_projections(tree).items():
+        kinds[re.sub(r"\d+", "", name), layers.features(layer)].append(name)
+    for names in kinds.values():
+        height, width = layers.features(layer := tree.get_submodule(names[len(names) // 2]))
+        probe = torch.randn(1, width, generator=numbers, dtype=weights.dtype)
+        strength = float(layer(probe.to(layer.weight.device)).float().square().mean().sqrt()) / depth**0.5
+        for letter, shape, scale in (("A", (rank, width), 1), ("B", (height, rank), strength)):
+            matrices = torch.randn(len(names), *shape, generator=numbers, dtype=torch.float32) * scale / shape[1] ** 0.5
+            for name, matrix in zip(names, matrices, strict=True):
+                tensors[f"base_model.model.{name}.lora_{letter}.weight"] = matrix
     return stackable({"lora_alpha": rank}, tensors, weights)
 
 
@@ -62,10 +64,9 @@ def as_reference(tree: Any, *, weight_only: bool) -> Iterator[float]:
 
     8-bit layers round their inputs too, by enough to hide a fault. For a path that does not, `weight_only` stops that.
     """
-    layers = [layer for layer in tree.modules() if weight_only and isinstance(layer, Linear8bitLt)]
     # On a base that is spread, a layer has a forward of its own already.
-    own = {layer: vars(layer).get("forward") for layer in layers}
-    for layer in layers:
+    own = {each: vars(each).get("forward") for each in tree.modules() if weight_only and isinstance(each, Linear8bitLt)}
+    for layer in own:
         weight = LinearWeight(layer.state.CB, layer.bias, layer.state.SCB)
         # Checkpointed, or a backward pass would keep the whole model dequantized.
         layer.forward = partial(checkpoint, partial(reference.linear, weight=weight), use_reentrant=False)
@@ -110,10 +111,9 @@ class ParityCheck:
         vocabulary, replies = tree.config.get_text_config().vocab_size, (reply for _, reply in _TEXTS)
         lengths = (prompt + reply for prompt, reply in zip(self._prompts, replies, strict=True))
         self._texts = [torch.randint(vocabulary, (length,), generator=numbers).tolist() for length in lengths]
-        known = not architectures.why_not_known(weights.model)
-        self._adapters = [*(trial_adapter(weights, rank) if known else None for rank in _RANKS), None]
+        self._adapters = [*(trial_adapter(weights, rank) for rank in _RANKS), None]
         lora = LoRAManager(weights.device, tree)
-        with as_reference(tree, weight_only=True) as last_bit:
+        with as_reference(tree, weight_only=True) as last_bit, fixed_routing(tree):
             self._expected, rounding = self._plain_logits(tree, lora), 0.0
             if last_bit:
                 with other_rounding(tree, last_bit):
@@ -131,7 +131,8 @@ class ParityCheck:
     def why_not(self, runner: ModelRunner) -> str | None:
         """Feed the texts through the runner and its sampler, and say what was wrong, if anything was."""
         # bitsandbytes' 8-bit layers are not on trial, and their rounding would hide a fault in what is.
-        with as_reference(runner.tree, weight_only=True) if runner.tree else contextlib.nullcontext():
+        plain = as_reference(runner.tree, weight_only=True) if runner.tree else contextlib.nullcontext()
+        with plain, runner.fixed_routing():
             return self._why_not(runner)
 
     def _why_not(self, runner: ModelRunner) -> str | None:
@@ -141,7 +142,7 @@ class ParityCheck:
                 zip(self._texts, self._prompts, self._adapters, strict=True)
             )
         }
-        scheduler = Scheduler(KVPool(runner.cache, 1), runner.limits, lambda: len(texts))
+        scheduler = Scheduler(runner.trial_pools(), runner.limits, lambda: len(texts))
         found, sampled_right = {sequence: list[torch.Tensor]() for sequence in texts}, True
         for sequence in texts:
             scheduler.add(sequence)
@@ -156,8 +157,8 @@ class ParityCheck:
         scheduler.settle()
         runner.clear()
         if not (error := _error([torch.stack(rows) for rows in found.values()], self._expected)) <= self.tolerance:
-            return runner.why_not_after_trial() or f"its logits were off by {error:.1%}"
-        return runner.why_not_after_trial() or (None if sampled_right else "its sampler drew wrongly")
+            return f"its logits were off by {error:.1%}"
+        return None if sampled_right else "its sampler drew wrongly"
 
 
 def _is_possible(logits: torch.Tensor, temperature: float, token: int, logprob: float) -> bool:

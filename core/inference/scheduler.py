@@ -8,6 +8,7 @@ from ..common.errors import DoesNotFitError
 from ..data.rendering import shared_length
 from ..kernels import BLOCK_SIZE
 from .forward_batch import ForwardBatch
+from .kv_manager import KVManager
 from .kv_pool import KVPool
 from .sequence import Outcome, Sequence
 
@@ -30,19 +31,18 @@ class StepLimits(NamedTuple):
 class Scheduler:
     def __init__(
         self,
-        pool: KVPool,
+        pools: list[KVPool],
         limits: StepLimits,
         max_batch_size: Callable[[], int],
         overhead: Callable[[Iterable["Adapter | None"]], int] = lambda _: 0,
         others_running: Callable[[], bool] = lambda: False,
     ) -> None:
         """`overhead` gives the bytes that a mix of adapters takes. `others_running` says if memory will come free."""
-        self.pool = pool
+        self.kv = KVManager(pools)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.prefilling: list[Sequence] = []
         """The running sequences whose prompt is not computed yet, in the order of their next turn."""
-        self._blocks = pool.blocks
         self._limits = limits
         self._max_batch_size = max_batch_size
         self._overhead = overhead
@@ -62,7 +62,9 @@ class Scheduler:
         """Choose the next step, and count its tokens as computed. None if there is nothing to compute now."""
         for sequence in [each for each in (*self.running, *self.waiting) if each.stop.is_set()]:
             self.finish(sequence, "cancelled")
-        self._extend_tables()
+        self.kv.save_states()
+        for pool in self.kv.pools:
+            self._extend_tables(pool)
         if self.waiting:
             self._admit_waiting()
         decodes = self._choose_decodes()
@@ -74,7 +76,7 @@ class Scheduler:
             sequence.num_computed_tokens += 1
         for sequence, count in chunks.items():
             sequence.num_computed_tokens += count
-            self._publish(sequence)
+            self.kv.publish(sequence)
         # Those who had a turn go to the back, so a short prompt is not kept waiting by a long one.
         self.prefilling = sorted(
             (each for each in self.prefilling if each.num_pending_tokens > 1), key=chunks.__contains__
@@ -84,7 +86,7 @@ class Scheduler:
     def finish(self, sequence: Sequence, outcome: Outcome) -> None:
         """Take a sequence out. Its caller is told by `settle`."""
         if sequence.block_table:
-            self._publish(sequence)
+            self.kv.publish(sequence)
             self._release(sequence)
         else:
             self.waiting.remove(sequence)
@@ -101,7 +103,7 @@ class Scheduler:
         if not (self.running or self.waiting):
             self._max_rows = self._max_tokens = None
         try:
-            self.pool.settle(self._overhead(sequence.adapter for sequence in self.running))
+            self.kv.settle(self._overhead(sequence.adapter for sequence in self.running))
         finally:
             finished, self._finished = self._finished, {}
             for sequence, outcome in finished.items():
@@ -116,13 +118,13 @@ class Scheduler:
         for sequence in self.running[::-1]:
             self._preempt(sequence)
         # The cache may be half written.
-        self._blocks.trim(0)
+        self.kv.evict_cached()
         if failed is None:
             return everyone
         if len(failed.sequences) > 1:
             self._max_rows = len(failed.sequences) // 2
             return []
-        if out_of_memory and failed.num_tokens > _MIN_CHUNK and self.pool.cache.is_paged:
+        if out_of_memory and failed.num_tokens > _MIN_CHUNK and self.kv.is_paged:
             self._max_tokens = failed.num_tokens // 2
             return []
         if not out_of_memory:
@@ -131,16 +133,11 @@ class Scheduler:
 
     # Blocks
 
-    def _publish(self, sequence: Sequence) -> None:
-        if self.pool.cache.is_paged:
-            self._blocks.publish(sequence)
-
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if sequence in self.prefilling:
             self.prefilling.remove(sequence)
-        self._blocks.free(sequence)
-        self.pool.cache.release(sequence)
+        self.kv.free(sequence)
         self._released = True
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -151,12 +148,12 @@ class Scheduler:
     def _newest_background(self) -> Sequence | None:
         return next((sequence for sequence in reversed(self.running) if not sequence.interactive), None)
 
-    def _extend_tables(self) -> None:
-        """Give a block to each reply that has filled its last, preempting the newest sequences if memory is short."""
-        full = [each for each in self.running if BLOCK_SIZE * len(each.block_table) < each.num_tokens < each.limit]
+    def _extend_tables(self, pool: KVPool) -> None:
+        """Give blocks to each sequence that has filled its last, preempting the newest if memory is short."""
+        full = pool.blocks.lacking(self.running)
         while full:
             try:
-                self.pool.reserve(len(full))
+                pool.reserve(sum(map(pool.blocks.num_missing, full)))
                 break
             except DoesNotFitError as error:
                 victim = self._newest_background() or self.running[-1]
@@ -167,8 +164,8 @@ class Scheduler:
                     self.finish(victim, error.with_traceback(None))
                 full = [sequence for sequence in full if sequence is not victim]
         for sequence in full:
-            self._publish(sequence)
-            self._blocks.extend(sequence)
+            self.kv.publish(sequence)
+            pool.blocks.extend(sequence)
 
     # Admission
 
@@ -185,7 +182,7 @@ class Scheduler:
             if self._awaits_leader(sequence):
                 continue
             try:
-                self._reserve_for(sequence)
+                self._allocate(sequence)
             except DoesNotFitError as error:
                 if self.running or self._others_running():
                     self._retry_in = _RETRY_STEPS
@@ -194,29 +191,27 @@ class Scheduler:
             else:
                 self._admit(sequence)
 
-    def _reserve_for(self, sequence: Sequence) -> None:
-        """Make room for a sequence's tokens so far. A chat takes it from background work if it must."""
+    def _allocate(self, sequence: Sequence) -> None:
+        """Give a sequence blocks for its tokens so far. A chat takes them from background work if it must."""
         while True:
             overhead = self._overhead(each.adapter for each in (*self.running, sequence))
             try:
                 # With a block to spare for each, or the newcomer would soon be preempted.
-                self.pool.reserve(self._blocks.num_to_admit(sequence) + len(self.running), overhead)
+                self.kv.allocate(sequence, len(self.running), overhead)
                 return
             except DoesNotFitError:
+                # One pool may have been granted what another was refused.
+                self._released |= len(self.kv.pools) > 1
                 if not (sequence.interactive and (victim := self._newest_background())):
                     raise
                 self._preempt(victim)
 
     def _admit(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
-        self.pool.watch(sequence.adapter)
-        self._blocks.admit(sequence)
-        number = sequence.num_computed_tokens // BLOCK_SIZE
         # Only full blocks are shared. The start of the next is copied from whoever has most of it.
-        ends = {other: min(end, other.num_computed_tokens) for other, end in self._relatives(sequence, number)}
-        if ends and ends[source := max(ends, key=ends.__getitem__)] > sequence.num_computed_tokens:
-            self.pool.cache.copy([(source.block_table[number], sequence.block_table[number])])
-            sequence.num_computed_tokens = ends[source]
+        relatives = self._relatives(sequence, sequence.num_computed_tokens // BLOCK_SIZE)
+        if ends := {other: min(end, other.num_computed_tokens) for other, end in relatives}:
+            self.kv.copy_start_of_block(source := max(ends, key=ends.__getitem__), sequence, ends[source])
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         self.running.append(sequence)
@@ -228,7 +223,7 @@ class Scheduler:
         start, digest = BLOCK_SIZE * number, sequence.weights_digest
         own = sequence.tokens[start : min(start + BLOCK_SIZE, len(sequence.tokens) - 1)]
         before = sequence.block_hashes[number - 1 : number]
-        for other in self.running if own and self.pool.cache.is_paged else ():
+        for other in self.running if own and self.kv.is_paged else ():
             if other.block_hashes[number - 1 : number] == before and other.weights_digest == digest:
                 yield other, start + shared_length(own, other.tokens[start : start + BLOCK_SIZE])
 
@@ -239,7 +234,7 @@ class Scheduler:
             return bool(leader.block_table) and leader.num_computed_tokens < end
 
         if (known := self._leaders.pop(sequence, None)) is None or not is_behind(*known):
-            number = len(self._blocks.match(sequence))
+            number = self.kv.pools[0].blocks.match(sequence)
             worth_it = min(BLOCK_SIZE * (number + 1), len(sequence.tokens) - 1)
             leaders = (
                 (other, end)
@@ -269,6 +264,6 @@ class Scheduler:
         for sequence in line:
             if room < 2:
                 break
-            chunks[sequence] = min(room, sequence.num_pending_tokens)
+            chunks[sequence] = min(room, self.kv.most_in_a_chunk(sequence))
             room -= chunks[sequence]
         return chunks

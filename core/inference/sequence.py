@@ -65,8 +65,11 @@ class Sequence:
     in_flight: int | None = None
     """Its row in the sampler's last output, while that token is still on the device."""
     block_table: "array[int]" = field(default_factory=lambda: array("q"))
+    window_table: "array[int]" = field(default_factory=lambda: array("q"))
+    """The blocks of its sliding-window layers."""
+    state_table: "array[int]" = field(default_factory=lambda: array("q"))
+    """The one block that holds the state of its recurrent layers."""
     block_hashes: list[BlockHash] = field(default_factory=list)
-    num_published_blocks: int = 0
 
     _error: GreenroomError | None = None
     _ended: threading.Event = field(default_factory=threading.Event)

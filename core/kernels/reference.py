@@ -11,6 +11,9 @@ from torch.nn import functional
 
 from .weight import LinearWeight
 
+_SINK_WIDTH = 8
+"""One column would do, but the fast attention kernels want sizes in eights."""
+
 
 def dense(weight: LinearWeight, dtype: torch.dtype) -> torch.Tensor:
     """Return a weight as [out, in] floats, which is a new tensor if it is quantized."""
@@ -66,13 +69,34 @@ def rope(
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
+def with_sinks(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, sinks: torch.Tensor, scale: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Put a key before the others whose score is each head's sink, and whose value is zero.
+
+    All are [..., tokens, heads, size]. The heads are widened for it, so cut the output back to the values' size.
+    """
+    extra = functional.pad((sinks / scale).to(query.dtype)[:, None], (0, _SINK_WIDTH - 1))
+    keys, values = (functional.pad(each, (0, _SINK_WIDTH, 0, 0, 1, 0)) for each in (keys, values))
+    keys[..., 0, :, -_SINK_WIDTH] = 1
+    return torch.cat([query, extra.expand(*query.shape[:-1], -1)], dim=-1), keys, values
+
+
 def attention(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scale: float
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor,
+    scale: float,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend with [sequences, tokens, heads, size] queries, over [sequences, length, key heads, size] keys.
 
     `visible` is [sequences, tokens, length]. The result is laid out as the query is.
     """
+    if sinks is not None:
+        widened = with_sinks(query, keys, values, sinks, scale)
+        return attention(*widened, functional.pad(visible, (1, 0), value=True), scale)[..., : values.shape[-1]]
     tokens, key_heads = query.shape[1], keys.shape[2]
     # Query heads that share a key head are attended as extra tokens, so the keys need not be repeated.
     grouped = query.unflatten(2, (key_heads, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3)
@@ -81,6 +105,18 @@ def attention(
         grouped, keys.transpose(1, 2), values.transpose(1, 2), attn_mask=mask, scale=scale
     )
     return torch.unflatten(output, 2, (-1, tokens)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+
+def causal_conv(inputs: torch.Tensor, history: torch.Tensor, taps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Convolve each channel of [sequences, tokens, channels] by its [channels, length] taps, and apply SiLU.
+
+    `history` is the float32 inputs of the length - 1 tokens before. Also returns the next call's.
+    """
+    whole, tokens = torch.cat([history, inputs.float()], dim=1), inputs.shape[1]
+    output = whole[:, :tokens] * taps[:, 0]
+    for tap in range(1, taps.shape[1]):
+        output = output.addcmul(whole[:, tap : tap + tokens], taps[:, tap].float())
+    return functional.silu(output).to(inputs.dtype), whole[:, tokens:]
 
 
 def greedy(logits: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,16 @@
-"""Which models our own forward passes support: Llama, Qwen 2 and Qwen 3."""
+"""Which models each fast path can take. Our own forward passes are for Llama, Qwen 2 and Qwen 3."""
 
 from collections.abc import Mapping
 from typing import Any
 
 _MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _TYPES = ("llama", "qwen2", "qwen3")
+_GRAPHED_TYPES = (
+    "gemma3_text", "gemma4_text", "gpt_oss", "ministral3", "mistral", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe",
+    "qwen3_vl_text",
+)  # fmt: skip
+"""Language models whose forward pass in transformers never waits for the device, once we attend for it."""
+_DELTA_NET_PARTS = {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "norm", "out_proj"}
 
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 OUT = ("self_attn.o_proj",)
@@ -31,10 +37,22 @@ def why_not_known(model: Any) -> str | None:
     return None
 
 
+def can_be_graphed(model: Any) -> bool:
+    """Say whether transformers' own layers for a model can be recorded in a CUDA graph."""
+    is_own = type(model).__module__.startswith("transformers.models.")
+    return is_own and model.config.get_text_config().model_type in _GRAPHED_TYPES and not why_not_by_design(model)
+
+
+def delta_nets(tree: Any) -> list[Any]:
+    """Return the linear-attention layers that are laid out as Qwen3.5's gated delta nets."""
+    return [module for module in tree.modules() if module._modules.keys() >= _DELTA_NET_PARTS]
+
+
 def why_not_by_design(tree: Any) -> str | None:
     """Say what keeps a model from attention of our own, in serving or in training."""
     config = tree.config.get_text_config()
-    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    known = {"full_attention", "sliding_attention", *(["linear_attention"] if delta_nets(tree) else [])}
+    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has {', '.join(sorted(kinds))} layers"
     if varies_with_length(config):
         return "its position encoding depends on the longest sequence in a batch"
@@ -42,9 +60,9 @@ def why_not_by_design(tree: Any) -> str | None:
 
 
 def why_not_by_layers(tree: Any, windows: list[int | None]) -> str | None:
-    """Say what a trial has shown against it, given the window of each layer that came to our attention function."""
+    """Say what a trial has shown against it, given the window of each layer that has come to our attention."""
     config = tree.config.get_text_config()
-    if len(windows) != config.num_hidden_layers:
+    if len(windows) + len(delta_nets(tree)) != config.num_hidden_layers:
         return "not all of its layers use transformers' attention interface"
     # A trial is shorter than any window, so the numbers alone would not show one being ignored.
     layer_types = getattr(config, "layer_types", None)

@@ -37,8 +37,6 @@ class ModelFolder:
     """Stands in for a revision: the same for a copy, different after the weights are replaced."""
     state: object
     """Differs after any of the files has changed."""
-    matrices: frozenset[str] = frozenset()
-    """The names of its two-dimensional weights."""
 
 
 def no_safetensors(model: str) -> InvalidInputError:
@@ -100,8 +98,7 @@ def _open(path: Path, state: object) -> ModelFolder:
     shapes = {name: shape for file in files for name, shape in tensor_shapes(file).items()}
     if not any(any(path.glob(pattern)) for pattern in _TOKENIZERS):
         raise DamagedFileError(path / "tokenizer.json", "is missing")
-    matrices = frozenset(name for name, sizes in shapes.items() if len(sizes) == 2)
-    return ModelFolder(path, config, _measure(config, shapes), _fingerprint(files), state, matrices)
+    return ModelFolder(path, config, _measure(config, shapes), _fingerprint(files), state)
 
 
 def _measure(config: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> ModelDims:

@@ -57,11 +57,11 @@ class _LanguageLayers:
 
 
 @register_quantizer("greenroom_8bit")
-class _Int8(_LanguageLayers, Bnb8BitHfQuantizer):
+class _Int8(_LanguageLayers, Bnb8BitHfQuantizer):  # type: ignore[misc]
     pass
 
 
-class _QuantizeEither(ConversionOps):
+class _QuantizeEither(ConversionOps):  # type: ignore[misc]
     def __init__(self, of_layers: Any, stacked: list[str]) -> None:
         self._of_layers, self._stacked = of_layers, stacked
 
@@ -78,7 +78,7 @@ class _QuantizeEither(ConversionOps):
 
 
 @register_quantizer("greenroom_4bit")
-class _NF4(_LanguageLayers, Bnb4BitHfQuantizer):
+class _NF4(_LanguageLayers, Bnb4BitHfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self._stacked = layers.quantizable_experts(model)
         super()._process_model_before_weight_loading(model, **options)

@@ -74,7 +74,7 @@ class ToolCall(Record):
 class Reply(Record):
     archetype: str
     text: str = ""
-    reasoning: str = Field(default="", description="What the model wrote inside a leading <think> block.")
+    reasoning: str = Field(default="", description="What the model thought before its reply.")
     tool_calls: list[ToolCall] = []
     logprobs: list[TokenChance] | None = Field(default=None, description="One for each token, if asked for.")
     confidence: float | None = Field(default=None, description="For a label: the probability that the model gave it.")

@@ -69,15 +69,19 @@ class Peft:
 
 
 class Server:
-    def __init__(self, url, key, choose, end):
+    def __init__(self, url, key, choose, ends):
         """`choose` gives the fields that pick a topic's adapter, or none. `end` is the token that ends a reply."""
         self.http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, timeout=600)
-        self.choose, self.end = choose, end
+        self.choose, self.ends = choose, ends
 
     def ask(self, topic, adapted, chat, tokens):
         """Returns the seconds to the first text."""
         body = {"messages": chat, "temperature": 0, "max_tokens": tokens, **self.choose(topic, adapted)}
-        body |= {"stream": True, "stream_options": {"include_usage": True}, "logit_bias": {self.end: -100}}
+        body |= {
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "logit_bias": dict.fromkeys(self.ends, -100),
+        }
         started, first = time.perf_counter(), None
         with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             response.raise_for_status()
@@ -100,7 +104,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def llama_cpp(program, model, adapters, folder, end):
+def llama_cpp(program, model, adapters, folder, ends):
     def choose(topic, adapted):
         return {"lora": [{"id": n, "scale": float(adapted and name == topic)} for n, name in enumerate(TOPICS)]}
 
@@ -111,11 +115,11 @@ def llama_cpp(program, model, adapters, folder, end):
     loras = ",".join(str(folder / f"{name}.gguf") for name in TOPICS)
     options = ("--lora", loras, "-np", len(TOPICS), "-c", 1024 * len(TOPICS), "-t", torch.get_num_threads())
     with LlamaServer(folder / "base.gguf", *options, program=program) as server:
-        yield Server(server.url, "none", choose, end)
+        yield Server(server.url, "none", choose, ends)
 
 
 @contextlib.contextmanager
-def greenroom(model, adapters, home, end, dtype, commit=None):
+def greenroom(model, adapters, home, ends, dtype, commit=None):
     """Yields the server and its base's notes. With a commit, the engine runs that commit's code."""
     with connect(home, commit) as client, contextlib.ExitStack() as stack:
         stack.callback(client.stop_engine)
@@ -125,7 +129,7 @@ def greenroom(model, adapters, home, end, dtype, commit=None):
             client.load(name)
         notes, key = client.status().bases[0].notes, client.api_access().key
         print(*notes)
-        yield Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"}, end), notes
+        yield Server(client.url, key, lambda name, own: {"model": name if own else f"{name}@base"}, ends), notes
 
 
 def one_round(servers, peers, system, number, tokens):
@@ -185,12 +189,12 @@ def main():
             for seed, name in enumerate(TOPICS)
         }
         tokenizer, servers = AutoTokenizer.from_pretrained(options.model), {}
-        end = tokenizer.eos_token_id
+        ends = [tokenizer.eos_token_id]
         for side, commit in {"Greenroom": None, **({"baseline": options.baseline} if options.baseline else {})}.items():
-            engine = greenroom(options.model, adapters, folder / side, end, options.dtype, commit)
+            engine = greenroom(options.model, adapters, folder / side, ends, options.dtype, commit)
             servers[side], notes = stack.enter_context(engine)
         if program := options.llama_server:
-            servers["llama.cpp"] = stack.enter_context(llama_cpp(program, options.model, adapters, folder, end))
+            servers["llama.cpp"] = stack.enter_context(llama_cpp(program, options.model, adapters, folder, ends))
         dtype = next(getattr(torch, name) for name in ("bfloat16", "float16", "float32") if name in notes[0])
         peers = {
             name: (Peft(options.model, adapters, dtype, quantized), {torch.float32, dtype})

@@ -21,7 +21,6 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from greenroom.core.common.operation import OperationContext
-from greenroom.core.inference.kv_pool import KVPool
 from greenroom.core.inference.runners.select import select_runner
 from greenroom.core.inference.scheduler import Scheduler
 from greenroom.core.inference.sequence import Sequence
@@ -32,7 +31,7 @@ QUESTIONS = ("Why is the sky blue?", "Write a function that sorts a list.", "Tel
 
 
 def through_runner(runner, adapter, texts):
-    scheduler, found = Scheduler(KVPool(runner.cache, 1), runner.limits, lambda: len(texts)), []
+    scheduler, found = Scheduler(runner.trial_pools(), runner.limits, lambda: len(texts)), []
     sequences = [Sequence(text[:1], len(text) + 1, adapter) for text in texts]
     for sequence in sequences:
         scheduler.add(sequence)

@@ -14,7 +14,8 @@ from bitsandbytes.functional import QuantState, get_4bit_type
 from tests.support.triton import triton
 
 # isort: split
-from greenroom.core.kernels.triton import attention, elementwise, lora, matmul, sampling
+from greenroom.core.kernels.experts import ExpertWeights
+from greenroom.core.kernels.triton import attention, delta_net, elementwise, experts, lora, matmul, sampling
 from greenroom.core.kernels.triton.elementwise import Projected
 from greenroom.core.kernels.triton.tiles import Tiles
 from greenroom.core.kernels.weight import LinearWeight
@@ -46,7 +47,7 @@ def launch_all(hidden, wide, heads, key_heads, size, vocabulary, dtype):
     elementwise.swiglu(projected(2 * wide))
     gains = (gain, gain) if size == 128 else None
     query = elementwise.rope_and_cache(projected(sum(heights)), (angles, angles), gains, 1e-6, key_heads, ints, ints, 0)
-    for tiles in (Tiles(ints, 1), Tiles(ints, attention.prefill_tile_tokens(heads, key_heads))):
+    for tiles in (Tiles(ints, 1), Tiles(ints, attention.prefill_tile_tokens(heads // key_heads, size))):
         attention.paged_attention(query, tiles, ints, key_heads, 0, 0.1, query)
         lora.lora(empty(4, hidden), tiles, empty(2, 8, 3, dtype=torch.int64), 0, heights, 256, empty(4, sum(heights)))
     scales = empty(hidden * wide // 64, dtype=torch.float32)
@@ -57,6 +58,24 @@ def launch_all(hidden, wide, heads, key_heads, size, vocabulary, dtype):
         matmul.quantized_matmul(empty(rows, wide), weight)
     if dtype == torch.bfloat16:
         sampling.sample(empty(4, vocabulary), empty(4, 4, dtype=torch.float64))
+
+
+def launch_for_families():
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(*shape, dtype=dtype)
+
+    ints = empty(4, 5, dtype=torch.int64)
+    # Gemma 4's two kinds of layer, and gpt-oss's.
+    for heads, key_heads, size, window in ((8, 1, 512, None), (8, 1, 256, 512), (64, 8, 64, 128)):
+        query, keys, sinks = empty(4, heads, size), empty(4, key_heads, size), empty(heads) if size == 64 else None
+        attention.write_to_cache(keys, keys, ints, ints, 0)
+        for tiles in (Tiles(ints, 1), Tiles(ints, attention.prefill_tile_tokens(heads // key_heads, size))):
+            attention.paged_attention(query, tiles, ints, key_heads, 0, 0.1, query, window, sinks)
+    four_bit = ExpertWeights(empty(2, 1024, 1024, dtype=torch.uint8), empty(2, 1024, 32, dtype=torch.float32))
+    for rows, weights in ((4, four_bit), (99, four_bit), (99, ExpertWeights(empty(2, 2048, 1024).mT))):
+        experts.grouped_linear(empty(rows, 2048), weights, ints)
+    inputs = empty(4, 8192), empty(4, 32, dtype=torch.float32), empty(4, 32)
+    delta_net.delta_step(*inputs, empty(8192, 4), 128, delta_net.States(ints, 0, ints), empty(4, 32, 128))
 
 
 def main(capability):
@@ -70,6 +89,7 @@ def main(capability):
     triton.runtime.driver.set_active(Card(capability))
     for sizes in MODELS.values():
         launch_all(*sizes)
+    launch_for_families()
     print(json.dumps(shared))
 
 

@@ -6,11 +6,11 @@ import torch
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 from greenroom.core.inference.sequence import Sequence
 from greenroom.core.models import experts
 from greenroom.core.models.sharing import share_weights
+from tests.support.families import whole_model
 
 STEPS = 6
 
@@ -37,7 +37,7 @@ def generate(driver, names, prompts=None, steps=None):
 
 def gap(base, adapter, sequence, rows):
     """The largest difference from the logits of PEFT reading the whole text alone, with no cache."""
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    model = whole_model(base, dtype=torch.float32, attn_implementation="eager")
     model = PeftModel.from_pretrained(model, adapter, torch_device="cpu") if adapter else model
     with torch.no_grad():
         expected = model(input_ids=torch.tensor([sequence.tokens[:-1]])).logits[0, -len(rows[sequence]) :]

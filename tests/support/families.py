@@ -1,6 +1,7 @@
 """Tiny random checkpoints of today's model families, with their towers and their real chat templates."""
 
 import json
+import re
 from typing import NamedTuple
 
 from greenroom.core.models import runtime
@@ -8,8 +9,11 @@ from tests.support.models import make_tokenizer, vary_gains
 
 with runtime.importing():
     import torch
+    from peft import LoraConfig, get_peft_model
     from safetensors.torch import load_file, save_file
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    from greenroom.core.models.layers import dense_projections
 
 
 class Tokens(NamedTuple):
@@ -184,6 +188,20 @@ def make_family(folder, name, seed=0, **overrides):
     if family.towers:
         (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return vary_gains(folder)
+
+
+def family_adapter(base, folder, seed=0, rank=4):
+    """A LoRA that PEFT has made on the whole checkpoint, on its language model's dense projections."""
+    model = whole_model(base)
+    targets = "|".join(map(re.escape, dense_projections(model)))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=8, target_modules=targets))
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return folder
 
 
 def store_quantized(folder, method):

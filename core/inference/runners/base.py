@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 
 from ...common.operation import OperationContext
 from ...models.adapters import Adapter
+from ...models.routing import fixed_routing
+from ..block_manager import BlockManager
 from ..device import ComputeDevice
 from ..forward_batch import ForwardBatch
-from ..kv_pool import KVCache
+from ..kv_pool import CacheGroup, KVCache, KVPool
 from ..sampler import TokenSampler
 from ..scheduler import StepLimits
 
@@ -41,13 +44,21 @@ class ModelRunner(ABC):
         `previous` is the last step's tokens, if they are still on the device.
         """
 
+    def cache_groups(self, block_bytes: int) -> list[CacheGroup]:
+        """Return its caches, full attention's first. `block_bytes` is an estimate, for a runner that has no better."""
+        return [CacheGroup(self.cache, block_bytes, BlockManager())]
+
+    def trial_pools(self) -> list[KVPool]:
+        """Return pools that are on no ledger."""
+        return [KVPool(group.cache, group.block_bytes, blocks=group.blocks) for group in self.cache_groups(1)]
+
+    def fixed_routing(self) -> AbstractContextManager[None]:
+        """Send every token to the same experts, as the parity check does on the plain path."""
+        return fixed_routing(self.tree) if self.tree else nullcontext()
+
     def warm_up(self, task: OperationContext) -> bool:
         """Do what makes steps faster once the runner is known to be right. Returns whether anything changed."""
         return False
-
-    def why_not_after_trial(self) -> str | None:
-        """Say what a trial has shown against the runner, apart from its numbers."""
-        return None
 
     def overhead(self, adapters: Iterable[Adapter | None]) -> int:
         """Return the bytes that it takes to run these adapters together."""

@@ -177,7 +177,7 @@ class CPURunner(ModelRunner):
         return self._adapters[adapter][1]
 
     def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:
-        numbers, starts = flat_block_tables(batch)
+        numbers, starts = flat_block_tables(batch.block_tables)
         addresses, groups = self.cache.addresses[numbers], list[list[tuple[int, ...]]]()
         tables = (addresses.ctypes.data + 8 * starts).tolist()
         adapters = {adapter: self._adapter_table(adapter) for adapter in set(batch.adapters)}

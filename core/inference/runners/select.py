@@ -66,7 +66,8 @@ def _cpu_runner(weights: Weights, device: ComputeDevice) -> ModelRunner:
 def _cuda_runner(weights: Weights, device: CUDADevice) -> ModelRunner:
     with runtime.importing():
         from .cuda import CUDARunner
-    return CUDARunner(weights, device)
+        from .cuda_transformers import HFCUDARunner
+    return (HFCUDARunner if architectures.can_be_graphed(weights.model) else CUDARunner)(weights, device)
 
 
 def candidates(weights: Weights, device: ComputeDevice) -> Iterator[RunnerCandidate]:
@@ -78,7 +79,8 @@ def candidates(weights: Weights, device: ComputeDevice) -> Iterator[RunnerCandid
         # Tensor cores would round float32 to ten bits, which is not what that setting asks for.
         precision = "it runs in float32" if weights.dtype == torch.float32 else None
         make = functools.partial(_cuda_runner, weights, device)
-        yield RunnerCandidate(CUDA, unknown or precision or runtime.why_no_triton(), make)
+        unsuited = untuned or spread if architectures.can_be_graphed(weights.model) else unknown
+        yield RunnerCandidate(CUDA, unsuited or precision or runtime.why_no_triton(), make)
     else:
         yield RunnerCandidate(CPU, untuned or weights.why_no_kernels, lambda: _cpu_runner(weights, device))
     yield RunnerCandidate(TORCH, unknown, lambda: TorchRunner(weights, device))

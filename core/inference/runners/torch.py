@@ -59,7 +59,7 @@ class TorchRunner(ModelRunner):
 
     def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:
         self._lora.select(batch)
-        ops = TorchOps(self._model, self._lora, PagedAttention(batch, self.cache, self.device))
+        ops = TorchOps(self._model, self._lora, PagedAttention(batch, batch.block_tables, self.cache, self.device))
         input_ids, positions = self._tokens(batch, previous)
         hidden = self._sampled_rows(batch, self._model.forward(input_ids, positions, ops))
         return ops.project(hidden, self._model.head) if batch.sampled else hidden

@@ -8,47 +8,96 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...kernels import BLOCK_SIZE
 from ...models import architectures
 from ...models.adapters import Adapter
 from ...models.loading import Weights
 from ...models.sharing import share_weights
-from .. import attention
+from .. import mixers
+from ..attention import PagedAttention
+from ..cache_layout import CacheLayout
 from ..device import ComputeDevice
 from ..forward_batch import ForwardBatch
+from ..hybrid_blocks import StateBlockManager
 from ..kv_cache import DenseKVCache
+from ..kv_pool import CacheGroup
 from ..lora import LoRAManager
+from ..mixers import DeltaInputs, DeltaState, Heads, delta_rule, empty_state
 from ..scheduler import StepLimits
 from ..sequence import Sequence
 from .base import ModelRunner
 from .torch import torch_limits
 
 
-class BatchedHFRunner(ModelRunner):
-    """Batches most models whose layers all attend, and a base that is spread over GPUs."""
+class TorchMixer:
+    """One step's attention and recurrence on the caches, in torch's operations."""
 
-    cache: DenseKVCache
+    def __init__(self, batch: ForwardBatch, runner: "BatchedHFRunner") -> None:
+        self._batch, self._runner, self._layout = batch, runner, runner.layout
+        self._attention = {
+            kind: PagedAttention(batch, [kind.table(each) for each in batch.sequences], cache, runner.device)
+            for kind, cache in runner.caches.items()
+            if kind is not StateBlockManager
+        }
+        if StateBlockManager in runner.caches:
+            firsts = [batch.positions[start] for start in batch.cu_seqlens[:-1]]
+            self._states, starts = runner.device.upload(np.array([[s.state_table[0] for s in batch.sequences], firsts]))
+            self._is_new = starts == 0
+
+    def attend(self, layer: Any, heads: Heads) -> torch.Tensor:
+        place = self._layout.attention[layer]
+        query, key, value, scale, window, sinks, _ = heads
+        attention = self._attention[place.kind]
+        return attention.attend(place.owner, query, key, value, scale, window, sinks, writes=place.owner is layer)
+
+    def recur(self, layer: Any, inputs: DeltaInputs) -> torch.Tensor:
+        batch, device, outputs = self._batch, inputs.mixed.device, []
+        stored = self._runner.caches[StateBlockManager].of(layer, *empty_state(layer, 0, device))
+        # Replies go in one call, and each prompt chunk in its own.
+        groups = [range(batch.num_decodes), *(range(n, n + 1) for n in range(batch.num_decodes, len(batch.sequences)))]
+        for group in filter(None, groups):
+            blocks, is_new = (each[group.start : group.stop].to(device) for each in (self._states, self._is_new))
+            state = (
+                each.index_select(0, blocks).masked_fill_(is_new.view(-1, *[1] * (each.dim() - 1)), 0)
+                for each in stored
+            )
+            rows = slice(batch.cu_seqlens[group.start], batch.cu_seqlens[group.stop])
+            own = DeltaInputs(*(each[rows].unflatten(0, (len(group), -1)) for each in inputs))
+            output, after = delta_rule(layer, own, DeltaState(*state))
+            outputs.append(output.flatten(0, 1))
+            for each, new in zip(stored, after, strict=True):
+                each.index_copy_(0, blocks, new)
+        return torch.cat(outputs)
+
+
+class BatchedHFRunner(ModelRunner):
+    """Batches most models whose layers attend or are gated delta nets, and a base that is spread over GPUs."""
 
     def __init__(self, weights: Weights, device: ComputeDevice) -> None:
         super().__init__(device)
-        self.cache, self.limits = DenseKVCache(device), torch_limits(device)
-        self.tree = share_weights(weights.model, for_serving=True)
-        self.tree.config._attn_implementation = attention.NAME
+        self.tree, self.limits = share_weights(weights.model, for_serving=True), torch_limits(device)
+        mixers.take_over(self.tree)
+        self.layout = CacheLayout(self.tree, weights.dtype)
+        self.caches = {
+            kind: DenseKVCache(device, 1 if kind is StateBlockManager else BLOCK_SIZE) for kind in self.layout.kinds
+        }
         self._lora = LoRAManager(device.torch, self.tree)
-        self._windows: list[int | None] = []
+
+    def cache_groups(self, block_bytes: int) -> list[CacheGroup]:
+        return self.layout.groups(self.caches, self.limits.max_prefill_tokens)
 
     def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:
         self._lora.select(batch)
-        step = attention.PagedAttention(batch, self.cache, self.device)
         input_ids, positions = self._tokens(batch, previous)[:, None]
-        options = {"logits_to_keep": self.device.upload(np.array(batch.logit_rows or [0])), "greenroom_attention": step}
-        if len(batch.sampled) == batch.num_tokens:
-            options["logits_to_keep"] = batch.num_tokens
-        logits: torch.Tensor = self.tree(input_ids=input_ids, position_ids=positions, use_cache=False, **options).logits
-        self._windows = list(step.windows.values())
+        every_row = len(batch.sampled) == batch.num_tokens
+        logits: torch.Tensor = self.tree(
+            input_ids=input_ids,
+            position_ids=positions,
+            use_cache=False,
+            logits_to_keep=batch.num_tokens if every_row else self.device.upload(np.array(batch.logit_rows or [0])),
+            greenroom_mixer=TorchMixer(batch, self),
+        ).logits
         return logits[0, : len(batch.sampled)].to(self.device.torch)
-
-    def why_not_after_trial(self) -> str | None:
-        return architectures.why_not_by_layers(self.tree, self._windows)
 
     def overhead(self, adapters: Iterable[Adapter | None]) -> int:
         return self._lora.overhead(adapters)

@@ -8,6 +8,8 @@ from .. import BLOCK_SIZE
 from .tiles import Tiles, as_pointer, load_tile
 
 _PREFILL_QUERIES = 64
+_KEY_NUMBERS = 8192
+"""In the keys that are read at once, which must fit a small card's shared memory."""
 _MAX_SPLITS = 32
 _PROGRAMS = 256
 """About as many as keep a large card busy. Few decoding rows make that many by splitting their contexts."""
@@ -15,11 +17,42 @@ _FEW_ROWS = 64
 """Up to here, one long context among short ones would hold up the step unless it were split further."""
 
 
-@triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["tiles", "blocks"])
+@triton.jit(do_not_specialize_on_alignment=["positions", "blocks"])
+def _write(
+    keys: tl.tensor, values: tl.tensor, positions: tl.tensor, blocks: tl.tensor, offset: int,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, index = tl.program_id(0), tl.arange(0, PADDED)
+    address = tl.load(blocks + row)
+    at = as_pointer(address, keys) + offset + tl.load(positions + row) % BLOCK * WIDTH + index
+    real = (index < WIDTH) & (address != 0)
+    tl.store(at, tl.load(keys + row * WIDTH + index, real), real)
+    tl.store(at + BLOCK * WIDTH, tl.load(values + row * WIDTH + index, real), real)
+
+
+def write_to_cache(
+    keys: torch.Tensor, values: torch.Tensor, positions: torch.Tensor, blocks: torch.Tensor, offset: int
+) -> None:
+    """Write [tokens, key heads, size] keys and values. `blocks` has each token's block's address, or 0 for padding."""
+    width = keys[0].numel()
+    _write[(len(keys),)](
+        keys.contiguous(),
+        values.contiguous(),
+        positions,
+        blocks,
+        offset,
+        width,
+        triton.next_power_of_2(width),
+        BLOCK_SIZE,
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["tiles", "blocks"])
 def _attend(
-    query: tl.tensor, tiles: tl.tensor, blocks: tl.tensor, output: tl.tensor, log_mass: tl.tensor, layer: int,
-    scale: float, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+    query: tl.tensor, tiles: tl.tensor, blocks: tl.tensor, sinks: tl.tensor, output: tl.tensor, log_mass: tl.tensor,
+    offset: int, scale: float, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    WINDOW: tl.constexpr, SINKS: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     first_row, num_tokens, first_position, table, _ = load_tile(tiles)
@@ -31,15 +64,21 @@ def _attend(
 
     top, mass = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, PADDED), tl.float32)
-    for start in range(split * KEYS, length, splits * KEYS):
+    if SINKS:
+        # One split has them: a score each, and no value.
+        sink = tl.load(sinks + key_head * GROUP + tl.arange(0, QUERIES) % GROUP).to(tl.float32)
+        top, mass = tl.where(split == 0, sink, top), tl.where(split == 0, 1.0, mass)
+    oldest = tl.maximum(0, first_position - WINDOW + 1) if WINDOW > 0 else 0
+    for start in range(oldest + split * KEYS, length, splits * KEYS):
         position = start + tl.arange(0, KEYS)
         written = position < length
         block = as_pointer(tl.load(blocks + table + position // BLOCK, written, 0), query)
-        at = (block + ((2 * layer * BLOCK + position % BLOCK) * KEY_HEADS + key_head) * SIZE)[:, None] + index
+        at = (block + offset + (position % BLOCK * KEY_HEADS + key_head) * SIZE)[:, None] + index
         keys = tl.load(at, written[:, None] & within, 0.0)
         values = tl.load(at + BLOCK * KEY_HEADS * SIZE, written[:, None] & within, 0.0)
         scores = tl.dot(queries, tl.trans(keys)) * scale
-        scores = tl.where(position[None, :] <= first_position + token[:, None], scores, -1e30)
+        behind = first_position + token[:, None] - position[None, :]
+        scores = tl.where((behind >= 0) & (behind < WINDOW) if WINDOW > 0 else behind >= 0, scores, -1e30)
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
@@ -68,9 +107,9 @@ def _combine(
     tl.store(output + head * SIZE + index, tl.sum(values * share[:, None], 0) / tl.sum(share), index < SIZE)
 
 
-def prefill_tile_tokens(heads: int, key_heads: int) -> int:
-    """Return how many of a prompt's tokens go in one tile."""
-    return max(2, _PREFILL_QUERIES // (heads // key_heads))
+def prefill_tile_tokens(group: int, size: int) -> int:
+    """Return how many of a prompt's tokens go in one tile, given the query heads for each key head, and their size."""
+    return max(2, _PREFILL_QUERIES // (1 if size <= 256 else 2) // group)
 
 
 def paged_attention(
@@ -78,13 +117,16 @@ def paged_attention(
     tiles: Tiles,
     blocks: torch.Tensor,
     key_heads: int,
-    layer: int,
+    offset: int,
     scale: float,
     output: torch.Tensor,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Attend for the tiles' rows of `query`, [tokens, heads, size], and write the same rows of `output`.
 
-    `blocks` holds the addresses of every sequence's blocks, one sequence after another.
+    `blocks` holds the addresses of every sequence's blocks, one sequence after another. The layer's
+    [2, 16, key heads, size] numbers begin at `offset` in each. Blocks before the window are not read.
     """
     (_, heads, size), count, decoding = query.shape, len(tiles.table), tiles.max_tokens == 1
     padded = max(16, triton.next_power_of_2(size))
@@ -95,8 +137,9 @@ def paged_attention(
         parts = query.new_empty(count, heads, splits, size, dtype=torch.float32)
         log_mass = query.new_empty(count, heads, splits, dtype=torch.float32)
     _attend[count, key_heads, splits](
-        query, tiles.table, blocks, parts, log_mass, layer, scale,
-        heads, key_heads, size, padded, BLOCK_SIZE, queries, 64 if padded <= 128 else 32, decoding, num_stages=2,
+        query, tiles.table, blocks, query if sinks is None else sinks, parts, log_mass, offset, scale,
+        heads, key_heads, size, padded, window or 0, sinks is not None, BLOCK_SIZE, queries,
+        min(64, max(16, _KEY_NUMBERS // padded)), decoding, num_stages=2, num_warps=4 if padded <= 128 else 8,
     )  # fmt: skip
     if decoding:
         _combine[count, heads](parts, log_mass, tiles.table, output, splits, size, padded, _MAX_SPLITS)

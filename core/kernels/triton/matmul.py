@@ -37,15 +37,40 @@ def lookup_ptx(quant_type: str, dtype: torch.dtype) -> str:
     return "\n".join(["{ .reg .b32 s, p, a, b, l, h;", *lines, "}"])
 
 
+def lookup_for(quant_type: str, dtype: torch.dtype) -> str | None:
+    # The interpreter has no inline assembly.
+    return None if triton.knobs.runtime.interpret else lookup_ptx(quant_type, dtype)
+
+
+@functools.cache
+def code_book(device: torch.device) -> torch.Tensor:
+    values: torch.Tensor = get_4bit_type("nf4", device=device)
+    return values
+
+
+@triton.jit
+def load_4bit(
+    weight: tl.tensor, scales: tl.tensor, code: tl.tensor, source: tl.tensor, step: tl.tensor, like: tl.tensor,
+    WIDTH: tl.constexpr, LOOKUP: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Decode the `step`th DEPTH columns of a weight's [rows, 1] `source` rows, into the type of `like`."""
+    SCALES: tl.constexpr = DEPTH // _SCALE_BLOCK
+    stored = tl.load(weight + source * (WIDTH // 2) + step * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :])
+    if LOOKUP is None:
+        high, low = tl.load(code + (stored >> 4)).to(like.dtype), tl.load(code + (stored & 15)).to(like.dtype)
+    else:
+        high, low = tl.inline_asm_elementwise(LOOKUP, _REGISTERS, [stored], (like.dtype, like.dtype), True, 4)
+    scale = tl.load(scales + source * (WIDTH // _SCALE_BLOCK) + step * SCALES + tl.arange(0, SCALES)[None, :])
+    blocks = tl.join(high, low).reshape(source.shape[0], SCALES, _SCALE_BLOCK)
+    return (blocks * scale.to(like.dtype)[:, :, None]).reshape(source.shape[0], DEPTH)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _matmul(
     inputs: tl.tensor, weight: tl.tensor, scales: tl.tensor, code: tl.tensor, bias: tl.tensor, output: tl.tensor,
     num_rows: int, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, LOOKUP: tl.constexpr,
     BIASED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    BYTES: tl.constexpr = DEPTH * BITS // 8
-    SCALES: tl.constexpr = DEPTH // _SCALE_BLOCK
-    dtype: tl.constexpr = inputs.dtype.element_ty
     split, row = tl.program_id(1), tl.arange(0, ROWS)[None, :]
     column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     # Columns past the end read the last one again, so the loop needs no mask for them.
@@ -53,18 +78,11 @@ def _matmul(
     # The weight is the left operand, which tensor cores can take from registers.
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range(split, WIDTH // DEPTH, SPLITS):
-        stored = tl.load(weight + source * (WIDTH * BITS // 8) + step * BYTES + tl.arange(0, BYTES)[None, :])
         x = tl.load(inputs + row * WIDTH + step * DEPTH + tl.arange(0, DEPTH)[:, None], row < num_rows, 0.0)
         if BITS == 8:
-            decoded = stored.to(dtype)
+            decoded = tl.load(weight + source * WIDTH + step * DEPTH + tl.arange(0, DEPTH)[None, :]).to(x.dtype)
         else:
-            if LOOKUP is None:
-                high, low = tl.load(code + (stored >> 4)).to(dtype), tl.load(code + (stored & 15)).to(dtype)
-            else:
-                high, low = tl.inline_asm_elementwise(LOOKUP, _REGISTERS, [stored], (x.dtype, x.dtype), True, 4)
-            scale = tl.load(scales + source * (WIDTH // _SCALE_BLOCK) + step * SCALES + tl.arange(0, SCALES)[None, :])
-            blocks = tl.join(high, low).reshape(COLUMNS, SCALES, _SCALE_BLOCK)
-            decoded = (blocks * scale.to(dtype)[:, :, None]).reshape(COLUMNS, DEPTH)
+            decoded = load_4bit(weight, scales, code, source, step, x, WIDTH, LOOKUP, DEPTH)
         total = tl.dot(decoded, x, total)
     if BITS == 8:
         total *= tl.load(scales + source) / 127
@@ -89,8 +107,7 @@ def quantized_matmul(inputs: torch.Tensor, weight: LinearWeight) -> torch.Tensor
     splits = max(1, min(8, _PROGRAMS // strips, width // depth))
     output = inputs.new_empty(splits, rows, height, dtype=torch.float32)
     if state:
-        # The interpreter has no inline assembly.
-        lookup = None if triton.knobs.runtime.interpret else lookup_ptx(state.quant_type, inputs.dtype)
+        lookup = lookup_for(state.quant_type, inputs.dtype)
         stored, bits = (weight.data.view(torch.uint8), state.absmax, state.code), 4
     else:
         stored, bits, lookup = (weight.data, weight.row_scales, output), 8, None

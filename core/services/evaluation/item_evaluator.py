@@ -117,7 +117,7 @@ class ItemEvaluator:
                 # But a wrong label is worth knowing whole, and has no more tokens than bytes.
                 labels = self.route.closed.labels if self.route.closed else []
                 most = max([most, *(len(label.encode()) + SPARE_TOKENS for label in labels)])
-            most += REASONING_TOKENS if "<think>" in renderer.template and self.route.thinking != "off" else 0
+            most += REASONING_TOKENS if renderer.may_think else 0
             own = self.route.own_sampling
             sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item, **own)
             offered = tools if isinstance(tools, list) else None

@@ -182,7 +182,7 @@ class LocalBackend(InferenceBackend):
 
         Others wait for a `brief` lease, which must therefore end without waiting for another.
         """
-        cache = partial(base.folder.shape.cache_bytes, tokens)
+        cache = partial(base.folder.shape.sequence_bytes, tokens)
         with self._pool.lease(base, resolved.role, cache, task, brief=brief) as loaded:
             # Its weights are the job's, so it has nothing to keep loaded.
             loaded.retired |= resolved.snapshot is not None

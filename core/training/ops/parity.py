@@ -9,6 +9,7 @@ import torch
 
 from ...data.rendering import IGNORED, Example
 from ...inference.parity import as_reference, other_rounding
+from ...models.routing import fixed_routing
 from ..trainers.batches import padded
 from ..trainers.lora import OWN
 from .scorer import Scores
@@ -85,7 +86,7 @@ class GradientParityCheck:
 
     def _results(self, score: Score) -> _Results:
         kinds, reached = defaultdict[str, list[torch.Tensor]](list), []
-        with self._on_trial():
+        with self._on_trial(), fixed_routing(self._model.get_base_model()):
             log_probs, finish_backward = score(trial_rows(self.vocabulary))
             log_probs.mean().backward()
             finish_backward()

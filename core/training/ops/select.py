@@ -114,6 +114,4 @@ def _why_not_fast(base_model: Any) -> str | None:
     head = base_model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.weight.requires_grad:
         return "the model's output layer is quantized or trained"
-    if hasattr(base_model.config.get_text_config(), "output_router_logits"):
-        return "the model's experts are balanced over every token of every row"
     return architectures.why_not_by_design(base_model)

@@ -139,11 +139,11 @@ def _estimate_seconds(planner: RunPlanner, plans: list[StagePlan], device: str) 
     with runtime.importing():
         from ...models.device_check import product_speed
     speed = _SHARE_OF_PEAK * product_speed(device, store.settings.current.dtype) * (1 if device == CPU else workers)
-    operations = sum(tokens for _, tokens in work) * _OPERATIONS_PER_WEIGHT * planner.shape.parameters
+    operations = sum(tokens for _, tokens in work) * _OPERATIONS_PER_WEIGHT * planner.shape.active_parameters
     for plan in plans:
         if teacher := plan.memory.teacher:
             read = _tokens(plan) + plan.summary.steps * teacher.extra
-            operations += read * _OPERATIONS_PER_WEIGHT / 2 * teacher.shape.parameters
+            operations += read * _OPERATIONS_PER_WEIGHT / 2 * teacher.shape.active_parameters
     return operations / speed, "Rough, as the time comes from a short test of the device's speed."
 
 

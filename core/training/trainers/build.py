@@ -68,6 +68,8 @@ def _config(weights: Weights, stage_data: StageData, scratch: Path) -> Any:
         disable_tqdm=True,
         report_to="none",
     )
+    # A mixture's routers are frozen, so a loss that balances its experts could only bend the adapter.
+    config.router_aux_loss_coef = 0.0
     if weights.device.type == "cuda":
         torch.cuda.set_device(weights.device)
     return config

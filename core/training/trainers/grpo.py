@@ -142,23 +142,18 @@ class Grpo(LogProbMixin, GRPOTrainer):  # type: ignore[misc]
         labels = torch.full_like(ids, IGNORED)
         labels[:, -own.shape[1] :] = inputs["completion_ids"].masked_fill(~own, IGNORED)
         with self.accelerator.autocast():
-            output = self.model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True, **self._routing)
-        self._router_loss = output.aux_loss if self._routing else None
+            output = self.model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True)
         logprobs: torch.Tensor = output.log_probs[:, -own.shape[1] :].masked_fill(~own, 0)
         return logprobs
 
-    @property
-    def _routing(self) -> dict[str, bool]:
-        return {"output_router_logits": True} if self.aux_loss_enabled and torch.is_grad_enabled() else {}
-
-    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, None]:
         logprobs, own = self._logprobs(), self._inputs["tool_mask"].bool()
         if (old := self._inputs.get("old_per_token_logps")) is not None:
             # So too for a track that came without any.
             old.copy_(torch.where(old.isnan(), logprobs.detach(), old))
             self._metrics["train"]["importance_ratio"].append(float((logprobs.detach() - old)[own].exp().mean()))
         # TRL only logs the entropies.
-        return logprobs, torch.zeros_like(logprobs), self._router_loss
+        return logprobs, torch.zeros_like(logprobs), None
 
     def validate(self, step: int) -> Evaluation:
         assert self.rollout_source, "stored groups are not validated"

@@ -6,20 +6,22 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from peft import PeftModel
+from safetensors.torch import load_file
 
-from ...common.errors import InvalidInputError
 from ...common.operation import OperationContext
 from ...data.rendering import Example
 from ...inference import failed_trials
 from ...models import architectures, runtime
-from ...models.adapters import Adapter
+from ...models.adapter_names import ModelNames
+from ...models.adapters import Adapter, copied_bytes, with_adapter
 from ...models.loaded import LoadedModel
 from ...models.loading import Weights
+from ...models.routing import fixed_routing
 from ...models.sharing import share_weights
 from ...rollouts.sampler import Sampler, SampleRequest
 from ...rollouts.types import Prompt
 from ...serving.backends.local import stop_tokens
+from ...store.tables.versions import WEIGHTS
 from ..control import HaltedError
 from ..ops.divergence import OutputHead
 from ..ops.parity import trial_rows
@@ -52,7 +54,9 @@ def lease_teacher(
         version, engine = held.enter_context(services.local_backend.acquire(plan.route, plan.base, 0, task))
         # PEFT has the adapter a second time, in float32.
         copies = version.allocation.bytes * 4 // loaded.weights.dtype.itemsize
-        copies += 0 if loaded is student else loaded.weights.unpacked_bytes
+        copies += copied_bytes(loaded.weights, plan.route.role.folder)
+        # The student has unpacked the base for them both.
+        copies -= loaded.weights.unpacked_bytes if loaded is student else 0
         held.enter_context(pool.reserve(loaded, "job", label, copies))
         if loaded.device != student.device:
             head = plan.shape.vocabulary * plan.shape.hidden * loaded.weights.dtype.itemsize
@@ -67,16 +71,16 @@ class Teacher:
         self.plan, self._sampler, self._adapter = (plan := leased.plan), leased.sampler, leased.adapter
         self.model = model = share_weights(weights.model)
         if folder := plan.route.role.folder:
-            wrapped = PeftModel.from_pretrained(model, folder, torch_device=str(model.device))
-            if wrapped.active_peft_config.is_prompt_learning:
-                raise InvalidInputError(f"{plan.route.role.label} is a soft prompt, and cannot teach. Choose another.")
+            translation = ModelNames.of_model(model).read(folder, text_only=True)
+            with_adapter(model, translation.config, translation.apply(load_file(folder / WEIGHTS)))
         self.head = OutputHead.of(model.eval(), "teacher")
         self._states: Callable[[Sequence[Example]], torch.Tensor] = partial(padded_states, model)
 
     def pack_prompts(self) -> str | None:
         """Compute what rows share, such as a long system prompt, once for them all. Returns why not, if it cannot."""
         reason = architectures.why_not_by_design(self.model)
-        result: TreeForward | str = reason if reason else failed_trials.attempt(self._try_tree, HaltedError)
+        with fixed_routing(self.model):
+            result: TreeForward | str = reason if reason else failed_trials.attempt(self._try_tree, HaltedError)
         if isinstance(result, str):
             return result
         self._states = result.states

@@ -14,22 +14,23 @@ from greenroom.core.common.errors import CancelledError
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.inference import cuda_graphs, failed_trials
 from greenroom.core.inference.engine import EngineCore
-from greenroom.core.inference.kv_pool import KVPool
 from greenroom.core.inference.logits_processor import LogitsProcessor
 from greenroom.core.inference.runners import cuda, select
 from greenroom.core.inference.scheduler import Scheduler, StepLimits
 from greenroom.core.inference.sequence import Sequence
 from greenroom.core.kernels import reference
-from greenroom.core.kernels.triton import attention
+from greenroom.core.kernels.triton import attention, matmul
 from greenroom.core.models import runtime
 from greenroom.core.models.sharing import share_weights
 from greenroom.core.schema.names import Target
 from tests.support.decoding import add_cast, dequantized, divergence, gap, generate, prompt
 from tests.support.emulated_gpu import EmulatedGPU, noting_reads
+from tests.support.families import FAMILIES, family_adapter, make_family
 from tests.support.models import make_adapter, make_base
 
 # Rows of padding hold whatever was in memory.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+ALL_ATTENTION = [name for name in FAMILIES if not name.startswith(("qwen3.5", "qwen3.6"))]
 
 
 @pytest.fixture
@@ -39,8 +40,7 @@ def emulated(monkeypatch, no_kernels):
         pytest.skip("the kernels are interpreted only where there is no GPU")
     monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
     monkeypatch.setattr(runtime, "why_no_triton", lambda: None)
-    for module in (cuda_graphs, cuda):
-        monkeypatch.setattr(module, "BUCKETS", (2, 6))
+    monkeypatch.setattr(cuda_graphs, "BUCKETS", (2, 6))
 
 
 def weights_and_adapters(driver, names):
@@ -55,7 +55,7 @@ def make_core(runner, rows):
     def fail(error):
         raise error
 
-    return EngineCore(runner, Scheduler(KVPool(runner.cache, 1), runner.limits, lambda: rows), fail)
+    return EngineCore(runner, Scheduler(runner.trial_pools(), runner.limits, lambda: rows), fail)
 
 
 @pytest.mark.parametrize(
@@ -71,12 +71,41 @@ def test_interpreted_it_gives_pefts_logits(driver, float32, emulated, tmp_path, 
     kinds = [{"r": 20}, {"r": 3, "target_modules": ["k_proj", "down_proj", *["lm_head"] * (family != "qwen2")]}]
     folders = [*(make_adapter(base, tmp_path / str(n), n, **kind) for n, kind in enumerate(kinds)), None]
     names = [driver.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
-    (weights, adapters), device, rows = weights_and_adapters(driver, names), EmulatedGPU(), {}
-    # A prompt in several chunks and tiles; a reply that crosses into a new block; a short prompt that joins in a graph.
+    runner = check_logits(driver, cuda.CUDARunner, names, folders)
+    assert runner.device.replays == 5 and bool(runner.products.ours) == (quantization != "none")
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        ("qwen3.6-moe", "4bit"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("qwen3.5", "8bit"), ("gpt-oss", "none"), *((name, "4bit") for name in ALL_ATTENTION)]
+        ),
+    ],
+)
+def test_interpreted_todays_families_replay_with_pefts_logits(
+    driver, float32, emulated, tmp_path, monkeypatch, family, quantization
+):
+    monkeypatch.setattr(cuda_graphs, "BUCKETS", (3,))
+    two_layers = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    base = make_family(tmp_path / "base", family, **({} if family in ALL_ATTENTION else two_layers))
+    folders = [*(family_adapter(base, tmp_path / str(rank), rank, rank) for rank in (20, 3)), None]
+    names = [driver.add(f"a{n}", base, folder, quantization=quantization).name for n, folder in enumerate(folders)]
+    runner = check_logits(driver, select._cuda_runner, names, folders, timed=False)
+    assert runner.device.replays == 3 and runner.device.captures == 1
+
+
+def check_logits(driver, make_runner, names, folders, timed=True):
+    (weights, adapters), rows = weights_and_adapters(driver, names), {}
+    # A prompt in several chunks and tiles; a reply that crosses into a new block; a short prompt that joins later.
     lengths = [(45, 3), (14, 5), (3, 2)]
     sequences = [Sequence(prompt(n, size), size + steps, adapters[n]) for n, (size, steps) in enumerate(lengths)]
     with torch.inference_mode():
-        runner = cuda.CUDARunner(weights, device)
+        runner = make_runner(weights, EmulatedGPU())
+        if not timed:
+            runner.products.choose = lambda *_: None
         runner.warm_up(OperationContext())
         runner.limits, sample = StepLimits(54, 54), runner.sampler.sample
 
@@ -91,13 +120,13 @@ def test_interpreted_it_gives_pefts_logits(driver, float32, emulated, tmp_path, 
                 core.scheduler.add(sequence)
             core.step()
     assert [sequence.finish for sequence in sequences] == ["length"] * 3
-    assert device.replays == 5 and bool(runner.products) == (quantization != "none")
     for sequence, folder in zip(sequences, folders, strict=True):
         model = PeftModel.from_pretrained(dequantized(weights), folder) if folder else dequantized(weights)
         with torch.no_grad():
             expected = model(input_ids=torch.tensor([sequence.tokens[:-1]])).logits[0, -len(rows[sequence]) :]
         assert (torch.stack(rows[sequence]) - expected).abs().max() < 1e-4
         assert sequence.tokens[-len(expected) :] == expected.argmax(dim=-1).tolist()
+    return runner
 
 
 def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(
@@ -137,7 +166,7 @@ def test_with_32_clients_coming_and_going_steps_replay_and_read_the_device_once(
             for _ in range(600):
                 core.step()
                 clients = [arrive() if sequence.finish else sequence for sequence in clients]
-                capacities.add(core.scheduler.pool.blocks.capacity)
+                capacities.add(core.scheduler.kv.pools[0].blocks.capacity)
     decode_only = [replayed for is_decode_only, replayed, _ in batches if is_decode_only]
     assert len(decode_only) > 300 and all(decode_only)
     assert sum(replayed for _, replayed, _ in batches) > 0.95 * len(batches)
@@ -173,8 +202,21 @@ def test_it_is_the_default_on_a_gpu_and_shows_its_progress(driver, twelve, on_em
 
 
 @pytest.mark.slow
+def test_it_is_the_default_for_a_hybrid_mixture_too_and_its_graphs_pass_the_check(
+    driver, family_base, on_emulated_gpu, monkeypatch
+):
+    monkeypatch.setattr(cuda_graphs, "BUCKETS", (3,))
+    driver.add("a", family_base("qwen3.6-moe"))
+    text = driver.chat("a", max_tokens=4).reasoning
+    assert "in one batch on the CUDA runner" in notes(driver) and not driver.activity("warning")
+    driver.set(tuned_path=False)
+    driver.engine.model_manager.unload(None)
+    assert driver.chat("a", max_tokens=4).reasoning == text != ""
+
+
+@pytest.mark.slow
 def test_it_does_without_a_quantized_product_that_fails(driver, on_emulated_gpu, monkeypatch, caplog):
-    monkeypatch.setattr(cuda.matmul, "quantized_matmul", raising(RuntimeError("out of resource: shared memory")))
+    monkeypatch.setattr(matmul, "quantized_matmul", raising(RuntimeError("out of resource: shared memory")))
     driver.add("a", quantization="4bit")
     assert driver.chat("a", max_tokens=1).tokens and "in one batch on the CUDA runner" in notes(driver)
     assert "The quantized product failed" in caplog.text
@@ -297,6 +339,23 @@ def test_on_a_gpu_it_is_as_near_the_exact_logits_as_the_plain_path(driver, tmp_p
             )
             exact, plain = (model(input_ids=tokens).logits[0, -len(found) :].cpu() for model in models)
         assert divergence(exact, found) <= 2 * divergence(exact, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["none", "8bit", "4bit"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_a_gpu_todays_families_replay_from_graphs(driver, family_base, tmp_path, seen, family, quantization):
+    driver.set(device="auto", dtype="bfloat16")
+    folder = family_adapter(base := family_base(family), tmp_path / "adapter")
+    names = [driver.add(name, base, own, quantization=quantization).name for name, own in (("a", folder), ("b", None))]
+    sequence, _ = generate(driver, names, [prompt(0, 900), prompt(1, 1)], [70, 40])
+    assert "in one batch on the CUDA runner" in notes(driver)
+    (weights, _), found = weights_and_adapters(driver, names), torch.stack(seen[0][sequence])
+    with torch.no_grad():
+        tokens = torch.tensor([sequence.tokens[:-1]], device=weights.device)
+        exact = PeftModel.from_pretrained(dequantized(weights), folder)(input_ids=tokens).logits[0, -len(found) :].cpu()
+    # The median, as rounding sends a few tokens to other experts.
+    assert ((found - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.1
 
 
 @pytest.mark.gpu

@@ -13,7 +13,11 @@ from tests.support.models import SMOLLM
 ADD, ATTEND = LoRAManager.add, PagedAttention.attend
 FAULTS = (
     (LoRAManager, "add", lambda self, name, *rest: None if "k_proj" in name else ADD(self, name, *rest)),
-    (PagedAttention, "attend", lambda self, *given: ATTEND(self, *given[:4], 0.7 * given[4], *given[5:])),
+    (
+        PagedAttention,
+        "attend",
+        lambda self, *given, **more: ATTEND(self, *given[:4], 0.7 * given[4], *given[5:], **more),
+    ),
 )
 
 

@@ -88,7 +88,7 @@ def test_a_runs_past_weights_do_not_crowd_it(driver):
     assert play(driver, driver.add("learner").name, max_steps=3).error is None
     assert generate(driver, ["a"], [prompt(0, 100)])[0].num_cached_tokens == 96
     with driver.busy("a") as (_, engine):
-        assert engine._cores["main"].scheduler.pool.blocks.num_cached == 6
+        assert engine._cores["main"].scheduler.kv.pools[0].blocks.num_cached == 6
 
 
 def test_running_out_of_memory_for_it_costs_no_reply(driver, no_kernels, monkeypatch):

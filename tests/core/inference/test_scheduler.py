@@ -12,11 +12,15 @@ from pathlib import Path
 import pytest
 
 from greenroom.core.common.errors import DoesNotFitError
+from greenroom.core.inference.block_manager import ABSENT, BlockManager
+from greenroom.core.inference.hybrid_blocks import StateBlockManager, WindowBlockManager
 from greenroom.core.inference.kv_pool import KVPool
 from greenroom.core.inference.scheduler import Scheduler, StepLimits
 from greenroom.core.inference.sequence import Sequence
 from greenroom.core.kernels import BLOCK_SIZE
 from greenroom.core.models.memory.budget import Allocation, Allowance, Capacity, MemoryBudget
+
+WINDOW = 21
 
 
 @dataclass(eq=False)
@@ -63,16 +67,27 @@ def reply_to(digest, prompt, limit):
 class Rig:
     """Steps as the engine does. A block takes one byte."""
 
-    def __init__(self, budget=10_000, rows=256, limits=(64, 32), prefix_cache=1000, overlaps=False):
+    def __init__(self, budget=10_000, rows=256, limits=(64, 32), prefix_cache=1000, overlaps=False, hybrid=""):
         self.budget, self.prefix_cache, self.overlaps = budget, prefix_cache, overlaps
         self.ledger = MemoryBudget("the card", lambda: Capacity(self.budget, 10**9), lambda: 0.0)
         self.ledger.admit(base := Allocation("base", "the base", 0))
-        allowance = Allowance(
-            self.ledger, base, ("The KV cache", "The prompt cache"), lambda: self.pool.release_spare()
-        )
-        self.cache, self.batches, self._in_flight = Cache(), [], []
-        self.pool = KVPool(self.cache, 1, lambda *sizes: allowance.resize(*sizes)[0], lambda: self.prefix_cache)
-        self.scheduler = Scheduler(self.pool, StepLimits(*limits), lambda: rows)
+        others = {"window": WindowBlockManager(WINDOW, limits[0]), "state": StateBlockManager()}
+        self.others = {kind: self._pool(base, blocks) for kind, blocks in others.items() if kind in hybrid}
+        self.pool, self.batches, self._in_flight = self._pool(base, BlockManager()), [], []
+        self.cache, self.pools = self.pool.cache, [self.pool, *self.others.values()]
+        self.scheduler = Scheduler(self.pools, StepLimits(*limits), lambda: rows)
+
+    def _pool(self, base, blocks):
+        allowance = Allowance(self.ledger, base, ("The KV cache", "The prompt cache"), lambda: pool.release_spare())
+
+        def grant(*sizes):
+            granted, victims = allowance.resize(*sizes)
+            for victim in victims:
+                victim.drop()
+            return granted
+
+        pool = KVPool(Cache(), 1, grant, lambda: self.prefix_cache, blocks)
+        return pool
 
     def add(self, tokens, steps=4, adapter=None, **options):
         self.scheduler.add(sequence := Sequence(list(tokens), len(tokens) + steps, adapter, **options))
@@ -87,20 +102,31 @@ class Rig:
     def _forward(self, batch):
         drawn = {}
         for number, sequence in enumerate(batch.sequences):
-            rows, table = batch.rows(number), batch.block_tables[number]
+            rows = batch.rows(number)
             new = [
                 each if each >= 0 else self._in_flight[-1 - each][1] for each in batch.input_ids[rows.start : rows.stop]
             ]
             first = batch.positions[rows.start]
             expected = checksums(sequence.weights_digest, sequence.tokens[:first] + new)
-            for position in batch.positions[rows.start : rows.stop]:
-                block = table[position // BLOCK_SIZE]
-                assert sum(block in other.block_table for other in self.scheduler.running) == 1, "written while shared"
-                self.cache.blocks[block][position % BLOCK_SIZE] = expected[position]
-            context = [slot for block in table for slot in self.cache.blocks[block]]
-            assert context[: len(expected)] == expected
+            self._attend(self.pool, sequence, expected, first, 0)
+            if pool := self.others.get("window"):
+                self._attend(pool, sequence, expected, first, max(0, first - WINDOW + 1))
+            if pool := self.others.get("state"):
+                (state,) = (pool.cache.blocks[block] for block in sequence.state_table)
+                assert not first or state[0] == expected[first - 1]
+                state[0] = expected[-1]
             drawn[sequence] = expected[-1] % 40
         return [(sequence, drawn[sequence]) for sequence in batch.sampled]
+
+    def _attend(self, pool, sequence, expected, first, oldest):
+        table, others = pool.blocks.table(sequence), [pool.blocks.table(each) for each in self.scheduler.running]
+        assert ABSENT not in table[oldest // BLOCK_SIZE :]
+        for position in range(first, len(expected)):
+            block = table[position // BLOCK_SIZE]
+            assert sum(block in other for other in others) == 1, "written while shared"
+            pool.cache.blocks[block][position % BLOCK_SIZE] = expected[position]
+        context = [slot for block in table for slot in pool.cache.blocks[block]]
+        assert context[oldest : len(expected)] == expected[oldest:]
 
     def _deliver(self):
         for sequence, token in self._in_flight:
@@ -127,13 +153,15 @@ class Rig:
         self.check()
 
     def check(self):
-        blocks, held = self.pool.blocks, Counter(block for each in self.scheduler.running for block in each.block_table)
-        assert [held[block] for block in range(blocks.capacity)] == blocks._references
-        assert sorted([*held, *blocks._cached, *blocks._empty]) == list(range(blocks.capacity))
-        assert blocks.capacity == len(self.cache.blocks)
+        for pool in self.pools:
+            blocks = pool.blocks
+            held = Counter(block for each in self.scheduler.running for block in blocks.table(each) if block != ABSENT)
+            assert [held[block] for block in range(blocks.capacity)] == blocks._references
+            assert sorted([*held, *blocks._cached, *blocks._empty]) == list(range(blocks.capacity))
+            assert blocks.capacity == len(pool.cache.blocks)
         owned = [holding for holding in self.ledger.holdings if holding.owner == "cache"]
-        assert sum(holding.bytes for holding in owned) == blocks.capacity
-        assert sum(holding.bytes for holding in owned if not holding.drop) >= len(held)
+        assert sum(holding.bytes for holding in owned) == sum(pool.blocks.capacity for pool in self.pools)
+        assert sum(each.bytes for each in owned if not each.drop) >= sum(pool.blocks.num_used for pool in self.pools)
         assert self.ledger.used() <= self.budget
 
     def run(self):
@@ -154,10 +182,11 @@ def test_these_tests_import_no_torch():
     assert subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_no_block_leaks_or_is_shared_wrongly_through_preemption_resizing_and_deploys(seed):
-    dice = random.Random(seed)
-    rig = Rig(dice.choice([20, 40, 300]), dice.choice([3, 8, 256]), (48, 20, 4), overlaps=seed % 2 == 1)
+@pytest.mark.parametrize(("seed", "hybrid"), list(enumerate([""] * 30 + ["window", "state", "window and state"] * 4)))
+def test_no_block_leaks_or_is_shared_wrongly_through_preemption_resizing_and_deploys(seed, hybrid):
+    dice, least = random.Random(seed), 20 if hybrid else 12
+    budget, rows = dice.choice([20, 40, 300]) + least - 12, dice.choice([3, 8, 256])
+    rig = Rig(budget, rows, (48, 20, 4), overlaps=seed % 2 == 1, hybrid=hybrid)
     live, asked, jobs = [None, Adapter("a"), Adapter("b", fleeting=True)], {}, []
     for turn in range(250):
         action = dice.choices(["ask", "stop", "deploy", "job", "setting", "fail", "step"], [20, 2, 3, 5, 1, 1, 30])[0]
@@ -177,16 +206,15 @@ def test_no_block_leaks_or_is_shared_wrongly_through_preemption_resizing_and_dep
         elif action == "job" and jobs:
             rig.ledger.remove(jobs.pop())
         elif action == "job":
-            jobs.append(rig.take(dice.randint(0, min(rig.ledger.room(), rig.budget - 12))))
+            jobs.append(rig.take(dice.randint(0, min(rig.ledger.room(), rig.budget - least))))
         elif action == "setting":
             rig.prefix_cache = dice.choice([0, 5, 1000])
         rig.step(fails=action == "fail" and len(rig.scheduler.running) > 2 and not rig.scheduler.prefilling)
     rig.prefix_cache = 0
     rig.add([1])
     rig.run()
-    assert rig.pool.blocks.capacity == 0 and [each.owner for each in rig.ledger.holdings if each not in jobs] == [
-        "base"
-    ]
+    assert not any(pool.blocks.capacity for pool in rig.pools)
+    assert [each.owner for each in rig.ledger.holdings if each not in jobs] == ["base"]
     assert [holding.leases for holding in rig.ledger.holdings if holding.owner == "base"] == [1]
     for sequence, expected in asked.items():
         sequence.result()
@@ -271,4 +299,4 @@ def test_the_end_of_the_least_recently_used_text_is_evicted_first():
     for number, length in ((0, 49), (1, 49), (0, 49), (2, 32)):
         rig.add(text(number, length), 1)
         rig.run()
-    assert [len(rig.pool.blocks.match(Sequence(text(number, 49), 99))) for number in range(3)] == [3, 1, 2]
+    assert [rig.pool.blocks.match(Sequence(text(number, 49), 99)) for number in range(3)] == [3, 1, 2]

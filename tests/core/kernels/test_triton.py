@@ -12,8 +12,12 @@ from bitsandbytes.functional import get_4bit_type, int8_vectorwise_quant, quanti
 from tests.support.triton import DEVICE, DTYPES, assert_close, on_any_device
 
 # isort: split
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
+
+from greenroom.core.inference import mixers
 from greenroom.core.kernels import BLOCK_SIZE, reference
-from greenroom.core.kernels.triton import attention, elementwise, lora, matmul, sampling
+from greenroom.core.kernels.experts import ExpertWeights, grouped_linear
+from greenroom.core.kernels.triton import attention, delta_net, elementwise, experts, lora, matmul, sampling
 from greenroom.core.kernels.triton.elementwise import Projected
 from greenroom.core.kernels.triton.tiles import Tile, Tiles
 from greenroom.core.kernels.weight import LinearWeight
@@ -85,31 +89,76 @@ def test_rope_and_cache_writes_each_token_to_its_own_place_and_padding_nowhere(
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(4, 2, 16), (7, 1, 48), (2, 2, 160)])
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "window"), [(4, 2, 16, None), (7, 1, 48, None), (2, 2, 160, None), (4, 2, 16, 21)]
+)
 @pytest.mark.parametrize(
     "spans", [[(0, 1), (16, 1), (200, 1), (63, 1)], [(0, 37), (70, 67), (15, 2)]], ids=["decode", "prefill"]
 )
-def test_paged_attention_over_shuffled_blocks_reads_nothing_unwritten(rand, dtype, heads, key_heads, size, spans):
-    """A span is a sequence's first position in this step, and its number of tokens."""
+def test_paged_attention_over_shuffled_blocks_reads_nothing_unwritten(
+    rand, dtype, heads, key_heads, size, window, spans
+):
+    """A span is a sequence's first position in this step, and its number of tokens. A window comes with sinks."""
+    sinks = rand(heads, dtype=dtype) + 2 if window else None
     cache = torch.full((30, LAYERS, 2, BLOCK_SIZE, key_heads, size), torch.nan, dtype=dtype, device=DEVICE)
     free, most = random.Random(0).sample(range(30), 30), max(count for _, count in spans)
-    most = most if most == 1 else attention.prefill_tile_tokens(heads, key_heads)
+    most = most if most == 1 else attention.prefill_tile_tokens(heads // key_heads, size)
     query = rand(sum(count for _, count in spans) + (most == 1), heads, size, dtype=dtype)
-    tiles, addresses, expected, row = [], [], [], 0
+    tiles, addresses, expected, row, offset = [], [], [], 0, 2 * cache[0, 0].numel()
     for first, count in spans:
         keys_values, table = rand(2, first + count, key_heads, size, dtype=dtype), len(addresses)
-        for part in keys_values.split(BLOCK_SIZE, dim=1):
-            cache[free[-1], 2, :, : part.shape[1]] = part
-            addresses.append(cache[free.pop()].data_ptr())
+        addresses += [cache[free.pop()].data_ptr() for _ in range(0, first + count, BLOCK_SIZE)]
+        kept = range(max(0, first - window + 1) if window else 0, first + count)
+        blocks = ints([addresses[table + position // BLOCK_SIZE] for position in kept])
+        attention.write_to_cache(*keys_values[:, kept.start :], ints(list(kept)), blocks, offset)
         tiles += [Tile(row + at, min(most, count - at), first + at, table, 0) for at in range(0, count, most)]
-        visible = torch.ones(count, first + count, dtype=torch.bool, device=DEVICE).tril(first)
+        visible = (
+            torch.ones(count, first + count, dtype=torch.bool, device=DEVICE)
+            .tril(first)
+            .triu(first - (window or 999) + 1)
+        )
         own = query[None, row : row + count].float()
-        expected.append(reference.attention(own, *keys_values[:, None].float(), visible[None], 0.3)[0])
+        expected.append(reference.attention(own, *keys_values[:, None].float(), visible[None], 0.3, sinks)[0])
         row += count
     output = torch.zeros_like(query)
-    attention.paged_attention(query, Tiles(ints([*tiles, PADDING]), most), ints(addresses), key_heads, 2, 0.3, output)
+    padded = Tiles(ints([*tiles, PADDING]), most)
+    attention.paged_attention(query, padded, ints(addresses), key_heads, offset, 0.3, output, window, sinks)
     assert_close(output[:row], torch.cat(expected), dtype)
-    assert not output[row:].any()
+    assert not output[row:].any() and cache[:, :2].isnan().all()
+
+
+@each_dtype
+@pytest.mark.parametrize(("stored", "width"), [("nf4", 192), ("nf4", 256), ("floats", 80), ("transposed", 80)])
+@pytest.mark.parametrize("counts", [[3, 0, 20, 1], [0, 70, 0, 2]], ids=["decode", "prefill"])
+def test_each_row_is_multiplied_by_its_own_expert(rand, dtype, stored, width, counts):
+    matrices, inputs = rand(4, 72, width, dtype=dtype) / width**0.5, rand(sum(counts), width, dtype=dtype)
+    matrices = matrices.mT.contiguous().mT if stored == "transposed" else matrices
+    weights = ExpertWeights.quantized(matrices) if stored == "nf4" else ExpertWeights(matrices)
+    bounds = ints([0, *itertools.accumulate(counts)])
+    assert_close(
+        experts.grouped_linear(inputs, weights, bounds), grouped_linear(inputs.float(), weights, bounds), dtype
+    )
+
+
+@each_dtype
+def test_a_delta_nets_step_updates_each_rows_own_state_and_starts_a_new_one_from_zeros(rand, dtype):
+    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24}
+    layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=8, linear_value_head_dim=48, **sizes), 0)
+    layer.conv1d.weight = torch.nn.Parameter(rand(layer.conv_dim, 1, 4, dtype=dtype), requires_grad=False)
+    inputs = mixers.DeltaInputs(
+        rand(3, layer.conv_dim, dtype=dtype), -rand(3, 4).abs(), rand(3, 4, dtype=dtype).sigmoid()
+    )
+    state = mixers.empty_state(layer, 3, DEVICE)
+    for each in state:
+        each[0] = rand(*each.shape[1:])
+    expected, after = mixers.delta_rule(layer, mixers.DeltaInputs(*(each[:, None].float() for each in inputs)), state)
+    blocks = torch.cat([torch.zeros(3, 16, device=DEVICE), *(each.flatten(1) for each in state)], dim=1)
+    blocks[1:, 16:] = torch.nan
+    states = delta_net.States(ints([blocks[0].data_ptr(), blocks[1].data_ptr(), 0]), 16, ints([9, 0, 0]))
+    delta_net.delta_step(*inputs, layer.conv1d.weight[:, 0], 24, states, output := rand(3, 4, 48, dtype=dtype))
+    assert_close(output, expected[:, 0], dtype)
+    assert_close(blocks[:2, 16:], torch.cat([each[:2].flatten(1) for each in after], dim=1), torch.float32)
+    assert not blocks[:, :16].any() and blocks[2, 16:].isnan().all()
 
 
 @each_dtype

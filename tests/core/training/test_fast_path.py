@@ -6,8 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from greenroom.core.data.rendering import IGNORED, Example
+from greenroom.core.inference.mixers import Heads
+from greenroom.core.training.ops import tree
 from greenroom.core.training.ops.packing import pack
 from greenroom.core.training.ops.tree import PrefixTreeAttention
+from tests.support.families import FAMILIES, family_adapter
 from tests.support.models import make_adapter, make_base
 from tests.support.runs import SYSTEM, off_by
 
@@ -45,6 +48,22 @@ def test_loss_and_gradients_match_the_plain_path(driver, train_by, gradients, tm
     assert off_by(gradients[0], gradients[2]) < 1e-4
     # By then the policy has left the reference.
     assert off_by(gradients[1], gradients[3]) < 5e-3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", ["sft", *(pytest.param(each, marks=pytest.mark.slow) for each in ("dpo", "grpo"))])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_todays_families_match_it_in_four_bits(
+    driver, train_by, gradients, family_base, tmp_path, monkeypatch, family, method, device
+):
+    driver.set(dtype="float32", device=device)
+    # So that a micro-batch's rows take several calls of a recurrence.
+    monkeypatch.setitem(tree._RECURRENT_TOKENS, "cpu", 400)
+    base = family_base(family)
+    driver.add("a", base, family_adapter(base, tmp_path / "adapter"), quantization="4bit", system_prompt=SYSTEM)
+    fast, plain = both_paths(train_by, method, gradient_checkpointing=family in ("gemma4", "qwen3.6-moe"))
+    assert fast.metrics[0].loss == pytest.approx(plain.metrics[0].loss, abs=1e-4)
+    assert off_by(gradients[0], gradients[2]) < 1e-3
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
@@ -108,9 +127,8 @@ def test_any_rows_are_attended_as_if_alone(rows, window):
     def inputs(tokens, positions):
         return states[:, tokens, list(positions)].transpose(1, 2)[:, None]
 
-    found = PrefixTreeAttention(packing, torch.device("cpu")).attend(
-        *inputs(packing.tokens, packing.positions), window
-    )[0]
+    heads = Heads(*states[:, packing.tokens, packing.positions], 0.5, window, None, 0.0)
+    found = PrefixTreeAttention(packing, torch.device("cpu")).attend("a layer", heads)
     expected = []
     for row in rows:
         behind = torch.arange(len(row) - 1)[:, None] - torch.arange(len(row) - 1)
