@@ -102,16 +102,22 @@ def empty_state(layer: Any, sequences: int, device: torch.device) -> DeltaState:
 
 
 def delta_rule(layer: Any, inputs: DeltaInputs, state: DeltaState) -> tuple[torch.Tensor, DeltaState]:
-    """Run a delta net's convolution and recurrence, on inputs that have a dimension for sequences before the tokens."""
+    """Run a delta net's convolution and recurrence, on inputs that have a dimension for sequences before the tokens.
+
+    The state that is given may be overwritten.
+    """
     mixed, history = reference.causal_conv(inputs.mixed, state.history, layer.conv1d.weight[:, 0])
-    query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
-    # The model's own functions, which use flash-linear-attention if it is installed.
-    source = sys.modules[type(layer).__module__]
-    rule = source.torch_recurrent_gated_delta_rule if mixed.shape[1] == 1 else source.torch_chunk_gated_delta_rule
-    output, memory = rule(
-        query.unflatten(-1, (-1, layer.head_k_dim)),
-        key.unflatten(-1, (-1, layer.head_k_dim)),
-        value.unflatten(-1, (-1, layer.head_v_dim)),
+    parts = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
+    sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+    query, key, value = (part.unflatten(-1, (-1, size)) for part, size in zip(parts, sizes, strict=True))
+    if mixed.shape[1] == 1 and torch.is_inference_mode_enabled():
+        step = reference.delta_step(query[:, 0], key[:, 0], value[:, 0], inputs.decay, inputs.beta, state.memory)
+        return step[:, None], DeltaState(history, state.memory)
+    # The model's own function, which uses flash-linear-attention if that is installed.
+    output, memory = sys.modules[type(layer).__module__].torch_chunk_gated_delta_rule(
+        query,
+        key,
+        value,
         g=inputs.decay,
         beta=inputs.beta,
         initial_state=state.memory,

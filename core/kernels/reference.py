@@ -119,6 +119,27 @@ def causal_conv(inputs: torch.Tensor, history: torch.Tensor, taps: torch.Tensor)
     return functional.silu(output).to(inputs.dtype), whole[:, tokens:]
 
 
+def delta_step(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    decay: torch.Tensor,
+    beta: torch.Tensor,
+    memory: torch.Tensor,
+) -> torch.Tensor:
+    """Take one token of the gated delta rule, updating the float32 [rows, heads, key size, size] memory in place.
+
+    The query and key are [rows, key heads, key size], and the value and the result [rows, heads, size]. `decay` is a
+    logarithm, and like `beta` it is [rows, heads].
+    """
+    both, cells = torch.stack([query, key]).float(), memory.flatten(0, 1)
+    both = both * (both.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
+    asked, keys = both.repeat_interleave(value.shape[1] // key.shape[1], dim=2).flatten(1, 2)[:, :, None]
+    cells.mul_(decay.exp().reshape(-1, 1, 1))
+    cells.baddbmm_(keys.mT, (value.reshape(len(cells), 1, -1) - keys @ cells) * beta.reshape(-1, 1, 1))
+    return (asked @ cells * key.shape[-1] ** -0.5).view(value.shape).to(value.dtype)
+
+
 def greedy(logits: torch.Tensor) -> torch.Tensor:
     """Take each row's likeliest token. The result is laid out as `sample`'s is."""
     if not logits.is_cpu:
