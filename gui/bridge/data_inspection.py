@@ -42,6 +42,11 @@ class DataInspection(Observable):
         """Return the mapped data once it has been inspected, after which further calls about it are quick."""
         return MappedData(self.dataset, self.columns) if self.dataset and self.report else None
 
+    @property
+    def lacks_responses(self) -> bool:
+        """Tell whether inspection failed because the column of responses is empty."""
+        return "was skipped because the response is empty" in self.problem
+
     def open(self, dataset: Dataset | None, columns: dict[str, str] | None = None) -> None:
         self.dataset, self.report = dataset, None
         known = (columns or self._store.maps.get(dataset.id) or dataset.guess) if dataset else None

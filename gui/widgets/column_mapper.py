@@ -43,9 +43,9 @@ def _options(dataset: Dataset, chosen: str | None) -> list[tuple[str, str | None
 
 
 class ColumnMapper(QWidget):
-    def __init__(self, inspection: DataInspection) -> None:
+    def __init__(self, inspection: DataInspection, *, prompts_suffice: bool = False) -> None:
         super().__init__()
-        self._inspection = inspection
+        self._inspection, self._prompts_suffice = inspection, prompts_suffice
         self._drawn: str | None = None
         self._followed: BackgroundCall | None = None
         self._front: set[str] = set()
@@ -115,6 +115,8 @@ class ColumnMapper(QWidget):
             job.changed.connect(self._draw_progress)
         if job and job.stopping and not job.running and not inspection.report:
             self.problem.say("Reading the data was cancelled.", "muted", ("Read again", inspection.read))
+        elif self._prompts_suffice and inspection.lacks_responses:
+            self.problem.say("The response column is empty, so only the prompts can be used.")
         else:
             self.problem.error(inspection.problem if inspection.columns or inspection.confirmed else "")
 

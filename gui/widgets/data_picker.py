@@ -150,11 +150,12 @@ class DataPicker(DatasetPicker):
         *extra: Button,
         title: str = "Data",
         unset: str = "Pick a dataset, or drop a file or folder here",
+        prompts_suffice: bool = False,
     ) -> None:
         super().__init__(context, title, unset, *extra)
         self.inspection = DataInspection(context.bridge, context.store)
         self.inspection.changed.connect(self.changed)
-        self._layout.addWidget(ColumnMapper(self.inspection))
+        self._layout.addWidget(ColumnMapper(self.inspection, prompts_suffice=prompts_suffice))
 
     @property
     def ready(self) -> MappedData | None:

@@ -219,6 +219,21 @@ def test_messages_go_to_a_teacher_however_they_were_saved(client, teach, user, t
     assert [row.question for row in user.window.page("Data").generator.rows.rows] == texts[:5]
 
 
+def test_empty_answers_are_no_error_where_prompts_suffice_but_empty_prompts_are(student, user, tmp_path):
+    unanswered, unasked = tmp_path / "unanswered.csv", tmp_path / "unasked.csv"
+    unanswered.write_text("prompt,response\nWhere is it?,\nWho are you?,", encoding="utf-8")
+    unasked.write_text("prompt,response\n,Here\n,Me", encoding="utf-8")
+    picker = generate(user).form.prompts
+    user.drop(unanswered, picker)
+    user.sees("only the prompts can be used")
+    assert "no usable row" not in user.text()
+    user.drop(unasked, picker)
+    user.sees("unasked.csv has no usable row")
+    user.click("Cancel")
+    user.drop(unanswered, user.go("Training").form.data)
+    user.sees("unanswered.csv has no usable row")
+
+
 def test_a_newcomer_adds_a_teacher_or_uses_the_students_own_base(client, user, tiny_base):
     new_archetype(user, tiny_base, "Documents")
     user.click("Create and generate")
@@ -275,8 +290,8 @@ def test_a_sample_shows_what_was_dropped_and_cancel_deletes_its_job(client, teac
     user.click("Write a sample")
     user.wait(lambda: len(server.asked("teacher")) > asked)
     user.click("Cancel")
-    answering.set()
     user.wait(lambda: not client.generation_jobs())
+    answering.set()
     assert not user.window.errors.text
 
 

@@ -33,7 +33,7 @@ class StartingPoint(QWidget):
         super().__init__()
         self._context = context
         self._has, self._about = OptionRow(_OPTIONS), Label(kind="small", wrap=True)
-        self.data = DataPicker(context, title="Your file")
+        self.data = DataPicker(context, title="Your file", prompts_suffice=True)
         self._teach = check_box("These are messages without answers: have a teacher answer them")
         self.setLayout(column(Label("What do you have?", "heading"), self._has, self.data, self._teach, self._about))
         for signal in (self._has.changed, self.data.changed, self._teach.toggled):

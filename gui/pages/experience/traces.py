@@ -70,7 +70,7 @@ class TraceForm(QWidget):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context, store = context, context.store
-        self.data, self.targets = DataPicker(context, title="Tasks"), TargetList(store)
+        self.data, self.targets = DataPicker(context, title="Tasks", prompts_suffice=True), TargetList(store)
         self.targets.list.setFixedHeight(112)
         self._rewards, self._tools, self._sampling = RewardList(store), _ToolList(context), SamplingFields(store)
         self._samples = FieldInput(NewTraces, "samples", "Samples of each task")

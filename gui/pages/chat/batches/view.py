@@ -40,7 +40,7 @@ class BatchForm(QWidget):
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.data, self.targets = DataPicker(context, title="Prompts"), TargetList(context.store)
+        self.data, self.targets = DataPicker(context, title="Prompts", prompts_suffice=True), TargetList(context.store)
         self._sampling, self.notice = SamplingFields(context.store), Notice()
         self._job = JobStarter(context.bridge, self.notice, self._draw)
         self._summary = Label(kind="small", wrap=True)

@@ -51,7 +51,7 @@ class GenerationForm(QWidget):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._start, self._about = OptionRow(_STARTS), Label(kind="small", wrap=True)
-        self.prompts = DataPicker(context, title="File of prompts", unset="Pick or drop a file")
+        self.prompts = DataPicker(context, title="File of prompts", unset="Pick or drop a file", prompts_suffice=True)
         self.documents = DocumentPicker(context)
         self._description = text_edit(
             "What it is for", "Sort a shop’s customer messages by who should handle them", lines=2
