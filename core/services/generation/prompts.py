@@ -35,12 +35,13 @@ class Prompts(_OneRowEach):
         seen: set[int] = set()
         for number, prompt in enumerate(self._file.prompts(self._task.silent())):
             row = GeneratedRow(prompt=prompt.messages, question=asked_in({"prompt": prompt.messages}), row=prompt.row)
+            key = prompt_key(row)
             # Known now, so that they are not paid for.
             if self._screen.is_in_suite(row.question):
                 row.dropped = "in_suite"
-            elif prompt_key(row) in seen:
+            elif key in seen:
                 row.dropped = "near_duplicate"
-            seen.add(prompt_key(row))
+            seen.add(key)
             if number not in done:
                 yield Item(number, [row].copy if row.dropped else partial(self._answer, number, prompt))
 

@@ -29,6 +29,8 @@ def translate_for_vllm(bases: Bases, version: Version, folder: Path) -> Translat
     problem = None
     if changes_experts(names) and base.get("model_type") not in _STACKED_EXPERTS:
         problem = "has a LoRA on the experts, in a layout that vLLM does not read for this model"
+    elif "text_config" in base and "auto_map" not in base and not has_language_model(translation.names.values()):
+        problem = "is named for the text class of a multimodal checkpoint, where vLLM would not find its layers"
     elif uneven := [key for key in ("rank_pattern", "alpha_pattern") if translation.config.get(key)]:
         problem = f"has a {uneven[0]}, which vLLM ignores"
     if problem:

@@ -90,12 +90,10 @@ class GenerationStore(PublishingStore):
         # A sample is to show the range, so it takes a row of each item.
         order = _LEAST_CERTAIN_FIRST if self.without_counts(job).dataset else "place, item"
         where = f"NOT ({_KEPT})" if query.dropped else _KEPT
-        rows = self._rows(job, where, f"{order} LIMIT ? OFFSET ?", query.limit, query.offset, screened=True)
+        rows = self._rows(job, where, f"{order} LIMIT ? OFFSET ?", query.limit, query.offset)
         return [row for _, row in rows]
 
-    def _rows(
-        self, job: int, where: str, order: str, *values: int, screened: bool = False
-    ) -> Iterator[tuple[int, GeneratedRow]]:
+    def _rows(self, job: int, where: str, order: str, *values: int) -> Iterator[tuple[int, GeneratedRow]]:
         sql = f"SELECT rowid FROM generated_rows WHERE job = ? AND {where} ORDER BY {order}"
         ids = [row[0] for row in self._database.rows(sql, job, *values)]
         sql = """SELECT stored.rowid, screened, body FROM json_each(?) AS wanted
@@ -103,7 +101,7 @@ class GenerationStore(PublishingStore):
         for start in range(0, len(ids), ROWS_AT_ONCE):
             for number, cause, body in self._database.rows(sql, json.dumps(ids[start : start + ROWS_AT_ONCE])):
                 row = GeneratedRow.model_validate_json(body)
-                row.dropped = row.dropped or (cause if screened else None)
+                row.dropped = row.dropped or cause
                 yield number, row
 
     def screen(self, job: int, causes: Mapping[int, DropCause]) -> None:

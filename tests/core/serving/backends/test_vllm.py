@@ -1,5 +1,6 @@
 """Adapters on a stand-in for vLLM."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,14 +12,14 @@ from greenroom.core.common.errors import DamagedError, UnavailableError
 from greenroom.core.common.home import Home
 from greenroom.core.common.operation import OperationContext
 from greenroom.core.data.templates import plain_template
-from greenroom.core.models.folder import tensor_shapes
+from greenroom.core.models.folder import read_json, tensor_shapes
 from greenroom.core.schema.archetypes import ArchetypeChanges, DeployRequest
 from greenroom.core.schema.backends import BackendChanges
 from greenroom.core.schema.names import Target
 from tests.support.driver import EngineDriver
 from tests.support.engines import eventually
 from tests.support.family_adapters import WEIGHTS, logits, make_earlier, on_whole_model
-from tests.support.models import make_adapter
+from tests.support.models import make_adapter, make_base
 from tests.support.servers import Refusal, piece, saying
 
 
@@ -206,6 +207,16 @@ def test_an_earlier_adapter_is_pushed_as_a_copy_under_the_checkpoints_names(
     assert logits(on_whole_model(base, copy)).allclose(logits(model))
     caller.engine.model_manager.unload(Target("ada", "v1.0.0"))
     assert not copy.exists()
+
+
+def test_an_adapter_whose_checkpoint_is_loaded_as_its_text_class_is_not_pushed(caller, stand_in, driver, tmp_path):
+    base = make_base(tmp_path / "base", "llama4_text", intermediate_size_mlp=64, num_local_experts=2)
+    adapter, text = make_adapter(base, tmp_path / "lora", target_modules=["q_proj"]), read_json(base / "config.json")
+    (base / "config.json").write_text(json.dumps({"model_type": "llama4", "text_config": text}))
+    caller.backend("gpu", stand_in({"id": "served", "root": str(base)}, lora=True), kind="vllm")
+    driver.add("ada", base, adapter, backends=["gpu"])
+    with pytest.raises(UnavailableError, match="text class.*export it as merged"):
+        caller.ask("ada")
 
 
 def test_a_lora_on_experts_is_pushed_only_where_vllm_reads_it(caller, stand_in, driver, family_base, tmp_path):
