@@ -1,8 +1,5 @@
 """A sequence's blocks in all of a model's pools, of which there is one for each kind of layer."""
 
-import contextlib
-
-from ..common.errors import DoesNotFitError
 from ..kernels import BLOCK_SIZE
 from .block_manager import ABSENT
 from .hybrid_blocks import StateBlockManager
@@ -84,8 +81,7 @@ class KVManager:
             if later := self._saves.pop(sequence)[1:]:
                 self._saves[sequence] = later
             assert self._states and isinstance(self._states.blocks, StateBlockManager)
-            with contextlib.suppress(DoesNotFitError):
-                self._states.reserve(1)
+            if self._states.reserve_spare():
                 self._states.cache.copy(self._states.blocks.save(sequence))
 
     def copy_start_of_block(self, source: Sequence, sequence: Sequence, end: int) -> None:

@@ -117,6 +117,13 @@ class KVPool:
         if self.blocks.capacity < wanted:
             self._backoff = _BACKOFF
 
+    def reserve_spare(self) -> bool:
+        """Make room for one block that will only be cached, from free memory or the cache itself. Says if there is."""
+        used, capacity = self.blocks.num_used, self.blocks.capacity
+        if capacity == used + self.blocks.num_cached and self.blocks.num_cached < self.max_cached():
+            self._resize(used, capacity + 1, self._overhead)
+        return self.blocks.capacity > used
+
     def settle(self, overhead: int) -> None:
         """Tell the ledger what is no longer needed. An idle pool keeps no more than the prompt cache may take."""
         self.trim()

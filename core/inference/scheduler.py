@@ -140,6 +140,11 @@ class Scheduler:
         self.kv.free(sequence)
         self._released = True
 
+    def _share_freed_memory(self) -> None:
+        """Tell the ledger at once what has been freed, if there are other pools that could use it."""
+        if self._released and len(self.kv.pools) > 1:
+            self.kv.settle(self._overhead(sequence.adapter for sequence in self.running))
+
     def _preempt(self, sequence: Sequence) -> None:
         """Send a sequence back to wait. What has not stayed cached is computed again from its tokens."""
         self._release(sequence)
@@ -152,6 +157,7 @@ class Scheduler:
         """Give blocks to each sequence that has filled its last, preempting the newest if memory is short."""
         full = pool.blocks.lacking(self.running)
         while full:
+            self._share_freed_memory()
             try:
                 pool.reserve(sum(map(pool.blocks.num_missing, full)))
                 break
@@ -194,6 +200,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> None:
         """Give a sequence blocks for its tokens so far. A chat takes them from background work if it must."""
         while True:
+            self._share_freed_memory()
             overhead = self._overhead(each.adapter for each in (*self.running, sequence))
             try:
                 # With a block to spare for each, or the newcomer would soon be preempted.

@@ -24,7 +24,7 @@ from .folder import ModelFolder, open_folder, read_json
 from .hub import Hub, needed_bytes
 from .memory.counts import counted_dims
 from .memory.dims import ModelDims
-from .stored_formats import loads_as_stored
+from .stored_formats import loads_as_stored, stored_format
 from .suitability import require_chat_checkpoint
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
@@ -245,7 +245,7 @@ def _tokenizer(model: str, folder: Path, _state: object, trusted: bool) -> Any:
 def _stored_quantization(config: dict[str, Any]) -> Quantization | None:
     if not loads_as_stored(config):
         return None
-    stored = config["quantization_config"]
+    stored = stored_format(config)
     return "4bit" if stored.get("load_in_4bit") else "8bit" if stored.get("load_in_8bit") else "none"
 
 

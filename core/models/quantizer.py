@@ -9,26 +9,28 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations.mxfp4 import Mxfp4Dequantize, convert_moe_packed_tensors
 from transformers.quantizers.auto import AutoHfQuantizer, register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
 from ..schema.models import Quantization
 from . import experts, layers
-from .stored_formats import is_dequantized
+from .stored_formats import is_dequantized, stored_format
 
 
 def quantization_options(config: Any, quantization: Quantization, dtype: torch.dtype) -> dict[str, Any]:
     """Return `from_pretrained`'s arguments for a precision. `config` is changed to go with them."""
-    stored = getattr(config, "quantization_config", None)
-    if stored and not is_dequantized(stored):
-        return {}
-    if stored:
-        config.quantization_config = stored = stored | {"dequantize": True}
+    if stored := stored_format(config.to_dict()):
+        if not is_dequantized(stored):
+            return {}
+        stored = stored | {"dequantize": True}
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
     if quantization == "none":
+        if stored:
+            config.quantization_config = stored
         return {}
-    if stored:
-        del config.quantization_config
     options = BitsAndBytesConfig(
         load_in_4bit=quantization == "4bit",
         load_in_8bit=quantization == "8bit",
@@ -37,6 +39,18 @@ def quantization_options(config: Any, quantization: Quantization, dtype: torch.d
     )
     options.quant_method, options.stored = f"greenroom_{quantization}", stored
     return {"quantization_config": options}
+
+
+class _Mxfp4ByExpert(ConversionOps):  # type: ignore[misc]
+    """Dequantizes an expert at a time. transformers takes a layer's at once, in 6 GB for gpt-oss-20b."""
+
+    def convert(self, input_dict: dict[str, Any], model: Any, full_layer_name: str, **_: Any) -> dict[str, Any]:
+        name, like = full_layer_name.rpartition(".")[2], model.get_parameter(full_layer_name)
+        (blocks,), (scales,) = (input_dict[f"{name}_{part}"] for part in ("blocks", "scales"))
+        matrices = blocks.new_empty(like.shape, dtype=like.dtype)
+        for matrix, *stored in zip(matrices, blocks.split(1), scales.split(1), strict=True):
+            matrix.copy_(convert_moe_packed_tensors(*stored, dtype=like.dtype)[0])
+        return {full_layer_name: matrices}
 
 
 class _LanguageLayers:
@@ -49,11 +63,13 @@ class _LanguageLayers:
         others = layers.linear_layers(model).keys() - layers.quantizable_layers(model).keys()
         return [*map(re.escape, others), *(in_float32 or ())]
 
-    def update_weight_conversions(self, conversions: list[Any], model: Any) -> Any:
-        stored = self.quantization_config.stored
-        return (
-            AutoHfQuantizer.from_config(stored).update_weight_conversions(conversions, model) if stored else conversions
-        )
+    def update_weight_conversions(self, conversions: list[Any], model: Any) -> list[Any]:
+        if not (stored := self.quantization_config.stored):
+            return conversions
+        conversions = AutoHfQuantizer.from_config(stored).update_weight_conversions(conversions, model)
+        for steps in (getattr(each, "operations", []) for each in conversions):
+            steps[:] = [_Mxfp4ByExpert() if isinstance(step, Mxfp4Dequantize) else step for step in steps]
+        return conversions
 
 
 @register_quantizer("greenroom_8bit")

@@ -11,6 +11,12 @@ _SCALE_BYTES = 2.5 / 128
 """GPTQ and its like keep a 16-bit scale and a 4-bit zero for each group, usually of 128 weights."""
 
 
+def stored_format(config: Mapping[str, Any]) -> Any:
+    """Return a checkpoint's `quantization_config`, or {}. A multimodal one may have it only for its language model."""
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, Mapping))
+    return next(filter(None, (part.get("quantization_config") for part in parts)), {})
+
+
 def is_dequantized(stored: Mapping[str, Any]) -> bool:
     """Say whether a format is turned into floats at load, and then quantized as any checkpoint is.
 
@@ -23,8 +29,7 @@ def is_dequantized(stored: Mapping[str, Any]) -> bool:
 
 def loads_as_stored(config: Mapping[str, Any]) -> bool:
     """Say whether a checkpoint keeps the quantization that it is stored in, whatever is asked for."""
-    stored = config.get("quantization_config")
-    return bool(stored) and not is_dequantized(stored or {})
+    return bool(stored := stored_format(config)) and not is_dequantized(stored)
 
 
 def needs_hub_kernels(stored: Mapping[str, Any]) -> bool:

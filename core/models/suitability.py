@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common.errors import InvalidInputError
 from .encoder_config import MODULES
-from .stored_formats import USE_ORIGINAL, needs_hub_kernels
+from .stored_formats import USE_ORIGINAL, needs_hub_kernels, stored_format
 
 _OTHER_HEAD = re.compile(r".*(?<!LMHead)Model|.*For(\w*Classification|MaskedLM|QuestionAnswering)")
 
@@ -23,7 +23,7 @@ def require_chat_checkpoint(model: str, folder: Path, config: Mapping[str, Any])
     # Code of a model's own names its classes as it likes.
     if isinstance(classes, list) and classes and "auto_map" not in config and _OTHER_HEAD.fullmatch(str(classes[0])):
         raise InvalidInputError(f"{model} is a {classes[0]}, which cannot chat. Choose a causal language model.")
-    if not isinstance(stored := config.get("quantization_config") or {}, dict):
+    if not isinstance(stored := stored_format(config), dict):
         raise InvalidInputError(f"The quantization_config of {model} is not a JSON object. {USE_ORIGINAL}")
     if needs_hub_kernels(stored):
         raise InvalidInputError(

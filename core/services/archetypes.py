@@ -15,6 +15,7 @@ from ..models import runtime
 from ..models.adapter_check import check_adapter
 from ..models.bases import Bases, BaseSpec, is_folder
 from ..models.folder import DamagedFileError, tensor_shapes
+from ..models.stored_formats import stored_format
 from ..schema.archetypes import RESETTABLE, AdapterUpload, Archetype, ArchetypeChanges, NewArchetype, Pack, Version
 from ..serving.backends.registry import BackendRegistry
 from ..serving.model_manager import ModelManager
@@ -147,7 +148,7 @@ class ArchetypeService:
             return False
         if found[0] and found[1]:
             ours, theirs = found[0].folder, found[1].folder
-            is_quantized = any(one.config.get("quantization_config") for one in (ours, theirs))
+            is_quantized = any(stored_format(one.config) for one in (ours, theirs))
             return ours.fingerprint != theirs.fingerprint and not is_quantized
         return not is_folder(origin) and not is_folder(model) and model_family(origin) != model_family(model)
 

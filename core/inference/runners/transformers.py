@@ -81,7 +81,7 @@ class BatchedHFRunner(ModelRunner):
         self.caches = {
             kind: DenseKVCache(device, 1 if kind is StateBlockManager else BLOCK_SIZE) for kind in self.layout.kinds
         }
-        self._lora = LoRAManager(device.torch, self.tree)
+        self._lora, self._is_spread = LoRAManager(device.torch, self.tree), weights.is_spread
 
     def cache_groups(self, block_bytes: int) -> list[CacheGroup]:
         return self.layout.groups(self.caches, self.limits.max_prefill_tokens)
@@ -89,15 +89,21 @@ class BatchedHFRunner(ModelRunner):
     def forward(self, batch: ForwardBatch, previous: torch.Tensor | None) -> torch.Tensor:
         self._lora.select(batch)
         input_ids, positions = self._tokens(batch, previous)[:, None]
-        every_row = len(batch.sampled) == batch.num_tokens
         logits: torch.Tensor = self.tree(
             input_ids=input_ids,
             position_ids=positions,
             use_cache=False,
-            logits_to_keep=batch.num_tokens if every_row else self.device.upload(np.array(batch.logit_rows or [0])),
+            logits_to_keep=self._kept_rows(batch),
             greenroom_mixer=TorchMixer(batch, self),
         ).logits
         return logits[0, : len(batch.sampled)].to(self.device.torch)
+
+    def _kept_rows(self, batch: ForwardBatch) -> int | list[int] | torch.Tensor:
+        if len(batch.sampled) == batch.num_tokens:
+            return batch.num_tokens
+        # A tensor would be moved to the first GPU, and the rows are on the last.
+        rows = batch.logit_rows or [0]
+        return rows if self._is_spread else self.device.upload(np.array(rows))
 
     def overhead(self, adapters: Iterable[Adapter | None]) -> int:
         return self._lora.overhead(adapters)

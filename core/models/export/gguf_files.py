@@ -17,6 +17,7 @@ from ...common.operation import OperationContext
 from ...store.tables.versions import CONFIG, WEIGHTS
 from ..adapters import lora_pairs, why_not_stackable
 from ..folder import read_json, weight_files
+from ..stored_formats import stored_format
 from .merging import require_finite
 
 _WORDS = (
@@ -82,7 +83,7 @@ def why_no_gguf(folder: Path) -> str | None:
     config = read_json(folder / "config.json")
     if config.get("model_type") not in ("llama", "qwen2", "qwen3"):
         return f"it is a {config.get('model_type')} model"
-    if config.get("quantization_config"):
+    if stored_format(config):
         return "it is stored quantized"
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         return "its layers are not the usual ones"

@@ -23,6 +23,7 @@ from ..folder import INDEX, WEIGHTS, read_json, tensor_shapes, weight_files
 from ..loading import exclusive
 from ..pretrained import auto_class, load_config
 from ..quantizer import quantization_options
+from ..stored_formats import stored_format
 from .aux_files import write_json
 
 SHARD_BYTES = GB
@@ -67,7 +68,7 @@ class Merge:
         # A tensor, its change and their sum, in float32.
         working = 12 * max(map(math.prod, self._shapes.values())) + (self._adapter / versions.WEIGHTS).stat().st_size
         # Dequantized, four bits become sixteen.
-        loaded = 0 if self._by_tensor else stored * (4 if "quantization_config" in self._base.folder.config else 1)
+        loaded = 0 if self._by_tensor else stored * (4 if stored_format(self._base.folder.config) else 1)
         return working + min(stored, SHARD_BYTES) + loaded
 
     def write(self, out: Path, task: OperationContext) -> None:

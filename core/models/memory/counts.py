@@ -9,6 +9,7 @@ from typing import Any
 
 from ...common.errors import GreenroomError, InvalidInputError
 from .. import runtime
+from ..stored_formats import stored_format
 from .dims import ModelDims, is_plain
 
 
@@ -38,7 +39,7 @@ def _count(source: _Source) -> ModelDims:
         from ..pretrained import require_stored_format
         from .meta_count import count
 
-        if stored := config.get("quantization_config"):
+        if stored := stored_format(config):
             require_stored_format(source.model, stored)
     try:
         return count(source.model, source.folder, config, source.code is not None)

@@ -11,7 +11,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .. import layers, pretrained
 from ..architectures import expects_kernels
-from ..stored_formats import is_bitsandbytes, loads_as_stored, stored_width
+from ..stored_formats import is_bitsandbytes, loads_as_stored, stored_format, stored_width
 from .dims import ModelDims
 
 _TOP_K = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
@@ -43,7 +43,7 @@ def _with_weights(shape: ModelDims, tree: Any, config: Mapping[str, Any]) -> Mod
     quantizable = _size(layer.weight for layer in layers.quantizable_layers(tree).values())
     experts = _size(map(tree.get_parameter, layers.quantizable_experts(tree)))
     if loads_as_stored(config):
-        stored = config["quantization_config"]
+        stored = stored_format(config)
         shape = replace(shape, stored_width=stored_width(stored))
         # bitsandbytes leaves stacked experts as they are, and the other formats pack them too.
         quantizable, experts = _in_bitsandbytes(tree, stored) if is_bitsandbytes(stored) else quantizable + experts, 0

@@ -21,7 +21,7 @@ from ...models.export import aux_files
 from ...models.export.modelfile import TemplateProbe, modelfile, require_servable
 from ...models.folder import read_json, tensor_shapes
 from ...models.pool import ModelPool
-from ...models.stored_formats import loads_as_stored
+from ...models.stored_formats import loads_as_stored, stored_format
 from ...schema.archetypes import Benchmark
 from ...schema.exports import ExportedFile, GgufType, VersionExport, VersionExportRequest
 from ...schema.lineage import traced
@@ -227,7 +227,7 @@ class VersionExporter:
         with runtime.importing():
             from ...models.export.merging import Merge
         merge = Merge(base, self._adapter)
-        if base.folder.config.get("quantization_config") and not merge.changes_only_floats:
+        if stored_format(base.folder.config) and not merge.changes_only_floats:
             raise _stored_quantized(self._spec.model)
         with self._reserve(merge.memory):
             try:

@@ -77,3 +77,10 @@ def test_each_kind_of_layer_holds_only_its_own_kind_of_state(
     assert ([pool._block_bytes for pool in own], used[-1]) == (block_bytes, blocks)
     held = sum(pool.blocks.capacity * size for pool, size in zip(own, block_bytes, strict=True))
     assert driver.engine.monitor.status().devices[0].owners["cache"] == held
+
+
+def test_the_rows_to_keep_can_be_a_list_as_they_must_on_a_spread_base(driver, family_base, seen):
+    (name,) = add_cast(driver, [None], base := family_base("gemma4"))
+    with driver.busy(name) as (_, engine):
+        engine._selection.main._is_spread = True
+    assert max(gap(base, None, sequence, seen[0]) for sequence in generate(driver, [name] * 2)) < 2e-4

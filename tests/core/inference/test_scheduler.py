@@ -274,6 +274,29 @@ def test_a_chat_takes_memory_from_background_work_which_then_goes_on():
     assert [sequence.finish for sequence in (chat, *background)] == ["length"] * 3
 
 
+def test_a_chat_takes_the_memory_of_other_sequences_states_and_no_more_than_it_needs():
+    rig = Rig(budget=40, prefix_cache=0, hybrid="state")
+    background = [rig.add(text(number, 3), 12, interactive=False) for number in range(13)]
+    for _ in range(3):
+        rig.step()
+    chat = rig.add(text(99, 450), 2)
+    rig.step()
+    assert chat in rig.scheduler.running and len(rig.scheduler.running) == 4
+    rig.run()
+    assert {sequence.finish for sequence in (chat, *background)} == {"length"}
+
+
+@pytest.mark.parametrize(("free", "cached"), [(8, 0), (60, 80)])
+def test_a_state_is_saved_only_in_spare_memory(free, cached):
+    rig = Rig(budget=100, hybrid="state")
+    rig.ledger.admit(idle := Allocation("base", "another base", 100 - free))
+    rig.ledger.release(idle)
+    for _ in range(2):
+        sequence = rig.add(text(0, 100), 2)
+        rig.run()
+    assert idle in rig.ledger.holdings and sequence.num_cached_tokens == cached
+
+
 def test_background_work_leaves_rows_for_chat_and_steps_less_beside_one():
     rig = Rig(rows=16, limits=(64, 64, 4))
     for number in range(20):

@@ -1,5 +1,7 @@
 """Loading today's families: without their towers, with their experts in 4 bits, and from FP8 or MXFP4."""
 
+import json
+
 import pytest
 import torch
 
@@ -61,6 +63,9 @@ def test_experts_whose_rows_are_not_whole_blocks_stay_as_they_are(driver, tmp_pa
 def test_fp8_and_mxfp4_checkpoints_load_in_the_precision_that_is_asked_for(driver, tmp_path, family, method):
     base = store_quantized(make_family(tmp_path / "base", family), method)
     expected = whole_model(base, dtype=torch.float32).state_dict()
+    if "text_config" in (config := json.loads((base / "config.json").read_text())):
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+        (base / "config.json").write_text(json.dumps(config))
     loaded = {bits: load(driver, base, bits) for bits in ("none", "8bit", "4bit")}
     for bits, most in (("none", 0), ("8bit", 0.02), ("4bit", 0.12)):
         found = dequantized(loaded[bits]).state_dict()
