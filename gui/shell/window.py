@@ -121,7 +121,7 @@ class Window(tray.TrayWindow):
         # The last link, Settings, sits at the foot.
         links.insertStretch(links.count() - 1)
         sidebar = frame(links, "sidebar")
-        sidebar.setFixedWidth(168)
+        sidebar.setFixedWidth(184)
         return sidebar
 
     def page(self, name: str) -> Page:

@@ -13,13 +13,17 @@ from PySide6.QtWidgets import (
     QPlainTextEdit,
     QScrollArea,
     QSlider,
+    QStyle,
+    QStyleOptionComboBox,
     QTabBar,
 )
 
 from greenroom.core.client import Client
 from greenroom.gui.bridge.data_inspection import DataInspection
+from greenroom.gui.widgets.archetype_choice import ArchetypeChoice
 from tests.gui.tour import calm, tour
 from tests.support import heavy
+from tests.support.manual import ROOT
 
 CONTROLS = (
     QAbstractButton,
@@ -66,6 +70,25 @@ def test_every_view_fits_the_smallest_window_names_its_controls_and_takes_no_mar
             assert page.activity.visibleRegion().boundingRect().height() == page.activity.height()
     assert {"Experience: Traces", "Settings: Engine"} <= {*seen}
     assert not filled or {"Chat: Batches", "Training: Log", "Releases: Automation"} <= {*seen}
+
+
+def room_for_text(choice):
+    look = QStyleOptionComboBox()
+    choice.initStyleOption(look)
+    box, field = QStyle.ComplexControl.CC_ComboBox, QStyle.SubControl.SC_ComboBoxEditField
+    return choice.style().subControlRect(box, look, field, choice).width() - look.iconSize.width() - 6
+
+
+def test_a_starter_is_named_in_full_in_the_sidebar_and_the_audit(client, tiny_base, open_window, qtbot):
+    name = client.add_archetype("support-triage", base=tiny_base).name
+    user = open_window()
+    user.drop(ROOT / "resources/samples/support-tickets.csv")
+    user.sees("170 usable")
+    user.click("Audit")
+    user.button("Find doubtful labels")
+    sidebar, audit = (choice for choice in user.window.findChildren(ArchetypeChoice) if choice.isVisible())
+    settle(qtbot)
+    assert min(room_for_text(sidebar), room_for_text(audit)) >= sidebar.fontMetrics().horizontalAdvance(name)
 
 
 def test_a_burst_of_changes_is_not_fetched_once_for_each(client, tiny_base, open_window, monkeypatch):

@@ -63,6 +63,7 @@ class AuditView(QWidget):
         self._unsaved: list[AuditFinding] = []
         self.saving = False
         self.notice, self._who = Notice(), TraineeChoice(context.store, inspection)
+        self._who.setMinimumWidth(170)
         self._job = JobStarter(context.bridge, self.notice, self._draw)
         self.labels = RecordTable("Label counts", _LABELS, lambda one: one.label, "The replies are not labels.")
         self.table = _FindingTable("Findings", _FINDINGS, lambda one: (one.index, one.kind))
