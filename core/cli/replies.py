@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from ..client import Delta, Reply, UnavailableError
+from ..common.units import plural
 from ..schema.chat import SideDelta
 from . import output
 
@@ -23,7 +24,7 @@ def facts(reply: Reply) -> str:
     ending = _ENDINGS.get(reply.finish_reason)
     sure = None if reply.confidence is None else f"{reply.confidence:.0%} confident"
     context = "context {:,} of {:,}".format(*reply.context_use) if reply.context_use else None
-    parts = [reply_target(reply), sure, step, reply.backend, f"{reply.tokens} tokens", speed, context, ending]
+    parts = [reply_target(reply), sure, step, reply.backend, plural(reply.tokens, "token"), speed, context, ending]
     return " · ".join(filter(None, parts))
 
 

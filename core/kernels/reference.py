@@ -137,7 +137,7 @@ def delta_step(
     asked, keys = both.repeat_interleave(value.shape[1] // key.shape[1], dim=2).flatten(1, 2)[:, :, None]
     cells.mul_(decay.exp().reshape(-1, 1, 1))
     cells.baddbmm_(keys.mT, (value.reshape(len(cells), 1, -1) - keys @ cells) * beta.reshape(-1, 1, 1))
-    return (asked @ cells * key.shape[-1] ** -0.5).view(value.shape).to(value.dtype)
+    return torch.bmm(asked, cells).mul_(key.shape[-1] ** -0.5).view(value.shape).to(value.dtype)
 
 
 def greedy(logits: torch.Tensor) -> torch.Tensor:

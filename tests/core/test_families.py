@@ -5,7 +5,7 @@ import pytest
 from tests.support.exports import export
 from tests.support.families import FAMILIES
 from tests.support.family_adapters import logits, make_earlier, on_whole_model
-from tests.support.runs import ROWS, SYSTEM, jsonl, plug_in, weights_of
+from tests.support.runs import ROWS, SYSTEM, jsonl, reward_by_ids, weights_of
 
 QUICK = {("qwen3.6-moe", "float32"), ("gpt-oss", "bfloat16")}
 CASES = [
@@ -21,12 +21,9 @@ def test_it_trains_by_each_method_and_its_export_is_imported_as_the_same_model(
 ):
     driver.set(dtype=dtype)
     driver.add("a", base := family_base(family), quantization="4bit", system_prompt=SYSTEM)
-    # A random model may never end its reasoning, so its text would earn nothing.
-    source = "def reward_ids(completion_ids, **_):\n    return [sum(ids) / 999 for ids in completion_ids]\n"
-    plug_in(driver.engine.store.home.root, source, "ids.py")
     keys, hashes = {"max_steps": 2, "num_samples": 0, "validation_split": 0, "learning_rate": 1e-2}, set()
     for method in ("sft", "dpo", "grpo"):
-        run = train_by("a", method, **keys | ({"rewards": ["reward_ids"]} if method == "grpo" else {}))
+        run = train_by("a", method, **keys | (reward_by_ids(driver.engine.store.home.root) if method == "grpo" else {}))
         assert (run.error, run.fast_path[:19]) == (None, "The fast path is on"), run.fast_path
         keys["start_from"] = run.version
         hashes.add(weights_of(driver, "a"))

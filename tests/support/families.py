@@ -161,7 +161,11 @@ def family_tokenizer(tokens, template):
 
 def whole_model(folder, **options):
     """A checkpoint as transformers loads it, towers and all."""
-    multimodal = "text_config" in json.loads((folder / "config.json").read_text())
+    config = AutoConfig.from_pretrained(folder)
+    if getattr(config, "quantization_config", {}).get("quant_method") in ("fp8", "mxfp4"):
+        # Where there is Triton or a GPU, it would fetch kernels from the Hub to run these as they are stored.
+        options["config"], config.quantization_config["dequantize"] = config, True
+    multimodal = config.get_text_config() is not config
     return (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(folder, **options)
 
 

@@ -40,6 +40,14 @@ def plug_in(home, source, name="rewards.py"):
     (home / "plugins" / name).write_text(source)
 
 
+def reward_by_ids(home):
+    """Recipe keys for a reward that tells any rollouts apart, even those that never end their reasoning."""
+    plug_in(
+        home, "def reward_ids(completion_ids, **_):\n    return [sum(ids) / 999 for ids in completion_ids]\n", "ids.py"
+    )
+    return {"rewards": ["reward_ids"]}
+
+
 def lesson(home, method):
     """A data file and a recipe."""
     plug_in(home, LETTERS)

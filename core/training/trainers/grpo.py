@@ -20,7 +20,7 @@ from ..ops import losses
 from ..ops.scorer import LogProbScorer
 from ..planning.tokenizing import StoredGroup
 from ..protocols import StageContext
-from .batches import labelled
+from .batches import labelled, padded
 from .log_probs import LogProbMixin
 from .lora import OWN, REFERENCE, reference_name
 from .mixin import MicroBatch
@@ -72,6 +72,7 @@ class Grpo(LogProbMixin, GRPOTrainer):  # type: ignore[misc]
             (model := arguments["model"]).add_adapter(REFERENCE, model.peft_config[OWN])
         super().__init__(context, **arguments, reward_funcs=_scored_elsewhere)
         self._inputs: dict[str, Any] = {}
+        self._rows: dict[str, torch.Tensor] = {}
         self._is_stale = False
 
     def fetch(self, rows: Sequence[StoredGroup]) -> list[list[Experience]]:
@@ -116,6 +117,8 @@ class Grpo(LogProbMixin, GRPOTrainer):  # type: ignore[misc]
             gaps = ((row, [0] * (width - len(row))) for row in rows)
             return torch.tensor([gap + row if left else row + gap for row, gap in gaps], device=self.args.device)
 
+        # TRL pads prompts on the left, which moves their positions. Some models, such as Ministral 3, would notice.
+        self._rows = padded([each.example for each in items], self.args.device)
         inputs = self._inputs = {
             "prompt_ids": table((track.prompt for track in tracks), before, left=True),
             "prompt_mask": table(([1] * len(track.prompt) for track in tracks), before, left=True),
@@ -137,13 +140,10 @@ class Grpo(LogProbMixin, GRPOTrainer):  # type: ignore[misc]
 
     def _logprobs(self) -> torch.Tensor:
         """Return the micro-batch's [rows, completion tokens] log-probabilities, with 0 for the environment's tokens."""
-        inputs, own = self._inputs, self._inputs["tool_mask"].bool()
-        ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
-        labels = torch.full_like(ids, IGNORED)
-        labels[:, -own.shape[1] :] = inputs["completion_ids"].masked_fill(~own, IGNORED)
+        rows, own = self._rows, self._inputs["tool_mask"].bool()
         with self.accelerator.autocast():
-            output = self.model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True)
-        logprobs: torch.Tensor = output.log_probs[:, -own.shape[1] :].masked_fill(~own, 0)
+            found = self.model(**rows, fused_lm_head=True).log_probs[rows["labels"][:, 1:] != IGNORED]
+        logprobs: torch.Tensor = found.new_zeros(own.shape).masked_scatter(own, found)
         return logprobs
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor, None]:

@@ -1,5 +1,7 @@
 """The fast path against TRL's own forward pass."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from greenroom.core.training.ops.packing import pack
 from greenroom.core.training.ops.tree import PrefixTreeAttention
 from tests.support.families import FAMILIES, family_adapter
 from tests.support.models import make_adapter, make_base
-from tests.support.runs import SYSTEM, off_by
+from tests.support.runs import SYSTEM, off_by, reward_by_ids
 
 # The window is shorter than the system prompt, and Gemma's second layer has none.
 ARCHITECTURES = {
@@ -51,8 +53,13 @@ def test_loss_and_gradients_match_the_plain_path(driver, train_by, gradients, tm
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("method", ["sft", *(pytest.param(each, marks=pytest.mark.slow) for each in ("dpo", "grpo"))])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        pytest.param(*case, marks=[] if case[1] == "sft" or case == ("ministral3", "grpo") else pytest.mark.slow)
+        for case in itertools.product(FAMILIES, ("sft", "dpo", "grpo"))
+    ],
+)
 def test_todays_families_match_it_in_four_bits(
     driver, train_by, gradients, family_base, tmp_path, monkeypatch, family, method, device
 ):
@@ -61,7 +68,8 @@ def test_todays_families_match_it_in_four_bits(
     monkeypatch.setitem(tree._RECURRENT_TOKENS, "cpu", 400)
     base = family_base(family)
     driver.add("a", base, family_adapter(base, tmp_path / "adapter"), quantization="4bit", system_prompt=SYSTEM)
-    fast, plain = both_paths(train_by, method, gradient_checkpointing=family in ("gemma4", "qwen3.6-moe"))
+    keys = reward_by_ids(driver.engine.store.home.root) if method == "grpo" else {}
+    fast, plain = both_paths(train_by, method, gradient_checkpointing=family in ("gemma4", "qwen3.6-moe"), **keys)
     assert fast.metrics[0].loss == pytest.approx(plain.metrics[0].loss, abs=1e-4)
     assert off_by(gradients[0], gradients[2]) < 1e-3
 
