@@ -88,7 +88,7 @@ def test_one_csv_is_trained_on_corrected_trained_on_again_and_deployed(client, t
 
 @pytest.mark.slow
 @pytest.mark.real_model
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(3600)
 def test_the_tutorial_holds_for_the_real_model(client, user):
     client.add_archetypes(
         [

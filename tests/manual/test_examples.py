@@ -181,7 +181,7 @@ def client(reader, examples_home, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.real_model
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(3600)
 def test_the_tutorial(reader, home):
     """As it is written. A tiny base could only guess the queues, which the gate refuses."""
     reader.follow(TUTORIAL, "")

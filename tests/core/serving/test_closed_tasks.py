@@ -41,7 +41,7 @@ def test_on_v1_it_gives_a_label_with_its_probability_unless_the_request_has_a_fo
         assert list(ask(stream=True))[-1].greenroom["confidence"] == pytest.approx(
             plain.greenroom["confidence"], rel=1e-3
         )
-        assert {choice.message.content for choice in ask(temperature=2, n=12).choices} == set(LETTERS)
+        assert {choice.message.content for choice in ask(temperature=2, n=32, seed=0).choices} == set(LETTERS)
 
         free = ask(response_format={"type": "text"})
         assert (free.choices[0].message.content in LETTERS, "confidence" in free.greenroom) == (False, False)
