@@ -160,6 +160,12 @@ class Renderer:
             after = self._tokens_after(calling, result)[len(after) :][:1]
         return after[-1] if after and self.end_of_turn not in after else self.end_of_turn
 
+    def stop_tokens(self, declared: int | list[int] | None) -> list[int]:
+        """Return the stop tokens of the template and the tokenizer, then those that the model's config declares."""
+        tokens = [self.end_of_turn, self.end_of_call, self.tokenizer.eos_token_id]
+        tokens += declared if isinstance(declared, list) else [declared]
+        return list(dict.fromkeys(token for token in tokens if token is not None))
+
     def prompt(self, messages: Messages, tools: Tools | None = None) -> list[int]:
         return self.encode(self._text(*self._escape(messages, tools), awaiting_reply=True))
 

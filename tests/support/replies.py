@@ -4,7 +4,6 @@ import functools
 import json
 
 from greenroom.core.data.rendering import Renderer
-from greenroom.core.serving.backends.local import stop_tokens_with
 from greenroom.core.serving.output.detokenizer import Detokenizer
 from greenroom.core.serving.output.tool_calls import ToolCallParser, readers_of
 from tests.support.families import GEMMA, GLM, HARMONY, MISTRAL, QWEN, family_tokenizer
@@ -40,7 +39,7 @@ def family_renderer(template, thinking=None):
 def read_back(renderer, prompt, tokens, tools=TOOLS, **options):
     """The message that these tokens make, which must add up from what was streamed."""
     calls = ToolCallParser(tools, readers_of(renderer)) if tools else None
-    text, stops = Detokenizer.for_model(renderer, prompt, calls=calls, **options), stop_tokens_with(renderer, None)
+    text, stops = Detokenizer.for_model(renderer, prompt, calls=calls, **options), frozenset(renderer.stop_tokens(None))
     deltas = [text.add(token) for token in tokens if token not in stops and not text.stopped]
     deltas = list(filter(None, [*deltas, text.finish()]))
     assert "".join(delta.text for delta in deltas) == text.text

@@ -10,7 +10,6 @@ from ...data.rendering import Renderer
 from ...models.bases import Base
 from ...models.folder import read_json
 from ...rollouts.sampler import Completion, Sampler, SampleRequest
-from ...serving.backends.local import stop_tokens_with
 from .service import TinkerSession
 
 
@@ -84,4 +83,4 @@ def _stop_tokens(base: Base, renderer: Renderer) -> frozenset[int]:
     """Return the tokens that chat stops at, read from the files, as the base is not loaded."""
     file = base.folder.path / "generation_config.json"
     declared = (read_json(file) if file.exists() else base.folder.config).get("eos_token_id")
-    return stop_tokens_with(renderer, declared)
+    return frozenset(renderer.stop_tokens(declared))

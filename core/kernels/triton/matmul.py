@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from bitsandbytes.functional import get_4bit_type
 
+from ..experts import SCALE_BLOCK
 from ..weight import LinearWeight
 
 MAX_ROWS = 64
 """With more, it is quicker to dequantize the weight once and use the library's product."""
 _COLUMNS = 64
-_SCALE_BLOCK = tl.constexpr(64)
+_SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 _REGISTERS = tl.constexpr("=&r,=&r,=&r,=&r,r")
 _PROGRAMS = 256
 

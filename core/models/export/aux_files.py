@@ -42,10 +42,7 @@ def add_tokenizer(base: Base, template: str, out: Path) -> None:
 
 def stop_ids(base: Base, renderer: Renderer) -> list[int]:
     """Return the tokens that end a reply in the engine."""
-    declared = _generation(base).get("eos_token_id")
-    ids = [renderer.end_of_turn, renderer.end_of_call, renderer.tokenizer.eos_token_id]
-    ids += declared if isinstance(declared, list) else [declared]
-    return list(dict.fromkeys(token for token in ids if token is not None))
+    return renderer.stop_tokens(_generation(base).get("eos_token_id"))
 
 
 def complete_model(base: Base, renderer: Renderer, out: Path) -> None:

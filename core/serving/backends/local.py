@@ -190,11 +190,4 @@ class LocalBackend(InferenceBackend):
 
 
 def stop_tokens(renderer: Renderer, model: LoadedModel) -> frozenset[int]:
-    return stop_tokens_with(renderer, model.weights.model.generation_config.eos_token_id)
-
-
-def stop_tokens_with(renderer: Renderer, declared: int | list[int] | None) -> frozenset[int]:
-    """Return the stop tokens of the template and the tokenizer, and those that the model's config declares."""
-    tokens = [renderer.end_of_turn, renderer.end_of_call, renderer.tokenizer.eos_token_id]
-    tokens += declared if isinstance(declared, list) else [declared]
-    return frozenset(token for token in tokens if token is not None)
+    return frozenset(renderer.stop_tokens(model.weights.model.generation_config.eos_token_id))

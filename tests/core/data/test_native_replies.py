@@ -3,7 +3,6 @@
 import pytest
 
 from greenroom.core.data.rendering import IGNORED, Renderer
-from greenroom.core.serving.backends.local import stop_tokens_with
 from tests.support.families import GEMMA, family_tokenizer
 from tests.support.replies import TEMPLATES, TOOLS, family_renderer, read_back
 from tests.support.rows import assistant, call, system, user
@@ -52,7 +51,7 @@ def last_learned(renderer, *messages):
 @pytest.mark.parametrize("conversation", CONVERSATIONS)
 def test_each_reply_follows_chats_prompt_stops_at_its_end_and_reads_back(name, thinking, conversation):
     renderer, messages = family_renderer(name, thinking), CONVERSATIONS[conversation]
-    stops = stop_tokens_with(renderer, None)
+    stops = frozenset(renderer.stop_tokens(None))
     places = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
     for place, (prompt, reply) in zip(places, learned(renderer, messages), strict=True):
         assert prompt == renderer.prompt(messages[:place], TOOLS)

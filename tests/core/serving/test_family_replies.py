@@ -15,7 +15,6 @@ from greenroom.core.schema.archetypes import ClosedOutput
 from greenroom.core.schema.chat import Sampling
 from greenroom.core.schema.names import Target
 from greenroom.core.serving.backends import generate
-from greenroom.core.serving.backends.local import stop_tokens_with
 from greenroom.core.serving.output.detokenizer import Detokenizer
 from greenroom.core.serving.output.grammar import Grammar, accepts
 from greenroom.core.serving.output.structured_output import closed_constraint, constraint_of
@@ -100,7 +99,7 @@ def test_a_stop_string_ends_the_answer_and_no_log_probability_spells_it(name):
 @every_family
 def test_a_rollout_has_its_answer_apart_from_its_reasoning(name):
     renderer = family_renderer(name, "on")
-    sampler = Sampler(None, renderer, stop_tokens_with(renderer, None), 2048)
+    sampler = Sampler(None, renderer, frozenset(renderer.stop_tokens(None)), 2048)
     done = sampler._written(renderer.prompt(HI), written(renderer, assistant("SAY", **WHY), None), [], cut_off=False)
     assert (done.reasoning, done.text, done.shown) == ("WHY", "SAY", "<think>WHY</think>\nSAY")
 
@@ -132,7 +131,7 @@ def test_the_familys_template_reads_what_the_tokenizers_own_cannot(usable):
 
 
 def allows(renderer, tokens, shape):
-    grammar, stops = Grammar(shape.lark, renderer.tokenizer, shape.param), stop_tokens_with(renderer, None)
+    grammar, stops = Grammar(shape.lark, renderer.tokenizer, shape.param), frozenset(renderer.stop_tokens(None))
     for token in tokens:
         if not grammar.allowed(len(renderer.tokenizer), stops)[token]:
             return False
