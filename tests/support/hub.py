@@ -6,8 +6,10 @@ import hashlib
 import json
 import threading
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qs, urlencode, urlsplit
+
+from tests.support.request_handler import RequestHandler
 
 COMMIT = "a" * 40
 ACCOUNT, TOKEN = "me", "stand-in-token"
@@ -58,10 +60,7 @@ class StandInHub(ThreadingHTTPServer):
         self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
+class _Handler(RequestHandler):
     def _send(self, status, body=b"", **headers):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
@@ -75,8 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(200, json.dumps(value).encode(), Content_Type="application/json", **headers)
 
     def _answer(self):
-        hub, path = self.server, urlsplit(self.path).path
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub, path, body = self.server, urlsplit(self.path).path, self.body
         hub.requests.append(path)
         hub.on_request(path)
         if status := next((status for part, status in hub.refusals.items() if part in path), None):

@@ -3,19 +3,18 @@
 import contextlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
+
+from tests.support.request_handler import RequestHandler
 
 
 class JsonServer:
     """`answer(path, body)` returns JSON, or a status alone. `start` after `stop` brings it back at the same `url`."""
 
     def __init__(self, answer):
-        class Handler(BaseHTTPRequestHandler):
-            def log_message(self, *_):
-                pass
-
+        class Handler(RequestHandler):
             def do_POST(self):
-                body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+                body = json.loads(self.body or "null")
                 result = answer(self.path, body)
                 status, result = (result, {}) if isinstance(result, int) else (200, result)
                 with contextlib.suppress(ConnectionError):

@@ -4,9 +4,11 @@ import contextlib
 import json
 import threading
 from collections import deque
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.support.request_handler import RequestHandler
 
 DONE = b"data: [DONE]\n\n"
 DROP = "drop the connection"
@@ -92,15 +94,12 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 64
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(RequestHandler):
     protocol_version = "HTTP/1.1"
-
-    def log_message(self, *_):
-        pass
 
     def do_POST(self):
         stand_in, given = self.server.stand_in, self.headers.get("Authorization")
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        body = json.loads(self.body or "null")
         stand_in.heard.append((self.path, body))
         self.close_connection = True
         if stand_in.key and given != f"Bearer {stand_in.key}":

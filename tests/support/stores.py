@@ -7,11 +7,12 @@ import shutil
 import socket
 import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from tests.support.engines import eventually
+from tests.support.request_handler import RequestHandler
 
 VENV = Path(__file__).parents[2] / ".venv"
 S3_LIBRARIES = VENV / "s3"
@@ -120,23 +121,11 @@ class BlobStandIn(ThreadingHTTPServer):
         return 200, self.describe(name)
 
 
-class _BlobHandler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def _body(self):
-        if "Content-Length" in self.headers or "Transfer-Encoding" not in self.headers:
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        chunks = []
-        while size := int(self.rfile.readline(), 16):
-            chunks.append(self.rfile.read(size + 2)[:-2])
-        self.rfile.readline()
-        return b"".join(chunks)
-
+class _BlobHandler(RequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
-        status, answer = self.server.answer(self.command, url.path, query, self.headers, self._body())
+        status, answer = self.server.answer(self.command, url.path, query, self.headers, self.body)
         content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import numpy
 import torch
@@ -14,6 +14,7 @@ from tinker.proto import tinker_public_pb2 as proto
 from transformers import AutoModelForCausalLM
 
 from tests.support.hub import StandInHub
+from tests.support.request_handler import RequestHandler
 
 KEY = "tml-greenroom-test-secret"
 MODEL = "maker/tiny"
@@ -194,12 +195,9 @@ def _loss(name, logprobs, given_weights=None, given_logprobs=None, given_advanta
     return -torch.minimum(ratio * given_advantages, limited * given_advantages).sum()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(RequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
 
     def _send(self, status, content):
         kind = "application/x-protobuf" if hasattr(content, "SerializeToString") else "application/json"
@@ -212,16 +210,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(content)
 
-    def _body(self):
-        if self.headers["Transfer-Encoding"] != "chunked":
-            return self.rfile.read(int(self.headers["Content-Length"] or 0))
-        body = b""
-        while piece := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
-            body += piece
-        return body
-
     def do_POST(self):
-        server, path, body, key = self.server, self.path.partition("?")[0], self._body(), self.headers["X-API-Key"]
+        server, path, body, key = self.server, self.path.partition("?")[0], self.body, self.headers["X-API-Key"]
         if path.startswith("/signed/"):
             saved, _, file = path.removeprefix("/signed/").rpartition("/")
             refused = key or "signed" in server.failing
