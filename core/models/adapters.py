@@ -97,6 +97,14 @@ def copied_bytes(weights: Weights, folder: Path | None) -> int:
     return weights.unpacked_bytes + (experts.dequantized_bytes(weights.model, weights.dtype) if needs_floats else 0)
 
 
+def translated_adapter(
+    model: Any, folder: Path, *, text_only: bool = True
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Read an adapter's config and tensors, under a model's names."""
+    translation = ModelNames.of_model(model).read(folder, text_only=text_only)
+    return translation.config, translation.apply(load_file(folder / WEIGHTS))
+
+
 def with_adapter(model: Any, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Any:
     """Wrap a model, which is changed, in PEFT. The adapter must have been translated for it."""
     if changes_experts(tensors):
@@ -108,8 +116,7 @@ def with_adapter(model: Any, config: dict[str, Any], tensors: dict[str, torch.Te
 
 
 def load_adapter(weights: Weights, folder: Path, task: OperationContext) -> Adapter:
-    translation = ModelNames.of_model(weights.model).read(folder, text_only=True)
-    config, tensors = translation.config, translation.apply(load_file(folder / WEIGHTS))
+    config, tensors = translated_adapter(weights.model, folder)
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise DamagedError(f"The adapter in {folder} holds NaN or infinite weights. Use another version.")
     sha256 = sha256_of(folder / WEIGHTS)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
 from ..common.errors import DoesNotFitError
 from ..common.units import format_bytes
 from ..models import runtime
 from ..models.adapters import Adapter, copied_bytes
 from ..models.loaded import AdapterRef, LoadedModel
+from ..models.memory.estimate import expert_lora_bytes
 from ..models.pool import ModelPool, Reservation
 from ..models.sharing import share_weights
 from ..rollouts.sampler import Sampler
@@ -21,6 +23,7 @@ from .ops.cuda.scorer import CUDAScorer
 from .ops.select import Patch, PathChoice
 from .protocols import StageContext
 from .trainers.build import build_trainer
+from .trainers.checkpoint_migration import migrated
 from .trainers.job_memory import JobMemory
 from .trainers.lora import attach_adapter
 from .trainers.micro_batches import ByRows, ByTokens
@@ -40,8 +43,8 @@ class StageRunner:
 
     def train(self) -> bool:
         """Reserve the stage's memory and train it. Returns whether it finished, with an adapter in `context.out`."""
-        spec, weights = self.context.spec, self.loaded.weights
-        size, copy = spec.micro_batch.job(spec.memory)(weights.dtype.itemsize), self._copied_bytes
+        spec, weights, width = self.context.spec, self.loaded.weights, self.loaded.weights.dtype.itemsize
+        size, copy = spec.micro_batch.job(spec.memory)(width) + self._expert_lora_bytes, self._copied_bytes
         # Another machine's memory was not known when the run was planned, so it is fitted once the trainer is built.
         at_first = size + copy if spec.recipe.trains_here else 0
         label = f"Training {spec.run.archetype} (run {spec.run.run})"
@@ -54,9 +57,24 @@ class StageRunner:
             finally:
                 runtime.release_memory()
 
+    @cached_property
+    def _checkpoint(self) -> Path | None:
+        """The checkpoint to resume from."""
+        newest = self.context.checkpoints.newest(self.context.logger.damaged)
+        return newest and migrated(newest, self.loaded.weights.model, self.context.scratch)
+
+    @property
+    def _adapter(self) -> Path | None:
+        """The adapter to build on. A resumed run keeps the layers that it began with, whatever its targets mean now."""
+        return self.context.start or self._checkpoint
+
     @property
     def _copied_bytes(self) -> int:
-        return copied_bytes(self.loaded.weights, self.context.start)
+        return copied_bytes(self.loaded.weights, self._adapter)
+
+    @property
+    def _expert_lora_bytes(self) -> int:
+        return expert_lora_bytes(self._adapter)
 
     def _train(self, resize: Reservation) -> bool:
         context, spec, logger, weights = self.context, self.context.spec, self.context.logger, self.loaded.weights
@@ -66,13 +84,13 @@ class StageRunner:
         teacher = self.teacher and Teacher(
             self.teacher, plain if self.teacher.loaded is self.loaded else self.teacher.loaded.weights
         )
-        model = attach_adapter(plain, spec.recipe, context.start)
+        model = attach_adapter(plain, spec.recipe, self._adapter)
         snapshots = Snapshots(model, weights, context.store.staging)
         eval_sampler = EvalSampler(self._sampler(), snapshots, context.control)
         trainer = build_trainer(model, weights, context, eval_sampler, JobMemory(resize, context), teacher)
         self._choose_path(trainer)
         self._fit(trainer)
-        if newest := context.checkpoints.newest(logger.damaged):
+        if newest := self._checkpoint:
             logger.log(f"Resuming from step {logger.in_run(step_of(newest))}.")
         logger.start_after(step_of(newest) if newest else 0)
 
@@ -121,10 +139,11 @@ class StageRunner:
         weights, memory = self.loaded.weights, self.context.spec.memory
         width, alternates = weights.dtype.itemsize, isinstance(trainer.batching, ByTokens) and memory.alternates
         group = 0 if alternates else memory.rollout_bytes(memory.recipe.group_size, width)
+        fixed = self._copied_bytes + self._expert_lora_bytes
         subject = "The run" if trainer.scorer else "The plain path"
         while True:
             try:
-                trainer.job_memory.hold(trainer.batching.bytes(width) + self._copied_bytes, leaving=group)
+                trainer.job_memory.hold(trainer.batching.bytes(width) + fixed, leaving=group)
                 break
             except DoesNotFitError:
                 trainer.reduce_memory(f"{subject} needs more memory than there is")

@@ -17,7 +17,7 @@ from ...common.operation import OperationContext
 from ...common.units import GB
 from ...store.tables import versions
 from ..adapter_names import PREFIX, ModelNames, layer_of
-from ..adapters import lora_pairs, why_not_stackable, with_adapter
+from ..adapters import lora_pairs, translated_adapter, why_not_stackable, with_adapter
 from ..bases import Base
 from ..folder import INDEX, WEIGHTS, read_json, tensor_shapes, weight_files
 from ..loading import exclusive
@@ -124,9 +124,8 @@ class Merge:
         task.report(f"Loading a copy of {self._base.key.label}")
         with exclusive(torch.device("cpu"), task):
             model = self._load()
-            translation = ModelNames.of_model(model).read(self._adapter)
-            tensors = translation.apply(load_file(self._adapter / versions.WEIGHTS))
-            tree = with_adapter(model, translation.config | {"inference_mode": True}, tensors)
+            config, tensors = translated_adapter(model, self._adapter, text_only=False)
+            tree = with_adapter(model, config | {"inference_mode": True}, tensors)
         task.check()
         task.report("Merging")
         if is_untied := _untie(model):

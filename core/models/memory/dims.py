@@ -10,6 +10,8 @@ from ..architectures import expects_kernels
 
 # NF4 adds a float32 scale to each 64 weights; int8 adds one to each row, which is next to nothing.
 BYTES_PER_WEIGHT = {"4bit": 0.5 + 4 / 64, "8bit": 1.005}
+BYTES_PER_TRAINED_WEIGHT = 16
+"""A float32 value, a gradient and two moments."""
 _PREFILL_TOKENS = 2048
 """While a prompt is read, a sliding-window layer holds up to this many tokens beyond its window."""
 _SCAN_BYTES = 0.42
@@ -131,8 +133,7 @@ class ModelDims:
 
     def job_bytes(self, *, rank: int, tokens: int, width: int, checkpointing: bool) -> int:
         """Estimate what LoRA training adds to a loaded base, for a micro-batch of `tokens`."""
-        # Each weight has a float32 value, a gradient and two moments.
-        adapter = 16 * rank * self.lora_weights
+        adapter = BYTES_PER_TRAINED_WEIGHT * rank * self.lora_weights
         # A mixture keeps each chosen expert's output, for the gradient of its share.
         floats = (14 + self.experts_per_token) * self.hidden + 6 * self.intermediate
         layer = tokens * (width * floats + 16 * self.hidden + round(_SCAN_BYTES * self.recurrent_state / self.layers))

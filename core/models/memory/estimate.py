@@ -1,6 +1,8 @@
 """Estimate what the catalogue's models, or any other, would take on this machine."""
 
+import math
 from functools import partial
+from pathlib import Path
 from typing import get_args
 
 from ...common.errors import DoesNotFitError
@@ -9,11 +11,14 @@ from ...hardware.system import has_fast_bf16
 from ...schema.models import Catalogue, CatalogueModel, EstimateRequest, Fit, Quantization
 from ...schema.recipe import Recipe
 from ...schema.settings import Settings
+from ...store.tables.versions import WEIGHTS
 from .. import catalogue
+from ..adapter_names import changes_experts
 from ..architectures import expects_kernels
 from ..bases import Base, Bases, BaseSpec
+from ..folder import tensor_shapes
 from ..pool import MemoryEstimate, ModelPool
-from .dims import ModelDims, float_bytes
+from .dims import BYTES_PER_TRAINED_WEIGHT, ModelDims, float_bytes
 
 USUAL_CONTEXT = 2048
 
@@ -67,6 +72,21 @@ def with_unpacking(
     has_kernels = settings.tuned_path and base is not None and expects_kernels(base.folder.config)
     packs = may_pack and not has_kernels and pool.devices.roomiest_first()[0].kind == "cpu"
     return lambda width: job(width) + (shape.quantizable // 2 if packs else 0)
+
+
+def expert_lora_bytes(adapter: Path | None) -> int:
+    """Return what it takes to train an adapter's weights on experts, which `ModelDims.job_bytes` does not count."""
+    shapes = tensor_shapes(adapter / WEIGHTS) if adapter else {}
+    return BYTES_PER_TRAINED_WEIGHT * sum(math.prod(shape) for name, shape in shapes.items() if changes_experts([name]))
+
+
+def with_adapted_experts(
+    shape: ModelDims, quantization: Quantization, adapter: Path | None, job: MemoryEstimate
+) -> MemoryEstimate:
+    """Add to a job's memory what continuing an adapter on experts takes: its weights, and the experts in floats."""
+    lora = expert_lora_bytes(adapter)
+    floats = shape.experts if lora and quantization == "4bit" else 0
+    return lambda width: job(width) + lora + floats * width
 
 
 def chat_fit(pool: ModelPool, spec: BaseSpec, base: Base | None, shape: ModelDims, batch: int = 1) -> Fit:

@@ -24,7 +24,7 @@ class ThreadLauncher(Launcher):
     @contextlib.contextmanager
     def launch(self, run: Run, prepared: Prepared, control: Control) -> Iterator[TrainStage]:
         pool = prepared.planner.services.pool
-        working = prepared.planner.with_unpacking(lambda width: max(plan.working(width) for plan in prepared.plans))
+        working = prepared.planner.with_copies(lambda width: max(plan.working(width) for plan in prepared.plans))
         with pool.lease_base(prepared.base, working, control.task, f"run {run.run}", whole=True) as loaded:
             with runtime.importing():
                 from ..stage import StageRunner

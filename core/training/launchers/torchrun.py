@@ -48,7 +48,7 @@ class TorchrunLauncher(SubprocessLauncher):
     @contextlib.contextmanager
     def launch(self, run: Run, prepared: Prepared, control: Control) -> Iterator[TrainStage]:
         planner, plans, liger_failure = prepared.planner, prepared.plans, None
-        working = planner.with_unpacking(lambda width: max(plan.working_with_rollouts(width) for plan in plans))
+        working = planner.with_copies(lambda width: max(plan.working_with_rollouts(width) for plan in plans))
         needed, label = self.worker_bytes(planner, working), f"Training {run.archetype} (run {run.run})"
 
         def train(context: StageContext) -> bool:

@@ -42,8 +42,10 @@ class Planner(ABC):
         self.consulted: set[str] = set()
         """The judges and characters of the stages planned so far."""
 
-    def with_unpacking(self, working: MemoryEstimate) -> MemoryEstimate:
+    def with_copies(self, working: MemoryEstimate) -> MemoryEstimate:
+        """Add to a stage's working memory the base's weights that it cannot share."""
         settings, quantization = self.services.store.settings.current, self.initial.spec.quantization
+        working = estimate.with_adapted_experts(self.shape, quantization, self.initial.adapter, working)
         return estimate.with_unpacking(self.services.pool, settings, self._base, self.shape, quantization, working)
 
     def aux_model_bytes(self) -> MemoryEstimate:

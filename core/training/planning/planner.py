@@ -76,7 +76,7 @@ class RunPlanner(Planner):
         self.in_engine, self.manages_memory = self._launcher.in_engine, self._launcher.manages_memory
 
     def fit(self, working: MemoryEstimate) -> Fit:
-        return self._launcher.fit(self, self.with_unpacking(working))
+        return self._launcher.fit(self, self.with_copies(working))
 
     def plan_stages(
         self,

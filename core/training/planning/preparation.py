@@ -36,6 +36,7 @@ from .selection import DataSelection, DataSplit
 from .stage_plan import REFIT_REPEATS, StagePlan, scored
 from .teacher import spec_of
 from .tokenizing import ExampleTokenizer, Item, Pair
+from .unrecorded_split import UNRECORDED
 
 _LONGEST_SCORED = 256
 """Longer answers would take too long to write at every evaluation."""
@@ -118,6 +119,9 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
     begun = _splits_made(services.store, run)
     plans = planner.plan_stages(run.dataset, run.map, run.validation_dataset, tokens, begun)
     findings, data = planner.findings(plans), list[StageData]()
+    if run.step:
+        # Its layers are its checkpoint's.
+        findings = [found for found in findings if found.code != "unknown_layer"]
     raise_first_error(findings)
     if run.step and run.stages:
         plans = list(map(_as_begun, plans, run.stages))
@@ -138,8 +142,7 @@ def prepare(services: TrainingServices, implementations: Implementations, run: R
             grammar = closed_constraint(closed, renderer, questions[0].ids).lark if questions else None
             data[-1] = replace(data[-1], closed=closed, grammar=grammar)
     last = plans[-1].chosen
-    # An earlier release chose the rows of a run that it began, and kept no record of them.
-    is_unknown = run.step and not begun
+    is_unknown = any(split is UNRECORDED for split in begun)
     setup = RunSetup(
         splits=[] if is_unknown else [plan.chosen and plan.chosen.split for plan in scored(plans)],
         template=renderer.template,
@@ -164,7 +167,8 @@ def _model_written(plans: list[StagePlan], parent: Version | None) -> dict[str, 
 def _splits_made(store: Store, run: Run) -> list[StageSplit | None]:
     """Return the splits that a run has made. The runs of a sweep share them, so that their scores can be compared."""
     numbers = [run.run, *(one.run for one in (store.sweeps.get(run.sweep).runs if run.sweep else ()))]
-    return next((setup.splits for number in numbers if (setup := store.runs.setup(number))), [])
+    splits = next((setup.splits for number in numbers if (setup := store.runs.setup(number))), [])
+    return [UNRECORDED for _ in run.recipe.in_stages()] if run.step and not splits else splits
 
 
 def _closed_output(

@@ -21,6 +21,7 @@ from ...store.tables.runs import StageSplit
 from ..findings import info, warning
 from .auto_config import AutoConfig
 from .held_out import HeldOutChooser, SuiteRows
+from .unrecorded_split import UNRECORDED, shuffled_split
 
 DOMINANT_SHARE = 0.7
 
@@ -100,8 +101,9 @@ def select(
     elif own_split and auto.recipe.validation_split is None:
         auto.notes.append("The data's own validation or test split is held out.")
         validation = _unseen(whole.with_rows(own_split), rows, findings)
-    elif whole.made:
-        rows, rest = split(rows, auto.hold_out(len(rows)), auto.recipe.seed)
+    elif whole.made or begun is UNRECORDED:
+        divide = shuffled_split if begun is UNRECORDED else split
+        rows, rest = divide(rows, auto.hold_out(len(rows)), auto.recipe.seed)
         validation = whole.with_rows(rest)
     else:
         count, at_most = auto.hold_out(len(rows)), auto.recipe.reads_prompts

@@ -10,7 +10,7 @@ from transformers import set_seed
 from ...common.errors import InvalidInputError
 from ...models.adapter_names import ModelNames
 from ...models.adapter_targets import target_layers
-from ...models.adapters import with_adapter
+from ...models.adapters import translated_adapter, with_adapter
 from ...models.loading import Weights
 from ...models.sharing import share_weights
 from ...schema.recipe import Recipe
@@ -43,7 +43,7 @@ def attach_adapter(weights: Weights, recipe: Recipe, start: Path | None = None) 
     """Return a PEFT model over the base. Hold `TORCH_STATE_LOCK`: this seeds and draws on the global generator."""
     base_model = share_weights(weights.model)
     names = ModelNames.of_model(base_model)
-    model = _continued(base_model, names, recipe, start) if start else _new(base_model, names, recipe)
+    model = _continued(base_model, recipe, start) if start else _new(base_model, names, recipe)
     if names.needs_whole_names:
         model.__class__ = _WholeNames
         model.restore_targets()
@@ -63,12 +63,12 @@ def _new(base_model: Any, names: ModelNames, recipe: Recipe) -> Any:
     return get_peft_model(base_model, config)
 
 
-def _continued(base_model: Any, names: ModelNames, recipe: Recipe, start: Path) -> Any:
-    translation = names.read(start, text_only=True)
-    if recipe.lora_dropout and translation.config.get("target_parameters"):
+def _continued(base_model: Any, recipe: Recipe, start: Path) -> Any:
+    config, tensors = translated_adapter(base_model, start)
+    if recipe.lora_dropout and config.get("target_parameters"):
         raise InvalidInputError("PEFT has no dropout for a LoRA on experts, as this one is. Set lora_dropout to 0.")
     options = {"lora_dropout": recipe.lora_dropout, "task_type": "CAUSAL_LM", "inference_mode": False}
-    return with_adapter(base_model, translation.config | options, translation.apply(load_file(start / WEIGHTS)))
+    return with_adapter(base_model, config | options, tensors)
 
 
 def reference_name(model: Any) -> str | None:
@@ -83,12 +83,4 @@ def write_adapter(model: Any, folder: Path) -> None:
 
 
 def read_adapter(model: Any, folder: Path) -> None:
-    """Load a checkpoint's weights, which an earlier release may have saved under other names."""
-    tensors = load_file(folder / WEIGHTS)
-    names = ModelNames.of_model(model.get_base_model()).tensor_names(tensors)
-    report = set_peft_model_state_dict(model, {new: tensors[old] for old, new in names.items()}, OWN)
-    if report.unexpected_keys:
-        raise InvalidInputError(
-            "This run was begun by an earlier release, which also trained layers that are now left alone, such as a "
-            "mixture's experts. It cannot be resumed: start it again."
-        )
+    set_peft_model_state_dict(model, load_file(folder / WEIGHTS), OWN)

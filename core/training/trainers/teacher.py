@@ -6,14 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file
 
 from ...common.operation import OperationContext
 from ...data.rendering import Example
 from ...inference import failed_trials
 from ...models import architectures, runtime
-from ...models.adapter_names import ModelNames
-from ...models.adapters import Adapter, copied_bytes, with_adapter
+from ...models.adapters import Adapter, copied_bytes, translated_adapter, with_adapter
 from ...models.loaded import LoadedModel
 from ...models.loading import Weights
 from ...models.routing import fixed_routing
@@ -21,7 +19,6 @@ from ...models.sharing import share_weights
 from ...rollouts.sampler import Sampler, SampleRequest
 from ...rollouts.types import Prompt
 from ...serving.backends.local import stop_tokens
-from ...store.tables.versions import WEIGHTS
 from ..control import HaltedError
 from ..ops.divergence import OutputHead
 from ..ops.parity import trial_rows
@@ -71,8 +68,7 @@ class Teacher:
         self.plan, self._sampler, self._adapter = (plan := leased.plan), leased.sampler, leased.adapter
         self.model = model = share_weights(weights.model)
         if folder := plan.route.role.folder:
-            translation = ModelNames.of_model(model).read(folder, text_only=True)
-            with_adapter(model, translation.config, translation.apply(load_file(folder / WEIGHTS)))
+            with_adapter(model, *translated_adapter(model, folder))
         self.head = OutputHead.of(model.eval(), "teacher")
         self._states: Callable[[Sequence[Example]], torch.Tensor] = partial(padded_states, model)
 

@@ -17,6 +17,7 @@ from greenroom.core.models.pretrained import load_config, load_for_text
 from greenroom.core.schema.chat import Sampling
 from greenroom.core.schema.names import Target
 from greenroom.core.schema.recipe import Recipe
+from greenroom.core.schema.training import TrainRequest
 from greenroom.core.serving.request import GenerationRequest
 from greenroom.core.training.trainers import lora
 from greenroom.core.training.trainers.snapshots import Snapshots
@@ -133,6 +134,21 @@ def test_a_lora_on_four_bit_experts_gets_floats_which_are_counted_and_made_once(
             lora.attach_adapter(weights, Recipe(lora_dropout=0.1), folder)
 
 
+def test_a_plan_counts_what_continuing_a_lora_on_experts_takes(driver, family_base, rows_csv, tmp_path):
+    base, _ = make_earlier("experts", family_base, folder := tmp_path / "lora")
+    driver.set(dtype="float32")
+    driver.add("a", base, folder, quantization="4bit")
+    floats = sum(each.nbytes for name, each in whole_model(base).named_parameters() if ".experts." in name)
+    trained = sum(tensor.numel() for name, tensor in load_file(folder / WEIGHTS).items() if ".experts." in name)
+
+    def working(start):
+        recipe = {"start_from": start, "lora_r": 4}
+        request = TrainRequest(archetype="a", dataset=driver.dataset(rows_csv), recipe=recipe)
+        return driver.engine.jobs.plan(request).fit.working_bytes
+
+    assert working("v1.0.0") - working("base") == floats + 16 * trained
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text class", "towers", "experts"])
 def test_a_run_continues_an_earlier_version_in_four_bits(driver, family_base, rows_csv, tmp_path, kind):
@@ -144,15 +160,6 @@ def test_a_run_continues_an_earlier_version_in_four_bits(driver, family_base, ro
     before, after = (store.folder(version) for version in store.of("a"))
     assert (before / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
     assert on_whole_model(base, after) and any("experts" in name for name in adapted(after)) == (kind == "experts")
-
-
-def test_an_earlier_releases_checkpoint_is_resumed_or_refused(family_base, tmp_path):
-    base, earlier = make_earlier("text class", family_base, tmp_path / "dense")
-    lora.read_adapter(model := lora.attach_adapter(load(base), Recipe(lora_r=4, lora_alpha=8)), tmp_path / "dense")
-    torch.testing.assert_close(logits(model), logits(earlier))
-    base, _ = make_earlier("experts", family_base, tmp_path / "experts")
-    with pytest.raises(InvalidInputError, match="cannot be resumed"):
-        lora.read_adapter(lora.attach_adapter(load(base), Recipe(lora_r=4)), tmp_path / "experts")
 
 
 def test_an_adapter_that_would_change_nothing_or_does_not_fit_is_refused(driver, family_base, tmp_path):
