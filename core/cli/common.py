@@ -14,6 +14,7 @@ from ..client.remote import exposure
 from ..common.errors import InvalidInputError
 from ..common.home import user_path
 from ..common.units import plural
+from ..schema.data import describe_skipped
 from . import output
 
 END_OF_INPUT = "Ctrl+Z then Enter" if sys.platform == "win32" else "Ctrl+D"
@@ -70,9 +71,7 @@ def require_settable(given: dict[str, Any], option: str, *taken: str) -> None:
 
 
 def skips_and_warnings(found: Batch | TraceSet) -> list[str]:
-    lines = [f"Row {skip.row} was skipped because {skip.reason}." for skip in found.skipped[:_SKIPS_SHOWN]]
-    rest = found.skipped_rows - len(lines)
-    return [*lines, *[f"{plural(rest, 'more row')} skipped."] * bool(rest), *found.warnings]
+    return [*describe_skipped(found.skipped[:_SKIPS_SHOWN], found.skipped_rows), *found.warnings]
 
 
 def check_writable(out: Path | None) -> None:

@@ -114,7 +114,7 @@ class DatasetTable:
         ]
         if not self.usable:
             raise InvalidInputError(
-                f"{self.dataset.name} has no usable row. Row {skipped[0].row} was skipped because {skipped[0].reason}. "
+                f"{self.dataset.name} has no usable row. {skipped[0].describe()} "
                 "Correct the file, or map other columns."
             )
         warnings = list(self.dataset.warnings)

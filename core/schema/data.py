@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ..common.encoding import Encoding
 from ..common.errors import InvalidInputError, did_you_mean
 from ..common.records import Input, Record, RowId
-from ..common.units import MB, format_bytes
+from ..common.units import MB, format_bytes, plural
 from .names import Name
 
 ROLES = ("system", "prompt", "response", "messages", "chosen", "rejected", "reward", "text")
@@ -144,6 +144,15 @@ class DataQuery(Input):
 class SkippedRow(Record):
     row: int = Field(description="The record's number, from 1.")
     reason: str
+
+    def describe(self) -> str:
+        return f"Row {self.row} was skipped because {self.reason}."
+
+
+def describe_skipped(skipped: list[SkippedRow], total: int) -> list[str]:
+    """Describe some of `total` skipped rows, a line for each, and count the others."""
+    rest = total - len(skipped)
+    return [*(skip.describe() for skip in skipped), *[f"{plural(rest, 'more row')} skipped."] * bool(rest)]
 
 
 class DataReport(Record):

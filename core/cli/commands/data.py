@@ -24,7 +24,7 @@ _MARKS = {"trained": "[[{}]]", "masked": "{}", "cut": "~~{}~~"}
 
 
 def _skips(skipped: list[SkippedRow], total: int) -> list[str]:
-    lines = [f"Row {skip.row} was skipped because {skip.reason}." for skip in skipped[:SKIPS_SHOWN]]
+    lines = [skip.describe() for skip in skipped[:SKIPS_SHOWN]]
     return lines + [f"{total - len(lines):,} more; `data rows --state skipped` lists them."] * (total > len(lines))
 
 

@@ -52,7 +52,7 @@ def import_file(
 ) -> None:
     """Store a file of trajectories, ART lines or groups. Those already stored are not added again."""
     made = output.tracked(connect().import_trajectories, file, archetype, encoding=encoding)
-    skipped = [f"Row {skip.row} was skipped because {skip.reason}." for skip in made.skipped[:_SKIPS_SHOWN]]
+    skipped = [skip.describe() for skip in made.skipped[:_SKIPS_SHOWN]]
     output.warn([*made.warnings, *skipped])
     output.note_cut(len(skipped), made.skipped_rows, "skipped rows", "--json lists more.")
     others = f"{made.duplicates:,} already stored, {made.skipped_rows:,} skipped"

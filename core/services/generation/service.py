@@ -9,9 +9,9 @@ from functools import partial
 from ...common.errors import CancelledError, GreenroomError, InvalidInputError, is_full_disk
 from ...common.hosts import host_of
 from ...common.operation import OperationContext
-from ...common.units import plural
 from ...data.manager import DatasetManager
 from ...schema.backends import BackendEntry
+from ...schema.data import describe_skipped
 from ...schema.generation import (
     MOST_ROWS,
     SAMPLE_ROWS,
@@ -90,8 +90,7 @@ class GenerationJobs(JobService[GenerationJob]):
         else:
             table = PromptFile(self._library, str(request.prompts), request.map, task).table
         report = table.report()
-        skipped = [f"Row {skip.row} was skipped because {skip.reason}." for skip in report.skipped[:1]]
-        skipped += [f"{plural(report.skipped_rows - 1, 'more row')} skipped."] * (report.skipped_rows > 1)
+        skipped = describe_skipped(report.skipped[:1], report.skipped_rows)
         return table.dataset.name, report.rows, [*table.dataset.warnings, *skipped]
 
     def run(self, number: int, request: GenerationRunRequest, task: OperationContext) -> GenerationJob:

@@ -71,7 +71,7 @@ def import_trajectories(store: Store, request: TrajectoryImportRequest, task: Op
     report = work.report
     report.skipped.sort(key=lambda skipped: skipped.row)
     if not report.imported and not report.duplicates:
-        cause = "".join(f" Row {first.row} was skipped because {first.reason}." for first in report.skipped[:1])
+        cause = "".join(f" {first.describe()}" for first in report.skipped[:1])
         raise InvalidInputError(f"{name} has no usable trajectory.{cause} Check that it is the file you meant.")
     report.warnings = source.remarks()
     if work.reader.dropped:
