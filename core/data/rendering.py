@@ -23,6 +23,7 @@ from .templates import TemplateFeatures, plain_template, with_calls_as_text
 IGNORED = -100
 """The label of a token that is not trained on."""
 
+_REASONING_TOKENS = 1024
 _MARK = "greenroomreplymark"
 _ASK: Message = {"role": "user", "content": "?"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": _MARK}}}
@@ -86,6 +87,11 @@ class Renderer:
         """Tell whether the model has tags for reasoning, and the prompt leaves it free to use them."""
         has_tags = self.frame is not THINK_TAGS or THINK_TAGS.opening in self.template
         return has_tags and not self.answers_at_once(self._text([_ASK], None, awaiting_reply=True))
+
+    @property
+    def room_to_think(self) -> int:
+        """The tokens that a reply which is scored may spend before its answer."""
+        return _REASONING_TOKENS if self.may_think else 0
 
     def answers_at_once(self, prompt: str) -> bool:
         """Tell whether thinking is off for the reply to a prompt."""

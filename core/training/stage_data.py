@@ -30,7 +30,7 @@ class StageData:
     questions: Sequence[Prompt] = ()
     """The held-out prompts, where their replies can be scored against their references."""
     longest_answer: int = 0
-    """The longest of those references, in tokens."""
+    """The longest of those references, in tokens, with room for a model that thinks first."""
     closed: ClosedOutput | None = None
     """What the weights' replies are kept to, here as when they are served."""
     grammar: str | None = None

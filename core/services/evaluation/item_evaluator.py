@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 
 SPARE_TOKENS = 8
 USUAL_TOKENS = 256
-REASONING_TOKENS = 1024
 _TEXT_PIECE_TOKENS = 2048
 Keep = Callable[[int, ItemResult], None]
 
@@ -117,7 +116,7 @@ class ItemEvaluator:
                 # But a wrong label is worth knowing whole, and has no more tokens than bytes.
                 labels = self.route.closed.labels if self.route.closed else []
                 most = max([most, *(len(label.encode()) + SPARE_TOKENS for label in labels)])
-            most += REASONING_TOKENS if renderer.may_think else 0
+            most += renderer.room_to_think
             own = self.route.own_sampling
             sampling = Sampling(temperature=self.temperature, max_tokens=most, seed=self.suite.seed + item, **own)
             offered = tools if isinstance(tools, list) else None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .json_rules import enforceable, json_rule
+from .response_templates import BARE_KEY
 from .rules import Rules, quoted
 
 Schema = Mapping[str, Any]
@@ -121,7 +122,7 @@ def gemma_arguments(rules: Rules, function: Schema) -> str | None:
         firsts: list[str] = []
         following, may_be_empty = "", True
         for key, schema, required in sorted(_properties(option), key=lambda each: each[0].lower())[::-1]:
-            _require(re.fullmatch(r"\w+", key))
+            _require(re.fullmatch(BARE_KEY, key))
             pair = f"{quoted(key + ':')} {value(schema, depth)}"
             firsts = [f"{pair} {following}", *([] if required else firsts)]
             following = rules.rule(f'("," {pair}){"" if required else "?"} {following}')

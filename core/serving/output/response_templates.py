@@ -15,6 +15,8 @@ Family = Literal["qwen", "glm", "gemma", "harmony", "mistral"]
 
 _NAME = r"(?P<name>[\w.-]+)"
 _RECIPIENT = rf"to=(?:functions\.)?{_NAME}"
+BARE_KEY = r'[^\s{}\[\],:"<](?:[^{}\[\],:"<\n]*[^\s{}\[\],:"<])?'
+"""An argument's name that Gemma 4 can write without quotes."""
 _CONTENT_TYPE = r"\s*(?:<\|constrain\|>)?\w*<\|message\|>"
 
 # TRL has none for Mistral.

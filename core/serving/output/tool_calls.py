@@ -16,7 +16,7 @@ from ...data.dialects.messages import Tools
 from ...data.rendering import Renderer
 from ...models import runtime
 from ...schema.chat import ToolCall
-from .response_templates import Family, ResponseTemplate, compiled, family_templates, own_template
+from .response_templates import BARE_KEY, Family, ResponseTemplate, compiled, family_templates, own_template
 from .spelled_tags import BREAK
 from .stop_strings import undecided_from
 
@@ -27,6 +27,7 @@ _BARE_OPENINGS = ('{"name":', '{"type":"function"')
 _SPACE = re.compile(r"\s*")
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;]*")
 _OPENING_TAG = re.compile(r"<\w")
+_JSON_STRING = r'"(?:\\.|[^"\\])*"'
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _JSON = json.JSONDecoder()
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
@@ -63,8 +64,17 @@ class CallReader:
             ):
                 return None
         end = closed.end() if closed else len(text)
-        (found,) = self._parse(text[place:end])["tool_calls"]
+        (found,) = self._parse(opened[0] + self._with_quoted_keys(text[opened.end() : end]))["tool_calls"]
         return _Found([call["function"] for call in (found if isinstance(found, list) else [found])], end, unquoted)
+
+    def _with_quoted_keys(self, body: str) -> str:
+        """Quote bare keys, of which transformers' parser would miss one such as `max-results`."""
+        options = self._field.content_args
+        if not options.get("unquoted_keys"):
+            return body
+        strings = [f"{re.escape(start)}.*?{re.escape(end)}" for start, end in options.get("string_delims", ())]
+        pattern = "|".join([*strings, _JSON_STRING, rf"(?<=[{{,])\s*({BARE_KEY})(?=\s*:)"])
+        return re.sub(pattern, lambda found: json.dumps(found[1]) if found[1] else found[0], body, flags=re.DOTALL)
 
 
 @functools.cache

@@ -231,7 +231,7 @@ def _as_begun(plan: StagePlan, begun: RunStage) -> StagePlan:
 
 
 def _questions(plan: StagePlan, chosen: DataSelection, tokenizer: ExampleTokenizer) -> tuple[list[Prompt], int]:
-    """Return the held-out prompts that have a score, and their longest reference in tokens."""
+    """Return the held-out prompts that have a score, and the most tokens that a right reply takes."""
     if plan.recipe.method != "sft" or plan.answers not in ("label", "json"):
         return [], 0
     sized = [
@@ -241,7 +241,7 @@ def _questions(plan: StagePlan, chosen: DataSelection, tokenizer: ExampleTokeniz
     short = [(prompt, tokens) for prompt, tokens in sized if tokens <= _LONGEST_SCORED]
     if len(short) <= len(sized) / 2:
         return [], 0
-    return [prompt for prompt, _ in short], max(tokens for _, tokens in short)
+    return [prompt for prompt, _ in short], max(tokens for _, tokens in short) + tokenizer.renderer.room_to_think
 
 
 def _chat_prompt(split: DataSplit, default: str) -> str:

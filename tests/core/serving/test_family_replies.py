@@ -10,6 +10,8 @@ from greenroom.core.common.errors import InvalidInputError
 from greenroom.core.common.operation import OperationContext, TextDelta, TokenChance
 from greenroom.core.data.rendering import Renderer
 from greenroom.core.inference.logits_processor import LogitsProcessor
+from greenroom.core.inference.sequence import Sequence
+from greenroom.core.rollouts import sampler
 from greenroom.core.rollouts.sampler import Sampler
 from greenroom.core.schema.archetypes import ClosedOutput
 from greenroom.core.schema.chat import Sampling
@@ -80,6 +82,17 @@ def test_a_call_that_is_cut_or_to_an_unknown_tool_stays_text(name):
         assert read_back(renderer, prompt, wrong) == assistant(renderer.tokenizer.decode(wrong).lstrip())
 
 
+@every_family
+def test_an_arguments_name_need_not_be_an_identifier(name):
+    text, number = {"type": "string"}, {"type": "integer"}
+    given = {"$ref": "{a-b:1,c d:2}", "-n": 1, "file.name": "x", "first name": "y", "headers": {"Content-Type": "z"}}
+    headers = {"type": "object", "properties": {"Content-Type": text}}
+    tools = strict_tool(dict.fromkeys(given, text) | {"-n": number, "headers": headers})
+    renderer, message = family_renderer(name, "off"), assistant("", tool_calls=[call("get-weather", **given)])
+    assert read_back(renderer, renderer.prompt(HI), written(renderer, message), tools) == message
+    assert admits(renderer, message, tools=tools, tool_choice="required")
+
+
 def test_an_argument_that_is_not_closed_is_no_call():
     text = "<tool_call>get-weather<arg_key>zip</arg_key><arg_value>12</tool_call>"
     assert read(family_renderer("glm4_7", "off"), text) == assistant(text)
@@ -99,8 +112,8 @@ def test_a_stop_string_ends_the_answer_and_no_log_probability_spells_it(name):
 @every_family
 def test_a_rollout_has_its_answer_apart_from_its_reasoning(name):
     renderer = family_renderer(name, "on")
-    sampler = Sampler(None, renderer, frozenset(renderer.stop_tokens(None)), 2048)
-    done = sampler._written(renderer.prompt(HI), written(renderer, assistant("SAY", **WHY), None), [], cut_off=False)
+    writer = Sampler(None, renderer, frozenset(renderer.stop_tokens(None)), 2048)
+    done = writer._written(renderer.prompt(HI), written(renderer, assistant("SAY", **WHY), None), [], cut_off=False)
     assert (done.reasoning, done.text, done.shown) == ("WHY", "SAY", "<think>WHY</think>\nSAY")
 
 
@@ -271,6 +284,18 @@ def test_a_classifier_is_trained_scored_and_served(driver, tmp_path, name):
     reply = driver.chat("a", "abcd", max_tokens=40)
     assert run.score > 0
     assert (reply.text in LETTERS, reply.reasoning, reply.finish_reason) == (True, "", "stop")
+
+
+def test_a_runs_score_waits_for_the_answer_of_a_model_that_thinks_first(driver, tmp_path, monkeypatch):
+    driver.add("a", make_speaker(tmp_path / "m", "gptoss"))
+    script = written(family_renderer("gptoss"), assistant("red", reasoning_content="Let me see. " * 9), None)
+
+    def scripted(**given):
+        return Sequence(**given | {"processor": LogitsProcessor(grammar=Script(script, None))})
+
+    monkeypatch.setattr(sampler, "Sequence", scripted)
+    run = driver.train("a", as_csv(tmp_path / "rows.csv", labelled(10)), max_steps=1, num_samples=0)
+    assert run.metrics[-1].eval_score == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "gpt-oss", "ministral3", "glm4_7"])
