@@ -68,11 +68,11 @@ class StageRunner:
         """The adapter to build on. A resumed run keeps the layers that it began with, whatever its targets mean now."""
         return self.context.start or self._checkpoint
 
-    @property
+    @cached_property
     def _copied_bytes(self) -> int:
         return copied_bytes(self.loaded.weights, self._adapter)
 
-    @property
+    @cached_property
     def _expert_lora_bytes(self) -> int:
         return expert_lora_bytes(self._adapter)
 

@@ -80,11 +80,8 @@ def expert_lora_bytes(adapter: Path | None) -> int:
     return BYTES_PER_TRAINED_WEIGHT * sum(math.prod(shape) for name, shape in shapes.items() if changes_experts([name]))
 
 
-def with_adapted_experts(
-    shape: ModelDims, quantization: Quantization, adapter: Path | None, job: MemoryEstimate
-) -> MemoryEstimate:
-    """Add to a job's memory what continuing an adapter on experts takes: its weights, and the experts in floats."""
-    lora = expert_lora_bytes(adapter)
+def with_expert_lora(shape: ModelDims, quantization: Quantization, lora: int, job: MemoryEstimate) -> MemoryEstimate:
+    """Add to a job's memory the `lora` bytes of an adapter on experts and, if there are any, the experts in floats."""
     floats = shape.experts if lora and quantization == "4bit" else 0
     return lambda width: job(width) + lora + floats * width
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...common.operation import OperationContext
 from ...common.units import format_bytes
@@ -42,10 +43,14 @@ class Planner(ABC):
         self.consulted: set[str] = set()
         """The judges and characters of the stages planned so far."""
 
+    @cached_property
+    def _expert_lora_bytes(self) -> int:
+        return estimate.expert_lora_bytes(self.initial.adapter)
+
     def with_copies(self, working: MemoryEstimate) -> MemoryEstimate:
         """Add to a stage's working memory the base's weights that it cannot share."""
         settings, quantization = self.services.store.settings.current, self.initial.spec.quantization
-        working = estimate.with_adapted_experts(self.shape, quantization, self.initial.adapter, working)
+        working = estimate.with_expert_lora(self.shape, quantization, self._expert_lora_bytes, working)
         return estimate.with_unpacking(self.services.pool, settings, self._base, self.shape, quantization, working)
 
     def aux_model_bytes(self) -> MemoryEstimate:
